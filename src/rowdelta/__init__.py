@@ -1,0 +1,1 @@
+from rowdelta.errors import *

@@ -1,0 +1,49 @@
+"""Everything rowdelta raises or warns. Each message names the table, file or argument at fault."""
+
+
+class RowDeltaError(Exception):
+    """Base class of rowdelta's errors."""
+
+
+class InstallError(RowDeltaError, ImportError):
+    """A dependency is missing or mismatched. The message holds the command that repairs it."""
+
+
+class ArgumentError(RowDeltaError, ValueError):
+    """An argument or a request is not acceptable."""
+
+
+class TrackingError(RowDeltaError):
+    """The model, its sharding or its optimizer cannot be tracked as asked."""
+
+
+class ExportError(RowDeltaError):
+    """The model cannot be exported, compiled or rebuilt."""
+
+
+class FormatError(RowDeltaError):
+    """A file is missing, damaged, or not one that rowdelta wrote."""
+
+
+class VersionError(FormatError):
+    """A file was written in a newer format than this release reads."""
+
+
+class DeltaError(RowDeltaError):
+    """A delta does not fit the target. The target is unchanged."""
+
+
+class PositionError(DeltaError):
+    """A delta does not follow the position that the target is at."""
+
+
+class StreamError(RowDeltaError):
+    """Rows could not be delivered to a sink, or a log could not be reached."""
+
+
+class FencedError(StreamError):
+    """Another writer has taken over the log."""
+
+
+class RowDeltaWarning(UserWarning):
+    """Results stay correct, but cost more or cover less than one would expect."""

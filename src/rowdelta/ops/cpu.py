@@ -1,0 +1,137 @@
+"""Fused CPU kernels. They release the GIL, and any number of captures may run beside a drain."""
+
+import numpy as np
+from numba import njit
+from torch import Tensor
+
+from rowdelta.ops import geometry
+from rowdelta.ops.geometry import BLOCK, BLOCK_SHIFT
+from rowdelta.ops.intrinsics import (
+    atomic_add,
+    fence,
+    nonzero_bytes,
+    prefetch,
+    set_after,
+    trailing_zeros,
+)
+
+WORDS_PER_BLOCK = BLOCK // 64
+_IDS_AHEAD = 32
+_BLOCKS_AHEAD = 4
+_BYTES_AHEAD = 2048
+
+kernel = njit(cache=True, nogil=True)
+
+
+def capture(
+    marks: Tensor,
+    counts: Tensor,
+    values: Tensor,
+    lengths: Tensor | None,
+    routes: np.ndarray,
+    num_keys: int,
+) -> None:
+    ids, flags = values.numpy(), marks.numpy()
+    bags = np.array([len(ids)]) if lengths is None else lengths.numpy()
+    _capture(flags, geometry.summary_start(len(flags)), counts.numpy(), ids, bags, routes, num_keys)
+
+
+@kernel
+def _capture(
+    marks: np.ndarray,
+    summary: int,
+    counts: np.ndarray,
+    values: np.ndarray,
+    lengths: np.ndarray,
+    routes: np.ndarray,
+    num_keys: int,
+) -> None:
+    stride = len(lengths) // num_keys
+    bounds = np.zeros(num_keys + 1, np.int64)
+    total = 0
+    for key in range(num_keys):
+        bags = lengths[key * stride : (key + 1) * stride]
+        for bag in range(len(bags)):
+            total += bags[bag]
+        bounds[key + 1] = min(max(total, bounds[key]), len(values))
+
+    for route in range(len(routes)):
+        key, base, rows = routes[route, 0], routes[route, 1], routes[route, 2]
+        if key < 0:
+            continue
+        ids = values[bounds[key] : bounds[key + 1]]
+        out_of_range = 0
+        for i in range(len(ids)):
+            if i + _IDS_AHEAD < len(ids):
+                prefetch(marks, base + ids[np.uint64(i + _IDS_AHEAD)])
+            if np.uint64(np.int64(ids[i])) < np.uint64(rows):
+                byte = base + ids[i]
+                marks[np.uint64(byte)] = 1
+                set_after(marks, summary + (byte >> BLOCK_SHIFT))
+            else:
+                out_of_range += 1
+        atomic_add(counts, 2 * route, len(ids))
+        if out_of_range:
+            atomic_add(counts, 2 * route + 1, out_of_range)
+
+
+@kernel
+def drain(marks: np.ndarray, summary: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Clear one table's marks, and return its dirty blocks and their rows as bits."""
+    blocks = np.empty(len(summary), np.int64)
+    count = 0
+    whole = len(summary) // 64 * 64
+    for start in range(0, whole, 64):
+        flags = nonzero_bytes(summary, start)
+        while flags:
+            blocks[count] = start + trailing_zeros(flags)
+            count += 1
+            flags &= flags - np.uint64(1)
+    for block in range(whole, len(summary)):
+        if summary[block]:
+            blocks[count] = block
+            count += 1
+    for i in range(count):
+        summary[blocks[i]] = 0
+    # A capture sets a row and then its block; a drain clears the block and then reads the rows.
+    # So a row that this drain misses leaves its block set for the next one.
+    fence()
+
+    words = np.empty((count, WORDS_PER_BLOCK), np.uint64)
+    for i in range(count):
+        ahead = blocks[min(i + _BLOCKS_AHEAD, count - 1)] * BLOCK
+        for w in range(WORDS_PER_BLOCK):
+            prefetch(marks, ahead + w * 64)
+            start = blocks[i] * BLOCK + w * 64
+            word = words[i, w] = nonzero_bytes(marks, start)
+            while word:  # byte by byte: a wider store would erase marks set since the load
+                marks[np.uint64(start + trailing_zeros(word))] = 0
+                word &= word - np.uint64(1)
+    fence()  # the caller reads the weights next
+    return blocks[:count], words
+
+
+@kernel
+def nonzero_rows(words: np.ndarray, width: int) -> np.ndarray:
+    """The rows, of ``width`` words each, that have any bit set. Built for mostly zero input."""
+    rows = np.empty(len(words) // width, np.int64)
+    count = 0
+    step = max(1, 512 // (width * words.itemsize))
+    for first in range(0, len(rows), step):
+        span = words[first * width : (first + step) * width]
+        for byte in range(0, len(span) * words.itemsize, 64):
+            prefetch(span, (byte + _BYTES_AHEAD) // words.itemsize)
+        if _any_bit(span):
+            for row in range(len(span) // width):
+                if _any_bit(span[row * width : (row + 1) * width]):
+                    rows[count] = first + row
+                    count += 1
+    return rows[:count].copy()
+
+
+@njit(cache=True, nogil=True, inline="always")
+def _any_bit(words: np.ndarray) -> bool:
+    bits = 0
+    for i in range(len(words)):
+        bits |= words[i]
+    return bits != 0

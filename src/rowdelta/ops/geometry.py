@@ -1,0 +1,53 @@
+"""The layout of a marks buffer, and the routes that lead ids into it.
+
+A marks buffer is ``uint8[blocks * BLOCK + blocks + 1]``:
+
+- one byte per row, each table starting on a block boundary;
+- one byte per block, set after any of its rows, which lets a drain skip clean blocks;
+- one scratch byte, where branch-free kernels send the ids that they must ignore.
+
+A route is three integers: the position of a key in the batch (-1 if absent), the table's first
+byte, and its number of rows.
+"""
+
+import functools
+from collections.abc import Sequence
+
+import numpy as np
+
+from rowdelta.errors import ArgumentError
+
+BLOCK_SHIFT = 9
+BLOCK = 1 << BLOCK_SHIFT
+
+
+def num_blocks(rows: int) -> int:
+    return -(-rows // BLOCK)
+
+
+def allocate(table_rows: Sequence[int]) -> tuple[list[int], int]:
+    """The first byte of each table, and the size of the buffer."""
+    bases, blocks = [], 0
+    for rows in table_rows:
+        bases.append(blocks * BLOCK)
+        blocks += num_blocks(rows)
+    return bases, blocks * (BLOCK + 1) + 1
+
+
+def summary_start(size: int) -> int:
+    """Where the per-block bytes begin in a buffer of ``size`` bytes."""
+    return (size - 1) // (BLOCK + 1) * BLOCK
+
+
+@functools.lru_cache(maxsize=1024)
+def route_table(routes: tuple[int, ...], num_keys: int, size: int, num_counts: int) -> np.ndarray:
+    """``routes`` as an ``[n, 3]`` array, checked so that no kernel can leave its buffers."""
+    if len(routes) % 3 or num_counts != len(routes) // 3 * 2:
+        raise ArgumentError(f"{len(routes)} route entries do not go with {num_counts} counts")
+    table = np.array(routes, dtype=np.int64).reshape(-1, 3)
+    for key, base, rows in table.tolist():
+        if not -1 <= key < num_keys or min(base, rows) < 0 or base + rows > summary_start(size):
+            raise ArgumentError(
+                f"route {(key, base, rows)} does not fit {num_keys} keys and {size} bytes of marks"
+            )
+    return table

@@ -1,0 +1,84 @@
+"""Machine operations that Numba has no spelling for."""
+
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+
+def _address(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    """``&array[index]`` for a call whose first two arguments are a contiguous array and index."""
+    array = context.make_array(signature.args[0])(context, builder, args[0])
+    return builder.gep(array.data, [args[1]])
+
+
+@intrinsic
+def prefetch(typing_context: Any, array: Any, index: Any) -> Any:
+    """Start loading ``array[index]`` for writing. Any index is safe: prefetches never fault."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        i32 = ir.IntType(32)
+        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, i32, i32, i32])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        address = builder.bitcast(_address(context, builder, signature, args), cgutils.voidptr_t)
+        builder.call(function, [address, i32(1), i32(3), i32(1)])
+
+    return types.void(array, types.int64), generate
+
+
+@intrinsic
+def set_after(typing_context: Any, array: Any, index: Any) -> Any:
+    """``array[index] = 1``, visible to other threads only after this thread's earlier stores."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        address = _address(context, builder, signature, args)
+        builder.store_atomic(ir.IntType(8)(1), address, "release", 1)
+
+    return types.void(array, types.int64), generate
+
+
+@intrinsic
+def atomic_add(typing_context: Any, array: Any, index: Any, value: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        builder.atomic_rmw("add", _address(context, builder, signature, args), args[2], "monotonic")
+
+    return types.void(array, types.int64, types.int64), generate
+
+
+@intrinsic
+def fence(typing_context: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        builder.fence("seq_cst")
+
+    return types.void(), generate
+
+
+@intrinsic
+def trailing_zeros(typing_context: Any, word: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.cttz(args[0], ir.IntType(1)(1))
+
+    return types.int64(types.uint64), generate
+
+
+@intrinsic
+def popcount(typing_context: Any, word: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.ctpop(args[0])
+
+    return types.int64(types.uint64), generate
+
+
+@intrinsic
+def nonzero_bytes(typing_context: Any, array: Any, index: Any) -> Any:
+    """A word whose bit ``i`` says whether ``array[index + i]`` is set, from one 64-byte load."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        vector = ir.VectorType(ir.IntType(8), 64)
+        address = builder.bitcast(_address(context, builder, signature, args), vector.as_pointer())
+        flags = builder.icmp_unsigned("!=", builder.load(address, align=1), vector(None))
+        return builder.bitcast(flags, ir.IntType(64))
+
+    return types.uint64(array, types.int64), generate

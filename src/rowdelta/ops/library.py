@@ -1,0 +1,37 @@
+"""The ``rowdelta`` op namespace, and the per-thread switch that mutes its capture ops."""
+
+import contextlib
+import threading
+from collections.abc import Iterable, Iterator
+
+import torch
+from torch import Tensor
+
+# Library.define dispatches in 3 us, where torch.library.custom_op takes 25.
+LIBRARY = torch.library.Library("rowdelta", "DEF")
+
+
+class _Muted(threading.local):
+    addresses: frozenset[int] = frozenset()
+
+
+_muted = _Muted()
+
+
+@contextlib.contextmanager
+def mute(buffers: Iterable[Tensor]) -> Iterator[None]:
+    """Make this thread's capture calls on ``buffers`` do nothing.
+
+    The switch sits inside the ops, so it also reaches exported and compiled graphs.
+    """
+    before = _muted.addresses
+    _muted.addresses = before | {buffer.data_ptr() for buffer in buffers}
+    try:
+        yield
+    finally:
+        _muted.addresses = before
+
+
+def is_muted(buffer: Tensor) -> bool:
+    addresses = _muted.addresses
+    return bool(addresses) and buffer.data_ptr() in addresses

@@ -1,0 +1,102 @@
+"""``torch.ops.rowdelta.capture_raw``: remember (raw id, row) pairs in a hash set of fixed size.
+
+``pairs`` is ``int64[slots + 1, 2]``. A slot holds a raw id and its row plus one, so that zero means
+free and raw ids keep the whole int64 range. The last slot is scratch. A pair that finds no room in
+``PROBES`` slots is counted in ``dropped``.
+"""
+
+import threading
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rowdelta.errors import ArgumentError
+from rowdelta.ops.cpu import kernel
+from rowdelta.ops.library import LIBRARY, is_muted
+
+PROBES = 16
+_MIX = -7046029254386353131  # 2**64 / golden ratio, as an int64
+_POSITIVE = 2**63 - 1
+
+LIBRARY.define(
+    "capture_raw(Tensor(a!) pairs, Tensor(b!) dropped, Tensor raw_ids, Tensor rows) -> ()",
+    tags=(torch.Tag.pt2_compliant_tag,),
+)
+op = torch.ops.rowdelta.capture_raw.default
+
+# Unlike a mark, a pair is two words: an insert and a drain must not overlap.
+_lock = threading.Lock()
+
+
+def num_slots(rows: int) -> int:
+    """Room for every resident id of a table, and for as many unknown ones again."""
+    return max(4 * rows, 4096)
+
+
+def lower(pairs: Tensor, dropped: Tensor, raw_ids: Tensor, rows: Tensor) -> None:
+    """The op in traceable aten, for any device and without a sync."""
+    slots = pairs.shape[0] - 1
+    new = torch.stack([raw_ids.long(), rows.long() + 1], dim=1)
+    mixed = (new[:, 0] + new[:, 1] * 40503) * _MIX
+    home = ((mixed ^ (mixed >> 32)) & _POSITIVE) % slots
+    tickets = -1 - torch.arange(new.shape[0], device=new.device)
+    waiting = rows >= 0
+    for probe in range(PROBES):
+        slot = (home + probe * probe) % slots
+        # Several pairs may want one free slot. Each writes its ticket, and the one that stays wins.
+        claim = torch.where(waiting & (pairs[slot, 1] == 0), slot, slots)
+        pairs.index_put_((claim, torch.ones_like(claim)), tickets)
+        pairs.index_put_((torch.where(pairs[slot, 1] == tickets, slot, slots),), new)
+        waiting = waiting & (pairs[slot] != new).any(dim=1)
+    dropped.add_(waiting.sum())
+
+
+@kernel
+def _insert(pairs: np.ndarray, raw_ids: np.ndarray, rows: np.ndarray) -> int:
+    slots, dropped = len(pairs) - 1, 0
+    for i in range(len(rows)):
+        raw, tag = raw_ids[i], rows[i] + 1
+        if tag <= 0:
+            continue
+        mixed = np.int64((np.uint64(raw) + np.uint64(tag * 40503)) * np.uint64(np.int64(_MIX)))
+        home = ((mixed ^ (mixed >> 32)) & _POSITIVE) % slots
+        for probe in range(PROBES):
+            slot = (home + probe * probe) % slots
+            if pairs[slot, 1] == 0:
+                pairs[slot, 0], pairs[slot, 1] = raw, tag
+            if pairs[slot, 0] == raw and pairs[slot, 1] == tag:
+                break
+        else:
+            dropped += 1
+    return dropped
+
+
+def _capture_raw(pairs: Tensor, dropped: Tensor, raw_ids: Tensor, rows: Tensor) -> None:
+    if pairs.dim() != 2 or len(pairs) < 2 or pairs.shape[1] != 2 or pairs.dtype != torch.int64:
+        raise ArgumentError("pairs must be int64[slots + 1, 2]")
+    if raw_ids.dim() != 1 or raw_ids.shape != rows.shape:
+        raise ArgumentError("raw_ids and rows must be vectors of one length")
+    if is_muted(pairs):
+        return
+    with _lock:
+        if pairs.is_cpu:
+            ids = (tensor.long().contiguous().numpy() for tensor in (raw_ids, rows))
+            dropped.numpy()[...] += _insert(pairs.numpy(), *ids)
+        else:
+            lower(pairs, dropped, raw_ids, rows)
+
+
+def drain(pairs: Tensor, dropped: Tensor) -> tuple[np.ndarray, int]:
+    """Empty the set. Returns its ``[n, 2]`` (raw id, row) pairs, and the number dropped."""
+    with _lock:
+        used = pairs[:-1, 1].nonzero().view(-1)
+        found, lost = pairs[used].cpu().numpy(), int(dropped)
+        pairs.index_fill_(0, used, 0)
+        dropped.sub_(lost)
+    found[:, 1] -= 1
+    return found, lost
+
+
+LIBRARY.impl("capture_raw", _capture_raw, "CompositeExplicitAutograd")
+torch.library.register_fake(op, lambda *args, **kwargs: None, lib=LIBRARY)

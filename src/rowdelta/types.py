@@ -1,0 +1,138 @@
+"""The values that reads return and deltas are made of."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from rowdelta.errors import DeltaError
+from rowdelta.specs import Schema
+
+
+class Position(NamedTuple):
+    """A point in the history of one training run."""
+
+    run_id: str
+    seq: int
+
+
+class UniqueRows(NamedTuple):
+    """Sorted row ids, and what the tracking mode keeps for each (None in ``id_only``)."""
+
+    ids: Tensor
+    states: Tensor | None
+
+
+class FeatureStats(NamedTuple):
+    """How many ids a feature brought to a table, and how many of them were out of range."""
+
+    seen: int
+    out_of_range: int
+
+
+class RawIds(NamedTuple):
+    """The traffic of one managed-collision table since a consumer last asked.
+
+    ``raw_ids[i]`` was mapped to ``rows[i]``, and ``evicted_raw_ids[i]`` lost ``evicted_rows[i]``.
+    ``dropped`` counts the lookups and evictions that the store had no room for.
+    """
+
+    raw_ids: Tensor
+    rows: Tensor
+    evicted_raw_ids: Tensor
+    evicted_rows: Tensor
+    dropped: int
+
+
+@dataclass(frozen=True)
+class TableRows:
+    """Rows of one table: ``values[i]`` is the row ``ids[i]``.
+
+    ``raw_ids`` holds each row's owner in a managed-collision table. ``columns`` lists the columns
+    in ``values`` where a rank holds only some of them, and is None for whole rows.
+    """
+
+    ids: Tensor
+    values: Tensor
+    raw_ids: Tensor | None = None
+    columns: Tensor | None = None
+
+    @property
+    def nbytes(self) -> int:
+        return sum(t.nbytes for t in (self.ids, self.values, self.raw_ids) if t is not None)
+
+    def select(self, index: Tensor | slice) -> "TableRows":
+        raw_ids = None if self.raw_ids is None else self.raw_ids[index]
+        return TableRows(self.ids[index], self.values[index], raw_ids, self.columns)
+
+    @staticmethod
+    def stack(parts: Sequence["TableRows"]) -> "TableRows":
+        """Concatenate whole rows, sorted by id. Of equal ids, the last one wins."""
+        raw_ids = [part.raw_ids for part in parts if part.raw_ids is not None]
+        ids, order = torch.cat([part.ids for part in parts]).sort(stable=True)
+        last = torch.ones_like(ids, dtype=torch.bool)
+        last[:-1] = ids[1:] != ids[:-1]
+        keep = order[last]
+        values = torch.cat([part.values for part in parts])[keep]
+        return TableRows(ids[last], values, torch.cat(raw_ids)[keep] if raw_ids else None)
+
+    @staticmethod
+    def join_columns(fqn: str, parts: Sequence["TableRows"], dim: int) -> "TableRows":
+        """Make whole rows of the column shards that several ranks hold of the same ids."""
+        columns = torch.cat([part.columns for part in parts if part.columns is not None])
+        complete = torch.equal(columns.cpu().sort().values, torch.arange(dim))
+        if not complete or any(not torch.equal(part.ids, parts[0].ids) for part in parts):
+            raise DeltaError(
+                f"table {fqn!r}: some rows come with only some of their columns. "
+                "Merge the deltas of all ranks with Delta.merge, or use a Publisher."
+            )
+        values = torch.cat([part.values for part in parts], dim=1)
+        return replace(parts[0], values=values[:, columns.argsort()], columns=None)
+
+
+@dataclass(frozen=True)
+class Delta:
+    """The current values of some rows and of all dense state. A Delta owns its tensors.
+
+    It takes a model with this ``fingerprint`` from ``base`` to ``position``. ``schema`` is what the
+    fingerprint was made from, where known.
+    """
+
+    fingerprint: str
+    base: Position
+    position: Position
+    tables: dict[str, TableRows]
+    dense: dict[str, Tensor]
+    schema: Schema | None = None
+
+    @property
+    def num_rows(self) -> int:
+        return sum(len(rows.ids) for rows in self.tables.values())
+
+    @property
+    def nbytes(self) -> int:
+        return sum(part.nbytes for part in (*self.tables.values(), *self.dense.values()))
+
+    @staticmethod
+    def merge(parts: Sequence["Delta"]) -> "Delta":
+        """Combine what the ranks of a sharded model returned for one read, in rank order."""
+        if not parts or parts[0].schema is None:
+            raise DeltaError("Delta.merge takes one delta from get_delta for each rank")
+        first, schema = parts[0], parts[0].schema
+        if any((p.fingerprint, p.base.seq) != (first.fingerprint, first.base.seq) for p in parts):
+            raise DeltaError("Delta.merge takes deltas of one model from the same read")
+        tables = {}
+        for fqn, empty in first.tables.items():
+            whole: list[TableRows] = []
+            partial: dict[int, list[TableRows]] = {}
+            for rows in (part.tables[fqn] for part in parts if len(part.tables[fqn].ids)):
+                if rows.columns is None:
+                    whole.append(rows)
+                else:
+                    partial.setdefault(int(rows.ids[0]), []).append(rows)
+            dim = schema.tables[fqn][1]
+            whole += [TableRows.join_columns(fqn, group, dim) for group in partial.values()]
+            tables[fqn] = TableRows.stack(whole) if whole else empty
+        return replace(first, tables=tables)
