@@ -1,1 +1,95 @@
-from rowdelta.errors import *
+"""Track the embedding rows that a TorchRec model touches, and ship only those to serving."""
+
+from typing import TYPE_CHECKING, Any
+
+from rowdelta import _install
+
+if not _install.is_installed("torch"):
+    raise _install.missing("torch")
+
+from rowdelta import ops
+from rowdelta.errors import (
+    ArgumentError,
+    DeltaError,
+    ExportError,
+    FencedError,
+    FormatError,
+    InstallError,
+    PositionError,
+    RowDeltaError,
+    RowDeltaWarning,
+    StreamError,
+    TrackingError,
+    VersionError,
+)
+from rowdelta.specs import AccessedFeatures, FeatureType
+from rowdelta.types import Delta, FeatureStats, Position, RawIds, TableRows, UniqueRows
+
+if TYPE_CHECKING or _install.is_installed("torchrec"):
+    _install.import_torchrec()
+
+    from rowdelta.ir.aot import aot_compile, aot_load
+    from rowdelta.ir.exporter import export
+    from rowdelta.ir.files import accessed_features, load, save
+    from rowdelta.ir.program import Program
+    from rowdelta.ir.registry import register_serializer
+    from rowdelta.stream.apply import apply_delta
+    from rowdelta.stream.maintenance import compact, rollback, verify
+    from rowdelta.stream.parquet import to_parquet
+    from rowdelta.stream.publisher import Publisher
+    from rowdelta.stream.replica import Replica, ReplicaStatus
+    from rowdelta.stream.streamer import RawEmbeddingStreamer, Sink
+    from rowdelta.tracking.tracker import Tracker, track
+else:  # the ops alone work without TorchRec
+
+    def __getattr__(name: str) -> Any:
+        if name in __all__:
+            raise _install.missing("torchrec")
+        raise AttributeError(f"module 'rowdelta' has no attribute {name!r}")
+
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "AccessedFeatures",
+    "ArgumentError",
+    "Delta",
+    "DeltaError",
+    "ExportError",
+    "FeatureStats",
+    "FeatureType",
+    "FencedError",
+    "FormatError",
+    "InstallError",
+    "Position",
+    "PositionError",
+    "Program",
+    "RawIds",
+    "RowDeltaError",
+    "RowDeltaWarning",
+    "StreamError",
+    "TableRows",
+    "Tracker",
+    "TrackingError",
+    "UniqueRows",
+    "VersionError",
+    "accessed_features",
+    "aot_compile",
+    "aot_load",
+    "apply_delta",
+    "export",
+    "load",
+    "ops",
+    "register_serializer",
+    "save",
+    "track",
+    "compact",
+    "rollback",
+    "verify",
+    "to_parquet",
+    "Publisher",
+    "Replica",
+    "ReplicaStatus",
+    "RawEmbeddingStreamer",
+    "Sink",
+]

@@ -1,0 +1,5 @@
+import sys
+
+from rowdelta.cli import main
+
+sys.exit(main())

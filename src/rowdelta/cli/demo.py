@@ -1,0 +1,208 @@
+"""``rowdelta demo``: train online, and keep a separate serving process identical to the trainer."""
+
+import argparse
+import contextlib
+import json
+import logging
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.optim import _apply_optimizer_in_backward
+from torch.nn.functional import binary_cross_entropy_with_logits as logistic_loss
+from torchrec import KeyedJaggedTensor
+from torchrec.optim import RowWiseAdagrad
+from tqdm import tqdm
+
+import rowdelta
+from rowdelta.cli import demo_ranks, ratings, text
+from rowdelta.cli.demo_server import digest
+from rowdelta.cli.recommender import Recommender, Stream
+from rowdelta.ops.capture import kernel_for
+from rowdelta.tracking.peers import Peers
+
+_GENERATED_EVENTS = 60_000
+
+
+class _Server:
+    """The serving process, from the trainer's side."""
+
+    def __init__(self, folder: Path) -> None:
+        paths = (str(folder / name) for name in ("model.pt2", "log"))
+        command = [sys.executable, "-P", "-m", "rowdelta.cli.demo_server", *paths]
+        self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+
+    def ask(self, features: KeyedJaggedTensor, final: bool = False) -> dict[str, Any]:
+        ids = {"values": features.values().tolist(), "lengths": features.lengths().tolist()}
+        assert self._process.stdin and self._process.stdout
+        with contextlib.suppress(BrokenPipeError):
+            request = json.dumps({"keys": features.keys(), "final": final, **ids})
+            print(request, file=self._process.stdin, flush=True)
+        if not (line := self._process.stdout.readline()):
+            raise rowdelta.StreamError(f"the serving process exited with {self._process.wait()}")
+        return json.loads(line)
+
+    def close(self) -> None:
+        self._process.kill()
+        with contextlib.suppress(BrokenPipeError):
+            self._process.communicate()
+
+
+def run(args: argparse.Namespace) -> int:
+    torch.set_num_threads(1)  # the serving process gets the other core
+    torch.manual_seed(0)
+    logging.disable(logging.WARNING)  # torch and TorchRec comment on their own deprecations
+    if args.ratings is None:
+        data = ratings.generate(args.events or _GENERATED_EVENTS)
+    else:
+        data = ratings.Ratings(*(column[: args.events] for column in ratings.read(args.ratings)))
+    stream = Stream(data, raw_items=args.managed_collision is not None)
+    with demo_ranks.process_group() as peers, _workspace(args.output, peers) as folder:
+        if min(len(stream), args.batch_size) < peers.size:
+            raise rowdelta.ArgumentError(f"a batch needs a rating for each of {peers.size} ranks")
+        return _Demo(args, stream, peers, folder).run()
+
+
+@contextlib.contextmanager
+def _workspace(output: str | None, peers: Peers) -> Iterator[Path]:
+    with tempfile.TemporaryDirectory(prefix="rowdelta-") as temporary:
+        folder = Path(peers.gather(output or temporary)[0])
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise rowdelta.ArgumentError(f"cannot use --output {output!r}: {error}") from error
+        yield folder
+
+
+class _Demo:
+    def __init__(self, args: argparse.Namespace, stream: Stream, peers: Peers, folder: Path) -> None:
+        self.args, self.stream, self.peers, self.folder = args, stream, peers, folder
+        self.losses = {"replica": 0.0, "frozen": 0.0}
+        self.scored = 0
+        self.server: _Server | None = None
+
+    def run(self) -> int:
+        model = self._new_model()
+        if self.peers.rank == 0:
+            example, _ = self.stream.batch(slice(0, 8))
+            rowdelta.save(rowdelta.export(model, (example,)), self.folder / "model.pt2")
+            self.server = _Server(self.folder)
+        try:
+            trainer, optimizers = self._prepare(model)
+            tracker = rowdelta.track(trainer)
+            with rowdelta.Publisher(tracker, self.folder / "log") as publisher:
+                publisher.publish()
+                publisher.flush()
+                snapshot = publisher.rows_published, publisher.bytes_published
+                publishes = self._train(trainer, optimizers, publisher)
+            shipped = publisher.rows_published - snapshot[0], publisher.bytes_published - snapshot[1]
+            evicted = sum(len(raw.evicted_rows) for raw in tracker.get_raw_ids().values())
+            evicted = sum(self.peers.gather(evicted))
+            verdicts = self._check(trainer)
+        finally:
+            if self.server is not None:
+                self.server.close()
+        if self.peers.rank == 0:
+            self._report(publishes, snapshot, shipped, evicted, verdicts)
+        return 0 if all(self.peers.gather(all(verdicts.values()))) else 1
+
+    def _new_model(self) -> Recommender:
+        rows = self.args.managed_collision
+        if rows is not None and rows < 2 * self.peers.size:
+            raise rowdelta.ArgumentError("--managed-collision needs at least two rows for each rank")
+        return Recommender(self.stream.num_users, rows or self.stream.num_items, rows is not None)
+
+    def _prepare(self, model: Recommender) -> tuple[nn.Module, list[torch.optim.Optimizer]]:
+        """Adagrad moves only the rows that were looked up, which keeps deltas small."""
+        tables = [*model.users.parameters(), *model.items.parameters()]
+        head = torch.optim.Adam(model.head.parameters(), lr=0.01)
+        if self.peers.size == 1:
+            return model, [RowWiseAdagrad(tables, lr=0.05), head]
+        _apply_optimizer_in_backward(RowWiseAdagrad, tables, {"lr": 0.05})
+        return demo_ranks.shard(model), [head]
+
+    def _train(
+        self, trainer: nn.Module, optimizers: list[Any], publisher: rowdelta.Publisher
+    ) -> int:
+        rank, ranks, publishes = self.peers.rank, self.peers.size, 0
+        batches = list(self.stream.slices(self.args.batch_size, ranks))
+        for step, events in enumerate(tqdm(batches, "training", unit="step", disable=rank > 0), 1):
+            self._score(*self.stream.batch(events))
+            features, labels = self.stream.batch(slice(events.start + rank, events.stop, ranks))
+            trainer.zero_grad()
+            logistic_loss(trainer(features), labels).backward()
+            for optimizer in optimizers:
+                optimizer.step()
+            if step % self.args.publish_every == 0 or step == len(batches):
+                publisher.publish()
+                publisher.flush()  # only so that the losses are the same from run to run
+                publishes += 1
+        return publishes
+
+    def _score(self, features: KeyedJaggedTensor, labels: Tensor) -> None:
+        """Have the server predict a batch that the trainer has not seen yet."""
+        if self.server is not None:
+            answer = self.server.ask(features)
+            for name in self.losses:
+                loss = logistic_loss(torch.tensor(answer[name]), labels, reduction="sum")
+                self.losses[name] += loss.item()
+            self.scored += len(labels)
+
+    def _check(self, trainer: nn.Module) -> dict[str, bool]:
+        weights = demo_ranks.whole_weights(trainer, self.peers)
+        features, _ = self.stream.batch(slice(-min(len(self.stream), 2048), None))
+        with torch.no_grad():
+            expected = trainer.eval()(features)
+        if self.server is None:
+            return {}
+        answer = self.server.ask(features, final=True)
+        served = torch.tensor(answer["replica"])
+        if self.peers.size == 1:
+            outputs_match = torch.equal(served, expected)
+        else:  # sums run in another order, and each rank has its own row for unknown raw ids
+            known = self._all_resident(features)
+            outputs_match = torch.allclose(served[known], expected[known], atol=1e-4)
+        same = answer["weights"] == {name: digest(weight) for name, weight in weights.items()}
+        return {"weights": same, "outputs": outputs_match}
+
+    def _all_resident(self, features: KeyedJaggedTensor) -> Tensor:
+        """Which examples have no raw id that lacks a row."""
+        known = torch.ones(features.stride(), dtype=torch.bool)
+        if self.args.managed_collision is not None:
+            model = self._new_model()
+            rowdelta.Replica(model, self.folder / "log").sync()
+            (raw_ids,) = (t for name, t in model.state_dict().items() if "raw_ids" in name)
+            for name in ("item", "history"):
+                example = torch.repeat_interleave(features[name].lengths())
+                known[example[~torch.isin(features[name].values(), raw_ids)]] = False
+        return known
+
+    def _report(
+        self,
+        publishes: int,
+        snapshot: tuple[int, int],
+        shipped: tuple[int, int],
+        evicted: int,
+        verdicts: dict[str, bool],
+    ) -> None:
+        stream, (rows, nbytes) = self.stream, shipped
+        full_rows, full_bytes = (publishes * amount for amount in snapshot)
+        loss = {name: total / self.scored for name, total in self.losses.items()}
+        lines = {
+            "data": f"{len(stream):,} ratings, {stream.num_users:,} users, {stream.num_items:,} items",
+            "trainer": f"{self.peers.size} rank(s), capture by {kernel_for(torch.device('cpu')).__module__}",
+            "log": f"a snapshot of {text.size(snapshot[1])}, then {publishes} deltas",
+            "rows shipped": f"{rows:,} against {full_rows:,} in full copies ({full_rows / max(rows, 1):.1f}x)",
+            "bytes shipped": f"{text.size(nbytes)} against {text.size(full_bytes)} ({full_bytes / nbytes:.1f}x)",
+            "unseen-data loss": f"{loss['replica']:.4f} on the replica, {loss['frozen']:.4f} on a frozen copy",
+        }
+        if self.args.managed_collision is not None:
+            lines["evictions"] = f"{evicted:,} recorded, from a table of {self.args.managed_collision:,} rows"
+        lines["replica weights"] = "identical to the trainer's" if verdicts["weights"] else "DIFFER"
+        lines["replica outputs"] = "match the trainer's" if verdicts["outputs"] else "DIFFER"
+        print("\n".join(f"{name:<18}{value}" for name, value in lines.items()))

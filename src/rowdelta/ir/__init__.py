@@ -1,0 +1,1 @@
+"""Tracking inside ``torch.export`` programs: export, save, load, rebuild and compile."""

@@ -1,0 +1,97 @@
+"""Runs an exported graph on a Program's state."""
+
+import copy
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind, OutputKind
+
+from rowdelta.errors import ExportError
+from rowdelta.ir.program import fetch
+from rowdelta.ir.signature import Signature
+from rowdelta.tracking import graphs
+
+STATE = "rowdelta_state"  # in a placeholder's meta: the name of the tensor or module that it takes
+_USER_OUTPUTS = (OutputKind.USER_OUTPUT, OutputKind.LOSS_OUTPUT)
+
+
+def editable_graph(program: ExportedProgram) -> fx.Graph:
+    """A copy of the graph that mutates its buffers in place and returns only the user's outputs."""
+    graph, signature = copy.deepcopy(program.graph), program.graph_signature
+    inputs = {}
+    for node, spec in zip(graph.find_nodes(op="placeholder"), signature.input_specs, strict=True):
+        if spec.kind in (InputKind.TOKEN, InputKind.CUSTOM_OBJ):
+            raise ExportError(f"programs with a {spec.kind.name} input ({node.name}) are not supported")
+        if spec.kind != InputKind.USER_INPUT:
+            node.meta[STATE] = spec.target
+        inputs[spec.target or node.name] = node
+    graphs.make_in_place(graph)
+
+    output, results = graph.output_node(), []
+    values: Any = output.args[0]
+    for value, out in zip(values, signature.output_specs, strict=True):
+        if out.kind in _USER_OUTPUTS:
+            results.append(value)
+        elif value is not (target := inputs[out.target or ""]):
+            with graph.inserting_before(output):
+                graph.call_function(_overwrite, (target, value))
+    output.args = (tuple(results),)
+    return graph
+
+
+@fx.node.has_side_effect
+def _overwrite(target: Tensor, value: Tensor) -> None:
+    with torch.no_grad():
+        target.copy_(value)
+
+
+class GraphRunner:
+    """State is passed to the graph as arguments, so no table name ever becomes generated code."""
+
+    can_pause = True
+
+    def __init__(self, attributes: nn.Module, graph: fx.Graph, signature: Signature) -> None:
+        self.signature = signature
+        placeholders = graph.find_nodes(op="placeholder")
+        state = [node for node in placeholders if STATE in node.meta and node.users]
+        for node in placeholders:
+            if STATE in node.meta and not node.users:
+                graph.erase_node(node)
+        self._paths = [tuple(node.meta[STATE].split(".")) for node in state]
+        self._module = fx.GraphModule(attributes, graph)
+
+    def __call__(self, root: nn.Module, inputs: list[Any]) -> Sequence[Any]:
+        return self._module.forward(*[fetch(root, path) for path in self._paths], *inputs)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "GraphRunner":
+        return self
+
+    def on(self, device: torch.device) -> "GraphRunner":
+        def move(value: Any) -> Any:
+            return device if isinstance(value, torch.device) else value
+
+        def edit(node: fx.Node) -> None:
+            node.args = fx.node.map_aggregate(node.args, move)
+            node.kwargs = fx.node.map_aggregate(node.kwargs, move)
+
+        return self._edited(edit)
+
+    def lowered(self, lowerings: Mapping[Any, Callable[..., Any]]) -> "GraphRunner":
+        """A runner that calls these functions in place of these ops."""
+
+        def edit(node: fx.Node) -> None:
+            node.target = lowerings.get(node.target, node.target)
+
+        return self._edited(edit)
+
+    def _edited(self, edit: Callable[[fx.Node], None]) -> "GraphRunner":
+        module = copy.deepcopy(self._module)
+        for part in module.modules():  # autocast and grad-mode regions are graphs of their own
+            if isinstance(part, fx.GraphModule):
+                for node in part.graph.nodes:
+                    edit(node)
+                part.recompile()
+        return GraphRunner(module, module.graph, self.signature)

@@ -1,0 +1,78 @@
+"""What a program says about itself. ir/manifest.schema.json is the schema."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from torch.export import ExportedProgram
+
+from rowdelta import specs
+from rowdelta.errors import FormatError
+from rowdelta.ir.boundaries import ModuleCall
+from rowdelta.specs import AccessedFeatures, CollectionSpec, join
+from rowdelta.tracking import graphs
+from rowdelta.tracking.layout import rebase
+
+META_KEY = "rowdelta"
+
+
+@dataclass(frozen=True)
+class ModuleRecord:
+    """A serializable module: its settings, or else the ``problem`` that kept them from the file."""
+
+    qualname: str
+    settings: Any = None
+    problem: str | None = None
+    training: bool = False
+    same_as: str | None = None  # the first path of a module that the model holds twice
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """The mappings are keyed by module path. ``calls`` holds for the graph with this digest."""
+
+    collections: dict[str, CollectionSpec]
+    declared: dict[str, list[AccessedFeatures]] = field(default_factory=dict)
+    modules: dict[str, ModuleRecord] = field(default_factory=dict)
+    calls: list[ModuleCall] = field(default_factory=list)
+    graph_digest: str = ""
+    format_version: int = specs.FORMAT_VERSION
+
+    def accessed_features(self) -> dict[str, list[AccessedFeatures]]:
+        accessed = {
+            join(path, table.key): [AccessedFeatures(spec.feature_type, list(table.features))]
+            for path, spec in self.collections.items()
+            for table in spec.tables
+        }
+        for path, features in self.declared.items():
+            accessed.setdefault(path, []).extend(features)
+        return dict(sorted(accessed.items()))
+
+
+def from_captures(captures: Iterable[tuple[str, CollectionSpec]], source: str) -> Manifest:
+    """The manifest of a plain export, from each capture op's marks name and description."""
+    collections: dict[str, CollectionSpec] = {}
+    declared: dict[str, list[AccessedFeatures]] = {}
+    for marks_name, spec in captures:
+        path = graphs.collection_path(marks_name)
+        declared |= rebase(spec.declared.items(), spec.path, path)
+        collections[path] = spec
+    if not collections:
+        raise FormatError(
+            f"{source} is not described by rowdelta: it has no capture op. "
+            "Export the model with rowdelta.export, or track it before torch.export.export."
+        )
+    located = {path: replace(s, path=path, declared={}) for path, s in collections.items()}
+    return Manifest(located, declared)
+
+
+def of_program(program: ExportedProgram, source: str = "the program") -> Manifest:
+    if text := program.graph_module.meta.get("custom", {}).get(META_KEY):
+        return specs.decode(text, Manifest, source)
+    buffers = program.graph_signature.inputs_to_buffers
+    captures = [
+        (buffers[graphs.origin(call.arguments["marks"]).name], graphs.description_of(call))
+        for call in graphs.capture_calls(program.graph)
+        if "marks" in call.arguments
+    ]
+    return from_captures(captures, source)

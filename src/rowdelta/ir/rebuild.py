@@ -1,0 +1,174 @@
+"""Turns the recorded modules of a program back into real ones, and makes its graph call them."""
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch.utils._pytree as pytree
+from torch import fx, nn
+
+from rowdelta.errors import ExportError, RowDeltaError
+from rowdelta.ir import registry
+from rowdelta.ir.boundaries import Leaf, ModuleCall, graph_digest
+from rowdelta.ir.exporter import outermost
+from rowdelta.ir.graph import STATE
+from rowdelta.ir.manifest import Manifest
+from rowdelta.ir.program import container
+from rowdelta.ir.signature import Slot, flatten_into
+from rowdelta.specs import join
+from rowdelta.tracking import graphs, torchrec_internals
+
+_CHECKS = ("_assert_scalar", "_assert_async", "_assert_tensor_metadata", "sym_constrain_range")
+
+
+def rebuild_modules(state: nn.Module, manifest: Manifest) -> dict[str, nn.Module]:
+    """The outermost recorded modules, by path, holding the very tensors of ``state``."""
+    roots = outermost(list(manifest.modules))
+    for path, spec in manifest.collections.items():
+        if spec.keyed and not any(_within(path, root) for root in roots):
+            raise ExportError(
+                f"{path or 'the model'!r} ({spec.qualname}) cannot be rebuilt: only rowdelta.export "
+                "of a float eager model records its modules. Load with rebuild=False."
+            )
+    built: dict[str, nn.Module] = {}
+    return {path: _build(path, state, manifest, built) for path in roots}
+
+
+def _within(path: str, root: str) -> bool:
+    return not root or path == root or path.startswith(f"{root}.")
+
+
+def _build(path: str, state: nn.Module, manifest: Manifest, built: dict[str, Any]) -> nn.Module:
+    record = manifest.modules[path]
+    if record.same_as is not None:
+        return built[record.same_as]
+    serializer = registry.resolve(record.qualname)
+    name = f"{path or 'the model'!r} ({record.qualname})"
+    if record.problem is not None:
+        raise ExportError(
+            f"{name} cannot be rebuilt: {record.problem}. Export it with a serializer of your "
+            "own (rowdelta.register_serializer), or load with rebuild=False."
+        )
+    below = [other for other in manifest.modules if other != path and _within(other, path)]
+    children = {
+        other.removeprefix(f"{path}."): _build(other, state, manifest, built)
+        for other in outermost(below)
+    }
+    try:
+        module = serializer.deserialize(serializer.cls, record.settings, children)
+    except RowDeltaError:
+        raise
+    except Exception as error:
+        raise ExportError(
+            f"{name} cannot be rebuilt: {error!r}. Each module inside it needs a serializer "
+            f"(rowdelta.register_serializer) or must be made by its own; it was given {[*children]}."
+        ) from error
+    training = {inner: inner.training for child in children.values() for inner in child.modules()}
+    for inner_path, inner in module.named_modules(remove_duplicate=False):
+        _fill(inner, container(state, join(path, inner_path)), join(path, inner_path))
+        inner.training = training.get(inner, record.training)
+    device = next(iter([*state.parameters(), *state.buffers()])).device
+    for inner in module.modules():
+        torchrec_internals.move_to(inner, device)
+    _check_complete(module, container(state, path), name)
+    built[path] = module
+    return module
+
+
+def _fill(module: nn.Module, saved: nn.Module, path: str) -> None:
+    tensors: dict[str, Any] = {**saved._parameters, **saved._buffers}
+    for store in (module._parameters, module._buffers):
+        for name, blank in store.items():
+            transient = name in module._non_persistent_buffers_set
+            if blank is None or (transient and name not in tensors):
+                continue
+            if name not in tensors or (not transient and tensors[name].shape != blank.shape):
+                raise ExportError(
+                    f"the file has no {join(path, name)!r} of shape {tuple(blank.shape)}, "
+                    "which the rebuilt module needs"
+                )
+            store[name] = tensors[name]
+
+
+def _check_complete(module: nn.Module, saved: nn.Module, name: str) -> None:
+    if lost := sorted(saved.state_dict().keys() - module.state_dict().keys()):
+        raise ExportError(f"{name} was rebuilt without {lost}; check its serializer")
+
+
+def call_modules(graph: fx.Graph, manifest: Manifest) -> None:
+    """Replace the traced body of each outermost recorded module with a call of it."""
+    if graph_digest(graph) != manifest.graph_digest:
+        raise ExportError(
+            "the graph was transformed after rowdelta.export (by run_decompositions, say), and "
+            "its modules can no longer be found. Rebuild from the program as it was exported."
+        )
+    roots = outermost(list(manifest.modules))
+    nodes = {node.name: node for node in graph.nodes}
+    inner = {
+        node
+        for node in graph.nodes
+        if node.op == "call_function"
+        and any(path.partition("@")[0] in roots for path, _ in _stack(node))
+    }
+    calls = {_insert_call(graph, call, nodes) for call in manifest.calls}
+
+    tainted = set(inner)
+    for node in graph.nodes:
+        if node not in calls and not tainted.isdisjoint(node.all_input_nodes):
+            tainted.add(node)
+    for node in reversed(graph.nodes):
+        is_check = any(check in str(node.target) for check in _CHECKS)
+        removable = node in inner or (node in tainted and (is_check or not node.is_impure()))
+        if removable and not node.users and node.op == "call_function":
+            graph.erase_node(node)
+
+    still_traced = {call.node for call in graphs.capture_calls(graph)} | inner
+    for node in graph.find_nodes(op="placeholder"):
+        called = [root for root in roots if node.meta.get(STATE, "").startswith(f"{root}.")]
+        if called and not still_traced.isdisjoint(node.users):
+            raise ExportError(
+                f"{called[0]!r} cannot be rebuilt: the model runs it, or a part of it, other than "
+                "by calling the module (for example through .forward). Load with rebuild=False."
+            )
+
+
+def _stack(node: fx.Node) -> Sequence[tuple[str, Any]]:
+    return list(node.meta.get("nn_module_stack", {}).values())
+
+
+def _insert_call(graph: fx.Graph, recorded: ModuleCall, nodes: dict[str, fx.Node]) -> fx.Node:
+    def resolve(leaf: Leaf) -> Any:
+        return leaf.constant if leaf.node is None else nodes.get(leaf.node)
+
+    inputs, outputs = [*map(resolve, recorded.inputs)], [*map(resolve, recorded.outputs)]
+    produced = [node for node in outputs if isinstance(node, fx.Node) and node not in inputs]
+    slots = [
+        Slot.of(node.meta["val"], {}) if node in produced else Slot(symbolic=True)
+        for node in outputs
+    ]
+    with graph.inserting_before(next(iter(graph.nodes))):
+        module = graph.placeholder(f"rebuilt_{len(graph.nodes)}")
+        module.meta[STATE] = recorded.path
+    first = min((n for n in produced if n.op != "placeholder"), default=graph.output_node())
+    with graph.inserting_before(first):
+        call = graph.call_function(_caller(recorded, slots), (module, inputs))
+        for index, (leaf, old) in enumerate(zip(recorded.outputs, outputs, strict=True)):
+            if leaf.node is not None and old in produced:
+                new = nodes[leaf.node] = graph.call_function(operator.getitem, (call, index))
+                new.meta["val"] = old.meta["val"]
+                old.replace_all_uses_with(new)
+    return call
+
+
+def _caller(recorded: ModuleCall, slots: list[Slot]) -> Callable[..., Any]:
+    """Calls a module on flat inputs, and flattens its output as the traced module's was."""
+    name = f"the output of {recorded.path!r}"
+    in_spec, out_spec = map(pytree.treespec_loads, (recorded.in_spec, recorded.out_spec))
+
+    def call_rebuilt(module: nn.Module, inputs: list[Any]) -> list[Any]:
+        args, kwargs = pytree.tree_unflatten(list(inputs), in_spec)
+        leaves: list[Any] = []
+        flatten_into(leaves, module(*args, **kwargs), out_spec, iter(slots), name)
+        return leaves
+
+    return call_rebuilt

@@ -1,0 +1,159 @@
+"""Turns a request into a program's flat inputs, matching features by name."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.utils._pytree as pytree
+from torch import Tensor
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind
+from torchrec import JaggedTensor, KeyedJaggedTensor, KeyedTensor
+from torchrec.distributed.types import Awaitable
+
+from rowdelta.errors import ArgumentError, RowDeltaError
+
+
+@dataclass(frozen=True)
+class Slot:
+    """A leaf of a call: a tensor with a (least, most) size for each dimension, or a constant."""
+
+    dtype: str | None = None
+    sizes: tuple[tuple[int, int | None], ...] = ()
+    constant: Any = None
+    symbolic: bool = False  # a number that may differ from call to call
+
+    @staticmethod
+    def of(example: Any, ranges: Mapping[Any, Any]) -> "Slot":
+        if isinstance(example, torch.SymInt | torch.SymFloat | torch.SymBool):
+            return Slot(symbolic=True)
+        if not isinstance(example, Tensor):
+            return Slot(constant=example)
+        sizes = tuple(_size_range(size, ranges) for size in example.shape)
+        return Slot(str(example.dtype).removeprefix("torch."), sizes)
+
+    def accept(self, value: Any, name: str) -> Any:
+        if self.dtype is None:
+            if not self.symbolic and (isinstance(value, Tensor) or value != self.constant):
+                raise ArgumentError(f"{name} was {self.constant!r} at export, and cannot change")
+            return value
+        if not isinstance(value, Tensor) or value.dim() != len(self.sizes):
+            raise ArgumentError(f"{name} must be a tensor of {len(self.sizes)} dimensions")
+        if not torch.compiler.is_compiling():
+            for dim, (least, most) in enumerate(self.sizes):
+                size = value.shape[dim]
+                if size < least or (most is not None and size > most):
+                    allowed = least if least == most else f"{least} to {most or 'any'}"
+                    raise ArgumentError(f"{name} has size {size} in dimension {dim}, not {allowed}")
+        dtype = getattr(torch, self.dtype)
+        if value.dtype == dtype:
+            return value
+        if value.numel() and {value.dtype, dtype} != {torch.int32, torch.int64}:
+            raise ArgumentError(f"{name} must be {dtype}, not {value.dtype}")
+        if dtype == torch.int32:  # an id that is out of range must not wrap into range
+            value = value.clamp(-(2**31), 2**31 - 1)
+        return value.to(dtype)
+
+
+def _size_range(size: Any, ranges: Mapping[Any, Any]) -> tuple[int, int | None]:
+    if isinstance(size, int) or size.node.expr.is_number:
+        return int(size), int(size)
+    bounds = ranges.get(size.node.expr)
+    if bounds is None:
+        return 0, None
+    least = int(bounds.lower)  # torch.export takes every dynamic size to be 2 or more
+    return least if least > 2 else 0, int(bounds.upper) if bounds.upper < 2**62 else None
+
+
+@dataclass(frozen=True)
+class Signature:
+    names: list[str]  # of the positional arguments, then of the keyword arguments
+    in_spec: pytree.TreeSpec
+    out_spec: pytree.TreeSpec
+    slots: list[Slot]
+
+    @staticmethod
+    def of(program: ExportedProgram) -> "Signature":
+        call = program.module_call_graph[0].signature
+        assert call is not None
+        placeholders = program.graph.find_nodes(op="placeholder")
+        slots = [
+            Slot.of(getattr(spec.arg, "value", node.meta.get("val")), program.range_constraints)
+            for node, spec in zip(placeholders, program.graph_signature.input_specs, strict=True)
+            if spec.kind == InputKind.USER_INPUT
+        ]
+        positional, keywords = call.in_spec.children()
+        count = positional.num_children
+        names = (call.forward_arg_names or [f"args[{i}]" for i in range(count)])[:count]
+        return Signature([*names, *keywords.context], call.in_spec, call.out_spec, slots)
+
+    def flatten(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+        given = {**dict(zip(self.names, args)), **kwargs}  # noqa: B905
+        if len(args) + len(kwargs) != len(self.names) or set(given) != set(self.names):
+            raise ArgumentError(
+                f"the program takes {self.names}, but got {len(args)} positional arguments "
+                f"and the keywords {list(kwargs)}"
+            )
+        positional, keywords = self.in_spec.children()
+        slots = iter(self.slots)
+        leaves: list[Any] = []
+        for name, spec in zip(self.names, [*positional.children(), *keywords.children()]):  # noqa: B905
+            flatten_into(leaves, given[name], spec, slots, name)
+        return leaves
+
+
+def refuse_variable_batches(features: KeyedJaggedTensor, error: type[RowDeltaError]) -> None:
+    if features.variable_stride_per_key() or features.inverse_indices_or_none() is not None:
+        raise error(
+            "exported programs do not take per-feature batch sizes (stride_per_key_per_rank, "
+            "inverse_indices); give every feature the same batch size"
+        )
+
+
+def flatten_into(
+    leaves: list[Any], value: Any, spec: pytree.TreeSpec, slots: Iterator[Slot], name: str
+) -> None:
+    """Append the leaves that ``value`` would have had, if built as it was at export."""
+    if spec.is_leaf():
+        leaves.append(next(slots).accept(value, name))
+        return
+    if isinstance(value, Awaitable):  # the output of a sharded collection
+        value = value.wait()
+    if not isinstance(value, Mapping if spec.type is dict else spec.type):
+        raise ArgumentError(f"{name} must be a {spec.type.__name__}, not {type(value).__name__}")
+
+    if spec.type in (KeyedJaggedTensor, JaggedTensor):
+        if spec.type is KeyedJaggedTensor:
+            refuse_variable_batches(value, ArgumentError)
+            if value.keys() != spec.context:
+                value = value.permute(_positions(value.keys(), spec.context, name))
+        for field in value._fields[: spec.num_children]:
+            slot = next(slots)
+            label = f"{name}.{field[1:]}()"
+            leaves.append(slot.accept(_jagged_field(value, field[1:]), label) if slot.dtype else None)
+        return
+    if spec.type is KeyedTensor:
+        keys = list(spec.context[0])
+        same = value.keys() == keys  # quantizing or sharding a collection may reorder its output
+        children = [value.values() if same else torch.cat([value[key] for key in keys], dim=1)]
+    elif spec.type is dict:
+        _positions(list(value), spec.context, name)
+        children = [value[key] for key in spec.context]
+    else:
+        children, _ = pytree.SUPPORTED_NODES[spec.type].flatten_fn(value)
+    if len(children) != spec.num_children:
+        raise ArgumentError(f"{name} must have {spec.num_children} items, not {len(children)}")
+    for index, (child, child_spec) in enumerate(zip(children, spec.children())):  # noqa: B905
+        flatten_into(leaves, child, child_spec, slots, f"{name}[{index}]")
+
+
+def _jagged_field(jagged: Any, field: str) -> Tensor | None:
+    return jagged.weights_or_none() if field == "weights" else getattr(jagged, field)()
+
+
+def _positions(keys: Sequence[str], wanted: Sequence[str], name: str) -> list[int]:
+    position = {key: index for index, key in enumerate(keys)}
+    if missing := [key for key in wanted if key not in position]:
+        raise ArgumentError(f"{name} lacks the features {missing}; it has {list(keys)}")
+    return [position[key] for key in wanted]

@@ -1,0 +1,1 @@
+"""Ships rows from a trainer to replicas: the file format, the log, and both of its ends."""

@@ -1,0 +1,365 @@
+"""``Publisher``: the trainer's end of the log."""
+
+import atexit
+import collections
+import contextlib
+import functools
+import itertools
+import math
+import uuid
+import warnings
+from collections.abc import Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from typing import Any, Literal, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rowdelta.errors import (
+    ArgumentError,
+    DeltaError,
+    FencedError,
+    FormatError,
+    RowDeltaError,
+    RowDeltaWarning,
+    StreamError,
+)
+from rowdelta.stream import codec
+from rowdelta.stream.codec import FileHeader, Wire
+from rowdelta.stream.log import Commit, DataFile, Log
+from rowdelta.stream.sink import FILE_BYTES, LogSink, chunk_rows
+from rowdelta.stream.store import Url
+from rowdelta.stream.streamer import RawEmbeddingStreamer, retrying
+from rowdelta.tracking.ledger import Claim
+from rowdelta.tracking.peers import Peers
+from rowdelta.tracking.selection import Selection
+from rowdelta.tracking.tracker import Tracker
+from rowdelta.types import Position
+
+_MAX_IN_FLIGHT = 16
+
+
+@dataclass
+class _Publish:
+    claim: Claim
+    committed: Future[None]
+
+
+class Publisher:
+    """Appends a tracker's changes to the log at ``url``, a directory or an fsspec URL.
+
+    Its first commit is a full snapshot under a new run id, which fences any earlier writer. Call it
+    from the training thread. On a sharded model, creating it, ``publish`` and ``close`` are
+    collective, and each rank writes its own rows.
+
+    Args:
+        top_percentage, per_table_percentage, max_age: As in ``Tracker.get_unique``.
+        max_bytes: A budget for each delta, filled with the most changed rows of all tables.
+        wire: ``fp16`` and ``int8`` shrink the rows of deltas, and lose precision.
+        snapshot_every: Add a snapshot for late joiners after this many deltas; None for never.
+        keep_snapshots: Delete what is older than this many snapshots; None keeps everything.
+        allow_nonfinite: Publish NaN and infinite rows, which are refused by default.
+        max_queue_bytes: ``publish`` waits while this much is copied but not yet written.
+        file_bytes: The size at which a data file is closed.
+        retries, backoff: How often a failed write is repeated, and the first wait in seconds.
+        timeout: How many seconds a rank waits for the others.
+        storage_options: Passed to fsspec.
+    """
+
+    def __init__(
+        self,
+        tracker: Tracker,
+        url: Url,
+        *,
+        top_percentage: float = 1.0,
+        per_table_percentage: Mapping[str, float] | None = None,
+        max_bytes: int | None = None,
+        max_age: int | None = None,
+        wire: Wire = "exact",
+        snapshot_every: int | None = 1000,
+        keep_snapshots: int | None = 3,
+        allow_nonfinite: bool = False,
+        max_queue_bytes: int = 256 << 20,
+        file_bytes: int = FILE_BYTES,
+        retries: int = 5,
+        backoff: float = 0.1,
+        timeout: float = 300.0,
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> None:
+        if not isinstance(tracker, Tracker):
+            raise ArgumentError(f"tracker must come from rowdelta.track, not {type(tracker).__name__}")
+        if wire not in codec.WIRES:
+            raise ArgumentError(f"wire must be one of {codec.WIRES}, not {wire!r}")
+        for name, count in (("snapshot_every", snapshot_every), ("keep_snapshots", keep_snapshots)):
+            if count is not None and (not isinstance(count, int) or count < 1):
+                raise ArgumentError(f"{name} must be a positive integer or None, not {count!r}")
+        if not 1 <= file_bytes <= 1 << 30:
+            raise ArgumentError(f"file_bytes must be between 1 and 2**30, not {file_bytes}")
+        self._ledger, self._layout = tracker._ledger, tracker._ledger.layout
+        self._wire, self._allow_nonfinite, self._file_bytes = wire, allow_nonfinite, file_bytes
+        self._snapshot_every, self._keep_snapshots = snapshot_every, keep_snapshots
+        selection = Selection(top_percentage, per_table_percentage or {}, max_bytes, max_age)
+        self._ledger.check_live()
+        self._ledger.check_selection(selection)
+        self._selection = self._net_of_overhead(selection)
+
+        self._log = Log(url, storage_options)
+        self._sink = LogSink(self._log, file_bytes)
+        self._retry = retrying(retries, backoff)
+        sizes = [table.spec.rows for table in self._layout.tables.values()]
+        offsets = [0, *itertools.accumulate(sizes)][:-1]
+        self._new_streamer = functools.partial(
+            RawEmbeddingStreamer,
+            *(list(self._layout.tables), offsets, sizes, self._sink),
+            max_queue_bytes=max_queue_bytes,
+            retries=retries,
+            backoff=backoff,
+        )
+        self._streamer = self._new_streamer()
+        # Commits run beside the trainer's own calls, so the two need separate groups.
+        self._peers = Peers.beside(self._layout.group, timeout)
+        self._commit_peers = Peers.beside(self._layout.group, timeout)
+        self._committer = ThreadPoolExecutor(1, "rowdelta-commit")
+        self._consumer = f"publisher-{uuid.uuid4().hex}"
+        self._ledger.add_consumer(self._consumer)
+
+        self._in_flight: collections.deque[_Publish] = collections.deque()
+        self._queued: Position | None = None  # of the last publish; None calls for a snapshot
+        self._durable: Position | None = None
+        self._highest_seq = 0
+        self._in_doubt = False
+        self._since_snapshot = 0
+        self._failure: Exception | None = None
+        self._closed = False
+        self.rows_published = self.bytes_published = 0  # durable, over all ranks
+        atexit.register(self._flush_at_exit)
+
+    def publish(self, *, full: bool = False, snapshot: bool = False) -> int:
+        """Copy the pending rows and the dense state, queue them, and return their seq.
+
+        ``full`` sends every pending row, whatever the limits. ``snapshot`` sends the whole model,
+        exactly. If this publish or an earlier one has failed, it raises and the rows stay pending;
+        the next call carries on.
+        """
+        if self._closed:
+            raise StreamError("the publisher is closed")
+        self._forget_committed()
+        if any(self._peers.gather(self._failure is not None)):
+            self._raise_failure()
+        position = self._next_position()
+        snapshot = snapshot or self._queued is None
+        checkpoint = not snapshot and self._since_snapshot + 1 >= (self._snapshot_every or math.inf)
+        selection = Selection() if full or snapshot or checkpoint else self._selection
+
+        claim = self._ledger.claim(self._consumer, selection, self._peers, self._row_bytes)
+        parts: list[Future[list[DataFile]]] = []
+
+        def send() -> None:
+            if not snapshot:
+                parts.append(self._send(position, claim.ids))
+            if snapshot or checkpoint:
+                parts.append(self._send(position, None))
+
+        try:
+            self._peers.run(send)
+        except BaseException:
+            self._ledger.give_back(claim)
+            self._settle()
+            raise
+        kind: Literal["snapshot", "delta"] = "snapshot" if snapshot else "delta"
+        committed = self._committer.submit(self._commit, kind, position, parts)
+        self._in_flight.append(_Publish(claim, committed))
+        self._queued = position
+        self._since_snapshot = 0 if snapshot or checkpoint else self._since_snapshot + 1
+        return position.seq
+
+    def flush(self, timeout: float | None = None) -> None:
+        """Wait until every publish is durable and visible. Raises what went wrong."""
+        if self._in_flight:
+            try:
+                self._in_flight[-1].committed.exception(timeout)
+            except TimeoutError:
+                raise StreamError(f"a publish is still being written after {timeout} s") from None
+        self._forget_committed()
+        if self._failure is not None:
+            self._raise_failure()
+
+    def close(self) -> None:
+        """Flush, and release the consumer and the threads. It does not publish."""
+        if self._closed:
+            return
+        try:
+            self.flush()
+        finally:
+            self._closed = True
+            atexit.unregister(self._flush_at_exit)
+            self._streamer.close()
+            self._committer.shutdown()
+            self._ledger.remove_consumer(self._consumer)
+            self._peers.close()
+            self._commit_peers.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        with contextlib.suppress(RowDeltaError) if kind else contextlib.nullcontext():
+            self.close()  # a failure here must not hide the block's own
+
+    def _flush_at_exit(self) -> None:
+        """Python waits for the commit thread by itself; this reports a failure that nobody saw."""
+        self.flush()
+
+    @functools.cached_property
+    def _row_bytes(self) -> dict[str, int]:
+        return {
+            fqn: codec.row_bytes(t.spec.dim, t.dtype.itemsize, self._wire, t.id_map is not None)
+            for fqn, t in self._layout.tables.items()
+        }
+
+    def _net_of_overhead(self, selection: Selection) -> Selection:
+        """The selection, with its byte budget less what each delta costs before its first row."""
+        if selection.max_bytes is None:
+            return selection
+        ranks = 1 if self._layout.group is None else self._layout.group.size()
+        fixed = sum(tensor().nbytes + len(name) + 128 for name, tensor in self._layout.dense.items())
+        fixed += ranks * (256 + sum(len(fqn) + 384 for fqn in self._ledger.tables))
+        if selection.max_bytes < fixed + max(self._row_bytes.values()):
+            raise ArgumentError(
+                f"max_bytes={selection.max_bytes} leaves no room for a row: dense state and "
+                f"headers take up to {fixed} bytes of each delta"
+            )
+        return replace(selection, max_bytes=selection.max_bytes - fixed)
+
+    def _next_position(self) -> Position:
+        if self._queued is None:
+            run_id, head = self._peers.run(lambda: (uuid.uuid4().hex, self._log.listing().head))[0]
+            return Position(run_id, max(head, self._highest_seq) + 1)
+        run_id, seq = self._queued
+        if self._in_doubt:
+            # A commit that reported a failure may have landed. Its rows are pending again, so a
+            # delta after it is still right.
+            seq += self._peers.run(lambda: self._has_landed(Position(run_id, seq + 1)))[0]
+            self._queued = self._durable = Position(run_id, seq)
+            self._in_doubt = False
+        return Position(run_id, seq + 1)
+
+    def _has_landed(self, position: Position) -> bool:
+        try:
+            return self._log.record(position.seq).position == position
+        except FormatError:
+            return False
+
+    def _send(
+        self, position: Position, ids: Mapping[str, np.ndarray] | None
+    ) -> Future[list[DataFile]]:
+        """Queue this rank's part of a delta with these rows, or of a snapshot."""
+        layout, streamer, first_rank = self._layout, self._streamer, self._peers.rank == 0
+        wire = "exact" if ids is None else self._wire
+        header = FileHeader(layout.schema.fingerprint, *position, wire)
+        streamer.submit(functools.partial(self._sink.begin, header))
+        for fqn, table in layout.tables.items():
+            if not (first_rank or layout.is_sharded(fqn)) or (ids is not None and fqn not in ids):
+                continue
+            owners = table.id_map.owners() if table.id_map else None
+            for chunk in self._chunks(fqn, None if ids is None else ids[fqn]):
+                rows = table.export(chunk, owners)
+                self._check_finite(fqn, rows.ids, rows.values, wire)
+                streamer.put(fqn, rows)
+        for name, getter in layout.dense.items() if first_rank else ():
+            tensor = getter().detach().to("cpu", copy=True)
+            if not self._allow_nonfinite and tensor.isnan().any():  # masks may hold infinities
+                raise DeltaError(f"the dense tensor {name!r} holds NaN, and is not published")
+            streamer.submit(functools.partial(self._sink.write_dense, name, tensor), tensor.nbytes)
+        return streamer.submit(self._sink.finish)
+
+    def _chunks(self, fqn: str, ids: np.ndarray | None) -> Iterator[Tensor]:
+        table = self._layout.tables[fqn]
+        step = chunk_rows(table.spec.dim, self._file_bytes)
+        count = table.local_rows if ids is None else len(ids)
+        for start in range(0, count, step):
+            stop = min(start + step, count)
+            yield torch.arange(start, stop) if ids is None else torch.from_numpy(ids[start:stop])
+
+    def _check_finite(self, fqn: str, ids: Tensor, values: Tensor, wire: Wire) -> None:
+        limit = torch.finfo(torch.float16 if wire == "fp16" else values.dtype).max
+        if self._allow_nonfinite or all(abs(float(x)) <= limit for x in torch.aminmax(values)):
+            return
+        bad = ids[~(values.abs() <= limit).all(dim=1)]
+        raise DeltaError(
+            f"table {fqn!r}: row {int(bad[0])} is NaN or infinite"
+            f"{' in fp16' if wire == 'fp16' else ''}, so nothing is published. "
+            "Repair the rows, or pass allow_nonfinite=True."
+        )
+
+    def _commit(
+        self,
+        kind: Literal["snapshot", "delta"],
+        position: Position,
+        parts: list[Future[list[DataFile]]],
+    ) -> None:
+        """Runs in the background, and has the same outcome on every rank."""
+        if self._failure is not None:
+            raise self._failure
+        try:
+            by_rank = self._commit_peers.run(lambda: [part.result() for part in parts])
+            files = [list(itertools.chain(*part)) for part in zip(*by_rank, strict=True)]
+            self._commit_peers.run(functools.partial(self._write_records, kind, position, files))
+        except Exception as error:
+            self._failure = error
+            raise
+        self._durable, self._highest_seq = position, position.seq
+        self.rows_published += sum(file.rows for part in files for file in part)
+        self.bytes_published += sum(file.size for part in files for file in part)
+
+    def _write_records(
+        self, kind: Literal["snapshot", "delta"], position: Position, files: list[list[DataFile]]
+    ) -> None:
+        if self._commit_peers.rank != 0:
+            return
+        schema, url = self._layout.schema, self._log.store.url
+        commit = Commit(kind, *position, schema.fingerprint, files[0])
+        whole = replace(commit, kind="snapshot", files=files[-1], model=schema)
+        try:
+            self._retry(self._log.append, whole if kind == "snapshot" else commit)
+        except OSError as error:
+            raise StreamError(f"cannot commit seq {position.seq} to {url!r}: {error}") from error
+        try:
+            if len(files) > 1:
+                self._retry(self._log.add_checkpoint, whole)
+            if self._keep_snapshots and (kind == "snapshot" or len(files) > 1):
+                self._log.prune(self._keep_snapshots)
+        except (OSError, StreamError) as error:  # the commit itself stands
+            warnings.warn(f"upkeep of {url!r} failed: {error}", RowDeltaWarning, stacklevel=1)
+
+    def _forget_committed(self) -> None:
+        while self._in_flight:
+            oldest = self._in_flight[0].committed
+            if not (oldest.done() or len(self._in_flight) >= _MAX_IN_FLIGHT) or oldest.exception():
+                return
+            self._in_flight.popleft()
+
+    def _raise_failure(self) -> None:
+        failure = self._settle()
+        assert failure is not None
+        raise failure
+
+    def _settle(self) -> Exception | None:
+        """Wait for all that is in flight, undo what failed, and return why it did."""
+        for publish in reversed(self._in_flight):
+            if publish.committed.exception() is not None:
+                self._ledger.give_back(publish.claim)
+        self._in_flight.clear()
+        with contextlib.suppress(StreamError):
+            self._streamer.close()
+        self._sink.discard()
+        self._streamer = self._new_streamer()
+        self._queued, self._in_doubt = self._durable, self._in_doubt or self._failure is not None
+        if isinstance(self._failure, FormatError):  # the chain is broken: start a new one
+            self._queued = self._durable = None
+        failure = self._failure
+        if not isinstance(failure, FencedError):  # a fenced publisher stays failed
+            self._failure = None
+        return failure

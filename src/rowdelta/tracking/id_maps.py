@@ -1,0 +1,84 @@
+"""Managed-collision maps, seen as one thing: which raw id owns each row."""
+
+import abc
+
+import torch
+from torch import Tensor, nn
+
+from rowdelta.specs import IdMapSpec, qualname
+from rowdelta.tracking import torchrec_internals as internals
+
+
+class IdMap(abc.ABC):
+    """A view of a module's buffers, so it also works on the bare modules of a loaded program."""
+
+    UNOWNED: int
+
+    def __init__(self, module: nn.Module, row_offset: int) -> None:
+        self.module = module
+        self.row_offset = row_offset
+
+    @abc.abstractmethod
+    def owners(self) -> Tensor:
+        """The raw id of each local row, or ``UNOWNED``. Callers must not write to it."""
+
+    @abc.abstractmethod
+    def assign(self, rows: Tensor, raw_ids: Tensor) -> None:
+        """Give the local ``rows`` to ``raw_ids``."""
+
+
+class SortedIdMap(IdMap):
+    """MCH keeps raw ids sorted beside their rows, so an entry's position says nothing."""
+
+    UNOWNED = torch.iinfo(torch.int64).max
+
+    def _entries(self) -> tuple[Tensor, Tensor]:
+        return getattr(self.module, internals.MCH_RAW_IDS), getattr(self.module, internals.MCH_ROWS)
+
+    def owners(self) -> Tensor:
+        raw_ids, rows = self._entries()
+        return torch.empty_like(raw_ids).index_copy_(0, rows - self.row_offset, raw_ids)
+
+    def assign(self, rows: Tensor, raw_ids: Tensor) -> None:
+        owners = self.owners()
+        rows, raw_ids = rows.to(owners.device), raw_ids.to(owners.device)
+        if torch.equal(owners[rows], raw_ids):
+            return
+        owners, order = owners.index_copy_(0, rows, raw_ids).sort(stable=True)
+        sorted_ids, sorted_rows = self._entries()
+        for statistic in internals.mch_statistics(self.module):
+            statistic.copy_(statistic[sorted_rows.argsort()][order])
+        sorted_ids.copy_(owners)
+        sorted_rows.copy_(order + self.row_offset)
+
+
+class HashedIdMap(IdMap):
+    """HashZch is an open-addressing table whose slot is the row."""
+
+    UNOWNED = -1
+
+    def owners(self) -> Tensor:
+        return getattr(self.module, internals.HASH_IDENTITIES).detach()[:, 0]
+
+    def assign(self, rows: Tensor, raw_ids: Tensor) -> None:
+        owners = self.owners()
+        owners[rows.to(owners.device)] = raw_ids.to(owners.device)
+
+
+KINDS: dict[str, type[IdMap]] = {"sorted": SortedIdMap, "hashed": HashedIdMap}
+
+
+def describe(module: nn.Module) -> IdMapSpec | None:
+    if hasattr(module, internals.MCH_RAW_IDS):
+        return IdMapSpec("sorted", qualname(type(module)))
+    if hasattr(module, internals.HASH_IDENTITIES):
+        return IdMapSpec("hashed", qualname(type(module)))
+    return None
+
+
+def locate(fqn: str) -> str | None:
+    """Where the managed-collision module of the table ``fqn`` is, if it has one."""
+    parts = fqn.split(".")
+    if len(parts) < 3 or parts[-3] != internals.MC_TABLES:
+        return None
+    return ".".join([*parts[:-3], internals.MC_COLLECTION, internals.MC_MODULES, parts[-1]])

@@ -1,0 +1,268 @@
+"""The state behind a Tracker: it wires a model up, and keeps each consumer's pending rows."""
+
+import functools
+import threading
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from rowdelta.errors import ArgumentError, RowDeltaWarning, TrackingError
+from rowdelta.specs import join
+from rowdelta.tracking import attach, ddp
+from rowdelta.tracking.layout import Layout
+from rowdelta.tracking.marks import Local, Marks, Scratch
+from rowdelta.tracking.modes import Mode
+from rowdelta.tracking.optimizers import OptimizerWatch
+from rowdelta.tracking.peers import Peers
+from rowdelta.tracking.pending import Taken
+from rowdelta.tracking.raw_store import RawIdStore
+from rowdelta.tracking.selection import Candidates, Selection
+from rowdelta.tracking.watched import Watched
+
+
+@dataclass
+class Claim:
+    """Rows that a read has consumed, and can give back if they never reach their destination."""
+
+    consumer: str
+    ids: dict[str, np.ndarray]  # the local rows to return
+    taken: dict[str, Taken]
+
+
+class Ledger:
+    def __init__(self, model: nn.Module, mode: Mode, skip: Sequence[str]) -> None:
+        self.model = model
+        self.mode = mode
+        self.lock = threading.RLock()
+        self.layout = layout = Layout(model)
+        self.detached = False
+        for caveat in layout.caveats:
+            warnings.warn(caveat, RowDeltaWarning, stacklevel=4)
+        skipped = attach.skipped_tables(layout, skip)
+        # An exported graph has no routes for the tables that were skipped then.
+        skipped |= {fqn for fqn, table in layout.tables.items() if not table.spec.tracked}
+        self.tables = {
+            fqn: Watched(table, mode, self.lock, layout.flush)
+            for fqn, table in layout.tables.items()
+            if fqn not in skipped
+        }
+        self._check_trackable()
+
+        self.sites = attach.attach(layout, skipped)
+        self._hooks: list[Any] = []
+        self._connect_marks()
+        self._connect_tables()
+        self._optimizers = OptimizerWatch(list(self.tables.values()))
+        ddp.shield(model)
+
+    def _check_trackable(self) -> None:
+        if not self.tables:
+            why = "every table is skipped" if self.layout.tables else "it has no supported table"
+            raise TrackingError(f"nothing to track in {type(self.layout.root).__name__}: {why}")
+        for module in attach.capturing_modules(self.layout):
+            marks = attach.holder(module)
+            if isinstance(marks, Marks) and (other := marks.tracker.value) is not None:
+                if other.layout.replaced_collection() is None:
+                    raise TrackingError(
+                        f"{marks.spec.path or 'the model'!r} is already tracked; use that tracker "
+                        "(add_consumer gives a separate view), or detach it first"
+                    )
+                other.detach()  # left over from before sharding or quantization
+        names: dict[Any, str] = {}
+        for fqn, table in self.layout.tables.items():
+            for shard in table.shards:
+                if shard.fused_optimizer and fqn in self.tables:
+                    self.mode.check(fqn, shard.fused_optimizer, shard)
+            other = names.setdefault(table.loader or fqn, fqn)
+            if (other in self.tables) != (fqn in self.tables):
+                raise ArgumentError(f"{other!r} and {fqn!r} are one module: skip both or neither")
+
+    def _connect_marks(self) -> None:
+        for path, site, marks in self.sites:
+            fqns = [join(path, table.key) for table in marks.spec.tables]
+            for index, fqn in enumerate(fqns):
+                if fqn in self.tables and site.shards[index].rows:
+                    self.tables[fqn].slots.append((marks, index))
+            marks.tracker.value = self
+            if self.mode.needs_earlier:
+                marks.before_change.value = functools.partial(self._before_change, fqns)
+
+    def _before_change(self, fqns: list[str], index: int, ids: Tensor) -> None:
+        self.tables[fqns[index]].will_change(ids)
+
+    def _connect_tables(self) -> None:
+        ties: dict[Any, list[Watched]] = {}
+        loaders: dict[nn.Module, list[tuple[str, Watched]]] = {}
+        for watched in self.tables.values():
+            table = watched.table
+            if table.shards:
+                weight = table.shards[0].weight()
+                identity = id(weight) if weight.is_meta else (weight.data_ptr(), weight.shape)
+                watched.tied = ties.setdefault(identity, [])
+                watched.tied.append(watched)
+            if table.loader is not None:
+                loaders.setdefault(table.loader[0], []).append((table.loader[1], watched))
+            if table.id_map is not None:
+                pairs = attach.holder(table.id_map.module)
+                pairs.on_evict.value = watched.evicted
+                watched.raw_store = RawIdStore(table.id_map, pairs, table.local_rows)
+        for module, tables in loaders.items():
+            load = _LoadWatch(tables)
+            self._hooks.append(module.register_load_state_dict_pre_hook(Local(load.before)))
+            self._hooks.append(module.register_load_state_dict_post_hook(Local(load.after)))
+
+    def buffers(self) -> list[Scratch]:
+        stores = (watched.raw_store for watched in self.tables.values())
+        marks = {id(marks): marks for _, _, marks in self.sites}
+        return [*marks.values(), *(store.buffers for store in stores if store is not None)]
+
+    def detach(self) -> None:
+        if self.detached:
+            return
+        self.detached = True
+        self._optimizers.close()
+        for hook in self._hooks:
+            hook.remove()
+        for scratch in self.buffers():
+            for reference in vars(scratch).values():
+                if isinstance(reference, Local):
+                    reference.value = None
+        for module in attach.capturing_modules(self.layout):
+            attach.detach(module)
+        ddp.shield(self.model)
+        for watched in self.tables.values():
+            watched.pending.clear()
+
+    def check_live(self) -> None:
+        if self.detached:
+            raise TrackingError("this tracker is detached; call rowdelta.track on the model again")
+        if (path := self.layout.replaced_collection()) is not None:
+            raise TrackingError(
+                f"{path!r} was replaced after tracking began, as sharding and quantization do. "
+                "Call rowdelta.track on the sharded or quantized model."
+            )
+
+    def drain(self) -> None:
+        """Bring every consumer up to date. Call it, under the lock, before reading any weight."""
+        self.check_live()
+        for watched in self.tables.values():
+            watched.drain()
+
+    def add_consumer(self, name: str) -> None:
+        """Start a consumer with nothing pending."""
+        with self.lock:
+            self.drain()
+            for watched in self.tables.values():
+                watched.add_consumer(name)
+
+    def remove_consumer(self, name: str) -> None:
+        with self.lock:
+            for watched in self.tables.values():
+                watched.pending.pop(name, None)
+
+    def check_selection(self, selection: Selection) -> None:
+        if unknown := [fqn for fqn in selection.per_table_percentage if fqn not in self.tables]:
+            raise ArgumentError(
+                f"per_table_percentage names {unknown}; the tracked tables are {list(self.tables)}"
+            )
+        if selection.is_limited and self.mode is Mode.ID_ONLY:
+            raise ArgumentError(
+                "mode 'id_only' cannot rank rows, as a top_percentage below 1 or a byte budget "
+                "needs; track with mode 'embedding'"
+            )
+
+    def claim(
+        self,
+        consumer: str,
+        selection: Selection,
+        peers: Peers | None = None,
+        row_bytes: Mapping[str, int] | None = None,
+        peek: bool = False,
+    ) -> Claim:
+        """Consume the selected rows. With ``peers``, the ranks select together.
+
+        The rows left out grow older by one read, unless this is a ``peek``.
+        """
+        self.check_selection(selection)
+        claim = Claim(consumer, {}, {})
+        try:
+            with self.lock:
+                self.drain()
+                self.layout.flush()
+                for fqn, watched in self.tables.items():
+                    claim.taken[fqn] = watched.pending[consumer].take()
+                    claim.ids[fqn] = claim.taken[fqn].ids
+            left_out = self._select(claim, selection, peers or Peers(), row_bytes or {})
+        except BaseException:
+            self.give_back(claim)
+            raise
+        for taken in left_out.taken.values():
+            taken.ages += not peek
+        self.give_back(left_out)
+        return claim
+
+    def _select(
+        self, claim: Claim, selection: Selection, peers: Peers, row_bytes: Mapping[str, int]
+    ) -> Claim:
+        """Narrow ``claim`` down to the selected rows, and return the others."""
+        left_out = Claim(claim.consumer, {}, {})
+        # Ranks that share the columns of a row must agree on it even when nothing is left out.
+        fqns = [
+            fqn
+            for fqn, watched in self.tables.items()
+            if selection.is_limited or (watched.table.split_columns and peers.size > 1)
+        ]
+        if not fqns:
+            return left_out
+        parts = peers.gather(
+            {fqn: self._candidates(fqn, claim.taken[fqn], selection, peers.rank) for fqn in fqns}
+        )
+        merged = {fqn: Candidates.merge([part[fqn] for part in parts]) for fqn in fqns}
+        for fqn, ids in selection.choose(merged, row_bytes).items():
+            table, taken = self.tables[fqn].table, claim.taken[fqn]
+            ids = ids - table.row_offset
+            claim.ids[fqn] = ids[(ids >= 0) & (ids < table.local_rows)]
+            chosen = np.isin(taken.ids, claim.ids[fqn], assume_unique=True)
+            claim.taken[fqn], left_out.taken[fqn] = taken.select(chosen), taken.select(~chosen)
+        return left_out
+
+    def _candidates(self, fqn: str, taken: Taken, selection: Selection, rank: int) -> Candidates:
+        table = self.tables[fqn].table
+        scores = np.zeros(len(taken.ids), np.float32)
+        if selection.is_limited and (rank == 0 or self.layout.is_sharded(fqn)):
+            changes = self.mode.scores(table, torch.from_numpy(taken.ids), taken.earlier)
+            scores = changes.cpu().numpy()
+        urgent = np.isin(taken.ids, taken.reassigned, assume_unique=True)
+        if selection.max_age is not None:
+            urgent |= taken.ages >= selection.max_age
+        return Candidates(taken.ids + table.row_offset, scores, urgent)
+
+    def give_back(self, claim: Claim) -> None:
+        """Make claimed rows pending again. Give several claims back newest first."""
+        with self.lock:
+            for fqn, taken in claim.taken.items():
+                if (pending := self.tables[fqn].pending.get(claim.consumer)) is not None:
+                    pending.put_back(taken)
+
+
+class _LoadWatch:
+    """Marks whole tables around the ``load_state_dict`` of the module that holds them."""
+
+    def __init__(self, tables: list[tuple[str, Watched]]) -> None:
+        self._tables = tables
+        self._loading: list[Watched] = []
+
+    def before(self, module: nn.Module, state: Mapping[str, Any], prefix: str, *_: Any) -> None:
+        self._loading = [w for key, w in self._tables if not key or prefix + key in state]
+        for watched in self._loading:
+            watched.will_change(None)
+            watched.changed(None)  # a load that fails halfway runs no post hook
+
+    def after(self, *_: Any) -> None:
+        for watched in self._loading:
+            watched.changed(None)

@@ -1,0 +1,158 @@
+"""The methods that tracking puts in front of a module's own.
+
+Each is installed as a ``functools.partial`` on the instance. A pre-hook would miss direct calls of
+``forward``, a closure breaks ``deepcopy``, a bound method breaks pickle, and TorchRec leaves a
+subclass unsharded.
+"""
+
+import functools
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torchrec import JaggedTensor, KeyedJaggedTensor
+from torchrec.sparse.tensor_dict import maybe_td_to_kjt
+
+from rowdelta.tracking import ddp, fused, torchrec_internals
+from rowdelta.tracking.marks import CHILD, Marks, RawIdPairs, bag_lengths
+
+Method = Callable[..., Any]
+
+
+def install(module: nn.Module, name: str, patch: Method) -> None:
+    inner = vars(module).get(name) or functools.partial(getattr(type(module), name), module)
+    setattr(module, name, functools.partial(patch, module, inner))
+
+
+def remove(module: nn.Module, name: str) -> bool:
+    """Undo ``install``. Returns False if something else has been put on top since."""
+    patched = vars(module).get(name)
+    if not isinstance(patched, functools.partial) or patched.func.__module__ != __name__:
+        return False
+    inner = patched.args[1]
+    if getattr(inner, "func", None) is getattr(type(module), name):
+        delattr(module, name)
+    else:
+        setattr(module, name, inner)
+    return True
+
+
+@torch.fx.node.has_side_effect
+def _capture_features(marks: Marks, features: KeyedJaggedTensor) -> None:
+    if not isinstance(features, KeyedJaggedTensor):
+        features = maybe_td_to_kjt(features, None)
+    ddp.shield_active(marks)
+    keys = features.keys()
+    marks.capture(features.values(), bag_lengths(features), marks.routes_for(keys), len(keys))
+
+
+@torch.fx.node.has_side_effect
+def _capture_ids(marks: Marks, ids: Tensor) -> None:
+    ddp.shield_active(marks)
+    ids = ids.values() if ids.is_nested else ids
+    marks.capture(ids, None, marks.routes_at([0] * len(marks.inputs)), 1)
+
+
+torch.fx.wrap("_capture_features")
+torch.fx.wrap("_capture_ids")
+
+
+def collection_forward(module: nn.Module, inner: Method, features: KeyedJaggedTensor) -> Any:
+    marks = getattr(module, CHILD)
+    _capture_features(marks, features)
+    if marks.fuse_lookups and torch.compiler.is_exporting():
+        return fused.forward(module, marks.spec, features)
+    return inner(features)
+
+
+def embedding_forward(module: nn.Module, inner: Method, input: Tensor) -> Tensor:
+    return _plain_forward(module, inner, input)
+
+
+def embedding_bag_forward(
+    module: nn.Module,
+    inner: Method,
+    input: Tensor,
+    offsets: Tensor | None = None,
+    per_sample_weights: Tensor | None = None,
+) -> Tensor:
+    return _plain_forward(module, inner, input, offsets, per_sample_weights)
+
+
+def _plain_forward(module: nn.Module, inner: Method, ids: Tensor, *args: Any) -> Tensor:
+    marks = getattr(module, CHILD)
+    _capture_ids(marks, ids)
+    if module.max_norm is None or not marks.inputs or torch.compiler.is_compiling():
+        return inner(ids, *args)
+    marks.before_change(0, ids.reshape(-1))  # max_norm rescales the rows that it looks up
+    output = inner(ids, *args)
+    marks.mark_rows(0, ids)
+    return output
+
+
+def kernel_forward(
+    module: Any, inner: Method, indices: Tensor, offsets: Tensor, *args: Any, **kwargs: Any
+) -> Tensor:
+    """FBGEMM's table-batched kernels, which identify features by position."""
+    marks: Marks = getattr(module, CHILD)
+    tables = getattr(module, "feature_table_map", None) or [  # a dense kernel does not keep it
+        index for index, table in enumerate(marks.spec.tables) for _ in table.features
+    ]
+    batch_sizes = args[2] if len(args) > 2 else kwargs.get("batch_size_per_feature_per_rank")
+    if batch_sizes is None:
+        bounds = offsets[:: max(1, (len(offsets) - 1) // len(tables))]
+    else:
+        bounds = offsets[[0, *itertools.accumulate(map(sum, batch_sizes))]]
+    lengths = bounds.diff()
+    by_table = sorted(range(len(tables)), key=tables.__getitem__)
+    routes = marks.routes_at([key for key in by_table if marks.spec.tables[tables[key]].tracked])
+    ddp.shield_active(marks)
+    marks.capture(indices, lengths, routes, len(tables))
+
+    output = inner(indices, offsets, *args, **kwargs)
+    if output.grad_fn is not None and hasattr(module, "optimizer") and indices.numel():
+        # A fused kernel updates its rows inside backward, and no optimizer hook fires.
+        batch = (marks, indices, lengths, routes)
+        output.grad_fn.register_prehook(lambda _: _before_update(*batch))
+        output.grad_fn.register_hook(lambda *_: _after_update(*batch))
+    return output
+
+
+def _before_update(marks: Marks, indices: Tensor, lengths: Tensor, routes: list[int]) -> None:
+    if marks.before_change.value is None:
+        return
+    bounds = [0, *itertools.accumulate(lengths.tolist())]
+    for (table, _, _, rows), key in zip(marks.inputs, routes[::3], strict=True):
+        ids = indices[bounds[key] : bounds[key + 1]]
+        marks.before_change(table, torch.where((ids >= 0) & (ids < rows), ids, 0))
+
+
+def _after_update(marks: Marks, indices: Tensor, lengths: Tensor, routes: list[int]) -> None:
+    out_of_range = marks.mark(indices, lengths, routes, len(lengths))[:, 1]
+    # FBGEMM trains row 0 in place of an id that is out of range.
+    first_rows = torch.where(out_of_range > 0, 0, -1)
+    one_each = marks.routes_at(range(len(first_rows)))
+    marks.mark(first_rows, torch.ones_like(first_rows), one_each, len(first_rows))
+
+
+def collision_remap(
+    module: nn.Module, inner: Method, features: dict[str, JaggedTensor], *args: Any, **kwargs: Any
+) -> dict[str, JaggedTensor]:
+    pairs: RawIdPairs = getattr(module, CHILD)
+    remapped = inner(features, *args, **kwargs)
+    ddp.shield_active(pairs)
+    for name, feature in features.items():
+        raw, rows = feature.values(), remapped[name].values()
+        if torchrec_internals.drops_misses(module):
+            raw = getattr(module, torchrec_internals.HASH_IDENTITIES)[rows - pairs.row_offset, 0]
+        pairs.capture(raw, rows)
+    return remapped
+
+
+def collision_evict(module: nn.Module, inner: Method) -> Tensor | None:
+    rows = inner()
+    if rows is not None:
+        getattr(module, CHILD).on_evict(rows)
+    return rows
