@@ -8,6 +8,7 @@ from helpers import (
     MODELS,
     ROWS,
     USER,
+    Processed,
     Small,
     kjt,
     one,
@@ -21,7 +22,7 @@ from helpers import (
 from torch import optim
 from torchrec import EmbeddingCollection, PoolingType
 from torchrec.inference.modules import quantize_embeddings
-from torchrec.modules.fp_embedding_modules import FeatureProcessedEmbeddingBagCollection
+from torchrec.modules.embedding_configs import QuantConfig
 from torchrec.quant import embedding_modules as quant
 
 import rowdelta
@@ -99,10 +100,13 @@ def test_a_loaded_program_computes_with_what_it_is_sent(name, rebuild, tmp_path)
 
 
 def quantized(model, dtype):
-    mapping = {
-        EmbeddingCollection: quant.EmbeddingCollection,
-        FeatureProcessedEmbeddingBagCollection: quant.FeatureProcessedEmbeddingBagCollection,
-    }
+    if isinstance(model, Processed):
+        model = copy.deepcopy(model)
+        observer = torch.ao.quantization.PlaceholderObserver.with_args
+        model.fp.qconfig = QuantConfig(observer(dtype=torch.float), observer(dtype=dtype))
+        model.fp = quant.FeatureProcessedEmbeddingBagCollection.from_float(model.fp)
+        return model
+    mapping = {EmbeddingCollection: quant.EmbeddingCollection}
     return quantize_embeddings(model, dtype, False, list(mapping), mapping)
 
 
@@ -141,7 +145,7 @@ def test_patched_rows_equal_a_fresh_quantization(dtype, exported, tmp_path):
 def test_other_quantized_collections(name):
     model = MODELS[name]()
     target, tracker = quantized(model, torch.qint8), rowdelta.track(model)
-    assert "Quantized" in repr(target)
+    assert "Quant" in repr(target)
     stale = target(*request(1)[0])
     train(model, optim.SGD(model.parameters(), 0.1), *request(1)[0])
     rowdelta.apply_delta(target, tracker.get_delta())

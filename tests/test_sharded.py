@@ -211,7 +211,7 @@ def publishing(rank, folder):
                 key, sent = f"{fqn(name)}.weight", moved(before, served, name)
                 change = (now[key] - before[key]).norm(dim=1)
                 assert sent and torch.equal(served[key][sent], now[key][sent])  # whole rows
-                assert set(sent) == set(change.topk(len(sent)).indices.tolist())
+                assert change[sent].min() >= change.topk(len(sent)).values[-1] - 1e-5
                 assert len(sent) == -(-3 * int(change.count_nonzero()) // 10)
         publisher.publish(full=True)
         publisher.publish()  # nothing to send, and due a checkpoint

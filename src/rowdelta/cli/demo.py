@@ -3,7 +3,6 @@
 import argparse
 import contextlib
 import json
-import logging
 import subprocess
 import sys
 import tempfile
@@ -21,7 +20,7 @@ from tqdm import tqdm
 
 import rowdelta
 from rowdelta.cli import demo_ranks, ratings, text
-from rowdelta.cli.demo_server import digest
+from rowdelta.cli.demo_server import digest, quiet_dependencies
 from rowdelta.cli.recommender import Recommender, Stream
 from rowdelta.ops.capture import kernel_for
 from rowdelta.tracking.peers import Peers
@@ -56,7 +55,7 @@ class _Server:
 def run(args: argparse.Namespace) -> int:
     torch.set_num_threads(1)  # the serving process gets the other core
     torch.manual_seed(0)
-    logging.disable(logging.WARNING)  # torch and TorchRec comment on their own deprecations
+    quiet_dependencies()
     if args.ratings is None:
         data = ratings.generate(args.events or _GENERATED_EVENTS)
     else:
@@ -83,7 +82,7 @@ class _Demo:
     def __init__(self, args: argparse.Namespace, stream: Stream, peers: Peers, folder: Path) -> None:
         self.args, self.stream, self.peers, self.folder = args, stream, peers, folder
         self.losses = {"replica": 0.0, "frozen": 0.0}
-        self.scored = 0
+        self.scored = self.evicted = 0
         self.server: _Server | None = None
 
     def run(self) -> int:
@@ -99,10 +98,9 @@ class _Demo:
                 publisher.publish()
                 publisher.flush()
                 snapshot = publisher.rows_published, publisher.bytes_published
-                publishes = self._train(trainer, optimizers, publisher)
+                publishes = self._train(trainer, optimizers, tracker, publisher)
             shipped = publisher.rows_published - snapshot[0], publisher.bytes_published - snapshot[1]
-            evicted = sum(len(raw.evicted_rows) for raw in tracker.get_raw_ids().values())
-            evicted = sum(self.peers.gather(evicted))
+            evicted = sum(self.peers.gather(self.evicted))
             verdicts = self._check(trainer)
         finally:
             if self.server is not None:
@@ -123,11 +121,14 @@ class _Demo:
         head = torch.optim.Adam(model.head.parameters(), lr=0.01)
         if self.peers.size == 1:
             return model, [RowWiseAdagrad(tables, lr=0.05), head]
-        _apply_optimizer_in_backward(RowWiseAdagrad, tables, {"lr": 0.05})
+        if model.managed:  # a sharded eviction resets Adagrad's state, which FBGEMM does on GPUs only
+            _apply_optimizer_in_backward(torch.optim.SGD, tables, {"lr": 5.0})
+        else:
+            _apply_optimizer_in_backward(RowWiseAdagrad, tables, {"lr": 0.05})
         return demo_ranks.shard(model), [head]
 
     def _train(
-        self, trainer: nn.Module, optimizers: list[Any], publisher: rowdelta.Publisher
+        self, trainer: nn.Module, optimizers: list[Any], tracker: rowdelta.Tracker, publisher: rowdelta.Publisher
     ) -> int:
         rank, ranks, publishes = self.peers.rank, self.peers.size, 0
         batches = list(self.stream.slices(self.args.batch_size, ranks))
@@ -142,6 +143,7 @@ class _Demo:
                 publisher.publish()
                 publisher.flush()  # only so that the losses are the same from run to run
                 publishes += 1
+                self.evicted += sum(len(r.evicted_rows) for r in tracker.get_raw_ids().values())
         return publishes
 
     def _score(self, features: KeyedJaggedTensor, labels: Tensor) -> None:
@@ -202,7 +204,7 @@ class _Demo:
             "unseen-data loss": f"{loss['replica']:.4f} on the replica, {loss['frozen']:.4f} on a frozen copy",
         }
         if self.args.managed_collision is not None:
-            lines["evictions"] = f"{evicted:,} recorded, from a table of {self.args.managed_collision:,} rows"
+            lines["evictions"] = f"{evicted:,} from a table of {self.args.managed_collision:,} rows"
         lines["replica weights"] = "identical to the trainer's" if verdicts["weights"] else "DIFFER"
         lines["replica outputs"] = "match the trainer's" if verdicts["outputs"] else "DIFFER"
         print("\n".join(f"{name:<18}{value}" for name, value in lines.items()))

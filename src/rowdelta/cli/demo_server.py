@@ -4,7 +4,9 @@ It reads one JSON request from each line of standard input, and answers on stand
 """
 
 import json
+import logging
 import sys
+import warnings
 from typing import Any
 
 import torch
@@ -19,7 +21,14 @@ def digest(tensor: Tensor) -> str:
     return xxhash.xxh3_128_hexdigest(tensor.detach().contiguous().numpy().tobytes())
 
 
+def quiet_dependencies() -> None:
+    """torch and TorchRec comment on their own deprecations, which says nothing about the demo."""
+    logging.disable(logging.WARNING)
+    warnings.simplefilter("ignore", FutureWarning)
+
+
 def serve(model_path: str, log: str) -> None:
+    quiet_dependencies()
     torch.set_num_threads(1)
     frozen, replica = rowdelta.load(model_path), rowdelta.Replica(rowdelta.load(model_path), log)
     for line in sys.stdin:

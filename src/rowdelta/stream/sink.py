@@ -62,6 +62,7 @@ class LogSink:
         data = codec.encode(self._header, self._tables, self._dense)
         name = f"{self._header.seq:020d}-{self._token}-{len(self._files):05d}.safetensors"
         self._log.store.write(f"{DATA}/{name}", data)
-        rows = sum(len(rows.ids) for rows in self._tables.values())
+        # A row that is split by columns counts where its first column is.
+        rows = sum(len(r.ids) for r in self._tables.values() if r.columns is None or 0 in r.columns)
         self._files.append(DataFile(name, len(data), checksum(data), rows))
         self._tables, self._dense = {}, {}

@@ -13,11 +13,16 @@ def _scratch_names(model: nn.Module) -> list[str]:
     return [name for name, _ in model.named_buffers() if CHILD in name.split(".")]
 
 
+def _ignore_scratch(wrapper: DistributedDataParallel) -> None:
+    wrapper.parameters_to_ignore.update(_scratch_names(wrapper.module))
+    wrapper._assign_modules_buffers()
+
+
 def shield(model: nn.Module) -> None:
     """Cover the wrappers that ``model`` contains, and one that is put around it later."""
     for module in model.modules():
         if isinstance(module, DistributedDataParallel):
-            module.parameters_to_ignore.update(_scratch_names(module.module))
+            _ignore_scratch(module)
     others = [name for name in getattr(model, _IGNORED, ()) if CHILD not in name.split(".")]
     if names := others + _scratch_names(model):
         setattr(model, _IGNORED, names)
@@ -31,5 +36,5 @@ def shield_active(scratch: Scratch) -> None:
         return
     wrapper = DistributedDataParallel._get_active_ddp_module()
     if wrapper is not None and vars(scratch).get("_shielded_from") != id(wrapper):
-        wrapper.parameters_to_ignore.update(_scratch_names(wrapper.module))
+        _ignore_scratch(wrapper)
         vars(scratch)["_shielded_from"] = id(wrapper)

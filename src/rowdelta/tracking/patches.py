@@ -141,10 +141,14 @@ def collision_remap(
     module: nn.Module, inner: Method, features: dict[str, JaggedTensor], *args: Any, **kwargs: Any
 ) -> dict[str, JaggedTensor]:
     pairs: RawIdPairs = getattr(module, CHILD)
+    raw_ids = {name: feature.values() for name, feature in features.items()}
+    if torch.compiler.is_compiling():
+        # FBGEMM's fake hash kernel returns its input, which a tracer then takes for the output.
+        raw_ids = {name: raw.clone() for name, raw in raw_ids.items()}
     remapped = inner(features, *args, **kwargs)
     ddp.shield_active(pairs)
-    for name, feature in features.items():
-        raw, rows = feature.values(), remapped[name].values()
+    for name, raw in raw_ids.items():
+        rows = remapped[name].values()
         if torchrec_internals.drops_misses(module):
             raw = getattr(module, torchrec_internals.HASH_IDENTITIES)[rows - pairs.row_offset, 0]
         pairs.capture(raw, rows)
