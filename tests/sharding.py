@@ -57,7 +57,9 @@ def gathered(model):
             full[name] = value.detach().clone()
             continue
         parts = [None] * dist.get_world_size()
-        local = [(s.metadata.shard_offsets, s.tensor.detach().clone()) for s in value.local_shards()]
+        local = [
+            (s.metadata.shard_offsets, s.tensor.detach().clone()) for s in value.local_shards()
+        ]
         dist.all_gather_object(parts, local)
         full[name] = torch.zeros(value.size(), dtype=value.dtype)
         for offsets, tensor in (shard for part in parts for shard in part):

@@ -65,11 +65,15 @@ def features(raw_ids):
 def traffic(step, rank=0):
     """Ids from all over int64, whose popularity drifts."""
     rng = random.Random(2 * step + rank)
-    return [random.Random(3 * step + rng.randrange(12)).randint(-(2**63), 2**63 - 2) for _ in range(8)]
+    return [
+        random.Random(3 * step + rng.randrange(12)).randint(-(2**63), 2**63 - 2) for _ in range(8)
+    ]
 
 
 def residents(state):
-    pairs = zip(state[f"{MAP}._mch_sorted_raw_ids"], state[f"{MAP}._mch_remapped_ids_mapping"], strict=True)
+    pairs = zip(
+        state[f"{MAP}._mch_sorted_raw_ids"], state[f"{MAP}._mch_remapped_ids_mapping"], strict=True
+    )
     return {int(raw): int(row) for raw, row in pairs if raw != UNOWNED}
 
 
@@ -92,7 +96,11 @@ def test_a_replica_matches_after_many_evictions(form, pooled, tmp_path):
     if form != "eager":
         rowdelta.save(rowdelta.export(model, (features([1, 2]),)), tmp_path / "m.pt2")
         target = rowdelta.load(tmp_path / "m.pt2", rebuild=form == "rebuilt")
-    tracker, replica, seen = rowdelta.track(model), rowdelta.Replica(target, tmp_path / "log"), set()
+    tracker, replica, seen = (
+        rowdelta.track(model),
+        rowdelta.Replica(target, tmp_path / "log"),
+        set(),
+    )
     with rowdelta.Publisher(tracker, tmp_path / "log") as publisher:
         for step in range(30):
             learn(model, traffic(step))
@@ -166,7 +174,9 @@ def test_top_k_still_ships_every_change_of_owner_and_no_more(tmp_path):
 
 def test_a_quantized_replica():
     def quantize(model):
-        mapping = {ManagedCollisionEmbeddingBagCollection: QuantManagedCollisionEmbeddingBagCollection}
+        mapping = {
+            ManagedCollisionEmbeddingBagCollection: QuantManagedCollisionEmbeddingBagCollection
+        }
         return quantize_embeddings(model, torch.qint8, False, list(mapping), mapping).eval()
 
     target, tracker = quantize(model := Managed()), rowdelta.track(model)
@@ -215,7 +225,9 @@ def test_hash_zch_with_seeded_identities(form, tmp_path):
     for step in (0, 50):
         owners = seed_identities(model, [abs(raw) for raw in traffic(step)])
         delta = tracker.get_delta()
-        assert set(pairs(delta.tables[TABLE].raw_ids, delta.tables[TABLE].ids)) == set(owners.items())
+        assert set(pairs(delta.tables[TABLE].raw_ids, delta.tables[TABLE].ids)) == set(
+            owners.items()
+        )
         rowdelta.apply_delta(target, delta)
         target_tracker.clear()
         with tracker.paused():
@@ -261,7 +273,9 @@ def sharded_collisions(rank, folder):
         with torch.no_grad():
             assert torch.equal(unsharded(features(owners)), model.eval()(features(owners)))
             assert torch.equal(unsharded(features(gone))[0, :DIM], weight[ROWS - 1])
-            assert torch.equal(same_layout(features([*owners, 6, 7])), model(features([*owners, 6, 7])))
+            assert torch.equal(
+                same_layout(features([*owners, 6, 7])), model(features([*owners, 6, 7]))
+            )
 
     model = shard(Managed(hashed()), "row_wise").eval()
     tracker = rowdelta.track(model)

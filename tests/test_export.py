@@ -104,7 +104,9 @@ def test_the_file_holds_no_example_data_and_no_marks(tmp_path):
         assert len(constants) == 2 and not any(file.read(name).strip(b"\0") for name in constants)
 
 
-@pytest.mark.parametrize("example", [one([1]), one(), kjt(random_bags(0), torch.int32, offsets=True)])
+@pytest.mark.parametrize(
+    "example", [one([1]), one(), kjt(random_bags(0), torch.int32, offsets=True)]
+)
 def test_any_example_gives_a_program_for_any_request(example, tmp_path):
     program = round_trip(model := Small(), (example,), tmp_path)
     for seed, names in enumerate([["history", "x", "user", "item"], ["item", "history", "user"]]):
@@ -133,7 +135,10 @@ def test_bad_requests_are_named(tmp_path):
     model = nn.Sequential(collection(is_weighted=True))
     program = round_trip(model, (kjt(random_bags(0), weighted=True),), tmp_path)
     for inputs, message in [
-        ((kjt({"user": [[1]], "item": [[1]]}, weighted=True),), r"lacks the features \['history'\]"),
+        (
+            (kjt({"user": [[1]], "item": [[1]]}, weighted=True),),
+            r"lacks the features \['history'\]",
+        ),
         ((one([1]),), r"weights\(\) must be a tensor"),
         ((torch.ones(1),), "must be a KeyedJaggedTensor"),
         ((), "takes"),

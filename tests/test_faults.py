@@ -190,9 +190,14 @@ def test_forged_files_with_good_checksums(forge, size, message, tmp_path):
     assert rowdelta.verify(tmp_path).problems
 
 
-@pytest.mark.parametrize(("bad", "wire"), [(torch.nan, "exact"), (-torch.inf, "int8"), (1e6, "fp16")])
+@pytest.mark.parametrize(
+    ("bad", "wire"), [(torch.nan, "exact"), (-torch.inf, "int8"), (1e6, "fp16")]
+)
 def test_rows_that_are_not_finite_are_refused(bad, wire, tmp_path):
-    trainer, replica = Trainer(tmp_path, wire=wire, file_bytes=300), rowdelta.Replica(Small(), tmp_path)
+    trainer, replica = (
+        Trainer(tmp_path, wire=wire, file_bytes=300),
+        rowdelta.Replica(Small(), tmp_path),
+    )
     trainer.publish()
     trainer.train()
     weight = trainer.model.get_parameter(f"{ITEM}.weight").data

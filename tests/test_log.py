@@ -108,7 +108,9 @@ def test_skipped_tables_travel_in_snapshots_only(tmp_path):
         publisher.publish()
     replica.sync()
     served, trained = replica.target.state_dict(), model.state_dict()
-    assert [name for name in served if not torch.equal(served[name], trained[name])] == [f"{USER}.weight"]
+    assert [name for name in served if not torch.equal(served[name], trained[name])] == [
+        f"{USER}.weight"
+    ]
 
 
 @pytest.mark.parametrize(("wire", "tolerance"), [("fp16", 1e-3), ("int8", 5e-3)])
@@ -117,7 +119,9 @@ def test_lossy_wires(tmp_path, wire, tolerance):
     trainer.publish(4)
     replica.sync()
     assert not trainer.is_served_by(replica)
-    torch.testing.assert_close(replica.target.state_dict(), trainer.states[4], atol=tolerance, rtol=0)
+    torch.testing.assert_close(
+        replica.target.state_dict(), trainer.states[4], atol=tolerance, rtol=0
+    )
     assert trainer.publish(snapshot=True) == replica.sync() and trainer.is_served_by(replica)
 
 
@@ -158,7 +162,11 @@ def test_requests_see_all_of_a_delta_or_none_and_never_starve_the_writer(tmp_pat
         def forward(self, barrier=None):
             first = self.ebc.embedding_bags["user"].weight[0, 0].item()
             barrier.wait(60) if barrier else time.sleep(0.002)
-            return {first, self.ebc.embedding_bags["item"].weight[-1, 0].item(), self.head.bias.item()}
+            return {
+                first,
+                self.ebc.embedding_bags["item"].weight[-1, 0].item(),
+                self.head.bias.item(),
+            }
 
     def fill(value):
         model.load_state_dict({k: torch.full_like(t, value) for k, t in model.state_dict().items()})

@@ -14,7 +14,9 @@ quiet = pytest.mark.filterwarnings("ignore::rowdelta.RowDeltaWarning")
 
 def tracked(mode, loaded):
     if loaded:
-        model = rowdelta.load(rowdelta.export(Small(), (one([1]),)), mode=mode, consumers=["a", "b"])
+        model = rowdelta.load(
+            rowdelta.export(Small(), (one([1]),)), mode=mode, consumers=["a", "b"]
+        )
         return model, model.tracker
     return (model := Small()), rowdelta.track(model, mode, ["a", "b"])
 
@@ -56,7 +58,9 @@ def test_each_consumer_sees_its_own_interval(mode, make, key, loaded):
                     "momentum_last": lambda before, after: after.norm(dim=1),
                 }.get(tracker.mode, lambda before, after: after - before)
                 assert len(ids)
-                torch.testing.assert_close(states, expected(since[consumer][fqn][ids], now[fqn][ids]))
+                torch.testing.assert_close(
+                    states, expected(since[consumer][fqn][ids], now[fqn][ids])
+                )
             since[consumer] = now
 
 
@@ -65,7 +69,9 @@ def test_an_empty_batch_reads_as_no_rows(mode):
     tracker = rowdelta.track(model := Small(), mode)
     model(one())
     rows = tracker.get_unique()[USER]
-    assert len(rows.ids) == 0 and (rows.states is None if mode == "id_only" else not len(rows.states))
+    assert len(rows.ids) == 0 and (
+        rows.states is None if mode == "id_only" else not len(rows.states)
+    )
 
 
 @pytest.mark.parametrize(

@@ -23,7 +23,9 @@ def random_case(seed):
     dtype = rng.choice([torch.int32, torch.int64])
     extremes = [-1, torch.iinfo(dtype).min, torch.iinfo(dtype).max, *rows]
     count = max(1, sum(lengths) + rng.choice([0, 0, 3, -3]))  # lengths may lie
-    values = [rng.choice([rng.randrange(rng.choice(rows)), *extremes[:count]]) for _ in range(count)]
+    values = [
+        rng.choice([rng.randrange(rng.choice(rows)), *extremes[:count]]) for _ in range(count)
+    ]
     lengths = torch.tensor(lengths, dtype=rng.choice([torch.int32, torch.int64]))
     return size, torch.tensor(values, dtype=dtype), lengths, routes, num_keys
 
@@ -155,7 +157,9 @@ def test_nonzero_rows(dtype, dim):
 @pytest.mark.parametrize("insert", [raw_ids.op, raw_ids.lower], ids=["fused", "aten"])
 def test_raw_id_set_keeps_pairs_and_counts_overflow(insert):
     pairs, dropped = torch.zeros(4097, 2, dtype=torch.int64), torch.zeros(1, dtype=torch.int64)
-    raw = torch.cat([torch.randint(-(2**62), 2**62, (900,)), torch.tensor([0, -(2**63), 2**63 - 1])])
+    raw = torch.cat(
+        [torch.randint(-(2**62), 2**62, (900,)), torch.tensor([0, -(2**63), 2**63 - 1])]
+    )
     raw, rows = raw.repeat(2), torch.randint(3, (2 * len(raw),))
     insert(pairs, dropped, raw, rows)
     found, lost = raw_ids.drain(pairs, dropped)

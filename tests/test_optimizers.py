@@ -154,7 +154,9 @@ class Training(RuleBasedStateMachine):
         delta = self.tracker.get_delta()
         rowdelta.apply_delta(self.replica, delta)
         assert same_state(self.replica, self.model)
-        Training.moved += not torch.equal(before[f"{ITEM}.weight"], state(self.model)[f"{ITEM}.weight"])
+        Training.moved += not torch.equal(
+            before[f"{ITEM}.weight"], state(self.model)[f"{ITEM}.weight"]
+        )
         if self.name in TIGHT:
             sent = {(fqn, row) for fqn, rows in delta.tables.items() for row in rows.ids.tolist()}
             assert sent <= self.allowed
@@ -239,7 +241,9 @@ def data_parallel_ranks(rank):
             tracker = rowdelta.track(wrapped := DistributedDataParallel(model))
         else:
             tracker = rowdelta.track(model)
-            wrapped = DistributedDataParallel(model if order == "track first" else nn.Sequential(model))
+            wrapped = DistributedDataParallel(
+                model if order == "track first" else nn.Sequential(model)
+            )
         optimizer = optim.Adagrad(model.parameters())
         for step in range(3):
             with torch.no_grad():

@@ -46,7 +46,9 @@ def tower_class(module, sign=1):
     def forward(self, features):
         return sign * self.scale * self.project(self.ebc(features).values())
 
-    return type("Tower", (nn.Module,), {"__init__": __init__, "forward": forward, "__module__": module})
+    return type(
+        "Tower", (nn.Module,), {"__init__": __init__, "forward": forward, "__module__": module}
+    )
 
 
 def register(cls, **kwargs):
@@ -177,7 +179,9 @@ def test_a_rebuilt_program_can_be_quantized(inplace, tmp_path):
     program = rowdelta.load(save(model := Small(pooling=PoolingType.MEAN), tmp_path), rebuild=True)
     quantized = quantize_embeddings(program, torch.qint8, inplace)
     tracker, features = quantized.tracker, kjt(bags := random_bags(1))
-    assert torch.equal(quantized(features), quantize_embeddings(model, torch.qint8, False)(features))
+    assert torch.equal(
+        quantized(features), quantize_embeddings(model, torch.qint8, False)(features)
+    )
     torch.testing.assert_close(quantized(features), model(features), atol=0.01, rtol=0)
     assert read(tracker) == looked_up(tracker, bags) and USER in read(tracker)
 

@@ -59,7 +59,9 @@ class Zoo(nn.Module):
     def __init__(self):
         super().__init__()
         extra = {"rw": ["shared"], "cw": ["shared"]}
-        self.ebc = EmbeddingBagCollection([bag(n, [n, *extra.get(n, [])], ROWS, DIM) for n in POOLED])
+        self.ebc = EmbeddingBagCollection(
+            [bag(n, [n, *extra.get(n, [])], ROWS, DIM) for n in POOLED]
+        )
         self.ec = EmbeddingCollection([sequence(n, [n], ROWS, DIM) for n in SEQUENCES])
         self.head = nn.Linear(DIM, 1)
 
@@ -151,7 +153,9 @@ def accumulators(model):
         (value,) = [v for name, v in entry.items() if name.endswith("momentum1")]
         for piece in value.local_shards():
             for row, x in enumerate(piece.tensor.tolist(), piece.metadata.shard_offsets[0]):
-                found.setdefault(key.removesuffix(".weight"), {}).setdefault(row % ROWS, []).append(x)
+                found.setdefault(key.removesuffix(".weight"), {}).setdefault(row % ROWS, []).append(
+                    x
+                )
     return {key: {row: sum(x) / len(x) for row, x in rows.items()} for key, rows in found.items()}
 
 
@@ -197,7 +201,14 @@ def publishing(rank, folder):
         publisher.flush()
         assert follower.sync() == 1 and same_state(follower.target, gathered(model))
         cells = len(LAYOUT) * ROWS * DIM
-        assert sum(t.values.numel() for c in Log(log).contents(Log(log).record(1)) for t in c.tables.values()) == cells
+        assert (
+            sum(
+                t.values.numel()
+                for c in Log(log).contents(Log(log).record(1))
+                for t in c.tables.values()
+            )
+            == cells
+        )
 
         for seed in range(3):
             before = {key: value.clone() for key, value in follower.target.state_dict().items()}
@@ -219,7 +230,9 @@ def publishing(rank, folder):
         assert publisher.publish(full=True) == 7
     assert follower.sync() == 7 and same_state(follower.target, final := gathered(model))
 
-    other, _ = build(dict.fromkeys(LAYOUT, "row_wise") | {"rw": "column_wise", "tw": "data_parallel"})
+    other, _ = build(
+        dict.fromkeys(LAYOUT, "row_wise") | {"rw": "column_wise", "tw": "data_parallel"}
+    )
     assert rowdelta.Replica(other, log).sync() == 7 and same_state(gathered(other), final)
     if rank == 0:
         torch.save(final, folder / "final")

@@ -60,7 +60,9 @@ STAGES = {
     "rebuilt": lambda m, p: saved(exported(m), p, rebuild=True),
     "decomposed": lambda m, p: saved(torch_round_trip(exported(m), p).run_decompositions(), p),
     "reexported": lambda m, p: saved(exported(saved(exported(m), p)), p),
-    "rebuilt_twice": lambda m, p: saved(exported(saved(exported(m), p, rebuild=True)), p, rebuild=True),
+    "rebuilt_twice": lambda m, p: saved(
+        exported(saved(exported(m), p, rebuild=True)), p, rebuild=True
+    ),
     "plain_reexported": lambda m, p: saved(plain_reexport(saved(exported(m), p)), p),
 }
 

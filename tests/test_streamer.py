@@ -34,7 +34,9 @@ def check_split(device):
     indices = torch.tensor([24, 3, 20, 0, 99], device=device)
     sink.gate.clear()
     with streamer(sink, table_dims=[1, 2]) as stream:
-        stream.stream(indices, weights, -indices.view(-1, 1), count=torch.tensor([4], device=device))
+        stream.stream(
+            indices, weights, -indices.view(-1, 1), count=torch.tensor([4], device=device)
+        )
         weights.zero_()  # the rows were copied
         stream.stream(indices[:1], weights[:1])
         sink.gate.set()
@@ -129,7 +131,9 @@ def check_bare_kernel(location, tmp_path):
         output.sum().backward()
         publisher.publish()
     after = weights(kernel)
-    moved = [(a != b).any(1).nonzero().view(-1).tolist() for a, b in zip(after, before, strict=True)]
+    moved = [
+        (a != b).any(1).nonzero().view(-1).tolist() for a, b in zip(after, before, strict=True)
+    ]
     assert moved == [[4, 29], [0, 7]]
     assert torch.equal(tracker.get_unique(peek=True)["b"].states.cpu(), before[1][[0, 7]])
     assert tracker.feature_stats()["b"] == {"feature_1": (1, 0), "feature_2": (1, 1)}

@@ -34,7 +34,9 @@ class _Server:
     def __init__(self, folder: Path) -> None:
         paths = (str(folder / name) for name in ("model.pt2", "log"))
         command = [sys.executable, "-P", "-m", "rowdelta.cli.demo_server", *paths]
-        self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+        self._process = subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+        )
 
     def ask(self, features: KeyedJaggedTensor, final: bool = False) -> dict[str, Any]:
         ids = {"values": features.values().tolist(), "lengths": features.lengths().tolist()}
@@ -79,7 +81,9 @@ def _workspace(output: str | None, peers: Peers) -> Iterator[Path]:
 
 
 class _Demo:
-    def __init__(self, args: argparse.Namespace, stream: Stream, peers: Peers, folder: Path) -> None:
+    def __init__(
+        self, args: argparse.Namespace, stream: Stream, peers: Peers, folder: Path
+    ) -> None:
         self.args, self.stream, self.peers, self.folder = args, stream, peers, folder
         self.losses = {"replica": 0.0, "frozen": 0.0}
         self.scored = self.evicted = 0
@@ -99,7 +103,10 @@ class _Demo:
                 publisher.flush()
                 snapshot = publisher.rows_published, publisher.bytes_published
                 publishes = self._train(trainer, optimizers, tracker, publisher)
-            shipped = publisher.rows_published - snapshot[0], publisher.bytes_published - snapshot[1]
+            shipped = (
+                publisher.rows_published - snapshot[0],
+                publisher.bytes_published - snapshot[1],
+            )
             evicted = sum(self.peers.gather(self.evicted))
             verdicts = self._check(trainer)
         finally:
@@ -112,7 +119,9 @@ class _Demo:
     def _new_model(self) -> Recommender:
         rows = self.args.managed_collision
         if rows is not None and rows < 2 * self.peers.size:
-            raise rowdelta.ArgumentError("--managed-collision needs at least two rows for each rank")
+            raise rowdelta.ArgumentError(
+                "--managed-collision needs at least two rows for each rank"
+            )
         return Recommender(self.stream.num_users, rows or self.stream.num_items, rows is not None)
 
     def _prepare(self, model: Recommender) -> tuple[nn.Module, list[torch.optim.Optimizer]]:
@@ -121,14 +130,20 @@ class _Demo:
         head = torch.optim.Adam(model.head.parameters(), lr=0.01)
         if self.peers.size == 1:
             return model, [RowWiseAdagrad(tables, lr=0.05), head]
-        if model.managed:  # a sharded eviction resets Adagrad's state, which FBGEMM does on GPUs only
+        if (
+            model.managed
+        ):  # a sharded eviction resets Adagrad's state, which FBGEMM does on GPUs only
             _apply_optimizer_in_backward(torch.optim.SGD, tables, {"lr": 5.0})
         else:
             _apply_optimizer_in_backward(RowWiseAdagrad, tables, {"lr": 0.05})
         return demo_ranks.shard(model), [head]
 
     def _train(
-        self, trainer: nn.Module, optimizers: list[Any], tracker: rowdelta.Tracker, publisher: rowdelta.Publisher
+        self,
+        trainer: nn.Module,
+        optimizers: list[Any],
+        tracker: rowdelta.Tracker,
+        publisher: rowdelta.Publisher,
     ) -> int:
         rank, ranks, publishes = self.peers.rank, self.peers.size, 0
         batches = list(self.stream.slices(self.args.batch_size, ranks))

@@ -77,7 +77,9 @@ def _commit(commit: log.Commit, kind: str | None = None) -> Facts:
         "seq": commit.seq,
         "kind": kind or commit.kind,
         "run_id": commit.run_id,
-        "time": datetime.datetime.fromtimestamp(commit.time, datetime.UTC).isoformat("T", "seconds"),
+        "time": datetime.datetime.fromtimestamp(commit.time, datetime.UTC).isoformat(
+            "T", "seconds"
+        ),
         "rows": sum(file.rows for file in commit.files),
         "bytes": sum(file.size for file in commit.files),
         "files": len(commit.files),
@@ -97,13 +99,23 @@ def _log(url: str) -> Facts:
             continue
         commits.append(_commit(commit, "checkpoint" if is_checkpoint else None))
         model = commit.model or model
-    return {"type": "log", "head": listing.head, "commits": commits, "model": msgspec.to_builtins(model)}
+    return {
+        "type": "log",
+        "head": listing.head,
+        "commits": commits,
+        "model": msgspec.to_builtins(model),
+    }
 
 
 def _data_file(path: str) -> Facts:
     contents = codec.decode(_read(path, log.MAX_FILE_BYTES), repr(path))
     tables = [
-        {"fqn": fqn, "rows": len(r.ids), "columns": r.values.shape[-1], "raw_ids": r.raw_ids is not None}
+        {
+            "fqn": fqn,
+            "rows": len(r.ids),
+            "columns": r.values.shape[-1],
+            "raw_ids": r.raw_ids is not None,
+        }
         for fqn, r in contents.tables.items()
     ]
     dense = {name: list(tensor.shape) for name, tensor in contents.dense.items()}
@@ -118,7 +130,14 @@ def render(facts: Facts) -> str:
 def _render_program(facts: Facts) -> list[str]:
     total = text.size(sum(table["bytes"] for table in facts["tables"]))
     tables = [
-        [t["fqn"], t["rows"], t["dim"], t["dtype"], text.size(t["bytes"]), "yes" if t["tracked"] else "no"]
+        [
+            t["fqn"],
+            t["rows"],
+            t["dim"],
+            t["dtype"],
+            text.size(t["bytes"]),
+            "yes" if t["tracked"] else "no",
+        ]
         for t in facts["tables"]
     ]
     readers = [(t["fqn"], t["feature_type"], t["features"]) for t in facts["tables"]]
@@ -140,7 +159,15 @@ def _render_program(facts: Facts) -> list[str]:
 
 def _render_log(facts: Facts) -> list[str]:
     commits = [
-        [c["seq"], c["kind"], c["run_id"][:8], c["time"], c["rows"], text.size(c["bytes"]), c["files"]]
+        [
+            c["seq"],
+            c["kind"],
+            c["run_id"][:8],
+            c["time"],
+            c["rows"],
+            text.size(c["bytes"]),
+            c["files"],
+        ]
         if "error" not in c
         else [c["seq"], c["kind"], *"-----"]
         for c in facts["commits"]
@@ -160,7 +187,10 @@ def _render_data(facts: Facts) -> list[str]:
         f"data file, format version {facts['format_version']}, seq {facts['seq']} "
         f"of run {facts['run_id'][:8]}, {facts['wire']} rows"
     )
-    tables = [[t["fqn"], t["rows"], t["columns"], "yes" if t["raw_ids"] else "no"] for t in facts["tables"]]
+    tables = [
+        [t["fqn"], t["rows"], t["columns"], "yes" if t["raw_ids"] else "no"]
+        for t in facts["tables"]
+    ]
     return [
         text.printable(title),
         text.table(["table", "rows", "columns", "raw ids"], tables),

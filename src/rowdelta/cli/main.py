@@ -31,7 +31,9 @@ def _parser() -> argparse.ArgumentParser:
     demo.add_argument("--ratings", metavar="FILE", help="user, item, rating and time on each line")
     demo.add_argument("--events", type=positive, help="use only the first EVENTS ratings")
     demo.add_argument("--batch-size", type=positive, default=256, help="default: 256")
-    demo.add_argument("--publish-every", type=positive, default=4, metavar="STEPS", help="default: 4")
+    demo.add_argument(
+        "--publish-every", type=positive, default=4, metavar="STEPS", help="default: 4"
+    )
     demo.add_argument(
         "--managed-collision",
         type=positive,
@@ -52,7 +54,9 @@ def _parser() -> argparse.ArgumentParser:
     parquet = command("parquet", _parquet, "write the rows of one commit as Parquet")
     for subparser in (verify, compact, rollback, parquet):
         subparser.add_argument("log", help="a directory or an fsspec URL")
-    compact.add_argument("--keep-snapshots", type=positive, default=1, metavar="N", help="default: 1")
+    compact.add_argument(
+        "--keep-snapshots", type=positive, default=1, metavar="N", help="default: 1"
+    )
     rollback.add_argument("--to", type=positive, required=True, metavar="SEQ")
     parquet.add_argument("output")
     parquet.add_argument("--seq", type=positive, help="default: the newest")

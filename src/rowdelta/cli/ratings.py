@@ -91,7 +91,10 @@ def _lines(path: str) -> Iterator[tuple[int, list[str]]]:
         try:
             text = line.replace("::", "\t") if separator == "::" else line
             delimiter = "\t" if separator == "::" else separator
-            fields = [f.strip() for f in next(csv.reader([text], delimiter=delimiter, skipinitialspace=True))]
+            fields = [
+                f.strip()
+                for f in next(csv.reader([text], delimiter=delimiter, skipinitialspace=True))
+            ]
         except csv.Error as error:
             raise FormatError(f"{path!r}, line {number}: {error}") from None
         while not fields[-1]:
@@ -137,5 +140,7 @@ def _time(text: str) -> float:
     try:
         moment = datetime.datetime.fromisoformat(text)
     except ValueError:
-        raise ValueError(f"the time {text[:40]!r} is neither seconds nor an ISO 8601 date") from None
+        raise ValueError(
+            f"the time {text[:40]!r} is neither seconds nor an ISO 8601 date"
+        ) from None
     return moment.replace(tzinfo=moment.tzinfo or datetime.UTC).timestamp()

@@ -203,6 +203,8 @@ def aot_load(
     named = _named_tensors(state)
     bound = {name: named[name] for name in loader.get_constant_fqns() if name in named}
     loader.load_constants(bound, False, False, True)  # user-managed: shared, not copied
-    program = Program(_CompiledRunner(loader, spec, bound), state, {"mode": mode, "consumers": consumers})
+    program = Program(
+        _CompiledRunner(loader, spec, bound), state, {"mode": mode, "consumers": consumers}
+    )
     _ = program.tracker
     return program

@@ -108,7 +108,10 @@ class Archive:
                     text = _CUDA.sub(b'{"type": "cpu", "index": null}', self.read(name))
                     out.writestr(info.filename, text)
                     continue
-                with self.file.open(info) as old, out.open(info.filename, "w", force_zip64=True) as new:
+                with (
+                    self.file.open(info) as old,
+                    out.open(info.filename, "w", force_zip64=True) as new,
+                ):
                     shutil.copyfileobj(old, new)
 
 

@@ -51,9 +51,14 @@ def extract(program: ExportedProgram) -> list[ModuleCall]:
             continue
         path = entry.fqn.partition("@")[0]  # a second call is named path@1
         try:
-            trees = pytree.treespec_dumps(signature.in_spec), pytree.treespec_dumps(signature.out_spec)
+            trees = (
+                pytree.treespec_dumps(signature.in_spec),
+                pytree.treespec_dumps(signature.out_spec),
+            )
         except NotImplementedError as error:
-            raise ExportError(f"{path!r} takes or returns a type that cannot be saved: {error}") from error
+            raise ExportError(
+                f"{path!r} takes or returns a type that cannot be saved: {error}"
+            ) from error
         calls.append(ModuleCall(path, *trees, leaves(signature.inputs), leaves(signature.outputs)))
     return calls
 

@@ -120,7 +120,9 @@ def _check_exportable(layout: Layout) -> None:
                 "and export that."
             )
     if on_meta := [fqn for fqn, table in layout.tables.items() if table.device.type == "meta"]:
-        raise ExportError(f"table {on_meta[0]!r} is on the meta device and has no weights to export")
+        raise ExportError(
+            f"table {on_meta[0]!r} is on the meta device and has no weights to export"
+        )
 
 
 def _prepare_example(
@@ -195,14 +197,18 @@ class _Regroup:
     """KTRegroupAsDict in plain aten. Its own forward would cache traced tensors in the model."""
 
     def __init__(self, module: nn.Module) -> None:
-        self._groups = dict(zip(attribute(module, "keys"), attribute(module, "groups"), strict=True))
+        self._groups = dict(
+            zip(attribute(module, "keys"), attribute(module, "groups"), strict=True)
+        )
         dtype = attribute(module, "emb_dtype")
         self._dtype = dtype and data_type_to_dtype(dtype)
 
     def __call__(self, keyed_tensors: list[KeyedTensor]) -> dict[str, Tensor]:
         blocks = {key: block for kt in keyed_tensors for key, block in kt.to_dict().items()}
         dim = keyed_tensors[0].key_dim()
-        groups = {k: torch.cat([blocks[n] for n in names], dim) for k, names in self._groups.items()}
+        groups = {
+            k: torch.cat([blocks[n] for n in names], dim) for k, names in self._groups.items()
+        }
         return {key: t.to(self._dtype) if self._dtype else t for key, t in groups.items()}
 
 

@@ -32,7 +32,9 @@ def save(program: ExportedProgram, path: PathLike) -> None:
     The file appears whole or not at all.
     """
     if not isinstance(program, ExportedProgram):
-        raise ArgumentError(f"save takes the result of rowdelta.export, not {type(program).__name__}")
+        raise ArgumentError(
+            f"save takes the result of rowdelta.export, not {type(program).__name__}"
+        )
     extra_files = {archive.MANIFEST: specs.encode(manifest.of_program(program))}
     rebind_aliases(program)
     blank = copy.copy(program)

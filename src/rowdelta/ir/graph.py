@@ -24,7 +24,9 @@ def editable_graph(program: ExportedProgram) -> fx.Graph:
     inputs = {}
     for node, spec in zip(graph.find_nodes(op="placeholder"), signature.input_specs, strict=True):
         if spec.kind in (InputKind.TOKEN, InputKind.CUSTOM_OBJ):
-            raise ExportError(f"programs with a {spec.kind.name} input ({node.name}) are not supported")
+            raise ExportError(
+                f"programs with a {spec.kind.name} input ({node.name}) are not supported"
+            )
         if spec.kind != InputKind.USER_INPUT:
             node.meta[STATE] = spec.target
         inputs[spec.target or node.name] = node

@@ -70,7 +70,9 @@ def _load_tables(tables: list[Settings]) -> list[Any]:
     for table in tables:
         fields = table | {"data_type": DataType[table["data_type"]]}
         if "pooling" in table:
-            configs.append(EmbeddingBagConfig(**fields | {"pooling": PoolingType[table["pooling"]]}))
+            configs.append(
+                EmbeddingBagConfig(**fields | {"pooling": PoolingType[table["pooling"]]})
+            )
         else:
             configs.append(EmbeddingConfig(**fields))
     return configs

@@ -131,7 +131,9 @@ def flatten_into(
         for field in value._fields[: spec.num_children]:
             slot = next(slots)
             label = f"{name}.{field[1:]}()"
-            leaves.append(slot.accept(_jagged_field(value, field[1:]), label) if slot.dtype else None)
+            leaves.append(
+                slot.accept(_jagged_field(value, field[1:]), label) if slot.dtype else None
+            )
         return
     if spec.type is KeyedTensor:
         keys = list(spec.context[0])

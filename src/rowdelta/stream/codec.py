@@ -45,7 +45,9 @@ def row_bytes(dim: int, itemsize: int, wire: Wire, has_raw_id: bool) -> int:
     return values + (16 if has_raw_id else 8)
 
 
-def encode(header: FileHeader, tables: Mapping[str, TableRows], dense: Mapping[str, Tensor]) -> bytes:
+def encode(
+    header: FileHeader, tables: Mapping[str, TableRows], dense: Mapping[str, Tensor]
+) -> bytes:
     tensors: dict[str, Tensor | None] = {f"dense.{i}": t for i, t in enumerate(dense.values())}
     for index, rows in enumerate(tables.values()):
         fields = {"ids": rows.ids, "raw_ids": rows.raw_ids, "columns": rows.columns}

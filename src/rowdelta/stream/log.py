@@ -144,7 +144,9 @@ class Log:
         with self.reading(name):
             data = self.store.read(name, file.size + 1)
         if len(data) != file.size or checksum(data) != file.checksum:
-            problem = "fails its checksum" if len(data) == file.size else f"is not {file.size} bytes"
+            problem = (
+                "fails its checksum" if len(data) == file.size else f"is not {file.size} bytes"
+            )
             raise FormatError(f"{self.store.describe(name)} is damaged: it {problem}")
         return data
 

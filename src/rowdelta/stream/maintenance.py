@@ -45,7 +45,9 @@ def verify(url: Url, storage_options: Options = None) -> Report:
     reachable: Position | None = None
     schema: Schema | None = None
     first = min(listing.commits[:1] + listing.checkpoints[:1])
-    records = [(s, COMMITS) for s in listing.commits] + [(s, CHECKPOINTS) for s in listing.checkpoints]
+    records = [(s, COMMITS) for s in listing.commits] + [
+        (s, CHECKPOINTS) for s in listing.checkpoints
+    ]
     previous = first - 1
     for seq, folder in sorted(records, key=lambda record: (record[0], record[1] == COMMITS)):
         if seq > previous + 1:
@@ -70,7 +72,9 @@ def verify(url: Url, storage_options: Options = None) -> Report:
         except (FormatError, DeltaError) as error:
             report.problems.append(f"seq {seq}: {error}")
     with log.reading(DATA):
-        present = [f"{d}/{name}" for d in (COMMITS, CHECKPOINTS, DATA) for name in log.store.list(d)]
+        present = [
+            f"{d}/{name}" for d in (COMMITS, CHECKPOINTS, DATA) for name in log.store.list(d)
+        ]
     report.strays = [name for name in present if name not in named]
     return report
 

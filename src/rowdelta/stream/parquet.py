@@ -46,14 +46,23 @@ def _write(chunks: Iterable[tuple[str, TableRows]], position: Position, path: Pa
         import pyarrow.parquet as pq
     except ImportError as error:
         raise InstallError('Parquet export needs pyarrow: pip install ".[parquet]"') from error
-    types = [pa.string(), pa.int64(), pa.int64(), pa.large_list(pa.float32()), pa.string(), pa.int64()]
+    types = [
+        pa.string(),
+        pa.int64(),
+        pa.int64(),
+        pa.large_list(pa.float32()),
+        pa.string(),
+        pa.int64(),
+    ]
     names = ["table", "row_id", "raw_id", "embedding", "run_id", "seq"]
     schema, total = pa.schema(zip(names, types, strict=True)), 0
     with replacing(path) as temporary, pq.ParquetWriter(temporary, schema) as writer:
         for fqn, rows in chunks:
             count, dim = rows.values.shape
             if count and rows.columns is not None:
-                raise DeltaError(f"table {fqn!r} has only one rank's columns; use Delta.merge first")
+                raise DeltaError(
+                    f"table {fqn!r} has only one rank's columns; use Delta.merge first"
+                )
             values = rows.values.float().cpu().numpy().reshape(-1)
             columns = [
                 pa.repeat(fqn, count),

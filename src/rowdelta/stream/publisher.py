@@ -89,7 +89,9 @@ class Publisher:
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
         if not isinstance(tracker, Tracker):
-            raise ArgumentError(f"tracker must come from rowdelta.track, not {type(tracker).__name__}")
+            raise ArgumentError(
+                f"tracker must come from rowdelta.track, not {type(tracker).__name__}"
+            )
         if wire not in codec.WIRES:
             raise ArgumentError(f"wire must be one of {codec.WIRES}, not {wire!r}")
         for name, count in (("snapshot_every", snapshot_every), ("keep_snapshots", keep_snapshots)):
@@ -224,7 +226,9 @@ class Publisher:
         if selection.max_bytes is None:
             return selection
         ranks = 1 if self._layout.group is None else self._layout.group.size()
-        fixed = sum(tensor().nbytes + len(name) + 128 for name, tensor in self._layout.dense.items())
+        fixed = sum(
+            tensor().nbytes + len(name) + 128 for name, tensor in self._layout.dense.items()
+        )
         fixed += ranks * (256 + sum(len(fqn) + 384 for fqn in self._ledger.tables))
         if selection.max_bytes < fixed + max(self._row_bytes.values()):
             raise ArgumentError(

@@ -113,7 +113,9 @@ class Replica:
     def follow(self, interval: float = 0.2) -> Self:
         """Sync every ``interval`` seconds in the background, until ``close``. See ``status``."""
         if self._peers.size > 1:
-            raise ArgumentError("a sharded replica cannot follow in the background: call sync() on all ranks")
+            raise ArgumentError(
+                "a sharded replica cannot follow in the background: call sync() on all ranks"
+            )
         if not interval > 0:
             raise ArgumentError(f"interval must be positive, not {interval!r}")
         if self._follower is None:
@@ -189,7 +191,9 @@ class Replica:
                 errors.append(error)
                 return
 
-    def _load_snapshot(self, listing: Listing, after: int, errors: list[Any], run_id: str | None = None) -> bool:
+    def _load_snapshot(
+        self, listing: Listing, after: int, errors: list[Any], run_id: str | None = None
+    ) -> bool:
         """Load the newest good snapshot beyond seq ``after``. If none is, ``errors`` says why."""
         newer = Listing(*([seq for seq in seqs if seq > after] for seqs in listing))
         damaged: list[FormatError] = []
@@ -216,7 +220,9 @@ class Replica:
 
             def stage() -> None:
                 self._model.check_model(commit.fingerprint, commit.model)
-                staged.append(Staged(self._log, commit, self._model.layout.schema, self._staging_dir))
+                staged.append(
+                    Staged(self._log, commit, self._model.layout.schema, self._staging_dir)
+                )
                 stack.callback(staged[0].close)
                 self._model.check_dense(staged[0].dense)
 

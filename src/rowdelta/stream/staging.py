@@ -25,7 +25,9 @@ class Staged:
     the tables in memory. With ``keep=False`` it is only checked.
     """
 
-    def __init__(self, log: Log, commit: Commit, schema: Schema, folder: Url | None = None, keep: bool = True) -> None:
+    def __init__(
+        self, log: Log, commit: Commit, schema: Schema, folder: Url | None = None, keep: bool = True
+    ) -> None:
         self.commit = commit
         self.dense: dict[str, Tensor] = {}
         self._schema, self._folder = schema, folder
@@ -70,7 +72,9 @@ class Staged:
             size = self._spool.write(codec.encode(codec.FileHeader("", "", 0), {"": rows}, {}))
             self._spool.flush()
         except OSError as error:
-            raise StreamError(f"cannot stage seq {self.commit.seq} in staging_dir: {error}") from error
+            raise StreamError(
+                f"cannot stage seq {self.commit.seq} in staging_dir: {error}"
+            ) from error
         return start, size
 
     def _fetch(self, piece: TableRows | tuple[int, int]) -> TableRows:

@@ -29,7 +29,9 @@ class Store:
             settings = {"use_listings_cache": False, **(options or {})}
             self._fs, self._root = fsspec.core.url_to_fs(self.url, **settings)
         except ImportError as error:
-            raise InstallError(f'cannot open {self.url!r}: {error}. For S3, install ".[s3]".') from error
+            raise InstallError(
+                f'cannot open {self.url!r}: {error}. For S3, install ".[s3]".'
+            ) from error
         except ValueError as error:
             raise ArgumentError(f"cannot open {self.url!r}: {error}") from error
 

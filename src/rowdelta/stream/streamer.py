@@ -72,15 +72,21 @@ class RawEmbeddingStreamer:
         # (first index, end, name, dim), by first index
         self._tables = sorted(
             (int(start), int(start) + int(size), name, dim)
-            for start, size, name, dim in zip(table_offsets, table_sizes, table_names, dims, strict=True)
+            for start, size, name, dim in zip(
+                table_offsets, table_sizes, table_names, dims, strict=True
+            )
         )
         for before, after in itertools.pairwise([(0, 0, "", None), *self._tables]):
             if not before[1] <= after[0] <= after[1]:
-                raise ArgumentError(f"the range of table {after[2]!r} is negative or overlaps another")
+                raise ArgumentError(
+                    f"the range of table {after[2]!r} is negative or overlaps another"
+                )
         if not callable(getattr(sink, "write", None)):
             raise ArgumentError(f"sink must have a write(table, rows) method: {sink!r}")
         if max_queue_bytes < 1 or retries < 0 or backoff < 0:
-            raise ArgumentError("max_queue_bytes must be positive; retries and backoff not negative")
+            raise ArgumentError(
+                "max_queue_bytes must be positive; retries and backoff not negative"
+            )
         self._sink, self._names = sink, set(table_names)
         self._max_bytes, self._retry = max_queue_bytes, retrying(retries, backoff)
         self._queue: collections.deque[_Item] = collections.deque()
@@ -113,7 +119,9 @@ class RawEmbeddingStreamer:
         if weights.dim() != 2 or len(weights) != len(indices):
             raise ArgumentError(f"weights must have one row for each of the {len(indices)} indices")
         if identities is not None and identities.numel() != len(indices):
-            raise ArgumentError(f"identities must have one entry for each of the {len(indices)} indices")
+            raise ArgumentError(
+                f"identities must have one entry for each of the {len(indices)} indices"
+            )
         given = [indices, weights, identities, None if count is None else torch.as_tensor(count)]
         if not any(tensor is not None and tensor.is_cuda for tensor in given):
             for table, rows in self._split(*given):

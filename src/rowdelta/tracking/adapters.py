@@ -204,7 +204,9 @@ def _exported(module: nn.Module, spec: CollectionSpec) -> Collection:
         _packed_shard(_attribute(module, table.packed.buffer), table) if table.packed else shard
         for table, shard in zip(spec.tables, _weight_shards(module, spec), strict=True)
     ]
-    owns = [table.packed.buffer if table.packed else join(table.key, "weight") for table in spec.tables]
+    owns = [
+        table.packed.buffer if table.packed else join(table.key, "weight") for table in spec.tables
+    ]
     return Collection(spec, [Site(module, spec, shards, None)], owns)
 
 

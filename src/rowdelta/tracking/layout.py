@@ -72,7 +72,9 @@ class Layout:
         for name, child in module._modules.items():
             child_path = join(path, name)
             if child is not None and name != CHILD and child_path not in self._owned:
-                self._visit(unwrap(child), self._renamed.get(child_path, child_path), module, parent)
+                self._visit(
+                    unwrap(child), self._renamed.get(child_path, child_path), module, parent
+                )
 
     def _add_unsupported(self, module: nn.Module, path: str) -> None:
         name = f"{path or 'the model'!r} ({qualname(type(module))})"

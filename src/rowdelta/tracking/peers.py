@@ -40,7 +40,9 @@ class Peers:
         try:
             dist.all_gather_object(values, value, group=self._group)
         except RuntimeError as error:
-            raise StreamError(f"another rank has died or did not answer in time: {error}") from error
+            raise StreamError(
+                f"another rank has died or did not answer in time: {error}"
+            ) from error
         return values
 
     def run(self, action: Callable[[], _T]) -> list[_T]:

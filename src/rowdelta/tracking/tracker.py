@@ -199,7 +199,9 @@ class Tracker:
                 ids, bags = kjt.values().to(device), lengths.to(device)
                 marks.mark(ids, bags, marks.routes_for(keys), len(keys))
                 continue
-            for index, (table, shard) in enumerate(zip(marks.spec.tables, site.shards, strict=True)):
+            for index, (table, shard) in enumerate(
+                zip(marks.spec.tables, site.shards, strict=True)
+            ):
                 for name in set(table.features if table.tracked else ()).intersection(keys):
                     marks.mark_rows(index, kjt[name].values().long() - shard.row_offset)
 

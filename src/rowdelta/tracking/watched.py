@@ -32,7 +32,9 @@ class Watched:
         self._flush = flush
 
     def add_consumer(self, name: str) -> None:
-        sample = functools.partial(self.mode.sample, self.table) if self.mode.needs_earlier else None
+        sample = (
+            functools.partial(self.mode.sample, self.table) if self.mode.needs_earlier else None
+        )
         self.pending[name] = Pending(self.table.local_rows, sample, self.raw_store is not None)
 
     def will_change(self, ids: Tensor | None) -> None:

@@ -1,0 +1,107 @@
+"""Applying and publishing deltas."""
+
+import statistics
+import tempfile
+import threading
+import time
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+import rowdelta
+from bench.common import TABLES, Context, Holder, Result, collection, ms
+
+
+def _mark_random_rows(tracker: rowdelta.Tracker, rows: int, count: int) -> None:
+    for fqn in tracker.fqn_to_feature_names():
+        tracker.mark(fqn, torch.randperm(rows)[: -(-count // TABLES)])
+
+
+def apply_delta(context: Context) -> list[Result]:
+    rows = context.scaled(150_000)
+    model = Holder(collection(rows, 64, context.device))
+    tracker = rowdelta.track(model)
+    _mark_random_rows(tracker, rows, context.scaled(10**6))
+    delta = tracker.get_delta()
+    delta = replace(delta, position=delta.base)  # so that it applies again and again
+    weights = {fqn: model.get_parameter(f"{fqn}.weight").detach() for fqn in delta.tables}
+
+    def bare() -> None:
+        for fqn, part in delta.tables.items():
+            weights[fqn].index_copy_(0, part.ids, part.values)
+
+    times = context.medians(
+        {
+            "apply_delta": lambda: context.seconds(lambda: rowdelta.apply_delta(model, delta)),
+            "index_copy_": lambda: context.seconds(bare),
+        }
+    )
+    ratio = times["apply_delta"] / times["index_copy_"]
+    text = (
+        f"**{ratio:.2f}x** the time: {ms(times['apply_delta'])} against {ms(times['index_copy_'])}"
+    )
+    work = "`apply_delta`, 1M rows of dim 64, against `index_copy_`"
+    return [Result(work, "at most 2x", text, ratio <= 2, times)]
+
+
+def publish_to_visible(context: Context) -> list[Result]:
+    context.require_fbgemm()
+    rows = context.scaled(50_000)
+    model, batches = Holder(collection(rows, 64, context.device)), context.batches(rows, 32, 1, 1)
+    target = rowdelta.load(
+        rowdelta.export(Holder(collection(rows, 64, context.device)), (batches.fresh()[0],))
+    )
+    tracker, done = rowdelta.track(model), threading.Event()
+    requests: list[tuple[float, float]] = []  # start and latency
+    windows, stalls = [], []
+
+    def serve() -> None:
+        with torch.inference_mode():
+            while not done.wait(0.001):
+                requests.append(
+                    (time.perf_counter(), context.seconds(lambda: replica(batches.fresh()[0])))
+                )
+
+    def publish() -> None:
+        started = time.perf_counter()
+        seq = publisher.publish()
+        stalls.append(time.perf_counter() - started)
+        while replica.position is None or replica.position.seq < seq:
+            assert replica.status.last_error is None and time.perf_counter() < started + 120
+            time.sleep(0.002)
+        windows.append((started, time.perf_counter()))
+
+    with (
+        tempfile.TemporaryDirectory() as log,
+        rowdelta.Publisher(tracker, log) as publisher,
+        rowdelta.Replica(target, log).follow() as replica,
+    ):
+        publish()
+        (server := threading.Thread(target=serve, daemon=True)).start()
+        for _ in range(2 * context.repeats):
+            _mark_random_rows(tracker, rows, context.scaled(100_000))
+            time.sleep(0.5)
+            publish()
+        done.set()
+        server.join()
+    assert all(map(torch.equal, model.parameters(), target.parameters()))
+
+    busy = [s for t, s in requests if any(start <= t + s and t <= end for start, end in windows)]
+    figures = {
+        "visible": statistics.median(end - start for start, end in windows[1:]),
+        "stall": statistics.median(stalls[1:]),
+        "p50": float(np.median([seconds for _, seconds in requests])),
+        "p99": float(np.percentile([seconds for _, seconds in requests], 99)),
+        "p99_while_shipping": float(np.percentile(busy, 99)),
+    }
+    text = (
+        f"**{ms(figures['visible'])}**; trainer's stall {ms(figures['stall'])}; requests p50 "
+        f"{ms(figures['p50'])}, p99 {ms(figures['p99'])}, p99 while a delta is under way "
+        f"{ms(figures['p99_while_shipping'])}"
+    )
+    work = "Publish to visible, 100k rows, local disk"
+    return [Result(work, "under 1 s", text, figures["visible"] < 1, figures)]
+
+
+CASES = [apply_delta, publish_to_visible]

@@ -1,0 +1,6 @@
+#!/usr/bin/env bash
+# Sets up .venv if need be, and runs the demo. Arguments go to `rowdelta demo`.
+set -euo pipefail
+. "$(dirname "$0")/env.sh" cpu
+cd "$OLDPWD"
+exec rowdelta demo "$@"
