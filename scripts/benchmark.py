@@ -13,7 +13,7 @@ import torch.distributed as dist
 import torchrec
 
 from bench import serving, shipping, tracking, training
-from bench.common import Context, NeedsFbgemmCuda, markdown
+from bench.common import Context, NeedsFbgemmCuda, Result, markdown
 
 CASES = {
     case.__name__: case
@@ -55,8 +55,12 @@ def main() -> None:
         except NeedsFbgemmCuda:
             skipped.append(name)
             print(f"{name}: skipped, it needs FBGEMM's CUDA build", flush=True)
+        table = write(args, results, skipped)  # after each case, so that a cut run keeps its figures
     dist.destroy_process_group()
+    print(f"\n{table}")
 
+
+def write(args: argparse.Namespace, results: list[Result], skipped: list[str]) -> str:
     setup = {
         "hardware": hardware(args.device),
         "torch": torch.__version__,
@@ -70,7 +74,7 @@ def main() -> None:
     (args.output / "benchmark.md").write_text(table)
     document = {**setup, "results": [vars(result) for result in results]}
     (args.output / "benchmark.json").write_text(json.dumps(document, indent=2))
-    print(f"\n{table}")
+    return table
 
 
 if __name__ == "__main__":

@@ -160,9 +160,8 @@ def main() -> int:
     print(f"other faults    {dict(faults)}, and failed writes and NaN rows throughout")
     print(f"sync errors     {dict(checker.errors)}")
     print(f"rows wrong      {checker.rows_wrong} in {checker.checks} served states")
-    print(
-        f"memory growth   {(memory[-1] - memory[len(memory) // 4]) / 1e6:+.1f} MB in the replica, after the first quarter"
-    )
+    growth = (memory[-1] - memory[len(memory) // 4]) / 1e6
+    print(f"memory growth   {growth:+.1f} MB in the replica, after the first quarter")
     print(f"recovered       {recovered}")
     return 0 if recovered and checker.checks and not checker.rows_wrong else 1
 

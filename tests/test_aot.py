@@ -48,7 +48,8 @@ marks = torch.zeros(2 * 513 + 1, dtype=torch.uint8)
 model.load_constants({name: marks}, check_full_update=False, user_managed=True)
 model(*inputs)
 assert not {"rowdelta", "torchrec", "fbgemm_gpu"} & set(sys.modules)
-print(json.dumps([output.tolist(), [t.nonzero().view(-1).tolist() for t in marks[:1024].split(512)]]))
+marked = [table.nonzero().view(-1).tolist() for table in marks[:1024].split(512)]
+print(json.dumps([output.tolist(), marked]))
 """
     output, marked = json.loads(run_python(code, path, json.dumps(tensors)))
     torch.testing.assert_close(torch.tensor(output), frozen(dense, features))

@@ -147,7 +147,7 @@ def test_ids_and_deltas_of_every_layout(tmp_path):
 
 
 def accumulators(model):
-    """Each fused table's row-wise state on this rank, from TorchRec's optimizer: {fqn: {row: x}}."""
+    """This rank's row-wise state, from TorchRec's fused optimizer: {fqn: {row: value}}."""
     found = {}
     for key, entry in model.fused_optimizer.state_dict()["state"].items():
         (value,) = [v for name, v in entry.items() if name.endswith("momentum1")]
@@ -228,7 +228,8 @@ def publishing(rank, folder):
         publisher.publish()  # nothing to send, and due a checkpoint
         step(model, optimizer, kjt(batch(9, rank)))
         assert publisher.publish(full=True) == 7
-    assert follower.sync() == 7 and same_state(follower.target, final := gathered(model))
+    final = gathered(model)
+    assert follower.sync() == 7 and same_state(follower.target, final)
 
     other, _ = build(
         dict.fromkeys(LAYOUT, "row_wise") | {"rw": "column_wise", "tw": "data_parallel"}

@@ -91,7 +91,7 @@ class Batches:
     lengths: torch.Tensor
 
     def fresh(self, synced: bool = False) -> list[KeyedJaggedTensor]:
-        """New objects, as a KeyedJaggedTensor caches its splits. ``synced`` has its sizes cached."""
+        """New objects, since each caches its splits. ``synced`` ones have their sizes cached."""
         kjts = [KeyedJaggedTensor(self.keys, ids, lengths=self.lengths) for ids in self.ids]
         return [kjt.sync() for kjt in kjts] if synced else kjts
 

@@ -160,7 +160,8 @@ def embedding_mode(context: Context) -> list[Result]:
     )
     shares = [peaks[name] / peaks["rowdelta"] for name in ("torchrec", "torchrec_auto_compact")]
     size = (
-        f"**1/{shares[0]:.1f}** (1/{shares[1]:.1f} with `auto_compact`): {peaks['rowdelta']:,.0f} MB "
+        f"**1/{shares[0]:.1f}** (1/{shares[1]:.1f} with `auto_compact`): "
+        f"{peaks['rowdelta']:,.0f} MB "
         f"against {peaks['torchrec']:,.0f} MB ({peaks['torchrec_auto_compact']:,.0f} MB); "
         f"untracked {peaks['untracked']:,.0f} MB"
     )

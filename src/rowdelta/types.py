@@ -113,7 +113,8 @@ class Delta:
 
     @property
     def nbytes(self) -> int:
-        return sum(part.nbytes for part in (*self.tables.values(), *self.dense.values()))
+        rows = sum(part.nbytes for part in self.tables.values())
+        return rows + sum(tensor.nbytes for tensor in self.dense.values())
 
     @staticmethod
     def merge(parts: Sequence["Delta"]) -> "Delta":

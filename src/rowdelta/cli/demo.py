@@ -130,9 +130,7 @@ class _Demo:
         head = torch.optim.Adam(model.head.parameters(), lr=0.01)
         if self.peers.size == 1:
             return model, [RowWiseAdagrad(tables, lr=0.05), head]
-        if (
-            model.managed
-        ):  # a sharded eviction resets Adagrad's state, which FBGEMM does on GPUs only
+        if model.managed:  # an eviction resets optimizer state, which FBGEMM does on GPUs only
             _apply_optimizer_in_backward(torch.optim.SGD, tables, {"lr": 5.0})
         else:
             _apply_optimizer_in_backward(RowWiseAdagrad, tables, {"lr": 0.05})
@@ -210,13 +208,18 @@ class _Demo:
         stream, (rows, nbytes) = self.stream, shipped
         full_rows, full_bytes = (publishes * amount for amount in snapshot)
         loss = {name: total / self.scored for name, total in self.losses.items()}
+        kernel = kernel_for(torch.device("cpu")).__module__
+        fewer_rows, fewer_bytes = full_rows / max(rows, 1), full_bytes / nbytes
         lines = {
-            "data": f"{len(stream):,} ratings, {stream.num_users:,} users, {stream.num_items:,} items",
-            "trainer": f"{self.peers.size} rank(s), capture by {kernel_for(torch.device('cpu')).__module__}",
+            "data": f"{len(stream):,} ratings, {stream.num_users:,} users, "
+            f"{stream.num_items:,} items",
+            "trainer": f"{self.peers.size} rank(s), capturing with {kernel}",
             "log": f"a snapshot of {text.size(snapshot[1])}, then {publishes} deltas",
-            "rows shipped": f"{rows:,} against {full_rows:,} in full copies ({full_rows / max(rows, 1):.1f}x)",
-            "bytes shipped": f"{text.size(nbytes)} against {text.size(full_bytes)} ({full_bytes / nbytes:.1f}x)",
-            "unseen-data loss": f"{loss['replica']:.4f} on the replica, {loss['frozen']:.4f} on a frozen copy",
+            "rows shipped": f"{rows:,} against {full_rows:,} in full copies ({fewer_rows:.1f}x)",
+            "bytes shipped": f"{text.size(nbytes)} against {text.size(full_bytes)} "
+            f"in full copies ({fewer_bytes:.1f}x)",
+            "unseen-data loss": f"{loss['replica']:.4f} on the replica, "
+            f"{loss['frozen']:.4f} on a frozen copy",
         }
         if self.args.managed_collision is not None:
             lines["evictions"] = f"{evicted:,} from a table of {self.args.managed_collision:,} rows"

@@ -64,7 +64,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _module(name: str) -> Any:
-    """Imported late, so that ``--help`` works without TorchRec and the rest says what is missing."""
+    """Imported late, so that ``--help`` works without TorchRec and the rest asks for it."""
     _ = rowdelta.track
     return importlib.import_module(f"rowdelta.cli.{name}")
 

@@ -64,7 +64,7 @@ def extract(program: ExportedProgram) -> list[ModuleCall]:
 
 
 def graph_digest(graph: fx.Graph) -> str:
-    """Survives saving and loading, but no pass that could make a node's name mean something else."""
+    """Survives saving and loading, but no pass that could change what a node's name means."""
     ops = [
         (node.name, str(node.target))
         for node in graph.nodes

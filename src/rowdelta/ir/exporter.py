@@ -127,7 +127,7 @@ def _check_exportable(layout: Layout) -> None:
 
 def _prepare_example(
     args: tuple[Any, ...], kwargs: dict[str, Any], dynamic: bool
-) -> tuple[tuple[Any, Any], ShapesCollection]:
+) -> tuple[tuple[Any, Any], Any]:
     """Copies of the inputs, without the sizes that a KeyedJaggedTensor has cached."""
     shapes = ShapesCollection()
 

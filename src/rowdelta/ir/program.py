@@ -29,7 +29,7 @@ class Runner(Protocol):
 
 
 class Program(nn.Module):
-    """What ``rowdelta.load`` returns. Call it as the model was called; its state has the same names.
+    """What ``rowdelta.load`` returns. It takes the model's arguments and has its state_dict keys.
 
     It behaves as the model did at export, in ``train()`` and ``eval()`` alike.
     """
@@ -50,7 +50,7 @@ class Program(nn.Module):
         return tracker
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        super().__setstate__(state)
         _ = self.tracker  # a copy records from its first call
 
     @property
@@ -66,7 +66,7 @@ class Program(nn.Module):
         some = next(self.buffers(), None)
         if some is not None and (device := fn(some.new_empty(0)).device) != some.device:
             self._runner = self._runner.on(device)
-        return super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        return super()._apply(fn, recurse)
 
 
 def adopt_state(module: nn.Module, state: nn.Module) -> None:

@@ -27,8 +27,9 @@ def rebuild_modules(state: nn.Module, manifest: Manifest) -> dict[str, nn.Module
     for path, spec in manifest.collections.items():
         if spec.keyed and not any(_within(path, root) for root in roots):
             raise ExportError(
-                f"{path or 'the model'!r} ({spec.qualname}) cannot be rebuilt: only rowdelta.export "
-                "of a float eager model records its modules. Load with rebuild=False."
+                f"{path or 'the model'!r} ({spec.qualname}) cannot be rebuilt: only "
+                "rowdelta.export of a float eager model records its modules. "
+                "Load with rebuild=False."
             )
     built: dict[str, nn.Module] = {}
     return {path: _build(path, state, manifest, built) for path in roots}
@@ -61,7 +62,8 @@ def _build(path: str, state: nn.Module, manifest: Manifest, built: dict[str, Any
     except Exception as error:
         raise ExportError(
             f"{name} cannot be rebuilt: {error!r}. Each module inside it needs a serializer "
-            f"(rowdelta.register_serializer) or must be made by its own; it was given {[*children]}."
+            f"(rowdelta.register_serializer) or must be made by its deserializer, which "
+            f"was given {list(children)}."
         ) from error
     training = {inner: inner.training for child in children.values() for inner in child.modules()}
     for inner_path, inner in module.named_modules(remove_duplicate=False):

@@ -1,4 +1,4 @@
-"""The serializers of TorchRec's own modules. Tables are built on the meta device, taking no memory."""
+"""The serializers of TorchRec's own modules. They build tables on the meta device."""
 
 from collections.abc import Mapping
 from typing import Any

@@ -120,7 +120,8 @@ def flatten_into(
         return
     if isinstance(value, Awaitable):  # the output of a sharded collection
         value = value.wait()
-    if not isinstance(value, Mapping if spec.type is dict else spec.type):
+    expected: Any = Mapping if spec.type is dict else spec.type
+    if not isinstance(value, expected):
         raise ArgumentError(f"{name} must be a {spec.type.__name__}, not {type(value).__name__}")
 
     if spec.type in (KeyedJaggedTensor, JaggedTensor):

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import safetensors.torch
@@ -53,7 +53,7 @@ def encode(
         fields = {"ids": rows.ids, "raw_ids": rows.raw_ids, "columns": rows.columns}
         fields |= _compress(rows.values, header.wire)
         tensors |= {f"table.{index}.{name}": tensor for name, tensor in fields.items()}
-    header = FileHeader(**vars(header) | {"tables": list(tables), "dense": list(dense)})
+    header = replace(header, tables=list(tables), dense=list(dense))
     return safetensors.torch.save(
         {key: t.cpu().contiguous() for key, t in tensors.items() if t is not None},
         {_METADATA_KEY: specs.encode(header)},

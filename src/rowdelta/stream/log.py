@@ -94,8 +94,9 @@ def unseal(data: bytes, source: str) -> Commit:
 
 
 class Log:
-    """Reads raise FormatError for a damaged or missing file, and StreamError for a store that is down.
+    """The records and data files under one URL.
 
+    Reads raise FormatError for a damaged or missing file, and StreamError for a store that is down.
     Writes raise OSError, so that a caller can retry them.
     """
 

@@ -56,7 +56,7 @@ class LogSink:
         return files
 
     def _make_room(self, nbytes: int, force: bool) -> None:
-        held = [*self._tables.values(), *self._dense.values()]
+        held: list[TableRows | Tensor] = [*self._tables.values(), *self._dense.values()]
         if not held or not (force or nbytes + sum(p.nbytes for p in held) > self._file_bytes):
             return
         data = codec.encode(self._header, self._tables, self._dense)

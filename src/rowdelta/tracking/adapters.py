@@ -26,7 +26,7 @@ from rowdelta.errors import TrackingError
 from rowdelta.specs import CollectionSpec, FeatureType, PackedSpec, TableSpec, join, qualname
 from rowdelta.tracking import patches
 from rowdelta.tracking import torchrec_internals as internals
-from rowdelta.tracking.marks import CHILD
+from rowdelta.tracking.marks import CHILD, Marks
 from rowdelta.tracking.tables import QuantizedShard, Shard
 
 _DTYPES = {"FP32": "float32", "FP16": "float16", "BF16": "bfloat16"}
@@ -64,8 +64,8 @@ def _adapt(module: nn.Module, grandparent: nn.Module | None) -> Collection | Non
 
 def adapt(module: nn.Module, grandparent: nn.Module | None) -> Collection | None:
     marks = module._modules.get(CHILD)
-    if getattr(marks, "in_graph", False) and hasattr(marks, "spec"):
-        return _exported(module, marks.spec)  # type: ignore[union-attr]
+    if isinstance(marks, Marks) and marks.in_graph:
+        return _exported(module, marks.spec)
     return _adapt(module, grandparent)
 
 

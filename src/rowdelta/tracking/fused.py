@@ -1,4 +1,4 @@
-"""What a collection computes under ``rowdelta.export``: the same values from a far smaller graph."""
+"""What a collection computes under ``rowdelta.export``: the same values from a smaller graph."""
 
 from typing import Any
 

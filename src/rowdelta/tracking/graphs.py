@@ -47,8 +47,8 @@ def _call_at(node: fx.Node, op: Any) -> Call:
 def origin(buffer: fx.Node) -> fx.Node:
     """The graph input behind a buffer that earlier functional capture calls have passed on."""
     while buffer.target is operator.getitem:
-        wrapper, index = buffer.args
-        buffer = mutated_by(wrapper)[index - 1]  # type: ignore[arg-type,operator]
+        args: Any = buffer.args
+        buffer = mutated_by(args[0])[args[1] - 1]
     return buffer
 
 

@@ -41,7 +41,8 @@ class Pending:
     @property
     def nbytes(self) -> int:
         sets = self.rows.nbytes + self.reassigned.nbytes + self._saved.nbytes
-        return sets + sum(ids.nbytes + data.nbytes for ids, data in (*self._earlier, *self._ages))
+        earlier = sum(ids.nbytes + values.nbytes for ids, values in self._earlier)
+        return sets + earlier + sum(ids.nbytes + ages.nbytes for ids, ages in self._ages)
 
     def save_earlier(self, ids: np.ndarray) -> None:
         """Keep the present value of those ``ids`` that have not changed since the last read."""
