@@ -55,7 +55,9 @@ def main() -> None:
         except NeedsFbgemmCuda:
             skipped.append(name)
             print(f"{name}: skipped, it needs FBGEMM's CUDA build", flush=True)
-        table = write(args, results, skipped)  # after each case, so that a cut run keeps its figures
+        table = write(
+            args, results, skipped
+        )  # after each case, so that a cut run keeps its figures
     dist.destroy_process_group()
     print(f"\n{table}")
 

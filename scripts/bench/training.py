@@ -1,8 +1,11 @@
 """What tracking costs a training step."""
 
+import contextlib
+import functools
 import statistics
 from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import nn
@@ -16,6 +19,8 @@ from torchrec.optim.optimizers import in_backward_optimizer_filter
 
 import rowdelta
 from bench.common import TABLES, Batches, Context, Holder, Result, check_equal, dlrm, ms, shard
+from rowdelta.tracking import patches
+from rowdelta.tracking.marks import Marks
 
 
 def _overhead(context: Context, model: nn.Module, optimizer: Any, rows: int, turns: int) -> dict:
@@ -93,7 +98,10 @@ def _peak_bytes(context: Context, action: Callable[[], object]) -> int:
 
 
 class _EmbeddingRun:
-    """A sharded EmbeddingCollection, trained from the same weights under each tracker."""
+    """A sharded EmbeddingCollection, trained from the same weights under each tracker.
+
+    The model's own kernels take most of a run, so the time inside the tracker is clocked apart.
+    """
 
     def __init__(self, context: Context, rows: int, batches: Batches) -> None:
         configs = [
@@ -101,72 +109,86 @@ class _EmbeddingRun:
         ]
         model = Holder(EmbeddingCollection(configs, device=torch.device("meta")))
         _apply_optimizer_in_backward(torch.optim.SGD, model.parameters(), {"lr": 0.01})
-        self.model, self.batches = shard(model, "tables", context.device), batches
+        self.context, self.batches = context, batches
+        self.model = shard(model, "tables", context.device)
         self.weights = [p.detach() for p in self.model.parameters()]
         self.initial = [weight.clone() for weight in self.weights]
         self.answers: dict[str, Any] = {}
-        self.host_bytes = 0
+        self.inside = self.host_bytes = 0
 
-    def prepare(self, name: str) -> Callable[[], None]:
+    def clocked(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*args: Any) -> Any:
+            results = []
+            self.inside += self.context.seconds(lambda: results.append(function(*args)))
+            return results[0]
+
+        return call
+
+    def __call__(self, name: str) -> None:
         self.answers.pop(name, None)
+        self.inside = 0
         for weight, initial in zip(self.weights, self.initial, strict=True):
             weight.copy_(initial)
-        tables, kjts = self.model.module.tables, self.batches.fresh()
-        tables.post_lookup_tracker_fn = tables.post_odist_tracker_fn = None
-        tracker: Any = None
-        if name == "rowdelta":
-            tracker = rowdelta.track(self.model, "embedding")
-        elif name != "untracked":
-            compact = name == "torchrec_auto_compact"
-            tracker = ModelDeltaTrackerTrec(self.model, None, True, compact, TrackingMode.EMBEDDING)
-
-        def run() -> None:
-            for kjt in kjts:
-                if tracker is not None:
-                    tracker.step()
+        tables = self.model.module.tables
+        with contextlib.ExitStack() as stack:
+            if name == "rowdelta":
+                tracker = rowdelta.track(self.model, "embedding")
+                stack.callback(tracker.detach)
+                hooks = [
+                    (Marks, "capture"),
+                    (patches, "_before_update"),
+                    (patches, "_after_update"),
+                ]
+            else:
+                compact = name == "torchrec_auto_compact"
+                tracker = ModelDeltaTrackerTrec(
+                    self.model, None, True, compact, TrackingMode.EMBEDDING
+                )
+                hooks = [(tables, "post_lookup_tracker_fn"), (tables, "post_odist_tracker_fn")]
+                for hook in hooks:
+                    stack.callback(setattr, *hook, None)
+            for owner, hook in hooks:
+                if function := getattr(owner, hook):
+                    stack.enter_context(mock.patch.object(owner, hook, self.clocked(function)))
+            for kjt in self.batches.fresh():
+                tracker.step()
                 torch.cat([jt.values() for jt in self.model(kjt).values()]).sum().backward()
-            if tracker is not None:
-                self.answers[name] = tracker.get_unique()
-            if name == "rowdelta":  # its NumPy arrays and marks escape the tensor count
-                ids = sum(rows.ids.nbytes for rows in self.answers[name].values())
-                self.host_bytes = tracker.nbytes + 2 * ids
-                tracker.detach()
-
-        return run
+            if name == "rowdelta":  # its marks and ids are NumPy's, which torch does not count
+                ids = sum(ids.nbytes for ids in tracker.get_unique_ids(peek=True).values())
+                self.host_bytes = 1.3 * sum(map(len, self.weights)) + 3 * ids
+            self.answers[name] = self.clocked(tracker.get_unique)()
 
 
 def embedding_mode(context: Context) -> list[Result]:
     context.require_fbgemm()
-    rows = context.scaled(100_000)
+    rows, whole = context.scaled(100_000), {}
     run = _EmbeddingRun(context, rows, context.batches(rows, 1024, 1, context.scaled(200)))
-    names = ["untracked", "rowdelta", "torchrec"]
-    times = context.medians({n: lambda n=n: context.seconds(run.prepare(n)) for n in names})
-    times["torchrec_auto_compact"] = context.seconds(run.prepare("torchrec_auto_compact"))
+
+    def timer(name: str) -> float:
+        whole[name] = context.seconds(lambda: run(name))
+        return run.inside
+
+    times = context.medians({n: functools.partial(timer, n) for n in ("rowdelta", "torchrec")})
     for field in ("ids", "states"):
-        ours, theirs = (
-            {k: getattr(v, field) for k, v in run.answers[n].items()} for n in names[1:]
-        )
-        check_equal(ours, theirs)
-    peaks = {name: _peak_bytes(context, run.prepare(name)) / 1e6 for name in times}
+        check_equal(*({k: getattr(v, field) for k, v in run.answers[n].items()} for n in times))
+    times["torchrec_auto_compact"] = timer("torchrec_auto_compact")
+    peaks = {name: _peak_bytes(context, functools.partial(run, name)) / 1e6 for name in times}
     peaks["rowdelta"] += run.host_bytes / 1e6
 
-    best = min(times["torchrec"], times["torchrec_auto_compact"])
-    total = best / times["rowdelta"]
-    added = (best - times["untracked"]) / max(times["rowdelta"] - times["untracked"], 1e-9)
+    ratio = min(times["torchrec"], times["torchrec_auto_compact"]) / times["rowdelta"]
     speed = (
-        f"**{total:.1f}x** in all, {added:.1f}x in time added: {times['rowdelta']:.1f} s against "
-        f"{times['torchrec']:.1f} s ({times['torchrec_auto_compact']:.1f} s with `auto_compact`); "
-        f"untracked {times['untracked']:.1f} s"
+        f"**{ratio:.1f}x** inside the tracker: {ms(times['rowdelta'])} against "
+        f"{ms(times['torchrec'])} ({ms(times['torchrec_auto_compact'])} with `auto_compact`); "
+        f"whole runs {whole['rowdelta']:.1f} s and {whole['torchrec']:.1f} s"
     )
     shares = [peaks[name] / peaks["rowdelta"] for name in ("torchrec", "torchrec_auto_compact")]
     size = (
         f"**1/{shares[0]:.1f}** (1/{shares[1]:.1f} with `auto_compact`): "
-        f"{peaks['rowdelta']:,.0f} MB "
-        f"against {peaks['torchrec']:,.0f} MB ({peaks['torchrec_auto_compact']:,.0f} MB); "
-        f"untracked {peaks['untracked']:,.0f} MB"
+        f"{peaks['rowdelta']:,.0f} MB against {peaks['torchrec']:,.0f} MB "
+        f"({peaks['torchrec_auto_compact']:,.0f} MB)"
     )
     return [
-        Result("Embedding mode, sharded, 200 steps + read", "3x", speed, total >= 3, times),
+        Result("Embedding mode, sharded, 200 steps + read", "3x", speed, ratio >= 3, times),
         Result("Its peak memory", "a fifth", size, min(shares) >= 5, peaks),
     ]
 

@@ -61,6 +61,8 @@ def _capture(
             continue
         ids = values[bounds[key] : bounds[key + 1]]
         out_of_range = 0
+        for i in range(min(_IDS_AHEAD, len(ids))):
+            prefetch(marks, base + ids[i])
         for i in range(len(ids)):
             if i + _IDS_AHEAD < len(ids):
                 prefetch(marks, base + ids[np.uint64(i + _IDS_AHEAD)])

@@ -17,7 +17,7 @@ import numpy as np
 
 from rowdelta.errors import ArgumentError
 
-BLOCK_SHIFT = 9
+BLOCK_SHIFT = 9  # 64- to 256-row blocks drain sparse marks sooner, but slow every capture
 BLOCK = 1 << BLOCK_SHIFT
 
 

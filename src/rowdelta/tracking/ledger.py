@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from rowdelta.errors import ArgumentError, RowDeltaWarning, TrackingError
 from rowdelta.specs import join
@@ -92,8 +92,11 @@ class Ledger:
             if self.mode.needs_earlier:
                 marks.before_change.value = functools.partial(self._before_change, fqns)
 
-    def _before_change(self, fqns: list[str], index: int, ids: Tensor) -> None:
-        self.tables[fqns[index]].will_change(ids)
+    def _before_change(self, fqns: list[str], batches: list[tuple[int, np.ndarray]]) -> None:
+        with self.lock:
+            self.layout.flush()
+            for index, ids in batches:
+                self.tables[fqns[index]].save_earlier(ids)
 
     def _connect_tables(self) -> None:
         ties: dict[Any, list[Watched]] = {}

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -27,6 +28,14 @@ class Local:
         return Local, ()
 
 
+def _zeros(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    zeros = torch.empty(shape, dtype=dtype, device=device)
+    if zeros.is_cpu and type(zeros) is Tensor and zeros.nbytes >= 1 << 22:
+        # NumPy asks the kernel for huge pages, which spare scattered stores their TLB misses.
+        return torch.from_numpy(np.zeros(zeros.nbytes, np.uint8)).view(dtype).view(zeros.shape)
+    return zeros.zero_()
+
+
 class Scratch(nn.Module):
     """Non-persistent buffers that follow their model's device, but not its dtype.
 
@@ -39,7 +48,7 @@ class Scratch(nn.Module):
 
     def _allocate(self, name: str, shape: Sequence[int], dtype: torch.dtype, device: Any) -> None:
         with torch.inference_mode(False):  # an inference tensor could not be drained later
-            self.register_buffer(name, torch.zeros(shape, dtype=dtype, device=device), False)
+            self.register_buffer(name, _zeros(shape, dtype, torch.device(device)), False)
 
     def follow(self, device: torch.device) -> None:
         for name, buffer in list(self.named_buffers()):
@@ -78,7 +87,7 @@ class Marks(Scratch):
         ]
         self.fuse_lookups = False
         self.tracker = Local()
-        self.before_change = Local()  # called with (table index, ids), where a mode needs it
+        self.before_change = Local()  # takes (table index, ids) pairs, where a mode needs them
         self._routes = Local({})
         self._allocate("marks", [size], torch.uint8, device)
         self._allocate("counts", [len(self.inputs), 2], torch.int64, device)
@@ -115,15 +124,21 @@ class Marks(Scratch):
 
     def mark(self, ids: Tensor, lengths: Tensor | None, routes: list[int], keys: int) -> Tensor:
         """Mark rows even while paused. Returns the counts of this call, which are not kept."""
-        counts = self.counts.new_zeros(len(routes) // 3, 2)
-        capture.run(self.marks, counts, ids, lengths, routes, keys)
+        marks = self.marks
+        counts = torch.zeros(len(routes) // 3, 2, dtype=torch.int64, device=marks.device)
+        if ids.device != marks.device:
+            ids, lengths = (
+                ids.to(marks.device),
+                None if lengths is None else lengths.to(marks.device),
+            )
+        capture.run(marks, counts, ids, lengths, routes, keys)
         return counts
 
     def mark_rows(self, index: int, ids: Tensor | None) -> None:
         """Mark ``ids`` of one table, or all its rows. Ids out of range are ignored."""
         base, rows = self.bases[index], self.spec.tables[index].rows
         if ids is not None:
-            self.mark(ids.to(self.marks.device), None, [0, base, rows], 1)
+            self.mark(ids, None, [0, base, rows], 1)
             return
         summary = geometry.summary_start(len(self.marks)) + base // geometry.BLOCK
         self.marks[base : base + rows] = 1

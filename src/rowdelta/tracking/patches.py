@@ -10,6 +10,7 @@ import itertools
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torchrec import JaggedTensor, KeyedJaggedTensor
@@ -81,12 +82,14 @@ def embedding_bag_forward(
     return _plain_forward(module, inner, input, offsets, per_sample_weights)
 
 
-def _plain_forward(module: nn.Module, inner: Method, ids: Tensor, *args: Any) -> Tensor:
+def _plain_forward(module: Any, inner: Method, ids: Tensor, *args: Any) -> Tensor:
     marks = getattr(module, CHILD)
     _capture_ids(marks, ids)
     if module.max_norm is None or not marks.inputs or torch.compiler.is_compiling():
         return inner(ids, *args)
-    marks.before_change(0, ids.reshape(-1))  # max_norm rescales the rows that it looks up
+    if marks.before_change.value is not None:  # max_norm rescales the rows that it looks up
+        rows = ids[(ids >= 0) & (ids < module.num_embeddings)]
+        marks.before_change([(0, rows.long().cpu().numpy())])
     output = inner(ids, *args)
     marks.mark_rows(0, ids)
     return output
@@ -124,9 +127,11 @@ def _before_update(marks: Marks, indices: Tensor, lengths: Tensor, routes: list[
     if marks.before_change.value is None:
         return
     bounds = [0, *itertools.accumulate(lengths.tolist())]
+    on_host, batches = indices.long().cpu().numpy(), []
     for (table, _, _, rows), key in zip(marks.inputs, routes[::3], strict=True):
-        ids = indices[bounds[key] : bounds[key + 1]]
-        marks.before_change(table, torch.where((ids >= 0) & (ids < rows), ids, 0))
+        ids = on_host[bounds[key] : bounds[key + 1]]
+        batches.append((table, np.where(ids.view(np.uint64) < rows, ids, 0)))
+    marks.before_change(batches)
 
 
 def _after_update(marks: Marks, indices: Tensor, lengths: Tensor, routes: list[int]) -> None:

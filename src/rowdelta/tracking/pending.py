@@ -23,6 +23,10 @@ class Taken:
     ages: np.ndarray  # for each id, the number of reads that have left it out
     reassigned: np.ndarray  # the ids whose raw id has changed
 
+    @property
+    def nbytes(self) -> int:
+        return sum(part.nbytes for part in vars(self).values() if part is not None)
+
     def select(self, mask: np.ndarray) -> "Taken":
         earlier = None if self.earlier is None else self.earlier[torch.from_numpy(mask)]
         ids, ages = self.ids[mask], self.ages[mask]
@@ -34,31 +38,28 @@ class Pending:
         self.rows = RowSet(rows)
         self.reassigned = RowSet(rows if has_id_map else 0)
         self._sample = sample
-        self._saved = RowSet(rows if sample else 0)
-        self._earlier: list[tuple[np.ndarray, Tensor]] = []  # of equal ids, the last one counts
-        self._ages: list[tuple[np.ndarray, np.ndarray]] = []
+        self._saved = RowSet(rows if sample else 0)  # the rows that have an earlier value
+        self._chunks: list[tuple[np.ndarray, Tensor]] = []  # those values; no id comes twice
+        self._returned: list[Taken] = []  # each outranks the chunks, and those before it
 
     @property
     def nbytes(self) -> int:
         sets = self.rows.nbytes + self.reassigned.nbytes + self._saved.nbytes
-        earlier = sum(ids.nbytes + values.nbytes for ids, values in self._earlier)
-        return sets + earlier + sum(ids.nbytes + ages.nbytes for ids, ages in self._ages)
+        chunks = sum(ids.nbytes + values.nbytes for ids, values in self._chunks)
+        return sets + chunks + sum(taken.nbytes for taken in self._returned)
 
     def save_earlier(self, ids: np.ndarray) -> None:
         """Keep the present value of those ``ids`` that have not changed since the last read."""
         assert self._sample is not None
         new = self._saved.add(ids)
-        if not len(new) or (values := self._sample(torch.from_numpy(new))) is None:
-            return
-        self.rows.add(new)
-        self._earlier.append((new, values))
-        if len(self._earlier) > _MAX_CHUNKS:  # bound the overhead of many tiny chunks
-            ids_of, values_of = zip(*self._earlier[_MAX_CHUNKS // 2 :], strict=True)
-            self._earlier[_MAX_CHUNKS // 2 :] = [(np.concatenate(ids_of), torch.cat(values_of))]
+        if len(new) and (values := self._sample(torch.from_numpy(new))) is not None:
+            self._chunks.append((new, values))
+            if len(self._chunks) > _MAX_CHUNKS:  # bound the overhead of many tiny chunks
+                self._chunks[_MAX_CHUNKS // 2 :] = [_joined(self._chunks[_MAX_CHUNKS // 2 :])]
 
     def clear(self) -> np.ndarray:
         """Forget everything, and return the ids that were pending."""
-        self._earlier, self._ages = [], []
+        self._chunks, self._returned = [], []
         if self._sample is not None:
             self._saved.ids(clear=True)
         if self.reassigned.nbytes:
@@ -66,32 +67,40 @@ class Pending:
         return self.rows.ids(clear=True)
 
     def take(self) -> Taken:
+        if self._sample is not None:  # a row that is being written is saved, but not yet marked
+            self.rows.add(self._saved.ids())
         ids = self.rows.ids()
-        ages = np.zeros(len(ids), np.int32)
-        for some, their_ages in self._ages:
-            ages[ids.searchsorted(some)] = their_ages
-        taken = Taken(ids, self._gather_earlier(ids), ages, self.reassigned.ids())
+        taken = Taken(ids, self._earlier(ids), np.zeros(len(ids), np.int32), self.reassigned.ids())
+        for returned in self._returned:
+            where = ids.searchsorted(returned.ids)
+            taken.ages[where] = returned.ages
+            if taken.earlier is not None and returned.earlier is not None:
+                taken.earlier[torch.from_numpy(where)] = returned.earlier.to(taken.earlier)
         self.clear()
         return taken
 
-    def _gather_earlier(self, ids: np.ndarray) -> Tensor | None:
+    def _earlier(self, ids: np.ndarray) -> Tensor | None:
+        """The saved value of each row, or its present value if it has none."""
         if self._sample is None:
             return None
-        earlier = self._sample(torch.from_numpy(ids))  # right for rows that were only looked up
-        if earlier is not None:
-            for some, values in self._earlier:
-                where = torch.from_numpy(ids.searchsorted(some)).to(earlier.device)
-                earlier.index_copy_(0, where, values.to(earlier))
-        return earlier
+        saved = np.concatenate([ids[:0], *(some for some, _ in self._chunks)])
+        unsaved = np.setdiff1d(ids, saved, assume_unique=True) if len(saved) < len(ids) else ids[:0]
+        if (present := self._sample(torch.from_numpy(unsaved))) is None:
+            return None
+        values = torch.cat([*(values.to(present) for _, values in self._chunks), present])
+        order = np.concatenate([saved, unsaved]).argsort()
+        return values.index_select(0, torch.from_numpy(order).to(values.device))
 
     def put_back(self, taken: Taken) -> None:
         """Make rows pending again. Their earlier values replace any that were saved since."""
-        if not len(taken.ids):
-            return
-        self.rows.add(taken.ids)
-        self.reassigned.add(taken.reassigned)
-        if taken.earlier is not None:
-            self._saved.add(taken.ids)
-            self._earlier.append((taken.ids, taken.earlier))
-        if taken.ages.any():
-            self._ages.append((taken.ids, taken.ages))
+        if len(taken.ids):
+            self.rows.add(taken.ids)
+            self.reassigned.add(taken.reassigned)
+            if taken.earlier is not None:
+                self._saved.add(taken.ids)
+            self._returned.append(taken)
+
+
+def _joined(chunks: list[tuple[np.ndarray, Tensor]]) -> tuple[np.ndarray, Tensor]:
+    ids, values = zip(*chunks, strict=True)
+    return np.concatenate(ids), torch.cat([part.to(values[-1]) for part in values])

@@ -195,9 +195,7 @@ class Tracker:
             raise ArgumentError(f"no table reads any of the features {keys}")
         for _, site, marks in self._ledger.sites:
             if marks.spec.keyed and not any(shard.row_offset for shard in site.shards):
-                device = marks.marks.device
-                ids, bags = kjt.values().to(device), lengths.to(device)
-                marks.mark(ids, bags, marks.routes_for(keys), len(keys))
+                marks.mark(kjt.values(), lengths, marks.routes_for(keys), len(keys))
                 continue
             for index, (table, shard) in enumerate(
                 zip(marks.spec.tables, site.shards, strict=True)

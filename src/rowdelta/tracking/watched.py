@@ -43,12 +43,15 @@ class Watched:
             return
         rows = self.table.local_rows
         local = np.arange(rows) if ids is None else ids.long().cpu().numpy()
-        local = local[(local >= 0) & (local < rows)]
         with self._lock:
             self._flush()
-            for watched in self.tied:
-                for pending in watched.pending.values():
-                    pending.save_earlier(local)
+            self.save_earlier(local[(local >= 0) & (local < rows)])
+
+    def save_earlier(self, ids: np.ndarray) -> None:
+        """The caller holds the lock, has flushed any cache, and has checked the ids."""
+        for watched in self.tied:
+            for pending in watched.pending.values():
+                pending.save_earlier(ids)
 
     def changed(self, ids: Tensor | None) -> None:
         """Call after rows were written."""
