@@ -151,3 +151,15 @@ def test_other_quantized_collections(name):
     rowdelta.apply_delta(target, tracker.get_delta())
     fresh = quantized(model, torch.qint8)(*request(1)[0])
     assert torch.equal(target(*request(1)[0]), fresh) and not torch.equal(stale, fresh)
+
+
+def test_loading_other_weights_forgets_the_position(tmp_path):
+    model, target = Small(), Small()
+    for module in (model, target):
+        module.register_buffer("positions", torch.randperm(4).expand(2, -1))
+    with rowdelta.Publisher(rowdelta.track(model), tmp_path) as publisher:
+        publisher.publish()
+    (replica := rowdelta.Replica(target, tmp_path)).sync()
+    target.load_state_dict(Small().state_dict(), strict=False)
+    assert replica.position is None and not same_state(target, model)
+    assert replica.sync() == 1 and same_state(target, model)

@@ -172,6 +172,17 @@ def test_top_k_still_ships_every_change_of_owner_and_no_more(tmp_path):
     assert new and all(after.get(row["raw_id"], ROWS - 1) == row["row_id"] for row in rows)
 
 
+def test_record_ids_takes_raw_ids_and_a_training_replica_is_refused(tmp_path):
+    tracker = rowdelta.track(model := Managed())
+    for _ in range(2):
+        learn(model, [7, 100])
+    tracker.clear()
+    tracker.record_ids(features([7, 8]))
+    assert read(tracker)[TABLE] == [residents(model.state_dict())[7]]
+    with pytest.raises(rowdelta.ArgumentError, match=r"eval\(\)"):
+        rowdelta.Replica(Managed(), tmp_path)(features([7]))
+
+
 def test_a_quantized_replica():
     def quantize(model):
         mapping = {

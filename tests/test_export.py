@@ -28,6 +28,7 @@ from torch import nn
 from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torchrec import EmbeddingBagCollection
+from torchrec.models.dlrm import DLRMTrain
 
 import rowdelta
 from rowdelta.ops import capture
@@ -125,8 +126,10 @@ def test_a_sequence_model_exported_on_one_example(tmp_path):
 
 def test_a_wide_id_does_not_wrap_into_range(tmp_path):
     program = round_trip(Small(), (kjt(random_bags(0), torch.int32),), tmp_path)
-    with pytest.raises(RuntimeError):
+    with pytest.raises(rowdelta.ArgumentError, match="does not fit int32"):
         program(one([2**32 + 1]))
+    with pytest.raises(RuntimeError):
+        program(one([ROWS]))
     assert read(program.tracker)[USER] == []
     assert program.tracker.feature_stats()[USER] == {"user": (1, 1)}
 
@@ -339,3 +342,86 @@ def test_accessed_features_agree_in_all_three_forms(plain, tmp_path):
     for form in (model, exported, tmp_path / "ours.pt2", str(tmp_path / "theirs.pt2"), program):
         assert rowdelta.accessed_features(form) == expected
     assert "scored.embedding_bags.user" not in read(program.tracker)
+
+
+class Branching(Small):
+    def forward(self, *inputs):
+        scores = super().forward(inputs[0])
+        return scores - scores.mean() if scores.shape[0] > 1 else scores
+
+
+@pytest.mark.parametrize("decompose", [False, True])
+def test_a_request_that_would_take_another_branch_is_refused(decompose, tmp_path):
+    exported = rowdelta.export(model := Branching(), (kjt(random_bags(0)),))
+    rowdelta.save(exported.run_decompositions() if decompose else exported, tmp_path / "m.pt2")
+    program = rowdelta.load(tmp_path / "m.pt2")
+    torch.testing.assert_close(program(kjt(random_bags(1, 2))), model(kjt(random_bags(1, 2))))
+    with pytest.raises(rowdelta.ArgumentError, match=r"exported for inputs where|has size"):
+        program(one([1]))
+
+
+def alter_mode(ebc):
+    ebc.embedding_bags["item"].mode = "mean"
+
+
+def alter_padding(ebc):
+    ebc.embedding_bags["item"].padding_idx = 1
+
+
+def add_hook(ebc):
+    ebc.embedding_bags["item"].register_forward_hook(lambda *args: 2 * args[-1])
+
+
+@pytest.mark.parametrize("alter", [alter_mode, alter_padding, add_hook])
+def test_an_altered_table_exports_as_it_runs_and_is_not_rebuilt(alter):
+    alter((model := Small()).ebc)
+    exported, features = rowdelta.export(model, (kjt(random_bags(0)),)), one([1], [1, 2, 3])
+    assert torch.equal(rowdelta.load(exported)(features), model(features))
+    with pytest.raises(rowdelta.ExportError, match=r"'ebc'.*cannot be rebuilt"):
+        rowdelta.load(exported, rebuild=True)
+
+
+def test_weighted_half_tables():
+    model = nn.Sequential(collection(is_weighted=True)).half()
+    features = kjt(random_bags(0), weighted=True)
+    program = rowdelta.load(rowdelta.export(model, (features,)))
+    features._weights = features.weights().half()
+    expected = model(features).values()
+    assert torch.equal(program(kjt(random_bags(0), weighted=True)).values(), expected)
+
+
+def test_a_float_mask_keeps_its_length_dynamic():
+    class Masked(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.words = nn.Embedding(ROWS, DIM)
+
+        def forward(self, ids, mask):
+            return (self.words(ids) * mask.unsqueeze(2)).sum(1)
+
+    model, inputs = (
+        Masked(),
+        [(torch.randint(ROWS, (n, 2 * n)), torch.rand(n, 2 * n)) for n in (3, 5)],
+    )
+    assert torch.equal(
+        rowdelta.load(rowdelta.export(model, inputs[0]))(*inputs[1]), model(*inputs[1])
+    )
+
+
+def test_torchrecs_batch_as_the_input(tmp_path):
+    batch = pytest.importorskip("torchrec.datasets.utils").Batch(*request(0)[0], torch.ones(4))
+    model = DLRMTrain(MODELS["dlrm"]())
+    rowdelta.save(rowdelta.export(model, (batch,)), tmp_path / "m.pt2")
+    assert torch.equal(rowdelta.load(tmp_path / "m.pt2")(batch)[0], model(batch)[0])
+    code = "import sys, rowdelta; print(len(rowdelta.load(sys.argv[1]).tracker.get_unique_ids()))"
+    assert run_python(code, tmp_path / "m.pt2").strip() == "2"
+
+
+def test_a_plain_export_takes_deltas_for_a_table_that_it_never_calls():
+    model = Small()
+    model.tower = nn.Embedding(5, 2)
+    tracker = rowdelta.track(model)
+    program = rowdelta.load(torch.export.export(copy.deepcopy(model), (one([1]),)))
+    train(model.tower, torch.optim.SGD(model.parameters(), 0.1), torch.tensor([3]))
+    rowdelta.apply_delta(program, tracker.get_delta())
+    assert same_state(program, model)

@@ -24,6 +24,7 @@ from helpers import (
     train,
 )
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torchrec import EmbeddingBagCollection, EmbeddingCollection, KeyedJaggedTensor, PoolingType
 
 import rowdelta
@@ -313,3 +314,28 @@ def test_threads_that_serve_while_another_reads_lose_no_id():
     while any(thread.is_alive() for thread in threads):
         seen.update(read(tracker)[USER])
     assert seen.union(read(tracker)[USER]) == set(ids.tolist())
+
+
+@pytest.mark.parametrize(
+    ("change", "path"),
+    [
+        (lambda m: setattr(m, "head", nn.Linear(24, 1)), "head"),
+        (lambda m: setattr(m, "extra", nn.Linear(1, 1)), "extra"),
+        (lambda m: m.ebc.embedding_bags.update({"user": nn.EmbeddingBag(ROWS, 8)}), USER),
+        (lambda m: setattr(m.get_submodule(ITEM), "weight", nn.Parameter(torch.ones(99, 8))), ITEM),
+    ],
+)
+def test_a_model_that_changed_shape_needs_a_new_tracker(change, path):
+    tracker = rowdelta.track(model := Small())
+    change(model)
+    with pytest.raises(rowdelta.TrackingError, match=f"'{path}' was replaced, added or resized"):
+        tracker.get_delta()
+    assert rowdelta.track(model) is rowdelta.tracker_of(model) is not tracker
+
+
+def test_wrappers_leave_names_alone():
+    tracker = rowdelta.track(model := Small(), consumers=(name for name in ["default"]))
+    model.head, model.ebc = checkpoint_wrapper(model.head), torch.compile(model.ebc)
+    assert list(tracker.get_delta().dense) == ["head.weight", "head.bias"]
+    tracker.detach()
+    assert rowdelta.tracker_of(model) is None and list(read(rowdelta.track(model))) == [USER, ITEM]

@@ -39,7 +39,7 @@ if TYPE_CHECKING or _install.is_installed("torchrec"):
     from rowdelta.stream.publisher import Publisher
     from rowdelta.stream.replica import Replica, ReplicaStatus
     from rowdelta.stream.streamer import RawEmbeddingStreamer, Sink
-    from rowdelta.tracking.tracker import Tracker, track
+    from rowdelta.tracking.tracker import Tracker, track, tracker_of
 else:  # the ops alone work without TorchRec
 
     def __getattr__(name: str) -> Any:
@@ -91,5 +91,6 @@ __all__ = [
     "save",
     "to_parquet",
     "track",
+    "tracker_of",
     "verify",
 ]

@@ -16,10 +16,11 @@ from torch.export import Dim, ExportedProgram
 
 from rowdelta import specs
 from rowdelta.errors import ArgumentError, ExportError, FormatError, RowDeltaError
-from rowdelta.ir import archive, manifest
+from rowdelta.ir import archive, input_types, manifest
 from rowdelta.ir.archive import PathLike
 from rowdelta.ir.exporter import export, size_oblivious
 from rowdelta.ir.files import load
+from rowdelta.ir.guards import Guards
 from rowdelta.ir.program import Program, adopt_state, build_state
 from rowdelta.ir.signature import Signature, Slot
 from rowdelta.ops import capture, lookup, raw_ids
@@ -41,6 +42,7 @@ class CompiledSpec:
     out_spec: str
     inputs: list[Slot]
     outputs: list[Slot]
+    guards: list[str]
     persistent: list[str]
     tied: dict[str, str]  # name -> the name that its tensor is stored under
     format_version: int = specs.FORMAT_VERSION
@@ -96,6 +98,7 @@ def aot_compile(
             pytree.treespec_dumps(signature.out_spec),
             signature.slots,
             flat.outputs.slots,
+            signature.guards.expressions,
             list(program.state_dict()),
             tied,
         )
@@ -154,7 +157,7 @@ class _CompiledRunner:
 
     def __init__(self, loader: Any, spec: CompiledSpec, bound: Mapping[str, Tensor]) -> None:
         trees = pytree.treespec_loads(spec.in_spec), pytree.treespec_loads(spec.out_spec)
-        self.signature = Signature(spec.names, *trees, spec.inputs)
+        self.signature = Signature(spec.names, *trees, spec.inputs, Guards(spec.guards))
         self.can_pause = spec.lowering == "ops"
         self._loader, self._outputs = loader, spec.outputs
         self._bound = [tensor.detach() for tensor in bound.values()]  # keeps the memory alive
@@ -186,6 +189,7 @@ def aot_load(
         if archive.COMPILED not in file.entries:
             raise FormatError(f"{file.source} is not compiled; open it with rowdelta.load")
         file.verify()
+        input_types.register_known(file.container_types())
         spec = specs.decode(file.read(archive.COMPILED), CompiledSpec, file.source)
         with file.file.open(file.entries[_STATE]) as old, Path(folder, "state").open("wb") as new:
             shutil.copyfileobj(old, new)

@@ -28,6 +28,7 @@ _MODEL = "models/model.json"
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, LookupError, ValueError, NotImplementedError)
 
 _CUDA = re.compile(rb'\{"type": ?"cuda", ?"index": ?(?:\d+|null)\}')
+_CONTAINER = re.compile(rb'\\"type\\": \\"([^\\]+)\\"')
 # torch evaluates size expressions as Python. Real ones hold only calls, numbers and symbol names.
 _EXPRESSION = re.compile(r'"expr_str": ?"((?:[^"\\]|\\.)*)"')
 _SIZE_ARITHMETIC = re.compile(r"(?:[A-Z]\w*+\(|[a-z]+=|True|False|'\w+'|'[-+.\de]+'|[-\d, )])*+")
@@ -96,6 +97,11 @@ class Archive:
                 if not all(map(_SIZE_ARITHMETIC.fullmatch, _EXPRESSION.findall(text))):
                     return "a size expression that is not arithmetic"
         return None
+
+    def container_types(self) -> list[str]:
+        """The names of the containers among the program's inputs and outputs."""
+        text = self.read(COMPILED if COMPILED in self.entries else _MODEL)
+        return [name.decode() for name in _CONTAINER.findall(text)]
 
     def needs_cuda(self) -> bool:
         return any(_CUDA.search(self.read(n)) for n in self.entries if n.endswith(".json"))

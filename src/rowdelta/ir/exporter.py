@@ -18,7 +18,7 @@ from torchrec.modules.regroup import KTRegroupAsDict
 
 from rowdelta import specs
 from rowdelta.errors import ArgumentError, ExportError, RowDeltaError
-from rowdelta.ir import boundaries, quantized, registry, serializers  # noqa: F401  (registers them)
+from rowdelta.ir import boundaries, input_types, quantized, registry, serializers  # noqa: F401  (registers them)
 from rowdelta.ir.manifest import META_KEY, Manifest, ModuleRecord
 from rowdelta.ir.signature import refuse_variable_batches
 from rowdelta.tracking import attach, fused
@@ -62,7 +62,8 @@ def export(
             ) from error
     rebind_aliases(program)
     calls, digest = boundaries.extract(program), boundaries.graph_digest(program.graph)
-    manifest = Manifest(collections, layout.declared_features(), records, calls, digest)
+    guards = list(program._guards_code)
+    manifest = Manifest(collections, layout.declared_features(), records, calls, digest, guards)
     meta = program.graph_module.meta
     meta["custom"] = {**meta.get("custom", {}), META_KEY: specs.encode(manifest)}
     program.constants.update(blank_marks(program))
@@ -130,13 +131,16 @@ def _prepare_example(
 ) -> tuple[tuple[Any, Any], Any]:
     """Copies of the inputs, without the sizes that a KeyedJaggedTensor has cached."""
     shapes = ShapesCollection()
+    leaves = pytree.tree_leaves((args, kwargs))
+    input_types.register_known(specs.qualname(type(leaf)) for leaf in leaves)
 
     def copy(tensor: Tensor | None, dim: Any) -> Tensor | None:
         if tensor is None or not dynamic:
             return tensor
         tensor = tensor.detach().clone()
-        varying = min(tensor.dim(), 1) if tensor.is_floating_point() else tensor.dim()
-        shapes[tensor] = dict.fromkeys(range(varying), dim)
+        # A later dimension of size 1 in a float tensor is there to be broadcast.
+        fixed = 1 if tensor.is_floating_point() else None
+        shapes[tensor] = {i: dim for i, size in enumerate(tensor.shape) if i == 0 or size != fixed}
         return tensor
 
     def prepare(value: Any) -> Any:
@@ -224,6 +228,8 @@ def _describe_modules(layout: Layout) -> dict[str, ModuleRecord]:
             records[path] = replace(record, same_as=first)
             continue
         try:
+            if any(m._forward_hooks or m._forward_pre_hooks for m in module.modules()):
+                raise ExportError("it has forward hooks, which a file cannot hold")
             settings = serializer.serialize(module)
         except ExportError as problem:  # the program still runs, and only rebuilding fails
             records[path] = replace(record, problem=str(problem))

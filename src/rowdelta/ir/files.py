@@ -13,7 +13,7 @@ from torch.export import ExportedProgram
 
 from rowdelta import specs
 from rowdelta.errors import ArgumentError, ExportError, FormatError
-from rowdelta.ir import archive, manifest
+from rowdelta.ir import archive, input_types, manifest
 from rowdelta.ir.archive import PathLike
 from rowdelta.ir.exporter import blank_marks, rebind_aliases
 from rowdelta.ir.graph import GraphRunner, editable_graph
@@ -94,7 +94,7 @@ def load(
             parent, _, name = path.rpartition(".")
             container(state, parent)._modules[name] = module
 
-    runner = GraphRunner(exported.graph_module, graph, Signature.of(exported))
+    runner = GraphRunner(exported.graph_module, graph, Signature.of(exported, described.guards))
     if device is not None and (target := torch.empty(0, device=device).device) != saved_on:
         runner = runner.on(target)
     program = Program(runner, state, options)
@@ -113,6 +113,11 @@ def _read(path: PathLike, device: Any, allow_pickle: bool) -> tuple[ExportedProg
                 raise FormatError(
                     f"{source} holds {code}, and loading it could run arbitrary code. Write it "
                     "with rowdelta.save, or pass allow_pickle=True if you trust it."
+                )
+            if unknown := input_types.register_known(file.container_types()):
+                raise FormatError(
+                    f"{source} takes or returns {unknown}, which this process has not registered; "
+                    "see torch.export.register_dataclass"
                 )
             if not torch.cuda.is_available() and file.needs_cuda():
                 if device is None:

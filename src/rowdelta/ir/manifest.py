@@ -36,6 +36,8 @@ class Manifest:
     modules: dict[str, ModuleRecord] = field(default_factory=dict)
     calls: list[ModuleCall] = field(default_factory=list)
     graph_digest: str = ""
+    # As of the export: decomposition adds guards against size 1 that the graph does not need.
+    guards: list[str] | None = None
     format_version: int = specs.FORMAT_VERSION
 
     def accessed_features(self) -> dict[str, list[AccessedFeatures]]:

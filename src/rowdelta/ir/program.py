@@ -31,7 +31,7 @@ class Runner(Protocol):
 class Program(nn.Module):
     """What ``rowdelta.load`` returns. It takes the model's arguments and has its state_dict keys.
 
-    It behaves as the model did at export, in ``train()`` and ``eval()`` alike.
+    Its graph behaves as the model did at export: ``train()`` reaches only rebuilt modules.
     """
 
     def __init__(self, runner: Runner, state: nn.Module, options: Mapping[str, Any]) -> None:
@@ -45,7 +45,7 @@ class Program(nn.Module):
     def tracker(self) -> Tracker:
         """The program's tracker. After its collections are quantized, this makes a new one."""
         tracker = self._tracker.value
-        if tracker is None or tracker._ledger.layout.replaced_collection() is not None:
+        if tracker is None or tracker._ledger.layout.replaced() is not None:
             tracker = self._tracker.value = track(self, **self._tracking_options)
         return tracker
 

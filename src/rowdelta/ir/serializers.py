@@ -28,6 +28,7 @@ from torchrec.modules.regroup import KTRegroupAsDict
 
 from rowdelta.errors import ExportError
 from rowdelta.ir.registry import register_serializer
+from rowdelta.tracking import fused
 from rowdelta.tracking import torchrec_internals as internals
 from rowdelta.tracking.torchrec_internals import attribute
 
@@ -82,6 +83,18 @@ def _below(children: Children, name: str) -> dict[str, Any]:
     """The members of the ModuleDict ``name``."""
     prefix = f"{name}."
     return {key.removeprefix(prefix): m for key, m in children.items() if key.startswith(prefix)}
+
+
+def _dump_collection(module: Any) -> Settings:
+    if name := fused.altered_table(module):
+        raise ExportError(f"its table {name!r} no longer is what its config describes")
+    if isinstance(module, EmbeddingBagCollection):
+        tables = _dump_tables(module.embedding_bag_configs())
+        return {"tables": tables, "is_weighted": module.is_weighted()}
+    return {
+        "tables": _dump_tables(module.embedding_configs()),
+        "need_indices": module.need_indices(),
+    }
 
 
 def _load_collection(cls: Any, settings: Settings, children: Children) -> Any:
@@ -171,16 +184,8 @@ def _dump_managed(module: Any) -> Settings:
     return _arguments(module, "return_remapped_features", "allow_in_place_embed_weight_update")
 
 
-register_serializer(
-    EmbeddingBagCollection,
-    lambda m: {"tables": _dump_tables(m.embedding_bag_configs()), "is_weighted": m.is_weighted()},
-    _load_collection,
-)
-register_serializer(
-    EmbeddingCollection,
-    lambda m: {"tables": _dump_tables(m.embedding_configs()), "need_indices": m.need_indices()},
-    _load_collection,
-)
+register_serializer(EmbeddingBagCollection, _dump_collection, _load_collection)
+register_serializer(EmbeddingCollection, _dump_collection, _load_collection)
 register_serializer(
     PositionWeightedModule, lambda m: {"max_feature_length": len(m.position_weight)}, _construct
 )

@@ -13,6 +13,7 @@ from torchrec import JaggedTensor, KeyedJaggedTensor, KeyedTensor
 from torchrec.distributed.types import Awaitable
 
 from rowdelta.errors import ArgumentError, RowDeltaError
+from rowdelta.ir.guards import Guards
 
 
 @dataclass(frozen=True)
@@ -51,9 +52,10 @@ class Slot:
             return value
         if value.numel() and {value.dtype, dtype} != {torch.int32, torch.int64}:
             raise ArgumentError(f"{name} must be {dtype}, not {value.dtype}")
-        if dtype == torch.int32:  # an id that is out of range must not wrap into range
-            value = value.clamp(-(2**31), 2**31 - 1)
-        return value.to(dtype)
+        cast = value.to(dtype)
+        if dtype == torch.int32 and not torch.compiler.is_compiling() and (cast != value).any():
+            raise ArgumentError(f"{name} does not fit int32; export with an int64 example")
+        return cast
 
 
 def _size_range(size: Any, ranges: Mapping[Any, Any]) -> tuple[int, int | None]:
@@ -72,9 +74,10 @@ class Signature:
     in_spec: pytree.TreeSpec
     out_spec: pytree.TreeSpec
     slots: list[Slot]
+    guards: Guards
 
     @staticmethod
-    def of(program: ExportedProgram) -> "Signature":
+    def of(program: ExportedProgram, guards: Sequence[str] | None) -> "Signature":
         call = program.module_call_graph[0].signature
         assert call is not None
         placeholders = program.graph.find_nodes(op="placeholder")
@@ -86,7 +89,8 @@ class Signature:
         positional, keywords = call.in_spec.children()
         count = positional.num_children
         names = (call.forward_arg_names or [f"args[{i}]" for i in range(count)])[:count]
-        return Signature([*names, *keywords.context], call.in_spec, call.out_spec, slots)
+        checks = Guards(program._guards_code if guards is None else guards)
+        return Signature([*names, *keywords.context], call.in_spec, call.out_spec, slots, checks)
 
     def flatten(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
         given = {**dict(zip(self.names, args)), **kwargs}  # noqa: B905
@@ -100,6 +104,10 @@ class Signature:
         leaves: list[Any] = []
         for name, spec in zip(self.names, [*positional.children(), *keywords.children()]):  # noqa: B905
             flatten_into(leaves, given[name], spec, slots, name)
+        if self.guards.expressions and not torch.compiler.is_compiling():
+            args, kwargs = pytree.tree_unflatten(leaves, self.in_spec)
+            named = zip(self.names, [*args, *kwargs.values()], strict=True)
+            self.guards.check(dict(named, flat_args=leaves))
         return leaves
 
 

@@ -60,9 +60,9 @@ def lower(
     scales = [None] * num_keys if per_sample_weights is None else per_sample_weights.split(sizes)
     pooled = []
     for key, table, mode in _triples(routes):
-        bags = torch.embedding_bag(
-            weights[table], ids[key], offsets[key], False, mode, False, scales[key], True
-        )
+        weight, scale = weights[table], scales[key]
+        scale = None if scale is None else scale.to(weight.dtype)
+        bags = torch.embedding_bag(weight, ids[key], offsets[key], False, mode, False, scale, True)
         pooled.append(bags[0].float())
     return torch.cat(pooled, dim=1)
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from rowdelta.errors import ArgumentError, DeltaError, PositionError
-from rowdelta.specs import Schema
+from rowdelta.specs import Schema, join
 from rowdelta.tracking.layout import Layout
 from rowdelta.types import Delta, Position, TableRows
 
@@ -19,7 +19,9 @@ def apply_delta(target: nn.Module, delta: Delta) -> None:
 
     It applies whole or not at all. The target adopts the first position offered, and from then on
     takes only the delta that follows. Nothing may run the target meanwhile; ``Replica`` does that
-    locking. The rows do not become pending in the target's own tracker.
+    locking. ``load_state_dict`` makes the target forget its position.
+
+    The rows do not become pending in the target's own tracker.
     """
     if not isinstance(delta, Delta):
         raise ArgumentError(f"delta must be a Delta, not {type(delta).__name__}")
@@ -78,6 +80,10 @@ class Target:
         return vars(self.layout.root).get(_POSITION)
 
     def check_model(self, fingerprint: str, schema: Schema | None) -> None:
+        for fqn, shape in schema.tables.items() if schema else ():
+            # A plain export holds a table that forward never calls as an ordinary parameter.
+            if self.layout.schema.dense.get(join(fqn, "weight")) == shape:
+                self.layout.promote(fqn)
         ours = self.layout.schema
         if fingerprint != ours.fingerprint:
             why = schema.difference(ours) if schema else f"its fingerprint is {fingerprint}"
@@ -117,14 +123,24 @@ class Target:
         layout, writer = self.layout, _Writer(self.layout)
         gpus = {t.device for t in layout.tables.values() if t.device.type == "cuda"}
         _synchronize(list(gpus))  # requests may have queued work on any stream
-        vars(layout.root)[_POSITION] = Position("interrupted", 0)  # no delta follows this one
-        with torch.inference_mode():  # also admits tensors that were made in inference mode
-            layout.flush()
-            yield writer
-            writer.finish()
-            layout.invalidate()
-        _synchronize(list(gpus))
-        vars(layout.root)[_POSITION] = position
+        if _POSITION not in vars(layout.root):
+            layout.root.register_load_state_dict_pre_hook(_forget_position)
+        try:
+            with torch.inference_mode():  # also admits tensors that were made in inference mode
+                layout.flush()
+                yield writer
+                writer.finish()
+                layout.invalidate()
+            _synchronize(list(gpus))
+        except BaseException:
+            position = Position("interrupted", 0)  # no delta follows this one
+            raise
+        finally:
+            vars(layout.root)[_POSITION] = position
+
+
+def _forget_position(module: nn.Module, *_: object) -> None:
+    vars(module)[_POSITION] = None
 
 
 def _synchronize(devices: Sequence[torch.device]) -> None:
@@ -147,7 +163,9 @@ class _Writer:
 
     def write_dense(self, dense: Mapping[str, Tensor]) -> None:
         for name, tensor in dense.items():
-            self._layout.dense[name]().detach().copy_(tensor)
+            target = self._layout.dense[name]().detach()
+            once = tuple(slice(None if stride else 1) for stride in target.stride())  # if expanded
+            target[once].copy_(tensor[once])
 
     def finish(self) -> None:
         """Update each collision map once, since that may sort the whole of it."""

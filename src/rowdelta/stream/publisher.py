@@ -212,7 +212,8 @@ class Publisher:
 
     def _flush_at_exit(self) -> None:
         """Python waits for the commit thread by itself; this reports a failure that nobody saw."""
-        self.flush()
+        if self._in_flight:
+            self.flush()
 
     @functools.cached_property
     def _row_bytes(self) -> dict[str, int]:

@@ -59,6 +59,8 @@ class Replica:
     ) -> None:
         self.target = target
         self._model = Target(target)
+        maps = ((fqn, t.id_map.module) for fqn, t in self._model.layout.tables.items() if t.id_map)
+        self._id_maps = [(fqn, module) for fqn, module in maps if hasattr(module, "remap")]
         self._log = Log(url, storage_options)
         self._staging_dir = staging_dir
         self._peers = Peers.beside(self._model.layout.group, timeout)
@@ -71,6 +73,11 @@ class Replica:
         self._stop = threading.Event()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        for fqn, module in self._id_maps:
+            if module.training:
+                raise ArgumentError(
+                    f"table {fqn!r} would admit raw ids of its own; call eval() on the target"
+                )
         with self._serving.read_lock():
             return self.target(*args, **kwargs)
 
@@ -153,8 +160,10 @@ class Replica:
         return self._peers.run(lambda: read() if self._peers.rank == 0 else None)[0]  # type: ignore[return-value]
 
     def _catch_up(self) -> None:
-        if (path := self._model.layout.replaced_collection()) is not None:
-            raise DeltaError(f"{path!r} was replaced after the Replica was made; make a new one")
+        if (path := self._model.layout.replaced()) is not None:
+            raise DeltaError(
+                f"{path!r} was replaced or resized after the Replica was made; make a new one"
+            )
         listing = self._agreed(self._log.listing)
         self._head = listing.head
         if not listing.head:

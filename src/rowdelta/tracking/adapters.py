@@ -126,7 +126,13 @@ def _collection(module: Any, grandparent: nn.Module | None) -> Collection | None
         return None  # its forward may transform the ids, so they are captured at each table
     spec = _describe(module, _configs(module))
     actual = [
-        replace(t, rows=len(table.weight), dtype=_dtype_name(table.weight))
+        replace(
+            t,
+            rows=len(table.weight),
+            dim=table.weight.shape[1],
+            dtype=_dtype_name(table.weight),
+            pooling=getattr(table, "mode", "none"),
+        )
         for t, table in zip(spec.tables, tables, strict=True)
     ]
     spec = replace(spec, tables=tuple(actual))

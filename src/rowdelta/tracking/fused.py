@@ -13,19 +13,30 @@ from rowdelta.tracking import torchrec_internals
 from rowdelta.tracking.marks import bag_lengths
 
 
+def altered_table(module: Any) -> str | None:
+    """The name of a collection's table that would compute something else if built anew."""
+    pooled = isinstance(module, EmbeddingBagCollection)
+    tables = module.embedding_bags if pooled else module.embeddings
+    for config in module.embedding_bag_configs() if pooled else module.embedding_configs():
+        table = tables[config.name]
+        if (
+            type(table) not in (nn.Embedding, nn.EmbeddingBag)
+            or (table.padding_idx, table.max_norm, table.scale_grad_by_freq) != (None, None, False)
+            or (
+                pooled
+                and (table.mode != config.pooling.name.lower() or not table.include_last_offset)
+            )
+        ):
+            return config.name
+    return None
+
+
 def can_fuse(module: nn.Module, spec: CollectionSpec) -> bool:
-    """Whether the tables are as TorchRec built them, so that nothing is lost by bypassing them."""
-    if not spec.keyed or any(table.packed for table in spec.tables):
+    """Whether nothing is lost by bypassing the collection's table modules."""
+    if not spec.keyed or any(table.packed for table in spec.tables) or altered_table(module):
         return False
-    tables: list[Any] = [module.get_submodule(table.key) for table in spec.tables]
-    return not any(
-        t.sparse
-        or t.scale_grad_by_freq
-        or t.padding_idx is not None
-        or t._forward_hooks
-        or t._forward_pre_hooks
-        for t in tables
-    )
+    tables = [module.get_submodule(table.key) for table in spec.tables]
+    return not any(t.sparse or t._forward_hooks or t._forward_pre_hooks for t in tables)
 
 
 def forward(module: Any, spec: CollectionSpec, features: KeyedJaggedTensor) -> Any:

@@ -4,6 +4,7 @@ import abc
 
 import torch
 from torch import Tensor, nn
+from torchrec import JaggedTensor
 
 from rowdelta.specs import IdMapSpec, qualname
 from rowdelta.tracking import torchrec_internals as internals
@@ -25,6 +26,14 @@ class IdMap(abc.ABC):
     @abc.abstractmethod
     def assign(self, rows: Tensor, raw_ids: Tensor) -> None:
         """Give the local ``rows`` to ``raw_ids``."""
+
+    def rows_of(self, ids: Tensor) -> Tensor:
+        """The local rows that these input ids own. It scans the map, and changes nothing."""
+        if preprocess := getattr(self.module, "preprocess", None):
+            ids = preprocess({"": JaggedTensor(ids, lengths=torch.tensor([len(ids)]))})[""].values()
+        owners = self.owners()
+        owned = torch.isin(owners, ids.to(owners.device)) & (owners != self.UNOWNED)
+        return owned.nonzero().view(-1)
 
 
 class SortedIdMap(IdMap):

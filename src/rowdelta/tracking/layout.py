@@ -8,15 +8,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributed._shard.sharded_tensor import ShardedTensor
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import ActivationWrapper
 from torch.nn.parallel import DistributedDataParallel
 from torchrec.distributed import DistributedModelParallel
+from torchrec.distributed.train_pipeline.postproc import PipelinedPostproc
 
 from rowdelta.errors import ArgumentError, TrackingError
-from rowdelta.specs import AccessedFeatures, Schema, join, qualname
+from rowdelta.specs import AccessedFeatures, Schema, TableSpec, join, qualname
 from rowdelta.tracking import adapters, graphs, id_maps
 from rowdelta.tracking.adapters import Collection
 from rowdelta.tracking.marks import CHILD
-from rowdelta.tracking.tables import Table
+from rowdelta.tracking.tables import Shard, Table
 
 
 def unwrap(module: nn.Module) -> nn.Module:
@@ -25,6 +27,10 @@ def unwrap(module: nn.Module) -> nn.Module:
             module = module.module
         elif isinstance(module, torch._dynamo.OptimizedModule):
             module = module._orig_mod
+        elif isinstance(module, ActivationWrapper):
+            module = module._checkpoint_wrapped_module
+        elif isinstance(module, PipelinedPostproc):  # a train pipeline wraps modules as it starts
+            module = module.postproc_module
         else:
             return module
 
@@ -43,6 +49,7 @@ class Layout:
         self.caveats: list[str] = []  # what a user of the tracker should be warned of
         self._owned: set[str] = set()
         self._renamed: dict[str, str] = {}
+        self._structure: list[tuple[str, nn.Module, dict[str, nn.Module | None]]] = []
         self._visit(self.root, "", None, None)
         for path, collection in self.collections.items():
             self._add_tables(path, collection)
@@ -69,9 +76,14 @@ class Layout:
             transient = tensor is None or name in module._non_persistent_buffers_set
             if not transient and join(path, name) not in self._owned:
                 self.dense[join(path, name)] = functools.partial(getattr, module, name)
+        self._structure.append((path, module, dict(module._modules)))
         for name, child in module._modules.items():
             child_path = join(path, name)
-            if child is not None and name != CHILD and child_path not in self._owned:
+            if child is None or name == CHILD:
+                continue
+            if child_path in self._owned:
+                self._structure.append((child_path, child, dict(child._modules)))
+            else:
                 self._visit(
                     unwrap(child), self._renamed.get(child_path, child_path), module, parent
                 )
@@ -187,22 +199,31 @@ class Layout:
                 declared[path] = list(entries)
         return declared
 
-    def replaced_collection(self) -> str | None:
-        """The path of a collection that has been swapped out of the model since the walk."""
-        for path, (parent, name) in self._slots.items():
-            child = parent._modules.get(name)
-            if child is None or unwrap(child) is not self.modules[path]:
-                return path
+    def replaced(self) -> str | None:
+        """The path of a module or table that has been swapped, added or resized since the walk."""
+        for path, module, children in self._structure:
+            if module._modules == children:
+                continue
+            for name in (children.keys() | module._modules.keys()) - {CHILD}:
+                pair = [
+                    m if m is None else unwrap(m)
+                    for m in (children.get(name), module._modules.get(name))
+                ]
+                if pair[0] is not pair[1] and any(_has_state(m) for m in pair):
+                    return join(path, name)
+        for fqn, table in self.tables.items():
+            if any(len(shard.weight()) != shard.rows for shard in table.shards):
+                return fqn
         return None
 
-    @functools.cached_property
-    def _slots(self) -> dict[str, tuple[nn.Module, str]]:
-        slots = {}
-        for path in self.collections:
-            while path and path not in slots:
-                parent, _, name = path.rpartition(".")
-                slots[path], path = (self.modules[parent], name), parent
-        return slots
+    def promote(self, fqn: str) -> None:
+        """Treat a dense matrix as the table ``fqn``, which a graph never captured."""
+        weight = self.dense.pop(join(fqn, "weight"))
+        rows, dim = weight().shape
+        dtype = str(weight().dtype).removeprefix("torch.")
+        spec = TableSpec(fqn, "", rows, dim, dtype, "none", (), tracked=False)
+        self.tables[fqn] = Table(fqn, spec, [Shard(weight, rows, dim)])
+        vars(self).pop("schema", None)
 
     def flush(self) -> None:
         """Write cached rows back to their tables. Call it before reading or writing rows."""
@@ -225,6 +246,13 @@ def rebase(
     """Rename declared features after the collection at ``was`` turned up at ``now``."""
     prefix = now.removesuffix(was).rstrip(".")
     return {join(prefix, path): features for path, features in declared}
+
+
+def _has_state(module: nn.Module | None) -> bool:
+    return module is not None and any(
+        part._parameters or part._buffers.keys() - part._non_persistent_buffers_set
+        for part in module.modules()
+    )
 
 
 def _state_entry(module: nn.Module, key: str) -> Tensor:

@@ -10,12 +10,13 @@ from typing import Any
 import numpy as np
 import torch
 from torch import nn
+from torchrec import KeyedJaggedTensor
 
 from rowdelta.errors import ArgumentError, RowDeltaWarning, TrackingError
 from rowdelta.specs import join
 from rowdelta.tracking import attach, ddp
 from rowdelta.tracking.layout import Layout
-from rowdelta.tracking.marks import Local, Marks, Scratch
+from rowdelta.tracking.marks import Local, Marks, Scratch, bag_lengths
 from rowdelta.tracking.modes import Mode
 from rowdelta.tracking.optimizers import OptimizerWatch
 from rowdelta.tracking.peers import Peers
@@ -41,6 +42,7 @@ class Ledger:
         self.lock = threading.RLock()
         self.layout = layout = Layout(model)
         self.detached = False
+        self.tracker: Any = None  # the Tracker that fronts this ledger
         for caveat in layout.caveats:
             warnings.warn(caveat, RowDeltaWarning, stacklevel=4)
         skipped = attach.skipped_tables(layout, skip)
@@ -66,11 +68,11 @@ class Ledger:
             raise TrackingError(f"nothing to track in {type(self.layout.root).__name__}: {why}")
         for module in attach.capturing_modules(self.layout):
             marks = attach.holder(module)
-            if isinstance(marks, Marks) and (other := marks.tracker.value) is not None:
-                if other.layout.replaced_collection() is None:
+            if isinstance(marks, Marks) and (other := marks.ledger.value) is not None:
+                if other.layout.replaced() is None:
                     raise TrackingError(
-                        f"{marks.spec.path or 'the model'!r} is already tracked; use that tracker "
-                        "(add_consumer gives a separate view), or detach it first"
+                        f"{marks.spec.path or 'the model'!r} is already tracked; "
+                        "rowdelta.tracker_of returns that tracker, to use or to detach"
                     )
                 other.detach()  # left over from before sharding or quantization
         names: dict[Any, str] = {}
@@ -88,7 +90,7 @@ class Ledger:
             for index, fqn in enumerate(fqns):
                 if fqn in self.tables and site.shards[index].rows:
                     self.tables[fqn].slots.append((marks, index))
-            marks.tracker.value = self
+            marks.ledger.value = self
             if self.mode.needs_earlier:
                 marks.before_change.value = functools.partial(self._before_change, fqns)
 
@@ -144,10 +146,10 @@ class Ledger:
     def check_live(self) -> None:
         if self.detached:
             raise TrackingError("this tracker is detached; call rowdelta.track on the model again")
-        if (path := self.layout.replaced_collection()) is not None:
+        if (path := self.layout.replaced()) is not None:
             raise TrackingError(
-                f"{path!r} was replaced after tracking began, as sharding and quantization do. "
-                "Call rowdelta.track on the sharded or quantized model."
+                f"{path!r} was replaced, added or resized after tracking began. "
+                "Call rowdelta.track again; after sharding, call track on the sharded model."
             )
 
     def drain(self) -> None:
@@ -155,6 +157,38 @@ class Ledger:
         self.check_live()
         for watched in self.tables.values():
             watched.drain()
+
+    def record(self, features: KeyedJaggedTensor) -> None:
+        if self.detached:
+            self.check_live()
+        keys, (direct, others) = features.keys(), self._recording_plan
+        if keys and self._features.isdisjoint(keys):
+            raise ArgumentError(f"no table reads any of the features {keys}")
+        for marks in direct:
+            marks.mark(features.values(), bag_lengths(features), marks.routes_for(keys), len(keys))
+        for watched in others:
+            table = watched.table
+            for name in set(table.spec.features).intersection(keys):
+                ids = features[name].values().long()
+                watched.changed(
+                    table.id_map.rows_of(ids) if table.id_map else ids - table.row_offset
+                )
+
+    @functools.cached_property
+    def _features(self) -> set[str]:
+        return {name for table in self.layout.tables.values() for name in table.spec.features}
+
+    @functools.cached_property
+    def _recording_plan(self) -> tuple[list[Marks], list[Watched]]:
+        """The marks that take a batch as it is, and the tables whose ids need translating."""
+        slots = [(marks, watched) for watched in self.tables.values() for marks, _ in watched.slots]
+        translated = {
+            marks
+            for marks, watched in slots
+            if not marks.spec.keyed or watched.table.row_offset or watched.table.id_map
+        }
+        direct = dict.fromkeys(marks for marks, _ in slots if marks not in translated)
+        return list(direct), list(dict.fromkeys(w for marks, w in slots if marks in translated))
 
     def add_consumer(self, name: str) -> None:
         """Start a consumer with nothing pending."""

@@ -86,7 +86,7 @@ class Marks(Scratch):
             for feature in (table.features if spec.keyed else ["|".join(table.features)])
         ]
         self.fuse_lookups = False
-        self.tracker = Local()
+        self.ledger = Local()
         self.before_change = Local()  # takes (table index, ids) pairs, where a mode needs them
         self._routes = Local({})
         self._allocate("marks", [size], torch.uint8, device)

@@ -180,8 +180,12 @@ def _install_hooks() -> None:
 
 
 def _before_step(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if not _watches or isinstance(optimizer, KeyedOptimizer):  # those delegate to real optimizers
+    if not _watches:
         return None
+    if isinstance(optimizer, KeyedOptimizer) and type(optimizer).step.__module__.startswith(
+        "torchrec."
+    ):
+        return None  # TorchRec's wrappers delegate to real optimizers
 
     def plan(*_: Any) -> None:
         for watch in list(_watches):

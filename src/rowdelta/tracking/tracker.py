@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import uuid
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,8 +13,10 @@ from torchrec import KeyedJaggedTensor
 from rowdelta.errors import ArgumentError, TrackingError
 from rowdelta.ops.library import mute
 from rowdelta.specs import join
+from rowdelta.tracking import attach
+from rowdelta.tracking.layout import Layout
 from rowdelta.tracking.ledger import Claim, Ledger
-from rowdelta.tracking.marks import bag_lengths
+from rowdelta.tracking.marks import Marks
 from rowdelta.tracking.modes import Mode
 from rowdelta.tracking.peers import Peers
 from rowdelta.tracking.selection import Selection
@@ -41,10 +43,19 @@ def track(
     return Tracker(model, mode, consumers, skip)
 
 
-def _names(argument: str, names: Sequence[str]) -> list[str]:
-    if isinstance(names, str) or not all(isinstance(name, str) and name for name in names):
+def tracker_of(model: nn.Module) -> "Tracker | None":
+    """The tracker that ``track`` returned for ``model``, unless it has been detached."""
+    for module in attach.capturing_modules(Layout(model)):
+        if isinstance(marks := attach.holder(module), Marks) and marks.ledger.value is not None:
+            return marks.ledger.value.tracker
+    return None
+
+
+def _names(argument: str, names: Iterable[str]) -> list[str]:
+    listed = list(names) if isinstance(names, Iterable) and not isinstance(names, str) else None
+    if listed is None or not all(isinstance(name, str) and name for name in listed):
         raise ArgumentError(f"{argument} must be a list of names, not {names!r}")
-    return list(names)
+    return listed
 
 
 class Tracker:
@@ -63,6 +74,7 @@ class Tracker:
             raise ArgumentError(f"consumers has a name twice: {names}")
         self._skip = _names("skip", skip or ())
         self._ledger = Ledger(model, Mode.parse(mode), self._skip)
+        self._ledger.tracker = self
         self._positions: dict[str, Position] = {}
         self.steps = 0
         for name in names:
@@ -185,23 +197,13 @@ class Tracker:
             return stats
 
     def record_ids(self, kjt: KeyedJaggedTensor) -> None:
-        """Mark a batch's ids in every table that reads its features. Ignores ids out of range."""
-        self._ledger.check_live()
+        """Mark a batch's ids in every table that reads its features.
+
+        Ids out of range are ignored, and so are raw ids that own no row.
+        """
         if not isinstance(kjt, KeyedJaggedTensor):
             raise ArgumentError(f"kjt must be a KeyedJaggedTensor, not {type(kjt).__name__}")
-        keys, lengths = kjt.keys(), bag_lengths(kjt)
-        tables = self._ledger.layout.tables.values()
-        if keys and not any(name in keys for table in tables for name in table.spec.features):
-            raise ArgumentError(f"no table reads any of the features {keys}")
-        for _, site, marks in self._ledger.sites:
-            if marks.spec.keyed and not any(shard.row_offset for shard in site.shards):
-                marks.mark(kjt.values(), lengths, marks.routes_for(keys), len(keys))
-                continue
-            for index, (table, shard) in enumerate(
-                zip(marks.spec.tables, site.shards, strict=True)
-            ):
-                for name in set(table.features if table.tracked else ()).intersection(keys):
-                    marks.mark_rows(index, kjt[name].values().long() - shard.row_offset)
+        self._ledger.record(kjt)
 
     def mark(self, fqn: str, ids: Tensor | Sequence[int] | None = None) -> None:
         """Mark rows, or a whole table, written by neither an optimizer nor ``load_state_dict``."""

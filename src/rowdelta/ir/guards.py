@@ -1,0 +1,56 @@
+"""The conditions on input sizes that export relied on, such as the branch that an ``if`` took."""
+
+import ast
+import math
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from rowdelta.errors import ArgumentError, FormatError
+
+_FUNCTIONS = {"math": math, "max": max, "min": min, "abs": abs, "round": round}
+_METHODS = ("size", "floor", "ceil", "trunc")
+_SYNTAX = (
+    *(ast.Expression, ast.Constant, ast.Subscript, ast.Load, ast.IfExp, ast.Compare, ast.cmpop),
+    *(ast.BinOp, ast.operator, ast.BoolOp, ast.boolop, ast.UnaryOp, ast.unaryop),
+)
+
+
+def _is_arithmetic(node: ast.AST) -> bool:
+    if isinstance(node, ast.Name):
+        return node.id == "L" or node.id in _FUNCTIONS
+    if isinstance(node, ast.Attribute):
+        return not node.attr.startswith("__")
+    if isinstance(node, ast.Call):
+        return isinstance(node.func, ast.Name) or getattr(node.func, "attr", None) in _METHODS
+    return isinstance(node, _SYNTAX)
+
+
+class _Arguments(dict[str, Any]):
+    def __missing__(self, name: str) -> Any:
+        """``*name``, whose items export calls ``name_0`` and so on, or else ``**name``."""
+        pattern = re.compile(rf"{re.escape(name)}_\d+")
+        return [value for key, value in self.items() if pattern.fullmatch(key)] or self
+
+
+class Guards:
+    """torch's guard expressions, which read a mapping ``L`` of the arguments."""
+
+    def __init__(self, expressions: Sequence[str]) -> None:
+        # The graph calls ordinary ops, which take any memory layout.
+        self.expressions = [e for e in expressions if ".stride()" not in e and "_offset()" not in e]
+        self._code = []
+        for expression in self.expressions:
+            try:
+                tree = ast.parse(expression, mode="eval")
+            except SyntaxError:
+                tree = None
+            if tree is None or not all(map(_is_arithmetic, ast.walk(tree))):
+                raise FormatError(f"the program's guard {expression!r} is not arithmetic on sizes")
+            self._code.append(compile(tree, "<guard>", "eval"))
+
+    def check(self, arguments: Mapping[str, Any]) -> None:
+        scope = {"__builtins__": {}, "L": _Arguments(arguments), **_FUNCTIONS}
+        for expression, code in zip(self.expressions, self._code, strict=True):
+            if not eval(code, scope):
+                raise ArgumentError(f"the program was exported for inputs where {expression}")
