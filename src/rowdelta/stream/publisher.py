@@ -1,17 +1,14 @@
 """``Publisher``: the trainer's end of the log."""
 
 import atexit
-import collections
 import contextlib
 import functools
 import itertools
 import math
 import uuid
-import warnings
 from collections.abc import Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, replace
-from typing import Any, Literal, Self
+from dataclasses import replace
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -20,31 +17,21 @@ from torch import Tensor
 from rowdelta.errors import (
     ArgumentError,
     DeltaError,
-    FencedError,
-    FormatError,
     RowDeltaError,
-    RowDeltaWarning,
     StreamError,
 )
 from rowdelta.stream import codec
 from rowdelta.stream.codec import FileHeader, Wire
-from rowdelta.stream.log import Commit, DataFile, Log
+from rowdelta.stream.committer import Committer, Part
+from rowdelta.stream.log import Log
 from rowdelta.stream.sink import FILE_BYTES, LogSink, chunk_rows
 from rowdelta.stream.store import Url
 from rowdelta.stream.streamer import RawEmbeddingStreamer, retrying
-from rowdelta.tracking.ledger import Claim
+from rowdelta.tracking.claims import claim_rows
 from rowdelta.tracking.peers import Peers
 from rowdelta.tracking.selection import Selection
 from rowdelta.tracking.tracker import Tracker
 from rowdelta.types import Position
-
-_MAX_IN_FLIGHT = 16
-
-
-@dataclass
-class _Publish:
-    claim: Claim
-    committed: Future[None]
 
 
 class Publisher:
@@ -101,15 +88,14 @@ class Publisher:
             raise ArgumentError(f"file_bytes must be between 1 and 2**30, not {file_bytes}")
         self._ledger, self._layout = tracker._ledger, tracker._ledger.layout
         self._wire, self._allow_nonfinite, self._file_bytes = wire, allow_nonfinite, file_bytes
-        self._snapshot_every, self._keep_snapshots = snapshot_every, keep_snapshots
+        self._snapshot_every = snapshot_every
         selection = Selection(top_percentage, per_table_percentage or {}, max_bytes, max_age)
         self._ledger.check_live()
         self._ledger.check_selection(selection)
         self._selection = self._net_of_overhead(selection)
 
-        self._log = Log(url, storage_options)
-        self._sink = LogSink(self._log, file_bytes)
-        self._retry = retrying(retries, backoff)
+        log = Log(url, storage_options)
+        self._sink = LogSink(log, file_bytes)
         sizes = [table.spec.rows for table in self._layout.tables.values()]
         offsets = [0, *itertools.accumulate(sizes)][:-1]
         self._new_streamer = functools.partial(
@@ -122,21 +108,28 @@ class Publisher:
         self._streamer = self._new_streamer()
         # Commits run beside the trainer's own calls, so the two need separate groups.
         self._peers = Peers.beside(self._layout.group, timeout)
-        self._commit_peers = Peers.beside(self._layout.group, timeout)
-        self._committer = ThreadPoolExecutor(1, "rowdelta-commit")
+        self._committer = Committer(
+            log,
+            self._layout.schema,
+            Peers.beside(self._layout.group, timeout),
+            retrying(retries, backoff),
+            keep_snapshots,
+        )
         self._consumer = f"publisher-{uuid.uuid4().hex}"
         self._ledger.add_consumer(self._consumer)
-
-        self._in_flight: collections.deque[_Publish] = collections.deque()
-        self._queued: Position | None = None  # of the last publish; None calls for a snapshot
-        self._durable: Position | None = None
-        self._highest_seq = 0
-        self._in_doubt = False
         self._since_snapshot = 0
-        self._failure: Exception | None = None
         self._closed = False
-        self.rows_published = self.bytes_published = 0  # durable, over all ranks
         atexit.register(self._flush_at_exit)
+
+    @property
+    def rows_published(self) -> int:
+        """The rows of all durable commits so far, over all ranks."""
+        return self._committer.rows
+
+    @property
+    def bytes_published(self) -> int:
+        """The size of their data files."""
+        return self._committer.nbytes
 
     def publish(self, *, full: bool = False, snapshot: bool = False) -> int:
         """Copy the pending rows and the dense state, queue them, and return their seq.
@@ -147,45 +140,37 @@ class Publisher:
         """
         if self._closed:
             raise StreamError("the publisher is closed")
-        self._forget_committed()
-        if any(self._peers.gather(self._failure is not None)):
+        self._committer.forget_committed()
+        if any(self._peers.gather(self._committer.failure is not None)):
             self._raise_failure()
-        position = self._next_position()
-        snapshot = snapshot or self._queued is None
+        position = self._committer.next_position(self._peers)
+        snapshot = snapshot or self._committer.needs_snapshot
         checkpoint = not snapshot and self._since_snapshot + 1 >= (self._snapshot_every or math.inf)
         selection = Selection() if full or snapshot or checkpoint else self._selection
 
-        claim = self._ledger.claim(self._consumer, selection, self._peers, self._row_bytes)
-        parts: list[Future[list[DataFile]]] = []
+        claim = claim_rows(self._ledger, self._consumer, selection, self._peers, self._row_bytes)
+        parts: dict[str, Part] = {}
 
         def send() -> None:
             if not snapshot:
-                parts.append(self._send(position, claim.ids))
+                parts["delta"] = self._send(position, claim.ids)
             if snapshot or checkpoint:
-                parts.append(self._send(position, None))
+                parts["snapshot"] = self._send(position, None)
 
         try:
             self._peers.run(send)
         except BaseException:
-            self._ledger.give_back(claim)
+            claim.give_back()
             self._settle()
             raise
-        kind: Literal["snapshot", "delta"] = "snapshot" if snapshot else "delta"
-        committed = self._committer.submit(self._commit, kind, position, parts)
-        self._in_flight.append(_Publish(claim, committed))
-        self._queued = position
+        self._committer.submit(position, parts, undo=claim.give_back)
         self._since_snapshot = 0 if snapshot or checkpoint else self._since_snapshot + 1
         return position.seq
 
     def flush(self, timeout: float | None = None) -> None:
         """Wait until every publish is durable and visible. Raises what went wrong."""
-        if self._in_flight:
-            try:
-                self._in_flight[-1].committed.exception(timeout)
-            except TimeoutError:
-                raise StreamError(f"a publish is still being written after {timeout} s") from None
-        self._forget_committed()
-        if self._failure is not None:
+        self._committer.wait(timeout)
+        if self._committer.failure is not None:
             self._raise_failure()
 
     def close(self) -> None:
@@ -198,10 +183,9 @@ class Publisher:
             self._closed = True
             atexit.unregister(self._flush_at_exit)
             self._streamer.close()
-            self._committer.shutdown()
+            self._committer.close()
             self._ledger.remove_consumer(self._consumer)
             self._peers.close()
-            self._commit_peers.close()
 
     def __enter__(self) -> Self:
         return self
@@ -212,7 +196,7 @@ class Publisher:
 
     def _flush_at_exit(self) -> None:
         """Python waits for the commit thread by itself; this reports a failure that nobody saw."""
-        if self._in_flight:
+        if not self._committer.is_idle:
             self.flush()
 
     @functools.cached_property
@@ -238,28 +222,7 @@ class Publisher:
             )
         return replace(selection, max_bytes=selection.max_bytes - fixed)
 
-    def _next_position(self) -> Position:
-        if self._queued is None:
-            run_id, head = self._peers.run(lambda: (uuid.uuid4().hex, self._log.listing().head))[0]
-            return Position(run_id, max(head, self._highest_seq) + 1)
-        run_id, seq = self._queued
-        if self._in_doubt:
-            # A commit that reported a failure may have landed. Its rows are pending again, so a
-            # delta after it is still right.
-            seq += self._peers.run(lambda: self._has_landed(Position(run_id, seq + 1)))[0]
-            self._queued = self._durable = Position(run_id, seq)
-            self._in_doubt = False
-        return Position(run_id, seq + 1)
-
-    def _has_landed(self, position: Position) -> bool:
-        try:
-            return self._log.record(position.seq).position == position
-        except FormatError:
-            return False
-
-    def _send(
-        self, position: Position, ids: Mapping[str, np.ndarray] | None
-    ) -> Future[list[DataFile]]:
+    def _send(self, position: Position, ids: Mapping[str, np.ndarray] | None) -> Part:
         """Queue this rank's part of a delta with these rows, or of a snapshot."""
         layout, streamer, first_rank = self._layout, self._streamer, self._peers.rank == 0
         wire = "exact" if ids is None else self._wire
@@ -299,72 +262,16 @@ class Publisher:
             "Repair the rows, or pass allow_nonfinite=True."
         )
 
-    def _commit(
-        self,
-        kind: Literal["snapshot", "delta"],
-        position: Position,
-        parts: list[Future[list[DataFile]]],
-    ) -> None:
-        """Runs in the background, and has the same outcome on every rank."""
-        if self._failure is not None:
-            raise self._failure
-        try:
-            by_rank = self._commit_peers.run(lambda: [part.result() for part in parts])
-            files = [list(itertools.chain(*part)) for part in zip(*by_rank, strict=True)]
-            self._commit_peers.run(functools.partial(self._write_records, kind, position, files))
-        except Exception as error:
-            self._failure = error
-            raise
-        self._durable, self._highest_seq = position, position.seq
-        self.rows_published += sum(file.rows for part in files for file in part)
-        self.bytes_published += sum(file.size for part in files for file in part)
-
-    def _write_records(
-        self, kind: Literal["snapshot", "delta"], position: Position, files: list[list[DataFile]]
-    ) -> None:
-        if self._commit_peers.rank != 0:
-            return
-        schema, url = self._layout.schema, self._log.store.url
-        commit = Commit(kind, *position, schema.fingerprint, files[0])
-        whole = replace(commit, kind="snapshot", files=files[-1], model=schema)
-        try:
-            self._retry(self._log.append, whole if kind == "snapshot" else commit)
-        except OSError as error:
-            raise StreamError(f"cannot commit seq {position.seq} to {url!r}: {error}") from error
-        try:
-            if len(files) > 1:
-                self._retry(self._log.add_checkpoint, whole)
-            if self._keep_snapshots and (kind == "snapshot" or len(files) > 1):
-                self._log.prune(self._keep_snapshots)
-        except (OSError, StreamError) as error:  # the commit itself stands
-            warnings.warn(f"upkeep of {url!r} failed: {error}", RowDeltaWarning, stacklevel=1)
-
-    def _forget_committed(self) -> None:
-        while self._in_flight:
-            oldest = self._in_flight[0].committed
-            if not (oldest.done() or len(self._in_flight) >= _MAX_IN_FLIGHT) or oldest.exception():
-                return
-            self._in_flight.popleft()
-
     def _raise_failure(self) -> None:
         failure = self._settle()
         assert failure is not None
         raise failure
 
     def _settle(self) -> Exception | None:
-        """Wait for all that is in flight, undo what failed, and return why it did."""
-        for publish in reversed(self._in_flight):
-            if publish.committed.exception() is not None:
-                self._ledger.give_back(publish.claim)
-        self._in_flight.clear()
+        """Undo the publishes that failed, start a clean streamer, and return why they failed."""
+        failure = self._committer.settle()
         with contextlib.suppress(StreamError):
             self._streamer.close()
         self._sink.discard()
         self._streamer = self._new_streamer()
-        self._queued, self._in_doubt = self._durable, self._in_doubt or self._failure is not None
-        if isinstance(self._failure, FormatError):  # the chain is broken: start a new one
-            self._queued = self._durable = None
-        failure = self._failure
-        if not isinstance(failure, FencedError):  # a fenced publisher stays failed
-            self._failure = None
         return failure

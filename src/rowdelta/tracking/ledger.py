@@ -4,11 +4,9 @@ import functools
 import threading
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import torch
 from torch import nn
 from torchrec import KeyedJaggedTensor
 
@@ -19,20 +17,9 @@ from rowdelta.tracking.layout import Layout
 from rowdelta.tracking.marks import Local, Marks, Scratch, bag_lengths
 from rowdelta.tracking.modes import Mode
 from rowdelta.tracking.optimizers import OptimizerWatch
-from rowdelta.tracking.peers import Peers
-from rowdelta.tracking.pending import Taken
 from rowdelta.tracking.raw_store import RawIdStore
-from rowdelta.tracking.selection import Candidates, Selection
+from rowdelta.tracking.selection import Selection
 from rowdelta.tracking.watched import Watched
-
-
-@dataclass
-class Claim:
-    """Rows that a read has consumed, and can give back if they never reach their destination."""
-
-    consumer: str
-    ids: dict[str, np.ndarray]  # the local rows to return
-    taken: dict[str, Taken]
 
 
 class Ledger:
@@ -212,79 +199,6 @@ class Ledger:
                 "mode 'id_only' cannot rank rows, as a top_percentage below 1 or a byte budget "
                 "needs; track with mode 'embedding'"
             )
-
-    def claim(
-        self,
-        consumer: str,
-        selection: Selection,
-        peers: Peers | None = None,
-        row_bytes: Mapping[str, int] | None = None,
-        peek: bool = False,
-    ) -> Claim:
-        """Consume the selected rows. With ``peers``, the ranks select together.
-
-        The rows left out grow older by one read, unless this is a ``peek``.
-        """
-        self.check_selection(selection)
-        claim = Claim(consumer, {}, {})
-        try:
-            with self.lock:
-                self.drain()
-                self.layout.flush()
-                for fqn, watched in self.tables.items():
-                    claim.taken[fqn] = watched.pending[consumer].take()
-                    claim.ids[fqn] = claim.taken[fqn].ids
-            left_out = self._select(claim, selection, peers or Peers(), row_bytes or {})
-        except BaseException:
-            self.give_back(claim)
-            raise
-        for taken in left_out.taken.values():
-            taken.ages += not peek
-        self.give_back(left_out)
-        return claim
-
-    def _select(
-        self, claim: Claim, selection: Selection, peers: Peers, row_bytes: Mapping[str, int]
-    ) -> Claim:
-        """Narrow ``claim`` down to the selected rows, and return the others."""
-        left_out = Claim(claim.consumer, {}, {})
-        # Ranks that share the columns of a row must agree on it even when nothing is left out.
-        fqns = [
-            fqn
-            for fqn, watched in self.tables.items()
-            if selection.is_limited or (watched.table.split_columns and peers.size > 1)
-        ]
-        if not fqns:
-            return left_out
-        parts = peers.gather(
-            {fqn: self._candidates(fqn, claim.taken[fqn], selection, peers.rank) for fqn in fqns}
-        )
-        merged = {fqn: Candidates.merge([part[fqn] for part in parts]) for fqn in fqns}
-        for fqn, ids in selection.choose(merged, row_bytes).items():
-            table, taken = self.tables[fqn].table, claim.taken[fqn]
-            ids = ids - table.row_offset
-            claim.ids[fqn] = ids[(ids >= 0) & (ids < table.local_rows)]
-            chosen = np.isin(taken.ids, claim.ids[fqn], assume_unique=True)
-            claim.taken[fqn], left_out.taken[fqn] = taken.select(chosen), taken.select(~chosen)
-        return left_out
-
-    def _candidates(self, fqn: str, taken: Taken, selection: Selection, rank: int) -> Candidates:
-        table = self.tables[fqn].table
-        scores = np.zeros(len(taken.ids), np.float32)
-        if selection.is_limited and (rank == 0 or self.layout.is_sharded(fqn)):
-            changes = self.mode.scores(table, torch.from_numpy(taken.ids), taken.earlier)
-            scores = changes.cpu().numpy()
-        urgent = np.isin(taken.ids, taken.reassigned, assume_unique=True)
-        if selection.max_age is not None:
-            urgent |= taken.ages >= selection.max_age
-        return Candidates(taken.ids + table.row_offset, scores, urgent)
-
-    def give_back(self, claim: Claim) -> None:
-        """Make claimed rows pending again. Give several claims back newest first."""
-        with self.lock:
-            for fqn, taken in claim.taken.items():
-                if (pending := self.tables[fqn].pending.get(claim.consumer)) is not None:
-                    pending.put_back(taken)
 
 
 class _LoadWatch:

@@ -14,8 +14,9 @@ from rowdelta.errors import ArgumentError, TrackingError
 from rowdelta.ops.library import mute
 from rowdelta.specs import join
 from rowdelta.tracking import attach
+from rowdelta.tracking.claims import Claim, claim_rows
 from rowdelta.tracking.layout import Layout
-from rowdelta.tracking.ledger import Claim, Ledger
+from rowdelta.tracking.ledger import Ledger
 from rowdelta.tracking.marks import Marks
 from rowdelta.tracking.modes import Mode
 from rowdelta.tracking.peers import Peers
@@ -278,11 +279,11 @@ class Tracker:
     ) -> Iterator[Claim]:
         """Rows for the block to read. They stay pending if it raises."""
         with self._ledger.lock:
-            claim = self._ledger.claim(consumer, selection, peers, peek=peek)
+            claim = claim_rows(self._ledger, consumer, selection, peers, peek=peek)
             consumed = False
             try:
                 yield claim
                 consumed = not peek
             finally:
                 if not consumed:
-                    self._ledger.give_back(claim)
+                    claim.give_back()
