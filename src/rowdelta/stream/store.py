@@ -50,7 +50,7 @@ class Store:
         """The file, or its first ``limit`` bytes."""
         with self._errors():
             size = min(limit, self._fs.size(self._path(name)))
-            return self._fs.cat_file(self._path(name), 0, size) if size else b""
+            return self._fs.cat_file(self._path(name), start=0, end=size) if size else b""
 
     def write(self, name: str, data: bytes, exclusive: bool = False) -> None:
         """Durably, and visible whole or not at all. ``exclusive`` raises FileExistsError."""

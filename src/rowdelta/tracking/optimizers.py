@@ -110,7 +110,8 @@ class OptimizerWatch:
 
     def _parts_in(self, parameter: Tensor) -> Iterator[_Part]:
         """Matches by address, as a sharded dense kernel hands out views of one flat parameter."""
-        if not isinstance(parameter, torch.nn.Parameter) and type(parameter) is not Tensor:
+        plain = isinstance(parameter, torch.nn.Parameter) or type(parameter) is Tensor
+        if not plain or parameter.layout != torch.strided:
             return
         for watched in self._tables:
             for shard in watched.table.shards:
