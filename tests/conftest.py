@@ -2,6 +2,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from rowdelta.ir import registry
+
 
 def pytest_runtest_setup(item):
     markers = {marker.name for marker in item.iter_markers()}
@@ -17,6 +19,12 @@ def pytest_runtest_setup(item):
 def seeded():
     torch.manual_seed(0)
     torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def own_registry(monkeypatch):
+    monkeypatch.setattr(registry, "_serializers", dict(registry._serializers))
+    monkeypatch.setattr(registry, "_aliases", {})
 
 
 @pytest.fixture

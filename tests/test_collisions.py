@@ -224,6 +224,8 @@ def seed_identities(model, raw_ids):
 
 @pytest.mark.parametrize("form", ["eager", "loaded", "rebuilt"])
 def test_hash_zch_with_seeded_identities(form, tmp_path):
+    if form != "eager" and torch.__version__ < "2.13":
+        pytest.skip("torch 2.11 cannot trace TorchRec 1.6's HashZch")
     target = copy.deepcopy(model := Managed(hashed(evicts=form != "eager")).eval())
     if form == "eager":
         target_tracker = rowdelta.track(target)

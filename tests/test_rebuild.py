@@ -30,12 +30,6 @@ import rowdelta
 from rowdelta.ir import registry
 
 
-@pytest.fixture(autouse=True)
-def own_registry(monkeypatch):
-    monkeypatch.setattr(registry, "_serializers", dict(registry._serializers))
-    monkeypatch.setattr(registry, "_aliases", {})
-
-
 def tower_class(module, sign=1):
     """A compound module called Tower that claims to live in ``module``."""
 

@@ -58,7 +58,13 @@ class Store:
             _write_local(self._path(name), data, exclusive)
             return
         with self._errors():
-            self._fs.pipe_file(self._path(name), data, mode="create" if exclusive else "overwrite")
+            path = self._path(name)
+            try:
+                self._fs.pipe_file(path, data, mode="create" if exclusive else "overwrite")
+            except OSError as error:  # s3fs reports a failed precondition as an invalid argument
+                if exclusive and self._fs.exists(path):
+                    raise FileExistsError(path) from error
+                raise
 
     def remove(self, name: str) -> None:
         with self._errors(), contextlib.suppress(FileNotFoundError):
