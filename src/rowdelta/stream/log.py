@@ -181,19 +181,19 @@ class Log:
     def add_checkpoint(self, snapshot: Commit) -> None:
         self.store.write(record_name(CHECKPOINTS, snapshot.seq), seal(snapshot))
 
-    def prune(self, keep_snapshots: int) -> int:
-        """Delete all that is older than the newest snapshots. Returns the number of files."""
-        kept: list[int] = []
+    def prune(self, keep_snapshots: int) -> None:
+        """Delete all that is older than the newest snapshots."""
+        kept: set[int] = set()
+        in_use: set[str] = set()  # a rollback's files may be named after a seq below its own
         for snapshot in self.snapshots(self.listing(), []):
-            kept += [] if snapshot.seq in kept else [snapshot.seq]
+            kept.add(snapshot.seq)
+            in_use.update(file.name for file in snapshot.files)
             if len(kept) == keep_snapshots:
                 break
         else:
-            return 0
-        removed = 0
+            return
         for folder in (COMMITS, CHECKPOINTS, DATA):  # records first, so none outlives its data
             for name in self.store.list(folder):
-                if (match := _LEADING_SEQ.match(name)) and int(match[0]) < kept[-1]:
+                match = _LEADING_SEQ.match(name)
+                if match and int(match[0]) < min(kept) and name not in in_use:
                     self.store.remove(f"{folder}/{name}")
-                    removed += 1
-        return removed

@@ -37,18 +37,7 @@ class Shard:
 
     def write(self, ids: Tensor, values: Tensor) -> None:
         weight = self.weight().detach()
-        values = values.to(weight.device, weight.dtype)
-        if weight.is_cpu and weight.is_contiguous():
-            weight, values = _wide(weight), _wide(values.contiguous())
-        weight.index_copy_(0, ids.to(weight.device), values)
-
-
-def _wide(rows: Tensor) -> Tensor:
-    """``rows`` in 16-byte elements where they fit: CPU ``index_copy_`` pays for each element."""
-    size = rows.element_size()
-    if rows.shape[1] * size % 16 or rows.data_ptr() % 16 or rows.storage_offset() * size % 16:
-        return rows.view(torch.uint8) if size != 4 else rows
-    return rows.view(torch.complex128)
+        weight.index_copy_(0, ids.to(weight.device), values.to(weight.device, weight.dtype))
 
 
 @dataclass(eq=False)
