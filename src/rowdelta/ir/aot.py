@@ -24,7 +24,7 @@ from rowdelta.ir.guards import Guards
 from rowdelta.ir.program import Program, adopt_state, build_state
 from rowdelta.ir.signature import Signature, Slot
 from rowdelta.ops import capture, lookup, raw_ids
-from rowdelta.tracking.marks import CHILD
+from rowdelta.tracking.marks import is_scratch
 from rowdelta.tracking.tracker import DEFAULT_CONSUMER
 
 _STATE = "data/rowdelta/state.safetensors"  # not under extra/, which torch reads as text
@@ -121,7 +121,7 @@ def _stored_state(program: nn.Module) -> tuple[dict[str, Tensor], dict[str, str]
     for name, tensor in _named_tensors(program).items():
         if first.setdefault(id(tensor), name) != name:
             tied[name] = first[id(tensor)]
-        elif CHILD not in name.split("."):
+        elif not is_scratch(name):
             state[name] = tensor.detach().contiguous()
     return state, tied
 

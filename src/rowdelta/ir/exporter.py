@@ -23,7 +23,7 @@ from rowdelta.ir.manifest import META_KEY, Manifest, ModuleRecord
 from rowdelta.ir.signature import refuse_variable_batches
 from rowdelta.tracking import attach, fused
 from rowdelta.tracking.layout import Layout
-from rowdelta.tracking.marks import CHILD
+from rowdelta.tracking.marks import is_scratch
 from rowdelta.tracking.torchrec_internals import READ_ONLY, attribute
 
 
@@ -76,7 +76,7 @@ def blank_marks(program: ExportedProgram) -> dict[str, Tensor]:
         return {
             name: torch.zeros_like(buffer)
             for name, buffer in program.constants.items()
-            if CHILD in name.split(".")[:-1]
+            if is_scratch(name)
         }
 
 

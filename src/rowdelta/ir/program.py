@@ -12,7 +12,7 @@ from rowdelta.ir.manifest import Manifest
 from rowdelta.ir.signature import Signature
 from rowdelta.specs import AccessedFeatures, join
 from rowdelta.tracking.layout import Layout
-from rowdelta.tracking.marks import CHILD, Local, Marks, RawIdPairs
+from rowdelta.tracking.marks import CHILD, Local, Marks, RawIdPairs, is_scratch
 from rowdelta.tracking.tracker import Tracker, track
 
 
@@ -114,7 +114,7 @@ def build_state(
     root, tied = nn.Module(), dict[Any, Tensor]()
     for name, tensor in (*persistent.items(), *transient.items()):
         path, _, leaf = name.rpartition(".")
-        if CHILD in path.split("."):
+        if is_scratch(name):
             continue
         module = container(root, path)
         if isinstance(tensor, nn.Parameter):

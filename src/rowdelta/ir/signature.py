@@ -14,6 +14,7 @@ from torchrec.distributed.types import Awaitable
 
 from rowdelta.errors import ArgumentError, RowDeltaError
 from rowdelta.ir.guards import Guards
+from rowdelta.tracking.tables import dtype_name
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,7 @@ class Slot:
         if not isinstance(example, Tensor):
             return Slot(constant=example)
         sizes = tuple(_size_range(size, ranges) for size in example.shape)
-        return Slot(str(example.dtype).removeprefix("torch."), sizes)
+        return Slot(dtype_name(example), sizes)
 
     def accept(self, value: Any, name: str) -> Any:
         if self.dtype is None:

@@ -34,7 +34,7 @@ def apply_delta(target: nn.Module, delta: Delta) -> None:
         )
     model.check_dense(delta.dense)
     for fqn, rows in delta.tables.items():
-        model.check_rows(fqn, rows)
+        check_rows(fqn, rows, model.layout.schema)
         model.check_columns(fqn, rows)
     with model.writing(delta.position) as writer:
         for fqn, rows in delta.tables.items():
@@ -94,9 +94,6 @@ class Target:
                     f"table {fqn!r} has its raw ids split over {ranks} ranks, so a replica of it "
                     f"must be unsharded or on {ranks} ranks, not {ours.id_maps[fqn]}"
                 )
-
-    def check_rows(self, fqn: str, rows: TableRows) -> None:
-        check_rows(fqn, rows, self.layout.schema)
 
     def check_columns(self, fqn: str, rows: TableRows) -> None:
         """Partial rows only fit a target that holds exactly those columns."""

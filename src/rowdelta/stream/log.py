@@ -64,6 +64,11 @@ class Listing(NamedTuple):
     def head(self) -> int:
         return max(self.commits[-1:] + self.checkpoints[-1:], default=0)
 
+    def records(self) -> list[tuple[int, str]]:
+        """The seq and folder of every record, in order. A checkpoint precedes its seq's commit."""
+        folders = {CHECKPOINTS: self.checkpoints, COMMITS: self.commits}
+        return sorted((seq, folder) for folder, seqs in folders.items() for seq in seqs)
+
 
 def checksum(data: bytes) -> str:
     return xxhash.xxh3_128_hexdigest(data)
@@ -130,8 +135,7 @@ class Log:
 
     def snapshots(self, listing: Listing, errors: list[FormatError]) -> Iterator[Commit]:
         """The snapshots and checkpoints, newest first. Damaged records go to ``errors``."""
-        records = [(seq, CHECKPOINTS) for seq in listing.checkpoints]
-        for seq, folder in sorted(records + [(s, COMMITS) for s in listing.commits], reverse=True):
+        for seq, folder in reversed(listing.records()):
             try:
                 commit = self.record(seq, folder)
             except FormatError as error:

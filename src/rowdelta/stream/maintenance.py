@@ -44,12 +44,9 @@ def verify(url: Url, storage_options: Options = None) -> Report:
     report, named = Report(listing.head), set()
     reachable: Position | None = None
     schema: Schema | None = None
-    first = min(listing.commits[:1] + listing.checkpoints[:1])
-    records = [(s, COMMITS) for s in listing.commits] + [
-        (s, CHECKPOINTS) for s in listing.checkpoints
-    ]
-    previous = first - 1
-    for seq, folder in sorted(records, key=lambda record: (record[0], record[1] == COMMITS)):
+    records = listing.records()
+    previous = records[0][0] - 1
+    for seq, folder in records:
         if seq > previous + 1:
             report.problems.append(f"the commits from seq {previous + 1} to {seq - 1} are missing")
         previous, name = seq, record_name(folder, seq)

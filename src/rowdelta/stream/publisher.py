@@ -229,7 +229,7 @@ class Publisher:
         header = FileHeader(layout.schema.fingerprint, *position, wire)
         streamer.submit(functools.partial(self._sink.begin, header))
         for fqn, table in layout.tables.items():
-            if not (first_rank or layout.is_sharded(fqn)) or (ids is not None and fqn not in ids):
+            if not (first_rank or table.sharded) or (ids is not None and fqn not in ids):
                 continue
             owners = table.id_map.owners() if table.id_map else None
             for chunk in self._chunks(fqn, None if ids is None else ids[fqn]):

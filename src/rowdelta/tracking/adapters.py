@@ -27,7 +27,7 @@ from rowdelta.specs import CollectionSpec, FeatureType, PackedSpec, TableSpec, j
 from rowdelta.tracking import patches
 from rowdelta.tracking import torchrec_internals as internals
 from rowdelta.tracking.marks import CHILD, Marks
-from rowdelta.tracking.tables import QuantizedShard, Shard
+from rowdelta.tracking.tables import QuantizedShard, Shard, dtype_name
 
 _DTYPES = {"FP32": "float32", "FP16": "float16", "BF16": "bfloat16"}
 _COLUMN_SPLITS = ("column_wise", "table_column_wise", "grid_shard")
@@ -71,10 +71,6 @@ def adapt(module: nn.Module, grandparent: nn.Module | None) -> Collection | None
 
 def _attribute(module: nn.Module, name: str) -> Callable[[], Tensor]:
     return functools.partial(operator.attrgetter(name), module)
-
-
-def _dtype_name(tensor: Tensor) -> str:
-    return str(tensor.dtype).removeprefix("torch.")
 
 
 def _weight_shards(module: nn.Module, spec: CollectionSpec) -> list[Shard]:
@@ -130,7 +126,7 @@ def _collection(module: Any, grandparent: nn.Module | None) -> Collection | None
             t,
             rows=len(table.weight),
             dim=table.weight.shape[1],
-            dtype=_dtype_name(table.weight),
+            dtype=dtype_name(table.weight),
             pooling=getattr(table, "mode", "none"),
         )
         for t, table in zip(spec.tables, tables, strict=True)
@@ -156,7 +152,7 @@ def _plain(module: Any, grandparent: Any) -> Collection | None:
                 name, features, feature_type = table.name, table.features, outer.feature_type
     rows, dim = module.weight.shape
     pooling = module.mode if pooled else "none"
-    table = TableSpec(name, "", rows, dim, _dtype_name(module.weight), pooling, features)
+    table = TableSpec(name, "", rows, dim, dtype_name(module.weight), pooling, features)
     spec = CollectionSpec(qualname(type(module)), feature_type, (table,), keyed=False)
     patch = patches.embedding_bag_forward if pooled else patches.embedding_forward
     return Collection(spec, [Site(module, spec, _weight_shards(module, spec), patch)], ["weight"])
@@ -264,7 +260,7 @@ def _bare_kernel(module: Any, grandparent: nn.Module | None) -> Collection | Non
     for index, (name, weight) in enumerate(zip(names, weights, strict=True)):
         features = [f"feature_{f}" for f, t in enumerate(module.feature_table_map) if t == index]
         rows, dim = weight.shape
-        tables.append(TableSpec(name, name, rows, dim, _dtype_name(weight), pooling, (*features,)))
+        tables.append(TableSpec(name, name, rows, dim, dtype_name(weight), pooling, (*features,)))
     feature_type = FeatureType.SEQUENCE if pooling == "none" else FeatureType.ID_LIST
     spec = CollectionSpec(qualname(type(module)), feature_type, tuple(tables))
     site = _kernel_site(module, spec, [(0, 0)] * len(tables))

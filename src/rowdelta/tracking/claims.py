@@ -86,7 +86,7 @@ def _candidates(claim: Claim, fqn: str, selection: Selection, rank: int) -> Cand
     ledger, taken = claim.ledger, claim.taken[fqn]
     table = ledger.tables[fqn].table
     scores = np.zeros(len(taken.ids), np.float32)
-    if selection.is_limited and (rank == 0 or ledger.layout.is_sharded(fqn)):
+    if selection.is_limited and (rank == 0 or table.sharded):
         scores = ledger.mode.scores(table, torch.from_numpy(taken.ids), taken.earlier).cpu().numpy()
     urgent = np.isin(taken.ids, taken.reassigned, assume_unique=True)
     if selection.max_age is not None:

@@ -4,13 +4,13 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from rowdelta.tracking.marks import CHILD, Scratch
+from rowdelta.tracking.marks import Scratch, is_scratch
 
 _IGNORED = "_ddp_params_and_buffers_to_ignore"
 
 
 def _scratch_names(model: nn.Module) -> list[str]:
-    return [name for name, _ in model.named_buffers() if CHILD in name.split(".")]
+    return [name for name, _ in model.named_buffers() if is_scratch(name)]
 
 
 def _ignore_scratch(wrapper: DistributedDataParallel) -> None:
@@ -23,7 +23,7 @@ def shield(model: nn.Module) -> None:
     for module in model.modules():
         if isinstance(module, DistributedDataParallel):
             _ignore_scratch(module)
-    others = [name for name in getattr(model, _IGNORED, ()) if CHILD not in name.split(".")]
+    others = [name for name in getattr(model, _IGNORED, ()) if not is_scratch(name)]
     if names := others + _scratch_names(model):
         setattr(model, _IGNORED, names)
     else:

@@ -18,7 +18,7 @@ from rowdelta.specs import AccessedFeatures, Schema, TableSpec, join, qualname
 from rowdelta.tracking import adapters, graphs, id_maps
 from rowdelta.tracking.adapters import Collection
 from rowdelta.tracking.marks import CHILD
-from rowdelta.tracking.tables import Shard, Table
+from rowdelta.tracking.tables import Shard, Table, dtype_name
 
 
 def unwrap(module: nn.Module) -> nn.Module:
@@ -119,7 +119,7 @@ class Layout:
                 fqn,
                 spec,
                 sorted(shards, key=lambda shard: shard.col_offset),
-                replicated=spec.name in collection.replicated,
+                sharded=collection.group is not None and spec.name not in collection.replicated,
                 split_columns=spec.name in collection.split_columns,
             )
             if collection.group is not None or collection.kernels:
@@ -165,19 +165,6 @@ class Layout:
             id_maps={fqn: ranks for fqn, table in self.tables.items() if table.id_map},
         )
 
-    def is_sharded(self, fqn: str) -> bool:
-        """Whether ranks hold different parts of this table."""
-        return fqn in self._sharded
-
-    @functools.cached_property
-    def _sharded(self) -> set[str]:
-        return {
-            join(path, table.key)
-            for path, collection in self.collections.items()
-            for table in collection.spec.tables
-            if collection.group is not None and table.name not in collection.replicated
-        }
-
     def declared_features(self) -> dict[str, list[AccessedFeatures]]:
         """What modules report through ``get_accessed_features()``, and exported ones did."""
         declared: dict[str, list[AccessedFeatures]] = {}
@@ -220,7 +207,7 @@ class Layout:
         """Treat a dense matrix as the table ``fqn``, which a graph never captured."""
         weight = self.dense.pop(join(fqn, "weight"))
         rows, dim = weight().shape
-        dtype = str(weight().dtype).removeprefix("torch.")
+        dtype = dtype_name(weight())
         spec = TableSpec(fqn, "", rows, dim, dtype, "none", (), tracked=False)
         self.tables[fqn] = Table(fqn, spec, [Shard(weight, rows, dim)])
         vars(self).pop("schema", None)

@@ -14,6 +14,11 @@ from rowdelta.ops import capture, geometry, raw_ids
 CHILD = "_rowdelta"
 
 
+def is_scratch(name: str) -> bool:
+    """Whether a dotted tensor name is that of a capture buffer."""
+    return CHILD in name.split(".")[:-1]
+
+
 class Local:
     """A reference that copies and pickles of a model do not inherit. Callable, if it holds one."""
 

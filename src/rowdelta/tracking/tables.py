@@ -14,6 +14,10 @@ from rowdelta.types import TableRows
 _CODE_BITS = {"int8": 8, "int4": 4, "int2": 2}
 
 
+def dtype_name(tensor: Tensor) -> str:
+    return str(tensor.dtype).removeprefix("torch.")
+
+
 @dataclass(eq=False)
 class Shard:
     """A rectangle of a table that this process holds. Its methods take local row ids.
@@ -70,7 +74,7 @@ class Table:
     # The module whose load_state_dict fills the table, and the table's key there.
     loader: tuple[nn.Module, str] | None = None
     id_map: IdMap | None = None
-    replicated: bool = False  # every rank of a sharded model holds all of it
+    sharded: bool = False  # ranks hold different parts of it
     split_columns: bool = False  # its rows are spread over several ranks
 
     @property
