@@ -163,3 +163,11 @@ def test_loading_other_weights_forgets_the_position(tmp_path):
     target.load_state_dict(Small().state_dict(), strict=False)
     assert replica.position is None and not same_state(target, model)
     assert replica.sync() == 1 and same_state(target, model)
+
+
+def test_a_table_at_any_address(pair):
+    model, replica, next_delta = pair
+    weight = replica.get_parameter(f"{USER}.weight")
+    weight.data = torch.cat([torch.zeros(1), weight.detach().view(-1)])[1:].view_as(weight)
+    rowdelta.apply_delta(replica, next_delta())
+    assert same_state(replica, model)

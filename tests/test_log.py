@@ -12,7 +12,7 @@ from helpers import ITEM, USER, Small, kjt, one, random_bags, read, same_state
 from logs import Trainer, files
 
 import rowdelta
-from rowdelta.stream import staging
+from rowdelta.stream import maintenance, staging
 from rowdelta.stream.log import Log
 
 
@@ -217,3 +217,12 @@ def test_parquet(tmp_path):
         assert rowdelta.to_parquet(source, tmp_path / "rows.parquet") == len(expected)
         rows = parquet.read_table(tmp_path / "rows.parquet").to_pylist()
         assert [(r["table"], r["row_id"], r["raw_id"], r["embedding"]) for r in rows] == expected
+
+
+def test_retention_spares_a_rollback_that_raced_a_live_trainer(tmp_path, monkeypatch):
+    (trainer := Trainer(tmp_path)).publish(3)
+    fold = maintenance._fold
+    monkeypatch.setattr(maintenance, "_fold", lambda *args: (fold(*args), trainer.publish(2))[0])
+    assert rowdelta.rollback(tmp_path, 2) == rowdelta.compact(tmp_path) == 6
+    replica = rowdelta.Replica(Small(), tmp_path)
+    assert replica.sync() == 6 and same_state(replica.target, trainer.states[2])
