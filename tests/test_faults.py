@@ -1,11 +1,11 @@
 """Whatever breaks, a replica serves a published state, says why it is stuck, and recovers."""
 
 import errno
+import itertools
 import os
 import random
 import shutil
 import signal
-import time
 from dataclasses import replace
 
 import pytest
@@ -220,33 +220,50 @@ def test_nan_can_be_allowed(tmp_path):
     assert replica.target.get_parameter(f"{USER}.weight")[0].isnan().all()
 
 
-def publish_until_killed(folder, seed, started):
+def die_after(calls):
+    """SIGKILL this process once its threads have made that many more changes to the disk."""
+    made = itertools.count()
+    for name in ("fsync", "link", "remove", "replace", "unlink"):
+
+        def counted(*args, real=getattr(os, name)):  # noqa: B008
+            if next(made) >= calls:
+                os.kill(os.getpid(), signal.SIGKILL)
+            return real(*args)
+
+        setattr(os, name, counted)
+
+
+def publish_until_killed(folder, seed, flushed, calls):
+    """Progress, not the clock, sets the point of death, so a slow disk tests the same points."""
     torch.set_num_threads(1)
     torch.manual_seed(seed)
-    trainer = Trainer(folder / "log", file_bytes=300, snapshot_every=4, keep_snapshots=2)
+    trainer = Trainer(folder / "log", file_bytes=1000, snapshot_every=3, keep_snapshots=2)
     for step in range(2000):
+        if step == flushed:
+            trainer.publisher.flush()
+            die_after(calls)
         trainer.train()
         torch.save(state(trainer.model), folder / "next")
-        os.replace(folder / "next", folder / f"state-{seed}-{step}")
+        os.rename(folder / "next", folder / f"state-{seed}-{step}")
         trainer.publisher.publish()
-        started.set()
 
 
 def test_the_trainer_is_killed_at_random_points(tmp_path):
     context, rng = forking_context(), random.Random(0)
-    replica, positions = rowdelta.Replica(Small(), tmp_path / "log"), set()
-    for seed in range(8):
-        started = context.Event()
-        process = context.Process(target=publish_until_killed, args=(tmp_path, seed, started))
+    replica, reached = rowdelta.Replica(Small(), tmp_path / "log"), 0
+    for seed in range(12):
+        flushed = seed % 4  # it dies from its first snapshot on, or a delta, or a checkpoint
+        arguments = (tmp_path, seed, flushed, rng.randrange(60))
+        process = context.Process(target=publish_until_killed, args=arguments, daemon=True)
         process.start()
-        assert started.wait(120)
-        time.sleep(rng.uniform(0, 0.4))
-        os.kill(process.pid, signal.SIGKILL)
-        process.join()
-        if replica.sync():
+        process.join(180)
+        assert process.exitcode == -signal.SIGKILL
+        before, reached = reached, replica.sync()
+        assert reached >= before + flushed
+        if reached:
             published = (torch.load(path) for path in tmp_path.glob("state-*"))
             assert any(same_state(replica.target, candidate) for candidate in published)
-            positions.add(replica.position)
-    assert len(positions) > 2
+            late = rowdelta.Replica(Small(), tmp_path / "log")
+            assert late.sync() == reached and same_state(late.target, state(replica.target))
     last = Trainer(tmp_path / "log")
     assert last.publish(2) == replica.sync() and last.is_served_by(replica)

@@ -192,6 +192,7 @@ def test_requests_see_all_of_a_delta_or_none_and_never_starve_the_writer(tmp_pat
         for value in range(1, 15):
             seq = fill(value)
             wait_until(lambda seq=seq: replica.position.seq == seq)
+            wait_until(lambda value=value: {value} in answers)
         done.set()
         for thread in threads:
             thread.join()

@@ -291,7 +291,10 @@ def test_a_failure_on_one_rank_leaves_every_ranks_rows_pending(tmp_path):
 
 def one_rank_dies(rank, folder, hangs):
     model, optimizer = build()
-    publisher = rowdelta.Publisher(rowdelta.track(model), folder, timeout=5)
+    tracker = rowdelta.track(model)
+    tracker.get_delta()  # compiles the kernels, which must not count against the timeout
+    dist.barrier()
+    publisher = rowdelta.Publisher(tracker, folder, timeout=10)
     publisher.publish()
     publisher.flush()
     published = gathered(model)
