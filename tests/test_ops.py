@@ -145,6 +145,28 @@ def test_drain_loses_nothing_beside_capturing_threads(drain):
     assert not marks[: base + rows].any() and not len(found.ids())
 
 
+@pytest.mark.parametrize("rows", [0, 1, 63, 64, 65, 4096, 4097, 70_001])
+def test_a_row_set_agrees_with_a_python_set(rows):
+    rng = random.Random(rows)
+    (_, base), size = geometry.allocate([5, rows])
+    marks, counts = torch.zeros(size, dtype=torch.uint8), torch.zeros(1, 2, dtype=torch.int64)
+    found, expected = rowset.RowSet(rows), set()
+    for _ in range(40):
+        count = int(rows * rng.choice([0, 0.001, 0.05, 0.5])) + bool(rows)
+        ids = rng.choices(range(rows), k=count) if rng.random() < 0.9 else list(range(rows))
+        batch = torch.tensor(ids, dtype=torch.int64)
+        if rng.random() < 0.5:
+            assert sorted(found.add(batch.numpy()).tolist()) == sorted(set(ids) - expected)
+        else:
+            capture.op(marks, counts, batch, None, [0, base, rows], 1, "")
+            rowset.drain(marks, base, rows, [found])
+            assert not marks.any()
+        expected |= set(ids)
+        clear = rng.random() < 0.6
+        assert found.ids(clear).tolist() == sorted(expected)
+        expected = set() if clear else expected
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("dim", [1, 3, 16, 200])
 def test_nonzero_rows(dtype, dim):

@@ -15,9 +15,11 @@ from rowdelta.ops.intrinsics import (
     trailing_zeros,
 )
 
-WORDS_PER_BLOCK = BLOCK // 64
-_IDS_AHEAD = 32
-_BLOCKS_AHEAD = 4
+_WORDS_PER_BLOCK = BLOCK // 64
+_CLEAR_BATCH = 32  # words; few enough that their marks are still in the cache
+# Prefetch distances. Skewed ids mostly hit the cache, so it takes many to keep the memory busy.
+_IDS_AHEAD = 256
+_BLOCKS_AHEAD = 16
 _BYTES_AHEAD = 2048
 
 kernel = njit(cache=True, nogil=True)
@@ -79,7 +81,35 @@ def _capture(
 
 @kernel
 def drain(marks: np.ndarray, summary: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Clear one table's marks, and return its dirty blocks and their rows as bits."""
+    """Clear one table's marks. Returns the 64-row words that had any: indices, and their bits."""
+    blocks = _take_blocks(summary)
+    # A capture sets a row and then its block; a drain clears the block and then reads the rows.
+    # So a row that this drain misses leaves its block set for the next one.
+    fence()
+
+    indices = np.empty(len(blocks) * _WORDS_PER_BLOCK, np.int64)
+    words = np.empty(len(indices), np.uint64)
+    count = cleared = 0
+    for i in range(len(blocks)):
+        ahead = blocks[min(i + _BLOCKS_AHEAD, len(blocks) - 1)] * BLOCK
+        for w in range(_WORDS_PER_BLOCK):
+            prefetch(marks, ahead + w * 64)
+            index = indices[np.uint64(count)] = blocks[i] * _WORDS_PER_BLOCK + w
+            word = words[np.uint64(count)] = nonzero_bytes(marks, index * 64)
+            count += word != 0  # a branch here would be unpredictable
+        if count - cleared >= _CLEAR_BATCH or i == len(blocks) - 1:
+            for j in range(cleared, count):
+                word = words[np.uint64(j)]
+                while word:  # byte by byte: a wider store would erase marks set since the load
+                    marks[np.uint64(indices[np.uint64(j)] * 64 + trailing_zeros(word))] = 0
+                    word &= word - np.uint64(1)
+            cleared = count
+    fence()  # the caller reads the weights next
+    return indices[:count], words[:count]
+
+
+@kernel
+def _take_blocks(summary: np.ndarray) -> np.ndarray:
     blocks = np.empty(len(summary), np.int64)
     count = 0
     whole = len(summary) // 64 * 64
@@ -95,22 +125,7 @@ def drain(marks: np.ndarray, summary: np.ndarray) -> tuple[np.ndarray, np.ndarra
             count += 1
     for i in range(count):
         summary[blocks[i]] = 0
-    # A capture sets a row and then its block; a drain clears the block and then reads the rows.
-    # So a row that this drain misses leaves its block set for the next one.
-    fence()
-
-    words = np.empty((count, WORDS_PER_BLOCK), np.uint64)
-    for i in range(count):
-        ahead = blocks[min(i + _BLOCKS_AHEAD, count - 1)] * BLOCK
-        for w in range(WORDS_PER_BLOCK):
-            prefetch(marks, ahead + w * 64)
-            start = blocks[i] * BLOCK + w * 64
-            word = words[i, w] = nonzero_bytes(marks, start)
-            while word:  # byte by byte: a wider store would erase marks set since the load
-                marks[np.uint64(start + trailing_zeros(word))] = 0
-                word &= word - np.uint64(1)
-    fence()  # the caller reads the weights next
-    return blocks[:count], words
+    return blocks[:count]
 
 
 @kernel

@@ -7,9 +7,11 @@ import torch
 from torch import Tensor
 
 from rowdelta.ops import cpu, geometry
-from rowdelta.ops.cpu import WORDS_PER_BLOCK, kernel
-from rowdelta.ops.geometry import BLOCK, BLOCK_SHIFT
+from rowdelta.ops.cpu import kernel
+from rowdelta.ops.geometry import BLOCK
 from rowdelta.ops.intrinsics import popcount, trailing_zeros
+
+_UNROLL = 4
 
 
 class RowSet:
@@ -19,9 +21,8 @@ class RowSet:
     """
 
     def __init__(self, rows: int) -> None:
-        blocks = geometry.num_blocks(rows)
-        self._words = np.zeros(blocks * WORDS_PER_BLOCK, np.uint64)
-        self._dirty = np.zeros(-(-blocks // 64), np.uint64)  # one bit per block
+        self._words = np.zeros(-(-rows // 64), np.uint64)
+        self._dirty = np.zeros(-(-len(self._words) // 64), np.uint64)  # one bit per word
 
     @property
     def nbytes(self) -> int:
@@ -33,12 +34,14 @@ class RowSet:
 
     def ids(self, clear: bool = False) -> np.ndarray:
         """The members, sorted."""
-        out = np.empty(_count(self._words, self._dirty), np.int64)  # NumPy asks for huge pages
+        count = _count(self._words, self._dirty)
+        out = np.empty(count + _UNROLL, np.int64)  # NumPy asks for huge pages
         _list(self._words, self._dirty, out, clear)
-        return out
+        return out[:count]
 
-    def merge(self, blocks: np.ndarray, words: np.ndarray) -> None:
-        _merge(self._words, self._dirty, blocks, words)
+    def merge(self, indices: np.ndarray, words: np.ndarray) -> None:
+        """Add the rows whose bits are set in ``words``, which stand at these word ``indices``."""
+        _merge(self._words, self._dirty, indices, words)
 
 
 def drain(marks: Tensor, base: int, rows: int, into: Sequence[RowSet]) -> None:
@@ -48,10 +51,10 @@ def drain(marks: Tensor, base: int, rows: int, into: Sequence[RowSet]) -> None:
         return
     flags, count = marks.numpy(), geometry.num_blocks(rows)
     summary = geometry.summary_start(len(flags)) + base // BLOCK
-    blocks, words = cpu.drain(flags[base : base + count * BLOCK], flags[summary : summary + count])
-    if len(blocks):
+    indices, words = cpu.drain(flags[base : base + count * BLOCK], flags[summary : summary + count])
+    if len(indices):
         for rowset in into:
-            rowset.merge(blocks, words)
+            rowset.merge(indices, words)
 
 
 def drain_reference(marks: Tensor, base: int, rows: int, into: Sequence[RowSet]) -> None:
@@ -88,19 +91,17 @@ def _add(words: np.ndarray, dirty: np.ndarray, ids: np.ndarray) -> np.ndarray:
         bit = np.uint64(1) << np.uint64(row & 63)
         if not words[row >> 6] & bit:
             words[row >> 6] |= bit
-            block = row >> BLOCK_SHIFT
-            dirty[block >> 6] |= np.uint64(1) << np.uint64(block & 63)
+            dirty[row >> 12] |= np.uint64(1) << np.uint64(row >> 6 & 63)
             new[count] = row
             count += 1
     return new[:count].copy()
 
 
 @kernel
-def _merge(words: np.ndarray, dirty: np.ndarray, blocks: np.ndarray, more: np.ndarray) -> None:
-    for i, block in enumerate(blocks):
-        dirty[block >> 6] |= np.uint64(1) << np.uint64(block & 63)
-        for w in range(WORDS_PER_BLOCK):
-            words[np.uint64(block * WORDS_PER_BLOCK + w)] |= more[i, w]
+def _merge(words: np.ndarray, dirty: np.ndarray, indices: np.ndarray, more: np.ndarray) -> None:
+    for i, index in enumerate(indices):
+        words[np.uint64(index)] |= more[i]
+        dirty[np.uint64(index >> 6)] |= np.uint64(1) << np.uint64(index & 63)
 
 
 @kernel
@@ -108,27 +109,31 @@ def _count(words: np.ndarray, dirty: np.ndarray) -> int:
     count = 0
     for group, flags in enumerate(dirty):
         while flags:
-            first = (group * 64 + trailing_zeros(flags)) * WORDS_PER_BLOCK
+            count += popcount(words[np.uint64(group * 64 + trailing_zeros(flags))])
             flags &= flags - np.uint64(1)
-            for w in range(WORDS_PER_BLOCK):
-                count += popcount(words[np.uint64(first + w)])
     return count
 
 
 @kernel
 def _list(words: np.ndarray, dirty: np.ndarray, out: np.ndarray, clear: bool) -> None:
+    """``out`` needs ``_UNROLL`` spare entries at its end.
+
+    Writing that many ids at a time, wanted or not, saves most words a mispredicted branch.
+    """
     count = 0
     for group, flags in enumerate(dirty):
         while flags:
-            first = (group * 64 + trailing_zeros(flags)) * WORDS_PER_BLOCK
+            index = group * 64 + trailing_zeros(flags)
             flags &= flags - np.uint64(1)
-            for w in range(first, first + WORDS_PER_BLOCK):
-                word = words[np.uint64(w)]
-                while word:
-                    out[np.uint64(count)] = w * 64 + trailing_zeros(word)
-                    count += 1
+            word = words[np.uint64(index)]
+            end = count + popcount(word)
+            while count < end:
+                for k in range(_UNROLL):
+                    out[np.uint64(count + k)] = index * 64 + trailing_zeros(word)
                     word &= word - np.uint64(1)
-                if clear:
-                    words[np.uint64(w)] = 0
+                count += _UNROLL
+            count = end
+            if clear:
+                words[np.uint64(index)] = 0
         if clear:
             dirty[group] = 0
