@@ -79,7 +79,7 @@ def dense_step(context: Context) -> list[Result]:
     context.require_fbgemm()
     rows = context.scaled(100_000)
     model = dlrm(rows, context.device)
-    figures = _overhead(context, model, torch.optim.SGD(model.parameters(), 0.01), rows, turns=2)
+    figures = _overhead(context, model, torch.optim.SGD(model.parameters(), 0.01), rows, turns=5)
     return _result("The same, unsharded with dense SGD", 0.10, figures)
 
 

@@ -20,7 +20,7 @@ _CLEAR_BATCH = 32  # words; few enough that their marks are still in the cache
 # Prefetch distances. Skewed ids mostly hit the cache, so it takes many to keep the memory busy.
 _IDS_AHEAD = 256
 _BLOCKS_AHEAD = 16
-_BYTES_AHEAD = 2048
+_BYTES_AHEAD = 8192
 
 kernel = njit(cache=True, nogil=True)
 
