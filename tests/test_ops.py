@@ -167,6 +167,12 @@ def test_a_row_set_agrees_with_a_python_set(rows):
         expected = set() if clear else expected
 
 
+@pytest.mark.parametrize("rows", [1, 513, 4097])
+def test_a_row_set_has_room_for_the_whole_blocks_that_a_drain_reads(rows):
+    padded = geometry.num_blocks(rows) * geometry.BLOCK
+    assert rowset.RowSet(rows).nbytes == rowset.RowSet(padded).nbytes
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("dim", [1, 3, 16, 200])
 def test_nonzero_rows(dtype, dim):

@@ -21,7 +21,8 @@ class RowSet:
     """
 
     def __init__(self, rows: int) -> None:
-        self._words = np.zeros(-(-rows // 64), np.uint64)
+        padded = geometry.num_blocks(rows) * BLOCK  # a drain brings whole blocks
+        self._words = np.zeros(padded // 64, np.uint64)
         self._dirty = np.zeros(-(-len(self._words) // 64), np.uint64)  # one bit per word
 
     @property
