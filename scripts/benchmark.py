@@ -55,9 +55,8 @@ def main() -> None:
         except NeedsFbgemmCuda:
             skipped.append(name)
             print(f"{name}: skipped, it needs FBGEMM's CUDA build", flush=True)
-        table = write(
-            args, results, skipped
-        )  # after each case, so that a cut run keeps its figures
+        # After each case, so that a cut run keeps its figures.
+        table = write(args, results, skipped)
     dist.destroy_process_group()
     print(f"\n{table}")
 

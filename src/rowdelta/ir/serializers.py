@@ -28,8 +28,8 @@ from torchrec.modules.regroup import KTRegroupAsDict
 
 from rowdelta.errors import ExportError
 from rowdelta.ir.registry import register_serializer
-from rowdelta.tracking import fused
 from rowdelta.tracking import torchrec_internals as internals
+from rowdelta.tracking.configs import altered_table, is_pooled, table_configs
 from rowdelta.tracking.torchrec_internals import attribute
 
 Settings = dict[str, Any]
@@ -86,15 +86,12 @@ def _below(children: Children, name: str) -> dict[str, Any]:
 
 
 def _dump_collection(module: Any) -> Settings:
-    if name := fused.altered_table(module):
+    if name := altered_table(module):
         raise ExportError(f"its table {name!r} no longer is what its config describes")
-    if isinstance(module, EmbeddingBagCollection):
-        tables = _dump_tables(module.embedding_bag_configs())
+    tables = _dump_tables(table_configs(module))
+    if is_pooled(module):
         return {"tables": tables, "is_weighted": module.is_weighted()}
-    return {
-        "tables": _dump_tables(module.embedding_configs()),
-        "need_indices": module.need_indices(),
-    }
+    return {"tables": tables, "need_indices": module.need_indices()}
 
 
 def _load_collection(cls: Any, settings: Settings, children: Children) -> Any:
@@ -122,9 +119,8 @@ def _load_regroup(cls: Any, settings: Settings, children: Children) -> Any:
 
 def _load_managed(cls: Any, settings: Settings, children: Children) -> Any:
     tables, maps = children[internals.MC_TABLES], children[internals.MC_COLLECTION]
-    pooled = isinstance(tables, EmbeddingBagCollection)
-    configs = tables.embedding_bag_configs() if pooled else tables.embedding_configs()
-    maps.embedding_configs()[:] = configs  # TorchRec wants the very same config objects
+    # TorchRec wants the very same config objects.
+    maps.embedding_configs()[:] = table_configs(tables)
     return cls(tables, maps, **settings)
 
 

@@ -26,6 +26,7 @@ from rowdelta.errors import TrackingError
 from rowdelta.specs import CollectionSpec, FeatureType, PackedSpec, TableSpec, join, qualname
 from rowdelta.tracking import patches
 from rowdelta.tracking import torchrec_internals as internals
+from rowdelta.tracking.configs import container_name, is_pooled, table_configs
 from rowdelta.tracking.marks import CHILD, Marks
 from rowdelta.tracking.tables import QuantizedShard, Shard, dtype_name
 
@@ -77,22 +78,13 @@ def _weight_shards(module: nn.Module, spec: CollectionSpec) -> list[Shard]:
     return [Shard(_attribute(module, join(t.key, "weight")), t.rows, t.dim) for t in spec.tables]
 
 
-def _container(module: Any) -> str:
-    return "embedding_bags" if hasattr(module, "embedding_bags") else "embeddings"
-
-
-def _configs(module: Any) -> list[Any]:
-    pooled = _container(module) == "embedding_bags"
-    return module.embedding_bag_configs() if pooled else module.embedding_configs()
-
-
 def _describe(module: Any, configs: Sequence[Any], prefix: str = "") -> CollectionSpec:
     """The spec of a TorchRec collection, be it float, quantized or sharded."""
-    pooled = _container(module) == "embedding_bags"
+    pooled = is_pooled(module)
     tables = tuple(
         TableSpec(
             name=config.name,
-            key=join(prefix, _container(module), config.name),
+            key=join(prefix, container_name(module), config.name),
             rows=config.num_embeddings,
             dim=config.embedding_dim,
             dtype=_DTYPES.get(config.data_type.name, config.data_type.name.lower()),
@@ -114,13 +106,13 @@ def _keeps_forward(module: nn.Module, *bases: type[nn.Module]) -> bool:
 @_adapt.register(torchrec.EmbeddingBagCollection)
 @_adapt.register(torchrec.EmbeddingCollection)
 def _collection(module: Any, grandparent: nn.Module | None) -> Collection | None:
-    tables = getattr(module, _container(module)).values()
+    tables = getattr(module, container_name(module)).values()
     stock = all(type(t) in (nn.Embedding, nn.EmbeddingBag) and t.max_norm is None for t in tables)
     if not stock or not _keeps_forward(
         module, torchrec.EmbeddingBagCollection, torchrec.EmbeddingCollection
     ):
         return None  # its forward may transform the ids, so they are captured at each table
-    spec = _describe(module, _configs(module))
+    spec = _describe(module, table_configs(module))
     actual = [
         replace(
             t,
@@ -133,7 +125,7 @@ def _collection(module: Any, grandparent: nn.Module | None) -> Collection | None
     ]
     spec = replace(spec, tables=tuple(actual))
     site = Site(module, spec, _weight_shards(module, spec), patches.collection_forward)
-    return Collection(spec, [site], [_container(module)])
+    return Collection(spec, [site], [container_name(module)])
 
 
 @_adapt.register(nn.Embedding)
@@ -146,7 +138,7 @@ def _plain(module: Any, grandparent: Any) -> Collection | None:
     name, features = "", ()
     feature_type = FeatureType.ID_LIST if pooled else FeatureType.SEQUENCE
     if isinstance(grandparent, torchrec.EmbeddingBagCollection | torchrec.EmbeddingCollection):
-        outer: Any = _describe(grandparent, _configs(grandparent))
+        outer: Any = _describe(grandparent, table_configs(grandparent))
         for table in outer.tables:
             if grandparent.get_submodule(table.key) is module:
                 name, features, feature_type = table.name, table.features, outer.feature_type
@@ -198,7 +190,7 @@ def _quantized(module: Any, grandparent: nn.Module | None) -> Collection | None:
     spec = replace(_describe(module, []), tables=tuple(tables), renamed=renamed)
     site = Site(module, spec, shards, patches.collection_forward)
     # With managed collision, forward receives raw ids and no module sees the rows.
-    return Collection(spec, [site], [_container(module), "tbes"], prefix != internals.MC_TABLES)
+    return Collection(spec, [site], [container_name(module), "tbes"], prefix != internals.MC_TABLES)
 
 
 def _exported(module: nn.Module, spec: CollectionSpec) -> Collection:

@@ -10,25 +10,8 @@ from rowdelta.errors import ExportError
 from rowdelta.ops import lookup
 from rowdelta.specs import CollectionSpec, FeatureType
 from rowdelta.tracking import torchrec_internals
+from rowdelta.tracking.configs import altered_table
 from rowdelta.tracking.marks import bag_lengths
-
-
-def altered_table(module: Any) -> str | None:
-    """The name of a collection's table that would compute something else if built anew."""
-    pooled = isinstance(module, EmbeddingBagCollection)
-    tables = module.embedding_bags if pooled else module.embeddings
-    for config in module.embedding_bag_configs() if pooled else module.embedding_configs():
-        table = tables[config.name]
-        if (
-            type(table) not in (nn.Embedding, nn.EmbeddingBag)
-            or (table.padding_idx, table.max_norm, table.scale_grad_by_freq) != (None, None, False)
-            or (
-                pooled
-                and (table.mode != config.pooling.name.lower() or not table.include_last_offset)
-            )
-        ):
-            return config.name
-    return None
 
 
 def can_fuse(module: nn.Module, spec: CollectionSpec) -> bool:

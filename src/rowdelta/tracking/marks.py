@@ -132,10 +132,8 @@ class Marks(Scratch):
         marks = self.marks
         counts = torch.zeros(len(routes) // 3, 2, dtype=torch.int64, device=marks.device)
         if ids.device != marks.device:
-            ids, lengths = (
-                ids.to(marks.device),
-                None if lengths is None else lengths.to(marks.device),
-            )
+            ids = ids.to(marks.device)
+            lengths = None if lengths is None else lengths.to(marks.device)
         capture.run(marks, counts, ids, lengths, routes, keys)
         return counts
 

@@ -87,9 +87,8 @@ class Pending:
         unsaved = np.setdiff1d(ids, saved, assume_unique=True) if len(saved) < len(ids) else ids[:0]
         if (present := self._sample(torch.from_numpy(unsaved))) is None:
             return None
-        values = torch.cat([*(values.to(present) for _, values in self._chunks), present])
-        order = np.concatenate([saved, unsaved]).argsort()
-        return values.index_select(0, torch.from_numpy(order).to(values.device))
+        unsorted, values = _joined([*self._chunks, (unsaved, present)])
+        return values.index_select(0, torch.from_numpy(unsorted.argsort()).to(values.device))
 
     def put_back(self, taken: Taken) -> None:
         """Make rows pending again. Their earlier values replace any that were saved since."""
