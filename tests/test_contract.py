@@ -1,7 +1,6 @@
 """ir/ is what rowdelta writes, and what it wrote before still opens."""
 
 import json
-import runpy
 import zipfile
 from pathlib import Path
 
@@ -9,6 +8,7 @@ import jsonschema
 import pytest
 import safetensors
 import torch
+import write_schemas
 from helpers import MODELS, read, request
 from logs import Trainer
 from torchrec import KeyedJaggedTensor
@@ -43,7 +43,8 @@ def validate_log(folder):
 
 
 def test_the_schemas_are_current():
-    for name, schema in runpy.run_path(ROOT / "scripts" / "write_contract.py")["schemas"]().items():
+    for name, cls in write_schemas.DOCUMENTS.items():
+        schema = write_schemas.schema_of(cls)
         stored = json.loads((ROOT / "ir" / f"{name}.schema.json").read_text())
         jsonschema.Draft202012Validator.check_schema(stored)
         assert stored.keys() == schema.keys()

@@ -1,0 +1,175 @@
+"""Write the files that later releases must open, into a new folder such as ir/golden/v2.
+
+It uses the public API alone, so it also runs against the source of an earlier release.
+"""
+
+import argparse
+import copy
+import functools
+import json
+import pickle
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import surface
+import torch
+import torchrec.fx
+from torch import nn
+from torchrec import (
+    EmbeddingBagCollection,
+    EmbeddingBagConfig,
+    EmbeddingCollection,
+    EmbeddingConfig,
+    KeyedJaggedTensor,
+)
+from torchrec.models.dlrm import SparseArch
+from torchrec.modules import mc_modules
+from torchrec.modules.mc_embedding_modules import ManagedCollisionEmbeddingBagCollection
+
+import rowdelta
+
+REQUEST = {"age": [[0.5], [2.0]], "values": [1, 4, 7, 2, 2], "lengths": [1, 1, 1, 2]}
+
+
+def request() -> tuple[torch.Tensor, KeyedJaggedTensor]:
+    age, values, lengths = map(torch.tensor, REQUEST.values())
+    return age, KeyedJaggedTensor(["user", "item"], values, lengths=lengths)
+
+
+def as_lists(model: nn.Module) -> dict[str, list]:
+    return {name: tensor.tolist() for name, tensor in model.state_dict().items()}
+
+
+def saved_and_loaded(program: torch.export.ExportedProgram) -> rowdelta.Program:
+    with tempfile.TemporaryDirectory() as folder:
+        rowdelta.save(program, Path(folder, "model.pt2"))
+        return rowdelta.load(Path(folder, "model.pt2"))
+
+
+class Golden(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.ebc = EmbeddingBagCollection([EmbeddingBagConfig(6, 4, "user")])
+        self.ec = EmbeddingCollection([EmbeddingConfig(8, 4, "item")])
+        self.head = nn.Linear(4, 1)
+
+    def get_accessed_features(self) -> list[rowdelta.AccessedFeatures]:
+        return [rowdelta.AccessedFeatures("dense", ["age"])]
+
+    def forward(self, age: torch.Tensor, features: KeyedJaggedTensor) -> torch.Tensor:
+        items = self.ec(features)["item"].values().sum(dim=0)
+        return self.head(self.ebc(features).values() * age + items)
+
+
+class Counting(nn.Module):
+    """Has managed collision, and a buffer that each call changes."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        tables = [EmbeddingBagConfig(8, 4, "item", feature_names=["user", "item"])]
+        policy = mc_modules.LFU_EvictionPolicy()
+        id_map = mc_modules.MCHManagedCollisionModule(8, torch.device("cpu"), policy, 1)
+        maps = mc_modules.ManagedCollisionCollection({"item": id_map}, tables)
+        self.mc = ManagedCollisionEmbeddingBagCollection(EmbeddingBagCollection(tables), maps)
+        self.register_buffer("calls", torch.zeros(1))
+
+    def forward(self, age: torch.Tensor, features: KeyedJaggedTensor) -> torch.Tensor:
+        self.calls.add_(1)
+        return self.mc(features)[0].values() * age
+
+
+def write_program_and_log(folder: Path) -> None:
+    torch.manual_seed(0)
+    model, inputs = Golden(), request()
+    program = rowdelta.export(model, inputs)
+    for node in program.graph.nodes:
+        node.meta.pop("stack_trace", None)  # it names the files of this machine
+    rowdelta.save(program, folder / "model.pt2")
+    expected = {**REQUEST, "output": model(*inputs).tolist()}
+
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with rowdelta.Publisher(rowdelta.track(model), folder / "log", snapshot_every=2) as publisher:
+        for _ in range(4):
+            model(*inputs).square().mean().backward()
+            optimizer.step()
+            publisher.publish()
+    expected["final_state"] = as_lists(model)
+    (folder / "expected.json").write_text(json.dumps(expected) + "\n")
+
+
+def write_pickles(folder: Path) -> None:
+    """The models are made of torch's and TorchRec's classes, which any process can unpickle."""
+    torch.manual_seed(0)
+    tables = [EmbeddingBagConfig(6, 4, "user"), EmbeddingBagConfig(8, 4, "item")]
+    trainer = SparseArch(EmbeddingBagCollection(tables))
+    trainer.words, trainer.tags = nn.Embedding(5, 2), nn.EmbeddingBag(5, 2)
+    trainer.head = nn.Linear(2, 1)
+    _, features = request()
+    declared = [rowdelta.AccessedFeatures("dense", ["age"])]
+    trainer.get_accessed_features = functools.partial(list, declared)
+    model = copy.deepcopy(trainer)
+    program = saved_and_loaded(rowdelta.export(trainer, (features,)))
+    rowdelta.track(model, "embedding")
+    tracker, optimizer = rowdelta.track(trainer), torch.optim.SGD(trainer.parameters(), 0.1)
+
+    def next_delta() -> rowdelta.Delta:
+        trainer(features).sub(1).square().sum().backward()
+        optimizer.step()
+        return tracker.get_delta()
+
+    first = next_delta()
+    rowdelta.apply_delta(model, first)
+    rowdelta.apply_delta(program, first)
+    expected = {**REQUEST, "output": trainer(features).tolist()}
+    second = next_delta()
+    expected["final_state"] = as_lists(trainer)
+
+    traced = nn.Sequential(EmbeddingBagCollection(tables))
+    rowdelta.track(traced)
+    expected["traced_output"] = traced(features).values().tolist()
+
+    counting = Counting()
+    counting(*request())  # admits the raw ids
+    fixed_sizes = rowdelta.export(counting.eval(), request(), dynamic_shapes={})
+    managed = saved_and_loaded(fixed_sizes.run_decompositions())
+    expected["managed_output"] = counting(*request()).tolist()
+
+    folder.mkdir()
+    pickles = {
+        "model": model,
+        "program": program,
+        "delta": second,
+        "traced": torchrec.fx.symbolic_trace(traced),
+        "managed": managed,
+    }
+    for name, value in pickles.items():
+        (folder / f"{name}.pkl").write_bytes(pickle.dumps(value))
+    (folder / "expected.json").write_text(json.dumps(expected) + "\n")
+
+
+def write_inspections(folder: Path) -> None:
+    """What ``rowdelta inspect --json`` prints for each kind of file."""
+    paths = [folder / "model.pt2", folder / "log"]
+    paths += [max((folder / "log" / name).iterdir()) for name in ("commits", "data")]
+    printed = {}
+    for path in paths:
+        command = [sys.executable, "-m", "rowdelta", "inspect", "--json", str(path)]
+        printed[str(path.relative_to(folder))] = json.loads(subprocess.check_output(command))
+    (folder / "inspect.json").write_text(json.dumps(printed) + "\n")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    folder = parser.parse_args().folder.resolve()
+    folder.mkdir(parents=True)  # golden files are never written twice
+    write_program_and_log(folder)
+    write_pickles(folder / "pickles")
+    write_inspections(folder)
+    (folder / "surface.json").write_text(json.dumps(surface.describe(), indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,30 @@
+"""Write the JSON Schemas under ir/ from the classes that rowdelta stores."""
+
+import json
+from pathlib import Path
+
+import msgspec
+
+from rowdelta.ir.aot import CompiledSpec
+from rowdelta.ir.manifest import Manifest
+from rowdelta.specs import CollectionSpec
+from rowdelta.stream.codec import FileHeader
+from rowdelta.stream.log import Commit
+
+IR = Path(__file__).resolve().parent.parent / "ir"
+DOCUMENTS = {
+    "description": CollectionSpec,
+    "manifest": Manifest,
+    "compiled": CompiledSpec,
+    "commit": Commit,
+    "data-file": FileHeader,
+}
+
+
+def schema_of(cls: type) -> dict:
+    return {"$schema": "https://json-schema.org/draft/2020-12/schema", **msgspec.json.schema(cls)}
+
+
+if __name__ == "__main__":
+    for name, cls in DOCUMENTS.items():
+        (IR / f"{name}.schema.json").write_text(json.dumps(schema_of(cls), indent=2) + "\n")
