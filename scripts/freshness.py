@@ -18,8 +18,8 @@ from torch.nn.functional import binary_cross_entropy_with_logits as logistic_los
 from torchrec.optim import RowWiseAdagrad
 
 import rowdelta
-from rowdelta.cli import ratings
-from rowdelta.cli.recommender import Recommender, Stream
+from rowdelta.cli.demo import ratings
+from rowdelta.cli.demo.recommender import Recommender, Stream
 
 MODES = ("embedding", "momentum_last", "momentum_diff", "rowwise_adagrad")
 SHARES = {"top 10%": 0.1, "top 1%": 0.01}

@@ -18,7 +18,7 @@ import torch
 from torch import nn
 
 import rowdelta
-from rowdelta.stream import store
+from rowdelta.log.store import LocalStore
 
 ROWS, DIM = 5000, 16
 FILE_FAULTS = ("truncate", "flip", "delete", "duplicate")
@@ -32,14 +32,14 @@ def train(folder: Path, seed: int, ready: Any, rows: int = ROWS) -> None:
     """Publish until killed or fenced, through a store that fails now and then."""
     torch.set_num_threads(1)
     torch.manual_seed(seed)
-    rng, write = random.Random(seed), store._write_local
+    rng, write = random.Random(seed), LocalStore._put
 
-    def unreliable(*args: Any) -> None:
+    def unreliable(*args: Any, **kwargs: Any) -> None:
         if rng.random() < 0.03:
             raise OSError(rng.choice([errno.ENOSPC, errno.ECONNREFUSED]), "injected")
-        write(*args)
+        write(*args, **kwargs)
 
-    store._write_local = unreliable
+    LocalStore._put = unreliable
     model = new_model(rows)
     optimizer, tracker = torch.optim.Adagrad(model.parameters()), rowdelta.track(model)
     options = {"snapshot_every": 10, "file_bytes": 50_000, "retries": 1, "backoff": 0.001}
@@ -109,7 +109,7 @@ def main() -> int:
     args = parser.parse_args()
     torch.set_num_threads(1)
     rng, context = random.Random(args.seed), multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["rowdelta", "psutil"])
+    context.set_forkserver_preload(["rowdelta", "rowdelta.ops.cpu", "psutil"])
     faults: collections.Counter[str] = collections.Counter()
 
     with tempfile.TemporaryDirectory() as temporary:

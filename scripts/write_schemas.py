@@ -7,9 +7,9 @@ import msgspec
 
 from rowdelta.ir.aot import CompiledSpec
 from rowdelta.ir.manifest import Manifest
+from rowdelta.log.codec import FileHeader
+from rowdelta.log.records import Commit
 from rowdelta.specs import CollectionSpec
-from rowdelta.stream.codec import FileHeader
-from rowdelta.stream.log import Commit
 
 IR = Path(__file__).resolve().parent.parent / "ir"
 DOCUMENTS = {

@@ -1,3 +1,7 @@
+import os
+import uuid
+
+import fsspec
 import pytest
 import torch
 import torch.distributed as dist
@@ -32,3 +36,18 @@ def one_rank():
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     yield
     dist.destroy_process_group()
+
+
+@pytest.fixture(params=["local", "memory", "s3"])
+def url(request, tmp_path, monkeypatch):
+    """An empty log on each kind of store. S3 needs a server's endpoint in ROWDELTA_TEST_S3."""
+    if request.param == "local":
+        return str(tmp_path / "my [log]::*")
+    if request.param == "memory":
+        return f"memory://{uuid.uuid4().hex}"
+    if not (endpoint := os.environ.get("ROWDELTA_TEST_S3")):
+        pytest.skip("no S3 server")
+    options = {"endpoint_url": endpoint, "key": "rowdelta", "secret": "rowdelta"}
+    monkeypatch.setitem(fsspec.config.conf, "s3", options)
+    fsspec.filesystem("s3").makedirs("rowdelta-tests", exist_ok=True)
+    return f"s3://rowdelta-tests/{uuid.uuid4().hex}"

@@ -6,14 +6,16 @@ import threading
 import pytest
 import torch
 from fbgemm_gpu.split_table_batched_embeddings_ops_common import EmbeddingLocation
-from helpers import ROWS, Small, kjt, looked_up, one, random_bags, read, same_state, train
-from test_collisions import MAP, TABLE, Managed, features, hashed, traffic
-from test_ops import check_kernel
-from test_streamer import check_bare_kernel, check_split
 from torch import nn
 
 import rowdelta
 from rowdelta.ops import capture, geometry, raw_ids, rowset
+from tests.support.batches import ROWS, kjt, one, random_bags
+from tests.support.collisions import MAP, TABLE, Managed, features, hashed, traffic
+from tests.support.kernels import check_kernel
+from tests.support.models import SMALL_TABLES, Small
+from tests.support.oracles import looked_up, read, same_state, train
+from tests.support.streaming import check_bare_kernel, check_split
 
 pytestmark = pytest.mark.cuda
 
@@ -109,7 +111,7 @@ def test_a_loaded_collection():
     program = rowdelta.load(rowdelta.export(copy.deepcopy(model), (one([1]),)), "cuda")
     output = program(kjt(bags := random_bags(1)).to(torch.device("cuda")))
     torch.testing.assert_close(output.cpu(), model(kjt(bags)))
-    assert read(program.tracker) == looked_up(program.tracker, bags)
+    assert read(program.tracker) == looked_up(SMALL_TABLES, bags)
 
 
 def test_the_streamer_copies_from_the_device():

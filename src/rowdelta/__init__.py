@@ -22,9 +22,17 @@ from rowdelta.errors import (
     TrackingError,
     VersionError,
 )
+from rowdelta.inspection import inspect
+from rowdelta.log.parquet import to_parquet
+from rowdelta.log.upkeep import compact, rollback
+from rowdelta.log.verify import verify
 from rowdelta.specs import AccessedFeatures, FeatureType
+from rowdelta.stream.delivery import Sink
+from rowdelta.stream.streamer import RawEmbeddingStreamer
 from rowdelta.types import Delta, FeatureStats, Position, RawIds, TableRows, UniqueRows
 
+# TorchRec is imported now, not at first use: torch.export.load cannot read a program that takes a
+# KeyedJaggedTensor until TorchRec has registered that type.
 if TYPE_CHECKING or _install.is_installed("torchrec"):
     _install.import_torchrec()
 
@@ -34,13 +42,10 @@ if TYPE_CHECKING or _install.is_installed("torchrec"):
     from rowdelta.ir.program import Program
     from rowdelta.ir.registry import register_serializer
     from rowdelta.stream.apply import apply_delta
-    from rowdelta.stream.maintenance import compact, rollback, verify
-    from rowdelta.stream.parquet import to_parquet
     from rowdelta.stream.publisher import Publisher
     from rowdelta.stream.replica import Replica, ReplicaStatus
-    from rowdelta.stream.streamer import RawEmbeddingStreamer, Sink
     from rowdelta.tracking.tracker import Tracker, track, tracker_of
-else:  # the ops alone work without TorchRec
+else:  # all that is imported above works without it
 
     def __getattr__(name: str) -> Any:
         if name in __all__:
@@ -84,6 +89,7 @@ __all__ = [
     "apply_delta",
     "compact",
     "export",
+    "inspect",
     "load",
     "ops",
     "register_serializer",

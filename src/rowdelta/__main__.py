@@ -1,3 +1,5 @@
+"""``python -m rowdelta``."""
+
 import sys
 
 from rowdelta.cli import main

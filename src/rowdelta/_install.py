@@ -1,7 +1,6 @@
 """Turns a missing or mismatched torch, FBGEMM or TorchRec into an error that says how to fix it."""
 
 import importlib
-import importlib.metadata
 import importlib.util
 
 from rowdelta.errors import InstallError
@@ -12,7 +11,10 @@ _FROM_CHECKOUT = 'pip install ".[cpu]" in the rowdelta checkout (".[cuda]" on a 
 
 
 def is_installed(module: str) -> bool:
-    return importlib.util.find_spec(module) is not None
+    try:
+        return importlib.util.find_spec(module) is not None
+    except ImportError:  # an import hook refuses it
+        return False
 
 
 def missing(module: str) -> InstallError:

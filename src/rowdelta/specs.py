@@ -3,20 +3,21 @@
 import enum
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Annotated, Literal, TypeVar
+from typing import Annotated, Literal, Protocol, TypeVar
 
 import msgspec
 import xxhash
 
 from rowdelta.errors import ArgumentError, FormatError, VersionError
 
-FORMAT_VERSION = 1
+PROGRAM_FORMAT = 1  # of what a .pt2 holds. A log has a version of its own.
 
 Count = Annotated[int, msgspec.Meta(ge=0)]
-_T = TypeVar("_T")
 
 
 class FeatureType(enum.StrEnum):
+    """How a feature is read: pooled, pooled with weights, id by id, or not through a table."""
+
     ID_LIST = "id_list"
     WEIGHTED_ID_LIST = "weighted_id_list"
     SEQUENCE = "sequence"
@@ -74,6 +75,11 @@ class TableSpec:
     id_map: IdMapSpec | None = None
     packed: PackedSpec | None = None
 
+    @property
+    def tensor_name(self) -> str:
+        """The tensor that holds the rows in an exported program, relative to the collection."""
+        return self.packed.buffer if self.packed else join(self.key, "weight")
+
 
 @dataclass(frozen=True)
 class CollectionSpec:
@@ -89,7 +95,12 @@ class CollectionSpec:
     # Where the collection stood in the tracked model, and what that model's modules declared.
     path: str = ""
     declared: dict[str, list[AccessedFeatures]] = field(default_factory=dict)
-    format_version: int = FORMAT_VERSION
+    format_version: int = PROGRAM_FORMAT
+
+    def declared_at(self, path: str) -> dict[str, list[AccessedFeatures]]:
+        """``declared``, keyed for a model in which this collection stands at ``path``."""
+        prefix = path.removesuffix(self.path).rstrip(".")
+        return {join(prefix, module): features for module, features in self.declared.items()}
 
 
 @dataclass(frozen=True)
@@ -108,17 +119,24 @@ class Schema:
 
     def difference(self, target: "Schema") -> str:
         """Words for the first way in which ``target`` differs."""
-        pairs: list[tuple[str, Mapping[str, tuple[int, ...]], Mapping[str, tuple[int, ...]]]]
-        pairs = [("table", self.tables, target.tables), ("tensor", self.dense, target.dense)]
-        for kind, ours, theirs in pairs:
-            for name in sorted(ours.keys() | theirs.keys()):
-                if name not in theirs:
-                    return f"the target has no {kind} {name!r}"
-                if name not in ours:
-                    return f"only the target has the {kind} {name!r}"
-                if ours[name] != theirs[name]:
-                    return f"{kind} {name!r} is {ours[name]}, but {theirs[name]} in the target"
+        if words := _first_difference("table", self.tables, target.tables):
+            return words
+        if words := _first_difference("tensor", self.dense, target.dense):
+            return words
         return f"only one side maps raw ids for {sorted(self.id_maps ^ target.id_maps.keys())}"
+
+
+def _first_difference(
+    kind: str, ours: Mapping[str, tuple[int, ...]], theirs: Mapping[str, tuple[int, ...]]
+) -> str | None:
+    for name in sorted(ours.keys() | theirs.keys()):
+        if name not in theirs:
+            return f"the target has no {kind} {name!r}"
+        if name not in ours:
+            return f"only the target has the {kind} {name!r}"
+        if ours[name] != theirs[name]:
+            return f"{kind} {name!r} is {ours[name]}, but {theirs[name]} in the target"
+    return None
 
 
 def qualname(cls: type) -> str:
@@ -130,21 +148,32 @@ def join(*parts: str) -> str:
     return ".".join(part for part in parts if part)
 
 
+class Document(Protocol):
+    """A dataclass stored as JSON. Its default ``format_version`` is the newest that can be read."""
+
+    @property
+    def format_version(self) -> int: ...
+
+
+_D = TypeVar("_D", bound=Document)
+
+
 def encode(value: object) -> str:
     return msgspec.json.encode(value).decode()
 
 
-def decode(text: str | bytes, cls: type[_T], source: str) -> _T:
+def decode(text: str | bytes, cls: type[_D], source: str) -> _D:
     """Parse and validate a versioned JSON document. ``source`` names it in errors."""
+    newest = vars(cls)["format_version"]
     try:
         document = msgspec.json.decode(text, type=dict)
         version = document.get("format_version")
         if not isinstance(version, int) or version < 1:
             raise FormatError(f"{source} is damaged: it has no format version")
-        if version > FORMAT_VERSION:
+        if version > newest:
             raise VersionError(
                 f"{source} has format version {version}, but this rowdelta reads up to "
-                f"version {FORMAT_VERSION}. Upgrade rowdelta."
+                f"version {newest}. Upgrade rowdelta."
             )
         return msgspec.convert(document, cls)
     except (msgspec.DecodeError, UnicodeDecodeError) as error:

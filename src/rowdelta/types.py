@@ -1,5 +1,6 @@
 """The values that reads return and deltas are made of."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -9,6 +10,12 @@ from torch import Tensor
 
 from rowdelta.errors import DeltaError
 from rowdelta.specs import Schema
+
+PathLike = str | os.PathLike[str]
+
+
+def dtype_name(tensor: Tensor) -> str:
+    return str(tensor.dtype).removeprefix("torch.")
 
 
 class Position(NamedTuple):
@@ -61,9 +68,11 @@ class TableRows:
 
     @property
     def nbytes(self) -> int:
+        """The size of the ids, values and raw ids."""
         return sum(t.nbytes for t in (self.ids, self.values, self.raw_ids) if t is not None)
 
     def select(self, index: Tensor | slice) -> "TableRows":
+        """Some of the rows, by position or by mask."""
         raw_ids = None if self.raw_ids is None else self.raw_ids[index]
         return TableRows(self.ids[index], self.values[index], raw_ids, self.columns)
 
@@ -109,10 +118,12 @@ class Delta:
 
     @property
     def num_rows(self) -> int:
+        """The number of rows, over all tables."""
         return sum(len(rows.ids) for rows in self.tables.values())
 
     @property
     def nbytes(self) -> int:
+        """The size of the rows and the dense state."""
         rows = sum(part.nbytes for part in self.tables.values())
         return rows + sum(tensor.nbytes for tensor in self.dense.values())
 
@@ -125,15 +136,46 @@ class Delta:
         if any((p.fingerprint, p.base.seq) != (first.fingerprint, first.base.seq) for p in parts):
             raise DeltaError("Delta.merge takes deltas of one model from the same read")
         tables = {}
-        for fqn, empty in first.tables.items():
-            whole: list[TableRows] = []
-            partial: dict[int, list[TableRows]] = {}
-            for rows in (part.tables[fqn] for part in parts if len(part.tables[fqn].ids)):
-                if rows.columns is None:
-                    whole.append(rows)
-                else:
-                    partial.setdefault(int(rows.ids[0]), []).append(rows)
-            dim = schema.tables[fqn][1]
-            whole += [TableRows.join_columns(fqn, group, dim) for group in partial.values()]
-            tables[fqn] = TableRows.stack(whole) if whole else empty
+        for fqn in first.tables:
+            _, dim = schema.tables[fqn]
+            tables[fqn] = _merge_table(fqn, [part.tables[fqn] for part in parts], dim)
         return replace(first, tables=tables)
+
+
+def _merge_table(fqn: str, by_rank: Sequence[TableRows], dim: int) -> TableRows:
+    whole: list[TableRows] = []
+    by_first_id: dict[int, list[TableRows]] = {}  # the column shards of the same rows
+    for rows in by_rank:
+        if not len(rows.ids):
+            continue
+        if rows.columns is None:
+            whole.append(rows)
+        else:
+            by_first_id.setdefault(int(rows.ids[0]), []).append(rows)
+    for shards in by_first_id.values():
+        whole.append(TableRows.join_columns(fqn, shards, dim))
+    return TableRows.stack(whole) if whole else by_rank[0]
+
+
+def check_rows(fqn: str, rows: TableRows, schema: Schema) -> None:
+    """Raise unless ``rows`` are well formed and lie inside the table ``fqn``."""
+    if fqn not in schema.tables:
+        raise DeltaError(f"the target has no table {fqn!r}")
+    size, dim = schema.tables[fqn]
+    for vector in (rows.ids, rows.raw_ids, rows.columns):
+        if vector is not None and (vector.dim() != 1 or vector.dtype != torch.int64):
+            raise DeltaError(f"table {fqn!r}: ids, raw ids and columns must be int64 vectors")
+    count = len(rows.ids)
+    width = dim if rows.columns is None else len(rows.columns)
+    if rows.values.shape != (count, width) or not rows.values.is_floating_point():
+        raise DeltaError(
+            f"table {fqn!r}: {count} ids need {(count, width)} floats, "
+            f"not {tuple(rows.values.shape)} of {rows.values.dtype}"
+        )
+    if not count:
+        return
+    for bound in map(int, torch.aminmax(rows.ids)):
+        if not 0 <= bound < size:
+            raise DeltaError(f"table {fqn!r}: id {bound} is out of range for its {size} rows")
+    if fqn in schema.id_maps and (rows.raw_ids is None or len(rows.raw_ids) != count):
+        raise DeltaError(f"table {fqn!r} has managed collision, and needs a raw id for each row")

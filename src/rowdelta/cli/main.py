@@ -1,14 +1,16 @@
 """Arguments and exit codes: 0 for success, 1 for a failed check, 2 for an error."""
 
 import argparse
-import importlib
 import json
 import sys
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import rowdelta
+from rowdelta import _install
+from rowdelta.cli.render import render
 from rowdelta.cli.text import printable
+
+Command = Callable[[argparse.Namespace], int]
 
 
 def positive(text: str) -> int:
@@ -22,13 +24,14 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=rowdelta.__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    def command(name: str, run: Any, summary: str) -> argparse.ArgumentParser:
+    def command(name: str, run: Command, summary: str) -> argparse.ArgumentParser:
         subparser = commands.add_parser(name, help=summary, description=summary)
         subparser.set_defaults(run=run)
         return subparser
 
     demo = command("demo", _demo, "train a recommender, and keep a serving process identical to it")
     demo.add_argument("--ratings", metavar="FILE", help="user, item, rating and time on each line")
+    demo.add_argument("--encoding", default="utf-8-sig", help="of that file; default: UTF-8")
     demo.add_argument("--events", type=positive, help="use only the first EVENTS ratings")
     demo.add_argument("--batch-size", type=positive, default=256, help="default: 256")
     demo.add_argument(
@@ -63,20 +66,17 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _module(name: str) -> Any:
-    """Imported late, so that ``--help`` works without TorchRec and the rest asks for it."""
-    _ = rowdelta.track
-    return importlib.import_module(f"rowdelta.cli.{name}")
-
-
 def _demo(args: argparse.Namespace) -> int:
-    return _module("demo").run(args)
+    if not _install.is_installed("torchrec"):  # no other command needs it
+        raise _install.missing("torchrec")
+    from rowdelta.cli.demo.run import run
+
+    return run(args)
 
 
 def _inspect(args: argparse.Namespace) -> int:
-    inspect = _module("inspect")
-    facts = inspect.describe(args.path)
-    print(json.dumps(facts, indent=2) if args.json else inspect.render(facts))
+    facts = rowdelta.inspect(args.path)
+    print(json.dumps(facts, indent=2) if args.json else render(facts))
     return 0
 
 

@@ -3,32 +3,38 @@
 import shutil
 import tempfile
 import zipfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
 import safetensors.torch
 import torch
-import torch.utils._pytree as pytree
 from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
 
-from rowdelta import specs
+from rowdelta import atomic, specs
 from rowdelta.errors import ArgumentError, ExportError, FormatError, RowDeltaError
-from rowdelta.ir import archive, input_types, manifest
-from rowdelta.ir.archive import PathLike
-from rowdelta.ir.exporter import export, size_oblivious
-from rowdelta.ir.files import load
+from rowdelta.ir import archive, constants, input_types, manifest
+from rowdelta.ir.exporter import export
+from rowdelta.ir.graph import GraphRunner, editable_graph
 from rowdelta.ir.guards import Guards
-from rowdelta.ir.program import Program, adopt_state, build_state
+from rowdelta.ir.program import Program, TrackingOptions, adopt_state, build_state
 from rowdelta.ir.signature import Signature, Slot
+from rowdelta.model.scratch import is_scratch
 from rowdelta.ops import capture, lookup, raw_ids
-from rowdelta.tracking.marks import is_scratch
+from rowdelta.private import torch_export
+from rowdelta.private.torch_export import OpOverload, pytree
+from rowdelta.tracking.modes import ModeName
 from rowdelta.tracking.tracker import DEFAULT_CONSUMER
+from rowdelta.types import PathLike
 
 _STATE = "data/rowdelta/state.safetensors"  # not under extra/, which torch reads as text
-_LOWERINGS = {capture.op: capture.lower, lookup.op: lookup.lower, raw_ids.op: raw_ids.lower}
+_LOWERINGS: dict[OpOverload, Callable[..., object]] = {
+    capture.op: capture.lower,
+    lookup.op: lookup.lower,
+    raw_ids.op: raw_ids.lower,
+}
 
 
 @dataclass(frozen=True)
@@ -45,7 +51,7 @@ class CompiledSpec:
     guards: list[str]
     persistent: list[str]
     tied: dict[str, str]  # name -> the name that its tensor is stored under
-    format_version: int = specs.FORMAT_VERSION
+    format_version: int = specs.PROGRAM_FORMAT
 
 
 def aot_compile(
@@ -65,31 +71,19 @@ def aot_compile(
     if lowering not in ("aten", "ops"):
         raise ArgumentError(f"lowering must be 'aten' or 'ops', not {lowering!r}")
     exported = model if isinstance(model, ExportedProgram) else export(model, args, kwargs)
-    program: Any = load(exported)
-    runner = program._runner.lowered(_LOWERINGS if lowering == "aten" else {})
-    signature, flat = runner.signature, _Flat(program, runner)
+    described = manifest.of_program(exported)
+    constants.rebind_aliases(exported)
+    state = build_state(exported.state_dict, constants.tensor_constants(exported), described)
+    signature = Signature.of(exported, described.guards)
+    runner = GraphRunner(exported.graph_module, editable_graph(exported), signature)
+    if lowering == "aten":
+        runner = runner.lowered(_LOWERINGS)
     leaves = signature.flatten(args, kwargs or {})
     inputs = tuple(leaf.clone() for leaf in leaves if isinstance(leaf, Tensor))
-    shapes = tuple(
-        {dim: Dim.AUTO for dim, (least, most) in enumerate(slot.sizes) if least != most}
-        for slot in signature.slots
-        if slot.dtype
-    )
-    # Inductor would otherwise bake small tensors, such as biases, into the code.
-    configs = {"always_keep_tensor_constants": True, **(inductor_configs or {})}
 
-    with archive.replacing(path) as package:
-        try:
-            with size_oblivious(), torch.no_grad():
-                lowered = torch.export.export(flat, inputs, dynamic_shapes=(shapes,), strict=False)
-                torch._inductor.aoti_compile_and_package(
-                    lowered, package_path=str(package), inductor_configs=configs
-                )
-        except RowDeltaError:
-            raise
-        except Exception as error:
-            raise ExportError(f"AOTInductor could not compile the program: {error}") from error
-        state, tied = _stored_state(program)
+    with atomic.output_file(path, archive.FILE_NAME) as package:
+        outputs = _compile(state, runner, inputs, package, inductor_configs or {})
+        tensors, tied = _stored_state(state)
         spec = CompiledSpec(
             lowering,
             str(inputs[0].device),
@@ -97,18 +91,45 @@ def aot_compile(
             pytree.treespec_dumps(signature.in_spec),
             pytree.treespec_dumps(signature.out_spec),
             signature.slots,
-            flat.outputs.slots,
+            outputs,
             signature.guards.expressions,
-            list(program.state_dict()),
+            list(state.state_dict()),
             tied,
         )
-        safetensors.torch.save_file(state, package.with_name("state"))
+        safetensors.torch.save_file(tensors, package.with_name("state"))
         with zipfile.ZipFile(package, "a") as file:
             top = file.namelist()[0].partition("/")[0]
-            described = specs.encode(manifest.of_program(exported))
-            file.writestr(f"{top}/extra/{archive.MANIFEST}", described)
+            file.writestr(f"{top}/extra/{archive.MANIFEST}", specs.encode(described))
             file.writestr(f"{top}/{archive.COMPILED}", specs.encode(spec))
             file.write(package.with_name("state"), f"{top}/{_STATE}")
+
+
+def _compile(
+    state: nn.Module,
+    runner: GraphRunner,
+    inputs: tuple[Tensor, ...],
+    package: Path,
+    configs: Mapping[str, Any],
+) -> list[Slot]:
+    """Write torch's part of the package, and return the slots of the program's outputs."""
+    outputs = _Outputs([])
+    flat = _FlatProgram(state, runner, outputs)
+    shapes = tuple(
+        {dim: Dim.AUTO for dim, (least, most) in enumerate(slot.sizes) if least != most}
+        for slot in runner.signature.slots
+        if slot.dtype is not None
+    )
+    # Inductor would otherwise bake small tensors, such as biases, into the code.
+    configs = {"always_keep_tensor_constants": True, **configs}
+    try:
+        with torch_export.size_oblivious(), torch.no_grad():
+            lowered = torch.export.export(flat, inputs, dynamic_shapes=(shapes,), strict=False)
+            torch_export.compile_package(lowered, str(package), configs)
+    except RowDeltaError:
+        raise
+    except Exception as error:
+        raise ExportError(f"AOTInductor could not compile the program: {error}") from error
+    return outputs.slots
 
 
 def _named_tensors(module: nn.Module) -> dict[str, Tensor]:
@@ -116,38 +137,47 @@ def _named_tensors(module: nn.Module) -> dict[str, Tensor]:
     return {**parameters, **dict(module.named_buffers(remove_duplicate=False))}
 
 
-def _stored_state(program: nn.Module) -> tuple[dict[str, Tensor], dict[str, str]]:
-    state, tied, first = {}, {}, dict[int, str]()
-    for name, tensor in _named_tensors(program).items():
-        if first.setdefault(id(tensor), name) != name:
-            tied[name] = first[id(tensor)]
-        elif not is_scratch(name):
-            state[name] = tensor.detach().contiguous()
-    return state, tied
+def _stored_state(state: nn.Module) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """Each tensor under its first name, and for each further name of a tensor, that first one."""
+    tensors, tied = {}, {}
+    first_names: dict[int, str] = {}
+    for name, tensor in _named_tensors(state).items():
+        if id(tensor) in first_names:
+            tied[name] = first_names[id(tensor)]
+            continue
+        first_names[id(tensor)] = name
+        if not is_scratch(name):
+            tensors[name] = tensor.detach().contiguous()
+    return tensors, tied
 
 
+@dataclass
 class _Outputs:
+    """What a trace found to be returned. Export undoes assignments to the module itself."""
+
     slots: list[Slot]
 
 
-class _Flat(nn.Module):
+class _FlatProgram(nn.Module):
     """The program as a function from tensors to tensors, which any runtime can call."""
 
-    def __init__(self, program: nn.Module, runner: Any) -> None:
+    def __init__(self, state: nn.Module, runner: GraphRunner, outputs: _Outputs) -> None:
         super().__init__()
-        adopt_state(self, program)
-        self.outputs = _Outputs()
+        adopt_state(self, state)
         self._runner = runner
+        self._outputs = outputs
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
-        outputs = self._runner(self, _with_constants(tensors, self._runner.signature.slots))
-        self.outputs.slots = [Slot.of(output, {}) for output in outputs]
-        if any(slot.symbolic for slot in (*self.outputs.slots, *self._runner.signature.slots)):
+        inputs = self._runner.signature.slots
+        outputs = self._runner(self, _with_constants(tensors, inputs))
+        self._outputs.slots = [Slot.of(output, {}) for output in outputs]
+        if any(slot.symbolic for slot in (*inputs, *self._outputs.slots)):
             raise ExportError("a compiled program can only take and return tensors and constants")
         return tuple(output for output in outputs if isinstance(output, Tensor))
 
 
 def _with_constants(tensors: Sequence[Tensor], slots: Sequence[Slot]) -> list[Any]:
+    """One value for each slot: the next of ``tensors``, or the slot's constant."""
     remaining = iter(tensors)
     return [next(remaining) if slot.dtype else slot.constant for slot in slots]
 
@@ -155,16 +185,21 @@ def _with_constants(tensors: Sequence[Tensor], slots: Sequence[Slot]) -> list[An
 class _CompiledRunner:
     """Compiled code that is bound to the addresses of one program's tensors."""
 
-    def __init__(self, loader: Any, spec: CompiledSpec, bound: Mapping[str, Tensor]) -> None:
-        trees = pytree.treespec_loads(spec.in_spec), pytree.treespec_loads(spec.out_spec)
-        self.signature = Signature(spec.names, *trees, spec.inputs, Guards(spec.guards))
+    def __init__(self, package: torch_export.Package, spec: CompiledSpec, state: nn.Module) -> None:
+        in_spec = pytree.treespec_loads(spec.in_spec)
+        out_spec = pytree.treespec_loads(spec.out_spec)
+        self.signature = Signature(spec.names, in_spec, out_spec, spec.inputs, Guards(spec.guards))
         self.can_pause = spec.lowering == "ops"
-        self._loader, self._outputs = loader, spec.outputs
+        self._package = package
+        self._outputs = spec.outputs
+        named = _named_tensors(state)
+        bound = {name: named[name] for name in package.get_constant_fqns() if name in named}
+        package.load_constants(bound, False, False, True)  # user-managed: shared, not copied
         self._bound = [tensor.detach() for tensor in bound.values()]  # keeps the memory alive
 
     def __call__(self, root: nn.Module, inputs: list[Any]) -> Sequence[Any]:
         tensors = [leaf.contiguous() for leaf in inputs if isinstance(leaf, Tensor)]
-        return _with_constants(self._loader.run(tensors), self._outputs)
+        return _with_constants(self._package.run(tensors), self._outputs)
 
     def on(self, device: torch.device) -> "_CompiledRunner":
         raise ExportError(f"a compiled program cannot move; compile it on {device}")
@@ -176,13 +211,17 @@ class _CompiledRunner:
 def aot_load(
     path: PathLike,
     *,
-    mode: Any = "id_only",
+    mode: ModeName = "id_only",
     consumers: Sequence[str] = (DEFAULT_CONSUMER,),
     num_runners: int = 1,
 ) -> Program:
     """Load a package from ``aot_compile``. It is native code: load only what you trust.
 
-    ``num_runners`` is the number of requests that can run at once.
+    Args:
+        path: The package.
+        mode: The tracking mode of ``program.tracker``.
+        consumers: The consumers of ``program.tracker``.
+        num_runners: The number of requests that can run at once.
     """
     with archive.open_archive(path) as file, tempfile.TemporaryDirectory() as folder:
         described = file.manifest()
@@ -201,14 +240,8 @@ def aot_load(
     state = build_state(persistent, tensors, described)
 
     try:
-        loader = torch._C._aoti.AOTIModelPackageLoader(str(path), "model", False, num_runners, -1)
+        package = torch_export.load_package(str(path), num_runners)
     except RuntimeError as error:
         raise FormatError(f"torch cannot load the code in {file.source}: {error}") from error
-    named = _named_tensors(state)
-    bound = {name: named[name] for name in loader.get_constant_fqns() if name in named}
-    loader.load_constants(bound, False, False, True)  # user-managed: shared, not copied
-    program = Program(
-        _CompiledRunner(loader, spec, bound), state, {"mode": mode, "consumers": consumers}
-    )
-    _ = program.tracker
-    return program
+    options = TrackingOptions(mode=mode, consumers=consumers)
+    return Program(_CompiledRunner(package, spec, state), state, options)

@@ -6,7 +6,6 @@ import json
 import os
 import re
 import shutil
-import uuid
 import zipfile
 import zlib
 from collections.abc import Iterator
@@ -19,15 +18,17 @@ from rowdelta import specs
 from rowdelta.errors import FormatError, RowDeltaError
 from rowdelta.ir import manifest
 from rowdelta.ir.manifest import Manifest
+from rowdelta.private import torch_export
+from rowdelta.types import PathLike
 
-PathLike = str | os.PathLike[str]
-
+FILE_NAME = "model.pt2"  # torch names an archive's top folder after the file that it writes
 MANIFEST = "rowdelta.json"
 COMPILED = "extra/rowdelta-compiled.json"
 _MODEL = "models/model.json"
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, LookupError, ValueError, NotImplementedError)
 
 _CUDA = re.compile(rb'\{"type": ?"cuda", ?"index": ?(?:\d+|null)\}')
+_RAW_TENSOR = re.compile(r"(weight|tensor)_\d+")
 _CONTAINER = re.compile(rb'\\"type\\": \\"([^\\]+)\\"')
 # torch evaluates size expressions as Python. Real ones hold only calls, numbers and symbol names.
 _EXPRESSION = re.compile(r'"expr_str": ?"((?:[^"\\]|\\.)*)"')
@@ -63,8 +64,10 @@ class Archive:
             arguments = {given["name"]: given["arg"] for given in node["inputs"]}
             if "description" not in arguments or "rowdelta.capture" not in json.dumps(node):
                 continue
-            direct = arguments.get("marks")
-            marks = direct["as_tensor"] if direct else arguments["_all_bases"]["as_tensors"][0]
+            if "marks" in arguments:
+                marks = arguments["marks"]["as_tensor"]
+            else:  # the call was made functional
+                marks = arguments[torch_export.BASES]["as_tensors"][0]
             if marks["name"] in buffers:
                 text = arguments["description"]["as_string"]
                 yield buffers[marks["name"]], specs.decode(text, specs.CollectionSpec, self.source)
@@ -79,24 +82,26 @@ class Archive:
         for name in self.entries:
             if name.startswith("data/aotinductor/"):
                 return "compiled code"
-            if name.startswith(("data/weights/", "data/constants/")):
-                payloads = json.loads(self.read(name))["config"] if name.endswith(".json") else {}
-                raw = re.compile(r"(weight|tensor)_\d+")
-                if name.endswith(".pt") or any(
-                    payload["use_pickle"] or not raw.fullmatch(payload["path_name"])
-                    for payload in payloads.values()
-                ):
-                    return f"pickled objects ({name})"
+            if name.startswith(("data/weights/", "data/constants/")) and self._has_pickles(name):
+                return f"pickled objects ({name})"
             if name.startswith("data/sample_inputs/") and not _is_plain(self.read(name)):
                 return "pickled example inputs"
             if name.startswith("models/") or name == f"extra/{MANIFEST}":
-                document = json.loads(self.read(name))
-                text = json.dumps(document)
+                text = json.dumps(json.loads(self.read(name)))  # undoes any escapes
                 if "__enum__" in text or "default_factory_module" in text:
                     return "a reference to a Python module"
                 if not all(map(_SIZE_ARITHMETIC.fullmatch, _EXPRESSION.findall(text))):
                     return "a size expression that is not arithmetic"
         return None
+
+    def _has_pickles(self, name: str) -> bool:
+        """Whether an entry among the weights is a pickle, or is an index that lists one."""
+        if not name.endswith(".json"):
+            return name.endswith(".pt")
+        for payload in json.loads(self.read(name))["config"].values():
+            if payload["use_pickle"] or not _RAW_TENSOR.fullmatch(payload["path_name"]):
+                return True
+        return False
 
     def container_types(self) -> list[str]:
         """The names of the containers among the program's inputs and outputs."""
@@ -147,18 +152,3 @@ def open_archive(path: PathLike) -> Iterator[Archive]:
 def read_manifest(path: PathLike) -> Manifest:
     with open_archive(path) as archive:
         return archive.manifest()
-
-
-@contextlib.contextmanager
-def replacing(path: PathLike) -> Iterator[Path]:
-    """A temporary path that takes the place of ``path`` only if the block succeeds."""
-    target = Path(path)
-    folder = target.parent / f".rowdelta-{uuid.uuid4().hex}"
-    try:
-        folder.mkdir()
-        yield folder / "model.pt2"
-        os.replace(folder / "model.pt2", target)
-    except OSError as error:
-        raise FormatError(f"cannot write {str(target)!r}: {error.strerror or error}") from error
-    finally:
-        shutil.rmtree(folder, ignore_errors=True)

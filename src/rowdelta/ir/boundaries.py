@@ -8,14 +8,13 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-import torch.utils._pytree as pytree
 import xxhash
 from torch import fx
 from torch.export import ExportedProgram
-from torch.export.graph_signature import ConstantArgument
+from torch.export.graph_signature import ArgumentSpec, ConstantArgument
 
 from rowdelta.errors import ExportError
+from rowdelta.private.torch_export import OpOverload, pytree
 
 
 @dataclass(frozen=True)
@@ -28,6 +27,8 @@ class Leaf:
 
 @dataclass(frozen=True)
 class ModuleCall:
+    """One call of the module at ``path``: its flat inputs and outputs, and how they nest."""
+
     path: str
     in_spec: str
     out_spec: str
@@ -37,30 +38,30 @@ class ModuleCall:
 
 def extract(program: ExportedProgram) -> list[ModuleCall]:
     """Take the submodules' call signatures out of ``program``."""
-
-    def leaves(arguments: list[Any]) -> list[Leaf]:
-        return [
-            Leaf(constant=a.value) if isinstance(a, ConstantArgument) else Leaf(a.name)
-            for a in arguments
-        ]
-
     calls = []
     for entry in program.module_call_graph[1:]:
-        signature, entry.signature = entry.signature, None
+        signature = entry.signature
         if signature is None:
             continue
+        entry.signature = None
         path = entry.fqn.partition("@")[0]  # a second call is named path@1
         try:
-            trees = (
-                pytree.treespec_dumps(signature.in_spec),
-                pytree.treespec_dumps(signature.out_spec),
-            )
+            in_spec = pytree.treespec_dumps(signature.in_spec)
+            out_spec = pytree.treespec_dumps(signature.out_spec)
         except NotImplementedError as error:
             raise ExportError(
                 f"{path!r} takes or returns a type that cannot be saved: {error}"
             ) from error
-        calls.append(ModuleCall(path, *trees, leaves(signature.inputs), leaves(signature.outputs)))
+        inputs = [_leaf(argument) for argument in signature.inputs]
+        outputs = [_leaf(argument) for argument in signature.outputs]
+        calls.append(ModuleCall(path, in_spec, out_spec, inputs, outputs))
     return calls
+
+
+def _leaf(argument: ArgumentSpec) -> Leaf:
+    if isinstance(argument, ConstantArgument):
+        return Leaf(constant=argument.value)
+    return Leaf(node=argument.name)
 
 
 def graph_digest(graph: fx.Graph) -> str:
@@ -68,6 +69,6 @@ def graph_digest(graph: fx.Graph) -> str:
     ops = [
         (node.name, str(node.target))
         for node in graph.nodes
-        if isinstance(node.target, torch._ops.OpOverload) and node.users
+        if isinstance(node.target, OpOverload) and node.users
     ]
     return xxhash.xxh3_64_hexdigest(json.dumps(ops).encode())

@@ -1,4 +1,4 @@
-"""Runs an exported graph on a Program's state."""
+"""Runs an exported graph on a Program's state. Pickles of programs name this module."""
 
 import copy
 from collections.abc import Callable, Mapping, Sequence
@@ -10,9 +10,10 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 
 from rowdelta.errors import ExportError
-from rowdelta.ir.program import fetch
 from rowdelta.ir.signature import Signature
-from rowdelta.tracking import graphs
+from rowdelta.ops import calls
+from rowdelta.private.torch_export import OpOverload
+from rowdelta.private.torch_nn import fetch
 
 STATE = "rowdelta_state"  # in a placeholder's meta: the name of the tensor or module that it takes
 _USER_OUTPUTS = (OutputKind.USER_OUTPUT, OutputKind.LOSS_OUTPUT)
@@ -30,14 +31,16 @@ def editable_graph(program: ExportedProgram) -> fx.Graph:
         if spec.kind != InputKind.USER_INPUT:
             node.meta[STATE] = spec.target
         inputs[spec.target or node.name] = node
-    graphs.make_in_place(graph)
+    calls.make_in_place(graph)
 
     output, results = graph.output_node(), []
     values: Any = output.args[0]
     for value, out in zip(values, signature.output_specs, strict=True):
         if out.kind in _USER_OUTPUTS:
             results.append(value)
-        elif value is not (target := inputs[out.target or ""]):
+            continue
+        target = inputs[str(out.target)]  # the buffer or input whose new value this is
+        if value is not target:
             with graph.inserting_before(output):
                 graph.call_function(_overwrite, (target, value))
     output.args = (tuple(results),)
@@ -51,7 +54,10 @@ def _overwrite(target: Tensor, value: Tensor) -> None:
 
 
 class GraphRunner:
-    """State is passed to the graph as arguments, so no table name ever becomes generated code."""
+    """Runs a graph from ``editable_graph``, with its state fetched from the program at each call.
+
+    State is passed to the graph as arguments, so no table name ever becomes generated code.
+    """
 
     can_pause = True
 
@@ -81,11 +87,12 @@ class GraphRunner:
 
         return self._edited(edit)
 
-    def lowered(self, lowerings: Mapping[Any, Callable[..., Any]]) -> "GraphRunner":
+    def lowered(self, lowerings: Mapping[OpOverload, Callable[..., object]]) -> "GraphRunner":
         """A runner that calls these functions in place of these ops."""
 
         def edit(node: fx.Node) -> None:
-            node.target = lowerings.get(node.target, node.target)
+            if isinstance(node.target, OpOverload) and node.target in lowerings:
+                node.target = lowerings[node.target]
 
         return self._edited(edit)
 
@@ -96,4 +103,6 @@ class GraphRunner:
                 for node in part.graph.nodes:
                     edit(node)
                 part.recompile()
-        return GraphRunner(module, module.graph, self.signature)
+        edited = copy.copy(self)
+        edited._module = module  # noqa: SLF001
+        return edited

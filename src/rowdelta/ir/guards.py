@@ -27,6 +27,8 @@ def _is_arithmetic(node: ast.AST) -> bool:
 
 
 class _Arguments(dict[str, Any]):
+    """A call's arguments, by the names that guards use."""
+
     def __missing__(self, name: str) -> Any:
         """``*name``, whose items export calls ``name_0`` and so on, or else ``**name``."""
         pattern = re.compile(rf"{re.escape(name)}_\d+")
@@ -48,6 +50,9 @@ class Guards:
             if tree is None or not all(map(_is_arithmetic, ast.walk(tree))):
                 raise FormatError(f"the program's guard {expression!r} is not arithmetic on sizes")
             self._code.append(compile(tree, "<guard>", "eval"))
+
+    def __reduce__(self) -> tuple[type, tuple[list[str]]]:
+        return Guards, (self.expressions,)  # code objects cannot be pickled
 
     def check(self, arguments: Mapping[str, Any]) -> None:
         scope = {"__builtins__": {}, "L": _Arguments(arguments), **_FUNCTIONS}

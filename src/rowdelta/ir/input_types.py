@@ -4,7 +4,8 @@ import importlib
 from collections.abc import Iterable
 
 import torch
-import torch.utils._pytree as pytree
+
+from rowdelta.private.torch_export import pytree
 
 # DLRMTrain and TorchRec's pipelines take this dataclass, but TorchRec does not register it.
 _BATCH_MODULE, _BATCH = "torchrec.datasets.utils", "torchrec.datasets.utils.Batch"

@@ -1,6 +1,6 @@
 """What a program says about itself. ir/manifest.schema.json is the schema."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -9,9 +9,9 @@ from torch.export import ExportedProgram
 from rowdelta import specs
 from rowdelta.errors import FormatError
 from rowdelta.ir.boundaries import ModuleCall
+from rowdelta.model.scratch import collection_path
+from rowdelta.ops.calls import described_marks
 from rowdelta.specs import AccessedFeatures, CollectionSpec, join
-from rowdelta.tracking import graphs
-from rowdelta.tracking.layout import rebase
 
 META_KEY = "rowdelta"
 
@@ -38,7 +38,7 @@ class Manifest:
     graph_digest: str = ""
     # As of the export: decomposition adds guards against size 1 that the graph does not need.
     guards: list[str] | None = None
-    format_version: int = specs.FORMAT_VERSION
+    format_version: int = specs.PROGRAM_FORMAT
 
     def accessed_features(self) -> dict[str, list[AccessedFeatures]]:
         accessed = {
@@ -50,14 +50,36 @@ class Manifest:
             accessed.setdefault(path, []).extend(features)
         return dict(sorted(accessed.items()))
 
+    def skipped_tables(self) -> list[str]:
+        return [
+            join(path, table.key)
+            for path, spec in self.collections.items()
+            for table in spec.tables
+            if not table.tracked
+        ]
+
+
+def is_within(path: str, root: str) -> bool:
+    """Whether the module at ``path`` is the one at ``root``, or lies inside it."""
+    return not root or path == root or path.startswith(f"{root}.")
+
+
+def outermost(paths: Sequence[str]) -> list[str]:
+    """Those of ``paths``, given in the order of a walk, that lie inside none of the others."""
+    found: list[str] = []
+    for path in paths:
+        if not found or not is_within(path, found[-1]):
+            found.append(path)
+    return found
+
 
 def from_captures(captures: Iterable[tuple[str, CollectionSpec]], source: str) -> Manifest:
     """The manifest of a plain export, from each capture op's marks name and description."""
     collections: dict[str, CollectionSpec] = {}
     declared: dict[str, list[AccessedFeatures]] = {}
     for marks_name, spec in captures:
-        path = graphs.collection_path(marks_name)
-        declared |= rebase(spec.declared.items(), spec.path, path)
+        path = collection_path(marks_name)
+        declared |= spec.declared_at(path)
         collections[path] = spec
     if not collections:
         raise FormatError(
@@ -72,9 +94,5 @@ def of_program(program: ExportedProgram, source: str = "the program") -> Manifes
     if text := program.graph_module.meta.get("custom", {}).get(META_KEY):
         return specs.decode(text, Manifest, source)
     buffers = program.graph_signature.inputs_to_buffers
-    captures = [
-        (buffers[graphs.origin(call.arguments["marks"]).name], graphs.description_of(call))
-        for call in graphs.capture_calls(program.graph)
-        if "marks" in call.arguments
-    ]
+    captures = [(buffers[marks.name], spec) for marks, spec in described_marks(program.graph)]
     return from_captures(captures, source)

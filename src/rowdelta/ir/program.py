@@ -1,18 +1,21 @@
 """A loaded program: the model's module tree, holding its state, and a graph that runs on it."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Protocol, Self
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, NotRequired, Protocol, TypedDict
 
 import torch
-import torch.utils._pytree as pytree
 from torch import Tensor, nn
 
 from rowdelta.errors import FormatError
 from rowdelta.ir.manifest import Manifest
 from rowdelta.ir.signature import Signature
-from rowdelta.specs import AccessedFeatures, join
-from rowdelta.tracking.layout import Layout
-from rowdelta.tracking.marks import CHILD, Local, Marks, RawIdPairs, is_scratch
+from rowdelta.model.scratch import CHILD, is_scratch
+from rowdelta.model.walk import view_of
+from rowdelta.private import torch_nn
+from rowdelta.private.torch_export import pytree
+from rowdelta.specs import AccessedFeatures, CollectionSpec, join
+from rowdelta.tracking.marks import Local, Marks, RawIdPairs
+from rowdelta.tracking.modes import ModeName
 from rowdelta.tracking.tracker import Tracker, track
 
 
@@ -28,80 +31,88 @@ class Runner(Protocol):
         """A runner for state that has moved to ``device``."""
 
 
-class Program(nn.Module):
-    """What ``rowdelta.load`` returns. It takes the model's arguments and has its state_dict keys.
+class TrackingOptions(TypedDict):
+    """What a program passes to ``track``."""
+
+    mode: ModeName
+    consumers: Sequence[str]
+    skip: NotRequired[Sequence[str]]
+
+
+class Program(torch_nn.ConvertingModule):
+    """What ``load`` and ``aot_load`` return: a module with the model's arguments and state keys.
 
     Its graph behaves as the model did at export: ``train()`` reaches only rebuilt modules.
     """
 
-    def __init__(self, runner: Runner, state: nn.Module, options: Mapping[str, Any]) -> None:
+    def __init__(self, runner: Runner, state: nn.Module, options: TrackingOptions) -> None:
         super().__init__()
         adopt_state(self, state)
         self._runner = runner
-        self._tracking_options = dict(options)
-        self._tracker = Local()
+        self._tracking_options = options.copy()
+        self._tracker: Local[Tracker] = Local()
+        self._start_tracking()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._start_tracking()  # a copy records from its first call
 
     @property
     def tracker(self) -> Tracker:
         """The program's tracker. After its collections are quantized, this makes a new one."""
         tracker = self._tracker.value
-        if tracker is None or tracker._ledger.layout.replaced() is not None:
-            tracker = self._tracker.value = track(self, **self._tracking_options)
+        if tracker is None or tracker.is_stale:
+            return self._start_tracking()
         return tracker
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        _ = self.tracker  # a copy records from its first call
 
     @property
     def can_pause(self) -> bool:
+        """Whether ``tracker.paused()`` works. It does not under ``lowering="aten"``."""
         return self._runner.can_pause
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """Check a request, match its features by name, and run the graph."""
         signature = self._runner.signature
         outputs = self._runner(self, signature.flatten(args, kwargs))
         return pytree.tree_unflatten(outputs, signature.out_spec)
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+    def _start_tracking(self) -> Tracker:
+        tracker = self._tracker.value = track(self, **self._tracking_options)
+        return tracker
+
+    def _convert(self, convert: Callable[[Tensor], Tensor], recurse: bool) -> None:
         some = next(self.buffers(), None)
-        if some is not None and (device := fn(some.new_empty(0)).device) != some.device:
-            self._runner = self._runner.on(device)
-        return super()._apply(fn, recurse)
+        if some is not None:
+            device = convert(some.new_empty(0)).device
+            if device != some.device:
+                self._runner = self._runner.on(device)
+        super()._convert(convert, recurse)
 
 
 def adopt_state(module: nn.Module, state: nn.Module) -> None:
     """Make ``module`` hold the children, parameters and buffers of ``state``."""
-    module._modules.update(state._modules)
-    module._parameters.update(state._parameters)
-    module._buffers.update(state._buffers)
-    module._non_persistent_buffers_set.update(state._non_persistent_buffers_set)
-    if declared := vars(state).get("get_accessed_features"):
-        vars(module)["get_accessed_features"] = declared
-
-
-def fetch(root: nn.Module, path: Sequence[str]) -> Any:
-    """The tensor or module at ``path``, looked up now: either may have been replaced."""
-    module: Any = root
-    for name in path[:-1]:
-        module = module._modules[name]
-    if path[-1] in module._parameters:
-        return module._parameters[path[-1]]
-    if path[-1] in module._buffers:
-        return module._buffers[path[-1]]
-    return module._modules[path[-1]]
+    torch_nn.children(module).update(torch_nn.children(state))
+    torch_nn.parameters(module).update(torch_nn.parameters(state))
+    torch_nn.buffers(module).update(torch_nn.buffers(state))
+    torch_nn.transient_buffers(module).update(torch_nn.transient_buffers(state))
+    if "get_accessed_features" in vars(state):
+        vars(module)["get_accessed_features"] = vars(state)["get_accessed_features"]
 
 
 def container(root: nn.Module, path: str) -> nn.Module:
     """The module at ``path``, made along with its parents if need be."""
-    for name in path.split(".") if path else ():
-        if root._modules.get(name) is None:
-            root._modules[name] = nn.Module()
-        root = root._modules[name]  # type: ignore[assignment]
-    return root
+    if not path:
+        return root
+    parent, _, name = path.rpartition(".")
+    siblings = torch_nn.children(container(root, parent))
+    module = siblings.get(name)
+    if module is None:
+        module = siblings[name] = nn.Module()
+    return module
 
 
 class _Declared(list[AccessedFeatures]):
-    """Stands in for a module's ``get_accessed_features`` method."""
+    """Stands in for a module's ``get_accessed_features`` method. Pickles name this class."""
 
     def __call__(self) -> list[AccessedFeatures]:
         return list(self)
@@ -111,35 +122,49 @@ def build_state(
     persistent: Mapping[str, Tensor], transient: Mapping[str, Tensor], manifest: Manifest
 ) -> nn.Module:
     """A tree of bare modules that holds the tensors, without copying, and blank marks."""
-    root, tied = nn.Module(), dict[Any, Tensor]()
-    for name, tensor in (*persistent.items(), *transient.items()):
-        path, _, leaf = name.rpartition(".")
-        if is_scratch(name):
-            continue
-        module = container(root, path)
-        if isinstance(tensor, nn.Parameter):
-            # Tied tables load as two parameters on one storage, and only one would be trained.
-            key = (tensor.data_ptr(), tensor.shape, tensor.stride()) if tensor.numel() else name
-            fresh = nn.Parameter(tensor.detach(), tensor.requires_grad)
-            module._parameters[leaf] = tied.setdefault(key, fresh)  # type: ignore[assignment]
-        else:
-            module._buffers[leaf] = tensor.detach()
-            if name not in persistent:
-                module._non_persistent_buffers_set.add(leaf)
-
-    device = None
+    root = _module_tree(persistent, transient)
+    device = torch.device("cpu")
     for path, spec in manifest.collections.items():
-        for table in spec.tables:
-            name = join(path, table.packed.buffer if table.packed else join(table.key, "weight"))
-            weight = persistent.get(name)
-            if weight is None or not (table.packed or weight.shape == (table.rows, table.dim)):
-                raise FormatError(f"the program's weights do not match its description of {name!r}")
+        for weight in _table_weights(path, spec, persistent):
             device = weight.device
         container(root, path).add_module(CHILD, Marks(spec, device, in_graph=True))
-    for table_view in Layout(root).tables.values():
-        if table_view.id_map is not None:
-            pairs = RawIdPairs(table_view.spec.rows, 0, table_view.device, in_graph=True)
-            table_view.id_map.module.add_module(CHILD, pairs)
+    for table in view_of(root).tables.values():
+        if table.id_map is not None:
+            pairs = RawIdPairs(table.spec.rows, 0, table.device, in_graph=True)
+            table.id_map.module.add_module(CHILD, pairs)
     for path, features in manifest.declared.items():
         vars(container(root, path))["get_accessed_features"] = _Declared(features)
     return root
+
+
+def _module_tree(persistent: Mapping[str, Tensor], transient: Mapping[str, Tensor]) -> nn.Module:
+    root = nn.Module()
+    # Tied tables load as two parameters on one storage, and only one would be trained.
+    tied: dict[Hashable, nn.Parameter] = {}
+    for name, tensor in (*persistent.items(), *transient.items()):
+        if is_scratch(name):
+            continue
+        path, _, leaf = name.rpartition(".")
+        module = container(root, path)
+        if isinstance(tensor, nn.Parameter):
+            place = (tensor.data_ptr(), tensor.shape, tensor.stride()) if tensor.numel() else name
+            if place not in tied:
+                tied[place] = nn.Parameter(tensor.detach(), tensor.requires_grad)
+            torch_nn.parameters(module)[leaf] = tied[place]
+        else:
+            torch_nn.buffers(module)[leaf] = tensor.detach()
+            if name not in persistent:
+                torch_nn.transient_buffers(module).add(leaf)
+    return root
+
+
+def _table_weights(path: str, spec: CollectionSpec, state: Mapping[str, Tensor]) -> list[Tensor]:
+    """The tensors that hold a collection's tables. Raises unless they are as described."""
+    weights = []
+    for table in spec.tables:
+        name = join(path, table.tensor_name)
+        weight = state.get(name)
+        if weight is None or (table.packed is None and weight.shape != (table.rows, table.dim)):
+            raise FormatError(f"the program's weights do not match its description of {name!r}")
+        weights.append(weight)
+    return weights

@@ -6,42 +6,44 @@ anonymous constants, beside a ``state_dict`` of views that no lookup reads.
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
 
 from torch import nn
+from torchrec.quant import embedding_modules as quant
 
-from rowdelta.specs import CollectionSpec
-from rowdelta.tracking import torchrec_internals as internals
-from rowdelta.tracking.adapters import packed_name, quantized_buffer_name
+from rowdelta.model.adapters.quantized import buffer_name, exported_buffer_name
+from rowdelta.private import torch_nn, torchrec_modules
 
 
 @contextlib.contextmanager
-def named_buffers(module: Any, spec: CollectionSpec) -> Iterator[None]:
+def named_buffers(
+    module: quant.EmbeddingBagCollection | quant.EmbeddingCollection,
+) -> Iterator[None]:
     """Swap the views for one buffer per kernel, which the kernel reads while it is traced."""
-    if not any(table.packed for table in spec.tables):
-        yield
-        return
-    children = dict(module._modules)
-    kernels = [kernel for kernel, _ in internals.quantized_kernels(module)]
-    originals = [dict(kernel._buffers) for kernel in kernels]
-    sources = [quantized_buffer_name(kernel) for kernel in kernels]
+    kernels = {
+        exported_buffer_name(number): kernel
+        for number, (kernel, _) in enumerate(torchrec_modules.quantized_kernels(module))
+    }
+    sources = {name: buffer_name(kernel) for name, kernel in kernels.items()}
+    originals = {name: getattr(kernel, sources[name]) for name, kernel in kernels.items()}
 
-    def lend(*_: Any) -> None:
-        for number, (kernel, source) in enumerate(zip(kernels, sources, strict=True)):
-            kernel._buffers[source] = getattr(module, packed_name(number))
+    def lend_traced_buffers(*_: object) -> None:
+        for name, kernel in kernels.items():
+            torch_nn.buffers(kernel)[sources[name]] = getattr(module, name)
 
+    children = dict(torch_nn.children(module))
     for name in children.keys() & {"embedding_bags", "embeddings", "tbes"}:
-        module._modules[name] = nn.Module()
-    for number, (kernel, source) in enumerate(zip(kernels, sources, strict=True)):
-        module.register_buffer(packed_name(number), getattr(kernel, source))
-    hook = module.register_forward_pre_hook(lend)
-    registered, module.register_tbes = module.register_tbes, False
+        torch_nn.children(module)[name] = nn.Module()
+    for name, buffer in originals.items():
+        module.register_buffer(name, buffer)
+    hook = module.register_forward_pre_hook(lend_traced_buffers)
+    registers_kernels = module.register_tbes
+    module.register_tbes = False
     try:
         yield
     finally:
         hook.remove()
-        module.register_tbes = registered
-        module._modules.update(children)
-        for number, (kernel, buffers) in enumerate(zip(kernels, originals, strict=True)):
-            kernel._buffers.update(buffers)
-            delattr(module, packed_name(number))
+        module.register_tbes = registers_kernels
+        torch_nn.children(module).update(children)
+        for name, kernel in kernels.items():
+            torch_nn.buffers(kernel)[sources[name]] = originals[name]
+            delattr(module, name)

@@ -1,31 +1,30 @@
 """Turns the recorded modules of a program back into real ones, and makes its graph call them."""
 
+import itertools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, MutableMapping
 from typing import Any
 
-import torch.utils._pytree as pytree
 from torch import fx, nn
 
 from rowdelta.errors import ExportError, RowDeltaError
 from rowdelta.ir import registry
 from rowdelta.ir.boundaries import Leaf, ModuleCall, graph_digest
-from rowdelta.ir.exporter import outermost
 from rowdelta.ir.graph import STATE
-from rowdelta.ir.manifest import Manifest
+from rowdelta.ir.manifest import Manifest, is_within, outermost
 from rowdelta.ir.program import container
 from rowdelta.ir.signature import Slot, flatten_into
+from rowdelta.ops.calls import capture_calls
+from rowdelta.private import torch_export, torch_nn, torchrec_modules
+from rowdelta.private.torch_export import pytree
 from rowdelta.specs import join
-from rowdelta.tracking import graphs, torchrec_internals
-
-_CHECKS = ("_assert_scalar", "_assert_async", "_assert_tensor_metadata", "sym_constrain_range")
 
 
 def rebuild_modules(state: nn.Module, manifest: Manifest) -> dict[str, nn.Module]:
     """The outermost recorded modules, by path, holding the very tensors of ``state``."""
     roots = outermost(list(manifest.modules))
     for path, spec in manifest.collections.items():
-        if spec.keyed and not any(_within(path, root) for root in roots):
+        if spec.keyed and not any(is_within(path, root) for root in roots):
             raise ExportError(
                 f"{path or 'the model'!r} ({spec.qualname}) cannot be rebuilt: only "
                 "rowdelta.export of a float eager model records its modules. "
@@ -35,11 +34,9 @@ def rebuild_modules(state: nn.Module, manifest: Manifest) -> dict[str, nn.Module
     return {path: _build(path, state, manifest, built) for path in roots}
 
 
-def _within(path: str, root: str) -> bool:
-    return not root or path == root or path.startswith(f"{root}.")
-
-
-def _build(path: str, state: nn.Module, manifest: Manifest, built: dict[str, Any]) -> nn.Module:
+def _build(
+    path: str, state: nn.Module, manifest: Manifest, built: dict[str, nn.Module]
+) -> nn.Module:
     record = manifest.modules[path]
     if record.same_as is not None:
         return built[record.same_as]
@@ -50,7 +47,7 @@ def _build(path: str, state: nn.Module, manifest: Manifest, built: dict[str, Any
             f"{name} cannot be rebuilt: {record.problem}. Export it with a serializer of your "
             "own (rowdelta.register_serializer), or load with rebuild=False."
         )
-    below = [other for other in manifest.modules if other != path and _within(other, path)]
+    below = [other for other in manifest.modules if other != path and is_within(other, path)]
     children = {
         other.removeprefix(f"{path}."): _build(other, state, manifest, built)
         for other in outermost(below)
@@ -69,27 +66,30 @@ def _build(path: str, state: nn.Module, manifest: Manifest, built: dict[str, Any
     for inner_path, inner in module.named_modules(remove_duplicate=False):
         _fill(inner, container(state, join(path, inner_path)), join(path, inner_path))
         inner.training = training.get(inner, record.training)
-    device = next(iter([*state.parameters(), *state.buffers()])).device
+    device = next(itertools.chain(state.parameters(), state.buffers())).device
     for inner in module.modules():
-        torchrec_internals.move_to(inner, device)
+        torchrec_modules.refresh_after_fill(inner, device)
     _check_complete(module, container(state, path), name)
     built[path] = module
     return module
 
 
 def _fill(module: nn.Module, saved: nn.Module, path: str) -> None:
-    tensors: dict[str, Any] = {**saved._parameters, **saved._buffers}
-    for store in (module._parameters, module._buffers):
+    """Put the tensors of ``saved`` in place of the module's own blank ones."""
+    tensors = {**torch_nn.parameters(saved), **torch_nn.buffers(saved)}
+    slots: list[MutableMapping[str, Any]] = [torch_nn.parameters(module), torch_nn.buffers(module)]
+    for store in slots:
         for name, blank in store.items():
-            transient = name in module._non_persistent_buffers_set
-            if blank is None or (transient and name not in tensors):
+            tensor = tensors.get(name)
+            transient = name in torch_nn.transient_buffers(module)
+            if blank is None or (transient and tensor is None):
                 continue
-            if name not in tensors or (not transient and tensors[name].shape != blank.shape):
+            if tensor is None or (not transient and tensor.shape != blank.shape):
                 raise ExportError(
                     f"the file has no {join(path, name)!r} of shape {tuple(blank.shape)}, "
                     "which the rebuilt module needs"
                 )
-            store[name] = tensors[name]
+            store[name] = tensor
 
 
 def _check_complete(module: nn.Module, saved: nn.Module, name: str) -> None:
@@ -106,25 +106,11 @@ def call_modules(graph: fx.Graph, manifest: Manifest) -> None:
         )
     roots = outermost(list(manifest.modules))
     nodes = {node.name: node for node in graph.nodes}
-    inner = {
-        node
-        for node in graph.nodes
-        if node.op == "call_function"
-        and any(path.partition("@")[0] in roots for path, _ in _stack(node))
-    }
+    inner = {node for node in graph.nodes if _was_traced_inside(node, roots)}
     calls = {_insert_call(graph, call, nodes) for call in manifest.calls}
+    _erase_unused(graph, inner, calls)
 
-    tainted = set(inner)
-    for node in graph.nodes:
-        if node not in calls and not tainted.isdisjoint(node.all_input_nodes):
-            tainted.add(node)
-    for node in reversed(graph.nodes):
-        is_check = any(check in str(node.target) for check in _CHECKS)
-        removable = node in inner or (node in tainted and (is_check or not node.is_impure()))
-        if removable and not node.users and node.op == "call_function":
-            graph.erase_node(node)
-
-    still_traced = {call.node for call in graphs.capture_calls(graph)} | inner
+    still_traced = {call.node for call in capture_calls(graph)} | inner
     for node in graph.find_nodes(op="placeholder"):
         called = [root for root in roots if node.meta.get(STATE, "").startswith(f"{root}.")]
         if called and not still_traced.isdisjoint(node.users):
@@ -134,15 +120,35 @@ def call_modules(graph: fx.Graph, manifest: Manifest) -> None:
             )
 
 
-def _stack(node: fx.Node) -> Sequence[tuple[str, Any]]:
-    return list(node.meta.get("nn_module_stack", {}).values())
+def _was_traced_inside(node: fx.Node, paths: list[str]) -> bool:
+    if node.op != "call_function":
+        return False
+    stack = node.meta.get("nn_module_stack", {}).values()
+    return any(path.partition("@")[0] in paths for path, _ in stack)
+
+
+def _erase_unused(graph: fx.Graph, inner: set[fx.Node], calls: set[fx.Node]) -> None:
+    """Erase the traced bodies ``inner``, and what only existed to check their results."""
+    downstream = set(inner)
+    for node in graph.nodes:
+        if node not in calls and not downstream.isdisjoint(node.all_input_nodes):
+            downstream.add(node)
+    for node in reversed(graph.nodes):
+        if node.op != "call_function" or node.users or node not in downstream:
+            continue
+        is_check = any(check in str(node.target) for check in torch_export.RUNTIME_CHECKS)
+        if node in inner or is_check or not node.is_impure():
+            graph.erase_node(node)
 
 
 def _insert_call(graph: fx.Graph, recorded: ModuleCall, nodes: dict[str, fx.Node]) -> fx.Node:
+    """Add a call of the module, and have it supply what its traced body did. Updates ``nodes``."""
+
     def resolve(leaf: Leaf) -> Any:
         return leaf.constant if leaf.node is None else nodes.get(leaf.node)
 
-    inputs, outputs = [*map(resolve, recorded.inputs)], [*map(resolve, recorded.outputs)]
+    inputs = [resolve(leaf) for leaf in recorded.inputs]
+    outputs = [resolve(leaf) for leaf in recorded.outputs]
     produced = [node for node in outputs if isinstance(node, fx.Node) and node not in inputs]
     slots = [
         Slot.of(node.meta["val"], {}) if node in produced else Slot(symbolic=True)
@@ -151,8 +157,8 @@ def _insert_call(graph: fx.Graph, recorded: ModuleCall, nodes: dict[str, fx.Node
     with graph.inserting_before(next(iter(graph.nodes))):
         module = graph.placeholder(f"rebuilt_{len(graph.nodes)}")
         module.meta[STATE] = recorded.path
-    first = min((n for n in produced if n.op != "placeholder"), default=graph.output_node())
-    with graph.inserting_before(first):
+    computed = [node for node in produced if node.op != "placeholder"]
+    with graph.inserting_before(min(computed, default=graph.output_node())):
         call = graph.call_function(_caller(recorded, slots), (module, inputs))
         for index, (leaf, old) in enumerate(zip(recorded.outputs, outputs, strict=True)):
             if leaf.node is not None and old in produced:

@@ -15,6 +15,8 @@ Deserialize = Callable[[Any, Any, Mapping[str, Any]], nn.Module]
 
 @dataclass(frozen=True)
 class Serializer:
+    """How to store the settings of one module class, and to build it from them."""
+
     cls: type[nn.Module]
     serialize: Serialize
     deserialize: Deserialize
@@ -47,7 +49,8 @@ def register_serializer(
     if not (isinstance(cls, type) and issubclass(cls, nn.Module)):
         raise ArgumentError(f"cls must be a subclass of nn.Module, not {cls!r}")
     name = qualname(cls)
-    if serialize is None and deserialize is None and (base := nearest(cls)):
+    base = nearest(cls)
+    if serialize is None and deserialize is None and base is not None:
         serialize, deserialize = base.serialize, base.deserialize
     if not callable(serialize) or not callable(deserialize):
         raise ArgumentError(f"{name} needs both a serialize and a deserialize function")
@@ -63,13 +66,18 @@ def register_serializer(
 
 def nearest(cls: type) -> Serializer | None:
     """The serializer of ``cls`` or of its nearest base. For writing only; see ``resolve``."""
-    return next((s for base in cls.__mro__ if (s := _serializers.get(qualname(base)))), None)
+    for base in cls.__mro__:
+        if qualname(base) in _serializers:
+            return _serializers[qualname(base)]
+    return None
 
 
 def resolve(name: str) -> Serializer:
     """The serializer for a name in a file: a qualname, an alias, or an unambiguous bare name."""
-    if serializer := _serializers.get(name) or _serializers.get(_aliases.get(name, "")):
-        return serializer
+    if name in _serializers:
+        return _serializers[name]
+    if name in _aliases:
+        return _serializers[_aliases[name]]
     candidates = sorted(key for key, s in _serializers.items() if s.cls.__name__ == name)
     if len(candidates) == 1:
         return _serializers[candidates[0]]

@@ -1,9 +1,10 @@
 """The serializers of TorchRec's own modules. They build tables on the meta device."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
+from torch import nn
 from torchrec import (
     DataType,
     EmbeddingBagCollection,
@@ -13,6 +14,7 @@ from torchrec import (
     PoolingType,
 )
 from torchrec.modules import mc_modules
+from torchrec.modules.embedding_configs import BaseEmbeddingConfig
 from torchrec.modules.feature_processor_ import (
     PositionWeightedModule,
     PositionWeightedModuleCollection,
@@ -28,12 +30,13 @@ from torchrec.modules.regroup import KTRegroupAsDict
 
 from rowdelta.errors import ExportError
 from rowdelta.ir.registry import register_serializer
-from rowdelta.tracking import torchrec_internals as internals
-from rowdelta.tracking.configs import altered_table, is_pooled, table_configs
-from rowdelta.tracking.torchrec_internals import attribute
+from rowdelta.model.configs import FloatCollection, altered_table, is_pooled, table_configs
+from rowdelta.private import torchrec_modules
+from rowdelta.private.torchrec_modules import setting
 
 Settings = dict[str, Any]
-Children = Mapping[str, Any]
+Children = Mapping[str, nn.Module]
+Managed: TypeAlias = ManagedCollisionEmbeddingBagCollection | ManagedCollisionEmbeddingCollection
 
 _META, _CPU = torch.device("meta"), torch.device("cpu")
 _TABLE_FIELDS = (
@@ -50,42 +53,66 @@ _EVICTION_POLICIES = {
     "lru": mc_modules.LRU_EvictionPolicy,
     "distance_lfu": mc_modules.DistanceLFU_EvictionPolicy,
 }
+# The arguments of HashZch that it keeps as they were given. Older TorchRecs lack some.
+_HASH_ARGUMENTS = (
+    "zch_size",
+    "max_probe",
+    "input_hash_size",
+    "output_segments",
+    "is_inference",
+    "name",
+    "opt_in_prob",
+    "percent_reserved_slots",
+    "disable_fallback",
+    "track_id_freq",
+    "no_bag",
+    "read_only_suffix",
+    "enable_per_feature_lookups",
+    "write_runtime_meta_dim",
+    "persist_hash_zch_bucket",
+)
 
 
-def _arguments(module: Any, *names: str) -> Settings:
-    """Constructor arguments that the module kept, leaving out those that this TorchRec lacks."""
-    return {name: value for name in names if (value := attribute(module, name)) is not None}
+def _arguments(module: object, *names: str) -> Settings:
+    """Constructor arguments that the module kept, leaving out those that are None."""
+    values = {name: setting(module, name) for name in names}
+    return {name: value for name, value in values.items() if value is not None}
 
 
-def _dump_tables(configs: list[Any]) -> list[Settings]:
-    return [
-        {name: getattr(config, name) for name in _TABLE_FIELDS}
-        | {"data_type": config.data_type.name}
-        | ({"pooling": config.pooling.name} if hasattr(config, "pooling") else {})
-        for config in configs
-    ]
+def _dump_tables(configs: list[BaseEmbeddingConfig]) -> list[Settings]:
+    tables = []
+    for config in configs:
+        table = {name: getattr(config, name) for name in _TABLE_FIELDS}
+        table["data_type"] = config.data_type.name
+        if hasattr(config, "pooling"):
+            table["pooling"] = config.pooling.name
+        tables.append(table)
+    return tables
 
 
-def _load_tables(tables: list[Settings]) -> list[Any]:
+def _load_tables(tables: list[Settings]) -> list[BaseEmbeddingConfig]:
     configs = []
     for table in tables:
         fields = table | {"data_type": DataType[table["data_type"]]}
         if "pooling" in table:
-            configs.append(
-                EmbeddingBagConfig(**fields | {"pooling": PoolingType[table["pooling"]]})
-            )
+            fields["pooling"] = PoolingType[table["pooling"]]
+            configs.append(EmbeddingBagConfig(**fields))
         else:
             configs.append(EmbeddingConfig(**fields))
     return configs
 
 
-def _below(children: Children, name: str) -> dict[str, Any]:
+def _below(children: Children, name: str) -> dict[str, nn.Module]:
     """The members of the ModuleDict ``name``."""
     prefix = f"{name}."
     return {key.removeprefix(prefix): m for key, m in children.items() if key.startswith(prefix)}
 
 
-def _dump_collection(module: Any) -> Settings:
+def _construct(cls: type, settings: Settings, children: Children) -> nn.Module:
+    return cls(**settings)
+
+
+def _dump_collection(module: FloatCollection) -> Settings:
     if name := altered_table(module):
         raise ExportError(f"its table {name!r} no longer is what its config describes")
     tables = _dump_tables(table_configs(module))
@@ -94,78 +121,96 @@ def _dump_collection(module: Any) -> Settings:
     return {"tables": tables, "need_indices": module.need_indices()}
 
 
-def _load_collection(cls: Any, settings: Settings, children: Children) -> Any:
-    return cls(**settings | {"tables": _load_tables(settings["tables"])}, device=_META)
+def _load_collection(cls: type, settings: Settings, children: Children) -> nn.Module:
+    settings = settings | {"tables": _load_tables(settings["tables"])}
+    return cls(**settings, device=_META)
 
 
-def _construct(cls: Any, settings: Settings, children: Children) -> Any:
-    return cls(**settings)
+def _load_processed(cls: type, settings: Settings, children: Children) -> nn.Module:
+    tables, processors = children[torchrec_modules.FP_TABLES], torchrec_modules.FP_PROCESSORS
+    if processors in children:  # one module for all features
+        return cls(tables, children[processors])
+    return cls(tables, _below(children, processors))
 
 
-def _load_processed(cls: Any, settings: Settings, children: Children) -> Any:
-    processors = children.get(internals.FP_PROCESSORS) or _below(children, internals.FP_PROCESSORS)
-    return cls(children[internals.FP_TABLES], processors)
+def _dump_regroup(module: KTRegroupAsDict) -> Settings:
+    data_type = setting(module, "emb_dtype")
+    name = None if data_type is None else data_type.name
+    return _arguments(module, "groups", "keys") | {"emb_dtype": name}
 
 
-def _dump_regroup(module: Any) -> Settings:
-    dtype = attribute(module, "emb_dtype")
-    return _arguments(module, "groups", "keys") | {"emb_dtype": dtype and dtype.name}
+def _load_regroup(cls: type, settings: Settings, children: Children) -> nn.Module:
+    name = settings["emb_dtype"]
+    return cls(settings["groups"], settings["keys"], None if name is None else DataType[name])
 
 
-def _load_regroup(cls: Any, settings: Settings, children: Children) -> Any:
-    dtype = settings["emb_dtype"]
-    return cls(settings["groups"], settings["keys"], dtype and DataType[dtype])
+def _dump_managed(module: Managed) -> Settings:
+    return _arguments(module, "return_remapped_features", "allow_in_place_embed_weight_update")
 
 
-def _load_managed(cls: Any, settings: Settings, children: Children) -> Any:
-    tables, maps = children[internals.MC_TABLES], children[internals.MC_COLLECTION]
+def _load_managed(cls: type, settings: Settings, children: Children) -> nn.Module:
+    tables = children[torchrec_modules.MC_TABLES]
+    maps: mc_modules.ManagedCollisionCollection = children[torchrec_modules.MC_COLLECTION]
     # TorchRec wants the very same config objects.
     maps.embedding_configs()[:] = table_configs(tables)
     return cls(tables, maps, **settings)
 
 
-def _load_maps(cls: Any, settings: Settings, children: Children) -> Any:
-    modules = _below(children, internals.MC_MODULES)
+def _dump_maps(module: mc_modules.ManagedCollisionCollection) -> Settings:
+    tables = _dump_tables(module.embedding_configs())
+    return {"tables": tables, "need_preprocess": module.need_preprocess}
+
+
+def _load_maps(cls: type, settings: Settings, children: Children) -> nn.Module:
+    modules = _below(children, torchrec_modules.MC_MODULES)
     return cls(modules, _load_tables(settings["tables"]), settings["need_preprocess"])
 
 
-def _dump_mch(module: Any) -> Settings:
-    policy = attribute(module, "eviction_policy")
-    names = [name for name, cls in _EVICTION_POLICIES.items() if type(policy) is cls]
-    functions = attribute(module, "input_hash_func"), attribute(policy, "threshold_filtering_func")
-    if not names or any(functions):
+def _dump_mch(module: mc_modules.MCHManagedCollisionModule) -> Settings:
+    policy = setting(module, "eviction_policy")
+    names = {cls: name for name, cls in _EVICTION_POLICIES.items()}
+    if (
+        type(policy) not in names
+        or setting(module, "input_hash_func") is not None
+        or setting(policy, "threshold_filtering_func") is not None
+    ):
         raise ExportError("it has a custom hash function, eviction policy or threshold filter")
-    fields = ("zch_size", "eviction_interval", "input_hash_size", "name", "buckets")
-    policy_settings = _arguments(policy, "decay_exponent")
-    return _arguments(module, *fields) | {"eviction_policy": [names[0], policy_settings]}
+    policy_settings = {}
+    if torchrec_modules.takes_argument(type(policy), "decay_exponent"):
+        policy_settings = _arguments(policy, "decay_exponent")
+    settings = _arguments(module, "zch_size", "eviction_interval", "input_hash_size", "name")
+    settings["buckets"] = module.buckets()
+    settings["eviction_policy"] = [names[type(policy)], policy_settings]
+    return settings
 
 
-def _load_mch(cls: Any, settings: Settings, children: Children) -> Any:
+def _load_mch(cls: type, settings: Settings, children: Children) -> nn.Module:
     name, policy_settings = settings["eviction_policy"]
-    policy = _EVICTION_POLICIES[name](**policy_settings)
-    return cls(**settings | {"eviction_policy": policy}, device=_CPU)
+    settings = settings | {"eviction_policy": _EVICTION_POLICIES[name](**policy_settings)}
+    return cls(**settings, device=_CPU)
 
 
-def _dump_hash(module: Any) -> Settings:
-    settings = _arguments(
-        module,
-        *("zch_size", "max_probe", "input_hash_size", "output_segments", "is_inference", "name"),
-        *("opt_in_prob", "percent_reserved_slots", "disable_fallback", "track_id_freq", "no_bag"),
-        *("read_only_suffix", "enable_per_feature_lookups", "write_runtime_meta_dim"),
-        "persist_hash_zch_bucket",
-    )
+def _dump_hash(module: HashZchManagedCollisionModule) -> Settings:
+    names = [
+        name
+        for name in _HASH_ARGUMENTS
+        if torchrec_modules.takes_argument(HashZchManagedCollisionModule, name)
+    ]
+    settings = _arguments(module, *names)
     settings["total_num_buckets"] = module.buckets()
-    settings["inference_dispatch_div_train_world_size"] = attribute(
+    settings["inference_dispatch_div_train_world_size"] = setting(
         module.input_mapper, "inference_dispatch_div_train_world_size"
     )
-    if policy := attribute(module, "eviction_policy_name_copy"):
+    policy = torchrec_modules.hash_eviction_policy(module)
+    if policy is not None:
         settings["eviction_policy_name"] = policy.name
-    if config := attribute(module, "eviction_config"):
+    config = setting(module, "eviction_config")
+    if config is not None:
         settings["eviction_config"] = dict(vars(config))
     return settings
 
 
-def _load_hash(cls: Any, settings: Settings, children: Children) -> Any:
+def _load_hash(cls: type, settings: Settings, children: Children) -> nn.Module:
     settings = dict(settings)
     if policy := settings.get("eviction_policy_name"):
         settings["eviction_policy_name"] = HashZchEvictionPolicyName[policy]
@@ -174,10 +219,6 @@ def _load_hash(cls: Any, settings: Settings, children: Children) -> Any:
     module = cls(**settings, device=_CPU)
     module.reset_intrainer_bulk_eval_mode()  # read-only, as exported, but with all its buffers
     return module
-
-
-def _dump_managed(module: Any) -> Settings:
-    return _arguments(module, "return_remapped_features", "allow_in_place_embed_weight_update")
 
 
 register_serializer(EmbeddingBagCollection, _dump_collection, _load_collection)
@@ -194,10 +235,6 @@ register_serializer(FeatureProcessedEmbeddingBagCollection, lambda m: {}, _load_
 register_serializer(KTRegroupAsDict, _dump_regroup, _load_regroup)
 register_serializer(ManagedCollisionEmbeddingBagCollection, _dump_managed, _load_managed)
 register_serializer(ManagedCollisionEmbeddingCollection, _dump_managed, _load_managed)
-register_serializer(
-    mc_modules.ManagedCollisionCollection,
-    lambda m: {"tables": _dump_tables(m.embedding_configs()), "need_preprocess": m.need_preprocess},
-    _load_maps,
-)
+register_serializer(mc_modules.ManagedCollisionCollection, _dump_maps, _load_maps)
 register_serializer(mc_modules.MCHManagedCollisionModule, _dump_mch, _load_mch)
 register_serializer(HashZchManagedCollisionModule, _dump_hash, _load_hash)

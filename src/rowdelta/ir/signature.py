@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.utils._pytree as pytree
 from torch import Tensor
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
@@ -14,7 +13,9 @@ from torchrec.distributed.types import Awaitable
 
 from rowdelta.errors import ArgumentError, RowDeltaError
 from rowdelta.ir.guards import Guards
-from rowdelta.tracking.tables import dtype_name
+from rowdelta.private import torch_export, torchrec_modules
+from rowdelta.private.torch_export import pytree
+from rowdelta.types import dtype_name
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,7 @@ class Slot:
         return Slot(dtype_name(example), sizes)
 
     def accept(self, value: Any, name: str) -> Any:
+        """``value`` as the graph takes it. Raises, calling it ``name``, if it does not fit."""
         if self.dtype is None:
             if not self.symbolic and (isinstance(value, Tensor) or value != self.constant):
                 raise ArgumentError(f"{name} was {self.constant!r} at export, and cannot change")
@@ -65,12 +67,17 @@ def _size_range(size: Any, ranges: Mapping[Any, Any]) -> tuple[int, int | None]:
     bounds = ranges.get(size.node.expr)
     if bounds is None:
         return 0, None
-    least = int(bounds.lower)  # torch.export takes every dynamic size to be 2 or more
-    return least if least > 2 else 0, int(bounds.upper) if bounds.upper < 2**62 else None
+    least = int(bounds.lower)
+    if least <= 2:  # torch.export takes every dynamic size to be 2 or more
+        least = 0
+    most = int(bounds.upper) if bounds.upper < 2**62 else None
+    return least, most
 
 
 @dataclass(frozen=True)
 class Signature:
+    """What a program takes and returns, and what its inputs must satisfy."""
+
     names: list[str]  # of the positional arguments, then of the keyword arguments
     in_spec: pytree.TreeSpec
     out_spec: pytree.TreeSpec
@@ -89,11 +96,17 @@ class Signature:
         ]
         positional, keywords = call.in_spec.children()
         count = positional.num_children
-        names = (call.forward_arg_names or [f"args[{i}]" for i in range(count)])[:count]
-        checks = Guards(program._guards_code if guards is None else guards)
-        return Signature([*names, *keywords.context], call.in_spec, call.out_spec, slots, checks)
+        if call.forward_arg_names:
+            names = call.forward_arg_names[:count]
+        else:
+            names = [f"args[{index}]" for index in range(count)]
+        names += keywords.context
+        if guards is None:
+            guards = torch_export.guard_expressions(program)
+        return Signature(names, call.in_spec, call.out_spec, slots, Guards(guards))
 
     def flatten(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+        """The graph's inputs for this call. Raises ArgumentError for one that it cannot serve."""
         given = {**dict(zip(self.names, args)), **kwargs}  # noqa: B905
         if len(args) + len(kwargs) != len(self.names) or set(given) != set(self.names):
             raise ArgumentError(
@@ -134,21 +147,14 @@ def flatten_into(
         raise ArgumentError(f"{name} must be a {spec.type.__name__}, not {type(value).__name__}")
 
     if spec.type in (KeyedJaggedTensor, JaggedTensor):
-        if spec.type is KeyedJaggedTensor:
-            refuse_variable_batches(value, ArgumentError)
-            if value.keys() != spec.context:
-                value = value.permute(_positions(value.keys(), spec.context, name))
-        for field in value._fields[: spec.num_children]:
-            slot = next(slots)
-            label = f"{name}.{field[1:]}()"
-            leaves.append(
-                slot.accept(_jagged_field(value, field[1:]), label) if slot.dtype else None
-            )
+        _flatten_jagged(leaves, value, spec, slots, name)
         return
     if spec.type is KeyedTensor:
         keys = list(spec.context[0])
-        same = value.keys() == keys  # quantizing or sharding a collection may reorder its output
-        children = [value.values() if same else torch.cat([value[key] for key in keys], dim=1)]
+        if value.keys() == keys:
+            children = [value.values()]
+        else:  # quantizing or sharding a collection may reorder its output
+            children = [torch.cat([value[key] for key in keys], dim=1)]
     elif spec.type is dict:
         _positions(list(value), spec.context, name)
         children = [value[key] for key in spec.context]
@@ -160,8 +166,25 @@ def flatten_into(
         flatten_into(leaves, child, child_spec, slots, f"{name}[{index}]")
 
 
-def _jagged_field(jagged: Any, field: str) -> Tensor | None:
-    return jagged.weights_or_none() if field == "weights" else getattr(jagged, field)()
+def _flatten_jagged(
+    leaves: list[Any],
+    value: KeyedJaggedTensor | JaggedTensor,
+    spec: pytree.TreeSpec,
+    slots: Iterator[Slot],
+    name: str,
+) -> None:
+    """Takes the tensors that the example had, and has ``value`` compute any that it lacks."""
+    if spec.type is KeyedJaggedTensor:
+        refuse_variable_batches(value, ArgumentError)
+        if value.keys() != spec.context:
+            value = value.permute(_positions(value.keys(), spec.context, name))
+    for field in torchrec_modules.JAGGED_FIELDS[spec.type][: spec.num_children]:
+        slot = next(slots)
+        if slot.dtype is None:
+            leaves.append(None)
+            continue
+        tensor = value.weights_or_none() if field == "weights" else getattr(value, field)()
+        leaves.append(slot.accept(tensor, f"{name}.{field}()"))
 
 
 def _positions(keys: Sequence[str], wanted: Sequence[str], name: str) -> list[int]:

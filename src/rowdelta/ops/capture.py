@@ -1,7 +1,6 @@
 """``torch.ops.rowdelta.capture``: set a byte for every id of a batch. ir/ops.md is the contract."""
 
 import functools
-import importlib
 import importlib.util
 from collections.abc import Callable, Sequence
 
@@ -10,7 +9,7 @@ import torch
 from torch import Tensor
 
 from rowdelta.errors import ArgumentError
-from rowdelta.ops import aten, cpu, geometry
+from rowdelta.ops import aten, geometry, kernels
 from rowdelta.ops.library import LIBRARY, is_muted
 
 LIBRARY.define(
@@ -37,9 +36,9 @@ def reference(
 @functools.cache
 def kernel_for(device: torch.device) -> Kernel:
     if device.type == "cpu":
-        return cpu.capture
+        return kernels.cpu.capture
     if device.type == "cuda" and importlib.util.find_spec("triton"):
-        return importlib.import_module("rowdelta.ops.cuda").capture
+        return kernels.cuda.capture
     return reference
 
 
@@ -60,9 +59,12 @@ def run(
     table = geometry.route_table(tuple(routes), num_keys, marks.numel(), counts.numel())
     if not len(table) or not values.numel():
         return
-    if lengths is not None:
+    if lengths is None:
+        bags_divide = num_keys == 1
+    else:
         lengths = _as_ids("lengths", lengths, device)
-    if num_keys < 1 or (num_keys != 1 if lengths is None else lengths.numel() % num_keys):
+        bags_divide = num_keys >= 1 and lengths.numel() % num_keys == 0
+    if not bags_divide:
         raise ArgumentError(f"lengths must hold the same number of bags for {num_keys} keys")
     kernel_for(device)(marks, counts, _as_ids("values", values, device), lengths, table, num_keys)
 

@@ -1,7 +1,6 @@
-"""Fused CPU kernels. They release the GIL, and any number of captures may run beside a drain."""
+"""Numba kernels for marks. Any number of captures may run beside a drain."""
 
 import numpy as np
-from numba import njit
 from torch import Tensor
 
 from rowdelta.ops import geometry
@@ -14,6 +13,7 @@ from rowdelta.ops.intrinsics import (
     set_after,
     trailing_zeros,
 )
+from rowdelta.ops.jit import inlined, kernel
 
 _WORDS_PER_BLOCK = BLOCK // 64
 _CLEAR_BATCH = 32  # words; few enough that their marks are still in the cache
@@ -21,8 +21,6 @@ _CLEAR_BATCH = 32  # words; few enough that their marks are still in the cache
 _IDS_AHEAD = 256
 _BLOCKS_AHEAD = 16
 _BYTES_AHEAD = 8192
-
-kernel = njit(cache=True, nogil=True)
 
 
 def capture(
@@ -146,7 +144,7 @@ def nonzero_rows(words: np.ndarray, width: int) -> np.ndarray:
     return rows[:count].copy()
 
 
-@njit(cache=True, nogil=True, inline="always")
+@inlined
 def _any_bit(words: np.ndarray) -> bool:
     bits = 0
     for i in range(len(words)):

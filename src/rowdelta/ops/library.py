@@ -12,6 +12,8 @@ LIBRARY = torch.library.Library("rowdelta", "DEF")
 
 
 class _Muted(threading.local):
+    """The addresses of the buffers that this thread does not capture into."""
+
     addresses: frozenset[int] = frozenset()
 
 

@@ -1,8 +1,8 @@
 """``torch.ops.rowdelta.pooled_lookup``: all lookups of an EmbeddingBagCollection as one graph node.
 
-Output block ``i`` pools the bags of key ``routes[3i]`` from ``weights[routes[3i + 1]]``, by sum if
-``routes[3i + 2]`` is 0 and by mean if it is 1. It calls the kernel that nn.EmbeddingBag calls, so
-the results are the same bit for bit.
+``lookups`` holds a triple (key, table, mode) for each block of the output, which pools that key's
+bags from ``weights[table]``. It calls the kernel that nn.EmbeddingBag calls, so the results are the
+same bit for bit.
 """
 
 from collections.abc import Iterator, Sequence
@@ -12,9 +12,11 @@ import torch
 from torch import Tensor
 
 from rowdelta.ops.library import LIBRARY
+from rowdelta.private import torch_export
 
 SUM, MEAN = 0, 1
 
+# Saved programs pass ``lookups`` by the name "routes", so the schema cannot change it.
 _ARGUMENTS = (
     "Tensor[] weights, Tensor values, Tensor lengths, Tensor? per_sample_weights, "
     "int[] routes, int num_keys"
@@ -36,12 +38,12 @@ def ids_per_key(lengths: Tensor) -> list[int]:
     sizes = lengths.sum(1).tolist()
     if sizes and isinstance(sizes[0], torch.SymInt):
         for size in sizes:
-            torch._check(size >= 0)
+            torch_export.assume(size >= 0)
     return sizes
 
 
-def _triples(routes: Sequence[int]) -> Iterator[tuple[int, int, int]]:
-    return zip(routes[::3], routes[1::3], routes[2::3], strict=True)
+def _triples(lookups: Sequence[int]) -> Iterator[tuple[int, int, int]]:
+    return zip(lookups[::3], lookups[1::3], lookups[2::3], strict=True)
 
 
 def lower(
@@ -49,7 +51,7 @@ def lower(
     values: Tensor,
     lengths: Tensor,
     per_sample_weights: Tensor | None,
-    routes: Sequence[int],
+    lookups: Sequence[int],
     num_keys: int,
 ) -> Tensor:
     """The op in traceable aten. It is also the op's kernel."""
@@ -59,7 +61,7 @@ def lower(
     ids = values.split(sizes)
     scales = [None] * num_keys if per_sample_weights is None else per_sample_weights.split(sizes)
     pooled = []
-    for key, table, mode in _triples(routes):
+    for key, table, mode in _triples(lookups):
         weight, scale = weights[table], scales[key]
         scale = None if scale is None else scale.to(weight.dtype)
         bags = torch.embedding_bag(weight, ids[key], offsets[key], False, mode, False, scale, True)
@@ -78,7 +80,7 @@ def _backward_kernel(
     values: Tensor,
     lengths: Tensor,
     per_sample_weights: Tensor | None,
-    routes: list[int],
+    lookups: list[int],
     num_keys: int,
 ) -> list[Tensor]:
     """The gradient of each table, then that of ``per_sample_weights`` if there are any."""
@@ -89,8 +91,8 @@ def _backward_kernel(
     if per_sample_weights is not None:
         grads.append(torch.zeros_like(per_sample_weights))
         scales, scale_grads = per_sample_weights.split(sizes), grads[-1].split(sizes)
-    blocks = grad.split([weights[table].shape[1] for table in routes[1::3]], dim=1)
-    for block, (key, table, mode) in zip(blocks, _triples(routes), strict=True):
+    blocks = grad.split([weights[table].shape[1] for table in lookups[1::3]], dim=1)
+    for block, (key, table, mode) in zip(blocks, _triples(lookups), strict=True):
         if mode == MEAN:
             block = block / lengths[key].clamp(min=1).unsqueeze(1)
         per_id = block.repeat_interleave(lengths[key], dim=0, output_size=sizes[key])
@@ -106,10 +108,10 @@ def _fake(
     values: Tensor,
     lengths: Tensor,
     per_sample_weights: Tensor | None,
-    routes: list[int],
+    lookups: list[int],
     num_keys: int,
 ) -> Tensor:
-    width = sum(weights[table].shape[1] for table in routes[1::3])
+    width = sum(weights[table].shape[1] for table in lookups[1::3])
     return weights[0].new_empty(lengths.shape[0] // num_keys, width, dtype=torch.float32)
 
 
@@ -119,21 +121,21 @@ def _fake_backward(
     values: Tensor,
     lengths: Tensor,
     per_sample_weights: Tensor | None,
-    routes: list[int],
+    lookups: list[int],
     num_keys: int,
 ) -> list[Tensor]:
     return [torch.empty_like(t) for t in (*weights, per_sample_weights) if t is not None]
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    weights, values, lengths, per_sample_weights, ctx.routes, ctx.num_keys = inputs
+    weights, values, lengths, per_sample_weights, ctx.lookups, ctx.num_keys = inputs
     ctx.save_for_backward(values, lengths, per_sample_weights, *weights)
 
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
     values, lengths, per_sample_weights, *weights = ctx.saved_tensors
     grads = backward_op(
-        grad, weights, values, lengths, per_sample_weights, ctx.routes, ctx.num_keys
+        grad, weights, values, lengths, per_sample_weights, ctx.lookups, ctx.num_keys
     )
     scale_grad = None if per_sample_weights is None else grads[-1]
     return grads[: len(weights)], None, None, scale_grad, None, None

@@ -12,12 +12,13 @@ import torch
 from torch import Tensor
 
 from rowdelta.errors import ArgumentError
-from rowdelta.ops.cpu import kernel
+from rowdelta.ops import kernels
 from rowdelta.ops.library import LIBRARY, is_muted
 
 PROBES = 16
-_MIX = -7046029254386353131  # 2**64 / golden ratio, as an int64
-_POSITIVE = 2**63 - 1
+MIX = -7046029254386353131  # 2**64 / golden ratio, as an int64
+ROW_MIX = 40503  # 2**16 / golden ratio
+POSITIVE = 2**63 - 1
 
 LIBRARY.define(
     "capture_raw(Tensor(a!) pairs, Tensor(b!) dropped, Tensor raw_ids, Tensor rows) -> ()",
@@ -38,38 +39,18 @@ def lower(pairs: Tensor, dropped: Tensor, raw_ids: Tensor, rows: Tensor) -> None
     """The op in traceable aten, for any device and without a sync."""
     slots = pairs.shape[0] - 1
     new = torch.stack([raw_ids.long(), rows.long() + 1], dim=1)
-    mixed = (new[:, 0] + new[:, 1] * 40503) * _MIX
-    home = ((mixed ^ (mixed >> 32)) & _POSITIVE) % slots
+    mixed = (new[:, 0] + new[:, 1] * ROW_MIX) * MIX
+    home = ((mixed ^ (mixed >> 32)) & POSITIVE) % slots
     tickets = -1 - torch.arange(new.shape[0], device=new.device)
     waiting = rows >= 0
     for probe in range(PROBES):
         slot = (home + probe * probe) % slots
         # Several pairs may want one free slot. Each writes its ticket, and the one that stays wins.
-        claim = torch.where(waiting & (pairs[slot, 1] == 0), slot, slots)
-        pairs.index_put_((claim, torch.ones_like(claim)), tickets)
+        wanted = torch.where(waiting & (pairs[slot, 1] == 0), slot, slots)
+        pairs.index_put_((wanted, torch.ones_like(wanted)), tickets)
         pairs.index_put_((torch.where(pairs[slot, 1] == tickets, slot, slots),), new)
         waiting = waiting & (pairs[slot] != new).any(dim=1)
     dropped.add_(waiting.sum())
-
-
-@kernel
-def _insert(pairs: np.ndarray, raw_ids: np.ndarray, rows: np.ndarray) -> int:
-    slots, dropped = len(pairs) - 1, 0
-    for i in range(len(rows)):
-        raw, tag = raw_ids[i], rows[i] + 1
-        if tag <= 0:
-            continue
-        mixed = np.int64((np.uint64(raw) + np.uint64(tag * 40503)) * np.uint64(np.int64(_MIX)))
-        home = ((mixed ^ (mixed >> 32)) & _POSITIVE) % slots
-        for probe in range(PROBES):
-            slot = (home + probe * probe) % slots
-            if pairs[slot, 1] == 0:
-                pairs[slot, 0], pairs[slot, 1] = raw, tag
-            if pairs[slot, 0] == raw and pairs[slot, 1] == tag:
-                break
-        else:
-            dropped += 1
-    return dropped
 
 
 def _capture_raw(pairs: Tensor, dropped: Tensor, raw_ids: Tensor, rows: Tensor) -> None:
@@ -81,8 +62,9 @@ def _capture_raw(pairs: Tensor, dropped: Tensor, raw_ids: Tensor, rows: Tensor) 
         return
     with _lock:
         if pairs.is_cpu:
-            ids = (tensor.long().contiguous().numpy() for tensor in (raw_ids, rows))
-            dropped.numpy()[...] += _insert(pairs.numpy(), *ids)
+            raw_ids, rows = raw_ids.long().contiguous(), rows.long().contiguous()
+            lost = kernels.cpu_sets.insert_pairs(pairs.numpy(), raw_ids.numpy(), rows.numpy())
+            dropped.numpy()[...] += lost
         else:
             lower(pairs, dropped, raw_ids, rows)
 

@@ -6,12 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rowdelta.ops import cpu, geometry
-from rowdelta.ops.cpu import kernel
+from rowdelta.ops import geometry, kernels
 from rowdelta.ops.geometry import BLOCK
-from rowdelta.ops.intrinsics import popcount, trailing_zeros
-
-_UNROLL = 4
+from rowdelta.private import torch_nn
 
 
 class RowSet:
@@ -31,18 +28,18 @@ class RowSet:
 
     def add(self, ids: np.ndarray) -> np.ndarray:
         """Add ``ids``, and return those that were new, once each."""
-        return _add(self._words, self._dirty, ids)
+        return kernels.cpu_sets.add_rows(self._words, self._dirty, ids)
 
     def ids(self, clear: bool = False) -> np.ndarray:
         """The members, sorted."""
-        count = _count(self._words, self._dirty)
-        out = np.empty(count + _UNROLL, np.int64)  # NumPy asks for huge pages
-        _list(self._words, self._dirty, out, clear)
+        count = kernels.cpu_sets.count_rows(self._words, self._dirty)
+        out = np.empty(count + kernels.cpu_sets.UNROLL, np.int64)  # NumPy asks for huge pages
+        kernels.cpu_sets.list_rows(self._words, self._dirty, out, clear)
         return out[:count]
 
     def merge(self, indices: np.ndarray, words: np.ndarray) -> None:
         """Add the rows whose bits are set in ``words``, which stand at these word ``indices``."""
-        _merge(self._words, self._dirty, indices, words)
+        kernels.cpu_sets.merge_words(self._words, self._dirty, indices, words)
 
 
 def drain(marks: Tensor, base: int, rows: int, into: Sequence[RowSet]) -> None:
@@ -50,9 +47,11 @@ def drain(marks: Tensor, base: int, rows: int, into: Sequence[RowSet]) -> None:
     if not marks.is_cpu:
         drain_reference(marks, base, rows, into)
         return
-    flags, count = marks.numpy(), geometry.num_blocks(rows)
+    flags, blocks = marks.numpy(), geometry.num_blocks(rows)
     summary = geometry.summary_start(len(flags)) + base // BLOCK
-    indices, words = cpu.drain(flags[base : base + count * BLOCK], flags[summary : summary + count])
+    row_bytes = flags[base : base + blocks * BLOCK]
+    block_bytes = flags[summary : summary + blocks]
+    indices, words = kernels.cpu.drain(row_bytes, block_bytes)
     if len(indices):
         for rowset in into:
             rowset.merge(indices, words)
@@ -74,67 +73,11 @@ def nonzero_rows(matrix: Tensor) -> Tensor:
     They may repeat. On accelerators they are padded with -1, which avoids a sync.
     """
     if matrix.is_sparse:
-        return matrix._indices()[0]
+        return torch_nn.sparse_indices(matrix)[0]
     matrix = matrix.detach().reshape(len(matrix), -1)
     if not matrix.is_cpu:
         ids = torch.arange(len(matrix), device=matrix.device)
         return torch.where(matrix.any(dim=1), ids, -1)
     data = matrix.contiguous().view(torch.uint8).numpy()
     words = data.view(np.int64) if data.shape[1] % 8 == 0 else data
-    return torch.from_numpy(cpu.nonzero_rows(words.reshape(-1), words.shape[1]))
-
-
-@kernel
-def _add(words: np.ndarray, dirty: np.ndarray, ids: np.ndarray) -> np.ndarray:
-    new = np.empty(len(ids), np.int64)
-    count = 0
-    for row in ids:
-        bit = np.uint64(1) << np.uint64(row & 63)
-        if not words[row >> 6] & bit:
-            words[row >> 6] |= bit
-            dirty[row >> 12] |= np.uint64(1) << np.uint64(row >> 6 & 63)
-            new[count] = row
-            count += 1
-    return new[:count].copy()
-
-
-@kernel
-def _merge(words: np.ndarray, dirty: np.ndarray, indices: np.ndarray, more: np.ndarray) -> None:
-    for i, index in enumerate(indices):
-        words[np.uint64(index)] |= more[i]
-        dirty[np.uint64(index >> 6)] |= np.uint64(1) << np.uint64(index & 63)
-
-
-@kernel
-def _count(words: np.ndarray, dirty: np.ndarray) -> int:
-    count = 0
-    for group, flags in enumerate(dirty):
-        while flags:
-            count += popcount(words[np.uint64(group * 64 + trailing_zeros(flags))])
-            flags &= flags - np.uint64(1)
-    return count
-
-
-@kernel
-def _list(words: np.ndarray, dirty: np.ndarray, out: np.ndarray, clear: bool) -> None:
-    """``out`` needs ``_UNROLL`` spare entries at its end.
-
-    Writing that many ids at a time, wanted or not, saves most words a mispredicted branch.
-    """
-    count = 0
-    for group, flags in enumerate(dirty):
-        while flags:
-            index = group * 64 + trailing_zeros(flags)
-            flags &= flags - np.uint64(1)
-            word = words[np.uint64(index)]
-            end = count + popcount(word)
-            while count < end:
-                for k in range(_UNROLL):
-                    out[np.uint64(count + k)] = index * 64 + trailing_zeros(word)
-                    word &= word - np.uint64(1)
-                count += _UNROLL
-            count = end
-            if clear:
-                words[np.uint64(index)] = 0
-        if clear:
-            dirty[group] = 0
+    return torch.from_numpy(kernels.cpu.nonzero_rows(words.reshape(-1), words.shape[1]))

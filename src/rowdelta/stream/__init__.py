@@ -1,1 +1,1 @@
-"""Ships rows from a trainer to replicas: the file format, the log, and both of its ends."""
+"""The two ends of a log: Publisher and RawEmbeddingStreamer, and Replica and ``apply_delta``."""

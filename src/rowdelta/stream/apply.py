@@ -1,17 +1,19 @@
 """Writes deltas into a model: check everything first, then write."""
 
-import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 
 import torch
 from torch import Tensor, nn
 
 from rowdelta.errors import ArgumentError, DeltaError, PositionError
+from rowdelta.model.tables import Table
+from rowdelta.model.view import ModelView
+from rowdelta.model.walk import view_of
 from rowdelta.specs import Schema, join
-from rowdelta.tracking.layout import Layout
-from rowdelta.types import Delta, Position, TableRows
+from rowdelta.types import Delta, Position, TableRows, check_rows
 
-_POSITION = "_rowdelta_position"
+_POSITION = "_rowdelta_position"  # the attribute of a model that holds its position
+_INTERRUPTED = Position("interrupted", 0)  # no delta follows this one
 
 
 def apply_delta(target: nn.Module, delta: Delta) -> None:
@@ -25,148 +27,159 @@ def apply_delta(target: nn.Module, delta: Delta) -> None:
     """
     if not isinstance(delta, Delta):
         raise ArgumentError(f"delta must be a Delta, not {type(delta).__name__}")
-    model = Target(target)
-    model.check_model(delta.fingerprint, delta.schema)
-    if model.position not in (None, delta.base):
+    receiver = Target(target)
+    view = receiver.view_for(delta.fingerprint, delta.schema)
+    if receiver.position not in (None, delta.base):
         raise PositionError(
-            f"the target is at {model.position}, but this delta goes from {delta.base} "
+            f"the target is at {receiver.position}, but this delta goes from {delta.base} "
             f"to {delta.position}"
         )
-    model.check_dense(delta.dense)
+    check_dense(delta.dense, view.schema)
     for fqn, rows in delta.tables.items():
-        check_rows(fqn, rows, model.layout.schema)
-        model.check_columns(fqn, rows)
-    with model.writing(delta.position) as writer:
-        for fqn, rows in delta.tables.items():
-            writer.write_rows(fqn, rows)
-        writer.write_dense(delta.dense)
-
-
-def check_rows(fqn: str, rows: TableRows, schema: Schema) -> None:
-    """Raise unless ``rows`` are well formed and lie inside the table ``fqn``."""
-    if fqn not in schema.tables:
-        raise DeltaError(f"the target has no table {fqn!r}")
-    (size, dim), ids = schema.tables[fqn], rows.ids
-    width = dim if rows.columns is None else rows.columns.numel()
-    vectors = [t for t in (ids, rows.raw_ids, rows.columns) if t is not None]
-    if any(t.dim() != 1 or t.dtype != torch.int64 for t in vectors):
-        raise DeltaError(f"table {fqn!r}: ids, raw ids and columns must be int64 vectors")
-    if rows.values.shape != (len(ids), width) or not rows.values.is_floating_point():
-        raise DeltaError(
-            f"table {fqn!r}: {len(ids)} ids need {(len(ids), width)} floats, "
-            f"not {tuple(rows.values.shape)} of {rows.values.dtype}"
-        )
-    if not len(ids):
-        return
-    for bound in map(int, torch.aminmax(ids)):
-        if not 0 <= bound < size:
-            raise DeltaError(f"table {fqn!r}: id {bound} is out of range for its {size} rows")
-    if fqn in schema.id_maps and (rows.raw_ids is None or len(rows.raw_ids) != len(ids)):
-        raise DeltaError(f"table {fqn!r} has managed collision, and needs a raw id for each row")
+        check_rows(fqn, rows, view.schema)
+        _check_columns(view.tables[fqn], rows)
+    receiver.write(view, delta.position, delta.tables.items(), delta.dense)
 
 
 class Target:
-    """A model that receives deltas."""
+    """A model that receives deltas, and the position that they have brought it to."""
 
-    def __init__(self, model: nn.Module) -> None:
-        self.layout = layout = Layout(model)
-        if not layout.tables:
-            raise DeltaError(f"{type(layout.root).__name__} has no embedding table to patch")
-        if on_meta := [fqn for fqn, t in layout.tables.items() if t.device.type == "meta"]:
-            raise DeltaError(f"table {on_meta[0]!r} is on the meta device; call to_empty first")
+    def __init__(self, module: nn.Module) -> None:
+        self.module = module
+        self.view = view_of(module)  # the one that its last delta was written through
+        self._own_view = self.view
+        if not self.view.tables:
+            raise DeltaError(f"{type(self.view.root).__name__} has no embedding table to patch")
+        for fqn, table in self.view.tables.items():
+            if table.device.type == "meta":
+                raise DeltaError(f"table {fqn!r} is on the meta device; call to_empty first")
+        self._live_id_maps = {
+            fqn: table.id_map.module
+            for fqn, table in self.view.tables.items()
+            if table.id_map is not None and not table.id_map.in_graph
+        }
 
     @property
     def position(self) -> Position | None:
-        return vars(self.layout.root).get(_POSITION)
+        """It is kept on the model, so it outlives this object and travels with a copy."""
+        return vars(self.view.root).get(_POSITION)
 
-    def check_model(self, fingerprint: str, schema: Schema | None) -> None:
-        for fqn, shape in schema.tables.items() if schema else ():
-            # A plain export holds a table that forward never calls as an ordinary parameter.
-            if self.layout.schema.dense.get(join(fqn, "weight")) == shape:
-                self.layout.promote(fqn)
-        ours = self.layout.schema
+    def check_read_only(self) -> None:
+        """Raise if running the model would change its id maps."""
+        for fqn, module in self._live_id_maps.items():
+            if module.training:
+                raise ArgumentError(
+                    f"table {fqn!r} would admit raw ids of its own; call eval() on the target"
+                )
+
+    def view_for(self, fingerprint: str, schema: Schema | None) -> ModelView:
+        """The model as a delta with this fingerprint sees it. Raises if that is another model."""
+        view = self.view if schema is None else self._with_tables_of(schema)
+        ours = view.schema
         if fingerprint != ours.fingerprint:
-            why = schema.difference(ours) if schema else f"its fingerprint is {fingerprint}"
+            why = f"its fingerprint is {fingerprint}" if schema is None else schema.difference(ours)
             raise DeltaError(f"the delta was made for another model: {why}")
-        for fqn, ranks in schema.id_maps.items() if schema else ():
+        if schema is None:
+            return view
+        for fqn, ranks in schema.id_maps.items():
             if ours.id_maps[fqn] not in (1, ranks):
                 raise DeltaError(
                     f"table {fqn!r} has its raw ids split over {ranks} ranks, so a replica of it "
                     f"must be unsharded or on {ranks} ranks, not {ours.id_maps[fqn]}"
                 )
+        return view
 
-    def check_columns(self, fqn: str, rows: TableRows) -> None:
-        """Partial rows only fit a target that holds exactly those columns."""
-        table = self.layout.tables[fqn]
-        if rows.columns is None or not len(rows.ids) or not table.shards:
-            return
-        if table.columns is None or not torch.equal(table.columns, rows.columns.cpu()):
-            raise DeltaError(
-                f"table {fqn!r}: the delta has only one rank's columns. "
-                "Merge the deltas of all ranks with Delta.merge, or use a Publisher."
-            )
-
-    def check_dense(self, dense: Mapping[str, Tensor]) -> None:
-        shapes = self.layout.schema.dense
-        for name, tensor in dense.items():
-            if shapes.get(name) != tuple(tensor.shape):
-                raise DeltaError(f"the target has no tensor {name!r} of shape {(*tensor.shape,)}")
-        if missing := sorted(shapes.keys() - dense.keys()):
-            raise DeltaError(f"the delta lacks the dense tensors {missing}")
-
-    @contextlib.contextmanager
-    def writing(self, position: Position) -> Iterator["_Writer"]:
-        """A block that writes checked data, after which the target is at ``position``."""
-        layout, writer = self.layout, _Writer(self.layout)
-        gpus = {t.device for t in layout.tables.values() if t.device.type == "cuda"}
-        _synchronize(list(gpus))  # requests may have queued work on any stream
-        if _POSITION not in vars(layout.root):
-            layout.root.register_load_state_dict_pre_hook(_forget_position)
+    def write(
+        self,
+        view: ModelView,
+        position: Position,
+        chunks: Iterable[tuple[str, TableRows]],
+        dense: Mapping[str, Tensor],
+    ) -> None:
+        """Write data that was checked against ``view``. The target is then at ``position``."""
+        if _POSITION not in vars(view.root):
+            view.root.register_load_state_dict_pre_hook(_forget_position)
+        _synchronize(view)
+        reached = _INTERRUPTED
         try:
             with torch.inference_mode():  # also admits tensors that were made in inference mode
-                layout.flush()
-                yield writer
-                writer.finish()
-                layout.invalidate()
-            _synchronize(list(gpus))
-        except BaseException:
-            position = Position("interrupted", 0)  # no delta follows this one
-            raise
+                view.flush_caches()
+                _write_rows(view, chunks)
+                _write_dense(view, dense)
+                view.drop_caches()
+            _synchronize(view)
+            reached = position
         finally:
-            vars(layout.root)[_POSITION] = position
+            self.view = view
+            vars(view.root)[_POSITION] = reached
+
+    def _with_tables_of(self, schema: Schema) -> ModelView:
+        """A plain export holds a table that forward never calls as an ordinary parameter."""
+        view = self._own_view
+        held_as_dense = [
+            fqn
+            for fqn, shape in schema.tables.items()
+            if view.schema.dense.get(join(fqn, "weight")) == shape
+        ]
+        return view.with_tables(held_as_dense) if held_as_dense else view
+
+
+def check_dense(dense: Mapping[str, Tensor], schema: Schema) -> None:
+    """Raise unless ``dense`` is all of the model's dense state."""
+    for name, tensor in dense.items():
+        shape = tuple(tensor.shape)
+        if schema.dense.get(name) != shape:
+            raise DeltaError(f"the target has no tensor {name!r} of shape {shape}")
+    missing = sorted(schema.dense.keys() - dense.keys())
+    if missing:
+        raise DeltaError(f"the delta lacks the dense tensors {missing}")
+
+
+def _check_columns(table: Table, rows: TableRows) -> None:
+    """Partial rows only fit a target that holds exactly those columns."""
+    if rows.columns is None or not len(rows.ids) or not table.shards:
+        return
+    if table.columns is None or not torch.equal(table.columns, rows.columns.cpu()):
+        raise DeltaError(
+            f"table {table.fqn!r}: the delta has only one rank's columns. "
+            "Merge the deltas of all ranks with Delta.merge, or use a Publisher."
+        )
+
+
+def _write_rows(view: ModelView, chunks: Iterable[tuple[str, TableRows]]) -> None:
+    new_owners: dict[str, list[tuple[Tensor, Tensor]]] = {}
+    for fqn, rows in chunks:
+        table = view.tables[fqn]
+        rows = table.localize(rows)
+        if not len(rows.ids):
+            continue
+        table.write(rows)
+        if rows.raw_ids is not None:
+            new_owners.setdefault(fqn, []).append((rows.ids, rows.raw_ids))
+    for fqn, parts in new_owners.items():
+        id_map = view.tables[fqn].id_map
+        if id_map is not None:  # once for all chunks, since it may sort the whole map
+            ids, raw_ids = zip(*parts, strict=True)
+            id_map.assign(torch.cat(ids), torch.cat(raw_ids))
+
+
+def _write_dense(view: ModelView, dense: Mapping[str, Tensor]) -> None:
+    for name, values in dense.items():
+        target = view.dense[name]().detach()
+        for dim, stride in enumerate(target.stride()):
+            is_expanded = stride == 0 and target.shape[dim] > 1
+            if is_expanded:  # its entries share memory, and torch refuses to write to them all
+                target, values = target.narrow(dim, 0, 1), values.narrow(dim, 0, 1)
+        target.copy_(values)
+
+
+def _synchronize(view: ModelView) -> None:
+    """Wait for the GPUs that hold tables. Requests may have queued work on any stream."""
+    for device in {table.device for table in view.tables.values()}:
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
 
 
 def _forget_position(module: nn.Module, *_: object) -> None:
+    """Pickles of models that have received a delta name this hook."""
     vars(module)[_POSITION] = None
-
-
-def _synchronize(devices: Sequence[torch.device]) -> None:
-    for device in devices:
-        torch.cuda.synchronize(device)
-
-
-class _Writer:
-    def __init__(self, layout: Layout) -> None:
-        self._layout = layout
-        self._owners: dict[str, list[tuple[Tensor, Tensor]]] = {}
-
-    def write_rows(self, fqn: str, rows: TableRows) -> None:
-        table = self._layout.tables[fqn]
-        rows = table.localize(rows)
-        if len(rows.ids):
-            table.write(rows)
-            if table.id_map is not None and rows.raw_ids is not None:
-                self._owners.setdefault(fqn, []).append((rows.ids, rows.raw_ids))
-
-    def write_dense(self, dense: Mapping[str, Tensor]) -> None:
-        for name, tensor in dense.items():
-            target = self._layout.dense[name]().detach()
-            once = tuple(slice(None if stride else 1) for stride in target.stride())  # if expanded
-            target[once].copy_(tensor[once])
-
-    def finish(self) -> None:
-        """Update each collision map once, since that may sort the whole of it."""
-        for fqn, parts in self._owners.items():
-            id_map = self._layout.tables[fqn].id_map
-            assert id_map is not None
-            id_map.assign(*(torch.cat(column) for column in zip(*parts, strict=True)))

@@ -1,30 +1,36 @@
 """``Replica``: the serving end of the log."""
 
 import contextlib
+import functools
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple, Self, TypeVar
+from collections.abc import Iterator
+from typing import Any, NamedTuple, Self
 
 import fasteners
 from torch import nn
 
 from rowdelta.errors import ArgumentError, DeltaError, FormatError
-from rowdelta.stream.apply import Target
-from rowdelta.stream.log import Commit, Listing, Log
-from rowdelta.stream.staging import Staged
-from rowdelta.stream.store import Url
-from rowdelta.tracking.peers import Peers
-from rowdelta.types import Position
+from rowdelta.log.log import Log
+from rowdelta.log.plan import Planner
+from rowdelta.log.records import Commit
+from rowdelta.log.staging import StagedCommit
+from rowdelta.log.store import StorageOptions, Url
+from rowdelta.ranks import Ranks
+from rowdelta.stream.apply import Target, check_dense
+from rowdelta.types import PathLike, Position
 
-_T = TypeVar("_T")
+_MAX_BACKOFF = 25  # after errors, a follower waits up to this many intervals
 
 
 class ReplicaStatus(NamedTuple):
-    """``lag`` counts the commits not yet applied, as of the last look at the log.
+    """How fresh a replica is.
 
-    ``age`` is the seconds since the served state was committed. ``last_error`` is what the last
-    sync raised, and None if it succeeded.
+    Attributes:
+        position: That of the served state, or None before the first commit is applied.
+        lag: The number of commits not yet applied, as of the last look at the log.
+        age: The seconds since the served state was committed.
+        last_error: What the last sync raised, or None if it succeeded.
     """
 
     position: Position | None
@@ -39,10 +45,12 @@ class Replica:
     A commit is read and checked in full before any of it is written. Requests run side by side,
     wait only while rows are written, and so see all of a commit or none.
 
-    For a sharded target, creating the replica and ``sync`` are collective.
+    For a sharded target, creating the replica and ``sync`` are collective. As a context manager,
+    it stops following on exit.
 
     Args:
         target: An eager, sharded, loaded, rebuilt, compiled or quantized model.
+        url: The log's directory or fsspec URL.
         staging_dir: Where a commit of over 128 MiB waits between being checked and written.
         timeout: How many seconds a rank waits for the others.
         storage_options: Passed to fsspec.
@@ -53,17 +61,14 @@ class Replica:
         target: nn.Module,
         url: Url,
         *,
-        staging_dir: Url | None = None,
+        staging_dir: PathLike | None = None,
         timeout: float = 300.0,
-        storage_options: Mapping[str, Any] | None = None,
+        storage_options: StorageOptions = None,
     ) -> None:
-        self.target = target
-        self._model = Target(target)
-        maps = ((fqn, t.id_map.module) for fqn, t in self._model.layout.tables.items() if t.id_map)
-        self._id_maps = [(fqn, module) for fqn, module in maps if hasattr(module, "remap")]
-        self._log = Log(url, storage_options)
+        self._target = Target(target)  # swapped only under both locks
+        self._log = Log.at(url, storage_options)
         self._staging_dir = staging_dir
-        self._peers = Peers.beside(self._model.layout.group, timeout)
+        self._ranks = Ranks.beside(self._target.view.group, timeout)
         self._serving = fasteners.ReaderWriterLock()  # a waiting writer holds new readers back
         self._syncing = threading.Lock()
         self._head = 0
@@ -73,32 +78,51 @@ class Replica:
         self._stop = threading.Event()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        for fqn, module in self._id_maps:
-            if module.training:
-                raise ArgumentError(
-                    f"table {fqn!r} would admit raw ids of its own; call eval() on the target"
-                )
+        """Serve one request: call the target, while no commit is being written."""
         with self._serving.read_lock():
-            return self.target(*args, **kwargs)
+            self._target.check_read_only()
+            return self._target.module(*args, **kwargs)
 
     @contextlib.contextmanager
     def pinned(self) -> Iterator[nn.Module]:
-        """Hold the target at one position for several calls."""
+        """A block that holds the target at one position for several calls, and yields it."""
         with self._serving.read_lock():
-            yield self.target
+            yield self._target.module
+
+    @property
+    def target(self) -> nn.Module:
+        """The model being served.
+
+        Assigning another swaps it in between two requests, as it is. The next ``sync`` goes on
+        from that model's own position. It must be sharded over the same ranks, or not at all if
+        the old one was not.
+        """
+        return self._target.module
+
+    @target.setter
+    def target(self, module: nn.Module) -> None:
+        self._check_outside_requests("the target cannot be replaced")
+        target = Target(module)
+        if target.view.num_ranks != self._ranks.size:
+            raise ArgumentError(
+                f"the new target is on {target.view.num_ranks} ranks, and this Replica on "
+                f"{self._ranks.size}; make a new Replica"
+            )
+        with self._syncing, self._serving.write_lock():
+            if target.position != self.position:
+                self._committed_at = None
+            self._target = target
 
     @property
     def position(self) -> Position | None:
-        return self._model.position
+        """That of the served state, or None before the first commit is applied."""
+        return self._target.position
 
     @property
     def status(self) -> ReplicaStatus:
+        """How fresh the replica is. It does not touch the log."""
         age = None if self._committed_at is None else time.time() - self._committed_at
         return ReplicaStatus(self.position, max(0, self._head - self._seq), age, self._last_error)
-
-    @property
-    def _seq(self) -> int:
-        return 0 if self.position is None else self.position.seq
 
     def sync(self) -> int:
         """Apply what is new, and return the seq reached: 0 on an empty log.
@@ -106,8 +130,7 @@ class Replica:
         It gets past damage by way of a later snapshot. Where there is none, it stops at the last
         good state and raises.
         """
-        if self._serving.is_reader():
-            raise ArgumentError("sync cannot be called inside a request or a pinned() block")
+        self._check_outside_requests("sync cannot be called")
         with self._syncing:
             try:
                 self._catch_up()
@@ -119,7 +142,7 @@ class Replica:
 
     def follow(self, interval: float = 0.2) -> Self:
         """Sync every ``interval`` seconds in the background, until ``close``. See ``status``."""
-        if self._peers.size > 1:
+        if self._ranks.size > 1:
             raise ArgumentError(
                 "a sharded replica cannot follow in the background: call sync() on all ranks"
             )
@@ -146,6 +169,15 @@ class Replica:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    @property
+    def _seq(self) -> int:
+        position = self.position
+        return 0 if position is None else position.seq
+
+    def _check_outside_requests(self, refusal: str) -> None:
+        if self._serving.is_reader():  # it would wait for itself
+            raise ArgumentError(f"{refusal} inside a request or a pinned() block")
+
     def _follow(self, interval: float) -> None:
         wait = 0.0
         while not self._stop.wait(wait):
@@ -153,94 +185,43 @@ class Replica:
                 self.sync()
                 wait = interval
             except Exception:  # kept in status.last_error
-                wait = min(max(2 * wait, interval), 25 * interval)
-
-    def _agreed(self, read: Callable[[], _T]) -> _T:
-        """Rank 0's view of the log, so that all ranks take the same steps."""
-        return self._peers.run(lambda: read() if self._peers.rank == 0 else None)[0]  # type: ignore[return-value]
+                wait = min(max(2 * wait, interval), _MAX_BACKOFF * interval)
 
     def _catch_up(self) -> None:
-        if (path := self._model.layout.replaced()) is not None:
+        """Rank 0 lists and plans, so that all ranks take the same steps."""
+        path = self._target.view.replaced()
+        if path is not None:
             raise DeltaError(
                 f"{path!r} was replaced or resized after the Replica was made; make a new one"
             )
-        listing = self._agreed(self._log.listing)
+        listing = self._ranks.from_first(self._log.listing)
         self._head = listing.head
         if not listing.head:
             return
-        errors: list[Any] = []
-        # If the log was wiped and started anew, a new run's seqs may be below this replica's.
-        new_run = self._agreed(lambda: self._new_run(listing))
-        stuck = new_run and not self._load_snapshot(listing, 0, errors, new_run)
-        if stuck and self._seq >= listing.head:
-            raise errors[0]
-        while True:
-            self._apply_deltas(listing, errors)
-            if self._seq >= listing.head:
-                return
-            if stuck or not self._load_snapshot(listing, self._seq, errors):
-                raise errors[0]
-
-    def _new_run(self, listing: Listing) -> str | None:
-        """The run at the head of the log, if it is not the one being served."""
-        if self.position is not None:
-            with contextlib.suppress(FormatError):  # reported when it is this record's turn
-                run_id = self._log.record(listing.head).run_id
-                return None if run_id == self.position.run_id else run_id
-        return None
-
-    def _apply_deltas(self, listing: Listing, errors: list[Any]) -> None:
-        while self.position is not None and self._seq < listing.head:
+        planner = Planner(self._log, listing)
+        while True:  # each round ends the sync, or rejects one more commit
+            make_plan = functools.partial(planner.plan, listing.head, self.position)
+            plan = self._ranks.from_first(make_plan)
             try:
-                commit = self._agreed(lambda: self._log.record(self._seq + 1))
-                if not commit.follows(self.position):
-                    return
-                self._apply(commit)
+                for commit in plan.commits:
+                    self._apply(commit)
             except (FormatError, DeltaError) as error:
-                errors.append(error)
-                return
-
-    def _load_snapshot(
-        self, listing: Listing, after: int, errors: list[Any], run_id: str | None = None
-    ) -> bool:
-        """Load the newest good snapshot beyond seq ``after``. If none is, ``errors`` says why."""
-        newer = Listing(*([seq for seq in seqs if seq > after] for seqs in listing))
-        damaged: list[FormatError] = []
-        snapshots = (s for s in self._log.snapshots(newer, damaged) if run_id in (None, s.run_id))
-        while (snapshot := self._agreed(lambda: next(snapshots, None))) is not None:
-            try:
-                self._apply(snapshot)
-            except (FormatError, DeltaError) as error:
-                errors.append(error)
-            else:
-                return True
-        errors += damaged
-        errors.append(
-            FormatError(
-                f"{self._log.store.url!r} has neither a delta that follows {self.position} "
-                "nor a later snapshot: a commit is missing"
-            )
-        )
-        return False
+                planner.reject(commit, error)
+                continue
+            if plan.obstacle is not None:
+                raise plan.obstacle
+            return
 
     def _apply(self, commit: Commit) -> None:
         with contextlib.ExitStack() as stack:
-            staged: list[Staged] = []
-
-            def stage() -> None:
-                self._model.check_model(commit.fingerprint, commit.model)
-                staged.append(
-                    Staged(self._log, commit, self._model.layout.schema, self._staging_dir)
-                )
-                stack.callback(staged[0].close)
-                self._model.check_dense(staged[0].dense)
-
             try:
-                self._peers.run(stage)
+                with self._ranks.together():
+                    view = self._target.view_for(commit.fingerprint, commit.model)
+                    staged = StagedCommit(self._log, commit, view.schema, self._staging_dir)
+                    stack.enter_context(staged)
+                    check_dense(staged.dense, view.schema)
             except DeltaError as error:
-                raise DeltaError(f"seq {commit.seq} of {self._log.store.url!r}: {error}") from error
-            with self._serving.write_lock(), self._model.writing(commit.position) as writer:
-                for fqn, rows in staged[0].rows():
-                    writer.write_rows(fqn, rows)
-                writer.write_dense(staged[0].dense)
+                raise DeltaError(f"seq {commit.seq} of {self._log.url!r}: {error}") from error
+            with self._serving.write_lock():
+                self._target.write(view, commit.position, staged.rows(), staged.dense)
         self._committed_at = commit.time

@@ -1,1 +1,1 @@
-"""Finds a model's tables, and records which of their rows are looked up or changed."""
+"""What hooks into a model, and what each consumer has yet to read."""

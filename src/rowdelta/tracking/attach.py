@@ -1,100 +1,135 @@
 """Adds marks and patched methods to a model, and takes them away again."""
 
-from collections.abc import Collection as Container
-from collections.abc import Sequence
+from collections.abc import Container, Iterator
 from dataclasses import replace
-from typing import Any
+from typing import NamedTuple
 
 from torch import nn
 
-from rowdelta.errors import ArgumentError, TrackingError
-from rowdelta.specs import CollectionSpec, join
+from rowdelta.errors import TrackingError
+from rowdelta.model.collection import Site, SiteKind
+from rowdelta.model.scratch import CHILD, scratch_child
+from rowdelta.model.tables import Table
+from rowdelta.model.view import ModelView
+from rowdelta.specs import AccessedFeatures, CollectionSpec, join
 from rowdelta.tracking import patches
-from rowdelta.tracking.adapters import Site
-from rowdelta.tracking.layout import Layout
-from rowdelta.tracking.marks import CHILD, Marks, RawIdPairs, Scratch
-from rowdelta.tracking.tables import Table
+from rowdelta.tracking.marks import Marks, Owner, RawIdPairs, Scratch
+
+_PATCHES: dict[SiteKind, patches.Method] = {
+    SiteKind.COLLECTION: patches.collection_forward,
+    SiteKind.EMBEDDING: patches.embedding_forward,
+    SiteKind.EMBEDDING_BAG: patches.embedding_bag_forward,
+    SiteKind.KERNEL: patches.kernel_forward,
+}
 
 
-def skipped_tables(layout: Layout, skip: Sequence[str]) -> set[str]:
-    """The fqns that ``skip`` matches: by whole dotted components, or by a dotted prefix."""
-    skipped = set()
-    for entry in skip:
-        matches = {fqn for fqn in layout.tables if f".{entry}." in f".{fqn}."}
-        if not matches:
-            raise ArgumentError(f"skip entry {entry!r} matches none of {list(layout.tables)}")
-        skipped |= matches
-    return skipped
+class MarkedSite(NamedTuple):
+    """A site with its marks, and the path of its collection."""
+
+    path: str
+    site: Site
+    marks: Marks
+
+    def fqns(self) -> list[str]:
+        """Of the tables, in the order of the marks."""
+        return [join(self.path, table.key) for table in self.marks.spec.tables]
 
 
-def holder(module: nn.Module) -> Any:
-    """The module's marks or raw-id pairs, or None."""
-    child = module._modules.get(CHILD)
-    return child if isinstance(child, Scratch) else None
+def attach(view: ModelView, skipped: Container[str] | None) -> list[MarkedSite]:
+    """Make every site capture, except for the ``skipped`` fqns.
 
-
-def attach(layout: Layout, skipped: Container[str] | None) -> list[tuple[str, Site, Marks]]:
-    """Make every site capture. Returns each with its collection's path and its marks.
-
-    With ``skipped=None``, whatever captures already is left exactly as it is.
+    With ``skipped=None``, a site that captures already keeps its marks, whatever they leave out.
     """
-    for path, collection in layout.collections.items():
-        if not collection.can_capture:
+    for path, collection in view.collections.items():
+        if not collection.sees_rows:
             raise TrackingError(
                 f"{path!r} is quantized and has managed collision; it can receive deltas, "
                 "but cannot be tracked or exported"
             )
-    declared = layout.declared_features()
-    attached, done = [], set()
-    for path, collection in layout.collections.items():
+    declared = view.declared_features()
+    attached: dict[nn.Module, Marks] = {}  # a module that stands at two paths is attached once
+    marked = []
+    for path, collection in view.collections.items():
         for site in collection.sites:
-            marks = holder(site.module)
-            keep = site.patch is None or site.module in done or (marks and skipped is None)
-            if not keep:
-                assert site.patch is not None
-                spec = _with_skips(replace(site.spec, path=path, declared=declared), skipped or ())
-                if marks is None:
-                    patches.install(site.module, "forward", site.patch)
-                if marks is None or marks.spec != spec:
-                    marks = Marks(spec, site.shards[0].weight().device)
-                    site.module.add_module(CHILD, marks)
-                done.add(site.module)
-            attached.append((path, site, marks))
-    for fqn, table in layout.tables.items():
-        if table.id_map is not None and fqn not in (skipped or ()):
+            if site.module not in attached:
+                if collection.description is not None:
+                    attached[site.module] = _adopt(site, collection.description)
+                else:
+                    attached[site.module] = _patch(site, path, declared, skipped)
+            marked.append(MarkedSite(path, site, attached[site.module]))
+    for fqn, table in view.tables.items():
+        if skipped is None or fqn not in skipped:
             _attach_raw_ids(table)
-    return attached
-
-
-def _with_skips(spec: CollectionSpec, skipped: Container[str]) -> CollectionSpec:
-    tables = (replace(t, tracked=join(spec.path, t.key) not in skipped) for t in spec.tables)
-    return replace(spec, tables=tuple(tables))
-
-
-def _attach_raw_ids(table: Table) -> None:
-    assert table.id_map is not None
-    module = table.id_map.module
-    if holder(module) is not None:
-        return
-    in_graph = not hasattr(module, "remap")
-    module.add_module(CHILD, RawIdPairs(table.local_rows, table.row_offset, table.device, in_graph))
-    if not in_graph:
-        patches.install(module, "remap", patches.collision_remap)
-        patches.install(module, "evict", patches.collision_evict)
-
-
-def capturing_modules(layout: Layout) -> list[nn.Module]:
-    """Every module that holds, or would hold, marks or raw-id pairs."""
-    sites = [site.module for c in layout.collections.values() for site in c.sites]
-    return sites + [table.id_map.module for table in layout.tables.values() if table.id_map]
+    return marked
 
 
 def detach(module: nn.Module) -> None:
     """Restore one module. An exported graph keeps its capture ops, and so their buffers."""
-    scratch = holder(module)
-    if scratch is None or scratch.in_graph:
+    scratch = scratch_child(module)
+    if not isinstance(scratch, Scratch) or scratch.in_graph:
         return
     methods = ["forward"] if isinstance(scratch, Marks) else ["remap", "evict"]
     removed = [patches.remove(module, name) for name in methods]
     if all(removed):
         delattr(module, CHILD)
+
+
+def capturing_modules(view: ModelView) -> Iterator[nn.Module]:
+    """Every module that holds, or would hold, marks or raw-id pairs."""
+    for collection in view.collections.values():
+        for site in collection.sites:
+            yield site.module
+    for table in view.tables.values():
+        if table.id_map is not None:
+            yield table.id_map.module
+
+
+def owners(view: ModelView) -> Iterator[tuple[str, Owner]]:
+    """The trackers that read the model's marks, each with the path at which it knows them."""
+    for module in capturing_modules(view):
+        marks = scratch_child(module)
+        if isinstance(marks, Marks) and marks.owner.value is not None:
+            yield marks.spec.path, marks.owner.value
+
+
+def _adopt(site: Site, description: CollectionSpec) -> Marks:
+    """The graph captures already, but into buffers that all modules of its program share."""
+    child = site.module.get_submodule(CHILD)
+    if isinstance(child, Marks):
+        return child
+    marks = Marks(description, child.get_buffer("marks").device, in_graph=True)
+    site.module.add_module(CHILD, marks)
+    return marks
+
+
+def _patch(
+    site: Site,
+    path: str,
+    declared: dict[str, list[AccessedFeatures]],
+    skipped: Container[str] | None,
+) -> Marks:
+    tables = []
+    for table in site.spec.tables:
+        is_skipped = skipped is not None and join(path, table.key) in skipped
+        tables.append(replace(table, tracked=not is_skipped))
+    spec = replace(site.spec, tables=tuple(tables), path=path, declared=declared)
+
+    marks = scratch_child(site.module)
+    if not isinstance(marks, Marks):
+        patches.install(site.module, "forward", _PATCHES[site.kind])
+    elif skipped is None or marks.spec == spec:
+        return marks
+    marks = Marks(spec, site.shards[0].weight().device)
+    site.module.add_module(CHILD, marks)
+    return marks
+
+
+def _attach_raw_ids(table: Table) -> None:
+    id_map = table.id_map
+    if id_map is None or isinstance(scratch_child(id_map.module), RawIdPairs):
+        return
+    pairs = RawIdPairs(table.local_rows, table.row_offset, table.device, id_map.in_graph)
+    id_map.module.add_module(CHILD, pairs)
+    if not id_map.in_graph:
+        patches.install(id_map.module, "remap", patches.collision_remap)
+        patches.install(id_map.module, "evict", patches.collision_evict)

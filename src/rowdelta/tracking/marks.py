@@ -1,59 +1,77 @@
-"""The child modules that hold what the capture ops write."""
+"""The child modules that hold what the capture ops write. Pickles of models name these classes."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, Self
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+from torchrec import KeyedJaggedTensor
 
 from rowdelta import specs
 from rowdelta.errors import ExportError
+from rowdelta.model.scratch import ScratchModule
 from rowdelta.ops import capture, geometry, raw_ids
 
-CHILD = "_rowdelta"
+_T = TypeVar("_T")
+
+_MAX_CACHED_ROUTES = 16
+_HUGE_PAGE_BYTES = 1 << 22  # from this size on, NumPy asks the kernel for huge pages
+
+# Takes the rows that are about to be written, as (index of the table in the marks, local ids).
+BeforeChange = Callable[[list[tuple[int, np.ndarray]]], None]
 
 
-def is_scratch(name: str) -> bool:
-    """Whether a dotted tensor name is that of a capture buffer."""
-    return CHILD in name.split(".")[:-1]
+class Local(Generic[_T]):
+    """A reference that copies and pickles of a model do not inherit.
 
+    Calling it calls the value, if there is one, so it can also be registered as a hook.
+    """
 
-class Local:
-    """A reference that copies and pickles of a model do not inherit. Callable, if it holds one."""
-
-    def __init__(self, value: Any = None) -> None:
+    def __init__(self, value: _T | None = None) -> None:
         self.value = value
 
-    def __call__(self, *args: Any) -> None:
-        if self.value is not None:
+    def __call__(self, *args: object) -> None:
+        if callable(self.value):
             self.value(*args)
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return Local, ()
 
 
+class Owner(Protocol):
+    """The tracker that reads a Marks, as another tracker of the same model needs to know it."""
+
+    @property
+    def is_stale(self) -> bool: ...
+
+    def detach(self) -> None: ...
+
+
 def _zeros(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
     zeros = torch.empty(shape, dtype=dtype, device=device)
-    if zeros.is_cpu and type(zeros) is Tensor and zeros.nbytes >= 1 << 22:
-        # NumPy asks the kernel for huge pages, which spare scattered stores their TLB misses.
+    is_real_cpu_tensor = zeros.is_cpu and type(zeros) is Tensor
+    if is_real_cpu_tensor and zeros.nbytes >= _HUGE_PAGE_BYTES:
+        # Huge pages spare scattered stores their TLB misses.
         return torch.from_numpy(np.zeros(zeros.nbytes, np.uint8)).view(dtype).view(zeros.shape)
     return zeros.zero_()
 
 
-class Scratch(nn.Module):
+class Scratch(ScratchModule):
     """Non-persistent buffers that follow their model's device, but not its dtype.
 
     ``in_graph`` says that an exported graph, not a patched method, makes the capture calls.
     """
 
+    shielded_from: int | None = None  # the id of the DistributedDataParallel that ignores it
+
     def __init__(self, in_graph: bool) -> None:
         super().__init__()
         self.in_graph = in_graph
 
-    def _allocate(self, name: str, shape: Sequence[int], dtype: torch.dtype, device: Any) -> None:
-        with torch.inference_mode(False):  # an inference tensor could not be drained later
-            self.register_buffer(name, _zeros(shape, dtype, torch.device(device)), False)
+    @property
+    def exported_spec(self) -> specs.CollectionSpec | None:
+        return None
 
     def follow(self, device: torch.device) -> None:
         for name, buffer in list(self.named_buffers()):
@@ -62,14 +80,28 @@ class Scratch(nn.Module):
                 if not buffer.is_meta:
                     self.get_buffer(name).copy_(buffer)
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        # Only the destination is taken from fn: to_empty() would leave garbage in the marks.
-        probe = fn(next(self.buffers()).new_zeros(1))
+    def _allocate(
+        self, name: str, shape: Sequence[int], dtype: torch.dtype, device: torch.device
+    ) -> None:
+        with torch.inference_mode(False):  # an inference tensor could not be drained later
+            self.register_buffer(name, _zeros(shape, dtype, device), persistent=False)
+
+    def _convert(self, convert: Callable[[Tensor], Tensor], recurse: bool) -> None:
+        # Only the destination is taken over: to_empty() would leave garbage in the marks.
+        probe = convert(next(self.buffers()).new_zeros(1))
         self.follow(probe.device)
         if probe.is_cpu and probe.is_shared():
             for buffer in self.buffers():
                 buffer.share_memory_()
-        return self
+
+
+class Input(NamedTuple):
+    """A feature of a tracked table. Each has one route, and one row of the counts."""
+
+    table: int  # its index in the spec
+    feature: str
+    base: int  # the table's first byte in the marks
+    rows: int
 
 
 class Marks(Scratch):
@@ -77,25 +109,41 @@ class Marks(Scratch):
 
     marks: Tensor
     counts: Tensor
+    # During rowdelta.export, what to trace in place of the collection's own forward.
+    stand_in: Callable[[KeyedJaggedTensor], object] | None = None
 
-    def __init__(self, spec: specs.CollectionSpec, device: Any, in_graph: bool = False) -> None:
+    def __init__(
+        self, spec: specs.CollectionSpec, device: torch.device, in_graph: bool = False
+    ) -> None:
         super().__init__(in_graph)
         self.spec = spec
         self.description = specs.encode(spec)
         self.bases, size = geometry.allocate([t.rows if t.tracked else 0 for t in spec.tables])
-        # (table index, feature, first byte, rows), in the order of the routes and the counts.
-        self.inputs = [
-            (index, feature, self.bases[index], table.rows)
-            for index, table in enumerate(spec.tables)
-            if table.tracked
-            for feature in (table.features if spec.keyed else ["|".join(table.features)])
-        ]
-        self.fuse_lookups = False
-        self.ledger = Local()
-        self.before_change = Local()  # takes (table index, ids) pairs, where a mode needs them
-        self._routes = Local({})
+        self._start()
         self._allocate("marks", [size], torch.uint8, device)
         self._allocate("counts", [len(self.inputs), 2], torch.int64, device)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        for retired in ("ledger", "fuse_lookups"):  # the first release pickled these
+            vars(self).pop(retired, None)
+        self._start()
+
+    def _start(self) -> None:
+        """Set all that a copy or a pickle does not bring along."""
+        self.inputs: list[Input] = []
+        for index, table in enumerate(self.spec.tables):
+            if not table.tracked:
+                continue
+            features = table.features if self.spec.keyed else ("|".join(table.features),)
+            self.inputs += [Input(index, name, self.bases[index], table.rows) for name in features]
+        self.owner: Local[Owner] = Local()
+        self.before_change: Local[BeforeChange] = Local()  # set where the mode needs it
+        self._routes: dict[tuple[str, ...], list[int]] = {}
+
+    @property
+    def exported_spec(self) -> specs.CollectionSpec | None:
+        return self.spec if self.in_graph else None
 
     def extra_repr(self) -> str:
         return f"tables={sum(table.tracked for table in self.spec.tables)}"
@@ -111,11 +159,13 @@ class Marks(Scratch):
         """Routes for a batch with these feature names."""
         if torch.compiler.is_compiling():
             return self._match(keys)
-        cache, names = self._routes.value or {}, tuple(keys)
-        if names not in cache:
-            cache = {**dict(list(cache.items())[-15:]), names: self._match(keys)}
-            self._routes.value = cache
-        return cache[names]
+        names = tuple(keys)
+        routes = self._routes.get(names)
+        if routes is None:
+            if len(self._routes) >= _MAX_CACHED_ROUTES:
+                self._routes.clear()
+            routes = self._routes[names] = self._match(keys)
+        return routes
 
     def _match(self, keys: Sequence[str]) -> list[int]:
         position = {key: index for index, key in enumerate(keys)}
@@ -154,10 +204,12 @@ class RawIdPairs(Scratch):
     pairs: Tensor
     dropped: Tensor
 
-    def __init__(self, rows: int, row_offset: int, device: Any, in_graph: bool = False) -> None:
+    def __init__(
+        self, rows: int, row_offset: int, device: torch.device, in_graph: bool = False
+    ) -> None:
         super().__init__(in_graph)
         self.row_offset = row_offset
-        self.on_evict = Local()
+        self.on_evict: Local[Callable[[Tensor], None]] = Local()  # takes the global rows
         self._allocate("pairs", [raw_ids.num_slots(rows) + 1, 2], torch.int64, device)
         self._allocate("dropped", [1], torch.int64, device)
 
@@ -167,7 +219,7 @@ class RawIdPairs(Scratch):
         raw_ids.op(self.pairs, self.dropped, raw.to(rows.device), rows)
 
 
-def bag_lengths(features: Any) -> Tensor:
+def bag_lengths(features: KeyedJaggedTensor) -> Tensor:
     """Lengths of a KeyedJaggedTensor, with the same number of bags for each key."""
     if features.variable_stride_per_key():
         if torch.compiler.is_exporting():

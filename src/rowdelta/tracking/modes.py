@@ -1,16 +1,24 @@
 """The five tracking modes: what each saves before a row changes, reports, and ranks rows by."""
 
 import enum
-from typing import Any
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from rowdelta.errors import ArgumentError, TrackingError
-from rowdelta.tracking.tables import Shard, Table
+from rowdelta.model.tables import Shard, Table
+
+# Gets an optimizer's first state tensor for one shard. It returns None until the state exists.
+Accumulator = Callable[[], Tensor | None]
+
+# What users may give for a mode: its name, or a member of TorchRec's TrackingMode.
+ModeName = str | enum.Enum
 
 
 class Mode(enum.StrEnum):
+    """What a tracker keeps of each pending row, beyond its id."""
+
     ID_ONLY = "id_only"
     EMBEDDING = "embedding"
     MOMENTUM_LAST = "momentum_last"
@@ -18,10 +26,9 @@ class Mode(enum.StrEnum):
     ROWWISE_ADAGRAD = "rowwise_adagrad"
 
     @classmethod
-    def parse(cls, mode: Any) -> "Mode":
-        """Accepts a string or TorchRec's ``TrackingMode``."""
+    def parse(cls, mode: ModeName) -> "Mode":
         try:
-            return cls(getattr(mode, "value", mode))
+            return cls(mode.value if isinstance(mode, enum.Enum) else mode)
         except ValueError:
             raise ArgumentError(f"mode {mode!r} is not one of {', '.join(cls)}") from None
 
@@ -33,62 +40,86 @@ class Mode(enum.StrEnum):
     def needs_optimizer(self) -> bool:
         return self not in (Mode.ID_ONLY, Mode.EMBEDDING)
 
-    def check(self, fqn: str, optimizer: str, shard: Shard) -> None:
-        """Raise unless the optimizer that trains ``shard`` keeps the state that the mode reads."""
-        if not self.needs_optimizer:
+
+class Meter:
+    """Measures how the rows of one table change, in the way of a mode. Ids are local.
+
+    It raises at once if the table's fused optimizer cannot serve the mode.
+    """
+
+    def __init__(self, mode: Mode, table: Table) -> None:
+        self.mode = mode
+        self._table = table
+        self._accumulators: dict[Shard, Accumulator] = {}
+        for shard in table.shards:
+            if shard.fused_optimizer is not None:
+                self.follow(shard, shard.fused_optimizer.name, shard.fused_optimizer.state)
+
+    def follow(self, shard: Shard, optimizer: str, accumulator: Accumulator | None) -> None:
+        """Learn what trains ``shard``. Raises unless it keeps the state that the mode reads."""
+        if not self.mode.needs_optimizer:
             return
-        if shard.accumulator is None:
+        fqn = self._table.fqn
+        if accumulator is None:
             raise TrackingError(
-                f"mode '{self}' reads optimizer state, but {optimizer} keeps none that rowdelta "
-                f"knows for table {fqn!r}; use mode 'embedding', or another optimizer"
+                f"mode '{self.mode}' reads optimizer state, but {optimizer} keeps none that "
+                f"rowdelta knows for table {fqn!r}; use mode 'embedding', or another optimizer"
             )
-        state = shard.accumulator()
-        if self is Mode.ROWWISE_ADAGRAD and (state is None or state.numel() != shard.rows):
-            raise TrackingError(
-                f"mode '{self}' needs one accumulator per row, which {optimizer} does not keep "
-                f"for table {fqn!r}; use mode 'momentum_diff', or RowWiseAdagrad"
-            )
+        if self.mode is Mode.ROWWISE_ADAGRAD:
+            state = accumulator()
+            if state is None or state.numel() != shard.rows:
+                raise TrackingError(
+                    f"mode '{self.mode}' needs one accumulator per row, which {optimizer} does "
+                    f"not keep for table {fqn!r}; use mode 'momentum_diff', or RowWiseAdagrad"
+                )
+        self._accumulators[shard] = accumulator
 
-    def sample(self, table: Table, ids: Tensor) -> Tensor | None:
+    def sample(self, ids: Tensor) -> Tensor | None:
         """The present value of what the mode follows; None until an optimizer has been seen."""
-        return table.read(ids) if self is Mode.EMBEDDING else _accumulator(table, ids)
+        if self.mode is Mode.EMBEDDING:
+            return self._table.read(ids)
+        return self._optimizer_state(ids)
 
-    def states(self, table: Table, ids: Tensor, earlier: Tensor | None) -> Tensor | None:
-        if self in (Mode.ID_ONLY, Mode.EMBEDDING):
+    def states(self, ids: Tensor, earlier: Tensor | None) -> Tensor | None:
+        """What ``get_unique`` reports. ``earlier`` holds each row's sample from before."""
+        if not self.mode.needs_optimizer:
             return earlier
-        now = _accumulator(table, ids)
+        now = self._optimizer_state(ids)
         if now is None:
-            return torch.zeros(len(ids), device=table.device)
-        if self is Mode.MOMENTUM_LAST:
+            return torch.zeros(len(ids), device=self._table.device)
+        if self.mode is Mode.MOMENTUM_LAST:
             return _norms(now)
-        return now - (now if earlier is None else earlier)
+        if earlier is None:
+            earlier = now
+        return now - earlier
 
-    def scores(self, table: Table, ids: Tensor, earlier: Tensor | None) -> Tensor:
+    def scores(self, ids: Tensor, earlier: Tensor | None) -> Tensor:
         """How much each row has changed."""
-        states = self.states(table, ids, earlier)
+        states = self.states(ids, earlier)
         assert states is not None
-        if self is Mode.EMBEDDING:
-            states = table.read(ids).float() - states.float()
+        if self.mode is Mode.EMBEDDING:
+            states = self._table.read(ids).float() - states.float()
         return _norms(states).nan_to_num(nan=torch.inf, posinf=torch.inf)
+
+    def _optimizer_state(self, ids: Tensor) -> Tensor | None:
+        """``[n]`` for row-wise state, averaged over column shards, and else ``[n, columns]``."""
+        parts = []
+        for shard in self._table.shards:
+            if shard not in self._accumulators:
+                return None
+            state = self._accumulators[shard]()
+            if state is None:
+                parts.append(torch.zeros(len(ids), shard.cols, device=self._table.device))
+            else:
+                parts.append(state.index_select(0, ids.to(state.device)).to_dense())
+        if not parts:
+            return None
+        if parts[0].dim() == 2 and parts[0].shape[1] > 1:
+            return torch.cat(parts, dim=1)
+        return torch.stack([part.reshape(-1) for part in parts]).mean(dim=0)
 
 
 def _norms(rows: Tensor) -> Tensor:
-    return rows.float().abs() if rows.dim() == 1 else torch.linalg.vector_norm(rows.float(), dim=1)
-
-
-def _accumulator(table: Table, ids: Tensor) -> Tensor | None:
-    """``[n]`` for row-wise state, averaged over column shards, and ``[n, columns]`` otherwise."""
-    parts = []
-    for shard in table.shards:
-        if shard.accumulator is None:
-            return None
-        state = shard.accumulator()
-        if state is None:
-            parts.append(torch.zeros(len(ids), shard.cols, device=table.device))
-        else:
-            parts.append(state.index_select(0, ids.to(state.device)).to_dense())
-    if not parts:
-        return None
-    if parts[0].dim() == 2 and parts[0].shape[1] > 1:
-        return torch.cat(parts, dim=1)
-    return torch.stack([part.reshape(-1) for part in parts]).mean(dim=0)
+    if rows.dim() == 1:
+        return rows.float().abs()
+    return torch.linalg.vector_norm(rows.float(), dim=1)

@@ -21,9 +21,10 @@ from torch.optim.optimizer import (
 from torchrec.optim import KeyedOptimizer, RowWiseAdagrad
 
 from rowdelta.errors import RowDeltaWarning
+from rowdelta.model.tables import Shard
 from rowdelta.ops.rowset import nonzero_rows
-from rowdelta.tracking.tables import Shard
-from rowdelta.tracking.watched import Watched
+from rowdelta.private import torch_nn
+from rowdelta.tracking.tracked_table import TrackedTable
 
 
 class _Rule(NamedTuple):
@@ -34,25 +35,27 @@ class _Rule(NamedTuple):
 
 
 _MOMENTUM = _Rule("momentum_buffer", "momentum_buffer")
+_ADAM = _Rule("exp_avg", "exp_avg")
 # Keyed by the step function, so that a subclass with its own step counts as unknown.
 _RULES = {
-    inspect.unwrap(cls.step): rule
-    for classes, rule in [
-        ((optim.SGD,), _Rule(None)),
-        ((optim.Adagrad, RowWiseAdagrad), _Rule("sum")),
-        ((optim.RMSprop, optim.Adadelta), _Rule("square_avg")),
-        ((optim.SparseAdam,), _Rule("exp_avg")),
-        ((optim.Adam, optim.AdamW, optim.Adamax), _Rule("exp_avg", "exp_avg")),
-        ((optim.NAdam, optim.RAdam), _Rule("exp_avg", "exp_avg")),
-    ]
-    for cls in classes
+    inspect.unwrap(optim.SGD.step): _Rule(None),
+    inspect.unwrap(optim.Adagrad.step): _Rule("sum"),
+    inspect.unwrap(RowWiseAdagrad.step): _Rule("sum"),
+    inspect.unwrap(optim.RMSprop.step): _Rule("square_avg"),
+    inspect.unwrap(optim.Adadelta.step): _Rule("square_avg"),
+    inspect.unwrap(optim.SparseAdam.step): _Rule("exp_avg"),
+    inspect.unwrap(optim.Adam.step): _ADAM,
+    inspect.unwrap(optim.AdamW.step): _ADAM,
+    inspect.unwrap(optim.Adamax.step): _ADAM,
+    inspect.unwrap(optim.NAdam.step): _ADAM,
+    inspect.unwrap(optim.RAdam.step): _ADAM,
 }
 
 
-class _Part(NamedTuple):
+class _Slice(NamedTuple):
     """A shard that lies ``start`` elements into a parameter."""
 
-    watched: Watched
+    tracked: TrackedTable
     shard: Shard
     start: int
 
@@ -61,19 +64,24 @@ class _Part(NamedTuple):
         rows, cols = self.shard.rows, self.shard.cols
         if tensor is None or parameter.shape == (rows, cols):
             return tensor
-        width = cols if tensor.numel() == parameter.numel() else 1
-        start = self.start if width == cols else self.start // cols
+        if tensor.numel() == parameter.numel():
+            start, width = self.start, cols
+        else:  # one value for each row
+            start, width = self.start // cols, 1
         return tensor.reshape(-1)[start : start + rows * width].view(rows, width)
+
+
+_Moving = tuple[TrackedTable, Tensor | None]  # the rows that a step is about to move, or all
 
 
 class OptimizerWatch:
     """Follows the optimizers that own any of ``tables``, until it is closed or collected."""
 
-    def __init__(self, tables: Sequence[Watched]) -> None:
+    def __init__(self, tables: Sequence[TrackedTable]) -> None:
         self._tables = tables
-        self._parts: weakref.WeakKeyDictionary[Any, dict[int, list[_Part]]]
-        self._parts = weakref.WeakKeyDictionary()
-        self._moving: weakref.WeakKeyDictionary[Any, list[tuple[Watched, Tensor | None]]]
+        self._slices: weakref.WeakKeyDictionary[optim.Optimizer, dict[int, list[_Slice]]]
+        self._slices = weakref.WeakKeyDictionary()
+        self._moving: weakref.WeakKeyDictionary[optim.Optimizer, list[_Moving]]
         self._moving = weakref.WeakKeyDictionary()
         self._warned: set[str] = set()
         _install_hooks()
@@ -84,53 +92,43 @@ class OptimizerWatch:
 
     def before(self, optimizer: optim.Optimizer) -> None:
         moving = self._moving.setdefault(optimizer, [])
-        for group, parameter, part in self._owned(optimizer):
+        for group, parameter, piece in self._owned(optimizer):
             rule = _RULES.get(inspect.unwrap(type(optimizer).step))
             if rule is not None and parameter.grad is None:
                 continue
             if rule is not None and group.get("momentum"):
                 rule = _MOMENTUM
-            self._bind_state(optimizer, rule, parameter, part)
-            ids = self._rows_that_move(optimizer, rule, group, parameter, part)
-            part.watched.will_change(ids)
-            moving.append((part.watched, ids))
+            _follow_state(optimizer, rule, parameter, piece)
+            ids = self._rows_that_move(optimizer, rule, group, parameter, piece)
+            piece.tracked.will_change(ids)
+            moving.append((piece.tracked, ids))
 
     def after(self, optimizer: optim.Optimizer) -> None:
-        for watched, ids in self._moving.pop(optimizer, ()):
-            watched.changed(ids)
+        for tracked, ids in self._moving.pop(optimizer, ()):
+            tracked.changed(ids)
 
-    def _owned(self, optimizer: optim.Optimizer) -> Iterator[tuple[dict[str, Any], Tensor, _Part]]:
-        known = self._parts.setdefault(optimizer, {})
+    def _owned(self, optimizer: optim.Optimizer) -> Iterator[tuple[dict[str, Any], Tensor, _Slice]]:
+        known = self._slices.setdefault(optimizer, {})
         for group in optimizer.param_groups:
             for parameter in group["params"]:
                 if id(parameter) not in known:
-                    known[id(parameter)] = list(self._parts_in(parameter))
-                for part in known[id(parameter)]:
-                    yield group, parameter, part
+                    known[id(parameter)] = list(self._slices_in(parameter))
+                for piece in known[id(parameter)]:
+                    yield group, parameter, piece
 
-    def _parts_in(self, parameter: Tensor) -> Iterator[_Part]:
+    def _slices_in(self, parameter: Tensor) -> Iterator[_Slice]:
         """Matches by address, as a sharded dense kernel hands out views of one flat parameter."""
         plain = isinstance(parameter, torch.nn.Parameter) or type(parameter) is Tensor
         if not plain or parameter.layout != torch.strided:
             return
-        for watched in self._tables:
-            for shard in watched.table.shards:
+        for tracked in self._tables:
+            for shard in tracked.table.shards:
                 weight = shard.weight()
-                if shard.fused_optimizer is None and weight.device == parameter.device:
-                    offset = weight.data_ptr() - parameter.data_ptr()
-                    if 0 <= offset <= parameter.nbytes - weight.nbytes:
-                        yield _Part(watched, shard, offset // weight.element_size())
-
-    def _bind_state(
-        self, optimizer: optim.Optimizer, rule: _Rule | None, parameter: Tensor, part: _Part
-    ) -> None:
-        mode = part.watched.mode
-        if not mode.needs_optimizer:
-            return
-        part.shard.accumulator = None
-        if rule is not None and (key := rule.accumulator):
-            part.shard.accumulator = lambda: part.of(_state(optimizer, parameter, key), parameter)
-        mode.check(part.watched.table.fqn, type(optimizer).__name__, part.shard)
+                if shard.fused_optimizer is not None or weight.device != parameter.device:
+                    continue
+                offset = weight.data_ptr() - parameter.data_ptr()
+                if 0 <= offset <= parameter.nbytes - weight.nbytes:
+                    yield _Slice(tracked, shard, offset // weight.element_size())
 
     def _rows_that_move(
         self,
@@ -138,8 +136,9 @@ class OptimizerWatch:
         rule: _Rule | None,
         group: dict[str, Any],
         parameter: Tensor,
-        part: _Part,
+        piece: _Slice,
     ) -> Tensor | None:
+        """Ids that cover them, or None if any row may."""
         name = type(optimizer).__name__
         if rule is None:
             self._warn(f"{name} is unknown to rowdelta and may move any row", "whole tables")
@@ -152,7 +151,7 @@ class OptimizerWatch:
         if rule.carry:
             self._warn(f"{name}'s momentum moves rows that nobody looked up", "all trained rows")
             sources.append(_state(optimizer, parameter, rule.carry))
-        parts = (part.of(source, parameter) for source in sources)
+        parts = (piece.of(source, parameter) for source in sources)
         return torch.cat([nonzero_rows(tensor) for tensor in parts if tensor is not None])
 
     def _warn(self, cause: str, cost: str) -> None:
@@ -166,11 +165,24 @@ class OptimizerWatch:
             )
 
 
+def _follow_state(
+    optimizer: optim.Optimizer, rule: _Rule | None, parameter: Tensor, piece: _Slice
+) -> None:
+    """Tell the table's meter where the optimizer keeps the state of this shard."""
+    key = None if rule is None else rule.accumulator
+
+    def accumulator() -> Tensor | None:
+        assert key is not None
+        return piece.of(_state(optimizer, parameter, key), parameter)
+
+    name = type(optimizer).__name__
+    piece.tracked.meter.follow(piece.shard, name, None if key is None else accumulator)
+
+
 def _state(optimizer: optim.Optimizer, parameter: Tensor, key: str) -> Tensor | None:
     return optimizer.state.get(parameter, {}).get(key)
 
 
-_LAST_HOOK = -1  # a key that torch never gives to a hook
 _watches: weakref.WeakSet[OptimizerWatch] = weakref.WeakSet()
 
 
@@ -180,38 +192,39 @@ def _install_hooks() -> None:
     register_optimizer_step_post_hook(torch.compiler.disable(_after_step))
 
 
-def _before_step(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if not _watches:
+def _before_step(
+    optimizer: optim.Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
+    """``args`` and ``kwargs`` are those of ``step``, and a result replaces them."""
+    if not _watches or _only_delegates(optimizer):
         return None
-    if isinstance(optimizer, KeyedOptimizer) and type(optimizer).step.__module__.startswith(
-        "torchrec."
-    ):
-        return None  # TorchRec's wrappers delegate to real optimizers
 
-    def plan(*_: Any) -> None:
+    def find_moving_rows(*_: object) -> None:
         for watch in list(_watches):
             watch.before(optimizer)
 
-    closure: Callable[[], Any] | None = args[1] if len(args) > 1 else kwargs.get("closure")
-    if callable(closure):  # the gradients only exist once it has run
+    closure: Callable[[], object] | None = args[1] if len(args) > 1 else kwargs.get("closure")
+    if not callable(closure):
+        torch_nn.call_after_pre_hooks(optimizer, find_moving_rows)  # those may edit gradients
+        return None
 
-        def run_then_plan() -> Any:
-            loss = closure()
-            plan()
-            return loss
+    def watched_closure() -> object:  # the gradients only exist once the closure has run
+        loss = closure()
+        find_moving_rows()
+        return loss
 
-        if len(args) > 1:
-            return (args[0], run_then_plan, *args[2:]), kwargs
-        return args, {**kwargs, "closure": run_then_plan}
-
-    if hooks := optimizer._optimizer_step_pre_hooks:
-        hooks[_LAST_HOOK] = plan  # its own hooks run after this one, and may edit gradients
-    else:
-        plan()
-    return None
+    if len(args) > 1:
+        return (args[0], watched_closure, *args[2:]), kwargs
+    return args, {**kwargs, "closure": watched_closure}
 
 
-def _after_step(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    optimizer._optimizer_step_pre_hooks.pop(_LAST_HOOK, None)
+def _after_step(optimizer: optim.Optimizer, *_: object) -> None:
+    torch_nn.forget_call_after_pre_hooks(optimizer)
     for watch in list(_watches):
         watch.after(optimizer)
+
+
+def _only_delegates(optimizer: optim.Optimizer) -> bool:
+    """Whether it is one of TorchRec's wrappers, which leave the arithmetic to real optimizers."""
+    has_torchrecs_step = type(optimizer).step.__module__.startswith("torchrec.")
+    return has_torchrecs_step and isinstance(optimizer, KeyedOptimizer)

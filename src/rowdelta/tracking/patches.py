@@ -2,7 +2,7 @@
 
 Each is installed as a ``functools.partial`` on the instance. A pre-hook would miss direct calls of
 ``forward``, a closure breaks ``deepcopy``, a bound method breaks pickle, and TorchRec leaves a
-subclass unsharded.
+subclass unsharded. Pickles of tracked models name these functions.
 """
 
 import functools
@@ -12,12 +12,18 @@ from typing import Any
 
 import numpy as np
 import torch
+from fbgemm_gpu.split_table_batched_embeddings_ops_training import (
+    SplitTableBatchedEmbeddingBagsCodegen,
+)
 from torch import Tensor, nn
 from torchrec import JaggedTensor, KeyedJaggedTensor
 from torchrec.sparse.tensor_dict import maybe_td_to_kjt
 
-from rowdelta.tracking import ddp, fused, torchrec_internals
-from rowdelta.tracking.marks import CHILD, Marks, RawIdPairs, bag_lengths
+from rowdelta.model.adapters.training import Kernel
+from rowdelta.model.scratch import CHILD
+from rowdelta.private import torchrec_modules
+from rowdelta.tracking import ddp
+from rowdelta.tracking.marks import Marks, RawIdPairs, bag_lengths
 
 Method = Callable[..., Any]
 
@@ -61,19 +67,19 @@ torch.fx.wrap("_capture_ids")
 
 
 def collection_forward(module: nn.Module, inner: Method, features: KeyedJaggedTensor) -> Any:
-    marks = getattr(module, CHILD)
+    marks: Marks = getattr(module, CHILD)
     _capture_features(marks, features)
-    if marks.fuse_lookups and torch.compiler.is_exporting():
-        return fused.forward(module, marks.spec, features)
+    if marks.stand_in is not None and torch.compiler.is_exporting():
+        return marks.stand_in(features)
     return inner(features)
 
 
-def embedding_forward(module: nn.Module, inner: Method, input: Tensor) -> Tensor:
+def embedding_forward(module: nn.Embedding, inner: Method, input: Tensor) -> Tensor:
     return _plain_forward(module, inner, input)
 
 
 def embedding_bag_forward(
-    module: nn.Module,
+    module: nn.EmbeddingBag,
     inner: Method,
     input: Tensor,
     offsets: Tensor | None = None,
@@ -82,8 +88,10 @@ def embedding_bag_forward(
     return _plain_forward(module, inner, input, offsets, per_sample_weights)
 
 
-def _plain_forward(module: Any, inner: Method, ids: Tensor, *args: Any) -> Tensor:
-    marks = getattr(module, CHILD)
+def _plain_forward(
+    module: nn.Embedding | nn.EmbeddingBag, inner: Method, ids: Tensor, *args: Tensor | None
+) -> Tensor:
+    marks: Marks = getattr(module, CHILD)
     _capture_ids(marks, ids)
     if module.max_norm is None or not marks.inputs or torch.compiler.is_compiling():
         return inner(ids, *args)
@@ -96,26 +104,32 @@ def _plain_forward(module: Any, inner: Method, ids: Tensor, *args: Any) -> Tenso
 
 
 def kernel_forward(
-    module: Any, inner: Method, indices: Tensor, offsets: Tensor, *args: Any, **kwargs: Any
+    module: Kernel,
+    inner: Method,
+    indices: Tensor,
+    offsets: Tensor,
+    *args: Any,
+    **kwargs: Any,
 ) -> Tensor:
     """FBGEMM's table-batched kernels, which identify features by position."""
     marks: Marks = getattr(module, CHILD)
-    tables = getattr(module, "feature_table_map", None) or [  # a dense kernel does not keep it
-        index for index, table in enumerate(marks.spec.tables) for _ in table.features
-    ]
+    tables = marks.spec.tables
+    is_fused = isinstance(module, SplitTableBatchedEmbeddingBagsCodegen)
+    if is_fused:
+        table_of_key = module.feature_table_map
+    else:  # a dense kernel does not keep the map, and TorchRec orders its keys by table
+        table_of_key = [index for index, table in enumerate(tables) for _ in table.features]
+    num_keys = len(table_of_key)
+
     batch_sizes = args[2] if len(args) > 2 else kwargs.get("batch_size_per_feature_per_rank")
-    if batch_sizes is None:
-        bounds = offsets[:: max(1, (len(offsets) - 1) // len(tables))]
-    else:
-        bounds = offsets[[0, *itertools.accumulate(map(sum, batch_sizes))]]
-    lengths = bounds.diff()
-    by_table = sorted(range(len(tables)), key=tables.__getitem__)
-    routes = marks.routes_at([key for key in by_table if marks.spec.tables[tables[key]].tracked])
+    lengths = _ids_per_key(offsets, num_keys, batch_sizes)
+    keys = sorted(range(num_keys), key=lambda key: table_of_key[key])  # as the marks' inputs are
+    routes = marks.routes_at([key for key in keys if tables[table_of_key[key]].tracked])
     ddp.shield_active(marks)
-    marks.capture(indices, lengths, routes, len(tables))
+    marks.capture(indices, lengths, routes, num_keys)
 
     output = inner(indices, offsets, *args, **kwargs)
-    if output.grad_fn is not None and hasattr(module, "optimizer") and indices.numel():
+    if is_fused and output.grad_fn is not None and indices.numel():
         # A fused kernel updates its rows inside backward, and no optimizer hook fires.
         batch = (marks, indices, lengths, routes)
         output.grad_fn.register_prehook(lambda _: _before_update(*batch))
@@ -123,14 +137,25 @@ def kernel_forward(
     return output
 
 
+def _ids_per_key(offsets: Tensor, num_keys: int, batch_sizes: list[list[int]] | None) -> Tensor:
+    """``batch_sizes``, if keys have their own, holds each key's number of bags from each rank."""
+    if batch_sizes is None:
+        batch_size = max(1, (len(offsets) - 1) // num_keys)
+        return offsets[::batch_size].diff()
+    first_bags = [0, *itertools.accumulate(sum(by_rank) for by_rank in batch_sizes)]
+    return offsets[first_bags].diff()
+
+
 def _before_update(marks: Marks, indices: Tensor, lengths: Tensor, routes: list[int]) -> None:
     if marks.before_change.value is None:
         return
     bounds = [0, *itertools.accumulate(lengths.tolist())]
-    on_host, batches = indices.long().cpu().numpy(), []
-    for (table, _, _, rows), key in zip(marks.inputs, routes[::3], strict=True):
+    on_host = indices.long().cpu().numpy()
+    batches = []
+    for source, key in zip(marks.inputs, routes[::3], strict=True):
         ids = on_host[bounds[key] : bounds[key + 1]]
-        batches.append((table, np.where(ids.view(np.uint64) < rows, ids, 0)))
+        in_range = ids.view(np.uint64) < source.rows  # a negative id turns into a huge one
+        batches.append((source.table, np.where(in_range, ids, 0)))
     marks.before_change(batches)
 
 
@@ -154,8 +179,8 @@ def collision_remap(
     ddp.shield_active(pairs)
     for name, raw in raw_ids.items():
         rows = remapped[name].values()
-        if torchrec_internals.drops_misses(module):
-            raw = getattr(module, torchrec_internals.HASH_IDENTITIES)[rows - pairs.row_offset, 0]
+        if torchrec_modules.drops_misses(module):
+            raw = torchrec_modules.hash_identities(module)[rows - pairs.row_offset, 0]
         pairs.capture(raw, rows)
     return remapped
 

@@ -30,14 +30,22 @@ class Candidates(NamedTuple):
 
 @dataclass(frozen=True)
 class Selection:
+    """The limits of one read, as ``Tracker.get_unique`` and ``Publisher`` describe them.
+
+    ``row_bytes`` is what a row of each table counts against ``max_bytes``.
+    """
+
     top_percentage: float = 1.0
     per_table_percentage: Mapping[str, float] = field(default_factory=dict)
     max_bytes: int | None = None
     max_age: int | None = None
+    row_bytes: Mapping[str, int] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        shares = {f"per_table_percentage[{k!r}]": v for k, v in self.per_table_percentage.items()}
-        for name, share in {"top_percentage": self.top_percentage, **shares}.items():
+        shares = {"top_percentage": self.top_percentage}
+        for fqn, share in self.per_table_percentage.items():
+            shares[f"per_table_percentage[{fqn!r}]"] = share
+        for name, share in shares.items():
             if not isinstance(share, numbers.Real) or not 0 < share <= 1:
                 raise ArgumentError(f"{name} must be a fraction in (0, 1], not {share!r}")
         for name, limit in (("max_bytes", self.max_bytes), ("max_age", self.max_age)):
@@ -49,16 +57,15 @@ class Selection:
         shares = (self.top_percentage, *self.per_table_percentage.values())
         return min(shares) < 1 or self.max_bytes is not None
 
-    def choose(
-        self, candidates: Mapping[str, Candidates], row_bytes: Mapping[str, int]
-    ) -> dict[str, np.ndarray]:
+    def choose(self, candidates: Mapping[str, Candidates]) -> dict[str, np.ndarray]:
         """The sorted ids to return for each table. Urgent rows may exceed every limit."""
         chosen = {fqn: self._top(fqn, rows) for fqn, rows in candidates.items()}
         if self.max_bytes is not None:
-            self._fit(chosen, candidates, row_bytes, self.max_bytes)
+            self._fit(chosen, candidates, self.max_bytes)
         return {fqn: rows.ids[chosen[fqn]] for fqn, rows in candidates.items()}
 
     def _top(self, fqn: str, rows: Candidates) -> np.ndarray:
+        """A mask of the table's share of highest scores, and of its urgent rows."""
         share = self.per_table_percentage.get(fqn, self.top_percentage)
         # As a fraction, 0.07 of 100 rows is 7; in floats it is a little more, and rounds up to 8.
         count = math.ceil(Fraction(float(share)).limit_denominator(10**9) * len(rows.ids))
@@ -66,20 +73,21 @@ class Selection:
         mask[np.argsort(-rows.scores, kind="stable")[: max(1, count)]] = True
         return mask
 
-    @staticmethod
     def _fit(
-        chosen: dict[str, np.ndarray],
-        candidates: Mapping[str, Candidates],
-        row_bytes: Mapping[str, int],
-        budget: int,
+        self, chosen: dict[str, np.ndarray], candidates: Mapping[str, Candidates], budget: int
     ) -> None:
-        """Drop the lowest scores, of whichever table, until the rest fits the budget."""
-        budget -= sum(int(rows.urgent.sum()) * row_bytes[fqn] for fqn, rows in candidates.items())
-        optional = {f: np.flatnonzero(chosen[f] & ~rows.urgent) for f, rows in candidates.items()}
-        scores = np.concatenate([candidates[fqn].scores[i] for fqn, i in optional.items()])
-        costs = np.concatenate([np.full(len(i), row_bytes[fqn]) for fqn, i in optional.items()])
-        order = np.argsort(-scores, kind="stable")
+        """Unset the lowest scores in the masks, of whichever table, until the rest fits."""
+        optional, scores, costs = {}, [], []
+        for fqn, rows in candidates.items():
+            budget -= int(rows.urgent.sum()) * self.row_bytes[fqn]
+            optional[fqn] = np.flatnonzero(chosen[fqn] & ~rows.urgent)
+            scores.append(rows.scores[optional[fqn]])
+            costs.append(np.full(len(optional[fqn]), self.row_bytes[fqn]))
+
+        order = np.argsort(-np.concatenate(scores), kind="stable")
         fits = np.empty(len(order), bool)
-        fits[order] = costs[order].cumsum() <= budget
-        for fqn, index in optional.items():
-            chosen[fqn][index], fits = fits[: len(index)], fits[len(index) :]
+        fits[order] = np.concatenate(costs)[order].cumsum() <= budget
+        start = 0
+        for fqn, positions in optional.items():
+            chosen[fqn][positions] = fits[start : start + len(positions)]
+            start += len(positions)

@@ -2,7 +2,8 @@
 
 import contextlib
 import copy
-import uuid
+import threading
+import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -10,17 +11,18 @@ import torch
 from torch import Tensor, nn
 from torchrec import KeyedJaggedTensor
 
-from rowdelta.errors import ArgumentError, TrackingError
+from rowdelta.errors import ArgumentError, RowDeltaWarning, TrackingError
+from rowdelta.model.walk import view_of
 from rowdelta.ops.library import mute
-from rowdelta.specs import join
+from rowdelta.ranks import Ranks
 from rowdelta.tracking import attach
-from rowdelta.tracking.claims import Claim, claim_rows
-from rowdelta.tracking.layout import Layout
-from rowdelta.tracking.ledger import Ledger
-from rowdelta.tracking.marks import Marks
-from rowdelta.tracking.modes import Mode
-from rowdelta.tracking.peers import Peers
+from rowdelta.tracking.consumer import Claim, Consumer
+from rowdelta.tracking.hooks import Hooks
+from rowdelta.tracking.modes import Mode, ModeName
+from rowdelta.tracking.recorder import Recorder
 from rowdelta.tracking.selection import Selection
+from rowdelta.tracking.skip import tracked_fqns
+from rowdelta.tracking.tracked_table import TrackedTable
 from rowdelta.types import Delta, FeatureStats, Position, RawIds, UniqueRows
 
 DEFAULT_CONSUMER = "default"
@@ -28,7 +30,7 @@ DEFAULT_CONSUMER = "default"
 
 def track(
     model: nn.Module,
-    mode: Any = "id_only",
+    mode: ModeName = "id_only",
     consumers: Sequence[str] = (DEFAULT_CONSUMER,),
     skip: Sequence[str] = (),
 ) -> "Tracker":
@@ -46,80 +48,93 @@ def track(
 
 def tracker_of(model: nn.Module) -> "Tracker | None":
     """The tracker that ``track`` returned for ``model``, unless it has been detached."""
-    for module in attach.capturing_modules(Layout(model)):
-        if isinstance(marks := attach.holder(module), Marks) and marks.ledger.value is not None:
-            return marks.ledger.value.tracker
+    for _, owner in attach.owners(view_of(model)):
+        if isinstance(owner, Tracker):
+            return owner
     return None
 
 
-def _names(argument: str, names: Iterable[str]) -> list[str]:
-    listed = list(names) if isinstance(names, Iterable) and not isinstance(names, str) else None
-    if listed is None or not all(isinstance(name, str) and name for name in listed):
-        raise ArgumentError(f"{argument} must be a list of names, not {names!r}")
-    return listed
-
-
 class Tracker:
-    """The rows of a model that each consumer has yet to read.
+    """The rows of a model that each consumer has yet to read. ``track`` makes one.
 
     A row is *pending* if it was looked up or changed since the consumer's last read. A read lists
     every tracked table by fqn, with sorted global ids. Any thread may read while others run the
-    model. On a sharded model, reads cover this rank's rows.
+    model. On a sharded model, reads cover this rank's rows. ``consumer=None`` means ``"default"``.
     """
 
     def __init__(
-        self, model: nn.Module, mode: Any, consumers: Sequence[str], skip: Sequence[str]
+        self, model: nn.Module, mode: ModeName, consumers: Sequence[str], skip: Sequence[str]
     ) -> None:
         names = _names("consumers", (DEFAULT_CONSUMER,) if consumers is None else consumers)
         if len(set(names)) != len(names):
             raise ArgumentError(f"consumers has a name twice: {names}")
+        self._model = model
+        self._mode = Mode.parse(mode)
         self._skip = _names("skip", skip or ())
-        self._ledger = Ledger(model, Mode.parse(mode), self._skip)
-        self._ledger.tracker = self
-        self._positions: dict[str, Position] = {}
+        self._view = view = view_of(model)
+        for caveat in view.caveats:
+            warnings.warn(caveat, RowDeltaWarning, stacklevel=3)
+
+        self._lock = threading.RLock()  # guards all pending rows; a capture never takes it
+        self._tables = {
+            fqn: TrackedTable(view.tables[fqn], self._mode, self._lock, view.flush_caches)
+            for fqn in tracked_fqns(view, self._skip)
+        }
+        self._detach_stale_trackers()
+        self._detached = False
+        self._hooks = Hooks(model, view, self._tables, self._lock, owner=self)
+        self._recorder = Recorder(view, self._tables.values())
+        self._consumers: dict[str, Consumer] = {}
         self.steps = 0
         for name in names:
             self.add_consumer(name)
 
     @property
     def mode(self) -> str:
-        return self._ledger.mode.value
+        """The name of the tracking mode."""
+        return self._mode.value
 
     @property
     def consumers(self) -> list[str]:
-        return list(self._positions)
+        """The names of the readers."""
+        return list(self._consumers)
 
     @property
     def nbytes(self) -> int:
         """The memory that tracking holds, on all devices."""
-        with self._ledger.lock:
-            tables = self._ledger.tables.values()
-            marks = {id(marks): marks.marks.nbytes for _, _, marks in self._ledger.sites}
-            pending = sum(p.nbytes for watched in tables for p in watched.pending.values())
-            raw = sum(watched.raw_store.nbytes for watched in tables if watched.raw_store)
-            return sum(marks.values()) + pending + raw
+        with self._lock:
+            marks = sum(marks.marks.nbytes for marks in self._hooks.marks)
+            return marks + sum(tracked.nbytes for tracked in self._tables.values())
+
+    @property
+    def is_stale(self) -> bool:
+        """Whether a module was replaced or added, or a table resized. Then ``track`` again."""
+        return self._view.replaced() is not None
 
     def fqn_to_feature_names(self) -> dict[str, list[str]]:
-        return {fqn: list(w.table.spec.features) for fqn, w in self._ledger.tables.items()}
+        """The features that each tracked table reads."""
+        return {fqn: list(tracked.table.spec.features) for fqn, tracked in self._tables.items()}
 
     def add_consumer(self, name: str) -> None:
         """Add a reader, with nothing pending."""
-        with self._ledger.lock:
-            if _names("consumers", [name])[0] in self._positions:
+        _names("consumers", [name])
+        with self._lock:
+            if name in self._consumers:
                 raise ArgumentError(f"consumer {name!r} exists already")
-            self._ledger.add_consumer(name)
-            self._positions[name] = Position(uuid.uuid4().hex, 0)
-            self._reset_raw_ids(name)
+            self._consumers[name] = Consumer(
+                self._view, self._tables, self._lock, self._drain, keeps_raw_ids=True
+            )
+
+    def open_consumer(self) -> Consumer:
+        """A reader without a name, such as a Publisher's. Whoever opens it closes it.
+
+        :meta private:
+        """
+        return Consumer(self._view, self._tables, self._lock, self._drain, keeps_raw_ids=False)
 
     def get_unique_ids(self, consumer: str | None = None, peek: bool = False) -> dict[str, Tensor]:
         """The ids of the pending rows. Consumes them unless ``peek``."""
-        name = self._consumer(consumer)
-        with self._ledger.lock:
-            self._ledger.drain()
-            return {
-                fqn: w.global_ids(w.pending[name].rows.ids() if peek else w.pending[name].clear())
-                for fqn, w in self._ledger.tables.items()
-            }
+        return self._consumer(consumer).read_ids(peek)
 
     def get_unique(
         self,
@@ -130,21 +145,22 @@ class Tracker:
         max_age: int | None = None,
         peek: bool = False,
     ) -> dict[str, UniqueRows]:
-        """The pending rows, with the states of the tracking mode.
+        """The pending rows, with the states of the tracking mode. Consumes them unless ``peek``.
 
         ``top_percentage``, or a table's entry in ``per_table_percentage``, keeps that fraction of
         each table's pending rows: the most changed, rounded up. The rest stay pending, and a row
         that ``max_age`` reads have left out comes with the next.
         """
         selection = Selection(top_percentage, per_table_percentage or {}, max_age=max_age)
-        ledger = self._ledger
-        with self._claim(self._consumer(consumer), selection, peek) as claim:
-            rows = {}
-            for fqn, taken in claim.taken.items():
-                watched, ids = ledger.tables[fqn], torch.from_numpy(taken.ids)
-                states = ledger.mode.states(watched.table, ids, taken.earlier)
-                rows[fqn] = UniqueRows(watched.global_ids(taken.ids), states)
-            return copy.deepcopy(rows) if peek else rows
+        with self._reading(self._consumer(consumer), selection, Ranks(), peek) as claim:
+            result = {}
+            for fqn, rows in claim.rows.items():
+                tracked = self._tables[fqn]
+                states = tracked.meter.states(torch.from_numpy(rows.ids), rows.earlier)
+                result[fqn] = UniqueRows(tracked.global_ids(rows.ids), states)
+            if peek:  # the claim's arrays go back to the consumer
+                return copy.deepcopy(result)
+            return result
 
     def get_delta(
         self,
@@ -156,45 +172,43 @@ class Tracker:
     ) -> Delta:
         """The current values of the pending rows and of all dense state, for ``apply_delta``.
 
-        It selects rows as ``get_unique`` does. If it leaves rows out and a table's columns are
-        spread over ranks, all ranks must make the call, so that they choose the same rows.
+        It selects and consumes rows as ``get_unique`` does. If it leaves rows out and a table's
+        columns are spread over ranks, all ranks must make the call, to choose the same rows.
         """
         selection = Selection(top_percentage, per_table_percentage or {}, max_age=max_age)
-        name, layout = self._consumer(consumer), self._ledger.layout
-        together = selection.is_limited and any(t.split_columns for t in layout.tables.values())
-        peers = Peers(layout.group) if together else None
-        with self._claim(name, selection, peers=peers) as claim:
+        reader, view = self._consumer(consumer), self._view
+        ranks = Ranks()
+        if selection.is_limited and any(table.split_columns for table in view.tables.values()):
+            ranks = Ranks(view.group)
+        with self._reading(reader, selection, ranks) as claim:
             tables = {
-                fqn: layout.tables[fqn].export(torch.from_numpy(ids))
+                fqn: view.tables[fqn].read_rows(torch.from_numpy(ids))
                 for fqn, ids in claim.ids.items()
             }
-            dense = {key: tensor().detach().clone() for key, tensor in layout.dense.items()}
-            base = self._positions[name]
-            position = self._positions[name] = Position(base.run_id, base.seq + 1)
-            return Delta(layout.schema.fingerprint, base, position, tables, dense, layout.schema)
+            dense = {name: tensor().detach().clone() for name, tensor in view.dense.items()}
+            base = reader.position
+            reader.position = Position(base.run_id, base.seq + 1)
+            return Delta(view.schema.fingerprint, base, reader.position, tables, dense, view.schema)
 
     def get_raw_ids(self, consumer: str | None = None, peek: bool = False) -> dict[str, RawIds]:
         """The raw ids and evictions of each managed-collision table. Leaves the rows pending."""
-        name = self._consumer(consumer)
-        with self._ledger.lock:
-            self._ledger.drain()
-            tables = self._ledger.tables.items()
-            return {fqn: w.raw_store.read(name, peek) for fqn, w in tables if w.raw_store}
+        return self._consumer(consumer).read_raw_ids(peek)
 
     def feature_stats(self, reset: bool = False) -> dict[str, dict[str, FeatureStats]]:
         """For each table and feature, the ids that lookups brought and those out of range."""
-        with self._ledger.lock:
-            self._ledger.check_live()
-            stats: dict[str, dict[str, FeatureStats]] = {fqn: {} for fqn in self._ledger.tables}
-            counts = {id(marks): marks.counts.clone() for _, _, marks in self._ledger.sites}
-            for path, _, marks in self._ledger.sites:
-                inputs = zip(marks.inputs, counts[id(marks)].tolist(), strict=True)
-                for (index, feature, _, _), pair in inputs:
-                    table = stats.get(join(path, marks.spec.tables[index].key), {})
-                    table.setdefault(feature, FeatureStats(*pair))  # column shards repeat features
+        with self._lock:
+            self._check_live()
+            counts = {marks: marks.counts.clone() for marks in self._hooks.marks}
+            stats: dict[str, dict[str, FeatureStats]] = {fqn: {} for fqn in self._tables}
+            for marked in self._hooks.sites:
+                fqns, pairs = marked.fqns(), counts[marked.marks].tolist()
+                for source, pair in zip(marked.marks.inputs, pairs, strict=True):
+                    fqn = fqns[source.table]
+                    if fqn in stats:  # column shards repeat a feature, and the first one counts
+                        stats[fqn].setdefault(source.feature, FeatureStats(*pair))
             if reset:
-                for _, _, marks in self._ledger.sites:
-                    marks.counts.sub_(counts.pop(id(marks), 0))
+                for marks, reported in counts.items():
+                    marks.counts.sub_(reported)  # zeroing would lose captures made meanwhile
             return stats
 
     def record_ids(self, kjt: KeyedJaggedTensor) -> None:
@@ -204,22 +218,26 @@ class Tracker:
         """
         if not isinstance(kjt, KeyedJaggedTensor):
             raise ArgumentError(f"kjt must be a KeyedJaggedTensor, not {type(kjt).__name__}")
-        self._ledger.record(kjt)
+        self._check_attached()
+        self._recorder.record(kjt)
 
     def mark(self, fqn: str, ids: Tensor | Sequence[int] | None = None) -> None:
         """Mark rows, or a whole table, written by neither an optimizer nor ``load_state_dict``."""
-        self._ledger.check_live()
-        if fqn not in self._ledger.tables:
-            raise ArgumentError(f"{fqn!r} is not among the tracked {list(self._ledger.tables)}")
-        watched = self._ledger.tables[fqn]
-        if ids is not None:
-            ids, rows = torch.as_tensor(ids).reshape(-1), watched.table.spec.rows
-            if ids.numel() and (ids.is_floating_point() or ids.dtype == torch.bool):
-                raise ArgumentError(f"ids for table {fqn!r} must be integers, not {ids.dtype}")
-            if len(bad := ids[(ids < 0) | (ids.long() >= rows)]):
-                raise ArgumentError(f"id {int(bad[0])} is outside table {fqn!r} of {rows} rows")
-            ids = ids.long() - watched.table.row_offset
-        watched.changed(ids)
+        self._check_live()
+        if fqn not in self._tables:
+            raise ArgumentError(f"{fqn!r} is not among the tracked {list(self._tables)}")
+        tracked = self._tables[fqn]
+        if ids is None:
+            tracked.changed(None)
+            return
+        ids, rows = torch.as_tensor(ids).reshape(-1), tracked.table.spec.rows
+        if ids.numel() and (ids.is_floating_point() or ids.dtype == torch.bool):
+            raise ArgumentError(f"ids for table {fqn!r} must be integers, not {ids.dtype}")
+        ids = ids.long()
+        outside = ids[(ids < 0) | (ids >= rows)]
+        if len(outside):
+            raise ArgumentError(f"id {int(outside[0])} is outside table {fqn!r} of {rows} rows")
+        tracked.changed(ids - tracked.table.row_offset)
 
     def step(self) -> None:
         """Count a step in ``steps``. No result depends on it."""
@@ -227,63 +245,97 @@ class Tracker:
 
     def clear(self, consumer: str | None = None) -> None:
         """Drop what is pending for one consumer."""
-        with self._ledger.lock:
-            self.get_unique_ids(consumer)
-            self._reset_raw_ids(self._consumer(consumer))
+        self._consumer(consumer).clear()
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
-        """Hide this thread's lookups. Rows that get changed still become pending."""
-        if not getattr(self._ledger.layout.root, "can_pause", True):
+        """A block that hides this thread's lookups. Rows that get changed still become pending."""
+        if not getattr(self._view.root, "can_pause", True):
             raise TrackingError("a package compiled with lowering='aten' cannot be paused")
-        with mute(buffer for scratch in self._ledger.buffers() for buffer in scratch.buffers()):
+        with mute(self._hooks.buffers()):
             yield
 
     def detach(self) -> None:
         """Stop tracking, and leave the model as it was before."""
-        with self._ledger.lock:
-            self._ledger.detach()
+        with self._lock:
+            if self._detached:
+                return
+            self._detached = True
+            self._hooks.remove()
+            for consumer in self._consumers.values():
+                consumer.close()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Tracker":
         """A tracker of the model's copy, with the same ids pending."""
-        model = copy.deepcopy(self._ledger.model, memo)
-        if self._ledger.detached or not vars(model):  # a model that holds its own tracker
+        model = copy.deepcopy(self._model, memo)
+        # If the model holds its own tracker, its copy is still an empty shell at this point.
+        copy_is_unfinished = not vars(model)
+        if self._detached or copy_is_unfinished:
             clone = copy.copy(self)
-            clone._ledger = copy.copy(self._ledger)
-            clone._ledger.detached = True
+            clone._detached = True  # noqa: SLF001
             return clone
         clone = Tracker(model, self.mode, self.consumers, self._skip)
-        with self._ledger.lock:
-            self._ledger.drain()
-            for fqn, watched in self._ledger.tables.items():
-                for name, pending in clone._ledger.tables[fqn].pending.items():
-                    taken = watched.pending[name].take()
-                    watched.pending[name].put_back(taken)
-                    pending.put_back(taken)
+        for name, consumer in self._consumers.items():
+            with self._reading(consumer, Selection(), Ranks(), peek=True) as claim:
+                clone._consumers[name].put_back(claim.rows)
         return clone
 
-    def _consumer(self, consumer: str | None) -> str:
-        name = DEFAULT_CONSUMER if consumer is None else consumer
-        if name not in self._positions:
-            raise ArgumentError(f"consumer {name!r} is not one of {self.consumers}")
-        return name
+    def _detach_stale_trackers(self) -> None:
+        """Marks have one tracker. One from before sharding or quantization gives way."""
+        for path, other in attach.owners(self._view):
+            if not other.is_stale:
+                raise TrackingError(
+                    f"{path or 'the model'!r} is already tracked; "
+                    "rowdelta.tracker_of returns that tracker, to use or to detach"
+                )
+            other.detach()
 
-    def _reset_raw_ids(self, consumer: str) -> None:
-        for watched in self._ledger.tables.values():
-            if watched.raw_store is not None:
-                watched.raw_store.reset(consumer)
+    def _check_attached(self) -> None:
+        if self._detached:
+            raise TrackingError("this tracker is detached; call rowdelta.track on the model again")
+
+    def _check_live(self) -> None:
+        self._check_attached()
+        path = self._view.replaced()
+        if path is not None:
+            raise TrackingError(
+                f"{path!r} was replaced, added or resized after tracking began. "
+                "Call rowdelta.track again; after sharding, call track on the sharded model."
+            )
+
+    def _drain(self) -> None:
+        """Bring every consumer up to date. Call it, under the lock, before reading any weight."""
+        self._check_live()
+        for tracked in self._tables.values():
+            tracked.drain()
+
+    def _consumer(self, name: str | None) -> Consumer:
+        if name is None:
+            name = DEFAULT_CONSUMER
+        if name not in self._consumers:
+            raise ArgumentError(f"consumer {name!r} is not one of {self.consumers}")
+        self._check_attached()
+        return self._consumers[name]
 
     @contextlib.contextmanager
-    def _claim(
-        self, consumer: str, selection: Selection, peek: bool = False, peers: Peers | None = None
+    def _reading(
+        self, consumer: Consumer, selection: Selection, ranks: Ranks, peek: bool = False
     ) -> Iterator[Claim]:
-        """Rows for the block to read. They stay pending if it raises."""
-        with self._ledger.lock:
-            claim = claim_rows(self._ledger, consumer, selection, peers, peek=peek)
-            consumed = False
+        """Rows for the block to read. They stay pending if it raises, or if this is a ``peek``."""
+        with self._lock:
+            claim = consumer.claim(selection, ranks, peek)
             try:
                 yield claim
-                consumed = not peek
-            finally:
-                if not consumed:
-                    claim.give_back()
+            except BaseException:
+                claim.give_back()
+                raise
+            if peek:
+                claim.give_back()
+
+
+def _names(argument: str, names: Iterable[str]) -> list[str]:
+    if isinstance(names, Iterable) and not isinstance(names, str):
+        listed = list(names)
+        if all(isinstance(name, str) and name for name in listed):
+            return listed
+    raise ArgumentError(f"{argument} must be a list of names, not {names!r}")

@@ -1,0 +1,1 @@
+"""``rowdelta demo``: train online, and keep a separate serving process identical to the trainer."""

@@ -1,0 +1,77 @@
+"""The demo's serving process. It has a ``.pt2`` and a log, and none of the model's code.
+
+It reads one JSON request from each line of standard input, and answers on standard output.
+"""
+
+import contextlib
+import json
+import logging
+import subprocess
+import sys
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+import xxhash
+from torch import Tensor
+from torchrec import KeyedJaggedTensor
+
+import rowdelta
+
+
+class Server:
+    """The serving process, from the trainer's side."""
+
+    def __init__(self, folder: Path) -> None:
+        paths = (str(folder / name) for name in ("model.pt2", "log"))
+        command = [sys.executable, "-P", "-m", "rowdelta.cli.demo.server", *paths]
+        self._process = subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+        )
+
+    def ask(self, features: KeyedJaggedTensor, final: bool = False) -> dict[str, Any]:
+        """The scores of the replica and of a frozen copy. If ``final``, digests of its weights."""
+        ids = {"values": features.values().tolist(), "lengths": features.lengths().tolist()}
+        assert self._process.stdin and self._process.stdout
+        with contextlib.suppress(BrokenPipeError):
+            request = json.dumps({"keys": features.keys(), "final": final, **ids})
+            print(request, file=self._process.stdin, flush=True)
+        if not (line := self._process.stdout.readline()):
+            raise rowdelta.StreamError(f"the serving process exited with {self._process.wait()}")
+        return json.loads(line)
+
+    def close(self) -> None:
+        self._process.kill()
+        with contextlib.suppress(BrokenPipeError):
+            self._process.communicate()
+
+
+def digest(tensor: Tensor) -> str:
+    return xxhash.xxh3_128_hexdigest(tensor.detach().contiguous().numpy().tobytes())
+
+
+def quiet_dependencies() -> None:
+    """torch and TorchRec comment on their own deprecations, which says nothing about the demo."""
+    logging.disable(logging.WARNING)
+    warnings.simplefilter("ignore", FutureWarning)
+
+
+def serve(model_path: str, log: str) -> None:
+    quiet_dependencies()
+    torch.set_num_threads(1)
+    frozen, replica = rowdelta.load(model_path), rowdelta.Replica(rowdelta.load(model_path), log)
+    for line in sys.stdin:
+        request = json.loads(line)
+        answer: dict[str, Any] = {"seq": replica.sync()}
+        values, lengths = (torch.tensor(request[name]) for name in ("values", "lengths"))
+        features = KeyedJaggedTensor(request["keys"], values, lengths=lengths)
+        with torch.inference_mode():
+            answer |= {"replica": replica(features).tolist(), "frozen": frozen(features).tolist()}
+        if request["final"]:
+            answer["weights"] = {name: digest(p) for name, p in replica.target.named_parameters()}
+        print(json.dumps(answer), flush=True)
+
+
+if __name__ == "__main__":
+    serve(*sys.argv[1:])

@@ -1,0 +1,129 @@
+"""``inspect``: what a program, a log or one of a log's files holds, as plain data."""
+
+import datetime
+import json
+import os
+from typing import Any
+
+import msgspec
+import torch
+
+from rowdelta.errors import FormatError
+from rowdelta.ir import archive
+from rowdelta.log import codec, records
+from rowdelta.log.log import Log
+from rowdelta.log.records import CHECKPOINTS, Commit
+from rowdelta.log.store import StorageOptions, Url
+from rowdelta.specs import TableSpec, join
+
+Facts = dict[str, Any]
+
+
+def inspect(path: Url, storage_options: StorageOptions = None) -> Facts:
+    """Describe a local ``.pt2``, a log, or one of a log's files, as ``inspect --json`` does.
+
+    The key ``type`` is ``program``, ``log`` or ``data``. Of a ``.pt2`` it reads the manifest alone:
+    no weights, and no pickle.
+    """
+    path = os.fspath(path)
+    if path.endswith(".safetensors"):
+        data = _read(path, records.MAX_FILE_BYTES, storage_options)
+        facts = _data_file(codec.decode(data, repr(path)))
+    elif path.endswith(".json"):
+        commit = records.unseal(_read(path, records.MAX_RECORD_BYTES, storage_options), repr(path))
+        facts = {"type": "log", "head": commit.seq, "commits": [_commit(commit)], "model": None}
+    elif "://" in path or os.path.isdir(path):
+        facts = _log(Log.at(path, storage_options))
+    else:
+        facts = _program(path)
+    return json.loads(json.dumps(msgspec.to_builtins(facts)))  # leaves no tuple, enum or dataclass
+
+
+def _read(url: str, limit: int, storage_options: StorageOptions) -> bytes:
+    folder, slash, name = url.rpartition("/")
+    return Log.at(folder + slash or ".", storage_options).read(name, limit)
+
+
+def _table_bytes(table: TableSpec) -> int:
+    if table.packed is not None:
+        return table.rows * table.packed.row_bytes
+    dtype = getattr(torch, table.dtype, None)
+    if not isinstance(dtype, torch.dtype):
+        raise FormatError(f"table {table.name!r} has the unknown dtype {table.dtype!r}")
+    return table.rows * table.dim * dtype.itemsize
+
+
+def _program(path: str) -> Facts:
+    manifest = archive.read_manifest(path)
+    tables = [
+        {
+            "fqn": join(where, table.key),
+            "rows": table.rows,
+            "dim": table.dim,
+            "dtype": table.dtype,
+            "bytes": _table_bytes(table),
+            "pooling": table.pooling,
+            "feature_type": spec.feature_type,
+            "features": table.features,
+            "tracked": table.tracked,
+            "managed_collision": None if table.id_map is None else table.id_map.qualname,
+        }
+        for where, spec in manifest.collections.items()
+        for table in spec.tables
+    ]
+    modules = manifest.collections | manifest.modules
+    return {
+        "type": "program",
+        "format_version": manifest.format_version,
+        "tables": tables,
+        "modules": {where: module.qualname for where, module in modules.items()},
+        "declared_features": manifest.declared,
+    }
+
+
+def _commit(commit: Commit) -> Facts:
+    time = datetime.datetime.fromtimestamp(commit.time, datetime.UTC)
+    return {
+        "seq": commit.seq,
+        "kind": commit.kind,
+        "run_id": commit.run_id,
+        "time": time.isoformat(timespec="seconds"),
+        "rows": sum(file.rows for file in commit.files),
+        "bytes": sum(file.size for file in commit.files),
+        "files": len(commit.files),
+        "format_version": commit.format_version,
+    }
+
+
+def _log(log: Log) -> Facts:
+    listing = log.nonempty_listing()
+    commits, model = [], None
+    # A checkpoint is written after its commit, and is listed after it.
+    in_order = sorted(listing.records(), key=lambda record: (record[0], record[1] == CHECKPOINTS))
+    for seq, folder in in_order:
+        try:
+            commit = log.record(seq, folder)
+        except FormatError as error:
+            commits.append({"seq": seq, "kind": "damaged", "error": str(error)})
+            continue
+        facts = _commit(commit)
+        if folder == CHECKPOINTS:
+            facts["kind"] = "checkpoint"
+        commits.append(facts)
+        if commit.model is not None:
+            model = commit.model
+    return {"type": "log", "head": listing.head, "commits": commits, "model": model}
+
+
+def _data_file(contents: codec.Contents) -> Facts:
+    tables = [
+        {
+            "fqn": fqn,
+            "rows": len(rows.ids),
+            "columns": rows.values.shape[-1],
+            "raw_ids": rows.raw_ids is not None,
+        }
+        for fqn, rows in contents.tables.items()
+    ]
+    dense = {name: list(tensor.shape) for name, tensor in contents.dense.items()}
+    return {"type": "data", **vars(contents.header), "tables": tables, "dense": dense}

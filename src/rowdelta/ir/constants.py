@@ -1,0 +1,53 @@
+"""Mends the constants of an ExportedProgram: its capture buffers, and copies of its state."""
+
+from collections.abc import Hashable
+
+import torch
+from torch import Tensor
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind
+
+from rowdelta.model.scratch import is_scratch
+from rowdelta.private import torch_export
+
+
+def tensor_constants(program: ExportedProgram) -> dict[str, Tensor]:
+    return {name: value for name, value in program.constants.items() if isinstance(value, Tensor)}
+
+
+def blank_marks(program: ExportedProgram) -> dict[str, Tensor]:
+    """Zeros to stand in for each of the program's capture buffers."""
+    with torch.inference_mode(False):
+        return {
+            name: torch.zeros_like(buffer)
+            for name, buffer in tensor_constants(program).items()
+            if is_scratch(name)
+        }
+
+
+def rebind_aliases(program: ExportedProgram) -> None:
+    """Make the graph read state where it reads a constant that is only another name for it.
+
+    A module that also keeps its parameters in a plain dict, as PositionWeightedModuleCollection
+    does, gets them lifted twice. Once saved, the constant would no longer follow the parameter.
+    """
+    placeholders = program.graph.find_nodes(op="placeholder")
+    inputs = list(zip(placeholders, program.graph_signature.input_specs, strict=True))
+    state = {
+        _identity(program.state_dict[spec.target]): node
+        for node, spec in inputs
+        if spec.target in program.state_dict
+    }
+    constants = tensor_constants(program)
+    for node, spec in inputs:
+        if spec.kind != InputKind.CONSTANT_TENSOR or not node.users:
+            continue
+        original = state.get(_identity(constants[str(spec.target)]))
+        if original is not None:
+            node.replace_all_uses_with(original)
+            program.graph_module.recompile()
+
+
+def _identity(tensor: Tensor) -> Hashable:
+    storage = torch_export.storage_identity(tensor)
+    return storage, tensor.storage_offset(), tensor.shape, tensor.dtype

@@ -1,0 +1,103 @@
+"""``Log``: reads a store's files as records and rows, and appends records to it."""
+
+import contextlib
+from collections.abc import Iterator
+
+from rowdelta.errors import FencedError, FormatError, StreamError, VersionError
+from rowdelta.log import codec, records
+from rowdelta.log.records import CHECKPOINTS, COMMITS, Commit, DataFile, Listing, record_name
+from rowdelta.log.store import StorageOptions, Store, Url, open_store
+
+
+class Log:
+    """The records and data files in one store. It keeps no state of its own.
+
+    Reads raise FormatError for a damaged or missing file, and StreamError for a store that is down.
+    Writes raise OSError, so that a caller can retry them.
+    """
+
+    def __init__(self, store: Store) -> None:
+        self.store = store
+        self.url = store.url
+
+    @classmethod
+    def at(cls, url: Url, storage_options: StorageOptions = None) -> "Log":
+        return cls(open_store(url, storage_options))
+
+    def describe(self, name: str) -> str:
+        """A file's full name, quoted for a message."""
+        return repr(f"{self.url.rstrip('/')}/{name}")
+
+    def names(self, folder: str) -> list[str]:
+        with self._reading(folder):
+            return self.store.list(folder)
+
+    def read(self, name: str, limit: int) -> bytes:
+        with self._reading(name):
+            return self.store.read(name, limit)
+
+    def listing(self) -> Listing:
+        commits, checkpoints = self.names(COMMITS), self.names(CHECKPOINTS)
+        return Listing(records.record_seqs(commits), records.record_seqs(checkpoints))
+
+    def nonempty_listing(self) -> Listing:
+        listing = self.listing()
+        if not listing.head:
+            raise FormatError(f"{self.url!r} is not a rowdelta log, or has no commit yet")
+        return listing
+
+    def record(self, seq: int, folder: str = COMMITS) -> Commit:
+        name = record_name(folder, seq)
+        commit = records.unseal(self.read(name, records.MAX_RECORD_BYTES), self.describe(name))
+        if commit.seq != seq:
+            raise FormatError(f"{self.describe(name)} is a duplicate of seq {commit.seq}")
+        return commit
+
+    def contents(self, commit: Commit) -> Iterator[codec.Contents]:
+        """The commit's files, verified and decoded one at a time."""
+        for file in commit.files:
+            yield self._decoded(file)
+
+    def append(self, commit: Commit) -> None:
+        """Make a seq visible, unless another writer got there first. Safe to repeat."""
+        head = max(records.record_seqs(self.store.list(COMMITS)), default=0)
+        if commit.kind == "delta" and head < commit.seq - 1:
+            missing = self.describe(record_name(COMMITS, commit.seq - 1))
+            raise FormatError(f"{missing} is missing, so no delta can follow it")
+        if head < commit.seq:
+            with contextlib.suppress(FileExistsError):
+                self.store.create(record_name(COMMITS, commit.seq), records.seal(commit))
+                return
+        try:
+            if self.record(commit.seq) == commit:
+                return  # an earlier attempt went through, though it reported a failure
+        except VersionError:
+            pass  # a newer release wrote it
+        except FormatError:
+            self.record(max(head, commit.seq))  # raises if that is debris, not a writer's work
+        raise FencedError(
+            f"another writer has taken over {self.url!r} at seq {commit.seq}; a log has one writer"
+        )
+
+    def add_checkpoint(self, snapshot: Commit) -> None:
+        """Put a snapshot beside the commit that has its seq."""
+        self.store.write(record_name(CHECKPOINTS, snapshot.seq), records.seal(snapshot))
+
+    def _decoded(self, file: DataFile) -> codec.Contents:
+        name = records.data_name(file)
+        source = self.describe(name)
+        data = self.read(name, file.size + 1)  # the extra byte shows a file that is too long
+        if len(data) != file.size:
+            raise FormatError(f"{source} is damaged: it is not {file.size} bytes")
+        if records.checksum(data) != file.checksum:
+            raise FormatError(f"{source} is damaged: it fails its checksum")
+        return codec.decode(data, source)
+
+    @contextlib.contextmanager
+    def _reading(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except FileNotFoundError as error:
+            raise FormatError(f"{self.describe(name)} is missing") from error
+        except OSError as error:
+            raise StreamError(f"cannot read {self.describe(name)}: {error}") from error

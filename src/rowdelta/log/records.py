@@ -1,0 +1,121 @@
+"""Records: the small files that say what a commit holds, and so make it visible."""
+
+import re
+import time
+from dataclasses import dataclass, field
+from typing import Annotated, Literal, NamedTuple
+
+import msgspec
+import xxhash
+
+from rowdelta import specs
+from rowdelta.errors import FormatError
+from rowdelta.specs import Count, Schema
+from rowdelta.types import Position
+
+LOG_FORMAT = 1  # of records and data files. A .pt2 has a version of its own.
+
+COMMITS, CHECKPOINTS, DATA = "commits", "checkpoints", "data"
+FOLDERS = (COMMITS, CHECKPOINTS, DATA)  # records first: deleted in this order, none outlives data
+MAX_RECORD_BYTES = 64 << 20
+MAX_FILE_BYTES = 4 << 30
+
+Kind = Literal["snapshot", "delta"]
+
+_RECORD_NAME = re.compile(r"(\d{20})\.json")
+_LEADING_SEQ = re.compile(r"\d{20}")
+
+
+@dataclass(frozen=True)
+class DataFile:
+    """A file in the data folder, as a record names it."""
+
+    name: Annotated[str, msgspec.Meta(pattern=r"^[0-9]{20}-[0-9a-z-]+\.safetensors$")]
+    size: Annotated[int, msgspec.Meta(ge=0, le=MAX_FILE_BYTES)]
+    checksum: str
+    rows: Count
+
+
+@dataclass(frozen=True)
+class Commit:
+    """A snapshot holds the whole model, and a delta what changed since ``seq - 1`` of its run."""
+
+    kind: Kind
+    run_id: str
+    seq: Count
+    fingerprint: str
+    files: list[DataFile]
+    model: Schema | None = None  # in snapshots
+    time: float = field(default_factory=time.time)
+    format_version: int = LOG_FORMAT
+
+    @property
+    def position(self) -> Position:
+        return Position(self.run_id, self.seq)
+
+    def follows(self, position: Position | None) -> bool:
+        return self.kind == "delta" and position == Position(self.run_id, self.seq - 1)
+
+
+class Listing(NamedTuple):
+    """The seqs that have a commit, and those that also have a checkpoint, both ascending."""
+
+    commits: list[int]
+    checkpoints: list[int]
+
+    @property
+    def head(self) -> int:
+        """The highest seq, or 0 for an empty log."""
+        return max(self.commits[-1:] + self.checkpoints[-1:], default=0)
+
+    def records(self) -> list[tuple[int, str]]:
+        """The seq and folder of every record, in order. A checkpoint precedes its seq's commit."""
+        folders = {CHECKPOINTS: self.checkpoints, COMMITS: self.commits}
+        return sorted((seq, folder) for folder, seqs in folders.items() for seq in seqs)
+
+
+def checksum(data: bytes) -> str:
+    return xxhash.xxh3_128_hexdigest(data)
+
+
+def record_name(folder: str, seq: int) -> str:
+    return f"{folder}/{seq:020d}.json"
+
+
+def data_name(file: DataFile) -> str:
+    return f"{DATA}/{file.name}"
+
+
+def record_seqs(names: list[str]) -> list[int]:
+    """The seqs of those names in a folder that are records."""
+    matches = map(_RECORD_NAME.fullmatch, names)
+    return [int(match[1]) for match in matches if match]
+
+
+def leading_seq(name: str) -> int | None:
+    """The seq that a record, a data file or a leftover of either is named after."""
+    match = _LEADING_SEQ.match(name)
+    return int(match[0]) if match else None
+
+
+class _Sealed(msgspec.Struct):
+    """A record as stored, with its body still in the bytes that the checksum covers."""
+
+    checksum: str
+    commit: msgspec.Raw
+
+
+def seal(commit: Commit) -> bytes:
+    body = msgspec.json.encode(commit)
+    return b'{"checksum":"%s","commit":%s}\n' % (checksum(body).encode(), body)
+
+
+def unseal(data: bytes, source: str) -> Commit:
+    try:
+        sealed = msgspec.json.decode(data, type=_Sealed)
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise FormatError(f"{source} is damaged: {error}") from error
+    body = bytes(sealed.commit)
+    if checksum(body) != sealed.checksum:
+        raise FormatError(f"{source} is damaged: it fails its checksum")
+    return specs.decode(body, Commit, source)

@@ -1,0 +1,140 @@
+"""Reads and checks a whole commit before any of it is used."""
+
+import contextlib
+import tempfile
+from collections.abc import Iterator
+from typing import IO, NamedTuple, Self
+
+from torch import Tensor
+
+from rowdelta.errors import DeltaError, StreamError
+from rowdelta.log import codec
+from rowdelta.log.log import Log
+from rowdelta.log.records import Commit, checksum
+from rowdelta.specs import Schema
+from rowdelta.types import PathLike, TableRows, check_rows
+
+IN_MEMORY_BYTES = 128 << 20
+
+
+def check_commit(log: Log, commit: Commit, schema: Schema) -> None:
+    """Raise unless the commit is intact and fits ``schema``. It holds one file at a time."""
+    for _ in _checked_contents(log, commit, schema):
+        pass
+
+
+def _checked_contents(log: Log, commit: Commit, schema: Schema) -> Iterator[codec.Contents]:
+    """The commit's files. What is missing from all of them raises only after the last."""
+    if commit.fingerprint != schema.fingerprint:
+        raise DeltaError("it was made for another model than the snapshot before it")
+    cells = dict.fromkeys(schema.tables, 0)
+    columns: dict[tuple[str, str], list[int]] = {}
+    for contents in log.contents(commit):
+        for fqn, rows in contents.tables.items():
+            check_rows(fqn, rows, schema)
+            cells[fqn] += rows.values.numel()
+            if rows.columns is not None:
+                columns.setdefault(_same_rows(fqn, rows), []).extend(rows.columns.tolist())
+        yield contents
+
+    for (fqn, _), found in columns.items():
+        _, dim = schema.tables[fqn]
+        if sorted(found) != list(range(dim)):
+            raise DeltaError(f"table {fqn!r}: some rows come with only some of their columns")
+    if commit.kind == "snapshot":
+        for fqn, (size, dim) in schema.tables.items():
+            if cells[fqn] != size * dim:
+                raise DeltaError(f"table {fqn!r}: the snapshot does not hold each row once")
+
+
+def _same_rows(fqn: str, rows: TableRows) -> tuple[str, str]:
+    """A key that the column shards of the same rows have in common."""
+    return fqn, checksum(rows.ids.numpy().tobytes())
+
+
+class _Spooled(NamedTuple):
+    """Where some rows wait in the temporary file."""
+
+    start: int
+    size: int
+
+
+class StagedCommit:
+    """A commit that is intact and fits ``schema``, and that no longer depends on the store.
+
+    Beyond ``IN_MEMORY_BYTES`` it waits in a temporary file in ``folder``, so a snapshot needs no
+    second copy of the tables in memory. Use it as a context manager.
+    """
+
+    def __init__(
+        self, log: Log, commit: Commit, schema: Schema, folder: PathLike | None = None
+    ) -> None:
+        self.dense: dict[str, Tensor] = {}
+        self._seq = commit.seq
+        self._schema = schema
+        self._folder = folder
+        self._spool: IO[bytes] | None = None
+        self._nbytes = 0
+        # For each chunk of rows, its table and its column shards. Whole rows are one shard.
+        self._chunks: list[tuple[str, list[TableRows | _Spooled]]] = []
+        try:
+            self._read(log, commit)
+        except BaseException:
+            self.close()
+            raise
+
+    def rows(self) -> Iterator[tuple[str, TableRows]]:
+        """Chunks of whole rows, each with its table's fqn."""
+        for fqn, shards in self._chunks:
+            parts = [self._fetch(shard) for shard in shards]
+            if parts[0].columns is None:
+                yield fqn, parts[0]
+            else:
+                _, dim = self._schema.tables[fqn]
+                yield fqn, TableRows.join_columns(fqn, parts, dim)
+
+    def close(self) -> None:
+        self._chunks = []
+        if self._spool is not None:
+            with contextlib.suppress(OSError):
+                self._spool.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _read(self, log: Log, commit: Commit) -> None:
+        shards: dict[tuple[str, str], list[TableRows | _Spooled]] = {}
+        for contents in _checked_contents(log, commit, self._schema):
+            self.dense |= contents.dense
+            for fqn, rows in contents.tables.items():
+                held = self._hold(rows)
+                if rows.columns is None:
+                    self._chunks.append((fqn, [held]))
+                else:
+                    shards.setdefault(_same_rows(fqn, rows), []).append(held)
+        self._chunks += [(fqn, group) for (fqn, _), group in shards.items()]
+
+    def _hold(self, rows: TableRows) -> TableRows | _Spooled:
+        self._nbytes += rows.nbytes
+        if self._nbytes <= IN_MEMORY_BYTES:
+            return rows
+        data = codec.encode(codec.FileHeader("", "", 0), {"": rows}, {})
+        try:
+            if self._spool is None:
+                self._spool = tempfile.TemporaryFile(dir=self._folder)  # noqa: SIM115
+            start = self._spool.tell()
+            self._spool.write(data)
+            self._spool.flush()
+        except OSError as error:
+            raise StreamError(f"cannot stage seq {self._seq} in staging_dir: {error}") from error
+        return _Spooled(start, len(data))
+
+    def _fetch(self, shard: TableRows | _Spooled) -> TableRows:
+        if isinstance(shard, TableRows):
+            return shard
+        assert self._spool is not None
+        self._spool.seek(shard.start)
+        return codec.decode(self._spool.read(shard.size), "the staging file").tables[""]

@@ -1,0 +1,83 @@
+"""Packs rows and dense tensors into a log's data files."""
+
+import contextlib
+import uuid
+
+from torch import Tensor
+
+from rowdelta.errors import StreamError
+from rowdelta.log import codec
+from rowdelta.log.records import DATA, MAX_FILE_BYTES, DataFile, checksum, data_name
+from rowdelta.log.store import Store
+from rowdelta.types import TableRows
+
+FILE_BYTES = 32 << 20
+
+_HEADER_ROOM = 1 << 20
+
+
+def chunk_rows(dim: int, file_bytes: int) -> int:
+    """Rows per chunk. It depends on the table alone, so column shards get the same chunks."""
+    return max(1, file_bytes // (4 * dim + 16))
+
+
+class PartWriter:
+    """Writes one rank's part of one commit, in files of about ``file_bytes``.
+
+    The files mean nothing until a record names them. A call that raised OSError can be repeated.
+    """
+
+    def __init__(
+        self, store: Store, header: codec.FileHeader, file_bytes: int = FILE_BYTES
+    ) -> None:
+        self.is_finished = False
+        self._store = store
+        self._header = header
+        self._file_bytes = file_bytes
+        self._token = uuid.uuid4().hex[:12]  # tells its files from other ranks' and attempts'
+        self._files: list[DataFile] = []
+        # The contents of the next file.
+        self._tables: dict[str, TableRows] = {}
+        self._dense: dict[str, Tensor] = {}
+        self._nbytes = 0
+
+    def write(self, table: str, rows: TableRows) -> None:
+        if table in self._tables or self._nbytes + rows.nbytes > self._file_bytes:
+            self._end_file()
+        self._tables[table] = rows
+        self._nbytes += rows.nbytes
+
+    def write_dense(self, name: str, tensor: Tensor) -> None:
+        if tensor.nbytes > MAX_FILE_BYTES - _HEADER_ROOM:
+            raise StreamError(f"the dense tensor {name!r} exceeds the 4 GiB limit of a data file")
+        if self._nbytes + tensor.nbytes > self._file_bytes:
+            self._end_file()
+        self._dense[name] = tensor
+        self._nbytes += tensor.nbytes
+
+    def finish(self) -> list[DataFile]:
+        """The part's files, once all are durable."""
+        self._end_file()
+        self.is_finished = True
+        return self._files
+
+    def discard(self) -> None:
+        """Delete the files of an unfinished part. A record may name those of a finished one."""
+        if self.is_finished:
+            return
+        with contextlib.suppress(OSError):  # retention deletes whatever stays
+            for file in self._files:
+                self._store.remove(data_name(file))
+
+    def _end_file(self) -> None:
+        if not self._tables and not self._dense:
+            return
+        data = codec.encode(self._header, self._tables, self._dense)
+        name = f"{self._header.seq:020d}-{self._token}-{len(self._files):05d}.safetensors"
+        self._store.write(f"{DATA}/{name}", data)
+        count = 0
+        for rows in self._tables.values():
+            if rows.columns is None or 0 in rows.columns:  # a row counts where its first column is
+                count += len(rows.ids)
+        self._files.append(DataFile(name, len(data), checksum(data), count))
+        self._tables, self._dense, self._nbytes = {}, {}, 0

@@ -1,0 +1,56 @@
+"""One adapter for each kind of embedding module: what its tables are, and where its ids pass."""
+
+import torch
+from fbgemm_gpu.split_table_batched_embeddings_ops_training import (
+    SplitTableBatchedEmbeddingBagsCodegen,
+)
+from torch import nn
+from torchrec.distributed.embedding import ShardedEmbeddingCollection
+from torchrec.distributed.embeddingbag import ShardedEmbeddingBagCollection
+from torchrec.modules.embedding_modules import (
+    EmbeddingBagCollectionInterface,
+    EmbeddingCollectionInterface,
+)
+from torchrec.quant import embedding_modules as quant
+
+from rowdelta.model.adapters import eager, quantized, training
+from rowdelta.model.collection import Collection
+from rowdelta.model.configs import FloatCollection
+from rowdelta.private import torch_nn
+
+
+def adapt(module: nn.Module, grandparent: nn.Module | None) -> Collection | None:
+    """The module's tables, or None if its children should be looked at instead."""
+    if isinstance(module, nn.Embedding | nn.EmbeddingBag):
+        return eager.plain_table(module, grandparent)
+    if isinstance(module, FloatCollection):
+        return eager.collection(module)
+    if isinstance(module, quant.EmbeddingBagCollection | quant.EmbeddingCollection):
+        return quantized.collection(module)
+    if isinstance(module, ShardedEmbeddingBagCollection | ShardedEmbeddingCollection):
+        return training.sharded_collection(module)
+    if isinstance(module, SplitTableBatchedEmbeddingBagsCodegen):
+        return training.bare_kernel(module)
+    return None
+
+
+def is_unsupported_embedding(module: nn.Module) -> bool:
+    """Whether a module that no adapter took looks like it holds embedding tables itself."""
+    if isinstance(module, FloatCollection):
+        return False
+    kinds = (
+        nn.Embedding,
+        nn.EmbeddingBag,
+        torch.ao.nn.quantized.Embedding,
+        EmbeddingBagCollectionInterface,
+        EmbeddingCollectionInterface,
+    )
+    if isinstance(module, kinds):
+        return True
+    class_name = type(module).__name__.lower()
+    if "embedding" not in class_name:
+        return False
+    if type(module).__module__.startswith(("fbgemm_gpu.", "torchrec.distributed.quant")):
+        return "permute" not in class_name
+    parameters = torch_nn.parameters(module).values()
+    return any(parameter is not None and parameter.dim() == 2 for parameter in parameters)

@@ -1,0 +1,71 @@
+"""Float tables that are ordinary parameters: TorchRec's collections, and torch's own modules."""
+
+from dataclasses import replace
+
+from torch import nn
+from torchrec import EmbeddingBagCollection, EmbeddingCollection
+
+from rowdelta.model import configs
+from rowdelta.model.collection import Collection, Site, SiteKind
+from rowdelta.model.configs import FloatCollection
+from rowdelta.model.tables import Shard, attribute
+from rowdelta.private import torch_nn
+from rowdelta.specs import CollectionSpec, FeatureType, TableSpec, join, qualname
+from rowdelta.types import dtype_name
+
+PlainTable = nn.Embedding | nn.EmbeddingBag
+
+
+def collection(module: FloatCollection) -> Collection | None:
+    """None if the module may transform its ids or rows. Its tables are then taken one by one."""
+    if not _keeps_forward(module, EmbeddingBagCollection, EmbeddingCollection):
+        return None
+    container = configs.container_name(module)
+    tables = list(getattr(module, container).values())
+    for table in tables:
+        if type(table) not in (nn.Embedding, nn.EmbeddingBag) or table.max_norm is not None:
+            return None
+
+    spec = configs.describe(module, configs.table_configs(module))
+    pairs = zip(spec.tables, tables, strict=True)
+    spec = replace(spec, tables=tuple(_as_built(configured, table) for configured, table in pairs))
+    shards = tuple(whole_shard(module, table) for table in spec.tables)
+    return Collection(spec, (Site(module, SiteKind.COLLECTION, spec, shards),), (container,))
+
+
+def plain_table(module: PlainTable, grandparent: nn.Module | None) -> Collection | None:
+    """The table has no name or features yet, unless ``grandparent`` is its collection."""
+    if not _keeps_forward(module, nn.Embedding, nn.EmbeddingBag):
+        return None
+    if "weight" not in torch_nn.parameters(module):  # it is computed, as by a parametrization
+        return None
+    if isinstance(module, nn.EmbeddingBag):
+        kind, feature_type = SiteKind.EMBEDDING_BAG, FeatureType.ID_LIST
+    else:
+        kind, feature_type = SiteKind.EMBEDDING, FeatureType.SEQUENCE
+    table = TableSpec(name="", key="", rows=0, dim=0, dtype="", pooling="", features=())
+    if grandparent is not None and isinstance(grandparent, FloatCollection):
+        outer = configs.describe(grandparent, configs.table_configs(grandparent))
+        for configured in outer.tables:
+            if grandparent.get_submodule(configured.key) is module:
+                table, feature_type = replace(configured, key=""), outer.feature_type
+
+    table = _as_built(table, module)
+    spec = CollectionSpec(qualname(type(module)), feature_type, (table,), keyed=False)
+    site = Site(module, kind, spec, (whole_shard(module, table),))
+    return Collection(spec, (site,), ("weight",))
+
+
+def whole_shard(module: nn.Module, table: TableSpec) -> Shard:
+    return Shard(attribute(module, join(table.key, "weight")), table.rows, table.dim)
+
+
+def _as_built(spec: TableSpec, table: PlainTable) -> TableSpec:
+    """A table may have been cast, resized or repooled since it was built from its config."""
+    rows, dim = table.weight.shape
+    pooling = table.mode if isinstance(table, nn.EmbeddingBag) else "none"
+    return replace(spec, rows=rows, dim=dim, dtype=dtype_name(table.weight), pooling=pooling)
+
+
+def _keeps_forward(module: nn.Module, *bases: type[nn.Module]) -> bool:
+    return any(type(module).forward is base.forward for base in bases)

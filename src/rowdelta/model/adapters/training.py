@@ -1,0 +1,136 @@
+"""FBGEMM's training kernels: on their own, or as the local part of a sharded collection."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import TypeAlias
+
+from fbgemm_gpu.split_table_batched_embeddings_ops_training import (
+    DenseTableBatchedEmbeddingBagsCodegen,
+    SplitTableBatchedEmbeddingBagsCodegen,
+)
+from torch import Tensor
+from torchrec.distributed.embedding import ShardedEmbeddingCollection
+from torchrec.distributed.embeddingbag import ShardedEmbeddingBagCollection
+from torchrec.distributed.types import ShardingEnv2D
+
+from rowdelta.errors import TrackingError
+from rowdelta.model import configs
+from rowdelta.model.collection import Collection, Sharding, Site, SiteKind
+from rowdelta.model.tables import FusedOptimizer, Shard
+from rowdelta.private import torchrec_modules
+from rowdelta.specs import CollectionSpec, FeatureType, TableSpec, qualname
+from rowdelta.types import dtype_name
+
+Kernel: TypeAlias = SplitTableBatchedEmbeddingBagsCodegen | DenseTableBatchedEmbeddingBagsCodegen
+
+_COLUMN_SPLITS = ("column_wise", "table_column_wise", "grid_shard")
+_STATELESS = ("SGD", "EXACT_SGD")
+_OUTSIDE_BACKWARD = ("NONE", "ENSEMBLE_ROWWISE_ADAGRAD", "EMAINPLACE_ROWWISE_ADAGRAD")
+
+
+def bare_kernel(kernel: SplitTableBatchedEmbeddingBagsCodegen) -> Collection:
+    weights = kernel.split_embedding_weights()
+    names = kernel.table_names or [f"table_{index}" for index in range(len(weights))]
+    pooling = kernel.pooling_mode.name.lower()
+    tables = []
+    for index, (name, weight) in enumerate(zip(names, weights, strict=True)):
+        readers = [key for key, table in enumerate(kernel.feature_table_map) if table == index]
+        features = tuple(f"feature_{key}" for key in readers)
+        rows, dim = weight.shape
+        tables.append(TableSpec(name, name, rows, dim, dtype_name(weight), pooling, features))
+    feature_type = FeatureType.SEQUENCE if pooling == "none" else FeatureType.ID_LIST
+    spec = CollectionSpec(qualname(type(kernel)), feature_type, tuple(tables))
+    site = _kernel_site(kernel, spec, offsets=[(0, 0)] * len(tables))
+    return Collection(spec, (site,), table_state=None, caches=(kernel,))
+
+
+def sharded_collection(
+    module: ShardedEmbeddingBagCollection | ShardedEmbeddingCollection,
+) -> Collection:
+    sharding = _sharding(module)
+    spec = configs.describe(module, torchrec_modules.sharded_configs(module))
+    by_name = {table.name: table for table in spec.tables}
+    sites, caches = [], []
+    for kernel, shards in torchrec_modules.sharded_kernels(module):
+        tables, offsets = [], []
+        for shard in shards:
+            tables.append(replace(by_name[shard.name], rows=shard.local_rows, dim=shard.local_cols))
+            offsets.append(shard.local_metadata.shard_offsets if shard.local_metadata else (0, 0))
+        sites.append(_kernel_site(kernel, replace(spec, tables=tuple(tables)), offsets))
+        if isinstance(kernel, SplitTableBatchedEmbeddingBagsCodegen):
+            caches.append(kernel)
+    return Collection(spec, tuple(sites), table_state=None, caches=tuple(caches), sharding=sharding)
+
+
+def _sharding(module: ShardedEmbeddingBagCollection | ShardedEmbeddingCollection) -> Sharding:
+    env = torchrec_modules.sharding_env(module)
+    if isinstance(env, ShardingEnv2D):
+        raise TrackingError(
+            "2D parallelism (DMPCollection) is not supported: its replicas average their tables "
+            "outside any optimizer. Shard the model with DistributedModelParallel."
+        )
+    replicated, split_columns = set(), set()
+    for name, plan in module.module_sharding_plan.items():
+        if plan.sharding_type == "data_parallel":
+            replicated.add(name)
+        elif plan.sharding_type in _COLUMN_SPLITS and len(set(plan.ranks)) > 1:
+            split_columns.add(name)
+    return Sharding(env.process_group, frozenset(replicated), frozenset(split_columns))
+
+
+def _kernel_site(kernel: Kernel, spec: CollectionSpec, offsets: Sequence[Sequence[int]]) -> Site:
+    """``spec`` has the kernel's tables at their local sizes, and ``offsets`` their corners."""
+    first = spec.tables[0].name
+    kinds = (SplitTableBatchedEmbeddingBagsCodegen, DenseTableBatchedEmbeddingBagsCodegen)
+    if not isinstance(kernel, kinds):
+        raise TrackingError(
+            f"table {first!r} runs on {type(kernel).__name__}, which cannot be tracked; "
+            "shard it with the fused, fused_uvm, fused_uvm_caching or dense kernel"
+        )
+    optimizers = _fused_optimizers(kernel, spec)
+    weights = _TableViews(kernel, kernel.split_embedding_weights)
+    if not weights.of_table(0).is_floating_point():
+        raise TrackingError(f"table {first!r} is trained in int8; use float weights")
+    shards = []
+    for index, (table, (row, col)) in enumerate(zip(spec.tables, offsets, strict=True)):
+        weight = functools.partial(weights.of_table, index)
+        shards.append(Shard(weight, table.rows, table.dim, row, col, optimizers[index]))
+    return Site(kernel, SiteKind.KERNEL, spec, tuple(shards))
+
+
+def _fused_optimizers(kernel: Kernel, spec: CollectionSpec) -> Sequence[FusedOptimizer | None]:
+    """One for each table."""
+    count = len(spec.tables)
+    if not isinstance(kernel, SplitTableBatchedEmbeddingBagsCodegen):
+        return [None] * count
+    name = kernel.optimizer.name
+    if name in _OUTSIDE_BACKWARD:
+        raise TrackingError(
+            f"table {spec.tables[0].name!r} has the fused optimizer {name}, whose updates "
+            "happen outside backward and cannot be seen; use another one"
+        )
+    if name in _STATELESS:
+        return [FusedOptimizer(name, None)] * count
+    states = _TableViews(kernel, lambda: [state[0] for state in kernel.split_optimizer_states()])
+    return [FusedOptimizer(name, functools.partial(states.of_table, i)) for i in range(count)]
+
+
+class _TableViews:
+    """FBGEMM makes the views of all its tables at once, so they are kept until the kernel moves."""
+
+    def __init__(self, kernel: Kernel, split: Callable[[], Sequence[Tensor]]) -> None:
+        self._kernel = kernel
+        self._split = split
+        self._storage_names = ["weights"]
+        if isinstance(kernel, SplitTableBatchedEmbeddingBagsCodegen):
+            self._storage_names = ["weights_host", "weights_dev", "weights_uvm"]
+        self._addresses: list[int] = []
+        self._views: Sequence[Tensor] = []
+
+    def of_table(self, index: int) -> Tensor:
+        addresses = [getattr(self._kernel, name).data_ptr() for name in self._storage_names]
+        if addresses != self._addresses:
+            self._views = self._split()
+            self._addresses = addresses
+        return self._views[index]

@@ -1,0 +1,72 @@
+"""What an adapter makes of an embedding module."""
+
+import enum
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch.distributed as dist
+from torch import nn
+
+from rowdelta.model.tables import Shard
+from rowdelta.specs import CollectionSpec
+
+
+class SiteKind(enum.Enum):
+    """How ids reach a site."""
+
+    COLLECTION = enum.auto()  # forward(KeyedJaggedTensor)
+    EMBEDDING = enum.auto()  # forward(input)
+    EMBEDDING_BAG = enum.auto()  # forward(input, offsets, per_sample_weights)
+    KERNEL = enum.auto()  # FBGEMM's forward(indices, offsets)
+    GRAPH = enum.auto()  # the module is bare, and an exported graph looks its tables up
+
+
+@dataclass(frozen=True)
+class Site:
+    """A module that ids pass through. ``shards[i]`` is what it holds of ``spec.tables[i]``."""
+
+    module: nn.Module
+    kind: SiteKind
+    spec: CollectionSpec
+    shards: tuple[Shard, ...]
+
+
+class RowCache(Protocol):
+    """An FBGEMM training kernel, which may keep rows in a cache in front of its tables."""
+
+    def flush(self) -> None: ...
+
+    def reset_cache_states(self) -> None: ...
+
+
+@dataclass(frozen=True)
+class Sharding:
+    """How a collection is spread over ranks. The sets hold table names."""
+
+    group: dist.ProcessGroup
+    replicated: frozenset[str]
+    split_columns: frozenset[str]
+
+
+@dataclass(frozen=True)
+class Collection:
+    """A module's tables, and the sites where they are looked up.
+
+    Attributes:
+        table_state: The module's children and tensors that make up its tables. The rest is dense
+            state. None if there is no rest.
+        description: For a bare module of an exported program, its spec as the graph has it.
+        sees_rows: False if the sites get raw ids, and no module gets to see the rows.
+    """
+
+    spec: CollectionSpec
+    sites: tuple[Site, ...]
+    table_state: tuple[str, ...] | None
+    caches: tuple[RowCache, ...] = ()
+    sharding: Sharding | None = None
+    description: CollectionSpec | None = None
+    sees_rows: bool = True
+
+    @property
+    def runs_training_kernels(self) -> bool:
+        return self.sharding is not None or bool(self.caches)

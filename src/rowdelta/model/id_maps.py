@@ -1,0 +1,99 @@
+"""Managed-collision maps, seen as one thing: which raw id owns each row."""
+
+import abc
+
+import torch
+from torch import Tensor, nn
+from torchrec import JaggedTensor
+
+from rowdelta.private import torchrec_modules
+from rowdelta.specs import IdMapSpec, qualname
+
+
+class IdMap(abc.ABC):
+    """A view of a module's buffers, so it also works on the bare modules of a loaded program."""
+
+    UNOWNED: int
+
+    def __init__(self, module: nn.Module, row_offset: int) -> None:
+        self.module = module
+        self.row_offset = row_offset
+
+    @property
+    def in_graph(self) -> bool:
+        """Whether the module is bare, and an exported graph does its lookups."""
+        return not hasattr(self.module, "remap")
+
+    @abc.abstractmethod
+    def owners(self) -> Tensor:
+        """The raw id of each local row, or ``UNOWNED``. Callers must not write to it."""
+
+    @abc.abstractmethod
+    def assign(self, rows: Tensor, raw_ids: Tensor) -> None:
+        """Give the local ``rows`` to ``raw_ids``."""
+
+    def rows_of(self, ids: Tensor) -> Tensor:
+        """The local rows that these input ids own. It scans the map, and changes nothing."""
+        if preprocess := getattr(self.module, "preprocess", None):
+            one_bag = JaggedTensor(ids, lengths=torch.tensor([len(ids)]))
+            ids = preprocess({"ids": one_bag})["ids"].values()
+        owners = self.owners()
+        owned = torch.isin(owners, ids.to(owners.device)) & (owners != self.UNOWNED)
+        return owned.nonzero().view(-1)
+
+
+class SortedIdMap(IdMap):
+    """MCH keeps raw ids sorted beside their rows, so an entry's position says nothing."""
+
+    UNOWNED = torch.iinfo(torch.int64).max
+
+    def owners(self) -> Tensor:
+        raw_ids, rows = torchrec_modules.mch_entries(self.module)
+        return torch.empty_like(raw_ids).index_copy_(0, rows - self.row_offset, raw_ids)
+
+    def assign(self, rows: Tensor, raw_ids: Tensor) -> None:
+        owners = self.owners()
+        rows, raw_ids = rows.to(owners.device), raw_ids.to(owners.device)
+        if torch.equal(owners[rows], raw_ids):
+            return
+        owners, order = owners.index_copy_(0, rows, raw_ids).sort(stable=True)
+        sorted_ids, sorted_rows = torchrec_modules.mch_entries(self.module)
+        for statistic in torchrec_modules.mch_statistics(self.module):
+            statistic.copy_(statistic[sorted_rows.argsort()][order])
+        sorted_ids.copy_(owners)
+        sorted_rows.copy_(order + self.row_offset)
+
+
+class HashedIdMap(IdMap):
+    """HashZch is an open-addressing table whose slot is the row."""
+
+    UNOWNED = -1
+
+    def owners(self) -> Tensor:
+        return torchrec_modules.hash_identities(self.module).detach()[:, 0]
+
+    def assign(self, rows: Tensor, raw_ids: Tensor) -> None:
+        owners = self.owners()
+        owners[rows.to(owners.device)] = raw_ids.to(owners.device)
+
+
+KINDS: dict[str, type[IdMap]] = {"sorted": SortedIdMap, "hashed": HashedIdMap}
+
+
+def describe(module: nn.Module) -> IdMapSpec | None:
+    if torchrec_modules.is_mch(module):
+        return IdMapSpec("sorted", qualname(type(module)))
+    if torchrec_modules.is_hash_zch(module):
+        return IdMapSpec("hashed", qualname(type(module)))
+    return None
+
+
+def locate(fqn: str) -> str | None:
+    """Where the managed-collision module of the table ``fqn`` is, if it has one."""
+    parts = fqn.split(".")
+    if len(parts) < 3:
+        return None
+    *wrapper, collection, _container, name = parts
+    if collection != torchrec_modules.MC_TABLES:
+        return None
+    return ".".join([*wrapper, torchrec_modules.MC_COLLECTION, torchrec_modules.MC_MODULES, name])

@@ -1,0 +1,33 @@
+"""Where capture buffers live in a model. They are scratch: no part of the model's state."""
+
+import abc
+
+from torch import nn
+
+from rowdelta.private import torch_nn
+from rowdelta.specs import CollectionSpec
+
+CHILD = "_rowdelta"  # the child of a collection, kernel or id map that holds its capture buffers
+
+
+class ScratchModule(torch_nn.ConvertingModule, abc.ABC):
+    """All that a view needs to know of such a child."""
+
+    @property
+    @abc.abstractmethod
+    def exported_spec(self) -> CollectionSpec | None:
+        """The parent's description, if the parent is a bare module of an exported program."""
+
+
+def scratch_child(module: nn.Module) -> nn.Module | None:
+    return torch_nn.children(module).get(CHILD)
+
+
+def is_scratch(name: str) -> bool:
+    """Whether a dotted tensor name is that of a capture buffer."""
+    return CHILD in name.split(".")[:-1]
+
+
+def collection_path(marks_name: str) -> str:
+    """``sparse.ebc`` for ``sparse.ebc._rowdelta.marks``."""
+    return ".".join(marks_name.split(".")[:-2])

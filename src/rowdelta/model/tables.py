@@ -1,0 +1,147 @@
+"""Reading and writing rows, wherever and however a table stores them."""
+
+import functools
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from rowdelta.errors import TrackingError
+from rowdelta.model.id_maps import IdMap
+from rowdelta.specs import TableSpec
+from rowdelta.types import TableRows
+
+_CODE_BITS = {"int8": 8, "int4": 4, "int2": 2}
+
+
+def attribute(module: nn.Module, name: str) -> Callable[[], Tensor]:
+    """A getter of the tensor with this dotted name."""
+    return functools.partial(operator.attrgetter(name), module)
+
+
+class FusedOptimizer(NamedTuple):
+    """An optimizer that runs inside an FBGEMM kernel's backward."""
+
+    name: str
+    state: Callable[[], Tensor] | None  # gets its first state tensor for one shard, if it has any
+
+
+class Loader(NamedTuple):
+    """The module whose ``load_state_dict`` fills a table."""
+
+    module: nn.Module
+    key: str | None  # the table's key there, or None if the module loads its tables as one
+
+
+@dataclass(frozen=True, eq=False)
+class Shard:
+    """A rectangle of a table that this process holds. Its methods take local row ids.
+
+    ``weight`` is looked up anew each time, since ``.to()`` and ``load_state_dict`` may replace it.
+    """
+
+    weight: Callable[[], Tensor]
+    rows: int
+    cols: int
+    row_offset: int = 0
+    col_offset: int = 0
+    fused_optimizer: FusedOptimizer | None = None
+
+    def read(self, ids: Tensor) -> Tensor:
+        weight = self.weight().detach()
+        return weight.index_select(0, ids.to(weight.device))
+
+    def write(self, ids: Tensor, values: Tensor) -> None:
+        weight = self.weight().detach()
+        weight.index_copy_(0, ids.to(weight.device), values.to(weight.device, weight.dtype))
+
+
+@dataclass(frozen=True, eq=False)
+class QuantizedShard(Shard):
+    """Byte rows in FBGEMM's inference layout: ``[fp16 scale][fp16 bias][codes]``, or floats."""
+
+    dtype: str = "int8"
+
+    def read(self, ids: Tensor) -> Tensor:
+        raise TrackingError("a quantized table can receive deltas, but cannot be read for one")
+
+    def write(self, ids: Tensor, values: Tensor) -> None:
+        values = values.cpu().contiguous()
+        if self.dtype in _CODE_BITS:
+            quantize = torch.ops.fbgemm.FloatOrHalfToFusedNBitRowwiseQuantizedSBHalf
+            packed = quantize(values.float(), _CODE_BITS[self.dtype])
+            packed = packed.roll(4, dims=1)  # the op puts the four bytes of scale and bias last
+        else:
+            packed = values.to(getattr(torch, self.dtype)).view(torch.uint8)
+        weight = self.weight()
+        weight[ids.to(weight.device), : packed.shape[1]] = packed.to(weight.device)
+
+
+@dataclass(frozen=True, eq=False)
+class Table:
+    """One table and this process's part of it: a range of rows, in one or more column shards."""
+
+    fqn: str
+    spec: TableSpec
+    shards: tuple[Shard, ...]
+    loader: Loader | None = None
+    id_map: IdMap | None = None
+    sharded: bool = False  # ranks hold different parts of it
+    split_columns: bool = False  # its rows are spread over several ranks
+
+    @property
+    def local_rows(self) -> int:
+        return self.shards[0].rows if self.shards else 0
+
+    @property
+    def row_offset(self) -> int:
+        return self.shards[0].row_offset if self.shards else 0
+
+    @property
+    def device(self) -> torch.device:
+        return self.shards[0].weight().device if self.shards else torch.device("cpu")
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.shards[0].weight().dtype if self.shards else getattr(torch, self.spec.dtype)
+
+    @property
+    def columns(self) -> Tensor | None:
+        """The columns held here, or None if that is all or none of them."""
+        if sum(shard.cols for shard in self.shards) in (0, self.spec.dim):
+            return None
+        return torch.cat([torch.arange(s.col_offset, s.col_offset + s.cols) for s in self.shards])
+
+    def read(self, ids: Tensor) -> Tensor:
+        """A copy of the local columns of the local rows ``ids``."""
+        if not self.shards:
+            return torch.empty(0, self.spec.dim, dtype=self.dtype)
+        parts = [shard.read(ids) for shard in self.shards]
+        return parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
+
+    def read_rows(self, ids: Tensor, owners: Tensor | None = None) -> TableRows:
+        """The local rows ``ids``, ready to ship. ``owners`` saves recomputing the id map's."""
+        ids = ids.to(self.device)
+        if self.id_map is not None and owners is None:
+            owners = self.id_map.owners()
+        raw_ids = None if owners is None else owners[ids]
+        return TableRows(ids + self.row_offset, self.read(ids), raw_ids, self.columns)
+
+    def localize(self, rows: TableRows) -> TableRows:
+        """The part of ``rows`` that is held here, with local ids."""
+        if self.local_rows == self.spec.rows:
+            return rows
+        ids = rows.ids - self.row_offset
+        here = (ids >= 0) & (ids < self.local_rows)
+        return TableRows(ids, rows.values, rows.raw_ids, rows.columns).select(here)
+
+    def write(self, rows: TableRows) -> None:
+        """Store localized rows. They must have every column that is held here."""
+        for shard in self.shards:
+            start = shard.col_offset
+            if rows.columns is not None:
+                start = rows.columns.tolist().index(start)
+            shard.write(rows.ids, rows.values[:, start : start + shard.cols])

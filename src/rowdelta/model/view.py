@@ -1,0 +1,162 @@
+"""A model as rowdelta sees it: tables and dense state, under names that no wrapper changes."""
+
+import functools
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torchrec.distributed import DistributedModelParallel
+from torchrec.distributed.train_pipeline.postproc import PipelinedPostproc
+
+from rowdelta.errors import ArgumentError
+from rowdelta.model.collection import Collection, RowCache
+from rowdelta.model.scratch import CHILD
+from rowdelta.model.tables import Shard, Table
+from rowdelta.private import torch_nn
+from rowdelta.specs import AccessedFeatures, Schema, TableSpec, join
+from rowdelta.types import dtype_name
+
+
+class Branch(NamedTuple):
+    """A module, and the children that it had when the view was made."""
+
+    path: str
+    module: nn.Module
+    children: Mapping[str, nn.Module | None]
+
+
+@dataclass(frozen=True, eq=False)
+class ModelView:
+    """The result of one walk over a model; ``view_of`` makes it. It never changes afterwards.
+
+    It holds no copy of any tensor, only ways to fetch them, so it follows ``to`` and
+    ``load_state_dict``. It does not follow a change of structure, which ``replaced`` finds.
+
+    Attributes:
+        root: The model, without its wrappers.
+        modules: Every module outside the tables, by path.
+        collections: The embedding modules, by path.
+        tables: Their tables, by fqn.
+        dense: A getter for every other persistent tensor, by name.
+        caveats: What a user should be warned of.
+    """
+
+    root: nn.Module
+    modules: Mapping[str, nn.Module]
+    collections: Mapping[str, Collection]
+    tables: Mapping[str, Table]
+    dense: Mapping[str, Callable[[], Tensor]]
+    caveats: tuple[str, ...]
+    branches: tuple[Branch, ...]
+
+    @functools.cached_property
+    def group(self) -> dist.ProcessGroup | None:
+        """The process group that the tables are sharded over."""
+        for collection in self.collections.values():
+            if collection.sharding is not None:
+                return collection.sharding.group
+        return None
+
+    @property
+    def num_ranks(self) -> int:
+        return 1 if self.group is None else self.group.size()
+
+    @functools.cached_property
+    def schema(self) -> Schema:
+        """Worked out at first use, since a lazy module has no shapes until it has run."""
+        return Schema(
+            tables={fqn: (table.spec.rows, table.spec.dim) for fqn, table in self.tables.items()},
+            dense={name: tuple(tensor().shape) for name, tensor in self.dense.items()},
+            id_maps={fqn: self.num_ranks for fqn, table in self.tables.items() if table.id_map},
+        )
+
+    def declared_features(self) -> dict[str, list[AccessedFeatures]]:
+        """What modules report through ``get_accessed_features()``, and exported ones did."""
+        declared: dict[str, list[AccessedFeatures]] = {}
+        for path, collection in self.collections.items():
+            if collection.description is not None:
+                declared |= collection.description.declared_at(path)
+        for path, module in self.modules.items():
+            report = getattr(module, "get_accessed_features", None)
+            if callable(report):
+                declared[path] = _as_features(report(), path)
+        return declared
+
+    def replaced(self) -> str | None:
+        """The path of a module or table that has been swapped, added or resized since the walk."""
+        for path, module, before in self.branches:
+            now = torch_nn.children(module)
+            if now == before:
+                continue
+            for name in (before.keys() | now.keys()) - {CHILD}:
+                if _changes_state(before.get(name), now.get(name)):
+                    return join(path, name)
+        for fqn, table in self.tables.items():
+            if any(len(shard.weight()) != shard.rows for shard in table.shards):
+                return fqn
+        return None
+
+    def with_tables(self, fqns: Iterable[str]) -> "ModelView":
+        """Another view, in which the dense matrix ``<fqn>.weight`` is a table for each fqn."""
+        tables, dense = dict(self.tables), dict(self.dense)
+        for fqn in fqns:
+            weight = dense.pop(join(fqn, "weight"))
+            rows, dim = weight().shape
+            spec = TableSpec(fqn, "", rows, dim, dtype_name(weight()), "none", (), tracked=False)
+            tables[fqn] = Table(fqn, spec, (Shard(weight, rows, dim),))
+        return replace(self, tables=tables, dense=dense)
+
+    def flush_caches(self) -> None:
+        """Write cached rows back to their tables. Call it before reading or writing rows."""
+        for cache in self._caches:
+            cache.flush()
+
+    def drop_caches(self) -> None:
+        """Forget cached rows. Call it after writing rows."""
+        for cache in self._caches:
+            cache.reset_cache_states()
+
+    @functools.cached_property
+    def _caches(self) -> list[RowCache]:
+        return [cache for collection in self.collections.values() for cache in collection.caches]
+
+
+def unwrap(module: nn.Module) -> nn.Module:
+    """The module inside any number of wrappers that leave ``state_dict`` keys as they are."""
+    if isinstance(module, DistributedModelParallel | DistributedDataParallel):
+        return unwrap(module.module)
+    if isinstance(module, PipelinedPostproc):  # a train pipeline wraps modules as it starts
+        return unwrap(module.postproc_module)
+    inner = torch_nn.wrapped_by(module)
+    return module if inner is None else unwrap(inner)
+
+
+def own_state(module: nn.Module) -> list[str]:
+    """The names of the module's own parameters and persistent buffers."""
+    tensors = {**torch_nn.parameters(module), **torch_nn.buffers(module)}
+    transient = torch_nn.transient_buffers(module)
+    return [name for name in tensors if name not in transient]
+
+
+def _changes_state(before: nn.Module | None, now: nn.Module | None) -> bool:
+    """Whether putting one child in place of the other gives the model other tensors."""
+    present = [unwrap(module) for module in (before, now) if module is not None]
+    if len(present) == 2 and present[0] is present[1]:
+        return False
+    return any(own_state(part) for module in present for part in module.modules())
+
+
+def _as_features(reported: object, path: str) -> list[AccessedFeatures]:
+    if isinstance(reported, AccessedFeatures):
+        return [reported]
+    if isinstance(reported, list | tuple):
+        features = list(reported)
+        if all(isinstance(entry, AccessedFeatures) for entry in features):
+            return features
+    raise ArgumentError(
+        f"get_accessed_features() of {path or 'the model'!r} must return a list "
+        f"of rowdelta.AccessedFeatures, not {reported!r}"
+    )

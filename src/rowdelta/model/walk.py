@@ -1,0 +1,178 @@
+"""``view_of``: one walk over a model, which sorts its state into tables and dense tensors."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import replace
+
+from torch import Tensor, nn
+from torchrec.distributed.types import ShardedTensor
+
+from rowdelta.errors import ArgumentError, TrackingError
+from rowdelta.model import adapters, id_maps
+from rowdelta.model.adapters import exported
+from rowdelta.model.collection import Collection
+from rowdelta.model.scratch import CHILD
+from rowdelta.model.tables import Loader, Shard, Table
+from rowdelta.model.view import Branch, ModelView, own_state, unwrap
+from rowdelta.private import torch_nn, torchrec_modules
+from rowdelta.specs import CollectionSpec, TableSpec, join, qualname
+
+
+def view_of(model: nn.Module) -> ModelView:
+    """Look at an eager, sharded, quantized or exported model. The model is left untouched."""
+    if not isinstance(model, nn.Module):
+        raise ArgumentError(f"expected an nn.Module, not {type(model).__name__}")
+    root, walk = unwrap(model), _Walk()
+    walk.visit(root, "", parent=None, grandparent=None)
+    for path in walk.collections:
+        walk.add_tables(path)  # only now, since a table's id map may come after it
+    return ModelView(
+        root,
+        walk.modules,
+        walk.collections,
+        walk.tables,
+        walk.dense,
+        tuple(walk.caveats),
+        tuple(walk.branches),
+    )
+
+
+class _Walk:
+    """The fields of a ModelView, while they are being filled."""
+
+    def __init__(self) -> None:
+        self.modules: dict[str, nn.Module] = {}
+        self.collections: dict[str, Collection] = {}
+        self.tables: dict[str, Table] = {}
+        self.dense: dict[str, Callable[[], Tensor]] = {}
+        self.caveats: list[str] = []
+        self.branches: list[Branch] = []
+        self._table_state: set[str] = set()  # the paths of children and tensors that are tables
+        self._renamed: dict[str, str] = {}  # a child's path here -> in the float model
+        self._described: dict[nn.Module, CollectionSpec] = {}  # by the graphs seen so far
+
+    def visit(
+        self, module: nn.Module, path: str, parent: nn.Module | None, grandparent: nn.Module | None
+    ) -> None:
+        self.modules[path] = module
+        torchrec_modules.check_collision_wrapper(module)
+        self._described.update(exported.described_by_graph(module))
+        collection = exported.collection(module, self._described.get(module))
+        if collection is None:
+            collection = adapters.adapt(module, grandparent)
+
+        if collection is not None:
+            self.collections[path] = collection
+            if collection.table_state is None:
+                return
+            self._table_state.update(join(path, name) for name in collection.table_state)
+            for name, original in collection.spec.renamed.items():
+                self._renamed[join(path, name)] = join(path, original)
+        elif adapters.is_unsupported_embedding(module):
+            self._add_unsupported(module, path)
+            return
+
+        self._add_dense(module, path)
+        self._add_branch(module, path)
+        for name, child in torch_nn.children(module).items():
+            if child is None or name == CHILD:
+                continue
+            child_path = join(path, name)
+            if child_path in self._table_state:
+                self._add_branch(child, child_path)
+            else:
+                self.visit(unwrap(child), self._renamed.get(child_path, child_path), module, parent)
+
+    def add_tables(self, path: str) -> None:
+        """Add a collection's tables, and complete its spec with what its place tells."""
+        module, collection = self.modules[path], self.collections[path]
+        tables = [self._table(path, collection, spec) for spec in collection.spec.tables]
+        self.tables.update((table.fqn, table) for table in tables)
+
+        spec = replace(collection.spec, tables=tuple(table.spec for table in tables), path=path)
+        sites = []
+        for site in collection.sites:
+            sites.append(replace(site, spec=spec) if site.module is module else site)
+        self.collections[path] = replace(collection, spec=spec, sites=tuple(sites))
+
+    def _add_branch(self, module: nn.Module, path: str) -> None:
+        self.branches.append(Branch(path, module, dict(torch_nn.children(module))))
+
+    def _add_dense(self, module: nn.Module, path: str) -> None:
+        if type(module).get_extra_state is not nn.Module.get_extra_state:
+            self.caveats.append(f"the extra state of {path or 'the model'!r} is not shipped")
+        tensors = {**torch_nn.parameters(module), **torch_nn.buffers(module)}
+        for name in own_state(module):
+            if tensors[name] is not None and join(path, name) not in self._table_state:
+                self.dense[join(path, name)] = functools.partial(getattr, module, name)
+
+    def _add_unsupported(self, module: nn.Module, path: str) -> None:
+        name = f"{path or 'the model'!r} ({qualname(type(module))})"
+        self.caveats.append(
+            f"{name} is a kind of embedding module whose rows rowdelta cannot track; "
+            "its tensors are sent whole, as dense state"
+        )
+        for key, value in module.state_dict().items():
+            if isinstance(value, ShardedTensor):
+                raise TrackingError(f"{name} is sharded, and of a kind that rowdelta cannot ship")
+            if isinstance(value, Tensor) and not value.is_quantized:
+                self.dense[join(path, key)] = functools.partial(_state_entry, module, key)
+
+    def _table(self, path: str, collection: Collection, spec: TableSpec) -> Table:
+        fqn = join(path, spec.key)
+        if not spec.name:  # a plain nn.Embedding is named after its attribute
+            name = path.rpartition(".")[2] or "input"
+            spec = replace(spec, name=name, features=(name,))
+        loader = _loader(self.modules[path], collection, spec)
+        table = Table(fqn, spec, _local_shards(fqn, collection, spec), loader)
+        if collection.sharding is not None:
+            table = replace(
+                table,
+                sharded=spec.name not in collection.sharding.replicated,
+                split_columns=spec.name in collection.sharding.split_columns,
+            )
+        return self._with_id_map(table)
+
+    def _with_id_map(self, table: Table) -> Table:
+        """The table with its id map, if it has one. The map's tensors stop being dense state."""
+        path = id_maps.locate(table.fqn)
+        if path is None or path not in self.modules:
+            return table
+        module = self.modules[path]
+        spec = table.spec.id_map or id_maps.describe(module)
+        if spec is None:
+            self.caveats.append(
+                f"{path!r} ({qualname(type(module))}) is a kind of managed collision whose raw "
+                "ids rowdelta cannot track; its tensors are sent whole, as dense state"
+            )
+            return table
+        for name in [name for name in self.dense if name.startswith(f"{path}.")]:
+            del self.dense[name]
+        id_map = id_maps.KINDS[spec.kind](module, table.row_offset)
+        return replace(table, spec=replace(table.spec, id_map=spec), id_map=id_map)
+
+
+def _local_shards(fqn: str, collection: Collection, spec: TableSpec) -> tuple[Shard, ...]:
+    """What this process holds of a table, from its first column to its last."""
+    shards = []
+    for site in collection.sites:
+        for local, shard in zip(site.spec.tables, site.shards, strict=True):
+            if local.key == spec.key and shard.rows:
+                shards.append(shard)
+    if len({(shard.row_offset, shard.rows) for shard in shards}) > 1:
+        raise TrackingError(f"table {fqn!r} has several row ranges on one rank")
+    return tuple(sorted(shards, key=lambda shard: shard.col_offset))
+
+
+def _loader(module: nn.Module, collection: Collection, spec: TableSpec) -> Loader | None:
+    if collection.sharding is not None:
+        return Loader(module, join(spec.key, "weight"))
+    if collection.runs_training_kernels:
+        return Loader(module, key=None)
+    if spec.packed is None:
+        return Loader(module.get_submodule(spec.key), "weight")
+    return None
+
+
+def _state_entry(module: nn.Module, key: str) -> Tensor:
+    return module.state_dict()[key]

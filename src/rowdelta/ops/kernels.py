@@ -1,0 +1,21 @@
+"""The modules that hold native kernels, each imported when it is first used.
+
+Numba and Triton take long to import, and a process that only reads a log needs neither.
+"""
+
+import importlib
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from rowdelta.ops import cpu, cpu_sets, cuda
+
+__all__ = ["cpu", "cpu_sets", "cuda"]
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    module = importlib.import_module(f"rowdelta.ops.{name}")
+    globals()[name] = module  # later uses do not come here
+    return module

@@ -1,0 +1,27 @@
+"""Every private name of torch and TorchRec that rowdelta relies on. No other package spells one.
+
+A name that a new release has dropped must raise, and never read as None or False. So nothing here
+uses ``getattr`` with a default, and nothing assigns to a name without first finding it.
+"""
+
+from typing import Any
+
+from rowdelta.errors import InstallError
+
+
+def require(owner: object, name: str) -> Any:
+    """``owner.name``, or an error that says why rowdelta cannot go on without it."""
+    try:
+        return getattr(owner, name)
+    except AttributeError:
+        label = getattr(owner, "__name__", type(owner).__name__)
+        raise InstallError(
+            f"{label} has no {name!r}, which rowdelta relies on. Use a torch and a TorchRec "
+            "that rowdelta supports; docs/install.md lists them."
+        ) from None
+
+
+def assign(owner: object, name: str, value: object) -> None:
+    """Replace an attribute that must exist: setting a dropped one would do nothing, silently."""
+    require(owner, name)
+    setattr(owner, name, value)

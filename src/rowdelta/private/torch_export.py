@@ -1,0 +1,96 @@
+"""The private parts of ``torch.export``, the dispatcher and AOTInductor."""
+
+import copy
+from collections.abc import Hashable, Mapping
+from contextlib import AbstractContextManager
+from typing import Any, Protocol
+
+import torch
+import torch.fx.experimental._config
+import torch.utils._pytree as pytree
+from torch import Tensor, fx
+from torch._ops import OpOverload
+from torch.export import ExportedProgram
+
+from rowdelta.private import assign, require
+
+__all__ = ["OpOverload", "pytree"]
+
+# run_decompositions wraps a mutating op to make it functional. The newer wrapper lists the mutated
+# tensors under this keyword, and replaces each such argument with its index there.
+BASES = "_all_bases"
+
+# Parts of the names of the ops that export inserts to check an assumption at run time.
+RUNTIME_CHECKS = (
+    "_assert_scalar",
+    "_assert_async",
+    "_assert_tensor_metadata",
+    "sym_constrain_range",
+)
+
+
+def is_functional_wrapper(node: fx.Node) -> bool:
+    higher_order = torch.ops.higher_order
+    return node.target in (higher_order.auto_functionalized, higher_order.auto_functionalized_v2)
+
+
+def base_index_keyword(argument: str) -> str:
+    return f"_{argument}_base_index"
+
+
+def argument_names(op: OpOverload) -> list[str]:
+    return [argument.name for argument in op._schema.arguments]
+
+
+def assume(condition: bool | torch.SymBool) -> None:
+    """Tell the tracer a fact about a size that depends on data."""
+    torch._check(condition)
+
+
+def size_oblivious() -> AbstractContextManager[None]:
+    """Keeps sizes 0 and 1 inside the range of a dynamic dimension."""
+    return require(torch.fx.experimental._config, "patch")(backed_size_oblivious=True)
+
+
+def guard_expressions(program: ExportedProgram) -> list[str]:
+    return list(require(program, "_guards_code"))
+
+
+def with_constants(program: ExportedProgram, constants: Mapping[str, Tensor]) -> ExportedProgram:
+    """A shallow copy of ``program`` with some of its constants replaced."""
+    copied = copy.copy(program)
+    assign(copied, "_constants", {**program.constants, **constants})
+    return copied
+
+
+def storage_identity(tensor: Tensor) -> Hashable:
+    """Equal for tensors on one storage, even for fake ones, which have no address."""
+    return tensor.untyped_storage()._cdata
+
+
+def compile_package(program: ExportedProgram, path: str, configs: dict[str, Any]) -> None:
+    torch._inductor.aoti_compile_and_package(program, package_path=path, inductor_configs=configs)
+
+
+class Package(Protocol):
+    """The compiled code of an AOTInductor package, loaded into this process."""
+
+    def get_constant_fqns(self) -> list[str]: ...
+
+    def load_constants(
+        self,
+        constants: dict[str, Tensor],
+        use_inactive: bool,
+        check_full_update: bool,
+        user_managed: bool,
+        /,
+    ) -> None: ...
+
+    def run(self, inputs: list[Tensor], /) -> list[Tensor]: ...
+
+
+def load_package(path: str, num_runners: int) -> Package:
+    """Not through ``aoti_load_package``, which hides the loader's flat calling convention."""
+    single_threaded, current_device = False, -1
+    loader = require(torch._C._aoti, "AOTIModelPackageLoader")
+    return loader(path, "model", single_threaded, num_runners, current_device)

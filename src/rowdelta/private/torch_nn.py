@@ -1,0 +1,129 @@
+"""The private parts of torch's modules, wrappers and optimizers."""
+
+from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import ActivationWrapper
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+
+from rowdelta.private import require
+
+# A module's own dicts. The public iterators skip None and repeated entries, are overridden by
+# TorchRec's modules, and cannot be written to. The public setters refuse a name such as "training".
+
+
+def children(module: nn.Module) -> MutableMapping[str, nn.Module | None]:
+    return module._modules
+
+
+def parameters(module: nn.Module) -> MutableMapping[str, nn.Parameter | None]:
+    return module._parameters
+
+
+def buffers(module: nn.Module) -> MutableMapping[str, Tensor | None]:
+    return module._buffers
+
+
+def transient_buffers(module: nn.Module) -> set[str]:
+    """The names of the buffers that ``state_dict`` leaves out."""
+    return module._non_persistent_buffers_set
+
+
+def fetch(root: nn.Module, path: Sequence[str]) -> Tensor | nn.Module:
+    """The tensor or module at ``path``. It runs for each tensor of each request."""
+    module: Any = root
+    for name in path[:-1]:
+        module = module._modules[name]
+    if path[-1] in module._parameters:
+        return module._parameters[path[-1]]
+    if path[-1] in module._buffers:
+        return module._buffers[path[-1]]
+    return module._modules[path[-1]]
+
+
+def has_forward_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+def wrapped_by(module: nn.Module) -> nn.Module | None:
+    """The module inside ``torch.compile`` or an activation checkpoint, if ``module`` is one."""
+    if isinstance(module, torch._dynamo.OptimizedModule):
+        return require(module, "_orig_mod")
+    if isinstance(module, ActivationWrapper):
+        return require(module, "_checkpoint_wrapped_module")
+    return None
+
+
+require(nn.Module, "_apply")
+
+
+class ConvertingModule(nn.Module):
+    """A module that overrides ``_convert`` to see ``to``, ``half``, ``to_empty`` and the like."""
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        self._convert(fn, recurse)
+        return self
+
+    def _convert(self, convert: Callable[[Tensor], Tensor], recurse: bool) -> None:
+        super()._apply(convert, recurse)
+
+
+def sparse_indices(tensor: Tensor) -> Tensor:
+    """``indices()``, without coalescing the tensor first."""
+    return tensor._indices()
+
+
+# DistributedDataParallel reads this attribute of the module that it is about to wrap.
+_DDP_IGNORED = "_ddp_params_and_buffers_to_ignore"
+
+
+def ignored_by_ddp(model: nn.Module) -> list[str]:
+    """The tensors that a later wrapper of ``model`` will leave alone."""
+    return list(vars(model).get(_DDP_IGNORED, ()))
+
+
+def set_ignored_by_ddp(model: nn.Module, names: list[str]) -> None:
+    # torch's own setter also flags the tensors, which would outlast a detach.
+    require(DistributedDataParallel, "_set_params_and_buffers_to_ignore_for_model")
+    if names:
+        setattr(model, _DDP_IGNORED, names)
+    else:
+        vars(model).pop(_DDP_IGNORED, None)
+
+
+def stop_broadcasting(wrapper: DistributedDataParallel, buffer_names: Iterable[str]) -> None:
+    wrapper.parameters_to_ignore.update(buffer_names)
+    wrapper._assign_modules_buffers()
+
+
+def running_ddp() -> DistributedDataParallel | None:
+    """The wrapper whose forward is under way."""
+    return DistributedDataParallel._get_active_ddp_module()
+
+
+_LAST_HOOK = -1  # a key that torch never gives to a hook
+
+
+def call_after_pre_hooks(optimizer: Optimizer, hook: Callable[..., None]) -> None:
+    """From a global step pre-hook: have ``hook`` run after the optimizer's own pre-hooks."""
+    hooks = optimizer._optimizer_step_pre_hooks
+    if hooks:
+        hooks[_LAST_HOOK] = hook
+    else:
+        hook()
+
+
+def forget_call_after_pre_hooks(optimizer: Optimizer) -> None:
+    optimizer._optimizer_step_pre_hooks.pop(_LAST_HOOK, None)
+
+
+def apply_optimizer_in_backward(
+    cls: type[Optimizer], tables: Iterable[nn.Parameter], settings: Mapping[str, Any]
+) -> None:
+    """Have TorchRec fuse this optimizer into the kernels that it shards ``tables`` onto."""
+    from torch.distributed.optim import _apply_optimizer_in_backward  # slow to import
+
+    _apply_optimizer_in_backward(cls, tables, dict(settings))

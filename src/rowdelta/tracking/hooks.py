@@ -1,0 +1,150 @@
+"""Connects a model to its tracked tables, so that they learn of each lookup and each write."""
+
+import functools
+import threading
+from collections.abc import Hashable, Mapping
+
+import numpy as np
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+
+from rowdelta.model.scratch import scratch_child
+from rowdelta.model.view import ModelView
+from rowdelta.tracking import attach, ddp
+from rowdelta.tracking.attach import MarkedSite
+from rowdelta.tracking.marks import Local, Marks, Owner, RawIdPairs
+from rowdelta.tracking.optimizers import OptimizerWatch
+from rowdelta.tracking.raw_history import RawIdHistory
+from rowdelta.tracking.tracked_table import Region, TrackedTable
+
+
+class Hooks:
+    """Everything that tracking adds to a model and to the process, until ``remove``.
+
+    Lookups, fused updates and evictions are seen by patched methods. Other updates are seen by
+    hooks on optimizer steps and on ``load_state_dict``.
+
+    Args:
+        model: The model as the user holds it, with its wrappers.
+        tables: The tables to track. The others of ``view`` are skipped.
+        owner: The tracker. The model keeps it alive.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        view: ModelView,
+        tables: Mapping[str, TrackedTable],
+        lock: threading.RLock,
+        owner: Owner,
+    ) -> None:
+        self._model = model
+        self._view = view
+        self._tables = tables
+        self._lock = lock
+        self.sites = attach.attach(view, skipped=view.tables.keys() - tables.keys())
+        for marked in self.sites:
+            self._connect_site(marked, owner)
+        self._tie_tables()
+        self._pairs = self._connect_id_maps()
+        self._load_hooks = self._watch_loads()
+        self._optimizers = OptimizerWatch(list(tables.values()))
+        ddp.shield(model)
+
+    @property
+    def marks(self) -> list[Marks]:
+        """Each once, though a module may stand at several paths."""
+        return list(dict.fromkeys(marked.marks for marked in self.sites))
+
+    def buffers(self) -> list[Tensor]:
+        """All that the capture ops write to."""
+        return [buffer for scratch in (*self.marks, *self._pairs) for buffer in scratch.buffers()]
+
+    def remove(self) -> None:
+        self._optimizers.close()
+        for hook in self._load_hooks:
+            hook.remove()
+        for marks in self.marks:
+            marks.owner.value = None
+            marks.before_change.value = None
+        for pairs in self._pairs:
+            pairs.on_evict.value = None
+        for module in attach.capturing_modules(self._view):
+            attach.detach(module)
+        ddp.shield(self._model)
+
+    def _connect_site(self, marked: MarkedSite, owner: Owner) -> None:
+        marks, fqns = marked.marks, marked.fqns()
+        marks.owner.value = owner
+        for index, fqn in enumerate(fqns):
+            tracked = self._tables.get(fqn)
+            if tracked is None:
+                continue
+            if marked.site.shards[index].rows:
+                tracked.regions.append(Region(marks, index))
+            if tracked.meter.mode.needs_earlier:
+                marks.before_change.value = functools.partial(self._before_change, fqns)
+
+    def _before_change(self, fqns: list[str], batches: list[tuple[int, np.ndarray]]) -> None:
+        with self._lock:
+            self._view.flush_caches()
+            for index, ids in batches:
+                self._tables[fqns[index]].save_earlier(ids)
+
+    def _tie_tables(self) -> None:
+        by_weight: dict[Hashable, list[TrackedTable]] = {}
+        for tracked in self._tables.values():
+            if not tracked.table.shards:
+                continue
+            weight = tracked.table.shards[0].weight()
+            identity = id(weight) if weight.is_meta else (weight.data_ptr(), weight.shape)
+            tracked.tied = by_weight.setdefault(identity, [])
+            tracked.tied.append(tracked)
+
+    def _connect_id_maps(self) -> list[RawIdPairs]:
+        connected = []
+        for tracked in self._tables.values():
+            id_map = tracked.table.id_map
+            if id_map is None:
+                continue
+            pairs = scratch_child(id_map.module)
+            assert isinstance(pairs, RawIdPairs)
+            pairs.on_evict.value = tracked.evicted
+            tracked.raw_ids = RawIdHistory(id_map, pairs, tracked.table.local_rows)
+            connected.append(pairs)
+        return connected
+
+    def _watch_loads(self) -> list[RemovableHandle]:
+        by_module: dict[nn.Module, list[tuple[str | None, TrackedTable]]] = {}
+        for tracked in self._tables.values():
+            if tracked.table.loader is not None:
+                module, key = tracked.table.loader
+                by_module.setdefault(module, []).append((key, tracked))
+        handles = []
+        for module, tables in by_module.items():
+            watch = _LoadWatch(tables)
+            handles.append(module.register_load_state_dict_pre_hook(Local(watch.before)))
+            handles.append(module.register_load_state_dict_post_hook(Local(watch.after)))
+        return handles
+
+
+class _LoadWatch:
+    """Marks whole tables around the ``load_state_dict`` of the module that holds them."""
+
+    def __init__(self, tables: list[tuple[str | None, TrackedTable]]) -> None:
+        self._tables = tables
+        self._loading: list[TrackedTable] = []
+
+    def before(
+        self, module: nn.Module, state: Mapping[str, object], prefix: str, *_: object
+    ) -> None:
+        self._loading = [
+            tracked for key, tracked in self._tables if key is None or prefix + key in state
+        ]
+        for tracked in self._loading:
+            tracked.will_change(None)
+            tracked.changed(None)  # a load that fails halfway runs no post hook
+
+    def after(self, *_: object) -> None:
+        for tracked in self._loading:
+            tracked.changed(None)

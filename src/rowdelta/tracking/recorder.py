@@ -1,0 +1,48 @@
+"""Marks a batch's ids without running the model, for ``Tracker.record_ids``."""
+
+from collections.abc import Iterable
+
+from torchrec import KeyedJaggedTensor
+
+from rowdelta.errors import ArgumentError
+from rowdelta.model.view import ModelView
+from rowdelta.tracking.marks import Marks, bag_lengths
+from rowdelta.tracking.tracked_table import TrackedTable
+
+
+class Recorder:
+    """Knows which marks take a batch as it is, and which tables need its ids translated first."""
+
+    def __init__(self, view: ModelView, tables: Iterable[TrackedTable]) -> None:
+        self._features = {name for table in view.tables.values() for name in table.spec.features}
+        readers: dict[Marks, list[TrackedTable]] = {}
+        for tracked in tables:
+            for region in tracked.regions:
+                readers.setdefault(region.marks, []).append(tracked)
+
+        self._direct: list[Marks] = []
+        self._translated: set[TrackedTable] = set()
+        for marks, its_tables in readers.items():
+            if marks.spec.keyed and all(map(_takes_ids_as_rows, its_tables)):
+                self._direct.append(marks)
+            else:
+                self._translated.update(its_tables)
+
+    def record(self, features: KeyedJaggedTensor) -> None:
+        keys = features.keys()
+        if keys and self._features.isdisjoint(keys):
+            raise ArgumentError(f"no table reads any of the features {keys}")
+        for marks in self._direct:
+            marks.mark(features.values(), bag_lengths(features), marks.routes_for(keys), len(keys))
+        for tracked in self._translated:
+            table = tracked.table
+            for name in set(table.spec.features).intersection(keys):
+                ids = features[name].values().long()
+                if table.id_map is None:
+                    tracked.changed(ids - table.row_offset)
+                else:
+                    tracked.changed(table.id_map.rows_of(ids))
+
+
+def _takes_ids_as_rows(tracked: TrackedTable) -> bool:
+    return tracked.table.row_offset == 0 and tracked.table.id_map is None

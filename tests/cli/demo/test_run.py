@@ -1,0 +1,41 @@
+import os
+import subprocess
+import sys
+
+import pytest
+
+import rowdelta
+from rowdelta.cli.demo import run
+from tests.support.commands import output
+
+TORCHRUN = [
+    "-m",
+    "torch.distributed.run",
+    "--standalone",
+    "--local-addr=127.0.0.1",
+    "--nproc-per-node=2",
+]
+
+
+@pytest.mark.parametrize(
+    ("launcher", "flags"),
+    [([], []), ([], ["--managed-collision", "64"]), (TORCHRUN, ["--managed-collision", "256"])],
+    ids=["plain", "evictions", "torchrun"],
+)
+def test_the_demo_ends_with_an_identical_replica(launcher, flags, tmp_path):
+    command = [sys.executable, *launcher, "-m", "rowdelta", "demo", "--events", "6001", *flags]
+    env = {**os.environ, "GLOO_SOCKET_IFNAME": "lo"}
+    done = subprocess.run(
+        command, cwd=tmp_path, env=env, capture_output=True, text=True, timeout=300
+    )
+    assert done.returncode == 0, done.stderr[-3000:]
+    report = {line[:18].strip(): line[18:] for line in done.stdout.splitlines()}
+    assert report["replica weights"] == "identical to the trainer's"
+    fresh, frozen = (float(word) for word in report["unseen-data loss"].split() if "." in word)
+    assert fresh < frozen and (not flags or report["evictions"][0] != "0")
+
+
+def test_the_demo_fails_if_the_replica_differs(capsys, monkeypatch):
+    monkeypatch.setattr(run, "quiet_dependencies", lambda: None)
+    monkeypatch.setattr(rowdelta.Tracker, "_drain", lambda self: None)
+    assert "DIFFER" in output(capsys, "demo", "--events", 600, code=1)

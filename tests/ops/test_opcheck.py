@@ -1,0 +1,20 @@
+import torch
+
+from rowdelta.ops import capture, lookup, raw_ids
+from tests.support.kernels import random_case
+
+
+def test_opcheck():
+    size, values, lengths, routes, num_keys = random_case(3)
+    marks = torch.zeros(size, dtype=torch.uint8)
+    counts = torch.zeros(len(routes) // 3, 2, dtype=torch.int64)
+    torch.library.opcheck(capture.op, (marks, counts, values, lengths, routes, num_keys, "{}"))
+
+    weights = [torch.randn(9, 4, requires_grad=True), torch.randn(9, 2, requires_grad=True)]
+    ids, bags = torch.tensor([1, 2, 3, 3, 8]), torch.tensor([2, 0, 1, 2])
+    torch.library.opcheck(lookup.op, (weights, ids, bags, None, [0, 0, 1, 1, 1, 0, 1, 0, 0], 2))
+    scales = torch.rand(5, requires_grad=True)
+    torch.library.opcheck(lookup.op, (weights, ids, bags, scales, [0, 0, 0, 1, 1, 0], 2))
+
+    pairs = torch.zeros(65, 2, dtype=torch.int64)
+    torch.library.opcheck(raw_ids.op, (pairs, torch.zeros(1, dtype=torch.int64), ids, ids))

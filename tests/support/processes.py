@@ -1,0 +1,61 @@
+"""Fresh processes, and real gloo ranks."""
+
+import datetime
+import multiprocessing
+import os
+import subprocess
+import sys
+import traceback
+
+import torch
+import torch.distributed as dist
+
+
+def run_python(code, *args, **kwargs):
+    """Run code in a fresh process, which cannot import the tests' models."""
+    env = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"}
+    command = [sys.executable, "-c", code, *map(str, args)]
+    done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=300, **kwargs)
+    assert done.returncode == 0, done.stderr[-3000:]
+    return done.stdout
+
+
+def _rank_main(rank, ranks, rendezvous, outcomes, function, args):
+    os.environ.update(GLOO_SOCKET_IFNAME="lo", LOCAL_WORLD_SIZE=str(ranks))
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    timeout = datetime.timedelta(seconds=120)
+    dist.init_process_group("gloo", f"file://{rendezvous}", timeout, ranks, rank)
+    try:
+        function(rank, *args)
+        outcomes.put(None)
+    except BaseException as error:
+        lines = traceback.format_exception(error)
+        outcomes.put(f"rank {rank}: " + "".join(s for s in lines if "site-packages" not in s[:200]))
+
+
+def forking_context():
+    """Children fork from a server that has done the slow imports once."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["rowdelta", "rowdelta.ops.cpu", "pytest"])
+    return context
+
+
+def run_ranks(function, tmp_path, *args, ranks=2, survivors=None):
+    """Call ``function(rank, *args)`` on each rank. ``survivors`` of them must finish cleanly."""
+    context, rendezvous = forking_context(), tmp_path / f"rendezvous-{os.urandom(4).hex()}"
+    outcomes = context.Queue()
+    processes = [
+        context.Process(target=_rank_main, args=(rank, ranks, rendezvous, outcomes, function, args))
+        for rank in range(ranks)
+    ]
+    for process in processes:
+        process.start()
+    try:
+        for _ in range(survivors or ranks):
+            failure = outcomes.get(timeout=180)
+            assert failure is None, failure
+    finally:
+        for process in processes:
+            process.kill()
+            process.join()

@@ -1,0 +1,32 @@
+"""A whole store as a dict, and faults to inject into any kind of store."""
+
+from rowdelta.log.records import FOLDERS
+from rowdelta.log.store import open_store
+
+CALLS = ("list", "read", "write", "create", "remove")
+
+
+def contents(store):
+    names = [f"{folder}/{name}" for folder in FOLDERS for name in store.list(folder)]
+    return {name: store.read(name, 1 << 30) for name in names}
+
+
+def restore(store, files):
+    """Make the store hold exactly ``files``."""
+    now = contents(store)
+    for name in now.keys() - files.keys():
+        store.remove(name)
+    for name, data in files.items():
+        if now.get(name) != data:
+            store.write(name, data)
+
+
+def intercept(monkeypatch, url, calls, wrapper):
+    """Send these calls of every store like ``url``'s through ``wrapper(call, name, *args)``."""
+    cls = type(open_store(url))
+    for call in calls:
+
+        def intercepted(store, *args, real=getattr(cls, call)):  # noqa: B008
+            return wrapper(lambda: real(store, *args), *args)
+
+        monkeypatch.setattr(cls, call, intercepted)

@@ -1,0 +1,36 @@
+"""A trainer that remembers every state it has published."""
+
+import torch
+
+import rowdelta
+from tests.support.batches import kjt, random_bags
+from tests.support.models import Small
+from tests.support.oracles import same_state, state, train
+
+
+class Trainer:
+    def __init__(self, url, mode="id_only", model=None, **options):
+        self.model = model or Small()
+        self.tracker = rowdelta.track(self.model, mode)
+        self.optimizer = torch.optim.Adagrad(self.model.parameters(), 0.1)
+        self.publisher = rowdelta.Publisher(self.tracker, url, **{"backoff": 0, **options})
+        self.states, self.steps = {}, 0
+
+    def train(self):
+        self.steps += 1
+        train(self.model, self.optimizer, kjt(random_bags(self.steps)))
+
+    def publish(self, times=1, **options):
+        for _ in range(times):
+            self.train()
+            seq = self.publisher.publish(**options)
+            self.publisher.flush()
+            self.states[seq] = state(self.model)
+        return seq
+
+    def is_served_by(self, replica):
+        return same_state(replica.target, self.states[replica.position.seq])
+
+
+def files(folder):
+    return sorted(path for path in folder.rglob("*") if path.is_file())

@@ -1,0 +1,58 @@
+"""Rules about the source that neither ruff nor import-linter checks."""
+
+import ast
+import re
+from pathlib import Path
+
+ROOT = Path(__file__).parent.parent
+PACKAGE = ROOT / "src" / "rowdelta"
+
+
+def parsed(folder):
+    return {path: ast.parse(path.read_text()) for path in sorted(folder.rglob("*.py"))}
+
+
+def imported_names(tree):
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            module = "." * node.level + (node.module or "")
+            yield from (f"{module}.{alias.name}" for alias in node.names)
+
+
+def test_private_names_of_dependencies_stand_in_one_package():
+    """ruff finds attribute access. This finds imports, and names in strings."""
+    found = []
+    for path, tree in parsed(PACKAGE).items():
+        if path.parent.name == "private":
+            continue
+        for name in imported_names(tree):
+            if "._" in name and not name.startswith("rowdelta"):
+                found.append((path.name, name))
+        own = {node.name for node in tree.body if isinstance(node, ast.FunctionDef)}
+        strings = {str(node.value) for node in ast.walk(tree) if isinstance(node, ast.Constant)}
+        for text in strings - own:
+            if re.fullmatch(r"_(?!rowdelta|packed_)[a-z]\w*", text):
+                found.append((path.name, text))
+    assert found == []
+
+
+def test_every_class_and_module_says_what_it_is_for():
+    silent = [
+        (path.name, getattr(node, "name", "the module"))
+        for path, tree in parsed(PACKAGE).items()
+        for node in ast.walk(tree)
+        if isinstance(node, ast.Module | ast.ClassDef) and not ast.get_docstring(node)
+    ]
+    assert silent == []
+
+
+def test_tests_share_code_through_support_alone():
+    shared = {
+        name
+        for tree in parsed(ROOT / "tests").values()
+        for name in imported_names(tree)
+        if name.startswith((".", "test"))
+    }
+    assert shared and [name for name in shared if not name.startswith("tests.support.")] == []
