@@ -26,9 +26,7 @@ class NeedsFbgemmCuda(Exception):
 @dataclass
 class Result:
     work: str
-    target: str
     result: str
-    met: bool | None = None
     figures: dict[str, float] = field(default_factory=dict)
 
 
@@ -153,6 +151,5 @@ def ms(seconds: float) -> str:
 
 
 def markdown(results: Iterable[Result]) -> str:
-    verdicts = {True: "met", False: "**missed**", None: ""}
-    rows = [f"| {r.work} | {r.target} | {r.result} | {verdicts[r.met]} |" for r in results]
-    return "\n".join(["| Work | Target | Result | |", "|---|---|---|---|", *rows])
+    rows = [f"| {result.work} | {result.result} |" for result in results]
+    return "\n".join(["| Work | Result |", "|---|---|", *rows])

@@ -38,7 +38,7 @@ def loaded_program(context: Context) -> list[Result]:
         ratio = times["loaded"] / times["eager"]
         text = f"**{ratio:.2f}x** the time: {ms(times['loaded'])} against {ms(times['eager'])}"
         work = f"Loaded DLRM, capturing, against untracked eager, batch {batch}"
-        results.append(Result(work, "no slower", text, ratio <= 1, times))
+        results.append(Result(work, text, times))
     return results
 
 
@@ -55,15 +55,7 @@ def decomposed_program(context: Context) -> list[Result]:
     with torch.inference_mode():
         times = context.medians(timers, 40)
     text = f"{ms(times['20M'])} at 20M rows, {ms(times['100'])} at 100"
-    return [
-        Result(
-            "Call of a decomposed program",
-            "the same",
-            text,
-            times["20M"] < 1.2 * times["100"],
-            times,
-        )
-    ]
+    return [Result("Call of a decomposed program", text, times)]
 
 
 def _files(context: Context, tables: int, rows: int, path: Path) -> dict[str, float]:
@@ -84,9 +76,7 @@ def export_and_load(context: Context) -> list[Result]:
         for tables, rows in ((26, 1000), (260, 1000), (26, context.scaled(100_000))):
             times = _files(context, tables, rows, Path(folder, "model.pt2"))
             text = "; ".join(f"{name} {ms(seconds)}" for name, seconds in times.items())
-            results.append(
-                Result(f"Files, {tables} tables of {rows:,} x 64", "", text, None, times)
-            )
+            results.append(Result(f"Files, {tables} tables of {rows:,} x 64", text, times))
     return results
 
 

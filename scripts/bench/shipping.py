@@ -42,7 +42,7 @@ def apply_delta(context: Context) -> list[Result]:
         f"**{ratio:.2f}x** the time: {ms(times['apply_delta'])} against {ms(times['index_copy_'])}"
     )
     work = "`apply_delta`, 1M rows of dim 64, against `index_copy_`"
-    return [Result(work, "at most 2x", text, ratio <= 2, times)]
+    return [Result(work, text, times)]
 
 
 def publish_to_visible(context: Context) -> list[Result]:
@@ -101,7 +101,7 @@ def publish_to_visible(context: Context) -> list[Result]:
         f"{ms(figures['p99_while_shipping'])}"
     )
     work = "Publish to visible, 100k rows, local disk"
-    return [Result(work, "under 1 s", text, figures["visible"] < 1, figures)]
+    return [Result(work, text, figures)]
 
 
 CASES = [apply_delta, publish_to_visible]

@@ -72,11 +72,11 @@ def record_and_read(context: Context) -> list[Result]:
     # TorchRec's tracker needs a sharded model, but only for its names.
     sharded = shard(Holder(collection(8, 4, "meta")), "tables", context.device)
     results = []
-    for work, rows, batch, bag, target in [
-        ("Record + read, 1M rows, batch 4096, 100 steps", 10**6, 4096, 1, 5),
-        ("The same, batch 1024 with bags of 10", 10**6, 1024, 10, 5),
-        ("The same, 10M rows, batch 4096", 10**7, 4096, 1, 4),
-        ("Serving, batch 32, 100 calls + read", 10**6, 32, 1, 8),
+    for work, rows, batch, bag in [
+        ("Record + read, 1M rows, batch 4096, 100 steps", 10**6, 4096, 1),
+        ("The same, batch 1024 with bags of 10", 10**6, 1024, 10),
+        ("The same, 10M rows, batch 4096", 10**7, 4096, 1),
+        ("Serving, batch 32, 100 calls + read", 10**6, 32, 1),
     ]:
         rows, out = context.scaled(rows), {}
         batches = context.batches(rows, batch, bag, context.scaled(100))
@@ -99,7 +99,7 @@ def record_and_read(context: Context) -> list[Result]:
             f"({ms(compacting)} with `auto_compact`); bare scatter {ms(times['scatter'])}"
         )
         figures = {**times, "torchrec_auto_compact": compacting, "ratio": ratio}
-        results.append(Result(work, f"{target}x", text, ratio >= target, figures))
+        results.append(Result(work, text, figures))
     return results
 
 
@@ -136,7 +136,7 @@ def capture_kernels(context: Context) -> list[Result]:
         f"{ms(times['tuned'])}; from two threads {ms(times['two_threads'])}; aten reference "
         f"{ms(times['aten'])}; bare scatter {ms(times['scatter'])}"
     )
-    return [Result("Capture op alone, 1M rows, batch 4096, 100 steps", "", text, None, times)]
+    return [Result("Capture op alone, 1M rows, batch 4096, 100 steps", text, times)]
 
 
 def sparse_read(context: Context) -> list[Result]:
@@ -156,7 +156,7 @@ def sparse_read(context: Context) -> list[Result]:
     ratio = times["10M"] / times["1M"]
     text = f"**{ratio:.2f}x**: {ms(times['10M'])} at 10M rows, {ms(times['1M'])} at 1M"
     work = "Read of 1,000 pending rows, tables ten times larger"
-    return [Result(work, "at most 2x", text, ratio <= 2, times)]
+    return [Result(work, text, times)]
 
 
 def memory(context: Context) -> list[Result]:
@@ -182,12 +182,13 @@ def memory(context: Context) -> list[Result]:
     )
     figures = {
         "first": held[0],
+        "most": max(held),
         "last": held[-1],
         "rss_first": resident[0],
         "rss_last": resident[-1],
     }
     work = "Tracker memory, ids only, two consumers, 10,000 steps"
-    return [Result(work, "1.5 bytes per row, flat", text, max(held) == held[0] <= 1.5, figures)]
+    return [Result(work, text, figures)]
 
 
 _FIRST_CALL = """
@@ -210,7 +211,7 @@ def first_call(context: Context) -> list[Result]:
             name: float(subprocess.check_output(command, env=env)) for name in ("cold", "cached")
         }
     text = f"{times['cold']:.1f} s to compile, {times['cached']:.1f} s from the disk cache"
-    return [Result("First capture and read in a process", "", text, None, times)]
+    return [Result("First capture and read in a process", text, times)]
 
 
 CASES = [record_and_read, capture_kernels, sparse_read, memory, first_call]

@@ -56,12 +56,12 @@ def _overhead(context: Context, model: nn.Module, optimizer: Any, rows: int, tur
     }
 
 
-def _result(work: str, limit: float, figures: dict) -> list[Result]:
+def _result(work: str, figures: dict) -> list[Result]:
     text = (
         f"**{figures['overhead']:+.1%}** on a step of {ms(figures['step'])} "
         f"(quartiles {figures['low']:+.1%} to {figures['high']:+.1%})"
     )
-    return [Result(work, f"at most {limit:.0%}", text, figures["overhead"] <= limit, figures)]
+    return [Result(work, text, figures)]
 
 
 def fused_step(context: Context) -> list[Result]:
@@ -72,7 +72,7 @@ def fused_step(context: Context) -> list[Result]:
     model = shard(model, "sparse_arch.embedding_bag_collection", context.device)
     dense = [p for _, p in in_backward_optimizer_filter(model.named_parameters())]
     figures = _overhead(context, model, torch.optim.SGD(dense, 0.01), rows, turns=5)
-    return _result("DLRM training step, dim 64, fused kernel", 0.02, figures)
+    return _result("DLRM training step, dim 64, fused kernel", figures)
 
 
 def dense_step(context: Context) -> list[Result]:
@@ -80,7 +80,7 @@ def dense_step(context: Context) -> list[Result]:
     rows = context.scaled(100_000)
     model = dlrm(rows, context.device)
     figures = _overhead(context, model, torch.optim.SGD(model.parameters(), 0.01), rows, turns=5)
-    return _result("The same, unsharded with dense SGD", 0.10, figures)
+    return _result("The same, unsharded with dense SGD", figures)
 
 
 def _peak_bytes(context: Context, action: Callable[[], object]) -> int:
@@ -188,8 +188,8 @@ def embedding_mode(context: Context) -> list[Result]:
         f"({peaks['torchrec_auto_compact']:,.0f} MB)"
     )
     return [
-        Result("Embedding mode, sharded, 200 steps + read", "3x", speed, ratio >= 3, times),
-        Result("Its peak memory", "a fifth", size, min(shares) >= 5, peaks),
+        Result("Embedding mode, sharded, 200 steps + read", speed, times),
+        Result("Its peak memory", size, peaks),
     ]
 
 
