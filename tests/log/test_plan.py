@@ -57,6 +57,7 @@ def steps(plan):
         ("Aa?a", None, "s1 d2", "3.json' is damaged"),
         ("Aa.a", ("a", 1), "d2", "3.json' is missing"),
         ("Aa?b", ("a", 2), "", "3.json' is damaged"),
+        ("Aa.?b", ("a", 1), "d2", "4.json' is damaged"),
         ("?b", ("a", 7), "", "1.json' is damaged"),
         (".aa", None, "", "no snapshot that leads up to seq 3"),
         ("Aab", None, "s1 d2", "neither a delta that follows"),

@@ -62,7 +62,11 @@ class Planner:
                     return Plan(commits)
                 return Plan(commits, self._obstacle(commits[-1].position, goal))
 
-        deltas = () if start is None else self._deltas(start, goal)
+        if start is None:
+            return Plan((), self._obstacle(None, goal))
+        deltas = self._deltas(start, goal)
+        if new_run is not None:  # the old run can go on, but only a snapshot leads to the goal
+            return Plan(deltas, self._obstacle(None, goal))
         end = deltas[-1].position if deltas else start
         return Plan(deltas, self._obstacle(end, goal))
 
@@ -126,7 +130,7 @@ class Planner:
         return tuple(deltas)
 
     def _obstacle(self, end: Position | None, goal: int) -> RowDeltaError:
-        """The most telling reason why nothing leads on from ``end``."""
+        """The most telling reason why nothing leads on from ``end``, or no snapshot is there."""
         if self._rejected:
             _, error = self._rejected[0]
             return error
