@@ -128,7 +128,9 @@ def main() -> None:
     plot(results, args.output / "freshness.png")
 
     full, never = results[FULL], results[NEVER]
-    print("| Policy | Shipped | Fewer bytes | Log loss | Gain kept |\n|---|---|---|---|---|")
+    print(
+        "| Policy | Shipped | Fewer bytes | Log loss | Share of that drop |\n|---|---|---|---|---|"
+    )
     for name, r in results.items():
         fewer = f"{full['bytes'] / r['bytes']:.1f}x" if r["bytes"] else ""
         kept = (never["loss"] - r["loss"]) / (never["loss"] - full["loss"])

@@ -5,6 +5,9 @@ from pathlib import Path
 
 import pytest
 import torch.distributed as dist
+import write_api
+
+from tests.support.processes import run_python
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("ir/*.md"))]
@@ -30,5 +33,33 @@ def test_examples(page, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links(page):
-    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        linked = page.parent / target if target else page
+        assert linked.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", linked.read_text(), re.MULTILINE)
+            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+
+
+def test_the_tutorial_runs_and_its_page_quotes_it(tmp_path):
+    page, folder = (ROOT / "docs" / "tutorial.md").read_text(), ROOT / "examples" / "tutorial"
+    source = "".join(path.read_text() for path in folder.glob("*.py"))
+    excerpts = re.findall(r"^```py\n(.*?)^```", page, re.MULTILINE | re.DOTALL)
+    assert excerpts and [excerpt for excerpt in excerpts if excerpt not in source] == []
+
+    run = "import runpy, sys; sys.path += sys.argv[2:]; runpy.run_path(sys.argv[1])"
+    trained = run_python(run, folder / "train.py", folder, cwd=tmp_path)
+    served = run_python(run, folder / "serve.py", cwd=tmp_path)  # without the model's code
+    assert trained == "published up to seq 6\n" and trained in page
+    scores = re.fullmatch(r"seq 6: .* scores (.*), and .* scores (.*)\n", served)
+    even, odd = map(float, scores.groups())
+    assert even > 0.9 > 0.1 > odd
+
+
+def test_the_api_reference_is_current():
+    assert write_api.PAGE.read_text() == write_api.render(), "run scripts/write_api.py"
+
+
+def test_the_architecture_page_names_files_that_exist():
+    named = re.findall(r"`(\w+/\w+\.py)`", (ROOT / "docs" / "architecture.md").read_text())
+    assert named and [name for name in named if not (ROOT / "src/rowdelta" / name).exists()] == []

@@ -43,7 +43,7 @@ class RawIds(NamedTuple):
     """The traffic of one managed-collision table since a consumer last asked.
 
     ``raw_ids[i]`` was mapped to ``rows[i]``, and ``evicted_raw_ids[i]`` lost ``evicted_rows[i]``.
-    ``dropped`` counts the lookups and evictions that the store had no room for.
+    ``dropped`` counts the lookups and evictions that the tracker had no room for.
     """
 
     raw_ids: Tensor

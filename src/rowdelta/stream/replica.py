@@ -94,8 +94,7 @@ class Replica:
         """The model being served.
 
         Assigning another swaps it in between two requests, as it is. The next ``sync`` goes on
-        from that model's own position. It must be sharded over the same ranks, or not at all if
-        the old one was not.
+        from that model's own position. It must be on as many ranks as the old one.
         """
         return self._target.module
 

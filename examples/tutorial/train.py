@@ -1,0 +1,29 @@
+"""Export the model once, then train it and publish what changes."""
+
+import torch
+from model import Ranker, next_batch
+from torch.nn.functional import binary_cross_entropy_with_logits
+
+import rowdelta
+
+torch.manual_seed(0)
+model = Ranker()
+
+example, _ = next_batch()
+rowdelta.save(rowdelta.export(model.eval(), (example,)), "model.pt2")
+model.train()
+
+tracker = rowdelta.track(model)
+optimizer = torch.optim.Adagrad(model.parameters(), lr=0.1)
+
+with rowdelta.Publisher(tracker, "log") as publisher:
+    publisher.publish()
+    for step in range(1, 51):
+        features, clicks = next_batch()
+        optimizer.zero_grad()
+        binary_cross_entropy_with_logits(model(features), clicks).backward()
+        optimizer.step()
+        if step % 10 == 0:
+            seq = publisher.publish()
+
+print(f"published up to seq {seq}")
