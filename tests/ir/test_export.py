@@ -420,9 +420,14 @@ def test_a_plain_export_takes_deltas_for_a_table_that_it_never_calls():
     assert same_state(program, model)
 
 
-def test_an_unpickled_program_keeps_its_guards_and_can_move(tmp_path):
-    batch = kjt(random_bags(0))
-    program = pickle.loads(pickle.dumps(round_trip(model := Branching(), (batch,), tmp_path)))
+@pytest.mark.parametrize("from_file", [False, True])
+def test_an_unpickled_program_keeps_its_guards_and_can_move(from_file, tmp_path):
+    model, batch = Branching(), kjt(random_bags(0))
+    if from_file:
+        program = round_trip(model, (batch,), tmp_path)
+    else:
+        program = rowdelta.load(rowdelta.export(model, (batch,)))
+    program = pickle.loads(pickle.dumps(program))
     with pytest.raises(rowdelta.ArgumentError, match=r"exported for inputs where|has size"):
         program(one([1]))
     program.to("meta").to_empty(device="cpu").load_state_dict(model.state_dict())

@@ -21,7 +21,9 @@ _USER_OUTPUTS = (OutputKind.USER_OUTPUT, OutputKind.LOSS_OUTPUT)
 
 def editable_graph(program: ExportedProgram) -> fx.Graph:
     """A copy of the graph that mutates its buffers in place and returns only the user's outputs."""
-    graph, signature = copy.deepcopy(program.graph), program.graph_signature
+    graph = fx.Graph()  # a deep copy would remember export's tracer, which cannot be unpickled
+    graph.output(graph.graph_copy(program.graph, {}))
+    signature = program.graph_signature
     inputs = {}
     for node, spec in zip(graph.find_nodes(op="placeholder"), signature.input_specs, strict=True):
         if spec.kind in (InputKind.TOKEN, InputKind.CUSTOM_OBJ):
