@@ -66,6 +66,7 @@ def render() -> str:
     package = griffe.load("rowdelta", search_paths=[ROOT / "src"], docstring_parser="google")
     public = {str(name): package[str(name)] for name in package.exports}
     public["Report"] = package["log.verify.Report"]
+    public["inspect"] = package["inspect"]
     del public["ops"]
 
     blocks = [INTRODUCTION.rstrip()]

@@ -22,7 +22,7 @@ from rowdelta.errors import (
     TrackingError,
     VersionError,
 )
-from rowdelta.inspection import inspect
+from rowdelta.inspection import inspect as inspect
 from rowdelta.log.parquet import to_parquet
 from rowdelta.log.upkeep import compact, rollback
 from rowdelta.log.verify import verify
@@ -55,6 +55,7 @@ else:  # all that is imported above works without it
 
 __version__ = "0.1.0"
 
+# `inspect` is public too. A star import must not hide the standard library's module behind it.
 __all__ = [
     "AccessedFeatures",
     "ArgumentError",
@@ -89,7 +90,6 @@ __all__ = [
     "apply_delta",
     "compact",
     "export",
-    "inspect",
     "load",
     "ops",
     "register_serializer",

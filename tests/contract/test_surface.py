@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import sys
 from pathlib import Path
 
 import pytest
@@ -91,3 +92,7 @@ def test_a_changed_flag_is_noticed():
     assert breaks(released, command("--seq", default=1))
     assert breaks(released, command("--to", default=2))
     assert breaks(released, command("--to", default=1, required=True))
+
+
+def test_a_star_import_hides_no_standard_module():
+    assert callable(rowdelta.inspect) and sys.stdlib_module_names.isdisjoint(rowdelta.__all__)

@@ -150,6 +150,22 @@ def test_the_store_is_down_for_a_while(url, monkeypatch):
     assert trainer.publish() == replica.sync() == 3 and trainer.is_served_by(replica)
 
 
+def test_a_replica_gets_as_far_as_the_store_lets_it(tmp_path, monkeypatch):
+    trainer, replica = Trainer(tmp_path), rowdelta.Replica(Small(), tmp_path)
+    assert trainer.publish() == replica.sync()
+    trainer.publish(4)
+
+    def fail_on_one_record(read, name, limit):
+        if name == record_name("commits", 4):
+            raise ConnectionError("reset")
+        return read()
+
+    intercept(monkeypatch, tmp_path, ["read"], fail_on_one_record)
+    with pytest.raises(rowdelta.StreamError, match="reset"):
+        replica.sync()
+    assert replica.position.seq == 3 and trainer.is_served_by(replica)
+
+
 def test_a_log_of_another_model(tmp_path):
     trainer, replica = Trainer(tmp_path), rowdelta.Replica(Small(), tmp_path)
     trainer.publish(2)

@@ -179,3 +179,14 @@ def test_a_publisher_that_is_refused_or_closed_keeps_nothing(tmp_path):
         publisher.publish()
         assert tracker.nbytes > before[0] and tracker.consumers == ["default"]
     assert tracker.nbytes == before[0] and set(threading.enumerate()) <= before[1]
+
+
+def test_detaching_frees_a_publishers_rows_too(tmp_path):
+    trainer = Trainer(tmp_path, "embedding")
+    trainer.train()
+    marks = trainer.model.get_buffer("ebc._rowdelta.marks").nbytes
+    trainer.tracker.detach()
+    assert trainer.tracker.nbytes == marks
+    with pytest.raises(rowdelta.TrackingError, match="detached"):
+        trainer.publisher.publish()
+    trainer.publisher.close()

@@ -251,3 +251,15 @@ def data_parallel_ranks(rank):
 
 def test_distributed_data_parallel(tmp_path):
     run_ranks(data_parallel_ranks, tmp_path)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_what_the_user_hides_from_ddp_stays_hidden(compiled, one_rank):
+    class Private(Small):
+        _ddp_params_and_buffers_to_ignore = ("head.bias",)
+
+    model = Private()
+    tracker = rowdelta.track(torch.compile(model) if compiled else model)
+    assert "head.bias" in DistributedDataParallel(model).parameters_to_ignore
+    tracker.detach()
+    assert DistributedDataParallel(model).parameters_to_ignore == {"head.bias"}

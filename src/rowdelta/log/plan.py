@@ -5,7 +5,7 @@ import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from rowdelta.errors import FormatError, RowDeltaError
+from rowdelta.errors import FormatError, RowDeltaError, StreamError
 from rowdelta.log.log import Log
 from rowdelta.log.records import COMMITS, Commit, Listing
 from rowdelta.types import Position
@@ -36,7 +36,8 @@ class Planner:
     """Makes plans for one listing of a log. It reads each record at most once, and no data file.
 
     So a plan may hold a commit whose data turns out to be unusable. ``reject`` it, and plan again.
-    A store that is down raises StreamError.
+    A store that is down raises StreamError. If it goes down among the deltas from the start, those
+    found so far are the plan, and the error is its obstacle.
     """
 
     def __init__(self, log: Log, listing: Listing) -> None:
@@ -48,12 +49,17 @@ class Planner:
     def plan(self, goal: int, start: Position | None = None) -> Plan:
         """The way to the seq ``goal``, for a reader at ``start`` or with no state yet."""
         new_run = self._other_run(goal, start)
+        deltas: list[Commit] = []
         reached = 0
         if start is not None and new_run is None:
-            deltas = self._deltas(start, goal)
+            try:
+                for delta in self._deltas(start, goal):
+                    deltas.append(delta)
+            except StreamError as error:  # a long backlog must shrink even if the store is flaky
+                return Plan(tuple(deltas), error)
             reached = start.seq + len(deltas)
             if reached >= goal:
-                return Plan(deltas)
+                return Plan(tuple(deltas))
 
         for snapshot in self.snapshots(up_to=goal, above=reached):
             if new_run is None or snapshot.run_id == new_run:
@@ -64,11 +70,9 @@ class Planner:
 
         if start is None:
             return Plan((), self._obstacle(None, goal))
-        deltas = self._deltas(start, goal)
         if new_run is not None:  # the old run can go on, but only a snapshot leads to the goal
-            return Plan(deltas, self._obstacle(None, goal))
-        end = deltas[-1].position if deltas else start
-        return Plan(deltas, self._obstacle(end, goal))
+            return Plan(tuple(self._deltas(start, goal)), self._obstacle(None, goal))
+        return Plan(tuple(deltas), self._obstacle(Position(start.run_id, reached), goal))
 
     def reject(self, commit: Commit, error: RowDeltaError) -> None:
         """Keep a commit out of later plans. ``error`` is their obstacle if they find no way."""
@@ -118,16 +122,14 @@ class Planner:
             return None
         return commit.run_id
 
-    def _deltas(self, position: Position, goal: int) -> tuple[Commit, ...]:
+    def _deltas(self, position: Position, goal: int) -> Iterator[Commit]:
         """The unbroken chain of deltas from ``position``, as far as the goal at most."""
-        deltas = []
         while position.seq < goal:
             commit = self._usable(position.seq + 1)
             if commit is None or not commit.follows(position):
-                break
-            deltas.append(commit)
+                return
+            yield commit
             position = commit.position
-        return tuple(deltas)
 
     def _obstacle(self, end: Position | None, goal: int) -> RowDeltaError:
         """The most telling reason why nothing leads on from ``end``, or no snapshot is there."""

@@ -1,7 +1,7 @@
 """Every private name of torch and TorchRec that rowdelta relies on. No other package spells one.
 
-A name that a new release has dropped must raise, and never read as None or False. So nothing here
-uses ``getattr`` with a default, and nothing assigns to a name without first finding it.
+A name that a new release has dropped must raise, and never read as None or False. So a name that
+must exist is never read with a default, nor assigned to without first being found.
 """
 
 from typing import Any

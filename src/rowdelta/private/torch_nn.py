@@ -82,7 +82,7 @@ _DDP_IGNORED = "_ddp_params_and_buffers_to_ignore"
 
 def ignored_by_ddp(model: nn.Module) -> list[str]:
     """The tensors that a later wrapper of ``model`` will leave alone."""
-    return list(vars(model).get(_DDP_IGNORED, ()))
+    return list(getattr(model, _DDP_IGNORED, ()))  # most models set no such list
 
 
 def set_ignored_by_ddp(model: nn.Module, names: list[str]) -> None:

@@ -27,8 +27,9 @@ class Mode(enum.StrEnum):
 
     @classmethod
     def parse(cls, mode: ModeName) -> "Mode":
+        name = mode.value if hasattr(mode, "value") else mode
         try:
-            return cls(mode.value if isinstance(mode, enum.Enum) else mode)
+            return cls(name)
         except ValueError:
             raise ArgumentError(f"mode {mode!r} is not one of {', '.join(cls)}") from None
 

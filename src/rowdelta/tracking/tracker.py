@@ -4,6 +4,7 @@ import contextlib
 import copy
 import threading
 import warnings
+import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -85,6 +86,7 @@ class Tracker:
         self._hooks = Hooks(model, view, self._tables, self._lock, owner=self)
         self._recorder = Recorder(view, self._tables.values())
         self._consumers: dict[str, Consumer] = {}
+        self._all_consumers: weakref.WeakSet[Consumer] = weakref.WeakSet()  # unnamed ones too
         self.steps = 0
         for name in names:
             self.add_consumer(name)
@@ -121,16 +123,14 @@ class Tracker:
         with self._lock:
             if name in self._consumers:
                 raise ArgumentError(f"consumer {name!r} exists already")
-            self._consumers[name] = Consumer(
-                self._view, self._tables, self._lock, self._drain, keeps_raw_ids=True
-            )
+            self._consumers[name] = self._new_consumer(keeps_raw_ids=True)
 
     def open_consumer(self) -> Consumer:
         """A reader without a name, such as a Publisher's. Whoever opens it closes it.
 
         :meta private:
         """
-        return Consumer(self._view, self._tables, self._lock, self._drain, keeps_raw_ids=False)
+        return self._new_consumer(keeps_raw_ids=False)
 
     def get_unique_ids(self, consumer: str | None = None, peek: bool = False) -> dict[str, Tensor]:
         """The ids of the pending rows. Consumes them unless ``peek``."""
@@ -262,7 +262,7 @@ class Tracker:
                 return
             self._detached = True
             self._hooks.remove()
-            for consumer in self._consumers.values():
+            for consumer in self._all_consumers:
                 consumer.close()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Tracker":
@@ -308,6 +308,12 @@ class Tracker:
         self._check_live()
         for tracked in self._tables.values():
             tracked.drain()
+
+    def _new_consumer(self, keeps_raw_ids: bool) -> Consumer:
+        with self._lock:
+            consumer = Consumer(self._view, self._tables, self._lock, self._drain, keeps_raw_ids)
+            self._all_consumers.add(consumer)
+            return consumer
 
     def _consumer(self, name: str | None) -> Consumer:
         if name is None:
