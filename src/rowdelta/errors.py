@@ -6,7 +6,7 @@ class RowDeltaError(Exception):
 
 
 class InstallError(RowDeltaError, ImportError):
-    """A dependency is missing or mismatched. The message holds the command that repairs it."""
+    """A dependency is missing or mismatched. The message says how to repair it."""
 
 
 class ArgumentError(RowDeltaError, ValueError):
