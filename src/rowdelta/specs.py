@@ -77,7 +77,7 @@ class TableSpec:
 
     @property
     def tensor_name(self) -> str:
-        """The tensor that holds the rows in an exported program, relative to the collection."""
+        """Of the tensor that holds the rows, within the collection. If packed, once exported."""
         return self.packed.buffer if self.packed else join(self.key, "weight")
 
 

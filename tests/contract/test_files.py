@@ -15,13 +15,13 @@ from torchrec import KeyedJaggedTensor
 
 import rowdelta
 from tests.support.batches import request
+from tests.support.golden import RELEASES
 from tests.support.models import MODELS
 from tests.support.oracles import read
 from tests.support.processes import run_python
 from tests.support.trainer import Trainer
 
 ROOT = Path(__file__).parents[2]
-GOLDEN = sorted((ROOT / "ir" / "golden").iterdir())
 
 
 def validate(name, document):
@@ -96,7 +96,7 @@ def test_op_signatures(op):
 
 
 @pytest.mark.parametrize("rebuild", [False, True])
-@pytest.mark.parametrize("folder", GOLDEN, ids=lambda folder: folder.name)
+@pytest.mark.parametrize("folder", RELEASES, ids=lambda folder: folder.name)
 def test_golden_files(folder, rebuild):
     expected = json.loads((folder / "expected.json").read_text())
     age, values, lengths, output = (torch.tensor(expected[k]) for k in list(expected)[:4])

@@ -3,15 +3,15 @@
 import copy
 import json
 import pickle
-from pathlib import Path
 
 import pytest
 import torch
 from torchrec import KeyedJaggedTensor
 
 import rowdelta
+from tests.support.golden import RELEASES
+from tests.support.oracles import read
 
-RELEASES = sorted((Path(__file__).parents[2] / "ir" / "golden").iterdir())
 TABLES = "embedding_bag_collection.embedding_bags"
 LOOKED_UP = {f"{TABLES}.user": [1, 4], f"{TABLES}.item": [2, 7], "words": [], "tags": []}
 
@@ -35,16 +35,12 @@ def pickles(request):
     return Pickles(request.param / "pickles")
 
 
-def pending(tracker):
-    return {fqn: ids.tolist() for fqn, ids in tracker.get_unique_ids().items()}
-
-
 @pytest.mark.parametrize("name", ["model", "program"])
 def test_it_computes_captures_and_takes_the_next_delta(name, pickles):
     model, delta = pickles.load(name), pickles.load("delta")
     tracker = rowdelta.track(model) if name == "model" else model.tracker
     torch.testing.assert_close(model(pickles.features), pickles.tensor("output"))
-    assert pending(tracker) == LOOKED_UP
+    assert read(tracker) == LOOKED_UP
     assert rowdelta.accessed_features(model)[""] == [rowdelta.AccessedFeatures("dense", ["age"])]
 
     rowdelta.apply_delta(model, delta)
@@ -67,12 +63,12 @@ def test_a_model_can_be_exported_copied_and_detached(pickles):
     model = pickles.load("model")
     program = rowdelta.load(rowdelta.export(model, (pickles.features,)))
     torch.testing.assert_close(program(pickles.features), pickles.tensor("output"))
-    assert pending(program.tracker) == LOOKED_UP
+    assert read(program.tracker) == LOOKED_UP
 
     tracker = rowdelta.track(twin := copy.deepcopy(model), "embedding")
     twin.words(torch.tensor([3]))
     twin.tags(torch.tensor([[0, 2]]))
-    assert list(pending(tracker).values()) == [[], [], [3], [0, 2]]
+    assert list(read(tracker).values()) == [[], [], [3], [0, 2]]
     tracker.detach()
     assert "_rowdelta" not in repr(twin)
     torch.testing.assert_close(twin(pickles.features), pickles.tensor("output"))

@@ -3,7 +3,6 @@
 import argparse
 import json
 import sys
-from pathlib import Path
 
 import pytest
 import surface
@@ -12,8 +11,7 @@ from torch import nn
 
 import rowdelta
 from rowdelta.cli import main
-
-RELEASES = sorted((Path(__file__).parents[2] / "ir" / "golden").iterdir())
+from tests.support.golden import RELEASES
 
 
 def breaks(released, current, where=""):

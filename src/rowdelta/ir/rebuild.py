@@ -76,7 +76,7 @@ def _build(
 
 def _fill(module: nn.Module, saved: nn.Module, path: str) -> None:
     """Put the tensors of ``saved`` in place of the module's own blank ones."""
-    tensors = {**torch_nn.parameters(saved), **torch_nn.buffers(saved)}
+    tensors = torch_nn.tensors(saved)
     slots: list[MutableMapping[str, Any]] = [torch_nn.parameters(module), torch_nn.buffers(module)]
     for store in slots:
         for name, blank in store.items():

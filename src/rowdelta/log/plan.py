@@ -136,7 +136,7 @@ class Planner:
         if self._rejected:
             _, error = self._rejected[0]
             return error
-        if end is not None and end.seq < goal:
+        if end is not None:
             following = self.record(end.seq + 1)
             if isinstance(following, FormatError):
                 return following

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from rowdelta.errors import StreamError
 from rowdelta.log import codec
-from rowdelta.log.records import DATA, MAX_FILE_BYTES, DataFile, checksum, data_name
+from rowdelta.log.records import MAX_FILE_BYTES, DataFile, checksum, data_name
 from rowdelta.log.store import Store
 from rowdelta.types import TableRows
 
@@ -74,10 +74,11 @@ class PartWriter:
             return
         data = codec.encode(self._header, self._tables, self._dense)
         name = f"{self._header.seq:020d}-{self._token}-{len(self._files):05d}.safetensors"
-        self._store.write(f"{DATA}/{name}", data)
         count = 0
         for rows in self._tables.values():
             if rows.columns is None or 0 in rows.columns:  # a row counts where its first column is
                 count += len(rows.ids)
-        self._files.append(DataFile(name, len(data), checksum(data), count))
+        file = DataFile(name, len(data), checksum(data), count)
+        self._store.write(data_name(file), data)
+        self._files.append(file)
         self._tables, self._dense, self._nbytes = {}, {}, 0

@@ -134,11 +134,11 @@ def unwrap(module: nn.Module) -> nn.Module:
     return module if inner is None else unwrap(inner)
 
 
-def own_state(module: nn.Module) -> list[str]:
-    """The names of the module's own parameters and persistent buffers."""
-    tensors = {**torch_nn.parameters(module), **torch_nn.buffers(module)}
+def own_state(module: nn.Module) -> dict[str, Tensor | None]:
+    """The module's own parameters and persistent buffers."""
     transient = torch_nn.transient_buffers(module)
-    return [name for name in tensors if name not in transient]
+    tensors = torch_nn.tensors(module)
+    return {name: tensor for name, tensor in tensors.items() if name not in transient}
 
 
 def _changes_state(before: nn.Module | None, now: nn.Module | None) -> bool:

@@ -101,9 +101,8 @@ class _Walk:
     def _add_dense(self, module: nn.Module, path: str) -> None:
         if type(module).get_extra_state is not nn.Module.get_extra_state:
             self.caveats.append(f"the extra state of {path or 'the model'!r} is not shipped")
-        tensors = {**torch_nn.parameters(module), **torch_nn.buffers(module)}
-        for name in own_state(module):
-            if tensors[name] is not None and join(path, name) not in self._table_state:
+        for name, tensor in own_state(module).items():
+            if tensor is not None and join(path, name) not in self._table_state:
                 self.dense[join(path, name)] = functools.partial(getattr, module, name)
 
     def _add_unsupported(self, module: nn.Module, path: str) -> None:
@@ -166,7 +165,7 @@ def _local_shards(fqn: str, collection: Collection, spec: TableSpec) -> tuple[Sh
 
 def _loader(module: nn.Module, collection: Collection, spec: TableSpec) -> Loader | None:
     if collection.sharding is not None:
-        return Loader(module, join(spec.key, "weight"))
+        return Loader(module, spec.tensor_name)
     if collection.runs_training_kernels:
         return Loader(module, key=None)
     if spec.packed is None:

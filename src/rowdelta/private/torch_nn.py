@@ -27,6 +27,11 @@ def buffers(module: nn.Module) -> MutableMapping[str, Tensor | None]:
     return module._buffers
 
 
+def tensors(module: nn.Module) -> dict[str, Tensor | None]:
+    """A new dict of its parameters and buffers."""
+    return {**module._parameters, **module._buffers}
+
+
 def transient_buffers(module: nn.Module) -> set[str]:
     """The names of the buffers that ``state_dict`` leaves out."""
     return module._non_persistent_buffers_set

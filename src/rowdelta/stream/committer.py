@@ -144,37 +144,39 @@ class Committer:
             raise self.failure
         try:
             records = self._records(position, parts)
-            self._ranks.from_first(lambda: self._write(*records))
+            self._ranks.from_first(lambda: self._write(records))
         except Exception as error:
             self.failure = error
             raise
         self._durable = position
         self._highest_seq = position.seq
-        for record in records:
+        for record in records.values():
             self.rows += sum(file.rows for file in record.files)
             self.nbytes += sum(file.size for file in record.files)
 
-    def _records(self, position: Position, parts: Parts) -> list[Commit]:
+    def _records(self, position: Position, parts: Parts) -> dict[Kind, Commit]:
         """A record for each part, naming all ranks' files. Waits until those are durable."""
         by_rank = self._ranks.run(lambda: {kind: part.result() for kind, part in parts.items()})
-        records = []
+        records = {}
         for kind in parts:
             files = [file for theirs in by_rank for file in theirs[kind]]
             model = self._schema if kind == "snapshot" else None
-            records.append(Commit(kind, *position, self._schema.fingerprint, files, model))
+            records[kind] = Commit(kind, *position, self._schema.fingerprint, files, model)
         return records
 
-    def _write(self, commit: Commit, checkpoint: Commit | None = None) -> None:
+    def _write(self, records: Mapping[Kind, Commit]) -> None:
+        """A snapshot that comes with a delta becomes its checkpoint."""
         url = self._log.url
+        commit = records["delta"] if "delta" in records else records["snapshot"]
         try:
             self._retry(self._log.append, commit)
         except OSError as error:
             raise StreamError(f"cannot commit seq {commit.seq} to {url!r}: {error}") from error
-        if commit.kind == "delta" and checkpoint is None:
+        if "snapshot" not in records:
             return
         try:
-            if checkpoint is not None:
-                self._retry(self._log.add_checkpoint, checkpoint)
+            if "delta" in records:
+                self._retry(self._log.add_checkpoint, records["snapshot"])
             if self._keep_snapshots is not None:
                 prune(self._log, self._keep_snapshots)
         except (OSError, StreamError) as error:  # the commit itself stands

@@ -10,7 +10,7 @@ from rowdelta.model.collection import Collection, Site, SiteKind
 from rowdelta.model.configs import FloatCollection
 from rowdelta.model.tables import Shard, attribute
 from rowdelta.private import torch_nn
-from rowdelta.specs import CollectionSpec, FeatureType, TableSpec, join, qualname
+from rowdelta.specs import CollectionSpec, FeatureType, TableSpec, qualname
 from rowdelta.types import dtype_name
 
 PlainTable = nn.Embedding | nn.EmbeddingBag
@@ -57,7 +57,7 @@ def plain_table(module: PlainTable, grandparent: nn.Module | None) -> Collection
 
 
 def whole_shard(module: nn.Module, table: TableSpec) -> Shard:
-    return Shard(attribute(module, join(table.key, "weight")), table.rows, table.dim)
+    return Shard(attribute(module, table.tensor_name), table.rows, table.dim)
 
 
 def _as_built(spec: TableSpec, table: PlainTable) -> TableSpec:
