@@ -10,6 +10,7 @@ if not _install.is_installed("torch"):
 from rowdelta import ops
 from rowdelta.errors import (
     ArgumentError,
+    AuditError,
     DeltaError,
     ExportError,
     FencedError,
@@ -59,6 +60,7 @@ __version__ = "0.1.0"
 __all__ = [
     "AccessedFeatures",
     "ArgumentError",
+    "AuditError",
     "Delta",
     "DeltaError",
     "ExportError",

@@ -37,6 +37,10 @@ class PositionError(DeltaError):
     """A delta does not follow the position that the target is at."""
 
 
+class AuditError(RowDeltaError):
+    """A replica cannot be compared with the log's digests. The message says why."""
+
+
 class StreamError(RowDeltaError):
     """Rows could not be delivered to a sink, or a log could not be reached."""
 

@@ -12,7 +12,18 @@ class ForkAware(Protocol):
         """Called in the child, before the fork returns. It must not wait, or start a thread."""
 
 
+class Pausable(Protocol):
+    """Guards work that a child must not inherit half done."""
+
+    def pause(self) -> None:
+        """Wait for such work to end, and let no more begin."""
+
+    def resume(self) -> None:
+        """Called in both processes."""
+
+
 _watched: weakref.WeakSet[ForkAware] = weakref.WeakSet()
+_paused: weakref.WeakSet[Pausable] = weakref.WeakSet()
 
 
 def watch(owner: ForkAware) -> None:
@@ -20,9 +31,27 @@ def watch(owner: ForkAware) -> None:
     _watched.add(owner)
 
 
-def _after_fork() -> None:
+def pause_for_forks(owner: Pausable) -> None:
+    """Pause ``owner`` during each fork, for as long as it lives."""
+    _paused.add(owner)
+
+
+def _before_fork() -> None:
+    for owner in list(_paused):
+        owner.pause()
+
+
+def _after_fork_in_parent() -> None:
+    for owner in list(_paused):
+        owner.resume()
+
+
+def _after_fork_in_child() -> None:
+    _after_fork_in_parent()
     for owner in list(_watched):
         owner.after_fork()
 
 
-os.register_at_fork(after_in_child=_after_fork)
+os.register_at_fork(
+    before=_before_fork, after_in_parent=_after_fork_in_parent, after_in_child=_after_fork_in_child
+)

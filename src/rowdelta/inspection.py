@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 import torch
 
+from rowdelta.arguments import check_path
 from rowdelta.errors import FormatError
 from rowdelta.ir import archive
 from rowdelta.log import codec, records
@@ -25,6 +26,7 @@ def inspect(path: Url, storage_options: StorageOptions = None) -> Facts:
     The key ``type`` is ``program``, ``log`` or ``data``. Of a ``.pt2`` it reads the manifest alone:
     no weights, and no pickle.
     """
+    check_path("path", path)
     path = os.fspath(path)
     if path.endswith(".safetensors"):
         data = _read(path, records.MAX_FILE_BYTES, storage_options)
@@ -91,6 +93,8 @@ def _commit(commit: Commit) -> Facts:
         "rows": sum(file.rows for file in commit.files),
         "bytes": sum(file.size for file in commit.files),
         "files": len(commit.files),
+        "wire": commit.wire,
+        "digests": commit.digests,
         "format_version": commit.format_version,
     }
 
@@ -98,9 +102,7 @@ def _commit(commit: Commit) -> Facts:
 def _log(log: Log) -> Facts:
     listing = log.nonempty_listing()
     commits, model = [], None
-    # A checkpoint is written after its commit, and is listed after it.
-    in_order = sorted(listing.records(), key=lambda record: (record[0], record[1] == CHECKPOINTS))
-    for seq, folder in in_order:
+    for seq, folder in listing.as_written():
         try:
             commit = log.record(seq, folder)
         except FormatError as error:

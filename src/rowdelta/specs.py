@@ -104,6 +104,20 @@ class CollectionSpec:
 
 
 @dataclass(frozen=True)
+class Pooling:
+    """How a table's rows are combined into a bag. ``weighted`` is None where the caller chooses."""
+
+    mode: str
+    weighted: bool | None = None
+
+    def conflicts_with(self, other: "Pooling") -> bool:
+        return self.mode != other.mode or {self.weighted, other.weighted} == {True, False}
+
+    def __str__(self) -> str:
+        return f"weighted {self.mode}" if self.weighted else self.mode
+
+
+@dataclass(frozen=True)
 class Schema:
     """The names and logical shapes of a model's state, whatever its dtype, sharding or device."""
 
@@ -111,6 +125,8 @@ class Schema:
     dense: dict[str, tuple[Count, ...]]
     # For each managed-collision table, the number of ranks that its raw ids are split over.
     id_maps: dict[str, Count] = field(default_factory=dict)
+    # For each table that pools. The first release did not record it, so the fingerprint omits it.
+    pooling: dict[str, Pooling] | None = None
 
     @property
     def fingerprint(self) -> str:
@@ -124,6 +140,14 @@ class Schema:
         if words := _first_difference("tensor", self.dense, target.dense):
             return words
         return f"only one side maps raw ids for {sorted(self.id_maps ^ target.id_maps.keys())}"
+
+    def pooling_conflict(self, target: "Schema") -> str | None:
+        """Words for the first table that both pool, but in different ways."""
+        for fqn, ours in (self.pooling or {}).items():
+            theirs = (target.pooling or {}).get(fqn, ours)
+            if ours.conflicts_with(theirs):
+                return f"table {fqn!r} is pooled by {ours}, but by {theirs} in the target"
+        return None
 
 
 def _first_difference(
@@ -176,5 +200,5 @@ def decode(text: str | bytes, cls: type[_D], source: str) -> _D:
                 f"version {newest}. Upgrade rowdelta."
             )
         return msgspec.convert(document, cls)
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise FormatError(f"{source} is damaged: {error}") from error

@@ -1,21 +1,30 @@
 """The values that reads return and deltas are made of."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from rowdelta.errors import DeltaError
+from rowdelta.errors import ArgumentError, DeltaError, FormatError
 from rowdelta.specs import Schema
 
 PathLike = str | os.PathLike[str]
 
 
-def dtype_name(tensor: Tensor) -> str:
-    return str(tensor.dtype).removeprefix("torch.")
+def dtype_name(of: Tensor | torch.dtype) -> str:
+    dtype = of if isinstance(of, torch.dtype) else of.dtype
+    return str(dtype).removeprefix("torch.")
+
+
+def dtype_named(name: str) -> torch.dtype:
+    """The inverse of ``dtype_name``, for a name from a file."""
+    dtype = vars(torch).get(name)
+    if not isinstance(dtype, torch.dtype):
+        raise FormatError(f"{name!r} is not a dtype")
+    return dtype
 
 
 class Position(NamedTuple):
@@ -70,6 +79,14 @@ class TableRows:
     def nbytes(self) -> int:
         """The size of the ids, values and raw ids."""
         return sum(t.nbytes for t in (self.ids, self.values, self.raw_ids) if t is not None)
+
+    @property
+    def has_first_column(self) -> bool:
+        """Whether these rows count as being here, if other ranks hold other columns of them.
+
+        :meta private:
+        """
+        return self.columns is None or 0 in self.columns
 
     def select(self, index: Tensor | slice) -> "TableRows":
         """Some of the rows, by position or by mask."""
@@ -130,6 +147,8 @@ class Delta:
     @staticmethod
     def merge(parts: Sequence["Delta"]) -> "Delta":
         """Combine what the ranks of a sharded model returned for one read, in rank order."""
+        if not isinstance(parts, Sequence) or not all(isinstance(part, Delta) for part in parts):
+            raise ArgumentError("Delta.merge takes a list of deltas")
         if not parts or parts[0].schema is None:
             raise DeltaError("Delta.merge takes one delta from get_delta for each rank")
         first, schema = parts[0], parts[0].schema
@@ -172,10 +191,26 @@ def check_rows(fqn: str, rows: TableRows, schema: Schema) -> None:
             f"table {fqn!r}: {count} ids need {(count, width)} floats, "
             f"not {tuple(rows.values.shape)} of {rows.values.dtype}"
         )
+    if rows.raw_ids is not None and len(rows.raw_ids) != count:
+        raise DeltaError(f"table {fqn!r}: {count} ids have {len(rows.raw_ids)} raw ids")
     if not count:
         return
     for bound in map(int, torch.aminmax(rows.ids)):
         if not 0 <= bound < size:
             raise DeltaError(f"table {fqn!r}: id {bound} is out of range for its {size} rows")
-    if fqn in schema.id_maps and (rows.raw_ids is None or len(rows.raw_ids) != count):
+    if fqn in schema.id_maps and rows.raw_ids is None:
         raise DeltaError(f"table {fqn!r} has managed collision, and needs a raw id for each row")
+
+
+def check_dense(dense: Mapping[str, Tensor], schema: Schema) -> None:
+    """Raise unless the model has each of these tensors, in its shape."""
+    for name, tensor in dense.items():
+        shape = tuple(tensor.shape)
+        if schema.dense.get(name) != shape:
+            raise DeltaError(f"the target has no tensor {name!r} of shape {shape}")
+
+
+def check_all_dense(names: Iterable[str], schema: Schema) -> None:
+    missing = sorted(schema.dense.keys() - set(names))
+    if missing:
+        raise DeltaError(f"the delta lacks the dense tensors {missing}")

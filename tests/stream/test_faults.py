@@ -94,7 +94,9 @@ def test_a_rerun_in_a_wiped_log(commits, url):
     Trainer(url).publish(5)
     (replica := rowdelta.Replica(Small(), url)).sync()
     restore(open_store(url), {})
-    assert replica.sync() == 5
+    with pytest.raises(rowdelta.FormatError, match="has vanished"):
+        replica.sync()
+    assert replica.status.position.seq == 5 and replica.status.last_error
     rerun = Trainer(url)
     assert rerun.publish(commits) == replica.sync() == commits and rerun.is_served_by(replica)
 
@@ -189,7 +191,7 @@ def out_of_range(data):
         (out_of_range, None, f"id {ROWS} is out of range"),
         (lambda data: (2**62).to_bytes(8, "little") + data[8:], None, "claims a header of"),
         (lambda data: data.replace(b'"shape":[1]', b'"shape":[9]'), None, "is damaged"),
-        (lambda data: data.replace(b'version\\":1', b'version\\":7'), None, "format version 7"),
+        (lambda data: data.replace(b'version\\":2', b'version\\":7'), None, "format version 7"),
         (lambda data: data, 2**31, "is not 2147483648 bytes"),
         (lambda data: data, 2**60, "size"),
     ],

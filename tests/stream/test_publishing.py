@@ -12,6 +12,7 @@ from rowdelta.log.log import Log
 from tests.support.batches import one
 from tests.support.models import USER, Small
 from tests.support.oracles import read, same_state
+from tests.support.processes import wait_until
 from tests.support.trainer import Trainer, files
 
 
@@ -98,13 +99,6 @@ def test_bad_options(tmp_path):
     with pytest.raises(rowdelta.ArgumentError, match="nosuch://"):
         rowdelta.Replica(Small(), "nosuch://log")
     assert not files(tmp_path)
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.005)
 
 
 def test_requests_see_all_of_a_delta_or_none_and_never_starve_the_writer(tmp_path):

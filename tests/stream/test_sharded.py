@@ -68,7 +68,9 @@ def publishing(rank, folder):
     other, _ = build(
         dict.fromkeys(LAYOUT, "row_wise") | {"rw": "column_wise", "tw": "data_parallel"}
     )
-    assert rowdelta.Replica(other, log).sync() == 7 and same_state(gathered(other), final)
+    replica = rowdelta.Replica(other, log)
+    assert replica.sync() == 7 and same_state(gathered(other), final)
+    assert replica.audit() == follower.audit() == []
     if rank == 0:
         torch.save(final, folder / "final")
 

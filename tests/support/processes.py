@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import subprocess
 import sys
+import time
 import traceback
 
 import torch
@@ -18,6 +19,26 @@ def run_python(code, *args, **kwargs):
     done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=300, **kwargs)
     assert done.returncode == 0, done.stderr[-3000:]
     return done.stdout
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.005)
+
+
+def in_a_fork(function):
+    """Start ``function`` in a plain fork of this process. Returns a call that waits for success."""
+    process = multiprocessing.get_context("fork").Process(target=function, daemon=True)
+    process.start()
+
+    def join():
+        process.join(120)
+        process.kill()
+        assert process.exitcode == 0
+
+    return join
 
 
 def _rank_main(rank, ranks, rendezvous, outcomes, function, args):

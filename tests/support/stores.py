@@ -3,7 +3,7 @@
 from rowdelta.log.records import FOLDERS
 from rowdelta.log.store import open_store
 
-CALLS = ("list", "read", "write", "create", "remove")
+CALLS = ("list", "read", "stamp", "write", "create", "remove")
 
 
 def contents(store):

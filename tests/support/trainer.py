@@ -9,9 +9,9 @@ from tests.support.oracles import same_state, state, train
 
 
 class Trainer:
-    def __init__(self, url, mode="id_only", model=None, **options):
+    def __init__(self, url, mode="id_only", model=None, skip=(), **options):
         self.model = model or Small()
-        self.tracker = rowdelta.track(self.model, mode)
+        self.tracker = rowdelta.track(self.model, mode, skip=skip)
         self.optimizer = torch.optim.Adagrad(self.model.parameters(), 0.1)
         self.publisher = rowdelta.Publisher(self.tracker, url, **{"backoff": 0, **options})
         self.states, self.steps = {}, 0
@@ -28,8 +28,18 @@ class Trainer:
             self.states[seq] = state(self.model)
         return seq
 
+    def weight(self, fqn):
+        """A table's tensor, by a way that no tracker can see."""
+        return self.model.get_parameter(f"{fqn}.weight").data
+
     def is_served_by(self, replica):
         return same_state(replica.target, self.states[replica.position.seq])
+
+
+def synced(url, model=None, **options):
+    replica = rowdelta.Replica(model or Small(), url, **options)
+    replica.sync()
+    return replica
 
 
 def files(folder):

@@ -51,7 +51,7 @@ def _parser() -> argparse.ArgumentParser:
     inspect.add_argument("path")
     inspect.add_argument("--json", action="store_true", help="print JSON")
 
-    verify = command("verify", _verify, "check a log's chain and checksums")
+    verify = command("verify", _verify, "check a log's chain, checksums and digests")
     compact = command("compact", _compact, "fold a log into one snapshot, and delete older history")
     rollback = command("rollback", _rollback, "publish an earlier state again")
     parquet = command("parquet", _parquet, "write the rows of one commit as Parquet")

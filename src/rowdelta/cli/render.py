@@ -36,7 +36,7 @@ def _render_log(facts: Facts) -> list[str]:
     commits = [_commit_row(commit) for commit in facts["commits"]]
     sections = [
         f"log, up to seq {facts['head']}",
-        text.table(["seq", "kind", "run", "time", "rows", "size", "files"], commits),
+        text.table(["seq", "kind", "run", "time", "rows", "wire", "size", "files"], commits),
     ]
     if facts["model"]:
         tables = [[fqn, *shape] for fqn, shape in facts["model"]["tables"].items()]
@@ -46,13 +46,14 @@ def _render_log(facts: Facts) -> list[str]:
 
 def _commit_row(commit: Facts) -> list[object]:
     if "error" in commit:
-        return [commit["seq"], commit["kind"], "-", "-", "-", "-", "-"]
+        return [commit["seq"], commit["kind"], "-", "-", "-", "-", "-", "-"]
     return [
         commit["seq"],
         commit["kind"],
         commit["run_id"][:8],
         commit["time"],
         commit["rows"],
+        commit["wire"] or "-",
         text.size(commit["bytes"]),
         commit["files"],
     ]

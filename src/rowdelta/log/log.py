@@ -9,6 +9,12 @@ from rowdelta.log.records import CHECKPOINTS, COMMITS, Commit, DataFile, Listing
 from rowdelta.log.store import StorageOptions, Store, Url, open_store
 
 
+class BadFileError(FormatError):
+    """A data file is missing or damaged. ``file`` says which."""
+
+    file: DataFile | None = None
+
+
 class Log:
     """The records and data files in one store. It keeps no state of its own.
 
@@ -36,6 +42,12 @@ class Log:
         with self._reading(name):
             return self.store.read(name, limit)
 
+    def stamp(self, name: str) -> str | None:
+        """Text that changes when the file does, or None if it is missing."""
+        with self._reading(name), contextlib.suppress(FileNotFoundError):
+            return self.store.stamp(name)
+        return None
+
     def listing(self) -> Listing:
         commits, checkpoints = self.names(COMMITS), self.names(CHECKPOINTS)
         return Listing(records.record_seqs(commits), records.record_seqs(checkpoints))
@@ -56,7 +68,15 @@ class Log:
     def contents(self, commit: Commit) -> Iterator[codec.Contents]:
         """The commit's files, verified and decoded one at a time."""
         for file in commit.files:
-            yield self._decoded(file)
+            try:
+                contents = self._decoded(file)
+            except VersionError:
+                raise
+            except FormatError as error:
+                bad_file = BadFileError(str(error))
+                bad_file.file = file
+                raise bad_file from error
+            yield contents
 
     def append(self, commit: Commit) -> None:
         """Make a seq visible, unless another writer got there first. Safe to repeat."""
@@ -68,13 +88,14 @@ class Log:
             with contextlib.suppress(FileExistsError):
                 self.store.create(record_name(COMMITS, commit.seq), records.seal(commit))
                 return
-        try:
-            if self.record(commit.seq) == commit:
-                return  # an earlier attempt went through, though it reported a failure
-        except VersionError:
-            pass  # a newer release wrote it
-        except FormatError:
-            self.record(max(head, commit.seq))  # raises if that is debris, not a writer's work
+        rival = self._rival(commit.seq, head)
+        if rival == commit:
+            return  # an earlier attempt went through, though it reported a failure
+        if rival is not None and rival.writer is not None and rival.writer == commit.writer:
+            raise FormatError(
+                f"a write to seq {commit.seq} of {self.url!r} that had failed has landed late, "
+                "so the next commit begins a new run"
+            )
         raise FencedError(
             f"another writer has taken over {self.url!r} at seq {commit.seq}; a log has one writer"
         )
@@ -82,6 +103,16 @@ class Log:
     def add_checkpoint(self, snapshot: Commit) -> None:
         """Put a snapshot beside the commit that has its seq."""
         self.store.write(record_name(CHECKPOINTS, snapshot.seq), records.seal(snapshot))
+
+    def _rival(self, seq: int, head: int) -> Commit | None:
+        """The commit that stands at ``seq``, if it can be read. Raises if only debris is there."""
+        try:
+            return self.record(seq)
+        except VersionError:
+            return None  # a newer release wrote it
+        except FormatError:
+            self.record(max(head, seq))
+            return None
 
     def _decoded(self, file: DataFile) -> codec.Contents:
         name = records.data_name(file)

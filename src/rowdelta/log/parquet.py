@@ -6,6 +6,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from rowdelta import atomic
+from rowdelta.arguments import check_count, check_path
 from rowdelta.errors import ArgumentError, DeltaError, FormatError, InstallError
 from rowdelta.log.log import Log
 from rowdelta.log.plan import Planner
@@ -27,6 +28,9 @@ def to_parquet(
     The columns are ``table``, ``row_id``, ``raw_id`` (null without managed collision),
     ``embedding`` (float32), ``run_id`` and ``seq``. Dense state is left out.
     """
+    check_path("path", path)
+    if seq is not None:
+        check_count("seq", seq)
     if isinstance(source, Delta):
         return _write(source.tables.items(), source.position, path)
     if not isinstance(source, str | os.PathLike):

@@ -96,6 +96,14 @@ class Planner:
             if commit is not None and commit.kind == "snapshot":
                 yield commit
 
+    def newest_run(self) -> str:
+        """The run of the newest record that can be read, or "" if there is none."""
+        for seq, folder in self._newest_first(self._listing.head):
+            commit = self.record(seq, folder)
+            if not isinstance(commit, FormatError):
+                return commit.run_id
+        return ""
+
     @functools.cached_property
     def _listed(self) -> list[tuple[int, str]]:
         return self._listing.records()

@@ -2,6 +2,7 @@
 
 import re
 import time
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Annotated, Literal, NamedTuple
 
@@ -13,7 +14,7 @@ from rowdelta.errors import FormatError
 from rowdelta.specs import Count, Schema
 from rowdelta.types import Position
 
-LOG_FORMAT = 1  # of records and data files. A .pt2 has a version of its own.
+LOG_FORMAT = 2  # of records and data files. A .pt2 has a version of its own.
 
 COMMITS, CHECKPOINTS, DATA = "commits", "checkpoints", "data"
 FOLDERS = (COMMITS, CHECKPOINTS, DATA)  # records first: deleted in this order, none outlives data
@@ -21,7 +22,10 @@ MAX_RECORD_BYTES = 64 << 20
 MAX_FILE_BYTES = 4 << 30
 
 Kind = Literal["snapshot", "delta"]
+Wire = Literal["exact", "fp16", "int8"]
+WIRES: tuple[Wire, ...] = ("exact", "fp16", "int8")  # each loses more than the one before
 
+_LATEST_TIME = 1e11  # beyond the year 5000
 _RECORD_NAME = re.compile(r"(\d{20})\.json")
 _LEADING_SEQ = re.compile(r"\d{20}")
 
@@ -37,8 +41,36 @@ class DataFile:
 
 
 @dataclass(frozen=True)
+class Digest:
+    """A hash of one table or dense tensor, and a dtype that can hold all its values."""
+
+    dtype: str
+    hash: Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f]{16}$")]
+
+
+@dataclass(frozen=True)
+class Digests:
+    """Of the whole state at a position, by name."""
+
+    tables: dict[str, Digest]
+    dense: dict[str, Digest]
+
+    def differing(self, other: "Digests") -> list[str]:
+        """The names whose values are not the same in both."""
+        names = []
+        for ours, theirs in ((self.tables, other.tables), (self.dense, other.dense)):
+            for name in sorted(ours.keys() | theirs.keys()):
+                if name not in ours or name not in theirs or ours[name].hash != theirs[name].hash:
+                    names.append(name)
+        return names
+
+
+@dataclass(frozen=True)
 class Commit:
-    """A snapshot holds the whole model, and a delta what changed since ``seq - 1`` of its run."""
+    """A snapshot holds the whole model, and a delta what changed since ``seq - 1`` of its run.
+
+    Format 1 has no ``digests``, ``wire`` or ``writer``.
+    """
 
     kind: Kind
     run_id: str
@@ -46,7 +78,10 @@ class Commit:
     fingerprint: str
     files: list[DataFile]
     model: Schema | None = None  # in snapshots
-    time: float = field(default_factory=time.time)
+    digests: Digests | None = None  # of the state after it
+    wire: Wire | None = None  # the lossiest form that its rows have been through
+    writer: str | None = None  # a random id, the same for all commits of one publisher
+    time: Annotated[float, msgspec.Meta(ge=0, le=_LATEST_TIME)] = field(default_factory=time.time)
     format_version: int = LOG_FORMAT
 
     @property
@@ -72,6 +107,14 @@ class Listing(NamedTuple):
         """The seq and folder of every record, in order. A checkpoint precedes its seq's commit."""
         folders = {CHECKPOINTS: self.checkpoints, COMMITS: self.commits}
         return sorted((seq, folder) for folder, seqs in folders.items() for seq in seqs)
+
+    def as_written(self) -> list[tuple[int, str]]:
+        """The same, but a checkpoint comes after its seq's commit."""
+        return sorted(self.records(), key=lambda record: (record[0], record[1] == CHECKPOINTS))
+
+
+def lossiest(wires: Iterable[Wire]) -> Wire:
+    return max(wires, key=WIRES.index, default="exact")
 
 
 def checksum(data: bytes) -> str:
@@ -113,7 +156,7 @@ def seal(commit: Commit) -> bytes:
 def unseal(data: bytes, source: str) -> Commit:
     try:
         sealed = msgspec.json.decode(data, type=_Sealed)
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise FormatError(f"{source} is damaged: {error}") from error
     body = bytes(sealed.commit)
     if checksum(body) != sealed.checksum:

@@ -10,31 +10,31 @@ from torch import Tensor
 from rowdelta.errors import DeltaError, StreamError
 from rowdelta.log import codec
 from rowdelta.log.log import Log
-from rowdelta.log.records import Commit, checksum
+from rowdelta.log.records import Commit, Wire, checksum, lossiest
 from rowdelta.specs import Schema
-from rowdelta.types import PathLike, TableRows, check_rows
+from rowdelta.types import PathLike, TableRows, check_all_dense, check_dense, check_rows
 
 IN_MEMORY_BYTES = 128 << 20
 
 
-def check_commit(log: Log, commit: Commit, schema: Schema) -> None:
-    """Raise unless the commit is intact and fits ``schema``. It holds one file at a time."""
-    for _ in _checked_contents(log, commit, schema):
-        pass
+def checked_contents(log: Log, commit: Commit, schema: Schema) -> Iterator[codec.Contents]:
+    """The commit's files, one at a time. Raises unless they are intact and fit ``schema``.
 
-
-def _checked_contents(log: Log, commit: Commit, schema: Schema) -> Iterator[codec.Contents]:
-    """The commit's files. What is missing from all of them raises only after the last."""
+    What is missing from all of them raises only after the last.
+    """
     if commit.fingerprint != schema.fingerprint:
         raise DeltaError("it was made for another model than the snapshot before it")
     cells = dict.fromkeys(schema.tables, 0)
     columns: dict[tuple[str, str], list[int]] = {}
+    dense: set[str] = set()
     for contents in log.contents(commit):
+        check_dense(contents.dense, schema)
+        dense.update(contents.dense)
         for fqn, rows in contents.tables.items():
             check_rows(fqn, rows, schema)
             cells[fqn] += rows.values.numel()
             if rows.columns is not None:
-                columns.setdefault(_same_rows(fqn, rows), []).extend(rows.columns.tolist())
+                columns.setdefault(same_rows(fqn, rows), []).extend(rows.columns.tolist())
         yield contents
 
     for (fqn, _), found in columns.items():
@@ -45,9 +45,11 @@ def _checked_contents(log: Log, commit: Commit, schema: Schema) -> Iterator[code
         for fqn, (size, dim) in schema.tables.items():
             if cells[fqn] != size * dim:
                 raise DeltaError(f"table {fqn!r}: the snapshot does not hold each row once")
+    if commit.kind == "snapshot" or commit.format_version == 1:
+        check_all_dense(dense, schema)
 
 
-def _same_rows(fqn: str, rows: TableRows) -> tuple[str, str]:
+def same_rows(fqn: str, rows: TableRows) -> tuple[str, str]:
     """A key that the column shards of the same rows have in common."""
     return fqn, checksum(rows.ids.numpy().tobytes())
 
@@ -70,6 +72,7 @@ class StagedCommit:
         self, log: Log, commit: Commit, schema: Schema, folder: PathLike | None = None
     ) -> None:
         self.dense: dict[str, Tensor] = {}
+        self.wire: Wire = "exact"  # the lossiest of its files'
         self._seq = commit.seq
         self._schema = schema
         self._folder = folder
@@ -84,7 +87,7 @@ class StagedCommit:
             raise
 
     def rows(self) -> Iterator[tuple[str, TableRows]]:
-        """Chunks of whole rows, each with its table's fqn."""
+        """Chunks of whole rows, each with its table's fqn. They can be gone through again."""
         for fqn, shards in self._chunks:
             parts = [self._fetch(shard) for shard in shards]
             if parts[0].columns is None:
@@ -107,14 +110,15 @@ class StagedCommit:
 
     def _read(self, log: Log, commit: Commit) -> None:
         shards: dict[tuple[str, str], list[TableRows | _Spooled]] = {}
-        for contents in _checked_contents(log, commit, self._schema):
+        for contents in checked_contents(log, commit, self._schema):
             self.dense |= contents.dense
+            self.wire = lossiest([self.wire, contents.header.wire])
             for fqn, rows in contents.tables.items():
                 held = self._hold(rows)
                 if rows.columns is None:
                     self._chunks.append((fqn, [held]))
                 else:
-                    shards.setdefault(_same_rows(fqn, rows), []).append(held)
+                    shards.setdefault(same_rows(fqn, rows), []).append(held)
         self._chunks += [(fqn, group) for (fqn, _), group in shards.items()]
 
     def _hold(self, rows: TableRows) -> TableRows | _Spooled:

@@ -2,20 +2,27 @@
 
 import contextlib
 import os
-import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
 from fsspec.implementations.memory import MemoryFileSystem
 
-from rowdelta import atomic
-from rowdelta.errors import ArgumentError, InstallError
+from rowdelta import atomic, forks
+from rowdelta.arguments import check_path, check_type
+from rowdelta.errors import ArgumentError, InstallError, StreamError
+from rowdelta.locks import Mutex
 
 Url = str | os.PathLike[str]
 StorageOptions = Mapping[str, Any] | None
+
+_T = TypeVar("_T")
+
+# The packages whose file systems make a file with one conditional request. fsspec's own default
+# looks and then writes, so that two racing writers both succeed.
+_CONDITIONAL_WRITERS = {"s3fs", "gcsfs", "adlfs"}
 
 
 class Store(Protocol):
@@ -28,11 +35,18 @@ class Store(Protocol):
 
     url: str
 
+    @property
+    def creates_exclusively(self) -> bool:
+        """Whether ``create`` can be trusted to pick one of several callers."""
+
     def list(self, folder: str) -> list[str]:
         """The names in ``folder``, sorted. A folder that does not exist is empty."""
 
     def read(self, name: str, limit: int) -> bytes:
         """The file, or its first ``limit`` bytes. Raises FileNotFoundError."""
+
+    def stamp(self, name: str) -> str:
+        """Text that changes when the file does. Raises FileNotFoundError."""
 
     def write(self, name: str, data: bytes) -> None:
         """Make the file, or replace it."""
@@ -46,32 +60,46 @@ class Store(Protocol):
 
 def open_store(url: Url, options: StorageOptions = None) -> Store:
     """The store of a directory or an fsspec URL. Nothing is read or written yet."""
+    check_path("url", url)
+    check_type("storage_options", options, Mapping | None, "a dict")
     url = os.fspath(url)
     if not url:
         raise ArgumentError("url must not be empty")
     if "://" not in url:  # a plain path stays text: fsspec would read "::" as a chain
-        return LocalStore(url, LocalFileSystem(), os.path.abspath(os.path.expanduser(url)))
+        return LocalStore(url, LocalFileSystem, os.path.abspath(os.path.expanduser(url)))
+    settings = {"use_listings_cache": False, **(options or {})}
     try:
-        settings = {"use_listings_cache": False, **(options or {})}
         filesystem, root = fsspec.core.url_to_fs(url, **settings)
     except ImportError as error:
         raise InstallError(f'cannot open {url!r}: {error}. For S3, install ".[s3]".') from error
-    except ValueError as error:
+    except (ValueError, TypeError) as error:
         raise ArgumentError(f"cannot open {url!r}: {error}") from error
     if isinstance(filesystem, LocalFileSystem):
-        return LocalStore(url, filesystem, root)
+        return LocalStore(url, LocalFileSystem, root)
     if isinstance(filesystem, MemoryFileSystem):
-        return MemoryStore(url, filesystem, root)
-    return FsspecStore(url, filesystem, root)
+        return MemoryStore(url, MemoryFileSystem, root)
+    return FsspecStore(url, lambda: fsspec.core.url_to_fs(url, **settings)[0], root)
 
 
 class FsspecStore:
-    """An object store such as S3, whose own writes are atomic and can be conditional."""
+    """An object store such as S3, whose own writes are atomic and can be conditional.
 
-    def __init__(self, url: str, filesystem: fsspec.AbstractFileSystem, root: str) -> None:
+    A forked child calls ``connect`` again, since a client's threads and sockets are the parent's.
+    """
+
+    def __init__(
+        self, url: str, connect: Callable[[], fsspec.AbstractFileSystem], root: str
+    ) -> None:
         self.url = url
-        self._filesystem = filesystem
+        self._connect = connect
         self._root = root.rstrip("/")
+        self._client: fsspec.AbstractFileSystem | None = connect()
+        forks.watch(self)
+
+    @property
+    def creates_exclusively(self) -> bool:
+        packages = {cls.__module__.partition(".")[0] for cls in type(self._filesystem).__mro__}
+        return not packages.isdisjoint(_CONDITIONAL_WRITERS)
 
     def list(self, folder: str) -> list[str]:
         try:
@@ -88,6 +116,10 @@ class FsspecStore:
             if size == 0:  # S3 refuses an empty range
                 return b""
             return self._filesystem.cat_file(path, start=0, end=size)
+
+    def stamp(self, name: str) -> str:
+        with _as_os_errors():
+            return self._filesystem.ukey(self._path(name))
 
     def write(self, name: str, data: bytes) -> None:
         with _as_os_errors():
@@ -107,12 +139,23 @@ class FsspecStore:
         with contextlib.suppress(FileNotFoundError), _as_os_errors():
             self._filesystem.rm_file(self._path(name))
 
+    def after_fork(self) -> None:
+        self._client = None
+
+    @property
+    def _filesystem(self) -> fsspec.AbstractFileSystem:
+        if self._client is None:
+            self._client = self._connect()
+        return self._client
+
     def _path(self, name: str) -> str:
         return f"{self._root}/{name}"
 
 
 class LocalStore(FsspecStore):
     """A directory. fsspec's local writes are visible before they finish, so these are our own."""
+
+    creates_exclusively = True
 
     def write(self, name: str, data: bytes) -> None:
         self._put(name, data, exclusive=False)
@@ -132,11 +175,55 @@ class LocalStore(FsspecStore):
 class MemoryStore(FsspecStore):
     """``memory://``, within one process. fsspec checks and then writes, so racers need a lock."""
 
-    _creating = threading.Lock()
+    creates_exclusively = True
+    _creating = Mutex("a memory:// log", StreamError)
 
     def create(self, name: str, data: bytes) -> None:
-        with self._creating:
-            super().create(name, data)
+        self._creating.run(super().create, name, data)
+
+    def after_fork(self) -> None:
+        def refuse() -> fsspec.AbstractFileSystem:
+            raise OSError("a memory:// log stays in the parent when a process forks")
+
+        self._client = None
+        self._connect = refuse
+
+
+class WatchedStore:
+    """Another store, and a function that is called whenever it has answered."""
+
+    def __init__(self, store: Store, on_answer: Callable[[], None]) -> None:
+        self.url = store.url
+        self._store = store
+        self._on_answer = on_answer
+
+    @property
+    def creates_exclusively(self) -> bool:
+        return self._store.creates_exclusively
+
+    def list(self, folder: str) -> list[str]:
+        return self._ask(self._store.list, folder)
+
+    def read(self, name: str, limit: int) -> bytes:
+        return self._ask(self._store.read, name, limit)
+
+    def stamp(self, name: str) -> str:
+        return self._ask(self._store.stamp, name)
+
+    def write(self, name: str, data: bytes) -> None:
+        self._ask(self._store.write, name, data)
+
+    def create(self, name: str, data: bytes) -> None:
+        self._ask(self._store.create, name, data)
+
+    def remove(self, name: str) -> None:
+        self._ask(self._store.remove, name)
+
+    def _ask(self, method: Callable[..., _T], *args: object) -> _T:
+        try:
+            return method(*args)
+        finally:
+            self._on_answer()
 
 
 @contextlib.contextmanager

@@ -6,10 +6,9 @@ from rowdelta.errors import DeltaError, FormatError
 from rowdelta.log.log import Log
 from rowdelta.log.plan import Planner
 from rowdelta.log.records import FOLDERS, Commit, data_name, record_name
-from rowdelta.log.staging import check_commit
+from rowdelta.log.replay import Replay
 from rowdelta.log.store import StorageOptions, Url
 from rowdelta.specs import Schema
-from rowdelta.types import Position
 
 
 @dataclass
@@ -30,14 +29,17 @@ class Report:
 
 
 def verify(url: Url, storage_options: StorageOptions = None) -> Report:
-    """Check every checksum, that every row fits its table, and that the chain has no gap."""
+    """Check every checksum and digest, that every row fits its table, and that no link is missing.
+
+    It holds one file at a time, and 8 bytes for each row of the model.
+    """
     log = Log.at(url, storage_options)
     listing = log.nonempty_listing()
-    planner, report = Planner(log, listing), Report(listing.head)
-    records = listing.records()
+    planner, replay, report = Planner(log, listing), Replay(log), Report(listing.head)
+    records = listing.as_written()
     named = {record_name(folder, seq) for seq, folder in records}
     previous_seq, _ = records[0]
-    position: Position | None = None
+    previous: Commit | None = None
     schema: Schema | None = None
 
     for seq, folder in records:
@@ -53,13 +55,16 @@ def verify(url: Url, storage_options: StorageOptions = None) -> Report:
         report.files_checked += 1 + len(commit.files)
 
         # After a first problem, a broken chain would only be its echo.
-        if not report.problems and planner.plan(seq, position).obstacle is not None:
+        start = None if previous is None else previous.position
+        if not report.problems and planner.plan(seq, start).obstacle is not None:
             report.problems.append(f"no snapshot or delta leads up to {record_name(folder, seq)}")
-        position = commit.position
+        if previous is not None and (names := _disagreement(previous, commit)):
+            report.problems.append(f"seq {seq}: its checkpoint has other values of {names}")
+        previous = commit
         if commit.model is not None:
             schema = commit.model
         try:
-            _check_data(log, commit, schema)
+            _check_data(log, replay, commit, schema)
         except (FormatError, DeltaError) as error:
             report.problems.append(f"seq {seq}: {error}")
 
@@ -69,9 +74,16 @@ def verify(url: Url, storage_options: StorageOptions = None) -> Report:
     return report
 
 
-def _check_data(log: Log, commit: Commit, schema: Schema | None) -> None:
+def _disagreement(first: Commit, second: Commit) -> list[str]:
+    """One position is one state: the names for which two records of it say otherwise."""
+    if first.position != second.position or first.digests is None or second.digests is None:
+        return []
+    return first.digests.differing(second.digests)
+
+
+def _check_data(log: Log, replay: Replay, commit: Commit, schema: Schema | None) -> None:
     if schema is not None:
-        check_commit(log, commit, schema)
+        replay.check(commit, schema)
         return
     for _ in log.contents(commit):  # with no model to hold it to, the checksums still count
         pass

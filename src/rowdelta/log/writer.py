@@ -18,23 +18,24 @@ _HEADER_ROOM = 1 << 20
 
 def chunk_rows(dim: int, file_bytes: int) -> int:
     """Rows per chunk. It depends on the table alone, so column shards get the same chunks."""
-    return max(1, file_bytes // (4 * dim + 16))
+    return max(1, int(file_bytes) // (4 * dim + 16))
 
 
 class PartWriter:
     """Writes one rank's part of one commit, in files of about ``file_bytes``.
 
     The files mean nothing until a record names them. A call that raised OSError can be repeated.
+    ``label`` becomes part of their names.
     """
 
     def __init__(
-        self, store: Store, header: codec.FileHeader, file_bytes: int = FILE_BYTES
+        self, store: Store, header: codec.FileHeader, file_bytes: int = FILE_BYTES, label: str = ""
     ) -> None:
         self.is_finished = False
         self._store = store
         self._header = header
         self._file_bytes = file_bytes
-        self._token = uuid.uuid4().hex[:12]  # tells its files from other ranks' and attempts'
+        self._token = label + uuid.uuid4().hex[:12]  # tells it from other ranks and attempts
         self._files: list[DataFile] = []
         # The contents of the next file.
         self._tables: dict[str, TableRows] = {}
@@ -74,10 +75,7 @@ class PartWriter:
             return
         data = codec.encode(self._header, self._tables, self._dense)
         name = f"{self._header.seq:020d}-{self._token}-{len(self._files):05d}.safetensors"
-        count = 0
-        for rows in self._tables.values():
-            if rows.columns is None or 0 in rows.columns:  # a row counts where its first column is
-                count += len(rows.ids)
+        count = sum(len(rows.ids) for rows in self._tables.values() if rows.has_first_column)
         file = DataFile(name, len(data), checksum(data), count)
         self._store.write(data_name(file), data)
         self._files.append(file)

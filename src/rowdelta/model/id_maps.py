@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torchrec import JaggedTensor
 
-from rowdelta.private import torchrec_modules
+from rowdelta.private import torch_nn, torchrec_modules
 from rowdelta.specs import IdMapSpec, qualname
 
 
@@ -30,7 +30,7 @@ class IdMap(abc.ABC):
 
     @abc.abstractmethod
     def assign(self, rows: Tensor, raw_ids: Tensor) -> None:
-        """Give the local ``rows`` to ``raw_ids``."""
+        """Give the local ``rows`` to ``raw_ids``. Safe to repeat, also after an interrupt."""
 
     def rows_of(self, ids: Tensor) -> Tensor:
         """The local rows that these input ids own. It scans the map, and changes nothing."""
@@ -58,10 +58,11 @@ class SortedIdMap(IdMap):
             return
         owners, order = owners.index_copy_(0, rows, raw_ids).sort(stable=True)
         sorted_ids, sorted_rows = torchrec_modules.mch_entries(self.module)
-        for statistic in torchrec_modules.mch_statistics(self.module):
-            statistic.copy_(statistic[sorted_rows.argsort()][order])
-        sorted_ids.copy_(owners)
-        sorted_rows.copy_(order + self.row_offset)
+        statistics = torchrec_modules.mch_statistics(self.module)
+        resorted = [statistic[sorted_rows.argsort()][order] for statistic in statistics]
+        torch_nn.copy_all(  # the map would be garbled for good if only some were written
+            [sorted_ids, sorted_rows, *statistics], [owners, order + self.row_offset, *resorted]
+        )
 
 
 class HashedIdMap(IdMap):

@@ -1,7 +1,7 @@
 """A model as rowdelta sees it: tables and dense state, under names that no wrapper changes."""
 
 import functools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -11,12 +11,12 @@ from torch.nn.parallel import DistributedDataParallel
 from torchrec.distributed import DistributedModelParallel
 from torchrec.distributed.train_pipeline.postproc import PipelinedPostproc
 
-from rowdelta.errors import ArgumentError
+from rowdelta.errors import ArgumentError, TrackingError
 from rowdelta.model.collection import Collection, RowCache
 from rowdelta.model.scratch import CHILD
 from rowdelta.model.tables import Shard, Table
 from rowdelta.private import torch_nn
-from rowdelta.specs import AccessedFeatures, Schema, TableSpec, join
+from rowdelta.specs import AccessedFeatures, FeatureType, Pooling, Schema, TableSpec, join
 from rowdelta.types import dtype_name
 
 
@@ -28,12 +28,21 @@ class Branch(NamedTuple):
     children: Mapping[str, nn.Module | None]
 
 
+class Holder(NamedTuple):
+    """A module, and the shapes that its own tensors had when the view was made."""
+
+    path: str
+    module: nn.Module
+    shapes: Mapping[str, tuple[int, ...] | None]
+
+
 @dataclass(frozen=True, eq=False)
 class ModelView:
     """The result of one walk over a model; ``view_of`` makes it. It never changes afterwards.
 
     It holds no copy of any tensor, only ways to fetch them, so it follows ``to`` and
-    ``load_state_dict``. It does not follow a change of structure, which ``replaced`` finds.
+    ``load_state_dict``. It does not follow a change of structure, which ``replaced`` and
+    ``changed_tensor`` find.
 
     Attributes:
         root: The model, without its wrappers.
@@ -51,6 +60,7 @@ class ModelView:
     dense: Mapping[str, Callable[[], Tensor]]
     caveats: tuple[str, ...]
     branches: tuple[Branch, ...]
+    holders: tuple[Holder, ...]
 
     @functools.cached_property
     def group(self) -> dist.ProcessGroup | None:
@@ -67,11 +77,24 @@ class ModelView:
     @functools.cached_property
     def schema(self) -> Schema:
         """Worked out at first use, since a lazy module has no shapes until it has run."""
+        for name, tensor in self.dense.items():
+            if nn.parameter.is_lazy(tensor()):
+                raise TrackingError(f"{name!r} is lazy, and has no shape yet; run the model once")
         return Schema(
             tables={fqn: (table.spec.rows, table.spec.dim) for fqn, table in self.tables.items()},
             dense={name: tuple(tensor().shape) for name, tensor in self.dense.items()},
             id_maps={fqn: self.num_ranks for fqn, table in self.tables.items() if table.id_map},
+            pooling=dict(self._pooling()),
         )
+
+    def _pooling(self) -> Iterator[tuple[str, Pooling]]:
+        for path, collection in self.collections.items():
+            spec = collection.spec
+            is_weighted = spec.feature_type == FeatureType.WEIGHTED_ID_LIST
+            for table in spec.tables:
+                if table.pooling != "none":
+                    pooling = Pooling(table.pooling, is_weighted if spec.keyed else None)
+                    yield join(path, table.key), pooling
 
     def declared_features(self) -> dict[str, list[AccessedFeatures]]:
         """What modules report through ``get_accessed_features()``, and exported ones did."""
@@ -97,6 +120,15 @@ class ModelView:
         for fqn, table in self.tables.items():
             if any(len(shard.weight()) != shard.rows for shard in table.shards):
                 return fqn
+        return None
+
+    def changed_tensor(self) -> str | None:
+        """The name of a tensor that has appeared, gone or changed shape since the walk."""
+        for path, module, before in self.holders:
+            now = own_shapes(module)
+            if now != before:
+                changed = before.items() ^ now.items()
+                return join(path, min(name for name, _ in changed))
         return None
 
     def with_tables(self, fqns: Iterable[str]) -> "ModelView":
@@ -139,6 +171,15 @@ def own_state(module: nn.Module) -> dict[str, Tensor | None]:
     transient = torch_nn.transient_buffers(module)
     tensors = torch_nn.tensors(module)
     return {name: tensor for name, tensor in tensors.items() if name not in transient}
+
+
+def own_shapes(module: nn.Module) -> dict[str, tuple[int, ...] | None]:
+    """Of ``own_state``. A lazy tensor has none yet."""
+    return {
+        name: None if nn.parameter.is_lazy(tensor) else tuple(tensor.shape)
+        for name, tensor in own_state(module).items()
+        if tensor is not None
+    }
 
 
 def _changes_state(before: nn.Module | None, now: nn.Module | None) -> bool:

@@ -13,7 +13,7 @@ from rowdelta.model.adapters import exported
 from rowdelta.model.collection import Collection
 from rowdelta.model.scratch import CHILD
 from rowdelta.model.tables import Loader, Shard, Table
-from rowdelta.model.view import Branch, ModelView, own_state, unwrap
+from rowdelta.model.view import Branch, Holder, ModelView, own_shapes, own_state, unwrap
 from rowdelta.private import torch_nn, torchrec_modules
 from rowdelta.specs import CollectionSpec, TableSpec, join, qualname
 
@@ -34,7 +34,13 @@ def view_of(model: nn.Module) -> ModelView:
         walk.dense,
         tuple(walk.caveats),
         tuple(walk.branches),
+        tuple(walk.holders),
     )
+
+
+def refreshed(view: ModelView) -> ModelView:
+    """``view``, or a new one if the model's dense state has other names or shapes by now."""
+    return view if view.changed_tensor() is None else view_of(view.root)
 
 
 class _Walk:
@@ -47,6 +53,7 @@ class _Walk:
         self.dense: dict[str, Callable[[], Tensor]] = {}
         self.caveats: list[str] = []
         self.branches: list[Branch] = []
+        self.holders: list[Holder] = []
         self._table_state: set[str] = set()  # the paths of children and tensors that are tables
         self._renamed: dict[str, str] = {}  # a child's path here -> in the float model
         self._described: dict[nn.Module, CollectionSpec] = {}  # by the graphs seen so far
@@ -101,6 +108,7 @@ class _Walk:
     def _add_dense(self, module: nn.Module, path: str) -> None:
         if type(module).get_extra_state is not nn.Module.get_extra_state:
             self.caveats.append(f"the extra state of {path or 'the model'!r} is not shipped")
+        self.holders.append(Holder(path, module, own_shapes(module)))
         for name, tensor in own_state(module).items():
             if tensor is not None and join(path, name) not in self._table_state:
                 self.dense[join(path, name)] = functools.partial(getattr, module, name)
@@ -111,6 +119,8 @@ class _Walk:
             f"{name} is a kind of embedding module whose rows rowdelta cannot track; "
             "its tensors are sent whole, as dense state"
         )
+        for inner_path, inner in module.named_modules(prefix=path):
+            self.holders.append(Holder(inner_path, inner, own_shapes(inner)))
         for key, value in module.state_dict().items():
             if isinstance(value, ShardedTensor):
                 raise TrackingError(f"{name} is sharded, and of a kind that rowdelta cannot ship")
@@ -174,4 +184,4 @@ def _loader(module: nn.Module, collection: Collection, spec: TableSpec) -> Loade
 
 
 def _state_entry(module: nn.Module, key: str) -> Tensor:
-    return module.state_dict()[key]
+    return module.state_dict(keep_vars=True)[key]

@@ -49,6 +49,11 @@ def fetch(root: nn.Module, path: Sequence[str]) -> Tensor | nn.Module:
     return module._modules[path[-1]]
 
 
+def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
+    """``copy_`` for each pair, in one native call, which no signal handler can come between."""
+    require(torch, "_foreach_copy_")(targets, sources)
+
+
 def has_forward_hooks(module: nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks)
 

@@ -1,12 +1,10 @@
 """Takes a Publisher's rows, and writes them to data files on a background thread."""
 
-import contextlib
 import functools
-from concurrent.futures import Future
+from collections.abc import Callable
 
 from torch import Tensor
 
-from rowdelta.errors import StreamError
 from rowdelta.log.codec import FileHeader
 from rowdelta.log.records import DataFile
 from rowdelta.log.store import Store
@@ -22,18 +20,15 @@ class CommitSink:
     write has failed for good, every call raises StreamError until ``restart``.
     """
 
-    def __init__(
-        self, store: Store, file_bytes: int, max_queue_bytes: int, retries: int, backoff: float
-    ) -> None:
+    def __init__(self, store: Store, queue: DeliveryQueue, file_bytes: int) -> None:
+        self.file_bytes = file_bytes
         self._store = store
-        self._file_bytes = file_bytes
-        self._queue_settings = max_queue_bytes, retries, backoff
-        self._queue = DeliveryQueue(*self._queue_settings)
+        self._queue = queue
         self._parts: list[PartWriter] = []  # those that may be unfinished; the last is being filled
 
-    def begin(self, header: FileHeader) -> None:
+    def begin(self, header: FileHeader, label: str) -> None:
         self._parts = [part for part in self._parts if not part.is_finished]
-        self._parts.append(PartWriter(self._store, header, self._file_bytes))
+        self._parts.append(PartWriter(self._store, header, self.file_bytes, label))
 
     def write(self, table: str, rows: TableRows) -> None:
         self._queue.write(self._parts[-1], table, rows)
@@ -43,18 +38,14 @@ class CommitSink:
         write = functools.partial(self._parts[-1].write_dense, name, tensor)
         self._queue.submit(write, tensor.nbytes)
 
-    def finish(self) -> Future[list[DataFile]]:
-        """The part's files, once they are durable."""
-        return self._queue.submit(self._parts[-1].finish)
+    def finish(self) -> Callable[[], list[DataFile]]:
+        """A function that waits until the part's files are durable, and returns them."""
+        return functools.partial(self._queue.result, self._queue.submit(self._parts[-1].finish))
 
     def restart(self) -> None:
-        """Let the queue run dry, delete the files of unfinished parts, and forget any failure."""
-        with contextlib.suppress(StreamError):
-            self.close()
+        """Let the queue run dry, forget any failure, and delete the files of unfinished parts."""
+        self._queue.restart()
         for part in self._parts:
-            part.discard()
+            self._queue.submit(part.discard)
+        self._queue.flush()
         self._parts = []
-        self._queue = DeliveryQueue(*self._queue_settings)
-
-    def close(self) -> None:
-        self._queue.close()

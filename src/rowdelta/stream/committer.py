@@ -1,187 +1,189 @@
-"""Numbers a writer's commits, and makes each visible once every rank's files are durable."""
+"""Makes each of a writer's commits visible, once every rank's files are durable."""
 
-import collections
+import contextlib
+import logging
 import uuid
-import warnings
-from collections.abc import Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
-from typing import NamedTuple
+from collections.abc import Callable, Mapping
 
 import tenacity
 
-from rowdelta.errors import FencedError, FormatError, RowDeltaWarning, StreamError
+from rowdelta.errors import FencedError, FormatError, StreamError
+from rowdelta.log import digests, records
 from rowdelta.log.log import Log
-from rowdelta.log.records import Commit, DataFile, Kind
+from rowdelta.log.records import COMMITS, Commit, Kind
+from rowdelta.log.takeover import Takeover
 from rowdelta.log.upkeep import prune
 from rowdelta.ranks import Ranks
-from rowdelta.specs import Schema
-from rowdelta.tracking.consumer import Claim
+from rowdelta.stream.draft import Draft
 from rowdelta.types import Position
+from rowdelta.worker import Progress, Worker
 
-# This rank's files of a delta, of a snapshot, or of a delta and the checkpoint beside it.
-Parts = Mapping[Kind, Future[list[DataFile]]]
+logger = logging.getLogger(__name__)
 
-_MAX_IN_FLIGHT = 16
-
-
-class _InFlight(NamedTuple):
-    """A commit that may yet fail, and the rows to give back if it does."""
-
-    committed: Future[None]
-    claim: Claim
+FENCING_IS_OFF = (
+    "{!r} cannot create a file exclusively, so fencing is off: two trainers that publish at once "
+    "may overwrite each other's commits. Make sure that only one runs."
+)
 
 
 class Committer:
     """Commits run in order on a background thread, and have the same outcome on every rank.
 
-    Once one fails, ``failure`` says why, and all later ones fail too until ``settle``.
+    Once one fails, ``failure`` says why, and later ones are dropped until ``resume``.
 
     Args:
-        ranks: For the background thread alone. It closes them.
+        ranks: For the background thread alone.
     """
 
     def __init__(
         self,
         log: Log,
-        schema: Schema,
         ranks: Ranks,
         retry: tenacity.Retrying,
         keep_snapshots: int | None,
+        progress: Progress,
     ) -> None:
+        self.durable: Position | None = None  # of the last commit known to have landed in this run
         self.failure: Exception | None = None
         self.rows = 0  # durable, over all ranks
         self.nbytes = 0
         self._log = log
-        self._schema = schema
         self._ranks = ranks
         self._retry = retry
         self._keep_snapshots = keep_snapshots
-        self._thread = ThreadPoolExecutor(1, "rowdelta-commit")
-        self._in_flight: collections.deque[_InFlight] = collections.deque()
-        self._queued: Position | None = None  # of the last commit submitted in this run
-        self._durable: Position | None = None  # of the last one known to have landed
+        self._writer = uuid.uuid4().hex
         self._highest_seq = 0  # over all of this writer's runs
-        self._in_doubt = False  # the commit after the durable one failed, but may have landed
+        self._in_doubt: Commit | None = None  # its write has failed, but may have landed
+        self._worker = Worker("rowdelta-commit", f"committing to {log.url!r}", progress)
 
     @property
-    def needs_snapshot(self) -> bool:
-        """Whether the next commit begins a run."""
-        return self._queued is None
+    def has_committed(self) -> bool:
+        return self._highest_seq > 0
 
-    @property
-    def is_idle(self) -> bool:
-        return not self._in_flight
+    def start_of_run(self) -> tuple[Position, Takeover | None]:
+        """For rank 0. Only a writer's first run takes the log over from whoever has it."""
+        takeover = Takeover.begin(self._log)
+        position = Position(uuid.uuid4().hex, max(takeover.head, self._highest_seq) + 1)
+        if self.has_committed or not takeover.head:
+            return position, None
+        return position, takeover
 
-    def next_position(self, ranks: Ranks) -> Position:
-        """``ranks`` are those of the calling thread."""
-        if self._queued is None:
-            return ranks.from_first(self._start_of_run)
-        if self._in_doubt:
-            # The rows of a failed commit are pending again, so a delta after it is still right.
-            doubtful = _after(self._queued)
-            if ranks.from_first(lambda: self._has_landed(doubtful)):
-                self._queued = self._durable = doubtful
-            self._in_doubt = False
-        return _after(self._queued)
+    def submit(self, draft: Draft) -> None:
+        self._worker.submit(lambda: self._commit(draft))
 
-    def submit(self, position: Position, parts: Parts, claim: Claim) -> None:
-        """Commit ``parts``. If that fails, ``settle`` gives ``claim`` back."""
-        committed = self._thread.submit(self._commit, position, parts)
-        self._in_flight.append(_InFlight(committed, claim))
-        self._queued = position
-
-    def wait(self, timeout: float | None) -> None:
+    def wait(self, timeout: float | None = None) -> None:
         """Wait until every commit has landed or failed."""
-        try:
-            if self._in_flight:
-                self._in_flight[-1].committed.exception(timeout)
-        except TimeoutError:
-            raise StreamError(f"a publish is still being written after {timeout} s") from None
-        self.forget_committed()
+        if not self._worker.drain(timeout):
+            raise StreamError(f"a publish is still being written after {timeout} s")
 
-    def forget_committed(self) -> None:
-        """Release what has landed. Waits for the oldest commit if too many are in flight."""
-        while self._in_flight:
-            oldest = self._in_flight[0].committed
-            if not oldest.done() and len(self._in_flight) < _MAX_IN_FLIGHT:
-                return
-            if oldest.exception() is not None:
-                return
-            self._in_flight.popleft()
+    def wait_until(self, condition: Callable[[], bool]) -> None:
+        """Wait until ``condition`` holds, or a commit has failed."""
+        self._worker.wait_until(lambda: self.failure is not None or condition())
 
-    def settle(self) -> Exception | None:
-        """Wait for all that is in flight, undo what failed, and return why it did."""
-        while self._in_flight:
-            committed, claim = self._in_flight.pop()
-            if committed.exception() is not None:
-                claim.give_back()
-        failure = self.failure
-        if failure is not None:
-            self._in_doubt = True
-        if isinstance(failure, FormatError):  # the chain is broken: start a new one
-            self._durable = None
-        if not isinstance(failure, FencedError):  # a fenced writer stays failed
-            self.failure = None
-        self._queued = self._durable
-        return failure
+    def find_durable(self) -> Position | None:
+        """For rank 0, after ``wait``: where the run stands, or None if a new one must begin."""
+        if isinstance(self.failure, FormatError):  # the chain is broken
+            return None
+        if self.durable is not None and self._in_doubt is not None:
+            with contextlib.suppress(FormatError):
+                if self._log.record(self._in_doubt.seq) == self._in_doubt:
+                    return self._in_doubt.position
+        return self.durable
+
+    def resume(self, durable: Position | None) -> None:
+        """Go on from the result of ``find_durable``."""
+        self.durable = durable
+        self._in_doubt = None
+        self.failure = None
 
     def close(self) -> None:
-        self._thread.shutdown()
-        self._ranks.close()
+        self._worker.stop()
 
-    def _start_of_run(self) -> Position:
-        head = max(self._log.listing().head, self._highest_seq)
-        return Position(uuid.uuid4().hex, head + 1)
-
-    def _has_landed(self, position: Position) -> bool:
-        try:
-            return self._log.record(position.seq).position == position
-        except FormatError:
-            return False
-
-    def _commit(self, position: Position, parts: Parts) -> None:
+    def _commit(self, draft: Draft) -> None:
         if self.failure is not None:
-            raise self.failure
-        try:
-            records = self._records(position, parts)
-            self._ranks.from_first(lambda: self._write(records))
-        except Exception as error:
-            self.failure = error
-            raise
-        self._durable = position
-        self._highest_seq = position.seq
-        for record in records.values():
-            self.rows += sum(file.rows for file in record.files)
-            self.nbytes += sum(file.size for file in record.files)
-
-    def _records(self, position: Position, parts: Parts) -> dict[Kind, Commit]:
-        """A record for each part, naming all ranks' files. Waits until those are durable."""
-        by_rank = self._ranks.run(lambda: {kind: part.result() for kind, part in parts.items()})
-        records = {}
-        for kind in parts:
-            files = [file for theirs in by_rank for file in theirs[kind]]
-            model = self._schema if kind == "snapshot" else None
-            records[kind] = Commit(kind, *position, self._schema.fingerprint, files, model)
-        return records
-
-    def _write(self, records: Mapping[Kind, Commit]) -> None:
-        """A snapshot that comes with a delta becomes its checkpoint."""
-        url = self._log.url
-        commit = records["delta"] if "delta" in records else records["snapshot"]
-        try:
-            self._retry(self._log.append, commit)
-        except OSError as error:
-            raise StreamError(f"cannot commit seq {commit.seq} to {url!r}: {error}") from error
-        if "snapshot" not in records:
             return
         try:
-            if "delta" in records:
-                self._retry(self._log.add_checkpoint, records["snapshot"])
+            landed, upkeep_error = self._ranks.call(lambda: self._land(draft))
+        except Exception as error:
+            level = logging.ERROR if isinstance(error, FencedError) else logging.WARNING
+            logger.log(level, "%r: seq %d failed: %s", self._log.url, draft.position.seq, error)
+            self.failure = error
+            return
+        for commit in landed:
+            rows, nbytes = sum(f.rows for f in commit.files), sum(f.size for f in commit.files)
+            self.rows += rows
+            self.nbytes += nbytes
+            facts = (self._log.url, commit.seq, commit.kind, rows, nbytes)
+            logger.info("%r: committed seq %d, a %s of %d rows in %d bytes", *facts)
+        draft.position = landed[0].position
+        draft.has_snapshot = landed[-1].kind == "snapshot"
+        draft.upkeep_error = upkeep_error
+        self._highest_seq = draft.position.seq
+        self.durable = draft.position  # last, since it tells other threads that all is done
+
+    def _land(self, draft: Draft) -> tuple[list[Commit], str | None]:
+        commits = {kind: self._record(draft, kind) for kind in draft.parts}
+        return self._ranks.from_first(lambda: self._write(draft, commits))
+
+    def _record(self, draft: Draft, kind: Kind) -> Commit:
+        """It names all ranks' files. Waits until those are durable."""
+        part = draft.parts[kind]
+        by_rank = self._ranks.run(lambda: (part.files(), part.digests))
+        return Commit(
+            kind,
+            *draft.position,
+            draft.schema.fingerprint,
+            files=[file for files, _ in by_rank for file in files],
+            model=draft.schema if kind == "snapshot" else None,
+            digests=digests.combine(share for _, share in by_rank),
+            wire=part.wire,
+            writer=self._writer,
+        )
+
+    def _write(
+        self, draft: Draft, commits: Mapping[Kind, Commit]
+    ) -> tuple[list[Commit], str | None]:
+        """Returns the records that have landed, and what failed after the first of them."""
+        delta, snapshot = commits.get("delta"), commits.get("snapshot")
+        if delta is not None and snapshot is not None and delta.digests != snapshot.digests:
+            delta = None  # another thread wrote to the model between the two copies
+        first = delta or snapshot
+        assert first is not None
+        landed = [self._append(first, draft.takeover)]
+        if snapshot is None:
+            return landed, None
+        try:
+            if delta is not None:
+                self._retry(self._log.add_checkpoint, snapshot)
+                landed.append(snapshot)
             if self._keep_snapshots is not None:
                 prune(self._log, self._keep_snapshots)
         except (OSError, StreamError) as error:  # the commit itself stands
-            warnings.warn(f"upkeep of {url!r} failed: {error}", RowDeltaWarning, stacklevel=1)
+            logger.warning("%r: upkeep failed: %s", self._log.url, error)
+            return landed, f"upkeep of {self._log.url!r} failed: {error}"
+        if draft.begins_run and self._fencing_is_faked(landed[0]):
+            return landed, FENCING_IS_OFF.format(self._log.url)
+        return landed, None
 
+    def _append(self, commit: Commit, takeover: Takeover | None) -> Commit:
+        self._in_doubt = commit
+        try:
+            if takeover is None:
+                self._retry(self._log.append, commit)
+            else:
+                commit = self._retry(takeover.commit, self._log, commit)
+        except OSError as error:
+            url = self._log.url
+            raise StreamError(f"cannot commit seq {commit.seq} to {url!r}: {error}") from error
+        self._in_doubt = None
+        return commit
 
-def _after(position: Position) -> Position:
-    return Position(position.run_id, position.seq + 1)
+    def _fencing_is_faked(self, commit: Commit) -> bool:
+        """Some servers ignore a client's condition. Then a record can be created a second time."""
+        if not self._log.store.creates_exclusively:
+            return False  # that has been said already
+        try:
+            self._log.store.create(records.record_name(COMMITS, commit.seq), records.seal(commit))
+        except OSError:
+            return False
+        return True

@@ -1,17 +1,23 @@
 """The queue that runs a sink's calls in order, on a background thread."""
 
-import collections
 import functools
-import threading
+import logging
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Any, NamedTuple, Protocol, TypeVar
+from dataclasses import replace
+from typing import Any, Protocol, TypeVar
 
 import tenacity
+from torch import Tensor
 
-from rowdelta.errors import ArgumentError, StreamError
+from rowdelta.arguments import check_count, check_seconds, check_size
+from rowdelta.errors import StreamError
+from rowdelta.locks import Mutex
 from rowdelta.stream.host_copy import HostCopy
 from rowdelta.types import TableRows
+from rowdelta.worker import Progress, Worker
+
+logger = logging.getLogger(__name__)
 
 _T = TypeVar("_T")
 _CALL_OVERHEAD = 1024  # bytes counted for each queued call, so that empty ones are bounded too
@@ -26,126 +32,125 @@ class Sink(Protocol):
 
 def retrying(retries: int, backoff: float) -> tenacity.Retrying:
     """Repeats a call after an OSError, waiting ``backoff`` seconds and then twice as long."""
+    check_count("retries", retries, least=0)
+    check_seconds("backoff", backoff, allow_zero=True)
+
+    def log_retry(state: tenacity.RetryCallState) -> None:
+        error = state.outcome and state.outcome.exception()
+        logger.warning("retry %d of %d after %r", state.attempt_number, retries, error)
+
     return tenacity.Retrying(
         retry=tenacity.retry_if_exception_type(OSError),
         stop=tenacity.stop_after_attempt(retries + 1),
         wait=tenacity.wait_exponential(multiplier=backoff, max=30),
+        before_sleep=log_retry,
         reraise=True,
     )
-
-
-class _Queued(NamedTuple):
-    """A call that has yet to run, and the bytes that it keeps alive."""
-
-    action: Callable[[], Any]
-    nbytes: int
-    outcome: Future[Any]
 
 
 class DeliveryQueue:
     """Runs calls one at a time, in the order they were given, and retries them after an OSError.
 
     It holds at most ``max_bytes``, or one larger call; a caller waits for room. Once a call has
-    failed for good, no later one runs and every method raises that failure.
+    failed for good, no later one runs and every method raises that failure, until ``restart``.
+    Every wait raises if ``progress`` stalls.
     """
 
-    def __init__(self, max_bytes: int, retries: int, backoff: float) -> None:
-        if max_bytes < 1 or retries < 0 or backoff < 0:
-            raise ArgumentError(
-                "max_queue_bytes must be positive; retries and backoff not negative"
-            )
-        self.nbytes = 0
-        self._closed = False
+    def __init__(self, max_bytes: int, retry: tenacity.Retrying, progress: Progress) -> None:
+        check_size("max_queue_bytes", max_bytes)
         self._max_bytes = max_bytes
-        self._retry = retrying(retries, backoff)
-        self._queue: collections.deque[_Queued] = collections.deque()
-        self._changed = threading.Condition()
+        self._retry = retry
+        # Running totals, each changed by one side alone. If an interrupt leaves a call out of the
+        # first, the two agree again once the queue has run dry.
+        self._bytes_in = 0
+        self._bytes_out = 0
+        self._closed = False
         self._failure: BaseException | None = None
-        self._thread = threading.Thread(target=self._deliver, name="rowdelta-streamer", daemon=True)
-        self._thread.start()
+        self._submitting = Mutex("the queue of rows", StreamError, 2 * progress.timeout)
+        self._worker = Worker("rowdelta-streamer", "writing rows", progress)
+
+    @property
+    def nbytes(self) -> int:
+        return max(0, self._bytes_in - self._bytes_out)
 
     def submit(self, action: Callable[[], _T], nbytes: int = 0) -> Future[_T]:
         """Queue ``action``, which keeps ``nbytes`` alive until it has run."""
-        nbytes += _CALL_OVERHEAD
-        with self._changed:
-            self._changed.wait_for(lambda: self._closed or self._has_room(nbytes))
-            return self._append(action, nbytes)
+        return self._submitting.run(self._append, action, nbytes + _CALL_OVERHEAD)
 
     def write(self, sink: Sink, table: str, rows: TableRows) -> None:
         """Queue ``sink.write`` of rows that the caller gives up, on whichever device they are."""
-        copies = {name: HostCopy(part) for name, part in vars(rows).items() if part is not None}
-        self.submit(functools.partial(_write_copied, sink, table, copies), rows.nbytes)
+        tensors = {name: part for name, part in vars(rows).items() if isinstance(part, Tensor)}
+        copies = {name: HostCopy(tensor) for name, tensor in tensors.items()}
+        on_their_way: dict[str, Any] = dict.fromkeys(copies)  # the device's memory can go meanwhile
+        call = functools.partial(_write_copied, sink, table, replace(rows, **on_their_way), copies)
+        self.submit(call, rows.nbytes)
+
+    def result(self, outcome: Future[_T]) -> _T:
+        """Wait for a call. Not for the main thread: an interrupt can leave a Future locked."""
+        self._worker.wait_until(outcome.done)
+        return outcome.result()
 
     def flush(self, then: Callable[[], object] | None = None, timeout: float | None = None) -> None:
         """Wait until all that is queued has run, and ``then`` after it."""
-        with self._changed:
-            done = self._append(then or _nothing, nbytes=0)
-        try:
-            done.exception(timeout)
-        except TimeoutError:
-            raise StreamError(f"{self.nbytes} bytes are still queued after {timeout} s") from None
-        done.result()
+        self._check_usable()
+        if then is not None:
+            self._worker.submit(lambda: self._attempt(then))
+        if not self._worker.drain(timeout):
+            raise StreamError(f"{self.nbytes} bytes are still queued after {timeout} s")
+        if self._failure is not None:
+            raise self._error()
 
-    def close(self, then: Callable[[], object] | None = None, timeout: float | None = None) -> None:
-        """Flush, and stop the thread."""
-        if self._closed:
-            return
-        try:
-            self.flush(then, timeout)
-        finally:
-            with self._changed:
-                self._closed = True
-                self._changed.notify_all()
-        self._thread.join()
+    def restart(self) -> None:
+        """Let the queue run dry, and forget any failure."""
+        self._worker.drain()
+        self._failure = None
 
-    def _has_room(self, nbytes: int) -> bool:
-        return not self._queue or self.nbytes + nbytes <= self._max_bytes
+    def close(self) -> None:
+        """Take no more calls, and end the thread after those that are queued."""
+        self._closed = True
+        self._worker.stop()
 
-    def _append(self, action: Callable[[], _T], nbytes: int) -> Future[_T]:
-        """The caller holds ``_changed``."""
+    @property
+    def is_closed(self) -> bool:
+        return self._closed
+
+    def _check_usable(self) -> None:
         if self._failure is not None:
             raise self._error()
         if self._closed:
             raise StreamError("the streamer is closed")
+
+    def _append(self, action: Callable[[], _T], nbytes: int) -> Future[_T]:
+        self._worker.wait_until(lambda: not self.nbytes or self.nbytes + nbytes <= self._max_bytes)
+        self._check_usable()
         outcome: Future[_T] = Future()
-        self._queue.append(_Queued(action, nbytes, outcome))
-        self.nbytes += nbytes
-        self._changed.notify_all()
+        total = max(self._bytes_in, self._bytes_out) + nbytes
+        self._worker.submit(functools.partial(self._deliver, action, outcome, total))
+        self._bytes_in = total
         return outcome
+
+    def _deliver(self, action: Callable[[], _T], outcome: Future[Any], total: int) -> None:
+        result = self._attempt(action)
+        self._bytes_out = total
+        if self._failure is None:
+            outcome.set_result(result)
+        else:
+            outcome.set_exception(self._error())
+
+    def _attempt(self, action: Callable[[], _T]) -> _T | None:
+        if self._failure is None:
+            try:
+                return self._retry(action)
+            except BaseException as error:
+                self._failure = error
+        return None
 
     def _error(self) -> StreamError:
         error = StreamError(f"the sink failed: {type(self._failure).__name__}: {self._failure}")
         error.__cause__ = self._failure
         return error
 
-    def _deliver(self) -> None:
-        while True:
-            with self._changed:
-                self._changed.wait_for(lambda: self._queue or self._closed)
-                if not self._queue:
-                    return
-            self._deliver_first()
 
-    def _deliver_first(self) -> None:
-        first, result = self._queue[0], None
-        if self._failure is None:
-            try:
-                result = self._retry(first.action)
-            except BaseException as error:
-                self._failure = error
-        with self._changed:
-            self._queue.popleft()
-            self.nbytes -= first.nbytes
-            self._changed.notify_all()
-        if self._failure is None:
-            first.outcome.set_result(result)
-        else:
-            first.outcome.set_exception(self._error())
-
-
-def _write_copied(sink: Sink, table: str, copies: dict[str, HostCopy]) -> None:
-    sink.write(table, TableRows(**{name: copy.wait() for name, copy in copies.items()}))
-
-
-def _nothing() -> None:
-    pass
+def _write_copied(sink: Sink, table: str, rows: TableRows, copies: dict[str, HostCopy]) -> None:
+    on_host: dict[str, Any] = {name: copy.wait() for name, copy in copies.items()}
+    sink.write(table, replace(rows, **on_host))

@@ -1,43 +1,56 @@
 """``Publisher``: the trainer's end of the log."""
 
 import atexit
-import contextlib
-from collections.abc import Iterator, Mapping
-from concurrent.futures import Future
-from dataclasses import replace
+import collections
+import logging
+import multiprocessing.util
+import os
+import warnings
+from collections.abc import Callable, Mapping
 from typing import Self
 
-import numpy as np
-import torch
-from torch import Tensor
-
-from rowdelta.errors import ArgumentError, DeltaError, RowDeltaError, StreamError
-from rowdelta.log import codec
-from rowdelta.log.codec import FileHeader, Wire
+from rowdelta.arguments import check_count, check_seconds, check_size, check_type
+from rowdelta.errors import (
+    ArgumentError,
+    RowDeltaError,
+    RowDeltaWarning,
+    StreamError,
+    TrackingError,
+)
 from rowdelta.log.log import Log
-from rowdelta.log.records import DataFile, Kind
-from rowdelta.log.store import StorageOptions, Url
-from rowdelta.log.writer import FILE_BYTES, chunk_rows
-from rowdelta.model.tables import Table
+from rowdelta.log.records import WIRES, Wire
+from rowdelta.log.store import StorageOptions, Url, WatchedStore, open_store
+from rowdelta.log.writer import FILE_BYTES
+from rowdelta.model.walk import refreshed
 from rowdelta.ranks import Ranks
+from rowdelta.stream.backlog import Backlog
+from rowdelta.stream.budget import with_costs
 from rowdelta.stream.commit_sink import CommitSink
-from rowdelta.stream.committer import Committer
-from rowdelta.stream.delivery import retrying
+from rowdelta.stream.committer import FENCING_IS_OFF, Committer
+from rowdelta.stream.delivery import DeliveryQueue, retrying
+from rowdelta.stream.draft import Draft
+from rowdelta.stream.ledger import Ledger
+from rowdelta.stream.recheck import Ids, Recheck, union
+from rowdelta.stream.schedule import Schedule
+from rowdelta.stream.sender import Sender
+from rowdelta.tracking.consumer import Claim
 from rowdelta.tracking.selection import Selection
 from rowdelta.tracking.tracker import Tracker
-from rowdelta.types import Position, TableRows
+from rowdelta.worker import Progress
 
-# Upper bounds on what a data file's header spends, besides names: on itself, on each table, and on
-# each dense tensor.
-_HEADER_BYTES, _TABLE_HEADER_BYTES, _DENSE_HEADER_BYTES = 256, 384, 128
+logger = logging.getLogger(__name__)
+
+_RECHECK_PERIOD = 1000  # in publishes, where snapshot_every does not give it
 
 
 class Publisher:
     """Appends a tracker's changes to the log at ``url``, a directory or an fsspec URL.
 
     Its first commit is a full snapshot under a new run id, which fences any earlier writer. Call it
-    from the training thread. On a sharded model, creating it, ``publish`` and ``close`` are
-    collective, and each rank writes its own rows. As a context manager, it closes on exit.
+    from the training thread. On a sharded model, creating it, ``publish``, ``audit`` and ``close``
+    are collective, and each rank writes its own rows. As a context manager, it closes on exit.
+
+    An exception at any point, Ctrl-C too, loses no row: the next ``publish`` sends it.
 
     Args:
         tracker: From ``track``. The publisher reads it through a consumer of its own.
@@ -48,13 +61,14 @@ class Publisher:
         max_age: A row that this many deltas have left out goes with the next.
         wire: ``fp16`` and ``int8`` shrink the rows of deltas, and lose precision.
         snapshot_every: Add a snapshot for late joiners after this many deltas; None for never.
+            Every row is checked for unseen writes once in as many publishes, or in 1000.
         keep_snapshots: Delete what is older than this many snapshots; None keeps everything.
-        allow_nonfinite: Publish NaN and infinite rows, which are refused by default.
+        allow_nonfinite: Publish NaN and infinite values, which are refused by default.
         max_queue_bytes: ``publish`` waits while this much is copied but not yet written.
         file_bytes: The size at which a data file is closed.
         retries: How often a failed write is repeated.
         backoff: The first wait before a retry, in seconds. It doubles each time.
-        timeout: How many seconds a rank waits for the others.
+        timeout: How many seconds to wait for a store or a rank that makes no progress.
         storage_options: Passed to fsspec.
     """
 
@@ -78,48 +92,59 @@ class Publisher:
         timeout: float = 300.0,
         storage_options: StorageOptions = None,
     ) -> None:
-        if not isinstance(tracker, Tracker):
-            raise ArgumentError(
-                f"tracker must come from rowdelta.track, not {type(tracker).__name__}"
-            )
-        if wire not in codec.WIRES:
-            raise ArgumentError(f"wire must be one of {codec.WIRES}, not {wire!r}")
-        for name, count in (("snapshot_every", snapshot_every), ("keep_snapshots", keep_snapshots)):
-            if count is not None and (not isinstance(count, int) or count < 1):
-                raise ArgumentError(f"{name} must be a positive integer or None, not {count!r}")
-        if not 1 <= file_bytes <= 1 << 30:
-            raise ArgumentError(f"file_bytes must be between 1 and 2**30, not {file_bytes}")
+        check_type("tracker", tracker, Tracker, "the result of rowdelta.track")
+        _check_options(wire, snapshot_every, keep_snapshots, file_bytes, timeout)
+        check_type("per_table_percentage", per_table_percentage, Mapping | None, "a dict")
+        retry = retrying(retries, backoff)
+        self._limits = Selection(top_percentage, per_table_percentage or {}, max_bytes, max_age)
         self._wire = wire
         self._allow_nonfinite = allow_nonfinite
-        self._file_bytes = file_bytes
-        self._snapshot_every = snapshot_every
-        self._since_snapshot = 0
+        self._pid = os.getpid()
         self._closed = False
-        selection = Selection(top_percentage, per_table_percentage or {}, max_bytes, max_age)
+        self._warned: set[str] = set()
+        self._releases: list[Callable[[], None]] = []  # each is safe to repeat
 
-        with contextlib.ExitStack() as resources:
+        store = WatchedStore(open_store(url, storage_options), self._note_progress)
+        try:
             self._consumer = tracker.open_consumer()
-            resources.callback(self._consumer.close)
-            self._view = view = self._consumer.view
-            self._consumer.check(selection)
-            self._selection = self._with_costs(selection)
+            self._releases.append(self._consumer.close)
+            view = refreshed(self._consumer.view)
+            self._consumer.check(self._limits)
+            self._selection = with_costs(self._limits, view, self._consumer.fqns, wire)
 
-            log = Log.at(url, storage_options)
-            self._sink = CommitSink(log.store, file_bytes, max_queue_bytes, retries, backoff)
-            resources.callback(self._sink.close)
-            # Commits run beside the trainer's own calls, so the two need separate groups.
+            # Commits run beside the trainer's own calls, so the two need separate connections.
             self._ranks = Ranks.beside(view.group, timeout)
-            resources.callback(self._ranks.close)
+            self._releases.append(self._ranks.close)
+            self._commit_ranks = Ranks.beside(view.group, timeout, self._note_waiting)
+            self._releases.append(self._commit_ranks.close)
+            # Among several ranks, the others time out first, and can tell more.
+            self._progress = Progress(timeout if view.num_ranks == 1 else 2 * timeout)
+            queue = DeliveryQueue(max_queue_bytes, retry, self._progress)
+            self._releases.append(queue.close)
             self._committer = Committer(
-                log,
-                view.schema,
-                Ranks.beside(view.group, timeout),
-                retrying(retries, backoff),
-                keep_snapshots,
+                Log(store), self._commit_ranks, retry, keep_snapshots, self._progress
             )
-            resources.callback(self._committer.close)
-            self._resources = resources.pop_all()
+            self._releases.append(self._committer.close)
+            if not store.creates_exclusively:
+                warnings.warn(FENCING_IS_OFF.format(store.url), RowDeltaWarning, stacklevel=2)
+        except BaseException:
+            self._release()
+            raise
+
+        is_first_rank = self._ranks.rank == 0  # it sends what all ranks hold alike
+        tables = [table for table in view.tables.values() if table.sharded or is_first_rank]
+        self._ledger = Ledger(tables, wire, self._note_progress)
+        period = snapshot_every or _RECHECK_PERIOD
+        self._recheck = Recheck(self._ledger, self._consumer, self._ranks, period)
+        self._sink = CommitSink(store, queue, file_bytes)
+        self._sender: Sender | None = None
+        self._backlog = Backlog(self._committer, self._sink, Schedule(snapshot_every))
+
         atexit.register(self._flush_at_exit)
+        self._releases.append(lambda: atexit.unregister(self._flush_at_exit))
+        # A child of multiprocessing skips atexit.
+        finalizer = multiprocessing.util.Finalize(None, self._flush_at_exit, exitpriority=0)
+        self._releases.append(finalizer.cancel)
 
     @property
     def rows_published(self) -> int:
@@ -137,49 +162,60 @@ class Publisher:
         ``full`` sends every pending row, whatever the limits. ``snapshot`` sends the whole model,
         exactly. If this publish or an earlier one has failed, it raises and the rows stay pending;
         the next call carries on.
-        """
-        if self._closed:
-            raise StreamError("the publisher is closed")
-        self._committer.forget_committed()
-        if any(self._ranks.gather(self._committer.failure is not None)):
-            self._raise_failure()
-        position = self._committer.next_position(self._ranks)
-        sends_delta = not snapshot and not self._committer.needs_snapshot
-        sends_snapshot = not sends_delta or self._snapshot_is_due()
-        selection = Selection() if full or sends_snapshot else self._selection
 
-        claim = self._consumer.claim(selection, self._ranks)
-        parts: dict[Kind, Future[list[DataFile]]] = {}
+        The first publish to a log that has commits waits until it has landed. Only then is its seq
+        known, since the writer before may still be at work.
+        """
+        self._check_open()
+        self._backlog.make_room()
         try:
-            with self._ranks.together():
-                if sends_delta:
-                    parts["delta"] = self._send(position, claim.ids, self._wire)
-                if sends_snapshot:
-                    parts["snapshot"] = self._send(position, None, "exact")
-        except BaseException:
-            claim.give_back()
-            self._settle()
+            draft = self._ranks.call(lambda: self._draft(full, snapshot), self._committer.submit)
+        except RowDeltaError as error:
+            # A store that is down fails this publish and those in flight alike.
+            self._backlog.tidy(is_reported=isinstance(error, StreamError))
             raise
-        self._committer.submit(position, parts, claim)
-        self._since_snapshot = 0 if sends_snapshot else self._since_snapshot + 1
-        return position.seq
+        if draft.takeover is not None:
+            self._backlog.flush()
+        draft.is_complete = True
+        self._warn_of(draft.unseen)
+        return draft.position.seq
+
+    def audit(self) -> collections.Counter[str]:
+        """Hash every row, and count those that differ from the log and were not pending.
+
+        The result has an entry for each table with such rows, and is the same on all ranks. The
+        next ``publish`` sends them. It reads the whole model, skipped tables too.
+        """
+        self._check_open()
+        return self._ranks.call(self._audit)
 
     def flush(self, timeout: float | None = None) -> None:
-        """Wait until every publish is durable and visible. Raises what went wrong."""
-        self._committer.wait(timeout)
-        if self._committer.failure is not None:
-            self._raise_failure()
+        """Wait until every publish is durable and visible. Raises what went wrong.
+
+        Without a ``timeout``, it waits for as long as the writing makes progress.
+        """
+        if timeout is not None:
+            check_seconds("timeout", timeout, allow_zero=True)
+        if self._closed:
+            return
+        self._check_open()
+        self._ranks.settle()
+        self._backlog.flush(timeout)
 
     def close(self) -> None:
-        """Flush, and release the consumer and the threads. It does not publish."""
-        if self._closed:
+        """Flush, and release the consumer and the threads. It does not publish.
+
+        If the wait is interrupted, the publisher stays open.
+        """
+        if os.getpid() != self._pid:  # the threads and connections are the parent's
+            self._closed = True
             return
         try:
             self.flush()
-        finally:
-            self._closed = True
-            atexit.unregister(self._flush_at_exit)
-            self._resources.close()
+        except (RowDeltaError, RowDeltaWarning):
+            self._release()
+            raise
+        self._release()
 
     def __enter__(self) -> Self:
         return self
@@ -191,96 +227,133 @@ class Publisher:
             if kind is None:  # otherwise this failure would hide the block's own
                 raise
 
+    def _check_open(self) -> None:
+        if self._closed:
+            raise StreamError("the publisher is closed")
+        if os.getpid() != self._pid:
+            raise StreamError(
+                "this Publisher was made before the process forked, and stays with the parent; "
+                "make it in the process that publishes"
+            )
+
+    def _release(self) -> None:
+        self._closed = True
+        for release in reversed(self._releases):
+            release()
+
     def _flush_at_exit(self) -> None:
-        """Python waits for the commit thread by itself; this reports a failure that nobody saw."""
-        if not self._committer.is_idle:
-            self.flush()
+        """Finish what is in flight, and report a failure that nobody has seen."""
+        if os.getpid() != self._pid or self._closed:
+            return
+        self._ranks.settle()
+        self._committer.wait()
+        if self._backlog.has_unreported_failure:
+            self._backlog.flush()
 
-    def _snapshot_is_due(self) -> bool:
-        if self._snapshot_every is None:
-            return False
-        return self._since_snapshot + 1 >= self._snapshot_every
+    def _note_progress(self) -> None:
+        self._note_waiting()
+        self._commit_ranks.keep_alive()
 
-    def _with_costs(self, selection: Selection) -> Selection:
-        """The selection, with each row's size, and its budget less what an empty delta costs."""
-        if selection.max_bytes is None:
-            return selection
-        row_bytes = {
-            fqn: codec.row_bytes(
-                table.spec.dim, table.dtype.itemsize, self._wire, table.id_map is not None
+    def _note_waiting(self) -> None:
+        """A rank that waits for a slow one is not stuck itself."""
+        self._progress.note()
+        self._ranks.keep_alive()
+
+    def _recover(self) -> bool:
+        """Undo what has failed on any rank. Returns whether a checkpoint is due."""
+        backlog = self._backlog
+        outlooks = self._ranks.gather((backlog.needs_recovery, backlog.checkpoint_is_due))
+        if any(needs_recovery for needs_recovery, _ in outlooks):
+            backlog.recover(self._ranks)
+            return any(self._ranks.gather(backlog.checkpoint_is_due))
+        return any(is_due for _, is_due in outlooks)
+
+    def _draft(self, full: bool, snapshot: bool) -> Draft:
+        """Consume the pending rows, and queue this rank's part of a commit."""
+        wants_checkpoint = self._recover() and not snapshot
+        sender = self._checked_sender()
+        position, takeover = self._backlog.next_position, None
+        begins_run = position is None
+        if position is None:
+            position, takeover = self._ranks.from_first(self._committer.start_of_run)
+            self._ledger.begin_run()
+        claim = Claim(self._consumer)
+        draft = Draft(position, sender.view.schema, claim, begins_run, takeover, wants_checkpoint)
+        draft.wants_snapshot = snapshot or begins_run or wants_checkpoint
+        self._backlog.add(draft)
+
+        claim.take(Selection() if full or draft.wants_snapshot else self._selection, self._ranks)
+        if not snapshot and not begins_run:
+            ids = union(claim.ids, draft.audited)
+            if wants_checkpoint:  # this delta must lead to the very state of the snapshot
+                findings = self._recheck.everything(ids)
+            else:
+                findings = self._recheck.slice(position.seq, ids)
+            draft.unseen = findings.unseen
+            wire = "exact" if wants_checkpoint else self._wire
+            draft.parts["delta"] = sender.send(draft, union(ids, findings.rows), wire)
+        if draft.wants_snapshot:
+            draft.parts["snapshot"] = sender.send(draft, None, "exact")
+        return draft
+
+    def _checked_sender(self) -> Sender:
+        """The names and shapes of the dense state are those that the first publish finds."""
+        has_published = self._backlog.next_position is not None or self._committer.has_committed
+        if self._sender is None or not has_published:
+            view = refreshed(self._consumer.view)
+            self._selection = with_costs(self._limits, view, self._consumer.fqns, self._wire)
+            sends_dense = self._ranks.rank == 0
+            self._sender = Sender(
+                view, self._ledger, self._sink, sends_dense, self._allow_nonfinite
             )
-            for fqn, table in self._view.tables.items()
-        }
-        header = _HEADER_BYTES + sum(len(fqn) + _TABLE_HEADER_BYTES for fqn in self._consumer.fqns)
-        fixed = header * self._view.num_ranks
-        for name, tensor in self._view.dense.items():
-            fixed += tensor().nbytes + len(name) + _DENSE_HEADER_BYTES
-        if selection.max_bytes < fixed + max(row_bytes.values()):
-            raise ArgumentError(
-                f"max_bytes={selection.max_bytes} leaves no room for a row: dense state and "
-                f"headers take up to {fixed} bytes of each delta"
+        name = self._sender.view.changed_tensor()
+        if name is not None:
+            raise TrackingError(
+                f"the dense tensor {name!r} has appeared, gone or changed shape since the first "
+                "publish, so nothing is published. Make a new Publisher, and give the replicas "
+                "the new shapes; or make it a buffer with persistent=False."
             )
-        return replace(selection, max_bytes=selection.max_bytes - fixed, row_bytes=row_bytes)
+        return self._sender
 
-    def _send(
-        self, position: Position, ids: Mapping[str, np.ndarray] | None, wire: Wire
-    ) -> Future[list[DataFile]]:
-        """Queue this rank's part of a commit with these local rows, or with all of them."""
-        is_first_rank = self._ranks.rank == 0  # it sends what all ranks hold alike
-        self._sink.begin(FileHeader(self._view.schema.fingerprint, *position, wire))
-        for fqn, table in self._view.tables.items():
-            if not table.sharded and not is_first_rank:
-                continue
-            if ids is None:
-                self._send_rows(table, None, wire)
-            elif fqn in ids:
-                self._send_rows(table, ids[fqn], wire)
-        if is_first_rank:
-            self._send_dense()
-        return self._sink.finish()
+    def _audit(self) -> collections.Counter[str]:
+        self._recover()
+        if self._backlog.next_position is None:  # the next commit holds everything
+            return collections.Counter()
+        self._consumer.pending_ids()  # raises if the model has changed under its tracker
+        self._consumer.view.flush_caches()
+        found, counts = self._recheck.audit(known=self._backlog.audited)
+        self._backlog.audited = union(self._backlog.audited, found)
+        return counts
 
-    def _send_rows(self, table: Table, ids: np.ndarray | None, wire: Wire) -> None:
-        owners = None if table.id_map is None else table.id_map.owners()
-        for chunk in self._chunks(table, ids):
-            rows = table.read_rows(chunk, owners)
-            if not self._allow_nonfinite:
-                _check_finite(table.fqn, rows, wire)
-            self._sink.write(table.fqn, rows)
-
-    def _send_dense(self) -> None:
-        for name, getter in self._view.dense.items():
-            tensor = getter().detach().to("cpu", copy=True)
-            if not self._allow_nonfinite and tensor.isnan().any():  # masks may hold infinities
-                raise DeltaError(f"the dense tensor {name!r} holds NaN, and is not published")
-            self._sink.write_dense(name, tensor)
-
-    def _chunks(self, table: Table, ids: np.ndarray | None) -> Iterator[Tensor]:
-        step = chunk_rows(table.spec.dim, self._file_bytes)
-        count = table.local_rows if ids is None else len(ids)
-        for start in range(0, count, step):
-            stop = min(start + step, count)
-            yield torch.arange(start, stop) if ids is None else torch.from_numpy(ids[start:stop])
-
-    def _raise_failure(self) -> None:
-        failure = self._settle()
-        assert failure is not None
-        raise failure
-
-    def _settle(self) -> Exception | None:
-        """Undo the publishes that failed, make the sink usable again, and return why they did."""
-        failure = self._committer.settle()
-        self._sink.restart()
-        return failure
+    def _warn_of(self, unseen: Ids) -> None:
+        for fqn, ids in unseen.items():
+            logger.warning("table %r: found %d rows that were written unseen", fqn, len(ids))
+            if fqn not in self._warned:
+                self._warned.add(fqn)
+                warnings.warn(
+                    f"table {fqn!r} was written in a way that tracking cannot see, such as through "
+                    f".data, so replicas have served stale rows. {len(ids)} such rows are sent "
+                    "now, and any others as they are found. Call tracker.mark after such a write, "
+                    "or publisher.audit to find them all at once.",
+                    RowDeltaWarning,
+                    stacklevel=3,
+                )
 
 
-def _check_finite(fqn: str, rows: TableRows, wire: Wire) -> None:
-    limit = torch.finfo(torch.float16 if wire == "fp16" else rows.values.dtype).max
-    low, high = torch.aminmax(rows.values)
-    if -limit <= float(low) and float(high) <= limit:  # false for NaN too
-        return
-    is_finite = (rows.values.abs() <= limit).all(dim=1)
-    where = " in fp16" if wire == "fp16" else ""
-    raise DeltaError(
-        f"table {fqn!r}: row {int(rows.ids[~is_finite][0])} is NaN or infinite{where}, so nothing "
-        "is published. Repair the rows, or pass allow_nonfinite=True."
-    )
+def _check_options(
+    wire: Wire,
+    snapshot_every: int | None,
+    keep_snapshots: int | None,
+    file_bytes: int,
+    timeout: float,
+) -> None:
+    if wire not in WIRES:
+        raise ArgumentError(f"wire must be one of {WIRES}, not {wire!r}")
+    if snapshot_every is not None:
+        check_count("snapshot_every", snapshot_every)
+    if keep_snapshots is not None:
+        check_count("keep_snapshots", keep_snapshots)
+    check_size("file_bytes", file_bytes)
+    if file_bytes > 1 << 30:
+        raise ArgumentError(f"file_bytes must be between 1 and 2**30, not {file_bytes}")
+    check_seconds("timeout", timeout)

@@ -1,6 +1,7 @@
 """``RawEmbeddingStreamer``: hands embedding rows to a sink, in order, on a background thread."""
 
 import collections
+import numbers
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import NamedTuple, Self, TypeVar
@@ -8,10 +9,12 @@ from typing import NamedTuple, Self, TypeVar
 import torch
 from torch import Tensor
 
-from rowdelta.errors import ArgumentError
-from rowdelta.stream.delivery import DeliveryQueue, Sink
+from rowdelta.arguments import check_seconds, check_type
+from rowdelta.errors import ArgumentError, RowDeltaError
+from rowdelta.stream.delivery import DeliveryQueue, Sink, retrying
 from rowdelta.stream.host_copy import HostCopy
 from rowdelta.types import TableRows
+from rowdelta.worker import Progress
 
 _T = TypeVar("_T")
 
@@ -31,6 +34,7 @@ class RawEmbeddingStreamer:
         max_queue_bytes: A caller waits while this much is queued. One larger call still fits.
         retries: How often a write that raised OSError is repeated.
         backoff: The first wait before a retry, in seconds. It doubles each time.
+        timeout: How many seconds a caller waits for one call of the sink.
     """
 
     def __init__(
@@ -44,13 +48,15 @@ class RawEmbeddingStreamer:
         max_queue_bytes: int = 256 << 20,
         retries: int = 5,
         backoff: float = 0.1,
+        timeout: float = 300.0,
     ) -> None:
+        check_seconds("timeout", timeout)
         self._ranges = _index_ranges(table_names, table_offsets, table_sizes, table_dims)
         if not callable(getattr(sink, "write", None)):
             raise ArgumentError(f"sink must have a write(table, rows) method: {sink!r}")
         self._names = set(table_names)
         self._sink = sink
-        self._queue = DeliveryQueue(max_queue_bytes, retries, backoff)
+        self._queue = DeliveryQueue(max_queue_bytes, retrying(retries, backoff), Progress(timeout))
 
     @property
     def queued_bytes(self) -> int:
@@ -70,6 +76,10 @@ class RawEmbeddingStreamer:
         every table is an error: raised here for CPU tensors, and by a later call for CUDA ones,
         for which nothing here waits on the device.
         """
+        check_type("indices", indices, Tensor, "a tensor")
+        check_type("weights", weights, Tensor, "a tensor")
+        check_type("identities", identities, Tensor | None, "a tensor")
+        check_type("count", count, Tensor | numbers.Integral | None, "an integer or a tensor")
         if indices.dim() != 1 or indices.is_floating_point():
             raise ArgumentError("indices must be a vector of integers")
         if weights.dim() != 2 or len(weights) != len(indices):
@@ -93,6 +103,8 @@ class RawEmbeddingStreamer:
 
     def put(self, table: str, rows: TableRows) -> None:
         """Queue rows of one table, by its own ids, without a copy: the caller gives them up."""
+        check_type("table", table, str, "a name")
+        check_type("rows", rows, TableRows, "a TableRows")
         if table not in self._names:
             raise ArgumentError(f"table {table!r} is not one of {sorted(self._names)}")
         self._queue.write(self._sink, table, rows)
@@ -103,11 +115,19 @@ class RawEmbeddingStreamer:
 
     def flush(self, timeout: float | None = None) -> None:
         """Wait until the sink has taken, and flushed, all that was queued. Raises its failure."""
+        if timeout is not None:
+            check_seconds("timeout", timeout, allow_zero=True)
         self._queue.flush(getattr(self._sink, "flush", None), timeout)
 
     def close(self, timeout: float | None = None) -> None:
-        """Flush, and stop the thread."""
-        self._queue.close(getattr(self._sink, "flush", None), timeout)
+        """Flush, and stop the thread. If the wait is interrupted, the streamer stays open."""
+        try:
+            if not self._queue.is_closed:
+                self.flush(timeout)
+        except RowDeltaError:
+            self._queue.close()
+            raise
+        self._queue.close()
 
     def __enter__(self) -> Self:
         return self
@@ -129,13 +149,17 @@ def _index_ranges(
     names: Sequence[str], offsets: Sequence[int], sizes: Sequence[int], dims: Sequence[int] | None
 ) -> list[_IndexRange]:
     """In ascending order."""
-    widths = [None] * len(names) if dims is None else dims
-    if not len(names) == len(set(names)) == len(offsets) == len(sizes) == len(widths):
-        raise ArgumentError("each table needs a name of its own, an offset and a size")
-    ranges = sorted(
-        _IndexRange(int(start), int(start) + int(size), name, dim)
-        for start, size, name, dim in zip(offsets, sizes, names, widths, strict=True)
-    )
+    needs = "each table needs a name of its own, an offset and a size"
+    try:
+        widths = [None] * len(names) if dims is None else dims
+        ranges = sorted(
+            _IndexRange(int(start), int(start) + int(size), name, dim)
+            for start, size, name, dim in zip(offsets, sizes, names, widths, strict=True)
+        )
+    except (TypeError, ValueError) as error:
+        raise ArgumentError(f"{needs}: {error}") from error
+    if len(set(names)) != len(names):
+        raise ArgumentError(needs)
     previous_end = 0
     for table in ranges:
         if not previous_end <= table.start <= table.end:

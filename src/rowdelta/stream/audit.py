@@ -1,0 +1,82 @@
+"""Compares a replica's target with the digests of the commit that it is at."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from rowdelta.errors import AuditError
+from rowdelta.log import digests
+from rowdelta.log.records import Digest, Digests
+from rowdelta.model.tables import QuantizedShard, Table
+from rowdelta.model.view import ModelView
+from rowdelta.ranks import Ranks
+from rowdelta.stream.reading import SCAN_BYTES, read_chunks
+from rowdelta.types import dtype_name, dtype_named
+
+
+def differing_names(
+    view: ModelView, logged: Digests, ranks: Ranks, on_progress: Callable[[], None]
+) -> list[str]:
+    """The tables and dense tensors that differ on any rank. Nothing may write to them meanwhile."""
+    ranks.run(lambda: _check_auditable(view, logged))
+    view.flush_caches()
+    differing, shares = set(), {}
+    for fqn, table in view.tables.items():
+        share = _table_digest(table, on_progress)
+        if table.sharded:
+            shares[fqn] = share
+        elif share.hash != logged.tables[fqn].hash:
+            differing.add(fqn)
+    for name, getter in view.dense.items():
+        if not _matches(getter().detach(), logged.dense[name]):
+            differing.add(name)
+
+    by_rank = ranks.gather((differing, Digests(shares, {})))
+    differing = differing.union(*(theirs for theirs, _ in by_rank))
+    for fqn, whole in digests.combine(shares for _, shares in by_rank).tables.items():
+        if whole.hash != logged.tables[fqn].hash:
+            differing.add(fqn)
+    return sorted(differing)
+
+
+def _check_auditable(view: ModelView, logged: Digests) -> None:
+    missing = (view.tables.keys() - logged.tables.keys()) | (
+        view.dense.keys() - logged.dense.keys()
+    )
+    if missing:
+        raise AuditError(f"the target cannot be audited: the log has no digest of {min(missing)!r}")
+    for fqn, table in view.tables.items():
+        if any(isinstance(shard, QuantizedShard) for shard in table.shards):
+            raise AuditError(f"the target cannot be audited: table {fqn!r} is quantized")
+        if table.shards:
+            _check_precision(f"table {fqn!r}", table.dtype, logged.tables[fqn])
+    for name, getter in view.dense.items():
+        _check_precision(f"tensor {name!r}", getter().dtype, logged.dense[name])
+
+
+def _check_precision(what: str, dtype: torch.dtype, logged: Digest) -> None:
+    theirs = dtype_named(logged.dtype)
+    same_kind = dtype.is_floating_point == theirs.is_floating_point
+    if dtype != theirs and not (same_kind and dtype.itemsize > theirs.itemsize):
+        raise AuditError(
+            f"the target cannot be audited: {what} is {dtype_name(dtype)}, which has too low a "
+            f"precision for the log's {logged.dtype}"
+        )
+
+
+def _table_digest(table: Table, on_progress: Callable[[], None]) -> Digest:
+    total = 0
+    for _, rows in read_chunks(table, range(table.local_rows), SCAN_BYTES):
+        total += int(digests.row_hashes(rows).sum())
+        on_progress()
+    return digests.table_digest(table.dtype, total)
+
+
+def _matches(tensor: Tensor, logged: Digest) -> bool:
+    as_logged = tensor.to(dtype_named(logged.dtype))
+    if as_logged.dtype != tensor.dtype:
+        survives_the_cast = (as_logged.to(tensor.dtype) == tensor) | tensor.isnan()
+        if not survives_the_cast.all():
+            return False
+    return digests.dense_digest(as_logged).hash == logged.hash

@@ -1,0 +1,33 @@
+"""Turns a Publisher's ``max_bytes`` into a budget for rows."""
+
+from dataclasses import replace
+
+from rowdelta.errors import ArgumentError
+from rowdelta.log import codec
+from rowdelta.log.records import Wire
+from rowdelta.model.view import ModelView
+from rowdelta.tracking.selection import Selection
+
+# Upper bounds on what a data file's header spends, besides names: on itself, on each table, and on
+# each dense tensor.
+_HEADER_BYTES, _TABLE_HEADER_BYTES, _DENSE_HEADER_BYTES = 256, 384, 128
+
+
+def with_costs(selection: Selection, view: ModelView, tracked: list[str], wire: Wire) -> Selection:
+    """The selection, with each row's size, and its budget less what an empty delta costs."""
+    if selection.max_bytes is None:
+        return selection
+    row_bytes = {
+        fqn: codec.row_bytes(table.spec.dim, table.dtype.itemsize, wire, table.id_map is not None)
+        for fqn, table in view.tables.items()
+    }
+    header = _HEADER_BYTES + sum(len(fqn) + _TABLE_HEADER_BYTES for fqn in tracked)
+    fixed = header * view.num_ranks
+    for name, tensor in view.dense.items():
+        fixed += tensor().nbytes + len(name) + _DENSE_HEADER_BYTES
+    if selection.max_bytes < fixed + max(row_bytes.values()):
+        raise ArgumentError(
+            f"max_bytes={selection.max_bytes} leaves no room for a row: dense state and "
+            f"headers take up to {fixed} bytes of each delta"
+        )
+    return replace(selection, max_bytes=selection.max_bytes - fixed, row_bytes=row_bytes)
