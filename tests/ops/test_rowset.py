@@ -25,7 +25,8 @@ def test_drain_loses_nothing_beside_capturing_threads(drain):
     while any(thread.is_alive() for thread in threads):
         drain(marks, base, rows, [found])
     drain(marks, base, rows, [found])
-    assert found.ids(clear=True).tolist() == sorted(ids.tolist())
+    assert found.ids().tolist() == sorted(ids.tolist())
+    found.clear()
     assert counts.tolist() == [[len(ids), 0]]
     assert not marks[: base + rows].any() and not len(found.ids())
 
@@ -47,9 +48,10 @@ def test_a_row_set_agrees_with_a_python_set(rows):
             rowset.drain(marks, base, rows, [found])
             assert not marks.any()
         expected |= set(ids)
-        clear = rng.random() < 0.6
-        assert found.ids(clear).tolist() == sorted(expected)
-        expected = set() if clear else expected
+        assert found.ids().tolist() == sorted(expected)
+        if rng.random() < 0.6:
+            found.clear()
+            expected.clear()
 
 
 @pytest.mark.parametrize("rows", [1, 513, 4097])

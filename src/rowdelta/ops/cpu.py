@@ -1,10 +1,14 @@
-"""Numba kernels for marks. Any number of captures may run beside a drain."""
+"""Numba kernels for marks. Any number of captures may run beside a drain.
+
+No kernel returns an array. Python handles a signal just as a kernel returns, so the result could be
+lost, and Numba turns an exception that is raised while it wraps an array into a SystemError.
+"""
 
 import numpy as np
 from torch import Tensor
 
 from rowdelta.ops import geometry
-from rowdelta.ops.geometry import BLOCK, BLOCK_SHIFT
+from rowdelta.ops.geometry import BLOCK, BLOCK_SHIFT, WORDS_PER_BLOCK
 from rowdelta.ops.intrinsics import (
     atomic_add,
     fence,
@@ -15,7 +19,6 @@ from rowdelta.ops.intrinsics import (
 )
 from rowdelta.ops.jit import inlined, kernel
 
-_WORDS_PER_BLOCK = BLOCK // 64
 _CLEAR_BATCH = 32  # words; few enough that their marks are still in the cache
 # Prefetch distances. Skewed ids mostly hit the cache, so it takes many to keep the memory busy.
 _IDS_AHEAD = 256
@@ -78,37 +81,8 @@ def _capture(
 
 
 @kernel
-def drain(marks: np.ndarray, summary: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Clear one table's marks. Returns the 64-row words that had any: indices, and their bits."""
-    blocks = _take_blocks(summary)
-    # A capture sets a row and then its block; a drain clears the block and then reads the rows.
-    # So a row that this drain misses leaves its block set for the next one.
-    fence()
-
-    indices = np.empty(len(blocks) * _WORDS_PER_BLOCK, np.int64)
-    words = np.empty(len(indices), np.uint64)
-    count = cleared = 0
-    for i in range(len(blocks)):
-        ahead = blocks[min(i + _BLOCKS_AHEAD, len(blocks) - 1)] * BLOCK
-        for w in range(_WORDS_PER_BLOCK):
-            prefetch(marks, ahead + w * 64)
-            index = indices[np.uint64(count)] = blocks[i] * _WORDS_PER_BLOCK + w
-            word = words[np.uint64(count)] = nonzero_bytes(marks, index * 64)
-            count += word != 0  # a branch here would be unpredictable
-        if count - cleared >= _CLEAR_BATCH or i == len(blocks) - 1:
-            for j in range(cleared, count):
-                word = words[np.uint64(j)]
-                while word:  # byte by byte: a wider store would erase marks set since the load
-                    marks[np.uint64(indices[np.uint64(j)] * 64 + trailing_zeros(word))] = 0
-                    word &= word - np.uint64(1)
-            cleared = count
-    fence()  # the caller reads the weights next
-    return indices[:count], words[:count]
-
-
-@kernel
-def _take_blocks(summary: np.ndarray) -> np.ndarray:
-    blocks = np.empty(len(summary), np.int64)
+def list_blocks(summary: np.ndarray, blocks: np.ndarray) -> int:
+    """Write the indices of the marked blocks to ``blocks``, and return their number."""
     count = 0
     whole = len(summary) // 64 * 64
     for start in range(0, whole, 64):
@@ -121,15 +95,45 @@ def _take_blocks(summary: np.ndarray) -> np.ndarray:
         if summary[block]:
             blocks[count] = block
             count += 1
-    for i in range(count):
-        summary[blocks[i]] = 0
-    return blocks[:count]
+    return count
 
 
 @kernel
-def nonzero_rows(words: np.ndarray, width: int) -> np.ndarray:
-    """The rows, of ``width`` words each, that have any bit set. Built for mostly zero input."""
-    rows = np.empty(len(words) // width, np.int64)
+def drain(marks: np.ndarray, summary: np.ndarray, blocks: np.ndarray, words: np.ndarray) -> None:
+    """Move the marks of ``blocks`` into ``words``, which has one bit for each of their rows."""
+    for block in blocks:
+        summary[block] = 0
+    # A capture sets a row and then its block; a drain clears the block and then reads the rows.
+    # So a row that this drain misses leaves its block set for the next one.
+    fence()
+
+    starts = np.empty(_CLEAR_BATCH + WORDS_PER_BLOCK, np.int64)
+    seen = np.empty(len(starts), np.uint64)
+    count = 0
+    for i in range(len(blocks)):
+        ahead = blocks[min(i + _BLOCKS_AHEAD, len(blocks) - 1)] * BLOCK
+        for w in range(WORDS_PER_BLOCK):
+            prefetch(marks, ahead + w * 64)
+            start = starts[np.uint64(count)] = blocks[i] * BLOCK + w * 64
+            word = seen[np.uint64(count)] = nonzero_bytes(marks, start)
+            words[np.uint64(i * WORDS_PER_BLOCK + w)] = word
+            count += word != 0  # a branch here would be unpredictable
+        if count >= _CLEAR_BATCH or i == len(blocks) - 1:
+            for j in range(count):
+                word = seen[np.uint64(j)]
+                while word:  # byte by byte: a wider store would erase marks set since the load
+                    marks[np.uint64(starts[np.uint64(j)] + trailing_zeros(word))] = 0
+                    word &= word - np.uint64(1)
+            count = 0
+    fence()  # the caller reads the weights next
+
+
+@kernel
+def nonzero_rows(words: np.ndarray, width: int, rows: np.ndarray) -> int:
+    """List the rows, of ``width`` words each, that have any bit set, and return their number.
+
+    It is built for input that is mostly zero.
+    """
     count = 0
     step = max(1, 512 // (width * words.itemsize))
     for first in range(0, len(rows), step):
@@ -141,7 +145,7 @@ def nonzero_rows(words: np.ndarray, width: int) -> np.ndarray:
                 if _any_bit(span[row * width : (row + 1) * width]):
                     rows[count] = first + row
                     count += 1
-    return rows[:count].copy()
+    return count
 
 
 @inlined

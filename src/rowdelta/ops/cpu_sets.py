@@ -1,7 +1,11 @@
-"""Numba kernels for the two kinds of set: a ``RowSet``'s bits, and the hash set of raw ids."""
+"""Numba kernels for the two kinds of set: a ``RowSet``'s bits, and the hash set of raw ids.
+
+Like those of ``cpu``, they return no array.
+"""
 
 import numpy as np
 
+from rowdelta.ops.geometry import WORDS_PER_BLOCK
 from rowdelta.ops.intrinsics import popcount, trailing_zeros
 from rowdelta.ops.jit import kernel
 from rowdelta.ops.raw_ids import MIX, POSITIVE, PROBES, ROW_MIX
@@ -10,8 +14,8 @@ UNROLL = 4
 
 
 @kernel
-def add_rows(words: np.ndarray, dirty: np.ndarray, ids: np.ndarray) -> np.ndarray:
-    new = np.empty(len(ids), np.int64)
+def add_rows(words: np.ndarray, dirty: np.ndarray, ids: np.ndarray, new: np.ndarray) -> int:
+    """Writes the ids that were not yet members to ``new``, and returns their number."""
     count = 0
     for row in ids:
         bit = np.uint64(1) << np.uint64(row & 63)
@@ -20,16 +24,30 @@ def add_rows(words: np.ndarray, dirty: np.ndarray, ids: np.ndarray) -> np.ndarra
             dirty[row >> 12] |= np.uint64(1) << np.uint64(row >> 6 & 63)
             new[count] = row
             count += 1
-    return new[:count].copy()
+    return count
 
 
 @kernel
-def merge_words(
-    words: np.ndarray, dirty: np.ndarray, indices: np.ndarray, more: np.ndarray
+def merge_blocks(
+    words: np.ndarray, dirty: np.ndarray, blocks: np.ndarray, more: np.ndarray
 ) -> None:
-    for i, index in enumerate(indices):
-        words[np.uint64(index)] |= more[i]
-        dirty[np.uint64(index >> 6)] |= np.uint64(1) << np.uint64(index & 63)
+    for i, block in enumerate(blocks):
+        first = block * WORDS_PER_BLOCK
+        flags = np.uint64(0)
+        for w in range(WORDS_PER_BLOCK):
+            word = more[np.uint64(i * WORDS_PER_BLOCK + w)]
+            words[np.uint64(first + w)] |= word
+            flags |= np.uint64(word != 0) << np.uint64(w)
+        dirty[np.uint64(first >> 6)] |= flags << np.uint64(first & 63)
+
+
+@kernel
+def clear_rows(words: np.ndarray, dirty: np.ndarray) -> None:
+    for group, flags in enumerate(dirty):
+        while flags:
+            words[np.uint64(group * 64 + trailing_zeros(flags))] = 0
+            flags &= flags - np.uint64(1)
+        dirty[group] = 0
 
 
 @kernel
@@ -43,7 +61,7 @@ def count_rows(words: np.ndarray, dirty: np.ndarray) -> int:
 
 
 @kernel
-def list_rows(words: np.ndarray, dirty: np.ndarray, out: np.ndarray, clear: bool) -> None:
+def list_rows(words: np.ndarray, dirty: np.ndarray, out: np.ndarray) -> None:
     """``out`` needs ``UNROLL`` spare entries at its end.
 
     Writing that many ids at a time, wanted or not, saves most words a mispredicted branch.
@@ -61,10 +79,6 @@ def list_rows(words: np.ndarray, dirty: np.ndarray, out: np.ndarray, clear: bool
                     word &= word - np.uint64(1)
                 count += UNROLL
             count = end
-            if clear:
-                words[np.uint64(index)] = 0
-        if clear:
-            dirty[group] = 0
 
 
 @kernel

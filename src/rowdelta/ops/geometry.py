@@ -19,6 +19,7 @@ from rowdelta.errors import ArgumentError
 
 BLOCK_SHIFT = 9  # 64- to 256-row blocks drain sparse marks sooner, but slow every capture
 BLOCK = 1 << BLOCK_SHIFT
+WORDS_PER_BLOCK = BLOCK // 64  # once its rows are packed into bits
 
 
 def num_blocks(rows: int) -> int:

@@ -5,14 +5,16 @@ free and raw ids keep the whole int64 range. The last slot is scratch. A pair th
 ``PROBES`` slots is counted in ``dropped``.
 """
 
-import threading
+from collections.abc import Callable
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from rowdelta.errors import ArgumentError
+from rowdelta.errors import ArgumentError, TrackingError
+from rowdelta.locks import Mutex
 from rowdelta.ops import kernels
+from rowdelta.ops.completion import complete
 from rowdelta.ops.library import LIBRARY, is_muted
 
 PROBES = 16
@@ -27,7 +29,7 @@ LIBRARY.define(
 op = torch.ops.rowdelta.capture_raw.default
 
 # Unlike a mark, a pair is two words: an insert and a drain must not overlap.
-_lock = threading.Lock()
+_lock = Mutex("the captured raw ids", TrackingError)
 
 
 def num_slots(rows: int) -> int:
@@ -58,25 +60,43 @@ def _capture_raw(pairs: Tensor, dropped: Tensor, raw_ids: Tensor, rows: Tensor) 
         raise ArgumentError("pairs must be int64[slots + 1, 2]")
     if raw_ids.dim() != 1 or raw_ids.shape != rows.shape:
         raise ArgumentError("raw_ids and rows must be vectors of one length")
-    if is_muted(pairs):
-        return
-    with _lock:
-        if pairs.is_cpu:
-            raw_ids, rows = raw_ids.long().contiguous(), rows.long().contiguous()
-            lost = kernels.cpu_sets.insert_pairs(pairs.numpy(), raw_ids.numpy(), rows.numpy())
-            dropped.numpy()[...] += lost
-        else:
-            lower(pairs, dropped, raw_ids, rows)
+    if not is_muted(pairs):
+        _lock.run(_insert, pairs, dropped, raw_ids, rows)
 
 
-def drain(pairs: Tensor, dropped: Tensor) -> tuple[np.ndarray, int]:
-    """Empty the set. Returns its ``[n, 2]`` (raw id, row) pairs, and the number dropped."""
-    with _lock:
-        used = pairs[:-1, 1].nonzero().view(-1)
-        found, lost = pairs[used].cpu().numpy(), int(dropped)
-        pairs.index_fill_(0, used, 0)
-        dropped.sub_(lost)
+def _insert(pairs: Tensor, dropped: Tensor, raw_ids: Tensor, rows: Tensor) -> None:
+    if pairs.is_cpu:
+        raw_ids, rows = raw_ids.long().contiguous(), rows.long().contiguous()
+        lost = kernels.cpu_sets.insert_pairs(pairs.numpy(), raw_ids.numpy(), rows.numpy())
+        dropped.numpy()[...] += lost
+    else:
+        lower(pairs, dropped, raw_ids, rows)
+
+
+Drained = tuple[np.ndarray, int]  # ``[n, 2]`` (raw id, row) pairs, and the number dropped
+
+
+def drain(pairs: Tensor, dropped: Tensor, keep: Callable[[Drained], None] | None = None) -> Drained:
+    """Empty the set, and return what it held.
+
+    An exception can take the result with it. So the set is emptied if, and only if, ``keep`` gets
+    the result as well, which it may get twice.
+    """
+    return _lock.run(_drain, pairs, dropped, keep)
+
+
+def _drain(pairs: Tensor, dropped: Tensor, keep: Callable[[Drained], None] | None) -> Drained:
+    used = pairs[:-1, 1].nonzero().view(-1)
+    found, lost = pairs[used].cpu().numpy(), int(dropped)
     found[:, 1] -= 1
+
+    def hand_over() -> None:
+        if keep is not None:
+            keep((found, lost))
+        pairs.index_fill_(0, used, 0)
+        dropped.zero_()
+
+    complete(hand_over)
     return found, lost
 
 

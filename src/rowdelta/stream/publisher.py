@@ -23,6 +23,7 @@ from rowdelta.ranks import Ranks
 from rowdelta.stream.commit_sink import CommitSink
 from rowdelta.stream.committer import Committer
 from rowdelta.stream.delivery import retrying
+from rowdelta.tracking.consumer import Claim
 from rowdelta.tracking.selection import Selection
 from rowdelta.tracking.tracker import Tracker
 from rowdelta.types import Position, TableRows
@@ -148,9 +149,10 @@ class Publisher:
         sends_snapshot = not sends_delta or self._snapshot_is_due()
         selection = Selection() if full or sends_snapshot else self._selection
 
-        claim = self._consumer.claim(selection, self._ranks)
+        claim = Claim(self._consumer)
         parts: dict[Kind, Future[list[DataFile]]] = {}
         try:
+            claim.take(selection, self._ranks)
             with self._ranks.together():
                 if sends_delta:
                     parts["delta"] = self._send(position, claim.ids, self._wire)

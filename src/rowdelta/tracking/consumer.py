@@ -1,51 +1,33 @@
 """One reader of a tracker: what it has yet to read, and reads that can be undone."""
 
-import threading
 import uuid
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from rowdelta.errors import ArgumentError
+from rowdelta.locks import Mutex
 from rowdelta.model.view import ModelView
 from rowdelta.ranks import Ranks
+from rowdelta.tracking import choice
 from rowdelta.tracking.modes import Mode
-from rowdelta.tracking.pending import PendingRows
-from rowdelta.tracking.raw_history import Traffic
-from rowdelta.tracking.selection import Candidates, Selection
+from rowdelta.tracking.pending import Backup, Pending, PendingRows
+from rowdelta.tracking.raw_history import Inbox, Traffic
+from rowdelta.tracking.selection import Selection
 from rowdelta.tracking.tracked_table import TrackedTable
 from rowdelta.types import Position, RawIds
 
 
-@dataclass(frozen=True)
-class Claim:
-    """The rows that one read has consumed. ``give_back`` undoes it if they never arrive.
-
-    Attributes:
-        rows: By fqn, what was pending here and no longer is.
-        ids: By fqn, the local rows to read. They include those of ``rows``, and those that are
-            pending only on a rank that holds other columns of the table.
-    """
-
-    consumer: "Consumer"
-    rows: Mapping[str, PendingRows]
-    ids: Mapping[str, np.ndarray]
-
-    def give_back(self) -> None:
-        """Make the rows pending again. Give several claims back newest first."""
-        self.consumer.put_back(self.rows)
-
-
 class Consumer:
-    """The pending rows of one reader, over all tracked tables. It starts with none.
+    """The pending rows of one reader, over all tracked tables. A ``Claim`` takes them.
+
+    Making one changes nothing. It gets the rows that are marked between ``open`` and ``close``.
 
     Args:
         view: The model, for readers that go on to read its rows.
         tables: The tracked tables, by fqn.
-        lock: The tracker's. Every method takes it.
+        lock: The tracker's. It guards ``pending``, ``inboxes`` and ``position``.
         drain: Brings all consumers up to date, under the lock. It raises if tracking has ended.
         keeps_raw_ids: Whether to keep raw ids and evictions too.
     """
@@ -54,142 +36,187 @@ class Consumer:
         self,
         view: ModelView,
         tables: Mapping[str, TrackedTable],
-        lock: threading.RLock,
+        lock: Mutex,
         drain: Callable[[], None],
         keeps_raw_ids: bool,
     ) -> None:
         self.view = view
+        self.tables = tables
+        self.lock = lock
+        self.drain = drain
         self.position = Position(uuid.uuid4().hex, 0)  # of its last Delta
-        self._tables = tables
-        self._lock = lock
-        self._drain = drain
-        self._traffic: dict[str, Traffic] = {}
-        with lock:
-            drain()
-            self._pending = {fqn: tracked.add_pending() for fqn, tracked in tables.items()}
-            for fqn, tracked in tables.items():
-                if keeps_raw_ids and tracked.raw_ids is not None:
-                    self._traffic[fqn] = tracked.raw_ids.add_traffic()
+        self.pending: dict[str, Pending] = {}
+        self.inboxes: dict[str, Inbox] = {}
+        for fqn, tracked in tables.items():
+            self.pending[fqn] = tracked.new_pending()
+            if keeps_raw_ids and tracked.raw_ids is not None:
+                self.inboxes[fqn] = tracked.raw_ids.new_inbox()
 
     @property
     def fqns(self) -> list[str]:
         """The tracked tables. ``view`` has the skipped ones too."""
-        return list(self._tables)
+        return list(self.tables)
 
-    def read_ids(self, peek: bool) -> dict[str, Tensor]:
-        """The global ids of all pending rows."""
-        with self._lock:
-            self._drain()
-            result = {}
-            for fqn, pending in self._pending.items():
-                ids = pending.rows.ids() if peek else pending.clear()
-                result[fqn] = self._tables[fqn].global_ids(ids)
-            return result
+    def open(self) -> None:
+        """Start with nothing pending. The caller holds the lock, and closes it if this raises."""
+        self.drain()
+        for fqn, tracked in self.tables.items():
+            tracked.pending.append(self.pending[fqn])
+            if tracked.raw_ids is not None and fqn in self.inboxes:
+                tracked.raw_ids.inboxes.append(self.inboxes[fqn])
 
-    def read_raw_ids(self, peek: bool) -> dict[str, RawIds]:
-        with self._lock:
-            self._drain()
-            result = {}
-            for fqn, traffic in self._traffic.items():
-                result[fqn] = traffic.read()
-                if not peek:
-                    traffic.clear()
-            return result
+    def close(self) -> None:
+        """Stop keeping rows, and free those that are pending. It is safe to repeat."""
+        self.lock.run(self._close)
 
-    def clear(self) -> None:
-        with self._lock:
-            self._drain()
-            for pending in self._pending.values():
-                pending.clear()
-            for traffic in self._traffic.values():
-                traffic.clear()
+    def pending_ids(self) -> dict[str, np.ndarray]:
+        """The local ids that are pending in each tracked table. They stay so."""
+        claim = Claim(self, peek=True)
+        self.lock.run(claim.take_ids)
+        return claim.ids
 
     def check(self, selection: Selection) -> None:
-        """Raise unless ``claim`` can select like this."""
-        unknown = [fqn for fqn in selection.per_table_percentage if fqn not in self._tables]
+        """Raise unless a claim can select like this."""
+        unknown = [fqn for fqn in selection.per_table_percentage if fqn not in self.tables]
         if unknown:
             raise ArgumentError(
                 f"per_table_percentage names {unknown}; the tracked tables are {self.fqns}"
             )
         if not selection.is_limited:
             return
-        if any(tracked.meter.mode is Mode.ID_ONLY for tracked in self._tables.values()):
+        if any(tracked.meter.mode is Mode.ID_ONLY for tracked in self.tables.values()):
             raise ArgumentError(
                 "mode 'id_only' cannot rank rows, as a top_percentage below 1 or a byte budget "
                 "needs; track with mode 'embedding'"
             )
 
-    def claim(self, selection: Selection, ranks: Ranks, peek: bool = False) -> Claim:
-        """Consume the selected rows, which ``ranks`` select together. If it raises, none are.
+    def put_back(self, fqn: str, parts: Iterable[PendingRows]) -> None:
+        """Make rows pending, unless the consumer has been closed. The caller holds the lock."""
+        if fqn in self.pending:
+            for rows in parts:
+                self.pending[fqn].put_back(rows)
 
-        The rows left out stay pending. They grow older by one read, unless this is a ``peek``.
+    def _close(self) -> None:
+        for fqn, tracked in self.tables.items():
+            pending, inbox = self.pending.get(fqn), self.inboxes.get(fqn)
+            if pending in tracked.pending:
+                tracked.pending.remove(pending)
+            if tracked.raw_ids is not None and inbox in tracked.raw_ids.inboxes:
+                tracked.raw_ids.inboxes.remove(inbox)
+        self.pending, self.inboxes = {}, {}
+
+
+class Claim:
+    """What one read has consumed. ``give_back`` undoes it if that never arrives.
+
+    It starts empty, and notes each thing before it removes it from the consumer. So whoever made it
+    can undo a read that was cut short at any point, and no method here cleans up after itself.
+
+    Args:
+        peek: Consume nothing, and only fill in the attributes.
+
+    Attributes:
+        rows: By fqn, the rows that ``take`` selected of those pending here.
+        ids: By fqn, the local rows to read. They include those of ``rows``, and those that are
+            pending only on a rank that holds other columns of the table.
+    """
+
+    def __init__(self, consumer: Consumer, peek: bool = False) -> None:
+        self.consumer = consumer
+        self.rows: dict[str, PendingRows] = {}
+        self.ids: dict[str, np.ndarray] = {}
+        self._peek = peek
+        self._owed_rows: dict[str, Backup | list[PendingRows]] = {}
+        self._owed_traffic: dict[str, Traffic] = {}
+        self._owed_position: tuple[Position, Position] | None = None  # before, and after
+
+    def take(self, selection: Selection, ranks: Ranks) -> None:
+        """Consume the selected rows, which ``ranks`` select together.
+
+        The rows left out stay pending, and grow older by one read.
         """
-        self.check(selection)
-        taken: dict[str, PendingRows] = {}
-        try:
-            with self._lock:
-                self._drain()
-                self.view.flush_caches()
-                for fqn, pending in self._pending.items():
-                    taken[fqn] = pending.take()
+        consumer = self.consumer
+        consumer.check(selection)
+        consumer.lock.run(self._take_rows)
+        chosen = choice.choose(consumer.tables, self.rows, selection, ranks)
+        if chosen:
+            consumer.lock.run(self._keep_only, chosen)
 
-            claimed, left_out = dict(taken), {}
-            ids = {fqn: rows.ids for fqn, rows in taken.items()}
-            for fqn, chosen in self._choose(taken, selection, ranks).items():
-                ids[fqn] = chosen
-                claimed[fqn], rest = taken[fqn].split(chosen)
-                left_out[fqn] = rest if peek else replace(rest, ages=rest.ages + 1)
-            self.put_back(left_out)
-        except BaseException:
-            self.put_back(taken)
-            raise
-        return Claim(self, claimed, ids)
+    def give_back(self) -> None:
+        """Make everything pending again. Give several claims back newest first.
 
-    def put_back(self, rows: Mapping[str, PendingRows]) -> None:
-        """Make rows pending, unless the consumer has been closed."""
-        with self._lock:
-            for fqn, some in rows.items():
-                if fqn in self._pending:
-                    self._pending[fqn].put_back(some)
+        It is safe to repeat, also after it was cut short itself.
+        """
+        if self._owed_rows or self._owed_traffic or self._owed_position:
+            self.consumer.lock.run(self._give_back)
 
-    def close(self) -> None:
-        """Stop keeping rows, and free those that are pending."""
-        with self._lock:
-            for fqn, pending in self._pending.items():
-                self._tables[fqn].pending.remove(pending)
-            self._pending = {}
+    # The other ways to take are for a caller that holds the lock.
 
-    def _choose(
-        self, taken: Mapping[str, PendingRows], selection: Selection, ranks: Ranks
-    ) -> dict[str, np.ndarray]:
-        """The local ids to read, for each table where that is not simply what was taken."""
-        ours = {}
-        for fqn, rows in taken.items():
-            # Ranks that share the columns of a row must agree on it even when nothing is left out.
-            must_agree = self._tables[fqn].table.split_columns and ranks.size > 1
-            if selection.is_limited or must_agree:
-                ours[fqn] = self._candidates(fqn, rows, selection, ranks.rank)
-        if not ours:
-            return {}
+    def take_ids(self) -> None:
+        """Consume all rows, without working out their earlier values. It fills in only ``ids``."""
+        self.consumer.drain()
+        for fqn, pending in self.consumer.pending.items():
+            backup = pending.backup()
+            self.ids[fqn] = backup.ids
+            if not self._peek:
+                self._owed_rows[fqn] = backup
+                pending.clear()
 
-        by_rank = ranks.gather(ours)
-        merged = {fqn: Candidates.merge([theirs[fqn] for theirs in by_rank]) for fqn in ours}
-        chosen = {}
-        for fqn, global_ids in selection.choose(merged).items():
-            table = self._tables[fqn].table
-            ids = global_ids - table.row_offset
-            chosen[fqn] = ids[(ids >= 0) & (ids < table.local_rows)]
-        return chosen
+    def take_raw_ids(self) -> dict[str, RawIds]:
+        """Consume the raw ids and evictions, and return them."""
+        self.consumer.drain()
+        result = {}
+        for fqn, inbox in self.consumer.inboxes.items():
+            traffic = inbox.traffic
+            result[fqn] = traffic.raw_ids()
+            if not self._peek:
+                empty = Traffic(traffic.capacity)
+                self._owed_traffic[fqn], inbox.traffic = traffic, empty  # both or neither
+        return result
 
-    def _candidates(
-        self, fqn: str, rows: PendingRows, selection: Selection, rank: int
-    ) -> Candidates:
-        tracked = self._tables[fqn]
-        scores = np.zeros(len(rows.ids), np.float32)
-        counts_here = rank == 0 or tracked.table.sharded  # a replicated row is scored once
-        if selection.is_limited and counts_here:
-            scores = tracked.meter.scores(torch.from_numpy(rows.ids), rows.earlier).cpu().numpy()
-        urgent = np.isin(rows.ids, rows.reassigned, assume_unique=True)
-        if selection.max_age is not None:
-            urgent |= rows.ages >= selection.max_age
-        return Candidates(rows.ids + tracked.table.row_offset, scores, urgent)
+    def take_all(self) -> None:
+        self.take_ids()
+        self.take_raw_ids()
+
+    def take_position(self) -> tuple[Position, Position]:
+        """Move the consumer on by one delta. Returns the positions before and after."""
+        before = self.consumer.position
+        after = Position(before.run_id, before.seq + 1)
+        self._owed_position = before, after
+        self.consumer.position = after
+        return before, after
+
+    def _take_rows(self) -> None:
+        self.consumer.drain()
+        self.consumer.view.flush_caches()
+        for fqn, pending in self.consumer.pending.items():
+            rows = pending.peek()
+            self.rows[fqn], self.ids[fqn] = rows, rows.ids
+            if not self._peek:
+                self._owed_rows[fqn] = [rows]
+                pending.clear()
+
+    def _keep_only(self, chosen: Mapping[str, np.ndarray]) -> None:
+        for fqn, ids in chosen.items():
+            claimed, rest = self.rows[fqn].split(ids)
+            self.rows[fqn], self.ids[fqn] = claimed, ids
+            if not self._peek:
+                self.consumer.put_back(fqn, [replace(rest, ages=rest.ages + 1)])
+                # The consumer has the earlier values of the rest again, but not their old ages.
+                self._owed_rows[fqn] = [claimed, replace(rest, earlier=None)]
+
+    def _give_back(self) -> None:
+        consumer = self.consumer
+        for fqn, owed in list(self._owed_rows.items()):
+            consumer.put_back(fqn, owed.parts() if isinstance(owed, Backup) else owed)
+            del self._owed_rows[fqn]
+        for fqn, inbox in consumer.inboxes.items():
+            if fqn in self._owed_traffic:
+                merged = self._owed_traffic[fqn].followed_by(inbox.traffic)
+                empty = Traffic(merged.capacity)
+                inbox.traffic, self._owed_traffic[fqn] = merged, empty  # both or neither
+        if self._owed_position is not None:
+            before, after = self._owed_position
+            if consumer.position is after:
+                consumer.position = before
+            self._owed_position = None

@@ -1,13 +1,13 @@
 """Connects a model to its tracked tables, so that they learn of each lookup and each write."""
 
 import functools
-import threading
 from collections.abc import Hashable, Mapping
 
 import numpy as np
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
+from rowdelta.locks import Mutex
 from rowdelta.model.scratch import scratch_child
 from rowdelta.model.view import ModelView
 from rowdelta.tracking import attach, ddp
@@ -35,7 +35,7 @@ class Hooks:
         model: nn.Module,
         view: ModelView,
         tables: Mapping[str, TrackedTable],
-        lock: threading.RLock,
+        lock: Mutex,
         owner: Owner,
     ) -> None:
         self._model = model
@@ -86,10 +86,12 @@ class Hooks:
                 marks.before_change.value = functools.partial(self._before_change, fqns)
 
     def _before_change(self, fqns: list[str], batches: list[tuple[int, np.ndarray]]) -> None:
-        with self._lock:
-            self._view.flush_caches()
-            for index, ids in batches:
-                self._tables[fqns[index]].save_earlier(ids)
+        self._lock.run(self._save_earlier, fqns, batches)
+
+    def _save_earlier(self, fqns: list[str], batches: list[tuple[int, np.ndarray]]) -> None:
+        self._view.flush_caches()
+        for index, ids in batches:
+            self._tables[fqns[index]].save_earlier(ids)
 
     def _tie_tables(self) -> None:
         by_weight: dict[Hashable, list[TrackedTable]] = {}

@@ -109,6 +109,8 @@ class Marks(Scratch):
 
     marks: Tensor
     counts: Tensor
+    # The counts at the last reset. Zeroing them instead would lose the captures made meanwhile.
+    counts_at_reset: np.ndarray | None = None
     # During rowdelta.export, what to trace in place of the collection's own forward.
     stand_in: Callable[[KeyedJaggedTensor], object] | None = None
 

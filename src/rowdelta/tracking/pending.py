@@ -1,7 +1,8 @@
 """What one consumer has yet to read of one table. Ids are local; the tracker does the locking."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -11,14 +12,17 @@ from rowdelta.ops.rowset import RowSet
 
 Sampler = Callable[[Tensor], Tensor | None]
 
+_Chunk = tuple[np.ndarray, Tensor]  # ids, and their earlier values
+
 _MAX_CHUNKS = 256
+_NO_IDS = np.empty(0, np.int64)
 
 
 @dataclass(frozen=True)
 class PendingRows:
     """Some pending rows of one table, with all that a ``Pending`` knows of them."""
 
-    ids: np.ndarray  # sorted
+    ids: np.ndarray  # unique; those of a read are sorted
     earlier: Tensor | None  # for each id, its value before its first change
     ages: np.ndarray  # for each id, the number of reads that have left it out
     reassigned: np.ndarray  # the ids whose raw id has changed
@@ -39,8 +43,27 @@ class PendingRows:
         return PendingRows(ids, earlier, self.ages[mask], reassigned)
 
 
+class Backup(NamedTuple):
+    """All that a ``Pending`` held, as it held it: no earlier value is copied to make one."""
+
+    ids: np.ndarray
+    reassigned: np.ndarray
+    chunks: Sequence[_Chunk]
+    returned: Sequence[PendingRows]
+
+    def parts(self) -> Iterator[PendingRows]:
+        """What to put back, in this order."""
+        yield PendingRows(self.ids, None, _no_ages(self.ids), self.reassigned)
+        for ids, values in self.chunks:
+            yield PendingRows(ids, values, _no_ages(ids), _NO_IDS)
+        yield from self.returned
+
+
 class Pending:
     """The rows of one table that one consumer has yet to read.
+
+    No method both removes rows and returns them, since an exception could drop the result. A reader
+    keeps a ``peek`` or a ``backup`` first, and then calls ``clear``.
 
     Args:
         rows: The number of local rows.
@@ -51,9 +74,10 @@ class Pending:
     def __init__(self, rows: int, sample: Sampler | None, has_id_map: bool) -> None:
         self.rows = RowSet(rows)
         self.reassigned = RowSet(rows if has_id_map else 0)
+        self._has_id_map = has_id_map
         self._sample = sample
         self._saved = RowSet(rows if sample else 0)  # the rows that have an earlier value
-        self._chunks: list[tuple[np.ndarray, Tensor]] = []  # those values; no id comes twice
+        self._chunks: list[_Chunk] = []  # those values; no id comes twice
         self._returned: list[PendingRows] = []  # each outranks the chunks, and those before it
 
     @property
@@ -64,6 +88,13 @@ class Pending:
 
     def save_earlier(self, ids: np.ndarray) -> None:
         """Keep the present value of those ``ids`` that have not changed since the last read."""
+        try:
+            self._save_earlier(ids)
+        except BaseException:
+            self._recount_saved()
+            raise
+
+    def _save_earlier(self, ids: np.ndarray) -> None:
         assert self._sample is not None
         new = self._saved.add(ids)
         if not len(new):
@@ -76,29 +107,44 @@ class Pending:
             half = _MAX_CHUNKS // 2
             self._chunks[half:] = [_joined(self._chunks[half:])]
 
-    def clear(self) -> np.ndarray:
-        """Forget everything, and return the ids that were pending."""
+    def _recount_saved(self) -> None:
+        """Forget the rows that count as saved although their values never arrived."""
+        self._saved.clear()
+        for ids, _ in self._chunks:
+            self._saved.add(ids)
+        for returned in self._returned:
+            if returned.earlier is not None:
+                self._saved.add(returned.ids)
+
+    def clear(self) -> None:
+        """Forget everything. If it is cut short, ``put_back`` still leads to a sound state."""
         self._chunks, self._returned = [], []
         if self._sample is not None:
-            self._saved.ids(clear=True)
-        if self.reassigned.nbytes:
-            self.reassigned.ids(clear=True)
-        return self.rows.ids(clear=True)
+            self._saved.clear()
+        if self._has_id_map:
+            self.reassigned.clear()
+        self.rows.clear()
 
-    def take(self) -> PendingRows:
-        """Remove all rows, and return them. If it raises, they stay pending."""
+    def backup(self) -> Backup:
+        """The pending ids, and a way back from the ``clear`` that comes next."""
+        chunks, returned = tuple(self._chunks), tuple(self._returned)
+        return Backup(self.rows.ids(), self._reassigned_ids(), chunks, returned)
+
+    def peek(self) -> PendingRows:
+        """A copy of all rows."""
         if self._sample is not None:  # a row that is being written is saved, but not yet marked
             self.rows.add(self._saved.ids())
         ids = self.rows.ids()
-        earlier, ages = self._earlier(ids), np.zeros(len(ids), np.int32)
+        earlier, ages = self._earlier(ids), _no_ages(ids)
         for returned in self._returned:
             where = ids.searchsorted(returned.ids)
             ages[where] = returned.ages
             if earlier is not None and returned.earlier is not None:
                 earlier[torch.from_numpy(where)] = returned.earlier.to(earlier)
-        rows = PendingRows(ids, earlier, ages, self.reassigned.ids())
-        self.clear()
-        return rows
+        return PendingRows(ids, earlier, ages, self._reassigned_ids())
+
+    def _reassigned_ids(self) -> np.ndarray:
+        return self.reassigned.ids() if self._has_id_map else _NO_IDS
 
     def _earlier(self, ids: np.ndarray) -> Tensor | None:
         """The saved value of each row, or its present value if it has none."""
@@ -116,7 +162,10 @@ class Pending:
         return values.index_select(0, torch.from_numpy(unsorted.argsort()).to(values.device))
 
     def put_back(self, rows: PendingRows) -> None:
-        """Make rows pending again. Their earlier values replace any that were saved since."""
+        """Make rows pending again. Their earlier values replace any that were saved since.
+
+        It is safe to repeat.
+        """
         if not len(rows.ids):
             return
         self.rows.add(rows.ids)
@@ -126,6 +175,10 @@ class Pending:
         self._returned.append(rows)
 
 
-def _joined(chunks: list[tuple[np.ndarray, Tensor]]) -> tuple[np.ndarray, Tensor]:
+def _no_ages(ids: np.ndarray) -> np.ndarray:
+    return np.zeros(len(ids), np.int32)
+
+
+def _joined(chunks: list[_Chunk]) -> _Chunk:
     ids, values = zip(*chunks, strict=True)
     return np.concatenate(ids), torch.cat([part.to(values[-1]) for part in values])

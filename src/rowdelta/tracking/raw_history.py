@@ -1,103 +1,159 @@
 """The raw ids and evictions of one managed-collision table, for each consumer."""
 
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from rowdelta.model.id_maps import IdMap
 from rowdelta.ops import raw_ids
+from rowdelta.ops.completion import complete
 from rowdelta.tracking.marks import RawIdPairs
 from rowdelta.types import RawIds
 
+_MAX_CHUNKS = 256
+_NO_PAIRS = np.empty((0, 2), np.int64)
 
+
+@dataclass(frozen=True, eq=False)
 class Traffic:
-    """The (raw id, row) pairs that one consumer has yet to read.
+    """Unread (raw id, row) pairs. It never changes, so no exception leaves one half updated.
 
     It holds at most ``capacity`` lookups and as many evictions, and counts the rest as dropped.
     """
 
-    def __init__(self, capacity: int) -> None:
-        self._capacity = capacity
-        self.clear()
+    capacity: int
+    seen: np.ndarray = field(default_factory=lambda: _NO_PAIRS)
+    evictions: tuple[np.ndarray, ...] = ()
+    dropped: int = 0
 
     @property
     def nbytes(self) -> int:
-        return self._seen.nbytes + sum(pairs.nbytes for pairs in self._evictions)
+        return self.seen.nbytes + sum(pairs.nbytes for pairs in self.evictions)
 
-    def clear(self) -> None:
-        self._seen = np.empty((0, 2), np.int64)
-        self._evictions = [np.empty((0, 2), np.int64)]
-        self._num_evictions = 0
-        self._dropped = 0
-
-    def add_lookups(self, pairs: np.ndarray, dropped: int) -> None:
-        self._dropped += dropped
+    def with_lookups(self, pairs: np.ndarray, dropped: int) -> "Traffic":
+        seen = self.seen
         if len(pairs):
-            seen = np.unique(np.concatenate([self._seen, pairs]), axis=0)
-            self._dropped += max(0, len(seen) - self._capacity)
-            self._seen = seen[: self._capacity].copy()
+            seen = np.unique(np.concatenate([seen, pairs]), axis=0)
+            dropped += max(0, len(seen) - self.capacity)
+            seen = seen[: self.capacity].copy()
+        return replace(self, seen=seen, dropped=self.dropped + dropped)
 
-    def add_evictions(self, pairs: np.ndarray) -> None:
-        kept = pairs[: self._capacity - self._num_evictions]
-        self._dropped += len(pairs) - len(kept)
-        self._num_evictions += len(kept)
-        if len(kept):
-            self._evictions.append(kept)
+    def with_evictions(self, pairs: np.ndarray) -> "Traffic":
+        kept = pairs[: self.capacity - sum(map(len, self.evictions))]
+        chunks = (*self.evictions, kept) if len(kept) else self.evictions
+        if len(chunks) > _MAX_CHUNKS:
+            chunks = (np.concatenate(chunks),)
+        return replace(self, evictions=chunks, dropped=self.dropped + len(pairs) - len(kept))
 
-    def read(self) -> RawIds:
-        seen = torch.tensor(self._seen)
-        evicted = torch.tensor(np.concatenate(self._evictions))
-        return RawIds(seen[:, 0], seen[:, 1], evicted[:, 0], evicted[:, 1], self._dropped)
+    def followed_by(self, later: "Traffic") -> "Traffic":
+        return self.with_lookups(later.seen, later.dropped).with_evictions(later.all_evictions())
+
+    def all_evictions(self) -> np.ndarray:
+        return np.concatenate([_NO_PAIRS, *self.evictions])
+
+    def raw_ids(self) -> RawIds:
+        seen, evicted = torch.tensor(self.seen), torch.tensor(self.all_evictions())
+        return RawIds(seen[:, 0], seen[:, 1], evicted[:, 0], evicted[:, 1], self.dropped)
+
+
+@dataclass(eq=False)
+class Inbox:
+    """Holds the traffic that one consumer has yet to read."""
+
+    traffic: Traffic
+
+
+class OwnerChange(NamedTuple):
+    """Local rows that have passed from one raw id to another."""
+
+    rows: Tensor
+    before: Tensor
+    after: Tensor
 
 
 class RawIdHistory:
-    """Feeds each consumer's Traffic from a table's id map. The caller holds the tracker's lock.
+    """Feeds each consumer's Inbox from a table's id map. The caller holds the tracker's lock.
 
     Changes of owner are found by comparing the map with a copy, so none is missed whoever made it.
     """
 
     def __init__(self, id_map: IdMap, buffers: RawIdPairs, rows: int) -> None:
         self.buffers = buffers
+        self.inboxes: list[Inbox] = []
         self._id_map = id_map
         self._capacity = raw_ids.num_slots(rows)
-        self._traffic: list[Traffic] = []
+        self._undelivered: raw_ids.Drained | None = None
         owners = id_map.owners()
-        self._owners = torch.full((rows,), id_map.UNOWNED) if owners.is_meta else owners.clone()
+        if owners.is_meta:
+            owners = torch.full((rows,), id_map.UNOWNED)
+        self._owners = _writable_copy(owners, owners.device)
 
     @property
     def nbytes(self) -> int:
-        unread = sum(traffic.nbytes for traffic in self._traffic)
+        unread = sum(inbox.traffic.nbytes for inbox in self.inboxes)
         return unread + self._owners.nbytes + self.buffers.pairs.nbytes
 
-    def add_traffic(self) -> Traffic:
-        """Start keeping raw ids for one more consumer."""
-        traffic = Traffic(self._capacity)
-        self._traffic.append(traffic)
-        return traffic
+    def new_inbox(self) -> Inbox:
+        """For one more consumer, which adds it to ``inboxes``."""
+        return Inbox(Traffic(self._capacity))
 
-    def reassigned_rows(self, among: Tensor | None = None) -> np.ndarray:
-        """The local rows whose owner has changed since the last call. Notes their evictions."""
+    def change_of_owners(self, among: Tensor | None = None) -> OwnerChange | None:
+        """What has changed since the last ``accept``, if anything."""
         owners = self._id_map.owners()
         if owners.is_meta:
-            return np.empty(0, np.int64)
-        known = self._owners.to(owners.device)
+            return None
+        if self._owners.device != owners.device:
+            self._owners = _writable_copy(self._owners, owners.device)
+        known = self._owners
         if among is None:
             rows = (owners != known).nonzero().view(-1)
         else:
             rows = among[owners[among] != known[among]]
-        before = known[rows]
-        with torch.inference_mode():
-            self._owners = known.index_copy_(0, rows, owners[rows])
-        lost = torch.stack([before, rows + self._id_map.row_offset], dim=1)
-        evictions = lost[before != self._id_map.UNOWNED].cpu().numpy()
-        for traffic in self._traffic:
-            traffic.add_evictions(evictions)
-        return rows.cpu().numpy()
+        return OwnerChange(rows, known[rows], owners[rows]) if len(rows) else None
+
+    def accept(self, change: OwnerChange) -> None:
+        """Note the new owners, and report the old ones as evicted: all of that, or none."""
+        lost = torch.stack([change.before, change.rows + self._id_map.row_offset], dim=1)
+        evictions = lost[change.before != self._id_map.UNOWNED].cpu().numpy()
+        updated = [inbox.traffic.with_evictions(evictions) for inbox in self.inboxes]
+
+        def store() -> None:
+            self._fill_inboxes(updated)
+            self._owners.index_copy_(0, change.rows, change.after)
+
+        complete(store)
 
     def drain(self) -> None:
         """Move the captured lookups into every consumer's traffic."""
         if self.buffers.pairs.is_meta:
             return
-        pairs, dropped = raw_ids.drain(self.buffers.pairs, self.buffers.dropped)
-        for traffic in self._traffic:
-            traffic.add_lookups(pairs, dropped)
+        self._deliver()  # what an exception has left behind
+        raw_ids.drain(self.buffers.pairs, self.buffers.dropped, self._keep)
+        self._deliver()
+
+    def _keep(self, drained: raw_ids.Drained) -> None:
+        self._undelivered = drained
+
+    def _deliver(self) -> None:
+        if self._undelivered is None:
+            return
+        pairs, dropped = self._undelivered
+        updated = [inbox.traffic.with_lookups(pairs, dropped) for inbox in self.inboxes]
+
+        def store() -> None:
+            self._fill_inboxes(updated)
+            self._undelivered = None
+
+        complete(store)
+
+    def _fill_inboxes(self, updated: list[Traffic]) -> None:
+        for inbox, traffic in zip(self.inboxes, updated, strict=True):
+            inbox.traffic = traffic
+
+
+def _writable_copy(tensor: Tensor, device: torch.device) -> Tensor:
+    with torch.inference_mode(False):  # an inference tensor could not be updated later
+        return tensor.to(device, copy=True)

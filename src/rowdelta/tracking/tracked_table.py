@@ -1,6 +1,5 @@
 """One tracked table: the marks that feed it, and the consumers that it feeds."""
 
-import threading
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -8,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rowdelta.locks import Mutex
 from rowdelta.model.tables import Table
 from rowdelta.ops import rowset
 from rowdelta.tracking.marks import Marks
@@ -31,7 +31,7 @@ class TrackedTable:
     """
 
     def __init__(
-        self, table: Table, mode: Mode, lock: threading.RLock, flush_caches: Callable[[], None]
+        self, table: Table, mode: Mode, lock: Mutex, flush_caches: Callable[[], None]
     ) -> None:
         self.table = table
         self.meter = Meter(mode, table)
@@ -48,12 +48,10 @@ class TrackedTable:
         raw_ids = 0 if self.raw_ids is None else self.raw_ids.nbytes
         return raw_ids + sum(pending.nbytes for pending in self.pending)
 
-    def add_pending(self) -> Pending:
-        """Start keeping rows for one more consumer. The caller holds the lock."""
+    def new_pending(self) -> Pending:
+        """For one more consumer, which adds it to ``pending``."""
         sample = self.meter.sample if self.meter.mode.needs_earlier else None
-        pending = Pending(self.table.local_rows, sample, has_id_map=self.raw_ids is not None)
-        self.pending.append(pending)
-        return pending
+        return Pending(self.table.local_rows, sample, has_id_map=self.raw_ids is not None)
 
     def will_change(self, ids: Tensor | None) -> None:
         """Call just before rows are written. Ids that are out of range are ignored."""
@@ -61,9 +59,11 @@ class TrackedTable:
             return
         rows = self.table.local_rows
         local = np.arange(rows) if ids is None else ids.long().cpu().numpy()
-        with self._lock:
-            self._flush_caches()
-            self.save_earlier(local[(local >= 0) & (local < rows)])
+        self._lock.run(self._flush_and_save, local[(local >= 0) & (local < rows)])
+
+    def _flush_and_save(self, ids: np.ndarray) -> None:
+        self._flush_caches()
+        self.save_earlier(ids)
 
     def save_earlier(self, ids: np.ndarray) -> None:
         """The caller holds the lock, has flushed any cache, and has checked the ids."""
@@ -84,8 +84,7 @@ class TrackedTable:
         ids = rows - self.table.row_offset
         self.will_change(ids)
         self.changed(ids)
-        with self._lock:
-            self._note_reassigned(ids)
+        self._lock.run(self._note_reassigned, ids)
 
     def drain(self) -> None:
         """Move the marks into every consumer's pending rows. The caller holds the lock."""
@@ -109,7 +108,11 @@ class TrackedTable:
 
     def _note_reassigned(self, among: Tensor | None) -> None:
         assert self.raw_ids is not None
-        rows = self.raw_ids.reassigned_rows(among)
+        change = self.raw_ids.change_of_owners(among)
+        if change is None:
+            return
+        rows = change.rows.cpu().numpy()
         for pending in self.pending:
             pending.rows.add(rows)
             pending.reassigned.add(rows)
+        self.raw_ids.accept(change)  # last, so that after an exception it is found again

@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import threading
 import warnings
 import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -13,10 +12,11 @@ from torch import Tensor, nn
 from torchrec import KeyedJaggedTensor
 
 from rowdelta.errors import ArgumentError, RowDeltaWarning, TrackingError
+from rowdelta.locks import Mutex
 from rowdelta.model.walk import view_of
 from rowdelta.ops.library import mute
 from rowdelta.ranks import Ranks
-from rowdelta.tracking import attach
+from rowdelta.tracking import attach, stats
 from rowdelta.tracking.consumer import Claim, Consumer
 from rowdelta.tracking.hooks import Hooks
 from rowdelta.tracking.modes import Mode, ModeName
@@ -24,7 +24,7 @@ from rowdelta.tracking.recorder import Recorder
 from rowdelta.tracking.selection import Selection
 from rowdelta.tracking.skip import tracked_fqns
 from rowdelta.tracking.tracked_table import TrackedTable
-from rowdelta.types import Delta, FeatureStats, Position, RawIds, UniqueRows
+from rowdelta.types import Delta, FeatureStats, RawIds, UniqueRows
 
 DEFAULT_CONSUMER = "default"
 
@@ -61,7 +61,11 @@ class Tracker:
     A row is *pending* if it was looked up or changed since the consumer's last read. A read lists
     every tracked table by fqn, with sorted global ids. Any thread may read while others run the
     model. On a sharded model, reads cover this rank's rows. ``consumer=None`` means ``"default"``.
+    A read that raises, as on Ctrl-C, has consumed nothing.
     """
+
+    # An exception can arise on any line, the last one included. So each read is undone by its own
+    # outermost frame, and no helper or context manager stands between that and the caller.
 
     def __init__(
         self, model: nn.Module, mode: ModeName, consumers: Sequence[str], skip: Sequence[str]
@@ -76,7 +80,7 @@ class Tracker:
         for caveat in view.caveats:
             warnings.warn(caveat, RowDeltaWarning, stacklevel=3)
 
-        self._lock = threading.RLock()  # guards all pending rows; a capture never takes it
+        self._lock = Mutex("the tracker's pending rows", TrackingError)  # no capture takes it
         self._tables = {
             fqn: TrackedTable(view.tables[fqn], self._mode, self._lock, view.flush_caches)
             for fqn in tracked_fqns(view, self._skip)
@@ -104,9 +108,8 @@ class Tracker:
     @property
     def nbytes(self) -> int:
         """The memory that tracking holds, on all devices."""
-        with self._lock:
-            marks = sum(marks.marks.nbytes for marks in self._hooks.marks)
-            return marks + sum(tracked.nbytes for tracked in self._tables.values())
+        marks = sum(marks.marks.nbytes for marks in self._hooks.marks)
+        return marks + self._lock.run(sum, (tracked.nbytes for tracked in self._tables.values()))
 
     @property
     def is_stale(self) -> bool:
@@ -120,21 +123,36 @@ class Tracker:
     def add_consumer(self, name: str) -> None:
         """Add a reader, with nothing pending."""
         _names("consumers", [name])
-        with self._lock:
-            if name in self._consumers:
-                raise ArgumentError(f"consumer {name!r} exists already")
-            self._consumers[name] = self._new_consumer(keeps_raw_ids=True)
+        consumer = self._new_consumer(keeps_raw_ids=True)
+        try:
+            self._lock.run(self._add_consumer, name, consumer)
+        except BaseException:
+            if self._consumers.get(name) is consumer:
+                del self._consumers[name]
+            consumer.close()
+            raise
 
     def open_consumer(self) -> Consumer:
         """A reader without a name, such as a Publisher's. Whoever opens it closes it.
 
         :meta private:
         """
-        return self._new_consumer(keeps_raw_ids=False)
+        consumer = self._new_consumer(keeps_raw_ids=False)
+        try:
+            self._lock.run(self._open, consumer)
+            return consumer
+        except BaseException:
+            consumer.close()
+            raise
 
     def get_unique_ids(self, consumer: str | None = None, peek: bool = False) -> dict[str, Tensor]:
         """The ids of the pending rows. Consumes them unless ``peek``."""
-        return self._consumer(consumer).read_ids(peek)
+        claim = Claim(self._consumer(consumer), peek)
+        try:
+            return self._lock.run(self._read_ids, claim)
+        except BaseException:
+            claim.give_back()
+            raise
 
     def get_unique(
         self,
@@ -152,15 +170,12 @@ class Tracker:
         that ``max_age`` reads have left out comes with the next.
         """
         selection = Selection(top_percentage, per_table_percentage or {}, max_age=max_age)
-        with self._reading(self._consumer(consumer), selection, Ranks(), peek) as claim:
-            result = {}
-            for fqn, rows in claim.rows.items():
-                tracked = self._tables[fqn]
-                states = tracked.meter.states(torch.from_numpy(rows.ids), rows.earlier)
-                result[fqn] = UniqueRows(tracked.global_ids(rows.ids), states)
-            if peek:  # the claim's arrays go back to the consumer
-                return copy.deepcopy(result)
-            return result
+        claim = Claim(self._consumer(consumer), peek)
+        try:
+            return self._lock.run(self._read_unique, claim, selection)
+        except BaseException:
+            claim.give_back()
+            raise
 
     def get_delta(
         self,
@@ -176,40 +191,31 @@ class Tracker:
         columns are spread over ranks, all ranks must make the call, to choose the same rows.
         """
         selection = Selection(top_percentage, per_table_percentage or {}, max_age=max_age)
-        reader, view = self._consumer(consumer), self._view
-        ranks = Ranks()
-        if selection.is_limited and any(table.split_columns for table in view.tables.values()):
-            ranks = Ranks(view.group)
-        with self._reading(reader, selection, ranks) as claim:
-            tables = {
-                fqn: view.tables[fqn].read_rows(torch.from_numpy(ids))
-                for fqn, ids in claim.ids.items()
-            }
-            dense = {name: tensor().detach().clone() for name, tensor in view.dense.items()}
-            base = reader.position
-            reader.position = Position(base.run_id, base.seq + 1)
-            return Delta(view.schema.fingerprint, base, reader.position, tables, dense, view.schema)
+        claim = Claim(self._consumer(consumer))
+        try:
+            return self._lock.run(self._read_delta, claim, selection)
+        except BaseException:
+            claim.give_back()
+            raise
 
     def get_raw_ids(self, consumer: str | None = None, peek: bool = False) -> dict[str, RawIds]:
         """The raw ids and evictions of each managed-collision table. Leaves the rows pending."""
-        return self._consumer(consumer).read_raw_ids(peek)
+        claim = Claim(self._consumer(consumer), peek)
+        try:
+            return self._lock.run(claim.take_raw_ids)
+        except BaseException:
+            claim.give_back()
+            raise
 
     def feature_stats(self, reset: bool = False) -> dict[str, dict[str, FeatureStats]]:
         """For each table and feature, the ids that lookups brought and those out of range."""
-        with self._lock:
-            self._check_live()
-            counts = {marks: marks.counts.clone() for marks in self._hooks.marks}
-            stats: dict[str, dict[str, FeatureStats]] = {fqn: {} for fqn in self._tables}
-            for marked in self._hooks.sites:
-                fqns, pairs = marked.fqns(), counts[marked.marks].tolist()
-                for source, pair in zip(marked.marks.inputs, pairs, strict=True):
-                    fqn = fqns[source.table]
-                    if fqn in stats:  # column shards repeat a feature, and the first one counts
-                        stats[fqn].setdefault(source.feature, FeatureStats(*pair))
-            if reset:
-                for marks, reported in counts.items():
-                    marks.counts.sub_(reported)  # zeroing would lose captures made meanwhile
-            return stats
+        self._check_live()
+        reading = stats.Reading(self._hooks.sites, self._tables)
+        try:
+            return self._lock.run(reading.take, reset)
+        except BaseException:
+            reading.give_back()
+            raise
 
     def record_ids(self, kjt: KeyedJaggedTensor) -> None:
         """Mark a batch's ids in every table that reads its features.
@@ -245,7 +251,12 @@ class Tracker:
 
     def clear(self, consumer: str | None = None) -> None:
         """Drop what is pending for one consumer."""
-        self._consumer(consumer).clear()
+        claim = Claim(self._consumer(consumer))
+        try:
+            self._lock.run(claim.take_all)
+        except BaseException:
+            claim.give_back()
+            raise
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
@@ -257,13 +268,7 @@ class Tracker:
 
     def detach(self) -> None:
         """Stop tracking, and leave the model as it was before."""
-        with self._lock:
-            if self._detached:
-                return
-            self._detached = True
-            self._hooks.remove()
-            for consumer in self._all_consumers:
-                consumer.close()
+        self._lock.run(self._detach)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Tracker":
         """A tracker of the model's copy, with the same ids pending."""
@@ -276,9 +281,44 @@ class Tracker:
             return clone
         clone = Tracker(model, self.mode, self.consumers, self._skip)
         for name, consumer in self._consumers.items():
-            with self._reading(consumer, Selection(), Ranks(), peek=True) as claim:
-                clone._consumers[name].put_back(claim.rows)
+            claim = Claim(consumer, peek=True)
+            claim.take(Selection(), Ranks())
+            for fqn, rows in claim.rows.items():
+                clone._consumers[name].put_back(fqn, [rows])
         return clone
+
+    def _read_ids(self, claim: Claim) -> dict[str, Tensor]:
+        claim.take_ids()
+        return {fqn: self._tables[fqn].global_ids(ids) for fqn, ids in claim.ids.items()}
+
+    def _read_unique(self, claim: Claim, selection: Selection) -> dict[str, UniqueRows]:
+        claim.take(selection, Ranks())
+        result = {}
+        for fqn, rows in claim.rows.items():
+            tracked = self._tables[fqn]
+            states = tracked.meter.states(torch.from_numpy(rows.ids), rows.earlier)
+            result[fqn] = UniqueRows(tracked.global_ids(rows.ids), states)
+        return result
+
+    def _read_delta(self, claim: Claim, selection: Selection) -> Delta:
+        view, ranks = self._view, Ranks()
+        if selection.is_limited and any(table.split_columns for table in view.tables.values()):
+            ranks = Ranks(view.group)
+        claim.take(selection, ranks)
+        tables = {
+            fqn: view.tables[fqn].read_rows(torch.from_numpy(ids)) for fqn, ids in claim.ids.items()
+        }
+        dense = {name: tensor().detach().clone() for name, tensor in view.dense.items()}
+        base, position = claim.take_position()
+        return Delta(view.schema.fingerprint, base, position, tables, dense, view.schema)
+
+    def _detach(self) -> None:
+        if self._detached:
+            return
+        self._detached = True
+        self._hooks.remove()
+        for consumer in self._all_consumers:
+            consumer.close()
 
     def _detach_stale_trackers(self) -> None:
         """Marks have one tracker. One from before sharding or quantization gives way."""
@@ -310,10 +350,17 @@ class Tracker:
             tracked.drain()
 
     def _new_consumer(self, keeps_raw_ids: bool) -> Consumer:
-        with self._lock:
-            consumer = Consumer(self._view, self._tables, self._lock, self._drain, keeps_raw_ids)
-            self._all_consumers.add(consumer)
-            return consumer
+        return Consumer(self._view, self._tables, self._lock, self._drain, keeps_raw_ids)
+
+    def _open(self, consumer: Consumer) -> None:
+        self._all_consumers.add(consumer)
+        consumer.open()
+
+    def _add_consumer(self, name: str, consumer: Consumer) -> None:
+        if name in self._consumers:
+            raise ArgumentError(f"consumer {name!r} exists already")
+        self._open(consumer)
+        self._consumers[name] = consumer
 
     def _consumer(self, name: str | None) -> Consumer:
         if name is None:
@@ -322,21 +369,6 @@ class Tracker:
             raise ArgumentError(f"consumer {name!r} is not one of {self.consumers}")
         self._check_attached()
         return self._consumers[name]
-
-    @contextlib.contextmanager
-    def _reading(
-        self, consumer: Consumer, selection: Selection, ranks: Ranks, peek: bool = False
-    ) -> Iterator[Claim]:
-        """Rows for the block to read. They stay pending if it raises, or if this is a ``peek``."""
-        with self._lock:
-            claim = consumer.claim(selection, ranks, peek)
-            try:
-                yield claim
-            except BaseException:
-                claim.give_back()
-                raise
-            if peek:
-                claim.give_back()
 
 
 def _names(argument: str, names: Iterable[str]) -> list[str]:

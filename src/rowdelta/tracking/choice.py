@@ -1,0 +1,50 @@
+"""Scores the rows that a read has taken, and has all ranks agree on which of them to return."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import torch
+
+from rowdelta.ranks import Ranks
+from rowdelta.tracking.pending import PendingRows
+from rowdelta.tracking.selection import Candidates, Selection
+from rowdelta.tracking.tracked_table import TrackedTable
+
+
+def choose(
+    tables: Mapping[str, TrackedTable],
+    taken: Mapping[str, PendingRows],
+    selection: Selection,
+    ranks: Ranks,
+) -> dict[str, np.ndarray]:
+    """The local ids to read, for each table where that is not simply what was taken."""
+    ours = {}
+    for fqn, rows in taken.items():
+        # Ranks that share the columns of a row must agree on it even when nothing is left out.
+        must_agree = tables[fqn].table.split_columns and ranks.size > 1
+        if selection.is_limited or must_agree:
+            ours[fqn] = _candidates(tables[fqn], rows, selection, ranks.rank)
+    if not ours:
+        return {}
+
+    by_rank = ranks.gather(ours)
+    merged = {fqn: Candidates.merge([theirs[fqn] for theirs in by_rank]) for fqn in ours}
+    chosen = {}
+    for fqn, global_ids in selection.choose(merged).items():
+        table = tables[fqn].table
+        ids = global_ids - table.row_offset
+        chosen[fqn] = ids[(ids >= 0) & (ids < table.local_rows)]
+    return chosen
+
+
+def _candidates(
+    tracked: TrackedTable, rows: PendingRows, selection: Selection, rank: int
+) -> Candidates:
+    scores = np.zeros(len(rows.ids), np.float32)
+    counts_here = rank == 0 or tracked.table.sharded  # a replicated row is scored once
+    if selection.is_limited and counts_here:
+        scores = tracked.meter.scores(torch.from_numpy(rows.ids), rows.earlier).cpu().numpy()
+    urgent = np.isin(rows.ids, rows.reassigned, assume_unique=True)
+    if selection.max_age is not None:
+        urgent |= rows.ages >= selection.max_age
+    return Candidates(rows.ids + tracked.table.row_offset, scores, urgent)

@@ -1,0 +1,183 @@
+"""An exception at each line of a read in turn. A twin that nothing interrupts is the oracle."""
+
+import itertools
+from functools import partial
+
+import pytest
+import torch
+
+import rowdelta
+from rowdelta.ops import rowset
+from rowdelta.ranks import Ranks
+from rowdelta.tracking.consumer import Claim
+from rowdelta.tracking.selection import Selection
+from tests.support import collisions
+from tests.support.batches import one
+from tests.support.interrupts import in_another_thread, interrupted
+from tests.support.models import ITEM, USER, Small
+from tests.support.oracles import read, train
+
+CONSUMERS = ["default", "other"]
+
+
+def trained(mode, tied=False):
+    """Rows that a top-k read has left out, rows that are drained, and rows that are only marked."""
+    torch.manual_seed(0)
+    model = Small()
+    if tied:
+        model.ebc.embedding_bags["item"].weight = model.ebc.embedding_bags["user"].weight
+    tracker = rowdelta.track(model, mode, CONSUMERS)
+    optimizer = torch.optim.Adagrad(model.parameters(), 0.1)
+    train(model, optimizer, one([1, 2, 2, 3], [4, 5]))
+    if mode != "id_only":
+        tracker.get_unique(top_percentage=0.3)
+    train(model, optimizer, one([2, 6], [5, 7, 7]))
+    return tracker
+
+
+def managed():
+    """Rows that have changed hands, some of them unknown to the tracker as yet."""
+    torch.manual_seed(0)
+    model = collisions.Managed()
+    model(collisions.features(range(100, 140)))
+    model(collisions.features(range(100, 140)))
+    tracker = rowdelta.track(model, "embedding", CONSUMERS)
+    for _ in range(2):
+        model(collisions.features([1, 2, 3] * 4))
+    return tracker
+
+
+def listed(result):
+    """A read's result as plain lists."""
+    if isinstance(result, dict):
+        return {key: listed(value) for key, value in result.items()}
+    if isinstance(result, tuple):
+        return [listed(part) for part in result]
+    return result.tolist() if isinstance(result, torch.Tensor) else result
+
+
+def everything(tracker):
+    """All that the consumers are owed. Limited reads bring out the ages and the urgent rows."""
+    owed = [tracker.consumers, tracker.feature_stats()]
+    for name in CONSUMERS:
+        owed.append(tracker.get_raw_ids(name))
+        if tracker.mode != "id_only":
+            owed += [tracker.get_unique(name, 0.01, max_age=2) for _ in range(2)]
+        owed += [tracker.get_unique(name), tracker.get_delta(name).base.seq]
+    owed.append(tracker.nbytes)
+    return listed(tuple(owed))
+
+
+def check_each_line(make, call):
+    call(make())  # compiles the kernels
+    expected = everything(make())
+    for line in itertools.count():
+        tracker = make()
+        interrupt, _ = interrupted(partial(call, tracker), line)
+        if interrupt is None:
+            break
+        assert in_another_thread(partial(everything, tracker)) == expected, interrupt
+        tracker.detach()  # until it is collected, it would look at each step of the others
+        assert torch.is_grad_enabled() and not torch.is_inference_mode_enabled()
+    assert line > 20
+
+
+READS = {
+    "ids": lambda tracker: tracker.get_unique_ids(),
+    "ids_peek": lambda tracker: tracker.get_unique_ids(peek=True),
+    "unique": lambda tracker: tracker.get_unique(),
+    "top": lambda tracker: tracker.get_unique(top_percentage=0.5),
+    "top_peek": lambda tracker: tracker.get_unique(top_percentage=0.5, peek=True),
+    "delta": lambda tracker: tracker.get_delta(),
+    "top_delta": lambda tracker: tracker.get_delta(top_percentage=0.5),
+    "raw_ids": lambda tracker: tracker.get_raw_ids(),
+    "stats": lambda tracker: tracker.feature_stats(reset=True),
+    "add_consumer": lambda tracker: tracker.add_consumer("new"),
+    "clear": lambda tracker: tracker.clear(),
+}
+
+
+def test_the_twins_have_something_to_lose():
+    assert read(trained("id_only")) == {USER: [1, 2, 3, 6], ITEM: [4, 5, 7]}
+    raw = managed().get_raw_ids()[collisions.TABLE]
+    assert set(raw.raw_ids.tolist()) == {1, 2, 3} and len(raw.evicted_rows)
+
+
+@pytest.mark.parametrize(
+    ("mode", "name"),
+    [
+        *(("id_only", name) for name in ["ids", "ids_peek", "delta", "stats", "add_consumer"]),
+        *(("embedding", name) for name in ["ids", "top_peek", "top_delta"]),
+        ("momentum_diff", "top"),
+        ("momentum_last", "unique"),
+    ],
+)
+def test_an_interrupted_read_consumes_nothing(mode, name):
+    check_each_line(lambda: trained(mode), READS[name])
+
+
+def test_with_tied_tables():
+    check_each_line(lambda: trained("id_only", tied=True), READS["ids"])
+
+
+def test_with_the_drain_of_other_devices(monkeypatch):
+    monkeypatch.setattr(rowset, "drain", rowset.drain_reference)
+    check_each_line(lambda: trained("id_only"), READS["ids"])
+
+
+@pytest.mark.parametrize("name", ["raw_ids", "delta", "clear"])
+def test_with_managed_collision(name):
+    check_each_line(managed, READS[name])
+
+
+@pytest.mark.parametrize("kernel", ["drain", "list_blocks"])
+def test_a_signal_that_is_handled_as_a_kernel_returns(kernel, monkeypatch):
+    tracker = trained("id_only")
+    real = getattr(rowset.kernels.cpu, kernel)
+
+    def then_raise(*args):
+        real(*args)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(rowset.kernels.cpu, kernel, then_raise)
+        tracker.get_unique_ids()
+    assert everything(tracker) == everything(trained("id_only"))
+
+
+def test_claims_are_given_back_however_often_that_is_cut_short():
+    expected = everything(trained("embedding"))
+    for line in itertools.count():
+        tracker = trained("embedding")
+        claims = [Claim(tracker._consumers["default"]) for _ in range(2)]
+        for claim in claims:
+            claim.take(Selection(0.5), Ranks())
+            assert len(claim.ids[USER])
+
+        def give_back(claims=claims):
+            for claim in reversed(claims):
+                claim.give_back()
+
+        interrupt, _ = interrupted(give_back, line)
+        in_another_thread(give_back)
+        assert everything(tracker) == expected, interrupt
+        give_back()
+        assert read(tracker) == {USER: [], ITEM: []}
+        tracker.detach()
+        if interrupt is None:
+            break
+
+
+def test_a_consumer_lists_its_rows_and_closes_after_any_interrupt():
+    tracker = trained("id_only")
+    before = tracker.nbytes
+    for line in itertools.count():
+        consumer = tracker.open_consumer()
+        tracker.mark(USER, [9])
+        for _ in range(2):
+            assert [ids.tolist() for ids in consumer.pending_ids().values()] == [[9], []]
+        interrupt, _ = interrupted(consumer.close, line)
+        in_another_thread(consumer.close)
+        assert tracker.nbytes == before
+        if interrupt is None:
+            break
