@@ -1,15 +1,22 @@
-"""Kill trainers and damage their log for a while, checking every state that a replica serves."""
+"""Kill, interrupt and fork trainers and replicas, damage and roll back their log, and check every
+state that a replica serves against the one that its trainer saved.
+"""
 
 import argparse
 import collections
+import contextlib
 import errno
+import logging
 import multiprocessing
 import os
 import random
 import shutil
+import signal
 import sys
 import tempfile
 import time
+import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -21,17 +28,121 @@ import rowdelta
 from rowdelta.log.store import LocalStore
 
 ROWS, DIM = 5000, 16
+UNTRAINED = 200  # the first rows; they get the unseen writes
+SNAPSHOT_EVERY = 10
 FILE_FAULTS = ("truncate", "flip", "delete", "duplicate")
+FAULTS = (*FILE_FAULTS, "second writer", "other model", "rollback", "compact", "fork", "none")
+FENCED = 3  # a trainer's exit code
+EVENTS = ("interrupted publish", "unseen write", "forked trainer")
 
 
 def new_model(rows: int = ROWS) -> nn.Module:
     return nn.Sequential(nn.EmbeddingBag(rows, DIM), nn.Linear(DIM, 1))
 
 
-def train(folder: Path, seed: int, ready: Any, rows: int = ROWS) -> None:
-    """Publish until killed or fenced, through a store that fails now and then."""
+def quiet() -> None:
     torch.set_num_threads(1)
-    torch.manual_seed(seed)
+    logging.disable(logging.ERROR)
+    warnings.simplefilter("ignore", rowdelta.RowDeltaWarning)
+    sys.unraisablehook = lambda _: None  # an interrupt that lands in a finalizer
+
+
+def is_interrupted(call: Callable[[], object], seconds: float) -> bool:
+    """Run ``call`` with a real signal due after ``seconds``, as from Ctrl-C."""
+    signal.signal(signal.SIGALRM, signal.default_int_handler)
+    try:
+        try:
+            signal.setitimer(signal.ITIMER_REAL, seconds)
+            call()
+        finally:
+            signal.setitimer(signal.ITIMER_REAL, 0)
+    except KeyboardInterrupt:
+        return True
+    return False
+
+
+def holds_in_a_fork(check: Callable[[], bool]) -> bool:
+    if (pid := os.fork()) == 0:
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        signal.alarm(60)
+        try:
+            os._exit(0 if check() else 1)
+        finally:
+            os._exit(1)
+    return os.waitpid(pid, 0)[1] == 0
+
+
+class Trainer:
+    """Publishes until it is killed or fenced, through a store that fails now and then."""
+
+    def __init__(self, folder: Path, seed: int, rows: int, events: Any) -> None:
+        torch.manual_seed(seed)
+        self.folder, self.seed, self.rng, self.events = folder, seed, random.Random(seed), events
+        self.model = new_model(rows)
+        self.optimizer = torch.optim.Adagrad(self.model.parameters())
+        self.tracker = rowdelta.track(self.model)
+        options = {"file_bytes": 50_000, "retries": 1, "backoff": 0.001}
+        self.publisher = rowdelta.Publisher(
+            self.tracker, folder / "log", snapshot_every=SNAPSHOT_EVERY, **options
+        )
+        self.last_seq: float = 0  # no publish so far has had a higher one
+        self.unseen: list[tuple[int, torch.Tensor, float]] = []  # row, old value, seq it is due by
+
+    def step(self, step: int) -> None:
+        self.optimizer.zero_grad()
+        ids = torch.randint(UNTRAINED, ROWS, (64, 4))
+        self.model(ids).sub(1).square().mean().backward()
+        self.optimizer.step()
+        weight = self.model[0].weight.data
+        self.model[1].bias.data.fill_((self.seed * 4096 + step) / 2**24)  # names the state
+        if self.last_seq and self.rng.random() < 0.1 and len(self.unseen) < UNTRAINED:
+            row = len(self.unseen)
+            self.unseen.append((row, weight[row].clone(), self.last_seq + SNAPSHOT_EVERY))
+            weight[row] += 1
+            self.count("unseen write")
+        saved = self.model.state_dict(), self.unseen
+        torch.save(saved, self.folder / "states" / f"{self.seed}-{step}")
+
+        kept = weight[-1].clone()
+        if self.rng.random() < 0.02:
+            weight[-1] = torch.nan
+            self.tracker.mark("0", [len(weight) - 1])
+        self.publish()
+        weight[-1] = kept
+        if self.rng.random() < 0.005:
+            self.count("forked trainer")
+            assert holds_in_a_fork(self.refuses_to_publish)
+
+    def publish(self) -> None:
+        def call() -> None:
+            self.last_seq = max(self.last_seq, self.publisher.publish())
+
+        if not self.last_seq:  # an interrupt would hide the seq at which it has taken over
+            seconds = 0.0
+        else:
+            seconds = self.rng.choice([0, 0, self.rng.uniform(1e-5, 2e-3)])
+        try:
+            if is_interrupted(call, seconds):
+                self.last_seq += 1
+                self.count("interrupted publish")
+        except rowdelta.FencedError:
+            os._exit(FENCED)
+        except rowdelta.RowDeltaError:
+            pass
+
+    def refuses_to_publish(self) -> bool:
+        try:
+            self.publisher.publish()
+        except rowdelta.StreamError:
+            return True
+        return False
+
+    def count(self, event: str) -> None:
+        self.events[EVENTS.index(event)] += 1
+
+
+def train(folder: Path, seed: int, rows: int, ready: Any, events: Any) -> None:
+    quiet()
     rng, write = random.Random(seed), LocalStore._put
 
     def unreliable(*args: Any, **kwargs: Any) -> None:
@@ -40,31 +151,10 @@ def train(folder: Path, seed: int, ready: Any, rows: int = ROWS) -> None:
         write(*args, **kwargs)
 
     LocalStore._put = unreliable
-    model = new_model(rows)
-    optimizer, tracker = torch.optim.Adagrad(model.parameters()), rowdelta.track(model)
-    options = {"snapshot_every": 10, "file_bytes": 50_000, "retries": 1, "backoff": 0.001}
-    publisher = rowdelta.Publisher(tracker, folder / "log", **options)
-    for step in range(2000):
-        optimizer.zero_grad()
-        model(torch.randint(rows, (64, 4))).sub(1).square().mean().backward()
-        optimizer.step()
-        with torch.no_grad():
-            model[1].bias.fill_((seed * 4096 + step) / 2**24)  # names the state
-        torch.save(model.state_dict(), folder / "states" / f"{seed}-{step}")
-        weight = model[0].weight.data
-        kept = weight[0].clone()
-        if rng.random() < 0.02:
-            weight[0] = torch.nan
-            tracker.mark("0", [0])
-        try:
-            publisher.publish()
-        except rowdelta.FencedError:
-            break
-        except rowdelta.RowDeltaError:
-            pass
-        weight[0] = kept
-        ready.set()
-    os._exit(0)
+    trainer = Trainer(folder, seed, rows, events)
+    for step in range(4096):
+        trainer.step(step)
+        ready.value = True
 
 
 def damage(log: Path, fault: str, rng: random.Random) -> None:
@@ -83,96 +173,188 @@ def damage(log: Path, fault: str, rng: random.Random) -> None:
 
 
 class Checker:
-    def __init__(self, folder: Path) -> None:
-        self.folder, self.replica = folder, rowdelta.Replica(new_model(), folder / "log")
-        self.checks = self.rows_wrong = 0
+    """A replica, and the tally of what it has served."""
+
+    def __init__(self, folder: Path, rng: random.Random) -> None:
+        self.folder, self.rng = folder, rng
+        self.replica = rowdelta.Replica(new_model(), folder / "log")
+        self.rollbacks: set[int] = set()
+        self.checks = self.interrupts = self.rows_wrong = 0
         self.errors: collections.Counter[str] = collections.Counter()
+        self.violations: collections.Counter[str] = collections.Counter()
 
     def sync_and_check(self) -> None:
         try:
-            self.replica.sync()
+            seconds = self.rng.choice([0, 0, self.rng.uniform(1e-5, 1e-2)])
+            self.interrupts += is_interrupted(self.replica.sync, seconds)
         except rowdelta.RowDeltaError as error:
             self.errors[type(error).__name__] += 1
+            self.expect(self.replica.status.last_error is not None, "an error that status hid")
         if self.replica.position is not None:
-            served = self.replica.target.state_dict()
-            seed, step = divmod(round(served["1.bias"].item() * 2**24), 4096)
-            published = torch.load(self.folder / "states" / f"{seed}-{step}")
-            wrong = ((served[k] != t).view(len(t), -1).any(dim=1) for k, t in published.items())
-            self.rows_wrong += sum(int(rows.sum()) for rows in wrong)
+            self.rows_wrong += self.count_wrong_rows()
             self.checks += 1
+
+    def count_wrong_rows(self) -> int:
+        with self.replica.pinned() as model:
+            served, seq = model.state_dict(), self.replica.position.seq
+            seed, step = divmod(round(served["1.bias"].item() * 2**24), 4096)
+            published, unseen = torch.load(self.folder / "states" / f"{seed}-{step}")
+            for row, old, due in unseen:
+                may_be_stale = seq < due or seq in self.rollbacks
+                if may_be_stale and torch.equal(served["0.weight"][row], old):
+                    published["0.weight"][row] = old
+            wrong = ((served[k] != t).view(len(t), -1).any(dim=1) for k, t in published.items())
+            return sum(int(rows.sum()) for rows in wrong)
+
+    def compare_with_a_late_joiner(self) -> None:
+        late = rowdelta.Replica(new_model(), self.folder / "log")
+        with contextlib.suppress(rowdelta.RowDeltaError):
+            late.sync()
+        if late.position is not None and late.position == self.replica.position:
+            pairs = late.target.parameters(), self.replica.target.parameters()
+            self.expect(all(map(torch.equal, *pairs)), "two states at one position")
+            self.expect(late.audit() == [], "a failed audit")
+
+    def roll_back(self) -> None:
+        if self.replica.position is None:
+            return
+        try:
+            seq = rowdelta.rollback(self.folder / "log", self.replica.position.seq)
+        except rowdelta.RowDeltaError as error:
+            self.errors[f"{type(error).__name__} in rollback"] += 1
+            return
+        self.rollbacks.add(seq)
+        late = rowdelta.Replica(new_model(), self.folder / "log")
+        with contextlib.suppress(rowdelta.RowDeltaError):
+            late.sync()
+        self.expect(late.position is not None and late.position.seq >= seq, "a lost rollback")
+
+    def fork_while_following(self) -> None:
+        def goes_on() -> bool:
+            before = self.replica.position
+            for _ in range(400):
+                status = self.replica.status
+                if status.position != before or status.last_error:
+                    return not status.ready or not self.count_wrong_rows()
+                time.sleep(0.025)
+            return False
+
+        with self.replica.follow(0.002):
+            time.sleep(self.rng.uniform(0, 0.02))
+            self.expect(holds_in_a_fork(goes_on), "a frozen or wrong fork")
+
+    def expect(self, holds: bool, violation: str) -> None:
+        if not holds:
+            self.violations[violation] += 1
+
+    def prune_states(self) -> None:
+        """Keep the disk bounded: drop the states of trainers long before the one being served."""
+        if self.replica.position is not None:
+            served = round(self.replica.target[1].bias.item() * 2**24) // 4096
+            for path in (self.folder / "states").iterdir():
+                if int(path.name.partition("-")[0]) < served - 10:
+                    path.unlink()
+
+
+class Soak:
+    def __init__(self, folder: Path, seed: int) -> None:
+        (folder / "states").mkdir()
+        self.folder, self.rng = folder, random.Random(seed)
+        self.checker = Checker(folder, self.rng)
+        self.context = multiprocessing.get_context("forkserver")
+        self.context.set_forkserver_preload(["rowdelta", "rowdelta.ops.cpu", "psutil"])
+        # Shared without a lock, which a killed process might keep.
+        self.events = self.context.RawArray("q", len(EVENTS))
+        self.faults: collections.Counter[str] = collections.Counter()
+        self.trainers = self.kills = 0
+
+    def start(self, rows: int = ROWS) -> Any:
+        self.trainers += 1
+        ready = self.context.RawValue("b")
+        arguments = (self.folder, self.trainers, rows, ready, self.events)
+        process = self.context.Process(target=train, args=arguments, daemon=True)
+        process.start()
+        while process.is_alive() and not ready.value:
+            time.sleep(0.005)
+        return process
+
+    def round(self) -> None:
+        rng, checker, fault = self.rng, self.checker, self.rng.choice(FAULTS)
+        trainers = [self.start(ROWS + 1 if fault == "other model" else ROWS)]
+        if fault == "second writer":
+            trainers.append(self.start())
+        for _ in range(rng.randrange(1, 8)):
+            time.sleep(rng.uniform(0, 0.08))
+            checker.sync_and_check()
+        if fault == "rollback":
+            checker.roll_back()
+        elif fault == "compact":
+            with contextlib.suppress(rowdelta.RowDeltaError):
+                rowdelta.compact(self.folder / "log")
+        elif fault == "fork":
+            checker.fork_while_following()
+        time.sleep(rng.uniform(0, 0.08))
+
+        has_rival = fault in ("second writer", "rollback")
+        for trainer in trainers:
+            trainer.kill()
+            trainer.join()
+            self.kills += trainer.exitcode == -signal.SIGKILL
+            allowed = (-signal.SIGKILL, FENCED) if has_rival else (-signal.SIGKILL,)
+            checker.expect(trainer.exitcode in allowed, "a trainer that crashed or fenced itself")
+            trainer.close()
+        if fault in FILE_FAULTS:
+            damage(self.folder / "log", fault, rng)
+        self.faults[fault] += 1
+        checker.sync_and_check()
+        checker.compare_with_a_late_joiner()
+        checker.prune_states()
+
+    def recover_and_audit(self) -> bool:
+        """A last trainer, whose retention clears the damage away. Both ends must then be clean."""
+        log, model, replica = self.folder / "log", new_model(), self.checker.replica
+        optimizer = torch.optim.Adagrad(model.parameters())
+        with rowdelta.Publisher(rowdelta.track(model), log, keep_snapshots=1) as publisher:
+            for _ in range(5):
+                model(torch.randint(ROWS, (64, 4))).sum().backward()
+                optimizer.step()
+                seq = publisher.publish()
+            unseen = publisher.audit()
+        is_equal = replica.sync() == seq and all(
+            map(torch.equal, model.parameters(), replica.target.parameters())
+        )
+        return is_equal and not (unseen or replica.audit() or rowdelta.verify(log).problems)
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seconds", type=float, default=120)
+    parser.add_argument("--kills", type=int, help="run until this many, up to 3000, whatever time")
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
-    torch.set_num_threads(1)
-    rng, context = random.Random(args.seed), multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["rowdelta", "rowdelta.ops.cpu", "psutil"])
-    faults: collections.Counter[str] = collections.Counter()
+    quiet()
 
-    with tempfile.TemporaryDirectory() as temporary:
-        folder, memory, seeds = Path(temporary), [], iter(range(1, 4096))
-        (folder / "states").mkdir()
-        checker = Checker(folder)
-
-        def start(rows: int = ROWS) -> Any:
-            ready = context.Event()
-            process = context.Process(
-                target=train, args=(folder, next(seeds), ready, rows), daemon=True
-            )
-            process.start()
-            ready.wait(60)
-            return process
-
-        deadline = time.monotonic() + args.seconds
-        while time.monotonic() < deadline and faults["kill"] < 4000:
-            fault = rng.choice([*FILE_FAULTS, "second writer", "other model", "none"])
-            trainers = [start(ROWS + 1 if fault == "other model" else ROWS)]
-            if fault == "second writer":
-                trainers.append(start())
-            for _ in range(rng.randrange(1, 8)):
-                time.sleep(rng.uniform(0, 0.08))
-                checker.sync_and_check()
-            time.sleep(rng.uniform(0, 0.08))
-            for trainer in trainers:
-                faults["kill"] += trainer.is_alive()
-                trainer.kill()
-                trainer.join()
-                trainer.close()
-            if fault in FILE_FAULTS:
-                damage(folder / "log", fault, rng)
-            faults[fault] += 1
-            checker.sync_and_check()
+    with tempfile.TemporaryDirectory() as folder:
+        soak, memory = Soak(Path(folder), args.seed), []
+        deadline = time.monotonic() + (args.seconds if args.kills is None else float("inf"))
+        while time.monotonic() < deadline and soak.kills < min(args.kills or 3000, 3000):
+            soak.round()
             memory.append(psutil.Process().memory_info().rss)
-            prune_states(folder, checker)
+        is_clean = soak.recover_and_audit()
 
-        model = new_model()
-        with rowdelta.Publisher(rowdelta.track(model), folder / "log") as publisher:
-            seq = publisher.publish()
-        served = checker.replica.target.parameters()
-        recovered = checker.replica.sync() == seq and all(
-            map(torch.equal, model.parameters(), served)
-        )
-
-    print(f"kills survived  {faults.pop('kill', 0)}")
-    print(f"other faults    {dict(faults)}, and failed writes and NaN rows throughout")
-    print(f"sync errors     {dict(checker.errors)}")
-    print(f"rows wrong      {checker.rows_wrong} in {checker.checks} served states")
+    checker = soak.checker
+    events = dict(zip(EVENTS, soak.events, strict=True)) | {"interrupted sync": checker.interrupts}
     growth = (memory[-1] - memory[len(memory) // 4]) / 1e6
+    print(f"kills survived  {soak.kills}")
+    print(f"other faults    {dict(soak.faults)}")
+    print(f"throughout      {events}, failed writes and NaN rows")
+    print(f"errors raised   {dict(checker.errors)}")
+    print(f"rows wrong      {checker.rows_wrong} in {checker.checks} served states")
+    print(f"violations      {dict(checker.violations) or 'none'}")
     print(f"memory growth   {growth:+.1f} MB in the replica, after the first quarter")
-    print(f"recovered       {recovered}")
-    return 0 if recovered and checker.checks and not checker.rows_wrong else 1
-
-
-def prune_states(folder: Path, checker: Checker) -> None:
-    """Keep the disk bounded: drop the states of trainers long before the one being served."""
-    if checker.replica.position is not None:
-        served = round(checker.replica.target[1].bias.item() * 2**24) // 4096
-        for path in (folder / "states").iterdir():
-            if int(path.name.partition("-")[0]) < served - 10:
-                path.unlink()
+    print(f"final audit     {'clean' if is_clean else 'FAILED'}")
+    is_sound = checker.checks and not checker.rows_wrong and not checker.violations
+    return 0 if is_clean and is_sound else 1
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import os
 import threading
 import uuid
 
@@ -16,6 +17,9 @@ from tests.support.interrupts import in_another_thread, interrupted
 from tests.support.oracles import same_state, state
 from tests.support.stores import intercept
 from tests.support.streaming import Recorder, streamer
+
+# Two visits of each line reach both tables. ROWDELTA_TEST_VISITS=inf tries every one, in minutes.
+VISITS = float(os.environ.get("ROWDELTA_TEST_VISITS", 2))
 
 
 @pytest.fixture
@@ -40,7 +44,7 @@ class Job:
         self.url, self.model = url, Tiny()
         self.optimizer = torch.optim.SGD(self.model.parameters(), 0.1)
         self.tracker = rowdelta.track(self.model, mode, consumers=[])
-        self.options = {"keep_snapshots": 1, "snapshot_every": 50, "retries": 0} | options
+        self.options = {"keep_snapshots": 1, "snapshot_every": 20, "retries": 0} | options
         self.replica = rowdelta.Replica(Tiny(), url)
         self.restart()
 
@@ -70,7 +74,7 @@ def each_line(prepare, call, check, least):
     """``least`` guards against a call that ends before it has done anything."""
     for line in itertools.count():
         prepare()
-        interrupt, _ = interrupted(call, line)
+        interrupt, _ = interrupted(call, line, VISITS)
         check(interrupt)
         if interrupt is None:
             assert line >= least
@@ -186,18 +190,18 @@ def served_state(replica):
 
 @pytest.mark.parametrize("kind", ["delta", "snapshot", "repair"])
 def test_sync(kind, url):
-    job = Job(url)
+    job = Job(url, snapshot_every=10)
+    job.check(None)
+    job.train()
     job.check(None)
     states = []
 
     def prepare():
-        job.train()
         if kind == "repair":
-            job.publisher.publish(snapshot=True)
-            job.check(None)
             job.replica.target.a.weight.data[0] += 1
             assert job.replica.audit() == ["a"]
         else:
+            job.train()
             job.publisher.publish(snapshot=kind == "snapshot")
             job.publisher.flush()
         states[:] = [state(job.replica.target), state(job.model)]
@@ -222,7 +226,7 @@ def test_a_request(way, url):
         "audit": job.replica.audit,
     }
     for line in itertools.count():
-        interrupt, _ = interrupted(calls[way], line)
+        interrupt, _ = interrupted(calls[way], line, VISITS)
         if interrupt is None:
             break
         del interrupt, _  # inside contextlib, its frames hold the block open

@@ -195,9 +195,9 @@ def test_a_slow_rank_does_not_time_the_others_out(tmp_path):
 
 
 def on_a_subset(rank, log):
-    group = dist.new_group([1, 2])
-    dist.new_group([0, 1])  # so that the ranks belong to different numbers of groups
-    if rank == 0:
+    group = dist.new_group([0, 1])
+    dist.new_group([1, 2])  # so that the ranks belong to different numbers of groups
+    if rank == 2:
         return
     model = Split()
     choice = {"t": plans.row_wise()}

@@ -1,7 +1,9 @@
 """Raises at each line of a call in turn, as Ctrl-C might, but repeatably."""
 
+import collections
 import contextlib
 import itertools
+import math
 import os
 import queue
 import sys
@@ -24,18 +26,22 @@ class Interrupt(KeyboardInterrupt):
     pass
 
 
-def interrupted(call, line):
+def interrupted(call, line, visits=math.inf):
     """Run ``call``, and raise at the ``line``-th line that this thread reaches.
 
     Returns the Interrupt, whose traceback still holds its frames, and None; or, if the call had
-    fewer lines, None and its result.
+    fewer lines, None and its result. A line counts for its first ``visits`` visits.
     """
     reached, raised = itertools.count(), []
+    seen = collections.Counter()
 
     def trace(frame, event, _):
         if not frame.f_code.co_filename.startswith(_TRACED):
             return None
-        if event == "line" and next(reached) == line:
+        if event != "line":
+            return trace
+        seen[frame.f_code, frame.f_lineno] += 1
+        if seen[frame.f_code, frame.f_lineno] <= visits and next(reached) == line:
             raised.append(Interrupt(f"{frame.f_code.co_filename}:{frame.f_lineno}"))
             raise raised[0]
         return trace
@@ -44,13 +50,15 @@ def interrupted(call, line):
     sys.unraisablehook = lambda _: None  # Python drops what is raised inside a finalizer
     sys.settrace(trace)
     try:
-        result = call()
-    except Interrupt as interrupt:
-        return interrupt, None
+        # A generator has its own record of the exception being handled, which an exception from a
+        # trace function can leave set.
+        result = next(call() for _ in range(1))
+    except Interrupt:
+        result = None
     finally:
         sys.settrace(before)
         sys.unraisablehook = report
-    return (raised[0] if raised else None), result
+    return (raised.pop() if raised else None), result
 
 
 def in_another_thread(call):

@@ -4,6 +4,8 @@ import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
+# safetensors would import this on the writer's thread, and a fork meanwhile inherits the lock.
+import numpy.ctypeslib  # noqa: F401
 import safetensors.torch
 import torch
 from torch import Tensor

@@ -105,7 +105,9 @@ class FsspecStore:
         try:
             with _as_os_errors():
                 paths = self._filesystem.ls(self._path(folder), detail=False)
-        except FileNotFoundError:
+        except FileNotFoundError as error:
+            if type(error.__cause__).__name__ == "NoSuchBucket":  # no writer would make one
+                raise OSError(str(error)) from error
             return []
         return sorted(path.rstrip("/").rpartition("/")[2] for path in paths)
 

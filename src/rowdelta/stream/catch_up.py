@@ -87,7 +87,8 @@ class CatchUp:
                 f"reached seq {position.seq}: commits have vanished"
             )
         if self.commit_at(position) is None:  # the target came with its position
-            self._last = self._ranks.from_first(lambda: self._find(planner, position))
+            record = planner.record(position.seq)
+            self._last = None if isinstance(record, FormatError) else record
         if any(self._ranks.gather(bool(target.damaged))):
             self._until_usable(planner, functools.partial(self._repair, planner, target, position))
 
@@ -181,7 +182,3 @@ class CatchUp:
         except DeltaError as error:
             named = DeltaError(f"seq {commit.seq} of {self._log.url!r}: {error}")
             raise _Unusable(commit, named) from error
-
-    def _find(self, planner: Planner, position: Position) -> Commit | None:
-        commit = planner.record(position.seq)
-        return None if isinstance(commit, FormatError) else commit

@@ -13,7 +13,7 @@ from torchrec import KeyedJaggedTensor
 
 from rowdelta.errors import ArgumentError, RowDeltaWarning, TrackingError
 from rowdelta.locks import Mutex
-from rowdelta.model.walk import view_of
+from rowdelta.model.walk import refreshed, view_of
 from rowdelta.ops.library import mute
 from rowdelta.ranks import Ranks
 from rowdelta.tracking import attach, stats
@@ -77,6 +77,7 @@ class Tracker:
         self._mode = Mode.parse(mode)
         self._skip = _names("skip", skip or ())
         self._view = view = view_of(model)
+        self._latest_view = view  # it follows changes of the dense state
         for caveat in view.caveats:
             warnings.warn(caveat, RowDeltaWarning, stacklevel=3)
 
@@ -301,7 +302,8 @@ class Tracker:
         return result
 
     def _read_delta(self, claim: Claim, selection: Selection) -> Delta:
-        view, ranks = self._view, Ranks()
+        view = self._latest_view = refreshed(self._latest_view)
+        ranks = Ranks()
         if selection.is_limited and any(table.split_columns for table in view.tables.values()):
             ranks = Ranks(view.group)
         claim.take(selection, ranks)

@@ -35,6 +35,7 @@ def test_the_demo_ends_with_an_identical_replica(launcher, flags, tmp_path):
     assert fresh < frozen and (not flags or report["evictions"][0] != "0")
 
 
+@pytest.mark.filterwarnings("ignore:.*tracking cannot see")
 def test_the_demo_fails_if_the_replica_differs(capsys, monkeypatch):
     monkeypatch.setattr(run, "quiet_dependencies", lambda: None)
     monkeypatch.setattr(rowdelta.Tracker, "_drain", lambda self: None)
