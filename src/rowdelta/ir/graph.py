@@ -73,6 +73,10 @@ class GraphRunner:
         self._paths = [tuple(node.meta[STATE].split(".")) for node in state]
         self._module = fx.GraphModule(attributes, graph)
 
+    @property
+    def module(self) -> fx.GraphModule:
+        return self._module
+
     def __call__(self, root: nn.Module, inputs: list[Any]) -> Sequence[Any]:
         return self._module.forward(*[fetch(root, path) for path in self._paths], *inputs)
 

@@ -70,6 +70,14 @@ class Program(torch_nn.ConvertingModule):
         """Whether ``tracker.paused()`` works. It does not under ``lowering="aten"``."""
         return self._runner.can_pause
 
+    @property
+    def traced_module(self) -> nn.Module | None:
+        """The graph, unless it is compiled.
+
+        :meta private:
+        """
+        return getattr(self._runner, "module", None)
+
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """Check a request, match its features by name, and run the graph."""
         signature = self._runner.signature

@@ -49,6 +49,14 @@ def fetch(root: nn.Module, path: Sequence[str]) -> Tensor | nn.Module:
     return module._modules[path[-1]]
 
 
+def version(tensor: Tensor) -> int | None:
+    """The number of in-place ops on it and its views. An inference tensor does not count them."""
+    try:
+        return tensor._version
+    except RuntimeError:
+        return None
+
+
 def has_forward_hooks(module: nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks)
 
@@ -62,7 +70,8 @@ def wrapped_by(module: nn.Module) -> nn.Module | None:
     return None
 
 
-require(nn.Module, "_apply")
+CONVERT = "_apply"  # the method behind ``to``, ``half``, ``share_memory`` and the like
+require(nn.Module, CONVERT)
 
 
 class ConvertingModule(nn.Module):
@@ -109,20 +118,47 @@ def running_ddp() -> DistributedDataParallel | None:
     return DistributedDataParallel._get_active_ddp_module()
 
 
-_LAST_HOOK = -1  # a key that torch never gives to a hook
+def parameters_to_broadcast(wrapper: DistributedDataParallel, module: nn.Module) -> list[Tensor]:
+    """For a wrapper that is just being given its ``module``."""
+    ignored = wrapper.parameters_to_ignore
+    return [tensor for name, tensor in module.named_parameters() if name not in ignored]
+
+
+def call_after_broadcast(wrapper: DistributedDataParallel, hook: Callable[[], None]) -> None:
+    """Have the wrapper's constructor, which is running, call ``hook`` once the ranks agree."""
+    if require(wrapper, "_delay_all_reduce_params"):  # the constructor may then return early
+        return
+    next_stage = require(wrapper, "_ddp_init_helper")
+
+    def once(*args: Any, **kwargs: Any) -> Any:
+        vars(wrapper).pop("_ddp_init_helper", None)
+        hook()
+        return next_stage(*args, **kwargs)
+
+    vars(wrapper)["_ddp_init_helper"] = once
+
+
+_OUR_HOOK = -1  # a key that torch never gives to a hook
 
 
 def call_after_pre_hooks(optimizer: Optimizer, hook: Callable[..., None]) -> None:
-    """From a global step pre-hook: have ``hook`` run after the optimizer's own pre-hooks."""
-    hooks = optimizer._optimizer_step_pre_hooks
-    if hooks:
-        hooks[_LAST_HOOK] = hook
-    else:
-        hook()
+    """From a global step pre-hook: have ``hook`` run after all other pre-hooks."""
+    hooks = require(optimizer, "_optimizer_step_pre_hooks")
+    hooks[_OUR_HOOK] = hook
+    hooks.move_to_end(_OUR_HOOK)
 
 
-def forget_call_after_pre_hooks(optimizer: Optimizer) -> None:
-    optimizer._optimizer_step_pre_hooks.pop(_LAST_HOOK, None)
+def call_before_post_hooks(optimizer: Optimizer, hook: Callable[..., None]) -> None:
+    """From a global step pre-hook: have ``hook`` run before all other post-hooks."""
+    hooks = require(optimizer, "_optimizer_step_post_hooks")
+    hooks[_OUR_HOOK] = hook
+    hooks.move_to_end(_OUR_HOOK, last=False)
+
+
+def forget_step_calls(optimizer: Optimizer) -> None:
+    """From a global step post-hook: undo the two functions above."""
+    optimizer._optimizer_step_pre_hooks.pop(_OUR_HOOK, None)
+    optimizer._optimizer_step_post_hooks.pop(_OUR_HOOK, None)
 
 
 def apply_optimizer_in_backward(

@@ -25,6 +25,7 @@ from rowdelta.private import assign, require
 MC_TABLES = "_embedding_module"
 MC_COLLECTION = "_managed_collision_collection"
 MC_MODULES = "_managed_collision_modules"
+MC_RESET = "_evict"  # the method of a sharded wrapper that resets the rows of evicted ids
 FP_TABLES = "_embedding_bag_collection"
 FP_PROCESSORS = "_feature_processors"
 

@@ -165,7 +165,7 @@ def _write_rows(view: ModelView, chunks: Iterable[tuple[str, TableRows]]) -> Non
 
 def _write_dense(view: ModelView, dense: Mapping[str, Tensor]) -> None:
     for name, values in dense.items():
-        target = view.dense[name]().detach()
+        target = view.dense[name]().data  # it may be tied to a table: see Shard.write
         for dim, stride in enumerate(target.stride()):
             is_expanded = stride == 0 and target.shape[dim] > 1
             if is_expanded:  # its entries share memory, and torch refuses to write to them all

@@ -4,7 +4,7 @@ from collections.abc import Container, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from torch import nn
+from torch import fx, nn
 
 from rowdelta.errors import TrackingError
 from rowdelta.model.collection import Site, SiteKind
@@ -72,6 +72,12 @@ def detach(module: nn.Module) -> None:
     removed = [patches.remove(module, name) for name in methods]
     if all(removed):
         delattr(module, CHILD)
+
+
+def patch_once(module: nn.Module, name: str, patch: patches.Method) -> None:
+    """A copy of a tracked model has it already, and a GraphModule could not be pickled with it."""
+    if not isinstance(module, fx.GraphModule) and not patches.is_installed(module, name):
+        patches.install(module, name, patch)
 
 
 def capturing_modules(view: ModelView) -> Iterator[nn.Module]:

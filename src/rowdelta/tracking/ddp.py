@@ -1,12 +1,49 @@
-"""Keeps DistributedDataParallel from broadcasting rank 0's marks over those of the other ranks."""
+"""DistributedDataParallel's broadcasts.
+
+It must not send rank 0's marks over those of the other ranks. And as it wraps a model it rewrites
+every table, which must not pass for a hidden write.
+"""
+
+import functools
+import weakref
 
 import torch
 from torch import nn
+from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 
 from rowdelta.model.scratch import is_scratch
 from rowdelta.private import torch_nn
+from rowdelta.tracking.known_writes import begin_broadcast
 from rowdelta.tracking.marks import Scratch
+from rowdelta.tracking.writes import WriteWatch
+
+_watches: weakref.WeakSet[WriteWatch] = weakref.WeakSet()
+
+
+def announce_wrapping(watch: WriteWatch) -> None:
+    """Tell ``watch`` of each wrapper's first broadcast, for as long as it lives."""
+    _install_hook()
+    _watches.add(watch)
+
+
+def stop_announcing(watch: WriteWatch) -> None:
+    _watches.discard(watch)
+
+
+@functools.cache
+def _install_hook() -> None:
+    register_module_module_registration_hook(_child_added)
+
+
+def _child_added(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+    if not isinstance(parent, DistributedDataParallel) or child is None:
+        return
+    is_being_built = name == "module" and not torch_nn.children(parent)
+    if is_being_built:
+        parameters = torch_nn.parameters_to_broadcast(parent, child)
+        for watch in list(_watches):
+            torch_nn.call_after_broadcast(parent, begin_broadcast(watch, parameters))
 
 
 def shield(model: nn.Module) -> None:

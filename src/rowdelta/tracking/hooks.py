@@ -1,28 +1,33 @@
 """Connects a model to its tracked tables, so that they learn of each lookup and each write."""
 
 import functools
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 
 import numpy as np
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from rowdelta.locks import Mutex
+from rowdelta.model.adapters import exported
 from rowdelta.model.scratch import scratch_child
 from rowdelta.model.view import ModelView
-from rowdelta.tracking import attach, ddp
+from rowdelta.private import require, torch_nn, torchrec_modules
+from rowdelta.specs import join
+from rowdelta.tracking import attach, ddp, patches
 from rowdelta.tracking.attach import MarkedSite
+from rowdelta.tracking.known_writes import LoadWatch, TableWriter
 from rowdelta.tracking.marks import Local, Marks, Owner, RawIdPairs
 from rowdelta.tracking.optimizers import OptimizerWatch
 from rowdelta.tracking.raw_history import RawIdHistory
 from rowdelta.tracking.tracked_table import Region, TrackedTable
+from rowdelta.tracking.writes import WriteWatch
 
 
 class Hooks:
     """Everything that tracking adds to a model and to the process, until ``remove``.
 
     Lookups, fused updates and evictions are seen by patched methods. Other updates are seen by
-    hooks on optimizer steps and on ``load_state_dict``.
+    hooks on optimizer steps and on ``load_state_dict``. ``writes`` finds the rest.
 
     Args:
         model: The model as the user holds it, with its wrappers.
@@ -43,12 +48,16 @@ class Hooks:
         self._tables = tables
         self._lock = lock
         self.sites = attach.attach(view, skipped=view.tables.keys() - tables.keys())
+        self.writes = WriteWatch(tables.values())
         for marked in self.sites:
             self._connect_site(marked, owner)
+        self._note_rescaling_graphs()
         self._tie_tables()
         self._pairs = self._connect_id_maps()
         self._load_hooks = self._watch_loads()
-        self._optimizers = OptimizerWatch(list(tables.values()))
+        self._optimizers = OptimizerWatch(self.writes)
+        self._resetters = self._watch_resets()
+        ddp.announce_wrapping(self.writes)
         ddp.shield(model)
 
     @property
@@ -62,11 +71,17 @@ class Hooks:
 
     def remove(self) -> None:
         self._optimizers.close()
+        ddp.stop_announcing(self.writes)
+        for wrapper in self._resetters:
+            patches.remove(wrapper, torchrec_modules.MC_RESET)
         for hook in self._load_hooks:
             hook.remove()
+        for marked in self.sites:
+            patches.remove(marked.site.module, torch_nn.CONVERT)
         for marks in self.marks:
             marks.owner.value = None
             marks.before_change.value = None
+            marks.writer.value = None
         for pairs in self._pairs:
             pairs.on_evict.value = None
         for module in attach.capturing_modules(self._view):
@@ -76,6 +91,8 @@ class Hooks:
     def _connect_site(self, marked: MarkedSite, owner: Owner) -> None:
         marks, fqns = marked.marks, marked.fqns()
         marks.owner.value = owner
+        marks.writer.value = self._writer(fqns)
+        attach.patch_once(marked.site.module, torch_nn.CONVERT, patches.convert)
         for index, fqn in enumerate(fqns):
             tracked = self._tables.get(fqn)
             if tracked is None:
@@ -85,6 +102,9 @@ class Hooks:
             if tracked.meter.mode.needs_earlier:
                 marks.before_change.value = functools.partial(self._before_change, fqns)
 
+    def _writer(self, fqns: Iterable[str]) -> TableWriter:
+        return TableWriter(self.writes, [self._tables[fqn] for fqn in fqns if fqn in self._tables])
+
     def _before_change(self, fqns: list[str], batches: list[tuple[int, np.ndarray]]) -> None:
         self._lock.run(self._save_earlier, fqns, batches)
 
@@ -92,6 +112,13 @@ class Hooks:
         self._view.flush_caches()
         for index, ids in batches:
             self._tables[fqns[index]].save_earlier(ids)
+
+    def _note_rescaling_graphs(self) -> None:
+        """An exported graph does not say whose ``max_norm`` it applies, so any plain table's."""
+        if exported.rescales_rows(self._view.modules.values()):
+            for marks in self.marks:
+                if marks.in_graph and not marks.spec.keyed:
+                    marks.graph_rescales_rows = True
 
     def _tie_tables(self) -> None:
         by_weight: dict[Hashable, list[TrackedTable]] = {}
@@ -116,6 +143,22 @@ class Hooks:
             connected.append(pairs)
         return connected
 
+    def _watch_resets(self) -> list[nn.Module]:
+        """Patch the managed-collision wrappers of sharded collections, and return them."""
+        wrappers = []
+        for path, collection in self._view.collections.items():
+            parent, _, name = path.rpartition(".")
+            if collection.sharding is None or name != torchrec_modules.MC_TABLES:
+                continue
+            wrapper = self._view.modules[parent]
+            require(wrapper, torchrec_modules.MC_RESET)
+            writer = self._writer(join(path, table.key) for table in collection.spec.tables)
+            patches.install(
+                wrapper, torchrec_modules.MC_RESET, patches.collision_reset, Local(writer)
+            )
+            wrappers.append(wrapper)
+        return wrappers
+
     def _watch_loads(self) -> list[RemovableHandle]:
         by_module: dict[nn.Module, list[tuple[str | None, TrackedTable]]] = {}
         for tracked in self._tables.values():
@@ -124,29 +167,7 @@ class Hooks:
                 by_module.setdefault(module, []).append((key, tracked))
         handles = []
         for module, tables in by_module.items():
-            watch = _LoadWatch(tables)
+            watch = LoadWatch(self.writes, tables)
             handles.append(module.register_load_state_dict_pre_hook(Local(watch.before)))
             handles.append(module.register_load_state_dict_post_hook(Local(watch.after)))
         return handles
-
-
-class _LoadWatch:
-    """Marks whole tables around the ``load_state_dict`` of the module that holds them."""
-
-    def __init__(self, tables: list[tuple[str | None, TrackedTable]]) -> None:
-        self._tables = tables
-        self._loading: list[TrackedTable] = []
-
-    def before(
-        self, module: nn.Module, state: Mapping[str, object], prefix: str, *_: object
-    ) -> None:
-        self._loading = [
-            tracked for key, tracked in self._tables if key is None or prefix + key in state
-        ]
-        for tracked in self._loading:
-            tracked.will_change(None)
-            tracked.changed(None)  # a load that fails halfway runs no post hook
-
-    def after(self, *_: object) -> None:
-        for tracked in self._loading:
-            tracked.changed(None)

@@ -12,6 +12,7 @@ from rowdelta import specs
 from rowdelta.errors import ExportError
 from rowdelta.model.scratch import ScratchModule
 from rowdelta.ops import capture, geometry, raw_ids
+from rowdelta.private import torch_nn
 
 _T = TypeVar("_T")
 
@@ -48,6 +49,19 @@ class Owner(Protocol):
     def detach(self) -> None: ...
 
 
+class Writer(Protocol):
+    """Announces writes to the tables of a Marks. ``mark`` marks the rows that are written."""
+
+    def run(self, mark: Callable[[], None], action: Callable[[], _T]) -> _T:
+        """Call ``action``, which makes the write."""
+
+    def convert(self, action: Callable[[], _T]) -> _T:
+        """Call ``action``, which may move or cast the tables."""
+
+    def begin_in_backward(self, mark: Callable[[], None]) -> Callable[[], None]:
+        """Call before the write, and call the result after it."""
+
+
 def _zeros(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
     zeros = torch.empty(shape, dtype=dtype, device=device)
     is_real_cpu_tensor = zeros.is_cpu and type(zeros) is Tensor
@@ -74,8 +88,8 @@ class Scratch(ScratchModule):
         return None
 
     def follow(self, device: torch.device) -> None:
-        for name, buffer in list(self.named_buffers()):
-            if buffer.device != device:
+        for name, buffer in list(torch_nn.buffers(self).items()):
+            if buffer is not None and buffer.device != device:
                 self._allocate(name, buffer.shape, buffer.dtype, device)
                 if not buffer.is_meta:
                     self.get_buffer(name).copy_(buffer)
@@ -111,6 +125,7 @@ class Marks(Scratch):
     counts: Tensor
     # The counts at the last reset. Zeroing them instead would lose the captures made meanwhile.
     counts_at_reset: np.ndarray | None = None
+    graph_rescales_rows = False  # a compiled or exported graph applies the table's max_norm
     # During rowdelta.export, what to trace in place of the collection's own forward.
     stand_in: Callable[[KeyedJaggedTensor], object] | None = None
 
@@ -141,6 +156,7 @@ class Marks(Scratch):
             self.inputs += [Input(index, name, self.bases[index], table.rows) for name in features]
         self.owner: Local[Owner] = Local()
         self.before_change: Local[BeforeChange] = Local()  # set where the mode needs it
+        self.writer: Local[Writer] = Local()
         self._routes: dict[tuple[str, ...], list[int]] = {}
 
     @property

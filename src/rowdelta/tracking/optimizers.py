@@ -5,26 +5,23 @@ or all-reduced, and momentum moves rows long after their lookup. So the rows are
 gradient and the optimizer's state just before the step, and marked just after it.
 """
 
-import functools
 import inspect
 import warnings
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, optim
-from torch.optim.optimizer import (
-    register_optimizer_step_post_hook,
-    register_optimizer_step_pre_hook,
-)
-from torchrec.optim import KeyedOptimizer, RowWiseAdagrad
+from torchrec.optim import RowWiseAdagrad
 
 from rowdelta.errors import RowDeltaWarning
 from rowdelta.model.tables import Shard
 from rowdelta.ops.rowset import nonzero_rows
-from rowdelta.private import torch_nn
+from rowdelta.tracking import steps
+from rowdelta.tracking.seals import Seal
 from rowdelta.tracking.tracked_table import TrackedTable
+from rowdelta.tracking.writes import Write, WriteWatch
 
 
 class _Rule(NamedTuple):
@@ -71,64 +68,98 @@ class _Slice(NamedTuple):
         return tensor.reshape(-1)[start : start + rows * width].view(rows, width)
 
 
-_Moving = tuple[TrackedTable, Tensor | None]  # the rows that a step is about to move, or all
+class _Contents(NamedTuple):
+    """What a parameter holds of the tables, and the seals that a write to it may break."""
+
+    slices: list[_Slice]
+    seals: list[Seal]
+
+
+_Owned = tuple[dict[str, Any], Tensor, _Contents]  # a parameter, after its group
+_STEP = inspect.getfile(optim.Optimizer)
 
 
 class OptimizerWatch:
-    """Follows the optimizers that own any of ``tables``, until it is closed or collected."""
+    """Follows the optimizers that own any table of ``writes``, until it is closed or collected."""
 
-    def __init__(self, tables: Sequence[TrackedTable]) -> None:
-        self._tables = tables
-        self._slices: weakref.WeakKeyDictionary[optim.Optimizer, dict[int, list[_Slice]]]
-        self._slices = weakref.WeakKeyDictionary()
-        self._moving: weakref.WeakKeyDictionary[optim.Optimizer, list[_Moving]]
-        self._moving = weakref.WeakKeyDictionary()
+    def __init__(self, writes: WriteWatch) -> None:
+        self._writes = writes
+        # By the id of the parameter. It is emptied whenever a table is found to have been replaced.
+        self._contents: weakref.WeakKeyDictionary[optim.Optimizer, dict[int, _Contents]]
+        self._contents = weakref.WeakKeyDictionary()
+        self._replacements = writes.replacements
+        self._steps: weakref.WeakKeyDictionary[optim.Optimizer, Write] = weakref.WeakKeyDictionary()
         self._warned: set[str] = set()
-        _install_hooks()
-        _watches.add(self)
+        steps.watch(self)
 
     def close(self) -> None:
-        _watches.discard(self)
+        steps.unwatch(self)
 
     def before(self, optimizer: optim.Optimizer) -> None:
-        moving = self._moving.setdefault(optimizer, [])
-        for group, parameter, piece in self._owned(optimizer):
-            rule = _RULES.get(inspect.unwrap(type(optimizer).step))
-            if rule is not None and parameter.grad is None:
-                continue
-            if rule is not None and group.get("momentum"):
-                rule = _MOMENTUM
-            _follow_state(optimizer, rule, parameter, piece)
-            ids = self._rows_that_move(optimizer, rule, group, parameter, piece)
-            piece.tracked.will_change(ids)
-            moving.append((piece.tracked, ids))
+        owned = self._owned(optimizer)
+        if not owned:
+            return
+        moving: list[tuple[TrackedTable, Tensor | None]] = []
+
+        def mark() -> None:
+            for tracked, ids in moving:
+                tracked.changed(ids)
+
+        seals = {seal for _, _, contents in owned for seal in contents.seals}
+        self._steps[optimizer] = write = Write(seals, mark, _STEP)
+        self._writes.begin(write)
+        if self._replacements != self._writes.replacements:  # found just now: ``owned`` is stale
+            self._writes.end(write)
+            self.before(optimizer)
+        else:
+            moving += self._moving(optimizer, owned)
 
     def after(self, optimizer: optim.Optimizer) -> None:
-        for tracked, ids in self._moving.pop(optimizer, ()):
-            tracked.changed(ids)
+        write = self._steps.pop(optimizer, None)
+        if write is not None:
+            self._writes.end(write)
 
-    def _owned(self, optimizer: optim.Optimizer) -> Iterator[tuple[dict[str, Any], Tensor, _Slice]]:
-        known = self._slices.setdefault(optimizer, {})
+    def _moving(
+        self, optimizer: optim.Optimizer, owned: list[_Owned]
+    ) -> Iterator[tuple[TrackedTable, Tensor | None]]:
+        """The rows of each table that the step is about to move, or None for all."""
+        class_rule = _RULES.get(inspect.unwrap(type(optimizer).step))
+        for group, parameter, contents in owned:
+            if class_rule is not None and parameter.grad is None:
+                continue
+            rule = _MOMENTUM if class_rule is not None and group.get("momentum") else class_rule
+            for piece in contents.slices:
+                _follow_state(optimizer, rule, parameter, piece)
+                ids = self._rows_that_move(optimizer, rule, group, parameter, piece)
+                piece.tracked.will_change(ids)
+                yield piece.tracked, ids
+
+    def _owned(self, optimizer: optim.Optimizer) -> list[_Owned]:
+        if self._replacements != self._writes.replacements:
+            self._contents.clear()
+            self._replacements = self._writes.replacements
+        known = self._contents.setdefault(optimizer, {})
+        owned = []
         for group in optimizer.param_groups:
             for parameter in group["params"]:
-                if id(parameter) not in known:
-                    known[id(parameter)] = list(self._slices_in(parameter))
-                for piece in known[id(parameter)]:
-                    yield group, parameter, piece
+                contents = known.get(id(parameter))
+                if contents is None:
+                    contents = known[id(parameter)] = self._contents_of(parameter)
+                if contents.seals:
+                    owned.append((group, parameter, contents))
+        return owned
 
-    def _slices_in(self, parameter: Tensor) -> Iterator[_Slice]:
+    def _contents_of(self, parameter: Tensor) -> _Contents:
         """Matches by address, as a sharded dense kernel hands out views of one flat parameter."""
-        plain = isinstance(parameter, torch.nn.Parameter) or type(parameter) is Tensor
-        if not plain or parameter.layout != torch.strided:
-            return
-        for tracked in self._tables:
-            for shard in tracked.table.shards:
-                weight = shard.weight()
-                if shard.fused_optimizer is not None or weight.device != parameter.device:
-                    continue
-                offset = weight.data_ptr() - parameter.data_ptr()
-                if 0 <= offset <= parameter.nbytes - weight.nbytes:
-                    yield _Slice(tracked, shard, offset // weight.element_size())
+        slices = []
+        seals = self._writes.seals_on(parameter)
+        for seal in seals:
+            weight = seal.shard.weight()
+            offset = weight.data_ptr() - parameter.data_ptr()
+            is_inside = 0 <= offset <= parameter.nbytes - weight.nbytes
+            if is_inside and seal.shard.fused_optimizer is None:
+                slices.append(_Slice(seal.tracked, seal.shard, offset // weight.element_size()))
+        return _Contents(slices, seals)
 
     def _rows_that_move(
         self,
@@ -181,50 +212,3 @@ def _follow_state(
 
 def _state(optimizer: optim.Optimizer, parameter: Tensor, key: str) -> Tensor | None:
     return optimizer.state.get(parameter, {}).get(key)
-
-
-_watches: weakref.WeakSet[OptimizerWatch] = weakref.WeakSet()
-
-
-@functools.cache
-def _install_hooks() -> None:
-    register_optimizer_step_pre_hook(torch.compiler.disable(_before_step))
-    register_optimizer_step_post_hook(torch.compiler.disable(_after_step))
-
-
-def _before_step(
-    optimizer: optim.Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
-    """``args`` and ``kwargs`` are those of ``step``, and a result replaces them."""
-    if not _watches or _only_delegates(optimizer):
-        return None
-
-    def find_moving_rows(*_: object) -> None:
-        for watch in list(_watches):
-            watch.before(optimizer)
-
-    closure: Callable[[], object] | None = args[1] if len(args) > 1 else kwargs.get("closure")
-    if not callable(closure):
-        torch_nn.call_after_pre_hooks(optimizer, find_moving_rows)  # those may edit gradients
-        return None
-
-    def watched_closure() -> object:  # the gradients only exist once the closure has run
-        loss = closure()
-        find_moving_rows()
-        return loss
-
-    if len(args) > 1:
-        return (args[0], watched_closure, *args[2:]), kwargs
-    return args, {**kwargs, "closure": watched_closure}
-
-
-def _after_step(optimizer: optim.Optimizer, *_: object) -> None:
-    torch_nn.forget_call_after_pre_hooks(optimizer)
-    for watch in list(_watches):
-        watch.after(optimizer)
-
-
-def _only_delegates(optimizer: optim.Optimizer) -> bool:
-    """Whether it is one of TorchRec's wrappers, which leave the arithmetic to real optimizers."""
-    has_torchrecs_step = type(optimizer).step.__module__.startswith("torchrec.")
-    return has_torchrecs_step and isinstance(optimizer, KeyedOptimizer)

@@ -8,7 +8,7 @@ subclass unsharded. Pickles of tracked models name these functions.
 import functools
 import itertools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -20,26 +20,37 @@ from torchrec import JaggedTensor, KeyedJaggedTensor
 from torchrec.sparse.tensor_dict import maybe_td_to_kjt
 
 from rowdelta.model.adapters.training import Kernel
-from rowdelta.model.scratch import CHILD
+from rowdelta.model.scratch import CHILD, scratch_child
 from rowdelta.private import torchrec_modules
 from rowdelta.tracking import ddp
-from rowdelta.tracking.marks import Marks, RawIdPairs, bag_lengths
+from rowdelta.tracking.marks import Local, Marks, RawIdPairs, Writer, bag_lengths
+
+_T = TypeVar("_T")
 
 Method = Callable[..., Any]
 
 
-def install(module: nn.Module, name: str, patch: Method) -> None:
+def install(module: nn.Module, name: str, patch: Method, *extra: object) -> None:
+    """``patch`` gets the module, its own method, ``extra``, and the arguments of the call."""
     inner = vars(module).get(name) or functools.partial(getattr(type(module), name), module)
-    setattr(module, name, functools.partial(patch, module, inner))
+    setattr(module, name, functools.partial(patch, module, inner, *extra))
+
+
+def is_installed(module: nn.Module, name: str) -> bool:
+    """Whether a patch is the method's outermost layer."""
+    patched = vars(module).get(name)
+    return isinstance(patched, functools.partial) and patched.func.__module__ == __name__
 
 
 def remove(module: nn.Module, name: str) -> bool:
     """Undo ``install``. Returns False if something else has been put on top since."""
-    patched = vars(module).get(name)
-    if not isinstance(patched, functools.partial) or patched.func.__module__ != __name__:
+    if not is_installed(module, name):
         return False
+    patched = vars(module)[name]
     inner = patched.args[1]
-    if getattr(inner, "func", None) is getattr(type(module), name):
+    # The class may have been swapped for a subclass meanwhile, as fully_shard does.
+    class_methods = [getattr(cls, name) for cls in type(module).__mro__ if name in vars(cls)]
+    if getattr(inner, "func", None) in class_methods:
         delattr(module, name)
     else:
         setattr(module, name, inner)
@@ -93,14 +104,25 @@ def _plain_forward(
 ) -> Tensor:
     marks: Marks = getattr(module, CHILD)
     _capture_ids(marks, ids)
-    if module.max_norm is None or not marks.inputs or torch.compiler.is_compiling():
+    if module.max_norm is None or not marks.inputs:
+        return inner(ids, *args)
+    if torch.compiler.is_compiling():
+        if not torch.compiler.is_exporting():
+            marks.graph_rescales_rows = True
         return inner(ids, *args)
     if marks.before_change.value is not None:  # max_norm rescales the rows that it looks up
         rows = ids[(ids >= 0) & (ids < module.num_embeddings)]
         marks.before_change([(0, rows.long().cpu().numpy())])
-    output = inner(ids, *args)
-    marks.mark_rows(0, ids)
-    return output
+    mark = functools.partial(marks.mark_rows, 0, ids)
+    return _write(marks.writer, mark, functools.partial(inner, ids, *args))
+
+
+def _write(writer: Local[Writer], mark: Callable[[], None], action: Callable[[], _T]) -> _T:
+    if writer.value is not None:
+        return writer.value.run(mark, action)
+    result = action()
+    mark()
+    return result
 
 
 def kernel_forward(
@@ -131,10 +153,28 @@ def kernel_forward(
     output = inner(indices, offsets, *args, **kwargs)
     if is_fused and output.grad_fn is not None and indices.numel():
         # A fused kernel updates its rows inside backward, and no optimizer hook fires.
-        batch = (marks, indices, lengths, routes)
-        output.grad_fn.register_prehook(lambda _: _before_update(*batch))
-        output.grad_fn.register_hook(lambda *_: _after_update(*batch))
+        update = _FusedUpdate(marks, indices, lengths, routes)
+        output.grad_fn.register_prehook(update.before)
+        output.grad_fn.register_hook(update.after)
     return output
+
+
+class _FusedUpdate:
+    """The hooks around the backward of one batch."""
+
+    def __init__(self, marks: Marks, indices: Tensor, lengths: Tensor, routes: list[int]) -> None:
+        self._writer = marks.writer
+        self._batch = (marks, indices, lengths, routes)
+        self._mark: Callable[[], None] = functools.partial(_after_update, *self._batch)
+        self._end: Callable[[], None] = self._mark
+
+    def before(self, *_: object) -> None:
+        _before_update(*self._batch)
+        if self._writer.value is not None:
+            self._end = self._writer.value.begin_in_backward(self._mark)
+
+    def after(self, *_: object) -> None:
+        self._end()
 
 
 def _ids_per_key(offsets: Tensor, num_keys: int, batch_sizes: list[list[int]] | None) -> Tensor:
@@ -167,6 +207,14 @@ def _after_update(marks: Marks, indices: Tensor, lengths: Tensor, routes: list[i
     marks.mark(first_rows, torch.ones_like(first_rows), one_each, len(first_rows))
 
 
+def convert(module: nn.Module, inner: Method, *args: Any, **kwargs: Any) -> nn.Module:
+    """Stands before ``to`` and the like, so that a mere move does not pass for new weights."""
+    marks = scratch_child(module)
+    if isinstance(marks, Marks) and marks.writer.value is not None:
+        return marks.writer.value.convert(functools.partial(inner, *args, **kwargs))
+    return inner(*args, **kwargs)
+
+
 def collision_remap(
     module: nn.Module, inner: Method, features: dict[str, JaggedTensor], *args: Any, **kwargs: Any
 ) -> dict[str, JaggedTensor]:
@@ -190,3 +238,13 @@ def collision_evict(module: nn.Module, inner: Method) -> Tensor | None:
     if rows is not None:
         getattr(module, CHILD).on_evict(rows)
     return rows
+
+
+def collision_reset(
+    module: nn.Module, inner: Method, writer: Local[Writer], evicted: dict[str, Tensor | None]
+) -> None:
+    """A sharded wrapper resets the rows that ``collision_evict`` has marked."""
+    if all(rows is None for rows in evicted.values()):
+        inner(evicted)
+    else:
+        _write(writer, lambda: None, functools.partial(inner, evicted))

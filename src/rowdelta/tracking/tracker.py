@@ -235,6 +235,7 @@ class Tracker:
         tracked = self._tables[fqn]
         if ids is None:
             tracked.changed(None)
+            self._hooks.writes.explain(tracked)
             return
         ids, rows = torch.as_tensor(ids).reshape(-1), tracked.table.spec.rows
         if ids.numel() and (ids.is_floating_point() or ids.dtype == torch.bool):
@@ -244,6 +245,7 @@ class Tracker:
         if len(outside):
             raise ArgumentError(f"id {int(outside[0])} is outside table {fqn!r} of {rows} rows")
         tracked.changed(ids - tracked.table.row_offset)
+        self._hooks.writes.explain(tracked)
 
     def step(self) -> None:
         """Count a step in ``steps``. No result depends on it."""
@@ -346,6 +348,7 @@ class Tracker:
     def _drain(self) -> None:
         """Bring every consumer up to date. Call it, under the lock, before reading any weight."""
         self._check_live()
+        self._hooks.writes.check()
         for tracked in self._tables.values():
             tracked.drain()
 

@@ -1,7 +1,8 @@
 """The bare modules of an exported program, which only a capture op's description explains."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
+import torch
 from torch import fx, nn
 
 from rowdelta.model.adapters import eager, quantized
@@ -20,6 +21,18 @@ def described_by_graph(module: nn.Module) -> Iterator[tuple[nn.Module, Collectio
     for marks, spec in calls.described_marks(graph):
         if marks.op == "get_attr":
             yield module.get_submodule(collection_path(str(marks.target))), spec
+
+
+def rescales_rows(modules: Iterable[nn.Module]) -> bool:
+    """Whether a graph that one of the modules runs applies a table's ``max_norm``."""
+    ops = (torch.ops.aten.embedding_renorm_.default, torch.ops.aten.embedding_renorm.default)
+    for module in modules:
+        traced = getattr(module, "traced_module", module)  # a Program keeps its graph aside
+        if isinstance(traced, fx.GraphModule):
+            graphs = [part.graph for part in traced.modules() if isinstance(part, fx.GraphModule)]
+            if any(node.target in ops for graph in graphs for node in graph.nodes):
+                return True
+    return False
 
 
 def collection(module: nn.Module, from_graph: CollectionSpec | None) -> Collection | None:

@@ -9,7 +9,7 @@ from fbgemm_gpu.split_table_batched_embeddings_ops_training import (
     DenseTableBatchedEmbeddingBagsCodegen,
     SplitTableBatchedEmbeddingBagsCodegen,
 )
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 from torchrec.distributed.embedding import ShardedEmbeddingCollection
 from torchrec.distributed.embeddingbag import ShardedEmbeddingBagCollection
 from torchrec.distributed.types import ShardingEnv2D
@@ -17,7 +17,7 @@ from torchrec.distributed.types import ShardingEnv2D
 from rowdelta.errors import TrackingError
 from rowdelta.model import configs
 from rowdelta.model.collection import Collection, Sharding, Site, SiteKind
-from rowdelta.model.tables import FusedOptimizer, Shard
+from rowdelta.model.tables import FusedOptimizer, Shard, attribute
 from rowdelta.private import torchrec_modules
 from rowdelta.specs import CollectionSpec, FeatureType, TableSpec, qualname
 from rowdelta.types import dtype_name
@@ -120,17 +120,18 @@ class _TableViews:
     """FBGEMM makes the views of all its tables at once, so they are kept until the kernel moves."""
 
     def __init__(self, kernel: Kernel, split: Callable[[], Sequence[Tensor]]) -> None:
-        self._kernel = kernel
         self._split = split
-        self._storage_names = ["weights"]
+        names = ["weights"]
         if isinstance(kernel, SplitTableBatchedEmbeddingBagsCodegen):
-            self._storage_names = ["weights_host", "weights_dev", "weights_uvm"]
-        self._addresses: list[int] = []
+            names = ["weights_host", "weights_dev", "weights_uvm"]
+        self._buffers = [attribute(kernel, name) for name in names]
+        self._places: list[tuple[int, UntypedStorage]] = []
         self._views: Sequence[Tensor] = []
 
     def of_table(self, index: int) -> Tensor:
-        addresses = [getattr(self._kernel, name).data_ptr() for name in self._storage_names]
-        if addresses != self._addresses:
+        buffers = [buffer() for buffer in self._buffers]
+        places = [(id(buffer), buffer.untyped_storage()) for buffer in buffers]
+        if places != self._places:
             self._views = self._split()
-            self._addresses = addresses
+            self._places = places
         return self._views[index]

@@ -1,0 +1,87 @@
+"""Announces the writes that torch and TorchRec make to tables, other than an optimizer's."""
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from rowdelta.tracking.tracked_table import TrackedTable
+from rowdelta.tracking.writes import Write, WriteWatch
+
+_T = TypeVar("_T")
+
+_BACKWARD = inspect.getfile(torch.autograd.graph)
+_LOAD = inspect.getfile(nn.Module)
+
+
+class TableWriter:
+    """Lets a patched method announce its writes to some tables. It is a ``marks.Writer``."""
+
+    def __init__(self, watch: WriteWatch, tables: Sequence[TrackedTable]) -> None:
+        self._watch = watch
+        self._tables = tuple(tables)
+
+    def run(self, mark: Callable[[], None], action: Callable[[], _T]) -> _T:
+        return self._watch.run(self._tables, mark, action)
+
+    def convert(self, action: Callable[[], _T]) -> _T:
+        return self._watch.convert(self._tables, action)
+
+    def begin_in_backward(self, mark: Callable[[], None]) -> Callable[[], None]:
+        write = Write(self._watch.seals_around(self._tables), mark, _BACKWARD)
+        self._watch.begin(write)
+        return functools.partial(self._watch.end, write)
+
+
+class LoadWatch:
+    """Marks whole tables around the ``load_state_dict`` of the module that holds them.
+
+    Args:
+        tables: Each with its key in the module's state, or None if the module loads them as one.
+    """
+
+    def __init__(self, watch: WriteWatch, tables: list[tuple[str | None, TrackedTable]]) -> None:
+        self._watch = watch
+        self._tables = tables
+        self._write: Write | None = None
+
+    def before(
+        self, module: nn.Module, state: Mapping[str, object], prefix: str, *_: object
+    ) -> None:
+        loading = [tracked for key, tracked in self._tables if key is None or prefix + key in state]
+
+        def mark() -> None:
+            for tracked in loading:
+                tracked.changed(None)
+
+        for tracked in loading:
+            tracked.will_change(None)
+        seals = self._watch.seals_around(tuple(tracked for _, tracked in self._tables))
+        self._write = Write(seals, mark, _LOAD)
+        self._watch.begin(self._write)
+
+    def after(self, *_: object) -> None:
+        if self._write is not None:
+            self._watch.end(self._write)
+            self._write = None
+
+
+def begin_broadcast(watch: WriteWatch, parameters: Sequence[Tensor]) -> Callable[[], None]:
+    """Call before DistributedDataParallel overwrites ``parameters``, and the result afterwards.
+
+    It writes every row, but on rank 0, and on ranks that were seeded alike, it changes none.
+    """
+    seals = {seal for parameter in parameters for seal in watch.seals_on(parameter)}
+    copies = {seal: seal.shard.weight().detach().clone() for seal in seals}
+
+    def mark() -> None:
+        for seal, before in copies.items():
+            differs = (seal.shard.weight().detach().to(before.device) != before).any(dim=1)
+            seal.tracked.changed(differs.nonzero().view(-1))
+
+    write = Write(seals, mark, inspect.getfile(nn.parallel.DistributedDataParallel))
+    watch.begin(write)
+    return functools.partial(watch.end, write)

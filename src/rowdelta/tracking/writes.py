@@ -1,0 +1,193 @@
+"""Tells the writes whose rows are known from all others, which make a whole table pending.
+
+A known write, such as an optimizer's step, is announced with ``begin`` and ``end``. Its seals are
+checked before it and renewed after it, so a hidden write on either side of it is still found.
+If an exception keeps ``end`` from being called, the next read marks the rows instead.
+"""
+
+import sys
+import threading
+import traceback
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from rowdelta.errors import TrackingError
+from rowdelta.locks import Mutex
+from rowdelta.model.tables import QuantizedShard
+from rowdelta.private import torch_nn
+from rowdelta.tracking.seals import Seal
+from rowdelta.tracking.tracked_table import TrackedTable
+
+_T = TypeVar("_T")
+
+
+@dataclass(eq=False)
+class Write:
+    """A known write that is under way.
+
+    Attributes:
+        seals: Those that it may break.
+        mark: Marks the rows that it writes. It may be called more than once.
+        caller: The source file of a function that is on the stack for as long as it lasts.
+    """
+
+    seals: Collection[Seal]
+    mark: Callable[[], None]
+    caller: str
+    thread: int = field(default_factory=threading.get_ident)
+
+    def is_running_elsewhere(self) -> bool:
+        """Whether another thread is at it. No code that asks runs inside a write of its own."""
+        if self.thread == threading.get_ident():
+            return False
+        top = sys._current_frames().get(self.thread)  # noqa: SLF001
+        if top is None:
+            return False
+        return any(
+            frame.f_code.co_filename == self.caller for frame, _ in traceback.walk_stack(top)
+        )
+
+
+class WriteWatch:
+    """The seals of a tracker's tables, and the known writes that are under way.
+
+    Attributes:
+        replacements: Goes up whenever a table is found in another tensor or storage.
+    """
+
+    def __init__(self, tables: Iterable[TrackedTable]) -> None:
+        self.replacements = 0
+        self._seals: dict[TrackedTable, list[Seal]] = {}
+        for tracked in tables:
+            shards = [s for s in tracked.table.shards if not isinstance(s, QuantizedShard)]
+            self._seals[tracked] = [Seal(tracked, shard) for shard in shards]
+        self._all = [seal for seals in self._seals.values() for seal in seals]
+        self._neighbours: dict[tuple[TrackedTable, ...], list[Seal]] = {}
+        self._under_way: list[Write] = []
+        # Not the tracker's lock, which would make each step wait for a read to copy its rows.
+        self._lock = Mutex("the tracker's record of writes", TrackingError)
+
+    def seals_on(self, tensor: Tensor) -> list[Seal]:
+        """Those that a write to ``tensor`` may break: views of one buffer share its counter."""
+        is_plain = isinstance(tensor, nn.Parameter) or type(tensor) is Tensor
+        if not is_plain or tensor.layout != torch.strided or nn.parameter.is_lazy(tensor):
+            return []
+        storage = tensor.untyped_storage()
+        return [seal for seal in self._all if seal.shard.weight().untyped_storage() is storage]
+
+    def seals_around(self, tables: tuple[TrackedTable, ...]) -> list[Seal]:
+        """Those that a write to ``tables`` may break."""
+        seals = self._neighbours.get(tables)
+        if seals is None:
+            weights = [seal.shard.weight() for tracked in tables for seal in self._seals[tracked]]
+            storages = {weight.untyped_storage() for weight in weights}
+            seals = [s for s in self._all if s.shard.weight().untyped_storage() in storages]
+            self._neighbours[tables] = seals
+        return seals
+
+    def check(self) -> None:
+        """Mark all that was written and is not yet marked."""
+        self._lock.run(self._check_all)
+
+    def begin(self, write: Write) -> None:
+        self._lock.run(self._begin, write)
+
+    def end(self, write: Write) -> None:
+        write.mark()
+        self._lock.run(self._end, write)
+
+    def run(
+        self, tables: tuple[TrackedTable, ...], mark: Callable[[], None], action: Callable[[], _T]
+    ) -> _T:
+        """Call ``action``, which writes to ``tables`` the rows that ``mark`` marks."""
+        write = Write(self.seals_around(tables), mark, caller=__file__)
+        self.begin(write)
+        try:
+            return action()
+        finally:
+            self.end(write)
+
+    def convert(self, tables: tuple[TrackedTable, ...], action: Callable[[], _T]) -> _T:
+        """Call ``action``, which may move or cast ``tables``."""
+        seals = self.seals_around(tables)
+        self._lock.run(self._check, seals)
+        samples = {seal: seal.sample() for seal in seals}
+        result = action()
+        self._lock.run(self._carry_over, samples)
+        return result
+
+    def explain(self, tracked: TrackedTable) -> None:
+        """Take the user's word that the rows just marked are all that was written to a table."""
+        self._lock.run(self._explain, tracked)
+
+    def _check_all(self) -> None:
+        self._check(self._all)
+        for seal in self._all:
+            if seal.dtype != seal.place.dtype:  # cast to a wider type, and not back
+                seal.tracked.changed(None)
+                seal.dtype = seal.place.dtype
+
+    def _check(self, seals: Collection[Seal]) -> None:
+        if self._under_way:
+            self._give_up_abandoned()
+            busy = {seal for write in self._under_way for seal in write.seals}
+            seals = [seal for seal in seals if seal not in busy]
+        for seal in seals:
+            weight = seal.shard.weight()
+            if not seal.place.holds(weight):
+                self._follow(seal, weight)
+            elif (version := torch_nn.version(weight)) != seal.version:
+                if seal.version_tells:
+                    seal.tracked.changed(None)
+                seal.version = version
+
+    def _follow(self, seal: Seal, weight: Tensor) -> None:
+        self._note_replacement()
+        seal.tracked.changed(None)
+        seal.renew(weight)
+
+    def _carry_over(self, samples: dict[Seal, Tensor | None]) -> None:
+        self._note_replacement()
+        for seal, sample in samples.items():
+            seal.carry_over(sample)
+
+    def _note_replacement(self) -> None:
+        self._neighbours = {}
+        self.replacements += 1
+
+    def _give_up_abandoned(self) -> None:
+        """Their seals are not renewed: anything may have been written since the exception."""
+        for write in list(self._under_way):
+            if not write.is_running_elsewhere():
+                write.mark()
+                self._under_way.remove(write)
+
+    def _begin(self, write: Write) -> None:
+        self._check(write.seals)
+        self._under_way.append(write)
+
+    def _end(self, write: Write) -> None:
+        if write in self._under_way:
+            for seal in write.seals:
+                seal.renew_version()
+            self._under_way.remove(write)
+
+    def _explain(self, tracked: TrackedTable) -> None:
+        neighbours = self.seals_around((tracked,))
+        for seal in self._seals[tracked]:
+            weight, before = seal.shard.weight(), seal.version
+            was_replaced = not seal.place.holds(weight)
+            if was_replaced:
+                self._note_replacement()
+            seal.renew(weight)
+            for other in neighbours:
+                theirs = other.shard.weight()
+                counts_along = (other.version, torch_nn.version(theirs)) == (before, seal.version)
+                if theirs is weight:
+                    other.renew(theirs)
+                elif counts_along:
+                    other.renew_version()
