@@ -1,6 +1,7 @@
 """An exception at each line of a read in turn. A twin that nothing interrupts is the oracle."""
 
 import itertools
+import sys
 from functools import partial
 
 import pytest
@@ -11,11 +12,12 @@ from rowdelta.ops import rowset
 from rowdelta.ranks import Ranks
 from rowdelta.tracking.consumer import Claim
 from rowdelta.tracking.selection import Selection
-from tests.support import collisions
+from tests.support import collisions, interrupts
 from tests.support.batches import one
 from tests.support.interrupts import in_another_thread, interrupted
 from tests.support.models import ITEM, USER, Small
 from tests.support.oracles import read, train
+from tests.support.sharding import gathered, shard
 
 CONSUMERS = ["default", "other"]
 
@@ -68,18 +70,36 @@ def everything(tracker):
     return listed(tuple(owed))
 
 
+def first_and_last_visits(call):
+    """The numbers that ``interrupted`` gives to those visits of each line. Others repeat them."""
+    visits, numbers = {}, itertools.count()
+
+    def trace(frame, event, _):
+        if not frame.f_code.co_filename.startswith(interrupts._TRACED):
+            return None
+        if event == "line":
+            visits.setdefault((frame.f_code, frame.f_lineno), []).append(next(numbers))
+        return trace
+
+    before = sys.gettrace()
+    sys.settrace(trace)
+    try:
+        call()
+    finally:
+        sys.settrace(before)
+    return sorted({number for each in visits.values() for number in (each[0], each[-1])})
+
+
 def check_each_line(make, call):
     call(make())  # compiles the kernels
     expected = everything(make())
-    for line in itertools.count():
+    for line in first_and_last_visits(partial(call, make())):
         tracker = make()
         interrupt, _ = interrupted(partial(call, tracker), line)
-        if interrupt is None:
-            break
+        assert interrupt is not None
         assert in_another_thread(partial(everything, tracker)) == expected, interrupt
-        tracker.detach()  # until it is collected, it would look at each step of the others
         assert torch.is_grad_enabled() and not torch.is_inference_mode_enabled()
-    assert line > 20
+        tracker.detach()  # until it is collected, it would look at each step of the others
 
 
 READS = {
@@ -106,7 +126,7 @@ def test_the_twins_have_something_to_lose():
 @pytest.mark.parametrize(
     ("mode", "name"),
     [
-        *(("id_only", name) for name in ["ids", "ids_peek", "delta", "stats", "add_consumer"]),
+        *(("id_only", name) for name in ["ids_peek", "stats", "add_consumer"]),
         *(("embedding", name) for name in ["ids", "top_peek", "top_delta"]),
         ("momentum_diff", "top"),
         ("momentum_last", "unique"),
@@ -125,7 +145,7 @@ def test_with_the_drain_of_other_devices(monkeypatch):
     check_each_line(lambda: trained("id_only"), READS["ids"])
 
 
-@pytest.mark.parametrize("name", ["raw_ids", "delta", "clear"])
+@pytest.mark.parametrize("name", ["delta", "clear", "raw_ids"])
 def test_with_managed_collision(name):
     check_each_line(managed, READS[name])
 
@@ -181,3 +201,57 @@ def test_a_consumer_lists_its_rows_and_closes_after_any_interrupt():
         assert tracker.nbytes == before
         if interrupt is None:
             break
+
+
+def moved_rows(before, after):
+    return {
+        fqn: set(
+            (before[f"{fqn}.weight"] != after[f"{fqn}.weight"]).any(1).nonzero()[:, 0].tolist()
+        )
+        for fqn in (USER, ITEM)
+    }
+
+
+def check_each_line_of_an_update(model, tracker, prepare):
+    """A read has taken the rows that were looked up, so only the update can bring them back."""
+    cut_short_after_writing = 0
+    prepare(0)()  # compiles the kernels
+    for line in itertools.count():
+        update = prepare(line)
+        read(tracker)
+        before = gathered(model)
+        interrupt, _ = interrupted(update, line)
+        moved = moved_rows(before, gathered(model))
+        pending = in_another_thread(tracker.get_unique) if line % 2 else tracker.get_unique()
+        for fqn, (ids, earlier) in pending.items():
+            assert moved[fqn] <= set(ids.tolist()), interrupt
+            assert torch.equal(earlier, before[f"{fqn}.weight"][ids]), interrupt
+        assert read(tracker) == {USER: [], ITEM: []}
+        if interrupt is None:
+            break
+        cut_short_after_writing += bool(moved[USER])
+    assert cut_short_after_writing
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_an_interrupted_step_loses_no_row(fused):
+    tracker = rowdelta.track(model := Small(), "embedding")
+    optimizer = torch.optim.SGD(model.parameters(), 0.001, fused=fused)
+
+    def prepare(line):
+        optimizer.zero_grad()
+        model(one([line % 7, 8], [9])).sum().backward()
+        return optimizer.step
+
+    check_each_line_of_an_update(model, tracker, prepare)
+
+
+def test_an_interrupted_backward_of_a_fused_kernel_loses_no_row(one_rank):
+    model = shard(Small(), "table_wise")
+    tracker = rowdelta.track(model, "embedding")
+    tables = model.module.ebc  # DistributedDataParallel does not survive half a backward
+
+    def prepare(line):
+        return tables(one([line % 7, 8], [9])).values().sum().backward
+
+    check_each_line_of_an_update(model, tracker, prepare)

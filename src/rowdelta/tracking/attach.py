@@ -80,6 +80,19 @@ def patch_once(module: nn.Module, name: str, patch: patches.Method) -> None:
         patches.install(module, name, patch)
 
 
+def hide_buffers(model: nn.Module) -> None:
+    """Leave the marks out of ``buffers()``, which code like AveragedModel zips with a copy's."""
+    for module in model.modules():
+        below = (part for part in module.modules() if part is not module)
+        if any(isinstance(part, Scratch) and not part.in_graph for part in below):
+            patch_once(module, "buffers", patches.own_buffers)
+
+
+def show_buffers(model: nn.Module) -> None:
+    for module in model.modules():
+        patches.remove(module, "buffers")
+
+
 def capturing_modules(view: ModelView) -> Iterator[nn.Module]:
     """Every module that holds, or would hold, marks or raw-id pairs."""
     for collection in view.collections.values():
@@ -125,6 +138,11 @@ def _patch(
         patches.install(site.module, "forward", _PATCHES[site.kind])
     elif skipped is None or marks.spec == spec:
         return marks
+    elif marks.loan.is_borrowed:
+        raise TrackingError(
+            f"{path or 'the model'!r} is in shared memory, and another process tracks it with "
+            "another skip list; pass the same one, or do not call track here"
+        )
     marks = Marks(spec, site.shards[0].weight().device)
     site.module.add_module(CHILD, marks)
     return marks

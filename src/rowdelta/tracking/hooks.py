@@ -19,6 +19,7 @@ from rowdelta.tracking.known_writes import LoadWatch, TableWriter
 from rowdelta.tracking.marks import Local, Marks, Owner, RawIdPairs
 from rowdelta.tracking.optimizers import OptimizerWatch
 from rowdelta.tracking.raw_history import RawIdHistory
+from rowdelta.tracking.sharing import Sharing
 from rowdelta.tracking.tracked_table import Region, TrackedTable
 from rowdelta.tracking.writes import WriteWatch
 
@@ -59,6 +60,8 @@ class Hooks:
         self._resetters = self._watch_resets()
         ddp.announce_wrapping(self.writes)
         ddp.shield(model)
+        self.sharing = Sharing(self.sites, list(tables.values()), lock)
+        attach.hide_buffers(model)
 
     @property
     def marks(self) -> list[Marks]:
@@ -71,6 +74,8 @@ class Hooks:
 
     def remove(self) -> None:
         self._optimizers.close()
+        self.sharing.close()
+        attach.show_buffers(self._model)
         ddp.stop_announcing(self.writes)
         for wrapper in self._resetters:
             patches.remove(wrapper, torchrec_modules.MC_RESET)

@@ -59,6 +59,7 @@ class LoadWatch:
 
         for tracked in loading:
             tracked.will_change(None)
+        mark()  # a load that fails halfway runs no post hook
         seals = self._watch.seals_around(tuple(tracked for _, tracked in self._tables))
         self._write = Write(seals, mark, _LOAD)
         self._watch.begin(self._write)

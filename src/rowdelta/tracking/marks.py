@@ -40,6 +40,15 @@ class Local(Generic[_T]):
         return Local, ()
 
 
+class Loan:
+    """Whether some marks belong to a tracker in another process. A copy's marks never do."""
+
+    is_borrowed = False
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return Loan, ()
+
+
 class Owner(Protocol):
     """The tracker that reads a Marks, as another tracker of the same model needs to know it."""
 
@@ -126,6 +135,7 @@ class Marks(Scratch):
     # The counts at the last reset. Zeroing them instead would lose the captures made meanwhile.
     counts_at_reset: np.ndarray | None = None
     graph_rescales_rows = False  # a compiled or exported graph applies the table's max_norm
+    loan = Loan()  # a tracker gives it one of its own
     # During rowdelta.export, what to trace in place of the collection's own forward.
     stand_in: Callable[[KeyedJaggedTensor], object] | None = None
 

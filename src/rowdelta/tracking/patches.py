@@ -7,7 +7,7 @@ subclass unsharded. Pickles of tracked models name these functions.
 
 import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import numpy as np
@@ -23,7 +23,7 @@ from rowdelta.model.adapters.training import Kernel
 from rowdelta.model.scratch import CHILD, scratch_child
 from rowdelta.private import torchrec_modules
 from rowdelta.tracking import ddp
-from rowdelta.tracking.marks import Local, Marks, RawIdPairs, Writer, bag_lengths
+from rowdelta.tracking.marks import Local, Marks, RawIdPairs, Scratch, Writer, bag_lengths
 
 _T = TypeVar("_T")
 
@@ -213,6 +213,19 @@ def convert(module: nn.Module, inner: Method, *args: Any, **kwargs: Any) -> nn.M
     if isinstance(marks, Marks) and marks.writer.value is not None:
         return marks.writer.value.convert(functools.partial(inner, *args, **kwargs))
     return inner(*args, **kwargs)
+
+
+def own_buffers(module: nn.Module, inner: Method, recurse: bool = True) -> Iterator[Tensor]:
+    """``buffers()`` as they were before tracking. Tracers get the marks too: they lift them."""
+    if torch.compiler.is_compiling():
+        return inner(recurse)
+    scratch = {
+        id(buffer)
+        for part in module.modules()
+        if isinstance(part, Scratch)
+        for buffer in part.buffers()
+    }
+    return (buffer for buffer in inner(recurse) if id(buffer) not in scratch)
 
 
 def collision_remap(

@@ -42,6 +42,11 @@ class Selection:
     row_bytes: Mapping[str, int] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
+        if not isinstance(self.per_table_percentage, Mapping):
+            raise ArgumentError(
+                "per_table_percentage must map fqns to fractions, "
+                f"not be a {type(self.per_table_percentage).__name__}"
+            )
         shares = {"top_percentage": self.top_percentage}
         for fqn, share in self.per_table_percentage.items():
             shares[f"per_table_percentage[{fqn!r}]"] = share

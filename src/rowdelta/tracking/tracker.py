@@ -4,8 +4,8 @@ import contextlib
 import copy
 import warnings
 import weakref
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -16,7 +16,7 @@ from rowdelta.locks import Mutex
 from rowdelta.model.walk import view_of
 from rowdelta.ops.library import mute
 from rowdelta.ranks import Ranks
-from rowdelta.tracking import attach, stats
+from rowdelta.tracking import arguments, attach, fsdp, stats
 from rowdelta.tracking.consumer import Claim, Consumer
 from rowdelta.tracking.hooks import Hooks
 from rowdelta.tracking.modes import Mode, ModeName
@@ -49,6 +49,7 @@ def track(
 
 def tracker_of(model: nn.Module) -> "Tracker | None":
     """The tracker that ``track`` returned for ``model``, unless it has been detached."""
+    arguments.check_model(model)
     for _, owner in attach.owners(view_of(model)):
         if isinstance(owner, Tracker):
             return owner
@@ -70,12 +71,16 @@ class Tracker:
     def __init__(
         self, model: nn.Module, mode: ModeName, consumers: Sequence[str], skip: Sequence[str]
     ) -> None:
-        names = _names("consumers", (DEFAULT_CONSUMER,) if consumers is None else consumers)
+        arguments.check_model(model)
+        names = arguments.names(
+            "consumers", (DEFAULT_CONSUMER,) if consumers is None else consumers
+        )
         if len(set(names)) != len(names):
             raise ArgumentError(f"consumers has a name twice: {names}")
         self._model = model
         self._mode = Mode.parse(mode)
-        self._skip = _names("skip", skip or ())
+        self._skip = arguments.names("skip", () if skip is None else skip)
+        fsdp.check_model(model)
         self._view = view = view_of(model)
         for caveat in view.caveats:
             warnings.warn(caveat, RowDeltaWarning, stacklevel=3)
@@ -122,7 +127,7 @@ class Tracker:
 
     def add_consumer(self, name: str) -> None:
         """Add a reader, with nothing pending."""
-        _names("consumers", [name])
+        arguments.check_name("name", name)
         consumer = self._new_consumer(keeps_raw_ids=True)
         try:
             self._lock.run(self._add_consumer, name, consumer)
@@ -137,6 +142,8 @@ class Tracker:
 
         :meta private:
         """
+        self._check_readable()
+        fsdp.check_dense(self._view.dense)
         consumer = self._new_consumer(keeps_raw_ids=False)
         try:
             self._lock.run(self._open, consumer)
@@ -147,7 +154,7 @@ class Tracker:
 
     def get_unique_ids(self, consumer: str | None = None, peek: bool = False) -> dict[str, Tensor]:
         """The ids of the pending rows. Consumes them unless ``peek``."""
-        claim = Claim(self._consumer(consumer), peek)
+        claim = self._claim(consumer, peek)
         try:
             return self._lock.run(self._read_ids, claim)
         except BaseException:
@@ -169,8 +176,8 @@ class Tracker:
         each table's pending rows: the most changed, rounded up. The rest stay pending, and a row
         that ``max_age`` reads have left out comes with the next.
         """
-        selection = Selection(top_percentage, per_table_percentage or {}, max_age=max_age)
-        claim = Claim(self._consumer(consumer), peek)
+        selection = arguments.selection(top_percentage, per_table_percentage, max_age)
+        claim = self._claim(consumer, peek)
         try:
             return self._lock.run(self._read_unique, claim, selection)
         except BaseException:
@@ -190,8 +197,8 @@ class Tracker:
         It selects and consumes rows as ``get_unique`` does. If it leaves rows out and a table's
         columns are spread over ranks, all ranks must make the call, to choose the same rows.
         """
-        selection = Selection(top_percentage, per_table_percentage or {}, max_age=max_age)
-        claim = Claim(self._consumer(consumer))
+        selection = arguments.selection(top_percentage, per_table_percentage, max_age)
+        claim = self._claim(consumer)
         try:
             return self._lock.run(self._read_delta, claim, selection)
         except BaseException:
@@ -200,7 +207,7 @@ class Tracker:
 
     def get_raw_ids(self, consumer: str | None = None, peek: bool = False) -> dict[str, RawIds]:
         """The raw ids and evictions of each managed-collision table. Leaves the rows pending."""
-        claim = Claim(self._consumer(consumer), peek)
+        claim = self._claim(consumer, peek)
         try:
             return self._lock.run(claim.take_raw_ids)
         except BaseException:
@@ -209,6 +216,7 @@ class Tracker:
 
     def feature_stats(self, reset: bool = False) -> dict[str, dict[str, FeatureStats]]:
         """For each table and feature, the ids that lookups brought and those out of range."""
+        arguments.check_flag("reset", reset)
         self._check_live()
         reading = stats.Reading(self._hooks.sites, self._tables)
         try:
@@ -228,23 +236,18 @@ class Tracker:
         self._recorder.record(kjt)
 
     def mark(self, fqn: str, ids: Tensor | Sequence[int] | None = None) -> None:
-        """Mark rows, or a whole table, written by neither an optimizer nor ``load_state_dict``."""
+        """Mark rows, or a whole table, after writing to them.
+
+        The call accounts for all writes to the table since it was last stepped or read. Without it,
+        one that torch reveals makes the whole table pending, and one through ``.data`` goes unseen.
+        """
         self._check_live()
-        if fqn not in self._tables:
-            raise ArgumentError(f"{fqn!r} is not among the tracked {list(self._tables)}")
+        if not isinstance(fqn, str) or fqn not in self._tables:
+            raise ArgumentError(f"fqn {fqn!r} is not among the tracked {list(self._tables)}")
         tracked = self._tables[fqn]
-        if ids is None:
-            tracked.changed(None)
-            self._hooks.writes.explain(tracked)
-            return
-        ids, rows = torch.as_tensor(ids).reshape(-1), tracked.table.spec.rows
-        if ids.numel() and (ids.is_floating_point() or ids.dtype == torch.bool):
-            raise ArgumentError(f"ids for table {fqn!r} must be integers, not {ids.dtype}")
-        ids = ids.long()
-        outside = ids[(ids < 0) | (ids >= rows)]
-        if len(outside):
-            raise ArgumentError(f"id {int(outside[0])} is outside table {fqn!r} of {rows} rows")
-        tracked.changed(ids - tracked.table.row_offset)
+        if ids is not None:
+            ids = arguments.row_ids(ids, fqn, tracked.table.spec.rows) - tracked.table.row_offset
+        tracked.changed(ids)
         self._hooks.writes.explain(tracked)
 
     def step(self) -> None:
@@ -253,7 +256,7 @@ class Tracker:
 
     def clear(self, consumer: str | None = None) -> None:
         """Drop what is pending for one consumer."""
-        claim = Claim(self._consumer(consumer))
+        claim = self._claim(consumer)
         try:
             self._lock.run(claim.take_all)
         except BaseException:
@@ -271,6 +274,17 @@ class Tracker:
     def detach(self) -> None:
         """Stop tracking, and leave the model as it was before."""
         self._lock.run(self._detach)
+
+    def __reduce__(self) -> NoReturn:
+        raise TrackingError(
+            "a Tracker cannot be pickled or sent to another process. Send only the model: rows "
+            "that a worker trains in shared memory reach this tracker."
+        )
+
+    def __copy__(self) -> "Tracker":
+        clone = object.__new__(type(self))
+        vars(clone).update(vars(self))
+        return clone
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Tracker":
         """A tracker of the model's copy, with the same ids pending."""
@@ -307,6 +321,7 @@ class Tracker:
         if selection.is_limited and any(table.split_columns for table in view.tables.values()):
             ranks = Ranks(view.group)
         claim.take(selection, ranks)
+        fsdp.check_dense(view.dense)
         tables = {
             fqn: view.tables[fqn].read_rows(torch.from_numpy(ids)) for fqn, ids in claim.ids.items()
         }
@@ -340,14 +355,23 @@ class Tracker:
         self._check_attached()
         path = self._view.replaced()
         if path is not None:
+            fsdp.check_model(self._model)
             raise TrackingError(
                 f"{path!r} was replaced, added or resized after tracking began. "
                 "Call rowdelta.track again; after sharding, call track on the sharded model."
             )
 
+    def _check_readable(self) -> None:
+        self._check_live()
+        if self._hooks.sharing.is_borrower:
+            raise TrackingError(
+                "the model is in shared memory, and another process tracks it. Read the rows "
+                "there, this process's among them; or track a copy.deepcopy of the model here."
+            )
+
     def _drain(self) -> None:
         """Bring every consumer up to date. Call it, under the lock, before reading any weight."""
-        self._check_live()
+        self._check_readable()
         self._hooks.writes.check()
         for tracked in self._tables.values():
             tracked.drain()
@@ -357,7 +381,8 @@ class Tracker:
 
     def _open(self, consumer: Consumer) -> None:
         self._all_consumers.add(consumer)
-        consumer.open()
+        if not self._hooks.sharing.is_borrower:  # its reads raise, but it may run the model
+            consumer.open()
 
     def _add_consumer(self, name: str, consumer: Consumer) -> None:
         if name in self._consumers:
@@ -365,18 +390,11 @@ class Tracker:
         self._open(consumer)
         self._consumers[name] = consumer
 
-    def _consumer(self, name: str | None) -> Consumer:
+    def _claim(self, name: str | None, peek: bool = False) -> Claim:
         if name is None:
             name = DEFAULT_CONSUMER
-        if name not in self._consumers:
+        if not isinstance(name, str) or name not in self._consumers:
             raise ArgumentError(f"consumer {name!r} is not one of {self.consumers}")
+        arguments.check_flag("peek", peek)
         self._check_attached()
-        return self._consumers[name]
-
-
-def _names(argument: str, names: Iterable[str]) -> list[str]:
-    if isinstance(names, Iterable) and not isinstance(names, str):
-        listed = list(names)
-        if all(isinstance(name, str) and name for name in listed):
-            return listed
-    raise ArgumentError(f"{argument} must be a list of names, not {names!r}")
+        return Claim(self._consumers[name], peek)

@@ -18,7 +18,8 @@ from torch import Tensor, nn
 from rowdelta.errors import TrackingError
 from rowdelta.locks import Mutex
 from rowdelta.model.tables import QuantizedShard
-from rowdelta.private import torch_nn
+from rowdelta.private import torch_fsdp, torch_nn
+from rowdelta.tracking import fsdp
 from rowdelta.tracking.seals import Seal
 from rowdelta.tracking.tracked_table import TrackedTable
 
@@ -61,6 +62,7 @@ class WriteWatch:
 
     def __init__(self, tables: Iterable[TrackedTable]) -> None:
         self.replacements = 0
+        self._refusal: str | None = None
         self._seals: dict[TrackedTable, list[Seal]] = {}
         for tracked in tables:
             shards = [s for s in tracked.table.shards if not isinstance(s, QuantizedShard)]
@@ -75,6 +77,8 @@ class WriteWatch:
         """Those that a write to ``tensor`` may break: views of one buffer share its counter."""
         is_plain = isinstance(tensor, nn.Parameter) or type(tensor) is Tensor
         if not is_plain or tensor.layout != torch.strided or nn.parameter.is_lazy(tensor):
+            return []
+        if torch_fsdp.is_split_over_ranks(tensor):
             return []
         storage = tensor.untyped_storage()
         return [seal for seal in self._all if seal.shard.weight().untyped_storage() is storage]
@@ -126,6 +130,8 @@ class WriteWatch:
 
     def _check_all(self) -> None:
         self._check(self._all)
+        if self._refusal is not None:
+            raise TrackingError(self._refusal)
         for seal in self._all:
             if seal.dtype != seal.place.dtype:  # cast to a wider type, and not back
                 seal.tracked.changed(None)
@@ -146,6 +152,8 @@ class WriteWatch:
                 seal.version = version
 
     def _follow(self, seal: Seal, weight: Tensor) -> None:
+        if self._refusal is None:  # the next read raises it: a step or a load is not at fault
+            self._refusal = fsdp.refusal_of(seal.tracked.table)
         self._note_replacement()
         seal.tracked.changed(None)
         seal.renew(weight)

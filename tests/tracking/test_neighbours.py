@@ -1,0 +1,101 @@
+"""Parts of torch that handle a whole model: weight averaging, FSDP and DTensor."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.tensor import Shard, distribute_tensor
+from torch.optim.swa_utils import AveragedModel
+
+import rowdelta
+from tests.support import collisions
+from tests.support.batches import one
+from tests.support.models import ITEM, USER, Small
+from tests.support.oracles import read, same_state, train
+
+
+@pytest.mark.parametrize("use_buffers", [False, True])
+@pytest.mark.parametrize("made", ["before", "after"])
+def test_averaged_model(made, use_buffers):
+    model = Small()
+    model.register_buffer("scale", torch.ones(2))
+    plain = copy.deepcopy(model)
+    expected = AveragedModel(plain, use_buffers=use_buffers)
+    averaged = AveragedModel(model, use_buffers=use_buffers)
+    tracker = rowdelta.track(model)
+    if made == "after":
+        averaged = AveragedModel(model, use_buffers=use_buffers)
+    for row in (1, 2, 3):
+        for source, average in ((model, averaged), (plain, expected)):
+            train(source, torch.optim.SGD(source.parameters(), 0.1), one([row]))
+            source.scale += 1
+            average.update_parameters(source)
+    assert same_state(averaged, expected)
+    assert read(tracker) == {USER: [1, 2, 3], ITEM: []}
+
+
+def test_buffers_are_those_of_an_untracked_copy_at_every_level():
+    model = collisions.Managed()
+    plain = copy.deepcopy(model)
+    rowdelta.track(model)
+    for path, theirs in plain.named_modules():
+        pairs = zip(model.get_submodule(path).buffers(), theirs.buffers(), strict=True)
+        assert all(torch.equal(*pair) for pair in pairs)
+
+
+def with_fully_shard(model):
+    return fully_shard(model, mesh=init_device_mesh("cpu", (1,)))
+
+
+def with_dtensor(model):
+    table, mesh = model.get_submodule(USER), init_device_mesh("cpu", (1,))
+    table.weight = nn.Parameter(distribute_tensor(table.weight.detach(), mesh, [Shard(0)]))
+    return model
+
+
+def with_fsdp(model, **kwargs):
+    return FullyShardedDataParallel(model, device_id=torch.device("cpu"), **kwargs)
+
+
+def with_fsdp_and_its_parameters(model):
+    return with_fsdp(model, use_orig_params=True)
+
+
+SPLITS = [with_fully_shard, with_dtensor, with_fsdp, with_fsdp_and_its_parameters]
+
+
+@pytest.mark.filterwarnings("ignore:FSDP is switching")
+@pytest.mark.parametrize("runs", [False, True])
+@pytest.mark.parametrize("split", SPLITS)
+def test_tables_that_torch_has_split_are_refused(split, runs, one_rank):
+    def prepared(model):
+        model = split(model)
+        if runs and split is not with_dtensor:
+            model(one([1])).sum().backward()
+            torch.optim.SGD(model.parameters(), 0.1).step()
+            model(one([1]))  # fully_shard leaves plain tensors behind until the backward
+        return model
+
+    message = "user' is sharded by FSDP.*DistributedModelParallel"
+    with pytest.raises(rowdelta.TrackingError, match=message):
+        rowdelta.track(prepared(Small()))
+    tracker = rowdelta.track(model := Small())
+    prepared(model)
+    for _ in range(2):
+        with pytest.raises(rowdelta.TrackingError, match=message):
+            tracker.get_unique_ids()
+
+
+def test_dense_layers_that_torch_has_split_are_refused_only_by_deltas(one_rank, tmp_path):
+    model = Small()
+    with_fully_shard(model.head)
+    tracker = rowdelta.track(model)
+    model(one([1])).sum().backward()
+    torch.optim.SGD(model.parameters(), 0.1).step()
+    for ship in (tracker.get_delta, lambda: rowdelta.Publisher(tracker, tmp_path)):
+        with pytest.raises(rowdelta.TrackingError, match=r"head\.weight' is sharded by FSDP"):
+            ship()
+    assert read(tracker) == {USER: [1], ITEM: []}
