@@ -46,6 +46,14 @@ def test_buffers_are_those_of_an_untracked_copy_at_every_level():
         assert all(torch.equal(*pair) for pair in pairs)
 
 
+@pytest.mark.parametrize("strict", [False, True])
+def test_export_still_takes_the_marks_for_buffers(strict):
+    rowdelta.track(model := nn.Sequential(nn.Embedding(9, 4)))
+    exported = torch.export.export(model, (torch.tensor([1, 2]),), strict=strict)
+    assert "0._rowdelta.marks" in exported.graph_signature.buffers
+    assert list(model.buffers()) == []
+
+
 def with_fully_shard(model):
     return fully_shard(model, mesh=init_device_mesh("cpu", (1,)))
 

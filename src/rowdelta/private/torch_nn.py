@@ -85,6 +85,13 @@ class ConvertingModule(nn.Module):
         super()._apply(convert, recurse)
 
 
+def is_inside_export() -> bool:
+    """Unlike ``is_exporting()``, it also holds between the stages of a strict export."""
+    from torch.export import _trace  # slow to import
+
+    return require(_trace, "_EXPORT_FLAGS") is not None
+
+
 def sparse_indices(tensor: Tensor) -> Tensor:
     """``indices()``, without coalescing the tensor first."""
     return tensor._indices()

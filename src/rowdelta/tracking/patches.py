@@ -21,7 +21,7 @@ from torchrec.sparse.tensor_dict import maybe_td_to_kjt
 
 from rowdelta.model.adapters.training import Kernel
 from rowdelta.model.scratch import CHILD, scratch_child
-from rowdelta.private import torchrec_modules
+from rowdelta.private import torch_nn, torchrec_modules
 from rowdelta.tracking import ddp
 from rowdelta.tracking.marks import Local, Marks, RawIdPairs, Scratch, Writer, bag_lengths
 
@@ -217,7 +217,7 @@ def convert(module: nn.Module, inner: Method, *args: Any, **kwargs: Any) -> nn.M
 
 def own_buffers(module: nn.Module, inner: Method, recurse: bool = True) -> Iterator[Tensor]:
     """``buffers()`` as they were before tracking. Tracers get the marks too: they lift them."""
-    if torch.compiler.is_compiling():
+    if torch.compiler.is_compiling() or torch_nn.is_inside_export():
         return inner(recurse)
     scratch = {
         id(buffer)
