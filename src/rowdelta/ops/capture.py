@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from rowdelta.errors import ArgumentError
-from rowdelta.ops import aten, geometry, kernels
+from rowdelta.ops import aten, bags, geometry, kernels
 from rowdelta.ops.library import LIBRARY, is_muted
 
 LIBRARY.define(
@@ -57,7 +57,12 @@ def run(
     if counts.dtype != torch.int64 or not counts.is_contiguous() or counts.device != device:
         raise ArgumentError("counts must be contiguous int64, on the device of the marks")
     table = geometry.route_table(tuple(routes), num_keys, marks.numel(), counts.numel())
-    if not len(table) or not values.numel():
+    if not len(table):
+        return
+    if lengths is not None and not marks.is_cpu:
+        lengths = _as_ids("lengths", lengths, device)
+        bags.count_malformed(counts, bags.is_malformed(lengths, values.numel()))
+    if not values.numel():
         return
     if lengths is None:
         bags_divide = num_keys == 1
@@ -104,6 +109,8 @@ def lower(
     """The op in traceable aten, for runtimes without Python."""
     triples = [routes[i : i + 3] for i in range(0, len(routes), 3)]
     aten.capture(marks, counts, values.reshape(-1), lengths, triples, num_keys)
+    if lengths is not None and routes:
+        bags.count_malformed(counts, bags.is_malformed(lengths, values.numel()))
 
 
 LIBRARY.impl("capture", _capture, "CompositeExplicitAutograd")

@@ -8,9 +8,9 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from rowdelta.ops import cpu, cpu_sets, cuda
+    from rowdelta.ops import cpu, cpu_bags, cpu_sets, cuda
 
-__all__ = ["cpu", "cpu_sets", "cuda"]
+__all__ = ["cpu", "cpu_bags", "cpu_sets", "cuda"]
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rowdelta.errors import ArgumentError
+from rowdelta.ops import bags
 from rowdelta.ops.library import LIBRARY
 from rowdelta.private import torch_export
 
@@ -54,24 +56,83 @@ def lower(
     lookups: Sequence[int],
     num_keys: int,
 ) -> Tensor:
-    """The op in traceable aten. It is also the op's kernel."""
-    lengths = by_key(lengths, num_keys)
-    sizes = ids_per_key(lengths)
+    """The op in traceable aten. ``split`` refuses lengths that do not add up to the ids."""
+    lengths = by_key(lengths.clamp(0, values.shape[0]), num_keys)
+    return _pool(weights, values, lengths, ids_per_key(lengths), per_sample_weights, lookups)
+
+
+def _pool(
+    weights: Sequence[Tensor],
+    values: Tensor,
+    lengths: Tensor,
+    sizes: list[int],
+    per_sample_weights: Tensor | None,
+    lookups: Sequence[int],
+) -> Tensor:
+    """``lengths`` is ``[keys, batch]``, and ``sizes`` holds its row sums."""
     offsets = torch.nn.functional.pad(lengths.cumsum(1, dtype=values.dtype), (1, 0)).unbind()
     ids = values.split(sizes)
-    scales = [None] * num_keys if per_sample_weights is None else per_sample_weights.split(sizes)
+    scales = [None] * len(sizes) if per_sample_weights is None else per_sample_weights.split(sizes)
     pooled = []
     for key, table, mode in _triples(lookups):
         weight, scale = weights[table], scales[key]
         scale = None if scale is None else scale.to(weight.dtype)
-        bags = torch.embedding_bag(weight, ids[key], offsets[key], False, mode, False, scale, True)
-        pooled.append(bags[0].float())
+        rows = torch.embedding_bag(weight, ids[key], offsets[key], False, mode, False, scale, True)
+        pooled.append(rows[0].float())
     return torch.cat(pooled, dim=1)
 
 
-def _forward(weights: list[Tensor], *args: Any) -> Tensor:
+def _checked(
+    weights: list[Tensor],
+    values: Tensor,
+    lengths: Tensor,
+    per_sample_weights: Tensor | None,
+    lookups: list[int],
+    num_keys: int,
+) -> tuple[Tensor, list[int]]:
+    """Lengths as ``[keys, batch]`` that are safe to index with, and their row sums."""
+    _check_lookups(weights, lookups, num_keys)
+    bags.require_indices(values, "values")
+    bags.require_indices(lengths, "lengths")
+    num_ids = values.shape[0]
+    bags.require_batch(lengths.shape[0], num_keys, num_ids, "the batch")
+    if lengths.device != values.device:
+        raise ArgumentError(f"lengths are on {lengths.device}, but values are on {values.device}")
+    if per_sample_weights is not None and per_sample_weights.shape != values.shape:
+        shape = tuple(per_sample_weights.shape)
+        raise ArgumentError(f"the batch has {num_ids} values, but weights of shape {shape}")
+    if lengths.is_cpu:
+        sizes = bags.check_lengths(lengths, num_keys, num_ids, "the batch")
+        return by_key(lengths, num_keys), sizes
+    lengths = by_key(bags.clamp_lengths(lengths, num_ids), num_keys)
+    return lengths, ids_per_key(lengths)
+
+
+def _check_lookups(weights: list[Tensor], lookups: list[int], num_keys: int) -> None:
+    if not lookups or len(lookups) % 3:
+        raise ArgumentError(f"routes must hold triples, but has {len(lookups)} entries")
+    for key, table, mode in _triples(lookups):
+        if not (0 <= key < num_keys and 0 <= table < len(weights) and mode in (SUM, MEAN)):
+            raise ArgumentError(
+                f"route {(key, table, mode)} does not fit {num_keys} keys and {len(weights)} tables"
+            )
+        if weights[table].dim() != 2:
+            raise ArgumentError(f"weights[{table}] must have 2 dimensions")
+
+
+def _forward(
+    weights: list[Tensor],
+    values: Tensor,
+    lengths: Tensor,
+    per_sample_weights: Tensor | None,
+    lookups: list[int],
+    num_keys: int,
+) -> Tensor:
+    lengths, sizes = _checked(weights, values, lengths, per_sample_weights, lookups, num_keys)
     # Detached weights select embedding_bag's forward-only kernel.
-    return lower([weight.detach() for weight in weights], *args)
+    weights = [weight.detach() for weight in weights]
+    ids = values if values.numel() else values.long()
+    return _pool(weights, ids, lengths, sizes, per_sample_weights, lookups)
 
 
 def _backward_kernel(
@@ -84,20 +145,23 @@ def _backward_kernel(
     num_keys: int,
 ) -> list[Tensor]:
     """The gradient of each table, then that of ``per_sample_weights`` if there are any."""
-    lengths = by_key(lengths, num_keys).long()
-    sizes = ids_per_key(lengths)
-    ids = values.long().split(sizes)
+    lengths, sizes = _checked(weights, values, lengths, per_sample_weights, lookups, num_keys)
+    widths = [weights[table].shape[1] for table in lookups[1::3]]
+    if grad.shape != (lengths.shape[1], sum(widths)):
+        raise ArgumentError(f"grad must be {(lengths.shape[1], sum(widths))}, as the output is")
+    lengths, ids = lengths.long(), values.long().split(sizes)
     grads = [torch.zeros_like(weight) for weight in weights]
     if per_sample_weights is not None:
         grads.append(torch.zeros_like(per_sample_weights))
         scales, scale_grads = per_sample_weights.split(sizes), grads[-1].split(sizes)
-    blocks = grad.split([weights[table].shape[1] for table in lookups[1::3]], dim=1)
+    blocks = grad.split(widths, dim=1)
     for block, (key, table, mode) in zip(blocks, _triples(lookups), strict=True):
         if mode == MEAN:
             block = block / lengths[key].clamp(min=1).unsqueeze(1)
         per_id = block.repeat_interleave(lengths[key], dim=0, output_size=sizes[key])
         if per_sample_weights is not None:
-            scale_grads[key].add_((per_id * weights[table][ids[key]]).sum(1))
+            if per_sample_weights.is_floating_point():
+                scale_grads[key].add_((per_id * weights[table][ids[key]]).sum(1))
             per_id = per_id * scales[key].unsqueeze(1)
         grads[table].index_add_(0, ids[key], per_id.to(grads[table].dtype))
     return grads

@@ -1,0 +1,83 @@
+"""Makes sure that lengths and offsets describe the ids that they come with.
+
+torch's and FBGEMM's kernels index with both unchecked. On a CPU, a malformed batch raises. On
+another device, looking at it would make the host wait, so there it is clamped and counted.
+"""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rowdelta.errors import ArgumentError
+from rowdelta.ops import kernels
+
+_INDEX_TYPES = (torch.int64, torch.int32)
+
+
+def require_indices(tensor: Tensor, name: str) -> None:
+    """An empty vector may have any dtype, as ``torch.tensor([])`` is float."""
+    if tensor.dim() != 1:
+        raise ArgumentError(f"{name} must have 1 dimension, not {tensor.dim()}")
+    if tensor.dtype not in _INDEX_TYPES and tensor.numel():
+        raise ArgumentError(f"{name} must be int32 or int64, not {tensor.dtype}")
+
+
+def require_batch(num_bags: int, num_keys: int, num_ids: int, name: str) -> None:
+    """Raise unless the bags can be dealt evenly to the keys, and the ids have a bag to be in."""
+    if num_bags != num_bags // max(num_keys, 1) * num_keys:
+        raise ArgumentError(f"{name} has {num_bags} bags, which {num_keys} keys cannot share")
+    if num_bags == 0 and num_ids != 0:
+        raise ArgumentError(f"{name} has no bag for its {num_ids} values")
+
+
+def check_lengths(lengths: Tensor, num_keys: int, num_ids: int, name: str) -> list[int]:
+    """Each key's number of ids, from lengths on the CPU that have passed ``require_batch``."""
+    if not lengths.numel():
+        return [0] * num_keys
+    array = lengths.contiguous().numpy()
+    totals = np.empty(num_keys, np.int64)
+    if kernels.cpu_bags.sum_by_key(array, num_ids, totals):
+        return totals.tolist()
+    if array.min() < 0:
+        raise ArgumentError(f"{name} has a negative length, {array.min()} at {array.argmin()}")
+    raise ArgumentError(f"{name} has {num_ids} values, but lengths for {sum(array.tolist())}")
+
+
+def check_offsets(offsets: Tensor, num_ids: int, name: str, *, closed: bool = True) -> None:
+    """Check offsets on the CPU. If ``closed``, the last one is the end of the last bag."""
+    if not offsets.numel():
+        return
+    array = offsets.contiguous().numpy()
+    if array[0] != 0:
+        raise ArgumentError(f"{name} has offsets that start at {array[0]}, not at 0")
+    if not kernels.cpu_bags.is_sorted(array):
+        raise ArgumentError(f"{name} has offsets that decrease")
+    if array[-1] > num_ids or (closed and array[-1] != num_ids):
+        raise ArgumentError(f"{name} has {num_ids} values, but offsets up to {array[-1]}")
+
+
+def clamp_lengths(lengths: Tensor, num_ids: int) -> Tensor:
+    """Lengths of 0 or more that add up to ``num_ids``. Those that did already are unchanged."""
+    ends = lengths.long().clamp(0, num_ids).cumsum(0).clamp(max=num_ids)
+    ends[-1:].fill_(num_ids)
+    return ends.diff(prepend=ends.new_zeros(1)).to(lengths.dtype)
+
+
+def clamp_offsets(offsets: Tensor, num_ids: int, *, closed: bool) -> Tensor:
+    """Offsets that would pass ``check_offsets``. Those that did already are unchanged."""
+    position = torch.arange(offsets.shape[0], device=offsets.device)
+    clamped = offsets.long().clamp(0, num_ids) * (position > 0)
+    if closed:
+        clamped = clamped.clamp(min=(position == offsets.shape[0] - 1) * num_ids)
+    return clamped.cummax(0).values.to(offsets.dtype)
+
+
+def is_malformed(lengths: Tensor, num_ids: int) -> Tensor:
+    """What ``check_lengths`` would raise for, as a flag that stays on the device."""
+    lengths = lengths.long()
+    return (lengths.clamp(0, num_ids) != lengths).any() | (lengths.sum() != num_ids)
+
+
+def count_malformed(counts: Tensor, malformed: Tensor) -> None:
+    """Add a flag to the capture op's ``counts``, as one id out of range for each feature."""
+    counts.view(-1, 2)[:, 1].add_(malformed.to(counts.device))
