@@ -1,31 +1,84 @@
 import copy
 import json
+import os
+import random
+import signal
+import threading
+import zipfile
 
+import fuzz
 import pytest
 import torch
+from torch import nn
 
 import rowdelta
-from tests.support.batches import request
-from tests.support.models import MODELS, TABLES
+from rowdelta.ir import layouts
+from rowdelta.ops import capture
+from tests.support.batches import DIM, ROWS, request
+from tests.support.interrupts import in_another_thread, interrupted
+from tests.support.models import MODELS, TABLES, Sequential
 from tests.support.oracles import looked_up, read, same_state, train
 from tests.support.processes import run_python
 
 
-@pytest.mark.parametrize(("name", "lowering"), [("dlrm", "aten"), ("sequence", "ops")])
-def test_a_compiled_package_captures_and_is_patched_in_place(name, lowering, tmp_path):
-    model, path = MODELS[name]().eval(), tmp_path / "compiled.pt2"
-    source = model if lowering == "ops" else rowdelta.load(rowdelta.export(model, request(0)[0]))
-    rowdelta.aot_compile(source, request(0)[0], path, lowering=lowering)
-    program, frozen = rowdelta.aot_load(path), copy.deepcopy(model)
+class Strided(Sequential):
+    """Adds state in every layout, and an nn.EmbeddingBag whose offsets the model computes."""
+
+    def __init__(self):
+        super().__init__()
+        self.ec.embeddings["item"].weight = nn.Parameter(torch.randn(DIM, ROWS).T)
+        self.ebc.embedding_bags["item"].weight = nn.Parameter(torch.randn(ROWS, 20)[:, 3:11])
+        self.tags = nn.EmbeddingBag.from_pretrained(torch.randn(2 * ROWS, DIM)[::2], freeze=False)
+        numbers = torch.randn(12)
+        self.register_buffer("shifted", numbers[5:7])
+        self.register_buffer("spaced", numbers[::6])
+        self.register_buffer("wide", torch.randn(3, 1).expand(3, 2), persistent=False)
+        self.register_buffer("windows", torch.randn(4).unfold(0, 2, 1), persistent=False)
+
+    def forward(self, dense, features, tags, sizes):
+        scale = self.shifted + self.spaced + (self.wide * self.windows).sum(0)
+        pooled = self.tags(tags, sizes.cumsum(0) - sizes)
+        return super().forward(dense * scale, features) + pooled.sum()
+
+
+def inputs_of(model, seed, *shape):
+    """With a dense tensor that is not contiguous."""
+    (dense, features), bags = request(seed, *shape)
+    inputs = dense.T.contiguous().T, features
+    if isinstance(model, Strided):
+        inputs += torch.tensor([4, 7, 9]), torch.tensor([2, 1])
+    return inputs, bags | {"tags": [[4, 7, 9]]}
+
+
+@pytest.fixture(scope="module")
+def packages(tmp_path_factory):
+    """The only two compiles of the suite."""
+    torch.set_num_threads(1)
+    folder, models = tmp_path_factory.mktemp("packages"), {}
+    for lowering, make in (("aten", MODELS["dlrm"]), ("ops", Strided)):
+        torch.manual_seed(0)
+        model, path = make().eval(), folder / f"{lowering}.pt2"
+        inputs = inputs_of(model, 0)[0]
+        source = model if lowering == "ops" else rowdelta.load(rowdelta.export(model, inputs))
+        rowdelta.aot_compile(source, inputs, path, lowering=lowering)
+        models[lowering] = model, path
+    return models
+
+
+@pytest.mark.parametrize("lowering", ["aten", "ops"])
+def test_a_compiled_package_captures_and_is_patched_in_place(lowering, packages, tmp_path):
+    frozen, path = packages[lowering]
+    program, model = rowdelta.aot_load(path), copy.deepcopy(frozen)
+    tables = TABLES["dlrm"] if lowering == "aten" else TABLES["sequence"] | {"tags": ["tags"]}
     assert rowdelta.accessed_features(path) == rowdelta.accessed_features(model)
 
     replica = rowdelta.Replica(program, tmp_path / "log")
     with rowdelta.Publisher(rowdelta.track(model), tmp_path / "log") as publisher:
         for seed, shape in enumerate([(4, 3), (1, 3), (9, 5), (2, 0), (1, 0)]):
-            inputs, bags = request(seed, *shape)
-            torch.testing.assert_close(replica(*inputs), model(*request(seed, *shape)[0]))
-            assert read(program.tracker) == looked_up(TABLES[name], bags)
-            train(model, torch.optim.SGD(model.parameters(), 0.02), *request(seed + 1)[0])
+            inputs, bags = inputs_of(model, seed, *shape)
+            torch.testing.assert_close(replica(*inputs), model(*inputs_of(model, seed, *shape)[0]))
+            assert read(program.tracker) == looked_up(tables, bags)
+            train(model, torch.optim.SGD(model.parameters(), 0.02), *inputs_of(model, seed + 1)[0])
             publisher.publish()
             publisher.flush()
             replica.sync()
@@ -35,7 +88,7 @@ def test_a_compiled_package_captures_and_is_patched_in_place(name, lowering, tmp
 
     if lowering == "ops":
         with program.tracker.paused():
-            program(*request(1)[0])
+            program(*inputs_of(model, 1)[0])
         assert not any(read(program.tracker).values())
         return
 
@@ -56,4 +109,160 @@ print(json.dumps([output.tolist(), marked]))
 """
     output, marked = json.loads(run_python(code, path, json.dumps(tensors)))
     torch.testing.assert_close(torch.tensor(output), frozen(dense, features))
-    assert marked == list(looked_up(TABLES[name], bags).values())
+    assert marked == list(looked_up(tables, bags).values())
+
+
+@pytest.mark.parametrize("lowering", ["aten", "ops"])
+def test_malformed_requests_are_refused(lowering, packages):
+    model, path = packages[lowering]
+    program = rowdelta.aot_load(path)
+    (dense, features, *rest), _ = inputs_of(model, 1)
+    keys, values, lengths = features.keys(), features.values(), features.lengths()
+    shift = torch.tensor([-(10**7), 10**7] + [0] * 10)
+    for inputs in (
+        (dense, type(features)(keys, values, lengths=lengths + shift)),
+        (dense, type(features)(keys[::-1], values[:0], lengths=lengths)),
+        (dense[:1], features),
+        (dense.to("meta"), features),
+    ):
+        with pytest.raises(rowdelta.ArgumentError):
+            program(*inputs, *rest)
+    for row in (-1, ROWS, 2**40):
+        with pytest.raises(RuntimeError):
+            program(dense, type(features)(keys, values * 0 + row, lengths=lengths), *rest)
+    torch.testing.assert_close(program(dense, features, *rest), model(dense, features, *rest))
+
+
+@pytest.mark.parametrize("sizes", [[-(10**8), 10**8, 3], [2, -1, 2], [5, 1], []])
+def test_offsets_are_checked_inside_the_code(sizes, packages):
+    model, path = packages["ops"]
+    with pytest.raises(rowdelta.ArgumentError, match="offsets"):
+        rowdelta.aot_load(path)(*inputs_of(model, 1)[0][:3], torch.tensor(sizes).long())
+
+
+class Paused:
+    """Requests that wait inside compiled code, in the capture op, until they are let go."""
+
+    def __init__(self, monkeypatch):
+        self.inside, self.go = threading.Semaphore(0), threading.Event()
+        self.threads, self.answers = [], []
+
+        def is_muted(_):
+            if threading.current_thread() in self.threads and not self.go.is_set():
+                self.inside.release()
+                self.go.wait(60)
+            return False
+
+        monkeypatch.setattr(capture, "is_muted", is_muted)
+
+    def start(self, call):
+        self.threads.append(threading.Thread(target=lambda: self.answers.append(call())))
+        self.threads[-1].start()
+
+    def finish(self):
+        self.go.set()
+        for thread in self.threads:
+            thread.join(60)
+        return self.answers
+
+
+def in_a_fork(check):
+    """A deadlock in compiled code holds the GIL, so only a signal's default action ends it."""
+    if (child := os.fork()) == 0:
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        signal.alarm(120)
+        try:
+            check()
+            os._exit(0)
+        finally:
+            os._exit(1)
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 0
+
+
+@pytest.mark.parametrize("num_runners", [1, 2])
+def test_more_threads_than_runners_and_a_fork_among_them(num_runners, packages, monkeypatch):
+    model, path = packages["ops"]
+    program, inputs = rowdelta.aot_load(path, num_runners=num_runners), inputs_of(model, 1)[0]
+    expected = model(*inputs)
+    program(*inputs)
+
+    def crowd(depth):
+        requests = Paused(monkeypatch)
+        for _ in range(num_runners):
+            requests.start(lambda: program(*inputs))
+            assert requests.inside.acquire(timeout=60)
+        for _ in range(4):
+            requests.start(lambda: program(*inputs))
+        in_a_fork(serve if depth == 0 else refuse)
+        torch.testing.assert_close(requests.finish(), [expected] * (num_runners + 4))
+
+    def serve():
+        torch.testing.assert_close(program(*inputs), expected)
+        crowd(depth=1)
+
+    def refuse():
+        with pytest.raises(rowdelta.RowDeltaError, match="call aot_load again"):
+            program(*inputs)
+
+    in_a_fork(lambda: crowd(depth=0))
+
+
+def test_an_interrupt_at_any_line_leaves_the_program_free(packages):
+    model, path = packages["ops"]
+    program, inputs = rowdelta.aot_load(path), inputs_of(model, 1)[0]
+    expected = program(*inputs)
+    for line in range(10**4):
+        interrupt, _ = interrupted(lambda: program(*inputs), line)
+        assert torch.equal(in_another_thread(lambda: program(*inputs)), expected)
+        if interrupt is None:
+            break
+    assert 100 < line < 10**4 - 1
+
+
+def test_damaged_packages(packages):
+    case = fuzz.archive_case(packages["aten"][1], fuzz.read_package)
+    assert {case(random.Random(seed)) for seed in range(30)} >= {"refused", "opened"}
+
+
+def test_code_for_an_input_that_is_not_contiguous_is_refused(packages, tmp_path):
+    """The first release compiled for the example's strides, and passed contiguous requests."""
+    check = b'input_handles[0]: unmatched stride value at 0, "\n           << "expected: '
+    path = tmp_path / "transposed.pt2"
+    with zipfile.ZipFile(packages["aten"][1]) as old, zipfile.ZipFile(path, "w") as new:
+        for name in old.namelist():
+            new.writestr(name, old.read(name).replace(check + b"2", check + b"1"))
+    with pytest.raises(rowdelta.FormatError, match=r"not contiguous.*compile it again"):
+        rowdelta.aot_load(path)
+
+
+@pytest.mark.parametrize(
+    "tensor",
+    [
+        torch.arange(3.0).expand(4, 3),
+        torch.arange(3.0)[:, None].expand(3, 4),
+        torch.arange(24.0).view(4, 6).T[None, ::2].expand(2, 3, 4),
+    ],
+)
+def test_an_expanded_tensor_gets_a_layout_that_can_be_patched(tensor):
+    """As the first release's packages need."""
+    strides = layouts.writable_strides(tensor.shape, tensor.stride())
+    held = layouts.copy_with_strides(tensor, strides, "cpu")
+    assert torch.equal(held.as_strided(tensor.shape, tensor.stride()), tensor)
+    distinct = torch.arange(tensor.numel()).view(tensor.shape).float()
+    assert torch.equal(held.copy_(distinct), distinct)
+
+
+def test_a_view_that_deltas_would_not_reach_is_refused(tmp_path):
+    class Tied(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.words = nn.Embedding(DIM, DIM)
+            self.output = self.words.weight.detach().T
+
+        def forward(self, ids):
+            return self.words(ids) @ self.output
+
+    model, ids = Tied(), torch.tensor([1, 2])
+    assert torch.equal(rowdelta.load(rowdelta.export(model, (ids,)))(ids), model(ids))
+    with pytest.raises(rowdelta.ExportError, match=r"'output' is a view of 'words\.weight'"):
+        rowdelta.aot_compile(model, (ids,), tmp_path / "tied.pt2")

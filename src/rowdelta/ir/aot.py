@@ -1,27 +1,37 @@
 """AOTInductor packages that keep capturing, and whose rows can be patched in place."""
 
-import shutil
-import tempfile
-import zipfile
+import functools
+import numbers
+import os
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-import safetensors.torch
 import torch
 from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
 
-from rowdelta import atomic, specs
-from rowdelta.errors import ArgumentError, ExportError, FormatError, RowDeltaError
-from rowdelta.ir import archive, constants, input_types, manifest
+from rowdelta import atomic
+from rowdelta.errors import ArgumentError, ExportError, RowDeltaError
+from rowdelta.ir import (
+    archive,
+    arguments,
+    constants,
+    layouts,
+    manifest,
+    offsets,
+    package,
+)
+from rowdelta.ir.compiled import CompiledRunner, with_constants
 from rowdelta.ir.exporter import export
 from rowdelta.ir.graph import GraphRunner, editable_graph
 from rowdelta.ir.guards import Guards
+from rowdelta.ir.package import CompiledSpec
 from rowdelta.ir.program import Program, TrackingOptions, adopt_state, build_state
+from rowdelta.ir.runners import RunnerPool
 from rowdelta.ir.signature import Signature, Slot
-from rowdelta.model.scratch import is_scratch
 from rowdelta.ops import capture, lookup, raw_ids
 from rowdelta.private import torch_export
 from rowdelta.private.torch_export import OpOverload, pytree
@@ -29,29 +39,17 @@ from rowdelta.tracking.modes import ModeName
 from rowdelta.tracking.tracker import DEFAULT_CONSUMER
 from rowdelta.types import PathLike
 
-_STATE = "data/rowdelta/state.safetensors"  # not under extra/, which torch reads as text
 _LOWERINGS: dict[OpOverload, Callable[..., object]] = {
     capture.op: capture.lower,
     lookup.op: lookup.lower,
     raw_ids.op: raw_ids.lower,
 }
-
-
-@dataclass(frozen=True)
-class CompiledSpec:
-    """How to call a package, which takes and returns the tensors among these leaves."""
-
-    lowering: Literal["aten", "ops"]
-    device: str
-    names: list[str]
-    in_spec: str
-    out_spec: str
-    inputs: list[Slot]
-    outputs: list[Slot]
-    guards: list[str]
-    persistent: list[str]
-    tied: dict[str, str]  # name -> the name that its tensor is stored under
-    format_version: int = specs.PROGRAM_FORMAT
+_CONFIGS = {
+    # Inductor would otherwise bake small tensors, such as biases, into the code.
+    "always_keep_tensor_constants": True,
+    # A failed bounds check throws, and inside an OpenMP loop that aborts the process.
+    "cpp.threads": 1,
+}
 
 
 def aot_compile(
@@ -68,22 +66,31 @@ def aot_compile(
     With ``lowering="aten"`` the package runs, and captures, without rowdelta, TorchRec or Python.
     With ``"ops"`` it calls back into rowdelta's kernels, and its tracker can be paused.
     """
-    if lowering not in ("aten", "ops"):
+    arguments.require("model", model, nn.Module | ExportedProgram, "a module or an ExportedProgram")
+    arguments.require_example(args, kwargs)
+    arguments.require_path("path", path)
+    arguments.require_keywords("inductor_configs", inductor_configs)
+    if not isinstance(lowering, str) or lowering not in ("aten", "ops"):
         raise ArgumentError(f"lowering must be 'aten' or 'ops', not {lowering!r}")
     exported = model if isinstance(model, ExportedProgram) else export(model, args, kwargs)
     described = manifest.of_program(exported)
     constants.rebind_aliases(exported)
-    state = build_state(exported.state_dict, constants.tensor_constants(exported), described)
+    _refuse_views(exported)
+    persistent, transient = exported.state_dict, constants.tensor_constants(exported)
+    state = build_state(_unfolded(persistent), _unfolded(transient), described)
     signature = Signature.of(exported, described.guards)
     runner = GraphRunner(exported.graph_module, editable_graph(exported), signature)
-    if lowering == "aten":
-        runner = runner.lowered(_LOWERINGS)
-    leaves = signature.flatten(args, kwargs or {})
-    inputs = tuple(leaf.clone() for leaf in leaves if isinstance(leaf, Tensor))
+    op_lowerings = _LOWERINGS if lowering == "aten" else {}
+    runner = runner.lowered({offsets.checked: offsets.lower, **op_lowerings})
+    inputs = tuple(
+        leaf.clone(memory_format=torch.contiguous_format)
+        for leaf in signature.flatten(args, kwargs or {}).leaves
+        if isinstance(leaf, Tensor)
+    )
 
-    with atomic.output_file(path, archive.FILE_NAME) as package:
-        outputs = _compile(state, runner, inputs, package, inductor_configs or {})
-        tensors, tied = _stored_state(state)
+    with atomic.output_file(path, archive.FILE_NAME) as file:
+        outputs, guards = _compile(state, runner, inputs, file, inductor_configs or {})
+        tensors, tied = package.stored_state(state)
         spec = CompiledSpec(
             lowering,
             str(inputs[0].device),
@@ -92,26 +99,21 @@ def aot_compile(
             pytree.treespec_dumps(signature.out_spec),
             signature.slots,
             outputs,
-            signature.guards.expressions,
+            Guards(signature.guards.expressions + guards).expressions,
             list(state.state_dict()),
             tied,
         )
-        safetensors.torch.save_file(tensors, package.with_name("state"))
-        with zipfile.ZipFile(package, "a") as file:
-            top = file.namelist()[0].partition("/")[0]
-            file.writestr(f"{top}/extra/{archive.MANIFEST}", specs.encode(described))
-            file.writestr(f"{top}/{archive.COMPILED}", specs.encode(spec))
-            file.write(package.with_name("state"), f"{top}/{_STATE}")
+        package.complete(file, described, spec, tensors)
 
 
 def _compile(
     state: nn.Module,
     runner: GraphRunner,
     inputs: tuple[Tensor, ...],
-    package: Path,
+    file: Path,
     configs: Mapping[str, Any],
-) -> list[Slot]:
-    """Write torch's part of the package, and return the slots of the program's outputs."""
+) -> tuple[list[Slot], list[str]]:
+    """Write torch's part of the package. Returns the slots of its outputs, and its guards."""
     outputs = _Outputs([])
     flat = _FlatProgram(state, runner, outputs)
     shapes = tuple(
@@ -119,36 +121,48 @@ def _compile(
         for slot in runner.signature.slots
         if slot.dtype is not None
     )
-    # Inductor would otherwise bake small tensors, such as biases, into the code.
-    configs = {"always_keep_tensor_constants": True, **configs}
     try:
         with torch_export.size_oblivious(), torch.no_grad():
             lowered = torch.export.export(flat, inputs, dynamic_shapes=(shapes,), strict=False)
-            torch_export.compile_package(lowered, str(package), configs)
+            torch_export.compile_package(lowered, str(file), {**_CONFIGS, **configs})
     except RowDeltaError:
         raise
     except Exception as error:
         raise ExportError(f"AOTInductor could not compile the program: {error}") from error
-    return outputs.slots
+    return outputs.slots, _guards_of(lowered, runner.signature.slots)
 
 
-def _named_tensors(module: nn.Module) -> dict[str, Tensor]:
-    parameters = dict(module.named_parameters(remove_duplicate=False))
-    return {**parameters, **dict(module.named_buffers(remove_duplicate=False))}
+def _guards_of(lowered: ExportedProgram, slots: Sequence[Slot]) -> list[str]:
+    """What the code assumes about the sizes of its tensors, in terms of the program's leaves.
+
+    A graph raises for sizes that do not go together. Compiled code reads past the end instead.
+    """
+    leaves = [index for index, slot in enumerate(slots) if slot.dtype is not None]
+    return [
+        re.sub(r"L\['tensors'\]\[(\d+)\]", lambda m: f"L['flat_args'][{leaves[int(m[1])]}]", guard)
+        for guard in torch_export.guard_expressions(lowered)
+        if " == " in guard  # the others keep out sizes 0 and 1, which the code does handle
+    ]
 
 
-def _stored_state(state: nn.Module) -> tuple[dict[str, Tensor], dict[str, str]]:
-    """Each tensor under its first name, and for each further name of a tensor, that first one."""
-    tensors, tied = {}, {}
-    first_names: dict[int, str] = {}
-    for name, tensor in _named_tensors(state).items():
-        if id(tensor) in first_names:
-            tied[name] = first_names[id(tensor)]
-            continue
-        first_names[id(tensor)] = name
-        if not is_scratch(name):
-            tensors[name] = tensor.detach().contiguous()
-    return tensors, tied
+def _refuse_views(exported: ExportedProgram) -> None:
+    """A package stores each tensor apart, so no delta would reach such a view."""
+    for name, view in constants.constants_read(exported).items():
+        for owner, tensor in exported.state_dict.items():
+            is_same = constants.identity(view) == constants.identity(tensor)
+            if not is_same and layouts.share_memory(view, tensor):
+                raise ExportError(
+                    f"{name!r} is a view of {owner!r}, and would not follow it once compiled; "
+                    "take the view inside forward"
+                )
+
+
+def _unfolded(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Copies in place of the tensors whose elements share memory, which cannot be patched."""
+    return {
+        name: tensor.detach().contiguous() if layouts.overlaps_itself(tensor) else tensor
+        for name, tensor in tensors.items()
+    }
 
 
 @dataclass
@@ -169,43 +183,11 @@ class _FlatProgram(nn.Module):
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         inputs = self._runner.signature.slots
-        outputs = self._runner(self, _with_constants(tensors, inputs))
+        outputs = self._runner(self, with_constants(tensors, inputs))
         self._outputs.slots = [Slot.of(output, {}) for output in outputs]
         if any(slot.symbolic for slot in (*inputs, *self._outputs.slots)):
             raise ExportError("a compiled program can only take and return tensors and constants")
         return tuple(output for output in outputs if isinstance(output, Tensor))
-
-
-def _with_constants(tensors: Sequence[Tensor], slots: Sequence[Slot]) -> list[Any]:
-    """One value for each slot: the next of ``tensors``, or the slot's constant."""
-    remaining = iter(tensors)
-    return [next(remaining) if slot.dtype else slot.constant for slot in slots]
-
-
-class _CompiledRunner:
-    """Compiled code that is bound to the addresses of one program's tensors."""
-
-    def __init__(self, package: torch_export.Package, spec: CompiledSpec, state: nn.Module) -> None:
-        in_spec = pytree.treespec_loads(spec.in_spec)
-        out_spec = pytree.treespec_loads(spec.out_spec)
-        self.signature = Signature(spec.names, in_spec, out_spec, spec.inputs, Guards(spec.guards))
-        self.can_pause = spec.lowering == "ops"
-        self._package = package
-        self._outputs = spec.outputs
-        named = _named_tensors(state)
-        bound = {name: named[name] for name in package.get_constant_fqns() if name in named}
-        package.load_constants(bound, False, False, True)  # user-managed: shared, not copied
-        self._bound = [tensor.detach() for tensor in bound.values()]  # keeps the memory alive
-
-    def __call__(self, root: nn.Module, inputs: list[Any]) -> Sequence[Any]:
-        tensors = [leaf.contiguous() for leaf in inputs if isinstance(leaf, Tensor)]
-        return _with_constants(self._package.run(tensors), self._outputs)
-
-    def on(self, device: torch.device) -> "_CompiledRunner":
-        raise ExportError(f"a compiled program cannot move; compile it on {device}")
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> "_CompiledRunner":
-        raise ExportError("a compiled program cannot be copied; call aot_load again")
 
 
 def aot_load(
@@ -223,25 +205,11 @@ def aot_load(
         consumers: The consumers of ``program.tracker``.
         num_runners: The number of requests that can run at once.
     """
-    with archive.open_archive(path) as file, tempfile.TemporaryDirectory() as folder:
-        described = file.manifest()
-        if archive.COMPILED not in file.entries:
-            raise FormatError(f"{file.source} is not compiled; open it with rowdelta.load")
-        file.verify()
-        input_types.register_known(file.container_types())
-        spec = specs.decode(file.read(archive.COMPILED), CompiledSpec, file.source)
-        with file.file.open(file.entries[_STATE]) as old, Path(folder, "state").open("wb") as new:
-            shutil.copyfileobj(old, new)
-        stored = safetensors.torch.load_file(Path(folder, "state"))
-        with torch.inference_mode(False):
-            tensors = {name: tensor.to(spec.device, copy=True) for name, tensor in stored.items()}
-    tensors |= {name: tensors[first] for name, first in spec.tied.items()}
-    persistent = {name: tensors.pop(name) for name in spec.persistent}
-    state = build_state(persistent, tensors, described)
-
-    try:
-        package = torch_export.load_package(str(path), num_runners)
-    except RuntimeError as error:
-        raise FormatError(f"torch cannot load the code in {file.source}: {error}") from error
-    options = TrackingOptions(mode=mode, consumers=consumers)
-    return Program(_CompiledRunner(package, spec, state), state, options)
+    arguments.require_path("path", path)
+    if not isinstance(num_runners, numbers.Integral) or num_runners < 1:
+        raise ArgumentError(f"num_runners must be an integer of 1 or more, not {num_runners!r}")
+    spec, state = package.read(path)
+    with archive.blamed_on(path):
+        load = functools.partial(torch_export.load_package, os.fspath(path))
+        runner = CompiledRunner(RunnerPool(load, int(num_runners)), spec, state)
+        return Program(runner, state, TrackingOptions(mode=mode, consumers=consumers))

@@ -1,13 +1,13 @@
 """Looks inside a ``.pt2`` with ``zipfile`` and ``json`` alone, before torch gets to read it."""
 
 import contextlib
+import functools
 import io
 import json
 import os
 import re
 import shutil
 import zipfile
-import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,7 @@ import torch
 
 from rowdelta import specs
 from rowdelta.errors import FormatError, RowDeltaError
-from rowdelta.ir import manifest
+from rowdelta.ir import documents, manifest
 from rowdelta.ir.manifest import Manifest
 from rowdelta.private import torch_export
 from rowdelta.types import PathLike
@@ -25,14 +25,9 @@ FILE_NAME = "model.pt2"  # torch names an archive's top folder after the file th
 MANIFEST = "rowdelta.json"
 COMPILED = "extra/rowdelta-compiled.json"
 _MODEL = "models/model.json"
-_DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, LookupError, ValueError, NotImplementedError)
-
-_CUDA = re.compile(rb'\{"type": ?"cuda", ?"index": ?(?:\d+|null)\}')
+_TENSOR_FOLDERS = ("data/weights/", "data/constants/")
 _RAW_TENSOR = re.compile(r"(weight|tensor)_\d+")
-_CONTAINER = re.compile(rb'\\"type\\": \\"([^\\]+)\\"')
-# torch evaluates size expressions as Python. Real ones hold only calls, numbers and symbol names.
-_EXPRESSION = re.compile(r'"expr_str": ?"((?:[^"\\]|\\.)*)"')
-_SIZE_ARITHMETIC = re.compile(r"(?:[A-Z]\w*+\(|[a-z]+=|True|False|'\w+'|'[-+.\de]+'|[-\d, )])*+")
+_CAPTURE = "torch.ops.rowdelta.capture.default"
 
 
 class Archive:
@@ -42,6 +37,7 @@ class Archive:
         self.file = file
         self.source = source
         self.entries = {info.filename.partition("/")[2]: info for info in file.infolist()}
+        self._parse = functools.cache(lambda name: json.loads(file.read(self.entries[name])))
 
     def read(self, name: str) -> bytes:
         return self.file.read(self.entries[name])
@@ -51,7 +47,7 @@ class Archive:
             return specs.decode(self.read(f"extra/{MANIFEST}"), Manifest, self.source)
         if _MODEL not in self.entries:
             raise FormatError(f"{self.source} is not a saved torch.export program")
-        module = json.loads(self.read(_MODEL))["graph_module"]
+        module = self._parse(_MODEL)["graph_module"]
         custom = json.loads(module.get("metadata", {}).get("custom", "{}"))
         if manifest.META_KEY in custom:
             return specs.decode(custom[manifest.META_KEY], Manifest, self.source)
@@ -62,7 +58,8 @@ class Archive:
         buffers = {spec["arg"]["name"]: spec["buffer_name"] for spec in inputs}
         for node in module["graph"]["nodes"]:
             arguments = {given["name"]: given["arg"] for given in node["inputs"]}
-            if "description" not in arguments or "rowdelta.capture" not in json.dumps(node):
+            wrapped = [argument.get("as_operator") for argument in arguments.values()]
+            if _CAPTURE not in (node["target"], *wrapped):
                 continue
             if "marks" in arguments:
                 marks = arguments["marks"]["as_tensor"]
@@ -73,7 +70,11 @@ class Archive:
                 yield buffers[marks["name"]], specs.decode(text, specs.CollectionSpec, self.source)
 
     def verify(self) -> None:
-        """Check every entry's CRC, which torch does not."""
+        """Check every entry's CRC, which torch does not, and that torch will read these entries."""
+        names = self.file.namelist()
+        folders = {name.partition("/")[0] for name in names}
+        if len(folders) > 1 or len({name.lower() for name in names}) < len(names):
+            raise FormatError(f"{self.source} is damaged: it has stray or repeated entries")
         if (name := self.file.testzip()) is not None:
             raise FormatError(f"{self.source} is damaged: {name!r} fails its checksum")
 
@@ -82,48 +83,60 @@ class Archive:
         for name in self.entries:
             if name.startswith("data/aotinductor/"):
                 return "compiled code"
-            if name.startswith(("data/weights/", "data/constants/")) and self._has_pickles(name):
+            if name.startswith(_TENSOR_FOLDERS) and self._has_pickles(name):
                 return f"pickled objects ({name})"
             if name.startswith("data/sample_inputs/") and not _is_plain(self.read(name)):
                 return "pickled example inputs"
-            if name.startswith("models/") or name == f"extra/{MANIFEST}":
-                text = json.dumps(json.loads(self.read(name)))  # undoes any escapes
-                if "__enum__" in text or "default_factory_module" in text:
+            if name.startswith("models/"):
+                if documents.names_a_module(documents.tree_specs(self._parse(name))):
                     return "a reference to a Python module"
-                if not all(map(_SIZE_ARITHMETIC.fullmatch, _EXPRESSION.findall(text))):
+                if documents.has_free_expression(self._parse(name)):
                     return "a size expression that is not arithmetic"
+        calls = self.manifest().calls
+        if documents.names_a_module(s for call in calls for s in (call.in_spec, call.out_spec)):
+            return "a reference to a Python module"
         return None
 
     def _has_pickles(self, name: str) -> bool:
         """Whether an entry among the weights is a pickle, or is an index that lists one."""
         if not name.endswith(".json"):
             return name.endswith(".pt")
-        for payload in json.loads(self.read(name))["config"].values():
+        for payload in self._parse(name)["config"].values():
             if payload["use_pickle"] or not _RAW_TENSOR.fullmatch(payload["path_name"]):
                 return True
         return False
 
     def container_types(self) -> list[str]:
         """The names of the containers among the program's inputs and outputs."""
-        text = self.read(COMPILED if COMPILED in self.entries else _MODEL)
-        return [name.decode() for name in _CONTAINER.findall(text)]
+        if COMPILED in self.entries:
+            compiled = self._parse(COMPILED)
+            return documents.container_types([compiled["in_spec"], compiled["out_spec"]])
+        return documents.container_types(documents.tree_specs(self._parse(_MODEL)))
 
     def needs_cuda(self) -> bool:
-        return any(_CUDA.search(self.read(n)) for n in self.entries if n.endswith(".json"))
+        names = filter(_names_devices, self.entries)
+        return any(documents.cuda_devices(self._parse(name)) for name in names)
 
     def copy_for_cpu(self, path: Path) -> None:
         """Write the archive again with every CUDA device changed: torch has no map_location."""
         with zipfile.ZipFile(path, "w") as out:
             for name, info in self.entries.items():
-                if name.endswith(".json"):
-                    text = _CUDA.sub(b'{"type": "cpu", "index": null}', self.read(name))
-                    out.writestr(info.filename, text)
+                if _names_devices(name):
+                    document = json.loads(self.read(name))
+                    for device in documents.cuda_devices(document):
+                        device.update(type="cpu", index=None)
+                    out.writestr(info.filename, json.dumps(document))
                     continue
                 with (
                     self.file.open(info) as old,
                     out.open(info.filename, "w", force_zip64=True) as new,
                 ):
                     shutil.copyfileobj(old, new)
+
+
+def _names_devices(name: str) -> bool:
+    """Whether the entry is one of torch's documents, which say where each tensor goes."""
+    return name.startswith(("models/", *_TENSOR_FOLDERS)) and name.endswith(".json")
 
 
 def _is_plain(pickled: bytes) -> bool:
@@ -145,8 +158,19 @@ def open_archive(path: PathLike) -> Iterator[Archive]:
         raise
     except OSError as error:
         raise FormatError(f"cannot read {source}: {error.strerror or error}") from error
-    except _DAMAGE as error:
+    except Exception as error:  # zipfile and a walk over the wrong JSON raise nearly anything
         raise FormatError(f"{source} is damaged, or is not a .pt2 file: {error!r}") from error
+
+
+@contextlib.contextmanager
+def blamed_on(path: PathLike) -> Iterator[None]:
+    """For assembling a program from a file, whose parts may each be valid and yet not fit."""
+    try:
+        yield
+    except RowDeltaError:
+        raise
+    except Exception as error:
+        raise FormatError(f"cannot make a program of {os.fspath(path)!r}: {error!r}") from error
 
 
 def read_manifest(path: PathLike) -> Manifest:

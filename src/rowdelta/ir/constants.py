@@ -15,6 +15,14 @@ def tensor_constants(program: ExportedProgram) -> dict[str, Tensor]:
     return {name: value for name, value in program.constants.items() if isinstance(value, Tensor)}
 
 
+def constants_read(program: ExportedProgram) -> dict[str, Tensor]:
+    """The tensor constants that the graph uses."""
+    placeholders = program.graph.find_nodes(op="placeholder")
+    inputs = zip(placeholders, program.graph_signature.input_specs, strict=True)
+    used = {spec.target for node, spec in inputs if node.users}
+    return {name: tensor for name, tensor in tensor_constants(program).items() if name in used}
+
+
 def blank_marks(program: ExportedProgram) -> dict[str, Tensor]:
     """Zeros to stand in for each of the program's capture buffers."""
     with torch.inference_mode(False):
@@ -34,7 +42,7 @@ def rebind_aliases(program: ExportedProgram) -> None:
     placeholders = program.graph.find_nodes(op="placeholder")
     inputs = list(zip(placeholders, program.graph_signature.input_specs, strict=True))
     state = {
-        _identity(program.state_dict[spec.target]): node
+        identity(program.state_dict[spec.target]): node
         for node, spec in inputs
         if spec.target in program.state_dict
     }
@@ -42,12 +50,13 @@ def rebind_aliases(program: ExportedProgram) -> None:
     for node, spec in inputs:
         if spec.kind != InputKind.CONSTANT_TENSOR or not node.users:
             continue
-        original = state.get(_identity(constants[str(spec.target)]))
+        original = state.get(identity(constants[str(spec.target)]))
         if original is not None:
             node.replace_all_uses_with(original)
             program.graph_module.recompile()
 
 
-def _identity(tensor: Tensor) -> Hashable:
+def identity(tensor: Tensor) -> Hashable:
+    """Equal for tensors that are the same elements in the same order."""
     storage = torch_export.storage_identity(tensor)
-    return storage, tensor.storage_offset(), tensor.shape, tensor.dtype
+    return storage, tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype

@@ -13,7 +13,7 @@ from torch.export import ExportedProgram
 
 from rowdelta import atomic, specs
 from rowdelta.errors import ArgumentError, ExportError, FormatError
-from rowdelta.ir import archive, constants, input_types, manifest
+from rowdelta.ir import archive, arguments, constants, input_types, manifest, module_stacks
 from rowdelta.ir.graph import GraphRunner, editable_graph
 from rowdelta.ir.manifest import Manifest
 from rowdelta.ir.program import Program, TrackingOptions, build_state, container
@@ -32,17 +32,16 @@ def save(program: ExportedProgram, path: PathLike) -> None:
 
     The file appears whole or not at all.
     """
-    if not isinstance(program, ExportedProgram):
-        raise ArgumentError(
-            f"save takes the result of rowdelta.export, not {type(program).__name__}"
-        )
+    arguments.require("program", program, ExportedProgram, "the result of rowdelta.export")
+    arguments.require_path("path", path)
     extra_files = {archive.MANIFEST: specs.encode(manifest.of_program(program))}
     constants.rebind_aliases(program)
     blank = torch_export.with_constants(program, constants.blank_marks(program))
     blank.example_inputs = None
     with atomic.output_file(path, archive.FILE_NAME) as temporary:
         try:
-            torch.export.save(blank, temporary, extra_files=extra_files)
+            with module_stacks.escaped(blank.graph_module):
+                torch.export.save(blank, temporary, extra_files=extra_files)
         except (RuntimeError, NotImplementedError) as error:
             raise ExportError(f"cannot save {os.fspath(path)!r}: {error}") from error
 
@@ -66,16 +65,32 @@ def load(
         consumers: The consumers of ``program.tracker``.
         allow_pickle: Accept a file that makes torch run code of the file's choosing.
     """
+    arguments.require_flag("rebuild", rebuild)
+    arguments.require_flag("allow_pickle", allow_pickle)
+    if device is not None:
+        device = arguments.usable_device(device)
+    options = TrackingOptions(mode=mode, consumers=consumers)
     if isinstance(source, ExportedProgram):
-        exported, described = source, manifest.of_program(source)
-        constants.rebind_aliases(exported)
-    else:
-        exported, described = _read(source, device, allow_pickle)
+        described = manifest.of_program(source)
+        constants.rebind_aliases(source)
+        return _assemble(source, described, device, rebuild, options)
+    arguments.require_path("source", source, "a path or an ExportedProgram")
+    exported, described = _read(source, device, allow_pickle)
+    with archive.blamed_on(source):
+        return _assemble(exported, described, device, rebuild, options)
+
+
+def _assemble(
+    exported: ExportedProgram,
+    described: Manifest,
+    device: torch.device | None,
+    rebuild: bool,
+    options: TrackingOptions,
+) -> Program:
     state = build_state(exported.state_dict, constants.tensor_constants(exported), described)
     graph, saved_on = editable_graph(exported), next(state.buffers()).device
     if device is not None:
         state.to(device)
-    options = TrackingOptions(mode=mode, consumers=consumers)
 
     if rebuild:
         options["skip"] = described.skipped_tables()
@@ -90,15 +105,13 @@ def load(
             torch_nn.children(container(state, parent))[name] = module
 
     runner = GraphRunner(exported.graph_module, graph, Signature.of(exported, described.guards))
-    if device is not None:
-        destination = torch.empty(0, device=device).device  # with its index filled in
-        if destination != saved_on:
-            runner = runner.on(destination)
+    if device is not None and device != saved_on:
+        runner = runner.on(device)
     return Program(runner, state, options)
 
 
 def _read(
-    path: PathLike, device: torch.device | str | None, allow_pickle: bool
+    path: PathLike, device: torch.device | None, allow_pickle: bool
 ) -> tuple[ExportedProgram, Manifest]:
     with contextlib.ExitStack() as stack:
         with archive.open_archive(path) as file:
@@ -140,7 +153,8 @@ def accessed_features(
     """Every feature that a model reads, by the fqn of the table or module that reads it."""
     if isinstance(source, ExportedProgram):
         return manifest.of_program(source).accessed_features()
-    if isinstance(source, str | os.PathLike):
+    if not isinstance(source, nn.Module):
+        arguments.require_path("source", source, "a model, an ExportedProgram or a path")
         return archive.read_manifest(source).accessed_features()
     view = view_of(source)
     collections = {path: collection.spec for path, collection in view.collections.items()}

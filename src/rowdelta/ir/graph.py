@@ -1,7 +1,7 @@
 """Runs an exported graph on a Program's state. Pickles of programs name this module."""
 
 import copy
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,9 +10,9 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 
 from rowdelta.errors import ExportError
+from rowdelta.ir import offsets
 from rowdelta.ir.signature import Signature
 from rowdelta.ops import calls
-from rowdelta.private.torch_export import OpOverload
 from rowdelta.private.torch_nn import fetch
 
 STATE = "rowdelta_state"  # in a placeholder's meta: the name of the tensor or module that it takes
@@ -72,9 +72,19 @@ class GraphRunner:
                 graph.erase_node(node)
         self._paths = [tuple(node.meta[STATE].split(".")) for node in state]
         self._module = fx.GraphModule(attributes, graph)
+        self._check_offsets()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._check_offsets()  # the first release pickled graphs without the checks
 
     def __call__(self, root: nn.Module, inputs: list[Any]) -> Sequence[Any]:
-        return self._module.forward(*[fetch(root, path) for path in self._paths], *inputs)
+        had_grad = torch.is_grad_enabled()
+        try:
+            return self._module.forward(*[fetch(root, path) for path in self._paths], *inputs)
+        except BaseException:
+            torch.set_grad_enabled(had_grad)  # a graph's no_grad region does not undo itself
+            raise
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "GraphRunner":
         return self
@@ -89,22 +99,35 @@ class GraphRunner:
 
         return self._edited(edit)
 
-    def lowered(self, lowerings: Mapping[OpOverload, Callable[..., object]]) -> "GraphRunner":
-        """A runner that calls these functions in place of these ops."""
+    def lowered(self, lowerings: Mapping[Any, Callable[..., object]]) -> "GraphRunner":
+        """A runner that calls these functions in place of these ops and functions."""
 
         def edit(node: fx.Node) -> None:
-            if isinstance(node.target, OpOverload) and node.target in lowerings:
+            if node.op == "call_function" and node.target in lowerings:
                 node.target = lowerings[node.target]
 
         return self._edited(edit)
 
+    def _check_offsets(self) -> None:
+        nodes = (node for part in _graph_modules(self._module) for node in part.graph.nodes)
+        if any(map(offsets.needs_check, nodes)):
+            self._module = _edited_copy(self._module, offsets.insert_check)
+
     def _edited(self, edit: Callable[[fx.Node], None]) -> "GraphRunner":
-        module = copy.deepcopy(self._module)
-        for part in module.modules():  # autocast and grad-mode regions are graphs of their own
-            if isinstance(part, fx.GraphModule):
-                for node in part.graph.nodes:
-                    edit(node)
-                part.recompile()
         edited = copy.copy(self)
-        edited._module = module  # noqa: SLF001
+        edited._module = _edited_copy(self._module, edit)  # noqa: SLF001
         return edited
+
+
+def _graph_modules(module: fx.GraphModule) -> Iterator[fx.GraphModule]:
+    """Autocast and grad-mode regions are graphs of their own."""
+    return (part for part in module.modules() if isinstance(part, fx.GraphModule))
+
+
+def _edited_copy(module: fx.GraphModule, edit: Callable[[fx.Node], None]) -> fx.GraphModule:
+    module = copy.deepcopy(module)
+    for part in _graph_modules(module):
+        for node in part.graph.nodes:
+            edit(node)
+        part.recompile()
+    return module

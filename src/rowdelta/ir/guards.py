@@ -57,5 +57,9 @@ class Guards:
     def check(self, arguments: Mapping[str, Any]) -> None:
         scope = {"__builtins__": {}, "L": _Arguments(arguments), **_FUNCTIONS}
         for expression, code in zip(self.expressions, self._code, strict=True):
-            if not eval(code, scope):
+            try:
+                holds = eval(code, scope)
+            except ZeroDivisionError:  # by a size
+                holds = False
+            if not holds:
                 raise ArgumentError(f"the program was exported for inputs where {expression}")

@@ -11,6 +11,7 @@ from rowdelta.ir.manifest import Manifest
 from rowdelta.ir.signature import Signature
 from rowdelta.model.scratch import CHILD, is_scratch
 from rowdelta.model.walk import view_of
+from rowdelta.ops import bags
 from rowdelta.private import torch_nn
 from rowdelta.private.torch_export import pytree
 from rowdelta.specs import AccessedFeatures, CollectionSpec, join
@@ -73,8 +74,16 @@ class Program(torch_nn.ConvertingModule):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """Check a request, match its features by name, and run the graph."""
         signature = self._runner.signature
-        outputs = self._runner(self, signature.flatten(args, kwargs))
-        return pytree.tree_unflatten(outputs, signature.out_spec)
+        request = signature.flatten(args, kwargs)
+        for malformed in request.malformed:
+            self._count(malformed)
+        return pytree.tree_unflatten(self._runner(self, request.leaves), signature.out_spec)
+
+    def _count(self, malformed: Tensor) -> None:
+        """The graph gets lengths that are clamped already, so its own ops would count nothing."""
+        for module in self.modules():
+            if isinstance(module, Marks):
+                bags.count_malformed(module.counts, malformed)
 
     def _start_tracking(self) -> Tracker:
         tracker = self._tracker.value = track(self, **self._tracking_options)

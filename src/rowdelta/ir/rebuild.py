@@ -8,12 +8,12 @@ from typing import Any
 from torch import fx, nn
 
 from rowdelta.errors import ExportError, RowDeltaError
-from rowdelta.ir import registry
+from rowdelta.ir import module_stacks, registry, request_hooks
 from rowdelta.ir.boundaries import Leaf, ModuleCall, graph_digest
 from rowdelta.ir.graph import STATE
 from rowdelta.ir.manifest import Manifest, is_within, outermost
 from rowdelta.ir.program import container
-from rowdelta.ir.signature import Slot, flatten_into
+from rowdelta.ir.signature import Flattener, Slot
 from rowdelta.ops.calls import capture_calls
 from rowdelta.private import torch_export, torch_nn, torchrec_modules
 from rowdelta.private.torch_export import pytree
@@ -31,7 +31,19 @@ def rebuild_modules(state: nn.Module, manifest: Manifest) -> dict[str, nn.Module
                 "Load with rebuild=False."
             )
     built: dict[str, nn.Module] = {}
-    return {path: _build(path, state, manifest, built) for path in roots}
+    modules = {path: _build(path, state, manifest, built) for path in roots}
+    for path, module in modules.items():
+        _check_requests(path, module, manifest)
+    return modules
+
+
+def _check_requests(path: str, module: nn.Module, manifest: Manifest) -> None:
+    """Make the checks that went with the graph's nodes, or with the whole graph."""
+    if not path:
+        module.register_forward_pre_hook(request_hooks.check_jagged, with_kwargs=True)
+    for inner_path, inner in module.named_modules(prefix=path):
+        if isinstance(inner, nn.EmbeddingBag) and inner_path in manifest.collections:
+            inner.register_forward_pre_hook(request_hooks.check_offsets, with_kwargs=True)
 
 
 def _build(
@@ -106,7 +118,7 @@ def call_modules(graph: fx.Graph, manifest: Manifest) -> None:
         )
     roots = outermost(list(manifest.modules))
     nodes = {node.name: node for node in graph.nodes}
-    inner = {node for node in graph.nodes if _was_traced_inside(node, roots)}
+    inner = {node for node in graph.nodes if module_stacks.was_traced_inside(node, roots)}
     calls = {_insert_call(graph, call, nodes) for call in manifest.calls}
     _erase_unused(graph, inner, calls)
 
@@ -118,13 +130,6 @@ def call_modules(graph: fx.Graph, manifest: Manifest) -> None:
                 f"{called[0]!r} cannot be rebuilt: the model runs it, or a part of it, other than "
                 "by calling the module (for example through .forward). Load with rebuild=False."
             )
-
-
-def _was_traced_inside(node: fx.Node, paths: list[str]) -> bool:
-    if node.op != "call_function":
-        return False
-    stack = node.meta.get("nn_module_stack", {}).values()
-    return any(path.partition("@")[0] in paths for path, _ in stack)
 
 
 def _erase_unused(graph: fx.Graph, inner: set[fx.Node], calls: set[fx.Node]) -> None:
@@ -175,8 +180,8 @@ def _caller(recorded: ModuleCall, slots: list[Slot]) -> Callable[..., Any]:
 
     def call_rebuilt(module: nn.Module, inputs: list[Any]) -> list[Any]:
         args, kwargs = pytree.tree_unflatten(list(inputs), in_spec)
-        leaves: list[Any] = []
-        flatten_into(leaves, module(*args, **kwargs), out_spec, iter(slots), name)
-        return leaves
+        flat = Flattener(slots, trusted=True)
+        flat.add(module(*args, **kwargs), out_spec, name)
+        return flat.leaves
 
     return call_rebuilt

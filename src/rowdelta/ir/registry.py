@@ -1,12 +1,13 @@
 """Serializers, keyed by qualname. Nothing is ever imported because a file names it."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from torch import nn
 
 from rowdelta.errors import ArgumentError, ExportError
+from rowdelta.ir import arguments
 from rowdelta.specs import qualname
 
 Serialize = Callable[[Any], Any]
@@ -54,9 +55,11 @@ def register_serializer(
         serialize, deserialize = base.serialize, base.deserialize
     if not callable(serialize) or not callable(deserialize):
         raise ArgumentError(f"{name} needs both a serialize and a deserialize function")
-    if isinstance(aliases, str):
+    if isinstance(aliases, str) or not isinstance(aliases, Iterable):
         raise ArgumentError(f"aliases must be a list of qualnames, not {aliases!r}")
+    aliases = list(aliases)
     for alias in aliases:
+        arguments.require("each of aliases", alias, str, "a qualname")
         owner = alias if alias in _serializers else _aliases.get(alias, name)
         if owner != name:
             raise ArgumentError(f"alias {alias!r} already stands for {owner}")

@@ -1,9 +1,12 @@
 """Turns a request into a program's flat inputs, matching features by name."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import numbers
+from collections import OrderedDict, namedtuple
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.export import ExportedProgram
@@ -12,10 +15,13 @@ from torchrec import JaggedTensor, KeyedJaggedTensor, KeyedTensor
 from torchrec.distributed.types import Awaitable
 
 from rowdelta.errors import ArgumentError, RowDeltaError
+from rowdelta.ir import jagged
 from rowdelta.ir.guards import Guards
 from rowdelta.private import torch_export, torchrec_modules
 from rowdelta.private.torch_export import pytree
 from rowdelta.types import dtype_name
+
+_MAPPINGS = (dict, OrderedDict)
 
 
 @dataclass(frozen=True)
@@ -39,7 +45,8 @@ class Slot:
     def accept(self, value: Any, name: str) -> Any:
         """``value`` as the graph takes it. Raises, calling it ``name``, if it does not fit."""
         if self.dtype is None:
-            if not self.symbolic and (isinstance(value, Tensor) or value != self.constant):
+            is_array = isinstance(value, Tensor | np.ndarray)
+            if not self.symbolic and (is_array or value != self.constant):
                 raise ArgumentError(f"{name} was {self.constant!r} at export, and cannot change")
             return value
         if not isinstance(value, Tensor) or value.dim() != len(self.sizes):
@@ -105,7 +112,7 @@ class Signature:
             guards = torch_export.guard_expressions(program)
         return Signature(names, call.in_spec, call.out_spec, slots, Guards(guards))
 
-    def flatten(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+    def flatten(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> "Flattener":
         """The graph's inputs for this call. Raises ArgumentError for one that it cannot serve."""
         given = {**dict(zip(self.names, args)), **kwargs}  # noqa: B905
         if len(args) + len(kwargs) != len(self.names) or set(given) != set(self.names):
@@ -114,15 +121,14 @@ class Signature:
                 f"and the keywords {list(kwargs)}"
             )
         positional, keywords = self.in_spec.children()
-        slots = iter(self.slots)
-        leaves: list[Any] = []
+        flat = Flattener(self.slots, trusted=torch.compiler.is_compiling())
         for name, spec in zip(self.names, [*positional.children(), *keywords.children()]):  # noqa: B905
-            flatten_into(leaves, given[name], spec, slots, name)
+            flat.add(given[name], spec, name)
         if self.guards.expressions and not torch.compiler.is_compiling():
-            args, kwargs = pytree.tree_unflatten(leaves, self.in_spec)
+            args, kwargs = pytree.tree_unflatten(flat.leaves, self.in_spec)
             named = zip(self.names, [*args, *kwargs.values()], strict=True)
-            self.guards.check(dict(named, flat_args=leaves))
-        return leaves
+            self.guards.check(dict(named, flat_args=flat.leaves))
+        return flat
 
 
 def refuse_variable_batches(features: KeyedJaggedTensor, error: type[RowDeltaError]) -> None:
@@ -133,58 +139,74 @@ def refuse_variable_batches(features: KeyedJaggedTensor, error: type[RowDeltaErr
         )
 
 
-def flatten_into(
-    leaves: list[Any], value: Any, spec: pytree.TreeSpec, slots: Iterator[Slot], name: str
-) -> None:
-    """Append the leaves that ``value`` would have had, if built as it was at export."""
-    if spec.is_leaf():
-        leaves.append(next(slots).accept(value, name))
-        return
-    if isinstance(value, Awaitable):  # the output of a sharded collection
-        value = value.wait()
-    expected: Any = Mapping if spec.type is dict else spec.type
-    if not isinstance(value, expected):
-        raise ArgumentError(f"{name} must be a {spec.type.__name__}, not {type(value).__name__}")
+class Flattener:
+    """Collects the leaves that values would have had, if built as they were at export.
 
-    if spec.type in (KeyedJaggedTensor, JaggedTensor):
-        _flatten_jagged(leaves, value, spec, slots, name)
-        return
-    if spec.type is KeyedTensor:
-        keys = list(spec.context[0])
-        if value.keys() == keys:
-            children = [value.values()]
-        else:  # quantizing or sharding a collection may reorder its output
-            children = [torch.cat([value[key] for key in keys], dim=1)]
-    elif spec.type is dict:
+    Args:
+        slots: What each leaf must be.
+        trusted: Whether to leave out the checks that only a request needs.
+
+    Attributes:
+        malformed: A flag for each jagged tensor that was clamped on its device, not checked.
+    """
+
+    def __init__(self, slots: Sequence[Slot], *, trusted: bool) -> None:
+        self.leaves: list[Any] = []
+        self.malformed: list[Tensor] = []
+        self._slots = slots
+        self._trusted = trusted
+
+    def add(self, value: Any, spec: pytree.TreeSpec, name: str) -> None:
+        if spec.is_leaf():
+            slot = self._slots[len(self.leaves)]
+            if slot.symbolic and not self._trusted and not isinstance(value, numbers.Real):
+                raise ArgumentError(f"{name} must be a number, not {type(value).__name__}")
+            self.leaves.append(slot.accept(value, name))
+            return
+        if isinstance(value, Awaitable):  # the output of a sharded collection
+            value = value.wait()
+        cls = spec.context if spec.type is namedtuple else spec.type
+        if not isinstance(value, Mapping if cls in _MAPPINGS else cls):
+            raise ArgumentError(f"{name} must be a {cls.__name__}, not {type(value).__name__}")
+        if cls in (KeyedJaggedTensor, JaggedTensor):
+            self._add_jagged(value, spec, name)
+            return
+        children = _children(value, spec, name)
+        if len(children) != spec.num_children:
+            raise ArgumentError(f"{name} must have {spec.num_children} items, not {len(children)}")
+        for index, (child, child_spec) in enumerate(zip(children, spec.children())):  # noqa: B905
+            self.add(child, child_spec, f"{name}[{index}]")
+
+    def _add_jagged(self, value: jagged.Jagged, spec: pytree.TreeSpec, name: str) -> None:
+        """Takes the tensors that the example had, and computes any that ``value`` lacks."""
+        is_keyed = spec.type is KeyedJaggedTensor
+        if is_keyed:
+            refuse_variable_batches(value, ArgumentError)
+        batch = jagged.unchecked(value) if self._trusted else jagged.checked(value, name)
+        if is_keyed and value.keys() != spec.context:
+            batch = jagged.select_keys(batch, _positions(value.keys(), spec.context, name))
+        if batch.malformed is not None:
+            self.malformed.append(batch.malformed)
+        for field in torchrec_modules.JAGGED_FIELDS[spec.type][: spec.num_children]:
+            slot = self._slots[len(self.leaves)]
+            if slot.dtype is None:
+                self.leaves.append(None)
+            else:
+                self.leaves.append(slot.accept(batch.field(field), f"{name}.{field}()"))
+
+
+def _children(value: Any, spec: pytree.TreeSpec, name: str) -> list[Any]:
+    """The items of a container. Those that have names come in the example's order."""
+    if spec.type in _MAPPINGS:
         _positions(list(value), spec.context, name)
-        children = [value[key] for key in spec.context]
-    else:
-        children, _ = pytree.SUPPORTED_NODES[spec.type].flatten_fn(value)
-    if len(children) != spec.num_children:
-        raise ArgumentError(f"{name} must have {spec.num_children} items, not {len(children)}")
-    for index, (child, child_spec) in enumerate(zip(children, spec.children())):  # noqa: B905
-        flatten_into(leaves, child, child_spec, slots, f"{name}[{index}]")
-
-
-def _flatten_jagged(
-    leaves: list[Any],
-    value: KeyedJaggedTensor | JaggedTensor,
-    spec: pytree.TreeSpec,
-    slots: Iterator[Slot],
-    name: str,
-) -> None:
-    """Takes the tensors that the example had, and has ``value`` compute any that it lacks."""
-    if spec.type is KeyedJaggedTensor:
-        refuse_variable_batches(value, ArgumentError)
-        if value.keys() != spec.context:
-            value = value.permute(_positions(value.keys(), spec.context, name))
-    for field in torchrec_modules.JAGGED_FIELDS[spec.type][: spec.num_children]:
-        slot = next(slots)
-        if slot.dtype is None:
-            leaves.append(None)
-            continue
-        tensor = value.weights_or_none() if field == "weights" else getattr(value, field)()
-        leaves.append(slot.accept(tensor, f"{name}.{field}()"))
+        return [value[key] for key in spec.context]
+    if spec.type is not KeyedTensor:
+        return pytree.SUPPORTED_NODES[spec.type].flatten_fn(value)[0]
+    keys = list(spec.context[0])
+    if value.keys() == keys:
+        return [value.values()]
+    # Quantizing or sharding a collection may reorder its output.
+    return [torch.cat([value[key] for key in keys], dim=1)]
 
 
 def _positions(keys: Sequence[str], wanted: Sequence[str], name: str) -> list[int]:

@@ -1,14 +1,16 @@
 """The private parts of ``torch.export``, the dispatcher and AOTInductor."""
 
 import copy
-from collections.abc import Hashable, Mapping
+import re
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Mapping
 from contextlib import AbstractContextManager
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 import torch.fx.experimental._config
 import torch.utils._pytree as pytree
-from torch import Tensor, fx
+from torch import Tensor, fx, nn
 from torch._ops import OpOverload
 from torch.export import ExportedProgram
 
@@ -34,6 +36,13 @@ def is_functional_wrapper(node: fx.Node) -> bool:
     return node.target in (higher_order.auto_functionalized, higher_order.auto_functionalized_v2)
 
 
+def is_embedding_bag(node: fx.Node) -> bool:
+    """In any of the forms that export leaves it in. All name their arguments alike."""
+    aten = torch.ops.aten
+    forms = (aten.embedding_bag, aten._embedding_bag, aten._embedding_bag_forward_only)
+    return isinstance(node.target, OpOverload) and node.target.overloadpacket in forms
+
+
 def base_index_keyword(argument: str) -> str:
     return f"_{argument}_base_index"
 
@@ -45,6 +54,16 @@ def argument_names(op: OpOverload) -> list[str]:
 def assume(condition: bool | torch.SymBool) -> None:
     """Tell the tracer a fact about a size that depends on data."""
     torch._check(condition)
+
+
+def assert_in_graph(condition: Tensor, message: str) -> None:
+    """Make compiled code raise RuntimeError(message) unless ``condition`` holds."""
+    torch._assert_async(condition, message)
+
+
+def forward_hooks(module: nn.Module) -> list[Callable[..., Any]]:
+    """What runs around the module's ``forward``, and so is part of a trace of it."""
+    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
 
 
 def size_oblivious() -> AbstractContextManager[None]:
@@ -70,6 +89,42 @@ def storage_identity(tensor: Tensor) -> Hashable:
 
 def compile_package(program: ExportedProgram, path: str, configs: dict[str, Any]) -> None:
     torch._inductor.aoti_compile_and_package(program, package_path=path, inductor_configs=configs)
+
+
+# A package holds the C++ source of its code, under a name that ends like this. Only that source
+# tells which memory layouts the code was compiled for.
+WRAPPER_SOURCE = ".wrapper.cpp"
+_CONSTANT_STRIDES = re.compile(r"constants_info_\[(\d+)\]\.stride = \{(.*)\};")
+_CONSTANT_NAME = re.compile(r'constants_info_\[(\d+)\]\.original_fqn = "(.*)";')
+_INPUT_CHECK = re.compile(
+    r'input_handles\[(\d+)\]: unmatched (dim|stride) value at (\d+), "\s*<< "expected: (\d+),'
+)
+
+
+def constant_strides(source: str) -> dict[str, list[int]]:
+    """The strides with which compiled code reads each of its constants, by fqn."""
+    strides = dict(_CONSTANT_STRIDES.findall(source))
+    return {
+        name: [int(stride) for stride in re.findall(r"\d+", strides[number])]
+        for number, name in _CONSTANT_NAME.findall(source)
+    }
+
+
+class InputLayout(NamedTuple):
+    """The sizes and the strides of an input that compiled code takes as fixed, by dimension."""
+
+    sizes: dict[int, int]
+    strides: dict[int, int]
+
+
+def input_layouts(source: str) -> dict[int, InputLayout]:
+    """By the position of the input."""
+    layouts: dict[int, InputLayout] = defaultdict(lambda: InputLayout({}, {}))
+    for position, kind, dim, value in _INPUT_CHECK.findall(source):
+        layout = layouts[int(position)]
+        fixed = layout.sizes if kind == "dim" else layout.strides
+        fixed[int(dim)] = int(value)
+    return dict(layouts)
 
 
 class Package(Protocol):

@@ -1,0 +1,83 @@
+"""What the JSON inside a ``.pt2`` would make torch do, found by parsing it as torch does.
+
+Names of features, tables and modules stand in the same documents, and may be any text.
+"""
+
+import contextlib
+import json
+import re
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+JsonObject = dict[str, Any]
+
+# torch evaluates size expressions as Python. Real ones hold only calls, numbers and symbol names.
+_SIZE_ARITHMETIC = re.compile(
+    r"(?:[A-Z]\w*+\(|[a-z]+=|True|False|'\w+'|'[-+.\de]+'|[-\d, )])*+", re.ASCII
+)
+# In the context of a container, an object with one of these keys names a module to import.
+_IMPORT_KEYS = {"__enum__", "default_factory_module"}
+
+
+def objects(document: Any) -> Iterator[JsonObject]:
+    """Every object in a document, at any depth. Strings are not looked into."""
+    pending = [document]
+    while pending:
+        value = pending.pop()
+        if isinstance(value, dict):
+            yield value
+            pending += value.values()
+        elif isinstance(value, list):
+            pending += value
+
+
+def has_free_expression(model: JsonObject) -> bool:
+    """Whether a size in a serialized program is anything but arithmetic."""
+    for parent in objects(model):
+        size = parent.get("as_expr")
+        if isinstance(size, dict) and "expr_str" in size:
+            text = size["expr_str"]
+            if not isinstance(text, str) or not _SIZE_ARITHMETIC.fullmatch(text):
+                return True
+    return False
+
+
+def tree_specs(model: JsonObject) -> Iterator[str]:
+    """How the inputs and outputs of a serialized program, and of its submodules, nest."""
+    for entry in model["graph_module"]["module_call_graph"]:
+        if signature := entry.get("signature"):
+            yield signature["in_spec"]
+            yield signature["out_spec"]
+
+
+def container_types(specs: Iterable[str]) -> list[str]:
+    return [node["type"] for node in _containers(specs) if node["type"] is not None]
+
+
+def names_a_module(specs: Iterable[str]) -> bool:
+    """Whether loading one of these tree specs would import a module of its choosing."""
+    found: list[JsonObject] = []
+    for node in _containers(specs):
+        context = node["context"]
+        found += objects(context)
+        if isinstance(context, str):
+            # torch imports as it parses, so the objects before a syntax error count too.
+            with contextlib.suppress(ValueError):
+                json.loads(context, object_hook=found.append)
+    return any(_IMPORT_KEYS & candidate.keys() for candidate in found)
+
+
+def _containers(specs: Iterable[str]) -> Iterator[JsonObject]:
+    for spec in specs:
+        _protocol, root = json.loads(spec)
+        pending = [root]
+        while pending:
+            node = pending.pop()
+            yield node
+            pending += node["children_spec"]
+
+
+def cuda_devices(document: Any) -> list[JsonObject]:
+    """The objects of a serialized program, or of an index of its tensors, that name a GPU."""
+    devices = (parent.get(key) for parent in objects(document) for key in ("device", "as_device"))
+    return [d for d in devices if isinstance(d, dict) and d.get("type") == "cuda"]

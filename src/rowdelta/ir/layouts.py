@@ -1,0 +1,63 @@
+"""Gives compiled code its tensors in the memory layouts that it was compiled for.
+
+The code has each stride built in, and never looks at those of the tensors that it is given.
+"""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from rowdelta.private.torch_export import InputLayout
+
+
+def writable_strides(shape: Sequence[int], strides: Sequence[int]) -> list[int] | None:
+    """Strides that put each element where ``strides`` reads it, and no two in one place.
+
+    An expanded dimension gets room behind the others: the code reads only its first slice. Returns
+    None for any other overlap, as ``unfold`` makes.
+    """
+    result, extent = list(strides), 1
+    dims = [dim for dim, size in enumerate(shape) if size > 1]
+    for dim in sorted(dims, key=lambda dim: strides[dim] or math.inf):
+        if strides[dim] == 0:
+            result[dim] = extent
+        elif strides[dim] < extent:
+            return None
+        extent += result[dim] * (shape[dim] - 1)
+    return result
+
+
+def overlaps_itself(tensor: Tensor) -> bool:
+    return writable_strides(tensor.shape, tensor.stride()) != list(tensor.stride())
+
+
+def copy_with_strides(tensor: Tensor, strides: Sequence[int], device: str) -> Tensor:
+    copy = torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device=device)
+    return copy.copy_(tensor)
+
+
+def share_memory(first: Tensor, second: Tensor) -> bool:
+    """Whether the bytes from the first to the last element of each have any in common."""
+    (start, end), (other_start, other_end) = _span(first), _span(second)
+    return first.device == second.device and max(start, other_start) < min(end, other_end)
+
+
+def _span(tensor: Tensor) -> tuple[int, int]:
+    if not tensor.numel():
+        return 0, 0
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    last = sum((size - 1) * stride for size, stride in steps)
+    return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size()
+
+
+def is_contiguous(layout: InputLayout, num_dims: int) -> bool:
+    """Whether the strides that the code fixes for an input are those of a contiguous tensor."""
+    for dim, stride in layout.strides.items():
+        inner = [layout.sizes.get(later) for later in range(dim + 1, num_dims)]
+        if layout.sizes.get(dim) == 1 or 0 in layout.sizes.values():
+            continue
+        if None in inner or stride != math.prod(filter(None, inner)):
+            return False
+    return True

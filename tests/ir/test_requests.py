@@ -1,0 +1,207 @@
+"""Requests that are not what they claim to be."""
+
+import collections
+import copy
+import pickle
+import random
+
+import fuzz
+import pytest
+import torch
+from torch import nn
+from torch.utils import _pytree as pytree
+from torchrec import JaggedTensor, KeyedJaggedTensor
+from torchrec.inference.modules import quantize_embeddings
+
+import rowdelta
+from rowdelta.ir import jagged, offsets
+from tests.support.batches import DIM, ROWS, kjt, one, random_bags
+from tests.support.models import Small, collection
+
+KEYS = ["user", "item", "history"]
+GOOD = {"values": [1, 2, 3, 4], "lengths": [1, 2, 1]}
+MALFORMED = [
+    ({"values": []}, "0 values, but lengths for 4"),
+    ({"lengths": [1, 2, 10**7]}, "4 values, but lengths for 10000003"),
+    ({"lengths": [-(10**7), 10**7 + 3, 1]}, "negative length"),
+    ({"lengths": [2**63 - 1, 2**63 - 1, 6]}, "4 values, but lengths for"),
+    ({"lengths": [1, 1, 1, 1]}, "4 bags, which 3 keys"),
+    ({"lengths": [[1, 2, 1]]}, r"lengths\(\) must have 1 dimension"),
+    ({"lengths": []}, "no bag for its 4 values"),
+    ({"lengths": None}, "neither lengths nor offsets"),
+    ({"lengths": None, "offsets": [1, 2, 3, 4]}, "start at 1"),
+    ({"lengths": None, "offsets": [0, 3, 1, 4]}, "decrease"),
+    ({"lengths": None, "offsets": [0, 1, 3, 3]}, "4 values, but offsets up to 3"),
+    ({"offsets": [0, 2, 3, 4]}, "disagree"),
+    ({"offsets": [0, 4]}, "3 lengths, but 2 offsets"),
+    ({"weights": [1.0]}, "4 values, but weights"),
+    ({"stride": 2}, "stride"),
+    ({"stride_per_key": [1, 2, 0]}, "stride"),
+    ({"length_per_key": [2, 1, 1]}, "length_per_key"),
+    ({"offset_per_key": [0, 1, 2, 4]}, "offset_per_key"),
+    ({"keys": ["user", "item", "history", "user"], "lengths": [1, 1, 1, 1]}, "more than once"),
+]
+
+
+def features(keys=KEYS, device="cpu", **change):
+    fields = GOOD | change
+    for name in ("values", "lengths", "offsets", "weights"):
+        if fields.get(name) is not None:
+            dtype = torch.float32 if name == "weights" else torch.int64
+            fields[name] = torch.tensor(fields[name], dtype=dtype, device=device)
+    return KeyedJaggedTensor(keys, **fields)
+
+
+@pytest.fixture(scope="module")
+def programs():
+    exported = rowdelta.export(Small(), (one([1]),))
+    rebuilt = rowdelta.load(exported, rebuild=True)
+    root = rowdelta.load(rowdelta.export(collection(), (one([1]),)), rebuild=True)
+    return [
+        rowdelta.load(exported),
+        rebuilt,
+        quantize_embeddings(rebuilt, torch.qint8, inplace=False),
+        root,
+        rowdelta.load(rowdelta.export(root, (one([1]),)), rebuild=True),
+        quantize_embeddings(nn.Sequential(root), torch.qint8, inplace=False),
+    ]
+
+
+@pytest.mark.parametrize("keys", [KEYS, KEYS[::-1]])
+@pytest.mark.parametrize(("change", "message"), MALFORMED)
+def test_each_fault_is_named(change, message, keys, programs):
+    for program in programs:
+        program(features(keys))
+        with pytest.raises(rowdelta.ArgumentError, match=message):
+            program(features(**{"keys": keys} | change))
+
+
+@pytest.mark.parametrize(("target", "count"), [("requests", 1000), ("ops", 500), ("archives", 40)])
+def test_seeded_fuzzing(target, count, tmp_path):
+    results = list(fuzz.outcomes(fuzz.TARGETS[target](tmp_path), range(count)))
+    assert [(seed, problem) for seed, _, problem in results if problem] == []
+    assert len(results) == count and len({outcome for _, outcome, _ in results}) > 1
+
+
+def test_the_fuzzer_reports_a_crash_and_goes_on():
+    def case(rng):
+        if rng.random() == random.Random(1).random():
+            fuzz.sys.exit(3)
+        return "right"
+
+    results = [(outcome, problem) for _, outcome, problem in fuzz.outcomes(case, range(3))]
+    crash = "failed", "the process died with exit code 3"
+    assert results == [("right", None), crash, ("right", None)]
+
+
+def test_torchs_own_module_checks_its_lookups():
+    module = rowdelta.export(Small(), (kjt(random_bags(0)),)).module()
+    with pytest.raises(rowdelta.ArgumentError, match="negative length"):
+        module(features(lengths=[-(10**7), 10**7 + 1, 1, 1, 1, 0]))
+
+
+Pair = collections.namedtuple("Pair", ["features", "words"])
+pytree._register_namedtuple(Pair, serialized_type_name="tests.Pair")
+
+
+class Nested(Small):
+    def __init__(self):
+        super().__init__()
+        self.words = nn.EmbeddingBag(ROWS, DIM, include_last_offset=True)
+
+    def forward(self, inputs):
+        batch, words = inputs["pairs"][0]
+        return super().forward(batch) + self.words(words.values(), words.offsets()).sum()
+
+
+def test_jagged_tensors_are_checked_at_any_depth():
+    def inputs(batch, lengths):
+        words = JaggedTensor(torch.arange(4), lengths=torch.tensor(lengths))
+        return collections.OrderedDict(pairs=[Pair(batch, words)])
+
+    program = rowdelta.load(rowdelta.export(model := Nested(), (inputs(features(), [3, 1]),)))
+    assert torch.equal(program(inputs(one([5]), [1, 1, 2])), model(inputs(one([5]), [1, 1, 2])))
+    with pytest.raises(rowdelta.ArgumentError, match=r"inputs\[0\]\[0\]\[0\] has 0 values"):
+        program(inputs(features(values=[]), [3, 1]))
+    with pytest.raises(rowdelta.ArgumentError, match=r"inputs\[0\]\[0\]\[1\] has a negative"):
+        program(inputs(features(), [-(10**8), 10**8 + 4]))
+
+
+class Tagged(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.tags = nn.EmbeddingBag(ROWS, DIM)
+
+    def forward(self, ids, starts):
+        with torch.no_grad():  # a graph of its own
+            return self.tags(ids, starts)
+
+
+def test_offsets_stay_checked_in_every_form_of_a_program(tmp_path):
+    rowdelta.register_serializer(Tagged, lambda _: {}, lambda cls, *_: cls())
+    model, good = Tagged(), (torch.arange(4), torch.tensor([0, 1, 3]))
+    exported = rowdelta.export(model, good)
+    program = rowdelta.load(exported)
+    rowdelta.save(exported, tmp_path / "model.pt2")  # loading has left it as it was
+    for form in (
+        program,
+        copy.deepcopy(program),
+        rowdelta.load(tmp_path / "model.pt2", rebuild=True),
+        rowdelta.load(rowdelta.export(program, good)),
+    ):
+        assert torch.equal(form(*good), model(*good))
+        for starts in ([0, -(10**8), 1], [0, 3, 1], [1, 2], [0, 5], []):
+            with pytest.raises(rowdelta.ArgumentError, match="EmbeddingBag"):
+                form(good[0], torch.tensor(starts).long())
+            assert torch.is_grad_enabled()
+
+
+@pytest.mark.parametrize("with_checks", [False, True], ids=["first release", "current"])
+def test_an_unpickled_program_checks_offsets(with_checks, monkeypatch):
+    with monkeypatch.context() as patch:
+        if not with_checks:
+            patch.setattr(offsets, "needs_check", lambda _: False)
+        pickled = pickle.dumps(rowdelta.load(rowdelta.export(fuzz.Bags(), fuzz.bags_example())))
+    with pytest.raises(rowdelta.ArgumentError, match="decrease"):
+        pickle.loads(pickled)(torch.arange(3), torch.tensor([0, -(10**8), 1, 3]))
+
+
+def test_checks_off_the_cpu_read_nothing():
+    """Reading a meta tensor raises, as a sync would."""
+    request = features(device="meta", offsets=[0, 1, 3, 4], length_per_key=[1, 2, 1])
+    batch = jagged.select_keys(jagged.checked(request, "x"), [2, 1])
+    assert batch.malformed.is_meta and batch.values.shape == (3,)
+    counts = torch.zeros(1, 2, dtype=torch.int64, device="meta")
+    assert offsets.checked(request.values(), request.offsets(), None, True, counts).is_meta
+    with pytest.raises(rowdelta.ArgumentError, match="length_per_key"):
+        jagged.checked(features(device="meta", length_per_key=[1, 2, 10**7]), "x")
+
+
+def test_a_clamped_request_is_served_and_counted(monkeypatch):
+    """The path that a GPU takes, on a CPU."""
+    program = rowdelta.load(rowdelta.export(model := Small(), (one([1]),)))
+    monkeypatch.setattr(
+        jagged, "checked", lambda value, _: jagged._clamped(jagged.unchecked(value))
+    )
+    for seed in range(200):
+        rng = random.Random(seed)
+        keys, lengths = rng.sample([*KEYS, "extra"], 4), [1, 2, 0, 1]
+        bounds = [0, 1, 3, 3, 4]
+        if is_malformed := seed % 4 > 0:
+            damaged = rng.choice([lengths, bounds])
+            damaged[rng.randrange(4)] = rng.choice([-1, 7, 10**7, 2**63 - 1, -(2**63)])
+        request = features(keys, lengths=lengths, offsets=bounds)
+        output = program(request)
+        stats = program.tracker.feature_stats(reset=True).values()
+        assert {stat.out_of_range for table in stats for stat in table.values()} == {is_malformed}
+        assert is_malformed or torch.equal(output, model(request))
+
+
+def test_torch_compile_reorders_keys_safely():
+    torch._dynamo.reset()
+    program = rowdelta.load(rowdelta.export(model := Small(), (one([1]),)))
+    compiled = torch.compile(program, fullgraph=True, dynamic=True, backend="aot_eager")
+    with torch.no_grad():
+        assert torch.equal(compiled(features(KEYS[::-1])), model(features(KEYS[::-1])))
+        with pytest.raises((RuntimeError, rowdelta.ArgumentError)):
+            compiled(features(KEYS[::-1], lengths=[1, 2, 10**7]))
