@@ -6,6 +6,7 @@ Each case must give the right answer or raise one of rowdelta's errors, except t
 
 - an id out of range raises torch's own error, as it does in the eager model, and a quantized table
   answers as FBGEMM does;
+- compiled code raises torch's own error where the model slices an input that is empty;
 - an archive whose JSON was edited and given a new checksum may describe another valid program. It
   has no right answer, so it is opened and never run.
 
@@ -271,14 +272,19 @@ def offsets_case(model: Bags, program: nn.Module) -> Case:
         for _ in range(rng.choice([0, 1, 1, 2])):
             damage_list(rng.choice([ids, offsets]), rng)
         if len(offsets) < 2 and not ids:
-            return "skipped"
+            return "skipped"  # a batch of no examples
         is_valid = offsets[:1] == [0] and offsets[-1] == len(ids) and offsets == sorted(offsets)
         args = [torch.tensor(numbers, dtype=torch.int64) for numbers in (ids, offsets)]
         # The model hides the last offset from the tables that run first, and they check their ids.
         in_range = all(0 <= row < ROWS for row in ids)
         if not is_valid and not in_range:
             return "skipped"
-        return judge(lambda: program(*args), lambda: model(*args), is_valid, ids)
+        try:
+            return judge(lambda: program(*args), lambda: model(*args), is_valid, ids)
+        except RuntimeError as error:
+            if offsets or "negative dimension" not in str(error):
+                raise
+            return "empty input sliced"
 
     return case
 

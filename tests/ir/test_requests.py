@@ -94,6 +94,12 @@ def test_the_fuzzer_reports_a_crash_and_goes_on():
     assert results == [("right", None), crash, ("right", None)]
 
 
+def test_float_ids_are_refused_even_if_only_an_extra_feature_has_any(programs):
+    request = KeyedJaggedTensor([*KEYS, "x"], torch.ones(1), lengths=torch.tensor([0, 0, 0, 1]))
+    with pytest.raises(rowdelta.ArgumentError, match=r"values\(\) must be torch.int64"):
+        programs[0](request)
+
+
 def test_torchs_own_module_checks_its_lookups():
     module = rowdelta.export(Small(), (kjt(random_bags(0)),)).module()
     with pytest.raises(rowdelta.ArgumentError, match="negative length"):

@@ -15,15 +15,7 @@ from torch.export import Dim, ExportedProgram
 
 from rowdelta import atomic
 from rowdelta.errors import ArgumentError, ExportError, RowDeltaError
-from rowdelta.ir import (
-    archive,
-    arguments,
-    constants,
-    layouts,
-    manifest,
-    offsets,
-    package,
-)
+from rowdelta.ir import archive, arguments, constants, layouts, manifest, offsets, package
 from rowdelta.ir.compiled import CompiledRunner, with_constants
 from rowdelta.ir.exporter import export
 from rowdelta.ir.graph import GraphRunner, editable_graph
@@ -141,7 +133,7 @@ def _guards_of(lowered: ExportedProgram, slots: Sequence[Slot]) -> list[str]:
     return [
         re.sub(r"L\['tensors'\]\[(\d+)\]", lambda m: f"L['flat_args'][{leaves[int(m[1])]}]", guard)
         for guard in torch_export.guard_expressions(lowered)
-        if " == " in guard  # the others keep out sizes 0 and 1, which the code does handle
+        if " != " not in guard  # those keep out sizes 0 and 1, which the code does handle
     ]
 
 

@@ -60,12 +60,19 @@ class Slot:
         dtype = getattr(torch, self.dtype)
         if value.dtype == dtype:
             return value
-        if value.numel() and {value.dtype, dtype} != {torch.int32, torch.int64}:
-            raise ArgumentError(f"{name} must be {dtype}, not {value.dtype}")
+        self.check_dtype(value, name)
         cast = value.to(dtype)
         if dtype == torch.int32 and not torch.compiler.is_compiling() and (cast != value).any():
             raise ArgumentError(f"{name} does not fit int32; export with an int64 example")
         return cast
+
+    def check_dtype(self, tensor: Tensor, name: str) -> None:
+        """int32 and int64 stand in for each other, and an empty tensor may have any dtype."""
+        dtype = getattr(torch, str(self.dtype))
+        if tensor.dtype == dtype or {tensor.dtype, dtype} == {torch.int32, torch.int64}:
+            return
+        if tensor.numel():
+            raise ArgumentError(f"{name} must be {dtype}, not {tensor.dtype}")
 
 
 def _size_range(size: Any, ranges: Mapping[Any, Any]) -> tuple[int, int | None]:
@@ -184,6 +191,8 @@ class Flattener:
             refuse_variable_batches(value, ArgumentError)
         batch = jagged.unchecked(value) if self._trusted else jagged.checked(value, name)
         if is_keyed and value.keys() != spec.context:
+            values_slot = self._slots[len(self.leaves)]
+            values_slot.check_dtype(batch.values, f"{name}.values()")  # none may be selected
             batch = jagged.select_keys(batch, _positions(value.keys(), spec.context, name))
         if batch.malformed is not None:
             self.malformed.append(batch.malformed)

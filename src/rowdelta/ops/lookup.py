@@ -5,6 +5,7 @@ bags from ``weights[table]``. It calls the kernel that nn.EmbeddingBag calls, so
 same bit for bit.
 """
 
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -91,7 +92,9 @@ def _checked(
     num_keys: int,
 ) -> tuple[Tensor, list[int]]:
     """Lengths as ``[keys, batch]`` that are safe to index with, and their row sums."""
-    _check_lookups(weights, lookups, num_keys)
+    _check_lookups(tuple(lookups), num_keys, len(weights))
+    if set(map(Tensor.dim, weights)) != {2}:
+        raise ArgumentError("each of weights must have 2 dimensions")
     bags.require_indices(values, "values")
     bags.require_indices(lengths, "lengths")
     num_ids = values.shape[0]
@@ -108,16 +111,15 @@ def _checked(
     return lengths, ids_per_key(lengths)
 
 
-def _check_lookups(weights: list[Tensor], lookups: list[int], num_keys: int) -> None:
+@functools.lru_cache(maxsize=1024)
+def _check_lookups(lookups: tuple[int, ...], num_keys: int, num_tables: int) -> None:
     if not lookups or len(lookups) % 3:
         raise ArgumentError(f"routes must hold triples, but has {len(lookups)} entries")
     for key, table, mode in _triples(lookups):
-        if not (0 <= key < num_keys and 0 <= table < len(weights) and mode in (SUM, MEAN)):
+        if not (0 <= key < num_keys and 0 <= table < num_tables and mode in (SUM, MEAN)):
             raise ArgumentError(
-                f"route {(key, table, mode)} does not fit {num_keys} keys and {len(weights)} tables"
+                f"route {(key, table, mode)} does not fit {num_keys} keys and {num_tables} tables"
             )
-        if weights[table].dim() != 2:
-            raise ArgumentError(f"weights[{table}] must have 2 dimensions")
 
 
 def _forward(
