@@ -89,3 +89,24 @@ def test_a_broken_pairing_names_the_repair(tmp_path):
     assert _install.repair_command("2.13.0+cpu", False).endswith(
         "fbgemm-gpu-cpu==1.8.0 torchrec==1.8.0"
     )
+
+
+def test_ctrl_c_while_the_first_kernels_load(tmp_path):
+    code = """
+import signal, torch, rowdelta
+model = torch.nn.Embedding(9, 2)
+tracker = rowdelta.track(model, consumers=[])
+signal.signal(signal.SIGALRM, signal.default_int_handler)
+for attempt in range(10_000):
+    try:
+        signal.setitimer(signal.ITIMER_REAL, 0.01 + attempt / 1000)
+        tracker.add_consumer(name := str(attempt))
+        model(torch.tensor([4]))
+        ids = tracker.get_unique_ids(name)
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        break
+    except KeyboardInterrupt:
+        pass
+print(ids[""].tolist())
+"""
+    assert run_python(code).strip() == "[4]"

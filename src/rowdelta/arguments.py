@@ -1,21 +1,32 @@
 """Checks of arguments, for the public functions. Each error names the argument."""
 
+import math
 import numbers
 import os
-from types import UnionType
+from typing import Any
 
 from rowdelta.errors import ArgumentError
 
 
-def check_type(name: str, value: object, kind: type | UnionType, expected: str) -> None:
-    """``expected`` says ``kind`` in words."""
+def check_type(name: str, value: object, kind: Any, expected: str) -> None:
+    """``kind`` is as ``isinstance`` takes it, and ``expected`` says it in words."""
     if not isinstance(value, kind):
         raise ArgumentError(f"{name} must be {expected}, not {type(value).__name__}")
 
 
-def check_path(name: str, value: object) -> None:
-    if not isinstance(value, str | os.PathLike) or not isinstance(os.fspath(value), str):
-        raise ArgumentError(f"{name} must be a string or a path, not {type(value).__name__}")
+def check_path(name: str, value: object, expected: str = "a string or a path") -> None:
+    if not isinstance(value, str | os.PathLike):
+        raise ArgumentError(f"{name} must be {expected}, not {type(value).__name__}")
+    text = os.fspath(value)
+    if not isinstance(text, str) or "\0" in text:
+        raise ArgumentError(f"{name} must be {expected}, not {text!r}")
+
+
+def check_flag(name: str, value: object) -> None:
+    """It takes what commonly stands for a bool: None, a number, or a tensor of one."""
+    is_one_value = math.prod(getattr(value, "shape", ())) == 1
+    if not is_one_value or not hasattr(value, "__bool__"):  # a string has none: "false" is true
+        raise ArgumentError(f"{name} must be True or False, not {value!r}")
 
 
 def check_count(name: str, value: object, least: int = 1) -> None:

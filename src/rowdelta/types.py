@@ -42,7 +42,10 @@ class UniqueRows(NamedTuple):
 
 
 class FeatureStats(NamedTuple):
-    """How many ids a feature brought to a table, and how many of them were out of range."""
+    """How many ids a feature brought to a table, and how many of them were out of range.
+
+    A malformed batch that was clamped on a GPU adds 1 to ``out_of_range`` for every feature.
+    """
 
     seen: int
     out_of_range: int

@@ -4,6 +4,7 @@ An interrupt in the calling thread cannot wedge it, as it can a ``ThreadPoolExec
 handed over in one step, and a wait holds no lock.
 """
 
+import _thread
 import math
 import queue
 import threading
@@ -12,8 +13,8 @@ from collections.abc import Callable
 from typing import Any, Generic, TypeVar, cast
 
 from rowdelta import forks
-from rowdelta.errors import StreamError
-from rowdelta.locks import Signal
+from rowdelta.errors import RowDeltaError, StreamError
+from rowdelta.locks import DEFAULT_TIMEOUT, Signal
 
 _T = TypeVar("_T")
 
@@ -134,3 +135,25 @@ class Worker:
             job.is_done = True
             self._changed.notify()
         self._why_gone = "it has been closed"
+
+
+def shielded(task: str, action: Callable[[], _T]) -> _T:
+    """Call ``action`` where no signal handler can raise inside it. Only the wait can be cut short.
+
+    It is for other people's code that an exception would leave broken for good.
+    """
+    if threading.get_ident() != threading.main_thread().ident:
+        return action()
+    job = Job(action)
+    finished: queue.SimpleQueue[None] = queue.SimpleQueue()
+
+    def run() -> None:
+        job.run()
+        finished.put(None)
+
+    _thread.start_new_thread(run, ())  # Thread.start is itself not safe to interrupt
+    try:
+        finished.get(timeout=DEFAULT_TIMEOUT)
+    except queue.Empty:
+        raise RowDeltaError(f"{task} has not finished in {DEFAULT_TIMEOUT:g} s") from None
+    return job.outcome()

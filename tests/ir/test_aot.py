@@ -6,12 +6,12 @@ import signal
 import threading
 import zipfile
 
-import fuzz
 import pytest
 import torch
 from torch import nn
 
 import rowdelta
+from fuzzing import archives
 from rowdelta.ir import layouts
 from rowdelta.ops import capture
 from tests.support.batches import DIM, ROWS, request
@@ -220,7 +220,7 @@ def test_an_interrupt_at_any_line_leaves_the_program_free(packages):
 
 
 def test_damaged_packages(packages):
-    case = fuzz.archive_case(packages["aten"][1], fuzz.read_package)
+    case = archives.archive_case(packages["aten"][1], archives.read_package)
     assert {case(random.Random(seed)) for seed in range(30)} >= {"refused", "opened"}
 
 

@@ -14,6 +14,7 @@ from torchrec import JaggedTensor, KeyedJaggedTensor
 from torchrec.inference.modules import quantize_embeddings
 
 import rowdelta
+from fuzzing.requests import Bags, bags_example
 from rowdelta.ir import jagged, offsets
 from tests.support.batches import DIM, ROWS, kjt, one, random_bags
 from tests.support.models import Small, collection
@@ -167,7 +168,7 @@ def test_an_unpickled_program_checks_offsets(with_checks, monkeypatch):
     with monkeypatch.context() as patch:
         if not with_checks:
             patch.setattr(offsets, "needs_check", lambda _: False)
-        pickled = pickle.dumps(rowdelta.load(rowdelta.export(fuzz.Bags(), fuzz.bags_example())))
+        pickled = pickle.dumps(rowdelta.load(rowdelta.export(Bags(), bags_example())))
     with pytest.raises(rowdelta.ArgumentError, match="decrease"):
         pickle.loads(pickled)(torch.arange(3), torch.tensor([0, -(10**8), 1, 3]))
 

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
 
 from rowdelta import atomic
+from rowdelta.arguments import check_path, check_type
 from rowdelta.errors import ArgumentError, ExportError, RowDeltaError
 from rowdelta.ir import archive, arguments, constants, layouts, manifest, offsets, package
 from rowdelta.ir.compiled import CompiledRunner, with_constants
@@ -58,10 +59,10 @@ def aot_compile(
     With ``lowering="aten"`` the package runs, and captures, without rowdelta, TorchRec or Python.
     With ``"ops"`` it calls back into rowdelta's kernels, and its tracker can be paused.
     """
-    arguments.require("model", model, nn.Module | ExportedProgram, "a module or an ExportedProgram")
-    arguments.require_example(args, kwargs)
-    arguments.require_path("path", path)
-    arguments.require_keywords("inductor_configs", inductor_configs)
+    check_type("model", model, nn.Module | ExportedProgram, "a module or an ExportedProgram")
+    arguments.check_example(args, kwargs)
+    check_path("path", path)
+    arguments.check_keywords("inductor_configs", inductor_configs)
     if not isinstance(lowering, str) or lowering not in ("aten", "ops"):
         raise ArgumentError(f"lowering must be 'aten' or 'ops', not {lowering!r}")
     exported = model if isinstance(model, ExportedProgram) else export(model, args, kwargs)
@@ -197,7 +198,7 @@ def aot_load(
         consumers: The consumers of ``program.tracker``.
         num_runners: The number of requests that can run at once.
     """
-    arguments.require_path("path", path)
+    check_path("path", path)
     if not isinstance(num_runners, numbers.Integral) or num_runners < 1:
         raise ArgumentError(f"num_runners must be an integer of 1 or more, not {num_runners!r}")
     spec, state = package.read(path)

@@ -13,6 +13,7 @@ from torch.export import AdditionalInputs, ExportedProgram, ShapesCollection
 from torchrec.modules.regroup import KTRegroupAsDict
 
 from rowdelta import specs
+from rowdelta.arguments import check_type
 from rowdelta.errors import ExportError, RowDeltaError
 from rowdelta.ir import (
     arguments,
@@ -30,7 +31,7 @@ from rowdelta.model.collection import SiteKind
 from rowdelta.model.scratch import CHILD, scratch_child
 from rowdelta.model.view import ModelView
 from rowdelta.model.walk import view_of
-from rowdelta.private import torch_export, torchrec_modules
+from rowdelta.private import torch_export, torch_nn, torchrec_modules
 from rowdelta.tracking import attach
 from rowdelta.tracking.marks import Scratch
 
@@ -52,10 +53,10 @@ def export(
         kwargs: An example of its keyword arguments.
         dynamic_shapes: As for ``torch.export.export``. By default, batch size and id count vary.
     """
-    arguments.require("model", model, nn.Module, "an nn.Module")
-    arguments.require_example(args, kwargs)
+    check_type("model", model, nn.Module, "an nn.Module")
+    arguments.check_example(args, kwargs)
     shape_types = dict | tuple | list | ShapesCollection | AdditionalInputs | None
-    arguments.require("dynamic_shapes", dynamic_shapes, shape_types, "as torch.export takes it")
+    check_type("dynamic_shapes", dynamic_shapes, shape_types, "as torch.export takes it")
     view = view_of(model)
     _check_exportable(view)
     example = Example(tuple(args), dict(kwargs or {}), dynamic=dynamic_shapes is None)
@@ -176,7 +177,7 @@ def _with_settings(
     record: ModuleRecord, module: nn.Module, serializer: registry.Serializer
 ) -> ModuleRecord:
     """A module whose settings cannot be stored still runs in the program; only a rebuild fails."""
-    hooks = [hook for inner in module.modules() for hook in torch_export.forward_hooks(inner)]
+    hooks = [hook for inner in module.modules() for hook in torch_nn.forward_hooks(inner)]
     if any(hook not in request_hooks.HOOKS for hook in hooks):
         return replace(record, problem="it has forward hooks, which a file cannot hold")
     try:

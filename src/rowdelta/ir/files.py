@@ -12,6 +12,7 @@ from torch import nn
 from torch.export import ExportedProgram
 
 from rowdelta import atomic, specs
+from rowdelta.arguments import check_flag, check_path, check_type
 from rowdelta.errors import ArgumentError, ExportError, FormatError
 from rowdelta.ir import archive, arguments, constants, input_types, manifest, module_stacks
 from rowdelta.ir.graph import GraphRunner, editable_graph
@@ -32,8 +33,8 @@ def save(program: ExportedProgram, path: PathLike) -> None:
 
     The file appears whole or not at all.
     """
-    arguments.require("program", program, ExportedProgram, "the result of rowdelta.export")
-    arguments.require_path("path", path)
+    check_type("program", program, ExportedProgram, "the result of rowdelta.export")
+    check_path("path", path)
     extra_files = {archive.MANIFEST: specs.encode(manifest.of_program(program))}
     constants.rebind_aliases(program)
     blank = torch_export.with_constants(program, constants.blank_marks(program))
@@ -65,8 +66,8 @@ def load(
         consumers: The consumers of ``program.tracker``.
         allow_pickle: Accept a file that makes torch run code of the file's choosing.
     """
-    arguments.require_flag("rebuild", rebuild)
-    arguments.require_flag("allow_pickle", allow_pickle)
+    check_flag("rebuild", rebuild)
+    check_flag("allow_pickle", allow_pickle)
     if device is not None:
         device = arguments.usable_device(device)
     options = TrackingOptions(mode=mode, consumers=consumers)
@@ -74,7 +75,7 @@ def load(
         described = manifest.of_program(source)
         constants.rebind_aliases(source)
         return _assemble(source, described, device, rebuild, options)
-    arguments.require_path("source", source, "a path or an ExportedProgram")
+    check_path("source", source, "a path or an ExportedProgram")
     exported, described = _read(source, device, allow_pickle)
     with archive.blamed_on(source):
         return _assemble(exported, described, device, rebuild, options)
@@ -154,7 +155,7 @@ def accessed_features(
     if isinstance(source, ExportedProgram):
         return manifest.of_program(source).accessed_features()
     if not isinstance(source, nn.Module):
-        arguments.require_path("source", source, "a model, an ExportedProgram or a path")
+        check_path("source", source, "a model, an ExportedProgram or a path")
         return archive.read_manifest(source).accessed_features()
     view = view_of(source)
     collections = {path: collection.spec for path, collection in view.collections.items()}

@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import nn
 
+from rowdelta.arguments import check_type
 from rowdelta.errors import ArgumentError, ExportError
-from rowdelta.ir import arguments
 from rowdelta.specs import qualname
 
 Serialize = Callable[[Any], Any]
@@ -59,7 +59,7 @@ def register_serializer(
         raise ArgumentError(f"aliases must be a list of qualnames, not {aliases!r}")
     aliases = list(aliases)
     for alias in aliases:
-        arguments.require("each of aliases", alias, str, "a qualname")
+        check_type("each of aliases", alias, str, "a qualname")
         owner = alias if alias in _serializers else _aliases.get(alias, name)
         if owner != name:
             raise ArgumentError(f"alias {alias!r} already stands for {owner}")

@@ -28,7 +28,7 @@ def can_bypass_tables(module: nn.Module, spec: CollectionSpec) -> bool:
     if not isinstance(module, FloatCollection) or altered_table(module) is not None:
         return False
     tables = [module.get_submodule(table.key) for table in spec.tables]
-    return not any(table.sparse or torch_nn.has_forward_hooks(table) for table in tables)
+    return not any(table.sparse or torch_nn.forward_hooks(table) for table in tables)
 
 
 class _Lookup(NamedTuple):

@@ -6,6 +6,8 @@ from typing import ParamSpec, TypeVar
 
 from numba import njit
 
+from rowdelta.worker import shielded
+
 logger = logging.getLogger(__name__)
 
 _P = ParamSpec("_P")
@@ -18,10 +20,14 @@ def kernel(function: Callable[_P, _R]) -> Callable[_P, _R]:
     The code is cached on disk if Numba finds a folder that it can write to.
     """
     try:
-        return njit(function, nogil=True, cache=True)
+        dispatcher = njit(function, nogil=True, cache=True)
     except RuntimeError as error:
         logger.info("%s; set NUMBA_CACHE_DIR to compile it only once", error)
-        return njit(function, nogil=True)
+        dispatcher = njit(function, nogil=True)
+    # Ctrl-C inside the compiler can leave Numba unable to compile anything again.
+    compile_now = dispatcher.compile
+    dispatcher.compile = lambda types: shielded("compiling a kernel", lambda: compile_now(types))
+    return dispatcher
 
 
 def inlined(function: Callable[_P, _R]) -> Callable[_P, _R]:

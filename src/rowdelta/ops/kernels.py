@@ -7,6 +7,8 @@ import importlib
 from types import ModuleType
 from typing import TYPE_CHECKING
 
+from rowdelta.worker import shielded
+
 if TYPE_CHECKING:
     from rowdelta.ops import cpu, cpu_bags, cpu_sets, cuda
 
@@ -16,6 +18,6 @@ __all__ = ["cpu", "cpu_bags", "cpu_sets", "cuda"]
 def __getattr__(name: str) -> ModuleType:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    module = importlib.import_module(f"rowdelta.ops.{name}")
+    module = shielded("loading kernels", lambda: importlib.import_module(f"rowdelta.ops.{name}"))
     globals()[name] = module  # later uses do not come here
     return module

@@ -3,14 +3,14 @@
 import copy
 import re
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Hashable, Mapping
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
 
 import torch
 import torch.fx.experimental._config
 import torch.utils._pytree as pytree
-from torch import Tensor, fx, nn
+from torch import Tensor, fx
 from torch._ops import OpOverload
 from torch.export import ExportedProgram
 
@@ -59,11 +59,6 @@ def assume(condition: bool | torch.SymBool) -> None:
 def assert_in_graph(condition: Tensor, message: str) -> None:
     """Make compiled code raise RuntimeError(message) unless ``condition`` holds."""
     torch._assert_async(condition, message)
-
-
-def forward_hooks(module: nn.Module) -> list[Callable[..., Any]]:
-    """What runs around the module's ``forward``, and so is part of a trace of it."""
-    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
 
 
 def size_oblivious() -> AbstractContextManager[None]:

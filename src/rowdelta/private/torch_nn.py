@@ -62,8 +62,9 @@ def version(tensor: Tensor) -> int | None:
         return None
 
 
-def has_forward_hooks(module: nn.Module) -> bool:
-    return bool(module._forward_hooks or module._forward_pre_hooks)
+def forward_hooks(module: nn.Module) -> list[Callable[..., Any]]:
+    """What runs around the module's ``forward``, and so is part of a trace of it."""
+    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
 
 
 def wrapped_by(module: nn.Module) -> nn.Module | None:

@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Callable, Mapping
 from typing import Self
 
-from rowdelta.arguments import check_count, check_seconds, check_size, check_type
+from rowdelta.arguments import check_count, check_flag, check_seconds, check_size, check_type
 from rowdelta.errors import (
     ArgumentError,
     RowDeltaError,
@@ -95,6 +95,7 @@ class Publisher:
         check_type("tracker", tracker, Tracker, "the result of rowdelta.track")
         _check_options(wire, snapshot_every, keep_snapshots, file_bytes, timeout)
         check_type("per_table_percentage", per_table_percentage, Mapping | None, "a dict")
+        check_flag("allow_nonfinite", allow_nonfinite)
         retry = retrying(retries, backoff)
         self._limits = Selection(top_percentage, per_table_percentage or {}, max_bytes, max_age)
         self._wire = wire
@@ -166,6 +167,8 @@ class Publisher:
         The first publish to a log that has commits waits until it has landed. Only then is its seq
         known, since the writer before may still be at work.
         """
+        check_flag("full", full)
+        check_flag("snapshot", snapshot)
         self._check_open()
         self._backlog.make_room()
         try:

@@ -1,9 +1,7 @@
 """Checks of what users pass to a Tracker. Each error names the argument."""
 
-import numbers
 from collections.abc import Iterable, Mapping, Sequence
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -19,13 +17,6 @@ def check_model(model: object) -> None:
 def check_name(argument: str, name: object) -> None:
     if not isinstance(name, str) or not name:
         raise ArgumentError(f"{argument} must be a name, not {name!r}")
-
-
-def check_flag(argument: str, flag: object) -> None:
-    """Also takes what commonly stands for a bool: None, a number, and a tensor of one."""
-    is_single_tensor = isinstance(flag, Tensor) and flag.numel() == 1
-    if not (flag is None or is_single_tensor or isinstance(flag, numbers.Integral | np.bool_)):
-        raise ArgumentError(f"{argument} must be True or False, not {flag!r}")
 
 
 def names(argument: str, given: Iterable[str]) -> list[str]:

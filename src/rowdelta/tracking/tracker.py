@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torchrec import KeyedJaggedTensor
 
+from rowdelta.arguments import check_flag
 from rowdelta.errors import ArgumentError, RowDeltaWarning, TrackingError
 from rowdelta.locks import Mutex
 from rowdelta.model.walk import refreshed, view_of
@@ -217,7 +218,7 @@ class Tracker:
 
     def feature_stats(self, reset: bool = False) -> dict[str, dict[str, FeatureStats]]:
         """For each table and feature, the ids that lookups brought and those out of range."""
-        arguments.check_flag("reset", reset)
+        check_flag("reset", reset)
         self._check_live()
         reading = stats.Reading(self._hooks.sites, self._tables)
         try:
@@ -397,6 +398,6 @@ class Tracker:
             name = DEFAULT_CONSUMER
         if not isinstance(name, str) or name not in self._consumers:
             raise ArgumentError(f"consumer {name!r} is not one of {self.consumers}")
-        arguments.check_flag("peek", peek)
+        check_flag("peek", peek)
         self._check_attached()
         return Claim(self._consumers[name], peek)
