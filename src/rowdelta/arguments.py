@@ -23,9 +23,9 @@ def check_path(name: str, value: object, expected: str = "a string or a path") -
 
 
 def check_flag(name: str, value: object) -> None:
-    """It takes what commonly stands for a bool: None, a number, or a tensor of one."""
-    is_one_value = math.prod(getattr(value, "shape", ())) == 1
-    if not is_one_value or not hasattr(value, "__bool__"):  # a string has none: "false" is true
+    """It takes what commonly stands for a bool: None, an integer, or a tensor of one."""
+    is_one_element = hasattr(value, "shape") and math.prod(value.shape) == 1
+    if not (value is None or is_one_element or isinstance(value, int)):
         raise ArgumentError(f"{name} must be True or False, not {value!r}")
 
 

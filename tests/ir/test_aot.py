@@ -74,6 +74,9 @@ def test_a_compiled_package_captures_and_is_patched_in_place(lowering, packages,
 
     replica = rowdelta.Replica(program, tmp_path / "log")
     with rowdelta.Publisher(rowdelta.track(model), tmp_path / "log") as publisher:
+        publisher.publish()
+        publisher.flush()
+        replica.sync()
         for seed, shape in enumerate([(4, 3), (1, 3), (9, 5), (2, 0), (1, 0)]):
             inputs, bags = inputs_of(model, seed, *shape)
             torch.testing.assert_close(replica(*inputs), model(*inputs_of(model, seed, *shape)[0]))

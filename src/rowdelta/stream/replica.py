@@ -132,7 +132,7 @@ class Replica:
                 f"the new target is on {target.view.num_ranks} ranks, and this Replica on "
                 f"{self._ranks.size}; make a new Replica"
             )
-        self._syncing.run(self._serving.write, setattr, self, "_target", target)
+        self._syncing.run(self._serving.write, self._swap, target)
 
     @property
     def position(self) -> Position | None:
@@ -230,9 +230,12 @@ class Replica:
         self._last_error = StreamError(f"this Replica cannot cross a fork: {why}")
         raise self._last_error
 
+    def _swap(self, target: Target) -> None:
+        self._target = target
+
     def _serve(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        self._check_state()
         self._target.check_read_only()
+        self._check_state()
         return self._target.module(*args, **kwargs)
 
     def _check_state(self) -> None:

@@ -145,7 +145,7 @@ class Tracker:
         :meta private:
         """
         self._check_readable()
-        fsdp.check_dense(self._view.dense)
+        fsdp.check_dense(refreshed(self._view).dense)
         consumer = self._new_consumer(keeps_raw_ids=False)
         try:
             self._lock.run(self._open, consumer)
