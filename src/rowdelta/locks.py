@@ -185,17 +185,18 @@ class ReadWriteLock:
     def _exclude_readers(self) -> None:
         deadline = time.monotonic() + self._timeout
         patience = _FIRST_PATIENCE
-        while time.monotonic() < deadline:
+        while True:
             self._is_closed = True
             if self._changed.wait(lambda: not self._readers, min(patience, self._timeout / 2)):
                 return
             slow = set(self._readers)
             self._admit_readers()
             self._wait_until_gone(slow, deadline - time.monotonic())
+            if time.monotonic() >= deadline:
+                raise StreamError(
+                    f"a request or a pinned() block has kept a commit out for {self._timeout:g} s"
+                )
             patience *= 2
-        raise StreamError(
-            f"a request or a pinned() block has kept a commit out for {self._timeout:g} s"
-        )
 
     def _wait_until_gone(self, tickets: set[object], timeout: float) -> None:
         self._changed.wait(lambda: tickets.isdisjoint(list(self._readers)), timeout)

@@ -13,6 +13,7 @@ import rowdelta
 from rowdelta.log import codec, digests
 from rowdelta.log.log import Log
 from rowdelta.log.records import CHECKPOINTS, COMMITS, checksum, record_name, seal
+from rowdelta.ops import cpu_hashes
 from rowdelta.types import TableRows
 from tests.support.models import ITEM, USER
 from tests.support.trainer import Trainer, files, synced
@@ -44,7 +45,9 @@ def specified(matrix, raw_ids=None):
 
 
 def total(rows):
-    return int(digests.row_hashes(rows).sum())
+    hashes = digests.row_hashes(rows)
+    assert (hashes == digests.row_hashes(rows, cpu_hashes.weighted_sums)).all()
+    return int(hashes.sum())
 
 
 def test_the_keys_are_splitmix64():

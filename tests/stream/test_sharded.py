@@ -128,7 +128,8 @@ def test_a_failure_on_one_rank_leaves_every_ranks_rows_pending(tmp_path):
 def one_rank_dies(rank, folder, hangs):
     model, optimizer = build()
     tracker = rowdelta.track(model)
-    tracker.get_delta()  # compiles the kernels, which must not count against the timeout
+    with rowdelta.Publisher(tracker, folder.with_name("other")) as publisher:
+        publisher.publish()  # compiles the kernels, which must not count against the timeout
     dist.barrier()
     publisher = rowdelta.Publisher(tracker, folder, timeout=10)
     publisher.publish()

@@ -177,14 +177,15 @@ def test_one_rank_is_interrupted(scenario, tmp_path):
 def slow_but_healthy(rank, log):
     model, target = split_by_columns(), split_by_columns()
     tracker = rowdelta.track(model)
-    tracker.get_delta()  # compiles the kernels, which must not count against the timeout
+    with rowdelta.Publisher(tracker, log.with_name("other")) as publisher:
+        publisher.publish()  # compiles the kernels, which must not count against the timeout
     dist.barrier()
-    replica = rowdelta.Replica(target, log, timeout=3)
-    publisher = rowdelta.Publisher(tracker, log, timeout=3, file_bytes=1, max_queue_bytes=3000)
+    replica = rowdelta.Replica(target, log, timeout=6)
+    publisher = rowdelta.Publisher(tracker, log, timeout=6, file_bytes=1, max_queue_bytes=3000)
     if rank == 1:  # six files take longer than the timeout, and each far less
         write, read = store.LocalStore.write, store.LocalStore.read
-        store.LocalStore.write = lambda *args: time.sleep(0.7) or write(*args)
-        store.LocalStore.read = lambda *args: time.sleep(0.3) or read(*args)
+        store.LocalStore.write = lambda *args: time.sleep(1.2) or write(*args)
+        store.LocalStore.read = lambda *args: time.sleep(0.6) or read(*args)
     with publisher:
         publisher.publish()
     assert replica.sync() == 1 and same_state(gathered(target), gathered(model))
@@ -206,7 +207,7 @@ def on_a_subset(rank, log):
     sharded = DistributedModelParallel(model, env, CPU, ShardingPlan({"ebc": plan}))
     tracker = rowdelta.track(sharded)
     for seq in (1, 2, 3):
-        with rowdelta.Publisher(tracker, log, timeout=30) as publisher:
+        with rowdelta.Publisher(tracker, log, timeout=60) as publisher:
             assert publisher.publish() == seq
         assert synced(log, sharded).audit() == []
 

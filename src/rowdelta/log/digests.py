@@ -7,7 +7,7 @@ not against an adversary.
 """
 
 import functools
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 import numpy as np
 import torch
@@ -16,6 +16,8 @@ from torch import Tensor
 
 from rowdelta.log.records import Digest, Digests
 from rowdelta.types import TableRows, dtype_name, dtype_named
+
+WeightedSums = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
 _GOLDEN = 0x9E3779B97F4A7C15  # 2**64 / golden ratio
 
@@ -52,15 +54,22 @@ def _words(values: Tensor) -> Tensor:
     return words + rounded_off * (_GOLDEN - 2**64)
 
 
-def row_hashes(rows: TableRows) -> np.ndarray:
-    """An int64 for each row. Of a column shard it is a share, and the shares add up."""
+def _weighted_sums(words: np.ndarray, keys: np.ndarray) -> np.ndarray:
+    return np.einsum("ij,j->i", words, keys)  # several times as fast as torch, for integers
+
+
+def row_hashes(rows: TableRows, weighted_sums: WeightedSums = _weighted_sums) -> np.ndarray:
+    """An int64 for each row. Of a column shard it is a share, and the shares add up.
+
+    A caller that has a compiler can bring a faster ``words @ keys`` for the CPU.
+    """
     if rows.columns is None:
         keys = _whole_row_keys(rows.values.shape[1])
     else:
         keys = _column_keys(rows.columns.cpu().numpy())
     words = _words(rows.values)
-    if words.is_cpu:  # several times as fast as torch
-        sums = torch.from_numpy(np.einsum("ij,j->i", words.numpy(), keys))
+    if words.is_cpu:
+        sums = torch.from_numpy(weighted_sums(words.numpy(), keys))
     else:
         sums = (words * torch.from_numpy(keys).to(words.device, non_blocking=True)).sum(dim=1)
     if rows.raw_ids is not None and rows.has_first_column:

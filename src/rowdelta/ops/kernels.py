@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING
 from rowdelta.worker import shielded
 
 if TYPE_CHECKING:
-    from rowdelta.ops import cpu, cpu_bags, cpu_sets, cuda
+    from rowdelta.ops import cpu, cpu_bags, cpu_hashes, cpu_sets, cuda
 
-__all__ = ["cpu", "cpu_bags", "cpu_sets", "cuda"]
+__all__ = ["cpu", "cpu_bags", "cpu_hashes", "cpu_sets", "cuda"]
 
 
 def __getattr__(name: str) -> ModuleType:

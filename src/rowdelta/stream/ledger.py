@@ -10,6 +10,7 @@ from rowdelta.log import codec
 from rowdelta.log.digests import RowHashes, row_hashes, wider
 from rowdelta.log.records import Digest, Wire
 from rowdelta.model.tables import Table
+from rowdelta.ops import kernels
 from rowdelta.stream.reading import SCAN_BYTES, read_chunks
 from rowdelta.types import TableRows
 
@@ -73,7 +74,7 @@ class Ledger:
         Before anything changes, the way back is appended to ``backups``.
         """
         table, received = self._hashes[fqn], codec.unpack(rows)
-        hashes = row_hashes(received)
+        hashes = _hashes_of(received)
         if backups is not None:
             before = table.hashes[ids]
             changes = before != hashes
@@ -88,7 +89,7 @@ class Ledger:
         known = self._hashes[fqn].hashes
         for ids, rows in read_chunks(self.tables[fqn], span, SCAN_BYTES):
             self._on_progress()
-            differs = row_hashes(rows) != known[ids]
+            differs = _hashes_of(rows) != known[ids]
             if not differs.any():
                 continue
             ids = ids[differs]
@@ -96,6 +97,10 @@ class Ledger:
             if self._wire != "exact":
                 suspects = rows.select(torch.from_numpy(differs))
                 as_sent = codec.unpack(codec.pack(suspects, self._wire))
-                ids = ids[row_hashes(as_sent) != known[ids]]
+                ids = ids[_hashes_of(as_sent) != known[ids]]
             changed.append(ids)
         return Differences(np.concatenate(stale), np.concatenate(changed))
+
+
+def _hashes_of(rows: TableRows) -> np.ndarray:
+    return row_hashes(rows, kernels.cpu_hashes.weighted_sums)
