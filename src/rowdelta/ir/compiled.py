@@ -7,9 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from rowdelta.errors import ArgumentError, ExportError
-from rowdelta.ir import (
-    jagged,
-)
+from rowdelta.ir import jagged
 from rowdelta.ir.guards import Guards
 from rowdelta.ir.package import CompiledSpec, named_tensors
 from rowdelta.ir.runners import RunnerPool

@@ -14,12 +14,7 @@ from torch import Tensor, nn
 
 from rowdelta import specs
 from rowdelta.errors import FormatError
-from rowdelta.ir import (
-    archive,
-    constants,
-    input_types,
-    layouts,
-)
+from rowdelta.ir import archive, constants, input_types, layouts
 from rowdelta.ir.manifest import Manifest
 from rowdelta.ir.program import build_state
 from rowdelta.ir.signature import Slot
