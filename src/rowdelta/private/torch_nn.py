@@ -91,6 +91,14 @@ class ConvertingModule(nn.Module):
         super()._apply(convert, recurse)
 
 
+require(torch.compiler, "_is_exporting_flag")
+
+
+def is_exporting() -> bool:
+    """Under ``torch.compile``, torch 2.11 takes ``torch.compiler.is_exporting()`` to be true."""
+    return torch.compiler._is_exporting_flag
+
+
 def is_inside_export() -> bool:
     """Unlike ``is_exporting()``, it also holds between the stages of a strict export."""
     from torch.export import _trace  # slow to import

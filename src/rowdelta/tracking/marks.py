@@ -250,7 +250,7 @@ class RawIdPairs(Scratch):
 def bag_lengths(features: KeyedJaggedTensor) -> Tensor:
     """Lengths of a KeyedJaggedTensor, with the same number of bags for each key."""
     if features.variable_stride_per_key():
-        if torch.compiler.is_exporting():
+        if torch_nn.is_exporting():
             raise ExportError(
                 "a KeyedJaggedTensor with per-feature batch sizes (stride_per_key_per_rank) "
                 "cannot be exported; give every feature the same batch size"

@@ -107,7 +107,7 @@ def _plain_forward(
     if module.max_norm is None or not marks.inputs:
         return inner(ids, *args)
     if torch.compiler.is_compiling():
-        if not torch.compiler.is_exporting():
+        if not torch_nn.is_exporting():
             marks.graph_rescales_rows = True
         return inner(ids, *args)
     if marks.before_change.value is not None:  # max_norm rescales the rows that it looks up
