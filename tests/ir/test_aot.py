@@ -136,6 +136,12 @@ def test_malformed_requests_are_refused(lowering, packages):
     torch.testing.assert_close(program(dense, features, *rest), model(dense, features, *rest))
 
 
+NEEDS_ERROR_TEXT = pytest.mark.skipif(
+    torch.__version__ < "2.13", reason="compiled code drops the text of an error"
+)
+
+
+@NEEDS_ERROR_TEXT
 @pytest.mark.parametrize("sizes", [[-(10**8), 10**8, 3], [2, -1, 2], [5, 1], []])
 def test_offsets_are_checked_inside_the_code(sizes, packages):
     model, path = packages["ops"]
@@ -210,6 +216,7 @@ def test_more_threads_than_runners_and_a_fork_among_them(num_runners, packages, 
     in_a_fork(lambda: crowd(depth=0))
 
 
+@NEEDS_ERROR_TEXT
 def test_an_interrupt_at_any_line_leaves_the_program_free(packages):
     model, path = packages["ops"]
     program, inputs = rowdelta.aot_load(path), inputs_of(model, 1)[0]
