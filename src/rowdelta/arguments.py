@@ -3,6 +3,7 @@
 import math
 import numbers
 import os
+from operator import index
 from typing import Any
 
 from rowdelta.errors import ArgumentError
@@ -29,9 +30,23 @@ def check_flag(name: str, value: object) -> None:
         raise ArgumentError(f"{name} must be True or False, not {value!r}")
 
 
-def check_count(name: str, value: object, least: int = 1) -> None:
-    if not isinstance(value, numbers.Integral) or int(value) < least:
+def checked_count(name: str, value: Any, least: int = 1) -> int:
+    """``value`` as an int. It may be a whole float, or a tensor of one integer."""
+    try:
+        count = int(value) if isinstance(value, float) and value.is_integer() else index(value)
+    except TypeError:
+        count = None
+    if count is None or count < least:
         raise ArgumentError(f"{name} must be an integer of at least {least}, not {value!r}")
+    return count
+
+
+def checked_timeout(value: float | None) -> float:
+    """None stands for no limit."""
+    if value is None:
+        return math.inf
+    check_seconds("timeout", value)
+    return float(value)
 
 
 def check_size(name: str, value: object) -> None:

@@ -19,6 +19,7 @@ _P = ParamSpec("_P")
 _T = TypeVar("_T")
 
 DEFAULT_TIMEOUT = 300.0
+LONGEST_TIMEOUT = 1e6  # stands in for a longer one, which native waits would overflow on
 
 _RECHECK_SECONDS = 0.5  # how long a waiter can be delayed by a notify that was interrupted
 _FIRST_PATIENCE = 0.1
@@ -75,7 +76,7 @@ class Mutex:
         if self._holder == thread:
             return action(*args, **kwargs)
         try:
-            if not self._lock.acquire(timeout=min(self._timeout, threading.TIMEOUT_MAX)):
+            if not self._lock.acquire(timeout=min(self._timeout, LONGEST_TIMEOUT)):
                 raise self._error(f"another thread has held {self._name} for {self._timeout:g} s")
             self._holder = thread
             result = action(*args, **kwargs)

@@ -14,6 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from rowdelta.errors import RowDeltaError, StreamError
+from rowdelta.locks import LONGEST_TIMEOUT
 from rowdelta.worker import Progress, Worker
 
 _T = TypeVar("_T")
@@ -232,7 +233,7 @@ def _connect(group: dist.ProcessGroup, timeout: float) -> Any:
     store = group.get_group_store()
     number = store.add(f"rowdelta/connections/{group.rank()}", 1)
     meeting_point = dist.PrefixStore(f"rowdelta/{number}/", store)
-    limit = datetime.timedelta(seconds=timeout)
+    limit = datetime.timedelta(seconds=min(timeout, LONGEST_TIMEOUT))
     try:
         return dist.ProcessGroupGloo(meeting_point, group.rank(), group.size(), limit)
     except RuntimeError as error:

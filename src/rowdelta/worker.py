@@ -14,7 +14,7 @@ from typing import Any, Generic, TypeVar, cast
 
 from rowdelta import forks
 from rowdelta.errors import RowDeltaError, StreamError
-from rowdelta.locks import DEFAULT_TIMEOUT, Signal
+from rowdelta.locks import DEFAULT_TIMEOUT, LONGEST_TIMEOUT, Signal
 
 _T = TypeVar("_T")
 
@@ -144,6 +144,11 @@ def shielded(task: str, action: Callable[[], _T]) -> _T:
     """
     if threading.get_ident() != threading.main_thread().ident:
         return action()
+    return within(DEFAULT_TIMEOUT, action, RowDeltaError(f"{task} does not finish"))
+
+
+def within(timeout: float, action: Callable[[], _T], otherwise: Exception) -> _T:
+    """Call ``action`` on a thread of its own, which is left behind if it takes too long."""
     job = Job(action)
     finished: queue.SimpleQueue[None] = queue.SimpleQueue()
 
@@ -153,7 +158,7 @@ def shielded(task: str, action: Callable[[], _T]) -> _T:
 
     _thread.start_new_thread(run, ())  # Thread.start is itself not safe to interrupt
     try:
-        finished.get(timeout=DEFAULT_TIMEOUT)
+        finished.get(timeout=min(timeout, LONGEST_TIMEOUT))
     except queue.Empty:
-        raise RowDeltaError(f"{task} has not finished in {DEFAULT_TIMEOUT:g} s") from None
+        raise otherwise from None
     return job.outcome()

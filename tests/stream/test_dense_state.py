@@ -7,6 +7,8 @@ import torch
 from torch import nn
 
 import rowdelta
+from tests.support.batches import DIM, ROWS
+from tests.support.models import USER, Small
 from tests.support.oracles import same_state
 from tests.support.trainer import synced
 
@@ -107,3 +109,21 @@ def test_masks_and_odd_dtypes_are_published(tmp_path):
     replica = synced(tmp_path, odd())
     assert same_state(replica.target, model) and replica.audit() == []
     assert not rowdelta.verify(tmp_path).problems
+
+
+def test_a_table_that_gets_wider_is_refused(tmp_path):
+    model = Small()
+    with rowdelta.Publisher(rowdelta.track(model), tmp_path) as publisher:
+        publisher.publish()
+        model.get_submodule(USER).weight = nn.Parameter(torch.ones(ROWS, 2 * DIM))
+        with pytest.raises(rowdelta.TrackingError, match=f"{USER}.*resized"):
+            publisher.publish(snapshot=True)
+
+
+def test_a_buffer_inside_a_collections_table_is_shipped(tmp_path):
+    model, target = Small(), Small()
+    for each in (model, target):
+        each.get_submodule(USER).register_buffer("counts", torch.rand(3))
+    with rowdelta.Publisher(rowdelta.track(model), tmp_path) as publisher:
+        publisher.publish()
+    assert same_state(synced(tmp_path, target).target, model)

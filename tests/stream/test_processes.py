@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import multiprocessing
+import shutil
 import threading
 import uuid
 
@@ -178,6 +179,40 @@ def test_a_restart_overtakes_a_trainer_that_never_pauses(url):
     seq = new.publish(2)
     assert fenced.wait(60)
     assert (replica := synced(url)).position.seq == seq and new.is_served_by(replica)
+
+
+def test_a_restart_overtakes_a_trainer_that_is_several_times_faster(tmp_path, monkeypatch):
+    (old := Trainer(tmp_path)).publish()
+    follower, new = synced(tmp_path), Trainer(tmp_path)
+
+    def let_the_old_one_go_first(create, name, data):
+        if b'"kind":"snapshot"' in data:
+            with contextlib.suppress(rowdelta.FencedError):
+                old.publish(3)
+        create()
+
+    with monkeypatch.context() as patch:
+        intercept(patch, tmp_path, ["create"], let_the_old_one_go_first)
+        seq = new.publish(2)
+    assert len(Log.at(tmp_path).listing().commits) < seq and not rowdelta.verify(tmp_path).problems
+    assert follower.sync() == seq and new.is_served_by(follower)
+    with pytest.raises(rowdelta.FencedError):
+        old.publish()
+
+
+@pytest.mark.parametrize("commits", [1, 3, 5])
+@pytest.mark.parametrize("has_noticed", [False, True])
+def test_a_restart_that_wipes_the_log_fences_the_old_trainer(commits, has_noticed, tmp_path):
+    (old := Trainer(tmp_path / "log")).publish(3)
+    shutil.rmtree(tmp_path / "log")
+    if has_noticed:
+        with pytest.raises(rowdelta.FormatError, match="missing"):
+            old.publish()
+    (new := Trainer(tmp_path / "log")).publish(commits)
+    for _ in range(3):
+        with pytest.raises(rowdelta.FencedError):
+            old.publish()
+    assert new.publish() == commits + 1 and new.is_served_by(synced(tmp_path / "log"))
 
 
 @pytest.mark.parametrize("rival", ["retention", "compact", "restart"])

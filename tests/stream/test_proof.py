@@ -134,6 +134,7 @@ def test_the_replicas_audit_and_repair(url):
         replica.target.head.bias.data += 1
         assert replica.audit() == [USER, "head.bias"] and USER in str(replica.status.last_error)
         if more:
+            replica.target = copy.deepcopy(replica.target)
             trainer.publish()
         assert replica.sync() == 4 + more and trainer.is_served_by(replica)
         assert replica.audit() == [] and replica.status.last_error is None
@@ -200,6 +201,35 @@ def test_a_log_of_format_1_has_no_digests_until_it_is_continued(tmp_path):
     with rowdelta.Publisher(trained.tracker, tmp_path) as publisher:
         assert publisher.publish() == replica.sync() == 6
     assert same_state(replica.target, trained) and not rowdelta.verify(tmp_path).problems
+
+
+@pytest.mark.parametrize("tie", ["table", "head"])
+@pytest.mark.parametrize("options", [{"wire": "int8"}, {"top_percentage": 0.2}, {"skip": ["b"]}])
+def test_tied_weights_have_one_state_under_all_their_names(tie, options, tmp_path):
+    def new():
+        model = nn.ModuleDict({"a": nn.Embedding(20, 4), "b": nn.Embedding(20, 4)})
+        if tie == "head":
+            model["head"] = nn.Linear(4, 20)
+            model["head"].weight = model["b"].weight
+        else:
+            model["b"].weight = model["a"].weight
+        return model
+
+    model, follower, options = new(), rowdelta.Replica(new(), tmp_path), dict(options)
+    tracker = rowdelta.track(model, "embedding", skip=options.pop("skip", ()))
+    optimizer, first = torch.optim.SGD(model.parameters(), 0.1), state(model)
+    with rowdelta.Publisher(tracker, tmp_path, **options) as publisher:
+        for _ in range(5):
+            publisher.publish()
+            publisher.flush()
+            follower.sync()
+            assert follower.audit() == []
+            ids = torch.randint(20, (8,))
+            (model["a"](ids) * model["b"](ids.flip(0))).sum().backward()
+            optimizer.step()
+    rowdelta.compact(tmp_path)
+    assert same_state(synced(tmp_path, new()).target, follower.target)
+    assert not same_state(follower.target, first)
 
 
 @UNSEEN

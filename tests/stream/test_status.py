@@ -112,15 +112,49 @@ def hang(monkeypatch):
 
 def test_a_follower_whose_store_hangs(tmp_path, hang):
     Trainer(tmp_path).publish()
-    replica = synced(tmp_path, timeout=0.05)
+    replica = synced(tmp_path)
+    replica._log.store.timeout = 0.05
     release = hang(tmp_path, ["list"])
     replica.follow(0.002)
     wait_until(lambda: "no progress" in str(replica.status.last_error))
-    with pytest.raises(rowdelta.StreamError, match="another thread has held"):
+    with pytest.raises(rowdelta.StreamError, match="no progress"):
         replica.sync()
-    replica.close()
     release.set()
     wait_until(lambda: replica.status.last_error is None)
+    replica.close()
+
+
+def test_a_first_publish_whose_store_hangs(tmp_path, hang):
+    trainer = Trainer(tmp_path, timeout=0.05)
+    hang(tmp_path, ["list"])
+    with pytest.raises(rowdelta.StreamError, match="no progress"):
+        trainer.publisher.publish()
+
+
+def test_a_damaged_record_is_not_read_at_each_poll(tmp_path, monkeypatch):
+    (trainer := Trainer(tmp_path)).publish()
+    replica, path, reads = synced(tmp_path), tmp_path / record_name("commits", 2), []
+    trainer.publish(5)
+    good = path.read_bytes()
+    path.write_bytes(b"damaged")
+    intercept(monkeypatch, tmp_path, ["read"], lambda read, name, _: reads.append(name) or read())
+    for _ in range(3):
+        reads.clear()
+        with pytest.raises(rowdelta.FormatError, match=r"2\.json' is damaged"):
+            replica.sync()
+    assert reads == [record_name("commits", 6)]
+    path.write_bytes(good)
+    assert replica.sync() == 6 and trainer.is_served_by(replica)
+
+    (tmp_path / record_name("commits", 6)).write_bytes(b"damaged")  # it might be another run's
+    with pytest.raises(rowdelta.FormatError, match=r"6\.json' is damaged"):
+        replica.sync()
+
+
+def test_a_target_that_was_filled_elsewhere(tmp_path):
+    Trainer(tmp_path / "log").publish()
+    replica = synced(tmp_path / "empty", synced(tmp_path / "log").target)
+    assert "has no commit" in str(replica.status.last_error)
 
 
 @pytest.mark.parametrize("call", ["write", "create"])
@@ -165,7 +199,8 @@ def test_a_long_pinned_block_holds_up_commits_and_no_request(tmp_path):
             assert replica.position.seq == 1
         wait_until(lambda: replica.position.seq == 2)
 
-    impatient = synced(tmp_path, timeout=0.05)
+    impatient = synced(tmp_path)
+    impatient._serving._timeout = 0.05
     trainer.publish()
     with (
         impatient.pinned(),

@@ -1,7 +1,7 @@
 """``Log``: reads a store's files as records and rows, and appends records to it."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 
 from rowdelta.errors import FencedError, FormatError, StreamError, VersionError
 from rowdelta.log import codec, records
@@ -78,9 +78,17 @@ class Log:
                 raise bad_file from error
             yield contents
 
-    def append(self, commit: Commit) -> None:
-        """Make a seq visible, unless another writer got there first. Safe to repeat."""
+    def append(self, commit: Commit, known_runs: Container[str] | None = None) -> None:
+        """Make a seq visible, unless another writer got there first. Safe to repeat.
+
+        A head that is of none of the ``known_runs`` is another writer's too, whatever its seq: the
+        log may have been started anew.
+        """
         head = max(records.record_seqs(self.store.list(COMMITS)), default=0)
+        if known_runs is not None and 0 < head < commit.seq:
+            run = self._run_at(head)
+            if run is not None and run not in known_runs:
+                raise self._fenced(head)
         if commit.kind == "delta" and head < commit.seq - 1:
             missing = self.describe(record_name(COMMITS, commit.seq - 1))
             raise FormatError(f"{missing} is missing, so no delta can follow it")
@@ -96,13 +104,24 @@ class Log:
                 f"a write to seq {commit.seq} of {self.url!r} that had failed has landed late, "
                 "so the next commit begins a new run"
             )
-        raise FencedError(
-            f"another writer has taken over {self.url!r} at seq {commit.seq}; a log has one writer"
-        )
+        raise self._fenced(commit.seq)
 
     def add_checkpoint(self, snapshot: Commit) -> None:
         """Put a snapshot beside the commit that has its seq."""
         self.store.write(record_name(CHECKPOINTS, snapshot.seq), records.seal(snapshot))
+
+    def _fenced(self, seq: int) -> FencedError:
+        return FencedError(
+            f"another writer has taken over {self.url!r} at seq {seq}; a log has one writer"
+        )
+
+    def _run_at(self, seq: int) -> str | None:
+        """None if the commit's record is damaged, or gone."""
+        name = record_name(COMMITS, seq)
+        try:
+            return records.unseal(self.store.read(name, records.MAX_RECORD_BYTES), name).run_id
+        except (FileNotFoundError, FormatError):
+            return None
 
     def _rival(self, seq: int, head: int) -> Commit | None:
         """The commit that stands at ``seq``, if it can be read. Raises if only debris is there."""

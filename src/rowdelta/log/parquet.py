@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from rowdelta import atomic
-from rowdelta.arguments import check_count, check_path
+from rowdelta.arguments import check_path, checked_count
 from rowdelta.errors import ArgumentError, DeltaError, FormatError, InstallError
 from rowdelta.log.log import Log
 from rowdelta.log.plan import Planner
@@ -30,7 +30,7 @@ def to_parquet(
     """
     check_path("path", path)
     if seq is not None:
-        check_count("seq", seq)
+        seq = checked_count("seq", seq)
     if isinstance(source, Delta):
         return _write(source.tables.items(), source.position, path)
     if not isinstance(source, str | os.PathLike):

@@ -10,6 +10,9 @@ from rowdelta.log.log import Log
 from rowdelta.log.records import COMMITS, Commit, Listing
 from rowdelta.types import Position
 
+# By seq and folder: a record, or what is wrong with it.
+Records = dict[tuple[int, str], Commit | FormatError]
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -40,10 +43,10 @@ class Planner:
     found so far are the plan, and the error is its obstacle.
     """
 
-    def __init__(self, log: Log, listing: Listing) -> None:
+    def __init__(self, log: Log, listing: Listing, known: Records | None = None) -> None:
         self._log = log
         self._listing = listing
-        self._records: dict[tuple[int, str], Commit | FormatError] = {}
+        self.records: Records = dict(known or {})  # all that have been read
         self._rejected: list[tuple[Commit, RowDeltaError]] = []
 
     def plan(self, goal: int, start: Position | None = None) -> Plan:
@@ -80,12 +83,12 @@ class Planner:
 
     def record(self, seq: int, folder: str = COMMITS) -> Commit | FormatError:
         """The record, or what is wrong with it."""
-        if (seq, folder) not in self._records:
+        if (seq, folder) not in self.records:
             try:
-                self._records[seq, folder] = self._log.record(seq, folder)
+                self.records[seq, folder] = self._log.record(seq, folder)
             except FormatError as error:
-                self._records[seq, folder] = error
-        return self._records[seq, folder]
+                self.records[seq, folder] = error
+        return self.records[seq, folder]
 
     def snapshots(self, up_to: int, above: int = 0) -> Iterator[Commit]:
         """The usable snapshots and checkpoints in this range of seqs, newest first."""
@@ -149,7 +152,7 @@ class Planner:
             if isinstance(following, FormatError):
                 return following
         for listed in self._newest_first(goal):
-            record = self._records.get(listed)
+            record = self.records.get(listed)
             if isinstance(record, FormatError):
                 return record  # it may have been the snapshot that is needed
         if end is None:

@@ -1,11 +1,12 @@
-"""Remembers the commits whose data was unusable, so that a stuck reader does not fetch it again."""
+"""Remembers what was unusable, so that a stuck reader does not fetch it again at each poll."""
 
 import time
 from typing import NamedTuple
 
 from rowdelta.errors import DeltaError, FormatError, RowDeltaError
 from rowdelta.log.log import BadFileError, Log
-from rowdelta.log.records import Commit, data_name
+from rowdelta.log.plan import Records
+from rowdelta.log.records import COMMITS, Commit, data_name, record_name
 
 _RETRY_SECONDS = 600  # the damage may have happened on the way, and not in the store
 _MAX_ENTRIES = 64
@@ -28,6 +29,9 @@ class Quarantine:
     def __init__(self, log: Log) -> None:
         self._log = log
         self._entries: list[_Entry] = []
+        self._records: Records = {}
+        self._stamps: dict[str, str] = {}  # of the damaged ones among them
+        self._records_time = 0.0
 
     def add(self, commit: Commit, error: FormatError | DeltaError) -> None:
         file = stamp = None
@@ -44,3 +48,30 @@ class Quarantine:
             return
         if entry.file is None or self._log.stamp(entry.file) == entry.stamp:
             raise entry.kind(entry.message)
+
+    def keep_records(self, records: Records) -> None:
+        """Keep what a reader has read before it got stuck, if a damaged record is among it."""
+        if not self._stamps:
+            self._records_time = time.monotonic()
+        for (seq, folder), record in records.items():
+            name = record_name(folder, seq)
+            if isinstance(record, FormatError) and name not in self._stamps:
+                stamp = self._log.stamp(name)
+                if stamp is None:  # it is missing, and may come yet
+                    continue
+                self._stamps[name] = stamp
+            self._records[seq, folder] = record
+
+    def known_records(self, head: int) -> Records:
+        """Those kept, unless a damaged one has changed. An intact head is always read anew."""
+        is_fresh = time.monotonic() - self._records_time <= _RETRY_SECONDS
+        is_same = all(self._log.stamp(name) == stamp for name, stamp in self._stamps.items())
+        if not (self._stamps and is_fresh and is_same):
+            self._records, self._stamps = {}, {}
+        known: Records = {}
+        for key, record in self._records.items():
+            if isinstance(record, FormatError):  # raising it again would lengthen its traceback
+                known[key] = type(record)(str(record))
+            elif key != (head, COMMITS):
+                known[key] = record
+        return known

@@ -81,6 +81,7 @@ class Commit:
     digests: Digests | None = None  # of the state after it
     wire: Wire | None = None  # the lossiest form that its rows have been through
     writer: str | None = None  # a random id, the same for all commits of one publisher
+    skips_seqs: bool = False  # a takeover that has leapt ahead, so the seqs before may be unused
     time: Annotated[float, msgspec.Meta(ge=0, le=_LATEST_TIME)] = field(default_factory=time.time)
     format_version: int = LOG_FORMAT
 

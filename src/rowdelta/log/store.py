@@ -14,6 +14,7 @@ from rowdelta import atomic, forks
 from rowdelta.arguments import check_path, check_type
 from rowdelta.errors import ArgumentError, InstallError, StreamError
 from rowdelta.locks import Mutex
+from rowdelta.worker import within
 
 Url = str | os.PathLike[str]
 StorageOptions = Mapping[str, Any] | None
@@ -192,9 +193,16 @@ class MemoryStore(FsspecStore):
 
 
 class WatchedStore:
-    """Another store, and a function that is called whenever it has answered."""
+    """Another store, and a function that is called whenever it has answered.
 
-    def __init__(self, store: Store, on_answer: Callable[[], None]) -> None:
+    With a ``timeout``, a call that takes longer raises. That suits readers only: a write that was
+    given up on might still land.
+    """
+
+    def __init__(
+        self, store: Store, on_answer: Callable[[], None], timeout: float | None = None
+    ) -> None:
+        self.timeout = timeout
         self.url = store.url
         self._store = store
         self._on_answer = on_answer
@@ -223,7 +231,10 @@ class WatchedStore:
 
     def _ask(self, method: Callable[..., _T], *args: object) -> _T:
         try:
-            return method(*args)
+            if self.timeout is None:
+                return method(*args)
+            late = TimeoutError(f"the store has made no progress for {self.timeout:g} s")
+            return within(self.timeout, lambda: method(*args), late)
         finally:
             self._on_answer()
 

@@ -21,8 +21,8 @@ from rowdelta.log.records import COMMITS, DATA, Commit, record_name
 logger = logging.getLogger(__name__)
 
 _ROUNDS = 10
-# A writer looks at the log before each commit. Trying seq after seq, without a look, overtakes it.
-_SEQS_PER_ROUND = 64
+# How far beyond the head to try. A writer that is faster than this one is overtaken by the leaps.
+_STEPS = (0, *(2**power for power in range(24)))
 
 
 @dataclass(frozen=True)
@@ -83,11 +83,13 @@ def _newest(log: Log) -> tuple[str, int]:
 
 
 def _place(log: Log, snapshot: Commit, first_seq: int) -> Commit | None:
-    for seq in range(first_seq, first_seq + _SEQS_PER_ROUND):
-        commit = replace(snapshot, seq=seq)
+    taken = first_seq - 1
+    for seq in (first_seq + step for step in _STEPS):
+        commit = replace(snapshot, seq=seq, skips_seqs=seq > taken + 1)
         try:
             log.store.create(record_name(COMMITS, seq), records.seal(commit))
         except FileExistsError:
+            taken = seq
             continue
         return commit
     return None

@@ -5,7 +5,7 @@ import logging
 import uuid
 from collections.abc import Iterator
 
-from rowdelta.arguments import check_count
+from rowdelta.arguments import checked_count
 from rowdelta.errors import ArgumentError, StreamError
 from rowdelta.log.digests import Tally
 from rowdelta.log.fold import check_digests, fold, schema_of
@@ -31,7 +31,7 @@ def compact(url: Url, keep_snapshots: int = 1, storage_options: StorageOptions =
         keep_snapshots: History is kept from this many of the newest snapshots on.
         storage_options: Passed to fsspec.
     """
-    check_count("keep_snapshots", keep_snapshots)
+    keep_snapshots = checked_count("keep_snapshots", keep_snapshots)
     log = Log.at(url, storage_options)
     listing = log.nonempty_listing()
     commits = _commits_up_to(Planner(log, listing), listing.head)
@@ -46,7 +46,7 @@ def compact(url: Url, keep_snapshots: int = 1, storage_options: StorageOptions =
 
 def rollback(url: Url, seq: int, storage_options: StorageOptions = None) -> int:
     """Publish the state at ``seq`` again, as a new run. Returns its seq. Fences a live trainer."""
-    check_count("seq", seq)
+    seq = checked_count("seq", seq)
     log = Log.at(url, storage_options)
     listing = log.nonempty_listing()
     seqs = listing.commits + listing.checkpoints

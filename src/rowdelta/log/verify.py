@@ -43,11 +43,12 @@ def verify(url: Url, storage_options: StorageOptions = None) -> Report:
     schema: Schema | None = None
 
     for seq, folder in records:
-        if seq > previous_seq + 1:
+        commit = planner.record(seq, folder)
+        has_leapt = isinstance(commit, Commit) and commit.skips_seqs
+        if seq > previous_seq + 1 and not has_leapt:
             gap = f"from seq {previous_seq + 1} to {seq - 1}"
             report.problems.append(f"the commits {gap} are missing")
         previous_seq = seq
-        commit = planner.record(seq, folder)
         if isinstance(commit, FormatError):
             report.problems.append(f"seq {seq}: {commit}")
             continue

@@ -14,7 +14,7 @@ from torchrec.distributed.train_pipeline.postproc import PipelinedPostproc
 from rowdelta.errors import ArgumentError, TrackingError
 from rowdelta.model.collection import Collection, RowCache
 from rowdelta.model.scratch import CHILD
-from rowdelta.model.tables import Shard, Table
+from rowdelta.model.tables import QuantizedShard, Shard, Table
 from rowdelta.private import torch_nn
 from rowdelta.specs import AccessedFeatures, FeatureType, Pooling, Schema, TableSpec, join
 from rowdelta.types import dtype_name
@@ -118,7 +118,7 @@ class ModelView:
                 if _changes_state(before.get(name), now.get(name)):
                     return join(path, name)
         for fqn, table in self.tables.items():
-            if any(len(shard.weight()) != shard.rows for shard in table.shards):
+            if any(map(_is_resized, table.shards)):
                 return fqn
         return None
 
@@ -180,6 +180,12 @@ def own_shapes(module: nn.Module) -> dict[str, tuple[int, ...] | None]:
         for name, tensor in own_state(module).items()
         if tensor is not None
     }
+
+
+def _is_resized(shard: Shard) -> bool:
+    if isinstance(shard, QuantizedShard):  # its columns are bytes
+        return len(shard.weight()) != shard.rows
+    return shard.weight().shape != (shard.rows, shard.cols)
 
 
 def _changes_state(before: nn.Module | None, now: nn.Module | None) -> bool:

@@ -87,6 +87,7 @@ class _Walk:
             child_path = join(path, name)
             if child_path in self._table_state:
                 self._add_branch(child, child_path)
+                self._add_extras_of_tables(child, child_path)
             else:
                 self.visit(unwrap(child), self._renamed.get(child_path, child_path), module, parent)
 
@@ -112,6 +113,13 @@ class _Walk:
         for name, tensor in own_state(module).items():
             if tensor is not None and join(path, name) not in self._table_state:
                 self.dense[join(path, name)] = functools.partial(getattr, module, name)
+
+    def _add_extras_of_tables(self, container: nn.Module, path: str) -> None:
+        """What a table's own module holds besides its weight is dense state."""
+        for name, table in torch_nn.children(container).items():
+            if isinstance(table, nn.Embedding | nn.EmbeddingBag):
+                self._table_state.add(join(path, name, "weight"))
+                self._add_dense(table, join(path, name))
 
     def _add_unsupported(self, module: nn.Module, path: str) -> None:
         name = f"{path or 'the model'!r} ({qualname(type(module))})"

@@ -50,6 +50,7 @@ class CatchUp:
     ) -> None:
         self.head = 0  # the log's highest seq, as of the last look
         self.is_split = False  # ranks may be at different positions
+        self.found_no_log = False
         self._log = log
         self._ranks = ranks
         self._lock = lock
@@ -71,26 +72,40 @@ class CatchUp:
                 f"{path!r} was replaced or resized after the Replica was made; make a new one"
             )
         listing = self._ranks.from_first(self._log.listing)
-        if not listing.head:
-            if self.head or target.position is not None:
+        self.found_no_log = not listing.head
+        if self.found_no_log:
+            if self.head:
                 raise FormatError(f"the log {self._log.url!r} has vanished: it holds no commit")
             return
         self.head = listing.head
-        planner = Planner(self._log, listing)
-        self._until_usable(planner, functools.partial(self._advance, planner, target))
+        planner = Planner(self._log, listing, self._quarantine.known_records(listing.head))
+        try:
+            self._until_usable(planner, functools.partial(self._advance, planner, target))
+            self._check_at_head(planner, target)
+        except FormatError:
+            self._quarantine.keep_records(planner.records)
+            raise
+        if any(self._ranks.gather(bool(target.damaged))):
+            self._until_usable(planner, functools.partial(self._repair, planner, target))
 
+    def _check_at_head(self, planner: Planner, target: Target) -> None:
+        """A plan can be empty for a target that is ahead of the log, or of another run."""
         position = target.position
         assert position is not None
-        if position.seq > listing.head:
+        if position.seq > self.head:
             raise FormatError(
-                f"the log {self._log.url!r} ends at seq {listing.head}, but this replica has "
+                f"the log {self._log.url!r} ends at seq {self.head}, but this replica has "
                 f"reached seq {position.seq}: commits have vanished"
             )
-        if self.commit_at(position) is None:  # the target came with its position
-            record = planner.record(position.seq)
-            self._last = None if isinstance(record, FormatError) else record
-        if any(self._ranks.gather(bool(target.damaged))):
-            self._until_usable(planner, functools.partial(self._repair, planner, target, position))
+        record = planner.record(position.seq)
+        if not isinstance(record, FormatError):
+            self._last = record
+        elif not self._has_checkpoint(planner, position):
+            raise record
+
+    def _has_checkpoint(self, planner: Planner, position: Position) -> bool:
+        snapshots = planner.snapshots(up_to=position.seq, above=position.seq - 1)
+        return any(snapshot.position == position for snapshot in snapshots)
 
     def _until_usable(self, planner: Planner, attempt: Callable[[], None]) -> None:
         while True:  # each round ends the work, or rejects one more commit
@@ -137,12 +152,16 @@ class CatchUp:
         self._agree_on_start(target)
         logger.info("%r: applied seq %d, a %s", self._log.url, commit.seq, commit.kind)
 
-    def _repair(self, planner: Planner, target: Target, position: Position) -> None:
-        """It writes the state at ``position`` in one go, so no request sees an older one."""
+    def _repair(self, planner: Planner, target: Target) -> None:
+        """It writes the target's state in one go, so that no request sees an older one."""
+        position = target.position
+        assert position is not None
         names = frozenset().union(*self._ranks.gather(target.damaged))
         plan = self._plan(planner, position.seq, None)
         if plan.obstacle is not None:
             raise plan.obstacle
+        for commit in plan.commits:  # before any of them is downloaded
+            self._or_reject(commit, functools.partial(self._quarantine.check, commit))
         view = self._view_for(target, plan.commits[0])
         with Folded(plan.commits, lambda commit: self._stage(commit, view)) as state:
             dense = {name: tensor for name, tensor in state.dense.items() if name in names}

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 import tenacity
 
 from rowdelta.errors import FencedError, FormatError, StreamError
-from rowdelta.log import digests, records
+from rowdelta.log import digests
 from rowdelta.log.log import Log
 from rowdelta.log.records import COMMITS, Commit, Kind
 from rowdelta.log.takeover import Takeover
@@ -52,6 +52,7 @@ class Committer:
         self._retry = retry
         self._keep_snapshots = keep_snapshots
         self._writer = uuid.uuid4().hex
+        self._known_runs: set[str] = set()  # its own, and the one that it has replaced
         self._highest_seq = 0  # over all of this writer's runs
         self._in_doubt: Commit | None = None  # its write has failed, but may have landed
         self._worker = Worker("rowdelta-commit", f"committing to {log.url!r}", progress)
@@ -62,8 +63,13 @@ class Committer:
 
     def start_of_run(self) -> tuple[Position, Takeover | None]:
         """For rank 0. Only a writer's first run takes the log over from whoever has it."""
-        takeover = Takeover.begin(self._log)
+        takeover = self._worker.run(lambda: Takeover.begin(self._log))
         position = Position(uuid.uuid4().hex, max(takeover.head, self._highest_seq) + 1)
+        self._known_runs.add(position.run_id)
+        if not self.has_committed:
+            self._known_runs.add(takeover.old_run)
+        elif takeover.old_run and takeover.old_run not in self._known_runs:
+            raise FencedError(f"another writer has taken over {self._log.url!r}")
         if self.has_committed or not takeover.head:
             return position, None
         return position, takeover
@@ -84,10 +90,11 @@ class Committer:
         """For rank 0, after ``wait``: where the run stands, or None if a new one must begin."""
         if isinstance(self.failure, FormatError):  # the chain is broken
             return None
-        if self.durable is not None and self._in_doubt is not None:
+        doubtful = self._in_doubt
+        if self.durable is not None and doubtful is not None:
             with contextlib.suppress(FormatError):
-                if self._log.record(self._in_doubt.seq) == self._in_doubt:
-                    return self._in_doubt.position
+                if self._worker.run(lambda: self._log.record(doubtful.seq)) == doubtful:
+                    return doubtful.position
         return self.durable
 
     def resume(self, durable: Position | None) -> None:
@@ -161,7 +168,7 @@ class Committer:
         except (OSError, StreamError) as error:  # the commit itself stands
             logger.warning("%r: upkeep failed: %s", self._log.url, error)
             return landed, f"upkeep of {self._log.url!r} failed: {error}"
-        if draft.begins_run and self._fencing_is_faked(landed[0]):
+        if draft.begins_run and self._fencing_is_faked(landed[0].seq):
             return landed, FENCING_IS_OFF.format(self._log.url)
         return landed, None
 
@@ -169,7 +176,7 @@ class Committer:
         self._in_doubt = commit
         try:
             if takeover is None:
-                self._retry(self._log.append, commit)
+                self._retry(self._log.append, commit, self._known_runs)
             else:
                 commit = self._retry(takeover.commit, self._log, commit)
         except OSError as error:
@@ -178,12 +185,16 @@ class Committer:
         self._in_doubt = None
         return commit
 
-    def _fencing_is_faked(self, commit: Commit) -> bool:
-        """Some servers ignore a client's condition. Then a record can be created a second time."""
-        if not self._log.store.creates_exclusively:
+    def _fencing_is_faked(self, seq: int) -> bool:
+        """Some servers ignore a client's condition. Then a file can be created a second time."""
+        store, name = self._log.store, f"{COMMITS}/{seq:020d}-{self._writer}.probe"
+        if not store.creates_exclusively:
             return False  # that has been said already
-        try:
-            self._log.store.create(records.record_name(COMMITS, commit.seq), records.seal(commit))
-        except OSError:
-            return False
-        return True
+        created = 0
+        with contextlib.suppress(OSError):
+            for _ in range(2):
+                store.create(name, b"probe")
+                created += 1
+        with contextlib.suppress(OSError):  # retention deletes whatever stays
+            store.remove(name)
+        return created == 2

@@ -10,7 +10,7 @@ from typing import Any, Protocol, TypeVar
 import tenacity
 from torch import Tensor
 
-from rowdelta.arguments import check_count, check_seconds, check_size
+from rowdelta.arguments import check_seconds, check_size, checked_count
 from rowdelta.errors import StreamError
 from rowdelta.locks import Mutex
 from rowdelta.stream.host_copy import HostCopy
@@ -32,7 +32,7 @@ class Sink(Protocol):
 
 def retrying(retries: int, backoff: float) -> tenacity.Retrying:
     """Repeats a call after an OSError, waiting ``backoff`` seconds and then twice as long."""
-    check_count("retries", retries, least=0)
+    retries = checked_count("retries", retries, least=0)
     check_seconds("backoff", backoff, allow_zero=True)
 
     def log_retry(state: tenacity.RetryCallState) -> None:

@@ -4,7 +4,7 @@ import logging
 import threading
 from collections.abc import Callable
 
-from rowdelta.locks import Signal
+from rowdelta.locks import LONGEST_TIMEOUT, Signal
 
 logger = logging.getLogger(__name__)
 
@@ -27,7 +27,7 @@ class Follower:
         """Wait at most ``timeout`` seconds for a sync that is under way."""
         self.is_stopping = True
         self._changed.notify()
-        self._thread.join(min(timeout, threading.TIMEOUT_MAX))
+        self._thread.join(min(timeout, LONGEST_TIMEOUT))
 
     def _follow(self) -> None:
         wait, last_error = 0.0, None

@@ -9,7 +9,14 @@ import warnings
 from collections.abc import Callable, Mapping
 from typing import Self
 
-from rowdelta.arguments import check_count, check_flag, check_seconds, check_size, check_type
+from rowdelta.arguments import (
+    check_flag,
+    check_seconds,
+    check_size,
+    check_type,
+    checked_count,
+    checked_timeout,
+)
 from rowdelta.errors import (
     ArgumentError,
     RowDeltaError,
@@ -93,7 +100,12 @@ class Publisher:
         storage_options: StorageOptions = None,
     ) -> None:
         check_type("tracker", tracker, Tracker, "the result of rowdelta.track")
-        _check_options(wire, snapshot_every, keep_snapshots, file_bytes, timeout)
+        _check_file_options(wire, file_bytes)
+        if snapshot_every is not None:
+            snapshot_every = checked_count("snapshot_every", snapshot_every)
+        if keep_snapshots is not None:
+            keep_snapshots = checked_count("keep_snapshots", keep_snapshots)
+        timeout = checked_timeout(timeout)
         check_type("per_table_percentage", per_table_percentage, Mapping | None, "a dict")
         check_flag("allow_nonfinite", allow_nonfinite)
         retry = retrying(retries, backoff)
@@ -310,7 +322,7 @@ class Publisher:
                 view, self._ledger, self._sink, sends_dense, self._allow_nonfinite
             )
         name = self._sender.view.changed_tensor()
-        if name is not None:
+        if name is not None and self._sender.view.replaced() is None:  # or the tracker says more
             raise TrackingError(
                 f"the dense tensor {name!r} has appeared, gone or changed shape since the first "
                 "publish, so nothing is published. Make a new Publisher, and give the replicas "
@@ -343,20 +355,9 @@ class Publisher:
                 )
 
 
-def _check_options(
-    wire: Wire,
-    snapshot_every: int | None,
-    keep_snapshots: int | None,
-    file_bytes: int,
-    timeout: float,
-) -> None:
+def _check_file_options(wire: Wire, file_bytes: int) -> None:
     if wire not in WIRES:
         raise ArgumentError(f"wire must be one of {WIRES}, not {wire!r}")
-    if snapshot_every is not None:
-        check_count("snapshot_every", snapshot_every)
-    if keep_snapshots is not None:
-        check_count("keep_snapshots", keep_snapshots)
     check_size("file_bytes", file_bytes)
     if file_bytes > 1 << 30:
         raise ArgumentError(f"file_bytes must be between 1 and 2**30, not {file_bytes}")
-    check_seconds("timeout", timeout)

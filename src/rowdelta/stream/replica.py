@@ -10,8 +10,15 @@ from typing import Any, NamedTuple, Self
 from torch import nn
 
 from rowdelta import forks
-from rowdelta.arguments import check_path, check_seconds
-from rowdelta.errors import ArgumentError, AuditError, DeltaError, RowDeltaWarning, StreamError
+from rowdelta.arguments import check_path, check_seconds, checked_timeout
+from rowdelta.errors import (
+    ArgumentError,
+    AuditError,
+    DeltaError,
+    FormatError,
+    RowDeltaWarning,
+    StreamError,
+)
 from rowdelta.locks import Mutex, ReadWriteLock
 from rowdelta.log.log import Log
 from rowdelta.log.records import Digests
@@ -64,7 +71,7 @@ class Replica:
         target: An eager, sharded, loaded, rebuilt, compiled or quantized model.
         url: The log's directory or fsspec URL.
         staging_dir: Where a commit of over 128 MiB waits between being checked and written.
-        timeout: How many seconds to wait for a lock, or for a rank that makes no progress.
+        timeout: How many seconds to wait for a lock, a file, or a rank that makes no progress.
         storage_options: Passed to fsspec.
     """
 
@@ -77,13 +84,14 @@ class Replica:
         timeout: float = 300.0,
         storage_options: StorageOptions = None,
     ) -> None:
-        check_seconds("timeout", timeout)
+        timeout = checked_timeout(timeout)
         if staging_dir is not None:
             check_path("staging_dir", staging_dir)
         self._target = Target(target)  # swapped only under both locks
         self._timeout = timeout
         self._progress = Progress(timeout)
-        self._log = Log(WatchedStore(open_store(url, storage_options), self._note_progress))
+        store = open_store(url, storage_options)
+        self._log = Log(WatchedStore(store, self._note_progress, timeout))
         self._ranks = Ranks.beside(self._target.view.group, timeout, self._progress.note)
         self._serving = ReadWriteLock(timeout)
         self._syncing = Mutex("this replica's sync", StreamError, timeout)
@@ -137,14 +145,14 @@ class Replica:
     @property
     def position(self) -> Position | None:
         """That of the served state, or None before the first commit is applied."""
+        with contextlib.suppress(StreamError):  # it is kept as the last error
+            self._settle_in()
         target = self._target
         return None if target.is_torn else target.position
 
     @property
     def status(self) -> ReplicaStatus:
         """How fresh the replica is. It does not touch the log."""
-        with contextlib.suppress(StreamError):  # it is kept as the last error
-            self._settle_in()
         position = self.position
         lag = max(0, self._catch_up.head - (0 if position is None else position.seq))
         commit = self._catch_up.commit_at(position)
@@ -231,6 +239,8 @@ class Replica:
         raise self._last_error
 
     def _swap(self, target: Target) -> None:
+        if target.position == self._target.position:  # it may be a copy
+            target.damaged = self._target.damaged
         self._target = target
 
     def _serve(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -266,9 +276,13 @@ class Replica:
             return StreamError(
                 f"a sync with {self._log.url!r} has made no progress for {self._timeout:g} s"
             )
-        if self._last_error is None and self._target.damaged:
+        if self._last_error is not None:
+            return self._last_error
+        if self._catch_up.found_no_log and self._target.position is not None:
+            return FormatError(f"{self._log.url!r} has no commit, and cannot vouch for the target")
+        if self._target.damaged:
             return DeltaError(f"{sorted(self._target.damaged)} differ from the log's digests")
-        return self._last_error
+        return None
 
     def _sync(self) -> int:
         try:
