@@ -1,13 +1,16 @@
 """Parts of torch that handle a whole model: weight averaging, FSDP and DTensor."""
 
 import copy
+import pickle
 
 import pytest
 import torch
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.tensor import Shard, distribute_tensor
+from torch.nn.parallel import DistributedDataParallel
 from torch.optim.swa_utils import AveragedModel
 
 import rowdelta
@@ -35,6 +38,53 @@ def test_averaged_model(made, use_buffers):
             average.update_parameters(source)
     assert same_state(averaged, expected)
     assert read(tracker) == {USER: [1, 2, 3], ITEM: []}
+
+
+def compiled(model):
+    return torch.compile(model, backend="eager")
+
+
+WRAPPERS = {
+    "ddp": DistributedDataParallel,
+    "compile": compiled,
+    "checkpoint": checkpoint_wrapper,
+    "compile_ddp": lambda model: compiled(DistributedDataParallel(model)),
+    "ddp_compile": lambda model: DistributedDataParallel(compiled(model)),
+}
+
+
+def normalized():
+    return nn.Sequential(nn.Embedding(9, 4), nn.BatchNorm1d(4))
+
+
+@pytest.mark.parametrize("tracked", ["model", "wrapper"])
+@pytest.mark.parametrize("name", WRAPPERS)
+def test_averaging_through_a_wrapper(name, tracked, one_rank):
+    model = normalized()
+    averages = [AveragedModel(model)]
+    if tracked == "model":
+        tracker = rowdelta.track(model)
+    wrapper = WRAPPERS[name](model)
+    if tracked == "wrapper":
+        tracker = rowdelta.track(wrapper)
+    averages += [AveragedModel(model), AveragedModel(wrapper)]
+    wrapper(torch.tensor([1, 2]))
+    for average in averages:
+        average.update_parameters(wrapper)
+        pairs = zip(average.module.buffers(), model[1].buffers(), strict=True)
+        assert all(torch.equal(*pair) for pair in pairs)
+    assert read(tracker) == {"0": [1, 2]}
+    tracker.detach()
+    assert not any("buffers" in vars(module) for module in wrapper.modules())
+
+
+def test_a_ddp_from_before_tracking_hides_the_marks_once_it_has_run(one_rank):
+    wrapper = DistributedDataParallel(model := normalized())
+    rowdelta.track(model)
+    wrapper(torch.tensor([1, 2]))
+    AveragedModel(model).update_parameters(wrapper)
+    clone = pickle.loads(pickle.dumps(wrapper))
+    assert list(map(id, clone.buffers())) == list(map(id, clone.module[1].buffers()))
 
 
 def test_buffers_are_those_of_an_untracked_copy_at_every_level():

@@ -76,6 +76,12 @@ def wrapped_by(module: nn.Module) -> nn.Module | None:
     return None
 
 
+def is_wrapper(module: nn.Module) -> bool:
+    """Whether it is one of torch's modules that stand in for the model inside them."""
+    parallel = isinstance(module, DistributedDataParallel | nn.DataParallel)
+    return parallel or isinstance(module, torch._dynamo.OptimizedModule | ActivationWrapper)
+
+
 CONVERT = "_apply"  # the method behind ``to``, ``half``, ``share_memory`` and the like
 require(nn.Module, CONVERT)
 

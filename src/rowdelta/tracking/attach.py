@@ -12,7 +12,7 @@ from rowdelta.model.scratch import CHILD, scratch_child
 from rowdelta.model.tables import Table
 from rowdelta.model.view import ModelView
 from rowdelta.specs import AccessedFeatures, CollectionSpec, join
-from rowdelta.tracking import patches
+from rowdelta.tracking import patches, wrappers
 from rowdelta.tracking.marks import Marks, Owner, RawIdPairs, Scratch
 
 _PATCHES: dict[SiteKind, patches.Method] = {
@@ -86,11 +86,13 @@ def hide_buffers(model: nn.Module) -> None:
         below = (part for part in module.modules() if part is not module)
         if any(isinstance(part, Scratch) and not part.in_graph for part in below):
             patch_once(module, "buffers", patches.own_buffers)
+    wrappers.watch_new()
 
 
 def show_buffers(model: nn.Module) -> None:
     for module in model.modules():
         patches.remove(module, "buffers")
+    wrappers.restore()
 
 
 def capturing_modules(view: ModelView) -> Iterator[nn.Module]:

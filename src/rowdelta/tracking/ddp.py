@@ -14,6 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from rowdelta.model.scratch import is_scratch
 from rowdelta.private import torch_nn
+from rowdelta.tracking import wrappers
 from rowdelta.tracking.known_writes import begin_broadcast
 from rowdelta.tracking.marks import Scratch
 from rowdelta.tracking.writes import WriteWatch
@@ -62,6 +63,7 @@ def shield_active(scratch: Scratch) -> None:
     wrapper = torch_nn.running_ddp()
     if wrapper is not None and scratch.shielded_from != id(wrapper):
         torch_nn.stop_broadcasting(wrapper, _scratch_names(wrapper.module))
+        wrappers.cover(wrapper)
         scratch.shielded_from = id(wrapper)
 
 
