@@ -18,6 +18,9 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import rowdelta
 from rowdelta.private import torch_nn
+from rowdelta.ranks import Ranks
+from rowdelta.tracking.consumer import Claim
+from rowdelta.tracking.selection import Selection
 from tests.support import collisions
 from tests.support.batches import DIM, ROWS, one
 from tests.support.models import ITEM, USER, Small
@@ -337,3 +340,44 @@ def test_the_resets_of_a_sharded_eviction(one_rank):
         assert set(moved) <= set(read(tracker)[collisions.TABLE]) != set(range(collisions.ROWS))
         evictions += len(tracker.get_raw_ids()[collisions.TABLE].evicted_rows)
     assert evictions
+
+
+def top(tracker, count, of, **kwargs):
+    return tracker.get_unique(top_percentage=count / of, **kwargs)[USER].ids.tolist()
+
+
+@pytest.mark.parametrize("mode", ["embedding", "momentum_diff"])
+@pytest.mark.parametrize("name", ["init", "data", "cast_and_back"])
+def test_rewritten_rows_rank_first_until_they_are_read(name, mode):
+    tracker = rowdelta.track(model := Small(), mode)
+    WRITES[name](model)
+    optimizer = torch.optim.Adagrad(model.parameters(), 0.1)
+    assert top(tracker, 2, ROWS) == [0, 1]
+    train(model, optimizer, one([0, 1, 3]))
+    assert top(tracker, ROWS - 2, ROWS) == ALL[2:]
+    train(model, optimizer, one([5]))
+    tracker.mark(USER, [2])
+    assert top(tracker, 3, 4) == [0, 1, 5]
+
+
+def test_a_write_that_recurs_starves_no_row():
+    tracker = rowdelta.track(model := Small(), "embedding")
+    sent = []
+    for _ in ALL:
+        double(model)
+        sent += top(tracker, 1, ROWS)
+    assert sent == ALL
+
+
+@pytest.mark.parametrize("share", [None, 0.5, 1.0])
+def test_rewritten_rows_rank_first_after_they_are_given_back(share):
+    tracker = rowdelta.track(model := Small(), "embedding")
+    double(model)
+    claim = Claim(tracker._consumers["default"])
+    if share is None:
+        claim.consumer.lock.run(claim.take_ids)
+    else:
+        claim.take(Selection(share), Ranks())
+    claim.give_back()
+    train(model, sgd(model), one([5]))
+    assert top(tracker, 1, ROWS) == [0]

@@ -136,6 +136,15 @@ def test_an_interrupted_read_consumes_nothing(mode, name):
     check_each_line(lambda: trained(mode), READS[name])
 
 
+def test_with_a_rewritten_table():
+    def rewritten():
+        tracker = trained("embedding")
+        tracker._model.get_submodule(USER).weight.detach().mul_(2)
+        return tracker
+
+    check_each_line(rewritten, READS["top"])
+
+
 def test_with_tied_tables():
     check_each_line(lambda: trained("id_only", tied=True), READS["ids"])
 

@@ -10,6 +10,8 @@ from rowdelta.tracking.pending import PendingRows
 from rowdelta.tracking.selection import Candidates, Selection
 from rowdelta.tracking.tracked_table import TrackedTable
 
+_ABOVE_ANY_CHANGE = 1e50  # changes are measured in float32
+
 
 def choose(
     tables: Mapping[str, TrackedTable],
@@ -44,6 +46,9 @@ def _candidates(
     counts_here = rank == 0 or tracked.table.sharded  # a replicated row is scored once
     if selection.is_limited and counts_here:
         scores = tracked.meter.scores(torch.from_numpy(rows.ids), rows.earlier).cpu().numpy()
+        if rows.rewritten.any():
+            # The oldest go first, or a write that recurs would send the same few rows for ever.
+            scores = np.where(rows.rewritten, _ABOVE_ANY_CHANGE * (rows.ages + 1.0), scores)
     urgent = np.isin(rows.ids, rows.reassigned, assume_unique=True)
     if selection.max_age is not None:
         urgent |= rows.ages >= selection.max_age

@@ -26,6 +26,7 @@ class PendingRows:
     earlier: Tensor | None  # for each id, its value before its first change
     ages: np.ndarray  # for each id, the number of reads that have left it out
     reassigned: np.ndarray  # the ids whose raw id has changed
+    rewritten: np.ndarray  # for each id, whether a write has changed it by an unknown amount
 
     @property
     def nbytes(self) -> int:
@@ -40,7 +41,7 @@ class PendingRows:
         ids = self.ids[mask]
         earlier = None if self.earlier is None else self.earlier[torch.from_numpy(mask)]
         reassigned = np.intersect1d(self.reassigned, ids, assume_unique=True)
-        return PendingRows(ids, earlier, self.ages[mask], reassigned)
+        return PendingRows(ids, earlier, self.ages[mask], reassigned, self.rewritten[mask])
 
 
 class Backup(NamedTuple):
@@ -50,12 +51,14 @@ class Backup(NamedTuple):
     reassigned: np.ndarray
     chunks: Sequence[_Chunk]
     returned: Sequence[PendingRows]
+    all_rewritten: bool
 
     def parts(self) -> Iterator[PendingRows]:
         """What to put back, in this order."""
-        yield PendingRows(self.ids, None, _no_ages(self.ids), self.reassigned)
+        rewritten = np.full(len(self.ids), self.all_rewritten)
+        yield PendingRows(self.ids, None, _no_ages(self.ids), self.reassigned, rewritten)
         for ids, values in self.chunks:
-            yield PendingRows(ids, values, _no_ages(ids), _NO_IDS)
+            yield PendingRows(ids, values, _no_ages(ids), _NO_IDS, np.zeros(len(ids), bool))
         yield from self.returned
 
 
@@ -74,6 +77,7 @@ class Pending:
     def __init__(self, rows: int, sample: Sampler | None, has_id_map: bool) -> None:
         self.rows = RowSet(rows)
         self.reassigned = RowSet(rows if has_id_map else 0)
+        self.all_rewritten = False  # since the last read; ``_returned`` tells of older writes
         self._has_id_map = has_id_map
         self._sample = sample
         self._saved = RowSet(rows if sample else 0)  # the rows that have an earlier value
@@ -119,6 +123,7 @@ class Pending:
     def clear(self) -> None:
         """Forget everything. If it is cut short, ``put_back`` still leads to a sound state."""
         self._chunks, self._returned = [], []
+        self.all_rewritten = False
         if self._sample is not None:
             self._saved.clear()
         if self._has_id_map:
@@ -128,7 +133,7 @@ class Pending:
     def backup(self) -> Backup:
         """The pending ids, and a way back from the ``clear`` that comes next."""
         chunks, returned = tuple(self._chunks), tuple(self._returned)
-        return Backup(self.rows.ids(), self._reassigned_ids(), chunks, returned)
+        return Backup(self.rows.ids(), self._reassigned_ids(), chunks, returned, self.all_rewritten)
 
     def peek(self) -> PendingRows:
         """A copy of all rows."""
@@ -136,12 +141,14 @@ class Pending:
             self.rows.add(self._saved.ids())
         ids = self.rows.ids()
         earlier, ages = self._earlier(ids), _no_ages(ids)
+        rewritten = np.full(len(ids), self.all_rewritten)
         for returned in self._returned:
             where = ids.searchsorted(returned.ids)
             ages[where] = returned.ages
+            rewritten[where] |= returned.rewritten
             if earlier is not None and returned.earlier is not None:
                 earlier[torch.from_numpy(where)] = returned.earlier.to(earlier)
-        return PendingRows(ids, earlier, ages, self._reassigned_ids())
+        return PendingRows(ids, earlier, ages, self._reassigned_ids(), rewritten)
 
     def _reassigned_ids(self) -> np.ndarray:
         return self.reassigned.ids() if self._has_id_map else _NO_IDS

@@ -39,6 +39,8 @@ class TrackedTable:
         self.tied: list[TrackedTable] = [self]  # the tables that share its weights
         self.raw_ids: RawIdHistory | None = None
         self.pending: list[Pending] = []  # one for each consumer
+        self._rewrites = 0  # counted, since a flag could be set just as a drain resets it
+        self._drained_rewrites = 0
         self._lock = lock
         self._flush_caches = flush_caches
 
@@ -79,6 +81,11 @@ class TrackedTable:
             marks.follow(device)
             marks.mark_rows(index, ids)
 
+    def rewritten(self) -> None:
+        """Call after a write that may have changed any row, by an unknown amount."""
+        self.changed(None)
+        self._rewrites += 1
+
     def evicted(self, rows: Tensor) -> None:
         """A collision map has handed over these global rows; a sharded table resets them next."""
         ids = rows - self.table.row_offset
@@ -88,11 +95,17 @@ class TrackedTable:
 
     def drain(self) -> None:
         """Move the marks into every consumer's pending rows. The caller holds the lock."""
-        sets = [pending.rows for tracked in self.tied for pending in tracked.pending]
+        rewrites = self._rewrites  # before the marks, which then hold the rows of all these
+        readers = [pending for tracked in self.tied for pending in tracked.pending]
+        sets = [pending.rows for pending in readers]
         for marks, index in self.regions:
             buffer = marks.marks
             if not buffer.is_meta:
                 rowset.drain(buffer, marks.bases[index], self.table.local_rows, sets)
+        if rewrites != self._drained_rewrites:
+            for pending in readers:
+                pending.all_rewritten = True
+            self._drained_rewrites = rewrites
         if self.raw_ids is not None:
             self.raw_ids.drain()
             self._note_reassigned(None)

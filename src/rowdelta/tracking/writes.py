@@ -134,7 +134,7 @@ class WriteWatch:
             raise TrackingError(self._refusal)
         for seal in self._all:
             if seal.dtype != seal.place.dtype:  # cast to a wider type, and not back
-                seal.tracked.changed(None)
+                seal.tracked.rewritten()
                 seal.dtype = seal.place.dtype
 
     def _check(self, seals: Collection[Seal]) -> None:
@@ -148,14 +148,14 @@ class WriteWatch:
                 self._follow(seal, weight)
             elif (version := torch_nn.version(weight)) != seal.version:
                 if seal.version_tells:
-                    seal.tracked.changed(None)
+                    seal.tracked.rewritten()
                 seal.version = version
 
     def _follow(self, seal: Seal, weight: Tensor) -> None:
         if self._refusal is None:  # the next read raises it: a step or a load is not at fault
             self._refusal = fsdp.refusal_of(seal.tracked.table)
         self._note_replacement()
-        seal.tracked.changed(None)
+        seal.tracked.rewritten()
         seal.renew(weight)
 
     def _carry_over(self, samples: dict[Seal, Tensor | None]) -> None:
