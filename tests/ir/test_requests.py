@@ -10,12 +10,13 @@ import pytest
 import torch
 from torch import nn
 from torch.utils import _pytree as pytree
-from torchrec import JaggedTensor, KeyedJaggedTensor
+from torchrec import EmbeddingCollection, EmbeddingConfig, JaggedTensor, KeyedJaggedTensor
 from torchrec.inference.modules import quantize_embeddings
 
 import rowdelta
 from fuzzing.requests import Bags, bags_example
-from rowdelta.ir import jagged, offsets
+from rowdelta.ir import jagged, jagged_checks, offsets
+from rowdelta.ir import lengths as length_checks
 from tests.support.batches import DIM, ROWS, kjt, one, random_bags
 from tests.support.models import Small, collection
 
@@ -212,3 +213,94 @@ def test_torch_compile_reorders_keys_safely():
         assert torch.equal(compiled(features(KEYS[::-1])), model(features(KEYS[::-1])))
         with pytest.raises((RuntimeError, rowdelta.ArgumentError)):
             compiled(features(KEYS[::-1], lengths=[1, 2, 10**7]))
+
+
+class Inside(nn.Module):
+    """Makes its own jagged tensor."""
+
+    def __init__(self, kind):
+        super().__init__()
+        self.kind = kind
+        tables = [EmbeddingConfig(ROWS, DIM, key) for key in KEYS]
+        self.tables = EmbeddingCollection(tables) if kind == "sequence" else collection()
+
+    def forward(self, values, lengths):
+        if self.kind == "filled":
+            given, lengths = lengths, torch.zeros_like(lengths)
+            lengths[:].copy_(given)
+        if self.kind == "dense":
+            starts = torch.ops.fbgemm.asynchronous_complete_cumsum(lengths)
+            values = torch.ops.fbgemm.jagged_to_padded_dense(values, [starts], [2]).flatten()
+            lengths = torch.full_like(lengths, 2)
+        batch = KeyedJaggedTensor(KEYS, values, lengths=lengths)
+        if self.kind == "permuted":
+            batch = batch.permute([2, 0, 1])
+        output = self.tables(batch)
+        return output["item"].values() if self.kind == "sequence" else output.values()
+
+
+RAW = torch.arange(7), torch.tensor([1, 2, 1, 0, 2, 1])
+
+
+def checks_in(program):
+    checks = (length_checks.checked, offsets.checked)
+    return [node for node in program.traced_module.graph.nodes if node.target in checks]
+
+
+@pytest.mark.parametrize("kind", ["pooled", "permuted", "sequence", "quantized", "filled", "dense"])
+def test_a_jagged_tensor_made_in_forward_is_checked(kind):
+    model = Inside(kind)
+    if kind == "quantized":
+        model = quantize_embeddings(model, torch.qint8, inplace=False)
+    exported = rowdelta.export(model, RAW)
+    program = rowdelta.load(exported)
+    forms = [program, pickle.loads(pickle.dumps(program))]
+    if kind != "quantized":
+        forms.append(rowdelta.load(exported, rebuild=True))
+    for form in forms:
+        assert len(checks_in(form)) == (2 if kind == "dense" else 1)
+        assert torch.equal(form(*RAW), model(*RAW))
+        for start in ([1, 10**7], [-(10**7), 10**7 + 3], [-1, 4], [1, 1]):
+            with pytest.raises(rowdelta.ArgumentError, match="made in forward"):
+                form(RAW[0], torch.tensor([*start, 1, 0, 2, 1]))
+
+
+def test_a_program_pickled_without_checks_of_lengths_gets_them(monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(jagged_checks, "needs_checks", lambda *_: False)
+        pickled = pickle.dumps(rowdelta.load(rowdelta.export(Inside("permuted"), RAW)))
+    with pytest.raises(rowdelta.ArgumentError, match="negative length"):
+        pickle.loads(pickled)(RAW[0], -RAW[1])
+
+
+class Permuting(Small):
+    def forward(self, batch):
+        return super().forward(batch.permute([2, 0, 1]))
+
+
+def test_a_checked_request_is_not_checked_again(programs):
+    quantized = quantize_embeddings(Small(), torch.qint8, inplace=False)
+    example = (kjt(random_bags(0)),)
+    others = [rowdelta.load(rowdelta.export(model, example)) for model in (quantized, Permuting())]
+    for program in (*programs[:2], *others):
+        assert checks_in(program) == []
+
+
+def test_lengths_are_clamped_off_the_cpu_without_being_read():
+    values, sizes = (tensor.to("meta") for tensor in RAW)
+    counts = torch.zeros(1, 2, dtype=torch.int64, device="meta")
+    assert length_checks.checked(values, sizes.view(3, 2), None, 3, counts).shape == (3, 2)
+
+
+def test_clamped_lengths_reach_a_permute_and_are_counted():
+    """The path that a GPU takes, on a CPU."""
+
+    def clamp(values, sizes, weights, num_keys, counts):
+        return length_checks._clamped(values, sizes, counts)
+
+    program = rowdelta.load(rowdelta.export(Inside("permuted"), RAW))
+    program._runner = program._runner.lowered({length_checks.checked: clamp})
+    for start in ([1, 10**7], [-(10**7), 3], [0, 0]):
+        program(RAW[0], torch.tensor([*start, 1, 0, 2, 1]))
+        stats = program.tracker.feature_stats(reset=True).values()
+        assert {stat.out_of_range for table in stats for stat in table.values()} == {1}

@@ -16,7 +16,7 @@ from torch.export import Dim, ExportedProgram
 from rowdelta import atomic
 from rowdelta.arguments import check_path, check_type
 from rowdelta.errors import ArgumentError, ExportError, RowDeltaError
-from rowdelta.ir import archive, arguments, constants, layouts, manifest, offsets, package
+from rowdelta.ir import archive, arguments, constants, layouts, lengths, manifest, offsets, package
 from rowdelta.ir.compiled import CompiledRunner, with_constants
 from rowdelta.ir.exporter import export
 from rowdelta.ir.graph import GraphRunner, editable_graph
@@ -36,6 +36,10 @@ _LOWERINGS: dict[OpOverload, Callable[..., object]] = {
     capture.op: capture.lower,
     lookup.op: lookup.lower,
     raw_ids.op: raw_ids.lower,
+}
+_CHECKS: dict[Any, Callable[..., object]] = {
+    lengths.checked: lengths.lower,
+    offsets.checked: offsets.lower,
 }
 _CONFIGS = {
     # Inductor would otherwise bake small tensors, such as biases, into the code.
@@ -74,7 +78,7 @@ def aot_compile(
     signature = Signature.of(exported, described.guards)
     runner = GraphRunner(exported.graph_module, editable_graph(exported), signature)
     op_lowerings = _LOWERINGS if lowering == "aten" else {}
-    runner = runner.lowered({offsets.checked: offsets.lower, **op_lowerings})
+    runner = runner.lowered({**_CHECKS, **op_lowerings})
     inputs = tuple(
         leaf.clone(memory_format=torch.contiguous_format)
         for leaf in signature.flatten(args, kwargs or {}).leaves

@@ -10,7 +10,7 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 
 from rowdelta.errors import ExportError
-from rowdelta.ir import offsets
+from rowdelta.ir import jagged_checks, offsets
 from rowdelta.ir.signature import Signature
 from rowdelta.ops import calls
 from rowdelta.private.torch_nn import fetch
@@ -73,10 +73,12 @@ class GraphRunner:
         self._paths = [tuple(node.meta[STATE].split(".")) for node in state]
         self._module = fx.GraphModule(attributes, graph)
         self._check_offsets()
+        self._check_jagged()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         self._check_offsets()  # the first release pickled graphs without the checks
+        self._check_jagged()
 
     @property
     def module(self) -> fx.GraphModule:
@@ -116,6 +118,17 @@ class GraphRunner:
         nodes = (node for part in _graph_modules(self._module) for node in part.graph.nodes)
         if any(map(offsets.needs_check, nodes)):
             self._module = _edited_copy(self._module, offsets.insert_check)
+
+    def _check_jagged(self) -> None:
+        def graphs(module: fx.GraphModule) -> Iterator[tuple[fx.GraphModule, Any]]:
+            for part in _graph_modules(module):
+                yield part, self.signature.in_spec if part is module else None
+
+        if any(jagged_checks.needs_checks(part.graph, spec) for part, spec in graphs(self._module)):
+            self._module = copy.deepcopy(self._module)
+            for part, spec in graphs(self._module):
+                jagged_checks.insert_checks(part.graph, spec)
+                part.recompile()
 
     def _edited(self, edit: Callable[[fx.Node], None]) -> "GraphRunner":
         edited = copy.copy(self)

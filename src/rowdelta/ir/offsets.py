@@ -1,10 +1,8 @@
-"""Checks the offsets that a graph passes to torch's ``embedding_bag``, which trusts them.
+"""Checks the offsets that a graph passes to ``embedding_bag`` or FBGEMM, which trust them.
 
 They are plain tensors that the model may have computed, so the check is a node of the graph.
 Pickles of programs name this module.
 """
-
-from typing import Any
 
 import torch
 from torch import Tensor, fx
@@ -17,7 +15,12 @@ _NAME = "an EmbeddingBag's input"
 
 
 def checked(
-    ids: Tensor, offsets: Tensor, weights: Tensor | None, closed: bool, counts: Tensor | None
+    ids: Tensor,
+    offsets: Tensor,
+    weights: Tensor | None,
+    closed: bool,
+    counts: Tensor | None,
+    name: str = _NAME,
 ) -> Tensor:
     """Offsets that are safe to index with.
 
@@ -27,27 +30,33 @@ def checked(
         weights: One for each id.
         closed: Whether the last offset is the end of the last bag.
         counts: Where a malformed batch is counted, off the CPU.
+        name: What an error calls the batch.
     """
     if isinstance(offsets, fx.Proxy):  # unpickling traces the graph again
-        arguments = (ids, offsets, weights, closed, counts)
+        arguments = (ids, offsets, weights, closed, counts, name)
         return offsets.tracer.create_proxy("call_function", checked, arguments, {})
     if torch.compiler.is_compiling():
         return offsets
-    bags.require_indices(offsets, f"the offsets of {_NAME}")
+    bags.require_indices(offsets, f"the offsets of {name}")
     if closed and not len(offsets):
-        raise ArgumentError(f"{_NAME} has no offsets, but include_last_offset needs one")
+        raise ArgumentError(f"{name} has no offsets, but include_last_offset needs one")
     num_bags = len(offsets) - 1 if closed else len(offsets)
-    bags.require_batch(num_bags, 1, len(ids), _NAME)
-    if weights is not None and weights.shape != ids.shape:
-        raise ArgumentError(f"{_NAME} has {len(ids)} values, but {weights.numel()} weights")
+    bags.require_batch(num_bags, 1, len(ids), name)
+    if weights is not None and weights.shape[:1] != ids.shape[:1]:
+        raise ArgumentError(f"{name} has {len(ids)} values, but {weights.numel()} weights")
     if not offsets.is_cpu:
         return _clamped(ids, offsets, closed, counts)
-    bags.check_offsets(offsets, len(ids), _NAME, closed=closed)
+    bags.check_offsets(offsets, len(ids), name, closed=closed)
     return offsets
 
 
 def lower(
-    ids: Tensor, offsets: Tensor, weights: Tensor | None, closed: bool, counts: Tensor | None
+    ids: Tensor,
+    offsets: Tensor,
+    weights: Tensor | None,
+    closed: bool,
+    counts: Tensor | None,
+    name: str = _NAME,
 ) -> Tensor:
     """``checked`` in traceable aten."""
     if not offsets.is_cpu:
@@ -57,7 +66,7 @@ def lower(
     num_ids = offsets.new_full((), ids.shape[0])
     num_bags = offsets.new_full((), offsets.shape[0] - 1 if closed else offsets.shape[0])
     fits = (clamped == offsets).all() & (num_bags >= num_ids.clamp(max=1))
-    message = f"{ArgumentError.__name__}: {_NAME} has offsets that do not fit its values"
+    message = f"{ArgumentError.__name__}: {name} has offsets that do not fit its values"
     torch_export.assert_in_graph(fits, message)
     return clamped * fits  # so that the lookup is scheduled after the check
 
@@ -73,7 +82,7 @@ def needs_check(node: fx.Node) -> bool:
     """Whether the node is an ``embedding_bag`` whose offsets could be anything."""
     if not torch_export.is_embedding_bag(node):
         return False
-    source = _arguments(node)["offsets"].target
+    source = torch_export.named_arguments(node)["offsets"].target
     made_for_rows_of_a_matrix = source is torch.ops.aten.arange.start_step
     return source is not checked and not made_for_rows_of_a_matrix
 
@@ -82,17 +91,12 @@ def insert_check(node: fx.Node) -> None:
     """Put ``checked`` in front of the node, if it needs that."""
     if not needs_check(node):
         return
-    given = _arguments(node)
+    given = torch_export.named_arguments(node)
     ids, offsets = given["indices"], given["offsets"]
     weights, closed = given.get("per_sample_weights"), given.get("include_last_offset", False)
     with node.graph.inserting_before(node):
         check = node.graph.call_function(checked, (ids, offsets, weights, closed, _counts_of(ids)))
     node.update_arg(2, check)
-
-
-def _arguments(node: fx.Node) -> dict[str, Any]:
-    op: Any = node.target
-    return dict(zip(torch_export.argument_names(op), node.args, strict=False)) | dict(node.kwargs)
 
 
 def _counts_of(ids: fx.Node) -> fx.Node | None:

@@ -8,7 +8,7 @@ from typing import Any
 from torch import fx, nn
 
 from rowdelta.errors import ExportError, RowDeltaError
-from rowdelta.ir import module_stacks, registry, request_hooks
+from rowdelta.ir import jagged_uses, module_stacks, registry, request_hooks
 from rowdelta.ir.boundaries import Leaf, ModuleCall, graph_digest
 from rowdelta.ir.graph import STATE
 from rowdelta.ir.manifest import Manifest, is_within, outermost
@@ -165,6 +165,7 @@ def _insert_call(graph: fx.Graph, recorded: ModuleCall, nodes: dict[str, fx.Node
     computed = [node for node in produced if node.op != "placeholder"]
     with graph.inserting_before(min(computed, default=graph.output_node())):
         call = graph.call_function(_caller(recorded, slots), (module, inputs))
+        call.meta[jagged_uses.INPUT_SPEC] = pytree.treespec_loads(recorded.in_spec)
         for index, (leaf, old) in enumerate(zip(recorded.outputs, outputs, strict=True)):
             if leaf.node is not None and old in produced:
                 new = nodes[leaf.node] = graph.call_function(operator.getitem, (call, index))

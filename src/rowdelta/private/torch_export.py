@@ -51,6 +51,24 @@ def argument_names(op: OpOverload) -> list[str]:
     return [argument.name for argument in op._schema.arguments]
 
 
+def named_arguments(node: fx.Node) -> dict[str, Any]:
+    """What a call of an op was given. Arguments left at their defaults may be missing."""
+    op: Any = node.target
+    return dict(zip(argument_names(op), node.args, strict=False)) | dict(node.kwargs)
+
+
+def op_name(node: fx.Node) -> str | None:
+    """Such as ``aten::view``, if the node calls an op."""
+    return node.target._schema.name if isinstance(node.target, OpOverload) else None
+
+
+def writes_data(node: fx.Node) -> bool:
+    """Whether the node calls an op that may change the elements of an argument."""
+    if not isinstance(node.target, OpOverload):
+        return False
+    return node.target._schema.is_mutable and op_name(node) != "aten::detach_"
+
+
 def assume(condition: bool | torch.SymBool) -> None:
     """Tell the tracer a fact about a size that depends on data."""
     torch._check(condition)

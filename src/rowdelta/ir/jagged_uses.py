@@ -1,0 +1,75 @@
+"""Finds the nodes of a graph that index values with lengths or offsets, and trust them."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from torch import fx
+from torchrec import KeyedJaggedTensor
+
+from rowdelta.ops import capture
+from rowdelta.private import torch_export, torchrec_modules
+from rowdelta.private.torch_export import pytree
+
+# In the meta of a call of a rebuilt module: the TreeSpec of the list that is its second argument.
+INPUT_SPEC = "rowdelta_input_spec"
+
+PERMUTES = (
+    "fbgemm::permute_1D_sparse_data",
+    "fbgemm::permute_2D_sparse_data",
+    "fbgemm::permute_2D_sparse_data_input1D",
+    "fbgemm::permute_sparse_data",
+)
+_QUANTIZED_LOOKUPS = (
+    "fbgemm::bounds_check_indices",  # comes first, and would quietly repair the offsets
+    "fbgemm::int_nbit_split_embedding_codegen_lookup_function",
+    "fbgemm::int_nbit_split_embedding_uvm_caching_codegen_lookup_function",
+)
+_TO_DENSE = ("fbgemm::jagged_1d_to_dense", "fbgemm::jagged_2d_to_dense")
+_NESTED_TO_DENSE = ("fbgemm::jagged_to_padded_dense", "fbgemm::jagged_to_padded_dense_forward")
+
+
+class Use(NamedTuple):
+    """The nodes that are read together as one jagged tensor."""
+
+    values: fx.Node
+    weights: fx.Node | None = None
+    lengths: fx.Node | None = None
+    offsets: fx.Node | None = None
+    num_keys: int = 1
+
+
+def of_node(node: fx.Node) -> list[Use]:
+    """The jagged tensors that the node indexes."""
+    if INPUT_SPEC in node.meta:
+        leaves: Any = node.args[1]
+        return list(among(leaves, node.meta[INPUT_SPEC]))
+    name = torch_export.op_name(node)
+    if name is None:
+        return []
+    given = torch_export.named_arguments(node)
+    if node.target is capture.op:
+        return [Use(given["values"], lengths=given["lengths"], num_keys=given["num_keys"])]
+    if name in PERMUTES:
+        return [Use(given["values"], given.get("weights"), lengths=given["lengths"])]
+    if name in _QUANTIZED_LOOKUPS:
+        weights = given.get("indice_weights", given.get("weights"))
+        return [Use(given["indices"], weights, offsets=given["offsets"])]
+    if name in _TO_DENSE:
+        return [Use(given["values"], offsets=given["offsets"])]
+    if name in _NESTED_TO_DENSE and len(given["offsets"]) == 1:
+        return [Use(given["values"], offsets=given["offsets"][0])]
+    return []
+
+
+def among(leaves: Sequence[Any], spec: pytree.TreeSpec) -> Iterator[Use]:
+    """The jagged tensors in a flattened tree of nodes."""
+    if spec.type in torchrec_modules.JAGGED_FIELDS:
+        given = dict(zip(torchrec_modules.JAGGED_FIELDS[spec.type], leaves, strict=False))
+        has_one_batch_size = spec.type is KeyedJaggedTensor and not any(leaves[4:])
+        num_keys = len(spec.context) if has_one_batch_size else 1
+        yield Use(given["values"], given["weights"], given["lengths"], given["offsets"], num_keys)
+        return
+    start = 0
+    for child in spec.children():
+        yield from among(leaves[start : start + child.num_leaves], child)
+        start += child.num_leaves
