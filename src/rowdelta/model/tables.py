@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -137,6 +138,11 @@ class Table:
             owners = self.id_map.owners()
         raw_ids = None if owners is None else owners[ids]
         return TableRows(ids + self.row_offset, self.read(ids), raw_ids, self.columns)
+
+    def local_ids(self, global_ids: np.ndarray) -> np.ndarray:
+        """Those of the rows that are held here, as local ids."""
+        ids = global_ids - self.row_offset
+        return ids[(ids >= 0) & (ids < self.local_rows)]
 
     def localize(self, rows: TableRows) -> TableRows:
         """The part of ``rows`` that is held here, with local ids."""

@@ -115,8 +115,7 @@ class Recheck:
         ours = {fqn: ids + split[fqn].row_offset for fqn, ids in rows.items() if fqn in split}
         for theirs in self._ranks.gather(ours):
             for fqn, global_ids in theirs.items():
-                ids = global_ids - split[fqn].row_offset
-                here = ids[(ids >= 0) & (ids < split[fqn].local_rows)]
+                here = split[fqn].local_ids(global_ids)
                 if len(here):
                     rows = union(rows, {fqn: here})
         return rows

@@ -33,9 +33,7 @@ def choose(
     merged = {fqn: Candidates.merge([theirs[fqn] for theirs in by_rank]) for fqn in ours}
     chosen = {}
     for fqn, global_ids in selection.choose(merged).items():
-        table = tables[fqn].table
-        ids = global_ids - table.row_offset
-        chosen[fqn] = ids[(ids >= 0) & (ids < table.local_rows)]
+        chosen[fqn] = tables[fqn].table.local_ids(global_ids)
     return chosen
 
 
