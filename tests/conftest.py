@@ -8,15 +8,7 @@ import torch.distributed as dist
 
 from rowdelta.ir import registry
 
-
-def pytest_runtest_setup(item):
-    markers = {marker.name for marker in item.iter_markers()}
-    if markers & {"cuda", "fbgemm_cuda"} and not torch.cuda.is_available():
-        pytest.skip("needs a GPU")
-    if "fbgemm_cuda" in markers and not torch._C._dispatch_has_kernel_for_dispatch_key(
-        "fbgemm::asynchronous_complete_cumsum", "CUDA"
-    ):
-        pytest.skip("needs FBGEMM's CUDA build")
+pytest_plugins = ["tests.support.devices"]
 
 
 @pytest.fixture(autouse=True)

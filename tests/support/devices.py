@@ -1,0 +1,79 @@
+"""The pytest plugin behind ``--device``: which tests run there, and where their tensors are."""
+
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.support import fbgemm_stand_ins, simulated
+
+# Their tests run on a device as they are written, since it is made torch's default.
+SUITES = [Path(__file__).parents[1] / name for name in ("ir", "model", "stream", "tracking")]
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--device",
+        choices=["cpu", "sim", "cuda"],
+        default="cpu",
+        help="run the tests that can on the simulated accelerator, or on a GPU",
+    )
+
+
+def pytest_configure(config):
+    name = config.getoption("device")
+    if name == "sim":
+        simulated.install()
+    if name == "cuda":
+        if not torch.cuda.is_available():
+            raise pytest.UsageError("--device cuda: torch sees no CUDA device")
+        if not fbgemm_stand_ins.has_cuda_build():
+            fbgemm_stand_ins.register()
+
+
+def pytest_collection_modifyitems(config, items):
+    name = config.getoption("device")
+    config.hook.pytest_deselected(items=[item for item in items if not _runs_on(name, item)])
+    items[:] = [item for item in items if _runs_on(name, item)]
+
+
+def _runs_on(name, item):
+    markers = {marker.name for marker in item.iter_markers()}
+    if name == "cpu":
+        return "device_only" not in markers
+    if "host_only" in markers:
+        return False
+    if markers & {"cuda", "fbgemm_cuda"}:
+        return name == "cuda"
+    return "device_only" in markers or "device" in item.fixturenames or _is_in_a_suite(item)
+
+
+def _is_in_a_suite(item):
+    return any(item.path.is_relative_to(suite) for suite in SUITES)
+
+
+def pytest_runtest_setup(item):
+    markers = {marker.name for marker in item.iter_markers()}
+    if markers & {"cuda", "fbgemm_cuda"} and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+    if "fbgemm_cuda" in markers and not fbgemm_stand_ins.has_cuda_build():
+        pytest.skip("needs FBGEMM's CUDA build")
+
+
+@pytest.fixture
+def device(request):
+    """The device of this run. A test that takes it places its tensors itself."""
+    name = request.config.getoption("device")
+    return torch.device("cpu") if name == "cpu" else torch.device(name, 0)
+
+
+@pytest.fixture(autouse=True)
+def default_device(request):
+    name = request.config.getoption("device")
+    places_its_own = "device" in request.fixturenames or request.node.get_closest_marker("cuda")
+    if name == "cpu" or places_its_own or not _is_in_a_suite(request.node):
+        yield
+        return
+    torch.set_default_device(torch.device(name, 0))
+    yield
+    torch.set_default_device(None)
