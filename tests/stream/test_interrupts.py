@@ -18,6 +18,8 @@ from tests.support.oracles import same_state, state
 from tests.support.stores import intercept
 from tests.support.streaming import Recorder, streamer
 
+pytestmark = pytest.mark.host_only("the sweeps take minutes")
+
 # Two visits of each line reach both tables. ROWDELTA_TEST_VISITS=inf tries every one, in minutes.
 VISITS = float(os.environ.get("ROWDELTA_TEST_VISITS", 2))
 

@@ -38,5 +38,5 @@ def random_bags(seed, batch=4, most=3, rows=ROWS, features=FEATURES):
 def request(seed, batch=4, most=3):
     """The inputs of any of MODELS, and the bags in them."""
     bags = random_bags(seed, batch, most)
-    dense = torch.rand(batch, 2, generator=torch.Generator().manual_seed(seed))
-    return (dense, kjt(bags)), bags
+    dense = torch.rand(batch, 2, generator=torch.Generator().manual_seed(seed), device="cpu")
+    return (dense.to(torch.get_default_device()), kjt(bags)), bags

@@ -15,7 +15,6 @@ from torchrec.modules.mc_embedding_modules import (
 
 from tests.support.batches import kjt
 from tests.support.models import bag, sequence
-from tests.support.sharding import CPU
 
 ROWS, UNOWNED = 32, 2**63 - 1
 TABLE = "mc._embedding_module.embedding_bags.t"
@@ -23,11 +22,12 @@ MAP = "mc._managed_collision_collection._managed_collision_modules.t"
 
 
 def mch(**kwargs):
-    policy = mc_modules.DistanceLFU_EvictionPolicy()
-    return mc_modules.MCHManagedCollisionModule(ROWS, CPU, policy, eviction_interval=2, **kwargs)
+    device, policy = torch.get_default_device(), mc_modules.DistanceLFU_EvictionPolicy()
+    return mc_modules.MCHManagedCollisionModule(ROWS, device, policy, eviction_interval=2, **kwargs)
 
 
-def hashed(device=CPU, evicts=False, **kwargs):
+def hashed(device=None, evicts=False, **kwargs):
+    device = device or torch.get_default_device()
     if evicts:
         kwargs["eviction_policy_name"] = HashZchEvictionPolicyName.LRU_EVICTION
         kwargs["eviction_config"] = HashZchEvictionConfig(features=[], single_ttl=-1)

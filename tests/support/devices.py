@@ -49,6 +49,8 @@ def _runs_on(name, item):
 
 
 def _is_in_a_suite(item):
+    if item.path.name.startswith("test_aot"):  # Inductor cannot compile for the simulated device
+        return False
     return any(item.path.is_relative_to(suite) for suite in SUITES)
 
 

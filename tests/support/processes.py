@@ -1,24 +1,45 @@
 """Fresh processes, and real gloo ranks."""
 
+import contextlib
 import datetime
 import multiprocessing
 import os
 import subprocess
 import sys
+import threading
 import time
 import traceback
 
+import pytest
 import torch
 import torch.distributed as dist
 
 
+def needs_the_host(reason):
+    """Skip the test if it is being run on a device."""
+    if torch.get_default_device().type != "cpu":
+        pytest.skip(reason)
+
+
 def run_python(code, *args, **kwargs):
     """Run code in a fresh process, which cannot import the tests' models."""
+    needs_the_host("a fresh process runs on the host")
     env = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"}
     command = [sys.executable, "-c", code, *map(str, args)]
     done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=300, **kwargs)
     assert done.returncode == 0, done.stderr[-3000:]
     return done.stdout
+
+
+def thread_on_this_device(target, *args, **options):
+    """A thread does not inherit torch's default device."""
+    device = torch.get_default_device()
+
+    def run():
+        with contextlib.nullcontext() if device.type == "cpu" else device:
+            target(*args)
+
+    return threading.Thread(target=run, **options)
 
 
 def wait_until(condition):
@@ -30,6 +51,7 @@ def wait_until(condition):
 
 def in_a_fork(function):
     """Start ``function`` in a plain fork of this process. Returns a call that waits for success."""
+    needs_the_host("a device cannot be used across a fork")
     process = multiprocessing.get_context("fork").Process(target=function, daemon=True)
     process.start()
 
@@ -57,6 +79,7 @@ def _rank_main(rank, ranks, rendezvous, outcomes, function, args):
 
 def forking_context():
     """Children fork from a server that has done the slow imports once."""
+    needs_the_host("other processes and gloo ranks run on the host")
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["rowdelta", "rowdelta.ops.cpu", "pytest"])
     return context

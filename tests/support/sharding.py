@@ -7,11 +7,14 @@ from torchrec.distributed import DistributedModelParallel
 from torchrec.distributed import sharding_plan as plans
 from torchrec.distributed.types import ShardingPlan
 
+from tests.support.processes import needs_the_host
+
 CPU = torch.device("cpu")
 
 
 def shard(model, layout, kernel="fused", device=CPU):
     """``layout`` is a sharding type, or maps table names to one or to (type, kernel)."""
+    needs_the_host("these plans and FBGEMM's training kernels are for the CPU")
     ranks = dist.get_world_size()
     makers = {
         "table_wise": lambda: plans.table_wise(rank=ranks - 1),

@@ -1,7 +1,6 @@
 """Writes that no optimizer makes. The oracle is a diff of the weights."""
 
 import copy
-import threading
 
 import pytest
 import torch
@@ -25,7 +24,7 @@ from tests.support import collisions
 from tests.support.batches import DIM, ROWS, one
 from tests.support.models import ITEM, USER, Small
 from tests.support.oracles import read, same_state, state, train
-from tests.support.processes import run_ranks
+from tests.support.processes import run_ranks, thread_on_this_device
 from tests.support.sharding import gathered, shard
 
 ALL = list(range(ROWS))
@@ -95,7 +94,7 @@ def test_a_cast_that_keeps_every_value_hides_no_write():
         lambda model: model.to(torch.float64),
         lambda model: model.half().float(),
         lambda model: model.double().bfloat16().float(),
-        lambda model: model.to("meta").to_empty(device="cpu"),
+        lambda model: model.to("meta").to_empty(device=torch.get_default_device()),
     ],
 )
 def test_a_conversion_makes_every_table_pending(convert):
@@ -127,7 +126,7 @@ def stepped(how, model, optimizer):
     if how == "closure":
         optimizer.step(closure)
     elif how == "scaler":
-        scaler = torch.amp.GradScaler("cpu")
+        scaler = torch.amp.GradScaler(weight(model).device.type)
         optimizer.zero_grad()
         scaler.scale(model(one([1], [2])).sum()).backward()
         scaler.step(optimizer)
@@ -177,7 +176,7 @@ def test_a_write_in_a_hook_or_a_closure_of_the_step(where):
 def test_a_reader_beside_a_training_thread_sees_no_hidden_write():
     tracker = rowdelta.track(model := Small())
     optimizer, seen = sgd(model), set()
-    trainer = threading.Thread(target=lambda: [stepped("", model, optimizer) for _ in range(200)])
+    trainer = thread_on_this_device(lambda: [stepped("", model, optimizer) for _ in range(200)])
     trainer.start()
     while trainer.is_alive():
         seen.update(read(tracker)[USER])
@@ -259,7 +258,7 @@ def test_inference_tensors():
 
 def test_initializing_a_model_from_the_meta_device():
     tracker = rowdelta.track(model := Small(device=torch.device("meta")))
-    model.to_empty(device="cpu")
+    model.to_empty(device=torch.get_default_device())
     nn.init.normal_(weight(model))
     assert read(tracker) == {USER: ALL, ITEM: []}
 
@@ -293,6 +292,7 @@ def test_max_norm_writes_only_the_rows_that_it_looks_up(form):
     assert read(tracker) == {"0": ALL}
 
 
+@pytest.mark.host_only("FBGEMM's training kernels")
 def test_a_bare_kernel():
     specs = [(ROWS, DIM, EmbeddingLocation.HOST, ComputeDevice.CPU)] * 2
     kernel = SplitTableBatchedEmbeddingBagsCodegen(specs, optimizer=EmbOptimType.EXACT_ADAGRAD)

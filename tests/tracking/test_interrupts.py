@@ -19,6 +19,8 @@ from tests.support.models import ITEM, USER, Small
 from tests.support.oracles import read, train
 from tests.support.sharding import gathered, shard
 
+pytestmark = pytest.mark.host_only("the sweeps take minutes")
+
 CONSUMERS = ["default", "other"]
 
 

@@ -15,6 +15,7 @@ import rowdelta
 from tests.support.batches import ROWS, kjt, one, random_bags
 from tests.support.models import ITEM, USER, Small, bag, collection, sequence
 from tests.support.oracles import looked_up, read, same_state, train
+from tests.support.processes import thread_on_this_device
 
 
 class Mixed(nn.Module):
@@ -218,7 +219,7 @@ def test_to_and_inference_mode():
     with torch.inference_mode():
         tracker = rowdelta.track(model)
         model(one([1]))
-    model.type(torch.float64).float().to("cpu")(one([2]))
+    model.type(torch.float64).float().to(torch.get_default_device())(one([2]))
     assert read(tracker)[USER] == [1, 2]
 
 
@@ -227,7 +228,7 @@ def test_meta_construction(assign):
     model = Small(device=torch.device("meta"))
     tracker = rowdelta.track(model, mode="embedding")
     if not assign:
-        model.to_empty(device="cpu")
+        model.to_empty(device=torch.get_default_device())
         assert read(tracker)[USER] == []
     model.load_state_dict(Small().state_dict(), assign=assign)
     assert read(tracker)[USER] == list(range(ROWS))
@@ -306,7 +307,7 @@ def test_threads_that_serve_while_another_reads_lose_no_id():
             for batch in part.split(50):
                 model(one(batch.tolist()))
 
-    threads = [threading.Thread(target=serve, args=(part,)) for part in ids.chunk(3)]
+    threads = [thread_on_this_device(serve, part) for part in ids.chunk(3)]
     for thread in threads:
         thread.start()
     while any(thread.is_alive() for thread in threads):

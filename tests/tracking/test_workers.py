@@ -13,7 +13,10 @@ from tests.support.models import ITEM, USER, Small
 from tests.support.oracles import read, train
 from tests.support.processes import forking_context
 
-pytestmark = pytest.mark.filterwarnings("ignore::rowdelta.RowDeltaWarning")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore::rowdelta.RowDeltaWarning"),
+    pytest.mark.host_only("forks and shared memory"),
+]
 
 
 def in_child(method, function, *args):

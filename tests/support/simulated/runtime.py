@@ -88,6 +88,7 @@ def _patch_pinning():
     _device._device_constructors()  # set_default_device must remember the real factories
     for name in ("empty", "empty_like", "tensor", "zeros"):
         setattr(torch, name, pinning(getattr(torch, name)))
+        torch.jit._builtins._register_builtin(getattr(torch, name), f"aten::{name}")
     torch.Tensor.is_pinned = memory.is_pinned
     torch.Tensor.pin_memory = lambda self: self if self.is_pinned() else pin(self.clone())
 
