@@ -1,6 +1,6 @@
 import torch
 
-from rowdelta.ops import capture, lookup, raw_ids
+from rowdelta.ops import capture, drain, geometry, lookup, raw_ids, rows
 from tests.support.kernels import random_case
 
 
@@ -18,3 +18,15 @@ def test_opcheck():
 
     pairs = torch.zeros(65, 2, dtype=torch.int64)
     torch.library.opcheck(raw_ids.op, (pairs, torch.zeros(1, dtype=torch.int64), ids, ids))
+
+
+def test_opcheck_of_the_delta_ops():
+    marks = torch.zeros(geometry.allocate([9, 600])[1], dtype=torch.uint8)
+    ids, counts = torch.tensor([1, 3, 8, 70]), torch.zeros(3, dtype=torch.int64)
+    capture.run(marks, None, ids, None, [0, 0, 9, 0, 512, 600], 1)
+    torch.library.opcheck(drain.op, (marks, [9, 600], torch.zeros(5, dtype=torch.int64), counts))
+
+    weights = [torch.randn(9, 4), torch.randn(600, 2).half()]
+    values = [torch.randn(4, 4), torch.randn(2, 2).half()]
+    for op in (rows.gather_op, rows.patch_op):
+        torch.library.opcheck(op, (weights, [ids, ids[2:].clone()], values))

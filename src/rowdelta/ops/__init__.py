@@ -1,5 +1,5 @@
 """``torch.ops.rowdelta.*`` and the kernels behind them. Needs no TorchRec."""
 
-from rowdelta.ops import capture, lookup, raw_ids
+from rowdelta.ops import capture, drain, lookup, raw_ids, rows
 
-__all__ = ["capture", "lookup", "raw_ids"]
+__all__ = ["capture", "drain", "lookup", "raw_ids", "rows"]

@@ -1,15 +1,15 @@
 """``torch.ops.rowdelta.capture``: set a byte for every id of a batch. ir/ops.md is the contract."""
 
 import functools
-import importlib.util
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from rowdelta.errors import ArgumentError
-from rowdelta.ops import aten, bags, geometry, kernels
+from rowdelta.ops import aten, backend, bags, geometry, kernels, transfer
+from rowdelta.ops.backend import Backend
 from rowdelta.ops.library import LIBRARY, is_muted
 
 LIBRARY.define(
@@ -19,51 +19,36 @@ LIBRARY.define(
 )
 op = torch.ops.rowdelta.capture.default
 
-Kernel = Callable[[Tensor, Tensor, Tensor, Tensor | None, np.ndarray, int], None]
-
-
-def reference(
-    marks: Tensor,
-    counts: Tensor,
-    values: Tensor,
-    lengths: Tensor | None,
-    routes: np.ndarray,
-    num_keys: int,
-) -> None:
-    aten.capture(marks, counts, values, lengths, routes.tolist(), num_keys)
-
-
-@functools.cache
-def kernel_for(device: torch.device) -> Kernel:
-    if device.type == "cpu":
-        return kernels.cpu.capture
-    if device.type == "cuda" and importlib.util.find_spec("triton"):
-        return kernels.cuda.capture
-    return reference
-
 
 def run(
     marks: Tensor,
-    counts: Tensor,
+    counts: Tensor | None,
     values: Tensor,
     lengths: Tensor | None,
     routes: Sequence[int],
     num_keys: int,
+    strays_mark_row_0: bool = False,
 ) -> None:
-    """What the op does, outside the dispatcher and deaf to ``mute``."""
+    """What the op does, outside the dispatcher and deaf to ``mute``.
+
+    Args:
+        counts: None if nobody wants them.
+        strays_mark_row_0: Let an id out of range stand for row 0, which FBGEMM trains in its place.
+    """
     device = marks.device
-    if marks.dtype != torch.uint8 or not marks.is_contiguous() or marks.dim() != 1:
-        raise ArgumentError("marks must be a contiguous uint8 vector")
-    if counts.dtype != torch.int64 or not counts.is_contiguous() or counts.device != device:
-        raise ArgumentError("counts must be contiguous int64, on the device of the marks")
-    table = geometry.route_table(tuple(routes), num_keys, marks.numel(), counts.numel())
+    geometry.require_marks(marks)
+    table = geometry.route_table(tuple(routes), num_keys, marks.numel())
+    if counts is not None:
+        geometry.require_integers(counts, "counts", device)
+        if counts.numel() != 2 * len(table):
+            raise ArgumentError(f"{len(table)} routes do not go with {counts.numel()} counts")
     if not len(table):
         return
-    if lengths is not None and not marks.is_cpu:
-        lengths = _as_ids("lengths", lengths, device)
-        bags.count_malformed(counts, bags.is_malformed(lengths, values.numel()))
     if not values.numel():
+        if lengths is not None and counts is not None and not marks.is_cpu:
+            bags.count_malformed(counts, bags.is_malformed(_as_ids("lengths", lengths, device), 0))
         return
+    values = _as_ids("values", values, device)
     if lengths is None:
         bags_divide = num_keys == 1
     else:
@@ -71,7 +56,35 @@ def run(
         bags_divide = num_keys >= 1 and lengths.numel() % num_keys == 0
     if not bags_divide:
         raise ArgumentError(f"lengths must hold the same number of bags for {num_keys} keys")
-    kernel_for(device)(marks, counts, _as_ids("values", values, device), lengths, table, num_keys)
+
+    kind = backend.of(device)
+    if kind is Backend.TRITON:
+        kernels.cuda.capture(marks, counts, values, lengths, table, num_keys, strays_mark_row_0)
+    elif kind is Backend.NUMBA:
+        kernels.cpu.capture(marks, counts, values, lengths, table, num_keys, strays_mark_row_0)
+    else:
+        reference(marks, counts, values, lengths, table, num_keys, strays_mark_row_0)
+
+
+def reference(
+    marks: Tensor,
+    counts: Tensor | None,
+    values: Tensor,
+    lengths: Tensor | None,
+    routes: np.ndarray,
+    num_keys: int,
+    strays_mark_row_0: bool = False,
+) -> None:
+    layers = _layers_of(routes.tobytes(), num_keys)
+    on_device = transfer.constant(marks.device, layers).to(marks.device, non_blocking=True)
+    on_device = on_device.view(-1, num_keys + 1, 3)
+    aten.capture(marks, counts, values, lengths, on_device, strays_mark_row_0)
+
+
+@functools.lru_cache(maxsize=1024)
+def _layers_of(routes: bytes, num_keys: int) -> bytes:
+    triples = np.frombuffer(routes, dtype=np.int64).reshape(-1, 3).tolist()
+    return np.array(aten.layers(triples, num_keys), dtype=np.int64).tobytes()
 
 
 def _as_ids(name: str, tensor: Tensor, device: torch.device) -> Tensor:
@@ -107,10 +120,11 @@ def lower(
     description: str,
 ) -> None:
     """The op in traceable aten, for runtimes without Python."""
+    if not routes:
+        return
     triples = [routes[i : i + 3] for i in range(0, len(routes), 3)]
-    aten.capture(marks, counts, values.reshape(-1), lengths, triples, num_keys)
-    if lengths is not None and routes:
-        bags.count_malformed(counts, bags.is_malformed(lengths, values.numel()))
+    layers = torch.tensor(aten.layers(triples, num_keys), device=marks.device)
+    aten.capture(marks, counts, values.reshape(-1), lengths, layers)
 
 
 LIBRARY.impl("capture", _capture, "CompositeExplicitAutograd")

@@ -13,6 +13,7 @@ from rowdelta.ops.intrinsics import (
     atomic_add,
     fence,
     nonzero_bytes,
+    popcount,
     prefetch,
     set_after,
     trailing_zeros,
@@ -28,15 +29,18 @@ _BYTES_AHEAD = 8192
 
 def capture(
     marks: Tensor,
-    counts: Tensor,
+    counts: Tensor | None,
     values: Tensor,
     lengths: Tensor | None,
     routes: np.ndarray,
     num_keys: int,
+    strays_mark_row_0: bool = False,
 ) -> None:
     ids, flags = values.numpy(), marks.numpy()
     bags = np.array([len(ids)]) if lengths is None else lengths.numpy()
-    _capture(flags, geometry.summary_start(len(flags)), counts.numpy(), ids, bags, routes, num_keys)
+    tallies = np.zeros((len(routes), 2), np.int64) if counts is None else counts.numpy()
+    summary = geometry.summary_start(len(flags))
+    _capture(flags, summary, tallies, ids, bags, routes, num_keys, strays_mark_row_0)
 
 
 @kernel
@@ -48,6 +52,7 @@ def _capture(
     lengths: np.ndarray,
     routes: np.ndarray,
     num_keys: int,
+    strays_mark_row_0: bool,
 ) -> None:
     stride = len(lengths) // num_keys
     bounds = np.zeros(num_keys + 1, np.int64)
@@ -55,8 +60,8 @@ def _capture(
     for key in range(num_keys):
         bags = lengths[key * stride : (key + 1) * stride]
         for bag in range(len(bags)):
-            total += bags[bag]
-        bounds[key + 1] = min(max(total, bounds[key]), len(values))
+            total += min(max(bags[bag], 0), len(values))
+        bounds[key + 1] = total = min(total, len(values))
 
     for route in range(len(routes)):
         key, base, rows = routes[route, 0], routes[route, 1], routes[route, 2]
@@ -78,10 +83,62 @@ def _capture(
         atomic_add(counts, 2 * route, len(ids))
         if out_of_range:
             atomic_add(counts, 2 * route + 1, out_of_range)
+            if strays_mark_row_0 and rows:
+                marks[base] = 1
+                set_after(marks, summary + (base >> BLOCK_SHIFT))
+
+
+def drain(marks: Tensor, bounds: np.ndarray, ids: Tensor, counts: Tensor) -> None:
+    flags, start = marks.numpy(), bounds[-1]
+    _drain(flags[:start], flags[start:-1], bounds, ids.numpy(), counts.numpy())
 
 
 @kernel
-def list_blocks(summary: np.ndarray, blocks: np.ndarray) -> int:
+def _drain(
+    marks: np.ndarray, summary: np.ndarray, bounds: np.ndarray, ids: np.ndarray, counts: np.ndarray
+) -> None:
+    blocks = np.empty(len(summary), np.int64)
+    blocks = blocks[: _list_blocks(summary, blocks)]
+    for block in blocks:
+        summary[block] = 0
+    # A capture sets a row and then its block; a drain clears the block and then reads the rows.
+    # So a row that this drain misses leaves its block set for the next one.
+    fence()
+
+    starts = np.empty(_CLEAR_BATCH + WORDS_PER_BLOCK, np.int64)
+    words = np.empty(len(starts), np.uint64)
+    moved, left, i = 0, 0, 0
+    for table in range(len(bounds) - 1):
+        base, end, moved_before = bounds[table], bounds[table + 1], moved
+        while i < len(blocks) and blocks[i] * BLOCK < end:
+            count = 0
+            while count < _CLEAR_BATCH and i < len(blocks) and blocks[i] * BLOCK < end:
+                ahead = blocks[min(i + _BLOCKS_AHEAD, len(blocks) - 1)] * BLOCK
+                for w in range(WORDS_PER_BLOCK):
+                    prefetch(marks, ahead + w * 64)
+                    start = starts[np.uint64(count)] = blocks[i] * BLOCK + w * 64
+                    word = words[np.uint64(count)] = nonzero_bytes(marks, start)
+                    count += word != 0  # a branch here would be unpredictable
+                i += 1
+            for j in range(count):
+                start, word = starts[np.uint64(j)], words[np.uint64(j)]
+                # Byte by byte: a wider store would erase the marks that were set since the load.
+                while word and moved < len(ids):
+                    byte = start + trailing_zeros(word)
+                    marks[np.uint64(byte)] = 0
+                    ids[np.uint64(moved)] = byte - base
+                    moved += 1
+                    word &= word - np.uint64(1)
+                if word:
+                    left += popcount(word)
+                    summary[np.uint64(start >> BLOCK_SHIFT)] = 1
+        counts[table] = moved - moved_before
+    counts[-1] = left
+    fence()  # the caller reads the weights next
+
+
+@inlined
+def _list_blocks(summary: np.ndarray, blocks: np.ndarray) -> int:
     """Write the indices of the marked blocks to ``blocks``, and return their number."""
     count = 0
     whole = len(summary) // 64 * 64
@@ -96,36 +153,6 @@ def list_blocks(summary: np.ndarray, blocks: np.ndarray) -> int:
             blocks[count] = block
             count += 1
     return count
-
-
-@kernel
-def drain(marks: np.ndarray, summary: np.ndarray, blocks: np.ndarray, words: np.ndarray) -> None:
-    """Move the marks of ``blocks`` into ``words``, which has one bit for each of their rows."""
-    for block in blocks:
-        summary[block] = 0
-    # A capture sets a row and then its block; a drain clears the block and then reads the rows.
-    # So a row that this drain misses leaves its block set for the next one.
-    fence()
-
-    starts = np.empty(_CLEAR_BATCH + WORDS_PER_BLOCK, np.int64)
-    seen = np.empty(len(starts), np.uint64)
-    count = 0
-    for i in range(len(blocks)):
-        ahead = blocks[min(i + _BLOCKS_AHEAD, len(blocks) - 1)] * BLOCK
-        for w in range(WORDS_PER_BLOCK):
-            prefetch(marks, ahead + w * 64)
-            start = starts[np.uint64(count)] = blocks[i] * BLOCK + w * 64
-            word = seen[np.uint64(count)] = nonzero_bytes(marks, start)
-            words[np.uint64(i * WORDS_PER_BLOCK + w)] = word
-            count += word != 0  # a branch here would be unpredictable
-        if count >= _CLEAR_BATCH or i == len(blocks) - 1:
-            for j in range(count):
-                word = seen[np.uint64(j)]
-                while word:  # byte by byte: a wider store would erase marks set since the load
-                    marks[np.uint64(starts[np.uint64(j)] + trailing_zeros(word))] = 0
-                    word &= word - np.uint64(1)
-            count = 0
-    fence()  # the caller reads the weights next
 
 
 @kernel

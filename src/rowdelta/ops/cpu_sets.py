@@ -5,7 +5,6 @@ Like those of ``cpu``, they return no array.
 
 import numpy as np
 
-from rowdelta.ops.geometry import WORDS_PER_BLOCK
 from rowdelta.ops.intrinsics import popcount, trailing_zeros
 from rowdelta.ops.jit import kernel
 from rowdelta.ops.raw_ids import MIX, POSITIVE, PROBES, ROW_MIX
@@ -28,17 +27,10 @@ def add_rows(words: np.ndarray, dirty: np.ndarray, ids: np.ndarray, new: np.ndar
 
 
 @kernel
-def merge_blocks(
-    words: np.ndarray, dirty: np.ndarray, blocks: np.ndarray, more: np.ndarray
-) -> None:
-    for i, block in enumerate(blocks):
-        first = block * WORDS_PER_BLOCK
-        flags = np.uint64(0)
-        for w in range(WORDS_PER_BLOCK):
-            word = more[np.uint64(i * WORDS_PER_BLOCK + w)]
-            words[np.uint64(first + w)] |= word
-            flags |= np.uint64(word != 0) << np.uint64(w)
-        dirty[np.uint64(first >> 6)] |= flags << np.uint64(first & 63)
+def set_rows(words: np.ndarray, dirty: np.ndarray, ids: np.ndarray) -> None:
+    for row in ids:
+        words[np.uint64(row >> 6)] |= np.uint64(1) << np.uint64(row & 63)
+        dirty[np.uint64(row >> 12)] |= np.uint64(1) << np.uint64(row >> 6 & 63)
 
 
 @kernel

@@ -14,6 +14,8 @@ import functools
 from collections.abc import Sequence
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from rowdelta.errors import ArgumentError
 
@@ -35,16 +37,36 @@ def allocate(table_rows: Sequence[int]) -> tuple[list[int], int]:
     return bases, blocks * (BLOCK + 1) + 1
 
 
+def require_marks(marks: Tensor) -> None:
+    if marks.dtype != torch.uint8 or not marks.is_contiguous() or marks.dim() != 1:
+        raise ArgumentError("marks must be a contiguous uint8 vector")
+
+
+def require_integers(tensor: Tensor, name: str, device: torch.device) -> None:
+    """For the buffers that a kernel writes beside the marks."""
+    if tensor.dtype != torch.int64 or not tensor.is_contiguous() or tensor.device != device:
+        raise ArgumentError(f"{name} must be contiguous int64, on {device}")
+
+
 def summary_start(size: int) -> int:
     """Where the per-block bytes begin in a buffer of ``size`` bytes."""
     return (size - 1) // (BLOCK + 1) * BLOCK
 
 
 @functools.lru_cache(maxsize=1024)
-def route_table(routes: tuple[int, ...], num_keys: int, size: int, num_counts: int) -> np.ndarray:
+def table_bounds(table_rows: tuple[int, ...], size: int) -> np.ndarray:
+    """The first byte of each table, and the end of the last, checked against the buffer's size."""
+    bases, needed = allocate(table_rows)
+    if min(table_rows, default=0) < 0 or needed != size:
+        raise ArgumentError(f"tables of {list(table_rows)} rows do not have {size} bytes of marks")
+    return np.array([*bases, summary_start(size)], dtype=np.int64)
+
+
+@functools.lru_cache(maxsize=1024)
+def route_table(routes: tuple[int, ...], num_keys: int, size: int) -> np.ndarray:
     """``routes`` as an ``[n, 3]`` array, checked so that no kernel can leave its buffers."""
-    if len(routes) % 3 or num_counts != len(routes) // 3 * 2:
-        raise ArgumentError(f"{len(routes)} route entries do not go with {num_counts} counts")
+    if len(routes) % 3:
+        raise ArgumentError(f"routes must hold triples, but has {len(routes)} entries")
     table = np.array(routes, dtype=np.int64).reshape(-1, 3)
     for key, base, rows in table.tolist():
         if not -1 <= key < num_keys or min(base, rows) < 0 or base + rows > summary_start(size):

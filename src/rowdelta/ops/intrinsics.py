@@ -14,18 +14,57 @@ def _address(context: Any, builder: Any, signature: Any, args: Any) -> Any:
     return builder.gep(array.data, [args[1]])
 
 
+def _prefetch(builder: Any, pointer: Any) -> None:
+    i32 = ir.IntType(32)
+    kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, i32, i32, i32])
+    function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+    builder.call(function, [pointer, i32(1), i32(3), i32(1)])
+
+
 @intrinsic
 def prefetch(typing_context: Any, array: Any, index: Any) -> Any:
     """Start loading ``array[index]`` for writing. Any index is safe: prefetches never fault."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        i32 = ir.IntType(32)
-        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, i32, i32, i32])
-        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        address = builder.bitcast(_address(context, builder, signature, args), cgutils.voidptr_t)
-        builder.call(function, [address, i32(1), i32(3), i32(1)])
+        address = _address(context, builder, signature, args)
+        _prefetch(builder, builder.bitcast(address, cgutils.voidptr_t))
 
     return types.void(array, types.int64), generate
+
+
+@intrinsic
+def prefetch_address(typing_context: Any, address: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        _prefetch(builder, builder.inttoptr(args[0], cgutils.voidptr_t))
+
+    return types.void(types.int64), generate
+
+
+@intrinsic
+def load_int64(typing_context: Any, address: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.load(builder.inttoptr(args[0], ir.IntType(64).as_pointer()))
+
+    return types.int64(types.int64), generate
+
+
+@intrinsic
+def copy_bytes(typing_context: Any, target: Any, source: Any, size: Any) -> Any:
+    """``memmove``, between two addresses."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        to, start = (builder.inttoptr(address, cgutils.voidptr_t) for address in args[:2])
+        cgutils.raw_memmove(builder, to, start, args[2], 1)
+
+    return types.void(types.int64, types.int64, types.int64), generate
+
+
+@intrinsic
+def zero_bytes(typing_context: Any, address: Any, size: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        cgutils.memset(builder, builder.inttoptr(args[0], cgutils.voidptr_t), args[1], 0)
+
+    return types.void(types.int64, types.int64), generate
 
 
 @intrinsic

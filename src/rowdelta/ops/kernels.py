@@ -10,9 +10,29 @@ from typing import TYPE_CHECKING
 from rowdelta.worker import shielded
 
 if TYPE_CHECKING:
-    from rowdelta.ops import cpu, cpu_bags, cpu_hashes, cpu_sets, cuda
+    from rowdelta.ops import (
+        cpu,
+        cpu_bags,
+        cpu_hashes,
+        cpu_rows,
+        cpu_sets,
+        cuda,
+        cuda_launch,
+        cuda_rows,
+        cuda_sets,
+    )
 
-__all__ = ["cpu", "cpu_bags", "cpu_hashes", "cpu_sets", "cuda"]
+__all__ = [
+    "cpu",
+    "cpu_bags",
+    "cpu_hashes",
+    "cpu_rows",
+    "cpu_sets",
+    "cuda",
+    "cuda_launch",
+    "cuda_rows",
+    "cuda_sets",
+]
 
 
 def __getattr__(name: str) -> ModuleType:

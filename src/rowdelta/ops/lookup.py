@@ -24,7 +24,8 @@ _ARGUMENTS = (
     "Tensor[] weights, Tensor values, Tensor lengths, Tensor? per_sample_weights, "
     "int[] routes, int num_keys"
 )
-_TAGS = (torch.Tag.pt2_compliant_tag,)
+# They read each key's number of ids, which a CUDA graph cannot do.
+_TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.cudagraph_unsafe)
 LIBRARY.define(f"pooled_lookup({_ARGUMENTS}) -> Tensor", tags=_TAGS)
 LIBRARY.define(f"pooled_lookup_backward(Tensor grad, {_ARGUMENTS}) -> Tensor[]", tags=_TAGS)
 op = torch.ops.rowdelta.pooled_lookup.default

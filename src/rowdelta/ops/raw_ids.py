@@ -1,10 +1,12 @@
 """``torch.ops.rowdelta.capture_raw``: remember (raw id, row) pairs in a hash set of fixed size.
 
-``pairs`` is ``int64[slots + 1, 2]``. A slot holds a raw id and its row plus one, so that zero means
-free and raw ids keep the whole int64 range. The last slot is scratch. A pair that finds no room in
-``PROBES`` slots is counted in ``dropped``.
+``pairs`` is ``int64[slots + 1, 2]``. A slot holds a raw id and its row plus one, so that zero there
+means free and raw ids keep the whole int64 range. A negative number there means that the slot is
+being filled. The last slot is scratch. A pair that finds no room in ``PROBES`` slots is counted in
+``dropped``.
 """
 
+import functools
 from collections.abc import Callable
 
 import numpy as np
@@ -13,9 +15,11 @@ from torch import Tensor
 
 from rowdelta.errors import ArgumentError, TrackingError
 from rowdelta.locks import Mutex
-from rowdelta.ops import kernels
+from rowdelta.ops import backend, geometry, kernels, nonzero
+from rowdelta.ops.backend import Backend
 from rowdelta.ops.completion import complete
 from rowdelta.ops.library import LIBRARY, is_muted
+from rowdelta.ops.transfer import Task
 
 PROBES = 16
 MIX = -7046029254386353131  # 2**64 / golden ratio, as an int64
@@ -28,7 +32,7 @@ LIBRARY.define(
 )
 op = torch.ops.rowdelta.capture_raw.default
 
-# Unlike a mark, a pair is two words: an insert and a drain must not overlap.
+# Unlike a mark, a pair is two words. Only the Triton kernel can insert one beside other threads.
 _lock = Mutex("the captured raw ids", TrackingError)
 
 
@@ -60,44 +64,54 @@ def _capture_raw(pairs: Tensor, dropped: Tensor, raw_ids: Tensor, rows: Tensor) 
         raise ArgumentError("pairs must be int64[slots + 1, 2]")
     if raw_ids.dim() != 1 or raw_ids.shape != rows.shape:
         raise ArgumentError("raw_ids and rows must be vectors of one length")
-    if not is_muted(pairs):
-        _lock.run(_insert, pairs, dropped, raw_ids, rows)
-
-
-def _insert(pairs: Tensor, dropped: Tensor, raw_ids: Tensor, rows: Tensor) -> None:
-    if pairs.is_cpu:
-        raw_ids, rows = raw_ids.long().contiguous(), rows.long().contiguous()
-        lost = kernels.cpu_sets.insert_pairs(pairs.numpy(), raw_ids.numpy(), rows.numpy())
-        dropped.numpy()[...] += lost
+    geometry.require_integers(pairs, "pairs", pairs.device)
+    geometry.require_integers(dropped, "dropped", pairs.device)
+    if dropped.numel() != 1:
+        raise ArgumentError("dropped must be int64[1]")
+    if raw_ids.device != pairs.device or rows.device != pairs.device:
+        raise ArgumentError(f"raw_ids and rows must be on {pairs.device}, as the pairs are")
+    if is_muted(pairs) or not len(rows):
+        return
+    raw_ids, rows = raw_ids.long().contiguous(), rows.long().contiguous()
+    kind = backend.of(pairs.device)
+    if kind is Backend.TRITON:
+        kernels.cuda_sets.insert_pairs(pairs, dropped, raw_ids, rows)
+    elif kind is Backend.NUMBA:
+        _lock.run(_insert_on_cpu, pairs, dropped, raw_ids, rows)
     else:
-        lower(pairs, dropped, raw_ids, rows)
+        _lock.run(lower, pairs, dropped, raw_ids, rows)
+
+
+def _insert_on_cpu(pairs: Tensor, dropped: Tensor, raw_ids: Tensor, rows: Tensor) -> None:
+    lost = kernels.cpu_sets.insert_pairs(pairs.numpy(), raw_ids.numpy(), rows.numpy())
+    dropped.numpy()[...] += lost
 
 
 Drained = tuple[np.ndarray, int]  # ``[n, 2]`` (raw id, row) pairs, and the number dropped
 
 
-def drain(pairs: Tensor, dropped: Tensor, keep: Callable[[Drained], None] | None = None) -> Drained:
-    """Empty the set, and return what it held.
+def drain(
+    pairs: Tensor, dropped: Tensor, keep: Callable[[Drained], None] | None = None
+) -> Task[Drained]:
+    """Empty the set, and return what it held. It takes two syncs. Inserts may run meanwhile.
 
     An exception can take the result with it. So the set is emptied if, and only if, ``keep`` gets
     the result as well, which it may get twice.
     """
-    return _lock.run(_drain, pairs, dropped, keep)
+    tags = pairs[:-1, 1]
+    used = yield from nonzero.positions(_lock.run(torch.gt, tags, 0))
+    seen = dropped.clone()
+    on_host, lost = yield [pairs.index_select(0, used), seen]
+    drained = on_host.numpy() - np.array([0, 1]), int(lost)
 
-
-def _drain(pairs: Tensor, dropped: Tensor, keep: Callable[[Drained], None] | None) -> Drained:
-    used = pairs[:-1, 1].nonzero().view(-1)
-    found, lost = pairs[used].cpu().numpy(), int(dropped)
-    found[:, 1] -= 1
-
-    def hand_over() -> None:
+    def hand_over(dropped_since: Tensor) -> None:
         if keep is not None:
-            keep((found, lost))
-        pairs.index_fill_(0, used, 0)
-        dropped.zero_()
+            keep(drained)
+        tags.index_fill_(0, used, 0)  # not the raw ids: a new pair may be moving in already
+        dropped.copy_(dropped_since)
 
-    complete(hand_over)
-    return found, lost
+    _lock.run(lambda: complete(functools.partial(hand_over, dropped - seen)))
+    return drained
 
 
 LIBRARY.impl("capture_raw", _capture_raw, "CompositeExplicitAutograd")

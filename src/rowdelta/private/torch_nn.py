@@ -51,7 +51,13 @@ def fetch(root: nn.Module, path: Sequence[str]) -> Tensor | nn.Module:
 
 def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
     """``copy_`` for each pair, in one native call, which no signal handler can come between."""
-    require(torch, "_foreach_copy_")(targets, sources)
+    if targets:
+        require(torch, "_foreach_copy_")(targets, sources)
+
+
+def clone_all(integers: list[Tensor]) -> list[Tensor]:
+    """A copy of each tensor, with far fewer launches on a GPU than there are tensors."""
+    return list(require(torch, "_foreach_add")(integers, 0)) if integers else []
 
 
 def version(tensor: Tensor) -> int | None:

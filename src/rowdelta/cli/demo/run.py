@@ -19,7 +19,7 @@ from rowdelta.cli import text
 from rowdelta.cli.demo import ratings, sharded
 from rowdelta.cli.demo.recommender import Recommender, Stream
 from rowdelta.cli.demo.server import Server, digest, quiet_dependencies
-from rowdelta.ops.capture import kernel_for
+from rowdelta.ops import backend
 from rowdelta.private.torch_nn import apply_optimizer_in_backward
 from rowdelta.ranks import Ranks
 
@@ -191,7 +191,7 @@ class _Demo:
         stream, (rows, nbytes) = self.stream, shipped
         full_rows, full_bytes = (publishes * amount for amount in snapshot)
         loss = {name: total / self.scored for name, total in self.losses.items()}
-        kernel = kernel_for(torch.device("cpu")).__module__
+        kernel = backend.of(torch.device("cpu")).name.title()
         fewer_rows, fewer_bytes = full_rows / max(rows, 1), full_bytes / nbytes
         lines = {
             "data": f"{len(stream):,} ratings, {stream.num_users:,} users, "

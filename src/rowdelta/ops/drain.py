@@ -1,0 +1,57 @@
+"""``torch.ops.rowdelta.drain``: turn a collection's marks into ids. ir/ops.md is the contract.
+
+It writes into buffers of the caller's. So it needs no sync, and an exception that is raised as it
+returns cannot take the ids with it.
+"""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rowdelta.errors import ArgumentError
+from rowdelta.ops import backend, geometry, kernels, transfer
+from rowdelta.ops.backend import Backend
+from rowdelta.ops.library import LIBRARY
+
+LIBRARY.define(
+    "drain(Tensor(a!) marks, int[] rows, Tensor(b!) ids, Tensor(c!) counts) -> ()",
+    tags=(torch.Tag.pt2_compliant_tag,),
+)
+op = torch.ops.rowdelta.drain.default
+
+
+def reference(marks: Tensor, bounds: np.ndarray, ids: Tensor, counts: Tensor) -> None:
+    """In aten. It scans every row, as a GPU may reorder a capture's stores to the two levels."""
+    end, device = int(bounds[-1]), marks.device
+    is_marked = marks[:end] != 0  # nonzero corrupts the heap if its input changes
+    left = (is_marked.sum() - len(ids)).clamp(min=0).view(1)
+    if not len(ids) or not end:
+        counts.copy_(torch.nn.functional.pad(left, (len(bounds) - 1, 0)))
+        return
+    scratch = len(marks) - 1
+    found = torch.nonzero_static(is_marked, size=len(ids), fill_value=scratch).view(-1)
+    starts = transfer.constant(device, bounds.tobytes()).to(device, non_blocking=True)
+    tables = torch.bucketize(found, starts, right=True) - 1
+    ids.copy_(found - starts[tables])
+    counts.copy_(torch.cat([torch.searchsorted(found, starts).diff(), left]))
+    marks.index_fill_(0, found, 0)  # last, so that an exception leaves the marks
+
+
+def _drain(marks: Tensor, rows: list[int], ids: Tensor, counts: Tensor) -> None:
+    geometry.require_marks(marks)
+    geometry.require_integers(ids, "ids", marks.device)
+    geometry.require_integers(counts, "counts", marks.device)
+    if ids.dim() != 1 or counts.shape != (len(rows) + 1,):
+        raise ArgumentError(f"ids must be a vector, and counts one of {len(rows) + 1} entries")
+    bounds = geometry.table_bounds(tuple(rows), marks.numel())
+    kind = backend.of(marks.device)
+    if kind is Backend.TRITON:
+        kernels.cuda.drain(marks, bounds, ids, counts)
+    elif kind is Backend.NUMBA:
+        kernels.cpu.drain(marks, bounds, ids, counts)
+    else:
+        reference(marks, bounds, ids, counts)
+
+
+LIBRARY.impl("drain", _drain, "CompositeExplicitAutograd")
+torch.library.register_fake(op, lambda *args, **kwargs: None, lib=LIBRARY)

@@ -1,0 +1,139 @@
+"""``torch.ops.rowdelta.gather`` and ``patch``: copy rows out of, and into, many tables at once.
+
+The kernels move bytes, and find each table by its address. So one call serves tables of any widths
+and dtypes, quantized ones too. ir/ops.md is the contract.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rowdelta.errors import ArgumentError
+from rowdelta.ops import backend, kernels
+from rowdelta.ops.backend import Backend
+from rowdelta.ops.library import LIBRARY
+
+# Each call sends the addresses to the device anew, which a CUDA graph would not repeat.
+_TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.cudagraph_unsafe)
+LIBRARY.define("gather(Tensor[] weights, Tensor[] ids, Tensor(a!)[] rows) -> ()", tags=_TAGS)
+LIBRARY.define("patch(Tensor(a!)[] weights, Tensor[] ids, Tensor[] rows) -> ()", tags=_TAGS)
+gather_op = torch.ops.rowdelta.gather.default
+patch_op = torch.ops.rowdelta.patch.default
+
+
+class Job(NamedTuple):
+    """One table's share of a call, as the kernels read it. Strides and widths are in bytes."""
+
+    weight: int
+    weight_stride: int
+    rows: int
+    rows_stride: int
+    width: int
+    ids: int
+    num_ids: int
+    table_rows: int
+
+
+def gather_reference(weight: Tensor, ids: Tensor, rows: Tensor) -> None:
+    """One table's ``gather``, in aten."""
+    if not weight.shape[0]:
+        rows.zero_()
+        return
+    nearest = ids.clamp(0, weight.shape[0] - 1)
+    rows.copy_(weight.index_select(0, nearest).masked_fill_((nearest != ids).unsqueeze(1), 0))
+
+
+def patch_reference(weight: Tensor, ids: Tensor, rows: Tensor) -> None:
+    """One table's ``patch``, in aten.
+
+    Leaving out the ids that are out of range would take a sync. So each repeats a write that is in
+    range; and if there is none, they write a row's own values back.
+    """
+    if not weight.shape[0]:
+        return
+    nearest = ids.clamp(0, weight.shape[0] - 1)
+    in_range = nearest == ids
+    stand_in = in_range.to(torch.uint8).argmax(0, keepdim=True)
+    sources = torch.where(in_range, torch.arange(ids.shape[0], device=ids.device), stand_in)
+    targets = nearest[sources]
+    weight.index_copy_(0, targets, torch.where(in_range.any(), rows[sources], weight[targets]))
+
+
+def _gather(weights: list[Tensor], ids: list[Tensor], rows: list[Tensor]) -> None:
+    _copy(weights, ids, rows, gather_reference, into_weights=False)
+    torch.autograd.graph.increment_version(rows)
+
+
+def _patch(weights: list[Tensor], ids: list[Tensor], rows: list[Tensor]) -> None:
+    _copy(weights, ids, rows, patch_reference, into_weights=True)
+    torch.autograd.graph.increment_version(weights)
+
+
+def _copy(
+    weights: Sequence[Tensor],
+    ids: Sequence[Tensor],
+    rows: Sequence[Tensor],
+    reference: Callable[[Tensor, Tensor, Tensor], None],
+    into_weights: bool,
+) -> None:
+    if not len(weights) == len(ids) == len(rows):
+        raise ArgumentError("weights, ids and rows must be lists of one length")
+    tables = list(zip(weights, ids, rows, strict=True))
+    for number, table in enumerate(tables):
+        _check(number, *table)
+
+    jobs: dict[torch.device, list[Job]] = {}
+    for weight, its_ids, its_rows in tables:
+        if not its_rows.numel():
+            continue
+        device = weight.device
+        job = None if backend.of(device) is Backend.ATEN else _job(weight, its_ids, its_rows)
+        if job is None:
+            reference(weight.detach(), its_ids, its_rows.detach())
+        else:
+            jobs.setdefault(device, []).append(job)
+    for device, its_jobs in jobs.items():
+        if backend.of(device) is Backend.TRITON:
+            kernels.cuda_rows.copy_rows(np.array(its_jobs, np.int64), into_weights, device)
+        else:
+            kernels.cpu_rows.copy_rows(np.array(its_jobs, np.int64), into_weights)
+
+
+def _check(number: int, weight: Tensor, ids: Tensor, rows: Tensor) -> None:
+    if weight.dim() != 2 or ids.dim() != 1 or ids.dtype != torch.int64:
+        raise ArgumentError(f"table {number}: the weight must be a matrix, and ids an int64 vector")
+    shape = (ids.shape[0], weight.shape[1])
+    if rows.shape != shape or rows.dtype != weight.dtype:
+        raise ArgumentError(
+            f"table {number}: rows must be {shape} of {weight.dtype}, "
+            f"not {tuple(rows.shape)} of {rows.dtype}"
+        )
+    if not weight.device == ids.device == rows.device:
+        raise ArgumentError(f"table {number}: ids and rows must be on {weight.device}, as it is")
+
+
+def _job(weight: Tensor, ids: Tensor, rows: Tensor) -> Job | None:
+    """None unless each row, and the ids, lie in one piece."""
+    (weight_stride, weight_step), (rows_stride, rows_step) = weight.stride(), rows.stride()
+    (table_rows, columns), size = weight.shape, weight.element_size()
+    if not ids.is_contiguous() or (columns > 1 and (weight_step, rows_step) != (1, 1)):
+        return None
+    return Job(
+        weight.data_ptr(),
+        weight_stride * size,
+        rows.data_ptr(),
+        rows_stride * size,
+        columns * size,
+        ids.data_ptr(),
+        ids.shape[0],
+        table_rows,
+    )
+
+
+LIBRARY.impl("gather", _gather, "CompositeExplicitAutograd")
+LIBRARY.impl("patch", _patch, "CompositeExplicitAutograd")
+torch.library.register_fake(gather_op, lambda *args, **kwargs: None, lib=LIBRARY)
+torch.library.register_fake(patch_op, lambda *args, **kwargs: None, lib=LIBRARY)

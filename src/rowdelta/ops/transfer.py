@@ -1,0 +1,189 @@
+"""Moves many tensors between the host and a device in one copy.
+
+Each copy to the host makes the host wait for the device, which is a *sync*. So code that needs
+values from a device is written as a ``Task``: a generator that yields tensors, and gets them back
+on the host. ``together`` runs any number of tasks in step, for the syncs of the longest one::
+
+    def total(tensor: Tensor) -> Task[int]:
+        (on_host,) = yield [tensor.sum()]
+        return int(on_host)
+
+    totals = run(together([total(tensor) for tensor in tensors]))  # one sync
+
+An exception can abandon a task at any ``yield``.
+"""
+
+import functools
+from collections.abc import Generator, Iterable, Sequence
+from typing import Any, TypeAlias, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+_T = TypeVar("_T")
+
+Task: TypeAlias = Generator[Sequence[Tensor], list[Tensor], _T]
+
+HOST = torch.device("cpu")
+
+
+def run(task: Task[_T]) -> _T:
+    """Drive ``task`` to its end, with one sync for each of its steps and devices."""
+    reply: Any = None
+    try:
+        while True:
+            reply = to_host(task.send(reply))
+    except StopIteration as end:
+        return end.value
+
+
+def together(tasks: Iterable[Task[_T]]) -> Task[list[_T]]:
+    """One task that takes a step of each of ``tasks`` at a time, and returns their results."""
+    running = dict(enumerate(tasks))
+    results: list[Any] = [None] * len(running)
+    replies: dict[int, Any] = dict.fromkeys(running)
+    while True:
+        requests = {}
+        for number, reply in replies.items():
+            try:
+                requests[number] = running[number].send(reply)
+            except StopIteration as end:
+                results[number] = end.value
+        if not requests:
+            return results
+        arrived = iter((yield [tensor for request in requests.values() for tensor in request]))
+        replies = {number: [next(arrived) for _ in asked] for number, asked in requests.items()}
+
+
+def to_host(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Copies of the tensors that are on a device. Those on the host stand for themselves."""
+    by_device: dict[torch.device, list[int]] = {}
+    for position, tensor in enumerate(tensors):
+        if not tensor.is_cpu:
+            by_device.setdefault(tensor.device, []).append(position)
+    results = list(tensors)
+    for device, positions in by_device.items():
+        packing = _Packing(tensors, positions)
+        on_host = _host_buffer(packing.nbytes, device)
+        if packing.nbytes:
+            on_host.copy_(packing.packed())
+        packing.unpack(on_host, results)
+    return results
+
+
+def to_device(tensors: Sequence[Tensor], device: torch.device) -> list[Tensor]:
+    """The tensors on ``device``, without a sync. Those that are there stand for themselves."""
+    if device.type == "cpu":
+        return to_host(tensors)
+    results = list(tensors)
+    positions = []
+    for position, tensor in enumerate(tensors):
+        if tensor.is_cpu:
+            positions.append(position)
+        elif tensor.device != device:
+            results[position] = tensor.to(device)
+    if positions:
+        packing = _Packing(tensors, positions)
+        on_host = _host_buffer(packing.nbytes, device)
+        packing.pack_into(on_host)
+        packing.unpack(on_host.to(device, non_blocking=True), results)
+    return results
+
+
+def to_devices(tensors: Sequence[Tensor], devices: Sequence[torch.device]) -> list[Tensor]:
+    """Each tensor on its own device, with one copy for each device."""
+    by_device: dict[torch.device, list[int]] = {}
+    for position, device in enumerate(devices):
+        by_device.setdefault(device, []).append(position)
+    results = list(tensors)
+    for device, positions in by_device.items():
+        moved = to_device([tensors[position] for position in positions], device)
+        for position, tensor in zip(positions, moved, strict=True):
+            results[position] = tensor
+    return results
+
+
+def integers(values: Sequence[Any] | np.ndarray, device: torch.device) -> Tensor:
+    """``torch.tensor(values, device=device)`` without its sync."""
+    on_host = torch.from_numpy(np.array(values, dtype=np.int64))
+    if device.type == "cuda":
+        on_host = on_host.pin_memory()
+    return on_host.to(device, non_blocking=True)
+
+
+@functools.cache  # never evicted: a CUDA graph may hold the address
+def constant(device: torch.device, data: bytes) -> Tensor:
+    """An int64 vector that stays on the host, where a kernel on ``device`` can read it.
+
+    A copy on the device would not do. If it is made while ``torch.compile`` warms up, it lies in
+    a CUDA graph's private memory; and other streams could read it before it has arrived.
+    """
+    on_host = torch.from_numpy(np.frombuffer(data, dtype=np.int64).copy())
+    return on_host.pin_memory() if device.type == "cuda" else on_host
+
+
+def wait_for(devices: Iterable[torch.device]) -> None:
+    """Wait until all streams of these GPUs have run dry."""
+    for device in set(devices):
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
+
+
+def wait_for_copies(devices: Iterable[torch.device]) -> None:
+    """Wait until what this thread has sent to these GPUs has arrived."""
+    for device in set(devices):
+        if device.type == "cuda":
+            torch.cuda.current_stream(device).synchronize()
+
+
+def _host_buffer(nbytes: int, device: torch.device) -> Tensor:
+    return torch.empty(nbytes, dtype=torch.uint8, device=HOST, pin_memory=device.type == "cuda")
+
+
+def _flat(tensor: Tensor) -> Tensor:
+    if tensor.requires_grad:
+        tensor = tensor.detach()
+    return tensor if tensor.dim() == 1 else tensor.reshape(-1)
+
+
+class _Packing:
+    """Where the tensors at some positions lie in a buffer of bytes.
+
+    They are grouped by dtype, the widest first, so that each is aligned without any padding.
+    """
+
+    def __init__(self, tensors: Sequence[Tensor], positions: Iterable[int]) -> None:
+        self._tensors = tensors
+        by_dtype: dict[torch.dtype, list[int]] = {}
+        for position in positions:
+            by_dtype.setdefault(tensors[position].dtype, []).append(position)
+        self._groups = sorted(by_dtype.items(), key=lambda group: -group[0].itemsize)
+        self._group_bytes = [sum(tensors[p].nbytes for p in group) for _, group in self._groups]
+        self.nbytes = sum(self._group_bytes)
+
+    def packed(self) -> Tensor:
+        """The buffer, on the device of the tensors."""
+        _, group = self._groups[0]
+        first = self._tensors[group[0]].detach()
+        if first.nbytes == self.nbytes and first.is_contiguous():  # it is the whole buffer
+            return first.as_strided([first.numel()], [1]).view(torch.uint8)
+        buffer = first.new_empty(self.nbytes, dtype=torch.uint8)
+        self.pack_into(buffer)
+        return buffer
+
+    def pack_into(self, buffer: Tensor) -> None:
+        for group, part in self._parts(buffer):
+            torch.cat([_flat(self._tensors[position]) for position in group], out=part)
+
+    def unpack(self, buffer: Tensor, results: list[Tensor]) -> None:
+        """Put views of ``buffer`` at the tensors' positions in ``results``."""
+        for group, part in self._parts(buffer):
+            sizes = [self._tensors[position].numel() for position in group]
+            for position, flat in zip(group, part.split(sizes), strict=True):
+                shape = self._tensors[position].shape
+                results[position] = flat if len(shape) == 1 else flat.view(shape)
+
+    def _parts(self, buffer: Tensor) -> Iterable[tuple[list[int], Tensor]]:
+        for (dtype, group), part in zip(self._groups, buffer.split(self._group_bytes), strict=True):
+            yield group, part.view(dtype) if part.numel() else part.new_empty(0, dtype=dtype)
