@@ -2,11 +2,13 @@
 
 import dataclasses
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
 
 import rowdelta
+from rowdelta.model import access
 from rowdelta.model.walk import view_of
 from tests.support.batches import kjt, one, random_bags, request
 from tests.support.collisions import Managed
@@ -94,7 +96,7 @@ def test_a_view_cannot_be_changed():
 def test_a_view_follows_its_tensors():
     view = view_of(model := Small())
     model.half().load_state_dict(other := Small().double().state_dict(), assign=True)
-    rows = view.tables[USER].read_rows(torch.tensor([3]))
+    (rows,) = access.read_rows([(view.tables[USER], np.array([3]))])
     assert torch.equal(rows.values, other[f"{USER}.weight"][[3]])
     assert torch.equal(view.dense["head.bias"](), other["head.bias"])
 

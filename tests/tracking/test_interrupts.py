@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import rowdelta
-from rowdelta.ops import rowset
+from rowdelta.ops import backend, cpu
 from rowdelta.ranks import Ranks
 from rowdelta.tracking.consumer import Claim
 from rowdelta.tracking.selection import Selection
@@ -150,7 +150,7 @@ def test_with_tied_tables():
 
 
 def test_with_the_drain_of_other_devices(monkeypatch):
-    monkeypatch.setattr(rowset, "drain", rowset.drain_reference)
+    monkeypatch.setattr(backend, "of", lambda device: backend.Backend.ATEN)
     check_each_line(lambda: trained("id_only"), READS["ids"])
 
 
@@ -159,17 +159,16 @@ def test_with_managed_collision(name):
     check_each_line(managed, READS[name])
 
 
-@pytest.mark.parametrize("kernel", ["drain", "list_blocks"])
-def test_a_signal_that_is_handled_as_a_kernel_returns(kernel, monkeypatch):
+def test_a_signal_that_is_handled_as_a_kernel_returns(monkeypatch):
     tracker = trained("id_only")
-    real = getattr(rowset.kernels.cpu, kernel)
+    real = cpu._drain
 
     def then_raise(*args):
         real(*args)
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(rowset.kernels.cpu, kernel, then_raise)
+        patch.setattr(cpu, "_drain", then_raise)
         tracker.get_unique_ids()
     assert everything(tracker) == everything(trained("id_only"))
 

@@ -2,11 +2,11 @@
 
 import enum
 from dataclasses import dataclass
-from typing import Protocol
 
 import torch.distributed as dist
 from torch import nn
 
+from rowdelta.model.caches import RowCache
 from rowdelta.model.tables import Shard
 from rowdelta.specs import CollectionSpec
 
@@ -29,14 +29,6 @@ class Site:
     kind: SiteKind
     spec: CollectionSpec
     shards: tuple[Shard, ...]
-
-
-class RowCache(Protocol):
-    """An FBGEMM training kernel, which may keep rows in a cache in front of its tables."""
-
-    def flush(self) -> None: ...
-
-    def reset_cache_states(self) -> None: ...
 
 
 @dataclass(frozen=True)

@@ -24,22 +24,33 @@ class IdMap(abc.ABC):
         """Whether the module is bare, and an exported graph does its lookups."""
         return not hasattr(self.module, "remap")
 
+    @property
+    @abc.abstractmethod
+    def device(self) -> torch.device: ...
+
     @abc.abstractmethod
     def owners(self) -> Tensor:
         """The raw id of each local row, or ``UNOWNED``. Callers must not write to it."""
 
     @abc.abstractmethod
     def assign(self, rows: Tensor, raw_ids: Tensor) -> None:
-        """Give the local ``rows`` to ``raw_ids``. Safe to repeat, also after an interrupt."""
+        """Give the local ``rows`` to ``raw_ids``, both on ``device``, without a sync.
+
+        It is safe to repeat, also after an interrupt.
+        """
 
     def rows_of(self, ids: Tensor) -> Tensor:
-        """The local rows that these input ids own. It scans the map, and changes nothing."""
+        """The local rows that these input ids own, padded with -1. It changes nothing."""
         if preprocess := getattr(self.module, "preprocess", None):
-            one_bag = JaggedTensor(ids, lengths=torch.tensor([len(ids)]))
+            one_bag = JaggedTensor(ids, lengths=ids.new_full([1], len(ids)))
             ids = preprocess({"ids": one_bag})["ids"].values()
         owners = self.owners()
-        owned = torch.isin(owners, ids.to(owners.device)) & (owners != self.UNOWNED)
-        return owned.nonzero().view(-1)
+        if not len(ids):
+            return ids
+        ascending = ids.to(owners.device).sort().values  # torch.isin would sync
+        nearest = torch.searchsorted(ascending, owners.contiguous()).clamp(max=len(ids) - 1)
+        is_owned = (ascending[nearest] == owners) & (owners != self.UNOWNED)
+        return torch.where(is_owned, torch.arange(len(owners), device=owners.device), -1)
 
 
 class SortedIdMap(IdMap):
@@ -47,14 +58,18 @@ class SortedIdMap(IdMap):
 
     UNOWNED = torch.iinfo(torch.int64).max
 
+    @property
+    def device(self) -> torch.device:
+        raw_ids, _ = torchrec_modules.mch_entries(self.module)
+        return raw_ids.device
+
     def owners(self) -> Tensor:
         raw_ids, rows = torchrec_modules.mch_entries(self.module)
         return torch.empty_like(raw_ids).index_copy_(0, rows - self.row_offset, raw_ids)
 
     def assign(self, rows: Tensor, raw_ids: Tensor) -> None:
         owners = self.owners()
-        rows, raw_ids = rows.to(owners.device), raw_ids.to(owners.device)
-        if torch.equal(owners[rows], raw_ids):
+        if owners.is_cpu and torch.equal(owners[rows], raw_ids):  # a GPU sorts sooner than it asks
             return
         owners, order = owners.index_copy_(0, rows, raw_ids).sort(stable=True)
         sorted_ids, sorted_rows = torchrec_modules.mch_entries(self.module)
@@ -70,12 +85,15 @@ class HashedIdMap(IdMap):
 
     UNOWNED = -1
 
+    @property
+    def device(self) -> torch.device:
+        return self.owners().device
+
     def owners(self) -> Tensor:
         return torchrec_modules.hash_identities(self.module).detach()[:, 0]
 
     def assign(self, rows: Tensor, raw_ids: Tensor) -> None:
-        owners = self.owners()
-        owners[rows.to(owners.device)] = raw_ids.to(owners.device)
+        self.owners()[rows] = raw_ids
 
 
 KINDS: dict[str, type[IdMap]] = {"sorted": SortedIdMap, "hashed": HashedIdMap}

@@ -1,4 +1,4 @@
-"""Reading and writing rows, wherever and however a table stores them."""
+"""Where and how a table stores its rows. ``access`` reads and writes them."""
 
 import functools
 from collections.abc import Callable
@@ -10,7 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from rowdelta.errors import TrackingError
+from rowdelta.model.caches import RowCache
 from rowdelta.model.id_maps import IdMap
+from rowdelta.ops import transfer
 from rowdelta.private import torch_nn
 from rowdelta.specs import TableSpec
 from rowdelta.types import TableRows
@@ -47,7 +49,7 @@ class Loader(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Shard:
-    """A rectangle of a table that this process holds. Its methods take local row ids.
+    """A rectangle of a table that this process holds.
 
     ``weight`` is looked up anew each time, since ``.to()`` and ``load_state_dict`` may replace it.
     """
@@ -58,14 +60,18 @@ class Shard:
     row_offset: int = 0
     col_offset: int = 0
     fused_optimizer: FusedOptimizer | None = None
+    cache: RowCache | None = None
 
-    def read(self, ids: Tensor) -> Tensor:
-        weight = self.weight().detach()
-        return weight.index_select(0, ids.to(weight.device))
+    def readable(self) -> Tensor:
+        return self.weight().detach()
 
-    def write(self, ids: Tensor, values: Tensor) -> None:
-        weight = self.weight().data  # it has a version counter of its own, so no tracker sees this
-        weight.index_copy_(0, ids.to(weight.device), values.to(weight.device, weight.dtype))
+    def encode(self, values: Tensor) -> Tensor:
+        """Rows in the form that ``writable`` holds them in."""
+        return values.to(self.weight().dtype)
+
+    def writable(self, width: int) -> Tensor:
+        """The matrix that takes encoded rows of this width."""
+        return self.weight().data  # it has a version counter of its own, so no tracker sees a write
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,19 +80,19 @@ class QuantizedShard(Shard):
 
     dtype: str = "int8"
 
-    def read(self, ids: Tensor) -> Tensor:
+    def readable(self) -> Tensor:
         raise TrackingError("a quantized table can receive deltas, but cannot be read for one")
 
-    def write(self, ids: Tensor, values: Tensor) -> None:
+    def encode(self, values: Tensor) -> Tensor:
         values = values.cpu().contiguous()
-        if self.dtype in _CODE_BITS:
-            quantize = torch.ops.fbgemm.FloatOrHalfToFusedNBitRowwiseQuantizedSBHalf
-            packed = quantize(values.float(), _CODE_BITS[self.dtype])
-            packed = packed.roll(4, dims=1)  # the op puts the four bytes of scale and bias last
-        else:
-            packed = values.to(getattr(torch, self.dtype)).view(torch.uint8)
-        weight = self.weight()
-        weight[ids.to(weight.device), : packed.shape[1]] = packed.to(weight.device)
+        if self.dtype not in _CODE_BITS:
+            return values.to(getattr(torch, self.dtype)).view(torch.uint8)
+        quantize = torch.ops.fbgemm.FloatOrHalfToFusedNBitRowwiseQuantizedSBHalf
+        packed = quantize(values.float(), _CODE_BITS[self.dtype])
+        return packed.roll(4, dims=1)  # the op puts the four bytes of scale and bias last
+
+    def writable(self, width: int) -> Tensor:
+        return self.weight()[:, :width]  # without the padding
 
 
 @dataclass(frozen=True, eq=False)
@@ -122,22 +128,18 @@ class Table:
         """The columns held here, or None if that is all or none of them."""
         if sum(shard.cols for shard in self.shards) in (0, self.spec.dim):
             return None
-        return torch.cat([torch.arange(s.col_offset, s.col_offset + s.cols) for s in self.shards])
+        ranges = [np.arange(s.col_offset, s.col_offset + s.cols) for s in self.shards]
+        return torch.from_numpy(np.concatenate(ranges))
 
-    def read(self, ids: Tensor) -> Tensor:
-        """A copy of the local columns of the local rows ``ids``."""
+    @property
+    def is_quantized(self) -> bool:
+        return any(isinstance(shard, QuantizedShard) for shard in self.shards)
+
+    def matrices(self) -> list[Tensor]:
+        """The local rows, as matrices that lie side by side."""
         if not self.shards:
-            return torch.empty(0, self.spec.dim, dtype=self.dtype)
-        parts = [shard.read(ids) for shard in self.shards]
-        return parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
-
-    def read_rows(self, ids: Tensor, owners: Tensor | None = None) -> TableRows:
-        """The local rows ``ids``, ready to ship. ``owners`` saves recomputing the id map's."""
-        ids = ids.to(self.device)
-        if self.id_map is not None and owners is None:
-            owners = self.id_map.owners()
-        raw_ids = None if owners is None else owners[ids]
-        return TableRows(ids + self.row_offset, self.read(ids), raw_ids, self.columns)
+            return [torch.empty(0, self.spec.dim, dtype=self.dtype, device=transfer.HOST)]
+        return [shard.readable() for shard in self.shards]
 
     def local_ids(self, global_ids: np.ndarray) -> np.ndarray:
         """Those of the rows that are held here, as local ids."""
@@ -145,17 +147,14 @@ class Table:
         return ids[(ids >= 0) & (ids < self.local_rows)]
 
     def localize(self, rows: TableRows) -> TableRows:
-        """The part of ``rows`` that is held here, with local ids."""
+        """The part of ``rows`` that is held here, with local ids. The ids are on the host."""
         if self.local_rows == self.spec.rows:
             return rows
         ids = rows.ids - self.row_offset
-        here = (ids >= 0) & (ids < self.local_rows)
-        return TableRows(ids, rows.values, rows.raw_ids, rows.columns).select(here)
+        here = ((ids >= 0) & (ids < self.local_rows)).nonzero().view(-1)
 
-    def write(self, rows: TableRows) -> None:
-        """Store localized rows. They must have every column that is held here."""
-        for shard in self.shards:
-            start = shard.col_offset
-            if rows.columns is not None:
-                start = rows.columns.tolist().index(start)
-            shard.write(rows.ids, rows.values[:, start : start + shard.cols])
+        def selected(tensor: Tensor) -> Tensor:
+            return tensor.index_select(0, *transfer.to_device([here], tensor.device))
+
+        raw_ids = None if rows.raw_ids is None else selected(rows.raw_ids)
+        return TableRows(ids[here], selected(rows.values), raw_ids, rows.columns)

@@ -12,7 +12,8 @@ from torchrec.distributed import DistributedModelParallel
 from torchrec.distributed.train_pipeline.postproc import PipelinedPostproc
 
 from rowdelta.errors import ArgumentError, TrackingError
-from rowdelta.model.collection import Collection, RowCache
+from rowdelta.model.caches import RowCache
+from rowdelta.model.collection import Collection
 from rowdelta.model.scratch import CHILD
 from rowdelta.model.tables import QuantizedShard, Shard, Table
 from rowdelta.private import torch_nn
@@ -149,7 +150,7 @@ class ModelView:
     def drop_caches(self) -> None:
         """Forget cached rows. Call it after writing rows."""
         for cache in self._caches:
-            cache.reset_cache_states()
+            cache.drop()
 
     @functools.cached_property
     def _caches(self) -> list[RowCache]:

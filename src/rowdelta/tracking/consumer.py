@@ -1,14 +1,17 @@
 """One reader of a tracker: what it has yet to read, and reads that can be undone."""
 
 import uuid
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import replace
+from typing import Protocol
 
 import numpy as np
 
 from rowdelta.errors import ArgumentError
 from rowdelta.locks import Mutex
 from rowdelta.model.view import ModelView
+from rowdelta.ops import transfer
+from rowdelta.ops.transfer import Task
 from rowdelta.ranks import Ranks
 from rowdelta.tracking import choice
 from rowdelta.tracking.modes import Mode
@@ -17,6 +20,12 @@ from rowdelta.tracking.raw_history import Inbox, Traffic
 from rowdelta.tracking.selection import Selection
 from rowdelta.tracking.tracked_table import TrackedTable
 from rowdelta.types import Position, RawIds
+
+
+class Drain(Protocol):
+    """Brings all consumers up to date, under the lock. It raises if tracking has ended."""
+
+    def __call__(self, about_to_clear: Container[Pending] = ()) -> None: ...
 
 
 class Consumer:
@@ -28,7 +37,6 @@ class Consumer:
         view: The model, for readers that go on to read its rows.
         tables: The tracked tables, by fqn.
         lock: The tracker's. It guards ``pending``, ``inboxes`` and ``position``.
-        drain: Brings all consumers up to date, under the lock. It raises if tracking has ended.
         keeps_raw_ids: Whether to keep raw ids and evictions too.
     """
 
@@ -37,7 +45,7 @@ class Consumer:
         view: ModelView,
         tables: Mapping[str, TrackedTable],
         lock: Mutex,
-        drain: Callable[[], None],
+        drain: Drain,
         keeps_raw_ids: bool,
     ) -> None:
         self.view = view
@@ -135,12 +143,19 @@ class Claim:
 
         The rows left out stay pending, and grow older by one read.
         """
-        consumer = self.consumer
-        consumer.check(selection)
-        consumer.lock.run(self._take_rows)
-        chosen = choice.choose(consumer.tables, self.rows, selection, ranks)
+        self.take_rows(selection)
+        transfer.run(self.narrow(selection, ranks))
+
+    def take_rows(self, selection: Selection) -> None:
+        """The first half of ``take``, which consumes all rows."""
+        self.consumer.check(selection)
+        self.consumer.lock.run(self._take_rows)
+
+    def narrow(self, selection: Selection, ranks: Ranks) -> Task[None]:
+        """The second half, which returns the rows that are not selected. It takes one sync."""
+        chosen = yield from choice.choose(self.consumer.tables, self.rows, selection, ranks)
         if chosen:
-            consumer.lock.run(self._keep_only, chosen)
+            self.consumer.lock.run(self._keep_only, chosen)
 
     def give_back(self) -> None:
         """Make everything pending again. Give several claims back newest first.
@@ -154,7 +169,7 @@ class Claim:
 
     def take_ids(self) -> None:
         """Consume all rows, without working out their earlier values. It fills in only ``ids``."""
-        self.consumer.drain()
+        self._drain()
         for fqn, pending in self.consumer.pending.items():
             backup = pending.backup()
             self.ids[fqn] = backup.ids
@@ -186,8 +201,11 @@ class Claim:
         self.consumer.position = after
         return before, after
 
+    def _drain(self) -> None:
+        self.consumer.drain(() if self._peek else set(self.consumer.pending.values()))
+
     def _take_rows(self) -> None:
-        self.consumer.drain()
+        self._drain()
         self.consumer.view.flush_caches()
         for fqn, pending in self.consumer.pending.items():
             rows = pending.peek()

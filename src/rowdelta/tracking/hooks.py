@@ -13,7 +13,7 @@ from rowdelta.model.scratch import scratch_child
 from rowdelta.model.view import ModelView
 from rowdelta.private import require, torch_nn, torchrec_modules
 from rowdelta.specs import join
-from rowdelta.tracking import attach, ddp, patches
+from rowdelta.tracking import attach, changes, ddp, patches
 from rowdelta.tracking.attach import MarkedSite
 from rowdelta.tracking.known_writes import LoadWatch, TableWriter
 from rowdelta.tracking.marks import Local, Marks, Owner, RawIdPairs
@@ -47,7 +47,6 @@ class Hooks:
         self._model = model
         self._view = view
         self._tables = tables
-        self._lock = lock
         self.sites = attach.attach(view, skipped=view.tables.keys() - tables.keys())
         self.writes = WriteWatch(tables.values())
         for marked in self.sites:
@@ -111,12 +110,7 @@ class Hooks:
         return TableWriter(self.writes, [self._tables[fqn] for fqn in fqns if fqn in self._tables])
 
     def _before_change(self, fqns: list[str], batches: list[tuple[int, np.ndarray]]) -> None:
-        self._lock.run(self._save_earlier, fqns, batches)
-
-    def _save_earlier(self, fqns: list[str], batches: list[tuple[int, np.ndarray]]) -> None:
-        self._view.flush_caches()
-        for index, ids in batches:
-            self._tables[fqns[index]].save_earlier(ids)
+        changes.save_earlier([(self._tables[fqns[index]], ids) for index, ids in batches])
 
     def _note_rescaling_graphs(self) -> None:
         """An exported graph does not say whose ``max_norm`` it applies, so any plain table's."""
@@ -143,7 +137,7 @@ class Hooks:
                 continue
             pairs = scratch_child(id_map.module)
             assert isinstance(pairs, RawIdPairs)
-            pairs.on_evict.value = tracked.evicted
+            pairs.on_evict.value = functools.partial(changes.evicted, tracked)
             tracked.raw_ids = RawIdHistory(id_map, pairs, tracked.table.local_rows)
             connected.append(pairs)
         return connected

@@ -8,6 +8,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
+from rowdelta.tracking import changes
 from rowdelta.tracking.tracked_table import TrackedTable
 from rowdelta.tracking.writes import Write, WriteWatch
 
@@ -57,8 +58,7 @@ class LoadWatch:
             for tracked in loading:
                 tracked.changed(None)
 
-        for tracked in loading:
-            tracked.will_change(None)
+        changes.announce((tracked, None) for tracked in loading)
         mark()  # a load that fails halfway runs no post hook
         seals = self._watch.seals_around(tuple(tracked for _, tracked in self._tables))
         self._write = Write(seals, mark, _LOAD)

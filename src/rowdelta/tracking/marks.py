@@ -1,5 +1,6 @@
 """The child modules that hold what the capture ops write. Pickles of models name these classes."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
@@ -11,7 +12,7 @@ from torchrec import KeyedJaggedTensor
 from rowdelta import specs
 from rowdelta.errors import ExportError
 from rowdelta.model.scratch import ScratchModule
-from rowdelta.ops import capture, geometry, raw_ids
+from rowdelta.ops import capture, geometry, raw_ids, transfer
 from rowdelta.private import torch_nn
 
 _T = TypeVar("_T")
@@ -145,8 +146,8 @@ class Marks(Scratch):
         super().__init__(in_graph)
         self.spec = spec
         self.description = specs.encode(spec)
-        self.bases, size = geometry.allocate([t.rows if t.tracked else 0 for t in spec.tables])
         self._start()
+        _, size = geometry.allocate(self.table_rows)
         self._allocate("marks", [size], torch.uint8, device)
         self._allocate("counts", [len(self.inputs), 2], torch.int64, device)
 
@@ -158,6 +159,8 @@ class Marks(Scratch):
 
     def _start(self) -> None:
         """Set all that a copy or a pickle does not bring along."""
+        self.table_rows = [table.rows if table.tracked else 0 for table in self.spec.tables]
+        self.bases, _ = geometry.allocate(self.table_rows)
         self.inputs: list[Input] = []
         for index, table in enumerate(self.spec.tables):
             if not table.tracked:
@@ -205,15 +208,33 @@ class Marks(Scratch):
             self.follow(ids.device)  # the tables were given their weights by assignment
         capture.op(self.marks, self.counts, ids, lengths, routes, keys, self.description)
 
-    def mark(self, ids: Tensor, lengths: Tensor | None, routes: list[int], keys: int) -> Tensor:
-        """Mark rows even while paused. Returns the counts of this call, which are not kept."""
+    def mark(
+        self,
+        ids: Tensor,
+        lengths: Tensor | None,
+        routes: list[int],
+        keys: int,
+        strays_mark_row_0: bool = False,
+    ) -> None:
+        """Mark rows even while paused, and leave the counts alone."""
         marks = self.marks
-        counts = torch.zeros(len(routes) // 3, 2, dtype=torch.int64, device=marks.device)
-        if ids.device != marks.device:
-            ids = ids.to(marks.device)
-            lengths = None if lengths is None else lengths.to(marks.device)
-        capture.run(marks, counts, ids, lengths, routes, keys)
-        return counts
+        if lengths is None:
+            (ids,) = transfer.to_device([ids], marks.device)
+        elif not ids.device == lengths.device == marks.device:
+            ids, lengths = transfer.to_device([ids, lengths], marks.device)
+        capture.run(marks, None, ids, lengths, routes, keys, strays_mark_row_0)
+
+    def mark_tables(self, ids_by_table: Sequence[tuple[int, Tensor]]) -> None:
+        """``mark_rows`` for each table's index and vector of ids, in one call of the kernel."""
+        if len(ids_by_table) == 1:
+            self.mark_rows(*ids_by_table[0])
+            return
+        device, routes = self.marks.device, []
+        for key, (index, _) in enumerate(ids_by_table):
+            routes += [key, self.bases[index], self.table_rows[index]]
+        all_ids = transfer.to_device([ids for _, ids in ids_by_table], device)
+        lengths = transfer.integers([len(ids) for ids in all_ids], device)
+        self.mark(torch.cat(all_ids), lengths, routes, len(all_ids))
 
     def mark_rows(self, index: int, ids: Tensor | None) -> None:
         """Mark ``ids`` of one table, or all its rows. Ids out of range are ignored."""
@@ -255,6 +276,23 @@ def bag_lengths(features: KeyedJaggedTensor) -> Tensor:
                 "a KeyedJaggedTensor with per-feature batch sizes (stride_per_key_per_rank) "
                 "cannot be exported; give every feature the same batch size"
             )
-        return torch.tensor(features.length_per_key(), device=features.values().device)
+        return _ids_per_key(features)
     lengths = features.lengths_or_none()
     return features.offsets().diff() if lengths is None else lengths
+
+
+def _ids_per_key(features: KeyedJaggedTensor) -> Tensor:
+    """For per-feature batch sizes. ``length_per_key()`` would sync unless it is known already."""
+    device, known = features.values().device, features.length_per_key_or_none()
+    if known is not None:
+        return transfer.integers(known, device)
+    offsets = features.offsets_or_none()
+    if offsets is None:
+        offsets = torch.nn.functional.pad(features.lengths().cumsum(0), (1, 0))
+    return ids_between(offsets, features.stride_per_key())
+
+
+def ids_between(offsets: Tensor, bags_per_key: Sequence[int]) -> Tensor:
+    """Each key's number of ids, if the keys take these numbers of bags in turn."""
+    first_bags = transfer.integers([0, *itertools.accumulate(bags_per_key)], offsets.device)
+    return offsets.index_select(0, first_bags).diff()

@@ -1,12 +1,14 @@
 """The five tracking modes: what each saves before a row changes, reports, and ranks rows by."""
 
 import enum
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from rowdelta.errors import ArgumentError, TrackingError
+from rowdelta.model import access
 from rowdelta.model.tables import Shard, Table
 
 # Gets an optimizer's first state tensor for one shard. It returns None until the state exists.
@@ -75,17 +77,15 @@ class Meter:
                 )
         self._accumulators[shard] = accumulator
 
-    def sample(self, ids: Tensor) -> Tensor | None:
+    def sample(self, ids: np.ndarray) -> Tensor | None:
         """The present value of what the mode follows; None until an optimizer has been seen."""
-        if self.mode is Mode.EMBEDDING:
-            return self._table.read(ids)
-        return self._optimizer_state(ids)
+        return samples([(self, ids)])[0]
 
-    def states(self, ids: Tensor, earlier: Tensor | None) -> Tensor | None:
+    def states(self, ids: np.ndarray, earlier: Tensor | None) -> Tensor | None:
         """What ``get_unique`` reports. ``earlier`` holds each row's sample from before."""
         if not self.mode.needs_optimizer:
             return earlier
-        now = self._optimizer_state(ids)
+        now = self.sample(ids)
         if now is None:
             return torch.zeros(len(ids), device=self._table.device)
         if self.mode is Mode.MOMENTUM_LAST:
@@ -94,30 +94,52 @@ class Meter:
             earlier = now
         return now - earlier
 
-    def scores(self, ids: Tensor, earlier: Tensor | None) -> Tensor:
+    def scores(self, ids: np.ndarray, earlier: Tensor | None) -> Tensor:
         """How much each row has changed."""
         states = self.states(ids, earlier)
         assert states is not None
         if self.mode is Mode.EMBEDDING:
-            states = self._table.read(ids).float() - states.float()
+            now = self.sample(ids)
+            assert now is not None
+            states = now.float() - states.float()
         return _norms(states).nan_to_num(nan=torch.inf, posinf=torch.inf)
 
-    def _optimizer_state(self, ids: Tensor) -> Tensor | None:
-        """``[n]`` for row-wise state, averaged over column shards, and else ``[n, columns]``."""
-        parts = []
+    def sources(self) -> list[Tensor] | None:
+        """What the mode follows, as a matrix for each shard; None until that is known."""
+        if self.mode is Mode.EMBEDDING:
+            return self._table.matrices()
+        matrices = []
         for shard in self._table.shards:
             if shard not in self._accumulators:
                 return None
             state = self._accumulators[shard]()
             if state is None:
-                parts.append(torch.zeros(len(ids), shard.cols, device=self._table.device))
-            else:
-                parts.append(state.index_select(0, ids.to(state.device)).to_dense())
-        if not parts:
-            return None
-        if parts[0].dim() == 2 and parts[0].shape[1] > 1:
-            return torch.cat(parts, dim=1)
-        return torch.stack([part.reshape(-1) for part in parts]).mean(dim=0)
+                state = torch.zeros((), device=self._table.device).expand(shard.rows, shard.cols)
+            matrices.append(state.detach() if state.dim() == 2 else state.detach().unsqueeze(1))
+        return matrices or None
+
+
+def samples(wanted: Sequence[tuple[Meter, np.ndarray]]) -> list[Tensor | None]:
+    """``Meter.sample`` for many tables in one call.
+
+    A sample is ``[n, columns]``. Of row-wise state it is ``[n]``, averaged over column shards.
+    """
+    sources = [meter.sources() for meter, _ in wanted]
+    known = [
+        (matrices, ids) for matrices, (_, ids) in zip(sources, wanted, strict=True) if matrices
+    ]
+    gathered = iter(access.gather(known))
+    results: list[Tensor | None] = []
+    for (meter, _), matrices in zip(wanted, sources, strict=True):
+        if not matrices:
+            results.append(None)
+        elif meter.mode is Mode.EMBEDDING or matrices[0].shape[1] > 1:
+            results.append(next(gathered))
+        elif len(matrices) == 1:
+            results.append(next(gathered).view(-1))
+        else:
+            results.append(next(gathered).mean(dim=1))
+    return results
 
 
 def _norms(rows: Tensor) -> Tensor:

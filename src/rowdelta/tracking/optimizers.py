@@ -5,20 +5,20 @@ or all-reduced, and momentum moves rows long after their lookup. So the rows are
 gradient and the optimizer's state just before the step, and marked just after it.
 """
 
+import functools
 import inspect
 import warnings
 import weakref
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, optim
 from torchrec.optim import RowWiseAdagrad
 
 from rowdelta.errors import RowDeltaWarning
 from rowdelta.model.tables import Shard
-from rowdelta.ops.rowset import nonzero_rows
-from rowdelta.tracking import steps
+from rowdelta.ops import nonzero
+from rowdelta.tracking import changes, steps
+from rowdelta.tracking.changes import Change
 from rowdelta.tracking.seals import Seal
 from rowdelta.tracking.tracked_table import TrackedTable
 from rowdelta.tracking.writes import Write, WriteWatch
@@ -99,12 +99,8 @@ class OptimizerWatch:
         owned = self._owned(optimizer)
         if not owned:
             return
-        moving: list[tuple[TrackedTable, Tensor | None]] = []
-
-        def mark() -> None:
-            for tracked, ids in moving:
-                tracked.changed(ids)
-
+        moving: list[Change] = []
+        mark = functools.partial(changes.mark, moving)
         seals = {seal for _, _, contents in owned for seal in contents.seals}
         self._steps[optimizer] = write = Write(seals, mark, _STEP)
         self._writes.begin(write)
@@ -113,16 +109,17 @@ class OptimizerWatch:
             self.before(optimizer)
         else:
             moving += self._moving(optimizer, owned)
+            changes.announce(moving)
 
     def after(self, optimizer: optim.Optimizer) -> None:
         write = self._steps.pop(optimizer, None)
         if write is not None:
             self._writes.end(write)
 
-    def _moving(
-        self, optimizer: optim.Optimizer, owned: list[_Owned]
-    ) -> Iterator[tuple[TrackedTable, Tensor | None]]:
-        """The rows of each table that the step is about to move, or None for all."""
+    def _moving(self, optimizer: optim.Optimizer, owned: list[_Owned]) -> list[Change]:
+        """The rows that the step is about to move."""
+        whole: list[Change] = []
+        tables, matrices = [], []
         class_rule = _RULES.get(inspect.unwrap(type(optimizer).step))
         for group, parameter, contents in owned:
             if class_rule is not None and parameter.grad is None:
@@ -130,9 +127,13 @@ class OptimizerWatch:
             rule = _MOMENTUM if class_rule is not None and group.get("momentum") else class_rule
             for piece in contents.slices:
                 _follow_state(optimizer, rule, parameter, piece)
-                ids = self._rows_that_move(optimizer, rule, group, parameter, piece)
-                piece.tracked.will_change(ids)
-                yield piece.tracked, ids
+                causes = self._causes(optimizer, rule, group, parameter, piece)
+                if causes is None:
+                    whole.append((piece.tracked, None))
+                else:
+                    tables += [piece.tracked] * len(causes)
+                    matrices += causes
+        return [*whole, *zip(tables, nonzero.rows(matrices), strict=True)]
 
     def _owned(self, optimizer: optim.Optimizer) -> list[_Owned]:
         if self._replacements != self._writes.replacements:
@@ -161,15 +162,15 @@ class OptimizerWatch:
                 slices.append(_Slice(seal.tracked, seal.shard, offset // weight.element_size()))
         return _Contents(slices, seals)
 
-    def _rows_that_move(
+    def _causes(
         self,
         optimizer: optim.Optimizer,
         rule: _Rule | None,
         group: dict[str, Any],
         parameter: Tensor,
         piece: _Slice,
-    ) -> Tensor | None:
-        """Ids that cover them, or None if any row may."""
+    ) -> list[Tensor] | None:
+        """Matrices in which each row that moves is not all zero, or None if any row may move."""
         name = type(optimizer).__name__
         if rule is None:
             self._warn(f"{name} is unknown to rowdelta and may move any row", "whole tables")
@@ -183,7 +184,7 @@ class OptimizerWatch:
             self._warn(f"{name}'s momentum moves rows that nobody looked up", "all trained rows")
             sources.append(_state(optimizer, parameter, rule.carry))
         parts = (piece.of(source, parameter) for source in sources)
-        return torch.cat([nonzero_rows(tensor) for tensor in parts if tensor is not None])
+        return [matrix for matrix in parts if matrix is not None]
 
     def _warn(self, cause: str, cost: str) -> None:
         if cause not in self._warned:

@@ -21,9 +21,18 @@ from torchrec.sparse.tensor_dict import maybe_td_to_kjt
 
 from rowdelta.model.adapters.training import Kernel
 from rowdelta.model.scratch import CHILD, scratch_child
+from rowdelta.ops import transfer
 from rowdelta.private import torch_nn, torchrec_modules
 from rowdelta.tracking import ddp
-from rowdelta.tracking.marks import Local, Marks, RawIdPairs, Scratch, Writer, bag_lengths
+from rowdelta.tracking.marks import (
+    Local,
+    Marks,
+    RawIdPairs,
+    Scratch,
+    Writer,
+    bag_lengths,
+    ids_between,
+)
 
 _T = TypeVar("_T")
 
@@ -111,8 +120,8 @@ def _plain_forward(
             marks.graph_rescales_rows = True
         return inner(ids, *args)
     if marks.before_change.value is not None:  # max_norm rescales the rows that it looks up
-        rows = ids[(ids >= 0) & (ids < module.num_embeddings)]
-        marks.before_change([(0, rows.long().cpu().numpy())])
+        rows = ids.long().cpu().numpy()
+        marks.before_change([(0, rows[(rows >= 0) & (rows < module.num_embeddings)])])
     mark = functools.partial(marks.mark_rows, 0, ids)
     return _write(marks.writer, mark, functools.partial(inner, ids, *args))
 
@@ -182,15 +191,15 @@ def _ids_per_key(offsets: Tensor, num_keys: int, batch_sizes: list[list[int]] | 
     if batch_sizes is None:
         batch_size = max(1, (len(offsets) - 1) // num_keys)
         return offsets[::batch_size].diff()
-    first_bags = [0, *itertools.accumulate(sum(by_rank) for by_rank in batch_sizes)]
-    return offsets[first_bags].diff()
+    return ids_between(offsets, [sum(by_rank) for by_rank in batch_sizes])
 
 
 def _before_update(marks: Marks, indices: Tensor, lengths: Tensor, routes: list[int]) -> None:
     if marks.before_change.value is None:
         return
+    indices, lengths = transfer.to_host([indices, lengths])
     bounds = [0, *itertools.accumulate(lengths.tolist())]
-    on_host = indices.long().cpu().numpy()
+    on_host = indices.long().numpy()
     batches = []
     for source, key in zip(marks.inputs, routes[::3], strict=True):
         ids = on_host[bounds[key] : bounds[key + 1]]
@@ -200,11 +209,7 @@ def _before_update(marks: Marks, indices: Tensor, lengths: Tensor, routes: list[
 
 
 def _after_update(marks: Marks, indices: Tensor, lengths: Tensor, routes: list[int]) -> None:
-    out_of_range = marks.mark(indices, lengths, routes, len(lengths))[:, 1]
-    # FBGEMM trains row 0 in place of an id that is out of range.
-    first_rows = torch.where(out_of_range > 0, 0, -1)
-    one_each = marks.routes_at(range(len(first_rows)))
-    marks.mark(first_rows, torch.ones_like(first_rows), one_each, len(first_rows))
+    marks.mark(indices, lengths, routes, len(lengths), strays_mark_row_0=True)
 
 
 def convert(module: nn.Module, inner: Method, *args: Any, **kwargs: Any) -> nn.Module:

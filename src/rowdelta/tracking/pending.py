@@ -8,9 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rowdelta.ops import transfer
 from rowdelta.ops.rowset import RowSet
 
-Sampler = Callable[[Tensor], Tensor | None]
+Sampler = Callable[[np.ndarray], Tensor | None]
 
 _Chunk = tuple[np.ndarray, Tensor]  # ids, and their earlier values
 
@@ -39,7 +40,7 @@ class PendingRows:
 
     def _select(self, mask: np.ndarray) -> "PendingRows":
         ids = self.ids[mask]
-        earlier = None if self.earlier is None else self.earlier[torch.from_numpy(mask)]
+        earlier = None if self.earlier is None else _rows_at(self.earlier, np.flatnonzero(mask))
         reassigned = np.intersect1d(self.reassigned, ids, assume_unique=True)
         return PendingRows(ids, earlier, self.ages[mask], reassigned, self.rewritten[mask])
 
@@ -90,28 +91,23 @@ class Pending:
         chunks = sum(ids.nbytes + values.nbytes for ids, values in self._chunks)
         return sets + chunks + sum(returned.nbytes for returned in self._returned)
 
-    def save_earlier(self, ids: np.ndarray) -> None:
-        """Keep the present value of those ``ids`` that have not changed since the last read."""
-        try:
-            self._save_earlier(ids)
-        except BaseException:
-            self._recount_saved()
-            raise
+    def start_saving(self, ids: np.ndarray) -> np.ndarray:
+        """Those of ``ids`` that have not changed since the last read, and now count as saved.
 
-    def _save_earlier(self, ids: np.ndarray) -> None:
-        assert self._sample is not None
-        new = self._saved.add(ids)
-        if not len(new):
-            return
-        values = self._sample(torch.from_numpy(new))
+        ``finish_saving`` or ``abandon_saving`` must follow.
+        """
+        return self._saved.add_new(ids)
+
+    def finish_saving(self, ids: np.ndarray, values: Tensor | None) -> None:
+        """Keep the present ``values`` of those rows, if they have any yet."""
         if values is None:
             return
-        self._chunks.append((new, values))
+        self._chunks.append((ids, values))
         if len(self._chunks) > _MAX_CHUNKS:  # bound the overhead of many tiny chunks
             half = _MAX_CHUNKS // 2
             self._chunks[half:] = [_joined(self._chunks[half:])]
 
-    def _recount_saved(self) -> None:
+    def abandon_saving(self) -> None:
         """Forget the rows that count as saved although their values never arrived."""
         self._saved.clear()
         for ids, _ in self._chunks:
@@ -147,7 +143,8 @@ class Pending:
             ages[where] = returned.ages
             rewritten[where] |= returned.rewritten
             if earlier is not None and returned.earlier is not None:
-                earlier[torch.from_numpy(where)] = returned.earlier.to(earlier)
+                positions = transfer.integers(where, earlier.device)
+                earlier.index_copy_(0, positions, returned.earlier.to(earlier))
         return PendingRows(ids, earlier, ages, self._reassigned_ids(), rewritten)
 
     def _reassigned_ids(self) -> np.ndarray:
@@ -162,11 +159,11 @@ class Pending:
         unsaved = no_ids
         if len(saved) < len(ids):
             unsaved = np.setdiff1d(ids, saved, assume_unique=True)
-        present = self._sample(torch.from_numpy(unsaved))
+        present = self._sample(unsaved)
         if present is None:
             return None
         unsorted, values = _joined([*self._chunks, (unsaved, present)])
-        return values.index_select(0, torch.from_numpy(unsorted.argsort()).to(values.device))
+        return _rows_at(values, unsorted.argsort())
 
     def put_back(self, rows: PendingRows) -> None:
         """Make rows pending again. Their earlier values replace any that were saved since.
@@ -180,6 +177,10 @@ class Pending:
         if rows.earlier is not None:
             self._saved.add(rows.ids)
         self._returned.append(rows)
+
+
+def _rows_at(values: Tensor, positions: np.ndarray) -> Tensor:
+    return values.index_select(0, transfer.integers(positions, values.device))
 
 
 def _no_ages(ids: np.ndarray) -> np.ndarray:

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from rowdelta.model.id_maps import IdMap
-from rowdelta.ops import raw_ids
+from rowdelta.ops import nonzero, raw_ids, transfer
 from rowdelta.ops.completion import complete
+from rowdelta.ops.transfer import Task
 from rowdelta.tracking.marks import RawIdPairs
 from rowdelta.types import RawIds
 
@@ -55,7 +56,7 @@ class Traffic:
         return np.concatenate([_NO_PAIRS, *self.evictions])
 
     def raw_ids(self) -> RawIds:
-        seen, evicted = torch.tensor(self.seen), torch.tensor(self.all_evictions())
+        seen, evicted = torch.from_numpy(self.seen.copy()), torch.from_numpy(self.all_evictions())
         return RawIds(seen[:, 0], seen[:, 1], evicted[:, 0], evicted[:, 1], self.dropped)
 
 
@@ -69,9 +70,10 @@ class Inbox:
 class OwnerChange(NamedTuple):
     """Local rows that have passed from one raw id to another."""
 
-    rows: Tensor
-    before: Tensor
-    after: Tensor
+    rows: np.ndarray
+    before: np.ndarray
+    rows_on_device: Tensor
+    after_on_device: Tensor
 
 
 class RawIdHistory:
@@ -88,7 +90,7 @@ class RawIdHistory:
         self._undelivered: raw_ids.Drained | None = None
         owners = id_map.owners()
         if owners.is_meta:
-            owners = torch.full((rows,), id_map.UNOWNED)
+            owners = torch.full((rows,), id_map.UNOWNED, device=transfer.HOST)
         self._owners = _writable_copy(owners, owners.device)
 
     @property
@@ -100,7 +102,7 @@ class RawIdHistory:
         """For one more consumer, which adds it to ``inboxes``."""
         return Inbox(Traffic(self._capacity))
 
-    def change_of_owners(self, among: Tensor | None = None) -> OwnerChange | None:
+    def change_of_owners(self, among: Tensor | None = None) -> Task[OwnerChange | None]:
         """What has changed since the last ``accept``, if anything."""
         owners = self._id_map.owners()
         if owners.is_meta:
@@ -109,29 +111,33 @@ class RawIdHistory:
             self._owners = _writable_copy(self._owners, owners.device)
         known = self._owners
         if among is None:
-            rows = (owners != known).nonzero().view(-1)
+            rows = yield from nonzero.positions(owners != known)
         else:
-            rows = among[owners[among] != known[among]]
-        return OwnerChange(rows, known[rows], owners[rows]) if len(rows) else None
+            rows = among[(yield from nonzero.positions(owners[among] != known[among]))]
+        if not len(rows):
+            return None
+        after = owners[rows]
+        rows_on_host, before = yield [rows, known[rows]]
+        return OwnerChange(rows_on_host.numpy(), before.numpy(), rows, after)
 
     def accept(self, change: OwnerChange) -> None:
         """Note the new owners, and report the old ones as evicted: all of that, or none."""
-        lost = torch.stack([change.before, change.rows + self._id_map.row_offset], dim=1)
-        evictions = lost[change.before != self._id_map.UNOWNED].cpu().numpy()
+        lost = np.stack([change.before, change.rows + self._id_map.row_offset], axis=1)
+        evictions = lost[change.before != self._id_map.UNOWNED]
         updated = [inbox.traffic.with_evictions(evictions) for inbox in self.inboxes]
 
         def store() -> None:
             self._fill_inboxes(updated)
-            self._owners.index_copy_(0, change.rows, change.after)
+            self._owners.index_copy_(0, change.rows_on_device, change.after_on_device)
 
         complete(store)
 
-    def drain(self) -> None:
+    def drain(self) -> Task[None]:
         """Move the captured lookups into every consumer's traffic."""
         if self.buffers.pairs.is_meta:
             return
         self._deliver()  # what an exception has left behind
-        raw_ids.drain(self.buffers.pairs, self.buffers.dropped, self._keep)
+        yield from raw_ids.drain(self.buffers.pairs, self.buffers.dropped, self._keep)
         self._deliver()
 
     def _keep(self, drained: raw_ids.Drained) -> None:

@@ -6,6 +6,7 @@ from torchrec import KeyedJaggedTensor
 
 from rowdelta.errors import ArgumentError
 from rowdelta.model.view import ModelView
+from rowdelta.tracking import changes
 from rowdelta.tracking.marks import Marks, bag_lengths
 from rowdelta.tracking.tracked_table import TrackedTable
 
@@ -34,14 +35,16 @@ class Recorder:
             raise ArgumentError(f"no table reads any of the features {keys}")
         for marks in self._direct:
             marks.mark(features.values(), bag_lengths(features), marks.routes_for(keys), len(keys))
+        looked_up = []
         for tracked in self._translated:
             table = tracked.table
             for name in set(table.spec.features).intersection(keys):
                 ids = features[name].values().long()
                 if table.id_map is None:
-                    tracked.changed(ids - table.row_offset)
+                    looked_up.append((tracked, ids - table.row_offset))
                 else:
-                    tracked.changed(table.id_map.rows_of(ids))
+                    looked_up.append((tracked, table.id_map.rows_of(ids)))
+        changes.mark(looked_up)
 
 
 def _takes_ids_as_rows(tracked: TrackedTable) -> bool:

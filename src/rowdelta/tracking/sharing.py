@@ -130,7 +130,7 @@ def _tables_of(module: nn.Module, marks: Marks) -> list[TrackedTable]:
     tables = []
     for index, spec in enumerate(marks.spec.tables):
         if spec.tracked and spec.key in view.tables:
-            tracked = TrackedTable(view.tables[spec.key], Mode.ID_ONLY, lock, view.flush_caches)
+            tracked = TrackedTable(view.tables[spec.key], Mode.ID_ONLY, lock)
             tracked.regions.append(Region(marks, index))
             tables.append(tracked)
     return tables

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
+from rowdelta.ops import transfer
 from rowdelta.tracking.attach import MarkedSite
 from rowdelta.tracking.marks import Marks
 from rowdelta.types import FeatureStats
@@ -19,7 +20,10 @@ class Reading:
 
     def take(self, reset: bool) -> dict[str, dict[str, FeatureStats]]:
         """The counts since the last reset. The caller holds the tracker's lock."""
-        totals = {site.marks: site.marks.counts.cpu().numpy().copy() for site in self._sites}
+        on_host = transfer.to_host([site.marks.counts for site in self._sites])
+        totals = {
+            site.marks: t.numpy().copy() for site, t in zip(self._sites, on_host, strict=True)
+        }
         stats: dict[str, dict[str, FeatureStats]] = {fqn: {} for fqn in self._fqns}
         for site in self._sites:
             marks, fqns = site.marks, site.fqns()

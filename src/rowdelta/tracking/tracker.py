@@ -4,23 +4,26 @@ import contextlib
 import copy
 import warnings
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NoReturn
 
-import torch
 from torch import Tensor, nn
 from torchrec import KeyedJaggedTensor
 
 from rowdelta.arguments import check_flag
 from rowdelta.errors import ArgumentError, RowDeltaWarning, TrackingError
-from rowdelta.locks import Mutex
+from rowdelta.locks import DEFAULT_TIMEOUT, Mutex
+from rowdelta.model import access
 from rowdelta.model.walk import refreshed, view_of
 from rowdelta.ops.library import mute
 from rowdelta.ranks import Ranks
 from rowdelta.tracking import arguments, attach, fsdp, stats
 from rowdelta.tracking.consumer import Claim, Consumer
+from rowdelta.tracking.draining import Drainer
 from rowdelta.tracking.hooks import Hooks
 from rowdelta.tracking.modes import Mode, ModeName
+from rowdelta.tracking.pending import Pending
 from rowdelta.tracking.recorder import Recorder
 from rowdelta.tracking.selection import Selection
 from rowdelta.tracking.skip import tracked_fqns
@@ -89,12 +92,14 @@ class Tracker:
 
         self._lock = Mutex("the tracker's pending rows", TrackingError)  # no capture takes it
         self._tables = {
-            fqn: TrackedTable(view.tables[fqn], self._mode, self._lock, view.flush_caches)
+            fqn: TrackedTable(view.tables[fqn], self._mode, self._lock)
             for fqn in tracked_fqns(view, self._skip)
         }
         self._detach_stale_trackers()
         self._detached = False
         self._hooks = Hooks(model, view, self._tables, self._lock, owner=self)
+        self._drainer = Drainer(self._tables.values())
+        self._side_ranks: Ranks | None = None
         self._recorder = Recorder(view, self._tables.values())
         self._consumers: dict[str, Consumer] = {}
         self._all_consumers: weakref.WeakSet[Consumer] = weakref.WeakSet()  # unnamed ones too
@@ -307,36 +312,50 @@ class Tracker:
 
     def _read_ids(self, claim: Claim) -> dict[str, Tensor]:
         claim.take_ids()
-        return {fqn: self._tables[fqn].global_ids(ids) for fqn, ids in claim.ids.items()}
+        return self._global_ids(claim)
 
     def _read_unique(self, claim: Claim, selection: Selection) -> dict[str, UniqueRows]:
         claim.take(selection, Ranks())
         result = {}
-        for fqn, rows in claim.rows.items():
-            tracked = self._tables[fqn]
-            states = tracked.meter.states(torch.from_numpy(rows.ids), rows.earlier)
-            result[fqn] = UniqueRows(tracked.global_ids(rows.ids), states)
+        for fqn, ids in self._global_ids(claim).items():
+            rows = claim.rows[fqn]
+            result[fqn] = UniqueRows(ids, self._tables[fqn].meter.states(rows.ids, rows.earlier))
         return result
 
     def _read_delta(self, claim: Claim, selection: Selection) -> Delta:
         view = self._latest_view = refreshed(self._latest_view)
-        ranks = Ranks()
-        if selection.is_limited and any(table.split_columns for table in view.tables.values()):
-            ranks = Ranks(view.group)
-        claim.take(selection, ranks)
+        ranks = self._ranks_that_select(selection)
+        ranks.call(lambda: claim.take(selection, ranks))
         fsdp.check_dense(view.dense)
+        copies = access.read_rows([(view.tables[fqn], ids) for fqn, ids in claim.ids.items()])
         tables = {
-            fqn: view.tables[fqn].read_rows(torch.from_numpy(ids)) for fqn, ids in claim.ids.items()
+            fqn: replace(rows, ids=ids)
+            for (fqn, ids), rows in zip(self._global_ids(claim).items(), copies, strict=True)
         }
         dense = {name: tensor().detach().clone() for name, tensor in view.dense.items()}
         base, position = claim.take_position()
         return Delta(view.schema.fingerprint, base, position, tables, dense, view.schema)
+
+    def _global_ids(self, claim: Claim) -> dict[str, Tensor]:
+        wanted = [(self._tables[fqn].table, ids) for fqn, ids in claim.ids.items()]
+        return dict(zip(claim.ids, access.global_ids(wanted), strict=True))
+
+    def _ranks_that_select(self, selection: Selection) -> Ranks:
+        """Never on the training group, whose own collectives may be under way on another thread."""
+        tables = self._view.tables.values()
+        if not selection.is_limited or not any(table.split_columns for table in tables):
+            return Ranks()
+        if self._side_ranks is None:
+            self._side_ranks = Ranks.beside(self._view.group, DEFAULT_TIMEOUT)
+        return self._side_ranks
 
     def _detach(self) -> None:
         if self._detached:
             return
         self._detached = True
         self._hooks.remove()
+        if self._side_ranks is not None:
+            self._side_ranks.close()
         for consumer in self._all_consumers:
             consumer.close()
 
@@ -372,12 +391,11 @@ class Tracker:
                 "there, this process's among them; or track a copy.deepcopy of the model here."
             )
 
-    def _drain(self) -> None:
+    def _drain(self, about_to_clear: Container[Pending] = ()) -> None:
         """Bring every consumer up to date. Call it, under the lock, before reading any weight."""
         self._check_readable()
         self._hooks.writes.check()
-        for tracked in self._tables.values():
-            tracked.drain()
+        self._drainer.run(about_to_clear)
 
     def _new_consumer(self, keeps_raw_ids: bool) -> Consumer:
         return Consumer(self._view, self._tables, self._lock, self._drain, keeps_raw_ids)

@@ -16,6 +16,7 @@ from torchrec.distributed.types import ShardingEnv2D
 
 from rowdelta.errors import TrackingError
 from rowdelta.model import configs
+from rowdelta.model.caches import RowCache
 from rowdelta.model.collection import Collection, Sharding, Site, SiteKind
 from rowdelta.model.tables import FusedOptimizer, Shard, attribute
 from rowdelta.private import torchrec_modules
@@ -41,8 +42,9 @@ def bare_kernel(kernel: SplitTableBatchedEmbeddingBagsCodegen) -> Collection:
         tables.append(TableSpec(name, name, rows, dim, dtype_name(weight), pooling, features))
     feature_type = FeatureType.SEQUENCE if pooling == "none" else FeatureType.ID_LIST
     spec = CollectionSpec(qualname(type(kernel)), feature_type, tuple(tables))
-    site = _kernel_site(kernel, spec, offsets=[(0, 0)] * len(tables))
-    return Collection(spec, (site,), table_state=None, caches=(kernel,))
+    cache = RowCache(kernel)
+    site = _kernel_site(kernel, spec, [(0, 0)] * len(tables), cache)
+    return Collection(spec, (site,), table_state=None, caches=(cache,))
 
 
 def sharded_collection(
@@ -57,9 +59,11 @@ def sharded_collection(
         for shard in shards:
             tables.append(replace(by_name[shard.name], rows=shard.local_rows, dim=shard.local_cols))
             offsets.append(shard.local_metadata.shard_offsets if shard.local_metadata else (0, 0))
-        sites.append(_kernel_site(kernel, replace(spec, tables=tuple(tables)), offsets))
+        cache = None
         if isinstance(kernel, SplitTableBatchedEmbeddingBagsCodegen):
-            caches.append(kernel)
+            cache = RowCache(kernel)
+            caches.append(cache)
+        sites.append(_kernel_site(kernel, replace(spec, tables=tuple(tables)), offsets, cache))
     return Collection(spec, tuple(sites), table_state=None, caches=tuple(caches), sharding=sharding)
 
 
@@ -79,7 +83,9 @@ def _sharding(module: ShardedEmbeddingBagCollection | ShardedEmbeddingCollection
     return Sharding(env.process_group, frozenset(replicated), frozenset(split_columns))
 
 
-def _kernel_site(kernel: Kernel, spec: CollectionSpec, offsets: Sequence[Sequence[int]]) -> Site:
+def _kernel_site(
+    kernel: Kernel, spec: CollectionSpec, offsets: Sequence[Sequence[int]], cache: RowCache | None
+) -> Site:
     """``spec`` has the kernel's tables at their local sizes, and ``offsets`` their corners."""
     first = spec.tables[0].name
     kinds = (SplitTableBatchedEmbeddingBagsCodegen, DenseTableBatchedEmbeddingBagsCodegen)
@@ -95,7 +101,7 @@ def _kernel_site(kernel: Kernel, spec: CollectionSpec, offsets: Sequence[Sequenc
     shards = []
     for index, (table, (row, col)) in enumerate(zip(spec.tables, offsets, strict=True)):
         weight = functools.partial(weights.of_table, index)
-        shards.append(Shard(weight, table.rows, table.dim, row, col, optimizers[index]))
+        shards.append(Shard(weight, table.rows, table.dim, row, col, optimizers[index], cache))
     return Site(kernel, SiteKind.KERNEL, spec, tuple(shards))
 
 

@@ -1,0 +1,111 @@
+"""Reads and writes the rows of many tables at once: one op call, and one copy to each device."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rowdelta.model.id_maps import IdMap
+from rowdelta.model.tables import Shard, Table
+from rowdelta.ops import rows as row_ops
+from rowdelta.ops import transfer
+from rowdelta.private import torch_nn
+from rowdelta.types import TableRows
+
+Wanted = tuple[Table, np.ndarray]  # some local rows of a table
+
+
+def gather(requests: Sequence[tuple[Sequence[Tensor], np.ndarray]]) -> list[Tensor]:
+    """For each request, a copy of those rows of its matrices, side by side on their device."""
+    all_ids = transfer.to_devices(
+        [torch.from_numpy(ids) for _, ids in requests],
+        [matrices[0].device for matrices, _ in requests],
+    )
+    results, sources, source_ids, targets = [], [], [], []
+    for (matrices, _), ids in zip(requests, all_ids, strict=True):
+        widths = [matrix.shape[1] for matrix in matrices]
+        result = torch.empty((len(ids), sum(widths)), dtype=matrices[0].dtype, device=ids.device)
+        results.append(result)
+        parts = [result] if len(matrices) == 1 else result.split(widths, dim=1)
+        for matrix, part in zip(matrices, parts, strict=True):
+            if matrix.is_sparse or matrix.dtype != part.dtype:  # an optimizer's state may be
+                part.copy_(matrix.index_select(0, ids).to_dense())
+            else:
+                sources.append(matrix)
+                source_ids.append(ids)
+                targets.append(part)
+    if sources:
+        row_ops.gather_op(sources, source_ids, targets)
+    return results
+
+
+def read_rows(
+    wanted: Sequence[Wanted], owners_of: Callable[[IdMap], Tensor] | None = None
+) -> list[TableRows]:
+    """The rows, ready to ship. Their ids are on the host, and the rest on each table's device.
+
+    ``owners_of`` can save working out an id map's owners again.
+    """
+    requests = []
+    for table, ids in wanted:
+        requests.append((table.matrices(), ids))
+        if table.id_map is not None:
+            owners = table.id_map.owners() if owners_of is None else owners_of(table.id_map)
+            requests.append(([owners.unsqueeze(1)], ids))
+    gathered, results = iter(gather(requests)), []
+    for table, ids in wanted:
+        values = next(gathered)
+        raw_ids = None if table.id_map is None else next(gathered).view(-1)
+        results.append(TableRows(_global_on_host(table, ids), values, raw_ids, table.columns))
+    return results
+
+
+def global_ids(wanted: Sequence[Wanted]) -> list[Tensor]:
+    """The ids as a read returns them: global, and on each table's device."""
+    devices = [_device_of_ids(table) for table, _ in wanted]
+    results = transfer.to_devices([_global_on_host(*rows) for rows in wanted], devices)
+    moved = [position for position, ids in enumerate(results) if not ids.is_cpu]
+    # They are views of one buffer, and a pickle of each would hold all of it.
+    for position, ids in zip(moved, torch_nn.clone_all([results[p] for p in moved]), strict=True):
+        results[position] = ids
+    return results
+
+
+def _device_of_ids(table: Table) -> torch.device:
+    device = table.device
+    return transfer.HOST if device.type == "meta" else device
+
+
+def _global_on_host(table: Table, ids: np.ndarray) -> Tensor:
+    return torch.from_numpy(ids + table.row_offset if table.row_offset else ids)
+
+
+class ShardRows(NamedTuple):
+    """New rows for a shard, in the form that it stores. The ids are local."""
+
+    shard: Shard
+    ids: Tensor
+    values: Tensor
+
+
+def by_shard(table: Table, rows: TableRows) -> list[ShardRows]:
+    """``rows`` are localized, and have every column that is held here."""
+    parts = []
+    for shard in table.shards:
+        start = shard.col_offset
+        if rows.columns is not None:
+            start = rows.columns.tolist().index(start)
+        values = rows.values
+        if values.shape[1] != shard.cols:
+            values = values[:, start : start + shard.cols]
+        parts.append(ShardRows(shard, rows.ids, shard.encode(values.detach())))
+    return parts
+
+
+def write(parts: Sequence[ShardRows]) -> None:
+    """Store rows that are on their shards' devices. No tracker sees it."""
+    if parts:
+        weights = [part.shard.writable(part.values.shape[1]) for part in parts]
+        row_ops.patch_op(weights, [part.ids for part in parts], [part.values for part in parts])

@@ -1,0 +1,101 @@
+"""Brings what the capture ops have written to the consumers, in two syncs for all tables."""
+
+from collections.abc import Container, Iterable, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rowdelta.ops import drain, transfer
+from rowdelta.ops.transfer import Task
+from rowdelta.tracking.marks import Marks
+from rowdelta.tracking.pending import Pending
+from rowdelta.tracking.tracked_table import TrackedTable
+
+_SPARE_IDS = 256  # room for the rows that are marked between counting and draining
+
+
+class Drainer:
+    """Drains the marks and raw ids of a tracker's tables. The caller holds the tracker's lock."""
+
+    def __init__(self, tables: Iterable[TrackedTable]) -> None:
+        self._tables = list(tables)
+        fed: dict[Marks, dict[int, TrackedTable]] = {}
+        for tracked in self._tables:
+            for marks, index in tracked.regions:
+                fed.setdefault(marks, {}).setdefault(index, tracked)  # any other is tied to it
+        self._drains = [_MarksDrain(marks, its_tables) for marks, its_tables in fed.items()]
+
+    def run(self, about_to_clear: Container[Pending] = ()) -> None:
+        """A mark is moved or kept, and never lost: not if it is set meanwhile, nor if this raises.
+
+        The caller lists and clears ``about_to_clear`` next, which makes a short cut possible.
+        """
+        # Before the marks, which then hold the rows of all these.
+        rewrites = [tracked.rewrites for tracked in self._tables]
+        tasks = [marks.drain(about_to_clear) for marks in self._drains]
+        for tracked in self._tables:
+            if tracked.raw_ids is not None:
+                tasks += [tracked.raw_ids.drain(), tracked.note_reassigned()]
+        transfer.run(transfer.together(tasks))
+        for tracked, count in zip(self._tables, rewrites, strict=True):
+            tracked.note_rewrites(count)
+
+
+class _MarksDrain:
+    """Drains one Marks into ``tables``, which are keyed by their index in it."""
+
+    def __init__(self, marks: Marks, tables: dict[int, TrackedTable]) -> None:
+        self._marks = marks
+        self._tables = tables
+        self._last_total = 0
+        self._undelivered: Sequence[Tensor] = ()  # the op's buffers, from before it is called
+
+    def drain(self, about_to_clear: Container[Pending]) -> Task[None]:
+        marks = self._marks.marks
+        if marks.is_meta:
+            return
+        if self._undelivered:  # an exception has left them behind
+            ids, counts = yield self._undelivered
+            self._deliver(ids, counts.tolist(), ())
+
+        # A GPU counts first, which takes it no time. A CPU would read the marks twice for that.
+        room, spare, total = 0, _SPARE_IDS, 0
+        if marks.is_cpu:
+            room = 2 * self._last_total + spare
+        while True:
+            ids = _new_ids(room, marks.device)
+            counts = marks.new_zeros(len(self._marks.table_rows) + 1, dtype=torch.int64)
+            self._undelivered = ids, counts
+            drain.op(marks, self._marks.table_rows, ids, counts)
+            ids, counts = yield self._undelivered
+            *moved, left = counts.tolist()
+            self._deliver(ids, moved, about_to_clear)
+            self._undelivered = ()
+            total += sum(moved)
+            if not left:
+                break
+            room = left + left // 16 + spare
+            spare *= 16  # so that it soon outgrows whatever other threads are marking
+        self._last_total = total
+
+    def _deliver(self, ids: Tensor, counts: list[int], about_to_clear: Container[Pending]) -> None:
+        all_ids, end = ids.numpy(), 0
+        for index, count in enumerate(counts):
+            end += count
+            tracked = self._tables.get(index)
+            if not count or tracked is None:
+                continue
+            its_ids = all_ids[end - count : end]
+            for reader in tracked.tied:
+                for pending in reader.pending:
+                    if reader is tracked and pending in about_to_clear:
+                        pending.rows.adopt(its_ids)
+                    else:
+                        pending.rows.add(its_ids)
+
+
+def _new_ids(count: int, device: torch.device) -> Tensor:
+    if device.type == "cpu":
+        return torch.from_numpy(np.empty(count, np.int64))  # NumPy asks for huge pages
+    return torch.empty(count, dtype=torch.int64, device=device)
