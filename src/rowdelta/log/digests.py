@@ -59,23 +59,18 @@ def _weighted_sums(words: np.ndarray, keys: np.ndarray) -> np.ndarray:
 
 
 def row_hashes(rows: TableRows, weighted_sums: WeightedSums = _weighted_sums) -> np.ndarray:
-    """An int64 for each row. Of a column shard it is a share, and the shares add up.
+    """An int64 for each row, of rows on the host. The shares of column shards add up.
 
-    A caller that has a compiler can bring a faster ``words @ keys`` for the CPU.
+    A caller that has a compiler can bring a faster ``words @ keys``.
     """
     if rows.columns is None:
         keys = _whole_row_keys(rows.values.shape[1])
     else:
-        keys = _column_keys(rows.columns.cpu().numpy())
-    words = _words(rows.values)
-    if words.is_cpu:
-        sums = torch.from_numpy(weighted_sums(words.numpy(), keys))
-    else:
-        sums = (words * torch.from_numpy(keys).to(words.device, non_blocking=True)).sum(dim=1)
+        keys = _column_keys(rows.columns.numpy())
+    sums = weighted_sums(_words(rows.values).numpy(), keys)
     if rows.raw_ids is not None and rows.has_first_column:
-        sums += rows.raw_ids * _RAW_ID_KEY
-    ids, on_host = torch.stack([rows.ids, sums]).cpu().numpy()
-    return _keys(2 * ids) * on_host
+        sums += rows.raw_ids.numpy() * _RAW_ID_KEY
+    return _keys(2 * rows.ids.numpy()) * sums
 
 
 def table_digest(dtype: torch.dtype, total: int) -> Digest:

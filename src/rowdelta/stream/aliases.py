@@ -48,4 +48,5 @@ class Aliases:
 
 
 def _memory(tensor: Tensor) -> Hashable:
-    return tensor.device, tensor.untyped_storage().data_ptr()
+    """Where its storage begins. Not every device lets the storage itself tell."""
+    return tensor.device, tensor.data_ptr() - tensor.storage_offset() * tensor.element_size()

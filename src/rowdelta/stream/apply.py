@@ -1,23 +1,22 @@
 """Writes deltas into a model: check everything first, then write."""
 
-from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from rowdelta.arguments import check_type
 from rowdelta.errors import ArgumentError, DeltaError, PositionError
 from rowdelta.model.tables import Table
 from rowdelta.model.view import ModelView
 from rowdelta.model.walk import refreshed, view_of
+from rowdelta.ops import transfer
 from rowdelta.specs import Schema, join
+from rowdelta.stream.update import Update
 from rowdelta.types import Delta, Position, TableRows, check_all_dense, check_dense, check_rows
 
 _POSITION = "_rowdelta_position"  # the attribute of a model that holds its position
 _TORN = Position("interrupted", 0)  # no delta follows this one
-
-# Gives chunks of rows, each with its table's fqn, and gives the same again if called twice.
-Chunks = Callable[[], Iterable[tuple[str, TableRows]]]
 
 
 def apply_delta(target: nn.Module, delta: Delta) -> None:
@@ -40,10 +39,11 @@ def apply_delta(target: nn.Module, delta: Delta) -> None:
         )
     check_dense(delta.dense, view.schema)
     check_all_dense(delta.dense, view.schema)
-    for fqn, rows in delta.tables.items():
+    tables = _with_ids_on_host(delta.tables, view)
+    for fqn, rows in tables.items():
         check_rows(fqn, rows, view.schema)
         _check_columns(view.tables[fqn], rows)
-    receiver.write(view, delta.position, delta.tables.items, delta.dense)
+    receiver.write(Update(view, tables.items, delta.dense), delta.position)
 
 
 class Target:
@@ -111,31 +111,26 @@ class Target:
                 )
         return view
 
-    def write(
-        self, view: ModelView, position: Position, chunks: Chunks, dense: Mapping[str, Tensor]
-    ) -> None:
-        """Write data that was checked against ``view``. The target is then at ``position``.
+    def write(self, update: Update, position: Position) -> None:
+        """The target is then at ``position``.
 
         Values are absolute, so after an exception it starts over, and raises once it is through.
         Only a second exception leaves the target torn.
         """
-        if _POSITION not in vars(view.root):
-            view.root.register_load_state_dict_pre_hook(_forget_position)
+        root = update.view.root
+        if _POSITION not in vars(root):
+            root.register_load_state_dict_pre_hook(_forget_position)
         try:
-            self._write(view, position, chunks, dense)
+            self._write(update, position)
         except BaseException:
-            vars(view.root)[_POSITION] = _TORN
-            self._write(view, position, chunks, dense)
+            vars(root)[_POSITION] = _TORN
+            self._write(update, position)
             raise
 
-    def _write(
-        self, view: ModelView, position: Position, chunks: Chunks, dense: Mapping[str, Tensor]
-    ) -> None:
-        _synchronize(view)
-        _write_state(view, chunks(), dense)
-        _synchronize(view)
-        self.view = view
-        vars(view.root)[_POSITION] = position
+    def _write(self, update: Update, position: Position) -> None:
+        update.write()
+        self.view = update.view
+        vars(update.view.root)[_POSITION] = position
 
     def _with_tables_of(self, schema: Schema) -> ModelView:
         """A plain export holds a table that forward never calls as an ordinary parameter."""
@@ -159,48 +154,15 @@ def _check_columns(table: Table, rows: TableRows) -> None:
         )
 
 
-@torch.inference_mode()  # also admits tensors that were made in inference mode
-def _write_state(
-    view: ModelView, chunks: Iterable[tuple[str, TableRows]], dense: Mapping[str, Tensor]
-) -> None:
-    view.flush_caches()
-    _write_rows(view, chunks)
-    _write_dense(view, dense)
-    view.drop_caches()
-
-
-def _write_rows(view: ModelView, chunks: Iterable[tuple[str, TableRows]]) -> None:
-    new_owners: dict[str, list[tuple[Tensor, Tensor]]] = {}
-    for fqn, rows in chunks:
-        table = view.tables[fqn]
-        rows = table.localize(rows)
-        if not len(rows.ids):
-            continue
-        table.write(rows)
-        if rows.raw_ids is not None:
-            new_owners.setdefault(fqn, []).append((rows.ids, rows.raw_ids))
-    for fqn, parts in new_owners.items():
-        id_map = view.tables[fqn].id_map
-        if id_map is not None:  # once for all chunks, since it may sort the whole map
-            ids, raw_ids = zip(*parts, strict=True)
-            id_map.assign(torch.cat(ids), torch.cat(raw_ids))
-
-
-def _write_dense(view: ModelView, dense: Mapping[str, Tensor]) -> None:
-    for name, values in dense.items():
-        target = view.dense[name]().data  # it may be tied to a table: see Shard.write
-        for dim, stride in enumerate(target.stride()):
-            is_expanded = stride == 0 and target.shape[dim] > 1
-            if is_expanded:  # its entries share memory, and torch refuses to write to them all
-                target, values = target.narrow(dim, 0, 1), values.narrow(dim, 0, 1)
-        target.copy_(values)
-
-
-def _synchronize(view: ModelView) -> None:
-    """Wait for the GPUs that hold tables. Requests may have queued work on any stream."""
-    for device in {table.device for table in view.tables.values()}:
-        if device.type == "cuda":
-            torch.cuda.synchronize(device)
+def _with_ids_on_host(tables: dict[str, TableRows], view: ModelView) -> dict[str, TableRows]:
+    """In one sync. Rows that have to be quantized come along, since the host does that."""
+    quantized = [fqn for fqn in tables if fqn in view.tables and view.tables[fqn].is_quantized]
+    all_ids = [rows.ids for rows in tables.values()]
+    on_host = iter(transfer.to_host(all_ids + [tables[fqn].values for fqn in quantized]))
+    moved = {fqn: replace(rows, ids=next(on_host)) for fqn, rows in tables.items()}
+    for fqn in quantized:
+        moved[fqn] = replace(moved[fqn], values=next(on_host))
+    return moved
 
 
 def _forget_position(module: nn.Module, *_: object) -> None:

@@ -2,17 +2,19 @@
 
 from collections.abc import Callable
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from rowdelta.errors import AuditError
 from rowdelta.log import digests
 from rowdelta.log.records import Digest, Digests
-from rowdelta.model.tables import QuantizedShard, Table
+from rowdelta.model.tables import Table
 from rowdelta.model.view import ModelView
+from rowdelta.ops import transfer
 from rowdelta.ranks import Ranks
-from rowdelta.stream.reading import SCAN_BYTES, read_chunks
-from rowdelta.types import dtype_name, dtype_named
+from rowdelta.stream.reading import SCAN_BYTES, visit_rows
+from rowdelta.types import TableRows, dtype_name, dtype_named
 
 
 def differing_names(
@@ -22,14 +24,14 @@ def differing_names(
     ranks.run(lambda: _check_auditable(view, logged))
     view.flush_caches()
     differing, shares = set(), {}
-    for fqn, table in view.tables.items():
-        share = _table_digest(table, on_progress)
-        if table.sharded:
+    for fqn, share in _table_digests(view, on_progress).items():
+        if view.tables[fqn].sharded:
             shares[fqn] = share
         elif share.hash != logged.tables[fqn].hash:
             differing.add(fqn)
-    for name, getter in view.dense.items():
-        if not _matches(getter().detach(), logged.dense[name]):
+    on_host = transfer.to_host([getter().detach() for getter in view.dense.values()])
+    for name, tensor in zip(view.dense, on_host, strict=True):
+        if not _matches(tensor, logged.dense[name]):
             differing.add(name)
 
     by_rank = ranks.gather((differing, Digests(shares, {})))
@@ -47,7 +49,7 @@ def _check_auditable(view: ModelView, logged: Digests) -> None:
     if missing:
         raise AuditError(f"the target cannot be audited: the log has no digest of {min(missing)!r}")
     for fqn, table in view.tables.items():
-        if any(isinstance(shard, QuantizedShard) for shard in table.shards):
+        if table.is_quantized:
             raise AuditError(f"the target cannot be audited: table {fqn!r} is quantized")
         if table.shards:
             _check_precision(f"table {fqn!r}", table.dtype, logged.tables[fqn])
@@ -65,12 +67,16 @@ def _check_precision(what: str, dtype: torch.dtype, logged: Digest) -> None:
         )
 
 
-def _table_digest(table: Table, on_progress: Callable[[], None]) -> Digest:
-    total = 0
-    for _, rows in read_chunks(table, range(table.local_rows), SCAN_BYTES):
-        total += int(digests.row_hashes(rows).sum())
+def _table_digests(view: ModelView, on_progress: Callable[[], None]) -> dict[str, Digest]:
+    totals = dict.fromkeys(view.tables, 0)
+
+    def visit(table: Table, ids: np.ndarray, rows: TableRows) -> None:
+        totals[table.fqn] += int(digests.row_hashes(rows).sum())
         on_progress()
-    return digests.table_digest(table.dtype, total)
+
+    wanted = [(table, range(table.local_rows)) for table in view.tables.values()]
+    transfer.run(visit_rows(wanted, SCAN_BYTES, visit))
+    return {fqn: digests.table_digest(view.tables[fqn].dtype, totals[fqn]) for fqn in totals}
 
 
 def _matches(tensor: Tensor, logged: Digest) -> bool:

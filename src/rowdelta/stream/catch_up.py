@@ -16,6 +16,7 @@ from rowdelta.log.staging import StagedCommit
 from rowdelta.model.view import ModelView
 from rowdelta.ranks import Ranks
 from rowdelta.stream.apply import Target
+from rowdelta.stream.update import Update
 from rowdelta.types import PathLike, Position, TableRows
 
 logger = logging.getLogger(__name__)
@@ -145,7 +146,7 @@ class CatchUp:
             raise
         with staged:
             chunks = functools.partial(self._chunks, staged, view.tables)
-            self._lock.write(target.write, view, commit.position, chunks, staged.dense)
+            self._lock.write(target.write, Update(view, chunks, staged.dense), commit.position)
         self._last = commit
         if commit.kind == "snapshot":
             target.damaged = frozenset()
@@ -166,7 +167,7 @@ class CatchUp:
         with Folded(plan.commits, lambda commit: self._stage(commit, view)) as state:
             dense = {name: tensor for name, tensor in state.dense.items() if name in names}
             chunks = functools.partial(self._chunks, state, names)
-            self._lock.write(target.write, view, position, chunks, dense)
+            self._lock.write(target.write, Update(view, chunks, dense), position)
         target.damaged = frozenset()
         logger.warning("%r: restored %s at seq %d", self._log.url, sorted(names), position.seq)
 

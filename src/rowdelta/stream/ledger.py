@@ -1,6 +1,6 @@
 """What replicas hold of one rank's tables, as a publisher knows it: a hash for each row."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +11,8 @@ from rowdelta.log.digests import RowHashes, row_hashes, wider
 from rowdelta.log.records import Digest, Wire
 from rowdelta.model.tables import Table
 from rowdelta.ops import kernels
-from rowdelta.stream.reading import SCAN_BYTES, read_chunks
+from rowdelta.ops.transfer import Task
+from rowdelta.stream.reading import SCAN_BYTES, visit_rows
 from rowdelta.types import TableRows
 
 NO_IDS = np.empty(0, np.int64)
@@ -37,6 +38,11 @@ class Differences(NamedTuple):
 
     stale: np.ndarray
     changed: np.ndarray  # those of them that a lossy wire does not account for
+
+    @staticmethod
+    def joined(parts: list["Differences"]) -> "Differences":
+        stale, changed = zip(*parts, strict=True)
+        return Differences(np.concatenate(stale), np.concatenate(changed))
 
 
 class Ledger:
@@ -83,23 +89,30 @@ class Ledger:
         table.dtype = wider(table.dtype, received.values.dtype)
         self._on_progress()
 
-    def compare(self, fqn: str, span: range) -> Differences:
-        """Hash these local rows as they are now."""
-        stale, changed = [NO_IDS], [NO_IDS]
-        known = self._hashes[fqn].hashes
-        for ids, rows in read_chunks(self.tables[fqn], span, SCAN_BYTES):
+    def compare(self, spans: Mapping[str, range]) -> Task[dict[str, Differences]]:
+        """Hash these local rows of each table as they are now."""
+        found = {fqn: [Differences(NO_IDS, NO_IDS)] for fqn in spans}
+
+        def visit(table: Table, ids: np.ndarray, rows: TableRows) -> None:
             self._on_progress()
-            differs = _hashes_of(rows) != known[ids]
-            if not differs.any():
-                continue
-            ids = ids[differs]
-            stale.append(ids)
-            if self._wire != "exact":
-                suspects = rows.select(torch.from_numpy(differs))
-                as_sent = codec.unpack(codec.pack(suspects, self._wire))
-                ids = ids[_hashes_of(as_sent) != known[ids]]
-            changed.append(ids)
-        return Differences(np.concatenate(stale), np.concatenate(changed))
+            found[table.fqn].append(self._differences(table.fqn, ids, rows))
+
+        wanted = [(self.tables[fqn], span) for fqn, span in spans.items()]
+        yield from visit_rows(wanted, SCAN_BYTES, visit)
+        return {fqn: Differences.joined(parts) for fqn, parts in found.items()}
+
+    def all_rows(self, fqns: Iterable[str]) -> dict[str, range]:
+        return {fqn: range(self.tables[fqn].local_rows) for fqn in fqns}
+
+    def _differences(self, fqn: str, ids: np.ndarray, rows: TableRows) -> Differences:
+        known = self._hashes[fqn].hashes
+        differs = _hashes_of(rows) != known[ids]
+        stale = ids[differs]
+        if self._wire == "exact" or not len(stale):
+            return Differences(stale, stale)
+        suspects = rows.select(torch.from_numpy(differs))
+        as_sent = codec.unpack(codec.pack(suspects, self._wire))
+        return Differences(stale, stale[_hashes_of(as_sent) != known[stale]])
 
 
 def _hashes_of(rows: TableRows) -> np.ndarray:

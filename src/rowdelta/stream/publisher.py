@@ -7,7 +7,7 @@ import multiprocessing.util
 import os
 import warnings
 from collections.abc import Callable, Mapping
-from typing import Self
+from typing import Any, Self
 
 from rowdelta.arguments import (
     check_flag,
@@ -29,6 +29,8 @@ from rowdelta.log.records import WIRES, Wire
 from rowdelta.log.store import StorageOptions, Url, WatchedStore, open_store
 from rowdelta.log.writer import FILE_BYTES
 from rowdelta.model.walk import refreshed
+from rowdelta.ops import transfer
+from rowdelta.ops.transfer import Task
 from rowdelta.ranks import Ranks
 from rowdelta.stream.backlog import Backlog
 from rowdelta.stream.budget import with_costs
@@ -37,7 +39,7 @@ from rowdelta.stream.committer import FENCING_IS_OFF, Committer
 from rowdelta.stream.delivery import DeliveryQueue, retrying
 from rowdelta.stream.draft import Draft
 from rowdelta.stream.ledger import Ledger
-from rowdelta.stream.recheck import Ids, Recheck, union
+from rowdelta.stream.recheck import Findings, Ids, Recheck, union
 from rowdelta.stream.schedule import Schedule
 from rowdelta.stream.sender import Sender
 from rowdelta.tracking.consumer import Claim
@@ -297,19 +299,30 @@ class Publisher:
         draft.wants_snapshot = snapshot or begins_run or wants_checkpoint
         self._backlog.add(draft)
 
-        claim.take(Selection() if full or draft.wants_snapshot else self._selection, self._ranks)
-        if not snapshot and not begins_run:
+        if snapshot or begins_run:
+            claim.take(Selection(), self._ranks)
+        else:
+            findings = self._claim_and_recheck(draft, Selection() if full else self._selection)
             ids = union(claim.ids, draft.audited)
-            if wants_checkpoint:  # this delta must lead to the very state of the snapshot
-                findings = self._recheck.everything(ids)
-            else:
-                findings = self._recheck.slice(position.seq, ids)
             draft.unseen = findings.unseen
             wire = "exact" if wants_checkpoint else self._wire
             draft.parts["delta"] = sender.send(draft, union(ids, findings.rows), wire)
         if draft.wants_snapshot:
             draft.parts["snapshot"] = sender.send(draft, None, "exact")
         return draft
+
+    def _claim_and_recheck(self, draft: Draft, selection: Selection) -> Findings:
+        claim = draft.claim
+        if draft.wants_checkpoint:  # this delta must lead to the very state of the snapshot
+            claim.take(Selection(), self._ranks)
+            return self._recheck.everything(union(claim.ids, draft.audited))
+        claim.take_rows(selection)
+        tasks: list[Task[Any]] = [  # they share a sync
+            claim.narrow(selection, self._ranks),
+            self._recheck.compare_slice(draft.position.seq),
+        ]
+        _, compared = transfer.run(transfer.together(tasks))
+        return self._recheck.findings(compared, union(claim.ids, draft.audited))
 
     def _checked_sender(self) -> Sender:
         """The names and shapes of the dense state are those that the first publish finds."""

@@ -1,26 +1,63 @@
-"""Reads a table's rows in chunks of bounded size."""
+"""Brings the rows of many tables to the host, in batches of bounded size."""
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 
 import numpy as np
-import torch
 
 from rowdelta.log.writer import chunk_rows
+from rowdelta.model import access
+from rowdelta.model.access import Wanted
 from rowdelta.model.tables import Table
+from rowdelta.ops.transfer import Task
 from rowdelta.types import TableRows
 
-SCAN_BYTES = 4 << 20  # for rows that are only hashed; it stays in the cache
+SCAN_BYTES = 4 << 20  # of rows that are handled together on a CPU, where they stay in the cache
+DEVICE_BATCH_BYTES = 128 << 20  # of rows that share one copy to or from a device
+
+Visitor = Callable[[Table, np.ndarray, TableRows], None]
 
 
-def read_chunks(
-    table: Table, ids: np.ndarray | range, chunk_bytes: int
-) -> Iterator[tuple[np.ndarray, TableRows]]:
-    """Each chunk's local ids, and a copy of its rows."""
-    if not len(ids):
-        return
-    owners = None if table.id_map is None else table.id_map.owners()
-    step = chunk_rows(table.spec.dim, chunk_bytes)
-    for start in range(0, len(ids), step):
-        some = ids[start : start + step]
-        chunk = np.arange(some.start, some.stop) if isinstance(some, range) else some
-        yield chunk, table.read_rows(torch.from_numpy(chunk), owners)
+def visit_rows(
+    wanted: Iterable[tuple[Table, np.ndarray | range]], chunk_bytes: int, visit: Visitor
+) -> Task[None]:
+    """Call ``visit`` for each chunk of local rows, with a copy of them. Each batch is one sync."""
+    owners_of = functools.lru_cache(maxsize=1)(lambda id_map: id_map.owners())
+    for batch in _batches(_chunks(wanted, chunk_bytes)):
+        copies = access.read_rows(batch, owners_of)
+        tensors = [rows.values for rows in copies]
+        tensors += [rows.raw_ids for rows in copies if rows.raw_ids is not None]
+        on_host = yield tensors
+        raw_ids = iter(on_host[len(copies) :])
+        for (table, ids), rows, values in zip(batch, copies, on_host, strict=False):
+            its_raw_ids = None if rows.raw_ids is None else next(raw_ids)
+            visit(table, ids, replace(rows, values=values, raw_ids=its_raw_ids))
+
+
+def batch_bytes(table: Table) -> int:
+    """The size at which a batch with rows of this table is full."""
+    return SCAN_BYTES if table.device.type == "cpu" else DEVICE_BATCH_BYTES
+
+
+def _chunks(wanted: Iterable[tuple[Table, np.ndarray | range]], nbytes: int) -> Iterator[Wanted]:
+    for table, ids in wanted:
+        step = chunk_rows(table.spec.dim, nbytes)
+        for start in range(0, len(ids), step):
+            some = ids[start : start + step]
+            yield table, np.arange(some.start, some.stop) if isinstance(some, range) else some
+
+
+def _batches(chunks: Iterable[Wanted]) -> Iterator[list[Wanted]]:
+    batch: list[Wanted] = []
+    nbytes, limit = 0, 0
+    for table, ids in chunks:
+        size = len(ids) * (table.spec.dim * table.dtype.itemsize + 8)
+        limit = max(limit, batch_bytes(table))
+        if batch and nbytes + size > limit:
+            yield batch
+            batch, nbytes = [], 0
+        batch.append((table, ids))
+        nbytes += size
+    if batch:
+        yield batch

@@ -7,8 +7,10 @@ from typing import NamedTuple
 import numpy as np
 
 from rowdelta.model.view import ModelView
+from rowdelta.ops import transfer
+from rowdelta.ops.transfer import Task
 from rowdelta.ranks import Ranks
-from rowdelta.stream.ledger import NO_IDS, Ledger
+from rowdelta.stream.ledger import NO_IDS, Differences, Ledger
 from rowdelta.tracking.consumer import Consumer
 
 Ids = Mapping[str, np.ndarray]  # sorted local rows, by fqn
@@ -31,7 +33,8 @@ def union(first: Ids, second: Ids) -> dict[str, np.ndarray]:
 class Recheck:
     """Compares rows with the ledger: a slice at each publish, or all of them.
 
-    Call it after the consumer has flushed the model's caches. All methods are collective.
+    Call it after the consumer has flushed the model's caches. All methods but
+    ``compare_slice`` are collective.
 
     Args:
         period: The number of slices that cover the tracked tables.
@@ -47,10 +50,13 @@ class Recheck:
     def _view(self) -> ModelView:
         return self._consumer.view
 
-    def slice(self, seq: int, claimed: Ids) -> Findings:
+    def compare_slice(self, seq: int) -> Task[dict[str, Differences]]:
         """Look at the slice that goes with ``seq``."""
-        spans = self._spans(seq % self._period)
-        changed = {fqn: self._ledger.compare(fqn, span).changed for fqn, span in spans.items()}
+        return self._ledger.compare(self._spans(seq % self._period))
+
+    def findings(self, compared: Mapping[str, Differences], claimed: Ids) -> Findings:
+        """What ``compare_slice`` has brought to light."""
+        changed = {fqn: differences.changed for fqn, differences in compared.items()}
         unseen = self._not_pending(changed, claimed)
         return Findings(self._whole_rows(unseen), unseen)
 
@@ -61,8 +67,7 @@ class Recheck:
         """
         tracked = set(self._consumer.fqns)
         stale, changed = {}, {}
-        for fqn, table in self._ledger.tables.items():
-            differences = self._ledger.compare(fqn, range(table.local_rows))
+        for fqn, differences in self._compare_all().items():
             if len(differences.stale):
                 stale[fqn] = differences.stale
             if fqn in tracked:
@@ -74,10 +79,7 @@ class Recheck:
 
         Returns this rank's, and how many there are on all ranks.
         """
-        changed = {
-            fqn: self._ledger.compare(fqn, range(table.local_rows)).changed
-            for fqn, table in self._ledger.tables.items()
-        }
+        changed = {fqn: differences.changed for fqn, differences in self._compare_all().items()}
         unseen = self._whole_rows(self._not_pending(changed, known))
         ours: collections.Counter[str] = collections.Counter()
         for fqn, ids in unseen.items():
@@ -85,6 +87,9 @@ class Recheck:
             if columns is None or 0 in columns:  # a row counts where its first column is
                 ours[fqn] = len(ids)
         return unseen, sum(self._ranks.gather(ours), collections.Counter())
+
+    def _compare_all(self) -> dict[str, Differences]:
+        return transfer.run(self._ledger.compare(self._ledger.all_rows(self._ledger.tables)))
 
     def _spans(self, number: int) -> dict[str, range]:
         """One of ``period`` equal cuts through the tracked tables, laid end to end."""

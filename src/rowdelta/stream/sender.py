@@ -1,20 +1,31 @@
 """Copies rows and dense state out of a model, as one rank's part of a commit."""
 
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
 from rowdelta.log import codec
 from rowdelta.log.digests import dense_digest
 from rowdelta.log.records import Digest, Digests, Wire
+from rowdelta.model.tables import Table
 from rowdelta.model.view import ModelView
+from rowdelta.ops import transfer
+from rowdelta.ops.transfer import Task
 from rowdelta.stream.aliases import Aliases
 from rowdelta.stream.commit_sink import CommitSink
 from rowdelta.stream.draft import Draft, Part
 from rowdelta.stream.finite import FiniteCheck
 from rowdelta.stream.ledger import NO_IDS, Ledger
-from rowdelta.stream.reading import read_chunks
+from rowdelta.stream.reading import visit_rows
 from rowdelta.stream.recheck import Ids, union
+from rowdelta.types import TableRows
 
 
 class Sender:
     """Checks what it reads, enters it in the ledger, and queues it in the sink.
+
+    All of that happens on the host, so that what replicas get does not depend on the device.
 
     Args:
         view: The model, with the dense state that it has for good.
@@ -42,31 +53,44 @@ class Sender:
         label = "" if draft.takeover is None else draft.takeover.label
         self._sink.begin(codec.FileHeader(self._fingerprint, *draft.position, wire), label)
         backups = None if draft.begins_run else draft.backups  # a failed run is begun anew
-        if ids is not None:
-            ids = self._with_aliases(ids)
-        for fqn, table in self._ledger.tables.items():
-            its_wire = "exact" if fqn in self._aliases.also_dense else wire
-            wanted = range(table.local_rows) if ids is None else ids.get(fqn, NO_IDS)
-            for local_ids, rows in read_chunks(table, wanted, self._sink.file_bytes):
-                if self._finite is not None:
-                    self._finite.rows(fqn, rows, its_wire)
-                rows = codec.pack(rows, its_wire)
-                self._ledger.record(fqn, local_ids, rows, backups)
-                self._sink.write(fqn, rows)
-        dense = self._send_dense() if self._sends_dense else {}
-        digests = Digests(self._ledger.digests(), dense)
+
+        def send_rows(table: Table, local_ids: np.ndarray, rows: TableRows) -> None:
+            its_wire = "exact" if table.fqn in self._aliases.also_dense else wire
+            if self._finite is not None:
+                self._finite.rows(table.fqn, rows, its_wire)
+            rows = codec.pack(rows, its_wire)
+            self._ledger.record(table.fqn, local_ids, rows, backups)
+            self._sink.write(table.fqn, rows)
+
+        tasks: list[Task[Any]] = [  # they share a sync
+            visit_rows(self._wanted(ids), self._sink.file_bytes, send_rows),
+            self._copy_dense(),
+        ]
+        _, dense = transfer.run(transfer.together(tasks))
+        digests = Digests(self._ledger.digests(), self._send_dense(dense))
         return Part(self._sink.finish(), digests, wire)
 
-    def _with_aliases(self, ids: Ids) -> Ids:
-        for fqn in self._aliases.also_dense:
-            all_rows = range(self._ledger.tables[fqn].local_rows)
-            ids = union(ids, {fqn: self._ledger.compare(fqn, all_rows).stale})
-        return self._aliases.spread(ids)
+    def _wanted(self, ids: Ids | None) -> list[tuple[Table, np.ndarray | range]]:
+        tables = self._ledger.tables
+        if ids is None:
+            return [(table, range(table.local_rows)) for table in tables.values()]
+        also_dense = self._ledger.all_rows(self._aliases.also_dense)
+        for fqn, differences in transfer.run(self._ledger.compare(also_dense)).items():
+            ids = union(ids, {fqn: differences.stale})
+        ids = self._aliases.spread(ids)
+        return [(table, ids.get(fqn, NO_IDS)) for fqn, table in tables.items()]
 
-    def _send_dense(self) -> dict[str, Digest]:
+    def _copy_dense(self) -> Task[dict[str, Tensor]]:
+        """A tensor that is on the host already is not copied yet."""
+        names = list(self.view.dense) if self._sends_dense else []
+        on_host = yield [self.view.dense[name]().detach() for name in names]
+        return dict(zip(names, on_host, strict=True))
+
+    def _send_dense(self, dense: dict[str, Tensor]) -> dict[str, Digest]:
         digests = {}
-        for name, getter in self.view.dense.items():
-            tensor = getter().detach().to("cpu", copy=True)
+        for name, tensor in dense.items():
+            if self.view.dense[name]().is_cpu:
+                tensor = tensor.clone()
             if self._finite is not None:
                 self._finite.dense(name, tensor)
             digests[name] = dense_digest(tensor)

@@ -1,0 +1,124 @@
+"""New rows and dense state for a model: made ready while it serves, and written while it waits."""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from rowdelta.model import access
+from rowdelta.model.access import ShardRows
+from rowdelta.model.id_maps import IdMap
+from rowdelta.model.view import ModelView
+from rowdelta.ops import transfer
+from rowdelta.private import torch_nn
+from rowdelta.stream.reading import batch_bytes
+from rowdelta.types import TableRows
+
+# Gives chunks of rows, each with its table's fqn, and gives the same again if called twice.
+# Their ids are on the host.
+Chunks = Callable[[], Iterable[tuple[str, TableRows]]]
+
+
+@dataclass
+class _Batch:
+    """What shares one copy to each device."""
+
+    rows: list[ShardRows] = field(default_factory=list)
+    owners: list[tuple[IdMap, Tensor, Tensor]] = field(default_factory=list)  # rows, and raw ids
+    dense: dict[str, Tensor] = field(default_factory=dict)
+    num_chunks: int = 0
+    is_full: bool = False
+
+
+class Update:
+    """Data that was checked against ``view``. Making one changes nothing in the model.
+
+    The first batch of rows, which for most deltas is all of them, is cast or quantized and sent to
+    the devices at once, with the dense state. The others follow in ``write``, one at a time.
+    """
+
+    def __init__(self, view: ModelView, chunks: Chunks, dense: Mapping[str, Tensor]) -> None:
+        self.view = view
+        self._chunks = chunks
+        self._devices = {table.device for table in view.tables.values()}
+        self._devices.update(getter().device for getter in view.dense.values())
+        self._first = self._next_batch(iter(chunks()))
+        self._first.dense.update(dense)
+        self._send(self._first)
+        transfer.wait_for_copies(self._devices)
+
+    def write(self) -> None:
+        """It is safe to repeat. It takes two syncs: requests may have queued work on any stream."""
+        transfer.wait_for(self._devices)
+        self._write()
+        transfer.wait_for(self._devices)
+
+    @torch.inference_mode()  # also admits tensors that were made in inference mode
+    def _write(self) -> None:
+        self.view.flush_caches()
+        new_owners: dict[IdMap, list[tuple[Tensor, Tensor]]] = {}
+        for batch in self._batches():
+            access.write(batch.rows)
+            for id_map, rows, raw_ids in batch.owners:
+                # A copy, or it would keep the memory of the whole batch.
+                new_owners.setdefault(id_map, []).append((rows.clone(), raw_ids.clone()))
+        for id_map, parts in new_owners.items():  # once for all chunks: it may sort the whole map
+            all_rows, all_raw_ids = zip(*parts, strict=True)
+            id_map.assign(torch.cat(all_rows), torch.cat(all_raw_ids))
+        self._write_dense(self._first.dense)
+        self.view.drop_caches()
+
+    def _write_dense(self, dense: Mapping[str, Tensor]) -> None:
+        targets, sources = [], []
+        for name, values in dense.items():
+            target = self.view.dense[name]().data  # it may be tied to a table: see Shard.writable
+            for dim, stride in enumerate(target.stride()):
+                is_expanded = stride == 0 and target.shape[dim] > 1
+                if is_expanded:  # its entries share memory, and torch refuses to write to them all
+                    target, values = target.narrow(dim, 0, 1), values.narrow(dim, 0, 1)
+            targets.append(target)
+            sources.append(values)
+        torch_nn.copy_all(targets, sources)
+
+    def _batches(self) -> Iterator[_Batch]:
+        batch = self._first
+        yield batch
+        if batch.is_full:
+            rest = itertools.islice(self._chunks(), batch.num_chunks, None)
+        while batch.is_full:
+            batch = self._next_batch(rest)
+            self._send(batch)
+            yield batch
+
+    def _next_batch(self, chunks: Iterator[tuple[str, TableRows]]) -> _Batch:
+        batch, nbytes, limit = _Batch(), 0, 0
+        for fqn, rows in chunks:
+            batch.num_chunks += 1
+            table = self.view.tables[fqn]
+            rows = table.localize(rows)
+            if not len(rows.ids):
+                continue
+            batch.rows += access.by_shard(table, rows)
+            if table.id_map is not None and rows.raw_ids is not None:
+                batch.owners.append((table.id_map, rows.ids, rows.raw_ids))
+            nbytes, limit = nbytes + rows.nbytes, max(limit, batch_bytes(table))
+            if nbytes >= limit:
+                batch.is_full = True
+                break
+        return batch
+
+    def _send(self, batch: _Batch) -> None:
+        """Replace each tensor of the batch with one on the device that it is written to."""
+        moves: list[tuple[Tensor, torch.device]] = []
+        for shard, ids, values in batch.rows:
+            device = shard.weight().device
+            moves += [(ids, device), (values, device)]
+        for id_map, rows, raw_ids in batch.owners:
+            moves += [(rows, id_map.device), (raw_ids, id_map.device)]
+        moves += [(values, self.view.dense[name]().device) for name, values in batch.dense.items()]
+        sent = iter(transfer.to_devices([t for t, _ in moves], [device for _, device in moves]))
+        batch.rows = [ShardRows(part.shard, next(sent), next(sent)) for part in batch.rows]
+        batch.owners = [(id_map, next(sent), next(sent)) for id_map, _, _ in batch.owners]
+        batch.dense = {name: next(sent) for name in batch.dense}
