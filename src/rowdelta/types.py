@@ -149,7 +149,10 @@ class Delta:
 
     @staticmethod
     def merge(parts: Sequence["Delta"]) -> "Delta":
-        """Combine what the ranks of a sharded model returned for one read, in rank order."""
+        """Combine what the ranks of a sharded model returned for one read, in rank order.
+
+        Each table's rows end up on the device of the first rank that has any.
+        """
         if not isinstance(parts, Sequence) or not all(isinstance(part, Delta) for part in parts):
             raise ArgumentError("Delta.merge takes a list of deltas")
         if not parts or parts[0].schema is None:
@@ -167,9 +170,14 @@ class Delta:
 def _merge_table(fqn: str, by_rank: Sequence[TableRows], dim: int) -> TableRows:
     whole: list[TableRows] = []
     by_first_id: dict[int, list[TableRows]] = {}  # the column shards of the same rows
+    device = None
     for rows in by_rank:
         if not len(rows.ids):
             continue
+        if device is None:
+            device = rows.values.device
+        raw_ids = None if rows.raw_ids is None else rows.raw_ids.to(device)
+        rows = TableRows(rows.ids.to(device), rows.values.to(device), raw_ids, rows.columns)
         if rows.columns is None:
             whole.append(rows)
         else:

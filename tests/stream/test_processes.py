@@ -14,7 +14,7 @@ import torch
 import rowdelta
 from rowdelta.log.log import Log
 from rowdelta.log.store import LocalStore
-from rowdelta.model.tables import Shard
+from rowdelta.model import access
 from tests.support.batches import one
 from tests.support.models import Small
 from tests.support.oracles import same_state
@@ -49,7 +49,7 @@ def test_a_forked_replica_goes_on_following(first_use, url):
 
 def test_a_fork_waits_for_the_commit_that_is_being_written(tmp_path, monkeypatch):
     (trainer := Trainer(tmp_path)).publish()
-    replica, write, is_writing = synced(tmp_path), Shard.write, threading.Event()
+    replica, write, is_writing = synced(tmp_path), access.write, threading.Event()
     trainer.publish()
 
     def write_until_a_fork_waits(*args):
@@ -60,7 +60,7 @@ def test_a_fork_waits_for_the_commit_that_is_being_written(tmp_path, monkeypatch
     def worker():
         assert replica.position.seq == 2 and trainer.is_served_by(replica) and replica.sync() == 2
 
-    monkeypatch.setattr(Shard, "write", write_until_a_fork_waits)
+    monkeypatch.setattr(access, "write", write_until_a_fork_waits)
     thread = threading.Thread(target=replica.sync)
     thread.start()
     is_writing.wait(60)

@@ -12,7 +12,7 @@ from torchrec import PoolingType
 
 import rowdelta
 from rowdelta.log.log import Log
-from rowdelta.model.tables import Shard
+from rowdelta.model import access
 from rowdelta.stream.sender import Sender
 from tests.support import collisions
 from tests.support.batches import ROWS, one
@@ -86,7 +86,12 @@ def test_an_unseen_write_is_found_by_the_slices_alone(fqn, row, wire, tmp_path, 
 
 
 def test_a_publish_reads_its_rows_and_one_slice_and_keeps_8_bytes_a_row(tmp_path, monkeypatch):
-    model, read, counts = nn.Embedding(400_000, 2), Shard.read, []
+    model, read, counts = nn.Embedding(400_000, 2), access.read_rows, []
+
+    def count_and_read(wanted, *args):
+        counts.extend(len(ids) for _, ids in wanted)
+        return read(wanted, *args)
+
     with rowdelta.Publisher(rowdelta.track(model), tmp_path, snapshot_every=100) as publisher:
         publisher.audit()  # loads the kernels
         tracemalloc.start()
@@ -96,7 +101,7 @@ def test_a_publish_reads_its_rows_and_one_slice_and_keeps_8_bytes_a_row(tmp_path
         tracemalloc.stop()
         assert 8 <= sum(trace.size for trace in kept.traces) / 400_000 < 8.2
 
-        monkeypatch.setattr(Shard, "read", lambda s, ids: counts.append(len(ids)) or read(s, ids))
+        monkeypatch.setattr(access, "read_rows", count_and_read)
         model(torch.arange(10))
         publisher.publish()
     assert sorted(counts) == [10, 4000]

@@ -245,9 +245,11 @@ def test_logging(logged, tmp_path, monkeypatch):
         ("INFO", "takes over at seq 2"),
         ("ERROR", "another writer has taken over"),
         ("INFO", "applied seq 2"),
-        ("WARNING", "cannot follow"),
     ]:
         assert sum(m.startswith(level) and words in m for m in logged) == 1, words
+    # A poll that the rename cuts in two has a complaint of its own. None comes twice.
+    complaints = [m for m in logged if m.startswith("WARNING") and "cannot follow" in m]
+    assert complaints and len(set(complaints)) == len(complaints)
 
 
 def test_wrong_argument_types(tmp_path):

@@ -113,17 +113,22 @@ class Archive:
             return documents.container_types([compiled["in_spec"], compiled["out_spec"]])
         return documents.container_types(documents.tree_specs(self._parse(_MODEL)))
 
-    def needs_cuda(self) -> bool:
-        names = filter(_names_devices, self.entries)
-        return any(documents.cuda_devices(self._parse(name)) for name in names)
+    def accelerators(self) -> set[str]:
+        """The devices besides the CPU that torch would allocate on while it loads the file."""
+        found = set()
+        for name in filter(_names_devices, self.entries):
+            for device in documents.accelerators(self._parse(name)):
+                index = device.get("index")
+                found.add(device["type"] if index is None else f"{device['type']}:{index}")
+        return found
 
     def copy_for_cpu(self, path: Path) -> None:
-        """Write the archive again with every CUDA device changed: torch has no map_location."""
+        """Write the archive again with the CPU for every device: torch has no map_location."""
         with zipfile.ZipFile(path, "w") as out:
             for name, info in self.entries.items():
                 if _names_devices(name):
                     document = json.loads(self.read(name))
-                    for device in documents.cuda_devices(document):
+                    for device in documents.accelerators(document):
                         device.update(type="cpu", index=None)
                     out.writestr(info.filename, json.dumps(document))
                     continue

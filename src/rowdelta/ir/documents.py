@@ -77,7 +77,7 @@ def _containers(specs: Iterable[str]) -> Iterator[JsonObject]:
             pending += node["children_spec"]
 
 
-def cuda_devices(document: Any) -> list[JsonObject]:
-    """The objects of a serialized program, or of an index of its tensors, that name a GPU."""
+def accelerators(document: Any) -> list[JsonObject]:
+    """The objects of a serialized program, or of an index of its tensors, that name a GPU or the like."""
     devices = (parent.get(key) for parent in objects(document) for key in ("device", "as_device"))
-    return [d for d in devices if isinstance(d, dict) and d.get("type") == "cuda"]
+    return [d for d in devices if isinstance(d, dict) and d.get("type") not in ("cpu", "meta")]

@@ -118,9 +118,10 @@ def _read(
         with archive.open_archive(path) as file:
             described, source = file.manifest(), file.source
             _check_loadable(file, allow_pickle)
-            if not torch.cuda.is_available() and file.needs_cuda():
-                if device is None:
-                    raise ArgumentError(f"{source} was exported on a GPU; pass device='cpu'")
+            saved_on = file.accelerators()
+            if device is None:
+                _check_present(saved_on, source)
+            elif saved_on - {str(device)}:  # those may be absent here, full, or someone else's
                 path = Path(stack.enter_context(tempfile.TemporaryDirectory()), archive.FILE_NAME)
                 file.copy_for_cpu(path)
         try:
@@ -128,6 +129,17 @@ def _read(
                 return torch.export.load(stream), described
         except Exception as error:
             raise FormatError(f"torch {torch.__version__} cannot load {source}: {error}") from error
+
+
+def _check_present(devices: set[str], source: str) -> None:
+    for name in sorted(devices):
+        try:
+            arguments.usable_device(name)
+        except ArgumentError as error:
+            raise ArgumentError(
+                f"{source} was exported on a GPU, {name!r}, that cannot be used here; "
+                "pass device='cpu', or another GPU"
+            ) from error
 
 
 def _check_loadable(file: archive.Archive, allow_pickle: bool) -> None:
