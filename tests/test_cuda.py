@@ -1,6 +1,9 @@
 """These need a GPU, and skip without one. scripts/gpu.sh runs them."""
 
 import copy
+import os
+import subprocess
+import sys
 import threading
 
 import pytest
@@ -9,84 +12,224 @@ from fbgemm_gpu.split_table_batched_embeddings_ops_common import EmbeddingLocati
 from torch import nn
 
 import rowdelta
-from rowdelta.ops import capture, geometry, raw_ids, rowset
+from rowdelta.model.caches import RowCache
+from rowdelta.ops import backend, capture, drain, geometry, kernels, lookup, raw_ids, rows, transfer
+from rowdelta.ops.backend import Backend
 from tests.support.batches import ROWS, kjt, one, random_bags
 from tests.support.collisions import MAP, TABLE, Managed, features, hashed, traffic
-from tests.support.kernels import check_kernel
+from tests.support.kernels import check_all, check_capture
 from tests.support.models import SMALL_TABLES, Small
 from tests.support.oracles import looked_up, read, same_state, train
 from tests.support.streaming import check_bare_kernel, check_split
 
 pytestmark = pytest.mark.cuda
 
-
-def test_the_triton_kernel_is_the_default_and_matches_python():
-    kernel = capture.kernel_for(torch.device("cuda"))
-    assert kernel.__module__ == "rowdelta.ops.cuda"
-    for seed in range(40):
-        check_kernel(kernel, seed, "cuda")
-        check_kernel(capture.reference, seed, "cuda")
+GPU = torch.device("cuda", 0)
 
 
-class Capturing:
+@pytest.mark.parametrize("kind", [Backend.TRITON, Backend.ATEN])
+def test_the_kernels_match_python(kind, monkeypatch):
+    assert backend.of(GPU) is Backend.TRITON
+    monkeypatch.setattr(backend, "of", lambda device: kind)
+    check_all(range(30), GPU)
+
+
+def test_a_large_batch_has_its_lengths_added_up_first(monkeypatch):
+    monkeypatch.setattr(kernels.cuda, "MAX_LENGTHS", 2)
+    for seed in range(30):
+        check_capture(seed, GPU, counts_malformed=True)
+
+
+def test_offsets_beyond_32_bits():
+    rows = 2**31 + 1000
+    model = nn.Embedding(rows, 1, dtype=torch.float16, device=GPU)
+    tracker, ids = rowdelta.track(model), torch.tensor([5, 2**31 - 1, rows - 1], device=GPU)
+    values = model(ids).detach()
+    delta = tracker.get_delta()
+    assert torch.equal(delta.tables[""].ids, ids) and torch.equal(delta.tables[""].values, values)
+    delta.tables[""].values.fill_(7)
+    rowdelta.apply_delta(model, delta)
+    assert model(ids).view(-1).tolist() == [7] * 3
+
+
+def test_many_threads_insert_the_same_raw_ids():
+    raw = torch.randint(-(2**62), 2**62, (50_000,), device=GPU)
+    raw = raw[(torch.rand(2_000_000, device=GPU) ** 8 * len(raw)).long()]
+    pairs, dropped = raw.new_zeros(1_000_001, 2), raw.new_zeros(1)
+    raw_ids.op(pairs, dropped, raw, raw % 3)
+    found, lost = transfer.run(raw_ids.drain(pairs, dropped))
+    assert sorted(found.tolist()) == [[raw, raw % 3] for raw in raw.unique().tolist()] and not lost
+
+
+class Ops:
+    """A call of each op on buffers that stay where they are."""
+
     def __init__(self):
         (_, self.base), size = geometry.allocate([1000, 1000])
-        self.marks = torch.zeros(size, dtype=torch.uint8, device="cuda")
-        self.counts = torch.zeros(2, 2, dtype=torch.int64, device="cuda")
-        self.values = torch.tensor([1, 2, 3, 1000], device="cuda")
-        self.lengths = torch.tensor([1, 0, 1, 2], device="cuda")
+        self.marks = torch.zeros(size, dtype=torch.uint8, device=GPU)
+        self.values = torch.tensor([1, 2, 3, 1000], device=GPU)
+        self.lengths = torch.tensor([1, 0, 1, 2], device=GPU)
+        self.counts, self.pairs = self.values.new_zeros(2, 2), self.values.new_zeros(4097, 2)
+        self.ids, self.moved = self.values.new_zeros(8), self.values.new_zeros(3)
+        self.dropped = self.values.new_zeros(1)
 
     def __call__(self):
         routes = [0, 0, 1000, 1, self.base, 1000]
         capture.op(self.marks, self.counts, self.values, self.lengths, routes, 2, "")
+        raw_ids.op(self.pairs, self.dropped, self.values, self.lengths)
+        drain.op(self.marks, [1000, 1000], self.ids, self.moved)
 
     def drained(self):
-        sets = rowset.RowSet(1000), rowset.RowSet(1000)
-        for base, found in zip((0, self.base), sets, strict=True):
-            rowset.drain(self.marks, base, 1000, [found])
-        return [found.ids().tolist() for found in sets]
+        *counts, _ = self.moved.tolist()
+        return [ids.tolist() for ids in self.ids[: sum(counts)].split(counts)]
 
 
-def test_capture_never_syncs():
-    call, pairs = Capturing(), torch.zeros(4097, 2, dtype=torch.int64, device="cuda")
-    dropped = pairs.new_zeros(1)
-    call()  # compiles
+@pytest.mark.parametrize("kind", [Backend.TRITON, Backend.ATEN])
+def test_no_op_syncs(kind, monkeypatch):
+    monkeypatch.setattr(backend, "of", lambda device: kind)
+    ops, table, some = Ops(), torch.randn(9, 4, device=GPU), torch.empty(4, 4, device=GPU)
     torch.cuda.set_sync_debug_mode("error")
     try:
-        call()
-        raw_ids.op(pairs, dropped, call.values, call.lengths)
+        ops()
+        rows.gather_op([table], [ops.values], [some])
+        rows.patch_op([table], [ops.values], [-some])
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert call.drained() == [[1], [2, 3]] and call.counts.tolist() == [[2, 0], [6, 2]]
-    assert sorted(raw_ids.drain(pairs, dropped)[0].tolist()) == [[1, 1], [2, 0], [3, 1], [1000, 2]]
+    assert ops.drained() == [[1], [2, 3]] and ops.counts.tolist() == [[1, 0], [3, 1]]
+    assert some[:3].all() and torch.equal(table[1:4], -some[:3])
 
 
-def test_capture_inside_a_cuda_graph():
-    call, graph = Capturing(), torch.cuda.CUDAGraph()
-    call()
-    call.drained()
+@pytest.mark.parametrize("kind", [Backend.TRITON, Backend.ATEN])
+def test_capture_and_drain_inside_a_cuda_graph(kind, monkeypatch):
+    monkeypatch.setattr(backend, "of", lambda device: kind)
+    ops, graph = Ops(), torch.cuda.CUDAGraph()
+    ops()
     with torch.cuda.graph(graph):
-        call()
-    call.values.copy_(torch.tensor([7, 8, 9, 999]))
+        ops()
+    ops.values.copy_(torch.tensor([7, 8, 9, 999]))
     graph.replay()
-    assert call.drained() == [[7], [8, 9, 999]]
+    assert ops.drained() == [[7], [8, 9, 999]]
 
 
-def test_lookups_on_another_stream_are_not_lost():
-    tracker = rowdelta.track(model := nn.Embedding(100_000, 4, device="cuda"))
-    ids, seen = torch.randperm(100_000, device="cuda")[:80_000], set()
+def test_the_drain_makes_no_copy_of_the_marks():
+    tracker = rowdelta.track(model := nn.Embedding(50_000_000, 1, device=GPU))
+    model(ids := torch.randint(50_000_000, (1000,), device=GPU))
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    assert torch.equal(tracker.get_unique_ids()[""], ids.unique())
+    assert torch.cuda.max_memory_allocated() - before < 1_000_000
+
+
+@pytest.mark.parametrize("kind", [Backend.TRITON, Backend.ATEN])
+def test_a_tracked_model_compiled_to_cuda_graphs(kind, monkeypatch):
+    monkeypatch.setattr(backend, "of", lambda device: kind)
+    torch.compiler.reset()
+    model = nn.Sequential(nn.EmbeddingBag(1234 + kind.value, 8), nn.Linear(8, 1)).to(GPU)
+    tracker, compiled = rowdelta.track(model), torch.compile(model, mode="reduce-overhead")
+    skips = torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
+    with torch.no_grad():
+        for _ in range(5):  # it warms up, records, and then replays
+            output = compiled(batch := torch.randint(1234, (4, 3), device=GPU)).clone()
+            assert read(tracker)["0"] == batch.unique().tolist()
+            with tracker.paused():
+                torch.testing.assert_close(output, model(batch))
+    assert torch._dynamo.utils.counters["inductor"]["cudagraph_skips"] == skips
+
+
+def test_the_lookup_op_stays_out_of_cuda_graphs():
+    weights, lengths = [torch.randn(9, 4, device=GPU)], torch.tensor([2, 1], device=GPU)
+
+    def pooled(ids):
+        return lookup.op(weights, ids + 1, lengths, None, [0, 0, 0], 1) * 2
+
+    compiled = torch.compile(pooled, mode="reduce-overhead", fullgraph=True)
+    for _ in range(4):
+        ids = torch.randint(8, (3,), device=GPU)
+        torch.testing.assert_close(compiled(ids), pooled(ids))
+
+
+def test_without_a_c_compiler(tmp_path):
+    code = """
+import torch, rowdelta
+tracker = rowdelta.track(model := torch.nn.Embedding(9, 4, device="cuda"))
+model(torch.tensor([7, 1], device="cuda"))
+assert tracker.get_delta().tables[""].ids.tolist() == [1, 7]
+"""
+    env = {**os.environ, "TRITON_CACHE_DIR": str(tmp_path), "CC": str(tmp_path / "absent")}
+    done = subprocess.run([sys.executable, "-c", code], env=env, capture_output=True, text=True)
+    assert done.returncode == 0 and done.stderr.count("needs a C compiler") == 1, done.stderr
+
+
+def test_a_flush_is_ordered_with_the_prefetches():
+    class Kernel:
+        """As FBGEMM's, whose prefetch fills a line, and only later gives it its new tag."""
+
+        prefetch_stream = torch.cuda.Stream()
+        line, tag = torch.zeros(1, device=GPU), torch.zeros(1, dtype=torch.int64, device=GPU)
+        table = torch.arange(50.0, device=GPU)
+
+        def prefetch(self, row):
+            with torch.cuda.stream(self.prefetch_stream):
+                self.line.copy_(self.table[row])
+                torch.cuda._sleep(1_000_000)
+                self.tag.fill_(row)
+
+        def flush(self):
+            self.table.index_copy_(0, self.tag, self.line)
+
+    kernel = Kernel()
+    torch.cuda.synchronize()
+    for row in range(1, 50):
+        kernel.prefetch(row)
+        RowCache(kernel).flush()
+    assert kernel.table.tolist() == list(range(50))
+
+
+def test_an_apply_waits_for_requests_on_a_gpu_that_holds_no_table():
+    model = nn.Sequential(nn.Embedding(9, 4), nn.Linear(4, 4, device=GPU))
+    target, tracker = copy.deepcopy(model), rowdelta.track(model)
+    before = target[1].weight.detach().clone()
+    model[1].weight.data.add_(1)
+    delta = tracker.get_delta()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(200_000_000)
+        served = target[1].weight.detach().clone()
+    rowdelta.apply_delta(target, delta)
+    torch.cuda.synchronize()
+    assert torch.equal(served, before) and same_state(target, model)
+
+
+def test_a_load_allocates_nothing_on_the_exporters_gpu(tmp_path):
+    model, ids = nn.Embedding(100_000, 8, device=GPU), torch.tensor([1, 2], device=GPU)
+    rowdelta.save(rowdelta.export(model, (ids,)), tmp_path / "m.pt2")
+    before = torch.cuda.memory_stats()["allocated_bytes.all.allocated"]
+    program = rowdelta.load(tmp_path / "m.pt2", "cpu")
+    assert torch.cuda.memory_stats()["allocated_bytes.all.allocated"] == before
+    assert torch.equal(program(ids.cpu()), model(ids).cpu())
+
+
+@pytest.mark.parametrize("kind", [Backend.TRITON, Backend.ATEN])
+def test_lookups_on_another_stream_are_not_lost(kind, monkeypatch):
+    """The captures are queued behind short waits, so that they run in the middle of drains."""
+    monkeypatch.setattr(backend, "of", lambda device: kind)
+    tracker = rowdelta.track(model := nn.Embedding(4_000_000, 1, device="cuda"))
+    ids, seen = torch.randperm(4_000_000, device="cuda")[:1_000_000], []
+    model(ids[:500]), tracker.clear()  # compiles
     torch.cuda.synchronize()
 
     def serve():
         with torch.cuda.stream(torch.cuda.Stream()):
-            for batch in ids.split(100):
+            for batch in ids.split(500):
+                torch.cuda._sleep(500_000)
                 model(batch)
         torch.cuda.synchronize()
 
     (thread := threading.Thread(target=serve)).start()
     while thread.is_alive():
-        seen.update(read(tracker)[""])
-    assert seen.union(read(tracker)[""]) == set(ids.tolist())
+        seen.append(tracker.get_unique_ids()[""])
+    seen.append(tracker.get_unique_ids()[""])
+    assert torch.equal(torch.cat(seen).sort().values, ids.sort().values)
 
 
 @pytest.mark.parametrize("mode", ["id_only", "embedding", "momentum_diff"])

@@ -40,7 +40,7 @@ class Context:
         return max(2, round(count * self.scale))
 
     def require_fbgemm(self) -> None:
-        """TorchRec's own modules and KeyedJaggedTensor need FBGEMM kernels for the device."""
+        """Sharded tables run on FBGEMM's kernels for the device."""
         has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
         if self.device.type == "cuda" and not has_kernel(
             "fbgemm::asynchronous_complete_cumsum", "CUDA"

@@ -24,7 +24,6 @@ def _calls(context: Context, model: Any, rows: int, batch: int, dense: bool) -> 
 
 
 def loaded_program(context: Context) -> list[Result]:
-    context.require_fbgemm()
     rows, results = context.scaled(100_000), []
     model = dlrm(rows, context.device).eval()
     example = torch.rand(8, 13, device=context.device), context.batches(rows, 8, 1, 1).fresh()[0]
@@ -43,7 +42,6 @@ def loaded_program(context: Context) -> list[Result]:
 
 
 def decomposed_program(context: Context) -> list[Result]:
-    context.require_fbgemm()
     timers = {}
     for name, rows in (("100", 100), ("20M", context.scaled(10**7))):
         model, batches = (

@@ -46,7 +46,6 @@ def apply_delta(context: Context) -> list[Result]:
 
 
 def publish_to_visible(context: Context) -> list[Result]:
-    context.require_fbgemm()
     rows = context.scaled(50_000)
     model, batches = Holder(collection(rows, 64, context.device)), context.batches(rows, 32, 1, 1)
     target = rowdelta.load(

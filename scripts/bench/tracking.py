@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
+from torchrec.distributed.model_tracker.delta_store import DeltaStoreTrec
 from torchrec.distributed.model_tracker.model_delta_tracker import ModelDeltaTrackerTrec
 
 import rowdelta
@@ -68,9 +69,8 @@ def _scatter(context: Context, rows: int, batches: Batches) -> Callable[[], floa
 
 
 def record_and_read(context: Context) -> list[Result]:
-    context.require_fbgemm()
     # TorchRec's tracker needs a sharded model, but only for its names.
-    sharded = shard(Holder(collection(8, 4, "meta")), "tables", context.device)
+    sharded = shard(Holder(collection(8, 4, "meta")), "tables", torch.device("cpu"))
     results = []
     for work, rows, batch, bag in [
         ("Record + read, 1M rows, batch 4096, 100 steps", 10**6, 4096, 1),
@@ -101,6 +101,50 @@ def record_and_read(context: Context) -> list[Result]:
         figures = {**times, "torchrec_auto_compact": compacting, "ratio": ratio}
         results.append(Result(work, text, figures))
     return results
+
+
+def delta_store(context: Context) -> list[Result]:
+    """TorchRec's store without its tracker: recording only keeps a view of each table's ids."""
+    rows, out = context.scaled(10**6), {}
+    batches, tracker = context.batches(rows, 4096, 1, context.scaled(100)), _tracker(context, rows)
+    fqns = list(tracker.fqn_to_feature_names())
+
+    def theirs() -> None:
+        store = DeltaStoreTrec()
+        for step, ids in enumerate(batches.ids):
+            for fqn, its_ids in zip(fqns, ids.chunk(TABLES), strict=True):
+                store.append(step, fqn, its_ids)
+        out["theirs"] = {fqn: unique.ids for fqn, unique in store.get_unique().items()}
+
+    def read_alone() -> float:
+        for kjt in batches.fresh():
+            tracker.record_ids(kjt)
+        return context.seconds(tracker.get_unique_ids)
+
+    times = context.medians(
+        {
+            "rowdelta": functools.partial(_ours, context, tracker, batches, out),
+            "read": read_alone,
+            "store": lambda: context.seconds(theirs),
+        },
+        factor=3,
+    )
+    check_equal(out["ours"], out["theirs"])
+    ratio = times["store"] / times["rowdelta"]
+    text = (
+        f"**{ratio:.1f}x**: {ms(times['rowdelta'])}, of which the read is {ms(times['read'])}, "
+        f"against {ms(times['store'])}"
+    )
+    work = "Record + read, 1M rows, batch 4096, against TorchRec's store fed with plain tensors"
+    return [Result(work, text, {**times, "ratio": ratio})]
+
+
+def _replayed(context: Context, action: Callable[[], object]) -> float:
+    """The GPU's own time for ``action``, without the host's."""
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        action()
+    return context.medians({"graph": lambda: context.seconds(graph.replay)})["graph"]
 
 
 def capture_kernels(context: Context) -> list[Result]:
@@ -136,6 +180,13 @@ def capture_kernels(context: Context) -> list[Result]:
         f"{ms(times['tuned'])}; from two threads {ms(times['two_threads'])}; aten reference "
         f"{ms(times['aten'])}; bare scatter {ms(times['scatter'])}"
     )
+    if context.device.type == "cuda":
+        arguments = (batches.lengths, routes, TABLES, "")
+        times["graph"] = _replayed(
+            context,
+            lambda: [capture.op(marks[capture.op], counts, i, *arguments) for i in batches.ids],
+        )
+        text += f"; from a CUDA graph {ms(times['graph'])}"
     return [Result("Capture op alone, 1M rows, batch 4096, 100 steps", text, times)]
 
 
@@ -214,4 +265,4 @@ def first_call(context: Context) -> list[Result]:
     return [Result("First capture and read in a process", text, times)]
 
 
-CASES = [record_and_read, capture_kernels, sparse_read, memory, first_call]
+CASES = [record_and_read, delta_store, capture_kernels, sparse_read, memory, first_call]

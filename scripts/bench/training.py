@@ -76,7 +76,6 @@ def fused_step(context: Context) -> list[Result]:
 
 
 def dense_step(context: Context) -> list[Result]:
-    context.require_fbgemm()
     rows = context.scaled(100_000)
     model = dlrm(rows, context.device)
     figures = _overhead(context, model, torch.optim.SGD(model.parameters(), 0.01), rows, turns=5)

@@ -78,6 +78,6 @@ def _containers(specs: Iterable[str]) -> Iterator[JsonObject]:
 
 
 def accelerators(document: Any) -> list[JsonObject]:
-    """The objects of a serialized program, or of an index of its tensors, that name a GPU or the like."""
+    """The objects of a serialized program, or of an index of its tensors, that name one."""
     devices = (parent.get(key) for parent in objects(document) for key in ("device", "as_device"))
     return [d for d in devices if isinstance(d, dict) and d.get("type") not in ("cpu", "meta")]
