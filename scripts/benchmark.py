@@ -1,9 +1,11 @@
 """Measure rowdelta beside TorchRec's tracker in one run. Writes a table and JSON."""
 
 import argparse
+import importlib
 import json
 import logging
 import platform
+import sys
 import time
 import warnings
 from pathlib import Path
@@ -33,7 +35,7 @@ def hardware(device: torch.device) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", default="cpu", type=torch.device)
+    parser.add_argument("--device", default="cpu", help="cpu, cuda, or sim to rehearse")
     parser.add_argument("--only", nargs="+", choices=CASES, default=list(CASES), metavar="CASE")
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--scale", type=float, default=1.0, help="shrinks tables and step counts")
@@ -41,6 +43,10 @@ def main() -> None:
     args = parser.parse_args()
 
     logging.disable(logging.WARNING)
+    if args.device == "sim":  # a rehearsal, whose figures mean nothing
+        sys.path.append(str(Path(__file__).parents[1]))
+        importlib.import_module("tests.support.simulated").install()
+    args.device = torch.empty(0, device=args.device).device
     warnings.simplefilter("ignore", FutureWarning)
     torch.set_num_threads(1)
     backend = "cpu:gloo,cuda:nccl" if args.device.type == "cuda" else "gloo"

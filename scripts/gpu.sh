@@ -1,11 +1,31 @@
 #!/usr/bin/env bash
-# Runs the CUDA tests and the benchmark in the current Python environment, which needs
-# `pip install ".[cuda,dev]"`. What needs FBGEMM's CUDA build is skipped by name where it is absent.
+# Gives a verdict and figures for this machine's GPU within ten minutes. The current environment
+# needs `pip install ".[cuda,dev]"`, or any supported torch with CUDA and FBGEMM's CPU build.
+# Usage: scripts/gpu.sh [arguments of benchmark.py]
+# DEVICE=sim rehearses it on the simulated accelerator, where the figures mean nothing.
 set -euo pipefail
 cd "$(dirname "$0")/.."
-export PYTHONPATH="$PWD/src${PYTHONPATH:+:$PYTHONPATH}"
-python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch sees no CUDA device")'
-status=0
-timeout 200 python -m pytest --verbose -rs tests/test_cuda.py || status=$?
-timeout 380 python scripts/benchmark.py --device cuda --repeats 2 "$@" || status=$?
-exit "$status"
+export PYTHONPATH="$PWD/src${PYTHONPATH:+:$PYTHONPATH}" PYTHONUNBUFFERED=1
+device="${DEVICE:-cuda}"
+if [ "$device" = sim ]; then
+    export TRITON_INTERPRET=1
+    set -- --scale 0.02 "$@"
+fi
+
+failed=()
+stage() { # name, seconds, command
+    echo "== $1"
+    timeout --kill-after 5 "$2" "${@:3}" || failed+=("$1")
+}
+workers="$(($(nproc) < 12 ? $(nproc) : 12))"
+stage tests 330 python -m pytest --device "$device" --quiet -rfEs --tb short --disable-warnings \
+    --numprocesses "$workers" --dist worksteal
+stage benchmark 240 python scripts/benchmark.py --device "$device" --repeats 3 --only \
+    delta_store record_and_read capture_kernels sparse_read dense_step apply_delta \
+    publish_to_visible loaded_program fused_step "$@"
+
+if [ "${#failed[@]}" -gt 0 ]; then
+    echo "FAILED on $device, or out of time: ${failed[*]}"
+    exit 1
+fi
+echo "PASSED on $device in $SECONDS s"

@@ -42,9 +42,8 @@ class Context:
     def require_fbgemm(self) -> None:
         """Sharded tables run on FBGEMM's kernels for the device."""
         has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
-        if self.device.type == "cuda" and not has_kernel(
-            "fbgemm::asynchronous_complete_cumsum", "CUDA"
-        ):
+        has_cuda_build = has_kernel("fbgemm::asynchronous_complete_cumsum", "CUDA")
+        if self.device.type != "cpu" and not (self.device.type == "cuda" and has_cuda_build):
             raise NeedsFbgemmCuda
 
     def seconds(self, action: Callable[[], object]) -> float:

@@ -62,20 +62,21 @@ def read_rows(
     return results
 
 
-def global_ids(wanted: Sequence[Wanted]) -> list[Tensor]:
+def global_ids(local_ids: Sequence[tuple[Table, Tensor]]) -> list[Tensor]:
     """The ids as a read returns them: global, and on each table's device."""
-    devices = [_device_of_ids(table) for table, _ in wanted]
-    results = transfer.to_devices([_global_on_host(*rows) for rows in wanted], devices)
-    moved = [position for position, ids in enumerate(results) if not ids.is_cpu]
-    # They are views of one buffer, and a pickle of each would hold all of it.
-    for position, ids in zip(moved, torch_nn.clone_all([results[p] for p in moved]), strict=True):
+    devices = [table.device for table, _ in local_ids]
+    devices = [transfer.HOST if device.type == "meta" else device for device in devices]
+    results = transfer.to_devices([ids for _, ids in local_ids], devices)
+    # Those on a device are views of one buffer, and a pickle of each would hold all of it.
+    offsets = {
+        position: table.row_offset
+        for position, (table, _) in enumerate(local_ids)
+        if table.row_offset or not results[position].is_cpu
+    }
+    sums = torch_nn.add_all([results[position] for position in offsets], list(offsets.values()))
+    for position, ids in zip(offsets, sums, strict=True):
         results[position] = ids
     return results
-
-
-def _device_of_ids(table: Table) -> torch.device:
-    device = table.device
-    return transfer.HOST if device.type == "meta" else device
 
 
 def _global_on_host(table: Table, ids: np.ndarray) -> Tensor:

@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from rowdelta.ops import geometry, transfer
-from rowdelta.ops.cuda_launch import launch
+from rowdelta.ops.cuda_launch import launch, launch_often
 
 _BLOCK_SHIFT = tl.constexpr(geometry.BLOCK_SHIFT)
 _IDS_TILE = tl.constexpr(1024)
@@ -40,9 +40,9 @@ def capture(
         by_key = lengths.new_empty(2 * num_keys, dtype=torch.int64)
         launch(sum_lengths_kernel, (num_keys,), device, lengths, by_key, stride, num_ids)
         lengths, stride = by_key, 2
-    tiles_per_key = triton.cdiv(num_ids, num_keys * _IDS_TILE.value)
-    programs = min(tiles_per_key, triton.cdiv(_MAX_PROGRAMS, len(routes)))
-    launch(
+    tiles_per_key = -(-num_ids // (num_keys * _IDS_TILE.value))  # triton.cdiv takes microseconds
+    programs = min(tiles_per_key, _MAX_PROGRAMS // len(routes) + 1)
+    launch_often(
         capture_kernel,
         (len(routes), programs),
         device,
@@ -83,7 +83,7 @@ def sum_lengths_kernel(lengths, by_key, stride, num_ids):
     tl.store(by_key + 2 * key + 1, tl.where(strays > 0, -1, 0))
 
 
-@triton.jit(do_not_specialize=["summary", "num_ids", "num_keys", "stride"])
+@triton.jit(do_not_specialize=range(9))  # on nothing but the last argument
 def capture_kernel(
     marks,
     counts,

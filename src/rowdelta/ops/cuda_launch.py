@@ -1,20 +1,47 @@
 """What the Triton kernels have in common."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from typing import Any
 
 import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
 _WORDS = {1: tl.int8, 2: tl.int16, 4: tl.int32, 8: tl.int64}
+
+_binaries: dict[Hashable, Any] = {}
 
 
 def launch(kernel: Any, grid: tuple[int, ...], device: torch.device, *arguments: Any) -> None:
     """Queue ``kernel`` on the current stream of ``device``."""
-    with torch.cuda.device(device.index if device.type == "cuda" else -1):  # -1: the interpreter
+    with _current(device):
         kernel[grid](*arguments)
+
+
+def launch_often(kernel: Any, grid: tuple[int, int], device: torch.device, *arguments: Any) -> None:
+    """``launch`` in about half the time, by keeping the binaries that Triton has chosen.
+
+    The kernel must not specialize on any argument, so that their types alone pick the binary.
+    """
+    key = (kernel.fn, device, *map(_kind, arguments))
+    binary = _binaries.get(key)
+    with _current(device):
+        if binary is None:
+            _binaries[key] = kernel[grid](*arguments)  # the interpreter has none
+        else:
+            binary[(*grid, 1)](*arguments)
+
+
+def _kind(argument: Any) -> Hashable:
+    if type(argument) is int:
+        return "int32" if argument < 2**31 else "int64"
+    return argument.dtype if isinstance(argument, Tensor) else argument
+
+
+def _current(device: torch.device) -> torch.cuda.device:
+    return torch.cuda.device(device.index if device.type == "cuda" else -1)  # -1: the interpreter
 
 
 def word_size(sizes: Iterable[int]) -> int:

@@ -31,7 +31,7 @@ class RowSet:
 
     def add_new(self, ids: np.ndarray) -> np.ndarray:
         """Add ``ids``, and return those that were new, once each."""
-        self._settle()
+        self.settle()
         self._has_bits = True
         new = np.empty(len(ids), np.int64)
         count = kernels.cpu_sets.add_rows(self._words, self._dirty, ids, new)
@@ -44,14 +44,14 @@ class RowSet:
         ``ids`` returns that very array, and no bit is ever set.
         """
         if len(ids):
-            self._settle()
+            self.settle()
             self._adopted = ids
 
     def ids(self) -> np.ndarray:
         """The members, sorted."""
         if not self._has_bits:
             return self._adopted
-        self._settle()
+        self.settle()
         count = kernels.cpu_sets.count_rows(self._words, self._dirty)
         out = np.empty(count + kernels.cpu_sets.UNROLL, np.int64)  # NumPy asks for huge pages
         kernels.cpu_sets.list_rows(self._words, self._dirty, out)
@@ -63,6 +63,7 @@ class RowSet:
             kernels.cpu_sets.clear_rows(self._words, self._dirty)
             self._has_bits = False
 
-    def _settle(self) -> None:
+    def settle(self) -> None:
+        """Let go of the adopted array, and keep its members."""
         self.add(self._adopted)
         self._adopted = _NO_IDS

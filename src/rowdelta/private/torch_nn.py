@@ -55,9 +55,9 @@ def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
         require(torch, "_foreach_copy_")(targets, sources)
 
 
-def clone_all(integers: list[Tensor]) -> list[Tensor]:
-    """A copy of each tensor, with far fewer launches on a GPU than there are tensors."""
-    return list(require(torch, "_foreach_add")(integers, 0)) if integers else []
+def add_all(tensors: list[Tensor], numbers: list[int]) -> list[Tensor]:
+    """Each tensor plus its number, with far fewer launches on a GPU than there are tensors."""
+    return list(require(torch, "_foreach_add")(tensors, numbers)) if tensors else []
 
 
 def version(tensor: Tensor) -> int | None:

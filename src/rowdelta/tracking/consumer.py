@@ -6,6 +6,8 @@ from dataclasses import replace
 from typing import Protocol
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from rowdelta.errors import ArgumentError
 from rowdelta.locks import Mutex
@@ -127,12 +129,14 @@ class Claim:
         rows: By fqn, the rows that ``take`` selected of those pending here.
         ids: By fqn, the local rows to read. They include those of ``rows``, and those that are
             pending only on a rank that holds other columns of the table.
+        id_tensors: The same as tensors, each on the host or on its table's device.
     """
 
     def __init__(self, consumer: Consumer, peek: bool = False) -> None:
         self.consumer = consumer
         self.rows: dict[str, PendingRows] = {}
         self.ids: dict[str, np.ndarray] = {}
+        self.id_tensors: dict[str, Tensor] = {}
         self._peek = peek
         self._owed_rows: dict[str, Backup | list[PendingRows]] = {}
         self._owed_traffic: dict[str, Traffic] = {}
@@ -168,11 +172,11 @@ class Claim:
     # The other ways to take are for a caller that holds the lock.
 
     def take_ids(self) -> None:
-        """Consume all rows, without working out their earlier values. It fills in only ``ids``."""
+        """Consume all rows, without working out their earlier values. It leaves ``rows`` empty."""
         self._drain()
         for fqn, pending in self.consumer.pending.items():
             backup = pending.backup()
-            self.ids[fqn] = backup.ids
+            self.ids[fqn], self.id_tensors[fqn] = backup.ids, pending.as_tensor(backup.ids)
             if not self._peek:
                 self._owed_rows[fqn] = backup
                 pending.clear()
@@ -202,7 +206,13 @@ class Claim:
         return before, after
 
     def _drain(self) -> None:
-        self.consumer.drain(() if self._peek else set(self.consumer.pending.values()))
+        ours = set(self.consumer.pending.values())
+        if not self._peek:
+            self.consumer.drain(about_to_clear=ours)
+            return
+        self.consumer.drain()
+        for pending in ours:  # an interrupted read may have left an array, which must not get out
+            pending.rows.settle()
 
     def _take_rows(self) -> None:
         self._drain()
@@ -210,6 +220,7 @@ class Claim:
         for fqn, pending in self.consumer.pending.items():
             rows = pending.peek()
             self.rows[fqn], self.ids[fqn] = rows, rows.ids
+            self.id_tensors[fqn] = pending.as_tensor(rows.ids)
             if not self._peek:
                 self._owed_rows[fqn] = [rows]
                 pending.clear()
@@ -218,6 +229,7 @@ class Claim:
         for fqn, ids in chosen.items():
             claimed, rest = self.rows[fqn].split(ids)
             self.rows[fqn], self.ids[fqn] = claimed, ids
+            self.id_tensors[fqn] = torch.from_numpy(ids)
             if not self._peek:
                 self.consumer.put_back(fqn, [replace(rest, ages=rest.ages + 1)])
                 # The consumer has the earlier values of the rest again, but not their old ages.

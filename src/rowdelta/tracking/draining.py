@@ -1,6 +1,6 @@
 """Brings what the capture ops have written to the consumers, in two syncs for all tables."""
 
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Container, Iterable
 
 import numpy as np
 import torch
@@ -49,15 +49,14 @@ class _MarksDrain:
         self._marks = marks
         self._tables = tables
         self._last_total = 0
-        self._undelivered: Sequence[Tensor] = ()  # the op's buffers, from before it is called
+        self._undelivered: tuple[Tensor, Tensor] | None = None  # noted before the op fills them
 
     def drain(self, about_to_clear: Container[Pending]) -> Task[None]:
         marks = self._marks.marks
         if marks.is_meta:
             return
-        if self._undelivered:  # an exception has left them behind
-            ids, counts = yield self._undelivered
-            self._deliver(ids, counts.tolist(), ())
+        if self._undelivered is not None:  # an exception has left them behind
+            yield from self._deliver(*self._undelivered, about_to_clear=())
 
         # A GPU counts first, which takes it no time. A CPU would read the marks twice for that.
         room, spare, total = 0, _SPARE_IDS, 0
@@ -68,31 +67,35 @@ class _MarksDrain:
             counts = marks.new_zeros(len(self._marks.table_rows) + 1, dtype=torch.int64)
             self._undelivered = ids, counts
             drain.op(marks, self._marks.table_rows, ids, counts)
-            ids, counts = yield self._undelivered
-            *moved, left = counts.tolist()
-            self._deliver(ids, moved, about_to_clear)
-            self._undelivered = ()
-            total += sum(moved)
+            moved, left = yield from self._deliver(ids, counts, about_to_clear)
+            total += moved
             if not left:
                 break
             room = left + left // 16 + spare
             spare *= 16  # so that it soon outgrows whatever other threads are marking
         self._last_total = total
 
-    def _deliver(self, ids: Tensor, counts: list[int], about_to_clear: Container[Pending]) -> None:
-        all_ids, end = ids.numpy(), 0
-        for index, count in enumerate(counts):
-            end += count
+    def _deliver(
+        self, ids: Tensor, counts: Tensor, about_to_clear: Container[Pending]
+    ) -> Task[tuple[int, int]]:
+        """Returns how many rows the op has moved, and how many it has left."""
+        ids_on_host, counts = yield [ids, counts]
+        *moved, left = counts.tolist()
+        all_ids, end = ids_on_host.numpy(), 0
+        for index, count in enumerate(moved):
+            start, end = end, end + count
             tracked = self._tables.get(index)
             if not count or tracked is None:
                 continue
-            its_ids = all_ids[end - count : end]
+            its_ids = all_ids[start:end]
             for reader in tracked.tied:
                 for pending in reader.pending:
                     if reader is tracked and pending in about_to_clear:
-                        pending.rows.adopt(its_ids)
+                        pending.adopt(its_ids, None if ids.is_cpu else ids[start:end])
                     else:
                         pending.rows.add(its_ids)
+        self._undelivered = None
+        return end, left
 
 
 def _new_ids(count: int, device: torch.device) -> Tensor:

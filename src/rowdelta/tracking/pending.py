@@ -84,12 +84,24 @@ class Pending:
         self._saved = RowSet(rows if sample else 0)  # the rows that have an earlier value
         self._chunks: list[_Chunk] = []  # those values; no id comes twice
         self._returned: list[PendingRows] = []  # each outranks the chunks, and those before it
+        self._adopted: tuple[np.ndarray, Tensor] | None = None
 
     @property
     def nbytes(self) -> int:
         sets = self.rows.nbytes + self.reassigned.nbytes + self._saved.nbytes
         chunks = sum(ids.nbytes + values.nbytes for ids, values in self._chunks)
         return sets + chunks + sum(returned.nbytes for returned in self._returned)
+
+    def adopt(self, ids: np.ndarray, on_device: Tensor | None) -> None:
+        """``RowSet.adopt``, for ids that a drain may also have left on the table's device."""
+        self.rows.adopt(ids)
+        self._adopted = None if on_device is None else (ids, on_device)
+
+    def as_tensor(self, ids: np.ndarray) -> Tensor:
+        """The ids of a ``peek`` or ``backup``: on the device if they are there, or on the host."""
+        if self._adopted is not None and self._adopted[0] is ids:
+            return self._adopted[1]
+        return torch.from_numpy(ids)
 
     def start_saving(self, ids: np.ndarray) -> np.ndarray:
         """Those of ``ids`` that have not changed since the last read, and now count as saved.
@@ -118,7 +130,7 @@ class Pending:
 
     def clear(self) -> None:
         """Forget everything. If it is cut short, ``put_back`` still leads to a sound state."""
-        self._chunks, self._returned = [], []
+        self._chunks, self._returned, self._adopted = [], [], None
         self.all_rewritten = False
         if self._sample is not None:
             self._saved.clear()

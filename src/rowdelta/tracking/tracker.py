@@ -337,8 +337,8 @@ class Tracker:
         return Delta(view.schema.fingerprint, base, position, tables, dense, view.schema)
 
     def _global_ids(self, claim: Claim) -> dict[str, Tensor]:
-        wanted = [(self._tables[fqn].table, ids) for fqn, ids in claim.ids.items()]
-        return dict(zip(claim.ids, access.global_ids(wanted), strict=True))
+        local_ids = [(self._tables[fqn].table, claim.id_tensors[fqn]) for fqn in claim.ids]
+        return dict(zip(claim.ids, access.global_ids(local_ids), strict=True))
 
     def _ranks_that_select(self, selection: Selection) -> Ranks:
         """Never on the training group, whose own collectives may be under way on another thread."""
