@@ -58,7 +58,9 @@ def main() -> None:
         try:
             results += CASES[name](context)
             print(f"{name}: {time.perf_counter() - started:.0f} s", flush=True)
-        except NeedsFbgemmCuda:
+        except (NeedsFbgemmCuda, NotImplementedError) as error:
+            if isinstance(error, NotImplementedError) and "'fbgemm::" not in str(error):
+                raise
             skipped.append(name)
             print(f"{name}: skipped, it needs FBGEMM's CUDA build", flush=True)
         # After each case, so that a cut run keeps its figures.

@@ -27,6 +27,8 @@ Task: TypeAlias = Generator[Sequence[Tensor], list[Tensor], _T]
 
 HOST = torch.device("cpu")
 
+_MAX_PINNED_BYTES = 512 << 20  # torch never gives pinned memory back
+
 
 def run(task: Task[_T]) -> _T:
     """Drive ``task`` to its end, with one sync for each of its steps and devices."""
@@ -138,7 +140,8 @@ def wait_for_copies(devices: Iterable[torch.device]) -> None:
 
 
 def _host_buffer(nbytes: int, device: torch.device) -> Tensor:
-    return torch.empty(nbytes, dtype=torch.uint8, device=HOST, pin_memory=device.type == "cuda")
+    is_pinned = device.type == "cuda" and nbytes <= _MAX_PINNED_BYTES
+    return torch.empty(nbytes, dtype=torch.uint8, device=HOST, pin_memory=is_pinned)
 
 
 def _flat(tensor: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from rowdelta.model.tables import Table
 from rowdelta.model.view import ModelView
 from rowdelta.ops import transfer
 from rowdelta.ranks import Ranks
-from rowdelta.stream.reading import SCAN_BYTES, visit_rows
+from rowdelta.stream.reading import SCAN_BYTES, fetch_tensors, visit_rows
 from rowdelta.types import TableRows, dtype_name, dtype_named
 
 
@@ -29,8 +29,8 @@ def differing_names(
             shares[fqn] = share
         elif share.hash != logged.tables[fqn].hash:
             differing.add(fqn)
-    on_host = transfer.to_host([getter().detach() for getter in view.dense.values()])
-    for name, tensor in zip(view.dense, on_host, strict=True):
+    dense = {name: getter().detach() for name, getter in view.dense.items()}
+    for name, tensor in transfer.run(fetch_tensors(dense)).items():
         if not _matches(tensor, logged.dense[name]):
             differing.add(name)
 

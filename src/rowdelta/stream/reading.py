@@ -1,10 +1,11 @@
-"""Brings the rows of many tables to the host, in batches of bounded size."""
+"""Brings the rows of many tables, and dense state, to the host, in batches of bounded size."""
 
 import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 
 import numpy as np
+from torch import Tensor
 
 from rowdelta.log.writer import chunk_rows
 from rowdelta.model import access
@@ -33,6 +34,23 @@ def visit_rows(
         for (table, ids), rows, values in zip(batch, copies, on_host, strict=False):
             its_raw_ids = None if rows.raw_ids is None else next(raw_ids)
             visit(table, ids, replace(rows, values=values, raw_ids=its_raw_ids))
+
+
+def fetch_tensors(tensors: Mapping[str, Tensor]) -> Task[dict[str, Tensor]]:
+    """The tensors on the host. Those that are there already are not copied."""
+    batches: list[list[str]] = [[]]
+    nbytes = 0
+    for name, tensor in tensors.items():
+        if batches[-1] and nbytes + tensor.nbytes > DEVICE_BATCH_BYTES:
+            batches.append([])
+            nbytes = 0
+        batches[-1].append(name)
+        nbytes += tensor.nbytes
+    on_host: dict[str, Tensor] = {}
+    for names in batches:
+        copies = yield [tensors[name] for name in names]
+        on_host.update(zip(names, copies, strict=True))
+    return on_host
 
 
 def batch_bytes(table: Table) -> int:

@@ -17,7 +17,7 @@ from rowdelta.stream.commit_sink import CommitSink
 from rowdelta.stream.draft import Draft, Part
 from rowdelta.stream.finite import FiniteCheck
 from rowdelta.stream.ledger import NO_IDS, Ledger
-from rowdelta.stream.reading import visit_rows
+from rowdelta.stream.reading import fetch_tensors, visit_rows
 from rowdelta.stream.recheck import Ids, union
 from rowdelta.types import TableRows
 
@@ -82,9 +82,11 @@ class Sender:
 
     def _copy_dense(self) -> Task[dict[str, Tensor]]:
         """A tensor that is on the host already is not copied yet."""
-        names = list(self.view.dense) if self._sends_dense else []
-        on_host = yield [self.view.dense[name]().detach() for name in names]
-        return dict(zip(names, on_host, strict=True))
+        on_host: dict[str, Tensor] = {}
+        if self._sends_dense:
+            tensors = {name: getter().detach() for name, getter in self.view.dense.items()}
+            on_host = yield from fetch_tensors(tensors)
+        return on_host
 
     def _send_dense(self, dense: dict[str, Tensor]) -> dict[str, Digest]:
         digests = {}

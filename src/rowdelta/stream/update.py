@@ -13,7 +13,7 @@ from rowdelta.model.id_maps import IdMap
 from rowdelta.model.view import ModelView
 from rowdelta.ops import transfer
 from rowdelta.private import torch_nn
-from rowdelta.stream.reading import batch_bytes
+from rowdelta.stream.reading import DEVICE_BATCH_BYTES, batch_bytes
 from rowdelta.types import TableRows
 
 # Gives chunks of rows, each with its table's fqn, and gives the same again if called twice.
@@ -44,7 +44,7 @@ class Update:
         self._chunks = chunks
         self._devices = {table.device for table in view.tables.values()}
         self._devices.update(getter().device for getter in view.dense.values())
-        self._first = self._next_batch(iter(chunks()))
+        self._first = self._next_batch(iter(chunks()), DEVICE_BATCH_BYTES)
         self._first.dense.update(dense)
         self._send(self._first)
         transfer.wait_for_copies(self._devices)
@@ -85,15 +85,17 @@ class Update:
     def _batches(self) -> Iterator[_Batch]:
         batch = self._first
         yield batch
-        if batch.is_full:
-            rest = itertools.islice(self._chunks(), batch.num_chunks, None)
+        if not batch.is_full:
+            return
+        rest = itertools.islice(self._chunks(), batch.num_chunks, None)
+        limit = max(map(batch_bytes, self.view.tables.values()))
         while batch.is_full:
-            batch = self._next_batch(rest)
+            batch = self._next_batch(rest, limit)
             self._send(batch)
             yield batch
 
-    def _next_batch(self, chunks: Iterator[tuple[str, TableRows]]) -> _Batch:
-        batch, nbytes, limit = _Batch(), 0, 0
+    def _next_batch(self, chunks: Iterator[tuple[str, TableRows]], limit: int) -> _Batch:
+        batch, nbytes = _Batch(), 0
         for fqn, rows in chunks:
             batch.num_chunks += 1
             table = self.view.tables[fqn]
@@ -103,7 +105,7 @@ class Update:
             batch.rows += access.by_shard(table, rows)
             if table.id_map is not None and rows.raw_ids is not None:
                 batch.owners.append((table.id_map, rows.ids, rows.raw_ids))
-            nbytes, limit = nbytes + rows.nbytes, max(limit, batch_bytes(table))
+            nbytes += rows.nbytes
             if nbytes >= limit:
                 batch.is_full = True
                 break

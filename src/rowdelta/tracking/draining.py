@@ -13,6 +13,7 @@ from rowdelta.tracking.pending import Pending
 from rowdelta.tracking.tracked_table import TrackedTable
 
 _SPARE_IDS = 256  # room for the rows that are marked between counting and draining
+_MAX_IDS = 1 << 24  # for one call of the op, which on a GPU needs some 40 bytes for each
 
 
 class Drainer:
@@ -63,7 +64,7 @@ class _MarksDrain:
         if marks.is_cpu:
             room = 2 * self._last_total + spare
         while True:
-            ids = _new_ids(room, marks.device)
+            ids = _new_ids(min(room, _MAX_IDS), marks.device)
             counts = marks.new_zeros(len(self._marks.table_rows) + 1, dtype=torch.int64)
             self._undelivered = ids, counts
             drain.op(marks, self._marks.table_rows, ids, counts)
@@ -72,7 +73,7 @@ class _MarksDrain:
             if not left:
                 break
             room = left + left // 16 + spare
-            spare *= 16  # so that it soon outgrows whatever other threads are marking
+            spare = min(16 * spare, _MAX_IDS)  # to outgrow what other threads are marking
         self._last_total = total
 
     def _deliver(

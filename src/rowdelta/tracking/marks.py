@@ -229,12 +229,15 @@ class Marks(Scratch):
         if len(ids_by_table) == 1:
             self.mark_rows(*ids_by_table[0])
             return
-        device, routes = self.marks.device, []
-        for key, (index, _) in enumerate(ids_by_table):
-            routes += [key, self.bases[index], self.table_rows[index]]
-        all_ids = transfer.to_device([ids for _, ids in ids_by_table], device)
-        lengths = transfer.integers([len(ids) for ids in all_ids], device)
-        self.mark(torch.cat(all_ids), lengths, routes, len(all_ids))
+        # Every table is a key, so that the routes are always the same: devices keep each for good.
+        routes, lengths = [], [0] * len(self.table_rows)
+        for index, rows in enumerate(self.table_rows):
+            routes += [index, self.bases[index], rows]
+        for index, ids in ids_by_table:
+            lengths[index] += len(ids)
+        device, in_order = self.marks.device, sorted(ids_by_table, key=lambda pair: pair[0])
+        all_ids = torch.cat(transfer.to_device([ids for _, ids in in_order], device))
+        self.mark(all_ids, transfer.integers(lengths, device), routes, len(lengths))
 
     def mark_rows(self, index: int, ids: Tensor | None) -> None:
         """Mark ``ids`` of one table, or all its rows. Ids out of range are ignored."""
