@@ -115,6 +115,30 @@ def test_modes_read_each_tables_own_state(tmp_path):
     run_ranks(modes, tmp_path)
 
 
+def limited_deltas(rank):
+    model, optimizer = build()
+    tracker, replica = rowdelta.track(model, "embedding"), Zoo()
+    replica.load_state_dict(gathered(model))
+    step(model, optimizer, kjt(batch(0, rank)))
+    for share in (0.4, 0.4, 1.0):
+        # Another thread's collective on the training group would pair up with any of the read's.
+        under_way = torch.ones(1)
+        if rank == 0:
+            work = torch.distributed.all_reduce(under_way, async_op=True)
+        delta = tracker.get_delta(top_percentage=share)
+        if rank == 1:
+            work = torch.distributed.all_reduce(under_way, async_op=True)
+        work.wait()
+        assert under_way.item() == 2 and delta.num_rows
+        rowdelta.apply_delta(replica, rowdelta.Delta.merge(everyone(delta)))
+        assert same_state(replica, gathered(model)) == (share == 1)
+    tracker.detach()
+
+
+def test_ranks_agree_on_a_limited_delta_apart_from_the_training_group(tmp_path):
+    run_ranks(limited_deltas, tmp_path)
+
+
 def beside_torchrec(rank):
     model = shard(Small(), "table_wise")
     theirs = model.init_torchrec_delta_tracker(DeltaTrackerConfig())
