@@ -51,7 +51,13 @@ def fetch(root: nn.Module, path: Sequence[str]) -> Tensor | nn.Module:
 
 def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
     """``copy_`` for each pair, in one native call, which no signal handler can come between."""
-    require(torch, "_foreach_copy_")(targets, sources)
+    if targets:
+        require(torch, "_foreach_copy_")(targets, sources)
+
+
+def add_all(tensors: list[Tensor], numbers: list[int]) -> list[Tensor]:
+    """Each tensor plus its number, with far fewer launches on a GPU than there are tensors."""
+    return list(require(torch, "_foreach_add")(tensors, numbers)) if tensors else []
 
 
 def version(tensor: Tensor) -> int | None:

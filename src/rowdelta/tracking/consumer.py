@@ -1,14 +1,19 @@
 """One reader of a tracker: what it has yet to read, and reads that can be undone."""
 
 import uuid
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import replace
+from typing import Protocol
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from rowdelta.errors import ArgumentError
 from rowdelta.locks import Mutex
 from rowdelta.model.view import ModelView
+from rowdelta.ops import transfer
+from rowdelta.ops.transfer import Task
 from rowdelta.ranks import Ranks
 from rowdelta.tracking import choice
 from rowdelta.tracking.modes import Mode
@@ -17,6 +22,12 @@ from rowdelta.tracking.raw_history import Inbox, Traffic
 from rowdelta.tracking.selection import Selection
 from rowdelta.tracking.tracked_table import TrackedTable
 from rowdelta.types import Position, RawIds
+
+
+class Drain(Protocol):
+    """Brings all consumers up to date, under the lock. It raises if tracking has ended."""
+
+    def __call__(self, about_to_clear: Container[Pending] = ()) -> None: ...
 
 
 class Consumer:
@@ -28,7 +39,6 @@ class Consumer:
         view: The model, for readers that go on to read its rows.
         tables: The tracked tables, by fqn.
         lock: The tracker's. It guards ``pending``, ``inboxes`` and ``position``.
-        drain: Brings all consumers up to date, under the lock. It raises if tracking has ended.
         keeps_raw_ids: Whether to keep raw ids and evictions too.
     """
 
@@ -37,7 +47,7 @@ class Consumer:
         view: ModelView,
         tables: Mapping[str, TrackedTable],
         lock: Mutex,
-        drain: Callable[[], None],
+        drain: Drain,
         keeps_raw_ids: bool,
     ) -> None:
         self.view = view
@@ -119,12 +129,14 @@ class Claim:
         rows: By fqn, the rows that ``take`` selected of those pending here.
         ids: By fqn, the local rows to read. They include those of ``rows``, and those that are
             pending only on a rank that holds other columns of the table.
+        id_tensors: The same as tensors, each on the host or on its table's device.
     """
 
     def __init__(self, consumer: Consumer, peek: bool = False) -> None:
         self.consumer = consumer
         self.rows: dict[str, PendingRows] = {}
         self.ids: dict[str, np.ndarray] = {}
+        self.id_tensors: dict[str, Tensor] = {}
         self._peek = peek
         self._owed_rows: dict[str, Backup | list[PendingRows]] = {}
         self._owed_traffic: dict[str, Traffic] = {}
@@ -135,12 +147,19 @@ class Claim:
 
         The rows left out stay pending, and grow older by one read.
         """
-        consumer = self.consumer
-        consumer.check(selection)
-        consumer.lock.run(self._take_rows)
-        chosen = choice.choose(consumer.tables, self.rows, selection, ranks)
+        self.take_rows(selection)
+        transfer.run(self.narrow(selection, ranks))
+
+    def take_rows(self, selection: Selection) -> None:
+        """The first half of ``take``, which consumes all rows."""
+        self.consumer.check(selection)
+        self.consumer.lock.run(self._take_rows)
+
+    def narrow(self, selection: Selection, ranks: Ranks) -> Task[None]:
+        """The second half, which returns the rows that are not selected. It takes one sync."""
+        chosen = yield from choice.choose(self.consumer.tables, self.rows, selection, ranks)
         if chosen:
-            consumer.lock.run(self._keep_only, chosen)
+            self.consumer.lock.run(self._keep_only, chosen)
 
     def give_back(self) -> None:
         """Make everything pending again. Give several claims back newest first.
@@ -153,11 +172,11 @@ class Claim:
     # The other ways to take are for a caller that holds the lock.
 
     def take_ids(self) -> None:
-        """Consume all rows, without working out their earlier values. It fills in only ``ids``."""
-        self.consumer.drain()
+        """Consume all rows, without working out their earlier values. It leaves ``rows`` empty."""
+        self._drain()
         for fqn, pending in self.consumer.pending.items():
             backup = pending.backup()
-            self.ids[fqn] = backup.ids
+            self.ids[fqn], self.id_tensors[fqn] = backup.ids, pending.as_tensor(backup.ids)
             if not self._peek:
                 self._owed_rows[fqn] = backup
                 pending.clear()
@@ -186,12 +205,22 @@ class Claim:
         self.consumer.position = after
         return before, after
 
-    def _take_rows(self) -> None:
+    def _drain(self) -> None:
+        ours = set(self.consumer.pending.values())
+        if not self._peek:
+            self.consumer.drain(about_to_clear=ours)
+            return
         self.consumer.drain()
+        for pending in ours:  # an interrupted read may have left an array, which must not get out
+            pending.rows.settle()
+
+    def _take_rows(self) -> None:
+        self._drain()
         self.consumer.view.flush_caches()
         for fqn, pending in self.consumer.pending.items():
             rows = pending.peek()
             self.rows[fqn], self.ids[fqn] = rows, rows.ids
+            self.id_tensors[fqn] = pending.as_tensor(rows.ids)
             if not self._peek:
                 self._owed_rows[fqn] = [rows]
                 pending.clear()
@@ -200,6 +229,7 @@ class Claim:
         for fqn, ids in chosen.items():
             claimed, rest = self.rows[fqn].split(ids)
             self.rows[fqn], self.ids[fqn] = claimed, ids
+            self.id_tensors[fqn] = torch.from_numpy(ids)
             if not self._peek:
                 self.consumer.put_back(fqn, [replace(rest, ages=rest.ages + 1)])
                 # The consumer has the earlier values of the rest again, but not their old ages.
