@@ -125,7 +125,8 @@ def _read(
                 path = Path(stack.enter_context(tempfile.TemporaryDirectory()), archive.FILE_NAME)
                 file.copy_for_cpu(path)
         try:
-            with open(path, "rb") as stream, torch.inference_mode(False):
+            # torch stages the weights in tensors that it expects to be on the CPU by default.
+            with open(path, "rb") as stream, torch.inference_mode(False), torch.device("cpu"):
                 return torch.export.load(stream), described
         except Exception as error:
             raise FormatError(f"torch {torch.__version__} cannot load {source}: {error}") from error
