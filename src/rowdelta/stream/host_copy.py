@@ -14,13 +14,14 @@ class HostCopy:
 
     def __init__(self, tensor: Tensor) -> None:
         self._tensor = tensor
-        self._done: torch.cuda.Event | None = None
-        if not tensor.is_cuda:
+        self._done: torch.Event | None = None
+        if tensor.is_cpu:
             return
+        runtime = torch.get_device_module(tensor.device)  # torch.cuda
         side = _side_stream(tensor.device)
-        side.wait_stream(torch.cuda.current_stream(tensor.device))
-        self._tensor = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True)
-        with torch.cuda.stream(side):
+        side.wait_stream(runtime.current_stream(tensor.device))
+        self._tensor = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
+        with runtime.stream(side):
             self._tensor.copy_(tensor, non_blocking=True)
         tensor.record_stream(side)
         self._done = side.record_event()
@@ -32,5 +33,5 @@ class HostCopy:
 
 
 @functools.cache
-def _side_stream(device: torch.device) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)
+def _side_stream(device: torch.device) -> torch.Stream:
+    return torch.get_device_module(device).Stream(device)

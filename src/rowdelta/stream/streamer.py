@@ -91,10 +91,12 @@ class RawEmbeddingStreamer:
         batch = {"indices": indices, "weights": weights}
         if identities is not None:
             batch["identities"] = identities
-        if count is not None:
-            batch["count"] = torch.as_tensor(count)
+        if isinstance(count, Tensor):
+            batch["count"] = count
+        elif count is not None:
+            batch["count"] = torch.tensor(count, device="cpu")
 
-        if any(tensor.is_cuda for tensor in batch.values()):
+        if not all(tensor.is_cpu for tensor in batch.values()):
             nbytes = sum(tensor.nbytes for tensor in batch.values())
             self.submit(_DeviceBatch(self._ranges, batch, self._sink).write, nbytes)
         else:
@@ -182,7 +184,7 @@ def _split(
     if not 0 <= used <= len(indices):
         raise ArgumentError(f"count is {used}, but there are {len(indices)} indices")
     indices = indices[:used].long()
-    bounds = torch.tensor([bound for table in ranges for bound in (table.start, table.end)])
+    bounds = indices.new_tensor([bound for table in ranges for bound in (table.start, table.end)])
     buckets = torch.bucketize(indices, bounds, right=True)  # odd inside a table, even in a gap
     strays = indices[buckets % 2 == 0]
     if len(strays):
