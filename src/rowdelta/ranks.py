@@ -207,7 +207,8 @@ class SideRanks(Ranks):
     def _round(self, message: _Message) -> list[_Message]:
         data = torch.frombuffer(bytearray(pickle.dumps(message)), dtype=torch.uint8)
         try:
-            longest = max(map(int, self._all_gather(torch.tensor([len(data)]))))
+            size = torch.tensor([len(data)], device="cpu")
+            longest = max(map(int, self._all_gather(size)))
             padded = self._all_gather(torch.nn.functional.pad(data, (0, longest - len(data))))
         except RuntimeError as error:
             self._in_call = False

@@ -111,7 +111,7 @@ class TableRows:
     def join_columns(fqn: str, parts: Sequence["TableRows"], dim: int) -> "TableRows":
         """Make whole rows of the column shards that several ranks hold of the same ids."""
         columns = torch.cat([part.columns for part in parts if part.columns is not None])
-        complete = torch.equal(columns.cpu().sort().values, torch.arange(dim))
+        complete = torch.equal(columns.cpu().sort().values, torch.arange(dim, device="cpu"))
         if not complete or any(not torch.equal(part.ids, parts[0].ids) for part in parts):
             raise DeltaError(
                 f"table {fqn!r}: some rows come with only some of their columns. "

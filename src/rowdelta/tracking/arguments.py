@@ -37,7 +37,8 @@ def selection(
 def row_ids(ids: Tensor | Sequence[int], fqn: str, rows: int) -> Tensor:
     """``ids`` as an int64 vector, once they are known to be rows of the table ``fqn``."""
     try:
-        vector = torch.as_tensor(ids).reshape(-1)
+        vector = ids if isinstance(ids, Tensor) else torch.as_tensor(ids, device="cpu")
+        vector = vector.reshape(-1)
     except (TypeError, ValueError, RuntimeError, OverflowError) as error:
         raise ArgumentError(
             f"ids for table {fqn!r} must be a tensor or a list of integers: {error}"
