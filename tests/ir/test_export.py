@@ -102,7 +102,7 @@ def test_the_file_holds_no_example_data_and_no_marks(tmp_path):
     "example", [one([1]), one(), kjt(random_bags(0), torch.int32, offsets=True)]
 )
 def test_any_example_gives_a_program_for_any_request(example, tmp_path):
-    program = round_trip(model := Small(), (example,), tmp_path)
+    program = round_trip(model := Small(), (example.to(torch.get_default_device()),), tmp_path)
     for seed, names in enumerate([["history", "x", "user", "item"], ["item", "history", "user"]]):
         bags = random_bags(seed, 1 + 4 * seed, features=names)
         for dtype in (torch.int32, torch.int64):
@@ -117,6 +117,7 @@ def test_a_sequence_model_exported_on_one_example(tmp_path):
     torch.testing.assert_close(program(*request(1, 6)[0]), model(*request(1, 6)[0]))
 
 
+@pytest.mark.host_only("an id out of range stops a GPU for good")
 def test_a_wide_id_does_not_wrap_into_range(tmp_path):
     program = round_trip(Small(), (kjt(random_bags(0), torch.int32),), tmp_path)
     with pytest.raises(rowdelta.ArgumentError, match="does not fit int32"):
@@ -144,7 +145,8 @@ def test_bad_requests_are_named(tmp_path):
 
 
 def test_programs_own_their_marks(saved):
-    exported = torch.export.load(saved[1])
+    with torch.device("cpu"):  # torch cannot load under another default
+        exported = torch.export.load(saved[1])
     first, second = rowdelta.load(exported), rowdelta.load(exported)
     twin = copy.deepcopy(first)
     first.eval()(one([1]))
@@ -227,6 +229,7 @@ def test_a_decomposed_program_does_no_work_per_row():
     assert watch.largest < 100 and read(program.tracker)[USER] == [99_999]
 
 
+@pytest.mark.host_only("it fakes a device of its own")
 def test_capture_on_fake_cuda_never_leaves_the_device():
     class Lowered(nn.Module):
         def forward(self, marks, counts, values, lengths):
@@ -258,6 +261,7 @@ def test_device_moves_weights_and_marks_together(saved, rebuild):
     assert any("marks" in name for name, _ in program.named_buffers())
 
 
+@pytest.mark.host_only("it edits a file from the CPU")
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
 def test_a_file_from_a_gpu_loads_on_the_cpu(saved, tmp_path):
     def to_cuda(name, data):
@@ -271,7 +275,7 @@ def test_a_file_from_a_gpu_loads_on_the_cpu(saved, tmp_path):
 
 def test_damaged_and_foreign_files(saved, tmp_path):
     data, path = saved[1].read_bytes(), tmp_path / "bad.pt2"
-    weights = saved[0].ebc.embedding_bags["user"].weight.detach().numpy().tobytes()
+    weights = saved[0].ebc.embedding_bags["user"].weight.detach().cpu().numpy().tobytes()
     at = data.index(weights)
     for content in (b"", b"text", data[: len(data) // 2], data[:at] + b"\1\2" + data[at + 2 :]):
         path.write_bytes(content)
@@ -430,7 +434,8 @@ def test_an_unpickled_program_keeps_its_guards_and_can_move(from_file, tmp_path)
     program = pickle.loads(pickle.dumps(program))
     with pytest.raises(rowdelta.ArgumentError, match=r"exported for inputs where|has size"):
         program(one([1]))
-    program.to("meta").to_empty(device="cpu").load_state_dict(model.state_dict())
+    program.to("meta").to_empty(device=torch.get_default_device())
+    program.load_state_dict(model.state_dict())
     program.tracker.clear()
     torch.testing.assert_close(program(batch), model(batch))
     assert read(program.tracker) == looked_up(SMALL_TABLES, random_bags(0))

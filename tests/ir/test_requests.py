@@ -45,7 +45,7 @@ MALFORMED = [
 ]
 
 
-def features(keys=KEYS, device="cpu", **change):
+def features(keys=KEYS, device=None, **change):
     fields = GOOD | change
     for name in ("values", "lengths", "offsets", "weights"):
         if fields.get(name) is not None:
@@ -69,6 +69,7 @@ def programs():
     ]
 
 
+@pytest.mark.host_only("a device clamps what only the CPU can read")
 @pytest.mark.parametrize("keys", [KEYS, KEYS[::-1]])
 @pytest.mark.parametrize(("change", "message"), MALFORMED)
 def test_each_fault_is_named(change, message, keys, programs):
@@ -78,6 +79,22 @@ def test_each_fault_is_named(change, message, keys, programs):
             program(features(**{"keys": keys} | change))
 
 
+@pytest.mark.device_only
+@pytest.mark.parametrize("keys", [KEYS, KEYS[::-1]])
+@pytest.mark.parametrize(("change", "message"), MALFORMED)
+def test_on_a_device_each_fault_is_refused_or_counted(change, message, keys, programs):
+    request = features(**{"keys": keys} | change)
+    for program in programs:
+        program.tracker.feature_stats(reset=True)
+        try:
+            program(request)
+        except rowdelta.ArgumentError:
+            continue
+        stats = program.tracker.feature_stats().values()
+        assert any(stat.out_of_range for table in stats for stat in table.values())
+
+
+@pytest.mark.host_only("the fuzzer forks")
 @pytest.mark.parametrize(("target", "count"), [("requests", 1000), ("ops", 500), ("archives", 40)])
 def test_seeded_fuzzing(target, count, tmp_path):
     results = list(fuzz.outcomes(fuzz.TARGETS[target](tmp_path), range(count)))
@@ -85,6 +102,7 @@ def test_seeded_fuzzing(target, count, tmp_path):
     assert len(results) == count and len({outcome for _, outcome, _ in results}) > 1
 
 
+@pytest.mark.host_only("the fuzzer forks")
 def test_the_fuzzer_reports_a_crash_and_goes_on():
     def case(rng):
         if rng.random() == random.Random(1).random():
@@ -102,6 +120,7 @@ def test_float_ids_are_refused_even_if_only_an_extra_feature_has_any(programs):
         programs[0](request)
 
 
+@pytest.mark.host_only("a device clamps what only the CPU can read")
 def test_torchs_own_module_checks_its_lookups():
     module = rowdelta.export(Small(), (kjt(random_bags(0)),)).module()
     with pytest.raises(rowdelta.ArgumentError, match="negative length"):
@@ -122,6 +141,7 @@ class Nested(Small):
         return super().forward(batch) + self.words(words.values(), words.offsets()).sum()
 
 
+@pytest.mark.host_only("a device clamps what only the CPU can read")
 def test_jagged_tensors_are_checked_at_any_depth():
     def inputs(batch, lengths):
         words = JaggedTensor(torch.arange(4), lengths=torch.tensor(lengths))
@@ -145,6 +165,7 @@ class Tagged(nn.Module):
             return self.tags(ids, starts)
 
 
+@pytest.mark.host_only("a device clamps what only the CPU can read")
 def test_offsets_stay_checked_in_every_form_of_a_program(tmp_path):
     rowdelta.register_serializer(Tagged, lambda _: {}, lambda cls, *_: cls())
     model, good = Tagged(), (torch.arange(4), torch.tensor([0, 1, 3]))
@@ -164,6 +185,7 @@ def test_offsets_stay_checked_in_every_form_of_a_program(tmp_path):
             assert torch.is_grad_enabled()
 
 
+@pytest.mark.host_only("a device clamps what only the CPU can read")
 @pytest.mark.parametrize("with_checks", [False, True], ids=["first release", "current"])
 def test_an_unpickled_program_checks_offsets(with_checks, monkeypatch):
     with monkeypatch.context() as patch:
@@ -205,6 +227,7 @@ def test_a_clamped_request_is_served_and_counted(monkeypatch):
         assert is_malformed or torch.equal(output, model(request))
 
 
+@pytest.mark.host_only("a device clamps what only the CPU can read")
 def test_torch_compile_reorders_keys_safely():
     torch._dynamo.reset()
     program = rowdelta.load(rowdelta.export(model := Small(), (one([1]),)))
@@ -247,6 +270,7 @@ def checks_in(program):
     return [node for node in program.traced_module.graph.nodes if node.target in checks]
 
 
+@pytest.mark.host_only("a device clamps what only the CPU can read")
 @pytest.mark.parametrize("kind", ["pooled", "permuted", "sequence", "quantized", "filled", "dense"])
 def test_a_jagged_tensor_made_in_forward_is_checked(kind):
     model = Inside(kind)
@@ -265,6 +289,21 @@ def test_a_jagged_tensor_made_in_forward_is_checked(kind):
                 form(RAW[0], torch.tensor([*start, 1, 0, 2, 1]))
 
 
+@pytest.mark.device_only
+@pytest.mark.parametrize("kind", ["pooled", "permuted", "sequence", "quantized", "filled", "dense"])
+def test_on_a_device_a_jagged_tensor_made_in_forward_is_clamped(kind):
+    model, raw = Inside(kind), tuple(tensor.to(torch.get_default_device()) for tensor in RAW)
+    if kind == "quantized":
+        model = quantize_embeddings(model, torch.qint8, inplace=False)
+    program = rowdelta.load(rowdelta.export(model, raw))
+    assert torch.equal(program(*raw), model(*raw))
+    for start in ([1, 10**7], [-(10**7), 10**7 + 3], [-1, 4], [1, 1]):
+        program(raw[0], torch.tensor([*start, 1, 0, 2, 1]))
+        stats = program.tracker.feature_stats(reset=True).values()
+        assert any(stat.out_of_range for table in stats for stat in table.values())
+
+
+@pytest.mark.host_only("a device clamps what only the CPU can read")
 def test_a_program_pickled_without_checks_of_lengths_gets_them(monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(jagged_checks, "needs_checks", lambda *_: False)
@@ -292,6 +331,7 @@ def test_lengths_are_clamped_off_the_cpu_without_being_read():
     assert length_checks.checked(values, sizes.view(3, 2), None, 3, counts).shape == (3, 2)
 
 
+@pytest.mark.host_only("a device clamps what only the CPU can read")
 def test_clamped_lengths_reach_a_permute_and_are_counted():
     """The path that a GPU takes, on a CPU."""
 

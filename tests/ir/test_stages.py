@@ -41,7 +41,8 @@ def raw(module):
 
 def torch_round_trip(program, path):
     torch.export.save(program, path)
-    return torch.export.load(path)
+    with torch.device("cpu"):  # torch cannot load under another default
+        return torch.export.load(path)
 
 
 def torch_saved(model, path):
@@ -122,7 +123,8 @@ def test_compile_without_recompiles(name, loaded):
     eager(*request(0)[0])
     model = rowdelta.load(exported(eager)) if loaded else copy.deepcopy(eager)
     tracker = model.tracker if loaded else rowdelta.track(model)
-    backend = "inductor" if (name, loaded) == ("dlrm", True) else "aot_eager"
+    can_generate_code = torch.get_default_device().type != "sim"
+    backend = "inductor" if can_generate_code and loaded and name == "dlrm" else "aot_eager"
     compiled = torch.compile(model, fullgraph=True, dynamic=True, backend=backend)
     with torch.no_grad():
         compiled(*request(0, 5)[0])

@@ -87,7 +87,9 @@ def packed(model):
     """The bytes that the kernels read."""
     kernels = [k for module in model.modules() for k in getattr(module, "_emb_modules", ())]
     loaded = [buffer for name, buffer in model.named_buffers() if "_packed_" in name]
-    return torch.cat([kernel.weights_host for kernel in kernels] + loaded)
+    return torch.cat(
+        [t for kernel in kernels for t in (kernel.weights_host, kernel.weights_dev)] + loaded
+    )
 
 
 @pytest.mark.parametrize("exported", [False, True], ids=["eager", "exported"])

@@ -18,7 +18,7 @@ from rowdelta.model import access
 from tests.support.batches import one
 from tests.support.models import Small
 from tests.support.oracles import same_state
-from tests.support.processes import in_a_fork, run_python, thread_on_this_device, wait_until
+from tests.support.processes import in_a_fork, on_this_device, run_python, wait_until
 from tests.support.stores import CALLS, intercept
 from tests.support.streaming import Recorder, streamer
 from tests.support.trainer import Trainer, synced
@@ -174,7 +174,7 @@ def test_a_restart_overtakes_a_trainer_that_never_pauses(url):
                 old.publisher.publish()
         fenced.set()
 
-    thread_on_this_device(keep_publishing, daemon=True).start()
+    threading.Thread(target=on_this_device(keep_publishing), daemon=True).start()
     new = Trainer(url, file_bytes=300)
     seq = new.publish(2)
     assert fenced.wait(60)

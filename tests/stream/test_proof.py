@@ -195,7 +195,7 @@ def test_raw_ids_are_part_of_the_digest(tmp_path):
 
 def test_a_log_of_format_1_has_no_digests_until_it_is_continued(tmp_path):
     shutil.copytree(RELEASES[0] / "log", tmp_path, dirs_exist_ok=True)
-    replica = synced(tmp_path, rowdelta.load(RELEASES[0] / "model.pt2"))
+    replica = synced(tmp_path, rowdelta.load(RELEASES[0] / "model.pt2", torch.get_default_device()))
     with pytest.raises(rowdelta.AuditError, match="format 1"):
         replica.audit()
     final = state(replica.target)

@@ -12,7 +12,7 @@ from rowdelta.log.log import Log
 from tests.support.batches import one
 from tests.support.models import USER, Small
 from tests.support.oracles import read, same_state
-from tests.support.processes import thread_on_this_device, wait_until
+from tests.support.processes import on_this_device, wait_until
 from tests.support.trainer import Trainer, files
 
 
@@ -130,7 +130,7 @@ def test_requests_see_all_of_a_delta_or_none_and_never_starve_the_writer(tmp_pat
     ):
         fill(0)
         wait_until(lambda: replica.position)
-        threads = [thread_on_this_device(serve, daemon=True) for _ in range(3)]
+        threads = [threading.Thread(target=on_this_device(serve), daemon=True) for _ in range(3)]
         for thread in threads:
             thread.start()
         for value in range(1, 15):

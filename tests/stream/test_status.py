@@ -194,8 +194,9 @@ def test_a_long_pinned_block_holds_up_commits_and_no_request(tmp_path):
             trainer.publish()
             wait_until(lambda: replica.status.lag == 1)
             wait_until(lambda: replica._serving._changed._bells)  # the commit is waiting
+            batch = one([1])
             for _ in range(20):
-                assert torch.equal(in_another_thread(lambda: replica(one([1]))), replica(one([1])))
+                assert torch.equal(in_another_thread(lambda: replica(batch)), replica(batch))
             assert replica.position.seq == 1
         wait_until(lambda: replica.position.seq == 2)
 

@@ -14,7 +14,7 @@ from tests.support.streaming import Recorder, check_bare_kernel, check_split, st
 
 
 def test_rows_are_copied_split_and_kept_in_order():
-    check_split("cpu")
+    check_split(torch.get_default_device())
 
 
 def test_a_full_queue_pushes_back_and_drops_nothing():
@@ -53,6 +53,7 @@ def test_retries_and_then_the_sinks_failure():
         assert not sink.calls
 
 
+@pytest.mark.host_only("for tensors on a device, a later call raises")
 def test_bad_input():
     with streamer(sink := Recorder()) as stream:
         for args, message in [
@@ -68,6 +69,7 @@ def test_bad_input():
         rowdelta.RawEmbeddingStreamer(["a", "b"], [0, 5], [6, 6], sink)
 
 
+@pytest.mark.host_only("FBGEMM's training kernels")
 def test_a_bare_fbgemm_kernel(tmp_path):
     check_bare_kernel(EmbeddingLocation.HOST, tmp_path)
 
@@ -87,6 +89,7 @@ def test_a_batch_from_a_device_resumes_at_the_table_that_failed():
     assert failed and [(t, rows.ids.tolist()) for t, rows in sink.calls] == [("a", [3]), ("b", [4])]
 
 
+@pytest.mark.host_only("FBGEMM's training kernels")
 def test_one_table_of_a_bare_kernel_can_be_skipped():
     kernel = SplitTableBatchedEmbeddingBagsCodegen(
         [(9, 4, EmbeddingLocation.HOST, ComputeDevice.CPU)] * 2, table_names=["a", "b"]

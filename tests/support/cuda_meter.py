@@ -3,25 +3,16 @@
 import contextlib
 import json
 import tempfile
-import threading
 import warnings
 from pathlib import Path
 from unittest import mock
 
 import torch
-from torch.profiler import ProfilerActivity, profile, record_function
+from torch.profiler import ProfilerActivity, profile
 
-from tests.support.spending import calling_line
+from tests.support.spending import UNCOUNTED, calling_line, this_thread, uncounted
 
 _SYNC_WARNING = "called a synchronizing CUDA operation"
-_UNCOUNTED = "rowdelta tests: uncounted"
-
-
-class _Thread(threading.local):
-    uncounted = False
-
-
-_thread = _Thread()
 
 
 @contextlib.contextmanager
@@ -31,20 +22,9 @@ def metered(spent):
 
 
 @contextlib.contextmanager
-def uncounted():
-    """Leave out what this thread does in the block."""
-    before, _thread.uncounted = _thread.uncounted, True
-    try:
-        with record_function(_UNCOUNTED):
-            yield
-    finally:
-        _thread.uncounted = before
-
-
-@contextlib.contextmanager
 def _syncs_noted(spent):
     def note():
-        if not _thread.uncounted:
+        if this_thread.is_counted:
             spent.sync_sites.append(calling_line())
 
     def noting(function):
@@ -120,7 +100,7 @@ def _uncounted_calls(events):
     spans = [
         (event["ts"], event["ts"] + event["dur"])
         for event in events
-        if event.get("cat") == "user_annotation" and event["name"] == _UNCOUNTED
+        if event.get("cat") == "user_annotation" and event["name"] == UNCOUNTED
     ]
     return {
         event["args"]["correlation"]

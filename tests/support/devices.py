@@ -1,5 +1,6 @@
 """The pytest plugin behind ``--device``: which tests run there, and where their tensors are."""
 
+import re
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,14 @@ from tests.support import fbgemm_stand_ins, simulated
 # Their tests run on a device as they are written, since it is made torch's default.
 SUITES = [Path(__file__).parents[1] / name for name in ("ir", "model", "stream", "tracking")]
 
+# An op is slow on the simulated device. These repeat what other cases do there, or test the log.
+SLOW_WHEN_SIMULATED = [
+    r"test_memory_follows_the_pending_rows",
+    r"test_a_rollback_succeeds_with_its_files_or_fails",
+    r"test_a_compact_beside_retention_leaves_a_sound_log",
+    r"test_the_file_holds_no_example_data_and_no_marks",
+]
+
 
 def pytest_addoption(parser):
     parser.addoption(
@@ -18,23 +27,33 @@ def pytest_addoption(parser):
         default="cpu",
         help="run the tests that can on the simulated accelerator, or on a GPU",
     )
+    parser.addoption(
+        "--slow", action="store_true", help="with --device sim, also run its slow cases"
+    )
 
 
 def pytest_configure(config):
     name = config.getoption("device")
     if name == "sim":
         simulated.install()
+        fbgemm_stand_ins.register("PrivateUse1")
     if name == "cuda":
         if not torch.cuda.is_available():
             raise pytest.UsageError("--device cuda: torch sees no CUDA device")
         if not fbgemm_stand_ins.has_cuda_build():
-            fbgemm_stand_ins.register()
+            fbgemm_stand_ins.register("CUDA")
 
 
 def pytest_collection_modifyitems(config, items):
     name = config.getoption("device")
-    config.hook.pytest_deselected(items=[item for item in items if not _runs_on(name, item)])
-    items[:] = [item for item in items if _runs_on(name, item)]
+    is_hurried = name == "sim" and not config.getoption("slow")
+    kept, left_out = [], []
+    for item in items:
+        is_slow = any(re.match(pattern, item.name) for pattern in SLOW_WHEN_SIMULATED)
+        runs = _runs_on(name, item) and not (is_hurried and is_slow)
+        (kept if runs else left_out).append(item)
+    config.hook.pytest_deselected(items=left_out)
+    items[:] = kept
 
 
 def _runs_on(name, item):
@@ -69,13 +88,15 @@ def device(request):
     return torch.device("cpu") if name == "cpu" else torch.device(name, 0)
 
 
-@pytest.fixture(autouse=True)
-def default_device(request):
-    name = request.config.getoption("device")
-    places_its_own = "device" in request.fixturenames or request.node.get_closest_marker("cuda")
-    if name == "cpu" or places_its_own or not _is_in_a_suite(request.node):
-        yield
-        return
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """Not a fixture, which would come too late for those of a module."""
+    name = item.config.getoption("device")
+    places_its_own = "device" in item.fixturenames or item.get_closest_marker("cuda")
+    if name == "cpu" or places_its_own or not _is_in_a_suite(item):
+        return (yield)
     torch.set_default_device(torch.device(name, 0))
-    yield
-    torch.set_default_device(None)
+    try:
+        return (yield)
+    finally:
+        torch.set_default_device(None)

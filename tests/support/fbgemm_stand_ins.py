@@ -1,12 +1,12 @@
-"""Runs FBGEMM's ops on a GPU where only its CPU build is installed, by way of copies."""
+"""Runs FBGEMM's ops on a device that its build has no kernels for, by way of uncounted copies."""
 
 import functools
 
-import fbgemm_gpu  # noqa: F401  # defines the ops
 import torch
-from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+from fbgemm_gpu.split_table_batched_embeddings_ops_common import EmbeddingLocation
+from torch.utils._pytree import tree_leaves, tree_map_only
 
-from tests.support import cuda_meter
+from tests.support.spending import uncounted
 
 _SERVES_ANY_DEVICE = ("CompositeImplicitAutograd", "CompositeExplicitAutograd")
 _has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
@@ -17,7 +17,7 @@ def has_cuda_build():
     return _has_kernel("fbgemm::asynchronous_complete_cumsum", "CUDA") and not _libraries
 
 
-def register(key="CUDA"):
+def register(key):
     """Give a kernel for a dispatch key to each op that only has one for the CPU."""
     _libraries.append(library := torch.library.Library("fbgemm", "IMPL"))
     for name in torch._C._dispatch_get_all_op_names():
@@ -30,19 +30,23 @@ def register(key="CUDA"):
 
 
 def _through_the_host(op, *args, **kwargs):
-    tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
-    device = next(tensor.device for tensor in tensors if not tensor.is_cpu)
-    with cuda_meter.uncounted(), torch._C.DisableTorchFunction():
-        copies = {id(tensor): tensor.detach().cpu() for tensor in tensors}
-        host_args, host_kwargs = tree_map(lambda leaf: copies.get(id(leaf), leaf), (args, kwargs))
-        result = op(*host_args, **host_kwargs)
-        for tensor in _written(op, args, kwargs):
-            tensor.data.copy_(copies[id(tensor)])
+    names = [argument.name for argument in op._schema.arguments]
+    given = dict(zip(names, args, strict=False), **kwargs)
+    device = next(tensor.device for tensor in _tensors_in(given) if not tensor.is_cpu)
+    with uncounted(), torch._C.DisableTorchFunction():
+        on_host = tree_map_only(torch.Tensor, lambda tensor: tensor.detach().cpu(), given)
+        if (placements := on_host.get("weights_placements")) is not None:
+            on_host["weights_placements"] = torch.full_like(placements, EmbeddingLocation.HOST)
+        positional = [on_host[name] for name in names[: len(args)]]
+        result = op(*positional, **{name: on_host[name] for name in kwargs})
+
+        for argument in op._schema.arguments:
+            if argument.is_write:
+                pair = (_tensors_in(side.get(argument.name)) for side in (given, on_host))
+                for tensor, values in zip(*pair, strict=True):
+                    tensor.data.copy_(values)
         return tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), result)
 
 
-def _written(op, args, kwargs):
-    for position, argument in enumerate(op._schema.arguments):
-        if argument.is_write:
-            value = args[position] if position < len(args) else kwargs.get(argument.name)
-            yield from (leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor))
+def _tensors_in(value):
+    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]

@@ -1,12 +1,10 @@
 """Fresh processes, and real gloo ranks."""
 
-import contextlib
 import datetime
 import multiprocessing
 import os
 import subprocess
 import sys
-import threading
 import time
 import traceback
 
@@ -31,15 +29,17 @@ def run_python(code, *args, **kwargs):
     return done.stdout
 
 
-def thread_on_this_device(target, *args, **options):
-    """A thread does not inherit torch's default device."""
+def on_this_device(function):
+    """``function`` for another thread, which does not inherit torch's default device."""
     device = torch.get_default_device()
+    if device.type == "cpu":
+        return function
 
-    def run():
-        with contextlib.nullcontext() if device.type == "cpu" else device:
-            target(*args)
+    def placed(*args):
+        with device:
+            return function(*args)
 
-    return threading.Thread(target=run, **options)
+    return placed
 
 
 def wait_until(condition):

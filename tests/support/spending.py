@@ -1,12 +1,33 @@
 """The tally that a meter fills."""
 
+import contextlib
 import dataclasses
 import sys
+import threading
 from pathlib import Path
 
 import torch
 
-_MACHINERY = (str(Path(torch.__file__).parent), str(Path(__file__).parent))
+UNCOUNTED = "rowdelta tests: uncounted"
+_MACHINERY = tuple(f"{Path(file).parent}/" for file in (torch.__file__, __file__))
+
+
+class _Thread(threading.local):
+    is_counted = True
+
+
+this_thread = _Thread()
+
+
+@contextlib.contextmanager
+def uncounted():
+    """Leave out what this thread does in the block."""
+    before, this_thread.is_counted = this_thread.is_counted, False
+    try:
+        with torch.profiler.record_function(UNCOUNTED):
+            yield
+    finally:
+        this_thread.is_counted = before
 
 
 @dataclasses.dataclass
@@ -35,6 +56,4 @@ def calling_line():
 
 
 def _is_machinery(filename):
-    return filename.endswith("warnings.py") or any(
-        Path(filename).is_relative_to(folder) for folder in _MACHINERY
-    )
+    return filename.endswith("warnings.py") or filename.startswith(_MACHINERY)

@@ -2,6 +2,7 @@
 
 from rowdelta.log.records import FOLDERS
 from rowdelta.log.store import open_store
+from tests.support.processes import on_this_device
 
 CALLS = ("list", "read", "stamp", "write", "create", "remove")
 
@@ -23,7 +24,7 @@ def restore(store, files):
 
 def intercept(monkeypatch, url, calls, wrapper):
     """Send these calls of every store like ``url``'s through ``wrapper(call, name, *args)``."""
-    cls = type(open_store(url))
+    cls, wrapper = type(open_store(url)), on_this_device(wrapper)
     for call in calls:
 
         def intercepted(store, *args, real=getattr(cls, call)):  # noqa: B008

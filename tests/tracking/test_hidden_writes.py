@@ -1,6 +1,7 @@
 """Writes that no optimizer makes. The oracle is a diff of the weights."""
 
 import copy
+import threading
 
 import pytest
 import torch
@@ -24,7 +25,7 @@ from tests.support import collisions
 from tests.support.batches import DIM, ROWS, one
 from tests.support.models import ITEM, USER, Small
 from tests.support.oracles import read, same_state, state, train
-from tests.support.processes import run_ranks, thread_on_this_device
+from tests.support.processes import on_this_device, run_ranks
 from tests.support.sharding import gathered, shard
 
 ALL = list(range(ROWS))
@@ -176,7 +177,9 @@ def test_a_write_in_a_hook_or_a_closure_of_the_step(where):
 def test_a_reader_beside_a_training_thread_sees_no_hidden_write():
     tracker = rowdelta.track(model := Small())
     optimizer, seen = sgd(model), set()
-    trainer = thread_on_this_device(lambda: [stepped("", model, optimizer) for _ in range(200)])
+    trainer = threading.Thread(
+        target=on_this_device(lambda: [stepped("", model, optimizer) for _ in range(200)])
+    )
     trainer.start()
     while trainer.is_alive():
         seen.update(read(tracker)[USER])
@@ -221,6 +224,7 @@ def test_mark_explains_the_writes_to_its_table_alone():
     assert read(tracker) == {USER: ALL, ITEM: []}
 
 
+@pytest.mark.host_only("shared memory, and the process group is gloo")
 def test_what_changes_no_value_makes_nothing_pending(one_rank):
     tracker = rowdelta.track(model := Small())
     model.share_memory().to("cpu").float().requires_grad_().state_dict()
@@ -309,6 +313,7 @@ def test_a_bare_kernel():
     assert read(tracker)["table_1"] == ALL
 
 
+@pytest.mark.host_only("the process group is gloo")
 @pytest.mark.filterwarnings("ignore:.*(checkpoint|ShardedTensor|TypedStorage)")
 @pytest.mark.parametrize("kernel", ["unsharded", "fused", "dense", "data_parallel"])
 def test_a_distributed_checkpoint_loaded_in_place(kernel, one_rank, tmp_path):

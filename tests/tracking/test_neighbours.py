@@ -57,6 +57,7 @@ def normalized():
     return nn.Sequential(nn.Embedding(9, 4), nn.BatchNorm1d(4))
 
 
+@pytest.mark.host_only("the process group is gloo")
 @pytest.mark.parametrize("tracked", ["model", "wrapper"])
 @pytest.mark.parametrize("name", WRAPPERS)
 def test_averaging_through_a_wrapper(name, tracked, one_rank):
@@ -78,6 +79,7 @@ def test_averaging_through_a_wrapper(name, tracked, one_rank):
     assert not any("buffers" in vars(module) for module in wrapper.modules())
 
 
+@pytest.mark.host_only("the process group is gloo")
 def test_a_ddp_from_before_tracking_hides_the_marks_once_it_has_run(one_rank):
     wrapper = DistributedDataParallel(model := normalized())
     rowdelta.track(model)
@@ -125,6 +127,7 @@ def with_fsdp_and_its_parameters(model):
 SPLITS = [with_fully_shard, with_dtensor, with_fsdp, with_fsdp_and_its_parameters]
 
 
+@pytest.mark.host_only("the process group is gloo")
 @pytest.mark.filterwarnings("ignore:FSDP is switching")
 @pytest.mark.parametrize("runs", [False, True])
 @pytest.mark.parametrize("split", SPLITS)
@@ -147,6 +150,7 @@ def test_tables_that_torch_has_split_are_refused(split, runs, one_rank):
             tracker.get_unique_ids()
 
 
+@pytest.mark.host_only("the process group is gloo")
 def test_dense_layers_that_torch_has_split_are_refused_only_by_deltas(one_rank, tmp_path):
     model = Small()
     with_fully_shard(model.head)

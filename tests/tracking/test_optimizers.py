@@ -253,6 +253,7 @@ def test_distributed_data_parallel(tmp_path):
     run_ranks(data_parallel_ranks, tmp_path)
 
 
+@pytest.mark.host_only("the process group is gloo")
 @pytest.mark.parametrize("compiled", [False, True])
 def test_what_the_user_hides_from_ddp_stays_hidden(compiled, one_rank):
     class Private(Small):

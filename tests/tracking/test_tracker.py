@@ -15,7 +15,7 @@ import rowdelta
 from tests.support.batches import ROWS, kjt, one, random_bags
 from tests.support.models import ITEM, USER, Small, bag, collection, sequence
 from tests.support.oracles import looked_up, read, same_state, train
-from tests.support.processes import thread_on_this_device
+from tests.support.processes import on_this_device
 
 
 class Mixed(nn.Module):
@@ -140,6 +140,7 @@ def test_record_ids_and_mark():
     assert read(tracker) == {USER: [5], ITEM: list(range(ROWS))}
 
 
+@pytest.mark.host_only("an id out of range stops a GPU for good")
 @pytest.mark.parametrize("bad", [-1, ROWS, 512, 2**40])
 def test_an_id_out_of_range_marks_nothing_and_is_counted(bad):
     tracker = rowdelta.track(model := Small())
@@ -307,7 +308,9 @@ def test_threads_that_serve_while_another_reads_lose_no_id():
             for batch in part.split(50):
                 model(one(batch.tolist()))
 
-    threads = [thread_on_this_device(serve, part) for part in ids.chunk(3)]
+    threads = [
+        threading.Thread(target=on_this_device(serve), args=(part,)) for part in ids.chunk(3)
+    ]
     for thread in threads:
         thread.start()
     while any(thread.is_alive() for thread in threads):

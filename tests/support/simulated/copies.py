@@ -5,30 +5,30 @@ import torch
 from tests.support.simulated import memory, stream
 
 
+@stream.kernel
 def copy(source, target, non_blocking=False):
     """The kernel of ``aten::_copy_from``."""
-    with stream.running():
-        if target.numel() == 0:
-            return target
-        if target.is_cpu:
-            _to_host(source, target, non_blocking)
-        elif source.is_cpu:
-            _to_device(source, target, non_blocking)
-        else:
-            stream.launch()
-            memory.on_host(target).copy_(memory.on_host(source))
+    if target.numel() == 0:
+        return target
+    if target.is_cpu:
+        _to_host(source, target, non_blocking)
+    elif source.is_cpu:
+        _to_device(source, target, non_blocking)
+    else:
+        stream.launch()
+        memory.on_host(target).copy_(memory.on_host(source))
     return target
 
 
+@stream.kernel
 def to_copy(source, *, non_blocking=False, **options):
     """The kernel of ``aten::_to_copy``, whose own would ask torch for pinned memory."""
-    with stream.running():
-        options.pop("pin_memory", None)
-        options.setdefault("memory_format", torch.preserve_format)
-        target = torch.empty_like(source, **options)
-        if non_blocking and target.is_cpu:
-            memory.pin(target)
-        return target if target.is_meta else copy(source, target, non_blocking)
+    options.pop("pin_memory", None)
+    options.setdefault("memory_format", torch.preserve_format)
+    target = torch.empty_like(source, **options)
+    if non_blocking and target.is_cpu:
+        memory.pin(target)
+    return target if target.is_meta else copy(source, target, non_blocking)
 
 
 def _to_host(source, target, non_blocking):

@@ -4,7 +4,6 @@ Ops that torch composes of other ops, and rowdelta's, need none: they run as the
 """
 
 import functools
-import numbers
 
 import torch
 from torch._C import DispatchKey
@@ -37,12 +36,9 @@ def register():
         _aten._to_copy.default: copies.to_copy,
         _aten.empty.memory_format: functools.partial(_allocate, _aten.empty.memory_format),
         _aten.empty_strided.default: functools.partial(_allocate, _aten.empty_strided.default),
-        _aten.convolution_overrideable.default: functools.partial(run, _aten.convolution.default),
         _aten.record_stream.default: lambda tensor, stream: None,
     }
     implement(kernels, "PrivateUse1")
-    _libraries.append(others := torch.library.Library("_", "IMPL"))
-    others.fallback(run, "PrivateUse1")
 
 
 def aten_ops(key):
@@ -59,31 +55,39 @@ def implement(kernels, key):
         library.impl(op, kernel, key)
 
 
+@stream.kernel
 def _allocate(op, *args, device, pin_memory=None, **kwargs):
     if pin_memory:
         raise RuntimeError("Only dense CPU tensors can be pinned")
-    with stream.running():
-        host = op(*args, device="cpu", **kwargs)
-        host.untyped_storage().fill_(memory.GARBAGE)
-        return memory.on_device(host, device)
+    host = op(*args, device=memory.HOST, **kwargs)
+    host.untyped_storage().fill_(memory.GARBAGE)
+    return memory.on_device(host, device)
 
 
+@stream.kernel
 def run(op, *args, **kwargs):
     """Check a call as CUDA would, make it on the host, and count it."""
-    with stream.running():
-        names = [argument.name for argument in op._schema.arguments]
-        arguments = dict(zip(names, args, strict=False)) | kwargs
-        tensors = _tensors_in(arguments.values())
-        device = rules.device_of(op, arguments, tensors)
+    signature = rules.signature_of(op)
+    arguments = dict(zip(signature.arguments, args, strict=False), **kwargs)
+    tensors = _tensors_in(arguments.values())
+    written = _tensors_in(arguments.get(name) for name in signature.written)
+    call = _HostCall(rules.device_of(signature.name, arguments, tensors, written))
 
-        call = _HostCall(device)
-        host_args = [call.to_host(value) for value in _with_tensors_for_numbers(op, args, tensors)]
+    host_args = call.to_host(list(args))
+    # A number that torch has wrapped in a tensor reaches Python as a number again.
+    for position in signature.need_a_tensor:
+        if not isinstance(number := args[position], torch.Tensor):
+            host_args[position] = torch.tensor(number, dtype=torch.result_type(tensors[0], number))
+    try:
         result = op(*host_args, **{name: call.to_host(value) for name, value in kwargs.items()})
-        for tensor in rules.written(op, arguments):
-            call.write_back(tensor)
-        result = call.to_device(result)
-        rules.count(op, arguments, _tensors_in([result]))
-        return result
+    except (IndexError, RuntimeError) as error:
+        rules.check_error(signature.name, error)
+        raise
+    for tensor in written:
+        call.write_back(tensor)
+    result = call.to_device(result)
+    rules.count(signature.name, arguments, _tensors_in([result]))
+    return result
 
 
 class _HostCall:
@@ -98,8 +102,8 @@ class _HostCall:
         if isinstance(value, list):
             return [self.to_host(item) for item in value]
         if isinstance(value, torch.device):
-            return torch.device("cpu")
-        if not memory.is_simulated(value):
+            return memory.HOST
+        if not isinstance(value, torch.Tensor) or value.is_cpu:
             return value
         if id(value) not in self.twins:
             twin = self.twins[id(value)] = memory.on_host(value)
@@ -108,11 +112,10 @@ class _HostCall:
 
     def write_back(self, tensor):
         """The values are in place already, unless the op resized the tensor."""
-        if memory.is_simulated(tensor):
-            memory.follow(tensor, self.twins[id(tensor)])
+        memory.follow(tensor, self.twins[id(tensor)])
 
     def to_device(self, value):
-        if isinstance(value, list | tuple):
+        if isinstance(value, (list, tuple)):
             return type(value)(self.to_device(item) for item in value)
         if not isinstance(value, torch.Tensor):
             return value
@@ -126,18 +129,6 @@ def _tensors_in(values):
     for value in values:
         if isinstance(value, torch.Tensor):
             found.append(value)
-        elif isinstance(value, list | tuple):
+        elif isinstance(value, (list, tuple)):
             found += _tensors_in(value)
     return found
-
-
-def _with_tensors_for_numbers(op, args, tensors):
-    """A number that torch wrapped in a tensor reaches Python as a number, which few ops take."""
-    if torch._C._should_allow_numbers_as_tensors(op.overloadpacket.__name__):
-        return args
-    return [
-        torch.tensor(value, dtype=torch.result_type(tensors[0], value))
-        if isinstance(value, numbers.Number) and isinstance(argument.type, torch.TensorType)
-        else value
-        for argument, value in zip(op._schema.arguments, args, strict=False)
-    ]

@@ -1,13 +1,17 @@
 """The device's memory: host memory, seen through a storage that claims to be on the device."""
 
+import functools
+
 import torch
 from torch._C import DispatchKey
 
 NAME = "sim"
+HOST = torch.device("cpu")
 DEVICE_COUNT = 2
 GARBAGE = 0xA5
 
 _aten = torch.ops.aten
+_alias = _aten.alias.default._op_dk
 
 
 class _Unbacked(torch.Tensor):
@@ -22,6 +26,7 @@ def is_simulated(value):
     return isinstance(value, torch.Tensor) and value.device.type == NAME
 
 
+@functools.cache
 def indexed(device):
     index = torch.device(device).index or 0
     if index >= DEVICE_COUNT:
@@ -42,27 +47,30 @@ def on_device(host, device):
     if host.is_sparse:
         indices, values = (on_device(part, device) for part in (host._indices(), host._values()))
         return _sparse_like(host, indices, values)
-    unbacked = torch.Tensor._make_wrapper_subclass(
-        _Unbacked, (0,), dtype=host.dtype, device=indexed(device)
-    )
-    with torch._C._DisableTorchDispatch():
-        tensor = _aten.alias.default._op_dk(DispatchKey.CompositeExplicitAutograd, unbacked)
+    blank = _blank(device, host.dtype, torch.is_inference_mode_enabled())
+    tensor = _alias(DispatchKey.CompositeExplicitAutograd, blank)
     _point(tensor, device_storage(host.untyped_storage(), device), host)
     return tensor
+
+
+@functools.cache
+def _blank(device, dtype, is_inference):
+    """Its aliases are plain tensors, and inference tensors if it is one."""
+    return torch.Tensor._make_wrapper_subclass(_Unbacked, (0,), dtype=dtype, device=indexed(device))
 
 
 def on_host(tensor):
     """A CPU tensor on the memory of ``tensor``. Nothing is copied or counted."""
     if tensor.is_sparse:
         return _sparse_like(tensor, on_host(tensor._indices()), on_host(tensor._values()))
-    host = torch.empty(0, dtype=tensor.dtype, device="cpu")
+    host = torch.empty(0, dtype=tensor.dtype, device=HOST)
     storage = tensor.untyped_storage()
     if not hasattr(storage, "host"):  # a slice of another storage
         storage.host = torch._C._construct_storage_from_data_pointer(
             storage.data_ptr(), host.device, storage.nbytes()
         )
-    _point(host, storage.host, tensor)
-    return host
+    with torch._C._AutoDispatchBelowADInplaceOrView():
+        return host.set_(storage.host, tensor.storage_offset(), tensor.shape, tensor.stride())
 
 
 def follow(tensor, host):

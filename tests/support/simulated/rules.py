@@ -1,6 +1,9 @@
 """What CUDA refuses in a call of an op, and what the call costs there."""
 
+import functools
 import math
+import re
+from typing import NamedTuple
 
 import torch
 
@@ -24,13 +27,46 @@ _TAKES_A_SCALAR_AS_A_TENSOR = {"index_fill_", "masked_fill_"}
 _INDEXING = {"index", "_index_put_impl_"}
 _NO_LAUNCH = {"_local_scalar_dense", "empty", "empty_strided", "is_set_to"}
 _INPUTS_PER_CAT = 128
+_BAD_INDEX = re.compile(
+    r"(?i)index.* out of (range|bounds)|idx|offsets\[|can not be negative|allocated size"
+)
 
 
-def device_of(op, arguments, tensors):
+class DeviceAssert(BaseException):
+    """A kernel met a bad index. On a GPU, no later call of the process would work."""
+
+
+class Signature(NamedTuple):
+    """What an op's schema says. ``need_a_tensor`` has the positions that take no number."""
+
+    name: str
+    arguments: list[str]
+    written: list[str]
+    need_a_tensor: list[int]
+
+
+@functools.cache
+def signature_of(op):
+    name, arguments = op.overloadpacket.__name__, op._schema.arguments
+    need_a_tensor = [
+        position
+        for position, argument in enumerate(arguments)
+        if isinstance(argument.type, torch.TensorType) and not argument.kwarg_only
+    ]
+    return Signature(
+        name,
+        [argument.name for argument in arguments],
+        [argument.name for argument in arguments if argument.is_write],
+        [] if torch._C._should_allow_numbers_as_tensors(name) else need_a_tensor,
+    )
+
+
+def device_of(name, arguments, tensors, written):
     """The device that the call runs on. Raises if CUDA would."""
-    name = op.overloadpacket.__name__
     if arguments.get("generator") is not None:
         raise RuntimeError(f"Expected a '{memory.NAME}' device type for generator but found 'cpu'")
+    if arguments.get("device"):
+        return memory.indexed(arguments["device"])
     if name in _INDEXING:
         if arguments["self"].is_cpu:
             raise RuntimeError(
@@ -39,26 +75,21 @@ def device_of(op, arguments, tensors):
         host_indices = {id(i) for i in arguments["indices"] if i is not None and i.is_cpu}
         tensors = [tensor for tensor in tensors if id(tensor) not in host_indices]
 
-    devices = {tensor.device for tensor in tensors if tensor.dim() or not tensor.is_cpu}
-    devices.update(tensor.device for tensor in written(op, arguments))
-    if not devices or (arguments.get("device") and op.namespace == "aten"):
-        return memory.indexed(arguments["device"])
-    if op.namespace != "aten":  # FBGEMM takes some of its arguments on the host
-        devices.discard(torch.device("cpu"))
+    devices = {tensor.device for tensor in tensors if not tensor.is_cpu or tensor.dim()}
+    devices.update(tensor.device for tensor in written)
     if len(devices) > 1:
         found = " and ".join(sorted(map(str, devices)))
-        raise RuntimeError(f"{op}: Expected all tensors to be on the same device, found {found}")
+        raise RuntimeError(f"{name}: Expected all tensors to be on the same device, found {found}")
     return devices.pop()
 
 
-def written(op, arguments):
-    for argument in op._schema.arguments:
-        if argument.is_write and (value := arguments.get(argument.name)) is not None:
-            yield from value if isinstance(value, list) else [value]
+def check_error(name, error):
+    """Raise if CUDA would find the fault behind an error of the CPU's kernel only in its own."""
+    if name == "_assert_async" or _BAD_INDEX.search(str(error)):
+        raise DeviceAssert(f"{name}: {error}") from error
 
 
-def count(op, arguments, results):
-    name = op.overloadpacket.__name__
+def count(name, arguments, results):
     if name in _INDEXING:
         _count_indexing(arguments)
     elif _reads_back(name, arguments):

@@ -86,7 +86,7 @@ def _patch_pinning():
         return memory.pin(tensor)
 
     _device._device_constructors()  # set_default_device must remember the real factories
-    for name in ("empty", "empty_like", "tensor", "zeros"):
+    for name in ("empty", "empty_like", "zeros"):
         setattr(torch, name, pinning(getattr(torch, name)))
         torch.jit._builtins._register_builtin(getattr(torch, name), f"aten::{name}")
     torch.Tensor.is_pinned = memory.is_pinned

@@ -2,13 +2,14 @@
 
 import collections
 import contextlib
+import functools
 import threading
 from typing import NamedTuple
 
 import torch
 
 from tests.support.simulated import memory
-from tests.support.spending import calling_line
+from tests.support.spending import calling_line, this_thread
 
 
 class _LateCopy(NamedTuple):
@@ -32,26 +33,34 @@ def metered(spent):
         _meters.pop()
 
 
-@contextlib.contextmanager
-def running():
-    """The context of a kernel, which no other kernel and none of the caller's modes can reach."""
-    with _lock, torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
-        yield
+def _counting():
+    return _meters if this_thread.is_counted else []
+
+
+def kernel(function):
+    """Run ``function`` while no other kernel does, and out of the reach of the caller's modes."""
+
+    @functools.wraps(function)
+    def run(*args, **kwargs):
+        with _lock, torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+            return function(*args, **kwargs)
+
+    return run
 
 
 def launch(count=1):
-    for spent in _meters:
+    for spent in _counting():
         spent.launches += count
 
 
 def copied_to_host(nbytes):
-    for spent in _meters:
+    for spent in _counting():
         spent.copies_to_host += 1
         spent.bytes_to_host += nbytes
 
 
 def copied_to_device(nbytes):
-    for spent in _meters:
+    for spent in _counting():
         spent.copies_to_device += 1
         spent.bytes_to_device += nbytes
 
@@ -63,15 +72,16 @@ def position():
 
 def wait(until=None):
     """The host waits for the stream to reach a position, or its end."""
-    for spent in _meters:
+    for spent in _counting():
         spent.sync_sites.append(calling_line())
     advance(until)
 
 
+@kernel
 def advance(until=None):
-    with running(), torch.inference_mode():
-        while _late_copies and (until is None or _late_copies[0].number <= until):
-            _, target, values = _late_copies.popleft()
+    while _late_copies and (until is None or _late_copies[0].number <= until):
+        _, target, values = _late_copies.popleft()
+        with torch.inference_mode():
             target.copy_(values)
 
 

@@ -15,10 +15,13 @@ def register():
             return interpret(executor, *args, **kwargs)
         if len({tensor.device for tensor in tensors if not memory.is_pinned(tensor)}) > 1:
             raise ValueError("Pointer argument cannot be accessed from Triton (cpu tensor?)")
-        with stream.running():
-            stream.launch()
-            host_kwargs = {name: _on_host(value) for name, value in kwargs.items()}
-            return interpret(executor, *map(_on_host, args), **host_kwargs)
+        return launch_on_device(executor, *args, **kwargs)
+
+    @stream.kernel
+    def launch_on_device(executor, *args, **kwargs):
+        stream.launch()
+        host_kwargs = {name: _on_host(value) for name, value in kwargs.items()}
+        return interpret(executor, *map(_on_host, args), **host_kwargs)
 
     GridExecutor.__call__ = launch
 
