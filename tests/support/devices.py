@@ -17,6 +17,7 @@ SLOW_WHEN_SIMULATED = [
     r"test_a_rollback_succeeds_with_its_files_or_fails",
     r"test_a_compact_beside_retention_leaves_a_sound_log",
     r"test_the_file_holds_no_example_data_and_no_marks",
+    r"test_the_replica_ends_identical\[(?!adagrad|sparse_adam|adam\])",
 ]
 
 
