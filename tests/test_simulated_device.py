@@ -9,7 +9,10 @@ import pytest
 import torch
 from torch import nn
 
+from tests.support import cuda_meter
 from tests.support.costs import costs
+from tests.support.simulated.rules import DeviceAssert
+from tests.support.spending import UNCOUNTED, Spent
 
 pytestmark = pytest.mark.device_only
 
@@ -102,6 +105,38 @@ def test_launches_and_copies_of_every_thread_are_counted(device):
     assert (spent.copies_to_device, spent.bytes_to_device) == (1, 400)
     assert (spent.copies_to_host, spent.bytes_to_host) == (1, 120)
     assert spent.sync_sites[0].startswith("test_simulated_device.py:")
+
+
+def test_fbgemms_ops_run_and_are_no_sync(device):
+    lengths = torch.tensor([1, 2], device=device)
+    with costs(device) as spent:
+        offsets = torch.ops.fbgemm.asynchronous_complete_cumsum(lengths)
+    assert offsets.device == device and offsets.tolist() == [0, 1, 3]
+    assert spent.syncs == spent.copies_to_host == spent.copies_to_device == 0
+
+
+def test_a_gpus_trace_is_added_up(sim):
+    def event(category, name, correlation, **args):
+        return {"cat": category, "name": name, "args": {"correlation": correlation, **args}}
+
+    trace = [
+        {"cat": "user_annotation", "name": UNCOUNTED, "ts": 10, "dur": 5},
+        event("cuda_runtime", "cudaLaunchKernel", 1) | {"ts": 12},
+        event("cuda_driver", "cuLaunchKernel", 2) | {"ts": 16},
+        event("kernel", "left out", 1),
+        event("kernel", "capture", 2),
+        event("gpu_memset", "Memset (Device)", 3),
+        event("gpu_memcpy", "Memcpy DtoD (Device -> Device)", 4, bytes=1),
+        event("gpu_memcpy", "Memcpy DtoH (Device -> Pinned)", 5, bytes=20),
+        event("gpu_memcpy", "Memcpy HtoD (Pageable -> Device)", 6, bytes=300),
+    ]
+    cuda_meter.add_trace(spent := Spent(), trace)
+    assert spent == Spent([], 3, 1, 20, 1, 300)
+
+
+def test_an_index_out_of_range_is_fatal(sim):
+    with pytest.raises(DeviceAssert):
+        torch.ones(2, device=sim)[torch.tensor([2], device=sim)]
 
 
 REFUSED = {

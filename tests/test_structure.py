@@ -48,6 +48,21 @@ def test_every_class_and_module_says_what_it_is_for():
     assert silent == []
 
 
+def test_every_new_tensor_names_its_device():
+    """Then torch's default device, which the suites set in order to run on one, hides no fault."""
+    factories = "arange|as_tensor|asarray|empty|empty_strided|eye|full|ones|rand.?|tensor|zeros"
+    found = [
+        f"{path.name}:{node.lineno}"
+        for path, tree in parsed(PACKAGE).items()
+        if path.parent.name != "demo"
+        for node in ast.walk(tree)
+        if isinstance(node, ast.Call)
+        and re.fullmatch(rf"torch\.({factories})", ast.unparse(node.func))
+        and "device" not in [keyword.arg for keyword in node.keywords]
+    ]
+    assert found == []
+
+
 def test_tests_share_code_through_support_alone():
     shared = {
         name

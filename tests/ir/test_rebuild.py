@@ -177,6 +177,7 @@ def test_a_rebuilt_program_can_be_quantized(inplace, tmp_path):
     assert read(tracker) == looked_up(SMALL_TABLES, bags)
 
 
+@pytest.mark.host_only("FBGEMM's training kernels")
 @pytest.mark.parametrize("name", MODELS)
 def test_a_rebuilt_program_can_be_sharded(name, one_rank, tmp_path):
     model = MODELS[name]().eval()

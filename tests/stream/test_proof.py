@@ -202,7 +202,7 @@ def test_a_log_of_format_1_has_no_digests_until_it_is_continued(tmp_path):
     assert rowdelta.compact(tmp_path) == 4 and rowdelta.rollback(tmp_path, 4) == replica.sync()
     assert replica.audit() == [] and same_state(replica.target, final)
 
-    trained = rowdelta.load(RELEASES[0] / "model.pt2")
+    trained = rowdelta.load(RELEASES[0] / "model.pt2", torch.get_default_device())
     with rowdelta.Publisher(trained.tracker, tmp_path) as publisher:
         assert publisher.publish() == replica.sync() == 6
     assert same_state(replica.target, trained) and not rowdelta.verify(tmp_path).problems

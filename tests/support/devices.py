@@ -1,24 +1,14 @@
 """The pytest plugin behind ``--device``: which tests run there, and where their tensors are."""
 
-import re
 from pathlib import Path
 
 import pytest
 import torch
 
-from tests.support import fbgemm_stand_ins, simulated
+from tests.support import fbgemm_stand_ins, simulated, slow_cases
 
 # Their tests run on a device as they are written, since it is made torch's default.
 SUITES = [Path(__file__).parents[1] / name for name in ("ir", "model", "stream", "tracking")]
-
-# An op is slow on the simulated device. These repeat what other cases do there, or test the log.
-SLOW_WHEN_SIMULATED = [
-    r"test_memory_follows_the_pending_rows",
-    r"test_a_rollback_succeeds_with_its_files_or_fails",
-    r"test_a_compact_beside_retention_leaves_a_sound_log",
-    r"test_the_file_holds_no_example_data_and_no_marks",
-    r"test_the_replica_ends_identical\[(?!adagrad|sparse_adam|adam\])",
-]
 
 
 def pytest_addoption(parser):
@@ -50,7 +40,7 @@ def pytest_collection_modifyitems(config, items):
     is_hurried = name == "sim" and not config.getoption("slow")
     kept, left_out = [], []
     for item in items:
-        is_slow = any(re.match(pattern, item.name) for pattern in SLOW_WHEN_SIMULATED)
+        is_slow = slow_cases.includes(item)
         runs = _runs_on(name, item) and not (is_hurried and is_slow)
         (kept if runs else left_out).append(item)
     config.hook.pytest_deselected(items=left_out)
