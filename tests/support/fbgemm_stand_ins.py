@@ -21,12 +21,16 @@ def register(key):
     """Give a kernel for a dispatch key to each op that only has one for the CPU."""
     _libraries.append(library := torch.library.Library("fbgemm", "IMPL"))
     for name in torch._C._dispatch_get_all_op_names():
-        if not name.startswith("fbgemm::") or not _has_kernel(name, "CPU"):
-            continue
-        if not any(_has_kernel(name, other) for other in (key, *_SERVES_ANY_DEVICE)):
+        if name.startswith("fbgemm::") and _is_for_the_cpu(name) and not _has_kernel(name, key):
             packet, _, overload = name.removeprefix("fbgemm::").partition(".")
             op = getattr(getattr(torch.ops.fbgemm, packet), overload or "default")
             library.impl(op, functools.partial(_through_the_host, op), key)
+
+
+def _is_for_the_cpu(name):
+    if name == "fbgemm::murmur_hash3":  # the CPU build offers its CPU kernel to every device
+        return True
+    return _has_kernel(name, "CPU") and not any(_has_kernel(name, k) for k in _SERVES_ANY_DEVICE)
 
 
 def _through_the_host(op, *args, **kwargs):
