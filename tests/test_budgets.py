@@ -86,13 +86,24 @@ class Managed(Collection):
         return self.tables(self.features(ids))[0].values()
 
 
+class Tied(Collection):
+    """Its output layer is its first table."""
+
+    def __init__(self, count, device):
+        super().__init__(count, device)
+        self.head = nn.Linear(DIM, ROWS, bias=False)
+        self.head.weight = self.tables.embedding_bags["f0"].weight
+
+
 class Run:
     def __init__(self, model, optimizer=torch.optim.SGD):
         self.model, self.device = model, model.device
         self.optimizer = optimizer(model.parameters(), 0.1)
+        self.generator = torch.Generator().manual_seed(0)  # a twin gets the same batches
 
     def batch(self):
-        return torch.randint(ROWS, (len(self.model.keys), BATCH)).to(self.device)
+        shape = (len(self.model.keys), BATCH)
+        return torch.randint(ROWS, shape, generator=self.generator).to(self.device)
 
     def step(self):
         ids = self.batch()
@@ -124,6 +135,7 @@ MODELS = [(Collection, 26), (Collection, 260), (Plain, 26)]
     ("kind", "count", "mode"),
     [
         *((kind, count, mode) for kind, count in MODELS for mode in ("id_only", "embedding")),
+        (Managed, 4, "id_only"),
         (Collection, 26, "momentum_diff"),
         (Collection, 26, "momentum_last"),
     ],
@@ -153,6 +165,7 @@ def test_a_training_step_and_a_read(kind, count, mode, device, kernels):
     [
         *((kind, count, {}) for kind, count in MODELS),
         (Managed, 4, {}),
+        (Tied, 4, {}),
         (Collection, 26, {"top_percentage": 0.5, "wire": "int8"}),
     ],
 )
@@ -167,7 +180,7 @@ def test_a_publish_and_its_apply(kind, count, options, device, kernels, tmp_path
         run.step()
         spent = measure(device, lambda: (publisher.publish(), publisher.flush()))
         assert spent.syncs <= 4 and spent.copies_to_host <= 4, spent.sync_sites
-        assert spent.bytes_to_host < count * ROWS * DIM * 4 / 10
+        assert kind is Tied or spent.bytes_to_host < count * ROWS * DIM * 4 / 10
 
         write, under_lock = replica._serving.write, []
         replica._serving.write = lambda *args: under_lock.append(
@@ -183,6 +196,15 @@ def test_a_publish_and_its_apply(kind, count, options, device, kernels, tmp_path
         run.step(), publisher.publish(snapshot=bool(options)), publisher.flush()
         assert measure(device, replica.sync).copies_to_device <= 2
     assert same_weights(state(run.model), state(replica.target)) and replica.audit() == []
+
+
+def test_the_check_for_unseen_writes_copies_only_hashes(device, kernels, tmp_path):
+    model = nn.Embedding(10_000, 64, device=device)
+    with rowdelta.Publisher(rowdelta.track(model), tmp_path, snapshot_every=4) as publisher:
+        publisher.publish()
+        assert 8 * 2500 <= measure(device, publisher.publish).bytes_to_host < 9 * 2500
+        model.weight.data[[5, 9999]] += 1
+        assert publisher.audit() == {"": 2}
 
 
 @pytest.mark.parametrize(("kind", "count"), [(Collection, 26), (Managed, 4)])

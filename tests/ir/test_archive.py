@@ -112,3 +112,17 @@ def test_entries_that_torch_might_read_in_place_of_the_checked_ones(name, entrie
     path = written({name: "{}"} | entries, tmp_path / "m.pt2")
     with pytest.raises(rowdelta.FormatError, match="stray or repeated entries"):
         rowdelta.load(path)
+
+
+def test_an_input_may_be_called_device(tmp_path):
+    class ByDevice(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.devices = nn.Embedding(5, 4)
+
+        def forward(self, device):
+            return self.devices(device)
+
+    model, ids = ByDevice(), torch.tensor([0, 3])
+    rowdelta.save(rowdelta.export(model, (ids,)), tmp_path / "m.pt2")
+    assert torch.equal(rowdelta.load(tmp_path / "m.pt2")(ids), model(ids))

@@ -9,7 +9,13 @@ import torch
 import torchrec.fx
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
-from torchrec import EmbeddingBagCollection, EmbeddingCollection, KeyedJaggedTensor, PoolingType
+from torchrec import (
+    EmbeddingBagCollection,
+    EmbeddingBagConfig,
+    EmbeddingCollection,
+    KeyedJaggedTensor,
+    PoolingType,
+)
 
 import rowdelta
 from tests.support.batches import ROWS, kjt, one, random_bags
@@ -343,3 +349,25 @@ def test_wrappers_leave_names_alone():
     assert list(tracker.get_delta().dense) == ["head.weight", "head.bias"]
     tracker.detach()
     assert rowdelta.tracker_of(model) is None and list(read(rowdelta.track(model))) == [USER, ITEM]
+
+
+def test_a_table_on_the_meta_device_does_not_spoil_the_others_rows():
+    model = nn.ModuleList([nn.Embedding(9, 4), nn.Embedding(9, 4, device="meta")])
+    tracker = rowdelta.track(model)
+    model[0](torch.tensor([2, 5]))
+    assert torch.equal(tracker.get_delta().tables["0"].values, model[0].weight[[2, 5]])
+
+
+@pytest.mark.host_only(reason="torch.compile")
+def test_per_feature_batch_sizes_compile_to_one_graph():
+    model = EmbeddingBagCollection([EmbeddingBagConfig(10, 4, key) for key in "ab"])
+    tracker = rowdelta.track(model)
+    features = KeyedJaggedTensor(
+        ["a", "b"],
+        torch.tensor([5, 6, 7, 8]),
+        lengths=torch.tensor([2, 1, 0, 1]),
+        stride_per_key_per_rank=[[1], [3]],
+        inverse_indices=(["a", "b"], torch.tensor([[0, 0, 0], [0, 1, 2]])),
+    )
+    torch.compile(lambda batch: model(batch).values(), backend="eager", fullgraph=True)(features)
+    assert list(read(tracker).values()) == [[5, 6], [7, 8]]

@@ -80,4 +80,6 @@ def _containers(specs: Iterable[str]) -> Iterator[JsonObject]:
 def accelerators(document: Any) -> list[JsonObject]:
     """The objects of a serialized program, or of an index of its tensors, that name one."""
     devices = (parent.get(key) for parent in objects(document) for key in ("device", "as_device"))
-    return [d for d in devices if isinstance(d, dict) and d.get("type") not in ("cpu", "meta")]
+    # An input of the program may be called "device" too, and its entry has no type.
+    named = [device for device in devices if isinstance(device, dict) and "type" in device]
+    return [device for device in named if device["type"] not in ("cpu", "meta")]

@@ -63,14 +63,28 @@ def row_hashes(rows: TableRows, weighted_sums: WeightedSums = _weighted_sums) ->
 
     A caller that has a compiler can bring a faster ``words @ keys``.
     """
+    return hashes_from(rows.ids, row_sums(rows, weighted_sums))
+
+
+def row_sums(rows: TableRows, weighted_sums: WeightedSums) -> Tensor:
+    """The part of each hash that takes the values, on their device. It needs no sync."""
     if rows.columns is None:
         keys = _whole_row_keys(rows.values.shape[1])
     else:
         keys = _column_keys(rows.columns.numpy())
-    sums = weighted_sums(_words(rows.values).numpy(), keys)
+    words = _words(rows.values)
+    if words.is_cpu:
+        sums = torch.from_numpy(weighted_sums(words.numpy(), keys))
+    else:
+        sums = (words * torch.from_numpy(keys).to(words.device, non_blocking=True)).sum(dim=1)
     if rows.raw_ids is not None and rows.has_first_column:
-        sums += rows.raw_ids.numpy() * _RAW_ID_KEY
-    return _keys(2 * rows.ids.numpy()) * sums
+        sums += rows.raw_ids * _RAW_ID_KEY
+    return sums
+
+
+def hashes_from(ids: Tensor, sums: Tensor) -> np.ndarray:
+    """Finish ``row_sums`` on the host."""
+    return _keys(2 * ids.numpy()) * sums.numpy()
 
 
 def table_digest(dtype: torch.dtype, total: int) -> Digest:

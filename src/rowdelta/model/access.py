@@ -28,8 +28,12 @@ def gather(requests: Sequence[tuple[Sequence[Tensor], np.ndarray]]) -> list[Tens
         widths = [matrix.shape[1] for matrix in matrices]
         result = torch.empty((len(ids), sum(widths)), dtype=matrices[0].dtype, device=ids.device)
         results.append(result)
+        if not len(ids):
+            continue
         parts = [result] if len(matrices) == 1 else result.split(widths, dim=1)
         for matrix, part in zip(matrices, parts, strict=True):
+            if matrix.is_meta:
+                continue
             if matrix.is_sparse or matrix.dtype != part.dtype:  # an optimizer's state may be
                 part.copy_(matrix.index_select(0, ids).to_dense())
             else:

@@ -52,7 +52,7 @@ def capture(
         if counts is not None:
             routed = route >= 0
             tally = torch.stack([routed, routed & ~in_range], dim=1).long()
-            counts.index_put_((route.clamp(min=0),), tally, accumulate=True)
+            counts.view(-1, 2).index_put_((route.clamp(min=0),), tally, accumulate=True)
     if counts is not None and lengths is not None:
         bags.count_malformed(counts, bags.is_malformed(lengths, ids.shape[0]))
 

@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from rowdelta.ops import geometry, transfer
-from rowdelta.ops.cuda_launch import launch, launch_often
+from rowdelta.ops.cuda_launch import launch, launch_often, unspecialized
 
 _BLOCK_SHIFT = tl.constexpr(geometry.BLOCK_SHIFT)
 _IDS_TILE = tl.constexpr(1024)
@@ -83,7 +83,7 @@ def sum_lengths_kernel(lengths, by_key, stride, num_ids):
     tl.store(by_key + 2 * key + 1, tl.where(strays > 0, -1, 0))
 
 
-@triton.jit(do_not_specialize=range(9))  # on nothing but the last argument
+@unspecialized
 def capture_kernel(
     marks,
     counts,

@@ -1,7 +1,8 @@
 """What the Triton kernels have in common."""
 
+import inspect
 import math
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 import torch
@@ -20,10 +21,15 @@ def launch(kernel: Any, grid: tuple[int, ...], device: torch.device, *arguments:
         kernel[grid](*arguments)
 
 
+def unspecialized(function: Callable[..., None]) -> Any:
+    """``triton.jit``, with one binary for all values and alignments of the same types."""
+    return triton.jit(function, do_not_specialize=list(inspect.signature(function).parameters))
+
+
 def launch_often(kernel: Any, grid: tuple[int, int], device: torch.device, *arguments: Any) -> None:
     """``launch`` in about half the time, by keeping the binaries that Triton has chosen.
 
-    The kernel must not specialize on any argument, so that their types alone pick the binary.
+    The kernel must be ``unspecialized``.
     """
     key = (kernel.fn, device, *map(_kind, arguments))
     binary = _binaries.get(key)

@@ -26,8 +26,7 @@ _MAX_PROGRAMS = 2048  # for each table
 def copy_rows(jobs: np.ndarray, into_weights: bool, device: torch.device) -> None:
     """Each row of ``jobs`` is a ``rows.Job``."""
     all_jobs = Job(*jobs.T)
-    in_bytes = jobs[:, : Job._fields.index("width") + 1]
-    size = word_size(in_bytes.ravel().tolist())
+    size = word_size(jobs[:, :5].ravel().tolist())
     most_words = int(np.max(all_jobs.width * all_jobs.num_ids)) // size
     grid = (len(jobs), min(triton.cdiv(most_words, _WORDS_TILE.value), _MAX_PROGRAMS))
     on_device = transfer.integers(jobs, device)

@@ -11,7 +11,7 @@ from torch import Tensor
 from rowdelta.errors import ArgumentError
 from rowdelta.ops import backend, geometry, kernels, transfer
 from rowdelta.ops.backend import Backend
-from rowdelta.ops.library import LIBRARY
+from rowdelta.ops.library import LIBRARY, writes_nothing
 
 LIBRARY.define(
     "drain(Tensor(a!) marks, int[] rows, Tensor(b!) ids, Tensor(c!) counts) -> ()",
@@ -24,7 +24,9 @@ def reference(marks: Tensor, bounds: np.ndarray, ids: Tensor, counts: Tensor) ->
     """In aten. It scans every row, as a GPU may reorder a capture's stores to the two levels."""
     end, device = int(bounds[-1]), marks.device
     is_marked = marks[:end] != 0  # nonzero corrupts the heap if its input changes
-    left = (is_marked.sum() - len(ids)).clamp(min=0).view(1)
+    # In two steps, since a sum first casts all of its input.
+    by_group = is_marked.view(torch.uint8).view(end // 128, 128).sum(1, dtype=torch.uint8)
+    left = (by_group.sum() - len(ids)).clamp(min=0).view(1)
     if not len(ids) or not end:
         counts.copy_(torch.nn.functional.pad(left, (len(bounds) - 1, 0)))
         return
@@ -54,4 +56,4 @@ def _drain(marks: Tensor, rows: list[int], ids: Tensor, counts: Tensor) -> None:
 
 
 LIBRARY.impl("drain", _drain, "CompositeExplicitAutograd")
-torch.library.register_fake(op, lambda *args, **kwargs: None, lib=LIBRARY)
+torch.library.register_fake(op, writes_nothing, lib=LIBRARY)

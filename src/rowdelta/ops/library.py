@@ -7,8 +7,21 @@ from collections.abc import Iterable, Iterator
 import torch
 from torch import Tensor
 
+from rowdelta.errors import ArgumentError
+
 # Library.define dispatches in 3 us, where torch.library.custom_op takes 25.
 LIBRARY = torch.library.Library("rowdelta", "DEF")
+
+
+def writes_nothing(*arguments: object) -> None:
+    """The fake kernel of an op that returns nothing.
+
+    One meta tensor is enough to bring a call here, which must not pass for a real one.
+    """
+    lists = (argument if isinstance(argument, list) else [argument] for argument in arguments)
+    tensors = [item for items in lists for item in items if isinstance(item, Tensor)]
+    if len({tensor.device.type == "meta" for tensor in tensors}) > 1:
+        raise ArgumentError("some of the tensors are on the meta device, and others are not")
 
 
 class _Muted(threading.local):

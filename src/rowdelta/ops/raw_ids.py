@@ -64,6 +64,8 @@ def _capture_raw(pairs: Tensor, dropped: Tensor, raw_ids: Tensor, rows: Tensor) 
         raise ArgumentError("pairs must be int64[slots + 1, 2]")
     if raw_ids.dim() != 1 or raw_ids.shape != rows.shape:
         raise ArgumentError("raw_ids and rows must be vectors of one length")
+    if len(rows) and (raw_ids.is_floating_point() or rows.is_floating_point()):
+        raise ArgumentError("raw_ids and rows must be integers")
     geometry.require_integers(pairs, "pairs", pairs.device)
     geometry.require_integers(dropped, "dropped", pairs.device)
     if dropped.numel() != 1:

@@ -14,7 +14,7 @@ from torch import Tensor
 from rowdelta.errors import ArgumentError
 from rowdelta.ops import backend, kernels
 from rowdelta.ops.backend import Backend
-from rowdelta.ops.library import LIBRARY
+from rowdelta.ops.library import LIBRARY, writes_nothing
 
 # Each call sends the addresses to the device anew, which a CUDA graph would not repeat.
 _TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.cudagraph_unsafe)
@@ -23,9 +23,14 @@ LIBRARY.define("patch(Tensor(a!)[] weights, Tensor[] ids, Tensor[] rows) -> ()",
 gather_op = torch.ops.rowdelta.gather.default
 patch_op = torch.ops.rowdelta.patch.default
 
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
 
 class Job(NamedTuple):
-    """One table's share of a call, as the kernels read it. Strides and widths are in bytes."""
+    """One table's share of a call, which the kernels read by position.
+
+    The first five are in bytes: addresses, the distances between rows, and the width of a row.
+    """
 
     weight: int
     weight_stride: int
@@ -92,7 +97,7 @@ def _copy(
         device = weight.device
         job = None if backend.of(device) is Backend.ATEN else _job(weight, its_ids, its_rows)
         if job is None:
-            reference(weight.detach(), its_ids, its_rows.detach())
+            reference(_as_bits(weight), its_ids, _as_bits(its_rows))
         else:
             jobs.setdefault(device, []).append(job)
     for device, its_jobs in jobs.items():
@@ -115,6 +120,11 @@ def _check(number: int, weight: Tensor, ids: Tensor, rows: Tensor) -> None:
         raise ArgumentError(f"table {number}: ids and rows must be on {weight.device}, as it is")
 
 
+def _as_bits(tensor: Tensor) -> Tensor:
+    """Since aten does not index every dtype."""
+    return tensor.detach().view(_INTEGERS.get(tensor.element_size(), tensor.dtype))
+
+
 def _job(weight: Tensor, ids: Tensor, rows: Tensor) -> Job | None:
     """None unless each row, and the ids, lie in one piece."""
     (weight_stride, weight_step), (rows_stride, rows_step) = weight.stride(), rows.stride()
@@ -135,5 +145,5 @@ def _job(weight: Tensor, ids: Tensor, rows: Tensor) -> Job | None:
 
 LIBRARY.impl("gather", _gather, "CompositeExplicitAutograd")
 LIBRARY.impl("patch", _patch, "CompositeExplicitAutograd")
-torch.library.register_fake(gather_op, lambda *args, **kwargs: None, lib=LIBRARY)
-torch.library.register_fake(patch_op, lambda *args, **kwargs: None, lib=LIBRARY)
+torch.library.register_fake(gather_op, writes_nothing, lib=LIBRARY)
+torch.library.register_fake(patch_op, writes_nothing, lib=LIBRARY)

@@ -13,7 +13,6 @@ on the host. ``together`` runs any number of tasks in step, for the syncs of the
 An exception can abandon a task at any ``yield``.
 """
 
-import functools
 from collections.abc import Generator, Iterable, Sequence
 from typing import Any, TypeAlias, TypeVar
 
@@ -28,6 +27,9 @@ Task: TypeAlias = Generator[Sequence[Tensor], list[Tensor], _T]
 HOST = torch.device("cpu")
 
 _MAX_PINNED_BYTES = 512 << 20  # torch never gives pinned memory back
+
+# None is ever freed, since a kernel that is queued, or a CUDA graph, may hold its address.
+_constants: dict[tuple[torch.device, bytes], Tensor] = {}
 
 
 def run(task: Task[_T]) -> _T:
@@ -88,7 +90,8 @@ def to_device(tensors: Sequence[Tensor], device: torch.device) -> list[Tensor]:
     if positions:
         packing = _Packing(tensors, positions)
         on_host = _host_buffer(packing.nbytes, device)
-        packing.pack_into(on_host)
+        if packing.nbytes:
+            packing.pack_into(on_host)
         packing.unpack(on_host.to(device, non_blocking=True), results)
     return results
 
@@ -108,21 +111,27 @@ def to_devices(tensors: Sequence[Tensor], devices: Sequence[torch.device]) -> li
 
 def integers(values: Sequence[Any] | np.ndarray, device: torch.device) -> Tensor:
     """``torch.tensor(values, device=device)`` without its sync."""
+    if torch.compiler.is_compiling():  # the values may be symbolic
+        return torch.tensor(values, dtype=torch.int64, device=device)
     on_host = torch.from_numpy(np.array(values, dtype=np.int64))
     if device.type == "cuda":
         on_host = on_host.pin_memory()
     return on_host.to(device, non_blocking=True)
 
 
-@functools.cache  # never evicted: a CUDA graph may hold the address
 def constant(device: torch.device, data: bytes) -> Tensor:
     """An int64 vector that stays on the host, where a kernel on ``device`` can read it.
 
     A copy on the device would not do. If it is made while ``torch.compile`` warms up, it lies in
     a CUDA graph's private memory; and other streams could read it before it has arrived.
     """
+    known = _constants.get((device, data))
+    if known is not None:
+        return known
     on_host = torch.from_numpy(np.frombuffer(data, dtype=np.int64).copy())
-    return on_host.pin_memory() if device.type == "cuda" else on_host
+    if device.type == "cuda":
+        on_host = on_host.pin_memory()
+    return _constants.setdefault((device, data), on_host)  # another thread may have been sooner
 
 
 def wait_for(devices: Iterable[torch.device]) -> None:

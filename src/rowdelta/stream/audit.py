@@ -13,8 +13,8 @@ from rowdelta.model.tables import Table
 from rowdelta.model.view import ModelView
 from rowdelta.ops import transfer
 from rowdelta.ranks import Ranks
-from rowdelta.stream.reading import SCAN_BYTES, fetch_tensors, visit_rows
-from rowdelta.types import TableRows, dtype_name, dtype_named
+from rowdelta.stream.reading import fetch_tensors, visit_hashes
+from rowdelta.types import dtype_name, dtype_named
 
 
 def differing_names(
@@ -70,12 +70,12 @@ def _check_precision(what: str, dtype: torch.dtype, logged: Digest) -> None:
 def _table_digests(view: ModelView, on_progress: Callable[[], None]) -> dict[str, Digest]:
     totals = dict.fromkeys(view.tables, 0)
 
-    def visit(table: Table, ids: np.ndarray, rows: TableRows) -> None:
-        totals[table.fqn] += int(digests.row_hashes(rows).sum())
+    def visit(table: Table, ids: np.ndarray, hashes: np.ndarray) -> None:
+        totals[table.fqn] += int(hashes.sum())
         on_progress()
 
     wanted = [(table, range(table.local_rows)) for table in view.tables.values()]
-    transfer.run(visit_rows(wanted, SCAN_BYTES, visit))
+    transfer.run(visit_hashes(wanted, visit))
     return {fqn: digests.table_digest(view.tables[fqn].dtype, totals[fqn]) for fqn in totals}
 
 

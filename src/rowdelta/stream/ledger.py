@@ -12,7 +12,7 @@ from rowdelta.log.records import Digest, Wire
 from rowdelta.model.tables import Table
 from rowdelta.ops import kernels
 from rowdelta.ops.transfer import Task
-from rowdelta.stream.reading import SCAN_BYTES, visit_rows
+from rowdelta.stream.reading import SCAN_BYTES, visit_hashes, visit_rows
 from rowdelta.types import TableRows
 
 NO_IDS = np.empty(0, np.int64)
@@ -93,22 +93,30 @@ class Ledger:
         """Hash these local rows of each table as they are now."""
         found = {fqn: [Differences(NO_IDS, NO_IDS)] for fqn in spans}
 
-        def visit(table: Table, ids: np.ndarray, rows: TableRows) -> None:
+        def check_hashes(table: Table, ids: np.ndarray, hashes: np.ndarray) -> None:
             self._on_progress()
-            found[table.fqn].append(self._differences(table.fqn, ids, rows))
+            stale = ids[hashes != self._hashes[table.fqn].hashes[ids]]
+            found[table.fqn].append(Differences(stale, stale))
+
+        def check_rows(table: Table, ids: np.ndarray, rows: TableRows) -> None:
+            self._on_progress()
+            found[table.fqn].append(self._lossy_differences(table.fqn, ids, rows))
 
         wanted = [(self.tables[fqn], span) for fqn, span in spans.items()]
-        yield from visit_rows(wanted, SCAN_BYTES, visit)
+        if self._wire == "exact":
+            yield from visit_hashes(wanted, check_hashes)
+        else:  # the rows have to be packed as they were when sent, which was on the host
+            yield from visit_rows(wanted, SCAN_BYTES, check_rows)
         return {fqn: Differences.joined(parts) for fqn, parts in found.items()}
 
     def all_rows(self, fqns: Iterable[str]) -> dict[str, range]:
         return {fqn: range(self.tables[fqn].local_rows) for fqn in fqns}
 
-    def _differences(self, fqn: str, ids: np.ndarray, rows: TableRows) -> Differences:
+    def _lossy_differences(self, fqn: str, ids: np.ndarray, rows: TableRows) -> Differences:
         known = self._hashes[fqn].hashes
         differs = _hashes_of(rows) != known[ids]
         stale = ids[differs]
-        if self._wire == "exact" or not len(stale):
+        if not len(stale):
             return Differences(stale, stale)
         suspects = rows.select(torch.from_numpy(differs))
         as_sent = codec.unpack(codec.pack(suspects, self._wire))

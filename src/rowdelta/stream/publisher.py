@@ -294,7 +294,7 @@ class Publisher:
         if position is None:
             position, takeover = self._ranks.from_first(self._committer.start_of_run)
             self._ledger.begin_run()
-        claim = Claim(self._consumer)
+        claim = Claim(self._consumer, wants_rows=False)
         draft = Draft(position, sender.view.schema, claim, begins_run, takeover, wants_checkpoint)
         draft.wants_snapshot = snapshot or begins_run or wants_checkpoint
         self._backlog.add(draft)
@@ -302,7 +302,7 @@ class Publisher:
         if snapshot or begins_run:
             claim.take(Selection(), self._ranks)
         else:
-            findings = self._claim_and_recheck(draft, Selection() if full else self._selection)
+            findings = self._claim_and_recheck(draft, sender, full)
             ids = union(claim.ids, draft.audited)
             draft.unseen = findings.unseen
             wire = "exact" if wants_checkpoint else self._wire
@@ -311,18 +311,21 @@ class Publisher:
             draft.parts["snapshot"] = sender.send(draft, None, "exact")
         return draft
 
-    def _claim_and_recheck(self, draft: Draft, selection: Selection) -> Findings:
+    def _claim_and_recheck(self, draft: Draft, sender: Sender, full: bool) -> Findings:
         claim = draft.claim
         if draft.wants_checkpoint:  # this delta must lead to the very state of the snapshot
             claim.take(Selection(), self._ranks)
             return self._recheck.everything(union(claim.ids, draft.audited))
+        selection = Selection() if full else self._selection
         claim.take_rows(selection)
         tasks: list[Task[Any]] = [  # they share a sync
             claim.narrow(selection, self._ranks),
             self._recheck.compare_slice(draft.position.seq),
+            sender.stale_aliases(),
         ]
-        _, compared = transfer.run(transfer.together(tasks))
-        return self._recheck.findings(compared, union(claim.ids, draft.audited))
+        _, compared, aliased = transfer.run(transfer.together(tasks))
+        findings = self._recheck.findings(compared, union(claim.ids, draft.audited))
+        return Findings(union(findings.rows, aliased), findings.unseen)
 
     def _checked_sender(self) -> Sender:
         """The names and shapes of the dense state are those that the first publish finds."""

@@ -3,37 +3,56 @@
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
+from typing import TypeAlias, TypeVar
 
 import numpy as np
 from torch import Tensor
 
+from rowdelta.log import digests
 from rowdelta.log.writer import chunk_rows
 from rowdelta.model import access
 from rowdelta.model.access import Wanted
 from rowdelta.model.tables import Table
+from rowdelta.ops import kernels, transfer
 from rowdelta.ops.transfer import Task
 from rowdelta.types import TableRows
 
 SCAN_BYTES = 4 << 20  # of rows that are handled together on a CPU, where they stay in the cache
 DEVICE_BATCH_BYTES = 128 << 20  # of rows that share one copy to or from a device
 
-Visitor = Callable[[Table, np.ndarray, TableRows], None]
+Spans = Iterable[tuple[Table, np.ndarray | range]]  # local rows
+_T = TypeVar("_T")
+Visitor: TypeAlias = Callable[[Table, np.ndarray, _T], None]  # takes a chunk, with its local ids
 
 
-def visit_rows(
-    wanted: Iterable[tuple[Table, np.ndarray | range]], chunk_bytes: int, visit: Visitor
-) -> Task[None]:
-    """Call ``visit`` for each chunk of local rows, with a copy of them. Each batch is one sync."""
-    owners_of = functools.lru_cache(maxsize=1)(lambda id_map: id_map.owners())
-    for batch in _batches(_chunks(wanted, chunk_bytes)):
-        copies = access.read_rows(batch, owners_of)
-        tensors = [rows.values for rows in copies]
-        tensors += [rows.raw_ids for rows in copies if rows.raw_ids is not None]
-        on_host = yield tensors
-        raw_ids = iter(on_host[len(copies) :])
-        for (table, ids), rows, values in zip(batch, copies, on_host, strict=False):
-            its_raw_ids = None if rows.raw_ids is None else next(raw_ids)
-            visit(table, ids, replace(rows, values=values, raw_ids=its_raw_ids))
+def visit_rows(wanted: Spans, chunk_bytes: int, visit: Visitor[TableRows]) -> Task[None]:
+    """Call ``visit`` with a copy of each chunk of rows. Each batch of chunks is one sync."""
+    for batch in _copied_batches(wanted, chunk_bytes):
+        on_host = yield from transfer.together(_rows_to_host(rows) for _, _, rows in batch)
+        for (table, ids, _), rows in zip(batch, on_host, strict=True):
+            visit(table, ids, rows)
+
+
+def visit_hashes(wanted: Spans, visit: Visitor[np.ndarray]) -> Task[None]:
+    """Call ``visit`` with the hashes of each chunk. Only 8 bytes of a row leave its device."""
+
+    def finish(table: Table, ids: np.ndarray, global_ids: Tensor, sums: Tensor) -> Task[None]:
+        (on_host,) = yield [sums]
+        visit(table, ids, digests.hashes_from(global_ids, on_host))
+
+    waiting, nbytes = [], 0
+    for batch in _copied_batches(wanted, SCAN_BYTES):
+        for table, ids, rows in batch:
+            sums = digests.row_sums(rows, kernels.cpu_hashes.weighted_sums)
+            if sums.is_cpu:
+                visit(table, ids, digests.hashes_from(rows.ids, sums))
+            else:
+                waiting.append(finish(table, ids, rows.ids, sums))
+                nbytes += sums.nbytes
+        if nbytes >= DEVICE_BATCH_BYTES:
+            yield from transfer.together(waiting)
+            waiting, nbytes = [], 0
+    yield from transfer.together(waiting)
 
 
 def fetch_tensors(tensors: Mapping[str, Tensor]) -> Task[dict[str, Tensor]]:
@@ -58,7 +77,25 @@ def batch_bytes(table: Table) -> int:
     return SCAN_BYTES if table.device.type == "cpu" else DEVICE_BATCH_BYTES
 
 
-def _chunks(wanted: Iterable[tuple[Table, np.ndarray | range]], nbytes: int) -> Iterator[Wanted]:
+def _rows_to_host(rows: TableRows) -> Task[TableRows]:
+    if rows.raw_ids is None:
+        (values,) = yield [rows.values]
+        return replace(rows, values=values)
+    values, raw_ids = yield [rows.values, rows.raw_ids]
+    return replace(rows, values=values, raw_ids=raw_ids)
+
+
+def _copied_batches(
+    wanted: Spans, chunk_bytes: int
+) -> Iterator[list[tuple[Table, np.ndarray, TableRows]]]:
+    """Each chunk with a copy of its rows, on the table's device."""
+    owners_of = functools.lru_cache(maxsize=1)(lambda id_map: id_map.owners())
+    for batch in _batches(_chunks(wanted, chunk_bytes)):
+        copies = access.read_rows(batch, owners_of)
+        yield [(table, ids, rows) for (table, ids), rows in zip(batch, copies, strict=True)]
+
+
+def _chunks(wanted: Spans, nbytes: int) -> Iterator[Wanted]:
     for table, ids in wanted:
         step = chunk_rows(table.spec.dim, nbytes)
         for start in range(0, len(ids), step):

@@ -18,7 +18,7 @@ from rowdelta.stream.draft import Draft, Part
 from rowdelta.stream.finite import FiniteCheck
 from rowdelta.stream.ledger import NO_IDS, Ledger
 from rowdelta.stream.reading import fetch_tensors, visit_rows
-from rowdelta.stream.recheck import Ids, union
+from rowdelta.stream.recheck import Ids
 from rowdelta.types import TableRows
 
 
@@ -48,6 +48,11 @@ class Sender:
         self._sends_dense = sends_dense
         self._finite = None if allow_nonfinite else FiniteCheck(view)
 
+    def stale_aliases(self) -> Task[Ids]:
+        """The rows that each delta must hold, because they also go out as dense state."""
+        compared = yield from self._ledger.compare(self._ledger.all_rows(self._aliases.also_dense))
+        return {fqn: differences.stale for fqn, differences in compared.items()}
+
     def send(self, draft: Draft, ids: Ids | None, wire: Wire) -> Part:
         """Queue a part with these local rows, or with all of them."""
         label = "" if draft.takeover is None else draft.takeover.label
@@ -74,9 +79,6 @@ class Sender:
         tables = self._ledger.tables
         if ids is None:
             return [(table, range(table.local_rows)) for table in tables.values()]
-        also_dense = self._ledger.all_rows(self._aliases.also_dense)
-        for fqn, differences in transfer.run(self._ledger.compare(also_dense)).items():
-            ids = union(ids, {fqn: differences.stale})
         ids = self._aliases.spread(ids)
         return [(table, ids.get(fqn, NO_IDS)) for fqn, table in tables.items()]
 

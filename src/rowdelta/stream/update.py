@@ -44,7 +44,9 @@ class Update:
         self._chunks = chunks
         self._devices = {table.device for table in view.tables.values()}
         self._devices.update(getter().device for getter in view.dense.values())
-        self._first = self._next_batch(iter(chunks()), DEVICE_BATCH_BYTES)
+        unread = iter(chunks())
+        self._first = self._next_batch(unread, DEVICE_BATCH_BYTES)
+        self._unread: Iterator[tuple[str, TableRows]] | None = unread  # until a write takes it
         self._first.dense.update(dense)
         self._send(self._first)
         transfer.wait_for_copies(self._devices)
@@ -87,7 +89,9 @@ class Update:
         yield batch
         if not batch.is_full:
             return
-        rest = itertools.islice(self._chunks(), batch.num_chunks, None)
+        rest, self._unread = self._unread, None
+        if rest is None:  # this is a second attempt
+            rest = itertools.islice(self._chunks(), batch.num_chunks, None)
         limit = max(map(batch_bytes, self.view.tables.values()))
         while batch.is_full:
             batch = self._next_batch(rest, limit)

@@ -4,7 +4,8 @@ Each function serves all tables of a write at once, so that syncs do not grow wi
 """
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -16,6 +17,7 @@ from rowdelta.ops.transfer import Task
 from rowdelta.tracking import modes
 from rowdelta.tracking.marks import Marks
 from rowdelta.tracking.modes import Mode
+from rowdelta.tracking.pending import Pending
 from rowdelta.tracking.tracked_table import TrackedTable
 
 # Some local rows of a table, or None for all. Ids may repeat, and those out of range are ignored.
@@ -69,7 +71,7 @@ def evicted(tracked: TrackedTable, rows: Tensor) -> None:
     ids = rows - tracked.table.row_offset
     announce([(tracked, ids)])
     tracked.changed(ids)
-    tracked.lock.run(transfer.run, tracked.note_reassigned(ids))
+    tracked.lock.run(tracked.note_evicted, ids)
 
 
 def _without_padding(changes: Sequence[tuple[TrackedTable, Tensor]]) -> Task[list[_OnHost]]:
@@ -82,24 +84,36 @@ def _without_padding(changes: Sequence[tuple[TrackedTable, Tensor]]) -> Task[lis
     return [(tracked, ids) for (tracked, _), ids in zip(changes, parts, strict=True)]
 
 
+class _Unsaved(NamedTuple):
+    """The rows of a table that one consumer has no earlier value of."""
+
+    tracked: TrackedTable
+    pending: Pending
+    ids: np.ndarray
+
+
 def _save_earlier(changes: Sequence[_OnHost]) -> None:
-    savers = [
-        (tracked, pending, ids)
-        for written, ids in changes
-        for tracked in written.tied
-        for pending in tracked.pending
-    ]
     try:
-        unsaved = [
-            (tracked, pending, pending.start_saving(ids)) for tracked, pending, ids in savers
+        unsaved = list(_start_saving(changes))
+        tables = [
+            rows.tracked.table for rows in unsaved if rows.tracked.meter.mode is Mode.EMBEDDING
         ]
-        unsaved = [(tracked, pending, ids) for tracked, pending, ids in unsaved if len(ids)]
-        weights_read = (t.table for t, _, _ in unsaved if t.meter.mode is Mode.EMBEDDING)
-        caches.flush(shard.cache for table in weights_read for shard in table.shards)
-        samples = modes.samples([(tracked.meter, ids) for tracked, _, ids in unsaved])
-        for (_, pending, ids), values in zip(unsaved, samples, strict=True):
-            pending.finish_saving(ids, values)
+        caches.flush(shard.cache for table in tables for shard in table.shards)
+        samples = modes.samples([(rows.tracked.meter, rows.ids) for rows in unsaved])
+        for rows, values in zip(unsaved, samples, strict=True):
+            rows.pending.finish_saving(rows.ids, values)
     except BaseException:
-        for _, pending, _ in savers:
-            pending.abandon_saving()
+        for written, _ in changes:
+            for tracked in written.tied:
+                for pending in tracked.pending:
+                    pending.abandon_saving()
         raise
+
+
+def _start_saving(changes: Sequence[_OnHost]) -> Iterator[_Unsaved]:
+    for written, ids in changes:
+        for tracked in written.tied:
+            for pending in tracked.pending:
+                new = pending.start_saving(ids)
+                if len(new):
+                    yield _Unsaved(tracked, pending, new)

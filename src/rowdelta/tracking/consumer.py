@@ -124,6 +124,8 @@ class Claim:
 
     Args:
         peek: Consume nothing, and only fill in the attributes.
+        wants_rows: If False, ``rows`` stays empty unless a selection needs it. That saves sorting
+            the earlier values.
 
     Attributes:
         rows: By fqn, the rows that ``take`` selected of those pending here.
@@ -132,8 +134,9 @@ class Claim:
         id_tensors: The same as tensors, each on the host or on its table's device.
     """
 
-    def __init__(self, consumer: Consumer, peek: bool = False) -> None:
+    def __init__(self, consumer: Consumer, peek: bool = False, wants_rows: bool = True) -> None:
         self.consumer = consumer
+        self._wants_rows = wants_rows
         self.rows: dict[str, PendingRows] = {}
         self.ids: dict[str, np.ndarray] = {}
         self.id_tensors: dict[str, Tensor] = {}
@@ -152,8 +155,11 @@ class Claim:
 
     def take_rows(self, selection: Selection) -> None:
         """The first half of ``take``, which consumes all rows."""
-        self.consumer.check(selection)
-        self.consumer.lock.run(self._take_rows)
+        consumer = self.consumer
+        consumer.check(selection)
+        is_split = any(tracked.table.split_columns for tracked in consumer.tables.values())
+        needs_rows = self._wants_rows or selection.is_limited or is_split
+        consumer.lock.run(self._take_rows if needs_rows else self._take_ids_to_read)
 
     def narrow(self, selection: Selection, ranks: Ranks) -> Task[None]:
         """The second half, which returns the rows that are not selected. It takes one sync."""
@@ -213,6 +219,10 @@ class Claim:
         self.consumer.drain()
         for pending in ours:  # an interrupted read may have left an array, which must not get out
             pending.rows.settle()
+
+    def _take_ids_to_read(self) -> None:
+        self.take_ids()
+        self.consumer.view.flush_caches()
 
     def _take_rows(self) -> None:
         self._drain()

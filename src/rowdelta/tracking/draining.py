@@ -1,5 +1,6 @@
 """Brings what the capture ops have written to the consumers, in two syncs for all tables."""
 
+import itertools
 from collections.abc import Container, Iterable
 
 import numpy as np
@@ -60,10 +61,9 @@ class _MarksDrain:
             yield from self._deliver(*self._undelivered, about_to_clear=())
 
         # A GPU counts first, which takes it no time. A CPU would read the marks twice for that.
-        room, spare, total = 0, _SPARE_IDS, 0
-        if marks.is_cpu:
-            room = 2 * self._last_total + spare
-        while True:
+        room = 2 * self._last_total + _SPARE_IDS if marks.is_cpu else 0
+        total = 0
+        for attempt in itertools.count():
             ids = _new_ids(min(room, _MAX_IDS), marks.device)
             counts = marks.new_zeros(len(self._marks.table_rows) + 1, dtype=torch.int64)
             self._undelivered = ids, counts
@@ -72,8 +72,7 @@ class _MarksDrain:
             total += moved
             if not left:
                 break
-            room = left + left // 16 + spare
-            spare = min(16 * spare, _MAX_IDS)  # to outgrow what other threads are marking
+            room = _room_for(left, attempt)
         self._last_total = total
 
     def _deliver(
@@ -97,6 +96,11 @@ class _MarksDrain:
                         pending.rows.add(its_ids)
         self._undelivered = None
         return end, left
+
+
+def _room_for(left: int, attempt: int) -> int:
+    """With a margin that soon outgrows whatever other threads are marking meanwhile."""
+    return left + left // 16 + _SPARE_IDS * 16**attempt
 
 
 def _new_ids(count: int, device: torch.device) -> Tensor:

@@ -12,12 +12,14 @@ from torchrec import KeyedJaggedTensor
 from rowdelta import specs
 from rowdelta.errors import ExportError
 from rowdelta.model.scratch import ScratchModule
-from rowdelta.ops import capture, geometry, raw_ids, transfer
+from rowdelta.ops import backend, capture, geometry, raw_ids, transfer
+from rowdelta.ops.backend import Backend
 from rowdelta.private import torch_nn
 
 _T = TypeVar("_T")
 
 _MAX_CACHED_ROUTES = 16
+_MAX_ATEN_IDS = 1 << 20  # of several tables in one call: the aten kernel needs 70 bytes for each
 _HUGE_PAGE_BYTES = 1 << 22  # from this size on, NumPy asks the kernel for huge pages
 
 # Takes the rows that are about to be written, as (index of the table in the marks, local ids).
@@ -226,8 +228,11 @@ class Marks(Scratch):
 
     def mark_tables(self, ids_by_table: Sequence[tuple[int, Tensor]]) -> None:
         """``mark_rows`` for each table's index and vector of ids, in one call of the kernel."""
-        if len(ids_by_table) == 1:
-            self.mark_rows(*ids_by_table[0])
+        num_ids = sum(len(ids) for _, ids in ids_by_table)
+        is_too_large = num_ids > _MAX_ATEN_IDS and backend.of(self.marks.device) is Backend.ATEN
+        if len(ids_by_table) == 1 or is_too_large:
+            for index, ids in ids_by_table:
+                self.mark_rows(index, ids)
             return
         # Every table is a key, so that the routes are always the same: devices keep each for good.
         routes, lengths = [], [0] * len(self.table_rows)

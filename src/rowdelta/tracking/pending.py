@@ -84,7 +84,7 @@ class Pending:
         self._saved = RowSet(rows if sample else 0)  # the rows that have an earlier value
         self._chunks: list[_Chunk] = []  # those values; no id comes twice
         self._returned: list[PendingRows] = []  # each outranks the chunks, and those before it
-        self._adopted: tuple[np.ndarray, Tensor] | None = None
+        self._on_device: tuple[np.ndarray, Tensor] | None = None
 
     @property
     def nbytes(self) -> int:
@@ -95,12 +95,12 @@ class Pending:
     def adopt(self, ids: np.ndarray, on_device: Tensor | None) -> None:
         """``RowSet.adopt``, for ids that a drain may also have left on the table's device."""
         self.rows.adopt(ids)
-        self._adopted = None if on_device is None else (ids, on_device)
+        self._on_device = None if on_device is None else (ids, on_device)
 
     def as_tensor(self, ids: np.ndarray) -> Tensor:
         """The ids of a ``peek`` or ``backup``: on the device if they are there, or on the host."""
-        if self._adopted is not None and self._adopted[0] is ids:
-            return self._adopted[1]
+        if self._on_device is not None and self._on_device[0] is ids:
+            return self._on_device[1]
         return torch.from_numpy(ids)
 
     def start_saving(self, ids: np.ndarray) -> np.ndarray:
@@ -130,7 +130,7 @@ class Pending:
 
     def clear(self) -> None:
         """Forget everything. If it is cut short, ``put_back`` still leads to a sound state."""
-        self._chunks, self._returned, self._adopted = [], [], None
+        self._chunks, self._returned, self._on_device = [], [], None
         self.all_rewritten = False
         if self._sample is not None:
             self._saved.clear()
@@ -141,13 +141,11 @@ class Pending:
     def backup(self) -> Backup:
         """The pending ids, and a way back from the ``clear`` that comes next."""
         chunks, returned = tuple(self._chunks), tuple(self._returned)
-        return Backup(self.rows.ids(), self._reassigned_ids(), chunks, returned, self.all_rewritten)
+        return Backup(self._ids(), self._reassigned_ids(), chunks, returned, self.all_rewritten)
 
     def peek(self) -> PendingRows:
         """A copy of all rows."""
-        if self._sample is not None:  # a row that is being written is saved, but not yet marked
-            self.rows.add(self._saved.ids())
-        ids = self.rows.ids()
+        ids = self._ids()
         earlier, ages = self._earlier(ids), _no_ages(ids)
         rewritten = np.full(len(ids), self.all_rewritten)
         for returned in self._returned:
@@ -159,6 +157,11 @@ class Pending:
                 earlier.index_copy_(0, positions, returned.earlier.to(earlier))
         return PendingRows(ids, earlier, ages, self._reassigned_ids(), rewritten)
 
+    def _ids(self) -> np.ndarray:
+        if self._sample is not None:  # a row that is being written is saved, but not yet marked
+            self.rows.add(self._saved.ids())
+        return self.rows.ids()
+
     def _reassigned_ids(self) -> np.ndarray:
         return self.reassigned.ids() if self._has_id_map else _NO_IDS
 
@@ -166,12 +169,11 @@ class Pending:
         """The saved value of each row, or its present value if it has none."""
         if self._sample is None:
             return None
-        no_ids = ids[:0]
-        saved = np.concatenate([no_ids, *(some for some, _ in self._chunks)])
-        unsaved = no_ids
+        saved = np.concatenate([_NO_IDS, *(some for some, _ in self._chunks)])
+        unsaved = _NO_IDS
         if len(saved) < len(ids):
             unsaved = np.setdiff1d(ids, saved, assume_unique=True)
-        present = self._sample(unsaved)
+        present = self._sample(unsaved)  # even of no rows, it tells the dtype and the device
         if present is None:
             return None
         unsorted, values = _joined([*self._chunks, (unsaved, present)])

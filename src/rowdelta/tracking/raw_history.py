@@ -67,13 +67,20 @@ class Inbox:
     traffic: Traffic
 
 
+class _Handover(NamedTuple):
+    """Local rows, with their raw ids before and after, on the map's device. They may be equal."""
+
+    rows: Tensor
+    before: Tensor
+    after: Tensor
+
+
 class OwnerChange(NamedTuple):
-    """Local rows that have passed from one raw id to another."""
+    """Local rows that have passed from one raw id to another, oldest first. Rows may repeat."""
 
     rows: np.ndarray
     before: np.ndarray
-    rows_on_device: Tensor
-    after_on_device: Tensor
+    latest: _Handover  # those that the copy of the map does not have yet
 
 
 class RawIdHistory:
@@ -88,6 +95,7 @@ class RawIdHistory:
         self._id_map = id_map
         self._capacity = raw_ids.num_slots(rows)
         self._undelivered: raw_ids.Drained | None = None
+        self._queued: tuple[_Handover, ...] = ()
         owners = id_map.owners()
         if owners.is_meta:
             owners = torch.full((rows,), id_map.UNOWNED, device=transfer.HOST)
@@ -96,29 +104,42 @@ class RawIdHistory:
     @property
     def nbytes(self) -> int:
         unread = sum(inbox.traffic.nbytes for inbox in self.inboxes)
-        return unread + self._owners.nbytes + self.buffers.pairs.nbytes
+        queued = sum(part.nbytes for handover in self._queued for part in handover)
+        return unread + queued + self._owners.nbytes + self.buffers.pairs.nbytes
 
     def new_inbox(self) -> Inbox:
         """For one more consumer, which adds it to ``inboxes``."""
         return Inbox(Traffic(self._capacity))
 
-    def change_of_owners(self, among: Tensor | None = None) -> Task[OwnerChange | None]:
-        """What has changed since the last ``accept``, if anything."""
-        owners = self._id_map.owners()
+    @property
+    def is_queue_full(self) -> bool:
+        rows = sum(len(handover.rows) for handover in self._queued)
+        return rows > len(self._owners) or len(self._queued) > _MAX_CHUNKS
+
+    def queue_eviction(self, rows: Tensor) -> None:
+        """Remember who had these rows, in case they change hands again. It takes no sync."""
+        owners, known = self._present_and_known_owners()
+        handover = _Handover(rows, known[rows], owners[rows])
+        queued = (*self._queued, handover)
+
+        def store() -> None:
+            self._queued = queued
+            known.index_copy_(0, rows, handover.after)
+
+        complete(store)
+
+    def change_of_owners(self) -> Task[OwnerChange | None]:
+        """What has changed since the last ``accept``, if anything. It takes two syncs."""
+        owners, known = self._present_and_known_owners()
         if owners.is_meta:
             return None
-        if self._owners.device != owners.device:
-            self._owners = _writable_copy(self._owners, owners.device)
-        known = self._owners
-        if among is None:
-            rows = yield from nonzero.positions(owners != known)
-        else:
-            rows = among[(yield from nonzero.positions(owners[among] != known[among]))]
-        if not len(rows):
+        changed = yield from nonzero.positions(owners != known)
+        if not len(changed) and not self._queued:
             return None
-        after = owners[rows]
-        rows_on_host, before = yield [rows, known[rows]]
-        return OwnerChange(rows_on_host.numpy(), before.numpy(), rows, after)
+        latest = _Handover(changed, known[changed], owners[changed])
+        on_host = yield [part for handover in (*self._queued, latest) for part in handover]
+        rows, before, after = (torch.cat(on_host[field::3]).numpy() for field in range(3))
+        return OwnerChange(rows[before != after], before[before != after], latest)
 
     def accept(self, change: OwnerChange) -> None:
         """Note the new owners, and report the old ones as evicted: all of that, or none."""
@@ -128,7 +149,8 @@ class RawIdHistory:
 
         def store() -> None:
             self._fill_inboxes(updated)
-            self._owners.index_copy_(0, change.rows_on_device, change.after_on_device)
+            self._owners.index_copy_(0, change.latest.rows, change.latest.after)
+            self._queued = ()
 
         complete(store)
 
@@ -139,6 +161,12 @@ class RawIdHistory:
         self._deliver()  # what an exception has left behind
         yield from raw_ids.drain(self.buffers.pairs, self.buffers.dropped, self._keep)
         self._deliver()
+
+    def _present_and_known_owners(self) -> tuple[Tensor, Tensor]:
+        owners = self._id_map.owners()
+        if not owners.is_meta and self._owners.device != owners.device:
+            self._owners = _writable_copy(self._owners, owners.device)
+        return owners, self._owners
 
     def _keep(self, drained: raw_ids.Drained) -> None:
         self._undelivered = drained

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from rowdelta.locks import Mutex
 from rowdelta.model.tables import Table
+from rowdelta.ops import transfer
 from rowdelta.ops.transfer import Task
 from rowdelta.tracking.marks import Marks
 from rowdelta.tracking.modes import Meter, Mode
@@ -78,10 +79,16 @@ class TrackedTable:
                     pending.all_rewritten = True
             self._drained_rewrites = count
 
-    def note_reassigned(self, among: Tensor | None = None) -> Task[None]:
+    def note_evicted(self, ids: Tensor) -> None:
+        assert self.raw_ids is not None
+        self.raw_ids.queue_eviction(ids)
+        if self.raw_ids.is_queue_full:
+            transfer.run(self.note_reassigned())
+
+    def note_reassigned(self) -> Task[None]:
         """Make the rows pending that have passed to another raw id."""
         assert self.raw_ids is not None
-        change = yield from self.raw_ids.change_of_owners(among)
+        change = yield from self.raw_ids.change_of_owners()
         if change is None:
             return
         for pending in self.pending:

@@ -205,7 +205,7 @@ class Tracker:
         columns are spread over ranks, all ranks must make the call, to choose the same rows.
         """
         selection = arguments.selection(top_percentage, per_table_percentage, max_age)
-        claim = self._claim(consumer)
+        claim = self._claim(consumer, wants_rows=False)
         try:
             return self._lock.run(self._read_delta, claim, selection)
         except BaseException:
@@ -411,11 +411,11 @@ class Tracker:
         self._open(consumer)
         self._consumers[name] = consumer
 
-    def _claim(self, name: str | None, peek: bool = False) -> Claim:
+    def _claim(self, name: str | None, peek: bool = False, wants_rows: bool = True) -> Claim:
         if name is None:
             name = DEFAULT_CONSUMER
         if not isinstance(name, str) or name not in self._consumers:
             raise ArgumentError(f"consumer {name!r} is not one of {self.consumers}")
         check_flag("peek", peek)
         self._check_attached()
-        return Claim(self._consumers[name], peek)
+        return Claim(self._consumers[name], peek, wants_rows)
