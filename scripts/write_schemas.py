@@ -5,8 +5,8 @@ from pathlib import Path
 
 import msgspec
 
-from rowdelta.ir.aot import CompiledSpec
 from rowdelta.ir.manifest import Manifest
+from rowdelta.ir.package import CompiledSpec
 from rowdelta.log.codec import FileHeader
 from rowdelta.log.records import Commit
 from rowdelta.specs import CollectionSpec

@@ -37,9 +37,10 @@ from rowdelta.types import Delta, FeatureStats, Position, RawIds, TableRows, Uni
 if TYPE_CHECKING or _install.is_installed("torchrec"):
     _install.import_torchrec()
 
-    from rowdelta.ir.aot import aot_compile, aot_load
+    from rowdelta.ir.aot import aot_compile
     from rowdelta.ir.exporter import export
     from rowdelta.ir.files import accessed_features, load, save
+    from rowdelta.ir.loader import aot_load
     from rowdelta.ir.program import Program
     from rowdelta.ir.registry import register_serializer
     from rowdelta.stream.apply import apply_delta

@@ -8,11 +8,14 @@ from torch import Tensor, nn
 
 from rowdelta.errors import ArgumentError, ExportError
 from rowdelta.ir import jagged
+from rowdelta.ir.blanks import Blanks
 from rowdelta.ir.guards import Guards
-from rowdelta.ir.package import CompiledSpec, named_tensors
+from rowdelta.ir.package import CompiledSpec
 from rowdelta.ir.runners import RunnerPool
 from rowdelta.ir.signature import Signature, Slot
 from rowdelta.private.torch_export import pytree
+
+_HOST = torch.device("cpu")
 
 
 def with_constants(tensors: Sequence[Tensor], slots: Sequence[Slot]) -> list[Any]:
@@ -24,20 +27,19 @@ def with_constants(tensors: Sequence[Tensor], slots: Sequence[Slot]) -> list[Any
 class CompiledRunner:
     """Compiled code that is bound to the addresses of one program's tensors."""
 
-    def __init__(self, runners: RunnerPool, spec: CompiledSpec, state: nn.Module) -> None:
+    def __init__(self, runners: RunnerPool, spec: CompiledSpec, blanks: Blanks | None) -> None:
         in_spec = pytree.treespec_loads(spec.in_spec)
         out_spec = pytree.treespec_loads(spec.out_spec)
         self.signature = Signature(spec.names, in_spec, out_spec, spec.inputs, Guards(spec.guards))
         self.can_pause = spec.lowering == "ops"
         self._runners = runners
-        self._device_type = torch.device(spec.device).type
+        self._input_devices = spec.input_devices
         self._outputs = spec.outputs
-        package, named = runners.package, named_tensors(state)
-        bound = {name: named[name] for name in package.get_constant_fqns() if name in named}
-        package.load_constants(bound, False, False, True)  # user-managed: shared, not copied
-        self._bound = [tensor.detach() for tensor in bound.values()]  # keeps the memory alive
+        self._blanks = blanks
 
     def __call__(self, root: nn.Module, inputs: list[Any]) -> Sequence[Any]:
+        if self._blanks is not None:
+            self._blanks.check()
         tensors = [leaf for leaf in inputs if isinstance(leaf, Tensor)]
         for position, tensor in enumerate(tensors):
             self._check_memory(tensor, position)
@@ -54,12 +56,18 @@ class CompiledRunner:
         """The code reads an input's address, whatever is there."""
         name = f"tensor {position} of the request"
         jagged.require_dense(tensor, name)
-        may_be_on_host = position > 0  # a package records only the device of its first input
-        if tensor.device.type != self._device_type and not (may_be_on_host and tensor.is_cpu):
-            raise ArgumentError(f"{name} is on {tensor.device}, not on {self._device_type}")
+        expected = self._runners.code.device
+        if self._input_devices:
+            is_on_host = self._input_devices[position] == "cpu"
+        else:  # version 1 recorded only the device of the first input
+            is_on_host = position > 0 and tensor.is_cpu
+        if is_on_host:
+            expected = _HOST
+        if tensor.device != expected:
+            raise ArgumentError(f"{name} is on {tensor.device}, not on {expected}")
 
     def on(self, device: torch.device) -> "CompiledRunner":
-        raise ExportError(f"a compiled program cannot move; compile it on {device}")
+        raise ExportError(f"a compiled program cannot move to {device}; see aot_load's device")
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "CompiledRunner":
         raise ExportError("a compiled program cannot be copied; call aot_load again")

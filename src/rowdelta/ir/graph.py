@@ -84,6 +84,11 @@ class GraphRunner:
     def module(self) -> fx.GraphModule:
         return self._module
 
+    @property
+    def state_names(self) -> list[str]:
+        """Of what ``module`` takes before the inputs."""
+        return [".".join(path) for path in self._paths]
+
     def __call__(self, root: nn.Module, inputs: list[Any]) -> Sequence[Any]:
         had_grad = torch.is_grad_enabled()
         try:

@@ -11,6 +11,8 @@ from torch import Tensor
 
 from rowdelta.private.torch_export import InputLayout
 
+Device = torch.device | str
+
 
 def writable_strides(shape: Sequence[int], strides: Sequence[int]) -> list[int] | None:
     """Strides that put each element where ``strides`` reads it, and no two in one place.
@@ -29,13 +31,26 @@ def writable_strides(shape: Sequence[int], strides: Sequence[int]) -> list[int] 
     return result
 
 
-def overlaps_itself(tensor: Tensor) -> bool:
-    return writable_strides(tensor.shape, tensor.stride()) != list(tensor.stride())
+def compact(tensor: Tensor) -> Tensor:
+    """The tensor, or a copy if it does not fill its storage, with each element once.
+
+    Inductor stores all of a constant's storage, and elements that share memory cannot be patched.
+    """
+    overlaps = writable_strides(tensor.shape, tensor.stride()) != list(tensor.stride())
+    if overlaps or tensor.untyped_storage().nbytes() != tensor.nbytes:
+        return tensor.detach().clone()
+    return tensor.detach()
 
 
-def copy_with_strides(tensor: Tensor, strides: Sequence[int], device: str) -> Tensor:
+def copy_with_strides(tensor: Tensor, strides: Sequence[int], device: Device) -> Tensor:
+    """A copy with these strides. They may be 0 only along a dimension whose slices are equal."""
     copy = torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device=device)
-    return copy.copy_(tensor)
+    target = copy
+    for dim, stride in enumerate(strides):
+        if stride == 0 and tensor.shape[dim] > 1:  # torch refuses to write one element twice
+            target, tensor = target.narrow(dim, 0, 1), tensor.narrow(dim, 0, 1)
+    target.copy_(tensor)
+    return copy
 
 
 def share_memory(first: Tensor, second: Tensor) -> bool:

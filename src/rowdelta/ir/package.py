@@ -1,28 +1,48 @@
-"""What rowdelta adds to an AOTInductor package: how to call it, and the state to bind to it."""
+"""What rowdelta adds to an AOTInductor package: how to call it, and where its state is."""
 
 import shutil
 import tempfile
 import zipfile
-from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import safetensors.torch
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from rowdelta import specs
 from rowdelta.errors import FormatError
-from rowdelta.ir import archive, constants, input_types, layouts
+from rowdelta.ir import archive, input_types
+from rowdelta.ir.holdings import Place
 from rowdelta.ir.manifest import Manifest
-from rowdelta.ir.program import build_state
 from rowdelta.ir.signature import Slot
-from rowdelta.model.scratch import is_scratch
-from rowdelta.private import torch_export
-from rowdelta.types import PathLike
+from rowdelta.specs import Count
+from rowdelta.types import dtype_name
 
-_STATE = "data/rowdelta/state.safetensors"  # not under extra/, which torch reads as text
+# Version 1 stored all of the state in _STORED as well as in the code, and had no arenas.
+PACKAGE_FORMAT = 2
+
+_STORED = "data/rowdelta/state.safetensors"  # not under extra/, which torch reads as text
+
+Source = Literal["code", "file", "zeros", "host"]
+
+
+@dataclass(frozen=True)
+class Constant:
+    """A tensor of a package. ``source`` says where its values come from; see ir/package.md."""
+
+    dtype: str
+    shape: tuple[Count, ...]
+    strides: tuple[Count, ...]
+    device: str  # its type, with no index
+    source: Source
+
+    @staticmethod
+    def of(tensor: Tensor, source: Source) -> "Constant":
+        shape, strides = tuple(tensor.shape), tensor.stride()
+        return Constant(dtype_name(tensor), shape, strides, tensor.device.type, source)
 
 
 @dataclass(frozen=True)
@@ -38,96 +58,53 @@ class CompiledSpec:
     outputs: list[Slot]
     guards: list[str]
     persistent: list[str]
-    tied: dict[str, str]  # name -> the name that its tensor is stored under
-    format_version: int = specs.PROGRAM_FORMAT
+    constants: dict[str, Constant] = field(default_factory=dict)
+    places: dict[str, Place] = field(default_factory=dict)  # of each tensor of the state
+    input_devices: list[str] = field(default_factory=list)  # the type, for each tensor
+    entry_points: list[str] = field(default_factory=lambda: ["model"])
+    # In version 1 only: name -> the name that its tensor is stored under.
+    tied: dict[str, str] = field(default_factory=dict)
+    format_version: int = PACKAGE_FORMAT
 
-
-def named_tensors(module: nn.Module) -> dict[str, Tensor]:
-    parameters = dict(module.named_parameters(remove_duplicate=False))
-    return {**parameters, **dict(module.named_buffers(remove_duplicate=False))}
-
-
-def stored_state(state: nn.Module) -> tuple[dict[str, Tensor], dict[str, str]]:
-    """Each tensor under its first name, and for each further name of a tensor, that first one."""
-    tensors, tied = {}, {}
-    first_names: dict[Hashable, str] = {}
-    storages: set[Hashable] = set()
-    for name, tensor in named_tensors(state).items():
-        if is_scratch(name):
-            continue
-        identity, storage = constants.identity(tensor), torch_export.storage_identity(tensor)
-        if identity in first_names:
-            tied[name] = first_names[identity]
-            continue
-        first_names[identity] = name
-        tensors[name] = tensor.detach().contiguous()
-        if storage in storages:  # safetensors refuses tensors that overlap
-            tensors[name] = tensors[name].clone()
-        storages.add(storage)
-    return tensors, tied
+    def constants_from(self, source: Source) -> list[str]:
+        return [name for name, constant in self.constants.items() if constant.source == source]
 
 
 def complete(
-    path: Path, described: Manifest, spec: CompiledSpec, tensors: dict[str, Tensor]
+    path: Path, described: Manifest, spec: CompiledSpec, tensors: Mapping[str, Tensor]
 ) -> None:
     """Add rowdelta's entries to the package that torch wrote, which has a folder to itself."""
-    safetensors.torch.save_file(tensors, path.with_name("state"))
+    stored = {
+        name: tensors[name].detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+        for name in spec.constants_from("file")
+    }
+    safetensors.torch.save_file(stored, path.with_name("stored"))
     with zipfile.ZipFile(path, "a") as file:
         top = file.namelist()[0].partition("/")[0]
         file.writestr(f"{top}/extra/{archive.MANIFEST}", specs.encode(described))
         file.writestr(f"{top}/{archive.COMPILED}", specs.encode(spec))
-        file.write(path.with_name("state"), f"{top}/{_STATE}")
+        file.write(path.with_name("stored"), f"{top}/{_STORED}")
 
 
-def read(path: PathLike) -> tuple[CompiledSpec, nn.Module]:
-    """All of a package but its code: how to call it, and its state, laid out as the code needs."""
-    with archive.open_archive(path) as file, tempfile.TemporaryDirectory() as folder:
-        described = file.manifest()
-        if archive.COMPILED not in file.entries:
-            raise FormatError(f"{file.source} is not compiled; open it with rowdelta.load")
-        file.verify()
-        input_types.register_known(file.container_types())
-        spec = specs.decode(file.read(archive.COMPILED), CompiledSpec, file.source)
-        with file.file.open(file.entries[_STATE]) as old, Path(folder, "state").open("wb") as new:
+class Contents(NamedTuple):
+    """All of a package but its code."""
+
+    manifest: Manifest
+    spec: CompiledSpec
+    stored: dict[str, Tensor]
+
+
+def read_spec(file: archive.Archive) -> CompiledSpec:
+    if archive.COMPILED not in file.entries:
+        raise FormatError(f"{file.source} is not compiled; open it with rowdelta.load")
+    return specs.decode(file.read(archive.COMPILED), CompiledSpec, file.source)
+
+
+def read(file: archive.Archive) -> Contents:
+    described, spec = file.manifest(), read_spec(file)
+    file.verify()
+    input_types.register_known(file.container_types())
+    with tempfile.TemporaryDirectory() as folder:
+        with file.file.open(file.entries[_STORED]) as old, Path(folder, "stored").open("wb") as new:
             shutil.copyfileobj(old, new)
-        stored = safetensors.torch.load_file(Path(folder, "state"))
-        strides = _compiled_strides(file, spec, stored)
-    with archive.blamed_on(path), torch.inference_mode(False):
-        tensors = {
-            name: layouts.copy_with_strides(tensor, strides[name], spec.device)
-            for name, tensor in stored.items()
-        }
-        tensors |= {name: tensors[first] for name, first in spec.tied.items()}
-        persistent = {name: tensors.pop(name) for name in spec.persistent}
-        return spec, build_state(persistent, tensors, described)
-
-
-def _compiled_strides(
-    file: archive.Archive, spec: CompiledSpec, stored: Mapping[str, Tensor]
-) -> dict[str, Sequence[int]]:
-    """The strides to give each stored tensor. Raises for layouts that cannot be given."""
-    names = [name for name in file.entries if name.endswith(torch_export.WRAPPER_SOURCE)]
-    source = "".join(file.read(name).decode() for name in names)
-    expected = torch_export.constant_strides(source)
-    if not expected:
-        raise FormatError(f"{file.source} does not say how its code lays out its weights")
-    inputs = [slot for slot in spec.inputs if slot.dtype is not None]
-    for position, layout in torch_export.input_layouts(source).items():
-        if not layouts.is_contiguous(layout, len(inputs[position].sizes)):
-            raise FormatError(
-                f"{file.source} was compiled for an example whose tensor {position} was not "
-                "contiguous, and would give wrong answers; compile it again"
-            )
-    strides: dict[str, Sequence[int]] = {name: tensor.stride() for name, tensor in stored.items()}
-    for name, compiled in expected.items():
-        name = spec.tied.get(name, name)
-        if name not in stored:
-            continue
-        writable = layouts.writable_strides(stored[name].shape, compiled)
-        if writable is None:
-            raise FormatError(
-                f"{file.source} was compiled for elements of {name!r} that share memory, and "
-                "would give wrong answers; compile it again"
-            )
-        strides[name] = writable
-    return strides
+        return Contents(described, spec, safetensors.torch.load_file(Path(folder, "stored")))

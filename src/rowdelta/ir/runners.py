@@ -11,8 +11,8 @@ from torch import Tensor
 
 from rowdelta import forks
 from rowdelta.errors import RowDeltaError
+from rowdelta.ir.native import NativeCode
 from rowdelta.locks import Mutex
-from rowdelta.private.torch_export import Package
 
 # A runner that is busy at a fork stays busy in the child, which uses a spare one in its place.
 _LOADED_PER_RUNNER = 2
@@ -26,9 +26,9 @@ class RunnerPool:
         num_runners: How many requests may run at once.
     """
 
-    def __init__(self, load: Callable[[int], Package], num_runners: int) -> None:
+    def __init__(self, load: Callable[[int], NativeCode], num_runners: int) -> None:
         self._working = num_runners * _LOADED_PER_RUNNER
-        self.package = load(self._working)
+        self.code = load(self._working)
         self._turns = [Mutex("the compiled program", RowDeltaError) for _ in range(num_runners)]
         # The turn that each thread holds or waits for. The locks alone keep requests apart: an
         # entry that an interrupt leaves behind only makes its turn look busier than it is.
@@ -46,7 +46,7 @@ class RunnerPool:
         turn = min(self._turns, key=list(self._wanted.values()).count)
         try:
             self._wanted[thread] = turn
-            return turn.run(self.package.run, inputs)
+            return turn.run(self.code.run, inputs)
         finally:
             self._wanted.pop(thread, None)
 

@@ -5,6 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Hashable, Mapping
 from contextlib import AbstractContextManager
+from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -100,8 +101,38 @@ def storage_identity(tensor: Tensor) -> Hashable:
     return tensor.untyped_storage()._cdata
 
 
-def compile_package(program: ExportedProgram, path: str, configs: dict[str, Any]) -> None:
-    torch._inductor.aoti_compile_and_package(program, package_path=path, inductor_configs=configs)
+class Compiled(NamedTuple):
+    """The files of one entry point, and the constants that its code uses, by fqn."""
+
+    files: list[str]
+    constants: dict[str, Tensor]
+
+
+def compile_entry_point(program: ExportedProgram, configs: Mapping[str, Any]) -> Compiled:
+    options = {
+        **configs,
+        "aot_inductor.package": True,
+        # Only so that the constants are returned. They are kept out of the files, unpickled.
+        "aot_inductor.package_constants_on_disk_format": "pickle_weights",
+    }
+    args, kwargs = program.example_inputs
+    module: Any = program.module(check_guards=False)
+    results: Any = torch._inductor.aot_compile(module, args, kwargs, options=options)
+    (weights,) = [result for result in results if not isinstance(result, str)]
+    return Compiled(
+        [result for result in results if isinstance(result, str)],
+        {name: tensor for name, (tensor, _) in weights.items()},
+    )
+
+
+METADATA_FILE = "_metadata.json"  # how the names end of the files that a loader's metadata is in
+
+
+def write_package(path: Path, entry_points: Mapping[str, list[str]]) -> None:
+    from torch._inductor.package import package_aoti  # it takes a second to import
+
+    files: Any = dict(entry_points)
+    package_aoti(str(path), files)
 
 
 # A package holds the C++ source of its code, under a name that ends like this. Only that source
@@ -140,12 +171,15 @@ def input_layouts(source: str) -> dict[int, InputLayout]:
     return dict(layouts)
 
 
-class Package(Protocol):
-    """The compiled code of an AOTInductor package, loaded into this process."""
+class Code(Protocol):
+    """Compiled code, loaded into this process. It has two sets of constants, and uses one."""
 
-    def get_constant_fqns(self) -> list[str]: ...
+    def get_constant_names_to_original_fqns(self) -> dict[str, str]: ...
 
-    def load_constants(
+    def extract_constants_map(self, use_inactive: bool, /) -> dict[str, Tensor]:
+        """By fqn. The tensors do not keep their memory alive."""
+
+    def update_constant_buffer(
         self,
         constants: dict[str, Tensor],
         use_inactive: bool,
@@ -154,11 +188,16 @@ class Package(Protocol):
         /,
     ) -> None: ...
 
+    def swap_constant_buffer(self) -> None: ...
+
+    def free_inactive_constant_buffer(self) -> None: ...
+
     def run(self, inputs: list[Tensor], /) -> list[Tensor]: ...
 
 
-def load_package(path: str, num_runners: int) -> Package:
-    """Not through ``aoti_load_package``, which hides the loader's flat calling convention."""
-    single_threaded, current_device = False, -1
-    loader = require(torch._C._aoti, "AOTIModelPackageLoader")
-    return loader(path, "model", single_threaded, num_runners, current_device)
+def load_code(library: Path, device: torch.device, num_runners: int) -> Code:
+    """``library`` lies among the other files of its entry point."""
+    runner = require(torch._C._aoti, f"AOTIModelContainerRunner{device.type.capitalize()}")
+    if device.type in ("cpu", "mps"):
+        return runner(str(library), num_runners)
+    return runner(str(library), num_runners, str(device), str(library.parent))

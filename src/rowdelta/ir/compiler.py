@@ -1,0 +1,166 @@
+"""Traces the entry points of a package, and has AOTInductor compile them."""
+
+import contextlib
+import json
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.export import Dim, ExportedProgram
+
+from rowdelta.errors import ExportError, RowDeltaError
+from rowdelta.ir import lengths, offsets
+from rowdelta.ir.compiled import with_constants
+from rowdelta.ir.entry_points import EntryPoint
+from rowdelta.ir.graph import GraphRunner
+from rowdelta.ir.holdings import Holdings
+from rowdelta.ir.program import container
+from rowdelta.ir.signature import Slot
+from rowdelta.ops import capture, lookup, raw_ids
+from rowdelta.private import torch_export, torch_nn
+from rowdelta.private.torch_export import Compiled, OpOverload
+
+_LOWERINGS: dict[OpOverload, Callable[..., object]] = {
+    capture.op: capture.lower,
+    lookup.op: lookup.lower,
+    raw_ids.op: raw_ids.lower,
+}
+_CHECKS: dict[Any, Callable[..., object]] = {
+    lengths.checked: lengths.lower,
+    offsets.checked: offsets.lower,
+}
+_CONFIGS = {
+    # Inductor would otherwise bake small tensors, such as biases, into the code.
+    "always_keep_tensor_constants": True,
+    # A failed bounds check throws, and inside an OpenMP loop that aborts the process.
+    "cpp.threads": 1,
+}
+# Each makes the code serve from values computed from the weights, which no delta would reach.
+FOLDING_CONFIGS = ("freezing", "aot_inductor.use_runtime_constant_folding")
+WEIGHTS_IN_CODE = "aot_inductor.package_constants_in_so"
+
+
+class CompiledModel(NamedTuple):
+    """The ``model`` entry point, with the slots of its outputs and what it assumes of sizes."""
+
+    code: Compiled
+    outputs: list[Slot]
+    guards: list[str]
+
+
+def compile_model(
+    held: Holdings,
+    runner: GraphRunner,
+    inputs: Sequence[Tensor],
+    lowering: str,
+    configs: Mapping[str, Any],
+) -> CompiledModel:
+    op_lowerings = _LOWERINGS if lowering == "aten" else {}
+    outputs = _Outputs([])
+    flat = _FlatProgram(held, runner.lowered({**_CHECKS, **op_lowerings}), outputs)
+    shapes = [
+        {dim: Dim.AUTO for dim, (least, most) in enumerate(slot.sizes) if least != most}
+        for slot in runner.signature.slots
+        if slot.dtype is not None
+    ]
+    with _compiling("the program"):
+        lowered, code = _compile(flat, inputs, shapes, configs)
+    return CompiledModel(code, outputs.slots, _guards_of(lowered, runner.signature.slots))
+
+
+def compile_entry_point(
+    name: str, module: EntryPoint, held: Holdings, configs: Mapping[str, Any]
+) -> list[str]:
+    """The files of ``delta`` or ``patch``."""
+    inputs, shapes = module.example([held.constants[name] for name in module.layout.state])
+    own = {
+        WEIGHTS_IN_CODE: True,  # its only constants are a few numbers for each table
+        "aot_inductor.model_name_for_generated_files": None,  # or it would overwrite the model
+    }
+    with _compiling(f"the entry point {name!r}"):
+        return _compile(module, inputs, shapes, {**configs, **own})[1].files
+
+
+def _compile(
+    module: nn.Module,
+    inputs: Sequence[Tensor],
+    shapes: Sequence[object],
+    configs: Mapping[str, Any],
+) -> tuple[ExportedProgram, Compiled]:
+    traced = torch.export.export(
+        module, tuple(inputs), dynamic_shapes=(tuple(shapes),), strict=False
+    )
+    unfolded = dict.fromkeys(FOLDING_CONFIGS, False)
+    return traced, torch_export.compile_entry_point(traced, {**_CONFIGS, **unfolded, **configs})
+
+
+@contextlib.contextmanager
+def _compiling(what: str) -> Iterator[None]:
+    try:
+        with torch_export.size_oblivious(), torch.no_grad():
+            yield
+    except RowDeltaError:
+        raise
+    except Exception as error:
+        raise ExportError(f"AOTInductor could not compile {what}: {error}") from error
+
+
+def with_metadata(files: Sequence[str], metadata: Mapping[str, str], folder: Path) -> list[str]:
+    """An entry point's files, with more metadata. Inductor's own are copied to ``folder``."""
+    result = []
+    for file in map(Path, files):
+        if file.name.endswith(torch_export.METADATA_FILE):
+            text = json.dumps({**json.loads(file.read_text()), **metadata})
+            file = folder / file.name
+            file.write_text(text)
+        result.append(str(file))
+    return result
+
+
+def _guards_of(lowered: ExportedProgram, slots: Sequence[Slot]) -> list[str]:
+    """What the code assumes about the sizes of its tensors, in terms of the program's leaves.
+
+    A graph raises for sizes that do not go together. Compiled code reads past the end instead.
+    """
+    leaves = [index for index, slot in enumerate(slots) if slot.dtype is not None]
+    return [
+        re.sub(r"L\['tensors'\]\[(\d+)\]", lambda m: f"L['flat_args'][{leaves[int(m[1])]}]", guard)
+        for guard in torch_export.guard_expressions(lowered)
+        if " != " not in guard  # those keep out sizes 0 and 1, which the code does handle
+    ]
+
+
+@dataclass
+class _Outputs:
+    """What a trace found to be returned. Export undoes assignments to the module itself."""
+
+    slots: list[Slot]
+
+
+class _FlatProgram(nn.Module):
+    """The program as a function from tensors to tensors, which any runtime can call."""
+
+    def __init__(self, held: Holdings, runner: GraphRunner, outputs: _Outputs) -> None:
+        super().__init__()
+        self._places = [held.places[name] for name in runner.state_names]
+        for name in dict.fromkeys(place.constant for place in self._places):
+            path, _, leaf = name.rpartition(".")
+            torch_nn.buffers(container(self, path))[leaf] = held.constants[name]
+        self._runner = runner
+        self._outputs = outputs
+
+    def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
+        state = []
+        for place in self._places:
+            constant: Any = torch_nn.fetch(self, place.constant.split("."))
+            state.append(place.view(constant))
+        inputs = self._runner.signature.slots
+        outputs = self._runner.module.forward(*state, *with_constants(tensors, inputs))
+        self._outputs.slots = [Slot.of(output, {}) for output in outputs]
+        if any(slot.symbolic for slot in (*inputs, *self._outputs.slots)):
+            raise ExportError("a compiled program can only take and return tensors and constants")
+        return tuple(output for output in outputs if isinstance(output, Tensor))

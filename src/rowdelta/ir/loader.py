@@ -1,0 +1,130 @@
+"""``aot_load``: a Program whose tensors are the ones that a package's code reads and writes."""
+
+import functools
+import numbers
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from rowdelta.arguments import check_path
+from rowdelta.errors import ArgumentError, FormatError
+from rowdelta.ir import archive, arguments, blanks, holdings, layouts, package, package_v1
+from rowdelta.ir.compiled import CompiledRunner
+from rowdelta.ir.native import NativeCode
+from rowdelta.ir.package import CompiledSpec, Contents
+from rowdelta.ir.program import Program, TrackingOptions, build_state
+from rowdelta.ir.runners import RunnerPool
+from rowdelta.model.scratch import is_scratch
+from rowdelta.tracking.modes import ModeName
+from rowdelta.tracking.tracker import DEFAULT_CONSUMER
+from rowdelta.types import PathLike
+
+
+def aot_load(
+    path: PathLike,
+    *,
+    device: torch.device | str | None = None,
+    mode: ModeName = "id_only",
+    consumers: Sequence[str] = (DEFAULT_CONSUMER,),
+    num_runners: int = 1,
+) -> Program:
+    """Load a package from ``aot_compile``. It is native code: load only what you trust.
+
+    A package without weights refuses requests until ``load_state_dict`` or a ``Replica`` has
+    filled it.
+
+    Args:
+        path: The package.
+        device: Where to run it, among devices of the type that it was compiled for. By default,
+            where it was compiled.
+        mode: The tracking mode of ``program.tracker``.
+        consumers: The consumers of ``program.tracker``.
+        num_runners: The number of requests that can run at once.
+    """
+    check_path("path", path)
+    if not isinstance(num_runners, numbers.Integral) or num_runners < 1:
+        raise ArgumentError(f"num_runners must be an integer of 1 or more, not {num_runners!r}")
+    if device is not None:
+        device = arguments.usable_device(device)
+    with archive.open_archive(path) as file:
+        device = _device_for(package.read_spec(file), device, file.source)
+        contents = package.read(file)
+        with archive.blamed_on(path), torch.inference_mode(False):
+            runners = RunnerPool(functools.partial(NativeCode, file, device), int(num_runners))
+            if contents.spec.format_version == 1:
+                state = _state_of(contents, package_v1.tensors(file, contents, device))
+                runners.code.bind(holdings.named_tensors(state))
+            else:
+                state = _bound_state(contents, runners.code, file.source)
+    with archive.blamed_on(path):
+        runner = CompiledRunner(runners, contents.spec, _blanks(contents.spec, state, runners.code))
+        return Program(runner, state, TrackingOptions(mode=mode, consumers=consumers))
+
+
+def _device_for(spec: CompiledSpec, wanted: torch.device | None, source: str) -> torch.device:
+    compiled_on = torch.device(spec.device)
+    if wanted is None:
+        try:
+            return arguments.usable_device(compiled_on)
+        except ArgumentError as error:
+            raise ArgumentError(f"{source} was compiled on {compiled_on}, but {error}") from error
+    if wanted.type != compiled_on.type:
+        raise ArgumentError(
+            f"device is {wanted}, but {source} holds code for {compiled_on.type}; "
+            f"compile the model on {wanted.type}"
+        )
+    return wanted
+
+
+def _bound_state(contents: Contents, code: NativeCode, source: str) -> nn.Module:
+    spec = contents.spec
+    if unknown := set(code.constant_names()) - set(spec.constants):
+        raise FormatError(f"{source} is damaged: it does not describe {sorted(unknown)}")
+    held = constants_of(contents, code.take_constants(spec.constants_from("code")), code.device)
+    state = state_in(contents, held)
+    for name, tensor in holdings.named_tensors(state).items():
+        if is_scratch(name):
+            held[spec.places[name].constant] = tensor
+    code.bind(held)
+    return state
+
+
+def constants_of(
+    contents: Contents, from_code: Mapping[str, Tensor], device: torch.device
+) -> dict[str, Tensor]:
+    """All constants but the capture buffers, laid out as the code needs."""
+    held = {}
+    for name, constant in contents.spec.constants.items():
+        its_device = torch.device("cpu") if constant.device == "cpu" else device
+        if constant.source == "code" and constant.device == "cpu":
+            held[name] = from_code[name]
+        elif constant.source == "code":
+            held[name] = layouts.copy_with_strides(from_code[name], constant.strides, its_device)
+        elif constant.source == "file":
+            stored = contents.stored[name]
+            held[name] = layouts.copy_with_strides(stored, constant.strides, its_device)
+        elif constant.source == "host":
+            dtype = getattr(torch, constant.dtype)
+            held[name] = blanks.blank_out(
+                torch.empty_strided(
+                    constant.shape, constant.strides, dtype=dtype, device=its_device
+                )
+            )
+    return held
+
+
+def state_in(contents: Contents, held: Mapping[str, Tensor]) -> nn.Module:
+    """The program's state, in the memory of these constants, and with blank marks."""
+    places = {name: place for name, place in contents.spec.places.items() if not is_scratch(name)}
+    return _state_of(contents, holdings.tensors_at(places, held))
+
+
+def _state_of(contents: Contents, tensors: dict[str, Tensor]) -> nn.Module:
+    persistent = {name: tensors.pop(name) for name in contents.spec.persistent}
+    return build_state(persistent, tensors, contents.manifest)
+
+
+def _blanks(spec: CompiledSpec, state: nn.Module, code: NativeCode) -> blanks.Blanks | None:
+    blank = set(spec.constants_from("host")).intersection(code.constant_names())
+    return blanks.Blanks(state, spec.places, blank) if blank else None
