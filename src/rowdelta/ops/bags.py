@@ -59,7 +59,8 @@ def check_offsets(offsets: Tensor, num_ids: int, name: str, *, closed: bool = Tr
 def clamp_lengths(lengths: Tensor, num_ids: int) -> Tensor:
     """Lengths of 0 or more that add up to ``num_ids``. Those that did already are unchanged."""
     ends = lengths.long().clamp(0, num_ids).cumsum(0).clamp(max=num_ids)
-    ends[-1:].fill_(num_ids)
+    position = torch.arange(ends.shape[0], device=ends.device)  # Inductor fails on ends[-1:]
+    ends = torch.where(position == ends.shape[0] - 1, num_ids, ends)
     return ends.diff(prepend=ends.new_zeros(1)).to(lengths.dtype)
 
 
