@@ -9,7 +9,7 @@ from torch import Tensor
 from rowdelta.ops import raw_ids
 from rowdelta.ops.cuda_launch import launch
 
-_TILE = tl.constexpr(128)  # one pair for each thread
+TILE = tl.constexpr(128)  # one pair for each thread
 _PROBES = tl.constexpr(raw_ids.PROBES)
 _MIX = tl.constexpr(raw_ids.MIX)
 _ROW_MIX = tl.constexpr(raw_ids.ROW_MIX)
@@ -22,7 +22,7 @@ _NEVER = tl.constexpr(-2)
 
 def insert_pairs(pairs: Tensor, dropped: Tensor, raw: Tensor, rows: Tensor) -> None:
     count, slots = rows.shape[0], pairs.shape[0] - 1
-    grid = (triton.cdiv(count, _TILE.value),)
+    grid = (triton.cdiv(count, TILE.value),)
     launch(insert_pairs_kernel, grid, pairs.device, pairs, dropped, raw, rows, count, slots)
 
 
@@ -33,14 +33,14 @@ def insert_pairs_kernel(pairs, dropped, raw_ids, rows, count, slots):
     One that finds a slot busy looks again in the next round. That cannot deadlock, since whoever
     takes a slot fills it within the same round.
     """
-    index = tl.program_id(0).to(tl.int64) * _TILE + tl.arange(0, _TILE)
+    index = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)
     raw = tl.load(raw_ids + index, mask=index < count, other=0).to(tl.int64)
     tag = tl.load(rows + index, mask=index < count, other=-1).to(tl.int64) + 1
     mixed = (raw + tag * _ROW_MIX) * _MIX
     home = ((mixed ^ (mixed >> 32)) & _POSITIVE) % slots
 
-    busy = tl.full([_TILE], _BUSY, tl.int64)
-    probe = tl.zeros([_TILE], tl.int64)
+    busy = tl.full([TILE], _BUSY, tl.int64)
+    probe = tl.zeros([TILE], tl.int64)
     waiting = tag > 0
     while tl.max(waiting.to(tl.int32)) > 0:
         slot = pairs + 2 * ((home + probe * probe) % slots)

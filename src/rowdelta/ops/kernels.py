@@ -20,6 +20,7 @@ if TYPE_CHECKING:
         cuda_launch,
         cuda_rows,
         cuda_sets,
+        embedded,
     )
 
 __all__ = [
@@ -32,6 +33,7 @@ __all__ = [
     "cuda_launch",
     "cuda_rows",
     "cuda_sets",
+    "embedded",
 ]
 
 
