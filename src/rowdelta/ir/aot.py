@@ -30,7 +30,6 @@ from rowdelta.ir.holdings import Holdings
 from rowdelta.ir.package import CompiledSpec, Constant, Source
 from rowdelta.ir.program import build_state
 from rowdelta.ir.signature import Signature
-from rowdelta.model.scratch import is_scratch
 from rowdelta.model.walk import view_of
 from rowdelta.private import torch_export
 from rowdelta.private.torch_export import pytree
@@ -110,7 +109,7 @@ def aot_compile(
             sources |= dict.fromkeys(code.constants, "code")
         if not weights:
             sources |= dict.fromkeys(_weights(state, held), "host")
-        sources |= dict.fromkeys(_scratch(held), "zeros")
+        sources |= dict.fromkeys(held.scratch, "zeros")
         spec = CompiledSpec(
             lowering,
             str(_main_device([*inputs, *code.constants.values()])),
@@ -157,10 +156,6 @@ def _can_have_entry_points(layout: groups.Layout) -> bool:
 def _main_device(tensors: Sequence[Tensor]) -> torch.device:
     """A model on a GPU may keep some tensors on the host."""
     return next((tensor.device for tensor in tensors if not tensor.is_cpu), torch.device("cpu"))
-
-
-def _scratch(held: Holdings) -> list[str]:
-    return [place.constant for name, place in held.places.items() if is_scratch(name)]
 
 
 def _weights(state: nn.Module, held: Holdings) -> list[str]:

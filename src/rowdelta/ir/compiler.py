@@ -4,7 +4,7 @@ import contextlib
 import json
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,22 +13,18 @@ from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
 
 from rowdelta.errors import ExportError, RowDeltaError
-from rowdelta.ir import lengths, offsets
+from rowdelta.ir import arena_lookup, lengths, offsets
+from rowdelta.ir.arena_lookup import Slice
 from rowdelta.ir.compiled import with_constants
 from rowdelta.ir.entry_points import EntryPoint
 from rowdelta.ir.graph import GraphRunner
 from rowdelta.ir.holdings import Holdings
 from rowdelta.ir.program import container
 from rowdelta.ir.signature import Slot
-from rowdelta.ops import capture, lookup, raw_ids
+from rowdelta.ops import capture, kernels, lookup, raw_ids
 from rowdelta.private import torch_export, torch_nn
-from rowdelta.private.torch_export import Compiled, OpOverload
+from rowdelta.private.torch_export import Compiled
 
-_LOWERINGS: dict[OpOverload, Callable[..., object]] = {
-    capture.op: capture.lower,
-    lookup.op: lookup.lower,
-    raw_ids.op: raw_ids.lower,
-}
 _CHECKS: dict[Any, Callable[..., object]] = {
     lengths.checked: lengths.lower,
     offsets.checked: offsets.lower,
@@ -59,9 +55,11 @@ def compile_model(
     lowering: str,
     configs: Mapping[str, Any],
 ) -> CompiledModel:
-    op_lowerings = _LOWERINGS if lowering == "aten" else {}
-    outputs = _Outputs([])
-    flat = _FlatProgram(held, runner.lowered({**_CHECKS, **op_lowerings}), outputs)
+    trace, lowerings = _Trace(), dict(_CHECKS)
+    if lowering == "aten":
+        lowerings |= _capture_lowerings(held)
+        lowerings[lookup.op] = arena_lookup.lowering(trace.slices)
+    flat = _FlatProgram(held, runner.lowered(lowerings), trace)
     shapes = [
         {dim: Dim.AUTO for dim, (least, most) in enumerate(slot.sizes) if least != most}
         for slot in runner.signature.slots
@@ -69,7 +67,14 @@ def compile_model(
     ]
     with _compiling("the program"):
         lowered, code = _compile(flat, inputs, shapes, configs)
-    return CompiledModel(code, outputs.slots, _guards_of(lowered, runner.signature.slots))
+    return CompiledModel(code, trace.outputs, _guards_of(lowered, runner.signature.slots))
+
+
+def _capture_lowerings(held: Holdings) -> dict[Any, Callable[..., object]]:
+    """The Triton kernels, if all capture buffers are on a GPU. Inductor needs Triton there too."""
+    if all(held.constants[name].is_cuda for name in held.scratch):
+        return {capture.op: kernels.embedded.capture, raw_ids.op: kernels.embedded.capture_raw}
+    return {capture.op: capture.lower, raw_ids.op: raw_ids.lower}
 
 
 def compile_entry_point(
@@ -135,32 +140,36 @@ def _guards_of(lowered: ExportedProgram, slots: Sequence[Slot]) -> list[str]:
 
 
 @dataclass
-class _Outputs:
-    """What a trace found to be returned. Export undoes assignments to the module itself."""
+class _Trace:
+    """What a trace notes as it goes. Export undoes assignments to the module itself."""
 
-    slots: list[Slot]
+    slices: dict[int, Slice] = field(default_factory=dict)
+    outputs: list[Slot] = field(default_factory=list)
 
 
 class _FlatProgram(nn.Module):
     """The program as a function from tensors to tensors, which any runtime can call."""
 
-    def __init__(self, held: Holdings, runner: GraphRunner, outputs: _Outputs) -> None:
+    def __init__(self, held: Holdings, runner: GraphRunner, trace: _Trace) -> None:
         super().__init__()
         self._places = [held.places[name] for name in runner.state_names]
         for name in dict.fromkeys(place.constant for place in self._places):
             path, _, leaf = name.rpartition(".")
             torch_nn.buffers(container(self, path))[leaf] = held.constants[name]
         self._runner = runner
-        self._outputs = outputs
+        self._trace = trace
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         state = []
         for place in self._places:
             constant: Any = torch_nn.fetch(self, place.constant.split("."))
-            state.append(place.view(constant))
+            tensor = place.view(constant)
+            if place.rows is not None:
+                self._trace.slices[id(tensor)] = Slice(tensor, constant, place.first_row)
+            state.append(tensor)
         inputs = self._runner.signature.slots
         outputs = self._runner.module.forward(*state, *with_constants(tensors, inputs))
-        self._outputs.slots = [Slot.of(output, {}) for output in outputs]
-        if any(slot.symbolic for slot in (*inputs, *self._outputs.slots)):
+        self._trace.outputs = [Slot.of(output, {}) for output in outputs]
+        if any(slot.symbolic for slot in (*inputs, *self._trace.outputs)):
             raise ExportError("a compiled program can only take and return tensors and constants")
         return tuple(output for output in outputs if isinstance(output, Tensor))

@@ -28,7 +28,7 @@ class Group:
         columns: The number of its elements in a row.
         packed: Whether it is such a byte buffer.
         id_map: The constants that map raw ids to rows. A table that has some is a group by itself.
-        id_map_is_sorted: Whether they are sorted raw ids and their rows, or one raw id for each row.
+        id_map_is_sorted: Whether they are sorted raw ids and their rows, or a raw id for each row.
     """
 
     constant: str

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from rowdelta.ir import constants, layouts
 from rowdelta.ir.manifest import Manifest
+from rowdelta.model.scratch import is_scratch
 from rowdelta.specs import Count, join
 
 # Inductor writes the name of a constant into C++ source as it is, so other names get an alias.
@@ -56,6 +57,11 @@ class Holdings:
 
     constants: dict[str, Tensor]
     places: dict[str, Place]
+
+    @property
+    def scratch(self) -> list[str]:
+        """The constants that are capture buffers."""
+        return [place.constant for name, place in self.places.items() if is_scratch(name)]
 
 
 def named_tensors(module: nn.Module) -> dict[str, Tensor]:
