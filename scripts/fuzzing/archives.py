@@ -6,11 +6,13 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import torch
+
 import rowdelta
 from fuzzing import Case
 from fuzzing.damage import damage_bytes, damage_json
 from fuzzing.requests import Ranker, example, one_of
-from rowdelta.ir import package
+from rowdelta.ir import archive, loader, package
 
 
 def damage_entry(source: Path, target: Path, rng: random.Random) -> None:
@@ -65,24 +67,33 @@ def archives(folder: Path) -> Case:
     path = folder / "ranker.pt2"
     rowdelta.save(rowdelta.export(Ranker().eval(), (example(),)), path)
 
-    def loader(rebuild: bool) -> Callable[[Path, bool], object]:
+    def reader(rebuild: bool) -> Callable[[Path, bool], object]:
         def load(path: Path, run: bool) -> object:
             program = rowdelta.load(path, rebuild=rebuild)
             return program(example()).tolist() if run else None
 
         return load
 
-    return one_of([archive_case(path, loader(rebuild)) for rebuild in (False, True)])
+    return one_of([archive_case(path, reader(rebuild)) for rebuild in (False, True)])
 
 
 def read_package(path: Path, run: bool) -> object:
-    """All that ``aot_load`` does before it loads native code."""
-    spec, state = package.read(path)
-    return spec, {name: tensor.tolist() for name, tensor in state.state_dict().items() if run}
+    """All that ``aot_load`` does but load native code, for whose constants zeros stand in."""
+    with archive.open_archive(path) as file:
+        contents = package.read(file)
+    with archive.blamed_on(path):
+        from_code = {
+            name: torch.zeros(constant.shape, dtype=getattr(torch, constant.dtype))
+            for name, constant in contents.spec.constants.items()
+            if constant.source == "code"
+        }
+        held = loader.constants_of(contents, from_code, torch.device("cpu"))
+        state = loader.state_in(contents, held).state_dict()
+    return contents.spec, {name: tensor.tolist() for name, tensor in state.items() if run}
 
 
 def packages(folder: Path) -> Case:
     """The readers of a compiled package. It takes one compile to start."""
     path = folder / "compiled.pt2"
-    rowdelta.aot_compile(Ranker().eval(), (example(),), path, lowering="ops")
+    rowdelta.aot_compile(Ranker().eval(), (example(),), path, lowering="ops", entry_points=False)
     return archive_case(path, read_package)

@@ -301,7 +301,7 @@ def compiled_requests(folder: Path) -> Case:
 
     def compiled(model: nn.Module, args: Sequence[Any], lowering: Any) -> nn.Module:
         path = folder / f"{type(model).__name__}-{lowering}.pt2"
-        rowdelta.aot_compile(model, args, path, lowering=lowering)
+        rowdelta.aot_compile(model, args, path, lowering=lowering, entry_points=False)
         return rowdelta.aot_load(path)
 
     model, bags = Ranker().eval(), Bags()

@@ -56,7 +56,8 @@ def _table_bytes(table: TableSpec) -> int:
 
 
 def _program(path: str) -> Facts:
-    manifest = archive.read_manifest(path)
+    with archive.open_archive(path) as file:
+        manifest, compiled = file.manifest(), file.compiled_facts()
     tables = [
         {
             "fqn": join(where, table.key),
@@ -74,13 +75,16 @@ def _program(path: str) -> Facts:
         for table in spec.tables
     ]
     modules = manifest.collections | manifest.modules
-    return {
+    facts = {
         "type": "program",
         "format_version": manifest.format_version,
         "tables": tables,
         "modules": {where: module.qualname for where, module in modules.items()},
         "declared_features": manifest.declared,
     }
+    if compiled is not None:
+        facts["compiled"] = compiled
+    return facts
 
 
 def _commit(commit: Commit) -> Facts:

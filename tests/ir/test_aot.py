@@ -1,4 +1,5 @@
 import copy
+import gc
 import json
 import os
 import random
@@ -7,6 +8,7 @@ import threading
 import zipfile
 
 import pytest
+import safetensors.torch
 import torch
 from torch import nn
 
@@ -18,7 +20,10 @@ from tests.support.batches import DIM, ROWS, request
 from tests.support.interrupts import in_another_thread, interrupted
 from tests.support.models import MODELS, TABLES, Sequential
 from tests.support.oracles import looked_up, read, same_state, train
+from tests.support.packages import check_cpp_host
 from tests.support.processes import run_python
+
+pytestmark = pytest.mark.host_only("it compiles for the CPU; see test_aot_cuda.py")
 
 
 class Strided(Sequential):
@@ -52,7 +57,7 @@ def inputs_of(model, seed, *shape):
 
 @pytest.fixture(scope="module")
 def packages(tmp_path_factory):
-    """The only two compiles of the suite."""
+    """Compiles take long, so all tests share these two."""
     torch.set_num_threads(1)
     folder, models = tmp_path_factory.mktemp("packages"), {}
     for lowering, make in (("aten", MODELS["dlrm"]), ("ops", Strided)):
@@ -60,7 +65,9 @@ def packages(tmp_path_factory):
         model, path = make().eval(), folder / f"{lowering}.pt2"
         inputs = inputs_of(model, 0)[0]
         source = model if lowering == "ops" else rowdelta.load(rowdelta.export(model, inputs))
-        rowdelta.aot_compile(source, inputs, path, lowering=lowering)
+        rowdelta.aot_compile(
+            source, inputs, path, lowering=lowering, entry_points=lowering == "aten"
+        )
         models[lowering] = model, path
     return models
 
@@ -234,13 +241,77 @@ def test_damaged_packages(packages):
     assert {case(random.Random(seed)) for seed in range(30)} >= {"refused", "opened"}
 
 
+def test_a_cpp_program_serves_takes_the_delta_and_patches(packages, tmp_path):
+    (model, path), requests = packages["aten"], []
+    for seed, shape in enumerate([(4, 3), (1, 2), (2, 0)]):
+        (dense, features), bags = request(seed, *shape)
+        requests.append(((dense, features), [dense, features.values(), features.lengths()], bags))
+    check_cpp_host(path, model, TABLES["dlrm"], requests, tmp_path)
+
+
+@pytest.mark.parametrize("lowering", ["aten", "ops"])
+def test_the_weights_are_stored_once(lowering, packages):
+    model, path = packages[lowering]
+    contents = path.read_bytes()
+    for name, weight in model.named_parameters():
+        if weight.numel() >= 8:
+            assert contents.count(weight.detach().contiguous().numpy().tobytes()) == 1, name
+
+
+def test_tensors_outlive_their_program_and_can_be_saved_apart(packages):
+    model, path = packages["aten"]
+    weights = rowdelta.aot_load(path, device="cpu").state_dict()
+    gc.collect()
+    assert same_state(safetensors.torch.load(safetensors.torch.save(weights)), model)
+
+
+def test_a_device_of_another_type_is_refused(packages, tmp_path):
+    with pytest.raises(rowdelta.ArgumentError, match="holds code for cpu"):
+        rowdelta.aot_load(packages["aten"][1], device="meta")
+    path = edited(packages["aten"][1], tmp_path, lambda spec: spec | {"device": "cuda:99"})
+    with pytest.raises(rowdelta.ArgumentError, match="was compiled on cuda:99"):
+        rowdelta.aot_load(path)
+
+
+def edited(path, folder, edit_spec, edit_entry=lambda name, data: data):
+    with zipfile.ZipFile(path) as old, zipfile.ZipFile(folder / "edited.pt2", "w") as new:
+        for name in old.namelist():
+            data = edit_entry(name, old.read(name))
+            if name.endswith("rowdelta-compiled.json"):
+                data = json.dumps(edit_spec(json.loads(data)))
+            new.writestr(name, data)
+    return folder / "edited.pt2"
+
+
+def as_version_1(path, folder, weights, replace=(b"", b"")):
+    """With all of the state beside the code. The tables in this code cannot be bound to it."""
+
+    def edit_spec(spec):
+        for name in ("constants", "places", "input_devices", "entry_points"):
+            del spec[name]
+        return spec | {"format_version": 1}
+
+    def edit_entry(name, data):
+        is_state = name.endswith("state.safetensors")
+        return safetensors.torch.save(weights) if is_state else data.replace(*replace)
+
+    return edited(path, folder, edit_spec, edit_entry)
+
+
+def test_a_package_of_version_1_is_bound_to_the_state_beside_its_code(packages, tmp_path):
+    frozen, path = packages["aten"]
+    model, (inputs, bags) = copy.deepcopy(frozen), request(1)
+    nn.init.normal_(model.over_arch.model[1].weight)
+    program = rowdelta.aot_load(as_version_1(path, tmp_path, model.state_dict()))
+    torch.testing.assert_close(program(*inputs), model(*inputs))
+    assert read(program.tracker) == looked_up(TABLES["dlrm"], bags)
+
+
 def test_code_for_an_input_that_is_not_contiguous_is_refused(packages, tmp_path):
     """The first release compiled for the example's strides, and passed contiguous requests."""
+    model, path = packages["aten"]
     check = b'input_handles[0]: unmatched stride value at 0, "\n           << "expected: '
-    path = tmp_path / "transposed.pt2"
-    with zipfile.ZipFile(packages["aten"][1]) as old, zipfile.ZipFile(path, "w") as new:
-        for name in old.namelist():
-            new.writestr(name, old.read(name).replace(check + b"2", check + b"1"))
+    path = as_version_1(path, tmp_path, model.state_dict(), (check + b"2", check + b"1"))
     with pytest.raises(rowdelta.FormatError, match=r"not contiguous.*compile it again"):
         rowdelta.aot_load(path)
 

@@ -31,9 +31,15 @@ WRONG = {
         "path": [None, 3],
         "kwargs": [3],
         "lowering": [None, np.arange(2)],
-        "inductor_configs": [3, {1: 2}],
+        "inductor_configs": [3, {1: 2}, {"freezing": True}],
+        "weights": ["no"],
+        "entry_points": [["delta"]],
     },
-    "aot_load": {"path": [None, 3, Small()], "num_runners": [0, -1, "2", 1.5, None]},
+    "aot_load": {
+        "path": [None, 3, Small()],
+        "device": ["gpu", 0.5],
+        "num_runners": [0, -1, "2", 1.5, None],
+    },
     "accessed_features": {"source": [None, 3, b"x", Small]},
     "register_serializer": {
         "cls": [None, Small(), int],

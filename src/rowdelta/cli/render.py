@@ -18,8 +18,13 @@ def _render_program(facts: Facts) -> list[str]:
     readers = [(t["fqn"], t["feature_type"], t["features"]) for t in facts["tables"]]
     for path, declared in facts["declared_features"].items():
         readers += [(path, entry["feature_type"], entry["feature_names"]) for entry in declared]
+    title = f"program, format version {facts['format_version']}, {len(tables)} tables, {total}"
+    if compiled := facts.get("compiled"):
+        held = "with" if compiled["weights"] else "without"
+        entry_points = ", ".join(compiled["entry_points"])
+        title += f"\ncompiled for {compiled['device']}, {held} weights: {entry_points}"
     return [
-        f"program, format version {facts['format_version']}, {len(tables)} tables, {total}",
+        title,
         text.table(["table", "rows", "dim", "dtype", "size", "tracked"], tables),
         text.table(
             ["read by", "type", "features"],

@@ -106,6 +106,20 @@ class Archive:
                 return True
         return False
 
+    def compiled_facts(self) -> dict[str, Any] | None:
+        """What ``inspect`` says of a package. It reads the JSON as it is, so needs no TorchRec."""
+        if COMPILED not in self.entries:
+            return None
+        compiled = self._parse(COMPILED)
+        sources = [constant["source"] for constant in compiled.get("constants", {}).values()]
+        return {
+            "format_version": int(compiled["format_version"]),
+            "device": str(compiled["device"]),
+            "lowering": str(compiled["lowering"]),
+            "entry_points": [str(name) for name in compiled.get("entry_points", ["model"])],
+            "weights": "host" not in sources,
+        }
+
     def container_types(self) -> list[str]:
         """The names of the containers among the program's inputs and outputs."""
         if COMPILED in self.entries:
