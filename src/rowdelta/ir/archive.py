@@ -24,6 +24,7 @@ from rowdelta.types import PathLike
 FILE_NAME = "model.pt2"  # torch names an archive's top folder after the file that it writes
 MANIFEST = "rowdelta.json"
 COMPILED = "extra/rowdelta-compiled.json"
+MODEL_CODE = "data/aotinductor/model/"
 _MODEL = "models/model.json"
 _TENSOR_FOLDERS = ("data/weights/", "data/constants/")
 _RAW_TENSOR = re.compile(r"(weight|tensor)_\d+")

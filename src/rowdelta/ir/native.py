@@ -12,8 +12,6 @@ from rowdelta.errors import FormatError
 from rowdelta.ir import archive, layouts
 from rowdelta.private import torch_export
 
-_FOLDER = "data/aotinductor/model/"
-
 
 class NativeCode:
     """It is loaded without torch's package loader, which cannot give up its copy of the weights.
@@ -71,7 +69,7 @@ class NativeCode:
 def _unpack(file: archive.Archive, folder: Path) -> Path:
     """Write the code's files into ``folder``. Returns the path of its shared library."""
     for name, info in file.entries.items():
-        if name.startswith(_FOLDER):
+        if name.startswith(archive.MODEL_CODE):
             with file.file.open(info) as old, (folder / Path(name).name).open("wb") as new:
                 shutil.copyfileobj(old, new, 1 << 20)
     libraries = list(folder.glob("*.so"))

@@ -25,7 +25,8 @@ def _compiled_strides(
     file: archive.Archive, spec: CompiledSpec, stored: Mapping[str, Tensor]
 ) -> dict[str, Sequence[int]]:
     """The strides to give each stored tensor. Raises for layouts that cannot be given."""
-    names = [name for name in file.entries if name.endswith(torch_export.WRAPPER_SOURCE)]
+    code = [name for name in file.entries if name.startswith(archive.MODEL_CODE)]
+    names = [name for name in code if name.endswith(torch_export.WRAPPER_SOURCE)]
     source = "".join(file.read(name).decode() for name in names)
     expected = torch_export.constant_strides(source)
     if not expected:
