@@ -65,7 +65,10 @@ def all_stats(program):
 
 def test_the_gpu_holds_the_weights_once(tmp_path):
     model, ids = nn.Sequential(nn.Embedding(2**20, 64)).to(GPU), torch.arange(4, device=GPU)
-    rowdelta.aot_compile(model, (ids,), tmp_path / "model.pt2", entry_points=False)
+    counted = {"aot_inductor.weight_use_caching_allocator": True}  # the code's own copy too
+    rowdelta.aot_compile(
+        model, (ids,), tmp_path / "model.pt2", inductor_configs=counted, entry_points=False
+    )
     gc.collect()
     before = torch.cuda.memory_allocated()
     program = rowdelta.aot_load(tmp_path / "model.pt2")

@@ -76,7 +76,8 @@ def _pool_all(batch: _Batch, tables: Sequence[Slice], lookups: Sequence[int]) ->
         alike[id(table.arena), mode].append(_Lookup(key, table, width))
         width += table.arena.shape[1]
 
-    pooled, columns = [], []
+    pooled = []
+    columns: list[int] = []  # where each column of the pooled blocks belongs
     for (_, mode), group in alike.items():
         group.sort(key=lambda member: member.key)
         pooled.append(_pool(batch, group, mode))

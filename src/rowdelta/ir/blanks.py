@@ -25,8 +25,13 @@ def _telltale(dtype: torch.dtype) -> int:
 
 
 def blank_out(tensor: Tensor) -> Tensor:
-    tensor.untyped_storage().fill_(_telltale(tensor.dtype))
+    _as_one_row(tensor).view(torch.uint8).fill_(_telltale(tensor.dtype))
     return tensor
+
+
+def _as_one_row(tensor: Tensor) -> Tensor:
+    """Its elements in the order of their addresses. Constants have no gaps between them."""
+    return tensor.as_strided((1, tensor.numel()), (tensor.numel(), 1))
 
 
 class Blanks:
@@ -45,9 +50,7 @@ class Blanks:
         self._waiting: dict[str, tuple[Tensor, int]] = {}  # bytes by row, and their telltale
         for name, get in view.dense.items():
             if name in places and places[name].constant in blank:
-                tensor = get().detach()
-                flat = tensor.as_strided((1, tensor.numel()), (tensor.numel(), 1))
-                self._watch(name, flat, _BYTES_OF_A_TENSOR)
+                self._watch(name, _as_one_row(get()), _BYTES_OF_A_TENSOR)
         for path, collection in view.collections.items():
             for table in collection.spec.tables:
                 if places[join(path, table.tensor_name)].constant in blank:

@@ -48,7 +48,7 @@ class Place:
         width = constant.shape[1]
         row_bytes = width * constant.element_size()
         storage = constant.untyped_storage()[start * row_bytes : stop * row_bytes]
-        return constant.new_empty(0).set_(storage, 0, (stop - start, width))
+        return constant.new_empty(0).set_(storage, 0, (stop - start, width), (width, 1))
 
 
 @dataclass(frozen=True)
