@@ -119,6 +119,7 @@ def _select(batch: _Batch, keys: list[int]) -> _Batch:
     shifts = sizes.cumsum(0)[chosen] - new_sizes.cumsum(0)
     sources = torch.arange(num_ids, device=chosen.device)
     sources = sources + shifts[_owner_of_each(sources.shape[0], new_sizes)]
+    sources = sources.clamp(max=batch.ids.shape[0] - 1)  # Inductor tunes with a made-up num_ids
     scales = None if batch.scales is None else batch.scales[sources]
     return _Batch(batch.ids[sources], batch.lengths[chosen], scales)
 

@@ -16,7 +16,7 @@ from rowdelta.errors import ExportError, RowDeltaError
 from rowdelta.ir import arena_lookup, lengths, offsets
 from rowdelta.ir.arena_lookup import Slice
 from rowdelta.ir.compiled import with_constants
-from rowdelta.ir.entry_points import EntryPoint
+from rowdelta.ir.entry_points import EXAMPLE_ROWS, EntryPoint
 from rowdelta.ir.graph import GraphRunner
 from rowdelta.ir.holdings import Holdings
 from rowdelta.ir.program import container
@@ -85,6 +85,8 @@ def compile_entry_point(
     own = {
         WEIGHTS_IN_CODE: True,  # its only constants are a few numbers for each table
         "aot_inductor.model_name_for_generated_files": None,  # or it would overwrite the model
+        # Tuning runs a GPU's kernels, with this for each count that depends on data.
+        "unbacked_symint_fallback": EXAMPLE_ROWS,
     }
     with _compiling(f"the entry point {name!r}"):
         return _compile(module, inputs, shapes, {**configs, **own})[1].files

@@ -17,7 +17,7 @@ from rowdelta.private import torch_export
 
 State = dict[str, Tensor]  # constants by name
 
-_EXAMPLE_ROWS = 1024  # Inductor tunes its kernels for the example's size
+EXAMPLE_ROWS = 8192  # Inductor tunes its kernels for this many
 
 
 class Part(NamedTuple):
@@ -107,8 +107,8 @@ class Patch(EntryPoint):
     def example(self, state: Sequence[Tensor]) -> tuple[list[Tensor], list[object]]:
         tensors, shapes = super().example(state)
         for group in self.layout.groups:
-            part = [self._vector([0] * _EXAMPLE_ROWS) for _ in range(3 if group.id_map else 2)]
-            part.insert(2, part[0].new_zeros(_EXAMPLE_ROWS, group.columns, dtype=group.dtype))
+            part = [self._vector([0] * EXAMPLE_ROWS) for _ in range(3 if group.id_map else 2)]
+            part.insert(2, part[0].new_zeros(EXAMPLE_ROWS, group.columns, dtype=group.dtype))
             tensors += part
             shapes += [{0: Dim.DYNAMIC}] * len(part)
         return tensors, shapes
