@@ -18,6 +18,7 @@ from rowdelta.private import torch_export
 State = dict[str, Tensor]  # constants by name
 
 EXAMPLE_ROWS = 8192  # Inductor tunes its kernels for this many
+_CHUNK = 64  # marks, which fill a cache line
 
 
 class Part(NamedTuple):
@@ -81,24 +82,42 @@ class Delta(EntryPoint):
     def _drain(self, state: State) -> tuple[Tensor, Tensor]:
         """The table and the id of each mark. Requests may set more marks meanwhile.
 
-        So ``nonzero`` reads a copy, as it must, and only the bytes that it saw are cleared. The
-        blocks' bytes stay set, which only says that their rows may be.
+        So only the bytes that were seen are cleared. The blocks' bytes stay set, which only says
+        that their rows may be: a graph has no fence with which to clear them safely.
         """
         buffers = [state[name] for name in self.layout.marks]
         if not buffers:
             return self._vector([]), self._vector([])
-        seen = [marks[: geometry.summary_start(len(marks))] != 0 for marks in buffers]
-        found = torch.cat(seen).nonzero().view(-1)
-        start = 0
-        for marks, part in zip(buffers, seen, strict=True):
-            is_here = (found >= start) & (found < start + len(part))
-            scratch = len(marks) - 1
+        found, start = _find_marks(buffers), 0
+        for marks in buffers:
+            size, scratch = geometry.summary_start(len(marks)), len(marks) - 1
+            is_here = (found >= start) & (found < start + size)
             marks.index_put_((torch.where(is_here, found - start, scratch),), marks.new_zeros(()))
-            start += len(part)
+            start += size
 
         starts = self._vector(list(self.layout.regions))
         region = torch.bucketize(found, starts, right=True) - 1
         return self._vector(list(self.layout.regions.values()))[region], found - starts[region]
+
+
+def _find_marks(buffers: Sequence[Tensor]) -> Tensor:
+    """Where marks are set, with the buffers' row bytes laid end to end.
+
+    ``nonzero`` is slow, so it gets only the chunks that have a mark. It also corrupts memory if
+    its input changes, so it never gets the marks themselves.
+    """
+    chunked = [  # as words, since Inductor's loops over bytes take thirty times as long
+        marks[: geometry.summary_start(len(marks))].view(torch.int64).view(-1, _CHUNK // 8)
+        for marks in buffers
+    ]
+    dirty = torch.cat([(chunks != 0).any(1) for chunks in chunked]).nonzero().view(-1)
+    copied, start = chunked[0].new_zeros(()), 0
+    for chunks in chunked:  # each takes over from its first chunk on
+        own = chunks[(dirty - start).clamp(0, len(chunks) - 1)]
+        copied = torch.where((dirty >= start)[:, None], own, copied)
+        start += len(chunks)
+    found = copied.reshape(-1).view(torch.uint8).nonzero().view(-1)
+    return dirty[found // _CHUNK] * _CHUNK + found % _CHUNK
 
 
 class Patch(EntryPoint):
