@@ -151,6 +151,7 @@ def test_a_snapshot_fills_it_and_a_delta_does_not(path, tmp_path):
     torch.testing.assert_close(replica(*arguments), served(*arguments))
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="it cannot trace HashZch")
 def test_a_hashed_id_map_travels_with_its_rows():
     """Traced code and this are the same aten, which spares a compile."""
     model = collisions.Managed(collisions.hashed()).eval()
