@@ -25,7 +25,7 @@ from tests.support import collisions
 from tests.support.batches import DIM, ROWS, one
 from tests.support.models import ITEM, USER, Small
 from tests.support.oracles import read, same_state, state, train
-from tests.support.processes import run_ranks
+from tests.support.processes import on_this_device, run_ranks
 from tests.support.sharding import gathered, shard
 
 ALL = list(range(ROWS))
@@ -95,7 +95,7 @@ def test_a_cast_that_keeps_every_value_hides_no_write():
         lambda model: model.to(torch.float64),
         lambda model: model.half().float(),
         lambda model: model.double().bfloat16().float(),
-        lambda model: model.to("meta").to_empty(device="cpu"),
+        lambda model: model.to("meta").to_empty(device=torch.get_default_device()),
     ],
 )
 def test_a_conversion_makes_every_table_pending(convert):
@@ -127,7 +127,7 @@ def stepped(how, model, optimizer):
     if how == "closure":
         optimizer.step(closure)
     elif how == "scaler":
-        scaler = torch.amp.GradScaler("cpu")
+        scaler = torch.amp.GradScaler(weight(model).device.type)
         optimizer.zero_grad()
         scaler.scale(model(one([1], [2])).sum()).backward()
         scaler.step(optimizer)
@@ -177,7 +177,9 @@ def test_a_write_in_a_hook_or_a_closure_of_the_step(where):
 def test_a_reader_beside_a_training_thread_sees_no_hidden_write():
     tracker = rowdelta.track(model := Small())
     optimizer, seen = sgd(model), set()
-    trainer = threading.Thread(target=lambda: [stepped("", model, optimizer) for _ in range(200)])
+    trainer = threading.Thread(
+        target=on_this_device(lambda: [stepped("", model, optimizer) for _ in range(200)])
+    )
     trainer.start()
     while trainer.is_alive():
         seen.update(read(tracker)[USER])
@@ -222,6 +224,7 @@ def test_mark_explains_the_writes_to_its_table_alone():
     assert read(tracker) == {USER: ALL, ITEM: []}
 
 
+@pytest.mark.host_only("shared memory, and the process group is gloo")
 def test_what_changes_no_value_makes_nothing_pending(one_rank):
     tracker = rowdelta.track(model := Small())
     model.share_memory().to("cpu").float().requires_grad_().state_dict()
@@ -259,7 +262,7 @@ def test_inference_tensors():
 
 def test_initializing_a_model_from_the_meta_device():
     tracker = rowdelta.track(model := Small(device=torch.device("meta")))
-    model.to_empty(device="cpu")
+    model.to_empty(device=torch.get_default_device())
     nn.init.normal_(weight(model))
     assert read(tracker) == {USER: ALL, ITEM: []}
 
@@ -293,6 +296,7 @@ def test_max_norm_writes_only_the_rows_that_it_looks_up(form):
     assert read(tracker) == {"0": ALL}
 
 
+@pytest.mark.host_only("FBGEMM's training kernels")
 def test_a_bare_kernel():
     specs = [(ROWS, DIM, EmbeddingLocation.HOST, ComputeDevice.CPU)] * 2
     kernel = SplitTableBatchedEmbeddingBagsCodegen(specs, optimizer=EmbOptimType.EXACT_ADAGRAD)
@@ -309,6 +313,7 @@ def test_a_bare_kernel():
     assert read(tracker)["table_1"] == ALL
 
 
+@pytest.mark.host_only("the process group is gloo")
 @pytest.mark.filterwarnings("ignore:.*(checkpoint|ShardedTensor|TypedStorage)")
 @pytest.mark.parametrize("kernel", ["unsharded", "fused", "dense", "data_parallel"])
 def test_a_distributed_checkpoint_loaded_in_place(kernel, one_rank, tmp_path):
