@@ -24,6 +24,7 @@ from rowdelta.types import PathLike
 FILE_NAME = "model.pt2"  # torch names an archive's top folder after the file that it writes
 MANIFEST = "rowdelta.json"
 COMPILED = "extra/rowdelta-compiled.json"
+MODEL_CODE = "data/aotinductor/model/"
 _MODEL = "models/model.json"
 _TENSOR_FOLDERS = ("data/weights/", "data/constants/")
 _RAW_TENSOR = re.compile(r"(weight|tensor)_\d+")
@@ -105,6 +106,20 @@ class Archive:
             if payload["use_pickle"] or not _RAW_TENSOR.fullmatch(payload["path_name"]):
                 return True
         return False
+
+    def compiled_facts(self) -> dict[str, Any] | None:
+        """What ``inspect`` says of a package. It reads the JSON as it is, so needs no TorchRec."""
+        if COMPILED not in self.entries:
+            return None
+        compiled = self._parse(COMPILED)
+        sources = [constant["source"] for constant in compiled.get("constants", {}).values()]
+        return {
+            "format_version": int(compiled["format_version"]),
+            "device": str(compiled["device"]),
+            "lowering": str(compiled["lowering"]),
+            "entry_points": [str(name) for name in compiled.get("entry_points", ["model"])],
+            "weights": "host" not in sources,
+        }
 
     def container_types(self) -> list[str]:
         """The names of the containers among the program's inputs and outputs."""
