@@ -15,11 +15,11 @@ fi
 failed=()
 stage() { # name, seconds, command
     echo "== $1"
-    timeout --kill-after 5 "$2" "${@:3}" || failed+=("$1")
+    timeout --signal INT --kill-after 10 "$2" "${@:3}" || failed+=("$1")
 }
 workers="$(($(nproc) < 12 ? $(nproc) : 12))"
 stage tests 330 python -m pytest --device "$device" --quiet -rfEs --tb short --disable-warnings \
-    --numprocesses "$workers" --dist worksteal
+    --numprocesses "$workers" --maxschedchunk 1 --durations 5
 stage benchmark 240 python scripts/benchmark.py --device "$device" --repeats 3 --only \
     delta_store record_and_read capture_kernels sparse_read dense_step apply_delta \
     publish_to_visible loaded_program fused_step "$@"
