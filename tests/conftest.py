@@ -1,5 +1,6 @@
 import os
 import uuid
+import weakref
 
 import fsspec
 import pytest
@@ -7,6 +8,7 @@ import torch
 import torch.distributed as dist
 
 from rowdelta.ir import registry
+from rowdelta.tracking import steps
 
 pytest_plugins = ["tests.support.devices"]
 
@@ -21,6 +23,12 @@ def seeded():
 def own_registry(monkeypatch):
     monkeypatch.setattr(registry, "_serializers", dict(registry._serializers))
     monkeypatch.setattr(registry, "_aliases", {})
+
+
+@pytest.fixture(autouse=True)
+def own_step_watchers(monkeypatch):
+    """The trackers that earlier tests have left alive would look at each optimizer's step."""
+    monkeypatch.setattr(steps, "_watchers", weakref.WeakSet())
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 import rowdelta
-from rowdelta.model.tables import Shard
+from rowdelta.model import access
 from tests.support import collisions
 from tests.support.interrupts import in_another_thread, interrupted
 from tests.support.oracles import same_state, state
@@ -259,18 +259,17 @@ def test_apply_delta_with_an_id_map():
 
 
 def test_a_write_that_keeps_failing_stops_requests_until_it_is_repaired(url, monkeypatch):
-    job, write = Job(url), Shard.write
+    job, write = Job(url), access.write
     job.check(None)
     job.train()
     job.publish()
 
-    def fail_on_the_second_table(shard, ids, values):
-        if shard.weight() is job.replica.target.b.weight:
-            raise MemoryError
-        write(shard, ids, values)
+    def fail_on_the_second_table(parts):
+        write(parts[:1])
+        raise MemoryError
 
     with monkeypatch.context() as patch, pytest.raises(MemoryError):
-        patch.setattr(Shard, "write", fail_on_the_second_table)
+        patch.setattr(access, "write", fail_on_the_second_table)
         job.replica.sync()
     assert not job.replica.status.ready and job.replica.status.last_error
     with pytest.raises(rowdelta.StreamError, match="part of a commit"):
