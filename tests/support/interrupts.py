@@ -20,6 +20,23 @@ _TRACED = (
     queue.__file__,
     contextlib.__file__,
 )
+# These only look, compute, or make one call of a kernel. An exception inside them is as one on the
+# line that calls them, so only ROWDELTA_TEST_VISITS=inf takes the time to raise there.
+_STATELESS = tuple(
+    os.path.join(_TRACED[0], f"{name}.py")
+    for name in [
+        *("arguments", "specs", "types", "log/codec", "log/records"),
+        *("model/access", "model/tables", "model/view", "model/walk"),
+        *("ops/backend", "ops/geometry", "ops/nonzero", "ops/rows"),
+        *("stream/finite", "tracking/arguments", "tracking/selection"),
+    ]
+    if os.environ.get("ROWDELTA_TEST_VISITS") != "inf"
+)
+
+
+def is_traced(frame):
+    file = frame.f_code.co_filename
+    return file.startswith(_TRACED) and file not in _STATELESS
 
 
 class Interrupt(KeyboardInterrupt):
@@ -36,7 +53,7 @@ def interrupted(call, line, visits=math.inf):
     seen = collections.Counter()
 
     def trace(frame, event, _):
-        if not frame.f_code.co_filename.startswith(_TRACED):
+        if not is_traced(frame):
             return None
         if event != "line":
             return trace

@@ -77,7 +77,7 @@ def first_and_last_visits(call):
     visits, numbers = {}, itertools.count()
 
     def trace(frame, event, _):
-        if not frame.f_code.co_filename.startswith(interrupts._TRACED):
+        if not interrupts.is_traced(frame):
             return None
         if event == "line":
             visits.setdefault((frame.f_code, frame.f_lineno), []).append(next(numbers))
