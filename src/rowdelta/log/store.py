@@ -176,13 +176,22 @@ class LocalStore(FsspecStore):
 
 
 class MemoryStore(FsspecStore):
-    """``memory://``, within one process. fsspec checks and then writes, so racers need a lock."""
+    """``memory://``, within one process.
+
+    Racers need a lock: fsspec checks and then writes, and fails to list a file as it is removed.
+    """
 
     creates_exclusively = True
-    _creating = Mutex("a memory:// log", StreamError)
+    _lock = Mutex("a memory:// log", StreamError)
+
+    def list(self, folder: str) -> list[str]:
+        return self._lock.run(super().list, folder)
 
     def create(self, name: str, data: bytes) -> None:
-        self._creating.run(super().create, name, data)
+        self._lock.run(super().create, name, data)
+
+    def remove(self, name: str) -> None:
+        self._lock.run(super().remove, name)
 
     def after_fork(self) -> None:
         def refuse() -> fsspec.AbstractFileSystem:
