@@ -23,7 +23,9 @@ def launch(kernel: Any, grid: tuple[int, ...], device: torch.device, *arguments:
 
 def unspecialized(function: Callable[..., None]) -> Any:
     """``triton.jit``, with one binary for all values and alignments of the same types."""
-    return triton.jit(function, do_not_specialize=list(inspect.signature(function).parameters))
+    parameters = inspect.signature(function).parameters.values()
+    names = [parameter.name for parameter in parameters if parameter.annotation is not tl.constexpr]
+    return triton.jit(function, do_not_specialize=names)
 
 
 def launch_often(kernel: Any, grid: tuple[int, int], device: torch.device, *arguments: Any) -> None:
