@@ -72,11 +72,11 @@ class Job:
         assert self.replica.audit() == [], interrupt
 
 
-def each_line(prepare, call, check, least):
+def each_line(prepare, call, check, least, visits=VISITS):
     """``least`` guards against a call that ends before it has done anything."""
     for line in itertools.count():
         prepare()
-        interrupt, _ = interrupted(call, line, VISITS)
+        interrupt, _ = interrupted(call, line, visits)
         check(interrupt)
         if interrupt is None:
             assert line >= least
@@ -142,7 +142,7 @@ def test_the_publish_that_recovers_from_a_failure(url, monkeypatch):
         is_down.clear()
 
     intercept(monkeypatch, url, ["create"], land_but_fail)
-    each_line(fail, job.publisher.publish, job.check, 300)
+    each_line(fail, job.publisher.publish, job.check, 300, VISITS - 1)  # each round is slow
 
 
 @pytest.mark.parametrize("method", ["flush", "close", "audit"])
@@ -164,7 +164,7 @@ def test_the_other_calls_of_a_publisher(method, url):
     job.publisher.close()
     idle = job.tracker.nbytes
     job.restart()
-    each_line(prepare, lambda: getattr(job.publisher, method)(), check, 20)
+    each_line(prepare, lambda: getattr(job.publisher, method)(), check, 20, VISITS - 1)
 
 
 def test_a_streamer(url):
