@@ -18,7 +18,7 @@ from rowdelta.ir.runners import RunnerPool
 from rowdelta.model.scratch import is_scratch
 from rowdelta.tracking.modes import ModeName
 from rowdelta.tracking.tracker import DEFAULT_CONSUMER
-from rowdelta.types import PathLike
+from rowdelta.types import PathLike, dtype_named
 
 
 def aot_load(
@@ -105,7 +105,7 @@ def constants_of(
             stored = contents.stored[name]
             held[name] = layouts.copy_with_strides(stored, constant.strides, its_device)
         elif constant.source == "host":
-            dtype = getattr(torch, constant.dtype)
+            dtype = dtype_named(constant.dtype)
             held[name] = blanks.blank_out(
                 torch.empty_strided(
                     constant.shape, constant.strides, dtype=dtype, device=its_device

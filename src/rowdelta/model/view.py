@@ -12,6 +12,7 @@ from torchrec.distributed import DistributedModelParallel
 from torchrec.distributed.train_pipeline.postproc import PipelinedPostproc
 
 from rowdelta.errors import ArgumentError, TrackingError
+from rowdelta.model import caches
 from rowdelta.model.caches import RowCache
 from rowdelta.model.collection import Collection
 from rowdelta.model.scratch import CHILD
@@ -144,8 +145,7 @@ class ModelView:
 
     def flush_caches(self) -> None:
         """Write cached rows back to their tables. Call it before reading or writing rows."""
-        for cache in self._caches:
-            cache.flush()
+        caches.flush(self._caches)
 
     def drop_caches(self) -> None:
         """Forget cached rows. Call it after writing rows."""

@@ -67,9 +67,10 @@ class Sender:
             self._ledger.record(table.fqn, local_ids, rows, backups)
             self._sink.write(table.fqn, rows)
 
+        getters = self.view.dense if self._sends_dense else {}
         tasks: list[Task[Any]] = [  # they share a sync
             visit_rows(self._wanted(ids), self._sink.file_bytes, send_rows),
-            self._copy_dense(),
+            fetch_tensors({name: getter().detach() for name, getter in getters.items()}),
         ]
         _, dense = transfer.run(transfer.together(tasks))
         digests = Digests(self._ledger.digests(), self._send_dense(dense))
@@ -82,18 +83,10 @@ class Sender:
         ids = self._aliases.spread(ids)
         return [(table, ids.get(fqn, NO_IDS)) for fqn, table in tables.items()]
 
-    def _copy_dense(self) -> Task[dict[str, Tensor]]:
-        """A tensor that is on the host already is not copied yet."""
-        on_host: dict[str, Tensor] = {}
-        if self._sends_dense:
-            tensors = {name: getter().detach() for name, getter in self.view.dense.items()}
-            on_host = yield from fetch_tensors(tensors)
-        return on_host
-
     def _send_dense(self, dense: dict[str, Tensor]) -> dict[str, Digest]:
         digests = {}
         for name, tensor in dense.items():
-            if self.view.dense[name]().is_cpu:
+            if self.view.dense[name]().is_cpu:  # then fetching it has made no copy
                 tensor = tensor.clone()
             if self._finite is not None:
                 self._finite.dense(name, tensor)
