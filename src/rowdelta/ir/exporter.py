@@ -1,16 +1,13 @@
 """``rowdelta.export``."""
 
-import contextlib
-import functools
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import nn
 from torch.export import AdditionalInputs, ExportedProgram, ShapesCollection
-from torchrec.modules.regroup import KTRegroupAsDict
 
 from rowdelta import specs
 from rowdelta.arguments import check_type
@@ -19,21 +16,16 @@ from rowdelta.ir import (
     arguments,
     boundaries,
     constants,
-    quantized,
     registry,
     request_hooks,
     serializers,  # noqa: F401  (registers them)
-    stand_ins,
+    tracing,
 )
 from rowdelta.ir.example import Example
 from rowdelta.ir.manifest import META_KEY, Manifest, ModuleRecord, outermost
-from rowdelta.model.collection import SiteKind
-from rowdelta.model.scratch import CHILD, scratch_child
 from rowdelta.model.view import ModelView
 from rowdelta.model.walk import view_of
-from rowdelta.private import torch_export, torch_nn, torchrec_modules
-from rowdelta.tracking import attach
-from rowdelta.tracking.marks import Scratch
+from rowdelta.private import torch_export, torch_nn
 
 
 def export(
@@ -62,7 +54,7 @@ def export(
     example = Example(tuple(args), dict(kwargs or {}), dynamic=dynamic_shapes is None)
     if dynamic_shapes is None:
         dynamic_shapes = example.shapes
-    with _ready_for_export(view) as collections:
+    with tracing.ready_for_export(view) as collections:
         records = _describe_modules(view)
         rebuildable = tuple(path for path in outermost(list(records)) if path)
         try:
@@ -108,52 +100,6 @@ def _check_exportable(view: ModelView) -> None:
     for fqn, table in view.tables.items():
         if table.device.type == "meta":
             raise ExportError(f"table {fqn!r} is on the meta device and has no weights to export")
-
-
-@contextlib.contextmanager
-def _ready_for_export(view: ModelView) -> Iterator[dict[str, specs.CollectionSpec]]:
-    """Put the model in the state that traces best, and yield its collections' descriptions."""
-    with contextlib.ExitStack() as undo:
-        for module in attach.capturing_modules(view):
-            child = scratch_child(module)
-            if child is None:
-                undo.callback(attach.detach, module)
-            elif not isinstance(child, Scratch):  # a graph's own buffers, which attach replaces
-                undo.callback(module.add_module, CHILD, child)
-
-        collections = {}
-        for path, site, marks in attach.attach(view, skipped=None):
-            collections[path] = replace(marks.spec, path=path, declared={})
-            if site.kind is not SiteKind.COLLECTION:
-                continue
-            if any(table.packed for table in marks.spec.tables):
-                undo.enter_context(quantized.named_buffers(site.module))
-            elif stand_ins.can_bypass_tables(site.module, marks.spec):
-                forward = functools.partial(stand_ins.collection_forward, site.module, marks.spec)
-                _shadow(undo, marks, "stand_in", forward)
-
-        for module in view.modules.values():
-            if type(module).forward is KTRegroupAsDict.forward:
-                forward = functools.partial(stand_ins.regroup_forward, module)
-                _shadow(undo, module, "forward", forward)
-        for table in view.tables.values():
-            if table.id_map is not None:  # a program looks ids up, and never admits new ones
-                module = table.id_map.module
-                for name, value in torchrec_modules.read_only_attributes(module).items():
-                    _shadow(undo, module, name, value)
-                undo.enter_context(torch.no_grad())
-        undo.enter_context(torch_export.size_oblivious())
-        yield collections
-
-
-def _shadow(undo: contextlib.ExitStack, module: nn.Module, name: str, value: object) -> None:
-    """Hide an attribute, method or child behind ``value``, until ``undo`` closes."""
-    attributes = vars(module)
-    if name in attributes:
-        undo.callback(attributes.__setitem__, name, attributes[name])
-    else:
-        undo.callback(attributes.pop, name, None)
-    attributes[name] = value
 
 
 def _describe_modules(view: ModelView) -> dict[str, ModuleRecord]:

@@ -5,7 +5,6 @@ import os
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
-from typing import cast
 
 import torch
 from torch import nn
@@ -18,13 +17,13 @@ from rowdelta.ir import archive, arguments, constants, input_types, manifest, mo
 from rowdelta.ir.graph import GraphRunner, editable_graph
 from rowdelta.ir.manifest import Manifest
 from rowdelta.ir.program import Program, TrackingOptions, build_state, container
-from rowdelta.ir.rebuild import call_modules, rebuild_modules
+from rowdelta.ir.rebuild import as_program, call_modules, rebuild_modules
 from rowdelta.ir.signature import Signature
 from rowdelta.model.walk import view_of
 from rowdelta.private import torch_export, torch_nn
 from rowdelta.specs import AccessedFeatures
 from rowdelta.tracking.modes import ModeName
-from rowdelta.tracking.tracker import DEFAULT_CONSUMER, track
+from rowdelta.tracking.tracker import DEFAULT_CONSUMER
 from rowdelta.types import PathLike
 
 
@@ -97,9 +96,7 @@ def _assemble(
         options["skip"] = described.skipped_tables()
         modules = rebuild_modules(state, described)
         if "" in modules:  # the model itself has a serializer, and no graph is left to run
-            root = modules[""]
-            vars(root)["tracker"] = track(root, **options)
-            return cast(Program, root)
+            return as_program(modules[""], options)
         call_modules(graph, described)
         for path, module in modules.items():
             parent, _, name = path.rpartition(".")

@@ -7,7 +7,7 @@ from torch import fx
 from torchrec import KeyedJaggedTensor
 
 from rowdelta.ops import capture
-from rowdelta.private import torch_export, torchrec_modules
+from rowdelta.private import torch_export, torchrec_jagged
 from rowdelta.private.torch_export import pytree
 
 # In the meta of a call of a rebuilt module: the TreeSpec of the list that is its second argument.
@@ -63,8 +63,8 @@ def of_node(node: fx.Node) -> list[Use]:
 
 def among(leaves: Sequence[Any], spec: pytree.TreeSpec) -> Iterator[Use]:
     """The jagged tensors in a flattened tree of nodes."""
-    if spec.type in torchrec_modules.JAGGED_FIELDS:
-        given = dict(zip(torchrec_modules.JAGGED_FIELDS[spec.type], leaves, strict=False))
+    if spec.type in torchrec_jagged.JAGGED_FIELDS:
+        given = dict(zip(torchrec_jagged.JAGGED_FIELDS[spec.type], leaves, strict=False))
         has_one_batch_size = spec.type is KeyedJaggedTensor and not any(leaves[4:])
         num_keys = len(spec.context) if has_one_batch_size else 1
         yield Use(given["values"], given["weights"], given["lengths"], given["offsets"], num_keys)

@@ -11,7 +11,7 @@ from torch import nn
 from torchrec.quant import embedding_modules as quant
 
 from rowdelta.model.adapters.quantized import buffer_name, exported_buffer_name
-from rowdelta.private import torch_nn, torchrec_modules
+from rowdelta.private import torch_nn, torchrec_inference
 
 
 @contextlib.contextmanager
@@ -21,7 +21,7 @@ def named_buffers(
     """Swap the views for one buffer per kernel, which the kernel reads while it is traced."""
     kernels = {
         exported_buffer_name(number): kernel
-        for number, (kernel, _) in enumerate(torchrec_modules.quantized_kernels(module))
+        for number, (kernel, _) in enumerate(torchrec_inference.quantized_kernels(module))
     }
     sources = {name: buffer_name(kernel) for name, kernel in kernels.items()}
     originals = {name: getattr(kernel, sources[name]) for name, kernel in kernels.items()}

@@ -3,7 +3,7 @@
 import itertools
 import operator
 from collections.abc import Callable, MutableMapping
-from typing import Any
+from typing import Any, cast
 
 from torch import fx, nn
 
@@ -12,12 +12,13 @@ from rowdelta.ir import jagged_uses, module_stacks, registry, request_hooks
 from rowdelta.ir.boundaries import Leaf, ModuleCall, graph_digest
 from rowdelta.ir.graph import STATE
 from rowdelta.ir.manifest import Manifest, is_within, outermost
-from rowdelta.ir.program import container
+from rowdelta.ir.program import Program, TrackingOptions, container
 from rowdelta.ir.signature import Flattener, Slot
 from rowdelta.ops.calls import capture_calls
 from rowdelta.private import torch_export, torch_nn, torchrec_modules
 from rowdelta.private.torch_export import pytree
 from rowdelta.specs import join
+from rowdelta.tracking.tracker import track
 
 
 def rebuild_modules(state: nn.Module, manifest: Manifest) -> dict[str, nn.Module]:
@@ -35,6 +36,12 @@ def rebuild_modules(state: nn.Module, manifest: Manifest) -> dict[str, nn.Module
     for path, module in modules.items():
         _check_requests(path, module, manifest)
     return modules
+
+
+def as_program(root: nn.Module, options: TrackingOptions) -> Program:
+    """A model that was rebuilt whole, with the tracker that a Program has."""
+    vars(root)["tracker"] = track(root, **options)
+    return cast(Program, root)
 
 
 def _check_requests(path: str, module: nn.Module, manifest: Manifest) -> None:

@@ -17,7 +17,7 @@ from torchrec.distributed.types import Awaitable
 from rowdelta.errors import ArgumentError, RowDeltaError
 from rowdelta.ir import jagged
 from rowdelta.ir.guards import Guards
-from rowdelta.private import torch_export, torchrec_modules
+from rowdelta.private import torch_export, torchrec_jagged
 from rowdelta.private.torch_export import pytree
 from rowdelta.types import dtype_name
 
@@ -196,7 +196,7 @@ class Flattener:
             batch = jagged.select_keys(batch, _positions(value.keys(), spec.context, name))
         if batch.malformed is not None:
             self.malformed.append(batch.malformed)
-        for field in torchrec_modules.JAGGED_FIELDS[spec.type][: spec.num_children]:
+        for field in torchrec_jagged.JAGGED_FIELDS[spec.type][: spec.num_children]:
             slot = self._slots[len(self.leaves)]
             if slot.dtype is None:
                 self.leaves.append(None)

@@ -1,14 +1,15 @@
 """What an adapter makes of an embedding module."""
 
 import enum
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch.distributed as dist
 from torch import nn
 
+from rowdelta.errors import TrackingError
 from rowdelta.model.caches import RowCache
-from rowdelta.model.tables import Shard
-from rowdelta.specs import CollectionSpec
+from rowdelta.model.tables import Loader, Shard, Table
+from rowdelta.specs import CollectionSpec, TableSpec
 
 
 class SiteKind(enum.Enum):
@@ -62,3 +63,34 @@ class Collection:
     @property
     def runs_training_kernels(self) -> bool:
         return self.sharding is not None or bool(self.caches)
+
+    def table(self, module: nn.Module, fqn: str, spec: TableSpec) -> Table:
+        """One of the tables. ``module`` is the collection's own."""
+        table = Table(fqn, spec, self._local_shards(fqn, spec), self._loader(module, spec))
+        if self.sharding is None:
+            return table
+        return replace(
+            table,
+            sharded=spec.name not in self.sharding.replicated,
+            split_columns=spec.name in self.sharding.split_columns,
+        )
+
+    def _local_shards(self, fqn: str, spec: TableSpec) -> tuple[Shard, ...]:
+        """What this process holds of a table, from its first column to its last."""
+        shards = []
+        for site in self.sites:
+            for local, shard in zip(site.spec.tables, site.shards, strict=True):
+                if local.key == spec.key and shard.rows:
+                    shards.append(shard)
+        if len({(shard.row_offset, shard.rows) for shard in shards}) > 1:
+            raise TrackingError(f"table {fqn!r} has several row ranges on one rank")
+        return tuple(sorted(shards, key=lambda shard: shard.col_offset))
+
+    def _loader(self, module: nn.Module, spec: TableSpec) -> Loader | None:
+        if self.sharding is not None:
+            return Loader(module, spec.tensor_name)
+        if self.runs_training_kernels:
+            return Loader(module, key=None)
+        if spec.packed is None:
+            return Loader(module.get_submodule(spec.key), "weight")
+        return None

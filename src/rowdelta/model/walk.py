@@ -12,7 +12,7 @@ from rowdelta.model import adapters, id_maps
 from rowdelta.model.adapters import exported
 from rowdelta.model.collection import Collection
 from rowdelta.model.scratch import CHILD
-from rowdelta.model.tables import Loader, Shard, Table
+from rowdelta.model.tables import Table
 from rowdelta.model.view import Branch, Holder, ModelView, own_shapes, own_state, unwrap
 from rowdelta.private import torch_nn, torchrec_modules
 from rowdelta.specs import CollectionSpec, TableSpec, join, qualname
@@ -140,15 +140,7 @@ class _Walk:
         if not spec.name:  # a plain nn.Embedding is named after its attribute
             name = path.rpartition(".")[2] or "input"
             spec = replace(spec, name=name, features=(name,))
-        loader = _loader(self.modules[path], collection, spec)
-        table = Table(fqn, spec, _local_shards(fqn, collection, spec), loader)
-        if collection.sharding is not None:
-            table = replace(
-                table,
-                sharded=spec.name not in collection.sharding.replicated,
-                split_columns=spec.name in collection.sharding.split_columns,
-            )
-        return self._with_id_map(table)
+        return self._with_id_map(collection.table(self.modules[path], fqn, spec))
 
     def _with_id_map(self, table: Table) -> Table:
         """The table with its id map, if it has one. The map's tensors stop being dense state."""
@@ -167,28 +159,6 @@ class _Walk:
             del self.dense[name]
         id_map = id_maps.KINDS[spec.kind](module, table.row_offset)
         return replace(table, spec=replace(table.spec, id_map=spec), id_map=id_map)
-
-
-def _local_shards(fqn: str, collection: Collection, spec: TableSpec) -> tuple[Shard, ...]:
-    """What this process holds of a table, from its first column to its last."""
-    shards = []
-    for site in collection.sites:
-        for local, shard in zip(site.spec.tables, site.shards, strict=True):
-            if local.key == spec.key and shard.rows:
-                shards.append(shard)
-    if len({(shard.row_offset, shard.rows) for shard in shards}) > 1:
-        raise TrackingError(f"table {fqn!r} has several row ranges on one rank")
-    return tuple(sorted(shards, key=lambda shard: shard.col_offset))
-
-
-def _loader(module: nn.Module, collection: Collection, spec: TableSpec) -> Loader | None:
-    if collection.sharding is not None:
-        return Loader(module, spec.tensor_name)
-    if collection.runs_training_kernels:
-        return Loader(module, key=None)
-    if spec.packed is None:
-        return Loader(module.get_submodule(spec.key), "weight")
-    return None
 
 
 def _state_entry(module: nn.Module, key: str) -> Tensor:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
-from torchrec import EmbeddingBagCollection, EmbeddingCollection, JaggedTensor, KeyedJaggedTensor
+from torchrec import EmbeddingBagCollection, EmbeddingCollection
 from torchrec.distributed.embedding_types import ShardedEmbeddingTable
 from torchrec.distributed.mc_embedding_modules import BaseShardedManagedCollisionEmbeddingCollection
 from torchrec.distributed.types import ShardingEnv
@@ -34,12 +34,6 @@ _MCH_RAW_IDS = "_mch_sorted_raw_ids"
 _MCH_ROWS = "_mch_remapped_ids_mapping"
 _MCH_STATISTICS = ("_mch_counts", "_mch_last_access_iter")
 _HASH_IDENTITIES = "_hash_zch_identities"
-
-# The tensors that a jagged tensor flattens to, in order, by the names of their accessors.
-JAGGED_FIELDS: dict[type, list[str]] = {
-    cls: [field.removeprefix("_") for field in require(cls, "_fields")]
-    for cls in (JaggedTensor, KeyedJaggedTensor)
-}
 
 
 def setting(owner: object, name: str) -> Any:
@@ -72,13 +66,6 @@ def sharded_kernels(sharded: nn.Module) -> Iterator[tuple[nn.Module, list[Sharde
             lookup = lookup.module
         for group in require(lookup, "_emb_modules"):
             yield group.emb_module, group.config.embedding_tables
-
-
-def quantized_kernels(collection: nn.Module) -> list[tuple[nn.Module, list[BaseEmbeddingConfig]]]:
-    """A quantized collection's FBGEMM kernels, each with the configs of its tables."""
-    kernels = require(collection, "_emb_modules")
-    configs = require(collection, "_key_to_tables").values()
-    return list(zip(kernels, configs, strict=True))
 
 
 def check_collision_wrapper(module: nn.Module) -> None:

@@ -7,20 +7,13 @@ from typing import NamedTuple
 from torch import fx, nn
 
 from rowdelta.errors import TrackingError
-from rowdelta.model.collection import Site, SiteKind
+from rowdelta.model.collection import Site
 from rowdelta.model.scratch import CHILD, scratch_child
 from rowdelta.model.tables import Table
 from rowdelta.model.view import ModelView
 from rowdelta.specs import AccessedFeatures, CollectionSpec, join
 from rowdelta.tracking import patches, wrappers
 from rowdelta.tracking.marks import Marks, Owner, RawIdPairs, Scratch
-
-_PATCHES: dict[SiteKind, patches.Method] = {
-    SiteKind.COLLECTION: patches.collection_forward,
-    SiteKind.EMBEDDING: patches.embedding_forward,
-    SiteKind.EMBEDDING_BAG: patches.embedding_bag_forward,
-    SiteKind.KERNEL: patches.kernel_forward,
-}
 
 
 class MarkedSite(NamedTuple):
@@ -137,7 +130,7 @@ def _patch(
 
     marks = scratch_child(site.module)
     if not isinstance(marks, Marks):
-        patches.install(site.module, "forward", _PATCHES[site.kind])
+        patches.install(site.module, "forward", patches.FORWARDS[site.kind])
     elif skipped is None or marks.spec == spec:
         return marks
     elif marks.loan.is_borrowed:

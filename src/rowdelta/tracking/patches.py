@@ -20,6 +20,7 @@ from torchrec import JaggedTensor, KeyedJaggedTensor
 from torchrec.sparse.tensor_dict import maybe_td_to_kjt
 
 from rowdelta.model.adapters.training import Kernel
+from rowdelta.model.collection import SiteKind
 from rowdelta.model.scratch import CHILD, scratch_child
 from rowdelta.ops import transfer
 from rowdelta.private import torch_nn, torchrec_modules
@@ -266,3 +267,11 @@ def collision_reset(
         inner(evicted)
     else:
         _write(writer, lambda: None, functools.partial(inner, evicted))
+
+
+FORWARDS: dict[SiteKind, Method] = {
+    SiteKind.COLLECTION: collection_forward,
+    SiteKind.EMBEDDING: embedding_forward,
+    SiteKind.EMBEDDING_BAG: embedding_bag_forward,
+    SiteKind.KERNEL: kernel_forward,
+}

@@ -11,7 +11,6 @@ from torchrec.modules.embedding_modules import (
     EmbeddingBagCollectionInterface,
     EmbeddingCollectionInterface,
 )
-from torchrec.quant import embedding_modules as quant
 
 from rowdelta.model.adapters import eager, quantized, training
 from rowdelta.model.collection import Collection
@@ -25,13 +24,11 @@ def adapt(module: nn.Module, grandparent: nn.Module | None) -> Collection | None
         return eager.plain_table(module, grandparent)
     if isinstance(module, FloatCollection):
         return eager.collection(module)
-    if isinstance(module, quant.EmbeddingBagCollection | quant.EmbeddingCollection):
-        return quantized.collection(module)
     if isinstance(module, ShardedEmbeddingBagCollection | ShardedEmbeddingCollection):
         return training.sharded_collection(module)
     if isinstance(module, SplitTableBatchedEmbeddingBagsCodegen):
         return training.bare_kernel(module)
-    return None
+    return quantized.adapt(module)
 
 
 def is_unsupported_embedding(module: nn.Module) -> bool:

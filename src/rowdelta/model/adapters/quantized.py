@@ -6,14 +6,21 @@ from dataclasses import replace
 from fbgemm_gpu.split_table_batched_embeddings_ops_inference import (
     IntNBitTableBatchedEmbeddingBagsCodegen,
 )
-from torch import Tensor
+from torch import Tensor, nn
 from torchrec.quant import embedding_modules as quant
 
 from rowdelta.model import configs
 from rowdelta.model.collection import Collection, Site, SiteKind
 from rowdelta.model.tables import QuantizedShard, Shard, attribute
-from rowdelta.private import torchrec_modules
+from rowdelta.private import torchrec_inference, torchrec_modules
 from rowdelta.specs import PackedSpec, TableSpec
+
+
+def adapt(module: nn.Module) -> Collection | None:
+    """The module's tables, if it is of a quantized kind."""
+    if isinstance(module, quant.EmbeddingBagCollection | quant.EmbeddingCollection):
+        return collection(module)
+    return None
 
 
 def collection(module: quant.EmbeddingBagCollection | quant.EmbeddingCollection) -> Collection:
@@ -27,7 +34,7 @@ def collection(module: quant.EmbeddingBagCollection | quant.EmbeddingCollection)
         prefix = torchrec_modules.MC_TABLES
 
     tables, shards = [], []
-    for number, (kernel, its_configs) in enumerate(torchrec_modules.quantized_kernels(module)):
+    for number, (kernel, its_configs) in enumerate(torchrec_inference.quantized_kernels(module)):
         buffer = attribute(kernel, buffer_name(kernel))
         configured = configs.describe(module, its_configs, prefix).tables
         for table, rows in zip(configured, _packed_rows(kernel), strict=True):

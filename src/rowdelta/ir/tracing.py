@@ -1,0 +1,65 @@
+"""The state that a model is in while ``rowdelta.export`` traces it."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from dataclasses import replace
+
+import torch
+from torch import nn
+from torchrec.modules.regroup import KTRegroupAsDict
+
+from rowdelta import specs
+from rowdelta.ir import quantized, stand_ins
+from rowdelta.model.collection import SiteKind
+from rowdelta.model.scratch import CHILD, scratch_child
+from rowdelta.model.view import ModelView
+from rowdelta.private import torch_export, torchrec_modules
+from rowdelta.tracking import attach
+from rowdelta.tracking.marks import Scratch
+
+
+@contextlib.contextmanager
+def ready_for_export(view: ModelView) -> Iterator[dict[str, specs.CollectionSpec]]:
+    """Put the model in the state that traces best, and yield its collections' descriptions."""
+    with contextlib.ExitStack() as undo:
+        for module in attach.capturing_modules(view):
+            child = scratch_child(module)
+            if child is None:
+                undo.callback(attach.detach, module)
+            elif not isinstance(child, Scratch):  # a graph's own buffers, which attach replaces
+                undo.callback(module.add_module, CHILD, child)
+
+        collections = {}
+        for path, site, marks in attach.attach(view, skipped=None):
+            collections[path] = replace(marks.spec, path=path, declared={})
+            if site.kind is not SiteKind.COLLECTION:
+                continue
+            if any(table.packed for table in marks.spec.tables):
+                undo.enter_context(quantized.named_buffers(site.module))
+            elif stand_ins.can_bypass_tables(site.module, marks.spec):
+                forward = functools.partial(stand_ins.collection_forward, site.module, marks.spec)
+                _shadow(undo, marks, "stand_in", forward)
+
+        for module in view.modules.values():
+            if type(module).forward is KTRegroupAsDict.forward:
+                forward = functools.partial(stand_ins.regroup_forward, module)
+                _shadow(undo, module, "forward", forward)
+        for table in view.tables.values():
+            if table.id_map is not None:  # a program looks ids up, and never admits new ones
+                module = table.id_map.module
+                for name, value in torchrec_modules.read_only_attributes(module).items():
+                    _shadow(undo, module, name, value)
+                undo.enter_context(torch.no_grad())
+        undo.enter_context(torch_export.size_oblivious())
+        yield collections
+
+
+def _shadow(undo: contextlib.ExitStack, module: nn.Module, name: str, value: object) -> None:
+    """Hide an attribute, method or child behind ``value``, until ``undo`` closes."""
+    attributes = vars(module)
+    if name in attributes:
+        undo.callback(attributes.__setitem__, name, attributes[name])
+    else:
+        undo.callback(attributes.pop, name, None)
+    attributes[name] = value
