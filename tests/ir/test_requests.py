@@ -152,9 +152,9 @@ def test_jagged_tensors_are_checked_at_any_depth():
 
     program = rowdelta.load(rowdelta.export(model := Nested(), (inputs(features(), [3, 1]),)))
     assert torch.equal(program(inputs(one([5]), [1, 1, 2])), model(inputs(one([5]), [1, 1, 2])))
-    with pytest.raises(rowdelta.ArgumentError, match=r"inputs\[0\]\[0\]\[0\] has 0 values"):
+    with pytest.raises(rowdelta.ArgumentError, match=r"\['pairs'\]\[0\]\.features has 0 values"):
         program(inputs(features(values=[]), [3, 1]))
-    with pytest.raises(rowdelta.ArgumentError, match=r"inputs\[0\]\[0\]\[1\] has a negative"):
+    with pytest.raises(rowdelta.ArgumentError, match=r"\['pairs'\]\[0\]\.words has a negative"):
         program(inputs(features(), [-(10**8), 10**8 + 4]))
 
 

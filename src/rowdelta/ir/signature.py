@@ -1,7 +1,7 @@
 """Turns a request into a program's flat inputs, matching features by name."""
 
 import numbers
-from collections import OrderedDict, namedtuple
+from collections import namedtuple
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,13 +15,11 @@ from torchrec import JaggedTensor, KeyedJaggedTensor, KeyedTensor
 from torchrec.distributed.types import Awaitable
 
 from rowdelta.errors import ArgumentError, RowDeltaError
-from rowdelta.ir import jagged
+from rowdelta.ir import jagged, naming
 from rowdelta.ir.guards import Guards
 from rowdelta.private import torch_export, torchrec_jagged
 from rowdelta.private.torch_export import pytree
 from rowdelta.types import dtype_name
-
-_MAPPINGS = (dict, OrderedDict)
 
 
 @dataclass(frozen=True)
@@ -119,6 +117,10 @@ class Signature:
             guards = torch_export.guard_expressions(program)
         return Signature(names, call.in_spec, call.out_spec, slots, Guards(guards))
 
+    def input_names(self) -> list[str]:
+        """What a user would write for each slot, such as ``x['seq']`` or ``features.values()``."""
+        return [leaf for name, spec in self._arguments() for leaf in naming.of_leaves(spec, name)]
+
     def flatten(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> "Flattener":
         """The graph's inputs for this call. Raises ArgumentError for one that it cannot serve."""
         given = {**dict(zip(self.names, args)), **kwargs}  # noqa: B905
@@ -127,15 +129,24 @@ class Signature:
                 f"the program takes {self.names}, but got {len(args)} positional arguments "
                 f"and the keywords {list(kwargs)}"
             )
-        positional, keywords = self.in_spec.children()
         flat = Flattener(self.slots, trusted=torch.compiler.is_compiling())
-        for name, spec in zip(self.names, [*positional.children(), *keywords.children()]):  # noqa: B905
+        for name, spec in self._arguments():
             flat.add(given[name], spec, name)
         if self.guards.expressions and not torch.compiler.is_compiling():
-            args, kwargs = pytree.tree_unflatten(flat.leaves, self.in_spec)
-            named = zip(self.names, [*args, *kwargs.values()], strict=True)
-            self.guards.check(dict(named, flat_args=flat.leaves))
+            self._check_guards(flat.leaves)
         return flat
+
+    def _arguments(self) -> list[tuple[str, pytree.TreeSpec]]:
+        positional, keywords = self.in_spec.children()
+        return list(zip(self.names, [*positional.children(), *keywords.children()]))  # noqa: B905
+
+    def _check_guards(self, leaves: list[Any]) -> None:
+        args, kwargs = pytree.tree_unflatten(leaves, self.in_spec)
+        named = zip(self.names, [*args, *kwargs.values()], strict=True)
+        try:
+            self.guards.check(dict(named, flat_args=leaves))
+        except ArgumentError as error:
+            raise ArgumentError(naming.in_guard(str(error), self.input_names())) from None
 
 
 def refuse_variable_batches(features: KeyedJaggedTensor, error: type[RowDeltaError]) -> None:
@@ -173,7 +184,7 @@ class Flattener:
         if isinstance(value, Awaitable):  # the output of a sharded collection
             value = value.wait()
         cls = spec.context if spec.type is namedtuple else spec.type
-        if not isinstance(value, Mapping if cls in _MAPPINGS else cls):
+        if not isinstance(value, Mapping if cls in naming.MAPPINGS else cls):
             raise ArgumentError(f"{name} must be a {cls.__name__}, not {type(value).__name__}")
         if cls in (KeyedJaggedTensor, JaggedTensor):
             self._add_jagged(value, spec, name)
@@ -181,8 +192,9 @@ class Flattener:
         children = _children(value, spec, name)
         if len(children) != spec.num_children:
             raise ArgumentError(f"{name} must have {spec.num_children} items, not {len(children)}")
-        for index, (child, child_spec) in enumerate(zip(children, spec.children())):  # noqa: B905
-            self.add(child, child_spec, f"{name}[{index}]")
+        names = naming.of_children(spec, name)
+        for child, child_spec, child_name in zip(children, spec.children(), names):  # noqa: B905
+            self.add(child, child_spec, child_name)
 
     def _add_jagged(self, value: jagged.Jagged, spec: pytree.TreeSpec, name: str) -> None:
         """Takes the tensors that the example had, and computes any that ``value`` lacks."""
@@ -206,9 +218,11 @@ class Flattener:
 
 def _children(value: Any, spec: pytree.TreeSpec, name: str) -> list[Any]:
     """The items of a container. Those that have names come in the example's order."""
-    if spec.type in _MAPPINGS:
-        _positions(list(value), spec.context, name)
-        return [value[key] for key in spec.context]
+    if spec.type in naming.MAPPINGS:
+        _positions(list(value), naming.keys_of(spec), name)
+        return [value[key] for key in naming.keys_of(spec)]
+    if naming.lists_fields(spec):
+        return _fields(value, spec, name)
     if spec.type is not KeyedTensor:
         return pytree.SUPPORTED_NODES[spec.type].flatten_fn(value)[0]
     keys = list(spec.context[0])
@@ -216,6 +230,15 @@ def _children(value: Any, spec: pytree.TreeSpec, name: str) -> list[Any]:
         return [value.values()]
     # Quantizing or sharding a collection may reorder its output.
     return [torch.cat([value[key] for key in keys], dim=1)]
+
+
+def _fields(value: Any, spec: pytree.TreeSpec, name: str) -> list[Any]:
+    """Of a dataclass, whose fields that were None at export have no slots."""
+    present, absent = spec.context
+    for field in absent:
+        if getattr(value, field) is not None:
+            raise ArgumentError(f"{name}.{field} was None at export, and cannot change")
+    return [getattr(value, field) for field in present]
 
 
 def _positions(keys: Sequence[str], wanted: Sequence[str], name: str) -> list[int]:
