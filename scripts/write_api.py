@@ -50,7 +50,7 @@ SECTIONS = {
 SHORTHANDS = [
     "types.PathLike",
     "log.store.Url",
-    "log.store.StorageOptions",
+    "urls.StorageOptions",
     "log.codec.Wire",
     "log.writer.FILE_BYTES",
     "tracking.modes.ModeName",

@@ -12,6 +12,7 @@ import rowdelta
 from fuzzing import Case
 from fuzzing.damage import damage_bytes, damage_json
 from fuzzing.requests import Ranker, example, one_of
+from rowdelta import urls
 from rowdelta.ir import archive, loader, package
 
 
@@ -79,9 +80,9 @@ def archives(folder: Path) -> Case:
 
 def read_package(path: Path, run: bool) -> object:
     """All that ``aot_load`` does but load native code, for whose constants zeros stand in."""
-    with archive.open_archive(path) as file:
+    with archive.open_archive(urls.File(path)) as file:
         contents = package.read(file)
-    with archive.blamed_on(path):
+    with archive.blamed_on(urls.File(path)):
         from_code = {
             name: torch.zeros(constant.shape, dtype=getattr(torch, constant.dtype))
             for name, constant in contents.spec.constants.items()

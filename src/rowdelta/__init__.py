@@ -27,7 +27,7 @@ from rowdelta.inspection import inspect as inspect
 from rowdelta.log.parquet import to_parquet
 from rowdelta.log.upkeep import compact, rollback
 from rowdelta.log.verify import verify
-from rowdelta.specs import AccessedFeatures, FeatureType
+from rowdelta.specs import AccessedFeatures, AccessedInputs, FeatureType
 from rowdelta.stream.delivery import Sink
 from rowdelta.stream.streamer import RawEmbeddingStreamer
 from rowdelta.types import Delta, FeatureStats, Position, RawIds, TableRows, UniqueRows
@@ -39,10 +39,12 @@ if TYPE_CHECKING or _install.is_installed("torchrec"):
 
     from rowdelta.ir.aot import aot_compile
     from rowdelta.ir.exporter import export
-    from rowdelta.ir.files import accessed_features, load, save
+    from rowdelta.ir.features import accessed_features, accessed_inputs
+    from rowdelta.ir.files import load
     from rowdelta.ir.loader import aot_load
     from rowdelta.ir.program import Program
     from rowdelta.ir.registry import register_serializer
+    from rowdelta.ir.saving import save
     from rowdelta.stream.apply import apply_delta
     from rowdelta.stream.publisher import Publisher
     from rowdelta.stream.replica import Replica, ReplicaStatus
@@ -60,6 +62,7 @@ __version__ = "0.1.0"
 # `inspect` is public too. A star import must not hide the standard library's module behind it.
 __all__ = [
     "AccessedFeatures",
+    "AccessedInputs",
     "ArgumentError",
     "AuditError",
     "Delta",
@@ -88,6 +91,7 @@ __all__ = [
     "UniqueRows",
     "VersionError",
     "accessed_features",
+    "accessed_inputs",
     "aot_compile",
     "aot_load",
     "apply_delta",

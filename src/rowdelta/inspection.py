@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 import torch
 
+from rowdelta import urls
 from rowdelta.arguments import check_path
 from rowdelta.errors import FormatError
 from rowdelta.ir import archive
@@ -21,7 +22,7 @@ Facts = dict[str, Any]
 
 
 def inspect(path: Url, storage_options: StorageOptions = None) -> Facts:
-    """Describe a local ``.pt2``, a log, or one of a log's files, as ``inspect --json`` does.
+    """Describe a ``.pt2``, a log, or one of a log's files, as ``inspect --json`` does.
 
     The key ``type`` is ``program``, ``log`` or ``data``. Of a ``.pt2`` it reads the manifest alone:
     no weights, and no pickle.
@@ -34,11 +35,19 @@ def inspect(path: Url, storage_options: StorageOptions = None) -> Facts:
     elif path.endswith(".json"):
         commit = records.unseal(_read(path, records.MAX_RECORD_BYTES, storage_options), repr(path))
         facts = {"type": "log", "head": commit.seq, "commits": [_commit(commit)], "model": None}
-    elif "://" in path or os.path.isdir(path):
-        facts = _log(Log.at(path, storage_options))
+    elif _is_program(file := urls.File(path, storage_options)):
+        facts = _program(file)
     else:
-        facts = _program(path)
+        facts = _log(Log.at(path, storage_options))
     return json.loads(json.dumps(msgspec.to_builtins(facts)))  # leaves no tuple, enum or dataclass
+
+
+def _is_program(file: urls.File) -> bool:
+    """Where nothing is found, the name tells which error will help more."""
+    kind = file.kind()
+    if kind is None:
+        return "://" not in file.name or file.name.endswith(".pt2")
+    return kind == "file"
 
 
 def _read(url: str, limit: int, storage_options: StorageOptions) -> bytes:
@@ -55,9 +64,10 @@ def _table_bytes(table: TableSpec) -> int:
     return table.rows * table.dim * dtype.itemsize
 
 
-def _program(path: str) -> Facts:
-    with archive.open_archive(path) as file:
-        manifest, compiled = file.manifest(), file.compiled_facts()
+def _program(file: urls.File) -> Facts:
+    with archive.open_archive(file) as opened:
+        manifest, compiled = opened.manifest(), opened.compiled_facts()
+        has_weights = opened.has_weights()
     tables = [
         {
             "fqn": join(where, table.key),
@@ -81,6 +91,9 @@ def _program(path: str) -> Facts:
         "tables": tables,
         "modules": {where: module.qualname for where, module in modules.items()},
         "declared_features": manifest.declared,
+        "inputs": manifest.inputs,
+        "method": manifest.method,
+        "weights": has_weights,
     }
     if compiled is not None:
         facts["compiled"] = compiled

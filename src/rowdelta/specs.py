@@ -44,6 +44,21 @@ class AccessedFeatures:
 
 
 @dataclass(frozen=True)
+class AccessedInputs:
+    """What becomes of a program's inputs. Each is named as a caller would write it.
+
+    A tensor is one input, such as ``x['seq']``, and so is each feature of a KeyedJaggedTensor.
+
+    Attributes:
+        tables: For each table's fqn, the inputs whose values can decide what it looks up.
+        unread: The inputs whose values reach no table and no output.
+    """
+
+    tables: dict[str, list[str]]
+    unread: list[str]
+
+
+@dataclass(frozen=True)
 class IdMapSpec:
     """The managed-collision module that maps raw ids to a table's rows."""
 

@@ -78,4 +78,4 @@ def test_a_name_that_is_written_must_exist_too():
         constants = property(lambda self: {})
 
     with pytest.raises(rowdelta.InstallError, match="has no '_constants'"):
-        torch_export.with_constants(Renamed(), {})
+        torch_export.with_parts(Renamed(), constants={})

@@ -19,10 +19,14 @@ def _render_program(facts: Facts) -> list[str]:
     for path, declared in facts["declared_features"].items():
         readers += [(path, entry["feature_type"], entry["feature_names"]) for entry in declared]
     title = f"program, format version {facts['format_version']}, {len(tables)} tables, {total}"
+    if facts["method"] != "forward":
+        title += f"\nruns {text.printable(facts['method'])}"
     if compiled := facts.get("compiled"):
         held = "with" if compiled["weights"] else "without"
         entry_points = ", ".join(compiled["entry_points"])
         title += f"\ncompiled for {compiled['device']}, {held} weights: {entry_points}"
+    elif not facts["weights"]:
+        title += "\nwithout weights: fill it from a log"
     return [
         title,
         text.table(["table", "rows", "dim", "dtype", "size", "tracked"], tables),
@@ -30,11 +34,20 @@ def _render_program(facts: Facts) -> list[str]:
             ["read by", "type", "features"],
             [[path or "(model)", kind, ", ".join(names)] for path, kind, names in readers],
         ),
+        *_render_inputs(facts["inputs"]),
         text.table(
             ["module", "qualname"],
             [[path or "(model)", name] for path, name in facts["modules"].items()],
         ),
     ]
+
+
+def _render_inputs(inputs: Facts | None) -> list[str]:
+    if inputs is None:
+        return []
+    rows = [[fqn, ", ".join(names) or "(none)"] for fqn, names in inputs["tables"].items()]
+    unread = text.printable(", ".join(inputs["unread"]) or "(none)")
+    return [text.table(["table", "inputs that reach it"], rows), f"unread inputs: {unread}"]
 
 
 def _render_log(facts: Facts) -> list[str]:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.export import ExportedProgram
 
-from rowdelta import atomic
+from rowdelta import urls
 from rowdelta.arguments import check_flag, check_path, check_type
 from rowdelta.errors import ArgumentError, ExportError, RowDeltaWarning
 from rowdelta.ir import (
@@ -18,9 +18,9 @@ from rowdelta.ir import (
     constants,
     groups,
     holdings,
-    layouts,
     manifest,
     package,
+    reach,
 )
 from rowdelta.ir.entry_points import MODULES
 from rowdelta.ir.exporter import export
@@ -46,13 +46,15 @@ def aot_compile(
     inductor_configs: Mapping[str, Any] | None = None,
     weights: bool = True,
     entry_points: bool = True,
+    method: str = "forward",
+    storage_options: urls.StorageOptions = None,
 ) -> None:
     """Compile a model, loaded program or ExportedProgram to an AOTInductor package at ``path``.
 
     Args:
         model: What to compile. The code is for the kind of device that it is on.
         args: An example of its positional arguments.
-        path: The package to write.
+        path: The package to write: a path or an fsspec URL.
         kwargs: An example of its keyword arguments.
         lowering: With ``"aten"`` the package runs, and captures, without rowdelta, TorchRec or
             Python. With ``"ops"`` it calls back into rowdelta's kernels, and can be paused.
@@ -61,6 +63,8 @@ def aot_compile(
             before it serves.
         entry_points: Whether to compile ``delta`` and ``patch``, which are for other runtimes.
             ``aot_load`` does not need them.
+        method: As for ``export``.
+        storage_options: Passed to fsspec.
     """
     check_type("model", model, nn.Module | ExportedProgram, "a module or an ExportedProgram")
     arguments.check_example(args, kwargs)
@@ -70,11 +74,17 @@ def aot_compile(
     check_flag("weights", weights)
     check_flag("entry_points", entry_points)
     configs = _checked_configs(inductor_configs)
+    destination = urls.File(path, storage_options)
 
-    exported = model if isinstance(model, ExportedProgram) else export(model, args, kwargs)
-    described = manifest.of_program(exported)
+    if not isinstance(model, ExportedProgram):
+        exported = export(model, args, kwargs, method=method)
+    elif method == "forward":
+        exported = model
+    else:
+        raise ArgumentError("method applies to a module, and an ExportedProgram is traced already")
     constants.rebind_aliases(exported)
-    _refuse_views(exported)
+    described = reach.completed(manifest.of_program(exported), exported)
+    _check_compilable(exported)
     state = build_state(exported.state_dict, constants.tensor_constants(exported), described)
     held = holdings.arrange(state, described)
     signature = Signature.of(exported, described.guards)
@@ -87,7 +97,7 @@ def aot_compile(
     in_code = bool(weights) and configs.get(compiler.WEIGHTS_IN_CODE, True)
     configs[compiler.WEIGHTS_IN_CODE] = in_code
 
-    with atomic.output_file(path, archive.FILE_NAME) as file:
+    with destination.staged(archive.FILE_NAME) as file:
         code, outputs, guards = compiler.compile_model(held, runner, inputs, lowering, configs)
         metadata = {
             "rowdelta.format": str(package.PACKAGE_FORMAT),
@@ -166,13 +176,15 @@ def _weights(state: nn.Module, held: Holdings) -> list[str]:
     return [held.places[name].constant for name, tensor in persistent if id(tensor) not in kept]
 
 
-def _refuse_views(exported: ExportedProgram) -> None:
-    """A package stores each tensor apart, so no delta would reach such a view."""
-    for name, view in constants.constants_read(exported).items():
-        for owner, tensor in exported.state_dict.items():
-            is_same = constants.identity(view) == constants.identity(tensor)
-            if not is_same and layouts.share_memory(view, tensor):
-                raise ExportError(
-                    f"{name!r} is a view of {owner!r}, and would not follow it once compiled; "
-                    "take the view inside forward"
-                )
+def _check_compilable(exported: ExportedProgram) -> None:
+    for name, tensor in exported.state_dict.items():
+        if tensor.is_meta:
+            raise ExportError(
+                f"{name!r} is on the meta device, and the compiler needs memory for it; call "
+                "to_empty on the model, and compile it with weights=False"
+            )
+    for view, owner in constants.views_of_state(exported):  # a package stores each tensor apart
+        raise ExportError(
+            f"{view!r} is a view of {owner!r}, and would not follow it once compiled; "
+            "take the view inside forward"
+        )

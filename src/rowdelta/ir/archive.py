@@ -4,7 +4,6 @@ import contextlib
 import functools
 import io
 import json
-import os
 import re
 import shutil
 import zipfile
@@ -14,12 +13,11 @@ from typing import Any
 
 import torch
 
-from rowdelta import specs
+from rowdelta import specs, urls
 from rowdelta.errors import FormatError, RowDeltaError
 from rowdelta.ir import documents, manifest
 from rowdelta.ir.manifest import Manifest
 from rowdelta.private import torch_export
-from rowdelta.types import PathLike
 
 FILE_NAME = "model.pt2"  # torch names an archive's top folder after the file that it writes
 MANIFEST = "rowdelta.json"
@@ -27,6 +25,7 @@ COMPILED = "extra/rowdelta-compiled.json"
 MODEL_CODE = "data/aotinductor/model/"
 _MODEL = "models/model.json"
 _TENSOR_FOLDERS = ("data/weights/", "data/constants/")
+_WEIGHTS_INDEX = "data/weights/model_weights_config.json"
 _RAW_TENSOR = re.compile(r"(weight|tensor)_\d+")
 _CAPTURE = "torch.ops.rowdelta.capture.default"
 
@@ -128,6 +127,15 @@ class Archive:
             return documents.container_types([compiled["in_spec"], compiled["out_spec"]])
         return documents.container_types(documents.tree_specs(self._parse(_MODEL)))
 
+    def has_weights(self) -> bool:
+        """Whether every tensor of the ``state_dict`` has its values here."""
+        if compiled := self.compiled_facts():
+            return compiled["weights"]
+        if _WEIGHTS_INDEX not in self.entries:  # older torches pickled them
+            return True
+        payloads = self._parse(_WEIGHTS_INDEX)["config"].values()
+        return all(payload["tensor_meta"]["device"]["type"] != "meta" for payload in payloads)
+
     def accelerators(self) -> set[str]:
         """The devices besides the CPU that torch would allocate on while it loads the file."""
         found = set()
@@ -169,30 +177,29 @@ def _is_plain(pickled: bytes) -> bool:
 
 
 @contextlib.contextmanager
-def open_archive(path: PathLike) -> Iterator[Archive]:
-    source = repr(os.fspath(path))
+def open_archive(file: urls.File) -> Iterator[Archive]:
     try:
-        with zipfile.ZipFile(path) as file:
-            yield Archive(file, source)
+        with file.open() as stream, zipfile.ZipFile(stream) as zipped:
+            yield Archive(zipped, str(file))
     except RowDeltaError:
         raise
     except OSError as error:
-        raise FormatError(f"cannot read {source}: {error.strerror or error}") from error
+        raise FormatError(f"cannot read {file}: {error.strerror or error}") from error
     except Exception as error:  # zipfile and a walk over the wrong JSON raise nearly anything
-        raise FormatError(f"{source} is damaged, or is not a .pt2 file: {error!r}") from error
+        raise FormatError(f"{file} is damaged, or is not a .pt2 file: {error!r}") from error
 
 
 @contextlib.contextmanager
-def blamed_on(path: PathLike) -> Iterator[None]:
+def blamed_on(file: urls.File) -> Iterator[None]:
     """For assembling a program from a file, whose parts may each be valid and yet not fit."""
     try:
         yield
     except RowDeltaError:
         raise
     except Exception as error:
-        raise FormatError(f"cannot make a program of {os.fspath(path)!r}: {error!r}") from error
+        raise FormatError(f"cannot make a program of {file}: {error!r}") from error
 
 
-def read_manifest(path: PathLike) -> Manifest:
-    with open_archive(path) as archive:
+def read_manifest(file: urls.File) -> Manifest:
+    with open_archive(file) as archive:
         return archive.manifest()

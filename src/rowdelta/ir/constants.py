@@ -1,12 +1,14 @@
 """Mends the constants of an ExportedProgram: its capture buffers, and copies of its state."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 
 import torch
 from torch import Tensor
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 
+from rowdelta.errors import ExportError
+from rowdelta.ir import layouts
 from rowdelta.model.scratch import is_scratch
 from rowdelta.private import torch_export
 
@@ -31,6 +33,24 @@ def blank_marks(program: ExportedProgram) -> dict[str, Tensor]:
             for name, buffer in tensor_constants(program).items()
             if is_scratch(name)
         }
+
+
+def check_supplied(program: ExportedProgram) -> None:
+    """Raise for a constant that has no values, and never will."""
+    for name, tensor in constants_read(program).items():
+        if (tensor.is_meta or torch_export.is_fake(tensor)) and not is_scratch(name):
+            raise ExportError(
+                f"{name!r} is on the meta device, and no log can supply it, as it is not in the "
+                "state_dict; make it on the CPU, or make it a persistent buffer"
+            )
+
+
+def views_of_state(program: ExportedProgram) -> Iterator[tuple[str, str]]:
+    """Each constant that is a part, or another shape, of a state tensor, with that tensor's key."""
+    for name, view in constants_read(program).items():
+        for owner, tensor in program.state_dict.items():
+            if identity(view) != identity(tensor) and layouts.share_memory(view, tensor):
+                yield name, owner
 
 
 def rebind_aliases(program: ExportedProgram) -> None:

@@ -15,7 +15,12 @@ from rowdelta.errors import ExportError, RowDeltaError
 from rowdelta.ir import (
     arguments,
     boundaries,
+    cautions,
     constants,
+    input_types,
+    meta_tracing,
+    methods,
+    reach,
     registry,
     request_hooks,
     serializers,  # noqa: F401  (registers them)
@@ -26,6 +31,7 @@ from rowdelta.ir.manifest import META_KEY, Manifest, ModuleRecord, outermost
 from rowdelta.model.view import ModelView
 from rowdelta.model.walk import view_of
 from rowdelta.private import torch_export, torch_nn
+from rowdelta.private.torch_export import pytree
 
 
 def export(
@@ -33,17 +39,23 @@ def export(
     args: Sequence[Any],
     kwargs: Mapping[str, Any] | None = None,
     dynamic_shapes: Any = None,
+    *,
+    method: str = "forward",
 ) -> ExportedProgram:
     """Export ``model`` with its capture ops, and with the metadata that ``load`` needs.
 
     An untracked model is tracked for the export only. The model is left as it was, but must not be
     used meanwhile. The program shares the model's weights, and has marks of its own.
+    Weights on the meta device give a program without them, to be filled from a log.
+
+    It warns of a size that should vary but was frozen, and of layers left in training mode.
 
     Args:
         model: An unsharded model: eager, quantized, or itself a loaded program.
         args: An example of its positional arguments.
         kwargs: An example of its keyword arguments.
         dynamic_shapes: As for ``torch.export.export``. By default, batch size and id count vary.
+        method: What to trace: the name of a method, or a dotted path to a submodule or its method.
     """
     check_type("model", model, nn.Module, "an nn.Module")
     arguments.check_example(args, kwargs)
@@ -51,28 +63,38 @@ def export(
     check_type("dynamic_shapes", dynamic_shapes, shape_types, "as torch.export takes it")
     view = view_of(model)
     _check_exportable(view)
-    example = Example(tuple(args), dict(kwargs or {}), dynamic=dynamic_shapes is None)
-    if dynamic_shapes is None:
-        dynamic_shapes = example.shapes
+    called = methods.find(view.root, method)
+    given = (tuple(args), dict(kwargs or {}))
+    input_types.register_known(specs.qualname(type(leaf)) for leaf in pytree.tree_leaves(given))
+    device = meta_tracing.device_for(view.root, given)
+    real_args, real_kwargs = meta_tracing.real_example(given, device)
+    example = Example(real_args, real_kwargs, dynamic=dynamic_shapes is None)
+    shapes: Any = example.shapes if dynamic_shapes is None else dynamic_shapes
+    fakes = meta_tracing.Fakes(device)
     with tracing.ready_for_export(view) as collections:
         records = _describe_modules(view)
+        if called is not None:  # the model's own class would run its forward
+            records.pop("", None)
         rebuildable = tuple(path for path in outermost(list(records)) if path)
         try:
-            program = torch.export.export(
-                view.root,
-                example.args,
-                example.kwargs,
-                dynamic_shapes=dynamic_shapes,
-                strict=False,
-                preserve_module_call_signature=rebuildable,
-            )
+            with fakes.lent_to(view.root), methods.as_forward(view.root, called):
+                program = torch.export.export(
+                    view.root,
+                    example.args,
+                    example.kwargs,
+                    dynamic_shapes=shapes,
+                    strict=False,
+                    preserve_module_call_signature=rebuildable,
+                )
         except RowDeltaError:
             raise
         except Exception as error:
             raise ExportError(
                 f"torch.export could not trace {type(view.root).__name__}: {error}"
             ) from error
+    fakes.take_back(program)
     constants.rebind_aliases(program)
+    constants.check_supplied(program)
     manifest = Manifest(
         collections,
         view.declared_features(),
@@ -80,10 +102,15 @@ def export(
         boundaries.extract(program),
         boundaries.graph_digest(program.graph),
         torch_export.guard_expressions(program),
+        method,
     )
+    manifest = reach.completed(manifest, program)
     meta = program.graph_module.meta
     meta["custom"] = {**meta.get("custom", {}), META_KEY: specs.encode(manifest)}
     program.constants.update(constants.blank_marks(program))
+    cautions.warn_of_training_mode(program.graph_module)
+    if dynamic_shapes is None:
+        cautions.warn_of_frozen_sizes(program)
     return program
 
 
@@ -94,12 +121,9 @@ def _check_exportable(view: ModelView) -> None:
         if collection.runs_training_kernels:
             raise ExportError(
                 f"{path or 'the model'!r} is sharded or runs a training kernel, and cannot be "
-                "exported. Publish it, fill an unsharded model with Replica(model, url).sync(), "
-                "and export that."
+                "exported. Export the model as it was before, with its tables on the meta device, "
+                "and fill the loaded program from a log with a Replica."
             )
-    for fqn, table in view.tables.items():
-        if table.device.type == "meta":
-            raise ExportError(f"table {fqn!r} is on the meta device and has no weights to export")
 
 
 def _describe_modules(view: ModelView) -> dict[str, ModuleRecord]:

@@ -12,6 +12,7 @@ from torch.export.graph_signature import InputKind, OutputKind
 from rowdelta.errors import ExportError
 from rowdelta.ir import jagged_checks, offsets
 from rowdelta.ir.signature import Signature
+from rowdelta.model.scratch import is_scratch
 from rowdelta.ops import calls
 from rowdelta.private.torch_nn import fetch
 
@@ -47,6 +48,23 @@ def editable_graph(program: ExportedProgram) -> fx.Graph:
                 graph.call_function(_overwrite, (target, value))
     output.args = (tuple(results),)
     return graph
+
+
+def user_inputs(program: ExportedProgram) -> list[fx.Node]:
+    """The placeholders that a request fills."""
+    placeholders = program.graph.find_nodes(op="placeholder")
+    inputs = zip(placeholders, program.graph_signature.input_specs, strict=True)
+    return [node for node, spec in inputs if spec.kind == InputKind.USER_INPUT]
+
+
+def traced_device(program: ExportedProgram) -> torch.device:
+    """Where the graph takes its tables to be, even if the program holds no weights."""
+    placeholders = program.graph.find_nodes(op="placeholder")
+    inputs = zip(placeholders, program.graph_signature.input_specs, strict=True)
+    tensors = [(spec, node.meta.get("val")) for node, spec in inputs]
+    marks = [value for spec, value in tensors if is_scratch(spec.target or "")]
+    others = [value for _, value in tensors if isinstance(value, Tensor)]
+    return (marks or others)[0].device
 
 
 @fx.node.has_side_effect

@@ -7,9 +7,10 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor, nn
 
+from rowdelta import urls
 from rowdelta.arguments import check_path
 from rowdelta.errors import ArgumentError, FormatError
-from rowdelta.ir import archive, arguments, blanks, holdings, layouts, package, package_v1
+from rowdelta.ir import archive, arguments, blanks, holdings, layouts, manifest, package, package_v1
 from rowdelta.ir.compiled import CompiledRunner
 from rowdelta.ir.native import NativeCode
 from rowdelta.ir.package import CompiledSpec, Contents
@@ -28,6 +29,7 @@ def aot_load(
     mode: ModeName = "id_only",
     consumers: Sequence[str] = (DEFAULT_CONSUMER,),
     num_runners: int = 1,
+    storage_options: urls.StorageOptions = None,
 ) -> Program:
     """Load a package from ``aot_compile``. It is native code: load only what you trust.
 
@@ -35,31 +37,35 @@ def aot_load(
     filled it.
 
     Args:
-        path: The package.
+        path: The package's path or fsspec URL.
         device: Where to run it, among devices of the type that it was compiled for. By default,
             where it was compiled.
         mode: The tracking mode of ``program.tracker``.
         consumers: The consumers of ``program.tracker``.
         num_runners: The number of requests that can run at once.
+        storage_options: Passed to fsspec.
     """
     check_path("path", path)
     if not isinstance(num_runners, numbers.Integral) or num_runners < 1:
         raise ArgumentError(f"num_runners must be an integer of 1 or more, not {num_runners!r}")
     if device is not None:
         device = arguments.usable_device(device)
-    with archive.open_archive(path) as file:
+    source = urls.File(path, storage_options)
+    with source.fetched() as local, archive.open_archive(local) as file:
         device = _device_for(package.read_spec(file), device, file.source)
         contents = package.read(file)
-        with archive.blamed_on(path), torch.inference_mode(False):
+        with archive.blamed_on(source), torch.inference_mode(False):
             runners = RunnerPool(functools.partial(NativeCode, file, device), int(num_runners))
             if contents.spec.format_version == 1:
                 state = _state_of(contents, package_v1.tensors(file, contents, device))
                 runners.code.bind(holdings.named_tensors(state))
             else:
                 state = _bound_state(contents, runners.code, file.source)
-    with archive.blamed_on(path):
+    with archive.blamed_on(source):
         runner = CompiledRunner(runners, contents.spec, _blanks(contents.spec, state, runners.code))
-        return Program(runner, state, TrackingOptions(mode=mode, consumers=consumers))
+        program = Program(runner, state, TrackingOptions(mode=mode, consumers=consumers))
+    manifest.remember_inputs(program, contents.manifest.inputs)
+    return program
 
 
 def _device_for(spec: CompiledSpec, wanted: torch.device | None, source: str) -> torch.device:

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from torch import nn
 from torch.export import ExportedProgram
 
 from rowdelta import specs
@@ -11,9 +12,10 @@ from rowdelta.errors import FormatError
 from rowdelta.ir.boundaries import ModuleCall
 from rowdelta.model.scratch import collection_path
 from rowdelta.ops.calls import described_marks
-from rowdelta.specs import AccessedFeatures, CollectionSpec, join
+from rowdelta.specs import AccessedFeatures, AccessedInputs, CollectionSpec, join
 
 META_KEY = "rowdelta"
+_INPUTS = "_rowdelta_inputs"  # the attribute of a loaded program that holds its manifest's
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,8 @@ class Manifest:
     graph_digest: str = ""
     # As of the export: decomposition adds guards against size 1 that the graph does not need.
     guards: list[str] | None = None
+    method: str = "forward"  # of the model, that the graph was traced from
+    inputs: AccessedInputs | None = None  # the first release did not record them
     format_version: int = specs.PROGRAM_FORMAT
 
     def accessed_features(self) -> dict[str, list[AccessedFeatures]]:
@@ -96,3 +100,11 @@ def of_program(program: ExportedProgram, source: str = "the program") -> Manifes
     buffers = program.graph_signature.inputs_to_buffers
     captures = [(buffers[marks.name], spec) for marks, spec in described_marks(program.graph)]
     return from_captures(captures, source)
+
+
+def remember_inputs(program: nn.Module, inputs: AccessedInputs | None) -> None:
+    vars(program)[_INPUTS] = inputs
+
+
+def remembered_inputs(program: nn.Module) -> AccessedInputs | None:
+    return vars(program).get(_INPUTS)

@@ -3,10 +3,9 @@
 torch joins those paths with commas and semicolons, unescaped, and cannot load what they break.
 """
 
-import contextlib
 import functools
 import re
-from collections.abc import Iterator
+from typing import Any
 
 from torch import fx
 
@@ -26,20 +25,18 @@ def saved_form(path: str) -> str:
     return _SYNTAX.sub(lambda match: f"%{ord(match[0]):02X}", path)
 
 
-@contextlib.contextmanager
-def escaped(module: fx.GraphModule) -> Iterator[None]:
-    """Give every node's stack its saved form, until the block ends."""
-    graphs = [part.graph for part in module.modules() if isinstance(part, fx.GraphModule)]
-    stacks = {n: n.meta[_STACK] for graph in graphs for n in graph.nodes if n.meta.get(_STACK)}
-    try:
-        for node, stack in stacks.items():
-            node.meta[_STACK] = {
-                saved_form(key): (saved_form(path), cls) for key, (path, cls) in stack.items()
-            }
-        yield
-    finally:
-        for node, stack in stacks.items():
-            node.meta[_STACK] = stack
+def escaped(meta: dict[str, Any]) -> dict[str, Any]:
+    """A copy of a node's meta, whose stack has its saved form."""
+    if not meta.get(_STACK):
+        return dict(meta)
+    stack = meta[_STACK].items()
+    return meta | {_STACK: {saved_form(key): (saved_form(path), cls) for key, (path, cls) in stack}}
+
+
+def innermost(node: fx.Node) -> str:
+    """The path of the module that made the node."""
+    paths = [path for path, _ in node.meta.get(_STACK, {}).values()]
+    return paths[-1].partition("@")[0] if paths else ""
 
 
 def was_traced_inside(node: fx.Node, paths: list[str]) -> bool:

@@ -1,12 +1,13 @@
 """A loaded program: the model's module tree, holding its state, and a graph that runs on it."""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, NotRequired, Protocol, TypedDict
+from typing import Any, NotRequired, Protocol, Self, TypedDict
 
 import torch
 from torch import Tensor, nn
 
 from rowdelta.errors import FormatError
+from rowdelta.ir import cautions, constants, unfilled
 from rowdelta.ir.manifest import Manifest
 from rowdelta.ir.signature import Signature
 from rowdelta.model.scratch import CHILD, is_scratch
@@ -81,11 +82,19 @@ class Program(torch_nn.ConvertingModule):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """Check a request, match its features by name, and run the graph."""
+        unfilled.check(self)
         signature = self._runner.signature
         request = signature.flatten(args, kwargs)
         for malformed in request.malformed:
             self._count(malformed)
         return pytree.tree_unflatten(self._runner(self, request.leaves), signature.out_spec)
+
+    def train(self, mode: bool = True) -> Self:
+        """As usual, but ``eval()`` warns of dropout or batch norm that the graph keeps on."""
+        graph = self.traced_module
+        if not mode and graph is not None:
+            cautions.warn_of_training_mode(graph)
+        return super().train(mode)
 
     def _count(self, malformed: Tensor) -> None:
         """The graph gets lengths that are clamped already, so its own ops would count nothing."""
@@ -98,12 +107,13 @@ class Program(torch_nn.ConvertingModule):
         return tracker
 
     def _convert(self, convert: Callable[[Tensor], Tensor], recurse: bool) -> None:
-        some = next(self.buffers(), None)
+        waiting, some = unfilled.of(self), next(self.buffers(), None)
         if some is not None:
-            device = convert(some.new_empty(0)).device
-            if device != some.device:
+            before = some.device if waiting is None else waiting.device
+            device = convert(some.new_empty(0, device=before)).device
+            if device != before:
                 self._runner = self._runner.on(device)
-        super()._convert(convert, recurse)
+        super()._convert(unfilled.before_conversion(self, convert), recurse)
 
 
 def adopt_state(module: nn.Module, state: nn.Module) -> None:
@@ -159,12 +169,13 @@ def _module_tree(persistent: Mapping[str, Tensor], transient: Mapping[str, Tenso
     # Tied tables load as two parameters on one storage, and only one would be trained.
     tied: dict[Hashable, nn.Parameter] = {}
     for name, tensor in (*persistent.items(), *transient.items()):
-        if is_scratch(name):
+        is_never_filled = tensor.is_meta and name not in persistent  # and so never read
+        if is_scratch(name) or is_never_filled:
             continue
         path, _, leaf = name.rpartition(".")
         module = container(root, path)
         if isinstance(tensor, nn.Parameter):
-            place = (tensor.data_ptr(), tensor.shape, tensor.stride()) if tensor.numel() else name
+            place = constants.identity(tensor) if tensor.numel() else name
             if place not in tied:
                 tied[place] = nn.Parameter(tensor.detach(), tensor.requires_grad)
             torch_nn.parameters(module)[leaf] = tied[place]

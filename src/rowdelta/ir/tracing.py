@@ -39,23 +39,23 @@ def ready_for_export(view: ModelView) -> Iterator[dict[str, specs.CollectionSpec
                 undo.enter_context(quantized.named_buffers(site.module))
             elif stand_ins.can_bypass_tables(site.module, marks.spec):
                 forward = functools.partial(stand_ins.collection_forward, site.module, marks.spec)
-                _shadow(undo, marks, "stand_in", forward)
+                shadow(undo, marks, "stand_in", forward)
 
         for module in view.modules.values():
             if type(module).forward is KTRegroupAsDict.forward:
                 forward = functools.partial(stand_ins.regroup_forward, module)
-                _shadow(undo, module, "forward", forward)
+                shadow(undo, module, "forward", forward)
         for table in view.tables.values():
             if table.id_map is not None:  # a program looks ids up, and never admits new ones
                 module = table.id_map.module
                 for name, value in torchrec_modules.read_only_attributes(module).items():
-                    _shadow(undo, module, name, value)
+                    shadow(undo, module, name, value)
                 undo.enter_context(torch.no_grad())
         undo.enter_context(torch_export.size_oblivious())
         yield collections
 
 
-def _shadow(undo: contextlib.ExitStack, module: nn.Module, name: str, value: object) -> None:
+def shadow(undo: contextlib.ExitStack, module: nn.Module, name: str, value: object) -> None:
     """Hide an attribute, method or child behind ``value``, until ``undo`` closes."""
     attributes = vars(module)
     if name in attributes:

@@ -4,20 +4,20 @@ import contextlib
 import os
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, Protocol, TypeVar
+from typing import Protocol, TypeVar
 
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
 from fsspec.implementations.memory import MemoryFileSystem
 
-from rowdelta import atomic, forks
+from rowdelta import atomic, forks, urls
 from rowdelta.arguments import check_path, check_type
-from rowdelta.errors import ArgumentError, InstallError, StreamError
+from rowdelta.errors import ArgumentError, StreamError
 from rowdelta.locks import Mutex
+from rowdelta.urls import StorageOptions
 from rowdelta.worker import within
 
 Url = str | os.PathLike[str]
-StorageOptions = Mapping[str, Any] | None
 
 _T = TypeVar("_T")
 
@@ -69,17 +69,12 @@ def open_store(url: Url, options: StorageOptions = None) -> Store:
     if "://" not in url:  # a plain path stays text: fsspec would read "::" as a chain
         return LocalStore(url, LocalFileSystem, os.path.abspath(os.path.expanduser(url)))
     settings = {"use_listings_cache": False, **(options or {})}
-    try:
-        filesystem, root = fsspec.core.url_to_fs(url, **settings)
-    except ImportError as error:
-        raise InstallError(f'cannot open {url!r}: {error}. For S3, install ".[s3]".') from error
-    except (ValueError, TypeError) as error:
-        raise ArgumentError(f"cannot open {url!r}: {error}") from error
+    filesystem, root = urls.resolve(url, settings)
     if isinstance(filesystem, LocalFileSystem):
         return LocalStore(url, LocalFileSystem, root)
     if isinstance(filesystem, MemoryFileSystem):
         return MemoryStore(url, MemoryFileSystem, root)
-    return FsspecStore(url, lambda: fsspec.core.url_to_fs(url, **settings)[0], root)
+    return FsspecStore(url, lambda: urls.resolve(url, settings)[0], root)
 
 
 class FsspecStore:

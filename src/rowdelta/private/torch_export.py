@@ -6,18 +6,23 @@ from collections import defaultdict
 from collections.abc import Hashable, Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from traceback import FrameSummary
+from typing import IO, Any, NamedTuple, Protocol
 
 import torch
 import torch.fx.experimental._config
 import torch.utils._pytree as pytree
 from torch import Tensor, fx
 from torch._ops import OpOverload
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.export import ExportedProgram
+from torch.export.pt2_archive._package import load_pt2
 
 from rowdelta.private import assign, require
 
 __all__ = ["OpOverload", "pytree"]
+
+_TORCH = Path(torch.__file__).parent
 
 # run_decompositions wraps a mutating op to make it functional. The newer wrapper lists the mutated
 # tensors under this keyword, and replaces each such argument with its index there.
@@ -70,6 +75,23 @@ def writes_data(node: fx.Node) -> bool:
     return node.target._schema.is_mutable and op_name(node) != "aten::detach_"
 
 
+def written_arguments(node: fx.Node) -> list[Any]:
+    """The arguments whose elements the node's op may change."""
+    if not writes_data(node):
+        return []
+    op: Any = node.target
+    given = named_arguments(node)
+    aliased = [argument for argument in op._schema.arguments if argument.alias_info is not None]
+    return [given.get(argument.name) for argument in aliased if argument.alias_info.is_write]
+
+
+def returns_a_view(node: fx.Node) -> bool:
+    """Whether the node's op may return the memory of its first argument."""
+    if not isinstance(node.target, OpOverload):
+        return False
+    return any(result.alias_info is not None for result in node.target._schema.returns)
+
+
 def assume(condition: bool | torch.SymBool) -> None:
     """Tell the tracer a fact about a size that depends on data."""
     torch._check(condition)
@@ -89,11 +111,38 @@ def guard_expressions(program: ExportedProgram) -> list[str]:
     return list(require(program, "_guards_code"))
 
 
-def with_constants(program: ExportedProgram, constants: Mapping[str, Tensor]) -> ExportedProgram:
-    """A shallow copy of ``program`` with some of its constants replaced."""
+def with_parts(program: ExportedProgram, **parts: object) -> ExportedProgram:
+    """A shallow copy of ``program``, with other values for these properties."""
     copied = copy.copy(program)
-    assign(copied, "_constants", {**program.constants, **constants})
+    for name, value in parts.items():
+        assign(copied, f"_{name}", value)
     return copied
+
+
+def read_program(stream: IO[bytes]) -> ExportedProgram:
+    """``torch.export.load``, which logs the reason for a failure and raises another error."""
+    # torch stages the weights in tensors that it expects to be on the CPU by default.
+    with torch.inference_mode(False), torch.device("cpu"):
+        return load_pt2(stream).exported_programs["model"]
+
+
+def fake_mode() -> AbstractContextManager[object]:
+    """Tensors made under it claim any device, and have no memory."""
+    return FakeTensorMode()
+
+
+def is_fake(value: object) -> bool:
+    return isinstance(value, FakeTensor)
+
+
+def frozen_at(size: torch.SymInt) -> str | None:
+    """The line outside torch that made a dynamic size a constant, or None if an op of torch did."""
+    shape_env = size.node.shape_env
+    cause = require(shape_env, "replacements_slocs").get(require(size.node, "_expr"))
+    frame = None if cause is None else cause.framework_loc
+    if not isinstance(frame, FrameSummary) or Path(frame.filename).is_relative_to(_TORCH):
+        return None
+    return f"{frame.filename}:{frame.lineno}"
 
 
 def storage_identity(tensor: Tensor) -> Hashable:

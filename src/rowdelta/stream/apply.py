@@ -7,6 +7,7 @@ from torch import nn
 
 from rowdelta.arguments import check_type
 from rowdelta.errors import ArgumentError, DeltaError, PositionError
+from rowdelta.ir import unfilled
 from rowdelta.model.tables import Table
 from rowdelta.model.view import ModelView
 from rowdelta.model.walk import refreshed, view_of
@@ -43,6 +44,7 @@ def apply_delta(target: nn.Module, delta: Delta) -> None:
     for fqn, rows in tables.items():
         check_rows(fqn, rows, view.schema)
         _check_columns(view.tables[fqn], rows)
+    _check_fills(view, tables)
     receiver.write(Update(view, tables.items, delta.dense), delta.position)
 
 
@@ -57,6 +59,9 @@ class Target:
         self._own_view = self.view
         if not self.view.tables:
             raise DeltaError(f"{type(self.view.root).__name__} has no embedding table to patch")
+        self._unfilled = list(unfilled.within(self.view).values())
+        for program in self._unfilled:
+            unfilled.allocate(program)
         for fqn, table in self.view.tables.items():
             if table.device.type == "meta":
                 raise DeltaError(f"table {fqn!r} is on the meta device; call to_empty first")
@@ -130,6 +135,8 @@ class Target:
     def _write(self, update: Update, position: Position) -> None:
         update.write()
         self.view = update.view
+        for program in self._unfilled:  # what comes first holds all that it lacks
+            unfilled.mark_filled(program)
         vars(update.view.root)[_POSITION] = position
 
     def _with_tables_of(self, schema: Schema) -> ModelView:
@@ -141,6 +148,18 @@ class Target:
             if view.schema.dense.get(join(fqn, "weight")) == shape
         ]
         return view.with_tables(held_as_dense) if held_as_dense else view
+
+
+def _check_fills(view: ModelView, tables: dict[str, TableRows]) -> None:
+    """A program without weights must not adopt a position that it only has a part of."""
+    for fqn in unfilled.tables_within(view):
+        table = view.tables[fqn]
+        given = len(table.local_ids(tables[fqn].ids.numpy())) if fqn in tables else 0
+        if given < table.local_rows:
+            raise DeltaError(
+                f"the target was exported without weights, and the delta has only {given} of the "
+                f"{table.local_rows} rows of {fqn!r}; fill it with a Replica or load_state_dict"
+            )
 
 
 def _check_columns(table: Table, rows: TableRows) -> None:

@@ -1,0 +1,64 @@
+"""``accessed_features`` and ``accessed_inputs``: what a model or a program reads."""
+
+import torch
+from torch import nn
+from torch.export import ExportedProgram
+
+from rowdelta import urls
+from rowdelta.arguments import check_path
+from rowdelta.errors import ArgumentError, FormatError
+from rowdelta.ir import archive, files, manifest, reach
+from rowdelta.ir.manifest import Manifest
+from rowdelta.model.walk import view_of
+from rowdelta.specs import AccessedFeatures, AccessedInputs
+from rowdelta.types import PathLike
+from rowdelta.urls import StorageOptions
+
+
+def accessed_features(
+    source: nn.Module | ExportedProgram | PathLike, *, storage_options: StorageOptions = None
+) -> dict[str, list[AccessedFeatures]]:
+    """Every feature that a model reads, by the fqn of the table or module that reads it."""
+    if isinstance(source, ExportedProgram):
+        return manifest.of_program(source).accessed_features()
+    if not isinstance(source, nn.Module):
+        check_path("source", source, "a model, an ExportedProgram or a path")
+        return archive.read_manifest(urls.File(source, storage_options)).accessed_features()
+    view = view_of(source)
+    collections = {path: collection.spec for path, collection in view.collections.items()}
+    return Manifest(collections, view.declared_features()).accessed_features()
+
+
+def accessed_inputs(
+    source: nn.Module | ExportedProgram | PathLike, *, storage_options: StorageOptions = None
+) -> AccessedInputs:
+    """Which of a program's inputs reach each table, and which nothing reads.
+
+    Args:
+        source: A loaded program, an ExportedProgram, or the path or fsspec URL of a ``.pt2``.
+        storage_options: Passed to fsspec.
+    """
+    if isinstance(source, ExportedProgram):
+        inputs = reach.completed(manifest.of_program(source), source).inputs
+    elif isinstance(source, nn.Module):
+        inputs = manifest.remembered_inputs(source)
+    else:
+        check_path("source", source, "a program or a path")
+        inputs = _of_file(urls.File(source, storage_options))
+    if inputs is None:
+        raise ArgumentError(
+            f"this {type(source).__name__} has no graph to follow; pass the result of "
+            "rowdelta.export"
+        )
+    return inputs
+
+
+def _of_file(file: urls.File) -> AccessedInputs | None:
+    with archive.open_archive(file) as opened:
+        inputs, is_compiled = opened.manifest().inputs, archive.COMPILED in opened.entries
+    if inputs is not None:
+        return inputs
+    if is_compiled:
+        raise FormatError(f"{file} does not record its inputs; compile it again")
+    exported, described = files.read(file, torch.device("cpu"), allow_pickle=False)
+    return reach.completed(described, exported).inputs

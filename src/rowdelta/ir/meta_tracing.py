@@ -1,0 +1,103 @@
+"""Traces a model whose weights are on the meta device as if they were on a real one.
+
+A trace on the meta device would name that device all over the graph, and would fail on any tensor
+that ``forward`` makes on the CPU. Fake tensors claim a real device, and have no memory either.
+"""
+
+import contextlib
+import itertools
+from collections.abc import Iterator, MutableMapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.export import ExportedProgram
+
+from rowdelta.ir.tracing import shadow
+from rowdelta.private import torch_export, torch_nn
+from rowdelta.private.torch_export import pytree
+
+_BARE_ATTRIBUTES = vars(nn.Module()).keys()  # its dicts of children, tensors and hooks
+
+
+def device_for(model: nn.Module, example: object) -> torch.device:
+    """Where the example is, or else the weights that the model does have, or else the CPU."""
+    values = itertools.chain(pytree.tree_leaves(example), model.parameters(), model.buffers())
+    real = (value for value in values if isinstance(value, Tensor) and not value.is_meta)
+    return next((tensor.device for tensor in real), torch.device("cpu"))
+
+
+def real_example(example: Any, device: torch.device) -> Any:
+    """Zeros for each tensor on the meta device. A trace reads sizes only."""
+    if not any(map(_is_meta, pytree.tree_leaves(example))):
+        return example
+
+    def real(value: Any) -> Any:
+        return torch.zeros_like(value, device=device) if _is_meta(value) else value
+
+    return pytree.tree_map(real, example)
+
+
+def _is_meta(value: object) -> bool:
+    if isinstance(value, torch.device):
+        return value.type == "meta"
+    return isinstance(value, Tensor) and value.is_meta
+
+
+class Fakes:
+    """A fake tensor on ``device`` for each of a model's tensors on the meta device."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._mode = torch_export.fake_mode()
+        self._fakes: dict[Tensor, Tensor] = {}
+
+    @contextlib.contextmanager
+    def lent_to(self, model: nn.Module) -> Iterator[None]:
+        """The model holds the fakes until the block ends, and takes ``device`` for its own."""
+        has_meta = any(map(_is_meta, itertools.chain(model.parameters(), model.buffers())))
+        with contextlib.ExitStack() as undo:
+            if has_meta:
+                for module in model.modules():
+                    self._lend(module, undo)
+            yield
+
+    def take_back(self, program: ExportedProgram) -> None:
+        """Put the model's own tensors where the program has their fakes."""
+        originals = {fake: tensor for tensor, fake in self._fakes.items()}
+        stores: list[dict[str, Any]] = [program.state_dict, program.constants]
+        for store in stores:
+            for name, value in store.items():
+                if isinstance(value, Tensor):
+                    store[name] = originals.get(value, value)
+
+    def _lend(self, module: nn.Module, undo: contextlib.ExitStack) -> None:
+        stores: list[MutableMapping[str, Any]] = [
+            torch_nn.parameters(module),
+            torch_nn.buffers(module),
+        ]
+        for store in stores:
+            for name, tensor in store.items():
+                if _is_meta(tensor):
+                    undo.callback(store.__setitem__, name, tensor)
+                    store[name] = self._fake(tensor)
+        for name, value in list(vars(module).items()):
+            if name == "device" and isinstance(value, str):
+                value = torch.device("meta") if value == "meta" else value
+            if name not in _BARE_ATTRIBUTES and any(map(_is_meta, pytree.tree_leaves(value))):
+                shadow(undo, module, name, pytree.tree_map(self._fake, value))
+
+    def _fake(self, value: Any) -> Any:
+        if not _is_meta(value):
+            return value
+        if isinstance(value, torch.device):
+            return self._device
+        if value not in self._fakes:
+            with self._mode:
+                fake = torch.empty_strided(
+                    value.shape, value.stride(), dtype=value.dtype, device=self._device
+                )
+                if isinstance(value, nn.Parameter):
+                    fake = nn.Parameter(fake, value.requires_grad)
+            self._fakes[value] = fake
+        return self._fakes[value]

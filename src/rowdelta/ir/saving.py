@@ -1,0 +1,119 @@
+"""``rowdelta.save``."""
+
+import contextlib
+import io
+import warnings
+import zipfile
+from collections.abc import Iterator
+from dataclasses import replace
+
+import torch
+from torch import fx
+from torch.export import ExportedProgram
+
+from rowdelta import specs, urls
+from rowdelta.arguments import check_path, check_type
+from rowdelta.errors import ExportError, RowDeltaWarning
+from rowdelta.ir import archive, constants, manifest, module_stacks, node_names, payloads, reach
+from rowdelta.ir.graph import GraphRunner, editable_graph
+from rowdelta.ir.manifest import Manifest
+from rowdelta.ir.program import build_state
+from rowdelta.ir.signature import Signature
+from rowdelta.private import torch_export
+from rowdelta.types import PathLike
+from rowdelta.urls import StorageOptions
+
+
+def save(
+    program: ExportedProgram, path: PathLike, *, storage_options: StorageOptions = None
+) -> None:
+    """Write a tracked program: no example inputs, no stack traces, and nothing pending.
+
+    The file appears whole or not at all, and only if ``load`` can open it.
+
+    Args:
+        program: From ``rowdelta.export``, or from ``torch.export.export`` of a tracked model.
+        path: A path or an fsspec URL.
+        storage_options: Passed to fsspec.
+    """
+    check_type("program", program, ExportedProgram, "the result of rowdelta.export")
+    check_path("path", path)
+    file = urls.File(path, storage_options)
+    constants.rebind_aliases(program)
+    constants.check_supplied(program)
+    described = reach.completed(manifest.of_program(program), program)
+    for view, owner in constants.views_of_state(program):
+        _warn(
+            f"{view!r} is a view of {owner!r}, and will not follow it once loaded; "
+            "take the view inside forward"
+        )
+    try:
+        data = _skeleton(program, described)
+    except Exception as error:
+        raise ExportError(f"cannot save {file}: {error}") from error
+
+    skeleton = archive.Archive(zipfile.ZipFile(io.BytesIO(data)), str(file))
+    _check_loads(data, skeleton)
+    code = skeleton.code_to_run()
+    if code is not None:
+        _warn(f"{file} holds {code}, so load will open it only with allow_pickle=True")
+    with file.written() as out:
+        payloads.fill(skeleton, program.state_dict, program.constants, out)
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, RowDeltaWarning, stacklevel=3)
+
+
+def _skeleton(program: ExportedProgram, described: Manifest) -> bytes:
+    """The archive, without the bytes of its tensors."""
+    renames = node_names.safe_names(program.graph)
+    text = specs.encode(replace(described, calls=node_names.in_calls(described.calls, renames)))
+    outline = torch_export.with_parts(
+        program,
+        state_dict=payloads.twins(program.state_dict),
+        constants=payloads.twins(program.constants),
+        graph_signature=node_names.in_signature(program.graph_signature, renames),
+        module_call_graph=node_names.in_call_graph(program.module_call_graph, renames),
+    )
+    outline.example_inputs = None
+    out = io.BytesIO()
+    with _as_saved(program.graph_module, text):
+        torch.export.save(outline, out, extra_files={archive.MANIFEST: text})
+    return out.getvalue()
+
+
+@contextlib.contextmanager
+def _as_saved(module: fx.GraphModule, manifest_text: str) -> Iterator[None]:
+    """Give the graphs their saved form until the block ends. A copy would have other names."""
+    graphs = [part.graph for part in module.modules() if isinstance(part, fx.GraphModule)]
+    before = {node: (node.name, node.meta) for graph in graphs for node in graph.nodes}
+    own_meta = module.meta
+    try:
+        for graph in graphs:
+            renames = node_names.safe_names(graph)
+            for node in graph.nodes:
+                node.name = renames.get(node.name, node.name)
+                node.meta = module_stacks.escaped(node.meta)
+                node.meta.pop("stack_trace", None)
+        custom = own_meta.get("custom", {})
+        if manifest.META_KEY in custom:
+            module.meta = own_meta | {"custom": custom | {manifest.META_KEY: manifest_text}}
+        yield
+    finally:
+        module.meta = own_meta
+        for node, (name, meta) in before.items():
+            node.name, node.meta = name, meta
+
+
+def _check_loads(data: bytes, skeleton: archive.Archive) -> None:
+    """Take ``load``'s steps. torch writes some graphs that it cannot read."""
+    try:
+        program, described = torch_export.read_program(io.BytesIO(data)), skeleton.manifest()
+        build_state(program.state_dict, constants.tensor_constants(program), described)
+        signature = Signature.of(program, described.guards)
+        GraphRunner(program.graph_module, editable_graph(program), signature)
+    except Exception as error:
+        raise ExportError(
+            f"{skeleton.source} was not written, as it could not be loaded again: {error}"
+        ) from error

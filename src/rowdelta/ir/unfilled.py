@@ -1,0 +1,201 @@
+"""A program that was exported without weights, from its load until it has been given them.
+
+Its tensors stay on the meta device until then, so that it can be sharded first, or be looked at on
+a host that could not hold it. Pickles of such programs name this module.
+"""
+
+from collections.abc import Callable, Hashable, Iterator, Mapping, MutableMapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from rowdelta.errors import RowDeltaError
+from rowdelta.model.id_maps import IdMap
+from rowdelta.model.view import ModelView
+from rowdelta.model.walk import view_of
+from rowdelta.private import torch_export, torch_nn, torchrec_collisions, torchrec_modules
+from rowdelta.specs import join
+from rowdelta.tracking.marks import Scratch
+
+_ATTRIBUTE = "_rowdelta_unfilled"
+
+_Slot = tuple[MutableMapping[str, Any], str]  # where a module keeps a tensor
+
+
+class Unfilled:
+    """What a program still lacks.
+
+    Attributes:
+        keys: Those of its ``state_dict`` that have no values yet.
+        device: Where their memory is to be.
+    """
+
+    def __init__(self, keys: set[str], device: torch.device) -> None:
+        self.keys = keys
+        self.device = device
+        self.has_memory = False
+
+    def refuse(self) -> None:
+        """Raise, unless the program is being exported again, as it came."""
+        if self.has_memory or not torch_nn.is_exporting():
+            raise RowDeltaError(
+                f"the program was exported without weights, and {min(self.keys)!r} has not been "
+                "filled; sync a Replica of it, or call load_state_dict on it"
+            )
+
+    def allocate(self, program: nn.Module) -> None:
+        """Give memory to the tensors that have none, and leave every row without an owner."""
+        slots = list(_meta_slots(program))
+        if slots:
+            with torch.inference_mode(False), torch.no_grad():
+                self._replace(program, slots)
+        self.has_memory = True
+
+    def _replace(self, program: nn.Module, slots: list[_Slot]) -> None:
+        tensors = [store[name] for store, name in slots]
+        real = dict(zip(tensors, _with_memory(tensors, self.device), strict=True))
+        id_maps = _id_maps_on_meta(view_of(program))
+        for store, name in slots:
+            store[name] = real[store[name]]
+        for module in program.modules():
+            torchrec_modules.refresh_after_fill(module, self.device)
+            if isinstance(module, Scratch):
+                module.follow(self.device)
+        for id_map in id_maps:  # a commit can amend an empty map, but not a garbled one
+            torchrec_collisions.make_empty(id_map.module, id_map.UNOWNED)
+
+
+def expect(program: nn.Module, device: torch.device) -> None:
+    """Make the program wait for the values of its tensors on the meta device, if it has any."""
+    keys = {key for key, tensor in program.state_dict().items() if tensor.is_meta}
+    if keys:
+        vars(program)[_ATTRIBUTE] = Unfilled(keys, device)
+        program.register_load_state_dict_pre_hook(_before_loading)
+
+
+def of(program: nn.Module) -> Unfilled | None:
+    return vars(program).get(_ATTRIBUTE)
+
+
+def check(program: nn.Module) -> None:
+    """Raise if the program has yet to be filled."""
+    if _ATTRIBUTE in vars(program):
+        vars(program)[_ATTRIBUTE].refuse()
+
+
+def within(view: ModelView) -> dict[str, nn.Module]:
+    """The programs in a model that have yet to be filled, by path."""
+    return {path: module for path, module in view.modules.items() if of(module) is not None}
+
+
+def tables_within(view: ModelView) -> list[str]:
+    """The fqns of the tables that have yet to be filled."""
+    keys = {
+        join(path, key)
+        for path, program in within(view).items()
+        for key in vars(program)[_ATTRIBUTE].keys
+    }
+    return [
+        join(path, table.key)
+        for path, collection in view.collections.items()
+        for table in collection.spec.tables
+        if keys & {join(path, table.tensor_name), join(path, table.key, "weight")}
+    ]
+
+
+def allocate(program: nn.Module) -> None:
+    if waiting := of(program):
+        waiting.allocate(program)
+
+
+def mark_filled(program: nn.Module) -> None:
+    vars(program).pop(_ATTRIBUTE, None)
+
+
+def before_conversion(
+    program: nn.Module, convert: Callable[[Tensor], Tensor]
+) -> Callable[[Tensor], Tensor]:
+    """Give the program memory where ``convert`` would move it. Returns what to convert it with."""
+    waiting = of(program)
+    if waiting is None:
+        return convert
+    device = convert(torch.empty(0, device=waiting.device)).device
+    if device.type == "meta":
+        return convert
+    waiting.device = device
+    waiting.allocate(program)
+    if _discards_values(convert):  # no log would restore the constants that came from the file
+        return lambda tensor: tensor.to(device)
+    return convert
+
+
+def _discards_values(convert: Callable[[Tensor], Tensor]) -> bool:
+    """Only ``to_empty`` gets a tensor off the meta device."""
+    try:
+        return not convert(torch.empty(1, device="meta")).is_meta
+    except RuntimeError:
+        return False
+
+
+def _before_loading(program: nn.Module, state: Mapping[str, Any], prefix: str, *_: object) -> None:
+    waiting = of(program)
+    if waiting is None:
+        return
+    waiting.allocate(program)
+    own = program.state_dict()
+    for key in list(waiting.keys):
+        given: Any = state.get(prefix + key)
+        has_values = isinstance(given, Tensor) and not given.is_meta
+        if key not in own or (has_values and given.size() == own[key].size()):
+            waiting.keys.remove(key)
+    if not waiting.keys:
+        mark_filled(program)
+
+
+def _meta_slots(program: nn.Module) -> Iterator[_Slot]:
+    for module in program.modules():
+        if isinstance(module, Scratch):
+            continue
+        for store in (torch_nn.parameters(module), torch_nn.buffers(module)):
+            for name, tensor in store.items():
+                if tensor is not None and tensor.is_meta:
+                    yield store, name
+
+
+def _with_memory(tensors: list[Tensor], device: torch.device) -> Iterator[Tensor]:
+    """The same tensors on ``device``, uninitialized. Those that shared a storage still do."""
+    sizes: dict[Hashable, int] = {}
+    for tensor in tensors:
+        storage = torch_export.storage_identity(tensor)
+        sizes[storage] = max(sizes.get(storage, 0), _end(tensor) * tensor.element_size())
+    try:
+        memory = {
+            storage: torch.empty(size, dtype=torch.uint8, device=device)
+            for storage, size in sizes.items()
+        }
+    except RuntimeError as error:
+        raise RowDeltaError(
+            f"the program's weights take {sum(sizes.values()):,} bytes, which {device} could not "
+            "provide; load it with rebuild=True, and shard or quantize it before it is filled"
+        ) from error
+    for tensor in tensors:
+        elements = memory[torch_export.storage_identity(tensor)].view(tensor.dtype)
+        real = elements.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+        if isinstance(tensor, nn.Parameter):
+            yield nn.Parameter(real, tensor.requires_grad)
+        else:
+            yield real
+
+
+def _end(tensor: Tensor) -> int:
+    """The index after its last element, in its storage."""
+    if not tensor.numel():
+        return 0
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    return int(tensor.storage_offset()) + sum((size - 1) * stride for size, stride in steps) + 1
+
+
+def _id_maps_on_meta(view: ModelView) -> list[IdMap]:
+    id_maps = [table.id_map for table in view.tables.values() if table.id_map is not None]
+    return [id_map for id_map in id_maps if id_map.device.type == "meta"]
