@@ -22,6 +22,7 @@ SECTIONS = {
         "load",
         "Program",
         "accessed_features",
+        "accessed_inputs",
         "register_serializer",
         "aot_compile",
         "aot_load",
@@ -43,6 +44,7 @@ SECTIONS = {
         "RawIds",
         "FeatureStats",
         "AccessedFeatures",
+        "AccessedInputs",
         "FeatureType",
     ],
 }

@@ -67,7 +67,6 @@ def _table_bytes(table: TableSpec) -> int:
 def _program(file: urls.File) -> Facts:
     with archive.open_archive(file) as opened:
         manifest, compiled = opened.manifest(), opened.compiled_facts()
-        has_weights = opened.has_weights()
     tables = [
         {
             "fqn": join(where, table.key),
@@ -93,7 +92,7 @@ def _program(file: urls.File) -> Facts:
         "declared_features": manifest.declared,
         "inputs": manifest.inputs,
         "method": manifest.method,
-        "weights": has_weights,
+        "weights": manifest.has_weights if compiled is None else compiled["weights"],
     }
     if compiled is not None:
         facts["compiled"] = compiled

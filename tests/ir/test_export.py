@@ -191,7 +191,8 @@ def test_plain_embeddings_and_mutated_buffers(decompose):
         return (torch.randint(ROWS, (batch, width)),), kwargs
 
     model = Plain()
-    exported = rowdelta.export(copy.deepcopy(model), *inputs(3, 2))
+    with pytest.warns(rowdelta.RowDeltaWarning, match="batch norm in 'norm'"):
+        exported = rowdelta.export(copy.deepcopy(model), *inputs(3, 2))
     program = rowdelta.load(exported.run_decompositions() if decompose else exported)
     args, kwargs = inputs(5, 4)
     torch.testing.assert_close(program(*args, **kwargs), model(*args, **kwargs))

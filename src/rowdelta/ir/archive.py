@@ -25,7 +25,6 @@ COMPILED = "extra/rowdelta-compiled.json"
 MODEL_CODE = "data/aotinductor/model/"
 _MODEL = "models/model.json"
 _TENSOR_FOLDERS = ("data/weights/", "data/constants/")
-_WEIGHTS_INDEX = "data/weights/model_weights_config.json"
 _RAW_TENSOR = re.compile(r"(weight|tensor)_\d+")
 _CAPTURE = "torch.ops.rowdelta.capture.default"
 
@@ -126,15 +125,6 @@ class Archive:
             compiled = self._parse(COMPILED)
             return documents.container_types([compiled["in_spec"], compiled["out_spec"]])
         return documents.container_types(documents.tree_specs(self._parse(_MODEL)))
-
-    def has_weights(self) -> bool:
-        """Whether every tensor of the ``state_dict`` has its values here."""
-        if compiled := self.compiled_facts():
-            return compiled["weights"]
-        if _WEIGHTS_INDEX not in self.entries:  # older torches pickled them
-            return True
-        payloads = self._parse(_WEIGHTS_INDEX)["config"].values()
-        return all(payload["tensor_meta"]["device"]["type"] != "meta" for payload in payloads)
 
     def accelerators(self) -> set[str]:
         """The devices besides the CPU that torch would allocate on while it loads the file."""

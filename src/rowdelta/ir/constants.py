@@ -35,10 +35,18 @@ def blank_marks(program: ExportedProgram) -> dict[str, Tensor]:
         }
 
 
+def lacks_values(tensor: Tensor) -> bool:
+    return tensor.is_meta or torch_export.is_fake(tensor)
+
+
+def has_weights(program: ExportedProgram) -> bool:
+    return not any(map(lacks_values, program.state_dict.values()))
+
+
 def check_supplied(program: ExportedProgram) -> None:
     """Raise for a constant that has no values, and never will."""
     for name, tensor in constants_read(program).items():
-        if (tensor.is_meta or torch_export.is_fake(tensor)) and not is_scratch(name):
+        if lacks_values(tensor) and not is_scratch(name):
             raise ExportError(
                 f"{name!r} is on the meta device, and no log can supply it, as it is not in the "
                 "state_dict; make it on the CPU, or make it a persistent buffer"
@@ -48,6 +56,8 @@ def check_supplied(program: ExportedProgram) -> None:
 def views_of_state(program: ExportedProgram) -> Iterator[tuple[str, str]]:
     """Each constant that is a part, or another shape, of a state tensor, with that tensor's key."""
     for name, view in constants_read(program).items():
+        if lacks_values(view):  # and so has no address
+            continue
         for owner, tensor in program.state_dict.items():
             if identity(view) != identity(tensor) and layouts.share_memory(view, tensor):
                 yield name, owner

@@ -103,6 +103,7 @@ def export(
         boundaries.graph_digest(program.graph),
         torch_export.guard_expressions(program),
         method,
+        has_weights=constants.has_weights(program),
     )
     manifest = reach.completed(manifest, program)
     meta = program.graph_module.meta

@@ -42,6 +42,7 @@ class Manifest:
     guards: list[str] | None = None
     method: str = "forward"  # of the model, that the graph was traced from
     inputs: AccessedInputs | None = None  # the first release did not record them
+    has_weights: bool = True  # False if some of the state_dict was on the meta device
     format_version: int = specs.PROGRAM_FORMAT
 
     def accessed_features(self) -> dict[str, list[AccessedFeatures]]:

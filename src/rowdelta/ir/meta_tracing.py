@@ -51,6 +51,7 @@ class Fakes:
         self._device = device
         self._mode = torch_export.fake_mode()
         self._fakes: dict[Tensor, Tensor] = {}
+        self._originals: dict[Tensor, Tensor] = {}
 
     @contextlib.contextmanager
     def lent_to(self, model: nn.Module) -> Iterator[None]:
@@ -64,12 +65,11 @@ class Fakes:
 
     def take_back(self, program: ExportedProgram) -> None:
         """Put the model's own tensors where the program has their fakes."""
-        originals = {fake: tensor for tensor, fake in self._fakes.items()}
         stores: list[dict[str, Any]] = [program.state_dict, program.constants]
         for store in stores:
             for name, value in store.items():
                 if isinstance(value, Tensor):
-                    store[name] = originals.get(value, value)
+                    store[name] = self._originals.get(value, value)
 
     def _lend(self, module: nn.Module, undo: contextlib.ExitStack) -> None:
         stores: list[MutableMapping[str, Any]] = [
@@ -82,22 +82,28 @@ class Fakes:
                     undo.callback(store.__setitem__, name, tensor)
                     store[name] = self._fake(tensor)
         for name, value in list(vars(module).items()):
-            if name == "device" and isinstance(value, str):
-                value = torch.device("meta") if value == "meta" else value
+            if name.endswith("device") and isinstance(value, str) and value == "meta":
+                value = torch.device(value)
             if name not in _BARE_ATTRIBUTES and any(map(_is_meta, pytree.tree_leaves(value))):
-                shadow(undo, module, name, pytree.tree_map(self._fake, value))
+                shadow(undo, module, name, pytree.tree_map(self._off_meta, value))
 
-    def _fake(self, value: Any) -> Any:
+    def _fake(self, tensor: Tensor) -> Tensor:
+        if tensor not in self._fakes:
+            with self._mode:
+                fake = torch.empty_strided(
+                    tensor.shape, tensor.stride(), dtype=tensor.dtype, device=self._device
+                )
+                if isinstance(tensor, nn.Parameter):
+                    fake = nn.Parameter(fake, tensor.requires_grad)
+            self._fakes[tensor], self._originals[fake] = fake, tensor
+        return self._fakes[tensor]
+
+    def _off_meta(self, value: Any) -> Any:
+        """For a plain attribute. Export refuses a fake there, so it gets one element, expanded."""
         if not _is_meta(value):
             return value
         if isinstance(value, torch.device):
             return self._device
-        if value not in self._fakes:
-            with self._mode:
-                fake = torch.empty_strided(
-                    value.shape, value.stride(), dtype=value.dtype, device=self._device
-                )
-                if isinstance(value, nn.Parameter):
-                    fake = nn.Parameter(fake, value.requires_grad)
-            self._fakes[value] = fake
-        return self._fakes[value]
+        expanded = torch.zeros((), dtype=value.dtype, device=self._device).expand(value.shape)
+        self._originals[expanded] = value
+        return expanded

@@ -13,10 +13,12 @@ import torch
 from torch import Tensor, nn
 
 from rowdelta.ir.archive import Archive
+from rowdelta.ir.constants import lacks_values
 from rowdelta.model.scratch import is_scratch
 from rowdelta.ops import transfer
 from rowdelta.private import torch_export
 
+_TOP = "model"  # the folder that holds all else
 _BLOCK_BYTES = 4 << 20
 
 
@@ -56,7 +58,6 @@ def fill(
     skeleton: Archive, weights: Mapping[str, Any], constants: Mapping[str, Any], out: IO[bytes]
 ) -> None:
     """Write the whole archive to ``out``. Capture buffers are written blank."""
-    top = skeleton.file.namelist()[0].partition("/")[0]
     with zipfile.ZipFile(out, "w") as archive:
         replaced = set()
         for folder, values in ((_WEIGHTS, weights), (_CONSTANTS, constants)):
@@ -71,14 +72,14 @@ def fill(
                 for name in names:
                     raw[name]["path_name"] = path_name
                     raw[name]["tensor_meta"]["device"] = _device_of(values[name])
-                info = zipfile.ZipInfo(f"{top}/{folder.path}{path_name}")
+                info = zipfile.ZipInfo(f"{_TOP}/{folder.path}{path_name}")
                 with archive.open(info, "w", force_zip64=True) as entry:
                     entry.writelines(_blocks(values[names[0]], is_blank=is_scratch(names[0])))
-            info = zipfile.ZipInfo(f"{top}/{folder.path}{folder.listing}")
+            info = zipfile.ZipInfo(f"{_TOP}/{folder.path}{folder.listing}")
             archive.writestr(info, json.dumps(index))
         for name in skeleton.entries:
             if name not in replaced:
-                archive.writestr(zipfile.ZipInfo(f"{top}/{name}"), skeleton.read(name))
+                archive.writestr(zipfile.ZipInfo(f"{_TOP}/{name}"), skeleton.read(name))
 
 
 def _is_raw(entry: Mapping[str, Any]) -> bool:
@@ -95,14 +96,14 @@ def _by_storage(values: Mapping[str, Tensor], names: Mapping[str, Any]) -> list[
 
 
 def _device_of(tensor: Tensor) -> dict[str, Any]:
-    if torch_export.is_fake(tensor):  # torch would load it as zeros
+    if lacks_values(tensor):  # under any other device, torch would load it as zeros
         return {"type": "meta", "index": None}
     return {"type": tensor.device.type, "index": tensor.device.index}
 
 
 def _blocks(tensor: Tensor, is_blank: bool) -> Iterator[memoryview]:
     """All the memory that the tensor is a view of."""
-    if tensor.is_meta or torch_export.is_fake(tensor):
+    if lacks_values(tensor):
         return
     size = tensor.untyped_storage().nbytes() // tensor.element_size()
     memory = tensor.detach().as_strided((size,), (1,), 0).view(torch.uint8)

@@ -13,7 +13,7 @@ from rowdelta.ir.flow import Flow, Sources
 from rowdelta.ir.graph import STATE, editable_graph
 from rowdelta.ir.manifest import Manifest
 from rowdelta.ir.signature import Signature
-from rowdelta.model.scratch import collection_path
+from rowdelta.model.scratch import collection_path, is_scratch
 from rowdelta.ops import capture, lookup
 from rowdelta.private import torch_export
 from rowdelta.private.torch_export import pytree
@@ -43,7 +43,7 @@ def completed(described: Manifest, program: ExportedProgram) -> Manifest:
     lookups = _Lookups(described, inputs)
     ordered = [flows[node] for node in placeholders]
     outputs = flow.follow(graph, program.graph_module, ordered, lookups.visit)
-    state = [value for value in ordered if value.state is not None]
+    state = [value for value in ordered if value.state is not None and not is_scratch(value.state)]
     read = flow.sources_in([outputs, state]).union(*lookups.sources.values())
     tables = {
         fqn: [inputs[number].name for number in sorted(sources)]

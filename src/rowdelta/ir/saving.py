@@ -42,6 +42,7 @@ def save(
     constants.rebind_aliases(program)
     constants.check_supplied(program)
     described = reach.completed(manifest.of_program(program), program)
+    described = replace(described, has_weights=constants.has_weights(program))
     for view, owner in constants.views_of_state(program):
         _warn(
             f"{view!r} is a view of {owner!r}, and will not follow it once loaded; "

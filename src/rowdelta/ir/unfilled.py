@@ -4,6 +4,7 @@ Its tensors stay on the meta device until then, so that it can be sharded first,
 a host that could not hold it. Pickles of such programs name this module.
 """
 
+import functools
 from collections.abc import Callable, Hashable, Iterator, Mapping, MutableMapping
 from typing import Any
 
@@ -12,11 +13,12 @@ from torch import Tensor, nn
 
 from rowdelta.errors import RowDeltaError
 from rowdelta.model.id_maps import IdMap
+from rowdelta.model.scratch import scratch_child
 from rowdelta.model.view import ModelView
 from rowdelta.model.walk import view_of
 from rowdelta.private import torch_export, torch_nn, torchrec_collisions, torchrec_modules
 from rowdelta.specs import join
-from rowdelta.tracking.marks import Scratch
+from rowdelta.tracking.marks import Marks, Scratch
 
 _ATTRIBUTE = "_rowdelta_unfilled"
 
@@ -46,18 +48,25 @@ class Unfilled:
 
     def allocate(self, program: nn.Module) -> None:
         """Give memory to the tensors that have none, and leave every row without an owner."""
-        slots = list(_meta_slots(program))
-        if slots:
+        tensors = [store[name] for store, name in _meta_slots(program)]
+        if tensors:
             with torch.inference_mode(False), torch.no_grad():
-                self._replace(program, slots)
+                real = dict(zip(tensors, _with_memory(tensors, self.device), strict=True))
+                self._move_in(program, real)
         self.has_memory = True
 
-    def _replace(self, program: nn.Module, slots: list[_Slot]) -> None:
-        tensors = [store[name] for store, name in slots]
-        real = dict(zip(tensors, _with_memory(tensors, self.device), strict=True))
+    def _move_in(self, program: nn.Module, real: Mapping[Tensor, Tensor]) -> None:
+        def replace_within(module: nn.Module) -> None:
+            for store, name in list(_meta_slots(module)):
+                store[name] = real[store[name]]
+
         id_maps = _id_maps_on_meta(view_of(program))
-        for store, name in slots:
-            store[name] = real[store[name]]
+        for module in program.modules():
+            marks = scratch_child(module)
+            if isinstance(marks, Marks) and marks.writer.value is not None:
+                # Unannounced, the new tensors would make every row pending.
+                marks.writer.value.convert(functools.partial(replace_within, module))
+        replace_within(program)
         for module in program.modules():
             torchrec_modules.refresh_after_fill(module, self.device)
             if isinstance(module, Scratch):
