@@ -40,6 +40,44 @@ def test_a_frozen_size(function, frozen):
     assert [w.filename for w in seen if w.category is rowdelta.RowDeltaWarning] == [__file__]
 
 
+class Calling(nn.Module):
+    def __init__(self, layer, call):
+        super().__init__()
+        self.layer, self.call = layer, call
+
+    def forward(self, rows):
+        return self.call(self.layer, rows)
+
+
+def batch(*shape):
+    return {"seq": torch.randint(10, shape)}
+
+
+@pytest.mark.host_only("the simulated device has no recurrent kernels")
+def test_a_recurrent_layer_freezes_the_length_but_not_the_batch():
+    model = Around(Calling(nn.GRU(4, 4, batch_first=True), lambda gru, rows: gru(rows)[0]))
+    with pytest.warns(rowdelta.RowDeltaWarning, match=r"1 of x\['seq'\] at 5 \(a recurrent"):
+        program = rowdelta.load(export(model))
+    x = batch(1, 5)
+    torch.testing.assert_close(program(x), model(x))
+
+
+def test_attention_takes_a_batch_of_one_unless_the_model_branches_on_that():
+    def attend(layer, rows):
+        return layer(rows, rows, rows)[0]
+
+    def branch(layer, rows):
+        return attend(layer, rows) * (2 if rows.shape[0] == 1 else 3)
+
+    model = Around(Calling(nn.MultiheadAttention(4, 2, batch_first=True), attend)).eval()
+    program = rowdelta.load(export(model))
+    for x in (batch(1, 5), batch(2, 1), batch(1, 1)):
+        torch.testing.assert_close(program(x), model(x))
+    model.function.call = branch
+    with pytest.raises(rowdelta.ArgumentError, match="!= 1"):
+        rowdelta.load(export(model))(batch(1, 5))
+
+
 def test_sizes_that_are_meant_to_be_fixed():
     fields = export(nn.Sequential(nn.Flatten(), nn.Linear(20, 1)))
     assert rowdelta.load(fields)({"seq": torch.ones(7, 5, dtype=torch.int64)}).shape == (7, 1)

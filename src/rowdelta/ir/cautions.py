@@ -11,9 +11,10 @@ from rowdelta.errors import RowDeltaWarning
 from rowdelta.ir import module_stacks
 from rowdelta.ir.graph import user_inputs
 from rowdelta.ir.signature import Signature
-from rowdelta.private import torch_export
+from rowdelta.private import torch_export, torch_shapes
 
 _MOST_NAMED = 5
+_RECURRENT = ("aten::gru", "aten::lstm", "aten::rnn_tanh", "aten::rnn_relu")
 
 
 def warn_of_training_mode(traced: nn.Module) -> None:
@@ -52,9 +53,11 @@ def warn_of_frozen_sizes(program: ExportedProgram) -> None:
     """For a program whose sizes were all offered to the tracer as dynamic.
 
     The first size of a tensor is its batch, or its number of ids. A later size may well be fixed by
-    a layer, so it counts only in a tensor of ids, and where Python code took it for an int.
+    a layer, so it counts only in a tensor of ids, and only if Python code took it for an int, or
+    a recurrent layer ran along it.
     """
     names = Signature.of(program, None).input_names()
+    recurrent = _recurrent_lengths(program.graph)
     found = []
     for name, node in zip(names, user_inputs(program), strict=True):
         example = node.meta.get("val")
@@ -64,9 +67,11 @@ def warn_of_frozen_sizes(program: ExportedProgram) -> None:
         for dim, size in enumerate(sizes):
             if not isinstance(size, torch.SymInt) or not size.node.expr.is_number:
                 continue
-            line = torch_export.frozen_at(size)
-            if dim == 0 or (line is not None and not example.is_floating_point()):
-                cause = "" if line is None else f" (at {line})"
+            line = torch_shapes.frozen_at(size)
+            cause = "" if line is None else f" (at {line})"
+            if line is None and dim > 0 and size.node.expr in recurrent:
+                cause = " (a recurrent layer is traced for one length)"
+            if dim == 0 or (cause and not example.is_floating_point()):
                 found.append(f"dimension {dim} of {name} at {size}{cause}")
     if found:
         _warn(
@@ -74,6 +79,16 @@ def warn_of_frozen_sizes(program: ExportedProgram) -> None:
             "Use sizes in torch's ops only, not in int(), range(), len() or NumPy. If the size is "
             "meant to be fixed, say so with dynamic_shapes."
         )
+
+
+def _recurrent_lengths(graph: fx.Graph) -> list[int]:
+    lengths = []
+    for node in graph.nodes:
+        if torch_export.op_name(node) in _RECURRENT:
+            given = torch_export.named_arguments(node)
+            if "batch_first" in given:  # a packed sequence has no such dimension
+                lengths.append(int(given["input"].meta["val"].shape[int(given["batch_first"])]))
+    return lengths
 
 
 def _listed(items: list[str]) -> str:

@@ -24,13 +24,14 @@ from rowdelta.ir import (
     registry,
     request_hooks,
     serializers,  # noqa: F401  (registers them)
+    size_one,
     tracing,
 )
 from rowdelta.ir.example import Example
 from rowdelta.ir.manifest import META_KEY, Manifest, ModuleRecord, outermost
 from rowdelta.model.view import ModelView
 from rowdelta.model.walk import view_of
-from rowdelta.private import torch_export, torch_nn
+from rowdelta.private import torch_export, torch_nn, torch_shapes
 from rowdelta.private.torch_export import pytree
 
 
@@ -77,7 +78,11 @@ def export(
             records.pop("", None)
         rebuildable = tuple(path for path in outermost(list(records)) if path)
         try:
-            with fakes.lent_to(view.root), methods.as_forward(view.root, called):
+            with (
+                fakes.lent_to(view.root),
+                methods.as_forward(view.root, called),
+                torch_shapes.branches() as branches,
+            ):
                 program = torch.export.export(
                     view.root,
                     example.args,
@@ -93,6 +98,7 @@ def export(
                 f"torch.export could not trace {type(view.root).__name__}: {error}"
             ) from error
     fakes.take_back(program)
+    size_one.admit(program, branches)
     constants.rebind_aliases(program)
     constants.check_supplied(program)
     manifest = Manifest(

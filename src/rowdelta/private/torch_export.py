@@ -6,7 +6,6 @@ from collections import defaultdict
 from collections.abc import Hashable, Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
-from traceback import FrameSummary
 from typing import IO, Any, NamedTuple, Protocol
 
 import torch
@@ -21,8 +20,6 @@ from torch.export.pt2_archive._package import load_pt2
 from rowdelta.private import assign, require
 
 __all__ = ["OpOverload", "pytree"]
-
-_TORCH = Path(torch.__file__).parent
 
 # run_decompositions wraps a mutating op to make it functional. The newer wrapper lists the mutated
 # tensors under this keyword, and replaces each such argument with its index there.
@@ -133,16 +130,6 @@ def fake_mode() -> AbstractContextManager[object]:
 
 def is_fake(value: object) -> bool:
     return isinstance(value, FakeTensor)
-
-
-def frozen_at(size: torch.SymInt) -> str | None:
-    """The line outside torch that made a dynamic size a constant, or None if an op of torch did."""
-    shape_env = size.node.shape_env
-    cause = require(shape_env, "replacements_slocs").get(require(size.node, "_expr"))
-    frame = None if cause is None else cause.framework_loc
-    if not isinstance(frame, FrameSummary) or Path(frame.filename).is_relative_to(_TORCH):
-        return None
-    return f"{frame.filename}:{frame.lineno}"
 
 
 def storage_identity(tensor: Tensor) -> Hashable:

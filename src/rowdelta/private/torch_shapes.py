@@ -1,0 +1,97 @@
+"""The private parts of the tracer's reasoning about sizes: what it assumed, and who asked."""
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from traceback import FrameSummary
+from typing import Any, NamedTuple
+
+import sympy
+import torch
+from torch.export import ExportedProgram, exported_program
+
+from rowdelta.private import require
+
+_TORCH = Path(torch.__file__).parent
+# The parts of torch that work out an op's result. They run below the node that records the op.
+_BELOW_OPS = (
+    "_ops.py",
+    "_decomp",
+    "_refs",
+    "_prims_common",
+    "_subclasses",
+    "_meta_registrations.py",
+)
+
+
+class Guard(NamedTuple):
+    """A condition on sizes, and whether it was only an op's own code that relied on it."""
+
+    condition: sympy.Basic
+    is_below_an_op: bool
+
+
+def guards(program: ExportedProgram) -> list[Guard]:
+    """Of a program that has just been traced."""
+    shape_env = _shape_env(program)
+    found = []
+    for guard in [] if shape_env is None else shape_env.guards:
+        frame = guard.sloc.framework_loc
+        is_below = isinstance(frame, FrameSummary) and _is_below_an_op(frame.filename)
+        found.append(Guard(guard.expr, is_below))
+    return found
+
+
+def replace_guards(program: ExportedProgram, conditions: list[sympy.Basic]) -> None:
+    """Make these the conditions that calls of the program are held to."""
+    shape_env = _shape_env(program)
+    own = shape_env.guards
+    shape_env.guards = [own[0]._replace(expr=condition) for condition in conditions]
+    try:
+        code = require(exported_program, "_convert_guards_to_code")(program.graph_module)
+    finally:
+        shape_env.guards = own
+    require(program, "_guards_code")[:] = dict.fromkeys(code)
+
+
+@contextlib.contextmanager
+def branches() -> Iterator[list[sympy.Basic]]:
+    """Collects the conditions that held where Python code outside the ops tested a size.
+
+    The tracer's own list leaves out a test whose answer it had assumed already.
+    """
+    taken: list[sympy.Basic] = []
+    to_bool = torch.SymBool.__bool__
+
+    def note(test: torch.SymBool) -> Callable[[], bool]:
+        frame: Any = inspect.currentframe()
+        if test.node.hint is not None and not _is_below_an_op(frame.f_back.f_code.co_filename):
+            taken.append(test.node.expr if test.node.hint else sympy.Not(test.node.expr))
+        return functools.partial(to_bool, test)
+
+    # A property has returned by the time of the test, so the tracer still sees who made that.
+    torch.SymBool.__bool__ = property(note)  # type: ignore[method-assign, assignment]
+    try:
+        yield taken
+    finally:
+        torch.SymBool.__bool__ = to_bool  # type: ignore[method-assign]
+
+
+def frozen_at(size: torch.SymInt) -> str | None:
+    """The line outside torch that made a dynamic size a constant, or None if an op of torch did."""
+    cause = require(size.node.shape_env, "replacements_slocs").get(require(size.node, "_expr"))
+    frame = None if cause is None else cause.framework_loc
+    if not isinstance(frame, FrameSummary) or Path(frame.filename).is_relative_to(_TORCH):
+        return None
+    return f"{frame.filename}:{frame.lineno}"
+
+
+def _shape_env(program: ExportedProgram) -> Any:
+    return require(exported_program, "_get_shape_env")(program.graph_module)
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_below_an_op(filename: str) -> bool:
+    return any(Path(filename).is_relative_to(_TORCH / part) for part in _BELOW_OPS)
