@@ -1,49 +1,137 @@
-"""Gives a quantized collection's live weights a name in the exported program.
+"""Makes FBGEMM's inference kernels traceable, and gives their weights a name in the program.
 
-TorchRec keeps its inference kernels outside the module tree, so export lifts their weights as
-anonymous constants, beside a ``state_dict`` of views that no lookup reads.
+A kernel keeps its weights in a plain attribute, which export would lift as an anonymous constant,
+and TorchRec's ``state_dict`` holds views of them that no lookup reads. So while a module is traced,
+it has one buffer for each kernel, and no other state of its tables.
 """
 
 import contextlib
-from collections.abc import Iterator
+import copy
+import functools
+from collections.abc import Callable, Iterator
+from typing import TypeAlias
 
-from torch import nn
-from torchrec.quant import embedding_modules as quant
+import torch
+from fbgemm_gpu.split_embedding_configs import SparseType
+from torch import Tensor, nn
+from torchrec.quant.embedding_modules import MODULE_ATTR_CACHE_FEATURES_ORDER
 
-from rowdelta.model.adapters.quantized import buffer_name, exported_buffer_name
+from rowdelta.errors import ExportError
+from rowdelta.ir.quantized_stand_ins import forward_of
+from rowdelta.model import configs
+from rowdelta.model.adapters.inference import InferenceKernel, buffer_names, exported_buffer_name
+from rowdelta.model.adapters.quantized import QuantizedCollection
+from rowdelta.model.collection import SiteKind
+from rowdelta.model.scratch import CHILD
+from rowdelta.model.tables import attribute
+from rowdelta.model.view import ModelView
 from rowdelta.private import torch_nn, torchrec_inference
+
+Shadow: TypeAlias = Callable[[nn.Module, str, object], None]  # hides an attribute for the export
 
 
 @contextlib.contextmanager
-def named_buffers(
-    module: quant.EmbeddingBagCollection | quant.EmbeddingCollection,
-) -> Iterator[None]:
-    """Swap the views for one buffer per kernel, which the kernel reads while it is traced."""
-    kernels = {
-        exported_buffer_name(number): kernel
-        for number, (kernel, _) in enumerate(torchrec_inference.quantized_kernels(module))
-    }
-    sources = {name: buffer_name(kernel) for name, kernel in kernels.items()}
-    originals = {name: getattr(kernel, sources[name]) for name, kernel in kernels.items()}
+def traceable(view: ModelView, shadow: Shadow) -> Iterator[None]:
+    """Prepare each quantized module, once it has marks. Raises for one that cannot be exported."""
+    paths: dict[nn.Module, str] = {}  # a module may stand at several
+    for path, collection in view.collections.items():
+        for site in collection.sites:
+            if site.kind is SiteKind.INPUT_DIST:
+                raise ExportError(
+                    f"{path or 'the model'!r} is sharded for inference, and cannot be exported. "
+                    "Export what quantize_inference_model returns, before shard_quant_model."
+                )
+            if site.kind is not SiteKind.GRAPH and any(table.packed for table in site.spec.tables):
+                paths.setdefault(site.module, path)
 
-    def lend_traced_buffers(*_: object) -> None:
-        for name, kernel in kernels.items():
-            torch_nn.buffers(kernel)[sources[name]] = getattr(module, name)
+    with contextlib.ExitStack() as undo:
+        for module, path in paths.items():
+            weights = _reroute_lookups(module, path, shadow)
+            if isinstance(module, QuantizedCollection):
+                undo.enter_context(_without_table_views(module, shadow))
+                shadow(module.get_submodule(CHILD), "stand_in", forward_of(module))
+            else:
+                undo.enter_context(_without_kernel_state(module, shadow))
+            for name, buffer in weights.items():
+                module.register_buffer(name, buffer)
+                undo.callback(delattr, module, name)
+        yield
 
-    children = dict(torch_nn.children(module))
-    for name in children.keys() & {"embedding_bags", "embeddings", "tbes"}:
-        torch_nn.children(module)[name] = nn.Module()
-    for name, buffer in originals.items():
-        module.register_buffer(name, buffer)
-    hook = module.register_forward_pre_hook(lend_traced_buffers)
-    registers_kernels = module.register_tbes
-    module.register_tbes = False
+
+def _reroute_lookups(module: nn.Module, path: str, shadow: Shadow) -> dict[str, Tensor]:
+    """Make each kernel read a buffer of ``module``, and return what those buffers must be."""
+    kernels = [module]
+    if isinstance(module, QuantizedCollection):
+        kernels = [kernel for kernel, _ in torchrec_inference.quantized_kernels(module)]
+    weights = {}
+    for number, kernel in enumerate(kernels):
+        _check_kernel(kernel, path)
+        name = exported_buffer_name(number)
+        weights[name] = getattr(kernel, buffer_names(kernel)[0])
+        lookup = functools.partial(_lookup, _twin(kernel), attribute(module, name))
+        shadow(kernel, torchrec_inference.KERNEL_LOOKUP, lookup)
+    return weights
+
+
+def _check_kernel(kernel: InferenceKernel, path: str) -> None:
+    name = repr(path or "the model")
+    if not kernel.weight_initialized:
+        raise ExportError(f"{name} has no weights yet; call initialize_weights() on the kernel")
+    if kernel.output_dtype == SparseType.INT4.as_int():
+        raise ExportError(f"{name} has a 4-bit output_dtype, which torch.export cannot trace")
+    if kernel.uvm_size:
+        raise ExportError(
+            f"{name} has tables in managed memory (UVM), which a program cannot hold; "
+            "build it with EmbeddingLocation.DEVICE or HOST"
+        )
+
+
+def _twin(kernel: InferenceKernel) -> InferenceKernel:
+    """A copy on the same tensors. It is no part of the model, so tracing may change it."""
+    twin = copy.copy(kernel)
+    for name, value in vars(kernel).items():
+        if isinstance(value, dict):
+            vars(twin)[name] = copy.copy(value)
+    return twin
+
+
+def _lookup(
+    twin: InferenceKernel,
+    get_weights: Callable[[], Tensor],
+    indices: Tensor,
+    offsets: Tensor,
+    per_sample_weights: Tensor | None = None,
+) -> Tensor:
+    weights = get_weights()
+    vars(twin)[buffer_names(twin)[0]] = weights
+    # The bounds check counts into this. As a constant, all requests would write to the one tensor.
+    vars(twin)["bounds_check_warning"] = weights.new_zeros(1, dtype=torch.int64)
+    return torchrec_inference.kernel_lookup(twin, indices, offsets, per_sample_weights)
+
+
+@contextlib.contextmanager
+def _without_kernel_state(kernel: InferenceKernel, shadow: Shadow) -> Iterator[None]:
+    """Its buffers would pass for dense state, and export takes no object of a C++ class."""
+    for name, value in list(vars(kernel).items()):
+        if isinstance(value, Tensor | torch.ScriptObject):
+            shadow(kernel, name, None)
+    buffers = dict(torch_nn.buffers(kernel))
+    torch_nn.buffers(kernel).clear()
     try:
         yield
     finally:
-        hook.remove()
-        module.register_tbes = registers_kernels
-        torch_nn.children(module).update(children)
-        for name, kernel in kernels.items():
-            torch_nn.buffers(kernel)[sources[name]] = originals[name]
-            delattr(module, name)
+        torch_nn.buffers(kernel).update(buffers)
+
+
+@contextlib.contextmanager
+def _without_table_views(collection: nn.Module, shadow: Shadow) -> Iterator[None]:
+    shadow(collection, "register_tbes", False)
+    # It would cache a traced tensor, or apply an earlier batch's order of keys to the example.
+    shadow(collection, MODULE_ATTR_CACHE_FEATURES_ORDER, False)
+    names = (configs.container_name(collection), "tbes")
+    hidden = {name: child for name, child in torch_nn.children(collection).items() if name in names}
+    torch_nn.children(collection).update({name: nn.Module() for name in hidden})
+    try:
+        yield
+    finally:
+        torch_nn.children(collection).update(hidden)

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import torch
 from torch import nn
+from torchrec.modules.mc_modules import ManagedCollisionCollection
 from torchrec.modules.regroup import KTRegroupAsDict
 
 from rowdelta import specs
@@ -14,7 +15,7 @@ from rowdelta.ir import quantized, stand_ins
 from rowdelta.model.collection import SiteKind
 from rowdelta.model.scratch import CHILD, scratch_child
 from rowdelta.model.view import ModelView
-from rowdelta.private import torch_export, torchrec_modules
+from rowdelta.private import torch_export, torchrec_inference, torchrec_modules
 from rowdelta.tracking import attach
 from rowdelta.tracking.marks import Scratch
 
@@ -35,16 +36,18 @@ def ready_for_export(view: ModelView) -> Iterator[dict[str, specs.CollectionSpec
             collections[path] = replace(marks.spec, path=path, declared={})
             if site.kind is not SiteKind.COLLECTION:
                 continue
-            if any(table.packed for table in marks.spec.tables):
-                undo.enter_context(quantized.named_buffers(site.module))
-            elif stand_ins.can_bypass_tables(site.module, marks.spec):
+            if stand_ins.can_bypass_tables(site.module, marks.spec):
                 forward = functools.partial(stand_ins.collection_forward, site.module, marks.spec)
                 _shadow(undo, marks, "stand_in", forward)
+        undo.enter_context(quantized.traceable(view, functools.partial(_shadow, undo)))
 
         for module in view.modules.values():
             if type(module).forward is KTRegroupAsDict.forward:
                 forward = functools.partial(stand_ins.regroup_forward, module)
                 _shadow(undo, module, "forward", forward)
+            if isinstance(module, ManagedCollisionCollection):
+                for name, value in torchrec_inference.before_first_batch(module).items():
+                    _shadow(undo, module, name, value)
         for table in view.tables.values():
             if table.id_map is not None:  # a program looks ids up, and never admits new ones
                 module = table.id_map.module

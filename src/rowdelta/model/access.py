@@ -7,8 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rowdelta.model import packing
 from rowdelta.model.id_maps import IdMap
-from rowdelta.model.tables import Shard, Table
+from rowdelta.model.tables import Shard, Table, within
 from rowdelta.ops import rows as row_ops
 from rowdelta.ops import transfer
 from rowdelta.private import torch_nn
@@ -97,6 +98,8 @@ class ShardRows(NamedTuple):
 
 def by_shard(table: Table, rows: TableRows) -> list[ShardRows]:
     """``rows`` are localized, and have every column that is held here."""
+    if table.is_quantized:
+        return _by_quantized_shard(table, rows)
     parts = []
     for shard in table.shards:
         start = shard.col_offset
@@ -105,7 +108,23 @@ def by_shard(table: Table, rows: TableRows) -> list[ShardRows]:
         values = rows.values
         if values.shape[1] != shard.cols:
             values = values[:, start : start + shard.cols]
-        parts.append(ShardRows(shard, rows.ids, shard.encode(values.detach())))
+        parts.append(ShardRows(shard, rows.ids, values.detach().to(shard.weight().dtype)))
+    return parts
+
+
+def _by_quantized_shard(table: Table, rows: TableRows) -> list[ShardRows]:
+    """The process holds all of such a table. Scale and bias depend on every column of a row."""
+    dtype = table.spec.dtype
+    packed = TableRows(rows.ids, packing.pack(rows.values.detach(), dtype))
+    parts = []
+    for shard in table.shards:
+        its_rows = packed
+        if shard.rows != table.local_rows:
+            its_rows = within(packed, shard.row_offset, shard.rows)
+        values = its_rows.values
+        if shard.cols != table.spec.dim:
+            values = packing.columns(values, dtype, shard.col_offset, shard.cols)
+        parts.append(ShardRows(shard, its_rows.ids, values))
     return parts
 
 

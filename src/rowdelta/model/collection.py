@@ -1,10 +1,11 @@
 """What an adapter makes of an embedding module."""
 
 import enum
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 
 from rowdelta.errors import TrackingError
 from rowdelta.model.caches import RowCache
@@ -19,7 +20,15 @@ class SiteKind(enum.Enum):
     EMBEDDING = enum.auto()  # forward(input)
     EMBEDDING_BAG = enum.auto()  # forward(input, offsets, per_sample_weights)
     KERNEL = enum.auto()  # FBGEMM's forward(indices, offsets)
+    INFERENCE_KERNEL = enum.auto()  # the same, of its quantized kernel
+    REMAPPING_COLLECTION = enum.auto()  # forward takes raw ids, and returns their rows as well
+    INPUT_DIST = enum.auto()  # input_dist(context, KeyedJaggedTensor), before ids go to shards
     GRAPH = enum.auto()  # the module is bare, and an exported graph looks its tables up
+
+    @property
+    def method(self) -> str:
+        """The name of the site's method that gets the ids."""
+        return "input_dist" if self is SiteKind.INPUT_DIST else "forward"
 
 
 @dataclass(frozen=True)
@@ -50,6 +59,9 @@ class Collection:
             state. None if there is no rest.
         description: For a bare module of an exported program, its spec as the graph has it.
         sees_rows: False if the sites get raw ids, and no module gets to see the rows.
+        grids: If the one site stands before several shards of a table, then all of them, by the
+            table's key. The site itself lists the first.
+        dense: Dense state that a walk would not find, by name: a getter for each of its copies.
     """
 
     spec: CollectionSpec
@@ -59,10 +71,16 @@ class Collection:
     sharding: Sharding | None = None
     description: CollectionSpec | None = None
     sees_rows: bool = True
+    grids: Mapping[str, tuple[Shard, ...]] = field(default_factory=dict)
+    dense: Mapping[str, Sequence[Callable[[], Tensor]]] = field(default_factory=dict)
+
+    @property
+    def is_quantized(self) -> bool:
+        return bool(self.grids) or any(table.packed for table in self.spec.tables)
 
     @property
     def runs_training_kernels(self) -> bool:
-        return self.sharding is not None or bool(self.caches)
+        return self.sharding is not None or (bool(self.caches) and not self.is_quantized)
 
     def table(self, module: nn.Module, fqn: str, spec: TableSpec) -> Table:
         """One of the tables. ``module`` is the collection's own."""
@@ -77,6 +95,8 @@ class Collection:
 
     def _local_shards(self, fqn: str, spec: TableSpec) -> tuple[Shard, ...]:
         """What this process holds of a table, from its first column to its last."""
+        if self.grids:
+            return self.grids[spec.key]
         shards = []
         for site in self.sites:
             for local, shard in zip(site.spec.tables, site.shards, strict=True):
@@ -91,6 +111,6 @@ class Collection:
             return Loader(module, spec.tensor_name)
         if self.runs_training_kernels:
             return Loader(module, key=None)
-        if spec.packed is None:
+        if spec.packed is None and not self.grids:
             return Loader(module.get_submodule(spec.key), "weight")
         return None

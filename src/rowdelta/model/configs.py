@@ -6,6 +6,7 @@ from typing import TypeAlias
 from torch import nn
 from torchrec import EmbeddingBagCollection, EmbeddingCollection
 from torchrec.distributed.embeddingbag import ShardedEmbeddingBagCollection
+from torchrec.distributed.quant_embeddingbag import ShardedQuantEmbeddingBagCollection
 from torchrec.modules.embedding_configs import BaseEmbeddingConfig
 from torchrec.modules.embedding_modules import (
     EmbeddingBagCollectionInterface,
@@ -18,10 +19,16 @@ from rowdelta.specs import CollectionSpec, FeatureType, TableSpec, join, qualnam
 FloatCollection: TypeAlias = EmbeddingBagCollection | EmbeddingCollection
 
 _DTYPES = {"FP32": "float32", "FP16": "float16", "BF16": "bfloat16"}
+_SHARDED_BAGS = ShardedEmbeddingBagCollection | ShardedQuantEmbeddingBagCollection
+
+
+def dtype_of(data_type: str) -> str:
+    """A table's dtype, from the name of TorchRec's ``DataType`` or of FBGEMM's ``SparseType``."""
+    return _DTYPES.get(data_type, data_type.lower())
 
 
 def is_pooled(collection: nn.Module) -> bool:
-    return isinstance(collection, EmbeddingBagCollectionInterface | ShardedEmbeddingBagCollection)
+    return isinstance(collection, EmbeddingBagCollectionInterface | _SHARDED_BAGS)
 
 
 def container_name(collection: nn.Module) -> str:
@@ -47,7 +54,7 @@ def describe(
             key=join(prefix, container_name(collection), config.name),
             rows=config.num_embeddings,
             dim=config.embedding_dim,
-            dtype=_DTYPES.get(config.data_type.name, config.data_type.name.lower()),
+            dtype=dtype_of(config.data_type.name),
             pooling=config.pooling.name.lower() if is_pooled(collection) else "none",
             features=tuple(config.feature_names),
         )
@@ -59,7 +66,7 @@ def describe(
 def _feature_type(collection: nn.Module) -> FeatureType:
     if isinstance(collection, EmbeddingBagCollectionInterface):
         is_weighted = collection.is_weighted()
-    elif isinstance(collection, ShardedEmbeddingBagCollection):
+    elif isinstance(collection, _SHARDED_BAGS):
         is_weighted = torchrec_modules.setting(collection, "is_weighted")
     else:
         return FeatureType.SEQUENCE

@@ -17,8 +17,6 @@ from rowdelta.private import torch_nn
 from rowdelta.specs import TableSpec
 from rowdelta.types import TableRows
 
-_CODE_BITS = {"int8": 8, "int4": 4, "int2": 2}
-
 
 def attribute(module: nn.Module, name: str) -> Callable[[], Tensor]:
     """A getter of the tensor with this dotted name."""
@@ -65,39 +63,32 @@ class Shard:
     def readable(self) -> Tensor:
         return self.weight().detach()
 
-    def encode(self, values: Tensor) -> Tensor:
-        """Rows in the form that ``writable`` holds them in."""
-        return values.to(self.weight().dtype)
-
     def writable(self, width: int) -> Tensor:
-        """The matrix that takes encoded rows of this width."""
+        """The matrix that takes rows of this width, in the form that the shard stores."""
         return self.weight().data  # it has a version counter of its own, so no tracker sees a write
 
 
 @dataclass(frozen=True, eq=False)
 class QuantizedShard(Shard):
-    """Byte rows in FBGEMM's inference layout: ``[fp16 scale][fp16 bias][codes]``, or floats."""
+    """Rows of bytes, as ``packing`` makes them, and padded."""
 
-    dtype: str = "int8"
+    allocate: Callable[[], None] | None = None  # gives a kernel its memory, unless it has it
 
     def readable(self) -> Tensor:
         raise TrackingError("a quantized table can receive deltas, but cannot be read for one")
 
-    def encode(self, values: Tensor) -> Tensor:
-        values = values.cpu().contiguous()
-        if self.dtype not in _CODE_BITS:
-            return values.to(getattr(torch, self.dtype)).view(torch.uint8)
-        quantize = torch.ops.fbgemm.FloatOrHalfToFusedNBitRowwiseQuantizedSBHalf
-        packed = quantize(values.float(), _CODE_BITS[self.dtype])
-        return packed.roll(4, dims=1)  # the op puts the four bytes of scale and bias last
-
     def writable(self, width: int) -> Tensor:
+        if self.allocate is not None:
+            self.allocate()
         return self.weight()[:, :width]  # without the padding
 
 
 @dataclass(frozen=True, eq=False)
 class Table:
-    """One table and this process's part of it: a range of rows, in one or more column shards."""
+    """One table and this process's part of it: a range of rows, in one or more column shards.
+
+    A quantized table may instead be cut into several ranges of rows, with no gap between them.
+    """
 
     fqn: str
     spec: TableSpec
@@ -109,7 +100,10 @@ class Table:
 
     @property
     def local_rows(self) -> int:
-        return self.shards[0].rows if self.shards else 0
+        if not self.shards:
+            return 0
+        first, last = self.shards[0], self.shards[-1]
+        return last.row_offset + last.rows - first.row_offset
 
     @property
     def row_offset(self) -> int:
@@ -126,9 +120,10 @@ class Table:
     @property
     def columns(self) -> Tensor | None:
         """The columns held here, or None if that is all or none of them."""
-        if sum(shard.cols for shard in self.shards) in (0, self.spec.dim):
+        side_by_side = [shard for shard in self.shards if shard.row_offset == self.row_offset]
+        if sum(shard.cols for shard in side_by_side) in (0, self.spec.dim):
             return None
-        ranges = [np.arange(s.col_offset, s.col_offset + s.cols) for s in self.shards]
+        ranges = [np.arange(s.col_offset, s.col_offset + s.cols) for s in side_by_side]
         return torch.from_numpy(np.concatenate(ranges))
 
     @property
@@ -150,11 +145,16 @@ class Table:
         """The part of ``rows`` that is held here, with local ids. The ids are on the host."""
         if self.local_rows == self.spec.rows:
             return rows
-        ids = rows.ids - self.row_offset
-        here = ((ids >= 0) & (ids < self.local_rows)).nonzero().view(-1)
+        return within(rows, self.row_offset, self.local_rows)
 
-        def selected(tensor: Tensor) -> Tensor:
-            return tensor.index_select(0, *transfer.to_device([here], tensor.device))
 
-        raw_ids = None if rows.raw_ids is None else selected(rows.raw_ids)
-        return TableRows(ids[here], selected(rows.values), raw_ids, rows.columns)
+def within(rows: TableRows, start: int, count: int) -> TableRows:
+    """Those of ``rows`` that lie in a range, with ids from its start. The ids are on the host."""
+    ids = rows.ids - start
+    here = ((ids >= 0) & (ids < count)).nonzero().view(-1)
+
+    def selected(tensor: Tensor) -> Tensor:
+        return tensor.index_select(0, *transfer.to_device([here], tensor.device))
+
+    raw_ids = None if rows.raw_ids is None else selected(rows.raw_ids)
+    return TableRows(ids[here], selected(rows.values), raw_ids, rows.columns)

@@ -7,12 +7,14 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from rowdelta.model import access
+from rowdelta.errors import DeltaError
+from rowdelta.model import access, packing
 from rowdelta.model.access import ShardRows
 from rowdelta.model.id_maps import IdMap
 from rowdelta.model.view import ModelView
 from rowdelta.ops import transfer
 from rowdelta.private import torch_nn
+from rowdelta.specs import join
 from rowdelta.stream.reading import DEVICE_BATCH_BYTES, batch_bytes
 from rowdelta.types import TableRows
 
@@ -42,8 +44,11 @@ class Update:
     def __init__(self, view: ModelView, chunks: Chunks, dense: Mapping[str, Tensor]) -> None:
         self.view = view
         self._chunks = chunks
-        self._devices = {table.device for table in view.tables.values()}
+        _check_writable(view)
+        self._copies = _further_copies(view)
+        self._devices = {s.weight().device for table in view.tables.values() for s in table.shards}
         self._devices.update(getter().device for getter in view.dense.values())
+        self._devices.update(getter().device for _, getter in self._copies)
         unread = iter(chunks())
         self._first = self._next_batch(unread, DEVICE_BATCH_BYTES)
         self._unread: Iterator[tuple[str, TableRows]] | None = unread  # until a write takes it
@@ -83,6 +88,9 @@ class Update:
             targets.append(target)
             sources.append(values)
         torch_nn.copy_all(targets, sources)
+        for name, getter in self._copies:
+            if name in dense:
+                getter().data.copy_(dense[name])
 
     def _batches(self) -> Iterator[_Batch]:
         batch = self._first
@@ -128,3 +136,19 @@ class Update:
         batch.rows = [ShardRows(part.shard, next(sent), next(sent)) for part in batch.rows]
         batch.owners = [(id_map, next(sent), next(sent)) for id_map, _, _ in batch.owners]
         batch.dense = {name: next(sent) for name in batch.dense}
+
+
+def _check_writable(view: ModelView) -> None:
+    for fqn, table in view.tables.items():
+        if table.is_quantized and not packing.can_pack(table.spec.dtype):
+            raise DeltaError(f"table {fqn!r} is {table.spec.dtype}, which rows cannot be cast to")
+
+
+def _further_copies(view: ModelView) -> list[tuple[str, Callable[[], Tensor]]]:
+    """Dense tensors that several devices hold, by name. ``view.dense`` has the first of each."""
+    return [
+        (join(path, name), getter)
+        for path, collection in view.collections.items()
+        for name, getters in collection.dense.items()
+        for getter in getters[1:]
+    ]

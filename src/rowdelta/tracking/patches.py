@@ -19,6 +19,7 @@ from torch import Tensor, nn
 from torchrec import JaggedTensor, KeyedJaggedTensor
 from torchrec.sparse.tensor_dict import maybe_td_to_kjt
 
+from rowdelta.model.adapters.inference import InferenceKernel
 from rowdelta.model.adapters.training import Kernel
 from rowdelta.model.collection import SiteKind
 from rowdelta.model.scratch import CHILD, scratch_child
@@ -83,16 +84,65 @@ def _capture_ids(marks: Marks, ids: Tensor) -> None:
     marks.capture(ids, None, marks.routes_at([0] * len(marks.inputs)), 1)
 
 
+@torch.fx.node.has_side_effect
+def _capture_undistributed(marks: Marks, features: KeyedJaggedTensor) -> None:
+    keys = features.keys()
+    ids, lengths = _beside(marks, features.values(), bag_lengths(features))
+    marks.capture(ids, lengths, marks.routes_for(keys), len(keys))
+
+
+@torch.fx.node.has_side_effect
+def _capture_bags(marks: Marks, indices: Tensor, offsets: Tensor, table_of_key: list[int]) -> None:
+    ddp.shield_active(marks)
+    ids, lengths = _beside(marks, indices, offsets.diff())
+    marks.capture(ids, lengths, _routes_by_position(marks, table_of_key), len(table_of_key))
+
+
 torch.fx.wrap("_capture_features")
 torch.fx.wrap("_capture_ids")
+torch.fx.wrap("_capture_undistributed")
+torch.fx.wrap("_capture_bags")
+
+
+def _beside(marks: Marks, ids: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+    """For a module that takes a batch on any device, and moves it to its tables itself."""
+    device = marks.marks.device
+    if device.type == "meta" or ids.device == lengths.device == device:
+        return ids, lengths
+    non_blocking = device.type != "cpu"
+    return ids.to(device, non_blocking=non_blocking), lengths.to(device, non_blocking=non_blocking)
+
+
+def _routes_by_position(marks: Marks, table_of_key: list[int]) -> list[int]:
+    """For a kernel. The marks' inputs are ordered by table."""
+    keys = sorted(range(len(table_of_key)), key=lambda key: table_of_key[key])
+    return marks.routes_at([key for key in keys if marks.spec.tables[table_of_key[key]].tracked])
 
 
 def collection_forward(module: nn.Module, inner: Method, features: KeyedJaggedTensor) -> Any:
     marks: Marks = getattr(module, CHILD)
     _capture_features(marks, features)
+    return _look_up(marks, inner, features)
+
+
+def remapping_forward(module: nn.Module, inner: Method, features: KeyedJaggedTensor) -> Any:
+    """A quantized collection with managed collision, whose rows are known only afterwards."""
+    marks: Marks = getattr(module, CHILD)
+    output = _look_up(marks, inner, features)
+    _capture_features(marks, output[1])
+    return output
+
+
+def _look_up(marks: Marks, inner: Method, features: KeyedJaggedTensor) -> Any:
     if marks.stand_in is not None and torch.compiler.is_exporting():
         return marks.stand_in(features)
     return inner(features)
+
+
+def input_dist(module: nn.Module, inner: Method, ctx: object, features: KeyedJaggedTensor) -> Any:
+    """A collection that is sharded for inference. A pipeline calls this, and not ``forward``."""
+    _capture_undistributed(getattr(module, CHILD), features)
+    return inner(ctx, features)
 
 
 def embedding_forward(module: nn.Embedding, inner: Method, input: Tensor) -> Tensor:
@@ -155,8 +205,7 @@ def kernel_forward(
 
     batch_sizes = args[2] if len(args) > 2 else kwargs.get("batch_size_per_feature_per_rank")
     lengths = _ids_per_key(offsets, num_keys, batch_sizes)
-    keys = sorted(range(num_keys), key=lambda key: table_of_key[key])  # as the marks' inputs are
-    routes = marks.routes_at([key for key in keys if tables[table_of_key[key]].tracked])
+    routes = _routes_by_position(marks, table_of_key)
     ddp.shield_active(marks)
     marks.capture(indices, lengths, routes, num_keys)
 
@@ -167,6 +216,18 @@ def kernel_forward(
         output.grad_fn.register_prehook(update.before)
         output.grad_fn.register_hook(update.after)
     return output
+
+
+def inference_kernel_forward(
+    module: InferenceKernel,
+    inner: Method,
+    indices: Tensor,
+    offsets: Tensor,
+    per_sample_weights: Tensor | None = None,
+) -> Tensor:
+    """FBGEMM's quantized kernel. It overwrites ids that are out of range, so it runs second."""
+    _capture_bags(getattr(module, CHILD), indices, offsets, module.feature_table_map)
+    return inner(indices, offsets, per_sample_weights)
 
 
 class _FusedUpdate:
@@ -274,4 +335,7 @@ FORWARDS: dict[SiteKind, Method] = {
     SiteKind.EMBEDDING: embedding_forward,
     SiteKind.EMBEDDING_BAG: embedding_bag_forward,
     SiteKind.KERNEL: kernel_forward,
+    SiteKind.INFERENCE_KERNEL: inference_kernel_forward,
+    SiteKind.REMAPPING_COLLECTION: remapping_forward,
+    SiteKind.INPUT_DIST: input_dist,
 }

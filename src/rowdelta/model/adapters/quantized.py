@@ -1,72 +1,141 @@
-"""TorchRec's quantized collections, whose rows lie in the byte buffers of inference kernels."""
+"""TorchRec's quantized collections, sharded or not, whose rows lie in inference kernels."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import TypeAlias
 
-from fbgemm_gpu.split_table_batched_embeddings_ops_inference import (
-    IntNBitTableBatchedEmbeddingBagsCodegen,
-)
 from torch import Tensor, nn
+from torchrec.distributed.quant_embedding import ShardedQuantEmbeddingCollection
+from torchrec.distributed.quant_embeddingbag import (
+    ShardedQuantEmbeddingBagCollection,
+    ShardedQuantFeatureProcessedEmbeddingBagCollection,
+)
 from torchrec.quant import embedding_modules as quant
 
+from rowdelta.errors import TrackingError
 from rowdelta.model import configs
+from rowdelta.model.adapters import inference
 from rowdelta.model.collection import Collection, Site, SiteKind
 from rowdelta.model.tables import QuantizedShard, Shard, attribute
 from rowdelta.private import torchrec_inference, torchrec_modules
-from rowdelta.specs import PackedSpec, TableSpec
+from rowdelta.specs import PackedSpec, TableSpec, join
+
+QuantizedCollection: TypeAlias = quant.EmbeddingBagCollection | quant.EmbeddingCollection
+ShardedCollection: TypeAlias = ShardedQuantEmbeddingBagCollection | ShardedQuantEmbeddingCollection
+
+_RETURN_THEIR_ROWS = (
+    quant.QuantManagedCollisionEmbeddingBagCollection.forward,
+    quant.QuantManagedCollisionEmbeddingCollection.forward,
+)
 
 
 def adapt(module: nn.Module) -> Collection | None:
-    """The module's tables, if it is of a quantized kind."""
-    if isinstance(module, quant.EmbeddingBagCollection | quant.EmbeddingCollection):
-        return collection(module)
+    """The module's tables, if it is of a quantized kind. Key-value kernels have no such rows."""
+    if type(module).forward is inference.InferenceKernel.forward:
+        return inference.bare_kernel(module)
+    if isinstance(module, QuantizedCollection):
+        kernels = [kernel for kernel, _ in torchrec_inference.quantized_kernels(module)]
+        if all(map(inference.is_plain_kernel, kernels)):
+            return collection(module)
+    if isinstance(module, ShardedCollection):
+        has_id_maps = hasattr(module, torchrec_modules.MC_COLLECTION)  # one for each device
+        if not has_id_maps and all(map(inference.is_plain_kernel, module.tbes_configs())):
+            return sharded_collection(module)
     return None
 
 
-def collection(module: quant.EmbeddingBagCollection | quant.EmbeddingCollection) -> Collection:
+def collection(module: QuantizedCollection) -> Collection:
     """Its tables keep the fqns that they had in the float model, inside whichever wrapper."""
-    has_id_maps = torchrec_modules.is_quantized_with_collisions(module)
-    prefix, renamed = "", {}
+    kind, prefix, renamed, sees_rows = SiteKind.COLLECTION, "", {}, True
     if isinstance(module, quant.FeatureProcessedEmbeddingBagCollection):
         prefix = torchrec_modules.FP_TABLES
         renamed = {"feature_processor": torchrec_modules.FP_PROCESSORS}
-    elif has_id_maps:
-        prefix = torchrec_modules.MC_TABLES
+    elif torchrec_modules.is_quantized_with_collisions(module):
+        kind, prefix = SiteKind.REMAPPING_COLLECTION, torchrec_modules.MC_TABLES
+        sees_rows = type(module).forward in _RETURN_THEIR_ROWS
 
+    kernels = torchrec_inference.quantized_kernels(module)
     tables, shards = [], []
-    for number, (kernel, its_configs) in enumerate(torchrec_inference.quantized_kernels(module)):
-        buffer = attribute(kernel, buffer_name(kernel))
+    for number, (kernel, its_configs) in enumerate(kernels):
         configured = configs.describe(module, its_configs, prefix).tables
-        for table, rows in zip(configured, _packed_rows(kernel), strict=True):
-            offset = rows.storage_offset() - buffer().storage_offset()
-            packed = PackedSpec(exported_buffer_name(number), int(offset), rows.shape[1])
-            table = replace(table, rows=len(rows), packed=packed)
-            tables.append(table)
-            shards.append(packed_shard(buffer, table, packed))
+        stored = inference.stored_tables(kernel, number)
+        for table, (shard, packed) in zip(configured, stored, strict=True):
+            tables.append(replace(_with_rows(table, shard.rows), packed=packed))
+            shards.append(shard)
 
     spec = replace(configs.describe(module, []), tables=tuple(tables), renamed=renamed)
-    site = Site(module, SiteKind.COLLECTION, spec, tuple(shards))
+    site = Site(module, kind, spec, tuple(shards))
     table_state = (configs.container_name(module), "tbes")
-    return Collection(spec, (site,), table_state, sees_rows=not has_id_maps)
+    return Collection(spec, (site,), table_state, sees_rows=sees_rows)
+
+
+def sharded_collection(module: ShardedCollection) -> Collection:
+    """One process holds every shard, so the module gets the ids of whole tables, and is the site.
+
+    Below it, ids are local to a row shard, and are repeated for each column shard.
+    """
+    prefix, dense = "", {}
+    if isinstance(module, ShardedQuantFeatureProcessedEmbeddingBagCollection):
+        prefix, dense = torchrec_modules.FP_TABLES, _processor_state(module)
+
+    found = _shards_by_name(module)
+    spec = configs.describe(module, configs.table_configs(module), prefix)
+    tables, grids = [], {}
+    for table in spec.tables:
+        grid = sorted(found[table.name], key=lambda shard: (shard.row_offset, shard.col_offset))
+        tables.append(_with_rows(table, grid[-1].row_offset + grid[-1].rows))
+        _check_grid(tables[-1], grid)
+        grids[table.key] = tuple(grid)
+
+    spec = replace(spec, tables=tuple(tables))
+    site = Site(module, SiteKind.INPUT_DIST, spec, tuple(grid[0] for grid in grids.values()))
+    caches = inference.caches_of(list(module.tbes_configs()))
+    return Collection(spec, (site,), table_state=None, caches=caches, grids=grids, dense=dense)
 
 
 def packed_shard(buffer: Callable[[], Tensor], table: TableSpec, packed: PackedSpec) -> Shard:
-    def weight() -> Tensor:
-        size = table.rows * packed.row_bytes
-        return buffer()[packed.offset : packed.offset + size].view(table.rows, -1)
-
-    return QuantizedShard(weight, table.rows, table.dim, dtype=table.dtype)
+    """A whole table that lies in ``buffer``."""
+    weight = functools.partial(inference.packed_rows, buffer, table.rows, packed)
+    return QuantizedShard(weight, table.rows, table.dim)
 
 
-def buffer_name(kernel: IntNBitTableBatchedEmbeddingBagsCodegen) -> str:
-    """Which of the kernel's buffers holds its tables."""
-    return "weights_host" if kernel.weights_host.numel() else "weights_dev"
+def _with_rows(configured: TableSpec, rows: int) -> TableSpec:
+    if rows == configured.rows:
+        return configured
+    return replace(configured, rows=rows, unpruned_rows=configured.rows)
 
 
-def exported_buffer_name(number: int) -> str:
-    """What an exported program calls the byte buffer of a collection's n-th kernel."""
-    return f"_packed_{number}"
+def _shards_by_name(module: ShardedCollection) -> dict[str, list[Shard]]:
+    found: dict[str, list[Shard]] = {}
+    for number, (kernel, group) in enumerate(module.tbes_configs().items()):
+        stored = inference.stored_tables(kernel, number)
+        for config, (shard, _) in zip(group.embedding_tables, stored, strict=True):
+            row, col = config.local_metadata.shard_offsets
+            if shard.rows:
+                placed = replace(shard, row_offset=row, col_offset=col)
+                found.setdefault(config.name, []).append(placed)
+    return found
 
 
-def _packed_rows(kernel: IntNBitTableBatchedEmbeddingBagsCodegen) -> list[Tensor]:
-    return [rows for rows, _ in kernel.split_embedding_weights(split_scale_shifts=False)]
+def _check_grid(table: TableSpec, grid: Sequence[Shard]) -> None:
+    """TorchRec plans from the ``state_dict``, where a row may include scale, bias and padding."""
+    width = max(shard.col_offset + shard.cols for shard in grid)
+    cells = sum(shard.rows * shard.cols for shard in grid)
+    if width != table.dim or cells != table.rows * table.dim:
+        raise TrackingError(
+            f"the shards of table {table.name!r} do not make up {table.rows} rows of {table.dim} "
+            f"columns: they are {width} columns wide. Before quantizing, call TorchRec's "
+            "quant_prep_enable_quant_state_dict_split_scale_bias_for_types."
+        )
+
+
+def _processor_state(
+    module: ShardedQuantFeatureProcessedEmbeddingBagCollection,
+) -> dict[str, list[Callable[[], Tensor]]]:
+    """The tensors of the feature processor, of which each device has a copy."""
+    copies = list(module.feature_processors_per_rank)
+    return {
+        join(torchrec_modules.FP_PROCESSORS, name): [attribute(copy, name) for copy in copies]
+        for name in copies[0].state_dict()
+    }

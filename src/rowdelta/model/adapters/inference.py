@@ -1,0 +1,162 @@
+"""FBGEMM's inference kernel: on its own, or as a part of a quantized collection."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import NamedTuple, TypeAlias
+
+import torch
+from fbgemm_gpu.split_table_batched_embeddings_ops_common import EmbeddingLocation, PoolingMode
+from fbgemm_gpu.split_table_batched_embeddings_ops_inference import (
+    IntNBitTableBatchedEmbeddingBagsCodegen,
+    rounded_row_size_in_bytes,
+)
+from torch import Tensor, nn
+from torchrec.distributed.quant_embedding_kernel import (
+    IntNBitTableBatchedEmbeddingBagsCodegenWithLength,
+)
+
+from rowdelta.errors import TrackingError
+from rowdelta.model import configs, packing
+from rowdelta.model.caches import RowCache
+from rowdelta.model.collection import Collection, Site, SiteKind
+from rowdelta.model.tables import QuantizedShard
+from rowdelta.specs import CollectionSpec, FeatureType, PackedSpec, TableSpec, qualname
+
+InferenceKernel: TypeAlias = IntNBitTableBatchedEmbeddingBagsCodegen
+
+_BUFFERS = {
+    EmbeddingLocation.HOST: "weights_host",
+    EmbeddingLocation.DEVICE: "weights_dev",
+    EmbeddingLocation.MTIA: "weights_dev",
+    EmbeddingLocation.MANAGED: "weights_uvm",
+    EmbeddingLocation.MANAGED_CACHING: "weights_uvm",
+}
+
+
+class StoredTable(NamedTuple):
+    """A table, or a shard of one, as a kernel holds it."""
+
+    shard: QuantizedShard  # with no offsets
+    packed: PackedSpec
+
+
+class _ReadOnlyCache(RowCache):
+    """An inference kernel never changes a cached row, so it has nothing to write back."""
+
+    def flush(self) -> None:
+        """Does nothing."""
+
+    def drop(self) -> None:
+        """Forget the cached rows. Call it after writing rows."""
+        self._kernel.reset_cache_states()
+
+
+def is_plain_kernel(module: nn.Module) -> bool:
+    """Whether it is an inference kernel that looks rows up in its own buffers, as given."""
+    forwards = (InferenceKernel.forward, IntNBitTableBatchedEmbeddingBagsCodegenWithLength.forward)
+    return type(module).forward in forwards
+
+
+def bare_kernel(kernel: InferenceKernel) -> Collection:
+    """Its tables are named as those of a training kernel are, so that it can follow one."""
+    pooling = PoolingMode(kernel.pooling_mode).name.lower()
+    stored = stored_tables(kernel, number=0)
+    tables = []
+    for index, name in enumerate(_table_names(kernel)):
+        _, rows, dim, weight_type, _ = kernel.embedding_specs[index]
+        dtype, features = configs.dtype_of(weight_type.name), _feature_names(kernel, index)
+        table = TableSpec(name, name, rows, dim, dtype, pooling, features)
+        tables.append(replace(table, packed=stored[index].packed))
+    feature_type = FeatureType.SEQUENCE if pooling == "none" else FeatureType.ID_LIST
+    spec = CollectionSpec(qualname(type(kernel)), feature_type, tuple(tables))
+    site = Site(kernel, SiteKind.INFERENCE_KERNEL, spec, tuple(table.shard for table in stored))
+    return Collection(spec, (site,), table_state=None, caches=caches_of([kernel]))
+
+
+def stored_tables(kernel: InferenceKernel, number: int) -> list[StoredTable]:
+    """The tables of a collection's n-th kernel, whether or not it has allocated them yet."""
+    _check_layout(kernel)
+    buffers, tables = buffer_names(kernel), []
+    for index, (_, rows, dim, weight_type, _) in enumerate(kernel.embedding_specs):
+        row_bytes = rounded_row_size_in_bytes(dim, weight_type, kernel.row_alignment)
+        offset = kernel.weights_physical_offsets[index]
+        packed = PackedSpec(exported_buffer_name(number), int(offset), int(row_bytes))
+        weight = _LiveRows(kernel, buffers[index], rows, packed)
+        shard = QuantizedShard(weight, rows, dim, allocate=functools.partial(_allocate, kernel))
+        tables.append(StoredTable(shard, packed))
+    return tables
+
+
+def packed_rows(buffer: Callable[[], Tensor], rows: int, packed: PackedSpec) -> Tensor:
+    """A table's matrix of bytes, as a view of its kernel's flat buffer."""
+    end = packed.offset + rows * packed.row_bytes
+    return buffer()[packed.offset : end].view(rows, packed.row_bytes)
+
+
+def buffer_names(kernel: InferenceKernel) -> list[str]:
+    """For each table, the kernel's attribute that holds it."""
+    return [_BUFFERS[EmbeddingLocation(place)] for place in kernel.weights_physical_placements]
+
+
+def exported_buffer_name(number: int) -> str:
+    """What an exported program calls the byte buffer of a collection's n-th kernel."""
+    return f"_packed_{number}"
+
+
+def caches_of(kernels: Sequence[InferenceKernel]) -> tuple[RowCache, ...]:
+    """Of those kernels that keep rows of host memory on the GPU."""
+    return tuple(_ReadOnlyCache(kernel) for kernel in kernels if kernel.lxu_cache_weights.numel())
+
+
+class _LiveRows:
+    """Gets a table's bytes. Until its kernel has any, a blank tells their shape and device."""
+
+    def __init__(self, kernel: InferenceKernel, buffer: str, rows: int, packed: PackedSpec) -> None:
+        self._kernel = kernel
+        self._buffer = functools.partial(getattr, kernel, buffer)
+        self._rows = rows
+        self._packed = packed
+        self._blank: Tensor | None = None  # kept, since tables at one address count as tied
+
+    def __call__(self) -> Tensor:
+        if self._kernel.weight_initialized:
+            return packed_rows(self._buffer, self._rows, self._packed)
+        if self._blank is None:
+            self._blank = self._buffer().new_zeros(()).expand(self._rows, self._packed.row_bytes)
+        return self._blank
+
+
+def _allocate(kernel: InferenceKernel) -> None:
+    if not kernel.weight_initialized:
+        with torch.inference_mode(False):  # or only inference mode could write to them afterwards
+            kernel.initialize_weights()
+
+
+def _check_layout(kernel: InferenceKernel) -> None:
+    first = _table_names(kernel)[0]
+    if kernel.original_rows_per_table.numel():
+        raise TrackingError(
+            f"the kernel of table {first!r} has an index_remapping, so its ids are not its rows; "
+            "remap the ids before the kernel, and build it without one"
+        )
+    if kernel.reverse_qparam or kernel.scale_bias_size_in_bytes != packing.SCALE_BIAS_BYTES:
+        raise TrackingError(
+            f"the kernel of table {first!r} has reverse_qparam or its own "
+            "scale_bias_size_in_bytes; only rows that begin with an fp16 scale and bias are known"
+        )
+
+
+def _table_names(kernel: InferenceKernel) -> list[str]:
+    """A kernel does not need its names to differ. If they do not, all tables go by number."""
+    numbered = [f"table_{index}" for index in range(len(kernel.embedding_specs))]
+    names = [spec[0] or name for spec, name in zip(kernel.embedding_specs, numbered, strict=True)]
+    return names if len(set(names)) == len(names) else numbered
+
+
+def _feature_names(kernel: InferenceKernel, index: int) -> tuple[str, ...]:
+    keys = [key for key, table in enumerate(kernel.feature_table_map) if table == index]
+    given = kernel.feature_names_per_table or []
+    if index < len(given) and len(set(given[index])) == len(given[index]) == len(keys):
+        return tuple(given[index])
+    return tuple(f"feature_{key}" for key in keys)
