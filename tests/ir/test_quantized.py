@@ -46,6 +46,18 @@ def test_it_exports_without_a_warm_up_and_follows_a_log(kind, tmp_path):
     assert not torch.equal(replica(features), served(features))
 
 
+def test_without_weights_it_is_filled_from_a_log(tmp_path):
+    model, features = Served("pooled"), kjt(bags := random_bags(1))
+    program = round_trip(for_inference(Served("pooled").to("meta")), kjt(random_bags(0)), tmp_path)
+    with pytest.raises(rowdelta.RowDeltaError, match="without weights"):
+        program(features)
+    with rowdelta.Publisher(rowdelta.track(model), tmp_path / "log") as publisher:
+        publisher.publish()
+    rowdelta.Replica(program, tmp_path / "log").sync()
+    assert torch.equal(program(features), for_inference(model)(features))
+    assert read(program.tracker) == looked_up(model.tables, bags)
+
+
 def test_a_warm_collection_as_the_root_with_keys_in_another_order(tmp_path):
     served = for_inference(Served("pooled"), output_dtype=torch.float16).sparse[0]
     tracker, expected = rowdelta.track(served), served(kjt(bags := random_bags(0)))

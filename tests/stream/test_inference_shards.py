@@ -34,7 +34,7 @@ def shards_stay_on_the_cpu(monkeypatch):
 
 
 def sharded(model, plan="table_wise", world_size=2, split=True, **kwargs):
-    """Its shards are blank. FBGEMM's state dict cannot split a float16 table."""
+    """With blank shards, and the state to fill them. TorchRec cannot shard a float16 table."""
     dtypes = {"a": torch.quint4x2, "c": torch.quint2x4}
     quantized = for_inference(model, split=split, per_table_weight_dtype=dtypes, **kwargs)
     constraints = {name: ParameterConstraints([plan], min_partition=8) for name in READS}

@@ -6,13 +6,13 @@ it has one buffer for each kernel, and no other state of its tables.
 """
 
 import contextlib
-import copy
 import functools
 from collections.abc import Callable, Iterator
 from typing import TypeAlias
 
 import torch
 from fbgemm_gpu.split_embedding_configs import SparseType
+from fbgemm_gpu.split_table_batched_embeddings_ops_common import BoundsCheckMode, EmbeddingLocation
 from torch import Tensor, nn
 from torchrec.quant.embedding_modules import MODULE_ATTR_CACHE_FEATURES_ORDER
 
@@ -25,14 +25,17 @@ from rowdelta.model.collection import SiteKind
 from rowdelta.model.scratch import CHILD
 from rowdelta.model.tables import attribute
 from rowdelta.model.view import ModelView
-from rowdelta.private import torch_nn, torchrec_inference
+from rowdelta.private import require, torch_nn, torchrec_inference
 
 Shadow: TypeAlias = Callable[[nn.Module, str, object], None]  # hides an attribute for the export
 
 
 @contextlib.contextmanager
-def traceable(view: ModelView, shadow: Shadow) -> Iterator[None]:
-    """Prepare each quantized module, once it has marks. Raises for one that cannot be exported."""
+def traceable(view: ModelView, device: torch.device, shadow: Shadow) -> Iterator[None]:
+    """Prepare each quantized module, once it has marks. Raises for one that cannot be exported.
+
+    ``device`` is where tables on the meta device are traced.
+    """
     paths: dict[nn.Module, str] = {}  # a module may stand at several
     for path, collection in view.collections.items():
         for site in collection.sites:
@@ -46,7 +49,7 @@ def traceable(view: ModelView, shadow: Shadow) -> Iterator[None]:
 
     with contextlib.ExitStack() as undo:
         for module, path in paths.items():
-            weights = _reroute_lookups(module, path, shadow)
+            weights = _reroute_lookups(module, path, device, shadow)
             if isinstance(module, QuantizedCollection):
                 undo.enter_context(_without_table_views(module, shadow))
                 shadow(module.get_submodule(CHILD), "stand_in", forward_of(module))
@@ -58,7 +61,9 @@ def traceable(view: ModelView, shadow: Shadow) -> Iterator[None]:
         yield
 
 
-def _reroute_lookups(module: nn.Module, path: str, shadow: Shadow) -> dict[str, Tensor]:
+def _reroute_lookups(
+    module: nn.Module, path: str, device: torch.device, shadow: Shadow
+) -> dict[str, Tensor]:
     """Make each kernel read a buffer of ``module``, and return what those buffers must be."""
     kernels = [module]
     if isinstance(module, QuantizedCollection):
@@ -67,8 +72,10 @@ def _reroute_lookups(module: nn.Module, path: str, shadow: Shadow) -> dict[str, 
     for number, kernel in enumerate(kernels):
         _check_kernel(kernel, path)
         name = exported_buffer_name(number)
-        weights[name] = getattr(kernel, buffer_names(kernel)[0])
-        lookup = functools.partial(_lookup, _twin(kernel), attribute(module, name))
+        buffer = weights[name] = getattr(kernel, buffer_names(kernel)[0])
+        twin = _twin(kernel, device if buffer.is_meta else buffer.device)
+        lookup = functools.partial(_lookup, twin, attribute(module, name))
+        require(kernel, torchrec_inference.KERNEL_LOOKUP)
         shadow(kernel, torchrec_inference.KERNEL_LOOKUP, lookup)
     return weights
 
@@ -86,12 +93,26 @@ def _check_kernel(kernel: InferenceKernel, path: str) -> None:
         )
 
 
-def _twin(kernel: InferenceKernel) -> InferenceKernel:
-    """A copy on the same tensors. It is no part of the model, so tracing may change it."""
-    twin = copy.copy(kernel)
-    for name, value in vars(kernel).items():
-        if isinstance(value, dict):
-            vars(twin)[name] = copy.copy(value)
+def _twin(kernel: InferenceKernel, device: torch.device) -> InferenceKernel:
+    """The same kernel without weights. It is no part of the model, so tracing may change it.
+
+    The tensors that describe its tables have values, even if the kernel is on the meta device.
+    """
+    location = EmbeddingLocation.HOST if device.type == "cpu" else EmbeddingLocation.DEVICE
+    twin = InferenceKernel(
+        [(*table, location) for *table, _ in kernel.embedding_specs],
+        kernel.feature_table_map,
+        pooling_mode=kernel.pooling_mode,
+        device=device,
+        bounds_check_mode=BoundsCheckMode(kernel.bounds_check_mode_int),
+        output_dtype=SparseType.from_int(kernel.output_dtype),
+        row_alignment=kernel.row_alignment,
+        fp8_exponent_bits=kernel.fp8_exponent_bits,
+        fp8_exponent_bias=kernel.fp8_exponent_bias,
+    )
+    twin.weights_physical_offsets = kernel.weights_physical_offsets
+    twin.initialize_logical_weights_placements_and_offsets()
+    twin.weight_initialized = True
     return twin
 
 
@@ -103,10 +124,10 @@ def _lookup(
     per_sample_weights: Tensor | None = None,
 ) -> Tensor:
     weights = get_weights()
-    vars(twin)[buffer_names(twin)[0]] = weights
+    setattr(twin, buffer_names(twin)[0], weights)
     # The bounds check counts into this. As a constant, all requests would write to the one tensor.
     vars(twin)["bounds_check_warning"] = weights.new_zeros(1, dtype=torch.int64)
-    return torchrec_inference.kernel_lookup(twin, indices, offsets, per_sample_weights)
+    return twin.forward(indices, offsets, per_sample_weights)
 
 
 @contextlib.contextmanager

@@ -21,8 +21,13 @@ from rowdelta.tracking.marks import Scratch
 
 
 @contextlib.contextmanager
-def ready_for_export(view: ModelView) -> Iterator[dict[str, specs.CollectionSpec]]:
-    """Put the model in the state that traces best, and yield its collections' descriptions."""
+def ready_for_export(
+    view: ModelView, device: torch.device
+) -> Iterator[dict[str, specs.CollectionSpec]]:
+    """Put the model in the state that traces best, and yield its collections' descriptions.
+
+    ``device`` is where weights on the meta device are traced.
+    """
     with contextlib.ExitStack() as undo:
         for module in attach.capturing_modules(view):
             child = scratch_child(module)
@@ -39,7 +44,7 @@ def ready_for_export(view: ModelView) -> Iterator[dict[str, specs.CollectionSpec
             if stand_ins.can_bypass_tables(site.module, marks.spec):
                 forward = functools.partial(stand_ins.collection_forward, site.module, marks.spec)
                 shadow(undo, marks, "stand_in", forward)
-        undo.enter_context(quantized.traceable(view, functools.partial(shadow, undo)))
+        undo.enter_context(quantized.traceable(view, device, functools.partial(shadow, undo)))
 
         for module in view.modules.values():
             if type(module).forward is KTRegroupAsDict.forward:

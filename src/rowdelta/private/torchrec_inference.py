@@ -1,6 +1,6 @@
 """The private parts of TorchRec's quantized modules. All of them hold from TorchRec 1.6 to 1.9."""
 
-from torch import Tensor, nn
+from torch import nn
 from torchrec.modules.embedding_configs import BaseEmbeddingConfig
 
 from rowdelta.private import require
@@ -18,13 +18,6 @@ def quantized_kernels(collection: nn.Module) -> list[tuple[nn.Module, list[BaseE
 def names_by_kernel(collection: nn.Module) -> list[list[str]]:
     """The keys of a quantized EmbeddingCollection's output, for each of its kernels."""
     return list(require(collection, "_embedding_names_by_batched_tables").values())
-
-
-def kernel_lookup(
-    kernel: nn.Module, indices: Tensor, offsets: Tensor, per_sample_weights: Tensor | None
-) -> Tensor:
-    """What an inference kernel's ``forward`` computes, whatever has been put in front of that."""
-    return require(type(kernel), KERNEL_LOOKUP)(kernel, indices, offsets, per_sample_weights)
 
 
 def before_first_batch(id_maps: nn.Module) -> dict[str, object]:

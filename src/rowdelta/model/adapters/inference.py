@@ -82,7 +82,7 @@ def stored_tables(kernel: InferenceKernel, number: int) -> list[StoredTable]:
         row_bytes = rounded_row_size_in_bytes(dim, weight_type, kernel.row_alignment)
         offset = kernel.weights_physical_offsets[index]
         packed = PackedSpec(exported_buffer_name(number), int(offset), int(row_bytes))
-        weight = _LiveRows(kernel, buffers[index], rows, packed)
+        weight = functools.partial(_live_rows, kernel, index, buffers[index], packed)
         shard = QuantizedShard(weight, rows, dim, allocate=functools.partial(_allocate, kernel))
         tables.append(StoredTable(shard, packed))
     return tables
@@ -109,22 +109,12 @@ def caches_of(kernels: Sequence[InferenceKernel]) -> tuple[RowCache, ...]:
     return tuple(_ReadOnlyCache(kernel) for kernel in kernels if kernel.lxu_cache_weights.numel())
 
 
-class _LiveRows:
-    """Gets a table's bytes. Until its kernel has any, a blank tells their shape and device."""
-
-    def __init__(self, kernel: InferenceKernel, buffer: str, rows: int, packed: PackedSpec) -> None:
-        self._kernel = kernel
-        self._buffer = functools.partial(getattr, kernel, buffer)
-        self._rows = rows
-        self._packed = packed
-        self._blank: Tensor | None = None  # kept, since tables at one address count as tied
-
-    def __call__(self) -> Tensor:
-        if self._kernel.weight_initialized:
-            return packed_rows(self._buffer, self._rows, self._packed)
-        if self._blank is None:
-            self._blank = self._buffer().new_zeros(()).expand(self._rows, self._packed.row_bytes)
-        return self._blank
+def _live_rows(kernel: InferenceKernel, index: int, buffer: str, packed: PackedSpec) -> Tensor:
+    rows = kernel.embedding_specs[index][1]
+    if kernel.weight_initialized:
+        return packed_rows(functools.partial(getattr, kernel, buffer), rows, packed)
+    # Any byte can tell the shape and device. It must be the table's own, or tables would seem tied.
+    return kernel.weights_tys[index].expand(rows, packed.row_bytes)
 
 
 def _allocate(kernel: InferenceKernel) -> None:
