@@ -15,6 +15,7 @@ from tests.support.inference import KINDS, READS, Served, attributes, for_infere
 from tests.support.oracles import looked_up, read, train
 
 BACKWARDS = ["history", "item", "user"]
+host_only = pytest.mark.host_only("on a device, it runs nothing that the first test does not")
 
 
 def round_trip(model, example, folder):
@@ -46,6 +47,7 @@ def test_it_exports_without_a_warm_up_and_follows_a_log(kind, tmp_path):
     assert not torch.equal(replica(features), served(features))
 
 
+@host_only
 def test_without_weights_it_is_filled_from_a_log(tmp_path):
     model, features = Served("pooled"), kjt(bags := random_bags(1))
     program = round_trip(for_inference(Served("pooled").to("meta")), kjt(random_bags(0)), tmp_path)
@@ -58,6 +60,7 @@ def test_without_weights_it_is_filled_from_a_log(tmp_path):
     assert read(program.tracker) == looked_up(model.tables, bags)
 
 
+@host_only
 def test_a_warm_collection_as_the_root_with_keys_in_another_order(tmp_path):
     served = for_inference(Served("pooled"), output_dtype=torch.float16).sparse[0]
     tracker, expected = rowdelta.track(served), served(kjt(bags := random_bags(0)))
@@ -69,6 +72,7 @@ def test_a_warm_collection_as_the_root_with_keys_in_another_order(tmp_path):
     assert read(program.tracker) == read(tracker) == looked_up(tables, bags)
 
 
+@host_only
 def test_a_pruned_table_takes_its_own_rows_of_a_delta(tmp_path):
     model, features = Served("pooled"), kjt(random_bags(0, rows=20))
     served = for_inference(model, pruned={"a": 20})
@@ -84,6 +88,7 @@ def test_a_pruned_table_takes_its_own_rows_of_a_delta(tmp_path):
     assert not torch.equal(stale, fresh(features))
 
 
+@pytest.mark.host_only("it is slow there, and tests/tracking covers id maps on a device")
 @pytest.mark.parametrize(
     ("pooled", "whole"), [(True, True), (False, True), (True, False)], ids=["bags", "ids", "inner"]
 )
