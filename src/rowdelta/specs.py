@@ -89,6 +89,7 @@ class TableSpec:
     tracked: bool = True
     id_map: IdMapSpec | None = None
     packed: PackedSpec | None = None
+    unpruned_rows: Count | None = None  # if quantization has kept only the first ``rows``
 
     @property
     def tensor_name(self) -> str:

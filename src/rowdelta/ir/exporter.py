@@ -28,7 +28,7 @@ from rowdelta.ir import (
     tracing,
 )
 from rowdelta.ir.example import Example
-from rowdelta.ir.manifest import META_KEY, Manifest, ModuleRecord, outermost
+from rowdelta.ir.manifest import META_KEY, Manifest, ModuleRecord, is_within, outermost
 from rowdelta.model.view import ModelView
 from rowdelta.model.walk import view_of
 from rowdelta.private import torch_export, torch_nn, torch_shapes
@@ -72,7 +72,7 @@ def export(
     example = Example(real_args, real_kwargs, dynamic=dynamic_shapes is None)
     shapes: Any = example.shapes if dynamic_shapes is None else dynamic_shapes
     fakes = meta_tracing.Fakes(device)
-    with tracing.ready_for_export(view) as collections:
+    with tracing.ready_for_export(view, device) as collections:
         records = _describe_modules(view)
         if called is not None:  # the model's own class would run its forward
             records.pop("", None)
@@ -137,9 +137,11 @@ def _describe_modules(view: ModelView) -> dict[str, ModuleRecord]:
     """A record for each module that has a serializer, by path."""
     records: dict[str, ModuleRecord] = {}
     first_paths: dict[nn.Module, str] = {}
+    # Nothing in these can be rebuilt, and the paths inside them are those of the float model.
+    quantized = [path for path, collection in view.collections.items() if collection.is_quantized]
     for path, module in view.modules.items():
         serializer = registry.nearest(type(module))
-        if serializer is None:
+        if serializer is None or any(is_within(path, outer) for outer in quantized):
             continue
         record = ModuleRecord(specs.qualname(type(module)), training=module.training)
         if module in first_paths:

@@ -26,7 +26,7 @@ _READ_NO_VALUES = {
     **dict.fromkeys(("expand_as", "view_as", "reshape_as", "type_as"), "other"),
 }
 _KEEP_ORDER = {
-    *("to", "_to_copy", "clone", "contiguous", "detach", "detach_", "alias"),
+    *("to", "to_copy", "clone", "contiguous", "detach", "detach_", "alias"),
     *("view", "reshape", "flatten", "squeeze", "unsqueeze"),
 }
 _WORK_WITHIN_ROWS = {"sum", "cumsum"}
@@ -115,7 +115,7 @@ def _flow_of(
 
     arguments = dict(resolved(torch_export.named_arguments(node)))
     visit(node, arguments)
-    flow = _of_op(node, name.removeprefix("aten::"), arguments)
+    flow = _of_op(node, name.removeprefix("aten::").lstrip("_"), arguments)
     for target in resolved(torch_export.written_arguments(node)):
         for written in target if isinstance(target, list | tuple) else [target]:
             if isinstance(written, Flow):

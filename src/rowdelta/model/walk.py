@@ -70,6 +70,8 @@ class _Walk:
 
         if collection is not None:
             self.collections[path] = collection
+            for name, copies in collection.dense.items():
+                self.dense[join(path, name)] = copies[0]
             if collection.table_state is None:
                 return
             self._table_state.update(join(path, name) for name in collection.table_state)

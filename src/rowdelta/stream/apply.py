@@ -8,6 +8,7 @@ from torch import nn
 from rowdelta.arguments import check_type
 from rowdelta.errors import ArgumentError, DeltaError, PositionError
 from rowdelta.ir import unfilled
+from rowdelta.model import pruning
 from rowdelta.model.tables import Table
 from rowdelta.model.view import ModelView
 from rowdelta.model.walk import refreshed, view_of
@@ -64,7 +65,10 @@ class Target:
             unfilled.allocate(program)
         for fqn, table in self.view.tables.items():
             if table.device.type == "meta":
-                raise DeltaError(f"table {fqn!r} is on the meta device; call to_empty first")
+                remedy = "call to_empty first"
+                if table.is_quantized:  # to_empty does not reach a kernel's weights
+                    remedy = "build it on a real one (shard_quant_model takes a sharding_device)"
+                raise DeltaError(f"table {fqn!r} is on the meta device; {remedy}")
         self._live_id_maps = {
             fqn: table.id_map.module
             for fqn, table in self.view.tables.items()
@@ -99,6 +103,8 @@ class Target:
     def view_for(self, fingerprint: str, schema: Schema | None) -> ModelView:
         """The model as a delta with this fingerprint sees it. Raises if that is another model."""
         view = refreshed(self.view) if schema is None else self._with_tables_of(schema)
+        if schema is not None:
+            view = pruning.as_trained(view, schema)
         ours = view.schema
         if fingerprint != ours.fingerprint:
             why = f"its fingerprint is {fingerprint}" if schema is None else schema.difference(ours)

@@ -36,8 +36,8 @@ def attach(view: ModelView, skipped: Container[str] | None) -> list[MarkedSite]:
     for path, collection in view.collections.items():
         if not collection.sees_rows:
             raise TrackingError(
-                f"{path!r} is quantized and has managed collision; it can receive deltas, "
-                "but cannot be tracked or exported"
+                f"{path!r} is quantized, has managed collision and overrides forward; it can "
+                "receive deltas, but cannot be tracked or exported"
             )
     declared = view.declared_features()
     attached: dict[nn.Module, Marks] = {}  # a module that stands at two paths is attached once
@@ -62,6 +62,8 @@ def detach(module: nn.Module) -> None:
     if not isinstance(scratch, Scratch) or scratch.in_graph:
         return
     methods = ["forward"] if isinstance(scratch, Marks) else ["remap", "evict"]
+    if patches.is_installed(module, "input_dist"):
+        methods = ["input_dist"]
     removed = [patches.remove(module, name) for name in methods]
     if all(removed):
         delattr(module, CHILD)
@@ -130,7 +132,7 @@ def _patch(
 
     marks = scratch_child(site.module)
     if not isinstance(marks, Marks):
-        patches.install(site.module, "forward", patches.FORWARDS[site.kind])
+        patches.install(site.module, site.kind.method, patches.FORWARDS[site.kind])
     elif skipped is None or marks.spec == spec:
         return marks
     elif marks.loan.is_borrowed:

@@ -11,7 +11,7 @@ from rowdelta.locks import Mutex
 from rowdelta.model.adapters import exported
 from rowdelta.model.scratch import scratch_child
 from rowdelta.model.view import ModelView
-from rowdelta.private import require, torch_nn, torchrec_modules
+from rowdelta.private import require, torch_export, torch_nn, torchrec_modules
 from rowdelta.specs import join
 from rowdelta.tracking import attach, changes, ddp, patches
 from rowdelta.tracking.attach import MarkedSite
@@ -125,8 +125,10 @@ class Hooks:
             if not tracked.table.shards:
                 continue
             weight = tracked.table.shards[0].weight()
-            identity = id(weight) if weight.is_meta else (weight.data_ptr(), weight.shape)
-            tracked.tied = by_weight.setdefault(identity, [])
+            place: Hashable = weight.data_ptr()
+            if weight.is_meta:  # it has no address, and may be a view that is made at each call
+                place = torch_export.storage_identity(weight), weight.storage_offset()
+            tracked.tied = by_weight.setdefault((place, weight.shape), [])
             tracked.tied.append(tracked)
 
     def _connect_id_maps(self) -> list[RawIdPairs]:
