@@ -149,10 +149,10 @@ def test_it_exports(kind, tmp_path):
 def test_what_is_refused():
     with pytest.raises(rowdelta.ExportError, match="initialize_weights"):
         rowdelta.export(kernel(), request(random_bags(0, features=KEYS)))
-    with pytest.raises(rowdelta.TrackingError, match="'a' has an index_remapping"):
-        rowdelta.track(kernel(index_remapping=[torch.arange(ROWS, dtype=torch.int32)] * 5))
-    with pytest.raises(rowdelta.TrackingError, match="reverse_qparam"):
-        rowdelta.track(kernel(reverse_qparam=True))
+    remapping = [torch.arange(ROWS, dtype=torch.int32)] * 5
+    for unknown in (kernel(index_remapping=remapping), kernel(reverse_qparam=True)):
+        with pytest.warns(rowdelta.RowDeltaWarning, match=r"'1' .* whose rows rowdelta cannot"):
+            rowdelta.track(torch.nn.ModuleList([kernel(), unknown]))
     delta = rowdelta.track(training_kernel()).get_delta()
     with pytest.raises(rowdelta.DeltaError, match="'a' is fp8"):
         rowdelta.apply_delta(kernel(types=[SparseType.FP8] * 5), delta)

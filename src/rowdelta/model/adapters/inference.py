@@ -16,7 +16,6 @@ from torchrec.distributed.quant_embedding_kernel import (
     IntNBitTableBatchedEmbeddingBagsCodegenWithLength,
 )
 
-from rowdelta.errors import TrackingError
 from rowdelta.model import configs, packing
 from rowdelta.model.caches import RowCache
 from rowdelta.model.collection import Collection, Site, SiteKind
@@ -53,9 +52,18 @@ class _ReadOnlyCache(RowCache):
 
 
 def is_plain_kernel(module: nn.Module) -> bool:
-    """Whether it is an inference kernel that looks rows up in its own buffers, as given."""
+    """Whether it is an inference kernel that looks rows up in its own buffers, as given.
+
+    Under an ``index_remapping``, ids are not rows. Only rows that begin with an fp16 scale and bias
+    can be written.
+    """
     forwards = (InferenceKernel.forward, IntNBitTableBatchedEmbeddingBagsCodegenWithLength.forward)
-    return type(module).forward in forwards
+    if type(module).forward not in forwards:
+        return False
+    kernel: InferenceKernel = module
+    if kernel.original_rows_per_table.numel() or kernel.reverse_qparam:
+        return False
+    return kernel.scale_bias_size_in_bytes == packing.SCALE_BIAS_BYTES
 
 
 def bare_kernel(kernel: InferenceKernel) -> Collection:
@@ -76,7 +84,6 @@ def bare_kernel(kernel: InferenceKernel) -> Collection:
 
 def stored_tables(kernel: InferenceKernel, number: int) -> list[StoredTable]:
     """The tables of a collection's n-th kernel, whether or not it has allocated them yet."""
-    _check_layout(kernel)
     buffers, tables = buffer_names(kernel), []
     for index, (_, rows, dim, weight_type, _) in enumerate(kernel.embedding_specs):
         row_bytes = rounded_row_size_in_bytes(dim, weight_type, kernel.row_alignment)
@@ -121,20 +128,6 @@ def _allocate(kernel: InferenceKernel) -> None:
     if not kernel.weight_initialized:
         with torch.inference_mode(False):  # or only inference mode could write to them afterwards
             kernel.initialize_weights()
-
-
-def _check_layout(kernel: InferenceKernel) -> None:
-    first = _table_names(kernel)[0]
-    if kernel.original_rows_per_table.numel():
-        raise TrackingError(
-            f"the kernel of table {first!r} has an index_remapping, so its ids are not its rows; "
-            "remap the ids before the kernel, and build it without one"
-        )
-    if kernel.reverse_qparam or kernel.scale_bias_size_in_bytes != packing.SCALE_BIAS_BYTES:
-        raise TrackingError(
-            f"the kernel of table {first!r} has reverse_qparam or its own "
-            "scale_bias_size_in_bytes; only rows that begin with an fp16 scale and bias are known"
-        )
 
 
 def _table_names(kernel: InferenceKernel) -> list[str]:

@@ -32,7 +32,9 @@ _RETURN_THEIR_ROWS = (
 
 def adapt(module: nn.Module) -> Collection | None:
     """The module's tables, if it is of a quantized kind. Key-value kernels have no such rows."""
-    if type(module).forward is inference.InferenceKernel.forward:
+    if type(module).forward is inference.InferenceKernel.forward and inference.is_plain_kernel(
+        module
+    ):
         return inference.bare_kernel(module)
     if isinstance(module, QuantizedCollection):
         kernels = [kernel for kernel, _ in torchrec_inference.quantized_kernels(module)]
