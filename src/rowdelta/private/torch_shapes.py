@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-import inspect
+import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from traceback import FrameSummary
@@ -66,8 +66,8 @@ def branches() -> Iterator[list[sympy.Basic]]:
     to_bool = torch.SymBool.__bool__
 
     def note(test: torch.SymBool) -> Callable[[], bool]:
-        frame: Any = inspect.currentframe()
-        if test.node.hint is not None and not _is_below_an_op(frame.f_back.f_code.co_filename):
+        caller = sys._getframe(1).f_code.co_filename
+        if test.node.hint is not None and not _is_below_an_op(caller):
             taken.append(test.node.expr if test.node.hint else sympy.Not(test.node.expr))
         return functools.partial(to_bool, test)
 
