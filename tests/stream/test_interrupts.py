@@ -72,11 +72,11 @@ class Job:
         assert self.replica.audit() == [], interrupt
 
 
-def each_line(prepare, call, check, least, visits=VISITS):
+def each_line(prepare, call, check, least, visits=VISITS, distinct=True):
     """``least`` guards against a call that ends before it has done anything."""
     for line in itertools.count():
         prepare()
-        interrupt, _ = interrupted(call, line, visits)
+        interrupt, _ = interrupted(call, line, visits, distinct)
         check(interrupt)
         if interrupt is None:
             assert line >= least
@@ -106,7 +106,7 @@ def assert_empty(unseen):
 def test_publish(options, arguments, url):
     job = Job(url, **options)
     job.publish()
-    each_line(job.train, lambda: job.publisher.publish(**arguments), job.check, 300)
+    each_line(job.train, lambda: job.publisher.publish(**arguments), job.check, 150)
     assert not rowdelta.verify(url).problems
 
 
@@ -119,7 +119,7 @@ def test_the_first_publish_of_a_restart(url):
         job.restart()
         job.train()
 
-    each_line(restart, lambda: job.publisher.publish(), job.check, 300)
+    each_line(restart, lambda: job.publisher.publish(), job.check, 150)
 
 
 def test_the_publish_that_recovers_from_a_failure(url, monkeypatch):
@@ -142,7 +142,7 @@ def test_the_publish_that_recovers_from_a_failure(url, monkeypatch):
         is_down.clear()
 
     intercept(monkeypatch, url, ["create"], land_but_fail)
-    each_line(fail, job.publisher.publish, job.check, 300, VISITS - 1)  # each round is slow
+    each_line(fail, job.publisher.publish, job.check, 150, VISITS - 1)  # each round is slow
 
 
 @pytest.mark.parametrize("method", ["flush", "close", "audit"])
@@ -164,7 +164,8 @@ def test_the_other_calls_of_a_publisher(method, url):
     job.publisher.close()
     idle = job.tracker.nbytes
     job.restart()
-    each_line(prepare, lambda: getattr(job.publisher, method)(), check, 20, VISITS - 1)
+    is_long = method == "audit"
+    each_line(prepare, lambda: getattr(job.publisher, method)(), check, 20, VISITS - 1, is_long)
 
 
 def test_a_streamer(url):
@@ -180,7 +181,7 @@ def test_a_streamer(url):
         assert len(sink.calls) > count and stream.queued_bytes == 0
 
     with streamer(sink, max_queue_bytes=1) as stream:
-        each_line(lambda: None, put_and_flush, check, 50)
+        each_line(lambda: None, put_and_flush, check, 50, distinct=False)
     written = [int(rows.ids) for _, rows in sink.calls]
     assert written == sorted(set(written))
 
@@ -215,7 +216,7 @@ def test_sync(kind, url):
         in_another_thread(job.replica.sync)
         assert same_state(job.replica.target, job.model), interrupt
 
-    each_line(prepare, job.replica.sync, check, 300)
+    each_line(prepare, job.replica.sync, check, 150)
 
 
 @pytest.mark.parametrize("way", ["call", "pinned", "audit"])
@@ -228,7 +229,7 @@ def test_a_request(way, url):
         "audit": job.replica.audit,
     }
     for line in itertools.count():
-        interrupt, _ = interrupted(calls[way], line, VISITS)
+        interrupt, _ = interrupted(calls[way], line, VISITS, distinct=way == "audit")
         if interrupt is None:
             break
         del interrupt, _  # inside contextlib, its frames hold the block open
@@ -255,7 +256,7 @@ def test_apply_delta_with_an_id_map():
     def prepare():
         targets[:] = [copy.deepcopy(before)]
 
-    each_line(prepare, lambda: rowdelta.apply_delta(targets[-1], delta), check, 100)
+    each_line(prepare, lambda: rowdelta.apply_delta(targets[-1], delta), check, 100, distinct=False)
 
 
 def test_a_write_that_keeps_failing_stops_requests_until_it_is_repaired(url, monkeypatch):

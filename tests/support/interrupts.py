@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 import itertools
 import math
 import os
@@ -11,6 +12,7 @@ import threading
 from concurrent import futures
 
 import rowdelta
+from tests.support.effects import Effects
 
 # rowdelta, and the parts of the standard library that an interrupt could leave holding a lock.
 _TRACED = (
@@ -32,10 +34,16 @@ _STATELESS = tuple(
     ]
     if os.environ.get("ROWDELTA_TEST_VISITS") != "inf"
 )
+# Setting it also brings back the lines that ``distinct`` leaves out.
+_TRIES_EVERY_LINE = "ROWDELTA_TEST_VISITS" in os.environ
 
 
 def is_traced(frame):
-    file = frame.f_code.co_filename
+    return _is_traced_file(frame.f_code.co_filename)
+
+
+@functools.cache
+def _is_traced_file(file):
     return file.startswith(_TRACED) and file not in _STATELESS
 
 
@@ -43,29 +51,77 @@ class Interrupt(KeyboardInterrupt):
     pass
 
 
-def interrupted(call, line, visits=math.inf):
-    """Run ``call``, and raise at the ``line``-th line that this thread reaches.
-
-    Returns the Interrupt, whose traceback still holds its frames, and None; or, if the call had
-    fewer lines, None and its result. A line counts for its first ``visits`` visits.
-    """
-    reached, raised = itertools.count(), []
-    seen = collections.Counter()
+def _tracer(on_line, effects=None):
+    """A trace function that calls ``on_line(frame)`` at each line where an interrupt is tried."""
 
     def trace(frame, event, _):
         if not is_traced(frame):
             return None
-        if event != "line":
-            return trace
-        seen[frame.f_code, frame.f_lineno] += 1
-        if seen[frame.f_code, frame.f_lineno] <= visits and next(reached) == line:
+        if event == "line":
+            on_line(frame)
+        return trace
+
+    def trace_with_effects(frame, event, _):
+        if event == "call" and not frame.f_code.co_filename.startswith(_TRACED):
+            return None
+        effects.see(frame, event)
+        if event == "line" and is_traced(frame):
+            on_line(frame)
+        return trace_with_effects
+
+    return trace if effects is None else trace_with_effects
+
+
+def first_and_last_visits(call):
+    """The numbers that ``interrupted`` gives to those visits of each line. Others repeat them.
+
+    Of those where an exception would do the same, as for ``distinct``, only the first is listed.
+    """
+    effects, visits, changes = Effects(), {}, []
+
+    def note(frame):
+        visits.setdefault((frame.f_code, frame.f_lineno), []).append(len(changes))
+        changes.append(effects.has_changed or _TRIES_EVERY_LINE)
+        effects.has_changed = False
+
+    before = sys.gettrace()
+    sys.settrace(_tracer(note, effects))
+    try:
+        call()
+    finally:
+        sys.settrace(before)
+    numbers = sorted({number for each in visits.values() for number in (each[0], each[-1])})
+    pairs = itertools.pairwise([-1, *numbers])
+    return [number for earlier, number in pairs if any(changes[earlier + 1 : number + 1])]
+
+
+def interrupted(call, line, visits=math.inf, distinct=False):
+    """Run ``call``, and raise at the ``line``-th line that this thread reaches.
+
+    Returns the Interrupt, whose traceback still holds its frames, and None; or, if the call had
+    fewer lines, None and its result. A line counts for its first ``visits`` visits. With
+    ``distinct`` it counts only if an exception could do something else than at the last that did.
+    """
+    reached, raised = itertools.count(), []
+    seen = collections.Counter()
+    effects = Effects() if distinct and not _TRIES_EVERY_LINE else None
+
+    def count(frame):
+        place = id(frame.f_code), frame.f_lineno  # code is slow to hash
+        seen[place] += 1
+        if seen[place] > visits:
+            return
+        if effects is not None:
+            if not effects.has_changed:
+                return
+            effects.has_changed = False
+        if next(reached) == line:
             raised.append(Interrupt(f"{frame.f_code.co_filename}:{frame.f_lineno}"))
             raise raised[0]
-        return trace
 
     before, report = sys.gettrace(), sys.unraisablehook
     sys.unraisablehook = lambda _: None  # Python drops what is raised inside a finalizer
-    sys.settrace(trace)
+    sys.settrace(_tracer(count, effects))
     try:
         # A generator has its own record of the exception being handled, which an exception from a
         # trace function can leave set.

@@ -1,7 +1,6 @@
 """An exception at each line of a read in turn. A twin that nothing interrupts is the oracle."""
 
 import itertools
-import sys
 from functools import partial
 
 import pytest
@@ -12,9 +11,9 @@ from rowdelta.ops import backend, cpu
 from rowdelta.ranks import Ranks
 from rowdelta.tracking.consumer import Claim
 from rowdelta.tracking.selection import Selection
-from tests.support import collisions, interrupts
+from tests.support import collisions
 from tests.support.batches import one
-from tests.support.interrupts import in_another_thread, interrupted
+from tests.support.interrupts import first_and_last_visits, in_another_thread, interrupted
 from tests.support.models import ITEM, USER, Small
 from tests.support.oracles import read, train
 from tests.support.sharding import gathered, shard
@@ -70,26 +69,6 @@ def everything(tracker):
         owed += [tracker.get_unique(name), tracker.get_delta(name).base.seq]
     owed.append(tracker.nbytes)
     return listed(tuple(owed))
-
-
-def first_and_last_visits(call):
-    """The numbers that ``interrupted`` gives to those visits of each line. Others repeat them."""
-    visits, numbers = {}, itertools.count()
-
-    def trace(frame, event, _):
-        if not interrupts.is_traced(frame):
-            return None
-        if event == "line":
-            visits.setdefault((frame.f_code, frame.f_lineno), []).append(next(numbers))
-        return trace
-
-    before = sys.gettrace()
-    sys.settrace(trace)
-    try:
-        call()
-    finally:
-        sys.settrace(before)
-    return sorted({number for each in visits.values() for number in (each[0], each[-1])})
 
 
 def check_each_line(make, call):
@@ -188,7 +167,7 @@ def test_claims_are_given_back_however_often_that_is_cut_short():
             for claim in reversed(claims):
                 claim.give_back()
 
-        interrupt, _ = interrupted(give_back, line)
+        interrupt, _ = interrupted(give_back, line, distinct=True)
         in_another_thread(give_back)
         assert everything(tracker) == expected, interrupt
         give_back()
@@ -230,7 +209,7 @@ def check_each_line_of_an_update(model, tracker, prepare):
         update = prepare(line)
         read(tracker)
         before = gathered(model)
-        interrupt, _ = interrupted(update, line)
+        interrupt, _ = interrupted(update, line, distinct=True)
         moved = moved_rows(before, gathered(model))
         pending = in_another_thread(tracker.get_unique) if line % 2 else tracker.get_unique()
         for fqn, (ids, earlier) in pending.items():
