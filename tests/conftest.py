@@ -10,7 +10,7 @@ import torch.distributed as dist
 from rowdelta.ir import registry
 from rowdelta.tracking import steps
 
-pytest_plugins = ["tests.support.devices"]
+pytest_plugins = ["tests.support.devices", "tests.support.savings"]
 
 
 @pytest.fixture(autouse=True)

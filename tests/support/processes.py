@@ -7,10 +7,13 @@ import subprocess
 import sys
 import time
 import traceback
+from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
+
+STARTUP = Path(__file__).with_name("startup")
 
 
 def needs_the_host(reason):
@@ -22,7 +25,7 @@ def needs_the_host(reason):
 def run_python(code, *args, **kwargs):
     """Run code in a fresh process, which cannot import the tests' models."""
     needs_the_host("a fresh process runs on the host")
-    env = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"}
+    env = {**os.environ, "PYTHONPATH": str(STARTUP)}
     command = [sys.executable, "-c", code, *map(str, args)]
     done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=300, **kwargs)
     assert done.returncode == 0, done.stderr[-3000:]
@@ -81,7 +84,9 @@ def forking_context():
     """Children fork from a server that has done the slow imports once."""
     needs_the_host("other processes and gloo ranks run on the host")
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["rowdelta", "rowdelta.ops.cpu", "pytest"])
+    context.set_forkserver_preload(
+        ["rowdelta", "rowdelta.ops.cpu", "pytest", "tests.support.preloaded"]
+    )
     return context
 
 
