@@ -15,7 +15,6 @@ def pytest_configure():
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
     # The wrapper only calls the kernels, which are optimized as usual.
     inductor.aot_inductor.compile_wrapper_opt_level = "O0"
-    inductor.aot_inductor.enable_line_tables = False
     # Inductor would compile a probe for each instruction set of this CPU, here and in children.
     inductor.cpp.vec_isa_ok = True
     os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "1"
