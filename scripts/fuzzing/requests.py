@@ -60,6 +60,17 @@ class Ranker(nn.Module):
         return torch.cat([summed, *pooled], dim=1)
 
 
+class Pooler(nn.Module):
+    """The lookups that inverse indices apply to."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.pooled, self.weighted = pooled_tables(), pooled_tables(weighted=True)
+
+    def forward(self, features: KeyedJaggedTensor) -> Tensor:
+        return torch.cat([self.pooled(features).values(), self.weighted(features).values()], dim=1)
+
+
 class Bags(nn.Module):
     """nn.EmbeddingBag in each mode, with and without a last offset."""
 
@@ -129,16 +140,22 @@ class Request:
         starts = [0, *itertools.accumulate(sizes)]
         return {"stride": stride, "length_per_key": sizes, "offset_per_key": starts}
 
-    def is_valid(self) -> bool:
+    def is_sound(self) -> bool:
+        """Whether it is valid, however its keys share the bags."""
         lengths = self.bag_lengths()
         return (
             self.misshapen is None
             and set(KEYS) <= set(self.keys)
             and len(set(self.keys)) == len(self.keys)
-            and len(lengths) % len(self.keys) == 0
             and min(lengths, default=0) >= 0
             and sum(lengths) == len(self.values) == len(self.weights)
             and self.offsets in (None, [0, *itertools.accumulate(lengths)])
+        )
+
+    def is_valid(self) -> bool:
+        return (
+            self.is_sound()
+            and len(self.bag_lengths()) % len(self.keys) == 0
             and all(self.true_caches()[name] == value for name, value in self.caches.items())
         )
 
@@ -161,6 +178,78 @@ class Request:
     def plain_features(self) -> KeyedJaggedTensor:
         """The same batch in the simplest form, for the eager model."""
         return Request(self.keys, self.values, self.weights, self.bag_lengths(), None).features()
+
+
+@dataclass
+class VariedRequest:
+    """A Request whose keys have their own batch sizes, again as plain lists."""
+
+    batch: Request
+    strides: list[int]
+    inverse: dict[str, list[int]] | None
+
+    @staticmethod
+    def draw(rng: random.Random) -> "VariedRequest":
+        batch, examples = Request.draw(rng), rng.choice([1, 2, 5])
+        batch.caches = {}
+        bags, keys = len(batch.bag_lengths()), batch.keys
+        cuts = [0, *sorted(rng.sample(range(1, bags), len(keys) - 1)), bags]
+        strides = [end - start for start, end in itertools.pairwise(cuts)]
+        rows = [
+            (key, [rng.randrange(stride) for _ in range(examples)])
+            for key, stride in zip(keys, strides, strict=True)
+        ]
+        rng.shuffle(rows)
+        return VariedRequest(batch, strides, dict(rows) if rng.random() < 0.9 else None)
+
+    def damage(self, rng: random.Random) -> None:
+        kind = rng.choice(["batch", "strides", "index", "examples", "row"])
+        if kind == "batch":
+            self.batch.damage(rng)
+            self.batch.caches = {}
+        elif kind == "strides" or not self.inverse:
+            damage_list(self.strides, rng)
+        elif kind == "row":
+            del self.inverse[rng.choice(list(self.inverse))]
+        elif kind == "examples":
+            examples = rng.choice([0, 1, 7])
+            self.inverse = {key: (row * 7)[:examples] for key, row in self.inverse.items()}
+        elif row := rng.choice(list(self.inverse.values())):
+            row[rng.randrange(len(row))] = rng.choice([-1, 1, 3, 2**31, 2**63 - 1, -(2**63)])
+
+    def is_valid(self) -> bool:
+        keys, bags = self.batch.keys, len(self.batch.bag_lengths())
+        if not self.batch.is_sound() or len(self.strides) != len(keys):
+            return False
+        if min(self.strides) < 0 or sum(self.strides) != bags:
+            return False
+        stride = dict(zip(keys, self.strides, strict=True))
+        if self.inverse is None:
+            return len({stride[key] for key in KEYS}) == 1
+        rows = [(self.inverse.get(key), stride[key]) for key in KEYS]
+        return all(
+            row is not None and bool(row) == bool(size) and all(0 <= bag < size for bag in row)
+            for row, size in rows
+        )
+
+    def features(self, plain: bool = False) -> KeyedJaggedTensor:
+        """If ``plain``, in the simplest form, for the eager model."""
+        batch = self.batch.plain_features() if plain else self.batch.features()
+        inverse = None
+        if self.inverse is not None:
+            inverse = (
+                list(self.inverse),
+                torch.tensor(list(self.inverse.values()), dtype=torch.int64),
+            )
+        return KeyedJaggedTensor(
+            batch.keys(),
+            batch.values(),
+            batch.weights(),
+            batch.lengths_or_none(),
+            batch.offsets_or_none(),
+            stride_per_key_per_rank=torch.tensor(self.strides, dtype=torch.int64).unsqueeze(1),
+            inverse_indices=inverse,
+        )
 
 
 def judge(
@@ -217,6 +306,27 @@ def features_case(model: nn.Module, program: nn.Module, tolerance: float = 1e-5)
     return case
 
 
+def varied_example() -> KeyedJaggedTensor:
+    batch = Request(list(KEYS), [1, 2, 3, 4, 5], [0.5] * 5, [1, 2, 2], None)
+    return VariedRequest(batch, [2, 1], {"a": [1, 0, 1], "b": [0, 0, 0]}).features()
+
+
+def varied_case(model: nn.Module, program: nn.Module, tolerance: float = 1e-5) -> Case:
+    def case(rng: random.Random) -> str:
+        request = VariedRequest.draw(rng)
+        for _ in range(rng.choice([0, 1, 1, 2])):
+            request.damage(rng)
+        return judge(
+            lambda: program(request.features()),
+            lambda: model(request.features(plain=True)),
+            request.is_valid(),
+            request.batch.values,
+            tolerance,
+        )
+
+    return case
+
+
 def offsets_case(model: Bags, program: nn.Module) -> Case:
     def case(rng: random.Random) -> str:
         request = Request.draw(rng, KEYS)
@@ -256,8 +366,14 @@ def requests(folder: Path) -> Case:
     rebuilt = rowdelta.load(path, rebuild=True)
     quantized = quantize_embeddings(copy.deepcopy(model), torch.qint8, inplace=True)
     exported_bags = rowdelta.export(bags, bags_example())
+    pooler = Pooler()
+    varied = rowdelta.export(pooler, (varied_example(),))
+    varied_rebuilt = rowdelta.load(varied, rebuild=True)
     return one_of(
         [
+            varied_case(pooler, rowdelta.load(varied)),
+            varied_case(pooler, varied_rebuilt),
+            varied_case(pooler, quantize_embeddings(varied_rebuilt, torch.qint8, False), 0.02),
             features_case(model, rowdelta.load(path)),
             features_case(model, rebuilt),
             features_case(model, quantize_embeddings(rebuilt, torch.qint8, inplace=False), 0.02),
@@ -297,18 +413,19 @@ def ops(folder: Path) -> Case:
 
 
 def compiled_requests(folder: Path) -> Case:
-    """Compiled programs, in both lowerings. It takes three compiles to start."""
+    """Compiled programs, in both lowerings. It takes four compiles to start."""
 
     def compiled(model: nn.Module, args: Sequence[Any], lowering: Any) -> nn.Module:
         path = folder / f"{type(model).__name__}-{lowering}.pt2"
         rowdelta.aot_compile(model, args, path, lowering=lowering, entry_points=False)
         return rowdelta.aot_load(path)
 
-    model, bags = Ranker().eval(), Bags()
+    model, pooler, bags = Ranker().eval(), Pooler(), Bags()
     return one_of(
         [
             features_case(model, compiled(model, (example(),), "aten")),
             features_case(model, compiled(model, (example(),), "ops")),
+            varied_case(pooler, compiled(pooler, (varied_example(),), "aten")),
             offsets_case(bags, compiled(bags, bags_example(), "aten")),
         ]
     )

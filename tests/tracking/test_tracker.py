@@ -172,8 +172,6 @@ def test_per_feature_batch_sizes():
     )
     assert model(features).shape == (2, 1)
     assert read(tracker) == {USER: [7], ITEM: [1, 2, 3, 4]}
-    with pytest.raises(rowdelta.ExportError, match="per-feature batch sizes"):
-        rowdelta.export(model, (features,))
 
 
 def test_detach_restores_the_model():

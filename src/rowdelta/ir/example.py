@@ -2,13 +2,14 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.export import Dim, ShapesCollection
 from torchrec import KeyedJaggedTensor
 
-from rowdelta.errors import ExportError
-from rowdelta.ir import input_types
-from rowdelta.ir.signature import refuse_variable_batches
+from rowdelta.ir import input_types, inverse_indices, jagged
+from rowdelta.ops import strides, transfer
+from rowdelta.private import torchrec_jagged
 from rowdelta.private.torch_export import pytree
 from rowdelta.specs import qualname
 
@@ -22,10 +23,11 @@ class Example:
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any], dynamic: bool) -> None:
         self.shapes = ShapesCollection()
         self._dynamic = dynamic
-        leaves = pytree.tree_leaves((args, kwargs))
-        input_types.register_known(qualname(type(leaf)) for leaf in leaves)
+        leaves = pytree.tree_leaves((args, kwargs), _is_features)
+        others = [leaf for leaf in leaves if not _is_features(leaf)]
+        input_types.register_known(qualname(type(leaf)) for leaf in others)
         self.args, self.kwargs = pytree.tree_map(
-            self._prepare, (args, kwargs), is_leaf=lambda leaf: isinstance(leaf, KeyedJaggedTensor)
+            self._prepare, (args, kwargs), is_leaf=_is_features
         )
 
     def _prepare(self, value: object) -> object:
@@ -36,7 +38,6 @@ class Example:
         return value
 
     def _prepare_features(self, features: KeyedJaggedTensor) -> KeyedJaggedTensor:
-        refuse_variable_batches(features, ExportError)
         lengths, offsets = features.lengths_or_none(), features.offsets_or_none()
         if self._dynamic:  # the program then takes lengths, whichever a request brings
             if lengths is None:
@@ -44,7 +45,33 @@ class Example:
             offsets = None
         tensors = (features.values(), features.weights_or_none(), lengths, offsets)
         copies = (self._copy(tensor, Dim.DYNAMIC) for tensor in tensors)
-        return KeyedJaggedTensor(list(features.keys()), *copies)
+        return KeyedJaggedTensor(
+            list(features.keys()),
+            *copies,
+            stride_per_key_per_rank=self._prepare_strides(features),
+            inverse_indices=self._prepare_inverse(features),
+        )
+
+    def _prepare_strides(self, features: KeyedJaggedTensor) -> Tensor | None:
+        """Their values may vary, but not their shape. A program takes them on the host."""
+        given = torchrec_jagged.strides(features)
+        if given is None:
+            return None
+        strides.require_matrix(given, len(features.keys()), "the example's stride_per_key_per_rank")
+        if given.is_meta:
+            return torch.zeros(given.shape, dtype=given.dtype, device=transfer.HOST)
+        return given.to(transfer.HOST, copy=self._dynamic)
+
+    def _prepare_inverse(self, features: KeyedJaggedTensor) -> inverse_indices.Inverse | None:
+        given, keys = features.inverse_indices_or_none(), list(features.keys())
+        if given is None:
+            return None
+        jagged.require_inverse(given, "the example's inverse_indices")
+        rows = inverse_indices.rows_for(given, keys)
+        if self._dynamic:
+            rows = rows.to(torch.int64, memory_format=torch.contiguous_format, copy=True)
+            self.shapes[rows] = {1: Dim.DYNAMIC}
+        return keys, rows
 
     def _copy(self, tensor: Tensor | None, hint: object) -> Tensor | None:
         if tensor is None or not self._dynamic:
@@ -57,3 +84,7 @@ class Example:
                 hints[dim] = hint
         self.shapes[tensor] = hints
         return tensor
+
+
+def _is_features(value: object) -> bool:
+    return isinstance(value, KeyedJaggedTensor)

@@ -13,7 +13,9 @@ from torch import Tensor
 from torchrec import JaggedTensor, KeyedJaggedTensor
 
 from rowdelta.errors import ArgumentError
-from rowdelta.ops import bags, lookup
+from rowdelta.ir.inverse_indices import Inverse
+from rowdelta.ops import bags, lookup, strides
+from rowdelta.private import torchrec_jagged
 
 Jagged: TypeAlias = JaggedTensor | KeyedJaggedTensor
 
@@ -25,6 +27,8 @@ class Batch:
     Attributes:
         sizes: Each key's number of values, if the host knows it.
         malformed: Set where the lengths were clamped instead of checked: whether that changed them.
+        strides: Each key's number of bags from each rank, if the keys do not share them evenly.
+        inverse: Some keys, and for each the bag of every example.
     """
 
     values: Tensor
@@ -34,16 +38,53 @@ class Batch:
     num_keys: int
     sizes: list[int] | None = None
     malformed: Tensor | None = None
+    strides: Tensor | None = None
+    inverse: Inverse | None = None
 
     def field(self, name: str) -> Tensor | None:
         """What TorchRec's accessor of this name would return."""
         if name == "offsets" and self.offsets is None:
             return torch.nn.functional.pad(self.lengths.cumsum(0, dtype=self.lengths.dtype), (1, 0))
+        if name == "stride_per_key_per_rank":
+            return self.strides
+        if name == "inverse_indices":
+            return None if self.inverse is None else self.inverse[1]
         return getattr(self, name)
+
+    def bags_per_key(self) -> list[int]:
+        if self.strides is None:
+            return [self.lengths.shape[0] // self.num_keys] * self.num_keys
+        return lookup.ids_per_key(self.strides)
+
+    def lengths_by_key(self) -> Tensor:
+        """``[keys, bags]``, in which a key that has fewer bags than another ends in empty ones."""
+        if self.strides is None:
+            return lookup.by_key(self.lengths, self.num_keys)
+        return strides.pad_op(self.lengths, self.strides, self.num_keys)
+
+    def lengths_of_each_key(self) -> Sequence[Tensor]:
+        if self.strides is None:
+            return self.lengths_by_key().unbind()
+        return self.lengths.split(self.bags_per_key())
 
 
 def is_jagged(value: object) -> bool:
     return isinstance(value, JaggedTensor | KeyedJaggedTensor)
+
+
+def has_batch_sizes(value: object) -> bool:
+    """Whether it is a KeyedJaggedTensor with per-feature batch sizes, or with inverse indices."""
+    if not isinstance(value, KeyedJaggedTensor):
+        return False
+    return value.variable_stride_per_key() or value.inverse_indices_or_none() is not None
+
+
+def positions_of(wanted: Sequence[str], keys: Sequence[str], name: str) -> list[int]:
+    """Where each of ``wanted`` is among the ``keys`` of the value called ``name``."""
+    position = {key: index for index, key in enumerate(keys)}
+    if missing := [key for key in wanted if key not in position]:
+        raise ArgumentError(f"{name} lacks the features {missing}; it has {list(keys)}")
+    return [position[key] for key in wanted]
 
 
 def require_dense(tensor: object, name: str) -> None:
@@ -58,24 +99,31 @@ def unchecked(value: Jagged) -> Batch:
     lengths, offsets = value.lengths_or_none(), value.offsets_or_none()
     if lengths is None:
         lengths = offsets.diff()
-    num_keys = len(value.keys()) if isinstance(value, KeyedJaggedTensor) else 1
-    return Batch(value.values(), value.weights_or_none(), lengths, offsets, num_keys)
+    tensors = value.values(), value.weights_or_none(), lengths, offsets
+    if not isinstance(value, KeyedJaggedTensor):
+        return Batch(*tensors, 1)
+    sizes, inverse = torchrec_jagged.strides(value), value.inverse_indices_or_none()
+    return Batch(*tensors, len(value.keys()), strides=sizes, inverse=inverse)
 
 
 def checked(value: Jagged, name: str) -> Batch:
-    """A batch that is safe to index with. Raises for any fault that the host can see."""
+    """A batch that is safe to index with, but for the values of its inverse indices.
+
+    Raises for any other fault that the host can see.
+    """
     _check_shapes(value, name)
     batch = unchecked(value)
     num_ids = batch.values.shape[0]
     is_keyed = isinstance(value, KeyedJaggedTensor)
-    has_one_batch_size = is_keyed and not value.variable_stride_per_key()
-    num_runs = batch.num_keys if has_one_batch_size else 1
+    num_runs = batch.num_keys if batch.strides is None else 1
     bags.require_batch(batch.lengths.shape[0], num_runs, num_ids, name)
     if is_keyed:
-        _check_keys(value, batch.lengths.shape[0], name)
+        _check_keys(value.keys(), name)
+        batch = _with_checked_strides(value, batch, name)
+        _check_inverse(batch, name)
 
     if not batch.lengths.is_cpu:
-        cached = _cached_sizes(value, None, name) if has_one_batch_size else None
+        cached = _cached_sizes(value, None, name) if is_keyed else None
         return _clamped(replace(batch, sizes=cached))
     if batch.offsets is not None:
         bags.check_offsets(batch.offsets, num_ids, name)
@@ -83,16 +131,17 @@ def checked(value: Jagged, name: str) -> Batch:
     has_both = batch.offsets is not None and value.lengths_or_none() is not None
     if has_both and num_ids and _offsets_disagree(batch):
         raise ArgumentError(f"{name} has lengths and offsets that disagree")
-    if not has_one_batch_size:
+    if not is_keyed:
         return batch
+    if batch.strides is not None:
+        sizes = lookup.ids_per_key(batch.lengths_by_key())
     _cached_sizes(value, sizes, name)
-    return Batch(batch.values, batch.weights, batch.lengths, batch.offsets, batch.num_keys, sizes)
+    return replace(batch, sizes=sizes)
 
 
 def select_keys(batch: Batch, positions: Sequence[int]) -> Batch:
     """The batch of the keys at these positions. Off the CPU, it waits unless it has ``sizes``."""
-    lengths = lookup.by_key(batch.lengths, batch.num_keys)
-    sizes = lookup.ids_per_key(lengths) if batch.sizes is None else batch.sizes
+    sizes = lookup.ids_per_key(batch.lengths_by_key()) if batch.sizes is None else batch.sizes
 
     def pick(parts: Sequence[Tensor]) -> Tensor:
         return torch.cat([parts[position] for position in positions])
@@ -100,11 +149,13 @@ def select_keys(batch: Batch, positions: Sequence[int]) -> Batch:
     selected = Batch(
         pick(batch.values.split(sizes)),
         None if batch.weights is None else pick(batch.weights.split(sizes)),
-        pick(lengths.unbind()),
+        pick(batch.lengths_of_each_key()),
         None,
         len(positions),
         [sizes[position] for position in positions],
         batch.malformed,
+        None if batch.strides is None else pick(batch.strides.split(1)),
+        batch.inverse,
     )
     # Off the CPU, nothing has compared cached sizes with the lengths.
     return selected if batch.malformed is None else _clamped(selected)
@@ -135,25 +186,51 @@ def _check_shapes(value: Jagged, name: str) -> None:
         raise ArgumentError(f"{name} has {len(lengths)} lengths, but {len(offsets)} offsets")
 
 
-def _check_keys(features: KeyedJaggedTensor, num_bags: int, name: str) -> None:
-    keys = features.keys()
+def _check_keys(keys: Sequence[str], name: str) -> None:
     if not isinstance(keys, list | tuple) or not all(isinstance(key, str) for key in keys):
         raise ArgumentError(f"{name} must have a list of strings as its keys, not {keys!r}")
     if len(set(keys)) != len(keys):
         repeated = sorted({key for key in keys if keys.count(key) > 1})
         raise ArgumentError(f"{name} has the features {repeated} more than once")
-    strides = features.stride_per_key()
-    if features.variable_stride_per_key():
-        fits = len(strides) == len(keys) and min(strides, default=0) >= 0
-        fits = fits and sum(strides) == num_bags
-    else:
-        expected = [num_bags // max(len(keys), 1)] * len(keys)
-        fits = list(strides) == expected == [features.stride()] * len(keys)
-    if not fits:
-        raise ArgumentError(
-            f"{name} has {num_bags} bags for {len(keys)} keys, which does not fit its stride "
-            f"({features.stride()}; by key, {strides})"
-        )
+
+
+def _with_checked_strides(features: KeyedJaggedTensor, batch: Batch, name: str) -> Batch:
+    num_bags, num_keys = batch.lengths.shape[0], batch.num_keys
+    if batch.strides is None:
+        given = features.stride_per_key()
+        expected = [num_bags // max(num_keys, 1)] * num_keys
+        if not list(given) == expected == [features.stride()] * num_keys:
+            raise ArgumentError(
+                f"{name} has {num_bags} bags for {num_keys} keys, which does not fit its stride "
+                f"({features.stride()}; by key, {given})"
+            )
+        return batch
+    require_dense(batch.strides, f"{name}.stride_per_key_per_rank()")
+    on_host = batch.strides.cpu()
+    sizes = strides.bags_per_key(on_host, num_keys, num_bags, name)
+    cached = torchrec_jagged.stride_per_key_or_none(features)
+    if cached is not None and list(cached) != sizes:
+        raise ArgumentError(f"{name} has a wrong stride_per_key, {cached}")
+    return replace(batch, strides=on_host)
+
+
+def _check_inverse(batch: Batch, name: str) -> None:
+    if batch.inverse is None:
+        return
+    label, device = f"{name}.inverse_indices()", batch.values.device
+    require_inverse(batch.inverse, label)
+    if batch.inverse[1].device != device:
+        raise ArgumentError(f"{label} is on {batch.inverse[1].device}, but the values on {device}")
+
+
+def require_inverse(inverse: object, name: str) -> None:
+    """Raise unless it has the form of inverse indices. It reads none of them."""
+    if not isinstance(inverse, tuple | list) or len(inverse) != 2:
+        raise ArgumentError(f"{name} must be a pair of keys and a tensor")
+    keys, indices = inverse
+    _check_keys(keys, name)
+    require_dense(indices, name)
+    strides.require_matrix(indices, len(keys), name)
 
 
 def _cached_sizes(

@@ -6,20 +6,19 @@ from typing import Any
 
 from torch import fx
 
-from rowdelta.ir import jagged_uses, lengths, offsets
-from rowdelta.ir.jagged_uses import Use
-from rowdelta.ops import calls, capture
+from rowdelta.ir import inverse_indices, jagged_uses, lengths, offsets
+from rowdelta.ir.jagged_uses import VIEWS, Use
+from rowdelta.ops import calls, capture, strides
 from rowdelta.private import torch_export
 from rowdelta.private.torch_export import pytree
 
-_VIEWS = ("aten::view", "aten::reshape")
 _COPIES = ("aten::to", "aten::_to_copy", "aten::contiguous")
 _LENGTHS_TO_OFFSETS = "fbgemm::asynchronous_complete_cumsum"
 
 
 def needs_checks(graph: fx.Graph, in_spec: pytree.TreeSpec | None) -> bool:
     """``in_spec`` describes the graph's last inputs, if those are a request that was checked."""
-    return any(True for _ in _unchecked(graph, in_spec))
+    return any(True for _ in _unchecked(graph, in_spec)) or bool(_uncounted(graph, in_spec))
 
 
 def insert_checks(graph: fx.Graph, in_spec: pytree.TreeSpec | None) -> None:
@@ -29,14 +28,20 @@ def insert_checks(graph: fx.Graph, in_spec: pytree.TreeSpec | None) -> None:
             _check_lengths(node, use, use.lengths)
         if use.offsets is not None:
             _check_offsets(node, use, use.offsets)
+    for node, counts in _uncounted(graph, in_spec):
+        _count_clamped(node, counts)
+
+
+def _requested(graph: fx.Graph, in_spec: pytree.TreeSpec | None) -> list[Use]:
+    if in_spec is None:
+        return []
+    inputs = list(graph.find_nodes(op="placeholder"))
+    return list(jagged_uses.among(inputs[len(inputs) - in_spec.num_leaves :], in_spec))
 
 
 def _unchecked(graph: fx.Graph, in_spec: pytree.TreeSpec | None) -> Iterator[tuple[fx.Node, Use]]:
     """Uses that have either lengths or offsets. Each is judged on the graph as it is by then."""
-    requested: list[Use] = []
-    if in_spec is not None:
-        inputs = list(graph.find_nodes(op="placeholder"))
-        requested += jagged_uses.among(inputs[len(inputs) - in_spec.num_leaves :], in_spec)
+    requested = _requested(graph, in_spec)
     for node in list(graph.nodes):
         for index in range(len(jagged_uses.of_node(node))):
             use = jagged_uses.of_node(node)[index]
@@ -74,7 +79,7 @@ def _vouched_for_by(node: fx.Node) -> list[Use]:
     return []
 
 
-def _source(node: fx.Node, through: tuple[str, ...] = _VIEWS + _COPIES) -> fx.Node:
+def _source(node: fx.Node, through: tuple[str, ...] = VIEWS + _COPIES) -> fx.Node:
     while torch_export.op_name(node) in through:
         node = node.all_input_nodes[0]
     return node
@@ -89,7 +94,7 @@ def _check_lengths(node: fx.Node, use: Use, given: fx.Node) -> None:
     graph = node.graph
     needed = [other for other in graph.nodes if other < node and _must_precede(other, use)]
     ready = max(needed)
-    while torch_export.op_name(given) in _VIEWS and given > ready:
+    while torch_export.op_name(given) in VIEWS and given > ready:
         given = given.all_input_nodes[0]
     arguments = (use.values, given, use.weights, use.num_keys, _counts_after(node))
     with graph.inserting_after(max(ready, given)):
@@ -102,6 +107,31 @@ def _check_offsets(node: fx.Node, use: Use, given: fx.Node) -> None:
     with node.graph.inserting_before(node):
         check = node.graph.call_function(offsets.checked, arguments)
     given.replace_all_uses_with(check, lambda user: user > check)
+
+
+def _uncounted(graph: fx.Graph, in_spec: pytree.TreeSpec | None) -> list[tuple[fx.Node, fx.Node]]:
+    """Calls of ``example_bags`` that may clamp unseen, each with its collection's counts."""
+    requested = [(use.lengths, use.inverse_indices) for use in _requested(graph, in_spec)]
+    found, counts = [], None
+    for node in graph.nodes:
+        if node.target is capture.op:
+            counts = torch_export.named_arguments(node)["counts"]
+        if node.target is not strides.example_op or counts is None or counts.op != "placeholder":
+            continue
+        given = torch_export.named_arguments(node)
+        is_requested = (given["lengths"], given["inverse_indices"]) in requested
+        is_counted = any(user.target is inverse_indices.counted for user in node.users)
+        if given["inverse_indices"] is not None and not is_requested and not is_counted:
+            found.append((node, counts))
+    return found
+
+
+def _count_clamped(node: fx.Node, counts: fx.Node) -> None:
+    given = torch_export.named_arguments(node)
+    arguments = (node, given["inverse_indices"], given["keys"], counts)
+    with node.graph.inserting_after(node):
+        count = node.graph.call_function(inverse_indices.counted, arguments)
+    node.replace_all_uses_with(count, lambda user: user is not count)
 
 
 def _must_precede(node: fx.Node, use: Use) -> bool:

@@ -6,13 +6,12 @@ from typing import Any, NamedTuple
 from torch import fx
 from torchrec import KeyedJaggedTensor
 
-from rowdelta.ops import capture
+from rowdelta.ir import rebuilt_calls
+from rowdelta.ops import capture, strides
 from rowdelta.private import torch_export, torchrec_jagged
 from rowdelta.private.torch_export import pytree
 
-# In the meta of a call of a rebuilt module: the TreeSpec of the list that is its second argument.
-INPUT_SPEC = "rowdelta_input_spec"
-
+VIEWS = ("aten::view", "aten::reshape")
 PERMUTES = (
     "fbgemm::permute_1D_sparse_data",
     "fbgemm::permute_2D_sparse_data",
@@ -36,19 +35,20 @@ class Use(NamedTuple):
     lengths: fx.Node | None = None
     offsets: fx.Node | None = None
     num_keys: int = 1
+    inverse_indices: fx.Node | None = None
 
 
 def of_node(node: fx.Node) -> list[Use]:
     """The jagged tensors that the node indexes."""
-    if INPUT_SPEC in node.meta:
-        leaves: Any = node.args[1]
-        return list(among(leaves, node.meta[INPUT_SPEC]))
+    if node.target is rebuilt_calls.call_rebuilt:
+        args: Any = node.args
+        return list(among(args[1], rebuilt_calls.layout_of(args[2]).in_spec))
     name = torch_export.op_name(node)
     if name is None:
         return []
     given = torch_export.named_arguments(node)
     if node.target is capture.op:
-        return [Use(given["values"], lengths=given["lengths"], num_keys=given["num_keys"])]
+        return [_captured(given["values"], given["lengths"], given["num_keys"])]
     if name in PERMUTES:
         return [Use(given["values"], given.get("weights"), lengths=given["lengths"])]
     if name in _QUANTIZED_LOOKUPS:
@@ -61,13 +61,24 @@ def of_node(node: fx.Node) -> list[Use]:
     return []
 
 
+def _captured(values: fx.Node, lengths: fx.Node | None, num_keys: int) -> Use:
+    """With per-feature batch sizes, the lengths as they were before they were padded."""
+    if lengths is not None and torch_export.op_name(lengths) in VIEWS:
+        source = lengths.all_input_nodes[0]
+        if source.target is strides.pad_op:
+            return Use(values, lengths=source.all_input_nodes[0])
+    return Use(values, lengths=lengths, num_keys=num_keys)
+
+
 def among(leaves: Sequence[Any], spec: pytree.TreeSpec) -> Iterator[Use]:
     """The jagged tensors in a flattened tree of nodes."""
     if spec.type in torchrec_jagged.JAGGED_FIELDS:
         given = dict(zip(torchrec_jagged.JAGGED_FIELDS[spec.type], leaves, strict=False))
-        has_one_batch_size = spec.type is KeyedJaggedTensor and not any(leaves[4:])
+        is_keyed = spec.type is KeyedJaggedTensor
+        has_one_batch_size = is_keyed and given.get("stride_per_key_per_rank") is None
         num_keys = len(spec.context) if has_one_batch_size else 1
-        yield Use(given["values"], given["weights"], given["lengths"], given["offsets"], num_keys)
+        tensors = given["values"], given["weights"], given["lengths"], given["offsets"]
+        yield Use(*tensors, num_keys, given.get("inverse_indices"))
         return
     start = 0
     for child in spec.children():

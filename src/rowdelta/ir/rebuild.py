@@ -2,23 +2,25 @@
 
 import itertools
 import operator
-from collections.abc import Callable, MutableMapping
-from typing import Any, cast
+from collections.abc import MutableMapping
+from typing import Any
 
 from torch import fx, nn
+from torchrec import EmbeddingBagCollection
 
 from rowdelta.errors import ExportError, RowDeltaError
-from rowdelta.ir import jagged_uses, module_stacks, registry, request_hooks
+from rowdelta.ir import module_stacks, rebuilt_calls, registry, request_hooks
 from rowdelta.ir.boundaries import Leaf, ModuleCall, graph_digest
 from rowdelta.ir.graph import STATE
 from rowdelta.ir.manifest import Manifest, is_within, outermost
-from rowdelta.ir.program import Program, TrackingOptions, container
-from rowdelta.ir.signature import Flattener, Slot
+from rowdelta.ir.program import container
+from rowdelta.ir.rebuilt_root import as_program
+from rowdelta.ir.signature import Slot
 from rowdelta.ops.calls import capture_calls
 from rowdelta.private import torch_export, torch_nn, torchrec_modules
-from rowdelta.private.torch_export import pytree
 from rowdelta.specs import join
-from rowdelta.tracking.tracker import track
+
+__all__ = ["as_program", "call_modules", "rebuild_modules"]
 
 
 def rebuild_modules(state: nn.Module, manifest: Manifest) -> dict[str, nn.Module]:
@@ -38,12 +40,6 @@ def rebuild_modules(state: nn.Module, manifest: Manifest) -> dict[str, nn.Module
     return modules
 
 
-def as_program(root: nn.Module, options: TrackingOptions) -> Program:
-    """A model that was rebuilt whole, with the tracker that a Program has."""
-    vars(root)["tracker"] = track(root, **options)
-    return cast(Program, root)
-
-
 def _check_requests(path: str, module: nn.Module, manifest: Manifest) -> None:
     """Make the checks that went with the graph's nodes, or with the whole graph."""
     if not path:
@@ -51,6 +47,9 @@ def _check_requests(path: str, module: nn.Module, manifest: Manifest) -> None:
     for inner_path, inner in module.named_modules(prefix=path):
         if isinstance(inner, nn.EmbeddingBag) and inner_path in manifest.collections:
             inner.register_forward_pre_hook(request_hooks.check_offsets, with_kwargs=True)
+        has_hook = request_hooks.fit_batch_sizes in torch_nn.forward_hooks(inner)  # if it is shared
+        if isinstance(inner, EmbeddingBagCollection) and not has_hook:
+            inner.register_forward_pre_hook(request_hooks.fit_batch_sizes, with_kwargs=True)
 
 
 def _build(
@@ -171,25 +170,11 @@ def _insert_call(graph: fx.Graph, recorded: ModuleCall, nodes: dict[str, fx.Node
         module.meta[STATE] = recorded.path
     computed = [node for node in produced if node.op != "placeholder"]
     with graph.inserting_before(min(computed, default=graph.output_node())):
-        call = graph.call_function(_caller(recorded, slots), (module, inputs))
-        call.meta[jagged_uses.INPUT_SPEC] = pytree.treespec_loads(recorded.in_spec)
+        description = rebuilt_calls.describe(recorded, slots)
+        call = graph.call_function(rebuilt_calls.call_rebuilt, (module, inputs, description))
         for index, (leaf, old) in enumerate(zip(recorded.outputs, outputs, strict=True)):
             if leaf.node is not None and old in produced:
                 new = nodes[leaf.node] = graph.call_function(operator.getitem, (call, index))
                 new.meta["val"] = old.meta["val"]
                 old.replace_all_uses_with(new)
     return call
-
-
-def _caller(recorded: ModuleCall, slots: list[Slot]) -> Callable[..., Any]:
-    """Calls a module on flat inputs, and flattens its output as the traced module's was."""
-    name = f"the output of {recorded.path!r}"
-    in_spec, out_spec = map(pytree.treespec_loads, (recorded.in_spec, recorded.out_spec))
-
-    def call_rebuilt(module: nn.Module, inputs: list[Any]) -> list[Any]:
-        args, kwargs = pytree.tree_unflatten(list(inputs), in_spec)
-        flat = Flattener(slots, trusted=True)
-        flat.add(module(*args, **kwargs), out_spec, name)
-        return flat.leaves
-
-    return call_rebuilt

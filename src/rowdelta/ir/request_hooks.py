@@ -7,9 +7,15 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torchrec import EmbeddingBagCollection, KeyedJaggedTensor
+from torchrec.modules.mc_modules import ManagedCollisionModule
 
-from rowdelta.ir import jagged, naming, offsets
+from rowdelta.ir import batch_size_hooks, batch_sizes, jagged, naming, offsets
+from rowdelta.model.configs import table_configs
+from rowdelta.model.scratch import scratch_child
+from rowdelta.ops import bags
 from rowdelta.private.torch_export import pytree
+from rowdelta.tracking.marks import Marks
 
 
 def check_jagged(
@@ -52,4 +58,38 @@ def check_offsets(
         offsets.checked(ids, starts, weights, module.include_last_offset, None)
 
 
-HOOKS = (check_jagged, check_offsets)
+def fit_batch_sizes(
+    module: nn.Module, args: tuple[Any, ...], kwargs: Mapping[str, Any] | None = None
+) -> Any:
+    """A pre-hook for a rebuilt EmbeddingBagCollection, which trusts per-feature batch sizes."""
+    features = args[0] if args else (kwargs or {}).get("features")
+    if torch.compiler.is_compiling() or not jagged.has_batch_sizes(features):
+        return None
+    fitted = _fitted(module, features, "features")
+    if kwargs is None:
+        return (fitted, *args[1:])
+    if args:
+        return (fitted, *args[1:]), kwargs
+    return args, {**kwargs, "features": fitted}
+
+
+def _fitted(module: nn.Module, features: KeyedJaggedTensor, name: str) -> KeyedJaggedTensor:
+    batch, keys = jagged.checked(features, name), features.keys()
+    wanted = [feature for config in table_configs(module) for feature in config.feature_names]
+    read = sorted(set(jagged.positions_of(wanted, keys, name)))
+    batch = batch_sizes.with_inverse(batch, keys, read, name)
+    marks = scratch_child(module)
+    if batch.malformed is not None and isinstance(marks, Marks):
+        bags.count_malformed(marks.counts, batch.malformed)
+    if isinstance(module, EmbeddingBagCollection):
+        return batch_sizes.as_features(batch, keys, read)
+    return batch_sizes.written_out(batch, keys, read)  # once quantized, it ignores the batch sizes
+
+
+def validate_loaded_state(module: ManagedCollisionModule, incompatible_keys: object) -> None:
+    """Stands for the hook that TorchRec gives an id map, which is local and cannot be pickled."""
+    module.validate_state()
+
+
+# The forward hooks that a rebuild or an export adds, and that are no part of the model.
+HOOKS = (check_jagged, check_offsets, fit_batch_sizes, *batch_size_hooks.HOOKS)

@@ -1,18 +1,12 @@
 """The serializers of TorchRec's own modules. They build tables on the meta device."""
 
+import inspect
 from collections.abc import Mapping
 from typing import Any, TypeAlias
 
 import torch
 from torch import nn
-from torchrec import (
-    DataType,
-    EmbeddingBagCollection,
-    EmbeddingBagConfig,
-    EmbeddingCollection,
-    EmbeddingConfig,
-    PoolingType,
-)
+from torchrec import DataType, EmbeddingBagCollection, EmbeddingCollection
 from torchrec.modules import mc_modules
 from torchrec.modules.embedding_configs import BaseEmbeddingConfig
 from torchrec.modules.feature_processor_ import (
@@ -29,9 +23,16 @@ from torchrec.modules.mc_embedding_modules import (
 from torchrec.modules.regroup import KTRegroupAsDict
 
 from rowdelta.errors import ExportError
+from rowdelta.ir import request_hooks, table_settings
 from rowdelta.ir.registry import register_serializer
-from rowdelta.model.configs import FloatCollection, altered_table, is_pooled, table_configs
-from rowdelta.private import torchrec_modules
+from rowdelta.model.configs import (
+    FloatCollection,
+    altered_table,
+    container_name,
+    is_pooled,
+    table_configs,
+)
+from rowdelta.private import torchrec_modules, torchrec_settings
 from rowdelta.private.torchrec_modules import setting
 
 Settings = dict[str, Any]
@@ -39,15 +40,6 @@ Children = Mapping[str, nn.Module]
 Managed: TypeAlias = ManagedCollisionEmbeddingBagCollection | ManagedCollisionEmbeddingCollection
 
 _META, _CPU = torch.device("meta"), torch.device("cpu")
-_TABLE_FIELDS = (
-    "name",
-    "num_embeddings",
-    "embedding_dim",
-    "feature_names",
-    "weight_init_min",
-    "weight_init_max",
-    "need_pos",
-)
 _EVICTION_POLICIES = {
     "lfu": mc_modules.LFU_EvictionPolicy,
     "lru": mc_modules.LRU_EvictionPolicy,
@@ -79,27 +71,22 @@ def _arguments(module: object, *names: str) -> Settings:
     return {name: value for name, value in values.items() if value is not None}
 
 
+def _changed_arguments(module: object, cls: type, *names: str) -> Settings:
+    """Those of these arguments that this release's ``cls`` has, and that are not at their defaults.
+
+    Leaving the others out lets a release that lacks them rebuild the module.
+    """
+    parameters = inspect.signature(cls).parameters
+    values = _arguments(module, *(name for name in names if name in parameters))
+    return {name: value for name, value in values.items() if value != parameters[name].default}
+
+
 def _dump_tables(configs: list[BaseEmbeddingConfig]) -> list[Settings]:
-    tables = []
-    for config in configs:
-        table = {name: getattr(config, name) for name in _TABLE_FIELDS}
-        table["data_type"] = config.data_type.name
-        if hasattr(config, "pooling"):
-            table["pooling"] = config.pooling.name
-        tables.append(table)
-    return tables
+    return [table_settings.dump(config) for config in configs]
 
 
 def _load_tables(tables: list[Settings]) -> list[BaseEmbeddingConfig]:
-    configs = []
-    for table in tables:
-        fields = table | {"data_type": DataType[table["data_type"]]}
-        if "pooling" in table:
-            fields["pooling"] = PoolingType[table["pooling"]]
-            configs.append(EmbeddingBagConfig(**fields))
-        else:
-            configs.append(EmbeddingConfig(**fields))
-    return configs
+    return [table_settings.load(table) for table in tables]
 
 
 def _below(children: Children, name: str) -> dict[str, nn.Module]:
@@ -115,15 +102,24 @@ def _construct(cls: type, settings: Settings, children: Children) -> nn.Module:
 def _dump_collection(module: FloatCollection) -> Settings:
     if name := altered_table(module):
         raise ExportError(f"its table {name!r} no longer is what its config describes")
-    tables = _dump_tables(table_configs(module))
+    settings: Settings = {"tables": _dump_tables(table_configs(module))}
+    tables = getattr(module, container_name(module))
+    if sparse := [name for name, table in tables.items() if table.sparse]:
+        settings["sparse"] = sparse
     if is_pooled(module):
-        return {"tables": tables, "is_weighted": module.is_weighted()}
-    return {"tables": tables, "need_indices": module.need_indices()}
+        return settings | {"is_weighted": module.is_weighted()}
+    gathering = "use_gather_select", "use_gather_select_per_sharding"
+    settings |= _changed_arguments(module, EmbeddingCollection, *gathering)
+    return settings | {"need_indices": module.need_indices()}
 
 
 def _load_collection(cls: type, settings: Settings, children: Children) -> nn.Module:
     settings = settings | {"tables": _load_tables(settings["tables"])}
-    return cls(**settings, device=_META)
+    sparse = settings.pop("sparse", [])
+    module = cls(**settings, device=_META)
+    for name in sparse:
+        getattr(module, container_name(module))[name].sparse = True
+    return module
 
 
 def _load_processed(cls: type, settings: Settings, children: Children) -> nn.Module:
@@ -136,12 +132,18 @@ def _load_processed(cls: type, settings: Settings, children: Children) -> nn.Mod
 def _dump_regroup(module: KTRegroupAsDict) -> Settings:
     data_type = setting(module, "emb_dtype")
     name = None if data_type is None else data_type.name
-    return _arguments(module, "groups", "keys") | {"emb_dtype": name}
+    settings = _arguments(module, "groups", "keys") | {"emb_dtype": name}
+    if torchrec_settings.is_multi_device(module):
+        settings["multi_device"] = True
+    return settings
 
 
 def _load_regroup(cls: type, settings: Settings, children: Children) -> nn.Module:
     name = settings["emb_dtype"]
-    return cls(settings["groups"], settings["keys"], None if name is None else DataType[name])
+    arguments = settings["groups"], settings["keys"], None if name is None else DataType[name]
+    if settings.get("multi_device"):
+        return cls(*arguments, multi_device=True)
+    return cls(*arguments)
 
 
 def _dump_managed(module: Managed) -> Settings:
@@ -179,6 +181,15 @@ def _dump_mch(module: mc_modules.MCHManagedCollisionModule) -> Settings:
     if torchrec_modules.takes_argument(type(policy), "decay_exponent"):
         policy_settings = _arguments(policy, "decay_exponent")
     settings = _arguments(module, "zch_size", "eviction_interval", "input_hash_size", "name")
+    settings |= _changed_arguments(
+        module, mc_modules.MCHManagedCollisionModule, "output_global_offset"
+    )
+    start, segments = (
+        settings.get("output_global_offset", 0),
+        torchrec_settings.output_segments(module),
+    )
+    if segments and segments != [start, start + settings["zch_size"]]:
+        settings["output_segments"] = segments
     settings["buckets"] = module.buckets()
     settings["eviction_policy"] = [names[type(policy)], policy_settings]
     return settings
@@ -187,7 +198,9 @@ def _dump_mch(module: mc_modules.MCHManagedCollisionModule) -> Settings:
 def _load_mch(cls: type, settings: Settings, children: Children) -> nn.Module:
     name, policy_settings = settings["eviction_policy"]
     settings = settings | {"eviction_policy": _EVICTION_POLICIES[name](**policy_settings)}
-    return cls(**settings, device=_CPU)
+    module = cls(**settings, device=_CPU)
+    torchrec_settings.replace_load_hook(module, request_hooks.validate_loaded_state)
+    return module
 
 
 def _dump_hash(module: HashZchManagedCollisionModule) -> Settings:
@@ -197,6 +210,11 @@ def _dump_hash(module: HashZchManagedCollisionModule) -> Settings:
         if torchrec_modules.takes_argument(HashZchManagedCollisionModule, name)
     ]
     settings = _arguments(module, *names)
+    settings |= _changed_arguments(
+        module, HashZchManagedCollisionModule, "tb_logging_frequency", "start_bucket"
+    )
+    if setting(module, "end_bucket") != module.buckets():
+        settings["end_bucket"] = setting(module, "end_bucket")
     settings["total_num_buckets"] = module.buckets()
     settings["inference_dispatch_div_train_world_size"] = setting(
         module.input_mapper, "inference_dispatch_div_train_world_size"

@@ -2,8 +2,8 @@
 
 import numbers
 from collections import namedtuple
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -14,8 +14,8 @@ from torch.export.graph_signature import InputKind
 from torchrec import JaggedTensor, KeyedJaggedTensor, KeyedTensor
 from torchrec.distributed.types import Awaitable
 
-from rowdelta.errors import ArgumentError, RowDeltaError
-from rowdelta.ir import jagged, naming
+from rowdelta.errors import ArgumentError
+from rowdelta.ir import batch_sizes, inverse_indices, jagged, naming
 from rowdelta.ir.guards import Guards
 from rowdelta.private import torch_export, torchrec_jagged
 from rowdelta.private.torch_export import pytree
@@ -30,6 +30,7 @@ class Slot:
     sizes: tuple[tuple[int, int | None], ...] = ()
     constant: Any = None
     symbolic: bool = False  # a number that may differ from call to call
+    rows_read: tuple[int, ...] | None = None  # of inverse indices, unless any may be
 
     @staticmethod
     def of(example: Any, ranges: Mapping[Any, Any]) -> "Slot":
@@ -73,6 +74,9 @@ class Slot:
             raise ArgumentError(f"{name} must be {dtype}, not {tensor.dtype}")
 
 
+_NONE = Slot()
+
+
 def _size_range(size: Any, ranges: Mapping[Any, Any]) -> tuple[int, int | None]:
     if isinstance(size, int) or size.node.expr.is_number:
         return int(size), int(size)
@@ -101,11 +105,16 @@ class Signature:
         call = program.module_call_graph[0].signature
         assert call is not None
         placeholders = program.graph.find_nodes(op="placeholder")
-        slots = [
-            Slot.of(getattr(spec.arg, "value", node.meta.get("val")), program.range_constraints)
+        inputs = [
+            (node, getattr(spec.arg, "value", node.meta.get("val")))
             for node, spec in zip(placeholders, program.graph_signature.input_specs, strict=True)
             if spec.kind == InputKind.USER_INPUT
         ]
+        slots = [Slot.of(example, program.range_constraints) for _, example in inputs]
+        for index in _inverse_leaves(call.in_spec):
+            if slots[index].dtype is not None:
+                rows = inverse_indices.rows_read(inputs[index][0])
+                slots[index] = replace(slots[index], rows_read=rows)
         positional, keywords = call.in_spec.children()
         count = positional.num_children
         if call.forward_arg_names:
@@ -115,6 +124,7 @@ class Signature:
         names += keywords.context
         if guards is None:
             guards = torch_export.guard_expressions(program)
+        guards = [torchrec_jagged.mended_guard(guard) for guard in guards]
         return Signature(names, call.in_spec, call.out_spec, slots, Guards(guards))
 
     def input_names(self) -> list[str]:
@@ -149,12 +159,16 @@ class Signature:
             raise ArgumentError(naming.in_guard(str(error), self.input_names())) from None
 
 
-def refuse_variable_batches(features: KeyedJaggedTensor, error: type[RowDeltaError]) -> None:
-    if features.variable_stride_per_key() or features.inverse_indices_or_none() is not None:
-        raise error(
-            "exported programs do not take per-feature batch sizes (stride_per_key_per_rank, "
-            "inverse_indices); give every feature the same batch size"
-        )
+def _inverse_leaves(spec: pytree.TreeSpec, start: int = 0) -> Iterator[int]:
+    """The positions of the leaves that are for inverse indices."""
+    if spec.type is KeyedJaggedTensor:
+        fields = torchrec_jagged.JAGGED_FIELDS[spec.type][: spec.num_children]
+        if "inverse_indices" in fields:
+            yield start + fields.index("inverse_indices")
+        return
+    for child in spec.children():
+        yield from _inverse_leaves(child, start)
+        start += child.num_leaves
 
 
 class Flattener:
@@ -198,28 +212,52 @@ class Flattener:
 
     def _add_jagged(self, value: jagged.Jagged, spec: pytree.TreeSpec, name: str) -> None:
         """Takes the tensors that the example had, and computes any that ``value`` lacks."""
-        is_keyed = spec.type is KeyedJaggedTensor
-        if is_keyed:
-            refuse_variable_batches(value, ArgumentError)
+        fields = torchrec_jagged.JAGGED_FIELDS[spec.type][: spec.num_children]
+        slots = {field: self._slots[len(self.leaves) + at] for at, field in enumerate(fields)}
         batch = jagged.unchecked(value) if self._trusted else jagged.checked(value, name)
-        if is_keyed and value.keys() != spec.context:
-            values_slot = self._slots[len(self.leaves)]
-            values_slot.check_dtype(batch.values, f"{name}.values()")  # none may be selected
-            batch = jagged.select_keys(batch, _positions(value.keys(), spec.context, name))
+        if spec.type is KeyedJaggedTensor:
+            if value.keys() != spec.context:
+                slots["values"].check_dtype(
+                    batch.values, f"{name}.values()"
+                )  # none may be selected
+                positions = jagged.positions_of(spec.context, value.keys(), name)
+                batch = jagged.select_keys(batch, positions)
+            batch = _fit_inverse(batch, slots.get("inverse_indices", _NONE), spec.context, name)
+            batch = _fit_strides(batch, slots.get("stride_per_key_per_rank", _NONE), name)
         if batch.malformed is not None:
             self.malformed.append(batch.malformed)
-        for field in torchrec_jagged.JAGGED_FIELDS[spec.type][: spec.num_children]:
-            slot = self._slots[len(self.leaves)]
+        for field, slot in slots.items():
             if slot.dtype is None:
                 self.leaves.append(None)
             else:
                 self.leaves.append(slot.accept(batch.field(field), f"{name}.{field}()"))
 
 
+def _fit_strides(batch: jagged.Batch, slot: Slot, name: str) -> jagged.Batch:
+    if slot.dtype is not None:
+        least, most = slot.sizes[1]
+        return batch_sizes.with_strides(batch, least if least == most else None)
+    if batch.strides is None or slot.symbolic:
+        return batch
+    return batch_sizes.without_strides(batch, name)
+
+
+def _fit_inverse(batch: jagged.Batch, slot: Slot, keys: list[str], name: str) -> jagged.Batch:
+    if slot.dtype is not None:
+        read = range(len(keys)) if slot.rows_read is None else slot.rows_read
+        return batch_sizes.with_inverse(batch, keys, read, name)
+    if batch.inverse is None or slot.symbolic:
+        return batch
+    raise ArgumentError(
+        f"{name} has the inverse_indices of per-feature batch sizes, but the program was exported "
+        "without them; export it with an example that has inverse_indices"
+    )
+
+
 def _children(value: Any, spec: pytree.TreeSpec, name: str) -> list[Any]:
     """The items of a container. Those that have names come in the example's order."""
     if spec.type in naming.MAPPINGS:
-        _positions(list(value), naming.keys_of(spec), name)
+        jagged.positions_of(naming.keys_of(spec), list(value), name)
         return [value[key] for key in naming.keys_of(spec)]
     if naming.lists_fields(spec):
         return _fields(value, spec, name)
@@ -239,10 +277,3 @@ def _fields(value: Any, spec: pytree.TreeSpec, name: str) -> list[Any]:
         if getattr(value, field) is not None:
             raise ArgumentError(f"{name}.{field} was None at export, and cannot change")
     return [getattr(value, field) for field in present]
-
-
-def _positions(keys: Sequence[str], wanted: Sequence[str], name: str) -> list[int]:
-    position = {key: index for index, key in enumerate(keys)}
-    if missing := [key for key in wanted if key not in position]:
-        raise ArgumentError(f"{name} lacks the features {missing}; it has {list(keys)}")
-    return [position[key] for key in wanted]

@@ -1,5 +1,6 @@
 """What some modules compute under ``rowdelta.export``: the same values, from a smaller graph."""
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -15,9 +16,10 @@ from torchrec.modules.embedding_configs import data_type_to_dtype
 from torchrec.modules.regroup import KTRegroupAsDict
 
 from rowdelta.errors import ExportError
+from rowdelta.ir import inverse_indices, jagged
 from rowdelta.model.configs import FloatCollection, altered_table
 from rowdelta.model.tables import attribute
-from rowdelta.ops import lookup
+from rowdelta.ops import lookup, strides
 from rowdelta.private import torch_nn, torchrec_modules
 from rowdelta.specs import CollectionSpec, FeatureType
 from rowdelta.tracking.marks import bag_lengths
@@ -67,11 +69,31 @@ def _pooled(
         triples += [key, table, mode]
     values, lengths, num_keys = features.values(), bag_lengths(features), len(features.keys())
     scales = features.weights() if spec.feature_type == FeatureType.WEIGHTED_ID_LIST else None
-    return KeyedTensor(
-        keys=torchrec_modules.output_names(module),
-        length_per_key=[spec.tables[table].dim for _, table in lookups],
-        values=lookup.op(weights, values, lengths, scales, triples, num_keys),
-    )
+    widths = [spec.tables[table].dim for _, table in lookups]
+    pooled = lookup.op(weights, values, lengths, scales, triples, num_keys)
+    if jagged.has_batch_sizes(features):
+        pooled = _by_example(pooled, [key for key, _ in lookups], widths, features)
+    return KeyedTensor(torchrec_modules.output_names(module), widths, pooled)
+
+
+def _by_example(
+    pooled: Tensor, keys: list[int], widths: list[int], features: KeyedJaggedTensor
+) -> Tensor:
+    """``pooled`` has a row for each bag. Give each example the bag that each key has for it.
+
+    The blocks are cut into pieces of one width, so that one ``index_select`` moves them all.
+    """
+    batch, piece = jagged.unchecked(features), math.gcd(*widths)
+    key_of_piece = []
+    for key, width in zip(keys, widths, strict=True):
+        key_of_piece += [key] * (width // piece)
+    inverse = None
+    if batch.inverse is not None:
+        inverse = inverse_indices.rows_for(batch.inverse, features.keys())
+    bags = strides.example_op(batch.lengths, batch.strides, inverse, key_of_piece, batch.num_keys)
+    sources = bags * len(key_of_piece) + torch.arange(len(key_of_piece), device=bags.device)
+    pieces = pooled.view(pooled.shape[0] * len(key_of_piece), piece)
+    return pieces.index_select(0, sources.view(-1)).view(bags.shape[0], sum(widths))
 
 
 def _sequences(
@@ -81,8 +103,10 @@ def _sequences(
     features: KeyedJaggedTensor,
 ) -> dict[str, JaggedTensor]:
     """Each sequence has a data-dependent size of its own, so these lookups stay plain aten."""
-    lengths = lookup.by_key(bag_lengths(features), len(features.keys()))
-    ids = features.values().split(lookup.ids_per_key(lengths))
+    batch = jagged.unchecked(features)
+    by_key = batch.lengths_by_key()
+    ids = batch.values.split(lookup.ids_per_key(by_key))
+    lengths = by_key if batch.strides is None else batch.lengths_of_each_key()
     names = [name for of_table in module.embedding_names_by_table() for name in of_table]
     return {
         name: JaggedTensor(

@@ -1,11 +1,33 @@
 """The private parts of TorchRec's jagged tensors. All of them hold from TorchRec 1.6 to 1.9."""
 
+from torch import Tensor
 from torchrec import JaggedTensor, KeyedJaggedTensor
 
-from rowdelta.private import require
+from rowdelta.private import assign, require
 
 # The tensors that a jagged tensor flattens to, in order, by the names of their accessors.
 JAGGED_FIELDS: dict[type, list[str]] = {
     cls: [field.removeprefix("_") for field in require(cls, "_fields")]
     for cls in (JaggedTensor, KeyedJaggedTensor)
 }
+
+
+def strides(features: KeyedJaggedTensor) -> Tensor | None:
+    """``stride_per_key_per_rank``, as the tensor that it is kept in, if the batch has one."""
+    if not features.variable_stride_per_key():
+        return None
+    return require(features, "_stride_per_key_per_rank")
+
+
+def stride_per_key_or_none(features: KeyedJaggedTensor) -> list[int] | None:
+    """``stride_per_key``, if it is cached."""
+    return require(features, "_stride_per_key")
+
+
+def mended_guard(expression: str) -> str:
+    """TorchRec tells torch that the inverse indices are this attribute, but that is a pair."""
+    return expression.replace("._inverse_indices.", "._inverse_indices[1].")
+
+
+def set_inverse_indices(features: KeyedJaggedTensor, keys: list[str], indices: Tensor) -> None:
+    assign(features, "_inverse_indices", (keys, indices))

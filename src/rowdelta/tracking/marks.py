@@ -10,11 +10,10 @@ from torch import Tensor
 from torchrec import KeyedJaggedTensor
 
 from rowdelta import specs
-from rowdelta.errors import ExportError
 from rowdelta.model.scratch import ScratchModule
-from rowdelta.ops import backend, capture, geometry, raw_ids, transfer
+from rowdelta.ops import backend, capture, geometry, raw_ids, strides, transfer
 from rowdelta.ops.backend import Backend
-from rowdelta.private import torch_nn
+from rowdelta.private import torch_nn, torchrec_jagged
 
 _T = TypeVar("_T")
 
@@ -278,15 +277,15 @@ class RawIdPairs(Scratch):
 
 def bag_lengths(features: KeyedJaggedTensor) -> Tensor:
     """Lengths of a KeyedJaggedTensor, with the same number of bags for each key."""
-    if features.variable_stride_per_key():
-        if torch_nn.is_exporting():
-            raise ExportError(
-                "a KeyedJaggedTensor with per-feature batch sizes (stride_per_key_per_rank) "
-                "cannot be exported; give every feature the same batch size"
-            )
+    sizes = torchrec_jagged.strides(features)
+    if sizes is not None and not torch_nn.is_exporting():
         return _ids_per_key(features)
     lengths = features.lengths_or_none()
-    return features.offsets().diff() if lengths is None else lengths
+    if lengths is None:
+        lengths = features.offsets().diff()
+    if sizes is None:
+        return lengths
+    return strides.pad_op(lengths, sizes, len(features.keys())).view(-1)
 
 
 def _ids_per_key(features: KeyedJaggedTensor) -> Tensor:

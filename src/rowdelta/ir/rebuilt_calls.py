@@ -1,0 +1,63 @@
+"""The node of a graph that calls a rebuilt module. Pickles of programs name this module.
+
+A graph is pickled as source code, so the node says all that it needs to know in a string.
+"""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import msgspec
+from torch import fx, nn
+
+from rowdelta import specs
+from rowdelta.ir.boundaries import ModuleCall
+from rowdelta.ir.signature import Flattener, Slot
+from rowdelta.private.torch_export import pytree
+
+
+@dataclass(frozen=True)
+class _Description:
+    """What the string holds, as JSON."""
+
+    path: str
+    in_spec: str
+    out_spec: str
+    outputs: list[Slot]
+
+
+class Layout(NamedTuple):
+    """How a call's flat inputs and outputs nest, and what each output must be."""
+
+    name: str
+    in_spec: pytree.TreeSpec
+    out_spec: pytree.TreeSpec
+    outputs: list[Slot]
+
+
+# By description. torch.compile can read a dict, but would trace the parser behind an lru_cache.
+_layouts: dict[str, Layout] = {}
+
+
+def describe(recorded: ModuleCall, outputs: list[Slot]) -> str:
+    return specs.encode(_Description(recorded.path, recorded.in_spec, recorded.out_spec, outputs))
+
+
+def layout_of(description: str) -> Layout:
+    if description not in _layouts:
+        call = msgspec.json.decode(description, type=_Description)
+        in_spec, out_spec = map(pytree.treespec_loads, (call.in_spec, call.out_spec))
+        name = f"the output of {call.path!r}"
+        _layouts[description] = Layout(name, in_spec, out_spec, call.outputs)
+    return _layouts[description]
+
+
+def call_rebuilt(module: nn.Module, inputs: list[Any], description: str) -> list[Any]:
+    """Call a module on flat inputs, and flatten its output as the traced module's was."""
+    if isinstance(module, fx.Proxy):  # unpickling traces the graph again
+        arguments = (module, inputs, description)
+        return module.tracer.create_proxy("call_function", call_rebuilt, arguments, {})
+    layout = layout_of(description)
+    args, kwargs = pytree.tree_unflatten(list(inputs), layout.in_spec)
+    flat = Flattener(layout.outputs, trusted=True)
+    flat.add(module(*args, **kwargs), layout.out_spec, layout.name)
+    return flat.leaves

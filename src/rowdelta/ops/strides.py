@@ -1,0 +1,211 @@
+"""The ops for batches whose keys each have their own number of bags. ir/ops.md is the contract.
+
+``pad_bags`` gives every key the same number, by adding empty bags, so the other ops take the batch
+as they take any. ``example_bags`` then says which pooled bag each example gets.
+
+``strides`` is ``[keys, ranks]``. TorchRec keeps it on the host, so reading it is no sync.
+"""
+
+import itertools
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from rowdelta.errors import ArgumentError
+from rowdelta.ops import bags, transfer
+from rowdelta.ops.library import LIBRARY
+from rowdelta.private import torch_export
+
+# The sizes of their results depend on the strides, which a CUDA graph would not read again.
+_TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.cudagraph_unsafe)
+LIBRARY.define("pad_bags(Tensor lengths, Tensor strides, int num_keys) -> Tensor", tags=_TAGS)
+LIBRARY.define(
+    "example_bags(Tensor lengths, Tensor? strides, Tensor? inverse_indices, int[] keys, "
+    "int num_keys) -> Tensor",
+    tags=_TAGS,
+)
+pad_op = torch.ops.rowdelta.pad_bags.default
+example_op = torch.ops.rowdelta.example_bags.default
+
+_NAME = "the batch"
+
+
+def require_matrix(tensor: Tensor, num_keys: int, name: str) -> None:
+    """Raise unless ``tensor`` holds a row of integers for each key."""
+    if tensor.dim() != 2 or tensor.shape[0] != num_keys:
+        raise ArgumentError(
+            f"{name} must have 2 dimensions and a row for each of {num_keys} keys, "
+            f"not the shape {tuple(tensor.shape)}"
+        )
+    if tensor.dtype not in (torch.int64, torch.int32) and tensor.numel():
+        raise ArgumentError(f"{name} must be int32 or int64, not {tensor.dtype}")
+
+
+def bags_per_key(strides: Tensor | None, num_keys: int, num_bags: int, name: str) -> list[int]:
+    """Raises unless the keys share out exactly ``num_bags``. Without strides, they do so evenly."""
+    if strides is None:
+        bags.require_batch(num_bags, num_keys, 0, name)
+        return [num_bags // max(num_keys, 1)] * num_keys
+    require_matrix(strides, num_keys, f"the stride_per_key_per_rank of {name}")
+    by_rank = strides.tolist()
+    if any(stride < 0 for of_key in by_rank for stride in of_key):
+        raise ArgumentError(f"{name} has a negative stride, in {by_rank}")
+    sizes = [sum(of_key) for of_key in by_rank]
+    if sum(sizes) != num_bags:
+        raise ArgumentError(f"{name} has {num_bags} bags, but strides for {sum(sizes)}: {by_rank}")
+    return sizes
+
+
+def common_size(sizes: Sequence[int], name: str) -> int:
+    """The batch size of keys that have these numbers of bags, and no inverse indices."""
+    if len(set(sizes)) > 1:
+        raise ArgumentError(
+            f"{name} needs inverse_indices, as features that are pooled together have the "
+            f"batch sizes {list(sizes)}"
+        )
+    return sizes[0] if sizes else 0
+
+
+def safe_indices(
+    indices: Tensor, sizes: Sequence[int], keys: Sequence[object], name: str
+) -> Tensor:
+    """Inverse indices that are safe to index with. Off the CPU, they are clamped and not checked.
+
+    Args:
+        indices: A row for each of ``keys``.
+        sizes: The number of bags of each.
+        keys: What an error calls them.
+        name: What an error calls the batch.
+    """
+    num_examples = indices.shape[1]
+    for key, size in zip(keys, sizes, strict=True):
+        if (size == 0) != (num_examples == 0):
+            raise ArgumentError(
+                f"{name} has inverse_indices for {num_examples} examples, but {size} bags "
+                f"for the key {key!r}"
+            )
+    indices = indices.long()
+    clamped = _clamped(indices, transfer.integers(sizes, indices.device))
+    if indices.is_cpu and not torch.equal(clamped, indices):
+        row, column = (clamped != indices).nonzero()[0].tolist()
+        raise ArgumentError(
+            f"{name} has {sizes[row]} bags for the key {keys[row]!r}, but inverse_indices "
+            f"hold {int(indices[row, column])}"
+        )
+    return clamped
+
+
+def _clamped(indices: Tensor, sizes: Tensor) -> Tensor:
+    return torch.minimum(indices, sizes.unsqueeze(1) - 1).clamp(min=0)
+
+
+def _padded(lengths: Tensor, starts: Tensor, sizes: Tensor, width: int) -> Tensor:
+    bag = torch.arange(width, device=lengths.device)
+    empty_bag = lengths.shape[0]
+    source = torch.where(bag < sizes.unsqueeze(1), starts.unsqueeze(1) + bag, empty_bag)
+    return torch.nn.functional.pad(lengths, (0, 1))[source]
+
+
+def _pad(lengths: Tensor, strides: Tensor, num_keys: int) -> Tensor:
+    bags.require_indices(lengths, "lengths")
+    sizes = bags_per_key(strides, num_keys, len(lengths), _NAME)
+    starts = [0, *itertools.accumulate(sizes)][:-1]
+    on_device = transfer.integers([starts, sizes], lengths.device)
+    return _padded(lengths, on_device[0], on_device[1], max(sizes, default=0))
+
+
+def _example_bags(
+    lengths: Tensor,
+    strides: Tensor | None,
+    inverse_indices: Tensor | None,
+    keys: list[int],
+    num_keys: int,
+) -> Tensor:
+    bags.require_indices(lengths, "lengths")
+    if not all(0 <= key < num_keys for key in keys):
+        raise ArgumentError(f"the keys {keys} are not all among {num_keys} keys")
+    all_sizes = bags_per_key(strides, num_keys, len(lengths), _NAME)
+    sizes = [all_sizes[key] for key in keys]
+    if inverse_indices is None:
+        return _own_bags(common_size(sizes, _NAME), len(keys), lengths.device)
+    require_matrix(inverse_indices, num_keys, "inverse_indices")
+    if inverse_indices.device != lengths.device:
+        raise ArgumentError(
+            f"inverse_indices are on {inverse_indices.device}, but lengths on {lengths.device}"
+        )
+    rows = inverse_indices[transfer.integers(keys, lengths.device)]
+    return safe_indices(rows, sizes, keys, _NAME).T.contiguous()
+
+
+def _own_bags(num_examples: int, num_columns: int, device: torch.device) -> Tensor:
+    return torch.arange(num_examples, device=device).unsqueeze(1).repeat(1, num_columns)
+
+
+def lower_pad(lengths: Tensor, strides: Tensor, num_keys: int) -> Tensor:
+    """``pad_bags`` in traceable aten."""
+    sizes = _traced_sizes(lengths, strides)
+    width = _size(sizes.max())
+    sizes = sizes.to(lengths.device)
+    return _padded(lengths, sizes.cumsum(0) - sizes, sizes, width)
+
+
+def lower_example(
+    lengths: Tensor,
+    strides: Tensor | None,
+    inverse_indices: Tensor | None,
+    keys: list[int],
+    num_keys: int,
+) -> Tensor:
+    """``example_bags`` in traceable aten."""
+    if strides is None:
+        sizes = lengths.new_full([len(keys)], lengths.shape[0] // num_keys, dtype=torch.int64)
+    else:
+        sizes = _traced_sizes(lengths, strides)[transfer.integers(keys, strides.device)]
+    if inverse_indices is None:
+        _require((sizes == sizes[0]).all(), "needs inverse_indices, as its batch sizes differ")
+        return _own_bags(_size(sizes.min()), len(keys), lengths.device)
+    rows = inverse_indices[transfer.integers(keys, lengths.device)].long()
+    sizes = sizes.to(lengths.device)
+    _require(((rows >= 0) & (rows < sizes.unsqueeze(1))).all(), "has inverse_indices out of range")
+    return _clamped(rows, sizes).T.contiguous()
+
+
+def _traced_sizes(lengths: Tensor, strides: Tensor) -> Tensor:
+    num_bags = lengths.shape[0]
+    _require(~bags.is_malformed(strides, num_bags), "has strides that do not fit its bags")
+    return bags.clamp_lengths(strides.sum(1), num_bags)
+
+
+def _size(number: Tensor) -> int:
+    size: int = number.item()  # type: ignore[assignment]
+    torch_export.assume(size >= 0)
+    return size
+
+
+def _require(condition: Tensor, fault: str) -> None:
+    if condition.is_cpu:
+        torch_export.assert_in_graph(condition, f"{ArgumentError.__name__}: {_NAME} {fault}")
+
+
+def _fake_pad(lengths: Tensor, strides: Tensor, num_keys: int) -> Tensor:
+    return lengths.new_empty(num_keys, torch.library.get_ctx().new_dynamic_size())
+
+
+def _fake_example(
+    lengths: Tensor,
+    strides: Tensor | None,
+    inverse_indices: Tensor | None,
+    keys: list[int],
+    num_keys: int,
+) -> Tensor:
+    if inverse_indices is None:
+        size = torch.library.get_ctx().new_dynamic_size()
+        return lengths.new_empty(size, len(keys), dtype=torch.int64)
+    return lengths.new_empty(inverse_indices.shape[1], len(keys), dtype=torch.int64)
+
+
+LIBRARY.impl("pad_bags", _pad, "CompositeExplicitAutograd")
+LIBRARY.impl("example_bags", _example_bags, "CompositeExplicitAutograd")
+torch.library.register_fake(pad_op, _fake_pad, lib=LIBRARY)
+torch.library.register_fake(example_op, _fake_example, lib=LIBRARY)
