@@ -1,9 +1,9 @@
 """Programs for batches in which each feature has its own batch size."""
 
-import copy
 import functools
 import pickle
 import random
+from pathlib import Path
 
 import pytest
 import torch
@@ -13,6 +13,7 @@ from torchrec.datasets.utils import Batch
 from torchrec.inference.modules import quantize_embeddings
 
 import rowdelta
+from rowdelta.ops import strides
 from tests.support import collisions
 from tests.support.batches import FEATURES, kjt, random_bags
 from tests.support.costs import costs
@@ -95,9 +96,14 @@ MIXED_TABLES = {
 }
 
 
+class ByKeyword(Small):
+    def forward(self, features):
+        return self.head(self.ebc(features=features).values())
+
+
 @pytest.fixture(scope="module")
 def small():
-    model = Small()
+    model = ByKeyword()
     root = rowdelta.load(rowdelta.export(model.ebc, (varied(0)[0],)), rebuild=True)
     return model, *loaded_forms(model, varied(0)[0]), root
 
@@ -108,14 +114,19 @@ def test_every_form_of_a_program_serves_every_request(tmp_path):
     rowdelta.save(exported, tmp_path / "m.pt2")
     program = rowdelta.load(tmp_path / "m.pt2")
     rebuilt = rowdelta.load(tmp_path / "m.pt2", rebuild=True)
-    again = rowdelta.load(rowdelta.export(program, (REQUESTS[5]()[0],)))
     for form in (program, rebuilt, pickle.loads(pickle.dumps(program))):
         assert_serves(form, model, tables=MIXED_TABLES)
-    assert_serves(again, model, REQUESTS[5:6], MIXED_TABLES)
 
 
+def test_a_program_can_be_exported_again(small):
+    model, program, *_ = small
+    again = rowdelta.load(rowdelta.export(program, (REQUESTS[5]()[0],)))
+    assert_serves(again, model, REQUESTS[5:6], SMALL_TABLES)
+
+
+@pytest.mark.host_only("FBGEMM has no backward for the eager model on a simulated device")
 def test_gradients_equal_the_eager_models(small):
-    model, program = copy.deepcopy(small[:2])
+    model, program, *_ = small
     for form in (model, program):
         form(REQUESTS[1]()[0]).square().sum().backward()
     for name, weight in model.named_parameters():
@@ -207,23 +218,23 @@ class Inside(Small):
     """Makes the batch itself, and permutes it without permuting the inverse indices."""
 
     def forward(self, tensors):
-        values, lengths, strides, inverse = tensors
-        made = KeyedJaggedTensor(FEATURES, values, lengths=lengths, stride_per_key_per_rank=strides)
+        values, lengths, sizes, inverse = tensors
+        made = KeyedJaggedTensor(FEATURES, values, lengths=lengths, stride_per_key_per_rank=sizes)
         order = [2, 0, 1]
         moved = made.permute(order)
         features = KeyedJaggedTensor(
             moved.keys(),
             moved.values(),
             lengths=moved.lengths(),
-            stride_per_key_per_rank=strides[order],
+            stride_per_key_per_rank=sizes[order],
             inverse_indices=(FEATURES, inverse),
         )
         return super().forward(features)
 
 
 def flat(features):
-    strides = torch.tensor(features.stride_per_key_per_rank(), device="cpu")
-    return [features.values(), features.lengths(), strides, features.inverse_indices()[1]]
+    sizes = torch.tensor(features.stride_per_key_per_rank(), device="cpu")
+    return [features.values(), features.lengths(), sizes, features.inverse_indices()[1]]
 
 
 def refuses_or_counts(program, request, message):
@@ -296,6 +307,20 @@ def test_each_fault_is_named_or_counted(change, message, small):
     for program in small[1:]:
         assert not refuses_or_counts(program, spelled(), "")
         assert refuses_or_counts(program, spelled(**change), message)
+
+
+@pytest.mark.host_only("the lowerings check on a CPU only")
+def test_the_ops_agree_with_their_fakes_and_lowerings():
+    _, lengths, sizes, inverse = flat(REQUESTS[1]()[0])
+    for op, lower, args in [
+        (strides.pad_op, strides.lower_pad, (lengths, sizes, 3)),
+        (strides.example_op, strides.lower_example, (lengths, sizes, inverse, [2, 0, 2], 3)),
+        (strides.example_op, strides.lower_example, (lengths, sizes, None, [1, 1], 3)),
+        (strides.example_op, strides.lower_example, (lengths, None, inverse % 4, [1], 3)),
+    ]:
+        torch.library.opcheck(op, args, test_utils=("test_schema", "test_faketensor"))
+        assert torch.equal(op(*args), lower(*args))
+        assert str(op._schema) in (Path(__file__).parents[2] / "ir" / "ops.md").read_text()
 
 
 @pytest.mark.device_only

@@ -123,7 +123,8 @@ def copies(program):
 @pytest.mark.parametrize("make", [collection, Small])
 def test_each_copy_has_a_tracker_of_its_own(make):
     rowdelta.track(model := make(), skip=["item"])
-    program = rebuilt(model, mode="embedding", consumers=["a", "b"])
+    program = rebuilt(model, mode="embedding", consumers=["a"])
+    program.tracker.add_consumer("b")
     (table,) = read(program.tracker, "a")
     program(one([9]))
     for clone in copies(program):
@@ -132,7 +133,8 @@ def test_each_copy_has_a_tracker_of_its_own(make):
         assert type(clone) is type(program) and clone.tracker.mode == "embedding"
         for consumer in "ab":
             assert 3 in read(clone.tracker, consumer)[table] and len(read(clone.tracker, "a")) == 1
-    assert read(program.tracker, "a") == {table: [9]}
+    for tracker in (copy.deepcopy(program.tracker), program.tracker):
+        assert read(tracker, "a") == {table: [9]}
 
 
 def test_a_copy_of_a_root_that_was_detached_is_not_tracked():
@@ -146,6 +148,8 @@ def test_a_copy_of_a_root_that_was_detached_is_not_tracked():
     "make", [collisions.mch, functools.partial(collisions.hashed, evicts=True)]
 )
 def test_a_program_with_managed_collision_can_be_copied(make):
+    if make is not collisions.mch and torch.__version__ < "2.13":
+        pytest.skip("torch 2.11 cannot trace TorchRec 1.6's HashZch")
     program = rebuilt(collisions.Managed(make()).eval(), collisions.features([1, 2]))
     request = collisions.features([5, 6, 7])
     for clone in copies(program):

@@ -1,5 +1,6 @@
 """Fits a batch, with or without per-feature batch sizes, to the form that its reader takes."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -64,7 +65,7 @@ def _batch_size(batch: Batch, read: Sequence[int], name: str) -> int:
     if batch.strides is None:
         return batch.lengths.shape[0] // batch.num_keys
     if not read:
-        return batch.lengths_by_key().shape[1]
+        return functools.reduce(torch.sym_max, batch.bags_per_key())
     if torch.compiler.is_compiling():
         own_bags = strides.example_op(
             batch.lengths, batch.strides, None, list(read), batch.num_keys

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 from torch import fx, nn
+from torchrec.quant import embedding_modules as quant
 
 from rowdelta import specs
 from rowdelta.ir.boundaries import ModuleCall
@@ -58,6 +59,8 @@ def call_rebuilt(module: nn.Module, inputs: list[Any], description: str) -> list
         return module.tracer.create_proxy("call_function", call_rebuilt, arguments, {})
     layout = layout_of(description)
     args, kwargs = pytree.tree_unflatten(list(inputs), layout.in_spec)
+    if isinstance(module, quant.EmbeddingBagCollection) and not args and "features" in kwargs:
+        args = (kwargs.pop("features"),)  # its pre-hooks, which quantizing moved, see no keywords
     flat = Flattener(layout.outputs, trusted=True)
     flat.add(module(*args, **kwargs), layout.out_spec, layout.name)
     return flat.leaves

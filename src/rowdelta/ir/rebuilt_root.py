@@ -26,8 +26,9 @@ def _reduce(root: nn.Module, options: TrackingOptions, protocol: int) -> tuple[A
     state = dict(root.__getstate__())
     del state["__reduce_ex__"]
     tracker = state.pop("tracker")
-    was_detached = not tracker.is_stale and tracker_of(root) is not tracker
-    return _blank, (type(root), None if was_detached else options), state
+    if not tracker.is_stale and tracker_of(root) is not tracker:  # it was detached
+        return _blank, (type(root), None), state
+    return _blank, (type(root), options | {"consumers": tracker.consumers}), state
 
 
 def _blank(cls: type[nn.Module], options: TrackingOptions | None) -> nn.Module:

@@ -143,9 +143,9 @@ def _own_bags(num_examples: int, num_columns: int, device: torch.device) -> Tens
 
 
 def lower_pad(lengths: Tensor, strides: Tensor, num_keys: int) -> Tensor:
-    """``pad_bags`` in traceable aten."""
+    """``pad_bags`` in traceable aten, which may pad more than it must."""
     sizes = _traced_sizes(lengths, strides)
-    width = _size(sizes.max())
+    width = _size(sizes.max(), least=2)  # Inductor cannot sum over a size that it guesses is 1
     sizes = sizes.to(lengths.device)
     return _padded(lengths, sizes.cumsum(0) - sizes, sizes, width)
 
@@ -177,9 +177,9 @@ def _traced_sizes(lengths: Tensor, strides: Tensor) -> Tensor:
     return bags.clamp_lengths(strides.sum(1), num_bags)
 
 
-def _size(number: Tensor) -> int:
-    size: int = number.item()  # type: ignore[assignment]
-    torch_export.assume(size >= 0)
+def _size(number: Tensor, least: int = 0) -> int:
+    size: int = number.clamp(min=least).item()  # type: ignore[assignment]
+    torch_export.assume(size >= least)
     return size
 
 
