@@ -24,10 +24,8 @@ def check_jagged(
     """A pre-hook for a rebuilt model. Quantizing moves it over, and then passes no keywords."""
     if torch.compiler.is_compiling():
         return
-    for name, value in [
-        *zip(_names(module, len(args)), args, strict=True),
-        *(kwargs or {}).items(),
-    ]:
+    given = dict(zip(_names(module, len(args)), args, strict=True)) | dict(kwargs or {})
+    for name, value in given.items():
         leaves, spec = pytree.tree_flatten(value, is_leaf=jagged.is_jagged)
         for leaf, leaf_name in zip(leaves, naming.of_leaves(spec, name), strict=True):
             if jagged.is_jagged(leaf):

@@ -217,9 +217,8 @@ class Flattener:
         batch = jagged.unchecked(value) if self._trusted else jagged.checked(value, name)
         if spec.type is KeyedJaggedTensor:
             if value.keys() != spec.context:
-                slots["values"].check_dtype(
-                    batch.values, f"{name}.values()"
-                )  # none may be selected
+                # Before selecting, which may leave no value to judge by.
+                slots["values"].check_dtype(batch.values, f"{name}.values()")
                 positions = jagged.positions_of(spec.context, value.keys(), name)
                 batch = jagged.select_keys(batch, positions)
             batch = _fit_inverse(batch, slots.get("inverse_indices", _NONE), spec.context, name)
