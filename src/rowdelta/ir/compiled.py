@@ -36,6 +36,8 @@ class CompiledRunner:
         self._input_devices = spec.input_devices
         self._outputs = spec.outputs
         self._blanks = blanks
+        named = zip(self.signature.input_names(), spec.inputs, strict=True)
+        self._tensor_names = [name for name, slot in named if slot.dtype is not None]
 
     def __call__(self, root: nn.Module, inputs: list[Any]) -> Sequence[Any]:
         if self._blanks is not None:
@@ -54,7 +56,7 @@ class CompiledRunner:
 
     def _check_memory(self, tensor: Tensor, position: int) -> None:
         """The code reads an input's address, whatever is there."""
-        name = f"tensor {position} of the request"
+        name = self._tensor_names[position]
         jagged.require_dense(tensor, name)
         expected = self._runners.code.device
         if self._input_devices:

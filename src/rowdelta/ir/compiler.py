@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
 
 from rowdelta.errors import ExportError, RowDeltaError
-from rowdelta.ir import arena_lookup, lengths, offsets
+from rowdelta.ir import arena_lookup, inverse_indices, lengths, offsets
 from rowdelta.ir.arena_lookup import Slice
 from rowdelta.ir.compiled import with_constants
 from rowdelta.ir.entry_points import EXAMPLE_ROWS, EntryPoint
@@ -21,13 +21,14 @@ from rowdelta.ir.graph import GraphRunner
 from rowdelta.ir.holdings import Holdings
 from rowdelta.ir.program import container
 from rowdelta.ir.signature import Slot
-from rowdelta.ops import capture, kernels, lookup, raw_ids
+from rowdelta.ops import capture, kernels, lookup, raw_ids, strides
 from rowdelta.private import torch_export, torch_nn
 from rowdelta.private.torch_export import Compiled
 
 _CHECKS: dict[Any, Callable[..., object]] = {
     lengths.checked: lengths.lower,
     offsets.checked: offsets.lower,
+    inverse_indices.counted: inverse_indices.lower_counted,
 }
 _CONFIGS = {
     # Inductor would otherwise bake small tensors, such as biases, into the code.
@@ -59,6 +60,7 @@ def compile_model(
     if lowering == "aten":
         lowerings |= _capture_lowerings(held)
         lowerings[lookup.op] = arena_lookup.lowering(trace.slices)
+        lowerings |= {strides.pad_op: strides.lower_pad, strides.example_op: strides.lower_example}
     flat = _FlatProgram(held, runner.lowered(lowerings), trace)
     shapes = [
         {dim: Dim.AUTO for dim, (least, most) in enumerate(slot.sizes) if least != most}

@@ -55,6 +55,11 @@ class Program(torch_nn.ConvertingModule):
         self._tracker: Local[Tracker] = Local()
         self._start_tracking()
 
+    def __getstate__(self) -> dict[str, Any]:
+        if self._tracker.value is not None:  # it may have gained consumers
+            self._tracking_options["consumers"] = self._tracker.value.consumers
+        return super().__getstate__()
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self._start_tracking()  # a copy records from its first call

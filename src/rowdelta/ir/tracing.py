@@ -11,7 +11,7 @@ from torchrec.modules.mc_modules import ManagedCollisionCollection
 from torchrec.modules.regroup import KTRegroupAsDict
 
 from rowdelta import specs
-from rowdelta.ir import quantized, stand_ins
+from rowdelta.ir import batch_size_hooks, quantized, stand_ins
 from rowdelta.model.collection import SiteKind
 from rowdelta.model.scratch import CHILD, scratch_child
 from rowdelta.model.view import ModelView
@@ -59,6 +59,7 @@ def ready_for_export(
                 for name, value in torchrec_modules.read_only_attributes(module).items():
                     shadow(undo, module, name, value)
                 undo.enter_context(torch.no_grad())
+        undo.enter_context(batch_size_hooks.installed(view))
         undo.enter_context(torch_export.size_oblivious())
         yield collections
 

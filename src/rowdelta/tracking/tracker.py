@@ -302,12 +302,13 @@ class Tracker:
             clone = copy.copy(self)
             clone._detached = True  # noqa: SLF001
             return clone
-        clone = Tracker(model, self.mode, self.consumers, self._skip)
+        # The copy of a loaded program has started its own.
+        clone = tracker_of(model) or Tracker(model, self.mode, self.consumers, self._skip)
         for name, consumer in self._consumers.items():
             claim = Claim(consumer, peek=True)
             claim.take(Selection(), Ranks())
             for fqn, rows in claim.rows.items():
-                clone._consumers[name].put_back(fqn, [rows])
+                clone._consumers[name].put_back(fqn, [rows])  # noqa: SLF001
         return clone
 
     def _read_ids(self, claim: Claim) -> dict[str, Tensor]:
