@@ -251,7 +251,9 @@ def refuses_or_counts(program, request, message):
 
 def test_made_and_permuted_in_forward():
     model = Inside()
-    for loaded in loaded_forms(model, flat(varied(0)[0])):
+    with pytest.warns(rowdelta.RowDeltaWarning, match="froze dimension 0"):  # the number of keys
+        forms = loaded_forms(model, flat(varied(0)[0]))
+    for loaded in forms:
         program = pickle.loads(pickle.dumps(loaded))
         features, bags = REQUESTS[1]()
         assert torch.equal(program(flat(features)), model(flat(features)))

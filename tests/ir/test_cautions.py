@@ -78,6 +78,33 @@ def test_attention_takes_a_batch_of_one_unless_the_model_branches_on_that():
         rowdelta.load(export(model))(batch(1, 5))
 
 
+class Masked(nn.Module):
+    def __init__(self, weigh):
+        super().__init__()
+        self.items, self.weigh = nn.Embedding(10, 4), weigh
+
+    def forward(self, ids, extra):
+        return self.items(ids).sum(1) * self.weigh(ids, extra)
+
+
+def test_a_size_that_the_model_relies_on_is_fixed_and_the_others_still_vary():
+    def inputs(batch, length, extra):
+        return torch.randint(10, (batch, length)), extra(batch)
+
+    broadcast = Masked(lambda ids, extra: extra), lambda batch: torch.randint(2, (batch, 1))
+    sliced = Masked(lambda ids, extra: extra[:, 2:3]), lambda batch: torch.rand(batch, 5)
+    for model, extra in (broadcast, sliced):
+        program = rowdelta.load(rowdelta.export(model, inputs(3, 5, extra)))
+        other = inputs(6, 2, extra)
+        assert torch.equal(program(*other), model(*other))
+
+    model = Masked(lambda ids, extra: ids[:, 2:3])
+    with pytest.warns(rowdelta.RowDeltaWarning, match="dimension 1 of ids at 5"):
+        program = rowdelta.load(rowdelta.export(model, inputs(3, 5, torch.rand)))
+    other = inputs(6, 5, torch.rand)
+    assert torch.equal(program(*other), model(*other))
+
+
 def test_sizes_that_are_meant_to_be_fixed():
     fields = export(nn.Sequential(nn.Flatten(), nn.Linear(20, 1)))
     assert rowdelta.load(fields)({"seq": torch.ones(7, 5, dtype=torch.int64)}).shape == (7, 1)

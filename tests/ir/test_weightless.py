@@ -11,7 +11,7 @@ from torchrec import EmbeddingBagCollection
 import rowdelta
 from tests.support import collisions
 from tests.support.batches import one, request
-from tests.support.models import MODELS, TABLES, Small, bag
+from tests.support.models import MODELS, TABLES, Small, bag, collection
 from tests.support.oracles import looked_up, read, same_state, train
 from tests.support.sharding import shard
 
@@ -118,6 +118,17 @@ def test_load_state_dict_must_bring_every_tensor():
         rowdelta.export(program, (one([1]),))
     program.load_state_dict(item, strict=False)
     assert torch.equal(program(one([1], [2])), trained(one([1], [2])))
+
+
+def test_a_model_that_is_rebuilt_whole(tmp_path):
+    program = rowdelta.load(rowdelta.export(on_meta(collection), (one([1]),)), rebuild=True)
+    assert type(program) is EmbeddingBagCollection
+    trained = collection()
+    for empty in (copy.deepcopy(program), program):
+        with pytest.raises(rowdelta.RowDeltaError, match=UNFILLED):
+            empty(one([1]))
+        empty.load_state_dict(trained.state_dict())
+        assert torch.equal(empty(one([1], [2])).values(), trained(one([1], [2])).values())
 
 
 def test_a_delta_must_bring_every_row():

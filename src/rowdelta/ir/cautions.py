@@ -49,12 +49,12 @@ def _training_behaviour(node: fx.Node) -> str | None:
     return "random slope" if "rrelu" in name else None
 
 
-def warn_of_frozen_sizes(program: ExportedProgram) -> None:
-    """For a program whose sizes were all offered to the tracer as dynamic.
+def warn_of_frozen_sizes(program: ExportedProgram, *, only_batch_was_free: bool) -> None:
+    """For a program whose dynamic sizes were rowdelta's choice.
 
     The first size of a tensor is its batch, or its number of ids. A later size may well be fixed by
-    a layer, so it counts only in a tensor of ids, and only if Python code took it for an int, or
-    a recurrent layer ran along it.
+    a layer, so it counts only in a tensor of ids, and only where something else is known to have
+    frozen it.
     """
     names = Signature.of(program, None).input_names()
     recurrent = _recurrent_lengths(program.graph)
@@ -63,14 +63,15 @@ def warn_of_frozen_sizes(program: ExportedProgram) -> None:
         example = node.meta.get("val")
         if not isinstance(example, Tensor):
             continue
+        is_in_jagged = name.endswith("()")
         sizes: Any = example.shape
         for dim, size in enumerate(sizes):
-            if not isinstance(size, torch.SymInt) or not size.node.expr.is_number:
+            if isinstance(size, torch.SymInt) and size.node.expr.is_number:
+                cause = _cause(size, recurrent if dim else [])
+            elif isinstance(size, int) and size > 1 and only_batch_was_free and not is_in_jagged:
+                cause = " (the model could not be traced for any size)"
+            else:
                 continue
-            line = torch_shapes.frozen_at(size)
-            cause = "" if line is None else f" (at {line})"
-            if line is None and dim > 0 and size.node.expr in recurrent:
-                cause = " (a recurrent layer is traced for one length)"
             if dim == 0 or (cause and not example.is_floating_point()):
                 found.append(f"dimension {dim} of {name} at {size}{cause}")
     if found:
@@ -79,6 +80,16 @@ def warn_of_frozen_sizes(program: ExportedProgram) -> None:
             "Use sizes in torch's ops only, not in int(), range(), len() or NumPy. If the size is "
             "meant to be fixed, say so with dynamic_shapes."
         )
+
+
+def _cause(size: torch.SymInt, recurrent_lengths: list[int]) -> str:
+    """Words for what froze the size, unless that was the shape that an op needed."""
+    line = torch_shapes.frozen_at(size)
+    if line is not None:
+        return f" (at {line})"
+    if size.node.expr in recurrent_lengths:
+        return " (a recurrent layer is traced for one length)"
+    return ""
 
 
 def _recurrent_lengths(graph: fx.Graph) -> list[int]:

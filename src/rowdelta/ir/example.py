@@ -1,5 +1,6 @@
 """Turns a user's example inputs into ones that trace to a program for any request."""
 
+import enum
 from typing import Any
 
 import torch
@@ -14,18 +15,40 @@ from rowdelta.private.torch_export import pytree
 from rowdelta.specs import qualname
 
 
+class Freedom(enum.Enum):
+    """Which sizes of a plain tensor may vary besides its first, from the most to the fewest.
+
+    A model may rely on a size that only its example tells, such as a 1 that is broadcast. If that
+    size may vary, the trace fails.
+    """
+
+    ALL = enum.auto()  # but for the 1s in a tensor of floats
+    IDS = enum.auto()  # those over 1, in a tensor that is not of floats
+    BATCH = enum.auto()
+
+    def admits(self, tensor: Tensor, dim: int) -> bool:
+        is_one, is_float = tensor.shape[dim] == 1, tensor.is_floating_point()
+        if dim == 0:
+            return True
+        if self is Freedom.ALL:
+            return not (is_one and is_float)
+        return self is Freedom.IDS and not is_one and not is_float
+
+
 class Example:
     """A call's arguments, without the sizes that a KeyedJaggedTensor has cached.
 
-    If ``dynamic``, its tensors are copies, and ``shapes`` says which of their sizes may vary.
+    Unless ``freedom`` is None, its tensors are copies, and ``shapes`` says which of their sizes may
+    vary. ``num_dynamic`` counts those.
     """
 
-    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any], dynamic: bool) -> None:
+    def __init__(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], freedom: Freedom | None
+    ) -> None:
         self.shapes = ShapesCollection()
-        self._dynamic = dynamic
-        leaves = pytree.tree_leaves((args, kwargs), _is_features)
-        others = [leaf for leaf in leaves if not _is_features(leaf)]
-        input_types.register_known(qualname(type(leaf)) for leaf in others)
+        self.num_dynamic = 0
+        self.freedom = freedom
+        self._dynamic = freedom is not None
         self.args, self.kwargs = pytree.tree_map(
             self._prepare, (args, kwargs), is_leaf=_is_features
         )
@@ -74,16 +97,19 @@ class Example:
         return keys, rows
 
     def _copy(self, tensor: Tensor | None, hint: object) -> Tensor | None:
-        if tensor is None or not self._dynamic:
+        if tensor is None or self.freedom is None:
             return tensor
         tensor = tensor.detach().clone()
-        hints = {}
-        for dim, size in enumerate(tensor.shape):
-            is_broadcast = dim > 0 and size == 1 and tensor.is_floating_point()
-            if not is_broadcast:
-                hints[dim] = hint
+        hints = {dim: hint for dim in range(tensor.dim()) if self.freedom.admits(tensor, dim)}
+        self.num_dynamic += len(hints)
         self.shapes[tensor] = hints
         return tensor
+
+
+def register_types(call: object) -> None:
+    """Make the containers among a call's arguments known to torch, where rowdelta knows them."""
+    leaves = pytree.tree_leaves(call, _is_features)
+    input_types.register_known(qualname(type(leaf)) for leaf in leaves if not _is_features(leaf))
 
 
 def _is_features(value: object) -> bool:

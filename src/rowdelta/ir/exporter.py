@@ -1,7 +1,8 @@
 """``rowdelta.export``."""
 
+import functools
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -17,7 +18,7 @@ from rowdelta.ir import (
     boundaries,
     cautions,
     constants,
-    input_types,
+    example,
     meta_tracing,
     methods,
     reach,
@@ -27,12 +28,11 @@ from rowdelta.ir import (
     size_one,
     tracing,
 )
-from rowdelta.ir.example import Example
+from rowdelta.ir.example import Example, Freedom
 from rowdelta.ir.manifest import META_KEY, Manifest, ModuleRecord, is_within, outermost
 from rowdelta.model.view import ModelView
 from rowdelta.model.walk import view_of
 from rowdelta.private import torch_export, torch_nn, torch_shapes
-from rowdelta.private.torch_export import pytree
 
 
 def export(
@@ -66,39 +66,18 @@ def export(
     _check_exportable(view)
     called = methods.find(view.root, method)
     given = (tuple(args), dict(kwargs or {}))
-    input_types.register_known(specs.qualname(type(leaf)) for leaf in pytree.tree_leaves(given))
+    example.register_types(given)
     device = meta_tracing.device_for(view.root, given)
     real_args, real_kwargs = meta_tracing.real_example(given, device)
-    example = Example(real_args, real_kwargs, dynamic=dynamic_shapes is None)
-    shapes: Any = example.shapes if dynamic_shapes is None else dynamic_shapes
-    fakes = meta_tracing.Fakes(device)
+    freedoms = list(Freedom) if dynamic_shapes is None else [None]
+    examples = (Example(real_args, real_kwargs, freedom) for freedom in freedoms)
     with tracing.ready_for_export(view, device) as collections:
         records = _describe_modules(view)
         if called is not None:  # the model's own class would run its forward
             records.pop("", None)
         rebuildable = tuple(path for path in outermost(list(records)) if path)
-        try:
-            with (
-                fakes.lent_to(view.root),
-                methods.as_forward(view.root, called),
-                torch_shapes.branches() as branches,
-            ):
-                program = torch.export.export(
-                    view.root,
-                    example.args,
-                    example.kwargs,
-                    dynamic_shapes=shapes,
-                    strict=False,
-                    preserve_module_call_signature=rebuildable,
-                )
-        except RowDeltaError:
-            raise
-        except Exception as error:
-            raise ExportError(
-                f"torch.export could not trace {type(view.root).__name__}: {error}"
-            ) from error
-    fakes.take_back(program)
-    size_one.admit(program, branches)
+        trace = functools.partial(_trace, view.root, called, device, dynamic_shapes, rebuildable)
+        program, freedom = _first_that_traces(trace, examples, type(view.root).__name__)
     constants.rebind_aliases(program)
     constants.check_supplied(program)
     manifest = Manifest(
@@ -117,7 +96,48 @@ def export(
     program.constants.update(constants.blank_marks(program))
     cautions.warn_of_training_mode(program.graph_module)
     if dynamic_shapes is None:
-        cautions.warn_of_frozen_sizes(program)
+        cautions.warn_of_frozen_sizes(program, only_batch_was_free=freedom is Freedom.BATCH)
+    return program
+
+
+def _first_that_traces(
+    trace: Callable[[Example], ExportedProgram], examples: Iterable[Example], name: str
+) -> tuple[ExportedProgram, Freedom | None]:
+    failures: dict[int, Exception] = {}  # by the number of sizes that could vary
+    for attempt in examples:
+        if attempt.num_dynamic in failures:
+            continue
+        try:
+            return trace(attempt), attempt.freedom
+        except RowDeltaError:
+            raise
+        except Exception as error:
+            failures[attempt.num_dynamic] = error
+    last = failures[min(failures)]  # it has the fewest causes
+    raise ExportError(f"torch.export could not trace {name}: {last}") from last
+
+
+def _trace(
+    model: nn.Module,
+    method: methods.Method | None,
+    device: torch.device,
+    dynamic_shapes: Any,
+    rebuildable: tuple[str, ...],
+    inputs: Example,
+) -> ExportedProgram:
+    fakes = meta_tracing.Fakes(device)
+    shapes: Any = inputs.shapes if dynamic_shapes is None else dynamic_shapes
+    with fakes.lent_to(model), methods.as_forward(model, method), torch_shapes.branches() as taken:
+        program = torch.export.export(
+            model,
+            inputs.args,
+            inputs.kwargs,
+            dynamic_shapes=shapes,
+            strict=False,
+            preserve_module_call_signature=rebuildable,
+        )
+    fakes.take_back(program)
+    size_one.admit(program, taken)
     return program
 
 

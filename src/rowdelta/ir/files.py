@@ -16,7 +16,8 @@ from rowdelta.ir import archive, arguments, constants, input_types, manifest, re
 from rowdelta.ir.graph import GraphRunner, editable_graph, traced_device
 from rowdelta.ir.manifest import Manifest
 from rowdelta.ir.program import Program, TrackingOptions, build_state, container
-from rowdelta.ir.rebuild import as_program, call_modules, rebuild_modules
+from rowdelta.ir.rebuild import call_modules, rebuild_modules
+from rowdelta.ir.rebuilt_root import as_program
 from rowdelta.ir.signature import Signature
 from rowdelta.private import torch_export, torch_nn
 from rowdelta.tracking.modes import ModeName

@@ -9,6 +9,7 @@ from torch import nn
 
 from rowdelta.arguments import check_type
 from rowdelta.errors import ArgumentError
+from rowdelta.ir import batch_size_hooks
 from rowdelta.ir.tracing import shadow
 from rowdelta.model.view import unwrap
 from rowdelta.private import torch_calls
@@ -34,7 +35,7 @@ def find(model: nn.Module, name: str) -> Method | None:
 
 @contextlib.contextmanager
 def as_forward(model: nn.Module, method: Method | None) -> Iterator[None]:
-    """Until the block ends, a call of the model is a call of ``method``, with none of its hooks.
+    """Until the block ends, a call of the model is a call of ``method``, without the user's hooks.
 
     Inside the method the model is its usual self, so the method may call it.
     """
@@ -44,8 +45,8 @@ def as_forward(model: nn.Module, method: Method | None) -> Iterator[None]:
 
     def disguise() -> None:
         shadow(undo, model, "forward", forward)
-        for name, no_hooks in torch_calls.without_hooks(model).items():
-            shadow(undo, model, name, no_hooks)
+        for name, hooks in torch_calls.without_hooks(model, keep=batch_size_hooks.HOOKS).items():
+            shadow(undo, model, name, hooks)
 
     @functools.wraps(method.forward if isinstance(method, nn.Module) else method, updated=())
     def forward(*args: Any, **kwargs: Any) -> Any:

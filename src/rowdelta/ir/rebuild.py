@@ -14,13 +14,10 @@ from rowdelta.ir.boundaries import Leaf, ModuleCall, graph_digest
 from rowdelta.ir.graph import STATE
 from rowdelta.ir.manifest import Manifest, is_within, outermost
 from rowdelta.ir.program import container
-from rowdelta.ir.rebuilt_root import as_program
 from rowdelta.ir.signature import Slot
 from rowdelta.ops.calls import capture_calls
 from rowdelta.private import torch_export, torch_nn, torchrec_modules
 from rowdelta.specs import join
-
-__all__ = ["as_program", "call_modules", "rebuild_modules"]
 
 
 def rebuild_modules(state: nn.Module, manifest: Manifest) -> dict[str, nn.Module]:

@@ -8,12 +8,16 @@ from typing import Any, NamedTuple
 
 import msgspec
 from torch import fx, nn
+from torchrec.distributed.quant_embeddingbag import ShardedQuantEmbeddingBagCollection
 from torchrec.quant import embedding_modules as quant
 
 from rowdelta import specs
+from rowdelta.ir import request_hooks
 from rowdelta.ir.boundaries import ModuleCall
 from rowdelta.ir.signature import Flattener, Slot
 from rowdelta.private.torch_export import pytree
+
+_QUANTIZED = quant.EmbeddingBagCollection | ShardedQuantEmbeddingBagCollection
 
 
 @dataclass(frozen=True)
@@ -59,8 +63,10 @@ def call_rebuilt(module: nn.Module, inputs: list[Any], description: str) -> list
         return module.tracer.create_proxy("call_function", call_rebuilt, arguments, {})
     layout = layout_of(description)
     args, kwargs = pytree.tree_unflatten(list(inputs), layout.in_spec)
-    if isinstance(module, quant.EmbeddingBagCollection) and not args and "features" in kwargs:
+    if isinstance(module, _QUANTIZED) and not args and "features" in kwargs:
         args = (kwargs.pop("features"),)  # its pre-hooks, which quantizing moved, see no keywords
+    if isinstance(module, ShardedQuantEmbeddingBagCollection):  # sharding has dropped the hook
+        args = request_hooks.fit_batch_sizes(module, args) or args
     flat = Flattener(layout.outputs, trusted=True)
     flat.add(module(*args, **kwargs), layout.out_spec, layout.name)
     return flat.leaves

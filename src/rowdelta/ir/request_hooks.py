@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torchrec import EmbeddingBagCollection, KeyedJaggedTensor
 from torchrec.modules.mc_modules import ManagedCollisionModule
 
-from rowdelta.ir import batch_size_hooks, batch_sizes, jagged, naming, offsets
+from rowdelta.ir import batch_size_hooks, batch_sizes, jagged, naming, offsets, unfilled
 from rowdelta.model.configs import table_configs
 from rowdelta.model.scratch import scratch_child
 from rowdelta.ops import bags
@@ -22,6 +22,7 @@ def check_jagged(
     module: nn.Module, args: tuple[Any, ...], kwargs: Mapping[str, Any] | None = None
 ) -> None:
     """A pre-hook for a rebuilt model. Quantizing moves it over, and then passes no keywords."""
+    unfilled.check(module)
     if torch.compiler.is_compiling():
         return
     given = dict(zip(_names(module, len(args)), args, strict=True)) | dict(kwargs or {})
