@@ -418,7 +418,8 @@ def test_a_plain_export_takes_deltas_for_a_table_that_it_never_calls():
     model = Small()
     model.tower = nn.Embedding(5, 2)
     tracker = rowdelta.track(model)
-    program = rowdelta.load(torch.export.export(copy.deepcopy(model), (one([1]),)))
+    with pytest.warns(rowdelta.RowDeltaWarning, match=r"no lookups of \['tower'\]"):
+        program = rowdelta.load(torch.export.export(copy.deepcopy(model), (one([1]),)))
     train(model.tower, torch.optim.SGD(model.parameters(), 0.1), torch.tensor([3]))
     rowdelta.apply_delta(program, tracker.get_delta())
     assert same_state(program, model)

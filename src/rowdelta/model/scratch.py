@@ -1,6 +1,7 @@
 """Where capture buffers live in a model. They are scratch: no part of the model's state."""
 
 import abc
+from collections.abc import Iterator
 
 from torch import nn
 
@@ -17,6 +18,15 @@ class ScratchModule(torch_nn.ConvertingModule, abc.ABC):
     @abc.abstractmethod
     def exported_spec(self) -> CollectionSpec | None:
         """The parent's description, if the parent is a bare module of an exported program."""
+
+    def named_modules(
+        self, memo: set[nn.Module] | None = None, prefix: str = "", remove_duplicate: bool = True
+    ) -> Iterator[tuple[str, nn.Module]]:
+        """Listed once, even in a module with two names.
+
+        ``run_decompositions`` fails on a graph that gets one buffer twice, and mutates it.
+        """
+        return super().named_modules(memo, prefix, remove_duplicate=True)
 
 
 def scratch_child(module: nn.Module) -> nn.Module | None:

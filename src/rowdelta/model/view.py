@@ -1,7 +1,7 @@
 """A model as rowdelta sees it: tables and dense state, under names that no wrapper changes."""
 
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -12,12 +12,13 @@ from torchrec.distributed import DistributedModelParallel
 from torchrec.distributed.train_pipeline.postproc import PipelinedPostproc
 
 from rowdelta.errors import ArgumentError, TrackingError
-from rowdelta.model import caches
+from rowdelta.model import caches, programs
+from rowdelta.model.adapters import training
 from rowdelta.model.caches import RowCache
 from rowdelta.model.collection import Collection
 from rowdelta.model.scratch import CHILD
 from rowdelta.model.tables import QuantizedShard, Shard, Table
-from rowdelta.private import torch_nn
+from rowdelta.private import torch_nn, torchrec_modules
 from rowdelta.specs import AccessedFeatures, FeatureType, Pooling, Schema, TableSpec, join
 from rowdelta.types import dtype_name
 
@@ -53,6 +54,12 @@ class ModelView:
         tables: Their tables, by fqn.
         dense: A getter for every other persistent tensor, by name.
         caveats: What a user should be warned of.
+        omissions: The caveats that name tables which an exported program has lost.
+        twins: In an exported program, the other modules that stand for one of ``modules``.
+        dropped_names: Second paths of collections, at which an exported program has no module.
+        senders: The rank that publishes a dense tensor, where that is not rank 0.
+        absent: The dense tensors that only other ranks hold. Their getters give stand-ins.
+        scattered: The tensors outside tables of which each rank holds a part.
     """
 
     root: nn.Module
@@ -63,6 +70,12 @@ class ModelView:
     caveats: tuple[str, ...]
     branches: tuple[Branch, ...]
     holders: tuple[Holder, ...]
+    omissions: tuple[str, ...]
+    twins: Mapping[nn.Module, Sequence[nn.Module]]
+    dropped_names: frozenset[str]
+    senders: Mapping[str, int]
+    absent: frozenset[str]
+    scattered: tuple[str, ...]
 
     @functools.cached_property
     def group(self) -> dist.ProcessGroup | None:
@@ -97,6 +110,15 @@ class ModelView:
                 if table.pooling != "none":
                     pooling = Pooling(table.pooling, is_weighted if spec.keyed else None)
                     yield join(path, table.key), pooling
+
+    def dense_sent_by(self, rank: int) -> dict[str, Callable[[], Tensor]]:
+        """Each tensor is published by the first rank that holds it."""
+        return {name: get for name, get in self.dense.items() if self.senders.get(name, 0) == rank}
+
+    def check_whole(self) -> None:
+        """Raise unless a delta can hold all of the dense state."""
+        if self.scattered:
+            raise TrackingError(scattered_message(self.scattered[0]))
 
     def declared_features(self) -> dict[str, list[AccessedFeatures]]:
         """What modules report through ``get_accessed_features()``, and exported ones did."""
@@ -148,13 +170,26 @@ class ModelView:
         caches.flush(self._caches)
 
     def drop_caches(self) -> None:
-        """Forget cached rows. Call it after writing rows."""
+        """Forget whatever was copied or derived from the state. Call it after writing to that."""
         for cache in self._caches:
             cache.drop()
+        programs.retie(self.twins)
+        for refresh in self._refreshers:
+            refresh()
 
     @functools.cached_property
     def _caches(self) -> list[RowCache]:
         return [cache for collection in self.collections.values() for cache in collection.caches]
+
+    @functools.cached_property
+    def _refreshers(self) -> list[Callable[[], None]]:
+        refreshers: list[Callable[[], None]] = []
+        for module in self.modules.values():
+            if torchrec_modules.is_jagged_pool(module):
+                refreshers.append(functools.partial(torchrec_modules.refresh_jagged_pool, module))
+            elif isinstance(module, training.FusedCollection):
+                refreshers.append(functools.partial(training.show_kernel_rows, module))
+        return refreshers
 
 
 def unwrap(module: nn.Module) -> nn.Module:
@@ -165,6 +200,14 @@ def unwrap(module: nn.Module) -> nn.Module:
         return unwrap(module.postproc_module)
     inner = torch_nn.wrapped_by(module)
     return module if inner is None else unwrap(inner)
+
+
+def scattered_message(name: str) -> str:
+    return (
+        f"{name!r} is split over ranks, and is no table that rowdelta knows, so ids can be read "
+        "but no delta can hold it. Leave its module unsharded, keep its rows in an "
+        "EmbeddingCollection, or track only the module that holds the tables."
+    )
 
 
 def own_state(module: nn.Module) -> dict[str, Tensor | None]:

@@ -8,24 +8,41 @@ from torch import Tensor, nn
 from torchrec.distributed.types import ShardedTensor
 
 from rowdelta.errors import ArgumentError, TrackingError
-from rowdelta.model import adapters, id_maps
-from rowdelta.model.adapters import exported
+from rowdelta.model import adapters, bulk, id_maps, pools, programs, towers
+from rowdelta.model.adapters import exported, training
 from rowdelta.model.collection import Collection
 from rowdelta.model.scratch import CHILD
 from rowdelta.model.tables import Table
-from rowdelta.model.view import Branch, Holder, ModelView, own_shapes, own_state, unwrap
+from rowdelta.model.view import (
+    Branch,
+    Holder,
+    ModelView,
+    own_shapes,
+    own_state,
+    scattered_message,
+    unwrap,
+)
 from rowdelta.private import torch_nn, torchrec_modules
-from rowdelta.specs import CollectionSpec, TableSpec, join, qualname
+from rowdelta.specs import TableSpec, join, qualname
 
 
 def view_of(model: nn.Module) -> ModelView:
     """Look at an eager, sharded, quantized or exported model. The model is left untouched."""
     if not isinstance(model, nn.Module):
         raise ArgumentError(f"expected an nn.Module, not {type(model).__name__}")
-    root, walk = unwrap(model), _Walk()
-    walk.visit(root, "", parent=None, grandparent=None)
+    root = unwrap(model)
+    survey = programs.Survey(root, unwrap)
+    walk = _Walk(survey)
+    walk.visit(survey.visited_for(root), "", parent=None, grandparent=None)
+    for path, module in survey.dropped_names.items():
+        walk.visit(module, path, parent=None, grandparent=None)
     for path in walk.collections:
         walk.add_tables(path)  # only now, since a table's id map may come after it
+    omissions = tuple(survey.omissions(walk.tables, walk.dense))
+    walk.caveats += omissions
+    walk.caveats += map(scattered_message, walk.scattered)
+    held = {name: getter for name, getter in walk.dense.items() if name not in walk.absent}
+    walk.caveats += bulk.caveats(walk.modules, held)
     return ModelView(
         root,
         walk.modules,
@@ -35,6 +52,12 @@ def view_of(model: nn.Module) -> ModelView:
         tuple(walk.caveats),
         tuple(walk.branches),
         tuple(walk.holders),
+        omissions,
+        survey.twins,
+        frozenset(survey.dropped_names),
+        walk.senders,
+        frozenset(walk.absent),
+        tuple(walk.scattered),
     )
 
 
@@ -46,7 +69,7 @@ def refreshed(view: ModelView) -> ModelView:
 class _Walk:
     """The fields of a ModelView, while they are being filled."""
 
-    def __init__(self) -> None:
+    def __init__(self, survey: programs.Survey) -> None:
         self.modules: dict[str, nn.Module] = {}
         self.collections: dict[str, Collection] = {}
         self.tables: dict[str, Table] = {}
@@ -54,19 +77,28 @@ class _Walk:
         self.caveats: list[str] = []
         self.branches: list[Branch] = []
         self.holders: list[Holder] = []
+        self.senders: dict[str, int] = {}
+        self.absent: set[str] = set()
+        self.scattered: list[str] = []
+        self._survey = survey
         self._table_state: set[str] = set()  # the paths of children and tensors that are tables
         self._renamed: dict[str, str] = {}  # a child's path here -> in the float model
-        self._described: dict[nn.Module, CollectionSpec] = {}  # by the graphs seen so far
 
     def visit(
         self, module: nn.Module, path: str, parent: nn.Module | None, grandparent: nn.Module | None
     ) -> None:
         self.modules[path] = module
+        if isinstance(module, towers.Towers):
+            self._add_towers(module, path)
+            return
         torchrec_modules.check_collision_wrapper(module)
-        self._described.update(exported.described_by_graph(module))
-        collection = exported.collection(module, self._described.get(module))
-        if collection is None:
+        if isinstance(module, training.FusedCollection):
+            self._check_fused(module, path)
+        description = self._survey.descriptions.get(module)
+        if description is None:
             collection = adapters.adapt(module, grandparent)
+        else:
+            collection = exported.collection(module, description)
 
         if collection is not None:
             self.collections[path] = collection
@@ -82,14 +114,15 @@ class _Walk:
         self._add_dense(module, path)
         self._add_branch(module, path)
         for name, child in torch_nn.children(module).items():
-            if child is None or name == CHILD:
+            if child is None or name == CHILD or programs.first_call(module, name):
                 continue
             child_path = join(path, name)
             if child_path in self._table_state:
                 self._add_branch(child, child_path)
                 self._add_extras_of_tables(child, child_path)
             else:
-                self.visit(unwrap(child), self._renamed.get(child_path, child_path), module, parent)
+                visited = self._survey.visited_for(unwrap(child))
+                self.visit(visited, self._renamed.get(child_path, child_path), module, parent)
 
     def add_tables(self, path: str) -> None:
         """Add a collection's tables, and complete its spec with what its place tells."""
@@ -103,6 +136,35 @@ class _Walk:
             sites.append(replace(site, spec=spec) if site.module is module else site)
         self.collections[path] = replace(collection, spec=spec, sites=tuple(sites))
 
+    def _add_towers(self, module: towers.Towers, path: str) -> None:
+        local = towers.local_parts(module)
+        for part in towers.all_parts(module, view_of):
+            where = join(path, part.name)
+            earlier_collections, earlier_dense = set(self.collections), set(self.dense)
+            if part.name in local:
+                self.visit(unwrap(local[part.name]), where, parent=module, grandparent=None)
+            else:
+                self._add_absent(part, where)
+            for inner in self.collections.keys() - earlier_collections:
+                self.collections[inner] = towers.among_all_ranks(self.collections[inner])
+            self.senders |= dict.fromkeys(self.dense.keys() - earlier_dense, part.first_rank)
+
+    def _add_absent(self, part: towers.Part, path: str) -> None:
+        for name, collection in part.collections.items():
+            self.modules[join(path, name)] = nn.Module()
+            self.collections[join(path, name)] = collection
+        for name in part.dense:
+            self.dense[join(path, name)] = functools.partial(part.dense.__getitem__, name)
+            self.absent.add(join(path, name))
+
+    def _check_fused(self, module: training.FusedCollection, path: str) -> None:
+        if training.mislabels_outputs(module):
+            self.caveats.append(
+                f"{path or 'the model'!r} gives its outputs the wrong keys, so a plain collection "
+                "with the same rows would answer differently. List its tables so that those with "
+                "the same pooling and data_type stand together."
+            )
+
     def _add_branch(self, module: nn.Module, path: str) -> None:
         self.branches.append(Branch(path, module, dict(torch_nn.children(module))))
 
@@ -110,9 +172,15 @@ class _Walk:
         if type(module).get_extra_state is not nn.Module.get_extra_state:
             self.caveats.append(f"the extra state of {path or 'the model'!r} is not shipped")
         self.holders.append(Holder(path, module, own_shapes(module)))
+        live = pools.live_state(module)
         for name, tensor in own_state(module).items():
-            if tensor is not None and join(path, name) not in self._table_state:
-                self.dense[join(path, name)] = functools.partial(getattr, module, name)
+            if tensor is None or join(path, name) in self._table_state:
+                continue
+            getter = live.get(name) or functools.partial(getattr, module, name)
+            if isinstance(tensor, ShardedTensor) and not _is_whole(tensor, getter()):
+                self.scattered.append(join(path, name))
+            else:
+                self.dense[join(path, name)] = getter
 
     def _add_extras_of_tables(self, container: nn.Module, path: str) -> None:
         """What a table's own module holds besides its weight is dense state."""
@@ -145,9 +213,17 @@ class _Walk:
     def _with_id_map(self, table: Table) -> Table:
         """The table with its id map, if it has one. The map's tensors stop being dense state."""
         path = id_maps.locate(table.fqn)
-        if path is None or path not in self.modules:
+        if path is None:
             return table
-        module = self.modules[path]
+        module = self.modules.get(path)
+        if table.spec.id_map is not None and (module is None or not id_maps.describe(module)):
+            self.caveats.append(
+                f"the program has no id map at {path!r}, so the raw ids of {table.fqn!r} are not "
+                "tracked. Strict export leaves one out if its module has two names."
+            )
+            return table
+        if module is None:
+            return table
         spec = table.spec.id_map or id_maps.describe(module)
         if spec is None:
             self.caveats.append(
@@ -159,6 +235,11 @@ class _Walk:
             del self.dense[name]
         id_map = id_maps.KINDS[spec.kind](module, table.row_offset)
         return replace(table, spec=replace(table.spec, id_map=spec), id_map=id_map)
+
+
+def _is_whole(sharded: ShardedTensor, local: Tensor) -> bool:
+    """Whether there is only one rank, and ``local`` is its plain tensor."""
+    return len(sharded.metadata().shards_metadata) == 1 and not isinstance(local, ShardedTensor)
 
 
 def _state_entry(module: nn.Module, key: str) -> Tensor:

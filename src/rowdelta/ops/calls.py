@@ -5,8 +5,10 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from torch import fx
+from torch.export import ExportedProgram
 
 from rowdelta import specs
+from rowdelta.errors import ExportError
 from rowdelta.ops import capture, raw_ids
 from rowdelta.private import torch_export
 from rowdelta.private.torch_export import OpOverload
@@ -31,11 +33,34 @@ def capture_calls(graph: fx.Graph) -> Iterator[Call]:
 
 
 def described_marks(graph: fx.Graph) -> Iterator[tuple[fx.Node, specs.CollectionSpec]]:
-    """For each call of ``capture``: the node that brings its marks in, and its description."""
+    """For each call of ``capture``: the node that brings its marks in, and its description.
+
+    That includes the calls in subgraphs, such as a ``no_grad`` region or a branch of ``cond``.
+    """
     for call in capture_calls(graph):
         if call.op is capture.op:
             spec = specs.decode(call.arguments["description"], specs.CollectionSpec, "a capture op")
             yield _origin(call.arguments["marks"]), spec
+    for node in graph.nodes:
+        for subgraph, given in _subgraphs(node):
+            for marks, spec in described_marks(subgraph):
+                outer = given.get(marks)
+                yield _origin(outer) if isinstance(outer, fx.Node) else node, spec
+
+
+def described_buffers(program: ExportedProgram) -> list[tuple[str, specs.CollectionSpec]]:
+    """The name of each buffer of marks that the program captures into, and its description."""
+    buffers = program.graph_signature.inputs_to_buffers
+    captures = list(described_marks(program.graph))
+    found = [(buffers[marks.name], spec) for marks, spec in captures if marks.name in buffers]
+    for marks, spec in captures:
+        if marks.name not in buffers and all(spec != known for _, known in found):
+            fqns = [specs.join(spec.path, table.key) for table in spec.tables]
+            raise ExportError(
+                f"the program records the lookups of {fqns} in none of its buffers, where "
+                "nothing could read them. Export the model with rowdelta.export."
+            )
+    return found
 
 
 def make_in_place(graph: fx.Graph) -> None:
@@ -65,9 +90,33 @@ def _arguments(node: fx.Node, op: OpOverload) -> dict[str, Any]:
     return {name: given[name] for name in names}
 
 
+def _subgraphs(node: fx.Node) -> Iterator[tuple[fx.Graph, dict[fx.Node, Any]]]:
+    """The graphs that a higher-order op runs, each with what the op gives to its inputs."""
+    if node.op != "call_function":
+        return
+    arguments = _flat_arguments(node)
+    for argument in arguments:
+        if not isinstance(argument, fx.Node) or argument.op != "get_attr":
+            continue
+        attribute = operator.attrgetter(str(argument.target))(node.graph.owning_module)
+        if isinstance(attribute, fx.GraphModule):
+            inputs = attribute.graph.find_nodes(op="placeholder")
+            # Each such op takes its operands last.
+            yield attribute.graph, dict(zip(reversed(inputs), reversed(arguments), strict=False))
+
+
+def _flat_arguments(node: fx.Node) -> list[Any]:
+    flat: list[Any] = []
+    for argument in node.args:
+        flat += argument if isinstance(argument, tuple | list) else [argument]
+    return flat
+
+
 def _origin(buffer: fx.Node) -> fx.Node:
     """The node behind a buffer that earlier functional capture calls have passed on."""
     while buffer.target is operator.getitem:
+        if not torch_export.is_functional_wrapper(buffer.all_input_nodes[0]):
+            break
         buffer = _before_mutation(buffer)
     return buffer
 

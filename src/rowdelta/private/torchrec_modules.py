@@ -2,9 +2,10 @@
 
 import inspect
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torchrec import EmbeddingBagCollection, EmbeddingCollection
@@ -17,9 +18,12 @@ from torchrec.modules.hash_mc_evictions import HashZchEvictionPolicyName
 from torchrec.modules.hash_mc_modules import HashZchManagedCollisionModule
 from torchrec.modules.mc_embedding_modules import BaseManagedCollisionEmbeddingCollection
 from torchrec.modules.mc_modules import ManagedCollisionModule, MCHManagedCollisionModule
+from torchrec.modules.object_pool_lookups import KeyedJaggedTensorPoolLookup, TensorPoolLookup
 from torchrec.quant import embedding_modules as quant
 
 from rowdelta.private import assign, require
+
+PoolLookup: TypeAlias = KeyedJaggedTensorPoolLookup | TensorPoolLookup
 
 # Children of TorchRec's wrappers. They are part of state_dict keys, and so of fqns.
 MC_TABLES = "_embedding_module"
@@ -66,6 +70,42 @@ def sharded_kernels(sharded: nn.Module) -> Iterator[tuple[nn.Module, list[Sharde
             lookup = lookup.module
         for group in require(lookup, "_emb_modules"):
             yield group.emb_module, group.config.embedding_tables
+
+
+def fused_kernels(fused: nn.Module) -> Iterator[tuple[Any, list[BaseEmbeddingConfig]]]:
+    """The FBGEMM kernels of an unsharded fused collection, each with the configs of its tables."""
+    for lookup in require(fused, "_emb_modules"):
+        yield require(lookup, "_emb_module"), require(lookup, "_embedding_tables")
+
+
+def num_tower_hosts(towers: nn.Module) -> int:
+    """The number of hosts that TorchRec could have put a sharded tower on."""
+    return dist.get_world_size(require(towers, "_cross_pg"))
+
+
+def pool_lookup(pool: nn.Module) -> PoolLookup:
+    return require(pool, "_lookup")
+
+
+def is_jagged_pool(module: nn.Module) -> bool:
+    """Whether the module is a KeyedJaggedTensorPool, or what an export has left of one."""
+    lookup = module._modules.get("_lookup")
+    return isinstance(lookup, KeyedJaggedTensorPoolLookup) or hasattr(lookup, "_jagged_offsets")
+
+
+def refresh_jagged_pool(pool: nn.Module) -> None:
+    """Work out again where each entry's ids and its padding end, which is not part of the state."""
+    lookup = require(pool, "_lookup")
+    if isinstance(lookup, KeyedJaggedTensorPoolLookup):
+        lengths, offsets = require(lookup, "_infer_jagged_lengths_inclusive_offsets")()
+        assign(lookup, "_jagged_lengths", lengths)
+        assign(lookup, "_jagged_offsets", offsets)
+        return
+    used = require(pool, "key_lengths").sum(dim=1)
+    lengths = require(lookup, "_jagged_lengths")
+    lengths[0::2] = used
+    lengths[1::2] = require(pool, "values").shape[1] - used
+    require(lookup, "_jagged_offsets").copy_(lengths.cumsum(0))
 
 
 def check_collision_wrapper(module: nn.Module) -> None:

@@ -333,9 +333,8 @@ class Publisher:
         if self._sender is None or not has_published:
             view = refreshed(self._consumer.view)
             self._selection = with_costs(self._limits, view, self._consumer.fqns, self._wire)
-            sends_dense = self._ranks.rank == 0
             self._sender = Sender(
-                view, self._ledger, self._sink, sends_dense, self._allow_nonfinite
+                view, self._ledger, self._sink, self._ranks.rank, self._allow_nonfinite
             )
         name = self._sender.view.changed_tensor()
         if name is not None and self._sender.view.replaced() is None:  # or the tracker says more

@@ -29,7 +29,7 @@ class Sender:
 
     Args:
         view: The model, with the dense state that it has for good.
-        sends_dense: Whether this is the rank that sends what all ranks hold alike.
+        rank: This process's, which decides the dense tensors that it sends.
     """
 
     def __init__(
@@ -37,7 +37,7 @@ class Sender:
         view: ModelView,
         ledger: Ledger,
         sink: CommitSink,
-        sends_dense: bool,
+        rank: int,
         allow_nonfinite: bool,
     ) -> None:
         self.view = view
@@ -45,7 +45,7 @@ class Sender:
         self._ledger = ledger
         self._aliases = Aliases(view, ledger.tables)
         self._sink = sink
-        self._sends_dense = sends_dense
+        self._dense = view.dense_sent_by(rank)
         self._finite = None if allow_nonfinite else FiniteCheck(view)
 
     def stale_aliases(self) -> Task[Ids]:
@@ -67,10 +67,9 @@ class Sender:
             self._ledger.record(table.fqn, local_ids, rows, backups)
             self._sink.write(table.fqn, rows)
 
-        getters = self.view.dense if self._sends_dense else {}
         tasks: list[Task[Any]] = [  # they share a sync
             visit_rows(self._wanted(ids), self._sink.file_bytes, send_rows),
-            fetch_tensors({name: getter().detach() for name, getter in getters.items()}),
+            fetch_tensors({name: getter().detach() for name, getter in self._dense.items()}),
         ]
         _, dense = transfer.run(transfer.together(tasks))
         digests = Digests(self._ledger.digests(), self._send_dense(dense))

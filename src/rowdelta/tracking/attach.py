@@ -1,6 +1,6 @@
 """Adds marks and patched methods to a model, and takes them away again."""
 
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -11,9 +11,13 @@ from rowdelta.model.collection import Site
 from rowdelta.model.scratch import CHILD, scratch_child
 from rowdelta.model.tables import Table
 from rowdelta.model.view import ModelView
-from rowdelta.specs import AccessedFeatures, CollectionSpec, join
+from rowdelta.specs import CollectionSpec, join
 from rowdelta.tracking import patches, wrappers
 from rowdelta.tracking.marks import Marks, Owner, RawIdPairs, Scratch
+
+# Each description names this many other tables, so that a program can tell when it has lost one.
+# If it named them all, the descriptions would grow with the square of their number.
+_NUM_NEIGHBOURS = 64
 
 
 class MarkedSite(NamedTuple):
@@ -40,19 +44,30 @@ def attach(view: ModelView, skipped: Container[str] | None) -> list[MarkedSite]:
                 "but cannot be tracked or exported"
             )
     declared = view.declared_features()
+    paths, neighbours = _paths_by_module(view), _neighbours(view, skipped or ())
     attached: dict[nn.Module, Marks] = {}  # a module that stands at two paths is attached once
     marked = []
     for path, collection in view.collections.items():
+        if skipped is None and path in view.dropped_names:  # an export would find nothing there
+            continue
         for site in collection.sites:
             if site.module not in attached:
                 if collection.description is not None:
-                    attached[site.module] = _adopt(site, collection.description)
+                    modules = _with_twins(view, site.module)
+                    attached[site.module] = _adopt(modules, collection.description)
                 else:
-                    attached[site.module] = _patch(site, path, declared, skipped)
+                    spec = replace(
+                        site.spec,
+                        path=path,
+                        declared=declared,
+                        paths=tuple(paths[view.modules[path]]),
+                        neighbours=neighbours[path],
+                    )
+                    attached[site.module] = _patch(site, spec, skipped)
             marked.append(MarkedSite(path, site, attached[site.module]))
     for fqn, table in view.tables.items():
         if skipped is None or fqn not in skipped:
-            _attach_raw_ids(table)
+            _attach_raw_ids(view, table)
     return marked
 
 
@@ -92,10 +107,10 @@ def capturing_modules(view: ModelView) -> Iterator[nn.Module]:
     """Every module that holds, or would hold, marks or raw-id pairs."""
     for collection in view.collections.values():
         for site in collection.sites:
-            yield site.module
+            yield from _with_twins(view, site.module)
     for table in view.tables.values():
         if table.id_map is not None:
-            yield table.id_map.module
+            yield from _with_twins(view, table.id_map.module)
 
 
 def owners(view: ModelView) -> Iterator[tuple[str, Owner]]:
@@ -106,27 +121,50 @@ def owners(view: ModelView) -> Iterator[tuple[str, Owner]]:
             yield marks.spec.path, marks.owner.value
 
 
-def _adopt(site: Site, description: CollectionSpec) -> Marks:
+def _with_twins(view: ModelView, module: nn.Module) -> list[nn.Module]:
+    return [module, *view.twins.get(module, ())]
+
+
+def _paths_by_module(view: ModelView) -> dict[nn.Module, list[str]]:
+    paths: dict[nn.Module, list[str]] = {}
+    for path in view.collections:
+        paths.setdefault(view.modules[path], []).append(path)
+    return paths
+
+
+def _neighbours(view: ModelView, skipped: Container[str]) -> dict[str, tuple[str, ...]]:
+    """For each collection, the tracked tables that follow it. After the last comes the first."""
+    fqns: list[str] = []
+    spans = {}
+    for path, collection in view.collections.items():
+        own = [join(path, table.key) for table in collection.spec.tables]
+        start = len(fqns)
+        fqns += [fqn for fqn in own if fqn not in skipped]
+        spans[path] = start, len(fqns)
+    twice, neighbours = fqns + fqns, {}
+    for path, (start, end) in spans.items():
+        stop = min(end + _NUM_NEIGHBOURS, start + len(fqns))
+        neighbours[path] = tuple(twice[end:stop])
+    return neighbours
+
+
+def _adopt(twins: Sequence[nn.Module], description: CollectionSpec) -> Marks:
     """The graph captures already, but into buffers that all modules of its program share."""
-    child = site.module.get_submodule(CHILD)
-    if isinstance(child, Marks):
-        return child
-    marks = Marks(description, child.get_buffer("marks").device, in_graph=True)
-    site.module.add_module(CHILD, marks)
+    children = [child for child in map(scratch_child, twins) if child is not None]
+    marks = next((child for child in children if isinstance(child, Marks)), None)
+    if marks is None:
+        marks = Marks(description, children[0].get_buffer("marks").device, in_graph=True)
+    for module in twins:
+        module.add_module(CHILD, marks)
     return marks
 
 
-def _patch(
-    site: Site,
-    path: str,
-    declared: dict[str, list[AccessedFeatures]],
-    skipped: Container[str] | None,
-) -> Marks:
-    tables = []
-    for table in site.spec.tables:
+def _patch(site: Site, spec: CollectionSpec, skipped: Container[str] | None) -> Marks:
+    path, tables = spec.path, []
+    for table in spec.tables:
         is_skipped = skipped is not None and join(path, table.key) in skipped
         tables.append(replace(table, tracked=not is_skipped))
-    spec = replace(site.spec, tables=tuple(tables), path=path, declared=declared)
+    spec = replace(spec, tables=tuple(tables))
 
     marks = scratch_child(site.module)
     if not isinstance(marks, Marks):
@@ -143,12 +181,13 @@ def _patch(
     return marks
 
 
-def _attach_raw_ids(table: Table) -> None:
+def _attach_raw_ids(view: ModelView, table: Table) -> None:
     id_map = table.id_map
     if id_map is None or isinstance(scratch_child(id_map.module), RawIdPairs):
         return
     pairs = RawIdPairs(table.local_rows, table.row_offset, table.device, id_map.in_graph)
-    id_map.module.add_module(CHILD, pairs)
+    for module in _with_twins(view, id_map.module):
+        module.add_module(CHILD, pairs)
     if not id_map.in_graph:
         patches.install(id_map.module, "remap", patches.collision_remap)
         patches.install(id_map.module, "evict", patches.collision_evict)

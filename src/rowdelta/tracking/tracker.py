@@ -15,6 +15,7 @@ from rowdelta.arguments import check_flag
 from rowdelta.errors import ArgumentError, RowDeltaWarning, TrackingError
 from rowdelta.locks import DEFAULT_TIMEOUT, Mutex
 from rowdelta.model import access
+from rowdelta.model.view import ModelView
 from rowdelta.model.walk import refreshed, view_of
 from rowdelta.ops.library import mute
 from rowdelta.ranks import Ranks
@@ -150,7 +151,7 @@ class Tracker:
         :meta private:
         """
         self._check_readable()
-        fsdp.check_dense(refreshed(self._view).dense)
+        _check_shippable(refreshed(self._view))
         consumer = self._new_consumer(keeps_raw_ids=False)
         try:
             self._lock.run(self._open, consumer)
@@ -326,13 +327,14 @@ class Tracker:
         view = self._latest_view = refreshed(self._latest_view)
         ranks = self._ranks_that_select(selection)
         ranks.call(lambda: claim.take(selection, ranks))
-        fsdp.check_dense(view.dense)
+        _check_shippable(view)
         copies = access.read_rows([(view.tables[fqn], ids) for fqn, ids in claim.ids.items()])
         tables = {
             fqn: replace(rows, ids=ids)
             for (fqn, ids), rows in zip(self._global_ids(claim).items(), copies, strict=True)
         }
-        dense = {name: tensor().detach().clone() for name, tensor in view.dense.items()}
+        held = [name for name in view.dense if name not in view.absent]
+        dense = {name: view.dense[name]().detach().clone() for name in held}
         base, position = claim.take_position()
         return Delta(view.schema.fingerprint, base, position, tables, dense, view.schema)
 
@@ -419,3 +421,8 @@ class Tracker:
         check_flag("peek", peek)
         self._check_attached()
         return Claim(self._consumers[name], peek, wants_rows)
+
+
+def _check_shippable(view: ModelView) -> None:
+    view.check_whole()
+    fsdp.check_dense(view.dense)

@@ -24,6 +24,8 @@ def adapt(module: nn.Module, grandparent: nn.Module | None) -> Collection | None
         return eager.plain_table(module, grandparent)
     if isinstance(module, FloatCollection):
         return eager.collection(module)
+    if isinstance(module, training.FusedCollection):
+        return training.fused_collection(module)
     if isinstance(module, ShardedEmbeddingBagCollection | ShardedEmbeddingCollection):
         return training.sharded_collection(module)
     if isinstance(module, SplitTableBatchedEmbeddingBagsCodegen):

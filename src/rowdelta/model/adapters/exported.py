@@ -1,26 +1,14 @@
 """The bare modules of an exported program, which only a capture op's description explains."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 import torch
 from torch import fx, nn
 
 from rowdelta.model.adapters import eager, quantized
 from rowdelta.model.collection import Collection, Site, SiteKind
-from rowdelta.model.scratch import ScratchModule, collection_path, scratch_child
 from rowdelta.model.tables import attribute
-from rowdelta.ops import calls
 from rowdelta.specs import CollectionSpec
-
-
-def described_by_graph(module: nn.Module) -> Iterator[tuple[nn.Module, CollectionSpec]]:
-    """The collections that the module's own graph captures, as in ``ExportedProgram.module()``."""
-    graph = getattr(module, "graph", None)
-    if not isinstance(graph, fx.Graph):
-        return
-    for marks, spec in calls.described_marks(graph):
-        if marks.op == "get_attr":
-            yield module.get_submodule(collection_path(str(marks.target))), spec
 
 
 def rescales_rows(modules: Iterable[nn.Module]) -> bool:
@@ -35,12 +23,7 @@ def rescales_rows(modules: Iterable[nn.Module]) -> bool:
     return False
 
 
-def collection(module: nn.Module, from_graph: CollectionSpec | None) -> Collection | None:
-    """None unless the module's scratch child, or else a graph further out, describes it."""
-    child = scratch_child(module)
-    spec = child.exported_spec if isinstance(child, ScratchModule) else from_graph
-    if spec is None:
-        return None
+def collection(module: nn.Module, spec: CollectionSpec) -> Collection:
     shards = []
     for table in spec.tables:
         if table.packed is None:

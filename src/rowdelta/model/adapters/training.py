@@ -1,4 +1,4 @@
-"""FBGEMM's training kernels: on their own, or as the local part of a sharded collection."""
+"""FBGEMM's training kernels: on their own, in a fused collection, or in a sharded one."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -13,6 +13,10 @@ from torch import Tensor, UntypedStorage
 from torchrec.distributed.embedding import ShardedEmbeddingCollection
 from torchrec.distributed.embeddingbag import ShardedEmbeddingBagCollection
 from torchrec.distributed.types import ShardingEnv2D
+from torchrec.modules.fused_embedding_modules import (
+    FusedEmbeddingBagCollection,
+    FusedEmbeddingCollection,
+)
 
 from rowdelta.errors import TrackingError
 from rowdelta.model import configs
@@ -24,6 +28,7 @@ from rowdelta.specs import CollectionSpec, FeatureType, TableSpec, qualname
 from rowdelta.types import dtype_name
 
 Kernel: TypeAlias = SplitTableBatchedEmbeddingBagsCodegen | DenseTableBatchedEmbeddingBagsCodegen
+FusedCollection: TypeAlias = FusedEmbeddingBagCollection | FusedEmbeddingCollection
 
 _COLUMN_SPLITS = ("column_wise", "table_column_wise", "grid_shard")
 _STATELESS = ("SGD", "EXACT_SGD")
@@ -45,6 +50,39 @@ def bare_kernel(kernel: SplitTableBatchedEmbeddingBagsCodegen) -> Collection:
     cache = RowCache(kernel)
     site = _kernel_site(kernel, spec, [(0, 0)] * len(tables), cache)
     return Collection(spec, (site,), table_state=None, caches=(cache,))
+
+
+def fused_collection(module: FusedCollection) -> Collection:
+    """Its tables have the fqns of a plain collection's. Their rows are those of the kernels."""
+    sites, caches = [], []
+    for kernel, its_configs in torchrec_modules.fused_kernels(module):
+        spec = configs.describe(module, its_configs)
+        dtype = dtype_name(kernel.split_embedding_weights()[0])  # it ignores the configs' data_type
+        spec = replace(spec, tables=tuple(replace(table, dtype=dtype) for table in spec.tables))
+        caches.append(RowCache(kernel))
+        sites.append(_kernel_site(kernel, spec, [(0, 0)] * len(its_configs), caches[-1]))
+    by_name = {table.name: table for site in sites for table in site.spec.tables}
+    tables = tuple(by_name[config.name] for config in configs.table_configs(module))
+    spec = replace(configs.describe(module, []), tables=tables)
+    return Collection(spec, tuple(sites), (configs.container_name(module),), tuple(caches))
+
+
+def show_kernel_rows(module: FusedCollection) -> None:
+    """Make its parameters views of the kernels' rows again. A deep copy's are tensors apart."""
+    tables = module.get_submodule(configs.container_name(module))
+    for kernel, its_configs in torchrec_modules.fused_kernels(module):
+        for config, rows in zip(its_configs, kernel.split_embedding_weights(), strict=True):
+            weight = attribute(tables, f"{config.name}.weight")()
+            if weight.device == rows.device and weight.data_ptr() != rows.data_ptr():
+                weight.data = rows
+
+
+def mislabels_outputs(module: FusedCollection) -> bool:
+    """TorchRec joins the pooled outputs kernel by kernel, but names them table by table."""
+    kernels = torchrec_modules.fused_kernels(module)
+    by_kernel = [config.name for _, its_configs in kernels for config in its_configs]
+    listed = [config.name for config in configs.table_configs(module)]
+    return configs.is_pooled(module) and by_kernel != listed
 
 
 def sharded_collection(

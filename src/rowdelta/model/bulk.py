@@ -1,0 +1,76 @@
+"""Finds the dense tensors that look like tables. Each delta carries them whole."""
+
+from collections.abc import Callable, Iterator, Mapping
+
+from torch import Tensor, fx, nn
+from torch.export.unflatten import InterpreterModule, UnflattenedModule
+from torch.nn.utils.parametrize import ParametrizationList
+from torchrec.modules.mc_modules import ManagedCollisionModule
+from torchrec.modules.object_pool import ObjectPool
+
+from rowdelta.model import adapters
+from rowdelta.private import torch_fsdp
+from rowdelta.specs import qualname
+
+_MIB = 1 << 20
+_MIN_BYTES = _MIB  # nothing smaller is worth a warning
+_MIN_ROWS = 10_000  # a hand-written layer, a mask or a positional encoding has fewer
+_BYTES_OF_ANY_SHAPE = 32 * _MIB
+
+_CONTAINERS = (
+    nn.Module,
+    nn.ModuleDict,
+    nn.ModuleList,
+    nn.ParameterDict,
+    nn.ParameterList,
+    nn.Sequential,
+    ParametrizationList,
+)
+_HOMES_OF_DENSE_LAYERS = ("torch.nn.modules.", "torch.ao.nn.", "torchrec.modules.crossnet")
+
+
+def caveats(
+    modules: Mapping[str, nn.Module], dense: Mapping[str, Callable[[], Tensor]]
+) -> Iterator[str]:
+    """One for each large tensor of a module that may read only a few of its rows."""
+    for name, getter in dense.items():
+        tensor = getter()
+        if nn.parameter.is_lazy(tensor) or torch_fsdp.is_split_over_ranks(tensor):
+            continue
+        nbytes = tensor.numel() * tensor.element_size()
+        if nbytes < _MIN_BYTES:
+            continue
+        owner = _owner(modules, name)
+        is_large = tensor.shape[0] >= _MIN_ROWS or nbytes >= _BYTES_OF_ANY_SHAPE
+        if isinstance(owner, ObjectPool) or (is_large and _may_be_indexed(owner)):
+            yield (
+                f"{name!r} ({nbytes / _MIB:.1f} MiB, in {qualname(type(owner))}) is no table that "
+                "rowdelta knows, so every delta carries all of it. If only a few of its rows "
+                "change at a time, keep them in an nn.Embedding, and call tracker.mark for rows "
+                "that you write yourself. If it never changes, make it a buffer with "
+                "persistent=False."
+            )
+
+
+def _owner(modules: Mapping[str, nn.Module], name: str) -> nn.Module:
+    """The nearest module around the tensor that is more than a container, or else the model."""
+    path = name
+    while path:
+        path = path.rpartition(".")[0]
+        if path in modules and type(modules[path]) not in _CONTAINERS:
+            break
+    return modules[path]
+
+
+def _may_be_indexed(module: nn.Module) -> bool:
+    is_graph = isinstance(module, fx.GraphModule | InterpreterModule | UnflattenedModule)
+    if is_graph or hasattr(module, "traced_module"):  # a program does not say what its layers were
+        return False
+    if isinstance(module, ManagedCollisionModule) or adapters.is_unsupported_embedding(module):
+        return False  # these have warnings of their own
+    classes = [cls for cls in type(module).__mro__ if cls not in _CONTAINERS]
+    return not any(_is_dense_layer(cls) for cls in classes)
+
+
+def _is_dense_layer(cls: type) -> bool:
+    return issubclass(cls, nn.Module) and cls.__module__.startswith(_HOMES_OF_DENSE_LAYERS)
