@@ -153,6 +153,7 @@ def test_two_names_and_regions(cls, strict, tmp_path):
     check(program.module(), model, ids)
 
 
+@pytest.mark.host_only("under no_grad, torch cannot trace a preserved call on a simulated device")
 def test_a_collection_that_is_also_called_in_a_region_loads_but_is_not_rebuilt():
     class PartlyFrozen(Thrice):
         def forward(self, first, second, third):
