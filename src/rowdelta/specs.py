@@ -112,10 +112,14 @@ class CollectionSpec:
     path: str = ""
     declared: dict[str, list[AccessedFeatures]] = field(default_factory=dict)
     format_version: int = PROGRAM_FORMAT
+    # Every path at which it stood, and the fqns of some tracked tables that came after it.
+    paths: tuple[str, ...] = ()
+    neighbours: tuple[str, ...] = ()
 
     def declared_at(self, path: str) -> dict[str, list[AccessedFeatures]]:
         """``declared``, keyed for a model in which this collection stands at ``path``."""
-        prefix = path.removesuffix(self.path).rstrip(".")
+        own = max((p for p in self.paths if path.endswith(p)), key=len, default=self.path)
+        prefix = path.removesuffix(own).rstrip(".")
         return {join(prefix, module): features for module, features in self.declared.items()}
 
 
@@ -186,6 +190,11 @@ def qualname(cls: type) -> str:
 def join(*parts: str) -> str:
     """Join dotted names, any of which may be empty."""
     return ".".join(part for part in parts if part)
+
+
+def is_within(path: str, root: str) -> bool:
+    """Whether the dotted name ``path`` is ``root``, or lies inside it."""
+    return not root or path == root or path.startswith(f"{root}.")
 
 
 class Document(Protocol):

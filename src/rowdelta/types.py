@@ -164,7 +164,10 @@ class Delta:
         for fqn in first.tables:
             _, dim = schema.tables[fqn]
             tables[fqn] = _merge_table(fqn, [part.tables[fqn] for part in parts], dim)
-        return replace(first, tables=tables)
+        dense: dict[str, Tensor] = {}
+        for part in parts:  # only some ranks hold a tower
+            dense = part.dense | dense
+        return replace(first, tables=tables, dense=dense)
 
 
 def _merge_table(fqn: str, by_rank: Sequence[TableRows], dim: int) -> TableRows:

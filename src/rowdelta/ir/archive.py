@@ -15,7 +15,7 @@ import torch
 
 from rowdelta import specs, urls
 from rowdelta.errors import FormatError, RowDeltaError
-from rowdelta.ir import documents, manifest
+from rowdelta.ir import documents, manifest, saved_subgraphs
 from rowdelta.ir.manifest import Manifest
 from rowdelta.private import torch_export
 
@@ -55,7 +55,14 @@ class Archive:
     def _captures(self, module: dict[str, Any]) -> Iterator[tuple[str, specs.CollectionSpec]]:
         inputs = (spec["buffer"] for spec in module["signature"]["input_specs"] if "buffer" in spec)
         buffers = {spec["arg"]["name"]: spec["buffer_name"] for spec in inputs}
-        for node in module["graph"]["nodes"]:
+        return self._captures_in(module["graph"], buffers)
+
+    def _captures_in(
+        self, graph: dict[str, Any], buffers: dict[str, str]
+    ) -> Iterator[tuple[str, specs.CollectionSpec]]:
+        for node in graph["nodes"]:
+            for subgraph, its_buffers in saved_subgraphs.of_node(node, buffers):
+                yield from self._captures_in(subgraph, its_buffers)
             arguments = {given["name"]: given["arg"] for given in node["inputs"]}
             wrapped = [argument.get("as_operator") for argument in arguments.values()]
             if _CAPTURE not in (node["target"], *wrapped):

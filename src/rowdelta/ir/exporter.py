@@ -2,6 +2,7 @@
 
 import functools
 import json
+import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -12,13 +13,14 @@ from torch.export import AdditionalInputs, ExportedProgram, ShapesCollection
 
 from rowdelta import specs
 from rowdelta.arguments import check_type
-from rowdelta.errors import ExportError, RowDeltaError
+from rowdelta.errors import ExportError, RowDeltaError, RowDeltaWarning
 from rowdelta.ir import (
     arguments,
     boundaries,
     cautions,
     constants,
     example,
+    fused,
     meta_tracing,
     methods,
     reach,
@@ -29,7 +31,7 @@ from rowdelta.ir import (
     tracing,
 )
 from rowdelta.ir.example import Example, Freedom
-from rowdelta.ir.manifest import META_KEY, Manifest, ModuleRecord, is_within, outermost
+from rowdelta.ir.manifest import META_KEY, Manifest, ModuleRecord, outermost
 from rowdelta.model.view import ModelView
 from rowdelta.model.walk import view_of
 from rowdelta.private import torch_export, torch_nn, torch_shapes
@@ -62,10 +64,22 @@ def export(
     arguments.check_example(args, kwargs)
     shape_types = dict | tuple | list | ShapesCollection | AdditionalInputs | None
     check_type("dynamic_shapes", dynamic_shapes, shape_types, "as torch.export takes it")
-    view = view_of(model)
-    _check_exportable(view)
+    with fused.as_plain(model) as plain:
+        view = view_of(plain)
+        _check_exportable(view)
+        program, freedom = _export(view, method, (tuple(args), dict(kwargs or {})), dynamic_shapes)
+    for omission in view.omissions:
+        warnings.warn(omission, RowDeltaWarning, stacklevel=2)
+    cautions.warn_of_training_mode(program.graph_module)
+    if dynamic_shapes is None:
+        cautions.warn_of_frozen_sizes(program, only_batch_was_free=freedom is Freedom.BATCH)
+    return program
+
+
+def _export(
+    view: ModelView, method: str, given: tuple[tuple[Any, ...], dict[str, Any]], dynamic_shapes: Any
+) -> tuple[ExportedProgram, Freedom | None]:
     called = methods.find(view.root, method)
-    given = (tuple(args), dict(kwargs or {}))
     example.register_types(given)
     device = meta_tracing.device_for(view.root, given)
     real_args, real_kwargs = meta_tracing.real_example(given, device)
@@ -94,10 +108,7 @@ def export(
     meta = program.graph_module.meta
     meta["custom"] = {**meta.get("custom", {}), META_KEY: specs.encode(manifest)}
     program.constants.update(constants.blank_marks(program))
-    cautions.warn_of_training_mode(program.graph_module)
-    if dynamic_shapes is None:
-        cautions.warn_of_frozen_sizes(program, only_batch_was_free=freedom is Freedom.BATCH)
-    return program
+    return program, freedom
 
 
 def _first_that_traces(
@@ -161,7 +172,7 @@ def _describe_modules(view: ModelView) -> dict[str, ModuleRecord]:
     quantized = [path for path, collection in view.collections.items() if collection.is_quantized]
     for path, module in view.modules.items():
         serializer = registry.nearest(type(module))
-        if serializer is None or any(is_within(path, outer) for outer in quantized):
+        if serializer is None or any(specs.is_within(path, outer) for outer in quantized):
             continue
         record = ModuleRecord(specs.qualname(type(module)), training=module.training)
         if module in first_paths:

@@ -60,8 +60,8 @@ def _check(module: training.FusedCollection, path: str) -> None:
         return
     raise ExportError(
         f"{path or 'the model'!r} is a fused collection that {why}, so no plain collection can "
-        "stand in for it. Publish it, fill a model that has plain collections with "
-        "Replica(model, url).sync(), and export that."
+        "stand in for it. Export a model that has plain collections, which may be on the "
+        "meta device, and fill the loaded program from a log with a Replica."
     )
 
 

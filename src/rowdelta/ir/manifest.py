@@ -11,8 +11,8 @@ from rowdelta import specs
 from rowdelta.errors import FormatError
 from rowdelta.ir.boundaries import ModuleCall
 from rowdelta.model.scratch import collection_path
-from rowdelta.ops.calls import described_marks
-from rowdelta.specs import AccessedFeatures, AccessedInputs, CollectionSpec, join
+from rowdelta.ops.calls import described_buffers
+from rowdelta.specs import AccessedFeatures, AccessedInputs, CollectionSpec, is_within, join
 
 META_KEY = "rowdelta"
 _INPUTS = "_rowdelta_inputs"  # the attribute of a loaded program that holds its manifest's
@@ -64,11 +64,6 @@ class Manifest:
         ]
 
 
-def is_within(path: str, root: str) -> bool:
-    """Whether the module at ``path`` is the one at ``root``, or lies inside it."""
-    return not root or path == root or path.startswith(f"{root}.")
-
-
 def outermost(paths: Sequence[str]) -> list[str]:
     """Those of ``paths``, given in the order of a walk, that lie inside none of the others."""
     found: list[str] = []
@@ -98,9 +93,7 @@ def from_captures(captures: Iterable[tuple[str, CollectionSpec]], source: str) -
 def of_program(program: ExportedProgram, source: str = "the program") -> Manifest:
     if text := program.graph_module.meta.get("custom", {}).get(META_KEY):
         return specs.decode(text, Manifest, source)
-    buffers = program.graph_signature.inputs_to_buffers
-    captures = [(buffers[marks.name], spec) for marks, spec in described_marks(program.graph)]
-    return from_captures(captures, source)
+    return from_captures(described_buffers(program), source)
 
 
 def remember_inputs(program: nn.Module, inputs: AccessedInputs | None) -> None:

@@ -12,12 +12,13 @@ from rowdelta.errors import ExportError, RowDeltaError
 from rowdelta.ir import module_stacks, rebuilt_calls, registry, request_hooks
 from rowdelta.ir.boundaries import Leaf, ModuleCall, graph_digest
 from rowdelta.ir.graph import STATE
-from rowdelta.ir.manifest import Manifest, is_within, outermost
+from rowdelta.ir.manifest import Manifest, outermost
 from rowdelta.ir.program import container
 from rowdelta.ir.signature import Slot
+from rowdelta.model.scratch import is_scratch
 from rowdelta.ops.calls import capture_calls
 from rowdelta.private import torch_export, torch_nn, torchrec_modules
-from rowdelta.specs import join
+from rowdelta.specs import is_within, join
 
 
 def rebuild_modules(state: nn.Module, manifest: Manifest) -> dict[str, nn.Module]:
@@ -132,6 +133,11 @@ def call_modules(graph: fx.Graph, manifest: Manifest) -> None:
             raise ExportError(
                 f"{called[0]!r} cannot be rebuilt: the model runs it, or a part of it, other than "
                 "by calling the module (for example through .forward). Load with rebuild=False."
+            )
+        if called and node.users and is_scratch(node.meta[STATE]):
+            raise ExportError(
+                f"{called[0]!r} cannot be rebuilt: the model calls it inside a no_grad or autocast "
+                "region, which is a graph of its own. Load with rebuild=False."
             )
 
 

@@ -19,7 +19,7 @@ from torch.export.unflatten import InterpreterModule, InterpreterModuleDispatche
 from rowdelta.model.scratch import CHILD, ScratchModule, collection_path, is_scratch, scratch_child
 from rowdelta.ops import calls
 from rowdelta.private import torch_export, torch_nn
-from rowdelta.specs import CollectionSpec, join
+from rowdelta.specs import CollectionSpec, is_within, join
 
 _LATER_CALL = re.compile(r"(.+)@\d+")
 
@@ -77,7 +77,7 @@ class Survey:
                 "rowdelta.export and rowdelta.load keep every table."
             )
         for path in self._with_idle_marks():
-            if not any(_is_within(fqn, path) for fqn in lost):
+            if not any(is_within(fqn, path) for fqn in lost):
                 yield (
                     f"{path or 'the model'!r} was tracked before the export, but no capture op "
                     "describes it, so its tables are not tracked"
@@ -167,7 +167,7 @@ class Survey:
 
     def _join_trees(self, visited: str, other: str) -> None:
         for path, modules in self._at.items():
-            if _is_within(path, other):
+            if is_within(path, other):
                 counterparts = self._at.get(visited + path.removeprefix(other))
                 if counterparts:
                     self._join(counterparts[0], modules)
@@ -212,7 +212,7 @@ def relocated(spec: CollectionSpec, path: str, names: Sequence[str]) -> list[str
         return []
     prefixes = [_without_common_end(own, path) for own in spec.paths]
     there, here = min(prefixes, key=lambda pair: len(pair[0]) + len(pair[1]))
-    inside = [name for name in names if _is_within(name, there)]
+    inside = [name for name in names if is_within(name, there)]
     return [join(here, name.removeprefix(there).removeprefix(".")) for name in inside]
 
 
@@ -232,10 +232,6 @@ def _without_common_end(first: str, second: str) -> tuple[str, str]:
         ours.pop()
         theirs.pop()
     return ".".join(ours), ".".join(theirs)
-
-
-def _is_within(name: str, path: str) -> bool:
-    return not path or name == path or name.startswith(f"{path}.")
 
 
 def _has_weights(module: nn.Module, spec: CollectionSpec) -> bool:
