@@ -49,8 +49,9 @@ def test_it_refuses_until_a_replica_fills_it_and_then_equals_the_trainer(name, r
     program = rowdelta.load(path, rebuild=rebuild, mode="embedding" if rebuild else "id_only")
     replica = rowdelta.Replica(program, tmp_path / "log")
     assert replica.sync() == 0
-    with pytest.raises(rowdelta.RowDeltaError, match=UNFILLED):
-        program(*request(1)[0])
+    for unready in (program, replica):
+        with pytest.raises(rowdelta.RowDeltaError, match=UNFILLED):
+            unready(*request(1)[0])
     trainer = published(MODELS[name](), tmp_path / "log", *request(0)[0])
     replica.sync()
     inputs, bags = request(2, batch=7)

@@ -159,8 +159,9 @@ def _check_exportable(view: ModelView) -> None:
         if collection.runs_training_kernels:
             raise ExportError(
                 f"{path or 'the model'!r} is sharded or runs a training kernel, and cannot be "
-                "exported. Export the model as it was before, with its tables on the meta device, "
-                "and fill the loaded program from a log with a Replica."
+                "exported. Export an unsharded model with plain tables, on the meta device if they "
+                "are large. Then publish this one, and fill the loaded model with "
+                "Replica(model, url).sync()."
             )
 
 

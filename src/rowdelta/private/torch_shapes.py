@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import sympy
 import torch
+from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.export import ExportedProgram, exported_program
 
 from rowdelta.private import require
@@ -50,7 +51,8 @@ def replace_guards(program: ExportedProgram, conditions: list[sympy.Basic]) -> N
     own = shape_env.guards
     shape_env.guards = [own[0]._replace(expr=condition) for condition in conditions]
     try:
-        code = require(exported_program, "_convert_guards_to_code")(program.graph_module)
+        with unset_fake_temporarily():
+            code = require(exported_program, "_convert_guards_to_code")(program.graph_module)
     finally:
         shape_env.guards = own
     require(program, "_guards_code")[:] = dict.fromkeys(code)
@@ -89,7 +91,8 @@ def frozen_at(size: torch.SymInt) -> str | None:
 
 
 def _shape_env(program: ExportedProgram) -> Any:
-    return require(exported_program, "_get_shape_env")(program.graph_module)
+    with unset_fake_temporarily():  # the caller's fake mode would clash with the trace's
+        return require(exported_program, "_get_shape_env")(program.graph_module)
 
 
 @functools.lru_cache(maxsize=1024)

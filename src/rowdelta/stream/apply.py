@@ -85,6 +85,11 @@ class Target:
         """Whether it holds part of a delta. Only a snapshot leads on from there."""
         return self.position == _TORN
 
+    @property
+    def is_unfilled(self) -> bool:
+        """Whether it was exported without weights, and still refuses requests."""
+        return any(unfilled.of(program) for program in self._unfilled)
+
     def shared_tensor(self) -> str | None:
         """The name of a table or tensor that a forked child does not get a copy of."""
         for fqn, table in self.view.tables.items():

@@ -254,7 +254,7 @@ class Replica:
                 "the target holds part of a commit that could not be written, and serves nothing "
                 "until a sync has succeeded"
             )
-        if not self._has_warned and self._target.position is None:
+        if not self._has_warned and self._target.position is None and not self._target.is_unfilled:
             self._has_warned = True
             warnings.warn(
                 f"serving before any commit of {self._log.url!r} is applied, from the weights that "
