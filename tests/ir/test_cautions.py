@@ -6,6 +6,8 @@ import torch
 from torch import nn
 
 import rowdelta
+from tests.support.batches import kjt, random_bags
+from tests.support.models import collection
 
 
 class Around(nn.Module):
@@ -27,6 +29,8 @@ def export(function, **options):
     [
         (lambda rows: rows * np.ones(rows.shape[0]).sum(), r"0 of x\['seq'\] at 3"),
         (lambda rows: rows + torch.ones(len(rows), 1, 1), r"0 of x\['seq'\] at 3"),
+        (lambda rows: torch.cat(rows.split(2)), r"0 of x\['seq'\] at 3"),
+        (lambda rows: sum(rows.unbind(1)), r"1 of x\['seq'\] at 5 \(unbind"),
         (lambda rows: rows + torch.ones(3, 1, 1), r"0 of x\['seq'\] at 3,"),
         (
             lambda rows: sum(rows[:, i] for i in range(rows.shape[1])),
@@ -93,7 +97,8 @@ def test_a_size_that_the_model_relies_on_is_fixed_and_the_others_still_vary():
 
     broadcast = Masked(lambda ids, extra: extra), lambda batch: torch.randint(2, (batch, 1))
     sliced = Masked(lambda ids, extra: extra[:, 2:3]), lambda batch: torch.rand(batch, 5)
-    for model, extra in (broadcast, sliced):
+    one_for_all = Masked(lambda ids, extra: extra), lambda batch: torch.rand(1, 4)
+    for model, extra in (broadcast, sliced, one_for_all):
         program = rowdelta.load(rowdelta.export(model, inputs(3, 5, extra)))
         other = inputs(6, 2, extra)
         assert torch.equal(program(*other), model(*other))
@@ -102,6 +107,36 @@ def test_a_size_that_the_model_relies_on_is_fixed_and_the_others_still_vary():
     with pytest.warns(rowdelta.RowDeltaWarning, match="dimension 1 of ids at 5"):
         program = rowdelta.load(rowdelta.export(model, inputs(3, 5, torch.rand)))
     other = inputs(6, 5, torch.rand)
+    assert torch.equal(program(*other), model(*other))
+
+
+def test_a_frozen_stride_and_an_example_of_one():
+    model = Calling(collection(), lambda ebc, k: ebc(k).values() / int(k.stride()))
+    with pytest.warns(rowdelta.RowDeltaWarning, match=r"0 of rows.lengths\(\) at 12"):
+        rowdelta.export(model, (kjt(random_bags(0)),))
+    with pytest.warns(rowdelta.RowDeltaWarning, match=r"0 of x\['seq'\] at 1"):
+        rowdelta.export(Around(lambda rows: rows / len(rows)), (batch(1, 5),))
+
+
+def test_a_squeeze_is_guarded_only_if_the_shape_is_read():
+    def by_rank(rows):
+        rows = rows.squeeze(1) * 2
+        return rows.mean(1) if rows.dim() == 3 else rows
+
+    with pytest.raises(rowdelta.ArgumentError, match="!= 1"):
+        rowdelta.load(export(by_rank))(batch(4, 1))
+    model, x = Around(by_rank), batch(4, 1)
+    assert torch.equal(rowdelta.load(rowdelta.export(model, (batch(3, 1),)))(x), model(x))
+    model, x = Around(lambda rows: rows.sum((1, 2), keepdim=True).squeeze().tanh()), batch(1, 5)
+    assert torch.equal(rowdelta.load(export(model))(x), model(x))
+
+
+def test_one_tensor_given_twice_is_two_inputs():
+    model, ids = Masked(lambda ids, extra: extra.sum()), torch.ones(3, 5, dtype=torch.int64)
+    shapes = torch.export.ShapesCollection()
+    shapes[ids] = {0: torch.export.Dim.DYNAMIC}
+    program = rowdelta.load(rowdelta.export(model, (ids, ids), dynamic_shapes=shapes))
+    other = batch(4, 5)["seq"], batch(2, 5)["seq"]
     assert torch.equal(program(*other), model(*other))
 
 

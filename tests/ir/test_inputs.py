@@ -10,8 +10,8 @@ from torchrec import EmbeddingBagCollection, EmbeddingCollection, KeyedJaggedTen
 import rowdelta
 from rowdelta.cli.main import main
 from tests.support import collisions
-from tests.support.batches import kjt
-from tests.support.models import bag, sequence
+from tests.support.batches import kjt, request
+from tests.support.models import MODELS, TABLES, bag, sequence
 from tests.support.oracles import read
 
 
@@ -104,6 +104,43 @@ def test_each_feature_of_a_batch_is_an_input():
         },
         ["k['z']"],
     )
+
+
+class Indirect(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.renamed = EmbeddingBagCollection([bag("a", ["a"]), bag("b", ["b"])])
+        self.permuted = EmbeddingBagCollection([bag("c", ["c"])])
+        self.graph, self.halved = nn.Embedding(9, 4), nn.Embedding(9, 4)
+
+    def forward(self, k, p, q):
+        renamed = self.renamed(KeyedJaggedTensor.from_jt_dict({"a": k["b"], "b": k["c"]}))
+        half = torch.cat([p[:, 0], q.flatten()]).view(2, -1)[0]
+        rows = nn.functional.normalize(self.graph.weight)[p], self.halved(half)
+        return renamed.values(), self.permuted(k.permute([2, 0])).values(), rows
+
+
+@pytest.mark.host_only("KeyedJaggedTensor indexing calls FBGEMM")
+def test_features_that_move_and_tables_that_are_read_whole():
+    batch = kjt({name: [[1], [2, 3]] for name in "abc"})
+    p, q = torch.ones(2, 2, dtype=torch.int64), torch.ones(2, 3, dtype=torch.int64)
+    with pytest.warns(rowdelta.RowDeltaWarning, match="froze"):  # from_jt_dict calls len()
+        exported = rowdelta.export(Indirect(), (batch, p, q))
+    assert rowdelta.accessed_inputs(exported).tables == {
+        "renamed.embedding_bags.a": ["k['b']"],
+        "renamed.embedding_bags.b": ["k['c']"],
+        "permuted.embedding_bags.c": ["k['c']"],
+        "graph": ["p"],
+        "halved": ["p", "q"],
+    }
+
+
+@pytest.mark.parametrize("name", ["sequence", "processed"])
+def test_each_table_has_only_its_own_features(name):
+    inputs = rowdelta.accessed_inputs(rowdelta.export(MODELS[name](), request(0)[0]))
+    assert {fqn: sorted(names) for fqn, names in inputs.tables.items()} == {
+        fqn: sorted(f"features[{key!r}]" for key in keys) for fqn, keys in TABLES[name].items()
+    }
 
 
 def test_through_managed_collision_and_for_a_file_that_records_none(tmp_path):

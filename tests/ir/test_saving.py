@@ -95,6 +95,20 @@ def test_any_layout_and_dtype(tmp_path):
     assert same_state(program, model) and torch.equal(program(ids), model(ids))
 
 
+class Top(nn.Sequential):
+    def forward(self, x):
+        return super().forward(*x.values()).topk(2)
+
+
+def test_torchs_named_results_are_saved_and_keys_that_would_change_are_refused(tmp_path):
+    model, ids = Top(nn.Embedding(10, 4)), torch.tensor(IDS)
+    rowdelta.save(rowdelta.export(model, ({"ids": ids},)), tmp_path / "m.pt2")
+    answer = rowdelta.load(tmp_path / "m.pt2")({"ids": ids})
+    assert torch.equal(answer.indices, model({"ids": ids}).indices)
+    with pytest.raises(rowdelta.ExportError, match="not strings or numbers"):
+        rowdelta.save(rowdelta.export(model, ({("a", "b"): ids},)), tmp_path / "m.pt2")
+
+
 def test_marks_are_saved_blank(tmp_path):
     model = Small()
     rowdelta.track(model)

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import types
 
 import pytest
 import torch
@@ -132,6 +133,16 @@ def test_a_model_that_is_rebuilt_whole(tmp_path):
         assert torch.equal(empty(one([1], [2])).values(), trained(one([1], [2])).values())
 
 
+def test_unfilled_memory_never_passes_for_weights(tmp_path):
+    program = empty_small().to(torch.get_default_device())
+    assert program.ebc.embedding_bags.user.weight.device.type != "meta"
+    assert program.state_dict()["ebc.embedding_bags.user.weight"].is_meta
+    with pytest.raises(rowdelta.TrackingError, match="no weights yet"):
+        rowdelta.Publisher(program.tracker, tmp_path)
+    with pytest.raises(rowdelta.RowDeltaError, match=UNFILLED):
+        rowdelta.export(program, (torch.ones(2, 3),), method="head")
+
+
 def test_a_delta_must_bring_every_row():
     program, trained = empty_small(), Small()
     tracker = rowdelta.track(trained, consumers=["some", "all"])
@@ -151,20 +162,26 @@ class Tied(nn.Module):
         self.out = nn.Linear(4, 9, bias=False)
         self.out.weight = self.items.weight
         self.device = self.items.weight.device
+        self.config = types.SimpleNamespace(device=str(self.device))
         self.register_buffer("scale", torch.full([4], 3.0, device=scale_on), persistent=False)
 
     def forward(self, ids):
         shift = torch.ones(4, device=self.device)
-        return self.out((self.items(ids) + self.other(ids) + shift) * self.scale)
+        return self.out(
+            (self.items(ids) + self.other(ids.to(self.config.device)) + shift) * self.scale
+        )
 
 
-@pytest.mark.parametrize("step", ["none", "to", "to_empty", "exported again"])
+@pytest.mark.parametrize("step", ["none", "to", "to_empty", "exported again", "saved by torch"])
 def test_ties_and_constants_survive(step, tmp_path):
     ids, device = torch.tensor([1, 2]), torch.get_default_device()
     rowdelta.save(rowdelta.export(on_meta(lambda: Tied(device)), (ids,)), tmp_path / "m.pt2")
     program, trained = rowdelta.load(tmp_path / "m.pt2"), Tied()
     if step == "exported again":
         program = rowdelta.load(rowdelta.export(program, (ids,)))
+    elif step == "saved by torch":
+        torch.export.save(rowdelta.export(program, (ids,)), tmp_path / "m.pt2")
+        program = rowdelta.load(tmp_path / "m.pt2")
     elif step != "none":
         getattr(program, step)(device=device)
     with pytest.raises(rowdelta.RowDeltaError, match=UNFILLED):
@@ -187,5 +204,5 @@ def test_a_constant_that_no_log_can_supply_is_named(as_attribute):
 
 
 def test_compiling_says_what_to_do(tmp_path):
-    with pytest.raises(rowdelta.ExportError, match=r"call to_empty .* weights=False"):
+    with pytest.raises(rowdelta.ExportError, match="pass weights=False"):
         rowdelta.aot_compile(Small(device=torch.device("meta")), (one([1]),), tmp_path / "m.pt2")

@@ -21,10 +21,11 @@ from rowdelta.ir import (
     manifest,
     package,
     reach,
+    unfilled,
 )
 from rowdelta.ir.entry_points import MODULES
 from rowdelta.ir.exporter import export
-from rowdelta.ir.graph import GraphRunner, editable_graph
+from rowdelta.ir.graph import GraphRunner, editable_graph, traced_device
 from rowdelta.ir.guards import Guards
 from rowdelta.ir.holdings import Holdings
 from rowdelta.ir.package import CompiledSpec, Constant, Source
@@ -84,8 +85,9 @@ def aot_compile(
         raise ArgumentError("method applies to a module, and an ExportedProgram is traced already")
     constants.rebind_aliases(exported)
     described = reach.completed(manifest.of_program(exported), exported)
-    _check_compilable(exported)
+    _check_compilable(exported, weights)
     state = build_state(exported.state_dict, constants.tensor_constants(exported), described)
+    unfilled.Unfilled(set(), traced_device(exported)).allocate(state)  # the compiler needs memory
     held = holdings.arrange(state, described)
     signature = Signature.of(exported, described.guards)
     runner = GraphRunner(exported.graph_module, editable_graph(exported), signature)
@@ -176,13 +178,10 @@ def _weights(state: nn.Module, held: Holdings) -> list[str]:
     return [held.places[name].constant for name, tensor in persistent if id(tensor) not in kept]
 
 
-def _check_compilable(exported: ExportedProgram) -> None:
-    for name, tensor in exported.state_dict.items():
-        if tensor.is_meta:
-            raise ExportError(
-                f"{name!r} is on the meta device, and the compiler needs memory for it; call "
-                "to_empty on the model, and compile it with weights=False"
-            )
+def _check_compilable(exported: ExportedProgram, weights: bool) -> None:
+    constants.check_supplied(exported)
+    if weights and not constants.has_weights(exported):
+        raise ExportError("the model has weights on the meta device; pass weights=False")
     for view, owner in constants.views_of_state(exported):  # a package stores each tensor apart
         raise ExportError(
             f"{view!r} is a view of {owner!r}, and would not follow it once compiled; "

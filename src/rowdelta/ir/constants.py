@@ -43,6 +43,19 @@ def has_weights(program: ExportedProgram) -> bool:
     return not any(map(lacks_values, program.state_dict.values()))
 
 
+def ties_without_values(program: ExportedProgram) -> dict[str, str]:
+    """For each later name of a tensor on the meta device, its first."""
+    first: dict[Hashable, str] = {}
+    tied = {}
+    for name, tensor in program.state_dict.items():
+        if not lacks_values(tensor):
+            continue
+        original = first.setdefault(identity(tensor), name)
+        if original != name:
+            tied[name] = original
+    return tied
+
+
 def check_supplied(program: ExportedProgram) -> None:
     """Raise for a constant that has no values, and never will."""
     for name, tensor in constants_read(program).items():
@@ -69,6 +82,9 @@ def rebind_aliases(program: ExportedProgram) -> None:
     A module that also keeps its parameters in a plain dict, as PositionWeightedModuleCollection
     does, gets them lifted twice. Once saved, the constant would no longer follow the parameter.
     """
+    for name, tensor in (program.state_dict | tensor_constants(program)).items():
+        if tensor.layout != torch.strided:
+            raise ExportError(f"{name!r} is a sparse tensor, which a program cannot hold")
     placeholders = program.graph.find_nodes(op="placeholder")
     inputs = list(zip(placeholders, program.graph_signature.input_specs, strict=True))
     state = {

@@ -1,5 +1,6 @@
 """Turns a user's example inputs into ones that trace to a program for any request."""
 
+import copy
 import enum
 from typing import Any
 
@@ -16,20 +17,21 @@ from rowdelta.specs import qualname
 
 
 class Freedom(enum.Enum):
-    """Which sizes of a plain tensor may vary besides its first, from the most to the fewest.
+    """Which sizes of a plain tensor may vary, from the most to the fewest.
 
     A model may rely on a size that only its example tells, such as a 1 that is broadcast. If that
     size may vary, the trace fails.
     """
 
     ALL = enum.auto()  # but for the 1s in a tensor of floats
-    IDS = enum.auto()  # those over 1, in a tensor that is not of floats
+    IDS = enum.auto()  # the first, and those over 1 in a tensor that is not of floats
     BATCH = enum.auto()
 
-    def admits(self, tensor: Tensor, dim: int) -> bool:
+    def admits(self, tensor: Tensor, dim: int, others_are_larger: bool) -> bool:
+        """A first size of 1 beside larger ones is broadcast, as one user is to candidates."""
         is_one, is_float = tensor.shape[dim] == 1, tensor.is_floating_point()
         if dim == 0:
-            return True
+            return self is Freedom.ALL or not (is_one and others_are_larger)
         if self is Freedom.ALL:
             return not (is_one and is_float)
         return self is Freedom.IDS and not is_one and not is_float
@@ -38,17 +40,30 @@ class Freedom(enum.Enum):
 class Example:
     """A call's arguments, without the sizes that a KeyedJaggedTensor has cached.
 
-    Unless ``freedom`` is None, its tensors are copies, and ``shapes`` says which of their sizes may
-    vary. ``num_dynamic`` counts those.
+    Args:
+        freedom: Which sizes may vary. None leaves that to ``dynamic_shapes``.
+
+    Attributes:
+        shapes: The ``dynamic_shapes`` to trace it with.
+        num_dynamic: The number of sizes that ``freedom`` has let vary.
     """
 
     def __init__(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any], freedom: Freedom | None
+        self,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        freedom: Freedom | None,
+        dynamic_shapes: Any,
     ) -> None:
-        self.shapes = ShapesCollection()
+        self.shapes: Any = dynamic_shapes if freedom is None else ShapesCollection()
         self.num_dynamic = 0
         self.freedom = freedom
         self._dynamic = freedom is not None
+        self._seen: set[Tensor] = set()
+        leaves = pytree.tree_leaves((args, kwargs), _is_features)
+        batches = [len(leaf) for leaf in leaves if isinstance(leaf, Tensor) and leaf.dim()]
+        batches += [leaf.stride() for leaf in leaves if isinstance(leaf, KeyedJaggedTensor)]
+        self._has_larger_batch = any(batch > 1 for batch in batches)
         self.args, self.kwargs = pytree.tree_map(
             self._prepare, (args, kwargs), is_leaf=_is_features
         )
@@ -97,13 +112,31 @@ class Example:
         return keys, rows
 
     def _copy(self, tensor: Tensor | None, hint: object) -> Tensor | None:
-        if tensor is None or self.freedom is None:
-            return tensor
+        if tensor is None:
+            return None
+        if self.freedom is None:
+            return self._apart(tensor)
         tensor = tensor.detach().clone()
-        hints = {dim: hint for dim in range(tensor.dim()) if self.freedom.admits(tensor, dim)}
+        is_plain = hint is Dim.AUTO
+        hints = {
+            dim: hint
+            for dim in range(tensor.dim())
+            if self.freedom.admits(tensor, dim, is_plain and self._has_larger_batch)
+        }
         self.num_dynamic += len(hints)
         self.shapes[tensor] = hints
         return tensor
+
+    def _apart(self, tensor: Tensor) -> Tensor:
+        """A copy of a tensor that is given twice. torch would take both inputs to be one."""
+        if tensor not in self._seen:
+            self._seen.add(tensor)
+            return tensor
+        twin = tensor.detach().clone()
+        if isinstance(self.shapes, ShapesCollection):
+            self.shapes = copy.deepcopy(self.shapes)  # it is the caller's
+            self.shapes[twin] = self.shapes[tensor]
+        return twin
 
 
 def register_types(call: object) -> None:

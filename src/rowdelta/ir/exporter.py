@@ -28,7 +28,9 @@ from rowdelta.ir import (
     request_hooks,
     serializers,  # noqa: F401  (registers them)
     size_one,
+    squeezes,
     tracing,
+    unfilled,
 )
 from rowdelta.ir.example import Example, Freedom
 from rowdelta.ir.manifest import META_KEY, Manifest, ModuleRecord, outermost
@@ -64,7 +66,7 @@ def export(
     arguments.check_example(args, kwargs)
     shape_types = dict | tuple | list | ShapesCollection | AdditionalInputs | None
     check_type("dynamic_shapes", dynamic_shapes, shape_types, "as torch.export takes it")
-    with fused.as_plain(model) as plain:
+    with fused.as_plain(model, (args, kwargs)) as plain:
         view = view_of(plain)
         _check_exportable(view)
         program, freedom = _export(view, method, (tuple(args), dict(kwargs or {})), dynamic_shapes)
@@ -84,13 +86,13 @@ def _export(
     device = meta_tracing.device_for(view.root, given)
     real_args, real_kwargs = meta_tracing.real_example(given, device)
     freedoms = list(Freedom) if dynamic_shapes is None else [None]
-    examples = (Example(real_args, real_kwargs, freedom) for freedom in freedoms)
+    examples = (Example(real_args, real_kwargs, freedom, dynamic_shapes) for freedom in freedoms)
     with tracing.ready_for_export(view, device) as collections:
         records = _describe_modules(view)
         if called is not None:  # the model's own class would run its forward
             records.pop("", None)
         rebuildable = tuple(path for path in outermost(list(records)) if path)
-        trace = functools.partial(_trace, view.root, called, device, dynamic_shapes, rebuildable)
+        trace = functools.partial(_trace, view.root, called, device, rebuildable)
         program, freedom = _first_that_traces(trace, examples, type(view.root).__name__)
     constants.rebind_aliases(program)
     constants.check_supplied(program)
@@ -103,6 +105,7 @@ def _export(
         torch_export.guard_expressions(program),
         method,
         has_weights=constants.has_weights(program),
+        tied=constants.ties_without_values(program),
     )
     manifest = reach.completed(manifest, program)
     meta = program.graph_module.meta
@@ -132,21 +135,25 @@ def _trace(
     model: nn.Module,
     method: methods.Method | None,
     device: torch.device,
-    dynamic_shapes: Any,
     rebuildable: tuple[str, ...],
     inputs: Example,
 ) -> ExportedProgram:
     fakes = meta_tracing.Fakes(device)
-    shapes: Any = inputs.shapes if dynamic_shapes is None else dynamic_shapes
+    trace = functools.partial(
+        torch.export.export,
+        model,
+        inputs.args,
+        inputs.kwargs,
+        dynamic_shapes=inputs.shapes,
+        strict=False,
+        preserve_module_call_signature=rebuildable,
+    )
     with fakes.lent_to(model), methods.as_forward(model, method), torch_shapes.branches() as taken:
-        program = torch.export.export(
-            model,
-            inputs.args,
-            inputs.kwargs,
-            dynamic_shapes=shapes,
-            strict=False,
-            preserve_module_call_signature=rebuildable,
-        )
+        program = trace()
+        if squeezes.has_dynamic(program.graph_module):  # watching is slow, and seldom needed
+            taken.clear()
+            with squeezes.Watch():
+                program = trace()
     fakes.take_back(program)
     size_one.admit(program, taken)
     return program
@@ -155,6 +162,8 @@ def _trace(
 def _check_exportable(view: ModelView) -> None:
     if not view.tables:
         raise ExportError(f"{type(view.root).__name__} has no embedding table to track")
+    if (waiting := view.unfilled_program()) is not None:
+        unfilled.check(view.modules[waiting])
     for path, collection in view.collections.items():
         if collection.runs_training_kernels:
             raise ExportError(

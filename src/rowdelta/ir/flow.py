@@ -6,16 +6,25 @@ be said to reach more than it does, but never less.
 
 import operator
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
-from rowdelta.ops import lookup
+from rowdelta.ops import calls, lookup
 from rowdelta.private import torch_export
 
-Sources = frozenset[int]  # inputs, by their numbers
+
+class Source(NamedTuple):
+    """An input, by its number. Of a feature, its lengths are a source apart from its values."""
+
+    number: int
+    is_lengths: bool = False
+
+
+Sources = frozenset[Source]
 
 # These read no more than the size, dtype or device of this argument.
 _READ_NO_VALUES = {
@@ -26,10 +35,14 @@ _READ_NO_VALUES = {
     **dict.fromkeys(("expand_as", "view_as", "reshape_as", "type_as"), "other"),
 }
 _KEEP_ORDER = {
-    *("to", "to_copy", "clone", "contiguous", "detach", "detach_", "alias"),
+    *("to", "to_copy", "clone", "contiguous", "detach", "detach_", "alias", "lift_fresh_copy"),
     *("view", "reshape", "flatten", "squeeze", "unsqueeze"),
 }
 _WORK_WITHIN_ROWS = {"sum", "cumsum"}
+_INDEXING = {
+    f"aten::{name}" for name in ("embedding", "index", "index_select", "gather", "take_along_dim")
+}
+_PERMUTES = ("fbgemm::permute_2D_sparse_data", "fbgemm::permute_2D_sparse_data_input1D")
 _RUN_ONCE = {"wrap_with_autocast", "wrap_with_set_grad_enabled", "cond"}
 
 
@@ -40,16 +53,22 @@ class Flow:
     Attributes:
         sources: The inputs that it was computed from.
         parts: The same for each key, if it holds the keys of a batch one after another.
+        is_even: Whether those parts are known to be of one size.
         items: The flows of its items, if it is a list.
         state: The name of the state tensor that it is.
+        tables: The weights of the tables that it was computed from as a whole, not by a lookup.
+        constant: Its elements, if it is a short list of integers that the program holds.
         written: What in-place ops have put into its memory since. Its views share this set.
     """
 
     sources: Sources = frozenset()
     parts: tuple[Sources, ...] | None = None
+    is_even: bool = False
     items: tuple["Flow", ...] | None = None
     state: str | None = None
-    written: set[int] = field(default_factory=set)
+    tables: frozenset[str] = frozenset()
+    constant: list[int] | None = None
+    written: set[Source] = field(default_factory=set)
 
     def all(self) -> Sources:
         return self.sources | self.written
@@ -60,20 +79,31 @@ class Flow:
         return self.parts[key] | self.written
 
 
-def of_parts(parts: Iterable[Sources]) -> Flow:
+def of_parts(parts: Iterable[Sources], is_even: bool) -> Flow:
     parts = tuple(parts)
-    return Flow(frozenset().union(*parts), parts)
+    return Flow(frozenset().union(*parts), parts, is_even)
+
+
+def _flows_in(value: Any) -> list[Flow]:
+    """In an argument, which may be a list of them, or a constant."""
+    if isinstance(value, dict):
+        value = list(value.values())
+    if isinstance(value, list | tuple):
+        return [flow for item in value for flow in _flows_in(item)]
+    return [value] if isinstance(value, Flow) else []
 
 
 def sources_in(value: Any) -> Sources:
-    """Of the flows in an argument, which may be a list of them, or a constant."""
-    if isinstance(value, Flow):
-        return value.all()
-    if isinstance(value, dict):
-        return sources_in(list(value.values()))
-    if isinstance(value, list | tuple):
-        return frozenset().union(*map(sources_in, value))
-    return frozenset()
+    return frozenset().union(*(flow.all() for flow in _flows_in(value)))
+
+
+def _tables_in(value: Any) -> frozenset[str]:
+    return frozenset().union(*(flow.tables for flow in _flows_in(value)))
+
+
+def is_lookup(node: fx.Node) -> bool:
+    """Whether the node's op picks rows of its first argument."""
+    return torch_export.op_name(node) in _INDEXING or torch_export.is_embedding_bag(node)
 
 
 # Called for each op, with a flow in place of each node among its arguments.
@@ -106,16 +136,20 @@ def _flow_of(
     if node.target is operator.getitem:
         whole, index = resolved(node.args)
         if isinstance(whole, Flow) and whole.items is not None:
-            return whole.items[index]
+            return replace(whole.items[index], tables=whole.tables | whole.items[index].tables)
     if any(argument.op == "get_attr" for argument in node.all_input_nodes):
         return _through_subgraphs(node, module, flows, visit)
     name = torch_export.op_name(node)
     if name is None:
-        return Flow(sources_in(resolved([node.args, node.kwargs])))
+        given = resolved([node.args, node.kwargs])
+        return Flow(sources_in(given), tables=_tables_in(given))
 
     arguments = dict(resolved(torch_export.named_arguments(node)))
     visit(node, arguments)
     flow = _of_op(node, name.removeprefix("aten::").lstrip("_"), arguments)
+    reads_rows = is_lookup(node) or node.target is lookup.op or node.target in calls.CAPTURE_OPS
+    if not reads_rows and not isinstance(node.meta.get("val"), torch.SymInt):
+        flow = replace(flow, tables=_tables_in(arguments))
     for target in resolved(torch_export.written_arguments(node)):
         for written in target if isinstance(target, list | tuple) else [target]:
             if isinstance(written, Flow):
@@ -128,7 +162,7 @@ def _flow_of(
 
 def _in_memory_of(owner: Flow, view: Flow) -> Flow:
     items = None if view.items is None else tuple(_in_memory_of(owner, item) for item in view.items)
-    return Flow(view.sources, view.parts, items, view.state, owner.written)
+    return replace(view, items=items, written=owner.written)
 
 
 def _of_op(node: fx.Node, name: str, arguments: dict[str, Any]) -> Flow:
@@ -137,20 +171,41 @@ def _of_op(node: fx.Node, name: str, arguments: dict[str, Any]) -> Flow:
     unread = _READ_NO_VALUES.get(name)
     if unread is not None and not _has_size_from_values(node, unread):
         return Flow(sources_in([value for key, value in arguments.items() if key != unread]))
-    if name in ("cat", "stack") and arguments.get("dim", 0) == 0:
-        tensors = arguments["tensors"]
-        return of_parts(map(sources_in, tensors))
+    if name in ("cat", "concat", "concatenate", "stack"):
+        return _joined(node, arguments["tensors"], arguments.get("dim", 0))
+    if name in _PERMUTES and (permuted := _permuted(arguments)):
+        return permuted
     whole = arguments.get("self")
     if isinstance(whole, Flow) and name in _KEEP_ORDER:
         sizes = sources_in([value for value in arguments.values() if isinstance(value, list)])
         if not sizes:
             parts = whole.parts and tuple(part | whole.written for part in whole.parts)
-            return Flow(whole.all(), parts, state=whole.state)
+            return replace(whole, sources=whole.all(), parts=parts, written=set())
     if isinstance(whole, Flow) and whole.parts and not whole.written:
-        by_key = _by_key(node, name, whole.parts, arguments)
+        by_key = _by_key(node, name, whole, arguments)
         if by_key is not None:
             return by_key
     return Flow(sources_in(arguments))
+
+
+def _joined(node: fx.Node, tensors: list[Flow], dim: int) -> Flow:
+    if dim != 0:
+        return Flow(sources_in(tensors))
+    examples = [part.meta["val"] for part in torch_export.named_arguments(node)["tensors"]]
+    sizes = {_expression(example.numel()) for example in examples}
+    return of_parts(map(sources_in, tensors), is_even=len(sizes) == 1)
+
+
+def _permuted(arguments: dict[str, Any]) -> Flow | None:
+    """The op behind ``KeyedJaggedTensor.permute``, if its order is a constant."""
+    order, num_keys = arguments["permute"].constant, len(arguments["values"].parts or ())
+    if order is None or not all(0 <= key < num_keys for key in order):
+        return None
+    given = [arguments["lengths"], arguments["values"], arguments.get("weights") or Flow()]
+    items = tuple(
+        of_parts((flow.of_key(key, num_keys) for key in order), flow.is_even) for flow in given
+    )
+    return Flow(sources_in(items), items=items)
 
 
 def _has_size_from_values(node: fx.Node, argument: str) -> bool:
@@ -170,18 +225,16 @@ def lookup_sources(arguments: dict[str, Any], key: int) -> Sources:
     return frozenset().union(*(flow.of_key(key, arguments["num_keys"]) for flow in given))
 
 
-def _by_key(
-    node: fx.Node, name: str, parts: tuple[Sources, ...], arguments: dict[str, Any]
-) -> Flow | None:
+def _by_key(node: fx.Node, name: str, whole: Flow, arguments: dict[str, Any]) -> Flow | None:
     """For the ways in which TorchRec takes the keys of a batch apart."""
-    given = torch_export.named_arguments(node)
+    parts, given = whole.parts or (), torch_export.named_arguments(node)
     example = given["self"].meta.get("val")
     if not isinstance(example, Tensor) or not example.dim():
         return None
     dim = arguments.get("dim", 0)
-    has_a_row_per_key = isinstance(example.shape[0], int) and example.shape[0] == len(parts)
+    has_a_row_per_key = whole.is_even and _expression(example.shape[0]) == len(parts)
     if name in _WORK_WITHIN_ROWS and has_a_row_per_key and example.dim() == 2:
-        return of_parts(parts) if dim in (1, -1, [1], [-1]) else None
+        return of_parts(parts, is_even=True) if dim in (1, -1, [1], [-1]) else None
     if dim != 0:
         return None
     if name == "select" and has_a_row_per_key and isinstance(arguments["index"], int):
@@ -190,22 +243,32 @@ def _by_key(
         return _listing(parts)
     if name == "split_with_sizes":
         sizes = [sources_in(size) for size in arguments["split_sizes"]]
-        return _listing(parts) if sizes == list(parts) else None
-    if name == "narrow":
-        return _narrowed(parts, example, given, sources_in(arguments["length"]))
+        return _listing(parts) if list(map(_numbers, sizes)) == list(map(_numbers, parts)) else None
+    if name == "narrow" and sources_in(arguments["length"]):
+        return _by_lengths(parts, sources_in(arguments["start"]), sources_in(arguments["length"]))
+    if name == "narrow" and whole.is_even:
+        return _even_share(parts, example, given)
     return None
+
+
+def _numbers(sources: Sources) -> set[int]:
+    return {source.number for source in sources}
 
 
 def _listing(parts: tuple[Sources, ...]) -> Flow:
     return Flow(frozenset().union(*parts), items=tuple(map(Flow, parts)))
 
 
-def _narrowed(
-    parts: tuple[Sources, ...], whole: Tensor, given: dict[str, Any], length_from: Sources
-) -> Flow | None:
-    """One key's values are as many as its lengths add up to. Its lengths are an even share."""
-    if length_from:
-        return Flow(length_from) if length_from in parts else None
+def _by_lengths(parts: tuple[Sources, ...], start: Sources, length: Sources) -> Flow | None:
+    """The values of some keys are as many as their lengths add up to, and follow the others'."""
+    keys = [key for key, part in enumerate(parts) if _numbers(part) & _numbers(length)]
+    has_its_own_start = bool(keys) and bool(start) == (keys[0] > 0)
+    if not has_its_own_start or not all(source.is_lengths for source in length):
+        return None
+    return of_parts((parts[key] for key in keys), is_even=False)
+
+
+def _even_share(parts: tuple[Sources, ...], whole: Tensor, given: dict[str, Any]) -> Flow | None:
     start, length = (_expression(given[name]) for name in ("start", "length"))
     if length != _expression(whole.shape[0] // len(parts)):
         return None
@@ -241,12 +304,16 @@ def _through_subgraphs(
             return Flow(everything)
         condition, operands = sources_in(given[:first]), given[first:]
         if not runs_once:
-            operands = [Flow(everything, state=operand.state) for operand in operands]
+            operands = [
+                Flow(everything, state=operand.state, tables=operand.tables) for operand in operands
+            ]
         results.append(follow(inner.graph, inner, operands, visit))
     if not runs_once or not results:
-        return Flow(everything)
+        return Flow(everything, tables=_tables_in(results))
     if len(results) == 1:
         return Flow(sources_in(results), items=tuple(results[0]))
     branches = zip(*results, strict=True)
-    items = tuple(Flow(condition | sources_in(values)) for values in branches)
+    items = tuple(
+        Flow(condition | sources_in(values), tables=_tables_in(values)) for values in branches
+    )
     return Flow(sources_in(items), items=items)

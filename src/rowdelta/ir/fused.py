@@ -16,19 +16,21 @@ from torchrec.modules.fused_embedding_modules import (
 )
 
 from rowdelta.errors import ExportError
+from rowdelta.ir import jagged
 from rowdelta.model import configs
 from rowdelta.model.adapters import training
 from rowdelta.model.scratch import scratch_child
 from rowdelta.model.view import ModelView, unwrap
 from rowdelta.model.walk import view_of
 from rowdelta.private import torch_nn, torchrec_modules
+from rowdelta.private.torch_export import pytree
 from rowdelta.specs import join
 from rowdelta.tracking import attach
 from rowdelta.tracking.marks import Marks
 
 
 @contextlib.contextmanager
-def as_plain(model: nn.Module) -> Iterator[nn.Module]:
+def as_plain(model: nn.Module, example: object) -> Iterator[nn.Module]:
     """Yield the model with plain collections, on the same memory, in place of its fused ones."""
     view = view_of(model)
     plain: dict[nn.Module, nn.Module] = {}
@@ -38,6 +40,11 @@ def as_plain(model: nn.Module) -> Iterator[nn.Module]:
             _check(module, path)
             plain[module] = _plain_collection(view, path)
     if plain:
+        if any(map(jagged.has_batch_sizes, pytree.tree_leaves(example, jagged.is_jagged))):
+            raise ExportError(
+                "a fused collection ignores per-feature batch sizes, and a program would not; "
+                "export a model that has plain collections"
+            )
         view.flush_caches()
 
     with contextlib.ExitStack() as undo:

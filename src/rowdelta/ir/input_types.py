@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 import torch
 
+from rowdelta.private import torch_export
 from rowdelta.private.torch_export import pytree
 
 # DLRMTrain and TorchRec's pipelines take this dataclass, but TorchRec does not register it.
@@ -13,6 +14,7 @@ _BATCH_MODULE, _BATCH = "torchrec.datasets.utils", "torchrec.datasets.utils.Batc
 
 def register_known(names: Iterable[str]) -> list[str]:
     """Register TorchRec's ``Batch`` if it is among ``names``. Returns those that stay unknown."""
+    torch_export.name_return_types()
     unknown = set(names) - pytree.SERIALIZED_TYPE_TO_PYTHON_TYPE.keys()
     if _BATCH in unknown:
         batch = importlib.import_module(_BATCH_MODULE).Batch

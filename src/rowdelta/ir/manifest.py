@@ -43,6 +43,8 @@ class Manifest:
     method: str = "forward"  # of the model, that the graph was traced from
     inputs: AccessedInputs | None = None  # the first release did not record them
     has_weights: bool = True  # False if some of the state_dict was on the meta device
+    # Keys without values that are one tensor, each with the first. torch's files do not tell.
+    tied: dict[str, str] = field(default_factory=dict)
     format_version: int = specs.PROGRAM_FORMAT
 
     def accessed_features(self) -> dict[str, list[AccessedFeatures]]:

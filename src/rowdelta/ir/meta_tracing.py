@@ -10,7 +10,7 @@ from collections.abc import Iterator, MutableMapping
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 from torch.export import ExportedProgram
 
 from rowdelta.ir.tracing import shadow
@@ -65,11 +65,22 @@ class Fakes:
 
     def take_back(self, program: ExportedProgram) -> None:
         """Put the model's own tensors where the program has their fakes."""
+        if self._originals:
+            self._leave_meta(program.graph_module)
         stores: list[dict[str, Any]] = [program.state_dict, program.constants]
         for store in stores:
             for name, value in store.items():
                 if isinstance(value, Tensor):
                     store[name] = self._originals.get(value, value)
+
+    def _leave_meta(self, module: fx.GraphModule) -> None:
+        """The model may keep its device where ``lent_to`` cannot see it, such as in a config."""
+        for part in module.modules():
+            if isinstance(part, fx.GraphModule):
+                for node in part.graph.nodes:
+                    node.args = fx.node.map_aggregate(node.args, self._off_meta)
+                    node.kwargs = fx.node.map_aggregate(node.kwargs, self._off_meta)
+                part.recompile()
 
     def _lend(self, module: nn.Module, undo: contextlib.ExitStack) -> None:
         stores: list[MutableMapping[str, Any]] = [
@@ -82,7 +93,7 @@ class Fakes:
                     undo.callback(store.__setitem__, name, tensor)
                     store[name] = self._fake(tensor)
         for name, value in list(vars(module).items()):
-            if name.endswith("device") and isinstance(value, str) and value == "meta":
+            if "dev" in name and isinstance(value, str) and value == "meta":
                 value = torch.device(value)
             if name not in _BARE_ATTRIBUTES and any(map(_is_meta, pytree.tree_leaves(value))):
                 shadow(undo, module, name, pytree.tree_map(self._off_meta, value))

@@ -91,7 +91,8 @@ def _by_storage(values: Mapping[str, Tensor], names: Mapping[str, Any]) -> list[
     groups: dict[Hashable, list[str]] = {}
     for name in names:
         tensor = values[name]
-        groups.setdefault((torch_export.storage_identity(tensor), tensor.dtype), []).append(name)
+        reading = tensor.dtype, tensor.is_conj(), tensor.is_neg()
+        groups.setdefault((torch_export.storage_identity(tensor), reading), []).append(name)
     return list(groups.values())
 
 
@@ -106,7 +107,9 @@ def _blocks(tensor: Tensor, is_blank: bool) -> Iterator[memoryview]:
     if lacks_values(tensor):
         return
     size = tensor.untyped_storage().nbytes() // tensor.element_size()
-    memory = tensor.detach().as_strided((size,), (1,), 0).view(torch.uint8)
+    memory = (
+        tensor.detach().as_strided((size,), (1,), 0).resolve_conj().resolve_neg().view(torch.uint8)
+    )
     for block in memory.split(_BLOCK_BYTES):
         if is_blank:
             yield memoryview(bytes(len(block)))

@@ -47,12 +47,15 @@ class Program(torch_nn.ConvertingModule):
     Its graph behaves as the model did at export: ``train()`` reaches only rebuilt modules.
     """
 
+    _runner: Runner
+    _tracking_options: TrackingOptions
+    _tracker: Local[Tracker]
+
     def __init__(self, runner: Runner, state: nn.Module, options: TrackingOptions) -> None:
         super().__init__()
         adopt_state(self, state)
-        self._runner = runner
-        self._tracking_options = options.copy()
-        self._tracker: Local[Tracker] = Local()
+        # Set past nn.Module, which would refuse a name that one of the model's children has.
+        vars(self).update(_runner=runner, _tracking_options=options.copy(), _tracker=Local())
         self._start_tracking()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -117,7 +120,7 @@ class Program(torch_nn.ConvertingModule):
             before = some.device if waiting is None else waiting.device
             device = convert(some.new_empty(0, device=before)).device
             if device != before:
-                self._runner = self._runner.on(device)
+                vars(self).update(_runner=self._runner.on(device))
         super()._convert(unfilled.before_conversion(self, convert), recurse)
 
 
@@ -154,7 +157,7 @@ def build_state(
     persistent: Mapping[str, Tensor], transient: Mapping[str, Tensor], manifest: Manifest
 ) -> nn.Module:
     """A tree of bare modules that holds the tensors, without copying, and blank marks."""
-    root = _module_tree(persistent, transient)
+    root = _module_tree(_apart(persistent, manifest.tied), transient)
     device = torch.device("cpu")
     for path, spec in manifest.collections.items():
         for weight in _table_weights(path, spec, persistent):
@@ -167,6 +170,20 @@ def build_state(
     for path, features in manifest.declared.items():
         vars(container(root, path))["get_accessed_features"] = _Declared(features)
     return root
+
+
+def _apart(state: Mapping[str, Tensor], tied: Mapping[str, str]) -> dict[str, Tensor]:
+    """Gives tensors without values a storage each. ``torch.export.save`` puts them all in one."""
+    apart = dict(state)
+    for name, tensor in state.items():
+        if not tensor.is_meta:
+            continue
+        blank = torch.empty_strided(
+            tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta"
+        )
+        is_parameter = isinstance(tensor, nn.Parameter)
+        apart[name] = nn.Parameter(blank, tensor.requires_grad) if is_parameter else blank
+    return apart | {name: apart[first] for name, first in tied.items()}
 
 
 def _module_tree(persistent: Mapping[str, Tensor], transient: Mapping[str, Tensor]) -> nn.Module:

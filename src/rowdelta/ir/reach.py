@@ -1,80 +1,105 @@
 """Works out which of a program's inputs reach each table, and which nothing reads."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
-from torch import fx
+import torch
+from torch import Tensor, fx
 from torch.export import ExportedProgram
 from torchrec import JaggedTensor, KeyedJaggedTensor
 
 from rowdelta.ir import flow
-from rowdelta.ir.flow import Flow, Sources
+from rowdelta.ir.constants import lacks_values
+from rowdelta.ir.flow import Flow, Source, Sources
 from rowdelta.ir.graph import STATE, editable_graph
 from rowdelta.ir.manifest import Manifest
-from rowdelta.ir.signature import Signature
+from rowdelta.ir.signature import Signature, Slot
 from rowdelta.model.scratch import collection_path, is_scratch
 from rowdelta.ops import capture, lookup
-from rowdelta.private import torch_export
+from rowdelta.private import torchrec_jagged
 from rowdelta.private.torch_export import pytree
-from rowdelta.specs import AccessedInputs, CollectionSpec, TableSpec, join
+from rowdelta.specs import AccessedInputs, join
 
-_INDEXING = ("embedding", "index", "index_select", "gather", "take_along_dim")
-
-
-class _Input(NamedTuple):
-    """What a caller calls an input, and its key if it is a feature of a KeyedJaggedTensor."""
-
-    name: str
-    key: str | None = None
+_MOST_KEYS = 10_000  # a longer constant is no order of keys
 
 
 def completed(described: Manifest, program: ExportedProgram) -> Manifest:
     """The manifest, with its ``inputs`` worked out unless it has them."""
     if described.inputs is not None:
         return described
-    inputs: list[_Input] = []
+    inputs = _Inputs(Signature.of(program, []))
+    lookups = _Lookups(described)
     graph = editable_graph(program)  # its captures are plain calls, even after decomposition
-    placeholders = graph.find_nodes(op="placeholder")
-    given = [node for node in placeholders if STATE not in node.meta]
-    flows = {node: Flow(state=node.meta[STATE]) for node in placeholders if STATE in node.meta}
-    flows |= zip(given, _input_flows(Signature.of(program, []), inputs), strict=True)
+    names = [node.meta[STATE] for node in graph.find_nodes(op="placeholder") if STATE in node.meta]
+    state = [_state_flow(name, program, lookups.weights) for name in names]
+    outputs = flow.follow(graph, program.graph_module, state + inputs.flows, lookups.visit)
 
-    lookups = _Lookups(described, inputs)
-    ordered = [flows[node] for node in placeholders]
-    outputs = flow.follow(graph, program.graph_module, ordered, lookups.visit)
-    state = [value for value in ordered if value.state is not None and not is_scratch(value.state)]
-    read = flow.sources_in([outputs, state]).union(*lookups.sources.values())
+    changed = [value for name, value in zip(names, state, strict=True) if not is_scratch(name)]
+    read = flow.sources_in([outputs, changed]).union(*lookups.sources.values())
     tables = {
-        fqn: [inputs[number].name for number in sorted(sources)]
+        fqn: inputs.names_of(inputs.without_bookkeeping(sources))
         for fqn, sources in sorted(lookups.sources.items())
     }
-    unread = [name for number, (name, _) in enumerate(inputs) if number not in read]
+    read_names = set(inputs.names_of(read))
+    unread = [name for name in inputs.names if name not in read_names]
     return replace(described, inputs=AccessedInputs(tables, unread))
 
 
-def _input_flows(signature: Signature, inputs: list[_Input]) -> Iterator[Flow]:
-    """A flow for each leaf of a call. Adds what they come from to ``inputs``."""
+def _state_flow(name: str, program: ExportedProgram, weights: Container[str]) -> Flow:
+    if name in weights:
+        return Flow(state=name, tables=frozenset([name]))
+    constant = program.constants.get(name)
+    if not isinstance(constant, Tensor) or lacks_values(constant) or is_scratch(name):
+        return Flow(state=name)
+    may_be_an_order = constant.dtype in (torch.int32, torch.int64) and constant.dim() == 1
+    if may_be_an_order and len(constant) <= _MOST_KEYS:
+        return Flow(state=name, constant=constant.tolist())
+    return Flow(state=name)
 
-    def add(name: str, key: str | None = None) -> Sources:
-        inputs.append(_Input(name, key))
-        return frozenset([len(inputs) - 1])
 
-    names, position = signature.input_names(), 0
-    for spec in _leaves(signature.in_spec):
-        name, slot = names[position], signature.slots[position]
-        position += spec.num_leaves
-        if spec.is_leaf():
-            is_constant = slot.dtype is None and not slot.symbolic
-            yield Flow() if is_constant else Flow(add(name))
-            continue
-        name = name.removesuffix(".values()")
-        if spec.type is KeyedJaggedTensor:
-            parts = [add(f"{name}[{key!r}]", key) for key in spec.context]
-            yield from (flow.of_parts(parts) for _ in range(spec.num_leaves))
-        else:
-            sources = add(name)
-            yield from (Flow(sources) for _ in range(spec.num_leaves))
+class _Inputs:
+    """What a caller calls each input, by its number, and a flow for each leaf of a call."""
+
+    def __init__(self, signature: Signature) -> None:
+        self.names: list[str] = []
+        self.flows: list[Flow] = []
+        self._all_lengths: list[Sources] = []  # of each batch that has several keys
+        leaf_names = signature.input_names()
+        for spec in _leaves(signature.in_spec):
+            leaves = slice(len(self.flows), len(self.flows) + spec.num_leaves)
+            name, slots = leaf_names[leaves][0].removesuffix(".values()"), signature.slots[leaves]
+            if spec.type is KeyedJaggedTensor:
+                self._add_batch(name, spec.context, slots)
+            elif slots[0].dtype is None and not slots[0].symbolic:
+                self.flows.append(Flow())
+            else:
+                sources = frozenset([Source(len(self.names))])
+                self.names.append(name)
+                self.flows += [Flow(sources) for _ in slots]
+
+    def names_of(self, sources: Iterable[Source]) -> list[str]:
+        return [self.names[number] for number in sorted({source.number for source in sources})]
+
+    def without_bookkeeping(self, sources: set[Source]) -> set[Source]:
+        """To find one feature's bags, TorchRec may sum the lengths of every feature."""
+        for lengths in self._all_lengths:
+            has_values = any(Source(source.number) in sources for source in lengths)
+            if has_values and lengths <= sources:
+                sources = sources - lengths
+        return sources
+
+    def _add_batch(self, name: str, keys: list[str], slots: list[Slot]) -> None:
+        numbers = range(len(self.names), len(self.names) + len(keys))
+        self.names += [f"{name}[{key!r}]" for key in keys]
+        fields = dict(zip(torchrec_jagged.JAGGED_FIELDS[KeyedJaggedTensor], slots, strict=False))
+        has_one_batch_size = fields.get("stride_per_key_per_rank", Slot()).dtype is None
+        for field in fields:
+            is_lengths = field not in ("values", "weights")
+            parts = [frozenset([Source(number, is_lengths)]) for number in numbers]
+            self.flows.append(flow.of_parts(parts, field == "lengths" and has_one_batch_size))
+        if len(keys) > 1:
+            self._all_lengths.append(frozenset(Source(number, True) for number in numbers))
 
 
 def _leaves(spec: pytree.TreeSpec) -> Iterator[pytree.TreeSpec]:
@@ -87,40 +112,39 @@ def _leaves(spec: pytree.TreeSpec) -> Iterator[pytree.TreeSpec]:
 
 
 class _Lookups:
-    """Collects the sources of each table's lookups, by fqn."""
+    """Collects the sources of each table's lookups, by fqn.
 
-    def __init__(self, described: Manifest, inputs: list[_Input]) -> None:
-        self.sources: dict[str, set[int]] = {}
+    Attributes:
+        weights: The fqn of each float table, by the name of its tensor.
+    """
+
+    def __init__(self, described: Manifest) -> None:
+        self.sources: dict[str, set[Source]] = {}
+        self.weights: dict[str, str] = {}
         self._collections = described.collections
-        self._inputs = inputs
-        self._by_weight: dict[str, tuple[str, CollectionSpec, TableSpec]] = {}
         for path, spec in described.collections.items():
             for table in spec.tables:
                 self.sources[join(path, table.key)] = set()
-                self._by_weight[join(path, table.tensor_name)] = (path, spec, table)
-        # A collection's capture tells its keys apart better than its lookups do.
-        self._plain_weights = {
-            name for name, (_, spec, _) in self._by_weight.items() if not spec.keyed
-        }
+                if table.packed is None:
+                    self.weights[join(path, table.tensor_name)] = join(path, table.key)
 
     def visit(self, node: fx.Node, arguments: dict[str, Any]) -> None:
-        name = (torch_export.op_name(node) or "").removeprefix("aten::")
         if node.target is capture.op:
             self._captured(arguments)
         elif node.target is lookup.op:
             routes = arguments["routes"]
             for key, index in zip(routes[::3], routes[1::3], strict=True):
                 self._looked_up(arguments["weights"][index], flow.lookup_sources(arguments, key))
-        elif name in _INDEXING or torch_export.is_embedding_bag(node):
-            weight, *others = arguments.values()
-            if isinstance(weight, Flow) and weight.state in self._plain_weights:
-                self._looked_up(weight, flow.sources_in(others))
+        elif flow.is_lookup(node):
+            rows, *others = arguments.values()
+            self._looked_up(rows, flow.sources_in(others))
 
-    def _looked_up(self, weight: Flow, sources: Sources) -> None:
-        if weight.state in self._by_weight:
-            self._add(*self._by_weight[weight.state], sources)
+    def _looked_up(self, rows: Flow, sources: Sources) -> None:
+        for name in rows.tables:
+            self.sources[self.weights[name]] |= sources
 
     def _captured(self, arguments: dict[str, Any]) -> None:
+        """It tells of the tables whose lookups cannot be followed, such as quantized ones."""
         path = collection_path(arguments["marks"].state or "")
         spec = self._collections.get(path)
         if spec is None:
@@ -128,17 +152,9 @@ class _Lookups:
         batch = flow.sources_in([arguments["values"], arguments["lengths"]])
         keys = iter(arguments["routes"][::3])
         for table in spec.tables:
-            if not spec.keyed or not table.tracked:
-                self._add(path, spec, table, batch)
-                continue
-            for _, key in zip(table.features, keys, strict=False):
-                if key >= 0:
-                    self._add(path, spec, table, flow.lookup_sources(arguments, key))
-
-    def _add(self, path: str, spec: CollectionSpec, table: TableSpec, sources: Sources) -> None:
-        """Where the keys of a batch could not be told apart, the table's own names do that."""
-        keys = {self._inputs[number].key for number in sources}
-        if spec.keyed and not keys.isdisjoint(table.features):
-            wanted = {None, *table.features}
-            sources = frozenset(n for n in sources if self._inputs[n].key in wanted)
-        self.sources[join(path, table.key)] |= sources
+            sources = self.sources[join(path, table.key)]
+            if spec.keyed and table.tracked:
+                for _, key in zip(table.features, keys, strict=False):
+                    sources |= flow.lookup_sources(arguments, key) if key >= 0 else set()
+            elif not spec.keyed or table.packed is not None:
+                sources |= batch

@@ -28,7 +28,7 @@ def rebuild_modules(state: nn.Module, manifest: Manifest) -> dict[str, nn.Module
         if spec.keyed and not any(is_within(path, root) for root in roots):
             raise ExportError(
                 f"{path or 'the model'!r} ({spec.qualname}) cannot be rebuilt: only "
-                "rowdelta.export of a float eager model records its modules. "
+                "rowdelta.export of a float eager model's forward records its modules. "
                 "Load with rebuild=False."
             )
     built: dict[str, nn.Module] = {}

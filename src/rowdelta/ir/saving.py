@@ -4,6 +4,7 @@ import contextlib
 import io
 import warnings
 import zipfile
+from collections import OrderedDict
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -20,6 +21,7 @@ from rowdelta.ir.manifest import Manifest
 from rowdelta.ir.program import build_state
 from rowdelta.ir.signature import Signature
 from rowdelta.private import torch_export
+from rowdelta.private.torch_export import pytree
 from rowdelta.types import PathLike
 from rowdelta.urls import StorageOptions
 
@@ -48,13 +50,14 @@ def save(
             f"{view!r} is a view of {owner!r}, and will not follow it once loaded; "
             "take the view inside forward"
         )
+    torch_export.name_return_types()
     try:
         data = _skeleton(program, described)
     except Exception as error:
         raise ExportError(f"cannot save {file}: {error}") from error
 
     skeleton = archive.Archive(zipfile.ZipFile(io.BytesIO(data)), str(file))
-    _check_loads(data, skeleton)
+    _check_loads(data, skeleton, program)
     code = skeleton.code_to_run()
     if code is not None:
         _warn(f"{file} holds {code}, so load will open it only with allow_pickle=True")
@@ -107,14 +110,23 @@ def _as_saved(module: fx.GraphModule, manifest_text: str) -> Iterator[None]:
             node.name, node.meta = name, meta
 
 
-def _check_loads(data: bytes, skeleton: archive.Archive) -> None:
+def _check_loads(data: bytes, skeleton: archive.Archive, original: ExportedProgram) -> None:
     """Take ``load``'s steps. torch writes some graphs that it cannot read."""
     try:
         program, described = torch_export.read_program(io.BytesIO(data)), skeleton.manifest()
         build_state(program.state_dict, constants.tensor_constants(program), described)
         signature = Signature.of(program, described.guards)
         GraphRunner(program.graph_module, editable_graph(program), signature)
+        for before, after in zip(original.call_spec, program.call_spec, strict=True):
+            _check_keys(before, after)
     except Exception as error:
         raise ExportError(
             f"{skeleton.source} was not written, as it could not be loaded again: {error}"
         ) from error
+
+
+def _check_keys(before: pytree.TreeSpec, after: pytree.TreeSpec) -> None:
+    if before.type in (dict, OrderedDict) and before.context != after.context:
+        raise ExportError(f"the keys {before.context} of a dict are not strings or numbers")
+    for children in zip(before.children(), after.children(), strict=True):
+        _check_keys(*children)

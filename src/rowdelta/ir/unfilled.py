@@ -5,7 +5,7 @@ a host that could not hold it. Pickles of such programs name this module.
 """
 
 import functools
-from collections.abc import Callable, Hashable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import Any
 
 import torch
@@ -13,14 +13,12 @@ from torch import Tensor, nn
 
 from rowdelta.errors import RowDeltaError
 from rowdelta.model.id_maps import IdMap
-from rowdelta.model.scratch import scratch_child
+from rowdelta.model.scratch import UNFILLED, scratch_child
 from rowdelta.model.view import ModelView
 from rowdelta.model.walk import view_of
-from rowdelta.private import torch_export, torch_nn, torchrec_collisions, torchrec_modules
+from rowdelta.private import torch_nn, torchrec_collisions, torchrec_modules
 from rowdelta.specs import join
 from rowdelta.tracking.marks import Marks, Scratch
-
-_ATTRIBUTE = "_rowdelta_unfilled"
 
 _Slot = tuple[MutableMapping[str, Any], str]  # where a module keeps a tensor
 
@@ -48,7 +46,7 @@ class Unfilled:
 
     def allocate(self, program: nn.Module) -> None:
         """Give memory to the tensors that have none, and leave every row without an owner."""
-        tensors = [store[name] for store, name in _meta_slots(program)]
+        tensors = list({store[name] for store, name in _meta_slots(program)})
         if tensors:
             with torch.inference_mode(False), torch.no_grad():
                 real = dict(zip(tensors, _with_memory(tensors, self.device), strict=True))
@@ -79,18 +77,19 @@ def expect(program: nn.Module, device: torch.device) -> None:
     """Make the program wait for the values of its tensors on the meta device, if it has any."""
     keys = {key for key, tensor in program.state_dict().items() if tensor.is_meta}
     if keys:
-        vars(program)[_ATTRIBUTE] = Unfilled(keys, device)
+        vars(program)[UNFILLED] = Unfilled(keys, device)
         program.register_load_state_dict_pre_hook(_before_loading)
+        program.register_state_dict_post_hook(_hide_garbage)
 
 
 def of(program: nn.Module) -> Unfilled | None:
-    return vars(program).get(_ATTRIBUTE)
+    return vars(program).get(UNFILLED)
 
 
 def check(program: nn.Module) -> None:
     """Raise if the program has yet to be filled."""
-    if _ATTRIBUTE in vars(program):
-        vars(program)[_ATTRIBUTE].refuse()
+    if UNFILLED in vars(program):
+        vars(program)[UNFILLED].refuse()
 
 
 def within(view: ModelView) -> dict[str, nn.Module]:
@@ -103,7 +102,7 @@ def tables_within(view: ModelView) -> list[str]:
     keys = {
         join(path, key)
         for path, program in within(view).items()
-        for key in vars(program)[_ATTRIBUTE].keys
+        for key in vars(program)[UNFILLED].keys
     }
     return [
         join(path, table.key)
@@ -119,7 +118,7 @@ def allocate(program: nn.Module) -> None:
 
 
 def mark_filled(program: nn.Module) -> None:
-    vars(program).pop(_ATTRIBUTE, None)
+    vars(program).pop(UNFILLED, None)
 
 
 def before_conversion(
@@ -162,6 +161,16 @@ def _before_loading(program: nn.Module, state: Mapping[str, Any], prefix: str, *
         mark_filled(program)
 
 
+def _hide_garbage(program: nn.Module, state: dict[str, Any], prefix: str, *_: object) -> None:
+    """Memory that is not filled yet must not pass for weights, in a checkpoint or another model."""
+    waiting = of(program)
+    if waiting is None or not waiting.has_memory:
+        return
+    for key in waiting.keys:
+        if type(state.get(prefix + key)) in (Tensor, nn.Parameter):
+            state[prefix + key] = state[prefix + key].detach().to("meta")
+
+
 def _meta_slots(program: nn.Module) -> Iterator[_Slot]:
     for module in program.modules():
         if isinstance(module, Scratch):
@@ -173,36 +182,18 @@ def _meta_slots(program: nn.Module) -> Iterator[_Slot]:
 
 
 def _with_memory(tensors: list[Tensor], device: torch.device) -> Iterator[Tensor]:
-    """The same tensors on ``device``, uninitialized. Those that shared a storage still do."""
-    sizes: dict[Hashable, int] = {}
+    """The same tensors on ``device``, uninitialized."""
     for tensor in tensors:
-        storage = torch_export.storage_identity(tensor)
-        sizes[storage] = max(sizes.get(storage, 0), _end(tensor) * tensor.element_size())
-    try:
-        memory = {
-            storage: torch.empty(size, dtype=torch.uint8, device=device)
-            for storage, size in sizes.items()
-        }
-    except RuntimeError as error:
-        raise RowDeltaError(
-            f"the program's weights take {sum(sizes.values()):,} bytes, which {device} could not "
-            "provide; load it with rebuild=True, and shard or quantize it before it is filled"
-        ) from error
-    for tensor in tensors:
-        elements = memory[torch_export.storage_identity(tensor)].view(tensor.dtype)
-        real = elements.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
-        if isinstance(tensor, nn.Parameter):
-            yield nn.Parameter(real, tensor.requires_grad)
-        else:
-            yield real
-
-
-def _end(tensor: Tensor) -> int:
-    """The index after its last element, in its storage."""
-    if not tensor.numel():
-        return 0
-    steps = zip(tensor.shape, tensor.stride(), strict=True)
-    return int(tensor.storage_offset()) + sum((size - 1) * stride for size, stride in steps) + 1
+        try:
+            real = torch.empty_strided(
+                tensor.shape, tensor.stride(), dtype=tensor.dtype, device=device
+            )
+        except RuntimeError as error:
+            raise RowDeltaError(
+                f"the program's weights take {sum(each.nbytes for each in tensors):,} bytes, which "
+                f"{device} could not provide; load it with rebuild=True, and shard it first"
+            ) from error
+        yield nn.Parameter(real, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else real
 
 
 def _id_maps_on_meta(view: ModelView) -> list[IdMap]:

@@ -9,6 +9,7 @@ from rowdelta.private import torch_nn
 from rowdelta.specs import CollectionSpec
 
 CHILD = "_rowdelta"  # the child of a collection, kernel or id map that holds its capture buffers
+UNFILLED = "_rowdelta_unfilled"  # the attribute of a program that has yet to be given weights
 
 
 class ScratchModule(torch_nn.ConvertingModule, abc.ABC):

@@ -16,7 +16,7 @@ from rowdelta.model import caches, programs
 from rowdelta.model.adapters import training
 from rowdelta.model.caches import RowCache
 from rowdelta.model.collection import Collection
-from rowdelta.model.scratch import CHILD
+from rowdelta.model.scratch import CHILD, UNFILLED
 from rowdelta.model.tables import QuantizedShard, Shard, Table
 from rowdelta.private import torch_nn, torchrec_modules
 from rowdelta.specs import AccessedFeatures, FeatureType, Pooling, Schema, TableSpec, join
@@ -119,6 +119,13 @@ class ModelView:
         """Raise unless a delta can hold all of the dense state."""
         if self.scattered:
             raise TrackingError(scattered_message(self.scattered[0]))
+
+    def unfilled_program(self) -> str | None:
+        """The path of a program without weights, if its memory could pass for some by now."""
+        for path, module in self.modules.items():
+            if UNFILLED in vars(module) and vars(module)[UNFILLED].has_memory:
+                return path
+        return None
 
     def declared_features(self) -> dict[str, list[AccessedFeatures]]:
         """What modules report through ``get_accessed_features()``, and exported ones did."""

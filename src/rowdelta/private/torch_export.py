@@ -1,6 +1,7 @@
 """The private parts of ``torch.export``, the dispatcher and AOTInductor."""
 
 import copy
+import functools
 import re
 from collections import defaultdict
 from collections.abc import Hashable, Mapping
@@ -121,6 +122,17 @@ def read_program(stream: IO[bytes]) -> ExportedProgram:
     # torch stages the weights in tensors that it expects to be on the CPU by default.
     with torch.inference_mode(False), torch.device("cpu"):
         return load_pt2(stream).exported_programs["model"]
+
+
+@functools.cache
+def name_return_types() -> None:
+    """Let what ``topk``, ``max`` and the like return be saved. torch gives those types no name."""
+    for cls in torch.return_types.all_return_types:
+        known = pytree.SUPPORTED_SERIALIZED_TYPES[cls]
+        if known.serialized_type_name == pytree.NO_SERIALIZED_TYPE_NAME_FOUND:
+            name = f"torch.return_types.{cls.__name__}"
+            pytree.SUPPORTED_SERIALIZED_TYPES[cls] = known._replace(serialized_type_name=name)
+            pytree.SERIALIZED_TYPE_TO_PYTHON_TYPE[name] = cls
 
 
 def fake_mode() -> AbstractContextManager[object]:

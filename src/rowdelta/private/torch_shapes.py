@@ -24,14 +24,22 @@ _BELOW_OPS = (
     "_prims_common",
     "_subclasses",
     "_meta_registrations.py",
+    "_export/non_strict_utils.py",  # these two call the ops that are written in C++
+    "fx/experimental/proxy_tensor.py",
 )
 
 
 class Guard(NamedTuple):
-    """A condition on sizes, and whether it was only an op's own code that relied on it."""
+    """A condition on sizes, and the code that relied on it.
+
+    Attributes:
+        is_below_an_op: Whether that was an op's own code.
+        line: Its file and line, if it is outside torch.
+    """
 
     condition: sympy.Basic
-    is_below_an_op: bool
+    is_below_an_op: bool = False
+    line: str | None = None
 
 
 def guards(program: ExportedProgram) -> list[Guard]:
@@ -40,8 +48,12 @@ def guards(program: ExportedProgram) -> list[Guard]:
     found = []
     for guard in [] if shape_env is None else shape_env.guards:
         frame = guard.sloc.framework_loc
-        is_below = isinstance(frame, FrameSummary) and _is_below_an_op(frame.filename)
-        found.append(Guard(guard.expr, is_below))
+        if not isinstance(frame, FrameSummary):
+            found.append(Guard(guard.expr))
+        elif is_in_torch(frame.filename):
+            found.append(Guard(guard.expr, _is_below_an_op(frame.filename)))
+        else:
+            found.append(Guard(guard.expr, line=f"{frame.filename}:{frame.lineno}"))
     return found
 
 
@@ -81,13 +93,13 @@ def branches() -> Iterator[list[sympy.Basic]]:
         torch.SymBool.__bool__ = to_bool  # type: ignore[method-assign]
 
 
-def frozen_at(size: torch.SymInt) -> str | None:
-    """The line outside torch that made a dynamic size a constant, or None if an op of torch did."""
-    cause = require(size.node.shape_env, "replacements_slocs").get(require(size.node, "_expr"))
-    frame = None if cause is None else cause.framework_loc
-    if not isinstance(frame, FrameSummary) or Path(frame.filename).is_relative_to(_TORCH):
-        return None
-    return f"{frame.filename}:{frame.lineno}"
+def unreplaced(size: torch.SymInt) -> sympy.Basic:
+    """The size as guards name it. ``size.node.expr`` is a number once the size is frozen."""
+    return require(size.node, "_expr")
+
+
+def is_in_torch(filename: str) -> bool:
+    return Path(filename).is_relative_to(_TORCH)
 
 
 def _shape_env(program: ExportedProgram) -> Any:

@@ -67,7 +67,9 @@ class Target:
             if table.device.type == "meta":
                 remedy = "call to_empty first"
                 if table.is_quantized:  # to_empty does not reach a kernel's weights
-                    remedy = "build it on a real one (shard_quant_model takes a sharding_device)"
+                    remedy = (
+                        "quantize before the export, or give shard_quant_model a sharding_device"
+                    )
                 raise DeltaError(f"table {fqn!r} is on the meta device; {remedy}")
         self._live_id_maps = {
             fqn: table.id_map.module

@@ -426,4 +426,6 @@ class Tracker:
 
 def _check_shippable(view: ModelView) -> None:
     view.check_whole()
+    if (path := view.unfilled_program()) is not None:
+        raise TrackingError(f"{path or 'the program'!r} has no weights yet, and so none to ship")
     fsdp.check_dense(view.dense)
