@@ -9,6 +9,8 @@ import rowdelta
 from tests.support.batches import kjt, random_bags
 from tests.support.models import collection
 
+pytestmark = pytest.mark.host_only("a trace is the same on any device")
+
 
 class Around(nn.Module):
     def __init__(self, function):
@@ -57,7 +59,6 @@ def batch(*shape):
     return {"seq": torch.randint(10, shape)}
 
 
-@pytest.mark.host_only("the simulated device has no recurrent kernels")
 def test_a_recurrent_layer_freezes_the_length_but_not_the_batch():
     model = Around(Calling(nn.GRU(4, 4, batch_first=True), lambda gru, rows: gru(rows)[0]))
     with pytest.warns(rowdelta.RowDeltaWarning, match=r"1 of x\['seq'\] at 5 \(a recurrent"):
@@ -91,6 +92,7 @@ class Masked(nn.Module):
         return self.items(ids).sum(1) * self.weigh(ids, extra)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="it traces a slice of a free size wrongly")
 def test_a_size_that_the_model_relies_on_is_fixed_and_the_others_still_vary():
     def inputs(batch, length, extra):
         return torch.randint(10, (batch, length)), extra(batch)

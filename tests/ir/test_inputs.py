@@ -14,6 +14,8 @@ from tests.support.batches import kjt, request
 from tests.support.models import MODELS, TABLES, bag, sequence
 from tests.support.oracles import read
 
+pytestmark = pytest.mark.host_only("a graph is the same on any device")
+
 
 class Clicks(nn.Module):
     def __init__(self):
@@ -90,7 +92,6 @@ class Keyed(nn.Module):
         return pooled, rows, made.values(), self.plain(k["d"].values()), k["e"].lengths()
 
 
-@pytest.mark.host_only("KeyedJaggedTensor indexing calls FBGEMM")
 def test_each_feature_of_a_batch_is_an_input():
     batch = kjt({name: [[1], [2, 3]] for name in "zabcde"})
     exported = rowdelta.export(Keyed(), (batch, torch.tensor([1, 2]), torch.tensor([3, 4])))
@@ -120,7 +121,6 @@ class Indirect(nn.Module):
         return renamed.values(), self.permuted(k.permute([2, 0])).values(), rows
 
 
-@pytest.mark.host_only("KeyedJaggedTensor indexing calls FBGEMM")
 def test_features_that_move_and_tables_that_are_read_whole():
     batch = kjt({name: [[1], [2, 3]] for name in "abc"})
     p, q = torch.ones(2, 2, dtype=torch.int64), torch.ones(2, 3, dtype=torch.int64)

@@ -134,6 +134,8 @@ def test_a_model_that_is_rebuilt_whole(tmp_path):
 
 
 def test_unfilled_memory_never_passes_for_weights(tmp_path):
+    with pytest.raises(rowdelta.TrackingError, match="is on the meta device"):
+        rowdelta.Publisher(empty_small().tracker, tmp_path).publish()
     program = empty_small().to(torch.get_default_device())
     assert program.ebc.embedding_bags.user.weight.device.type != "meta"
     assert program.state_dict()["ebc.embedding_bags.user.weight"].is_meta
@@ -162,14 +164,11 @@ class Tied(nn.Module):
         self.out = nn.Linear(4, 9, bias=False)
         self.out.weight = self.items.weight
         self.device = self.items.weight.device
-        self.config = types.SimpleNamespace(device=str(self.device))
         self.register_buffer("scale", torch.full([4], 3.0, device=scale_on), persistent=False)
 
     def forward(self, ids):
         shift = torch.ones(4, device=self.device)
-        return self.out(
-            (self.items(ids) + self.other(ids.to(self.config.device)) + shift) * self.scale
-        )
+        return self.out((self.items(ids) + self.other(ids) + shift) * self.scale)
 
 
 @pytest.mark.parametrize("step", ["none", "to", "to_empty", "exported again", "saved by torch"])
@@ -201,6 +200,17 @@ def test_a_constant_that_no_log_can_supply_is_named(as_attribute):
         model.scale = torch.ones(4, device="meta")
     with pytest.raises(rowdelta.ExportError, match="'scale' is on the meta device, and no log"):
         rowdelta.export(model, (torch.tensor([1, 2]),))
+
+
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="older torches refuse to mix the devices")
+def test_a_device_that_is_kept_in_a_config():
+    model, ids = nn.Sequential(nn.Embedding(9, 4, device="meta")), torch.tensor([1, 2])
+    config = types.SimpleNamespace(device="meta")
+    model.register_forward_pre_hook(lambda _, inputs: inputs[0].to(config.device))
+    program = rowdelta.load(rowdelta.export(model, (ids,)))
+    trained = nn.Sequential(nn.Embedding(9, 4))
+    program.load_state_dict(trained.state_dict())
+    assert torch.equal(program(ids), trained(ids))
 
 
 def test_compiling_says_what_to_do(tmp_path):

@@ -198,7 +198,7 @@ def test_a_table_that_is_never_called_is_named(strict):
     with warns():
         rowdelta.load(program)
     with warns():
-        rowdelta.export(program.module(), ids(1, 2, 3))
+        rowdelta.export(program.module(), ids(1, 2, 3), dynamic_shapes=(None, None, None))
     assert "spare" in read(rowdelta.load(rowdelta.export(model, ids(1, 2, 3))).tracker)
 
 

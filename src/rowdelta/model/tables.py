@@ -61,10 +61,7 @@ class Shard:
     cache: RowCache | None = None
 
     def readable(self) -> Tensor:
-        weight = self.weight()
-        if weight.is_meta:
-            raise TrackingError("a table is on the meta device, and has no rows to read")
-        return weight.detach()
+        return self.weight().detach()
 
     def writable(self, width: int) -> Tensor:
         """The matrix that takes rows of this width, in the form that the shard stores."""

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from rowdelta.errors import TrackingError
 from rowdelta.log import codec
 from rowdelta.log.digests import dense_digest
 from rowdelta.log.records import Digest, Digests, Wire
@@ -40,6 +41,9 @@ class Sender:
         rank: int,
         allow_nonfinite: bool,
     ) -> None:
+        for fqn, table in view.tables.items():
+            if table.device.type == "meta":
+                raise TrackingError(f"table {fqn!r} is on the meta device, and has no rows to send")
         self.view = view
         self._fingerprint = view.schema.fingerprint
         self._ledger = ledger
