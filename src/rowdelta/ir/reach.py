@@ -11,10 +11,11 @@ from torchrec import JaggedTensor, KeyedJaggedTensor
 
 from rowdelta.ir import flow
 from rowdelta.ir.constants import lacks_values
-from rowdelta.ir.flow import Flow, Source, Sources
+from rowdelta.ir.flow_keys import lookup_sources
 from rowdelta.ir.graph import STATE, editable_graph
 from rowdelta.ir.manifest import Manifest
 from rowdelta.ir.signature import Signature, Slot
+from rowdelta.ir.sources import Flow, Source, Sources, of_parts, sources_in
 from rowdelta.model.scratch import collection_path, is_scratch
 from rowdelta.ops import capture, lookup
 from rowdelta.private import torchrec_jagged
@@ -36,7 +37,7 @@ def completed(described: Manifest, program: ExportedProgram) -> Manifest:
     outputs = flow.follow(graph, program.graph_module, state + inputs.flows, lookups.visit)
 
     changed = [value for name, value in zip(names, state, strict=True) if not is_scratch(name)]
-    read = flow.sources_in([outputs, changed]).union(*lookups.sources.values())
+    read = sources_in([outputs, changed]).union(*lookups.sources.values())
     tables = {
         fqn: inputs.names_of(inputs.without_bookkeeping(sources))
         for fqn, sources in sorted(lookups.sources.items())
@@ -97,7 +98,7 @@ class _Inputs:
         for field in fields:
             is_lengths = field not in ("values", "weights")
             parts = [frozenset([Source(number, is_lengths)]) for number in numbers]
-            self.flows.append(flow.of_parts(parts, field == "lengths" and has_one_batch_size))
+            self.flows.append(of_parts(parts, field == "lengths" and has_one_batch_size))
         if len(keys) > 1:
             self._all_lengths.append(frozenset(Source(number, True) for number in numbers))
 
@@ -134,10 +135,10 @@ class _Lookups:
         elif node.target is lookup.op:
             routes = arguments["routes"]
             for key, index in zip(routes[::3], routes[1::3], strict=True):
-                self._looked_up(arguments["weights"][index], flow.lookup_sources(arguments, key))
+                self._looked_up(arguments["weights"][index], lookup_sources(arguments, key))
         elif flow.is_lookup(node):
             rows, *others = arguments.values()
-            self._looked_up(rows, flow.sources_in(others))
+            self._looked_up(rows, sources_in(others))
 
     def _looked_up(self, rows: Flow, sources: Sources) -> None:
         for name in rows.tables:
@@ -149,12 +150,12 @@ class _Lookups:
         spec = self._collections.get(path)
         if spec is None:
             return
-        batch = flow.sources_in([arguments["values"], arguments["lengths"]])
+        batch = sources_in([arguments["values"], arguments["lengths"]])
         keys = iter(arguments["routes"][::3])
         for table in spec.tables:
             sources = self.sources[join(path, table.key)]
             if spec.keyed and table.tracked:
                 for _, key in zip(table.features, keys, strict=False):
-                    sources |= flow.lookup_sources(arguments, key) if key >= 0 else set()
+                    sources |= lookup_sources(arguments, key) if key >= 0 else set()
             elif not spec.keyed or table.packed is not None:
                 sources |= batch
