@@ -7,6 +7,7 @@ from torch.export import ExportedProgram
 
 from rowdelta.errors import RowDeltaWarning
 from rowdelta.ir import frozen_sizes, module_stacks
+from rowdelta.ops import calls
 from rowdelta.private import torch_export
 
 _MOST_NAMED = 5
@@ -14,7 +15,7 @@ _MOST_NAMED = 5
 
 def warn_of_training_mode(traced: nn.Module) -> None:
     """For dropout, which makes answers random, and batch norm, which learns from each request."""
-    graphs = [part.graph for part in traced.modules() if isinstance(part, fx.GraphModule)]
+    graphs = [part.graph for part in calls.graph_modules(traced)]
     found: dict[str, None] = {}
     for graph in graphs:
         for node in graph.nodes:

@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Iterator
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 
@@ -37,6 +37,12 @@ def blank_marks(program: ExportedProgram) -> dict[str, Tensor]:
 
 def lacks_values(tensor: Tensor) -> bool:
     return tensor.is_meta or torch_export.is_fake(tensor)
+
+
+def empty_like(tensor: Tensor, device: torch.device | str) -> Tensor:
+    """Uninitialized, with the same strides, and a parameter if ``tensor`` is one."""
+    empty = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=device)
+    return nn.Parameter(empty, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else empty
 
 
 def has_weights(program: ExportedProgram) -> bool:

@@ -138,13 +138,13 @@ class GraphRunner:
         return self._edited(edit)
 
     def _check_offsets(self) -> None:
-        nodes = (node for part in _graph_modules(self._module) for node in part.graph.nodes)
+        nodes = (node for part in calls.graph_modules(self._module) for node in part.graph.nodes)
         if any(map(offsets.needs_check, nodes)):
             self._module = _edited_copy(self._module, offsets.insert_check)
 
     def _check_jagged(self) -> None:
         def graphs(module: fx.GraphModule) -> Iterator[tuple[fx.GraphModule, Any]]:
-            for part in _graph_modules(module):
+            for part in calls.graph_modules(module):
                 yield part, self.signature.in_spec if part is module else None
 
         if any(jagged_checks.needs_checks(part.graph, spec) for part, spec in graphs(self._module)):
@@ -159,14 +159,9 @@ class GraphRunner:
         return edited
 
 
-def _graph_modules(module: fx.GraphModule) -> Iterator[fx.GraphModule]:
-    """Autocast and grad-mode regions are graphs of their own."""
-    return (part for part in module.modules() if isinstance(part, fx.GraphModule))
-
-
 def _edited_copy(module: fx.GraphModule, edit: Callable[[fx.Node], None]) -> fx.GraphModule:
     module = copy.deepcopy(module)
-    for part in _graph_modules(module):
+    for part in calls.graph_modules(module):
         for node in part.graph.nodes:
             edit(node)
         part.recompile()

@@ -13,7 +13,9 @@ import torch
 from torch import Tensor, fx, nn
 from torch.export import ExportedProgram
 
+from rowdelta.ir import constants
 from rowdelta.ir.tracing import shadow
+from rowdelta.ops import calls
 from rowdelta.private import torch_export, torch_nn
 from rowdelta.private.torch_export import pytree
 
@@ -75,12 +77,11 @@ class Fakes:
 
     def _leave_meta(self, module: fx.GraphModule) -> None:
         """The model may keep its device where ``lent_to`` cannot see it, such as in a config."""
-        for part in module.modules():
-            if isinstance(part, fx.GraphModule):
-                for node in part.graph.nodes:
-                    node.args = fx.node.map_aggregate(node.args, self._off_meta)
-                    node.kwargs = fx.node.map_aggregate(node.kwargs, self._off_meta)
-                part.recompile()
+        for part in calls.graph_modules(module):
+            for node in part.graph.nodes:
+                node.args = fx.node.map_aggregate(node.args, self._off_meta)
+                node.kwargs = fx.node.map_aggregate(node.kwargs, self._off_meta)
+            part.recompile()
 
     def _lend(self, module: nn.Module, undo: contextlib.ExitStack) -> None:
         stores: list[MutableMapping[str, Any]] = [
@@ -101,11 +102,7 @@ class Fakes:
     def _fake(self, tensor: Tensor) -> Tensor:
         if tensor not in self._fakes:
             with self._mode:
-                fake = torch.empty_strided(
-                    tensor.shape, tensor.stride(), dtype=tensor.dtype, device=self._device
-                )
-                if isinstance(tensor, nn.Parameter):
-                    fake = nn.Parameter(fake, tensor.requires_grad)
+                fake = constants.empty_like(tensor, device=self._device)
             self._fakes[tensor], self._originals[fake] = fake, tensor
         return self._fakes[tensor]
 

@@ -176,13 +176,8 @@ def _apart(state: Mapping[str, Tensor], tied: Mapping[str, str]) -> dict[str, Te
     """Gives tensors without values a storage each. ``torch.export.save`` puts them all in one."""
     apart = dict(state)
     for name, tensor in state.items():
-        if not tensor.is_meta:
-            continue
-        blank = torch.empty_strided(
-            tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta"
-        )
-        is_parameter = isinstance(tensor, nn.Parameter)
-        apart[name] = nn.Parameter(blank, tensor.requires_grad) if is_parameter else blank
+        if tensor.is_meta:
+            apart[name] = constants.empty_like(tensor, device="meta")
     return apart | {name: apart[first] for name, first in tied.items()}
 
 

@@ -20,6 +20,7 @@ from rowdelta.ir.graph import GraphRunner, editable_graph
 from rowdelta.ir.manifest import Manifest
 from rowdelta.ir.program import build_state
 from rowdelta.ir.signature import Signature
+from rowdelta.ops import calls
 from rowdelta.private import torch_export
 from rowdelta.private.torch_export import pytree
 from rowdelta.types import PathLike
@@ -90,7 +91,7 @@ def _skeleton(program: ExportedProgram, described: Manifest) -> bytes:
 @contextlib.contextmanager
 def _as_saved(module: fx.GraphModule, manifest_text: str) -> Iterator[None]:
     """Give the graphs their saved form until the block ends. A copy would have other names."""
-    graphs = [part.graph for part in module.modules() if isinstance(part, fx.GraphModule)]
+    graphs = [part.graph for part in calls.graph_modules(module)]
     before = {node: (node.name, node.meta) for graph in graphs for node in graph.nodes}
     own_meta = module.meta
     try:

@@ -15,6 +15,7 @@ from torch import Tensor, fx
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakTensorKeyDictionary
 
+from rowdelta.ops import calls
 from rowdelta.private import torch_export, torch_shapes
 
 _SQUEEZES = (torch.squeeze, Tensor.squeeze)
@@ -27,7 +28,7 @@ _RELAYS = ("__torch_function__", "handle_torch_function", "__len__")
 
 def has_dynamic(module: fx.GraphModule) -> bool:
     """Whether the graph squeezes a dimension whose size may vary."""
-    graphs = [part.graph for part in module.modules() if isinstance(part, fx.GraphModule)]
+    graphs = [part.graph for part in calls.graph_modules(module)]
     for node in (node for graph in graphs for node in graph.nodes):
         if torch_export.op_name(node) == "aten::squeeze":
             given = torch_export.named_arguments(node)

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from rowdelta.errors import RowDeltaError
+from rowdelta.ir import constants
 from rowdelta.model.id_maps import IdMap
 from rowdelta.model.scratch import UNFILLED, scratch_child
 from rowdelta.model.view import ModelView
@@ -46,11 +47,10 @@ class Unfilled:
 
     def allocate(self, program: nn.Module) -> None:
         """Give memory to the tensors that have none, and leave every row without an owner."""
-        tensors = list({store[name] for store, name in _meta_slots(program)})
+        tensors = {store[name] for store, name in _meta_slots(program)}
         if tensors:
             with torch.inference_mode(False), torch.no_grad():
-                real = dict(zip(tensors, _with_memory(tensors, self.device), strict=True))
-                self._move_in(program, real)
+                self._move_in(program, _with_memory(tensors, self.device))
         self.has_memory = True
 
     def _move_in(self, program: nn.Module, real: Mapping[Tensor, Tensor]) -> None:
@@ -181,19 +181,15 @@ def _meta_slots(program: nn.Module) -> Iterator[_Slot]:
                     yield store, name
 
 
-def _with_memory(tensors: list[Tensor], device: torch.device) -> Iterator[Tensor]:
-    """The same tensors on ``device``, uninitialized."""
-    for tensor in tensors:
-        try:
-            real = torch.empty_strided(
-                tensor.shape, tensor.stride(), dtype=tensor.dtype, device=device
-            )
-        except RuntimeError as error:
-            raise RowDeltaError(
-                f"the program's weights take {sum(each.nbytes for each in tensors):,} bytes, which "
-                f"{device} could not provide; load it with rebuild=True, and shard it first"
-            ) from error
-        yield nn.Parameter(real, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else real
+def _with_memory(tensors: set[Tensor], device: torch.device) -> dict[Tensor, Tensor]:
+    """For each tensor, the same on ``device``, uninitialized."""
+    try:
+        return {tensor: constants.empty_like(tensor, device=device) for tensor in tensors}
+    except RuntimeError as error:
+        raise RowDeltaError(
+            f"the program's weights take {sum(each.nbytes for each in tensors):,} bytes, which "
+            f"{device} could not provide; load it with rebuild=True, and shard it first"
+        ) from error
 
 
 def _id_maps_on_meta(view: ModelView) -> list[IdMap]:

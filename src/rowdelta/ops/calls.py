@@ -4,7 +4,7 @@ import operator
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from torch import fx
+from torch import fx, nn
 from torch.export import ExportedProgram
 
 from rowdelta import specs
@@ -22,6 +22,11 @@ class Call(NamedTuple):
     node: fx.Node
     op: OpOverload
     arguments: dict[str, Any]
+
+
+def graph_modules(module: nn.Module) -> Iterator[fx.GraphModule]:
+    """Autocast and grad-mode regions are graphs of their own."""
+    return (part for part in module.modules() if isinstance(part, fx.GraphModule))
 
 
 def capture_calls(graph: fx.Graph) -> Iterator[Call]:

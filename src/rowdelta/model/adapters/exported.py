@@ -8,6 +8,7 @@ from torch import fx, nn
 from rowdelta.model.adapters import eager, quantized
 from rowdelta.model.collection import Collection, Site, SiteKind
 from rowdelta.model.tables import attribute
+from rowdelta.ops import calls
 from rowdelta.specs import CollectionSpec
 
 
@@ -17,7 +18,7 @@ def rescales_rows(modules: Iterable[nn.Module]) -> bool:
     for module in modules:
         traced = getattr(module, "traced_module", module)  # a Program keeps its graph aside
         if isinstance(traced, fx.GraphModule):
-            graphs = [part.graph for part in traced.modules() if isinstance(part, fx.GraphModule)]
+            graphs = [part.graph for part in calls.graph_modules(traced)]
             if any(node.target in ops for graph in graphs for node in graph.nodes):
                 return True
     return False
