@@ -35,7 +35,16 @@ SECTIONS = {
         "RawEmbeddingStreamer",
         "Sink",
     ],
-    "Looking after a log": ["inspect", "verify", "Report", "compact", "rollback", "to_parquet"],
+    "Looking after a log": [
+        "inspect",
+        "verify",
+        "Report",
+        "compact",
+        "rollback",
+        "promote",
+        "drop_channel",
+        "to_parquet",
+    ],
     "Values": [
         "Delta",
         "TableRows",

@@ -7,6 +7,7 @@ import msgspec
 
 from rowdelta.ir.manifest import Manifest
 from rowdelta.ir.package import CompiledSpec
+from rowdelta.log.channels import Pointer
 from rowdelta.log.codec import FileHeader
 from rowdelta.log.records import Commit
 from rowdelta.specs import CollectionSpec
@@ -17,6 +18,7 @@ DOCUMENTS = {
     "manifest": Manifest,
     "compiled": CompiledSpec,
     "commit": Commit,
+    "channel": Pointer,
     "data-file": FileHeader,
 }
 

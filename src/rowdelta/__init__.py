@@ -24,6 +24,7 @@ from rowdelta.errors import (
     VersionError,
 )
 from rowdelta.inspection import inspect as inspect
+from rowdelta.log.channels import drop_channel, promote
 from rowdelta.log.parquet import to_parquet
 from rowdelta.log.upkeep import compact, rollback
 from rowdelta.log.verify import verify
@@ -96,9 +97,11 @@ __all__ = [
     "aot_load",
     "apply_delta",
     "compact",
+    "drop_channel",
     "export",
     "load",
     "ops",
+    "promote",
     "register_serializer",
     "rollback",
     "save",

@@ -1,6 +1,7 @@
 """Static descriptions of tables and collections. These are stored as JSON; see ir/."""
 
 import enum
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Annotated, Literal, Protocol, TypeVar
@@ -148,7 +149,7 @@ class Schema:
     # For each table that pools. The first release did not record it, so the fingerprint omits it.
     pooling: dict[str, Pooling] | None = None
 
-    @property
+    @functools.cached_property
     def fingerprint(self) -> str:
         parts = sorted(self.tables.items()), sorted(self.dense.items()), sorted(self.id_maps)
         return xxhash.xxh3_128_hexdigest(msgspec.json.encode(parts))

@@ -5,11 +5,12 @@ handed over in one step, and a wait holds no lock.
 """
 
 import _thread
+import collections
 import math
 import queue
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Generic, TypeVar, cast
 
 from rowdelta import forks
@@ -149,6 +150,41 @@ def shielded(task: str, action: Callable[[], _T]) -> _T:
 
 def within(timeout: float, action: Callable[[], _T], otherwise: Exception) -> _T:
     """Call ``action`` on a thread of its own, which is left behind if it takes too long."""
+    job, finished = _start(action)
+    try:
+        finished.get(timeout=min(timeout, LONGEST_TIMEOUT))
+    except queue.Empty:
+        raise otherwise from None
+    return job.outcome()
+
+
+def ahead(
+    actions: Iterable[tuple[Callable[[], _T], int]], width: int, max_bytes: float = math.inf
+) -> Iterator[_T]:
+    """The outcome of each action in turn, while the next ones run on threads of their own.
+
+    Each comes with the bytes that its result takes. At most ``width`` of them, and ``max_bytes``
+    or one larger one, are under way or waiting. Those that nobody asks for are left to finish.
+    """
+    started: collections.deque[tuple[Job[_T], queue.SimpleQueue[None], int]] = collections.deque()
+
+    def oldest() -> _T:
+        job, finished, _ = started.popleft()
+        finished.get()
+        return job.outcome()
+
+    for action, nbytes in actions:
+        while len(started) >= width or (
+            started and nbytes + sum(size for _, _, size in started) > max_bytes
+        ):
+            yield oldest()
+        started.append((*_start(action), nbytes))
+    while started:
+        yield oldest()
+
+
+def _start(action: Callable[[], _T]) -> tuple[Job[_T], queue.SimpleQueue[None]]:
+    """Run it on a new thread. The queue gets an entry once the job is done."""
     job = Job(action)
     finished: queue.SimpleQueue[None] = queue.SimpleQueue()
 
@@ -157,8 +193,4 @@ def within(timeout: float, action: Callable[[], _T], otherwise: Exception) -> _T
         finished.put(None)
 
     _thread.start_new_thread(run, ())  # Thread.start is itself not safe to interrupt
-    try:
-        finished.get(timeout=min(timeout, LONGEST_TIMEOUT))
-    except queue.Empty:
-        raise otherwise from None
-    return job.outcome()
+    return job, finished

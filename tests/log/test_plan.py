@@ -8,7 +8,7 @@ import pytest
 import rowdelta
 from rowdelta.log.log import Log
 from rowdelta.log.plan import Planner
-from rowdelta.log.records import Commit, record_name, seal
+from rowdelta.log.records import Commit, DataFile, new_run_id, record_name, seal
 from rowdelta.types import Position
 from tests.support.stores import intercept
 
@@ -17,8 +17,10 @@ def new_log():
     return Log.at(f"memory://{uuid.uuid4().hex}")
 
 
-def put(log, kind, run, seq, folder="commits"):
-    commit = Commit(kind, run, seq, "model", [])
+def put(log, kind, run, seq, folder="commits", size=None, resumes=None):
+    size = size or {"snapshot": 1_000_000, "delta": 10}[kind]
+    file = DataFile(f"{seq:020d}-a.safetensors", size, "", 1)
+    commit = Commit(kind, run, seq, "model", [file], resumes=resumes)
     log.store.write(record_name(folder, seq), seal(commit))
     return commit
 
@@ -87,6 +89,28 @@ def test_it_reads_only_the_records_that_it_needs_and_each_once(monkeypatch):
     for _ in range(2):
         assert steps(planner.plan(10, Position("a", 8))) == "d9 d10"
     assert sorted(reads) == [record_name("commits", 9), record_name("commits", 10)]
+
+
+@pytest.mark.parametrize(
+    ("start", "expected"), [(1, "s5 d6"), (2, "s5 d6"), (3, "d4 d5 d6"), (4, "d5 d6")]
+)
+def test_a_reader_that_is_behind_takes_the_way_with_fewer_bytes(start, expected):
+    log = written("A")
+    for seq in range(2, 7):
+        put(log, "delta", "a", seq, size=400_000)
+    put(log, "snapshot", "a", 5, "checkpoints")
+    assert steps(Planner(log, log.listing()).plan(6, Position("a", start))) == expected
+
+
+def test_a_resumed_run_goes_on_from_the_position_that_it_names_and_from_no_other():
+    log, first = new_log(), new_run_id()
+    lost, second = new_run_id(first), new_run_id(first)
+    put(log, "snapshot", first, 1)
+    put(log, "delta", second, 2, resumes=first)
+    put(log, "delta", second, 3)
+    planner = Planner(log, log.listing())
+    assert steps(planner.plan(3, Position(first, 1))) == "d2 d3"
+    assert steps(planner.plan(3, Position(lost, 2))) == "s1 d2 d3"
 
 
 def random_log(rng):

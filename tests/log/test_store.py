@@ -145,6 +145,7 @@ def test_a_store_that_is_down_never_looks_empty(store, failure, monkeypatch):
     store.write("commits/a", b"x")
     for method in ("ls", "cat_file", "rm_file"):
         monkeypatch.setattr(store._filesystem, method, fail)
+    monkeypatch.setattr("rowdelta.log.store.open", fail, raising=False)
     for call, args in [
         (store.list, ["commits"]),
         (store.read, ["commits/a", 9]),

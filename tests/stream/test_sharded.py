@@ -16,6 +16,7 @@ from torchrec.streamable import Pipelineable
 
 import rowdelta
 from rowdelta.log import store
+from rowdelta.log.downloads import download
 from rowdelta.log.log import Log
 from tests.support.batches import kjt, request
 from tests.support.models import Processed, quantized
@@ -38,7 +39,7 @@ def publishing(rank, folder):
         assert (
             sum(
                 t.values.numel()
-                for c in Log.at(log).contents(Log.at(log).record(1))
+                for c in next(download(Log.at(log), [Log.at(log).record(1)]))
                 for t in c.tables.values()
             )
             == cells

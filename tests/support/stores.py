@@ -1,14 +1,15 @@
 """A whole store as a dict, and faults to inject into any kind of store."""
 
-from rowdelta.log.records import FOLDERS
+from rowdelta.log.records import CHANNELS, FOLDERS, PROGRAMS
 from rowdelta.log.store import open_store
 from tests.support.processes import on_this_device
 
-CALLS = ("list", "read", "stamp", "write", "create", "remove")
+CALLS = ("list", "read", "read_at", "stamp", "write", "create", "remove")
 
 
 def contents(store):
-    names = [f"{folder}/{name}" for folder in FOLDERS for name in store.list(folder)]
+    folders = (*FOLDERS, PROGRAMS, CHANNELS)
+    names = [f"{folder}/{name}" for folder in folders for name in store.list(folder)]
     return {name: store.read(name, 1 << 30) for name in names}
 
 

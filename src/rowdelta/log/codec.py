@@ -1,7 +1,6 @@
 """Data files: rows and dense tensors in safetensors. ir/log.md is the specification."""
 
-import json
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 
 # safetensors would import this on the writer's thread, and a fork meanwhile inherits the lock.
@@ -12,11 +11,13 @@ from torch import Tensor
 
 from rowdelta import specs
 from rowdelta.errors import FormatError
+from rowdelta.log import layout
+from rowdelta.log.layout import Fetch, Layout
 from rowdelta.log.records import LOG_FORMAT, Wire
 from rowdelta.types import TableRows, dtype_name, dtype_named
 
 _METADATA_KEY = "rowdelta"
-_MAX_HEADER = 100_000_000  # safetensors' own limit
+_FIELDS = ("ids", "values", "raw_ids", "columns", "scale_bias")
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,7 @@ class FileHeader:
     tables: list[str] = field(default_factory=list)
     dense: list[str] = field(default_factory=list)
     dtypes: list[str] | None = None  # what each table's rows are cast to when read; not in format 1
+    checksums: dict[str, str] | None = None  # of each tensor, by key; not in format 1
     format_version: int = LOG_FORMAT
 
 
@@ -96,29 +98,61 @@ def encode(
         for name, tensor in vars(rows).items():
             if isinstance(tensor, Tensor):
                 tensors[f"table.{index}.{name}"] = tensor
-    header = replace(header, tables=list(tables), dense=list(dense), dtypes=dtypes)
     on_host = {key: tensor.cpu().contiguous() for key, tensor in tensors.items()}
+    checksums = {key: layout.tensor_checksum(tensor) for key, tensor in on_host.items()}
+    header = replace(
+        header, tables=list(tables), dense=list(dense), dtypes=dtypes, checksums=checksums
+    )
     return safetensors.torch.save(on_host, {_METADATA_KEY: specs.encode(header)})
 
 
-def read_header(data: bytes, source: str) -> FileHeader:
-    size = int.from_bytes(data[:8], "little")
-    if size > min(len(data) - 8, _MAX_HEADER):
-        raise FormatError(f"{source} is damaged: it claims a header of {size} bytes")
-    try:
-        text = json.loads(data[8 : 8 + size])["__metadata__"][_METADATA_KEY]
-        return specs.decode(text, FileHeader, source)
-    except (ValueError, LookupError, TypeError, RecursionError) as error:
-        raise FormatError(f"{source} is damaged, or is not a rowdelta data file") from error
-
-
 def decode(data: bytes, source: str) -> Contents:
-    header = read_header(data, source)
+    """A whole file."""
+    stored = Layout(data, len(data), source)
+    header = _header_of(stored, source)
+    tensors = stored.tensors(stored.keys, lambda start, size: memoryview(data)[start:][:size])
+    return _contents(header, tensors, header.tables, header.dense, source)
+
+
+def decode_part(
+    stored: Layout, fetch: Fetch, tables: Collection[str], dense: Collection[str], source: str
+) -> Contents:
+    """Those of a file's tables and dense tensors that have these names. It fetches no others."""
+    header = _header_of(stored, source)
+    keys = [f"dense.{index}" for index, name in enumerate(header.dense) if name in dense]
+    for index, fqn in enumerate(header.tables):
+        if fqn in tables:
+            keys += [f"table.{index}.{name}" for name in _FIELDS]
+    tensors = stored.tensors([key for key in keys if key in stored.keys], fetch)
+    for key, tensor in tensors.items():
+        if layout.tensor_checksum(tensor) != (header.checksums or {}).get(key):
+            raise FormatError(f"{source} is damaged: it fails its checksum")
+    return _contents(header, tensors, tables, dense, source)
+
+
+def _header_of(stored: Layout, source: str) -> FileHeader:
+    if _METADATA_KEY not in stored.metadata:
+        raise FormatError(f"{source} is damaged, or is not a rowdelta data file")
+    return specs.decode(stored.metadata[_METADATA_KEY], FileHeader, source)
+
+
+def _contents(
+    header: FileHeader,
+    tensors: Mapping[str, Tensor],
+    fqns: Collection[str],
+    names: Collection[str],
+    source: str,
+) -> Contents:
+    fqns, names = set(fqns), set(names)
+    tables, dense = {}, {}
     try:
-        tensors = safetensors.torch.load(data)
-        tables = {fqn: _rows(tensors, index, header) for index, fqn in enumerate(header.tables)}
-        dense = {name: tensors[f"dense.{index}"] for index, name in enumerate(header.dense)}
-    except (safetensors.SafetensorError, LookupError, RuntimeError, ValueError) as error:
+        for index, fqn in enumerate(header.tables):
+            if fqn in fqns:
+                tables[fqn] = _rows(tensors, index, header)
+        for index, name in enumerate(header.dense):
+            if name in names:
+                dense[name] = tensors[f"dense.{index}"]
+    except (LookupError, RuntimeError, ValueError) as error:
         raise FormatError(f"{source} is damaged: {error!r}") from error
     return Contents(header, tables, dense)
 

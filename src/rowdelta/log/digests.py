@@ -11,9 +11,9 @@ from collections.abc import Callable, Iterable, Mapping
 
 import numpy as np
 import torch
-import xxhash
 from torch import Tensor
 
+from rowdelta.log.layout import tensor_checksum
 from rowdelta.log.records import Digest, Digests
 from rowdelta.types import TableRows, dtype_name, dtype_named
 
@@ -93,9 +93,7 @@ def table_digest(dtype: torch.dtype, total: int) -> Digest:
 
 
 def dense_digest(tensor: Tensor) -> Digest:
-    packed = tensor.detach().cpu().contiguous()
-    data = packed.as_strided([packed.numel()], [1]).view(torch.uint8)
-    return Digest(dtype_name(tensor), xxhash.xxh3_64_hexdigest(data.numpy().data))
+    return Digest(dtype_name(tensor), tensor_checksum(tensor))
 
 
 def wider(first: torch.dtype, second: torch.dtype) -> torch.dtype:

@@ -11,7 +11,7 @@ from rowdelta.errors import FormatError
 from rowdelta.log.codec import FileHeader
 from rowdelta.log.digests import Tally, wider
 from rowdelta.log.log import Log
-from rowdelta.log.records import Commit, Digests, Wire, lossiest
+from rowdelta.log.records import Commit, Digests, Wire, digests_after, lossiest
 from rowdelta.log.staging import StagedCommit
 from rowdelta.log.writer import PartWriter
 from rowdelta.specs import Schema
@@ -76,19 +76,30 @@ def fold(log: Log, commits: Sequence[Commit], position: Position, label: str = "
         tally.add_dense(state.dense)
         for name, tensor in state.dense.items():
             writer.write_dense(name, tensor)
-    check_digests(commits[-1], tally.digests())
-    digests = commits[-1].digests or tally.digests()
-    files = writer.finish()
-    return Commit("snapshot", *position, schema.fingerprint, files, schema, digests, state.wire)
+    last, recorded = commits[-1], digests_after(commits)
+    check_digests(last.seq, recorded, tally.digests())
+    return Commit(
+        "snapshot",
+        *position,
+        schema.fingerprint,
+        writer.finish(),
+        schema,
+        recorded or tally.digests(),
+        state.wire,
+        rolls_back_to=last.rolls_back_to,
+        programs=last.programs,
+        metadata=last.metadata,
+        time=last.time,
+    )
 
 
-def check_digests(commit: Commit, found: Digests) -> None:
-    """Raise unless ``found``, worked out from the data files, is what the commit has recorded."""
-    if commit.digests is None:
+def check_digests(seq: int, recorded: Digests | None, found: Digests) -> None:
+    """Raise unless ``found``, worked out from the data files, is what the records say."""
+    if recorded is None:
         return
-    names = commit.digests.differing(found)
+    names = recorded.differing(found)
     if names:
-        raise FormatError(f"the values of {names} at seq {commit.seq} do not match their digests")
+        raise FormatError(f"the values of {names} at seq {seq} do not match their digests")
 
 
 def _add_change(parts: list[TableRows], rows: TableRows) -> None:

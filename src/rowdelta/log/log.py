@@ -1,18 +1,17 @@
-"""``Log``: reads a store's files as records and rows, and appends records to it."""
+"""``Log``: reads a store's files as records, and appends records to it."""
 
 import contextlib
+import logging
 from collections.abc import Container, Iterator
 
 from rowdelta.errors import FencedError, FormatError, StreamError, VersionError
-from rowdelta.log import codec, records
-from rowdelta.log.records import CHECKPOINTS, COMMITS, Commit, DataFile, Listing, record_name
+from rowdelta.log import records
+from rowdelta.log.records import CHECKPOINTS, COMMITS, HINT, Commit, Listing, record_name
 from rowdelta.log.store import StorageOptions, Store, Url, open_store
 
+logger = logging.getLogger(__name__)
 
-class BadFileError(FormatError):
-    """A data file is missing or damaged. ``file`` says which."""
-
-    file: DataFile | None = None
+SHORT = 16  # up to this seq, listing the commits costs no more than reading one, and tells more
 
 
 class Log:
@@ -42,6 +41,15 @@ class Log:
         with self._reading(name):
             return self.store.read(name, limit)
 
+    def read_at(self, name: str, start: int, limit: int) -> bytes:
+        with self._reading(name):
+            return self.store.read_at(name, start, limit)
+
+    def read_if_present(self, name: str, limit: int) -> bytes | None:
+        with self._reading(name), contextlib.suppress(FileNotFoundError):
+            return self.store.read(name, limit)
+        return None
+
     def stamp(self, name: str) -> str | None:
         """Text that changes when the file does, or None if it is missing."""
         with self._reading(name), contextlib.suppress(FileNotFoundError):
@@ -60,23 +68,27 @@ class Log:
 
     def record(self, seq: int, folder: str = COMMITS) -> Commit:
         name = record_name(folder, seq)
-        commit = records.unseal(self.read(name, records.MAX_RECORD_BYTES), self.describe(name))
-        if commit.seq != seq:
-            raise FormatError(f"{self.describe(name)} is a duplicate of seq {commit.seq}")
-        return commit
+        return self._unsealed(self.read(name, records.MAX_RECORD_BYTES), seq, name)
 
-    def contents(self, commit: Commit) -> Iterator[codec.Contents]:
-        """The commit's files, verified and decoded one at a time."""
-        for file in commit.files:
-            try:
-                contents = self._decoded(file)
-            except VersionError:
-                raise
-            except FormatError as error:
-                bad_file = BadFileError(str(error))
-                bad_file.file = file
-                raise bad_file from error
-            yield contents
+    def record_if_present(self, seq: int) -> Commit | None:
+        name = record_name(COMMITS, seq)
+        data = self.read_if_present(name, records.MAX_RECORD_BYTES)
+        return None if data is None else self._unsealed(data, seq, name)
+
+    def read_seq(self, name: str) -> int | None:
+        """The seq that a small file holds, or None if it is missing or damaged."""
+        text = (self.read_if_present(name, 21) or b"").strip()
+        return int(text) if text.isdigit() else None
+
+    def write_seq(self, name: str, seq: int) -> None:
+        self.store.write(name, b"%020d\n" % seq)
+
+    def leave_hint(self, seq: int) -> None:
+        """Tell readers where the head is. No state that they reach depends on its being true."""
+        try:
+            self.write_seq(HINT, seq)
+        except OSError as error:  # the commit stands, and readers find it anyway
+            logger.warning("cannot write %s: %s", self.describe(HINT), error)
 
     def append(self, commit: Commit, known_runs: Container[str] | None = None) -> None:
         """Make a seq visible, unless another writer got there first. Safe to repeat.
@@ -84,6 +96,31 @@ class Log:
         A head that is of none of the ``known_runs`` is another writer's too, whatever its seq: the
         log may have been started anew.
         """
+        if not self._extend(commit):
+            self._append_to_listed(commit, known_runs)
+        self.leave_hint(commit.seq)
+
+    def add_checkpoint(self, snapshot: Commit) -> None:
+        """Put a snapshot beside the commit that has its seq."""
+        self.store.write(record_name(CHECKPOINTS, snapshot.seq), records.seal(snapshot))
+
+    def _extend(self, commit: Commit) -> bool:
+        """Append a delta without a listing, if all is as usual.
+
+        Retention never keeps the last commit of a run without the one after it. So while a delta's
+        base is there, its own seq is free only if no other writer has had it.
+        """
+        if commit.kind != "delta" or commit.seq <= SHORT:
+            return False
+        if self._run_at(commit.seq - 1) != commit.base.run_id:
+            return False
+        try:
+            self.store.create(record_name(COMMITS, commit.seq), records.seal(commit))
+        except FileExistsError:
+            return False
+        return True
+
+    def _append_to_listed(self, commit: Commit, known_runs: Container[str] | None) -> None:
         head = max(records.record_seqs(self.store.list(COMMITS)), default=0)
         if known_runs is not None and 0 < head < commit.seq:
             run = self._run_at(head)
@@ -105,10 +142,6 @@ class Log:
                 "so the next commit begins a new run"
             )
         raise self._fenced(commit.seq)
-
-    def add_checkpoint(self, snapshot: Commit) -> None:
-        """Put a snapshot beside the commit that has its seq."""
-        self.store.write(record_name(CHECKPOINTS, snapshot.seq), records.seal(snapshot))
 
     def _fenced(self, seq: int) -> FencedError:
         return FencedError(
@@ -133,15 +166,19 @@ class Log:
             self.record(max(head, seq))
             return None
 
-    def _decoded(self, file: DataFile) -> codec.Contents:
-        name = records.data_name(file)
-        source = self.describe(name)
-        data = self.read(name, file.size + 1)  # the extra byte shows a file that is too long
-        if len(data) != file.size:
-            raise FormatError(f"{source} is damaged: it is not {file.size} bytes")
-        if records.checksum(data) != file.checksum:
-            raise FormatError(f"{source} is damaged: it fails its checksum")
-        return codec.decode(data, source)
+    def _unsealed(self, data: bytes, seq: int, name: str) -> Commit:
+        commit = records.unseal(data, self.describe(name))
+        if commit.seq != seq:
+            raise FormatError(f"{self.describe(name)} is a duplicate of seq {commit.seq}")
+        return commit
+
+    @contextlib.contextmanager
+    def writing(self) -> Iterator[None]:
+        """For a caller that does not retry: in this block, a failed write is a StreamError."""
+        try:
+            yield
+        except OSError as error:
+            raise StreamError(f"cannot write to {self.url!r}: {error}") from error
 
     @contextlib.contextmanager
     def _reading(self, name: str) -> Iterator[None]:

@@ -1,17 +1,23 @@
 """Which records lead to a seq. Replicas, ``verify``, ``compact`` and ``rollback`` all ask here."""
 
 import bisect
+import contextlib
 import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from rowdelta.errors import FormatError, RowDeltaError, StreamError
 from rowdelta.log.log import Log
-from rowdelta.log.records import COMMITS, Commit, Listing
+from rowdelta.log.portion import Portion, bytes_of
+from rowdelta.log.records import CHECKPOINTS, COMMITS, Commit, Listing, line_of
 from rowdelta.types import Position
+from rowdelta.worker import ahead
 
 # By seq and folder: a record, or what is wrong with it.
 Records = dict[tuple[int, str], Commit | FormatError]
+
+_RECORD_BYTES = 1024  # roughly, so that a long row of tiny deltas has its price
+_WIDTH = 16  # records that are read at once
 
 
 @dataclass(frozen=True)
@@ -19,16 +25,17 @@ class Plan:
     """The commits to apply, in order, to get from a start towards a goal seq.
 
     1. At most the first commit is a snapshot, and without a start it is one.
-    2. Each delta follows the commit before it, or the start: same run, next seq. So every prefix
-       of a plan ends at a state that was published, and it is safe to stop after any commit.
+    2. Each delta follows the commit before it, or the start. So every prefix of a plan
+       ends at a state that was published, and it is safe to stop after any commit.
     3. No commit lies beyond the goal, has a damaged record, or has been rejected.
-    4. If deltas alone lead from the start to the goal, the plan is those deltas. Otherwise it
-       begins at the newest snapshot that gets further than they do, if there is one.
-    5. If the goal belongs to another run than the start, seqs say nothing about progress, since
-       the log may have been started anew. Then any snapshot of the goal's run gets further, and no
-       other snapshot does.
+    4. If deltas alone lead from the start to the goal, the plan is those deltas, unless several of
+       them have more bytes than the newest checkpoint that would replace them. Otherwise it begins
+       at the newest snapshot that gets further than they do, if there is one.
+    5. If the goal belongs to another line than the start, or the log has another run at the start's
+       seq, then seqs say nothing about progress: the log may have been started anew. Any snapshot
+       of the goal's line gets further then, and no other snapshot does.
     6. ``obstacle`` is None exactly if the plan reaches the goal, and otherwise says why it stops.
-       A start that is past the goal, and not known to be of another run, has reached it.
+       A start that is past the goal, and not known to be off its line, has reached it.
     """
 
     commits: tuple[Commit, ...]
@@ -45,16 +52,22 @@ class Planner:
 
     def __init__(self, log: Log, listing: Listing, known: Records | None = None) -> None:
         self._log = log
-        self._listing = listing
+        self.listing = listing
         self.records: Records = dict(known or {})  # all that have been read
         self._rejected: list[tuple[Commit, RowDeltaError]] = []
 
-    def plan(self, goal: int, start: Position | None = None) -> Plan:
-        """The way to the seq ``goal``, for a reader at ``start`` or with no state yet."""
-        new_run = self._other_run(goal, start)
+    def plan(self, goal: int, start: Position | None = None, only: Portion | None = None) -> Plan:
+        """The way to the seq ``goal``, for a reader at ``start`` or with no state yet.
+
+        ``only`` is what the reader is going to fetch of each commit.
+        """
+        new_line = self._other_line(goal, start)
         deltas: list[Commit] = []
         reached = 0
-        if start is not None and new_run is None:
+        if start is not None and new_line is None:
+            with contextlib.suppress(StreamError):
+                if shortcut := self._shortcut(goal, start, only):
+                    return shortcut
             try:
                 for delta in self._deltas(start, goal):
                     deltas.append(delta)
@@ -65,17 +78,21 @@ class Planner:
                 return Plan(tuple(deltas))
 
         for snapshot in self.snapshots(up_to=goal, above=reached):
-            if new_run is None or snapshot.run_id == new_run:
-                commits = (snapshot, *self._deltas(snapshot.position, goal))
-                if commits[-1].seq == goal:
-                    return Plan(commits)
-                return Plan(commits, self._obstacle(commits[-1].position, goal))
+            if new_line is None or line_of(snapshot.run_id) == new_line:
+                return self._from(snapshot, goal)
 
         if start is None:
             return Plan((), self._obstacle(None, goal))
-        if new_run is not None:  # the old run can go on, but only a snapshot leads to the goal
+        if new_line is not None:  # the old run can go on, but only a snapshot leads to the goal
             return Plan(tuple(self._deltas(start, goal)), self._obstacle(None, goal))
-        return Plan(tuple(deltas), self._obstacle(Position(start.run_id, reached), goal))
+        return Plan(tuple(deltas), self._obstacle(deltas[-1].position if deltas else start, goal))
+
+    def way_to(self, seq: int) -> tuple[Commit, ...]:
+        """A snapshot, and the deltas that lead from it to ``seq``. Raises if there are none."""
+        plan = self.plan(seq)
+        if plan.obstacle is not None:
+            raise plan.obstacle
+        return plan.commits
 
     def reject(self, commit: Commit, error: RowDeltaError) -> None:
         """Keep a commit out of later plans. ``error`` is their obstacle if they find no way."""
@@ -84,10 +101,7 @@ class Planner:
     def record(self, seq: int, folder: str = COMMITS) -> Commit | FormatError:
         """The record, or what is wrong with it."""
         if (seq, folder) not in self.records:
-            try:
-                self.records[seq, folder] = self._log.record(seq, folder)
-            except FormatError as error:
-                self.records[seq, folder] = error
+            self.records[seq, folder] = self._read(seq, folder)
         return self.records[seq, folder]
 
     def snapshots(self, up_to: int, above: int = 0) -> Iterator[Commit]:
@@ -101,7 +115,7 @@ class Planner:
 
     def newest_run(self) -> str:
         """The run of the newest record that can be read, or "" if there is none."""
-        for seq, folder in self._newest_first(self._listing.head):
+        for seq, folder in self._newest_first(self.listing.head):
             commit = self.record(seq, folder)
             if not isinstance(commit, FormatError):
                 return commit.run_id
@@ -109,7 +123,7 @@ class Planner:
 
     @functools.cached_property
     def _listed(self) -> list[tuple[int, str]]:
-        return self._listing.records()
+        return self.listing.records()
 
     def _newest_first(self, up_to: int) -> Iterator[tuple[int, str]]:
         count = bisect.bisect_right(self._listed, up_to, key=lambda record: record[0])
@@ -124,23 +138,67 @@ class Planner:
             return None
         return commit
 
-    def _other_run(self, goal: int, start: Position | None) -> str | None:
-        """The goal's run, if it is known and is not the start's."""
+    def _other_line(self, goal: int, start: Position | None) -> str | None:
+        """The goal's line, if it is known and the start is known not to be on it."""
         if start is None:
             return None
         commit = self.record(goal)
-        if isinstance(commit, FormatError) or commit.run_id == start.run_id:
+        if isinstance(commit, FormatError):
             return None
-        return commit.run_id
+        line = line_of(commit.run_id)
+        if line != line_of(start.run_id):
+            return line
+        if commit.run_id == start.run_id:
+            return None
+        ours = self.record(start.seq)  # a run may have been resumed after its end was lost
+        return line if isinstance(ours, Commit) and ours.position != start else None
+
+    def _from(self, snapshot: Commit, goal: int) -> Plan:
+        commits = (snapshot, *self._deltas(snapshot.position, goal))
+        if commits[-1].seq == goal:
+            return Plan(commits)
+        return Plan(commits, self._obstacle(commits[-1].position, goal))
+
+    def _shortcut(self, goal: int, start: Position, only: Portion | None) -> Plan | None:
+        """A plan that begins with a checkpoint, if that saves bytes."""
+        seqs = [seq for seq in self.listing.checkpoints if start.seq + 1 < seq <= goal]
+        checkpoint = self._usable(seqs[-1], CHECKPOINTS) if seqs else None
+        if checkpoint is None or checkpoint.kind != "snapshot":
+            return None
+        saved = -bytes_of(checkpoint, only) - _RECORD_BYTES
+        for delta in self._deltas(start, checkpoint.seq):
+            saved += bytes_of(delta, only) + _RECORD_BYTES
+            if saved > 0:
+                plan = self._from(checkpoint, goal)
+                return plan if plan.obstacle is None else None
+        return None
 
     def _deltas(self, position: Position, goal: int) -> Iterator[Commit]:
         """The unbroken chain of deltas from ``position``, as far as the goal at most."""
         while position.seq < goal:
+            if (position.seq + 1, COMMITS) not in self.records:
+                self._read_ahead(range(position.seq + 1, min(goal, position.seq + _WIDTH) + 1))
             commit = self._usable(position.seq + 1)
             if commit is None or not commit.follows(position):
                 return
             yield commit
             position = commit.position
+
+    def _read_ahead(self, seqs: range) -> None:
+        """A record that the store fails to give now is asked for again when its turn comes."""
+        unread = [seq for seq in seqs if (seq, COMMITS) not in self.records]
+        if len(unread) < 2:
+            return
+        reads = [(functools.partial(self._read, seq, COMMITS), 0) for seq in unread]
+        with contextlib.suppress(StreamError):
+            for seq, record in zip(unread, ahead(reads, _WIDTH), strict=True):
+                self.records[seq, COMMITS] = record
+
+    def _read(self, seq: int, folder: str) -> Commit | FormatError:
+        try:
+            return self._log.record(seq, folder)
+        except FormatError as error:
+            return error
 
     def _obstacle(self, end: Position | None, goal: int) -> RowDeltaError:
         """The most telling reason why nothing leads on from ``end``, or no snapshot is there."""

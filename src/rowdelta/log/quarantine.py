@@ -4,7 +4,8 @@ import time
 from typing import NamedTuple
 
 from rowdelta.errors import DeltaError, FormatError, RowDeltaError
-from rowdelta.log.log import BadFileError, Log
+from rowdelta.log.downloads import BadFileError
+from rowdelta.log.log import Log
 from rowdelta.log.plan import Records
 from rowdelta.log.records import COMMITS, Commit, data_name, record_name
 

@@ -2,15 +2,16 @@
 
 import re
 import time
+import uuid
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Annotated, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 import msgspec
 import xxhash
 
 from rowdelta import specs
-from rowdelta.errors import FormatError
+from rowdelta.errors import ArgumentError, FormatError
 from rowdelta.specs import Count, Schema
 from rowdelta.types import Position
 
@@ -18,6 +19,9 @@ LOG_FORMAT = 2  # of records and data files. A .pt2 has a version of its own.
 
 COMMITS, CHECKPOINTS, DATA = "commits", "checkpoints", "data"
 FOLDERS = (COMMITS, CHECKPOINTS, DATA)  # records first: deleted in this order, none outlives data
+PROGRAMS, CHANNELS = "programs", "channels"
+HINT = "head"  # a file with the seq of the newest commit
+FLOOR = "floor"  # a file with the seq below which retention may have left gaps
 MAX_RECORD_BYTES = 64 << 20
 MAX_FILE_BYTES = 4 << 30
 
@@ -28,6 +32,30 @@ WIRES: tuple[Wire, ...] = ("exact", "fp16", "int8")  # each loses more than the 
 _LATEST_TIME = 1e11  # beyond the year 5000
 _RECORD_NAME = re.compile(r"(\d{20})\.json")
 _LEADING_SEQ = re.compile(r"\d{20}")
+_LINE_LENGTH = 16
+
+
+@dataclass(frozen=True)
+class Extent:
+    """What a data file holds of one table. ``first`` and ``last`` are its lowest and highest id."""
+
+    rows: Count
+    size: Count
+    first: Count
+    last: Count
+
+
+@dataclass(frozen=True)
+class Index:
+    """What a data file holds, so that a reader can skip it, or fetch a part of it.
+
+    The *head* is all that comes before the tensors. ``dense`` gives each tensor's size.
+    """
+
+    head_size: Annotated[int, msgspec.Meta(ge=0, le=MAX_FILE_BYTES)]
+    head_checksum: str
+    tables: dict[str, Extent]
+    dense: dict[str, Count]
 
 
 @dataclass(frozen=True)
@@ -38,6 +66,17 @@ class DataFile:
     size: Annotated[int, msgspec.Meta(ge=0, le=MAX_FILE_BYTES)]
     checksum: str
     rows: Count
+    index: Index | None = None
+
+
+@dataclass(frozen=True)
+class ProgramFile:
+    """A ``.pt2`` without weights. It is that of the module at ``prefix`` in the log's model."""
+
+    checksum: Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f]{32}$")]
+    size: Annotated[int, msgspec.Meta(ge=0, le=MAX_FILE_BYTES)]
+    compiled: bool = False
+    prefix: str = ""
 
 
 @dataclass(frozen=True)
@@ -50,7 +89,7 @@ class Digest:
 
 @dataclass(frozen=True)
 class Digests:
-    """Of the whole state at a position, by name."""
+    """Of the state at a position, or of a part of it, by name."""
 
     tables: dict[str, Digest]
     dense: dict[str, Digest]
@@ -64,12 +103,22 @@ class Digests:
                     names.append(name)
         return names
 
+    def updated(self, newer: "Digests") -> "Digests":
+        return Digests(self.tables | newer.tables, self.dense | newer.dense)
+
+    def changed_since(self, older: "Digests") -> "Digests":
+        """The entries that ``older`` has to be updated with."""
+        return Digests(
+            {fqn: new for fqn, new in self.tables.items() if older.tables.get(fqn) != new},
+            {name: new for name, new in self.dense.items() if older.dense.get(name) != new},
+        )
+
 
 @dataclass(frozen=True)
 class Commit:
-    """A snapshot holds the whole model, and a delta what changed since ``seq - 1`` of its run.
+    """A snapshot holds the whole model, and a delta what has changed since ``seq - 1``.
 
-    Format 1 has no ``digests``, ``wire`` or ``writer``.
+    Format 1 has only the fields up to ``model``, and ``time``.
     """
 
     kind: Kind
@@ -78,10 +127,14 @@ class Commit:
     fingerprint: str
     files: list[DataFile]
     model: Schema | None = None  # in snapshots
-    digests: Digests | None = None  # of the state after it
+    digests: Digests | None = None  # of the state after it; a delta may omit those it keeps
     wire: Wire | None = None  # the lossiest form that its rows have been through
     writer: str | None = None  # a random id, the same for all commits of one publisher
     skips_seqs: bool = False  # a takeover that has leapt ahead, so the seqs before may be unused
+    resumes: str | None = None  # in a delta that begins a run: the run that it follows
+    rolls_back_to: Count | None = None  # the seq whose state a rollback has published again
+    programs: dict[str, ProgramFile] = field(default_factory=dict)  # that serve this state, by name
+    metadata: dict[str, Any] | None = None  # the user's
     time: Annotated[float, msgspec.Meta(ge=0, le=_LATEST_TIME)] = field(default_factory=time.time)
     format_version: int = LOG_FORMAT
 
@@ -89,8 +142,13 @@ class Commit:
     def position(self) -> Position:
         return Position(self.run_id, self.seq)
 
+    @property
+    def base(self) -> Position:
+        """The position that a delta applies at."""
+        return Position(self.resumes or self.run_id, self.seq - 1)
+
     def follows(self, position: Position | None) -> bool:
-        return self.kind == "delta" and position == Position(self.run_id, self.seq - 1)
+        return self.kind == "delta" and position == self.base
 
 
 class Listing(NamedTuple):
@@ -104,6 +162,14 @@ class Listing(NamedTuple):
         """The highest seq, or 0 for an empty log."""
         return max(self.commits[-1:] + self.checkpoints[-1:], default=0)
 
+    def check_holds(self, seq: int) -> None:
+        seqs = self.commits + self.checkpoints
+        if seq in seqs:
+            return
+        holds = f"holds {min(seqs)} to {self.head}" if seqs else "is empty"
+        but = ", with gaps" if min(seqs, default=seq) < seq < self.head else ""
+        raise ArgumentError(f"seq {seq} is not in the log, which {holds}{but}")
+
     def records(self) -> list[tuple[int, str]]:
         """The seq and folder of every record, in order. A checkpoint precedes its seq's commit."""
         folders = {CHECKPOINTS: self.checkpoints, COMMITS: self.commits}
@@ -112,6 +178,29 @@ class Listing(NamedTuple):
     def as_written(self) -> list[tuple[int, str]]:
         """The same, but a checkpoint comes after its seq's commit."""
         return sorted(self.records(), key=lambda record: (record[0], record[1] == CHECKPOINTS))
+
+
+def new_run_id(resumes: str | None = None) -> str:
+    """A random id. That of a resumed run begins as the one that it resumes."""
+    random = uuid.uuid4().hex
+    return random if resumes is None else line_of(resumes) + random[_LINE_LENGTH:]
+
+
+def line_of(run_id: str) -> str:
+    """What a run has in common with all those that resume it, directly or not."""
+    return run_id[:_LINE_LENGTH]
+
+
+def digests_after(commits: Iterable[Commit], before: Digests | None = None) -> Digests | None:
+    """Those of the whole state that the commits lead to, or None if the records do not tell."""
+    digests = before
+    for commit in commits:
+        has_all = commit.kind == "snapshot" or commit.resumes is not None
+        if has_all or commit.digests is None:
+            digests = commit.digests
+        elif digests is not None:
+            digests = digests.updated(commit.digests)
+    return digests
 
 
 def lossiest(wires: Iterable[Wire]) -> Wire:
@@ -128,6 +217,10 @@ def record_name(folder: str, seq: int) -> str:
 
 def data_name(file: DataFile) -> str:
     return f"{DATA}/{file.name}"
+
+
+def program_name(file: ProgramFile) -> str:
+    return f"{PROGRAMS}/{file.checksum}.pt2"
 
 
 def record_seqs(names: list[str]) -> list[int]:

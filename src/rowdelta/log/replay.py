@@ -6,7 +6,7 @@ from rowdelta.errors import DeltaError
 from rowdelta.log.digests import RowHashes, dense_digest, row_hashes
 from rowdelta.log.fold import check_digests
 from rowdelta.log.log import Log
-from rowdelta.log.records import Commit, Digest, Digests
+from rowdelta.log.records import Commit, Digest, Digests, digests_after
 from rowdelta.log.staging import checked_contents, same_rows
 from rowdelta.specs import Schema
 from rowdelta.types import Position
@@ -20,12 +20,13 @@ class Replay:
         self._position: Position | None = None  # that the hashes are known for
         self._tables: dict[str, RowHashes] = {}
         self._dense: dict[str, Digest] = {}
+        self._recorded: Digests | None = None
 
     def check(self, commit: Commit, schema: Schema) -> None:
         """Raise unless the commit is intact, fits ``schema``, and leads to its digests."""
         is_known = commit.kind == "snapshot" or commit.follows(self._position)
         self._position = None
-        if not is_known or commit.digests is None:
+        if not is_known:
             for _ in checked_contents(self._log, commit, schema):
                 pass
             return
@@ -33,7 +34,8 @@ class Replay:
             self._begin(commit, schema)
         self._apply(commit, schema)
         tables = {fqn: hashes.digest for fqn, hashes in self._tables.items()}
-        check_digests(commit, Digests(tables, self._dense))
+        self._recorded = digests_after([commit], self._recorded)
+        check_digests(commit.seq, self._recorded, Digests(tables, self._dense))
         self._position = commit.position
 
     def _begin(self, snapshot: Commit, schema: Schema) -> None:

@@ -1,15 +1,18 @@
 """Reads and checks a whole commit before any of it is used."""
 
+import collections
 import contextlib
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import IO, NamedTuple, Self
 
 from torch import Tensor
 
 from rowdelta.errors import DeltaError, StreamError
 from rowdelta.log import codec
+from rowdelta.log.downloads import Files, download
 from rowdelta.log.log import Log
+from rowdelta.log.portion import Portion
 from rowdelta.log.records import Commit, Wire, checksum, lossiest
 from rowdelta.specs import Schema
 from rowdelta.types import PathLike, TableRows, check_all_dense, check_dense, check_rows
@@ -17,21 +20,36 @@ from rowdelta.types import PathLike, TableRows, check_all_dense, check_dense, ch
 IN_MEMORY_BYTES = 128 << 20
 
 
-def checked_contents(log: Log, commit: Commit, schema: Schema) -> Iterator[codec.Contents]:
+def checked_contents(
+    log: Log,
+    commit: Commit,
+    schema: Schema,
+    only: Portion | None = None,
+    files: Files | None = None,
+) -> Files:
     """The commit's files, one at a time. Raises unless they are intact and fit ``schema``.
 
     What is missing from all of them raises only after the last.
+
+    Args:
+        only: Leave out all else.
+        files: The commit's, from ``download``, if they are on their way already.
     """
     if commit.fingerprint != schema.fingerprint:
         raise DeltaError("it was made for another model than the snapshot before it")
-    cells = dict.fromkeys(schema.tables, 0)
+    if files is None:
+        (files,) = download(log, [commit], only)
+    cells: collections.Counter[str] = collections.Counter()
     columns: dict[tuple[str, str], list[int]] = {}
     dense: set[str] = set()
-    for contents in log.contents(commit):
+    for contents in files:
         check_dense(contents.dense, schema)
-        dense.update(contents.dense)
         for fqn, rows in contents.tables.items():
             check_rows(fqn, rows, schema)
+        if only is not None:
+            contents = _trimmed(contents, only, schema)
+        dense.update(contents.dense)
+        for fqn, rows in contents.tables.items():
             cells[fqn] += rows.values.numel()
             if rows.columns is not None:
                 columns.setdefault(same_rows(fqn, rows), []).extend(rows.columns.tolist())
@@ -41,12 +59,48 @@ def checked_contents(log: Log, commit: Commit, schema: Schema) -> Iterator[codec
         _, dim = schema.tables[fqn]
         if sorted(found) != list(range(dim)):
             raise DeltaError(f"table {fqn!r}: some rows come with only some of their columns")
-    if commit.kind == "snapshot":
-        for fqn, (size, dim) in schema.tables.items():
-            if cells[fqn] != size * dim:
-                raise DeltaError(f"table {fqn!r}: the snapshot does not hold each row once")
     if commit.kind == "snapshot" or commit.format_version == 1:
-        check_all_dense(dense, schema)
+        wanted = only or Portion.of(schema)
+        if commit.kind == "snapshot":
+            _check_all_rows(cells, wanted, schema)
+        check_all_dense(dense | (schema.dense.keys() - wanted.dense), schema)
+
+
+def _check_all_rows(cells: Mapping[str, int], wanted: Portion, schema: Schema) -> None:
+    for fqn, rows in wanted.tables.items():
+        _, dim = schema.tables[fqn]
+        if cells[fqn] != (rows.stop - rows.start) * dim:
+            raise DeltaError(f"table {fqn!r}: the snapshot does not hold each row once")
+
+
+def _trimmed(contents: codec.Contents, only: Portion, schema: Schema) -> codec.Contents:
+    tables = {}
+    for fqn, rows in contents.tables.items():
+        if fqn not in only.tables:
+            continue
+        size, _ = schema.tables[fqn]
+        if only.tables[fqn] != range(size):
+            rows = only.trimmed(fqn, rows)
+        if len(rows.ids):
+            tables[fqn] = rows
+    dense = {name: tensor for name, tensor in contents.dense.items() if name in only.dense}
+    return codec.Contents(contents.header, tables, dense)
+
+
+def joined(files: Files, schema: Schema) -> Files:
+    """Checked files, with whole rows. Column shards wait for the file that has the last of them."""
+    waiting: dict[tuple[str, str], list[TableRows]] = {}
+    for contents in files:
+        tables = {}
+        for fqn, rows in contents.tables.items():
+            if rows.columns is None:
+                tables[fqn] = rows
+                continue
+            key, (_, dim) = same_rows(fqn, rows), schema.tables[fqn]
+            waiting.setdefault(key, []).append(rows)
+            if sum(shard.values.shape[1] for shard in waiting[key]) == dim:
+                tables[fqn] = TableRows.join_columns(fqn, waiting.pop(key), dim)
+        yield codec.Contents(contents.header, tables, contents.dense)
 
 
 def same_rows(fqn: str, rows: TableRows) -> tuple[str, str]:
@@ -65,11 +119,18 @@ class StagedCommit:
     """A commit that is intact and fits ``schema``, and that no longer depends on the store.
 
     Beyond ``IN_MEMORY_BYTES`` it waits in a temporary file in ``folder``, so a snapshot needs no
-    second copy of the tables in memory. Use it as a context manager.
+    second copy of the tables in memory. Use it as a context manager. ``only`` and ``files``
+    are as for ``checked_contents``.
     """
 
     def __init__(
-        self, log: Log, commit: Commit, schema: Schema, folder: PathLike | None = None
+        self,
+        log: Log,
+        commit: Commit,
+        schema: Schema,
+        folder: PathLike | None = None,
+        only: Portion | None = None,
+        files: Files | None = None,
     ) -> None:
         self.dense: dict[str, Tensor] = {}
         self.wire: Wire = "exact"  # the lossiest of its files'
@@ -81,7 +142,7 @@ class StagedCommit:
         # For each chunk of rows, its table and its column shards. Whole rows are one shard.
         self._chunks: list[tuple[str, list[TableRows | _Spooled]]] = []
         try:
-            self._read(log, commit)
+            self._read(checked_contents(log, commit, schema, only, files))
         except BaseException:
             self.close()
             raise
@@ -108,9 +169,9 @@ class StagedCommit:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _read(self, log: Log, commit: Commit) -> None:
+    def _read(self, files: Files) -> None:
         shards: dict[tuple[str, str], list[TableRows | _Spooled]] = {}
-        for contents in checked_contents(log, commit, self._schema):
+        for contents in files:
             self.dense |= contents.dense
             self.wire = lossiest([self.wire, contents.header.wire])
             for fqn, rows in contents.tables.items():

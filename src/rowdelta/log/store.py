@@ -46,6 +46,9 @@ class Store(Protocol):
     def read(self, name: str, limit: int) -> bytes:
         """The file, or its first ``limit`` bytes. Raises FileNotFoundError."""
 
+    def read_at(self, name: str, start: int, limit: int) -> bytes:
+        """The same, from the byte ``start`` on."""
+
     def stamp(self, name: str) -> str:
         """Text that changes when the file does. Raises FileNotFoundError."""
 
@@ -108,12 +111,10 @@ class FsspecStore:
         return sorted(path.rstrip("/").rpartition("/")[2] for path in paths)
 
     def read(self, name: str, limit: int) -> bytes:
-        path = self._path(name)
-        with _as_os_errors():
-            size = min(limit, self._filesystem.size(path))
-            if size == 0:  # S3 refuses an empty range
-                return b""
-            return self._filesystem.cat_file(path, start=0, end=size)
+        return self._read(self._path(name), 0, limit)
+
+    def read_at(self, name: str, start: int, limit: int) -> bytes:
+        return self._read(self._path(name), start, limit)
 
     def stamp(self, name: str) -> str:
         with _as_os_errors():
@@ -149,6 +150,19 @@ class FsspecStore:
     def _path(self, name: str) -> str:
         return f"{self._root}/{name}"
 
+    def _read(self, path: str, start: int, limit: int) -> bytes:
+        """It takes one request. Servers refuse a range that is empty, or beyond the end."""
+        with _as_os_errors():
+            try:
+                data = self._filesystem.cat_file(path, start=start, end=start + max(limit, 1))
+            except FileNotFoundError:
+                raise
+            except Exception:
+                if self._filesystem.size(path) > start:
+                    raise
+                return b""
+        return data[:limit]
+
 
 class LocalStore(FsspecStore):
     """A directory. fsspec's local writes are visible before they finish, so these are our own."""
@@ -160,6 +174,12 @@ class LocalStore(FsspecStore):
 
     def create(self, name: str, data: bytes) -> None:
         self._put(name, data, exclusive=True)
+
+    def _read(self, path: str, start: int, limit: int) -> bytes:
+        with _as_os_errors(), open(path, "rb") as file:
+            rest = max(0, os.fstat(file.fileno()).st_size - start)
+            file.seek(start)
+            return file.read(min(limit, rest))  # it allocates as much as it is asked for
 
     def _put(self, name: str, data: bytes, exclusive: bool) -> None:
         path = Path(self._path(name))
@@ -220,6 +240,9 @@ class WatchedStore:
 
     def read(self, name: str, limit: int) -> bytes:
         return self._ask(self._store.read, name, limit)
+
+    def read_at(self, name: str, start: int, limit: int) -> bytes:
+        return self._ask(self._store.read_at, name, start, limit)
 
     def stamp(self, name: str) -> str:
         return self._ask(self._store.stamp, name)

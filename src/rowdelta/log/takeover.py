@@ -47,6 +47,7 @@ class Takeover:
         for _ in range(_ROUNDS):
             run, head = _newest(log)
             if run == snapshot.run_id:  # an earlier attempt went through
+                log.leave_hint(head)
                 return replace(snapshot, seq=head)
             if run != self.old_run:
                 raise StreamError(
@@ -63,6 +64,7 @@ class Takeover:
                 log.store.remove(record_name(COMMITS, placed.seq))
                 continue
             _check_files(log, placed)
+            log.leave_hint(placed.seq)
             logger.info("%r: run %s takes over at seq %d", log.url, placed.run_id, placed.seq)
             return placed
         raise StreamError(f"another writer keeps getting to the head of {log.url!r} first")

@@ -6,8 +6,8 @@ import uuid
 from torch import Tensor
 
 from rowdelta.errors import StreamError
-from rowdelta.log import codec
-from rowdelta.log.records import MAX_FILE_BYTES, DataFile, checksum, data_name
+from rowdelta.log import codec, layout
+from rowdelta.log.records import MAX_FILE_BYTES, DataFile, Extent, Index, checksum, data_name
 from rowdelta.log.store import Store
 from rowdelta.types import TableRows
 
@@ -75,8 +75,22 @@ class PartWriter:
             return
         data = codec.encode(self._header, self._tables, self._dense)
         name = f"{self._header.seq:020d}-{self._token}-{len(self._files):05d}.safetensors"
-        count = sum(len(rows.ids) for rows in self._tables.values() if rows.has_first_column)
-        file = DataFile(name, len(data), checksum(data), count)
+        index = self._index_of(data)
+        count = sum(extent.rows for extent in index.tables.values())
+        file = DataFile(name, len(data), checksum(data), count, index)
         self._store.write(data_name(file), data)
         self._files.append(file)
         self._tables, self._dense, self._nbytes = {}, {}, 0
+
+    def _index_of(self, data: bytes) -> Index:
+        head = data[: layout.head_size(data)]
+        tables = {fqn: _extent(rows) for fqn, rows in self._tables.items() if len(rows.ids)}
+        dense = {name: tensor.nbytes for name, tensor in self._dense.items()}
+        return Index(len(head), checksum(head), tables, dense)
+
+
+def _extent(rows: TableRows) -> Extent:
+    """A row counts where its first column is."""
+    ids = rows.ids.numpy()
+    count = len(ids) if rows.has_first_column else 0
+    return Extent(count, rows.nbytes, int(ids.min()), int(ids.max()))

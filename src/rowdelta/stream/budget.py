@@ -10,7 +10,7 @@ from rowdelta.tracking.selection import Selection
 
 # Upper bounds on what a data file's header spends, besides names: on itself, on each table, and on
 # each dense tensor.
-_HEADER_BYTES, _TABLE_HEADER_BYTES, _DENSE_HEADER_BYTES = 256, 384, 128
+_HEADER_BYTES, _TABLE_HEADER_BYTES, _DENSE_HEADER_BYTES = 288, 512, 176
 
 
 def with_costs(selection: Selection, view: ModelView, tracked: list[str], wire: Wire) -> Selection:

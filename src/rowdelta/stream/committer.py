@@ -11,8 +11,8 @@ from rowdelta.errors import FencedError, FormatError, StreamError
 from rowdelta.log import digests
 from rowdelta.log.log import Log
 from rowdelta.log.records import COMMITS, Commit, Kind
+from rowdelta.log.retention import Retention, prune
 from rowdelta.log.takeover import Takeover
-from rowdelta.log.upkeep import prune
 from rowdelta.ranks import Ranks
 from rowdelta.stream.draft import Draft
 from rowdelta.types import Position
@@ -163,9 +163,8 @@ class Committer:
             if delta is not None:
                 self._retry(self._log.add_checkpoint, snapshot)
                 landed.append(snapshot)
-            if self._keep_snapshots is not None:
-                prune(self._log, self._keep_snapshots)
-        except (OSError, StreamError) as error:  # the commit itself stands
+            prune(self._log, Retention(self._keep_snapshots))
+        except (OSError, StreamError, FormatError) as error:  # the commit itself stands
             logger.warning("%r: upkeep failed: %s", self._log.url, error)
             return landed, f"upkeep of {self._log.url!r} failed: {error}"
         if draft.begins_run and self._fencing_is_faked(landed[0].seq):

@@ -1,0 +1,140 @@
+"""Where the tensors of a safetensors file lie, and how to read some of them.
+
+safetensors' own reader needs the whole file, and holds the GIL while it copies, which would keep a
+replica's requests waiting.
+"""
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+
+import msgspec
+import numpy as np
+import torch
+import xxhash
+from torch import Tensor
+
+from rowdelta.errors import FormatError
+from rowdelta.specs import Count
+
+Fetch = Callable[[int, int], bytes | memoryview]  # takes a start and a size
+
+_LENGTH_BYTES = 8
+_MAX_HEADER = 100_000_000  # safetensors' own limit
+
+_DTYPES = {
+    "BOOL": torch.bool,
+    "U8": torch.uint8,
+    "U16": torch.uint16,
+    "U32": torch.uint32,
+    "U64": torch.uint64,
+    "I8": torch.int8,
+    "I16": torch.int16,
+    "I32": torch.int32,
+    "I64": torch.int64,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E4M3FNUZ": torch.float8_e4m3fnuz,
+    "F8_E5M2": torch.float8_e5m2,
+    "F8_E5M2FNUZ": torch.float8_e5m2fnuz,
+    "F8_E8M0": torch.float8_e8m0fnu,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F32": torch.float32,
+    "F64": torch.float64,
+    "C64": torch.complex64,
+}
+
+
+@dataclass(frozen=True)
+class _Entry:
+    """One tensor. Its offsets count from the end of the head."""
+
+    dtype: str
+    shape: list[Count]
+    data_offsets: tuple[Count, Count]
+
+
+def head_size(data: bytes) -> int:
+    """The bytes before a file's first tensor."""
+    return _LENGTH_BYTES + int.from_bytes(data[:_LENGTH_BYTES], "little")
+
+
+def tensor_checksum(tensor: Tensor) -> str:
+    """Of its bytes, as a file would hold them."""
+    packed = tensor.detach().cpu().contiguous()
+    data = packed.as_strided([packed.numel()], [1]).view(torch.uint8)
+    return xxhash.xxh3_64_hexdigest(data.numpy().data)
+
+
+class Layout:
+    """The head of a file of ``file_size`` bytes. ``data`` must begin with all of it."""
+
+    def __init__(self, data: bytes, file_size: int, source: str) -> None:
+        self._source = source
+        self._start = head_size(data)
+        claimed = self._start - _LENGTH_BYTES
+        if self._start > len(data) or claimed > _MAX_HEADER:
+            raise FormatError(f"{source} is damaged: it claims a header of {claimed} bytes")
+        try:
+            header = msgspec.json.decode(data[_LENGTH_BYTES : self._start], type=dict)
+            self.metadata = msgspec.convert(header.pop("__metadata__", {}), dict[str, str])
+            self._entries = msgspec.convert(header, dict[str, _Entry])
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+            raise FormatError(f"{source} is damaged, or is not a rowdelta data file") from error
+        self.keys = self._entries.keys()
+        self._check(file_size)
+
+    def tensors(self, keys: Iterable[str], fetch: Fetch) -> dict[str, Tensor]:
+        """Each with memory of its own. Neighbours share one ``fetch``."""
+        tensors = {}
+        for neighbours in self._stretches(keys):
+            first, _ = self._entries[neighbours[0]].data_offsets
+            _, last = self._entries[neighbours[-1]].data_offsets
+            data = fetch(self._start + first, last - first) if last > first else b""
+            if len(data) != last - first:
+                raise FormatError(f"{self._source} is damaged: it ends too soon")
+            for key in neighbours:
+                start, stop = self._entries[key].data_offsets
+                its_bytes = np.frombuffer(data, np.uint8, stop - start, start - first)
+                tensors[key] = self._tensor(key, its_bytes)
+        return tensors
+
+    def _check(self, file_size: int) -> None:
+        """The tensors must fill the rest of the file, one after another."""
+        end = 0
+        for key in self._in_order(self.keys):
+            entry = self._entries[key]
+            if entry.dtype not in _DTYPES:
+                raise FormatError(f"{self._source} holds a tensor of the dtype {entry.dtype!r}")
+            size = math.prod(entry.shape) * _DTYPES[entry.dtype].itemsize
+            if entry.data_offsets != (end, end + size):
+                raise FormatError(f"{self._source} is damaged: {key!r} does not fit its place")
+            end += size
+        if self._start + end != file_size:
+            raise FormatError(f"{self._source} is damaged: its tensors do not fill it")
+
+    def _in_order(self, keys: Iterable[str]) -> list[str]:
+        return sorted(keys, key=lambda key: self._entries[key].data_offsets)
+
+    def _stretches(self, keys: Iterable[str]) -> Iterator[list[str]]:
+        neighbours: list[str] = []
+        end = 0
+        for key in self._in_order(keys):
+            start, stop = self._entries[key].data_offsets
+            if neighbours and start != end:
+                yield neighbours
+                neighbours = []
+            neighbours.append(key)
+            end = stop
+        if neighbours:
+            yield neighbours
+
+    def _tensor(self, key: str, data: np.ndarray) -> Tensor:
+        entry = self._entries[key]
+        dtype = _DTYPES[entry.dtype]
+        if len(data):
+            return torch.from_numpy(data.copy()).view(dtype).view(entry.shape)
+        try:
+            return torch.empty(entry.shape, dtype=dtype, device="cpu")
+        except (RuntimeError, TypeError) as error:
+            raise FormatError(f"{self._source} is damaged: {key!r} has no valid shape") from error
