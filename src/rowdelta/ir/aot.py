@@ -22,6 +22,7 @@ from rowdelta.ir import (
     package,
     reach,
     unfilled,
+    unread,
 )
 from rowdelta.ir.entry_points import MODULES
 from rowdelta.ir.exporter import export
@@ -136,6 +137,7 @@ def aot_compile(
             held.places,
             [tensor.device.type for tensor in inputs],
             list(files),
+            sorted(unread.keys_of(view_of(state), runner.state_names)),
         )
         package.complete(file, described, spec, tensors)
 

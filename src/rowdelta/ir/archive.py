@@ -9,7 +9,7 @@ import shutil
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import torch
 
@@ -22,11 +22,27 @@ from rowdelta.private import torch_export
 FILE_NAME = "model.pt2"  # torch names an archive's top folder after the file that it writes
 MANIFEST = "rowdelta.json"
 COMPILED = "extra/rowdelta-compiled.json"
-MODEL_CODE = "data/aotinductor/model/"
-_MODEL = "models/model.json"
+CODE = "data/aotinductor/"
+MODEL_CODE = f"{CODE}model/"
+MODEL = "models/model.json"
 _TENSOR_FOLDERS = ("data/weights/", "data/constants/")
 _RAW_TENSOR = re.compile(r"(weight|tensor)_\d+")
 _CAPTURE = "torch.ops.rowdelta.capture.default"
+
+
+class InMemory(urls.File):
+    """A file that has been read already. Errors call it ``name``."""
+
+    def __init__(self, data: bytes, name: str) -> None:
+        super().__init__(FILE_NAME)
+        self.name = name
+        self._data = data
+
+    def __str__(self) -> str:
+        return self.name
+
+    def open(self) -> IO[bytes]:
+        return io.BytesIO(self._data)
 
 
 class Archive:
@@ -41,12 +57,17 @@ class Archive:
     def read(self, name: str) -> bytes:
         return self.file.read(self.entries[name])
 
+    @property
+    def is_compiled(self) -> bool:
+        """Whether it holds native code, or claims to."""
+        return COMPILED in self.entries or any(name.startswith(CODE) for name in self.entries)
+
     def manifest(self) -> Manifest:
         if f"extra/{MANIFEST}" in self.entries:
             return specs.decode(self.read(f"extra/{MANIFEST}"), Manifest, self.source)
-        if _MODEL not in self.entries:
+        if MODEL not in self.entries:
             raise FormatError(f"{self.source} is not a saved torch.export program")
-        module = self._parse(_MODEL)["graph_module"]
+        module = self._parse(MODEL)["graph_module"]
         custom = json.loads(module.get("metadata", {}).get("custom", "{}"))
         if manifest.META_KEY in custom:
             return specs.decode(custom[manifest.META_KEY], Manifest, self.source)
@@ -87,7 +108,7 @@ class Archive:
     def code_to_run(self) -> str | None:
         """Words for something that would make torch unpickle, import or evaluate freely."""
         for name in self.entries:
-            if name.startswith("data/aotinductor/"):
+            if name.startswith(CODE):
                 return "compiled code"
             if name.startswith(_TENSOR_FOLDERS) and self._has_pickles(name):
                 return f"pickled objects ({name})"
@@ -131,7 +152,7 @@ class Archive:
         if COMPILED in self.entries:
             compiled = self._parse(COMPILED)
             return documents.container_types([compiled["in_spec"], compiled["out_spec"]])
-        return documents.container_types(documents.tree_specs(self._parse(_MODEL)))
+        return documents.container_types(documents.tree_specs(self._parse(MODEL)))
 
     def accelerators(self) -> set[str]:
         """The devices besides the CPU that torch would allocate on while it loads the file."""
@@ -148,8 +169,7 @@ class Archive:
             for name, info in self.entries.items():
                 if _names_devices(name):
                     document = json.loads(self.read(name))
-                    for device in documents.accelerators(document):
-                        device.update(type="cpu", index=None)
+                    documents.move_to_cpu(document)
                     out.writestr(info.filename, json.dumps(document))
                     continue
                 with (

@@ -1,11 +1,10 @@
 """Mends the constants of an ExportedProgram: its capture buffers, and copies of its state."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Mapping
 
 import torch
 from torch import Tensor, nn
 from torch.export import ExportedProgram
-from torch.export.graph_signature import InputKind
 
 from rowdelta.errors import ExportError
 from rowdelta.ir import layouts
@@ -51,12 +50,16 @@ def has_weights(program: ExportedProgram) -> bool:
 
 def ties_without_values(program: ExportedProgram) -> dict[str, str]:
     """For each later name of a tensor on the meta device, its first."""
+    state = program.state_dict.items()
+    return ties({name: identity(tensor) for name, tensor in state if lacks_values(tensor)})
+
+
+def ties(identities: Mapping[str, Hashable]) -> dict[str, str]:
+    """For each later name with some identity, the first."""
     first: dict[Hashable, str] = {}
     tied = {}
-    for name, tensor in program.state_dict.items():
-        if not lacks_values(tensor):
-            continue
-        original = first.setdefault(identity(tensor), name)
+    for name, its_identity in identities.items():
+        original = first.setdefault(its_identity, name)
         if original != name:
             tied[name] = original
     return tied
@@ -100,7 +103,7 @@ def rebind_aliases(program: ExportedProgram) -> None:
     }
     constants = tensor_constants(program)
     for node, spec in inputs:
-        if spec.kind != InputKind.CONSTANT_TENSOR or not node.users:
+        if spec.target not in constants or not node.users:
             continue
         original = state.get(identity(constants[str(spec.target)]))
         if original is not None:

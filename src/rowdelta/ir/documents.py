@@ -83,3 +83,36 @@ def accelerators(document: Any) -> list[JsonObject]:
     # An input of the program may be called "device" too, and its entry has no type.
     named = [device for device in devices if isinstance(device, dict) and "type" in device]
     return [device for device in named if device["type"] not in ("cpu", "meta")]
+
+
+def move_to_cpu(document: Any) -> None:
+    for device in accelerators(document):
+        device.update(type="cpu", index=None)
+
+
+def graphs(graph: JsonObject) -> Iterator[JsonObject]:
+    """A serialized graph, and all those that its nodes run."""
+    yield graph
+    for node in graph["nodes"]:
+        for given in node["inputs"]:
+            if "as_graph" in given["arg"]:
+                yield from graphs(given["arg"]["as_graph"]["graph"])
+
+
+def state_read(model: JsonObject) -> set[str]:
+    """The names of the parameters, buffers and constants that a serialized program uses."""
+    graph, signature = model["graph_module"]["graph"], model["graph_module"]["signature"]
+    arguments = [given["arg"] for node in graph["nodes"] for given in node["inputs"]]
+    arguments = [argument for argument in arguments if "as_graph" not in argument]
+    mentions = objects([arguments, graph["outputs"]])
+    used = {mention["name"] for mention in mentions if isinstance(mention.get("name"), str)}
+    read = set()
+    for spec in signature["input_specs"]:
+        ((kind, about),) = spec.items()
+        if kind in ("parameter", "buffer", "tensor_constant") and about["arg"]["name"] in used:
+            read.add(about[f"{kind}_name"])
+    for spec in signature["output_specs"]:
+        ((kind, about),) = spec.items()
+        if kind in ("parameter_mutation", "buffer_mutation"):
+            read.add(about[kind.replace("mutation", "name")])
+    return read

@@ -78,7 +78,7 @@ def _assemble(
     state = build_state(exported.state_dict, constants.tensor_constants(exported), described)
     graph, traced_on = editable_graph(exported), traced_device(exported)
     if device is not None:
-        _move(state, device)
+        move(state, device)
     elif traced_on.type == "meta":
         device = torch.device("cpu")
 
@@ -103,7 +103,7 @@ def _assemble(
     return program
 
 
-def _move(state: nn.Module, device: torch.device) -> None:
+def move(state: nn.Module, device: torch.device) -> None:
     """As ``to``, which would fail on a tensor that has no values yet."""
     convert = getattr(state, torch_nn.CONVERT)
     convert(lambda tensor: tensor if tensor.is_meta else tensor.to(device))

@@ -45,12 +45,16 @@ def compact(tensor: Tensor) -> Tensor:
 def copy_with_strides(tensor: Tensor, strides: Sequence[int], device: Device) -> Tensor:
     """A copy with these strides. They may be 0 only along a dimension whose slices are equal."""
     copy = torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device=device)
-    target = copy
-    for dim, stride in enumerate(strides):
-        if stride == 0 and tensor.shape[dim] > 1:  # torch refuses to write one element twice
-            target, tensor = target.narrow(dim, 0, 1), tensor.narrow(dim, 0, 1)
-    target.copy_(tensor)
+    overwrite(copy, tensor)
     return copy
+
+
+def overwrite(target: Tensor, values: Tensor) -> None:
+    """As ``copy_``, which refuses an expanded target. That takes the first slice of ``values``."""
+    for dim, stride in enumerate(target.stride()):
+        if stride == 0 and target.shape[dim] > 1:
+            target, values = target.narrow(dim, 0, 1), values.narrow(dim, 0, 1)
+    target.copy_(values)
 
 
 def share_memory(first: Tensor, second: Tensor) -> bool:

@@ -46,21 +46,15 @@ def aot_load(
         storage_options: Passed to fsspec.
     """
     check_path("path", path)
-    if not isinstance(num_runners, numbers.Integral) or num_runners < 1:
-        raise ArgumentError(f"num_runners must be an integer of 1 or more, not {num_runners!r}")
+    check_num_runners(num_runners)
     if device is not None:
         device = arguments.usable_device(device)
     source = urls.File(path, storage_options)
     with source.fetched() as local, archive.open_archive(local) as file:
-        device = _device_for(package.read_spec(file), device, file.source)
+        device = device_for(package.read_spec(file), device, file.source)
         contents = package.read(file)
-        with archive.blamed_on(source), torch.inference_mode(False):
-            runners = RunnerPool(functools.partial(NativeCode, file, device), int(num_runners))
-            if contents.spec.format_version == 1:
-                state = _state_of(contents, package_v1.tensors(file, contents, device))
-                runners.code.bind(holdings.named_tensors(state))
-            else:
-                state = _bound_state(contents, runners.code, file.source)
+        with archive.blamed_on(source):
+            runners, state = start(file, contents, device, int(num_runners))
     with archive.blamed_on(source):
         runner = CompiledRunner(runners, contents.spec, _blanks(contents.spec, state, runners.code))
         program = Program(runner, state, TrackingOptions(mode=mode, consumers=consumers))
@@ -68,7 +62,29 @@ def aot_load(
     return program
 
 
-def _device_for(spec: CompiledSpec, wanted: torch.device | None, source: str) -> torch.device:
+def check_num_runners(num_runners: object) -> None:
+    if not isinstance(num_runners, numbers.Integral) or num_runners < 1:
+        raise ArgumentError(f"num_runners must be an integer of 1 or more, not {num_runners!r}")
+
+
+def start(
+    file: archive.Archive,
+    contents: Contents,
+    device: torch.device,
+    num_runners: int,
+    blank_out: bool = True,
+) -> tuple[RunnerPool, nn.Module]:
+    """Load the code, and bind it to a new state. Without ``blank_out``, weights may be garbage."""
+    with torch.inference_mode(False):
+        runners = RunnerPool(functools.partial(NativeCode, file, device), num_runners)
+        if contents.spec.format_version > 1:
+            return runners, _bound_state(contents, runners.code, file.source, blank_out)
+        state = _state_of(contents, package_v1.tensors(file, contents, device))
+        runners.code.bind(holdings.named_tensors(state))
+        return runners, state
+
+
+def device_for(spec: CompiledSpec, wanted: torch.device | None, source: str) -> torch.device:
     compiled_on = torch.device(spec.device)
     if wanted is None:
         try:
@@ -78,16 +94,17 @@ def _device_for(spec: CompiledSpec, wanted: torch.device | None, source: str) ->
     if wanted.type != compiled_on.type:
         raise ArgumentError(
             f"device is {wanted}, but {source} holds code for {compiled_on.type}; "
-            f"compile the model on {wanted.type}"
+            f"compile the model on {wanted.type}, or pass device={compiled_on.type!r}"
         )
     return wanted
 
 
-def _bound_state(contents: Contents, code: NativeCode, source: str) -> nn.Module:
+def _bound_state(contents: Contents, code: NativeCode, source: str, blank_out: bool) -> nn.Module:
     spec = contents.spec
     if unknown := set(code.constant_names()) - set(spec.constants):
         raise FormatError(f"{source} is damaged: it does not describe {sorted(unknown)}")
-    held = constants_of(contents, code.take_constants(spec.constants_from("code")), code.device)
+    from_code = code.take_constants(spec.constants_from("code"))
+    held = constants_of(contents, from_code, code.device, blank_out)
     state = state_in(contents, held)
     for name, tensor in holdings.named_tensors(state).items():
         if is_scratch(name):
@@ -97,7 +114,10 @@ def _bound_state(contents: Contents, code: NativeCode, source: str) -> nn.Module
 
 
 def constants_of(
-    contents: Contents, from_code: Mapping[str, Tensor], device: torch.device
+    contents: Contents,
+    from_code: Mapping[str, Tensor],
+    device: torch.device,
+    blank_out: bool = True,
 ) -> dict[str, Tensor]:
     """All constants but the capture buffers, laid out as the code needs."""
     held = {}
@@ -112,11 +132,11 @@ def constants_of(
             held[name] = layouts.copy_with_strides(stored, constant.strides, its_device)
         elif constant.source == "host":
             dtype = dtype_named(constant.dtype)
-            held[name] = blanks.blank_out(
-                torch.empty_strided(
-                    constant.shape, constant.strides, dtype=dtype, device=its_device
-                )
+            held[name] = torch.empty_strided(
+                constant.shape, constant.strides, dtype=dtype, device=its_device
             )
+            if blank_out:
+                blanks.blank_out(held[name])
     return held
 
 
@@ -124,6 +144,21 @@ def state_in(contents: Contents, held: Mapping[str, Tensor]) -> nn.Module:
     """The program's state, in the memory of these constants, and with blank marks."""
     places = {name: place for name, place in contents.spec.places.items() if not is_scratch(name)}
     return _state_of(contents, holdings.tensors_at(places, held))
+
+
+def outline(contents: Contents) -> nn.Module:
+    """The program's state on the meta device. It takes none of the package's code."""
+    spec = contents.spec
+    if spec.format_version == 1:
+        tensors = {name: tensor.to("meta") for name, tensor in contents.stored.items()}
+        tensors |= {name: tensors[first] for name, first in spec.tied.items()}
+        return _state_of(contents, tensors)
+    tensors = {}
+    for name, place in spec.places.items():
+        constant = spec.constants[place.constant]
+        dtype = dtype_named(constant.dtype)
+        tensors[name] = place.view(torch.empty(constant.shape, dtype=dtype, device="meta"))
+    return _state_of(contents, tensors)
 
 
 def _state_of(contents: Contents, tensors: dict[str, Tensor]) -> nn.Module:

@@ -4,7 +4,7 @@ import shutil
 import tempfile
 import zipfile
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -14,7 +14,7 @@ from torch import Tensor
 
 from rowdelta import specs
 from rowdelta.errors import FormatError
-from rowdelta.ir import archive, input_types
+from rowdelta.ir import archive, input_types, unread
 from rowdelta.ir.holdings import Place
 from rowdelta.ir.manifest import Manifest
 from rowdelta.ir.signature import Slot
@@ -62,6 +62,7 @@ class CompiledSpec:
     places: dict[str, Place] = field(default_factory=dict)  # of each tensor of the state
     input_devices: list[str] = field(default_factory=list)  # the type, for each tensor
     entry_points: list[str] = field(default_factory=lambda: ["model"])
+    unread: list[str] = field(default_factory=list)  # those of ``persistent`` that no request needs
     # In version 1 only: name -> the name that its tensor is stored under.
     tied: dict[str, str] = field(default_factory=dict)
     format_version: int = PACKAGE_FORMAT
@@ -92,6 +93,16 @@ class Contents(NamedTuple):
     manifest: Manifest
     spec: CompiledSpec
     stored: dict[str, Tensor]
+
+    def without_unread(self) -> "Contents":
+        """For a program that lacks the state which no request needs."""
+        keys = set(self.spec.unread)
+        spec = replace(
+            self.spec,
+            persistent=[name for name in self.spec.persistent if name not in keys],
+            places={name: place for name, place in self.spec.places.items() if name not in keys},
+        )
+        return Contents(unread.manifest_without(self.manifest, keys), spec, self.stored)
 
 
 def read_spec(file: archive.Archive) -> CompiledSpec:

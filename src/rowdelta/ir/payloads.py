@@ -18,11 +18,11 @@ from rowdelta.model.scratch import is_scratch
 from rowdelta.ops import transfer
 from rowdelta.private import torch_export
 
-_TOP = "model"  # the folder that holds all else
+TOP = "model"  # the folder that holds all else
 _BLOCK_BYTES = 4 << 20
 
 
-class _Folder(NamedTuple):
+class Folder(NamedTuple):
     """Where torch keeps one kind of tensor."""
 
     path: str
@@ -30,16 +30,16 @@ class _Folder(NamedTuple):
     prefix: str  # of its entries' names, which end in a number
 
 
-_WEIGHTS = _Folder("data/weights/", "model_weights_config.json", "weight_")
-_CONSTANTS = _Folder("data/constants/", "model_constants_config.json", "tensor_")
+WEIGHTS = Folder("data/weights/", "model_weights_config.json", "weight_")
+CONSTANTS = Folder("data/constants/", "model_constants_config.json", "tensor_")
 
 
 def twins(values: Mapping[str, Any]) -> dict[str, Any]:
     """``values`` with a twin for each plain tensor. torch has to pickle the others."""
-    return {name: _twin(value) if _is_plain(value) else value for name, value in values.items()}
+    return {name: _twin(value) if is_plain(value) else value for name, value in values.items()}
 
 
-def _is_plain(value: object) -> bool:
+def is_plain(value: object) -> bool:
     is_tensor = isinstance(value, Tensor) and type(value.data) is Tensor
     return is_tensor or torch_export.is_fake(value)
 
@@ -60,7 +60,7 @@ def fill(
     """Write the whole archive to ``out``. Capture buffers are written blank."""
     with zipfile.ZipFile(out, "w") as archive:
         replaced = set()
-        for folder, values in ((_WEIGHTS, weights), (_CONSTANTS, constants)):
+        for folder, values in ((WEIGHTS, weights), (CONSTANTS, constants)):
             index = json.loads(skeleton.read(folder.path + folder.listing))
             raw = {name: entry for name, entry in index["config"].items() if _is_raw(entry)}
             replaced.add(folder.path + folder.listing)
@@ -72,14 +72,14 @@ def fill(
                 for name in names:
                     raw[name]["path_name"] = path_name
                     raw[name]["tensor_meta"]["device"] = _device_of(values[name])
-                info = zipfile.ZipInfo(f"{_TOP}/{folder.path}{path_name}")
+                info = zipfile.ZipInfo(f"{TOP}/{folder.path}{path_name}")
                 with archive.open(info, "w", force_zip64=True) as entry:
                     entry.writelines(_blocks(values[names[0]], is_blank=is_scratch(names[0])))
-            info = zipfile.ZipInfo(f"{_TOP}/{folder.path}{folder.listing}")
+            info = zipfile.ZipInfo(f"{TOP}/{folder.path}{folder.listing}")
             archive.writestr(info, json.dumps(index))
         for name in skeleton.entries:
             if name not in replaced:
-                archive.writestr(zipfile.ZipInfo(f"{_TOP}/{name}"), skeleton.read(name))
+                archive.writestr(zipfile.ZipInfo(f"{TOP}/{name}"), skeleton.read(name))
 
 
 def _is_raw(entry: Mapping[str, Any]) -> bool:

@@ -51,19 +51,24 @@ def save(
             f"{view!r} is a view of {owner!r}, and will not follow it once loaded; "
             "take the view inside forward"
         )
-    torch_export.name_return_types()
-    try:
-        data = _skeleton(program, described)
-    except Exception as error:
-        raise ExportError(f"cannot save {file}: {error}") from error
-
-    skeleton = archive.Archive(zipfile.ZipFile(io.BytesIO(data)), str(file))
-    _check_loads(data, skeleton, program)
+    skeleton = checked_skeleton(program, described, str(file))
     code = skeleton.code_to_run()
     if code is not None:
         _warn(f"{file} holds {code}, so load will open it only with allow_pickle=True")
     with file.written() as out:
         payloads.fill(skeleton, program.state_dict, program.constants, out)
+
+
+def checked_skeleton(program: ExportedProgram, described: Manifest, name: str) -> archive.Archive:
+    """What ``payloads.fill`` completes. Raises unless ``load`` could then open it."""
+    torch_export.name_return_types()
+    try:
+        data = _skeleton(program, described)
+    except Exception as error:
+        raise ExportError(f"cannot save {name}: {error}") from error
+    skeleton = archive.Archive(zipfile.ZipFile(io.BytesIO(data)), name)
+    _check_loads(data, skeleton, program)
+    return skeleton
 
 
 def _warn(message: str) -> None:

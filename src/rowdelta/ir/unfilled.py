@@ -77,9 +77,20 @@ def expect(program: nn.Module, device: torch.device) -> None:
     """Make the program wait for the values of its tensors on the meta device, if it has any."""
     keys = {key for key, tensor in program.state_dict().items() if tensor.is_meta}
     if keys:
-        vars(program)[UNFILLED] = Unfilled(keys, device)
-        program.register_load_state_dict_pre_hook(_before_loading)
-        program.register_state_dict_post_hook(_hide_garbage)
+        _wait(program, Unfilled(keys, device))
+
+
+def expect_all(program: nn.Module, device: torch.device) -> None:
+    """Make a program that has its memory wait for the values of its whole ``state_dict``."""
+    waiting = Unfilled(set(program.state_dict()), device)
+    waiting.has_memory = True
+    _wait(program, waiting)
+
+
+def _wait(program: nn.Module, waiting: Unfilled) -> None:
+    vars(program)[UNFILLED] = waiting
+    program.register_load_state_dict_pre_hook(_before_loading)
+    program.register_state_dict_post_hook(_hide_garbage)
 
 
 def of(program: nn.Module) -> Unfilled | None:

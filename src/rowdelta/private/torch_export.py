@@ -18,6 +18,8 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.export import ExportedProgram
 from torch.export.pt2_archive._package import load_pt2
 
+from rowdelta.errors import FormatError
+from rowdelta.locks import Mutex
 from rowdelta.private import assign, require
 
 __all__ = ["OpOverload", "pytree"]
@@ -33,6 +35,9 @@ RUNTIME_CHECKS = (
     "_assert_tensor_metadata",
     "sym_constrain_range",
 )
+
+# torch keeps its deserializer in a global, and fails if another thread is using that.
+_READING = Mutex("torch's reader of programs", FormatError)
 
 
 def is_functional_wrapper(node: fx.Node) -> bool:
@@ -121,7 +126,7 @@ def read_program(stream: IO[bytes]) -> ExportedProgram:
     """``torch.export.load``, which logs the reason for a failure and raises another error."""
     # torch stages the weights in tensors that it expects to be on the CPU by default.
     with torch.inference_mode(False), torch.device("cpu"):
-        return load_pt2(stream).exported_programs["model"]
+        return _READING.run(load_pt2, stream).exported_programs["model"]
 
 
 @functools.cache

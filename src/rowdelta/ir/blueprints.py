@@ -1,0 +1,103 @@
+"""A program as a log stores it: without its weights, which the log supplies."""
+
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from torch import Tensor
+from torch.export import ExportedProgram
+
+from rowdelta import urls
+from rowdelta.arguments import check_path, check_type
+from rowdelta.errors import RowDeltaWarning
+from rowdelta.ir import archive, fitting, loader, package, stripping, unread
+from rowdelta.ir.program import build_state
+from rowdelta.model.view import ModelView
+from rowdelta.model.walk import view_of
+from rowdelta.types import PathLike
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """A program without its weights.
+
+    Attributes:
+        data: A ``.pt2`` that ``load`` or ``aot_load`` opens. Unless it is compiled, every
+            export of a model gives the same bytes, whatever its weights.
+        prefix: What the trainer's names have in front of the program's: ``""``, or a path and a dot.
+    """
+
+    data: bytes
+    is_compiled: bool
+    prefix: str
+
+
+def blueprint_of(
+    program: ExportedProgram | PathLike,
+    trainer: ModelView,
+    *,
+    prefix: str | None = None,
+    storage_options: urls.StorageOptions = None,
+) -> Blueprint:
+    """Raises unless the program fits the trainer. Of a file, nothing is unpickled or run.
+
+    Args:
+        program: An ExportedProgram, or the path or URL of a ``.pt2``, compiled or not.
+        trainer: The model whose log will fill the program.
+        prefix: Where the program fits, if it could fit in several places. The last dot is optional.
+        storage_options: Passed to fsspec.
+    """
+    check_type("program_prefix", prefix, str | None, "a dotted path")
+    if isinstance(program, ExportedProgram):
+        stripped = stripping.of_program(program)
+        return _of_graph(stripped, "the program", program.state_dict, trainer, prefix)
+    check_path("program", program, "an ExportedProgram or the path of a .pt2")
+    file = urls.File(program, storage_options)
+    with archive.open_archive(file) as opened:
+        stripped_file = None if opened.is_compiled else stripping.of_file(opened)
+        size = sum(info.file_size for info in opened.entries.values())
+    if stripped_file is not None:
+        return _of_graph(stripped_file, str(file), {}, trainer, prefix)
+    stripping.check_size(size, f"{file} holds", "compile it with weights=False")
+    with archive.blamed_on(file), file.open() as stream:
+        data = stream.read()
+    return _of_package(data, str(file), trainer, prefix)
+
+
+def _of_graph(
+    stripped: stripping.Stripped,
+    source: str,
+    tensors: Mapping[str, Tensor],
+    trainer: ModelView,
+    prefix: str | None,
+) -> Blueprint:
+    file = archive.InMemory(stripped.data, source)
+    with archive.open_archive(file) as opened:
+        code = opened.code_to_run()
+        whole = view_of(build_state(stripped.state, {}, stripped.manifest))
+        keys = unread.keys_of(whole, stripped.read)
+        state = unread.tensors_without(stripped.state, keys)
+        read = view_of(build_state(state, {}, unread.manifest_without(stripped.manifest, keys)))
+    prefix = fitting.find_prefix(read, whole, tensors, trainer, prefix)
+    if code is not None:
+        _warn(f"{source} holds {code}, so replicas will open it only with allow_pickle=True")
+    return Blueprint(stripped.data, False, prefix)
+
+
+def _of_package(data: bytes, source: str, trainer: ModelView, prefix: str | None) -> Blueprint:
+    with archive.open_archive(archive.InMemory(data, source)) as opened:
+        contents = package.read(opened)
+        whole = view_of(loader.outline(contents))
+        read = view_of(loader.outline(contents.without_unread()))
+    prefix = fitting.find_prefix(read, whole, {}, trainer, prefix)
+    if not contents.spec.constants_from("host"):
+        _warn(
+            f"{source} was compiled with its weights, so the log stores all {len(data):,} bytes of "
+            "it, and replicas download weights that they then overwrite; compile it with "
+            "weights=False"
+        )
+    return Blueprint(data, True, prefix)
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, RowDeltaWarning, stacklevel=5)  # the caller of Publisher

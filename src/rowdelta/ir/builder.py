@@ -1,0 +1,141 @@
+"""Makes programs from a blueprint's bytes: it parses them once, and then builds quickly."""
+
+import copy
+from collections.abc import Sequence
+
+import torch
+
+from rowdelta.arguments import check_flag
+from rowdelta.errors import FormatError
+from rowdelta.ir import (
+    archive,
+    arguments,
+    constants,
+    files,
+    loader,
+    manifest,
+    package,
+    reach,
+    stripping,
+    unfilled,
+    unread,
+)
+from rowdelta.ir.compiled import CompiledRunner
+from rowdelta.ir.graph import GraphRunner, editable_graph, traced_device
+from rowdelta.ir.program import Program, TrackingOptions, build_state
+from rowdelta.ir.signature import Signature
+from rowdelta.model.scratch import is_scratch
+from rowdelta.model.walk import view_of
+from rowdelta.tracking.modes import ModeName
+
+
+class Builder:
+    """Takes the checks of ``load`` or ``aot_load``, and all their slow steps, as it is made.
+
+    Args:
+        data: A blueprint's.
+        source: What errors call it.
+        device: Where programs run. None means the CPU.
+        allow_pickle: As for ``load``.
+        allow_native: Accept a compiled package.
+        mode: The tracking mode of each program.
+        consumers: The consumers of each program's tracker.
+        num_runners: As for ``aot_load``.
+    """
+
+    def __init__(
+        self,
+        data: bytes,
+        source: str,
+        *,
+        device: torch.device | str | None,
+        allow_pickle: bool,
+        allow_native: bool,
+        mode: ModeName,
+        consumers: Sequence[str],
+        num_runners: int = 1,
+    ) -> None:
+        check_flag("allow_pickle", allow_pickle)
+        check_flag("allow_native", allow_native)
+        loader.check_num_runners(num_runners)
+        device = arguments.usable_device("cpu" if device is None else device)
+        self._file = archive.InMemory(data, source)
+        self._options = TrackingOptions(mode=mode, consumers=consumers)
+        with archive.open_archive(self._file) as opened:
+            is_compiled = opened.is_compiled
+            size = sum(info.file_size for info in opened.file.infolist())
+        if size > stripping.MAX_BYTES:
+            raise FormatError(
+                f"{source} unpacks to {size:,} bytes, and the limit is {stripping.MAX_BYTES:,}"
+            )
+        if is_compiled and not allow_native:
+            raise FormatError(
+                f"{source} is a compiled package, and loading it runs its native code. "
+                "Pass allow_native=True if you trust all who can write to the log."
+            )
+        self._recipe: _Graph | _Package
+        with archive.blamed_on(self._file):
+            if is_compiled:
+                self._recipe = _Package(self._file, device, int(num_runners))
+            else:
+                self._recipe = _Graph(self._file, device, allow_pickle)
+
+    def build(self) -> Program:
+        """A new program, which has its memory and refuses requests until it has been filled.
+
+        It lacks the state that its graph never reads. Nothing here touches a table's memory.
+        """
+        with archive.blamed_on(self._file), torch.inference_mode(False):
+            program = self._recipe.build(self._options)
+        manifest.remember_inputs(program, self._recipe.manifest.inputs)
+        return program
+
+
+class _Graph:
+    """A program that is not compiled. All that are built from it share its runner."""
+
+    def __init__(self, file: archive.InMemory, device: torch.device, allow_pickle: bool) -> None:
+        exported, described = files.read(file, device, allow_pickle)
+        constants.check_supplied(exported)
+        signature = Signature.of(exported, described.guards)
+        runner = GraphRunner(exported.graph_module, editable_graph(exported), signature)
+        self._runner = runner if device == traced_device(exported) else runner.on(device)
+        self._device = device
+
+        state = {name: constants.empty_like(t, "meta") for name, t in exported.state_dict.items()}
+        keys = unread.keys_of(view_of(build_state(state, {}, described)), runner.state_names)
+        self._state = unread.tensors_without(state, keys)
+        self.manifest = unread.manifest_without(reach.completed(described, exported), keys)
+        read = constants.tensor_constants(exported).items()
+        self._constants = {name: t.detach() for name, t in read if not is_scratch(name)}
+
+    def build(self, options: TrackingOptions) -> Program:
+        own_constants = copy.deepcopy(self._constants)  # a graph may write to them
+        state = build_state(self._state, own_constants, self.manifest)
+        files.move(state, self._device)
+        program = Program(self._runner, state, options)
+        unfilled.expect(program, self._device)
+        unfilled.allocate(program)
+        return program
+
+
+class _Package:
+    """A compiled program. Code is bound to its tensors, so each build loads a copy of it."""
+
+    def __init__(self, file: archive.InMemory, device: torch.device, num_runners: int) -> None:
+        with archive.open_archive(file) as opened:
+            self._device = loader.device_for(package.read_spec(opened), device, opened.source)
+            self._contents = package.read(opened).without_unread()
+        self.manifest = self._contents.manifest
+        self._file = file
+        self._num_runners = num_runners
+
+    def build(self, options: TrackingOptions) -> Program:
+        with archive.open_archive(self._file) as opened, archive.blamed_on(self._file):
+            runners, state = loader.start(
+                opened, self._contents, self._device, self._num_runners, blank_out=False
+            )
+        # Looking for blanks would have the first request read every row.
+        program = Program(CompiledRunner(runners, self._contents.spec, None), state, options)
+        unfilled.expect_all(program, self._device)
+        return program

@@ -1,0 +1,172 @@
+"""Takes the weights out of a program, and all else that differs between two exports of a model.
+
+It edits the JSON of a ``.pt2``. torch reads none of the file, and the weights are never fetched.
+"""
+
+import copy
+import io
+import json
+import zipfile
+from collections.abc import Collection, Hashable, Mapping
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.export import ExportedProgram
+
+from rowdelta import specs
+from rowdelta.errors import ArgumentError, ExportError, FormatError
+from rowdelta.ir import archive, constants, documents, manifest, payloads, reach, saving
+from rowdelta.ir.archive import Archive
+from rowdelta.ir.documents import JsonObject
+from rowdelta.ir.manifest import Manifest
+from rowdelta.model.scratch import is_scratch
+from rowdelta.private import torch_export
+
+MAX_BYTES = 1 << 30  # of a program in a log, which both ends hold in memory
+
+_FORMAT_ENTRIES = ("archive_format", "archive_version", ".data/version", "byteorder")
+_SAMPLE_INPUTS = "data/sample_inputs/model.pt"
+
+
+class Stripped(NamedTuple):
+    """A program without weights.
+
+    Attributes:
+        data: Its ``.pt2``.
+        state: Its ``state_dict``, on the meta device.
+        read: The names of the tensors that its graph takes.
+    """
+
+    data: bytes
+    manifest: Manifest
+    state: dict[str, Tensor]
+    read: set[str]
+
+
+def check_size(num_bytes: int, what: str, cure: str) -> None:
+    if num_bytes > MAX_BYTES:
+        raise ArgumentError(
+            f"{what} {num_bytes:,} bytes, and a log takes a program of at most {MAX_BYTES:,}; "
+            f"{cure}"
+        )
+
+
+def _check_constants(num_bytes: int, source: str) -> None:
+    what = f"without its state_dict, {source} takes"
+    check_size(num_bytes, what, "make its large constants persistent buffers")
+
+
+def of_program(program: ExportedProgram) -> Stripped:
+    program = _own_copy(program)
+    constants.rebind_aliases(program)
+    constants.check_supplied(program)
+    for view, owner in constants.views_of_state(program):
+        raise ExportError(
+            f"{view!r} is a view of {owner!r}, and would not follow it in a replica; "
+            "take the view inside forward"
+        )
+    for name, tensor in program.state_dict.items():
+        if not payloads.is_plain(tensor):
+            raise ExportError(f"{name!r} is a subclass of Tensor, which no log can restore")
+    tied = constants.ties({name: constants.identity(t) for name, t in program.state_dict.items()})
+    described = replace(reach.completed(manifest.of_program(program), program), tied=tied)
+    skeleton = saving.checked_skeleton(program, described, "the program")
+
+    read = constants.constants_read(program)
+    kept = {name: tensor for name, tensor in read.items() if not is_scratch(name)}
+    _check_constants(sum(t.untyped_storage().nbytes() for t in kept.values()), "the program")
+    out = io.BytesIO()
+    weights = payloads.twins(program.state_dict)
+    payloads.fill(skeleton, weights, payloads.twins(program.constants) | kept, out)
+    return of_file(Archive(zipfile.ZipFile(out), "the program"))
+
+
+def _own_copy(program: ExportedProgram) -> ExportedProgram:
+    """With a graph that may be edited, and the same tensors."""
+    module = copy.deepcopy(program.graph_module)
+    for ours, theirs in zip(module.graph.nodes, program.graph.nodes, strict=True):
+        ours.name = theirs.name  # the signature goes by these, and a copy may choose others
+    return torch_export.with_parts(program, graph_module=module)
+
+
+def of_file(file: Archive) -> Stripped:
+    described = file.manifest()
+    model = json.loads(file.read(archive.MODEL))
+    weights = _index(file, payloads.WEIGHTS)
+    for name, payload in weights.items():
+        if payload["use_pickle"]:
+            raise FormatError(f"{file.source} holds {name!r} as a pickle, which no log can restore")
+    tied = constants.ties(_identities(file, weights)) | described.tied
+    described = replace(described, has_weights=False, tied=tied)
+    read = documents.state_read(model)
+    text = specs.encode(described)
+    _make_canonical(model, text)
+
+    entries = {
+        **_folder(file, payloads.WEIGHTS, kept=()),
+        **_folder(file, payloads.CONSTANTS, kept={name for name in read if not is_scratch(name)}),
+        archive.MODEL: json.dumps(model).encode(),
+        _SAMPLE_INPUTS: b"",
+        f"extra/{archive.MANIFEST}": text.encode(),
+        **{name: file.read(name) for name in _FORMAT_ENTRIES if name in file.entries},
+    }
+    _check_constants(sum(map(len, entries.values())), file.source)
+    out = io.BytesIO()
+    with zipfile.ZipFile(out, "w") as zipped:
+        for name, data in entries.items():
+            zipped.writestr(zipfile.ZipInfo(f"{payloads.TOP}/{name}"), data)
+    state = {name: _outline(payload["tensor_meta"]) for name, payload in weights.items()}
+    return Stripped(out.getvalue(), described, state, read)
+
+
+def _index(file: Archive, folder: payloads.Folder) -> dict[str, JsonObject]:
+    return json.loads(file.read(folder.path + folder.listing))["config"]
+
+
+def _identities(file: Archive, weights: Mapping[str, JsonObject]) -> dict[str, Hashable]:
+    """As ``constants.identity``, for the weights that have values."""
+    identities: dict[str, Hashable] = {}
+    for name, payload in weights.items():
+        if file.entries[payloads.WEIGHTS.path + payload["path_name"]].file_size:
+            layout = [payload["tensor_meta"][key] for key in ("storage_offset", "sizes", "strides")]
+            identities[name] = payload["path_name"], json.dumps(layout)
+    return identities
+
+
+def _outline(about: JsonObject) -> Tensor:
+    return torch.empty([size["as_int"] for size in about["sizes"]], device="meta")
+
+
+def _folder(file: Archive, folder: payloads.Folder, kept: Collection[str]) -> dict[str, bytes]:
+    """The entries for one kind of tensor, in which only those that are ``kept`` have values."""
+    index = _index(file, folder)
+    copied: dict[str, str] = {}  # old path -> new name. Tensors that share an entry go on doing so.
+    entries = {}
+    for number, (name, payload) in enumerate(index.items()):
+        if payload["tensor_meta"] is None:
+            raise FormatError(f"{file.source} holds {name!r}, which is not a tensor")
+        path_name = f"{folder.prefix}{number}"
+        if name in kept:
+            payload["path_name"] = copied.setdefault(folder.path + payload["path_name"], path_name)
+            continue
+        payload.update(path_name=path_name, use_pickle=False)
+        payload["tensor_meta"].update(
+            device={"type": "meta", "index": None}, storage_offset={"as_int": 0}
+        )
+        entries[folder.path + path_name] = b""
+    _check_constants(sum(file.entries[path].file_size for path in copied), file.source)
+    entries |= {folder.path + path_name: file.read(path) for path, path_name in copied.items()}
+    documents.move_to_cpu(index)
+    return entries | {folder.path + folder.listing: json.dumps({"config": index}).encode()}
+
+
+def _make_canonical(model: JsonObject, manifest_text: str) -> None:
+    """Drop the notes on where each node came from. They hold paths, and addresses of objects."""
+    documents.move_to_cpu(model)
+    for graph in documents.graphs(model["graph_module"]["graph"]):
+        for node in graph["nodes"]:
+            node["metadata"] = {}
+    model["graph_module"]["metadata"] = {"custom": json.dumps({manifest.META_KEY: manifest_text})}
+    model["range_constraints"] = dict(sorted(model["range_constraints"].items()))

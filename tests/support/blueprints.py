@@ -1,0 +1,38 @@
+"""A program's way through a log, without the log."""
+
+import torch
+
+import rowdelta
+from rowdelta.ir.blueprints import blueprint_of
+from rowdelta.ir.builder import Builder
+from rowdelta.model.walk import view_of
+
+SOURCE = "the program of commit 7"
+
+
+def blueprint(program, trainer, **options):
+    return blueprint_of(program, view_of(trainer), **options)
+
+
+def builder(data, **options):
+    defaults = {
+        "device": torch.get_default_device(),
+        "allow_pickle": False,
+        "allow_native": False,
+        "mode": "id_only",
+        "consumers": ["default"],
+    }
+    return Builder(data, SOURCE, **(defaults | options))
+
+
+def filled(program, model):
+    """With those of the model's tensors that the program has."""
+    weights = model.state_dict()
+    program.load_state_dict({key: weights[key] for key in program.state_dict()})
+    program.tracker.clear()
+    return program
+
+
+def built(model, *example, **options):
+    """A program without weights."""
+    return builder(blueprint(rowdelta.export(model, example), model).data, **options).build()
