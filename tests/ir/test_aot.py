@@ -15,8 +15,10 @@ from torch import nn
 import rowdelta
 from fuzzing import archives
 from rowdelta.ir import layouts
+from rowdelta.ir.handover import copy_state
 from rowdelta.ops import capture
 from tests.support.batches import DIM, ROWS, request
+from tests.support.blueprints import blueprint, builder, filled
 from tests.support.interrupts import in_another_thread, interrupted
 from tests.support.models import MODELS, TABLES, Sequential
 from tests.support.oracles import looked_up, read, same_state, train
@@ -34,6 +36,7 @@ class Strided(Sequential):
         self.ec.embeddings["item"].weight = nn.Parameter(torch.randn(DIM, ROWS).T)
         self.ebc.embedding_bags["item"].weight = nn.Parameter(torch.randn(ROWS, 20)[:, 3:11])
         self.tags = nn.EmbeddingBag.from_pretrained(torch.randn(2 * ROWS, DIM)[::2], freeze=False)
+        self.unused = nn.Sequential(nn.Embedding(ROWS, DIM), nn.Linear(DIM, 1))
         numbers = torch.randn(12)
         self.register_buffer("shifted", numbers[5:7])
         self.register_buffer("spaced", numbers[::6])
@@ -44,6 +47,9 @@ class Strided(Sequential):
         scale = self.shifted + self.spaced + (self.wide * self.windows).sum(0)
         pooled = self.tags(tags, sizes.cumsum(0) - sizes)
         return super().forward(dense * scale, features) + pooled.sum()
+
+
+STRIDED_TABLES = TABLES["sequence"] | {"tags": ["tags"], "unused.0": []}
 
 
 def inputs_of(model, seed, *shape):
@@ -76,7 +82,7 @@ def packages(tmp_path_factory):
 def test_a_compiled_package_captures_and_is_patched_in_place(lowering, packages, tmp_path):
     frozen, path = packages[lowering]
     program, model = rowdelta.aot_load(path), copy.deepcopy(frozen)
-    tables = TABLES["dlrm"] if lowering == "aten" else TABLES["sequence"] | {"tags": ["tags"]}
+    tables = TABLES["dlrm"] if lowering == "aten" else STRIDED_TABLES
     assert rowdelta.accessed_features(path) == rowdelta.accessed_features(model)
 
     replica = rowdelta.Replica(program, tmp_path / "log")
@@ -265,6 +271,23 @@ def test_tensors_outlive_their_program_and_can_be_saved_apart(packages):
     assert same_state(safetensors.torch.load(safetensors.torch.save(weights)), model)
 
 
+def test_a_log_takes_a_package_with_weights_and_replicas_drop_what_is_unread(packages):
+    (frozen, path), model = packages["ops"], Strided().eval()
+    with pytest.warns(rowdelta.RowDeltaWarning, match="weights=False"):
+        stored = blueprint(path, nn.ModuleDict({"model": model}))
+    assert (stored.is_compiled, stored.prefix) == (True, "model.")
+    model.wide, model.windows = frozen.wide, frozen.windows  # no log carries these
+    recipe, (inputs, bags) = builder(stored.data, allow_native=True), inputs_of(model, 1)
+    old, new = filled(recipe.build(), model), recipe.build()
+    assert set(old.state_dict()) == {key for key in model.state_dict() if "unused" not in key}
+    with pytest.raises(rowdelta.RowDeltaError, match="has not been filled"):
+        new(*inputs)
+    assert copy_state(old, new)
+    filled(old, frozen)
+    torch.testing.assert_close(new(*inputs), model(*inputs))
+    assert read(new.tracker) == looked_up(TABLES["sequence"] | {"tags": ["tags"]}, bags)
+
+
 def test_a_device_of_another_type_is_refused(packages, tmp_path):
     with pytest.raises(rowdelta.ArgumentError, match="holds code for cpu"):
         rowdelta.aot_load(packages["aten"][1], device="meta")
@@ -287,7 +310,7 @@ def as_version_1(path, folder, weights, replace=(b"", b"")):
     """With all of the state beside the code. The tables in this code cannot be bound to it."""
 
     def edit_spec(spec):
-        for name in ("constants", "places", "input_devices", "entry_points"):
+        for name in ("constants", "places", "input_devices", "entry_points", "unread"):
             del spec[name]
         return spec | {"format_version": 1}
 
@@ -302,9 +325,12 @@ def test_a_package_of_version_1_is_bound_to_the_state_beside_its_code(packages, 
     frozen, path = packages["aten"]
     model, (inputs, bags) = copy.deepcopy(frozen), request(1)
     nn.init.normal_(model.over_arch.model[1].weight)
-    program = rowdelta.aot_load(as_version_1(path, tmp_path, model.state_dict()))
-    torch.testing.assert_close(program(*inputs), model(*inputs))
-    assert read(program.tracker) == looked_up(TABLES["dlrm"], bags)
+    path = as_version_1(path, tmp_path, model.state_dict())
+    with pytest.warns(rowdelta.RowDeltaWarning, match="weights=False"):
+        recipe = builder(blueprint(path, model).data, allow_native=True)
+    for program in (rowdelta.aot_load(path), filled(recipe.build(), model)):
+        torch.testing.assert_close(program(*inputs), model(*inputs))
+        assert read(program.tracker) == looked_up(TABLES["dlrm"], bags)
 
 
 def test_code_for_an_input_that_is_not_contiguous_is_refused(packages, tmp_path):

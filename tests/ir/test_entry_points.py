@@ -12,6 +12,7 @@ import rowdelta
 from rowdelta.ir import entry_points, groups, holdings, manifest
 from rowdelta.ir.program import build_state
 from tests.support import collisions, packages
+from tests.support.blueprints import blueprint, builder
 from tests.support.oracles import read
 from tests.support.packages import MANAGED, RAW_IDS, Host, exported_state, mixed, mixed_request
 from tests.support.processes import in_a_fork
@@ -146,9 +147,13 @@ def test_a_snapshot_fills_it_and_a_delta_does_not(path, tmp_path):
 
     with rowdelta.Publisher(tracker, tmp_path / "log") as publisher:
         publisher.publish()
-    replica = rowdelta.Replica(rowdelta.aot_load(path), tmp_path / "log")
-    replica.sync()
-    torch.testing.assert_close(replica(*arguments), served(*arguments))
+    data = blueprint(path, trainer).data
+    with pytest.raises(rowdelta.FormatError, match="allow_native=True"):
+        builder(data, allow_pickle=True)
+    for program in (rowdelta.aot_load(path), builder(data, allow_native=True).build()):
+        replica = rowdelta.Replica(program, tmp_path / "log")
+        replica.sync()
+        torch.testing.assert_close(replica(*arguments), served(*arguments))
 
 
 @pytest.mark.skipif(torch.__version__ < "2.13", reason="it cannot trace HashZch")

@@ -2,7 +2,6 @@
 
 import torch
 
-import rowdelta
 from rowdelta.ir.blueprints import blueprint_of
 from rowdelta.ir.builder import Builder
 from rowdelta.model.walk import view_of
@@ -31,8 +30,3 @@ def filled(program, model):
     program.load_state_dict({key: weights[key] for key in program.state_dict()})
     program.tracker.clear()
     return program
-
-
-def built(model, *example, **options):
-    """A program without weights."""
-    return builder(blueprint(rowdelta.export(model, example), model).data, **options).build()

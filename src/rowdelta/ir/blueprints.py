@@ -10,8 +10,7 @@ from torch.export import ExportedProgram
 from rowdelta import urls
 from rowdelta.arguments import check_path, check_type
 from rowdelta.errors import RowDeltaWarning
-from rowdelta.ir import archive, fitting, loader, package, stripping, unread
-from rowdelta.ir.program import build_state
+from rowdelta.ir import archive, fitting, loader, package, stripping
 from rowdelta.model.view import ModelView
 from rowdelta.model.walk import view_of
 from rowdelta.types import PathLike
@@ -24,7 +23,7 @@ class Blueprint:
     Attributes:
         data: A ``.pt2`` that ``load`` or ``aot_load`` opens. Unless it is compiled, every
             export of a model gives the same bytes, whatever its weights.
-        prefix: What the trainer's names have in front of the program's: ``""``, or a path and a dot.
+        prefix: What the trainer's names have in front of the program's, such as ``"model."``.
     """
 
     data: bytes
@@ -71,14 +70,9 @@ def _of_graph(
     trainer: ModelView,
     prefix: str | None,
 ) -> Blueprint:
-    file = archive.InMemory(stripped.data, source)
-    with archive.open_archive(file) as opened:
+    prefix = fitting.find_prefix(stripped.read, stripped.whole, tensors, trainer, prefix)
+    with archive.open_archive(archive.InMemory(stripped.data, source)) as opened:
         code = opened.code_to_run()
-        whole = view_of(build_state(stripped.state, {}, stripped.manifest))
-        keys = unread.keys_of(whole, stripped.read)
-        state = unread.tensors_without(stripped.state, keys)
-        read = view_of(build_state(state, {}, unread.manifest_without(stripped.manifest, keys)))
-    prefix = fitting.find_prefix(read, whole, tensors, trainer, prefix)
     if code is not None:
         _warn(f"{source} holds {code}, so replicas will open it only with allow_pickle=True")
     return Blueprint(stripped.data, False, prefix)

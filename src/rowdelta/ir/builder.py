@@ -18,14 +18,12 @@ from rowdelta.ir import (
     reach,
     stripping,
     unfilled,
-    unread,
 )
 from rowdelta.ir.compiled import CompiledRunner
 from rowdelta.ir.graph import GraphRunner, editable_graph, traced_device
 from rowdelta.ir.program import Program, TrackingOptions, build_state
 from rowdelta.ir.signature import Signature
 from rowdelta.model.scratch import is_scratch
-from rowdelta.model.walk import view_of
 from rowdelta.tracking.modes import ModeName
 
 
@@ -102,10 +100,9 @@ class _Graph:
         self._runner = runner if device == traced_device(exported) else runner.on(device)
         self._device = device
 
-        state = {name: constants.empty_like(t, "meta") for name, t in exported.state_dict.items()}
-        keys = unread.keys_of(view_of(build_state(state, {}, described)), runner.state_names)
-        self._state = unread.tensors_without(state, keys)
-        self.manifest = unread.manifest_without(reach.completed(described, exported), keys)
+        self.manifest = reach.completed(described, exported)
+        weights = exported.state_dict.items()
+        self._state = {name: constants.empty_like(tensor, "meta") for name, tensor in weights}
         read = constants.tensor_constants(exported).items()
         self._constants = {name: t.detach() for name, t in read if not is_scratch(name)}
 

@@ -6,8 +6,8 @@ Names of features, tables and modules stand in the same documents, and may be an
 import contextlib
 import json
 import re
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Collection, Iterable, Iterator
+from typing import Any, NamedTuple
 
 JsonObject = dict[str, Any]
 
@@ -99,6 +99,34 @@ def graphs(graph: JsonObject) -> Iterator[JsonObject]:
                 yield from graphs(given["arg"]["as_graph"]["graph"])
 
 
+class _StateInput(NamedTuple):
+    """An input of a graph that takes a parameter, a buffer or a constant."""
+
+    tensor: str
+    node: str
+
+
+def _state_input(spec: JsonObject) -> _StateInput | None:
+    ((kind, about),) = spec.items()
+    if kind not in ("parameter", "buffer", "tensor_constant"):
+        return None
+    return _StateInput(about[f"{kind}_name"], about["arg"]["name"])
+
+
+def drop_state(model: JsonObject, names: Collection[str]) -> None:
+    """Remove the inputs that take these tensors from a serialized program. No node may use them."""
+    graph, signature = model["graph_module"]["graph"], model["graph_module"]["signature"]
+    inputs, specs = [], []
+    for given, spec in zip(graph["inputs"], signature["input_specs"], strict=True):
+        state = _state_input(spec)
+        if state is not None and state.tensor in names:
+            del graph["tensor_values"][state.node]
+        else:
+            inputs.append(given)
+            specs.append(spec)
+    graph["inputs"], signature["input_specs"] = inputs, specs
+
+
 def state_read(model: JsonObject) -> set[str]:
     """The names of the parameters, buffers and constants that a serialized program uses."""
     graph, signature = model["graph_module"]["graph"], model["graph_module"]["signature"]
@@ -106,11 +134,8 @@ def state_read(model: JsonObject) -> set[str]:
     arguments = [argument for argument in arguments if "as_graph" not in argument]
     mentions = objects([arguments, graph["outputs"]])
     used = {mention["name"] for mention in mentions if isinstance(mention.get("name"), str)}
-    read = set()
-    for spec in signature["input_specs"]:
-        ((kind, about),) = spec.items()
-        if kind in ("parameter", "buffer", "tensor_constant") and about["arg"]["name"] in used:
-            read.add(about[f"{kind}_name"])
+    inputs = filter(None, map(_state_input, signature["input_specs"]))
+    read = {state.tensor for state in inputs if state.node in used}
     for spec in signature["output_specs"]:
         ((kind, about),) = spec.items()
         if kind in ("parameter_mutation", "buffer_mutation"):

@@ -1,4 +1,4 @@
-"""Takes the weights out of a program, and all else that differs between two exports of a model.
+"""Strips a program of its weights, its unread state, and all that differs between two exports.
 
 It edits the JSON of a ``.pt2``. torch reads none of the file, and the weights are never fetched.
 """
@@ -12,16 +12,18 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
 from torch.export import ExportedProgram
 
 from rowdelta import specs
 from rowdelta.errors import ArgumentError, ExportError, FormatError
-from rowdelta.ir import archive, constants, documents, manifest, payloads, reach, saving
+from rowdelta.ir import archive, constants, documents, manifest, payloads, reach, saving, unread
 from rowdelta.ir.archive import Archive
 from rowdelta.ir.documents import JsonObject
 from rowdelta.ir.manifest import Manifest
+from rowdelta.ir.program import build_state
 from rowdelta.model.scratch import is_scratch
+from rowdelta.model.view import ModelView
+from rowdelta.model.walk import view_of
 from rowdelta.private import torch_export
 
 MAX_BYTES = 1 << 30  # of a program in a log, which both ends hold in memory
@@ -35,14 +37,13 @@ class Stripped(NamedTuple):
 
     Attributes:
         data: Its ``.pt2``.
-        state: Its ``state_dict``, on the meta device.
-        read: The names of the tensors that its graph takes.
+        read: The shapes of the state that it has kept.
+        whole: The shapes of the state that it had.
     """
 
     data: bytes
-    manifest: Manifest
-    state: dict[str, Tensor]
-    read: set[str]
+    read: ModelView
+    whole: ModelView
 
 
 def check_size(num_bytes: int, what: str, cure: str) -> None:
@@ -92,33 +93,48 @@ def _own_copy(program: ExportedProgram) -> ExportedProgram:
 
 
 def of_file(file: Archive) -> Stripped:
-    described = file.manifest()
     model = json.loads(file.read(archive.MODEL))
-    weights = _index(file, payloads.WEIGHTS)
+    weights, others = _index(file, payloads.WEIGHTS), _index(file, payloads.CONSTANTS)
     for name, payload in weights.items():
         if payload["use_pickle"]:
             raise FormatError(f"{file.source} holds {name!r} as a pickle, which no log can restore")
-    tied = constants.ties(_identities(file, weights)) | described.tied
-    described = replace(described, has_weights=False, tied=tied)
+    described = _bare(file.manifest(), constants.ties(_identities(file, weights)))
+    whole = _outline(weights, described)
+
     read = documents.state_read(model)
+    unread_keys = unread.keys_of(whole, read)
+    documents.drop_state(model, (weights.keys() & unread_keys) | (others.keys() - read))
+    described = unread.manifest_without(described, unread_keys)
+    weights = {name: payload for name, payload in weights.items() if name not in unread_keys}
+    others = {name: others[name] for name in sorted(others.keys() & read)}
     text = specs.encode(described)
     _make_canonical(model, text)
 
     entries = {
-        **_folder(file, payloads.WEIGHTS, kept=()),
-        **_folder(file, payloads.CONSTANTS, kept={name for name in read if not is_scratch(name)}),
+        **_folder(file, payloads.WEIGHTS, weights, kept=()),
+        **_folder(file, payloads.CONSTANTS, others, kept={n for n in read if not is_scratch(n)}),
         archive.MODEL: json.dumps(model).encode(),
         _SAMPLE_INPUTS: b"",
         f"extra/{archive.MANIFEST}": text.encode(),
         **{name: file.read(name) for name in _FORMAT_ENTRIES if name in file.entries},
     }
-    _check_constants(sum(map(len, entries.values())), file.source)
+    return Stripped(_zipped(entries, file.source), _outline(weights, described), whole)
+
+
+def _bare(described: Manifest, ties: dict[str, str]) -> Manifest:
+    """Without what only ``rebuild`` needs, which also tells of the modules that no request runs."""
+    tied = ties | described.tied
+    return replace(described, modules={}, calls=[], graph_digest="", has_weights=False, tied=tied)
+
+
+def _zipped(entries: Mapping[str, bytes], source: str) -> bytes:
+    """With no dates."""
+    _check_constants(sum(map(len, entries.values())), source)
     out = io.BytesIO()
     with zipfile.ZipFile(out, "w") as zipped:
         for name, data in entries.items():
             zipped.writestr(zipfile.ZipInfo(f"{payloads.TOP}/{name}"), data)
-    state = {name: _outline(payload["tensor_meta"]) for name, payload in weights.items()}
-    return Stripped(out.getvalue(), described, state, read)
+    return out.getvalue()
 
 
 def _index(file: Archive, folder: payloads.Folder) -> dict[str, JsonObject]:
@@ -135,13 +151,19 @@ def _identities(file: Archive, weights: Mapping[str, JsonObject]) -> dict[str, H
     return identities
 
 
-def _outline(about: JsonObject) -> Tensor:
-    return torch.empty([size["as_int"] for size in about["sizes"]], device="meta")
+def _outline(weights: Mapping[str, JsonObject], described: Manifest) -> ModelView:
+    """A state on the meta device, with the right names and shapes."""
+    state = {}
+    for name, payload in weights.items():
+        shape = [size["as_int"] for size in payload["tensor_meta"]["sizes"]]
+        state[name] = torch.empty(shape, device="meta")
+    return view_of(build_state(state, {}, described))
 
 
-def _folder(file: Archive, folder: payloads.Folder, kept: Collection[str]) -> dict[str, bytes]:
-    """The entries for one kind of tensor, in which only those that are ``kept`` have values."""
-    index = _index(file, folder)
+def _folder(
+    file: Archive, folder: payloads.Folder, index: dict[str, JsonObject], kept: Collection[str]
+) -> dict[str, bytes]:
+    """The entries for the tensors of ``index``, of which only those ``kept`` have values."""
     copied: dict[str, str] = {}  # old path -> new name. Tensors that share an entry go on doing so.
     entries = {}
     for number, (name, payload) in enumerate(index.items()):
@@ -169,4 +191,5 @@ def _make_canonical(model: JsonObject, manifest_text: str) -> None:
         for node in graph["nodes"]:
             node["metadata"] = {}
     model["graph_module"]["metadata"] = {"custom": json.dumps({manifest.META_KEY: manifest_text})}
+    del model["graph_module"]["module_call_graph"][1:]  # the first is the program's own signature
     model["range_constraints"] = dict(sorted(model["range_constraints"].items()))

@@ -1,9 +1,9 @@
 """Finds the state that a program's graph never reads, as after ``export(method=...)``."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable
 from dataclasses import replace
 
-from torch import Tensor, nn
+from torch import nn
 
 from rowdelta.ir.manifest import Manifest
 from rowdelta.model import id_maps
@@ -64,7 +64,3 @@ def manifest_without(described: Manifest, keys: Collection[str]) -> Manifest:
         }
         inputs = replace(inputs, tables={f: of for f, of in inputs.tables.items() if f in kept})
     return replace(described, collections=collections, tied=tied, inputs=inputs)
-
-
-def tensors_without(tensors: Mapping[str, Tensor], keys: Collection[str]) -> dict[str, Tensor]:
-    return {name: tensor for name, tensor in tensors.items() if name not in keys}
