@@ -32,6 +32,7 @@ SECTIONS = {
         "Replica",
         "ReplicaStatus",
         "apply_delta",
+        "read_log",
         "RawEmbeddingStreamer",
         "Sink",
     ],

@@ -25,6 +25,7 @@ from rowdelta.errors import (
 )
 from rowdelta.inspection import inspect as inspect
 from rowdelta.log.channels import drop_channel, promote
+from rowdelta.log.feed import read_log
 from rowdelta.log.parquet import to_parquet
 from rowdelta.log.upkeep import compact, rollback
 from rowdelta.log.verify import verify
@@ -48,7 +49,8 @@ if TYPE_CHECKING or _install.is_installed("torchrec"):
     from rowdelta.ir.saving import save
     from rowdelta.stream.apply import apply_delta
     from rowdelta.stream.publisher import Publisher
-    from rowdelta.stream.replica import Replica, ReplicaStatus
+    from rowdelta.stream.replica import Replica
+    from rowdelta.stream.status import ReplicaStatus
     from rowdelta.tracking.tracker import Tracker, track, tracker_of
 else:  # all that is imported above works without it
 
@@ -102,6 +104,7 @@ __all__ = [
     "load",
     "ops",
     "promote",
+    "read_log",
     "register_serializer",
     "rollback",
     "save",

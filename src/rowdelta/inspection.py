@@ -1,5 +1,6 @@
 """``inspect``: what a program, a log or one of a log's files holds, as plain data."""
 
+import collections
 import datetime
 import json
 import os
@@ -9,10 +10,10 @@ import msgspec
 import torch
 
 from rowdelta import urls
-from rowdelta.arguments import check_path
-from rowdelta.errors import FormatError
+from rowdelta.arguments import check_path, checked_count
+from rowdelta.errors import ArgumentError, FormatError
 from rowdelta.ir import archive
-from rowdelta.log import codec, records
+from rowdelta.log import channels, codec, records
 from rowdelta.log.log import Log
 from rowdelta.log.records import CHECKPOINTS, Commit
 from rowdelta.log.store import StorageOptions, Url
@@ -21,20 +22,26 @@ from rowdelta.specs import TableSpec, join
 Facts = dict[str, Any]
 
 
-def inspect(path: Url, storage_options: StorageOptions = None) -> Facts:
+def inspect(path: Url, storage_options: StorageOptions = None, *, seq: int | None = None) -> Facts:
     """Describe a ``.pt2``, a log, or one of a log's files, as ``inspect --json`` does.
 
     The key ``type`` is ``program``, ``log`` or ``data``. Of a ``.pt2`` it reads the manifest alone:
-    no weights, and no pickle.
+    no weights, and no pickle. Of a log it reads the records alone, or only those of ``seq``. Each
+    commit has its ``metadata`` and ``programs``, and the bytes of its ``tables`` and ``dense``.
     """
     check_path("path", path)
     path = os.fspath(path)
-    if path.endswith(".safetensors"):
+    if seq is not None:
+        if path.endswith((".safetensors", ".json", ".pt2")):
+            raise ArgumentError(f"seq picks a commit of a log, and {path!r} is a file")
+        facts = _log(Log.at(path, storage_options), checked_count("seq", seq))
+    elif path.endswith(".safetensors"):
         data = _read(path, records.MAX_FILE_BYTES, storage_options)
         facts = _data_file(codec.decode(data, repr(path)))
     elif path.endswith(".json"):
         commit = records.unseal(_read(path, records.MAX_RECORD_BYTES, storage_options), repr(path))
-        facts = {"type": "log", "head": commit.seq, "commits": [_commit(commit)], "model": None}
+        facts = {"type": "log", "head": commit.seq, "commits": [_commit(commit)]}
+        facts |= {"model": None, "channels": {}}
     elif _is_program(file := urls.File(path, storage_options)):
         facts = _program(file)
     else:
@@ -109,16 +116,55 @@ def _commit(commit: Commit) -> Facts:
         "rows": sum(file.rows for file in commit.files),
         "bytes": sum(file.size for file in commit.files),
         "files": len(commit.files),
+        **_contents(commit),
         "wire": commit.wire,
+        "metadata": commit.metadata,
+        "programs": commit.programs,
+        "resumes": commit.resumes,
+        "rolls_back_to": commit.rolls_back_to,
         "digests": commit.digests,
         "format_version": commit.format_version,
     }
 
 
-def _log(log: Log) -> Facts:
+def _contents(commit: Commit) -> Facts:
+    """Where its bytes went, the most first. The records of format 1 do not say."""
+    sizes: collections.Counter[str] = collections.Counter()
+    rows: collections.Counter[str] = collections.Counter()
+    dense: collections.Counter[str] = collections.Counter()
+    for file in commit.files:
+        if file.index is None:
+            return {"tables": None, "dense": None}
+        dense.update(file.index.dense)
+        for fqn, extent in file.index.tables.items():
+            sizes[fqn] += extent.size
+            rows[fqn] += extent.rows
+    return {
+        "tables": {fqn: {"rows": rows[fqn], "bytes": size} for fqn, size in sizes.most_common()},
+        "dense": {name: {"bytes": size} for name, size in dense.most_common()},
+    }
+
+
+def _channels(log: Log) -> dict[str, int | None]:
+    """The seq of each, or None if its file is damaged."""
+    seqs: dict[str, int | None] = {}
+    for channel in channels.names(log):
+        try:
+            position = channels.position_of(log, channel)
+        except FormatError:
+            position = None
+        seqs[channel] = None if position is None else position.seq
+    return seqs
+
+
+def _log(log: Log, only: int | None = None) -> Facts:
     listing = log.nonempty_listing()
+    if only is not None:
+        listing.check_holds(only)
     commits, model = [], None
     for seq, folder in listing.as_written():
+        if only not in (None, seq):
+            continue
         try:
             commit = log.record(seq, folder)
         except FormatError as error:
@@ -130,7 +176,8 @@ def _log(log: Log) -> Facts:
         commits.append(facts)
         if commit.model is not None:
             model = commit.model
-    return {"type": "log", "head": listing.head, "commits": commits, "model": model}
+    facts = {"type": "log", "head": listing.head, "commits": commits}
+    return facts | {"model": model, "channels": _channels(log)}
 
 
 def _data_file(contents: codec.Contents) -> Facts:

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -123,10 +123,18 @@ class TableRows:
 
 @dataclass(frozen=True)
 class Delta:
-    """The current values of some rows and of all dense state. A Delta owns its tensors.
+    """The current values of some rows and of dense state. A Delta owns its tensors.
 
     It takes a model with this ``fingerprint`` from ``base`` to ``position``. ``schema`` is what the
-    fingerprint was made from, where known.
+    fingerprint was made from, where known. The other fields are for a Delta that comes from a log.
+
+    Attributes:
+        is_snapshot: It is a chunk of a snapshot, which replaces all that came before it.
+        chunk: Its place among the snapshot's chunks, from 0.
+        is_last: No more of its commit follows, so ``position`` is reached.
+        has_all_dense: If not, ``dense`` has only the tensors that have changed. A snapshot's come
+            with its last chunk.
+        metadata: What the trainer passed to ``publish``.
     """
 
     fingerprint: str
@@ -135,6 +143,11 @@ class Delta:
     tables: dict[str, TableRows]
     dense: dict[str, Tensor]
     schema: Schema | None = None
+    is_snapshot: bool = False
+    chunk: int = 0
+    is_last: bool = True
+    has_all_dense: bool = True
+    metadata: dict[str, Any] | None = None
 
     @property
     def num_rows(self) -> int:

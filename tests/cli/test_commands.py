@@ -40,6 +40,32 @@ def test_names_cannot_drive_the_terminal(tmp_path, capsys):
     assert "\x1b" not in text and "\\x1b[2Jf" in text
 
 
+def test_promote(tmp_path, capsys):
+    Trainer(tmp_path).publish(3)
+    assert "'stable' points at seq 2" in output(capsys, "promote", tmp_path, 2)
+    output(capsys, "promote", tmp_path, "--to", 3, "--channel", "can/ary")
+    assert rowdelta.inspect(tmp_path)["channels"] == {"can/ary": 3, "stable": 2}
+    assert "can/ary  3" in output(capsys, "inspect", tmp_path)
+    assert "holds 1 to 3" in output(capsys, "promote", tmp_path, 4, code=2)
+    assert "is deleted" in output(capsys, "promote", tmp_path, "--drop")
+    assert "it has ['can/ary']" in output(capsys, "promote", tmp_path, "--drop", code=2)
+
+
+def test_inspect_shows_where_the_bytes_of_a_commit_went(tmp_path, capsys):
+    (trainer := Trainer(tmp_path)).publish(metadata={"note": "\x1b[2J\u202e", "step": 7})
+    trainer.weight(ITEM)[:3] += 1
+    trainer.tracker.mark(ITEM, [0, 1, 2])
+    trainer.publisher.publish()
+    trainer.publisher.flush()
+    snapshot, delta = rowdelta.inspect(tmp_path)["commits"]
+    assert delta["tables"] == {ITEM: {"rows": 3, "bytes": 3 * (8 + 8 * 4)}} and not delta["dense"]
+    assert snapshot["dense"] == {"head.weight": {"bytes": 96}, "head.bias": {"bytes": 4}}
+    assert snapshot["metadata"]["step"] == 7
+    assert "head.weight" not in output(capsys, "inspect", tmp_path)
+    text = output(capsys, "inspect", tmp_path, "--seq", 1)
+    assert "head.weight" in text and '"step": 7' in text and text.replace("\n", "").isprintable()
+
+
 def test_log_commands(tmp_path, capsys):
     Trainer(log := tmp_path / "log").publish(3)
     facts = json.loads(output(capsys, "inspect", log, "--json"))

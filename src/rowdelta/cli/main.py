@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import sys
 from collections.abc import Callable, Sequence
 
@@ -49,18 +50,28 @@ def _parser() -> argparse.ArgumentParser:
 
     inspect = command("inspect", _inspect, "describe a .pt2, a log, or one of a log's files")
     inspect.add_argument("path")
+    inspect.add_argument("--seq", type=positive, help="of a log, show this commit in full")
     inspect.add_argument("--json", action="store_true", help="print JSON")
 
     verify = command("verify", _verify, "check a log's chain, checksums and digests")
     compact = command("compact", _compact, "fold a log into one snapshot, and delete older history")
     rollback = command("rollback", _rollback, "publish an earlier state again")
+    promote = command("promote", _promote, "point a channel, and so its replicas, at a commit")
     parquet = command("parquet", _parquet, "write the rows of one commit as Parquet")
-    for subparser in (verify, compact, rollback, parquet):
+    for subparser in (verify, compact, rollback, promote, parquet):
         subparser.add_argument("log", help="a directory or an fsspec URL")
     compact.add_argument(
         "--keep-snapshots", type=positive, default=1, metavar="N", help="default: 1"
     )
+    compact.add_argument(
+        "--keep-seconds", type=float, metavar="S", help="also keep the states of the last S seconds"
+    )
     rollback.add_argument("--to", type=positive, required=True, metavar="SEQ")
+    action = promote.add_mutually_exclusive_group(required=True)
+    action.add_argument("seq", type=positive, nargs="?", metavar="SEQ", help="the commit")
+    action.add_argument("--to", "--seq", type=positive, metavar="SEQ", help="the same")
+    action.add_argument("--drop", action="store_true", help="delete the channel instead")
+    promote.add_argument("--channel", default="stable", help="default: stable")
     parquet.add_argument("output")
     parquet.add_argument("--seq", type=positive, help="default: the newest")
     return parser
@@ -75,7 +86,7 @@ def _demo(args: argparse.Namespace) -> int:
 
 
 def _inspect(args: argparse.Namespace) -> int:
-    facts = rowdelta.inspect(args.path)
+    facts = rowdelta.inspect(args.path, seq=args.seq)
     print(json.dumps(facts, indent=2) if args.json else render(facts))
     return 0
 
@@ -92,12 +103,23 @@ def _verify(args: argparse.Namespace) -> int:
 
 
 def _compact(args: argparse.Namespace) -> int:
-    print(f"compacted up to seq {rowdelta.compact(args.log, args.keep_snapshots)}")
+    seq = rowdelta.compact(args.log, args.keep_snapshots, keep_seconds=args.keep_seconds)
+    print(f"compacted up to seq {seq}")
     return 0
 
 
 def _rollback(args: argparse.Namespace) -> int:
     print(f"seq {rowdelta.rollback(args.log, args.to)} holds the state of seq {args.to}")
+    return 0
+
+
+def _promote(args: argparse.Namespace) -> int:
+    if args.drop:
+        rowdelta.drop_channel(args.log, args.channel)
+        print(f"channel {args.channel!r} is deleted")
+    else:
+        seq = rowdelta.promote(args.log, args.seq or args.to, args.channel)
+        print(f"channel {args.channel!r} points at seq {seq}")
     return 0
 
 
@@ -115,3 +137,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 2
     except KeyboardInterrupt:
         return 130
+    except BrokenPipeError:  # as under `| head`. Python would flush to it once more at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141

@@ -1,7 +1,11 @@
 """The text that ``rowdelta inspect`` prints."""
 
+import json
+
 from rowdelta.cli import text
 from rowdelta.inspection import Facts
+
+_NOTE_WIDTH = 60
 
 
 def render(facts: Facts) -> str:
@@ -51,30 +55,95 @@ def _render_inputs(inputs: Facts | None) -> list[str]:
 
 
 def _render_log(facts: Facts) -> list[str]:
-    commits = [_commit_row(commit) for commit in facts["commits"]]
+    header = [
+        "seq",
+        "kind",
+        "run",
+        "time",
+        "rows",
+        "wire",
+        "size",
+        "files",
+        "largest part",
+        "notes",
+    ]
     sections = [
         f"log, up to seq {facts['head']}",
-        text.table(["seq", "kind", "run", "time", "rows", "wire", "size", "files"], commits),
+        text.table(header, [_commit_row(commit) for commit in facts["commits"]]),
     ]
+    if facts["channels"]:
+        pointers = [[name, seq or "damaged"] for name, seq in facts["channels"].items()]
+        sections.append(text.table(["channel", "seq"], pointers))
     if facts["model"]:
         tables = [[fqn, *shape] for fqn, shape in facts["model"]["tables"].items()]
         sections.append(text.table(["table", "rows", "dim"], tables))
+    intact = [commit for commit in facts["commits"] if "error" not in commit]
+    commits = [commit for commit in intact if commit["kind"] != "checkpoint"] or intact
+    if commits:
+        sections += _render_commit(commits[-1])
     return sections
 
 
 def _commit_row(commit: Facts) -> list[object]:
     if "error" in commit:
-        return [commit["seq"], commit["kind"], "-", "-", "-", "-", "-", "-"]
+        return [commit["seq"], commit["kind"], *["-"] * 8]
+    largest = "-"
+    if parts := _parts(commit):
+        name, _, nbytes = parts[0]
+        largest = f"{nbytes / max(commit['bytes'], 1):.0%} {name}"
     return [
         commit["seq"],
         commit["kind"],
-        commit["run_id"][:8],
+        commit["run_id"][-8:],  # a resumed run begins like the one before
         commit["time"],
         commit["rows"],
         commit["wire"] or "-",
         text.size(commit["bytes"]),
         commit["files"],
+        largest,
+        _notes(commit),
     ]
+
+
+def _notes(commit: Facts) -> str:
+    notes = []
+    if commit["resumes"] is not None:
+        notes.append("resumed")
+    if commit["rolls_back_to"] is not None:
+        notes.append(f"rollback to {commit['rolls_back_to']}")
+    if commit["metadata"] is not None:
+        metadata = json.dumps(commit["metadata"], ensure_ascii=False)
+        notes.append(metadata if len(metadata) <= _NOTE_WIDTH else f"{metadata[:_NOTE_WIDTH]}...")
+    return ", ".join(notes)
+
+
+def _render_commit(commit: Facts) -> list[str]:
+    """One commit in full: where its bytes went, its programs and its metadata."""
+    sections, where = [], f"seq {commit['seq']}"
+    if parts := _parts(commit):
+        rows = [[name, count, text.size(nbytes)] for name, count, nbytes in parts]
+        sections.append(text.table([f"contents of {where}", "rows", "size"], rows))
+    programs = [
+        [name, file["checksum"], text.size(file["size"]), _yes_no(file["compiled"])]
+        for name, file in commit["programs"].items()
+    ]
+    if programs:
+        sections.append(
+            text.table([f"program of {where}", "checksum", "size", "compiled"], programs)
+        )
+    if commit["metadata"] is not None:
+        metadata = json.dumps(commit["metadata"], ensure_ascii=False)
+        sections.append(f"metadata of {where}: {text.printable(metadata)}")
+    return sections
+
+
+def _parts(commit: Facts) -> list[tuple[str, int | str, int]]:
+    """The name, rows and bytes of each table and dense tensor, the largest first."""
+    parts = []
+    for contents in (commit["tables"], commit["dense"]):
+        for name, part in (contents or {}).items():
+            parts.append((name or "(model)", part.get("rows", "-"), part["bytes"]))
+    return sorted(parts, key=lambda part: -part[2])
 
 
 def _yes_no(flag: bool) -> str:
@@ -84,7 +153,7 @@ def _yes_no(flag: bool) -> str:
 def _render_data(facts: Facts) -> list[str]:
     title = (
         f"data file, format version {facts['format_version']}, seq {facts['seq']} "
-        f"of run {facts['run_id'][:8]}, {facts['wire']} rows"
+        f"of run {facts['run_id'][-8:]}, {facts['wire']} rows"
     )
     tables = [[t["fqn"], t["rows"], t["columns"], _yes_no(t["raw_ids"])] for t in facts["tables"]]
     return [

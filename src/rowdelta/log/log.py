@@ -85,6 +85,8 @@ class Log:
 
     def leave_hint(self, seq: int) -> None:
         """Tell readers where the head is. No state that they reach depends on its being true."""
+        if seq <= SHORT:
+            return
         try:
             self.write_seq(HINT, seq)
         except OSError as error:  # the commit stands, and readers find it anyway

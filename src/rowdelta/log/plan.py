@@ -3,6 +3,7 @@
 import bisect
 import contextlib
 import functools
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -10,6 +11,7 @@ from rowdelta.errors import FormatError, RowDeltaError, StreamError
 from rowdelta.log.log import Log
 from rowdelta.log.portion import Portion, bytes_of
 from rowdelta.log.records import CHECKPOINTS, COMMITS, Commit, Listing, line_of
+from rowdelta.specs import Schema
 from rowdelta.types import Position
 from rowdelta.worker import ahead
 
@@ -18,6 +20,7 @@ Records = dict[tuple[int, str], Commit | FormatError]
 
 _RECORD_BYTES = 1024  # roughly, so that a long row of tiny deltas has its price
 _WIDTH = 16  # records that are read at once
+_STRETCH = 256
 
 
 @dataclass(frozen=True)
@@ -94,6 +97,33 @@ class Planner:
             raise plan.obstacle
         return plan.commits
 
+    def next_stretch(self, start: Position, goal: int) -> tuple[Commit, ...]:
+        """For a reader that wants every commit: the deltas from ``start``, or the next snapshot.
+
+        Raises if neither is there.
+        """
+        deltas = tuple(itertools.islice(self._deltas(start, goal), _STRETCH))
+        if deltas:
+            return deltas
+        first = bisect.bisect_right(self._listed, start.seq, key=lambda record: record[0])
+        for seq, folder in self._listed[first:]:
+            commit = self._usable(seq, folder)
+            if commit is not None and commit.kind == "snapshot":
+                return (commit,)
+        raise self._obstacle(start if start.run_id else None, goal)
+
+    def schema_for(self, commit: Commit) -> Schema:
+        """The model that a commit was made for. A delta has only its fingerprint."""
+        checkpoints = (self._usable(seq, CHECKPOINTS) for seq in self.listing.checkpoints[::-1])
+        oldest = (self._usable(seq) for seq in self.listing.commits[:1])
+        for other in itertools.chain([commit], checkpoints, oldest, self.snapshots(commit.seq)):
+            if other is None or other.model is None:
+                continue
+            is_kin = line_of(other.run_id) == line_of(commit.run_id)
+            if is_kin and other.fingerprint == commit.fingerprint:
+                return other.model
+        raise FormatError(f"no snapshot in {self._log.url!r} has the model of seq {commit.seq}")
+
     def reject(self, commit: Commit, error: RowDeltaError) -> None:
         """Keep a commit out of later plans. ``error`` is their obstacle if they find no way."""
         self._rejected.append((commit, error))
@@ -109,6 +139,8 @@ class Planner:
         for seq, folder in self._newest_first(up_to):
             if seq <= above:
                 return
+            if folder == COMMITS and (seq, folder) not in self.records and seq < up_to:
+                self._read_ahead(self._seqs_below(seq, above))
             commit = self._usable(seq, folder)
             if commit is not None and commit.kind == "snapshot":
                 yield commit
@@ -183,6 +215,12 @@ class Planner:
                 return
             yield commit
             position = commit.position
+
+    def _seqs_below(self, seq: int, above: int) -> range:
+        """The next that a search for a snapshot will read, from ``seq`` down to a checkpoint."""
+        checkpoints = [other for other in self.listing.checkpoints if other < seq]
+        lowest = max(seq - _WIDTH, above, self.listing.commits[0] - 1, *checkpoints[-1:])
+        return range(seq, lowest, -1)
 
     def _read_ahead(self, seqs: range) -> None:
         """A record that the store fails to give now is asked for again when its turn comes."""

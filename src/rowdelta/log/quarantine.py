@@ -1,5 +1,6 @@
 """Remembers what was unusable, so that a stuck reader does not fetch it again at each poll."""
 
+import contextlib
 import time
 from typing import NamedTuple
 
@@ -7,7 +8,7 @@ from rowdelta.errors import DeltaError, FormatError, RowDeltaError
 from rowdelta.log.downloads import BadFileError
 from rowdelta.log.log import Log
 from rowdelta.log.plan import Records
-from rowdelta.log.records import COMMITS, Commit, data_name, record_name
+from rowdelta.log.records import CHECKPOINTS, COMMITS, Commit, data_name, record_name
 
 _RETRY_SECONDS = 600  # the damage may have happened on the way, and not in the store
 _MAX_ENTRIES = 64
@@ -42,6 +43,10 @@ class Quarantine:
         entry = _Entry(commit, type(error), str(error), file, stamp, time.monotonic())
         self._entries = [entry, *self._entries][:_MAX_ENTRIES]
 
+    def __contains__(self, commit: Commit) -> bool:
+        """Whether it has been unusable. It may have been mended since."""
+        return any(entry.commit == commit for entry in self._entries)
+
     def check(self, commit: Commit) -> None:
         """Raise what reading the commit would raise again."""
         entry = next((entry for entry in self._entries if entry.commit == commit), None)
@@ -51,11 +56,13 @@ class Quarantine:
             raise entry.kind(entry.message)
 
     def keep_records(self, records: Records) -> None:
-        """Keep what a reader has read before it got stuck, if a damaged record is among it."""
-        if not self._stamps:
+        """Keep what a reader has read before it got stuck."""
+        if not self._records:
             self._records_time = time.monotonic()
         for (seq, folder), record in records.items():
             name = record_name(folder, seq)
+            if isinstance(record, Commit) and folder == CHECKPOINTS:  # it may be written again
+                continue
             if isinstance(record, FormatError) and name not in self._stamps:
                 stamp = self._log.stamp(name)
                 if stamp is None:  # it is missing, and may come yet
@@ -63,16 +70,30 @@ class Quarantine:
                 self._stamps[name] = stamp
             self._records[seq, folder] = record
 
+    def forget_records(self) -> None:
+        self._records, self._stamps = {}, {}
+
     def known_records(self, head: int) -> Records:
-        """Those kept, unless a damaged one has changed. An intact head is always read anew."""
+        """Those kept, unless a damaged one has changed or the head is of a new run."""
         is_fresh = time.monotonic() - self._records_time <= _RETRY_SECONDS
         is_same = all(self._log.stamp(name) == stamp for name, stamp in self._stamps.items())
-        if not (self._stamps and is_fresh and is_same):
-            self._records, self._stamps = {}, {}
+        if not (is_fresh and is_same):
+            self.forget_records()
+        if self._records and record_name(COMMITS, head) not in self._stamps:
+            self._check_run(head)
         known: Records = {}
         for key, record in self._records.items():
             if isinstance(record, FormatError):  # raising it again would lengthen its traceback
-                known[key] = type(record)(str(record))
-            elif key != (head, COMMITS):
-                known[key] = record
+                record = type(record)(str(record))
+            known[key] = record
         return known
+
+    def _check_run(self, head: int) -> None:
+        """The log may have been started anew, with other records at the same seqs."""
+        runs = {record.run_id for record in self._records.values() if isinstance(record, Commit)}
+        with contextlib.suppress(FormatError):
+            newest = self._log.record(head)
+            if newest.run_id in runs:
+                self._records[head, COMMITS] = newest
+                return
+        self.forget_records()

@@ -108,6 +108,24 @@ def same_rows(fqn: str, rows: TableRows) -> tuple[str, str]:
     return fqn, checksum(rows.ids.numpy().tobytes())
 
 
+class StreamedCommit:
+    """A commit that is read once, as its files come. Damage may show only after some rows.
+
+    The arguments are those of ``checked_contents``.
+    """
+
+    def __init__(
+        self, log: Log, commit: Commit, schema: Schema, only: Portion | None, files: Files
+    ) -> None:
+        self.dense: dict[str, Tensor] = {}  # complete once all rows are through
+        self._files = joined(checked_contents(log, commit, schema, only, files), schema)
+
+    def rows(self) -> Iterator[tuple[str, TableRows]]:
+        for contents in self._files:
+            self.dense |= contents.dense
+            yield from contents.tables.items()
+
+
 class _Spooled(NamedTuple):
     """Where some rows wait in the temporary file."""
 

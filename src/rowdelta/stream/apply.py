@@ -1,5 +1,6 @@
 """Writes deltas into a model: check everything first, then write."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 
 import torch
@@ -8,16 +9,21 @@ from torch import nn
 from rowdelta.arguments import check_type
 from rowdelta.errors import ArgumentError, DeltaError, PositionError
 from rowdelta.ir import unfilled
+from rowdelta.log.projection import Projection
+from rowdelta.log.records import ProgramFile
 from rowdelta.model import pruning
 from rowdelta.model.tables import Table
 from rowdelta.model.view import ModelView
 from rowdelta.model.walk import refreshed, view_of
 from rowdelta.ops import transfer
 from rowdelta.specs import Schema, join
+from rowdelta.stream.naming import Naming
 from rowdelta.stream.update import Update
 from rowdelta.types import Delta, Position, TableRows, check_all_dense, check_dense, check_rows
 
 _POSITION = "_rowdelta_position"  # the attribute of a model that holds its position
+_RENAME = "_rowdelta_rename"  # the one that holds the rename under which it got there
+_NEXT_CHUNK = "_rowdelta_next_chunk"  # and the position and number of the chunk that it waits for
 _TORN = Position("interrupted", 0)  # no delta follows this one
 
 
@@ -29,40 +35,55 @@ def apply_delta(target: nn.Module, delta: Delta) -> None:
     meanwhile; ``Replica`` does that locking. ``load_state_dict`` makes the target forget its
     position.
 
+    It also takes what ``read_log`` and ``on_commit`` give. A snapshot may come at any position, and
+    the target holds no published state from its first chunk until its last.
+
     The rows do not become pending in the target's own tracker.
     """
     check_type("delta", delta, Delta, "a Delta")
     receiver = Target(target)
     view = receiver.view_for(delta.fingerprint, delta.schema)
-    if receiver.position not in (None, delta.base):
-        raise PositionError(
-            f"the target is at {receiver.position}, but this delta goes from {delta.base} "
-            f"to {delta.position}"
-        )
+    _check_turn(receiver, delta)
     check_dense(delta.dense, view.schema)
-    check_all_dense(delta.dense, view.schema)
+    if delta.has_all_dense or (delta.is_snapshot and delta.is_last):
+        check_all_dense(delta.dense, view.schema)
     tables = _with_ids_on_host(delta.tables, view)
     for fqn, rows in tables.items():
         check_rows(fqn, rows, view.schema)
         _check_columns(view.tables[fqn], rows)
-    _check_fills(view, tables)
-    receiver.write(Update(view, tables.items, delta.dense), delta.position)
+    if not delta.is_snapshot:
+        _check_fills(view, tables, delta.dense)
+    update = Update(view, tables.items, delta.dense)
+    receiver.write(update, delta.position if delta.is_last else _TORN)
+    if not delta.is_last:
+        vars(view.root)[_NEXT_CHUNK] = delta.position, delta.chunk + 1
 
 
 class Target:
-    """A model that receives deltas, and the position that they have brought it to."""
+    """A model that receives deltas, and the position that they have brought it to.
 
-    def __init__(self, module: nn.Module) -> None:
+    Attributes:
+        naming: How a log's names become its own.
+        program: The file in the log that it was built from, if it was.
+        projection: What it has taken of the last commit.
+    """
+
+    def __init__(
+        self, module: nn.Module, naming: Naming | None = None, program: ProgramFile | None = None
+    ) -> None:
         check_type("target", module, nn.Module, "an nn.Module")
         self.module = module
+        self.naming = naming or Naming()
+        self.program = program
+        self.projection: Projection | None = None
         self.view = view_of(module)  # the one that its last delta was written through
         self.damaged: frozenset[str] = frozenset()  # the names that an audit has found to differ
         self._own_view = self.view
         if not self.view.tables:
             raise DeltaError(f"{type(self.view.root).__name__} has no embedding table to patch")
         self._unfilled = list(unfilled.within(self.view).values())
-        for program in self._unfilled:
-            unfilled.allocate(program)
+        for blank in self._unfilled:
+            unfilled.allocate(blank)
         for fqn, table in self.view.tables.items():
             if table.device.type == "meta":
                 remedy = "call to_empty first"
@@ -79,8 +100,15 @@ class Target:
 
     @property
     def position(self) -> Position | None:
-        """It is kept on the model, so it outlives this object and travels with a copy."""
-        return vars(self.view.root).get(_POSITION)
+        """It is kept on the model, so it outlives this object and travels with a copy.
+
+        It does not count under another ``rename``, which may mean another tower of the same log.
+        """
+        kept = vars(self.view.root)
+        position = kept.get(_POSITION)
+        if position == _TORN or kept.get(_RENAME, ()) == self.naming.rename:
+            return position
+        return None
 
     @property
     def is_torn(self) -> bool:
@@ -107,6 +135,11 @@ class Target:
                     f"table {fqn!r} would admit raw ids of its own; call eval() on the target"
                 )
 
+    def own_schema(self) -> Schema:
+        """The model as it is now, before it is fitted to any other."""
+        self._own_view = refreshed(self._own_view)
+        return self._own_view.schema
+
     def view_for(self, fingerprint: str, schema: Schema | None) -> ModelView:
         """The model as a delta with this fingerprint sees it. Raises if that is another model."""
         view = refreshed(self.view) if schema is None else self._with_tables_of(schema)
@@ -129,28 +162,39 @@ class Target:
                 )
         return view
 
-    def write(self, update: Update, position: Position) -> None:
+    def write(
+        self, update: Update, position: Position, projection: Projection | None = None
+    ) -> None:
         """The target is then at ``position``.
 
         Values are absolute, so after an exception it starts over, and raises once it is through.
         Only a second exception leaves the target torn.
         """
-        root = update.view.root
-        if _POSITION not in vars(root):
-            root.register_load_state_dict_pre_hook(_forget_position)
+        self._watch_loading(update.view.root)
         try:
-            self._write(update, position)
+            update.write()
+            self.arrive(update.view, position, projection)
         except BaseException:
-            vars(root)[_POSITION] = _TORN
-            self._write(update, position)
+            vars(update.view.root)[_POSITION] = _TORN
+            update.write()
+            self.arrive(update.view, position, projection)
             raise
 
-    def _write(self, update: Update, position: Position) -> None:
-        update.write()
-        self.view = update.view
-        for program in self._unfilled:  # what comes first holds all that it lacks
-            unfilled.mark_filled(program)
-        vars(update.view.root)[_POSITION] = position
+    def arrive(self, view: ModelView, position: Position, projection: Projection | None) -> None:
+        """Note that all of a state has been written through ``view``."""
+        self._watch_loading(view.root)
+        self.view = view
+        self.projection = projection
+        if position != _TORN:
+            for program in self._unfilled:  # what comes first holds all that it lacks
+                unfilled.mark_filled(program)
+        kept = vars(view.root)
+        kept.update({_POSITION: position, _RENAME: self.naming.rename, _NEXT_CHUNK: None})
+
+    def _watch_loading(self, root: nn.Module) -> None:
+        if _POSITION not in vars(root):
+            root.register_load_state_dict_pre_hook(_forget_position)
+            vars(root)[_POSITION] = None
 
     def _with_tables_of(self, schema: Schema) -> ModelView:
         """A plain export holds a table that forward never calls as an ordinary parameter."""
@@ -163,8 +207,26 @@ class Target:
         return view.with_tables(held_as_dense) if held_as_dense else view
 
 
-def _check_fills(view: ModelView, tables: dict[str, TableRows]) -> None:
+def _check_turn(target: Target, delta: Delta) -> None:
+    if not delta.is_snapshot:
+        if target.position not in (None, delta.base):
+            raise PositionError(
+                f"the target is at {target.position}, but this delta goes from {delta.base} "
+                f"to {delta.position}"
+            )
+    elif delta.chunk > 0:
+        awaited = vars(target.view.root).get(_NEXT_CHUNK) if target.is_torn else None
+        if awaited != (delta.position, delta.chunk):
+            raise PositionError(
+                f"this is chunk {delta.chunk} of the snapshot at {delta.position}, and the target "
+                f"has not just taken chunk {delta.chunk - 1}"
+            )
+
+
+def _check_fills(view: ModelView, tables: dict[str, TableRows], dense: Iterable[str]) -> None:
     """A program without weights must not adopt a position that it only has a part of."""
+    if unfilled.within(view):
+        check_all_dense(dense, view.schema)
     for fqn in unfilled.tables_within(view):
         table = view.tables[fqn]
         given = len(table.local_ids(tables[fqn].ids.numpy())) if fqn in tables else 0

@@ -8,19 +8,24 @@ from torch import Tensor
 
 from rowdelta.errors import AuditError
 from rowdelta.log import digests
-from rowdelta.log.records import Digest, Digests
+from rowdelta.log.log import Log
+from rowdelta.log.plan import Planner
+from rowdelta.log.records import Digest, Digests, digests_after
 from rowdelta.model.tables import Table
 from rowdelta.model.view import ModelView
 from rowdelta.ops import transfer
 from rowdelta.ranks import Ranks
+from rowdelta.stream.binding import bind
 from rowdelta.stream.reading import fetch_tensors, visit_hashes
+from rowdelta.stream.seat import Seat
 from rowdelta.types import dtype_name, dtype_named
 
 
 def differing_names(
-    view: ModelView, logged: Digests, ranks: Ranks, on_progress: Callable[[], None]
+    log: Log, seat: Seat, ranks: Ranks, on_progress: Callable[[], None]
 ) -> list[str]:
     """The tables and dense tensors that differ on any rank. Nothing may write to them meanwhile."""
+    view, logged = ranks.everywhere(lambda: _view_and_digests(log, seat))
     ranks.run(lambda: _check_auditable(view, logged))
     view.flush_caches()
     differing, shares = set(), {}
@@ -40,6 +45,26 @@ def differing_names(
         if whole.hash != logged.tables[fqn].hash:
             differing.add(fqn)
     return sorted(differing)
+
+
+def _view_and_digests(log: Log, seat: Seat) -> tuple[ModelView, Digests]:
+    """The digests have the target's names."""
+    position = seat.target.position
+    if position is None or seat.target.is_torn:
+        raise AuditError("the target cannot be audited before a commit is applied")
+    commit = seat.commit_at(position) or log.record(position.seq)
+    if commit.position != position:
+        raise AuditError(f"the target cannot be audited: the log does not hold {position}")
+    logged = seat.digests_at(position)
+    if logged is None and commit.digests is not None:  # a delta has only those that it changes
+        logged = digests_after(Planner(log, log.listing()).way_to(position.seq))
+    if logged is None:
+        raise AuditError(
+            f"the target cannot be audited: seq {position.seq} is in log format 1, which has "
+            "no digests. Upgrade the trainer."
+        )
+    view, projection = bind(log, commit, seat.target)
+    return view, projection.digests(logged)
 
 
 def _check_auditable(view: ModelView, logged: Digests) -> None:

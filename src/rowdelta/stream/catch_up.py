@@ -1,204 +1,245 @@
-"""Brings a target to the head of a log."""
+"""Brings a replica's target to the head of a log, to its channel, or to a given seq."""
 
+import contextlib
+import dataclasses
 import functools
 import logging
-from collections.abc import Callable, Collection, Iterator
-from typing import TypeVar
+from collections.abc import Callable, Sequence
 
-from rowdelta.errors import DeltaError, FormatError, RowDeltaError
-from rowdelta.locks import ReadWriteLock
+from rowdelta.errors import ArgumentError, DeltaError, FormatError, RowDeltaError
+from rowdelta.log.downloads import Files
 from rowdelta.log.fold import Folded
 from rowdelta.log.log import Log
-from rowdelta.log.plan import Plan, Planner
-from rowdelta.log.quarantine import Quarantine
+from rowdelta.log.lookout import Lookout, Sighting
+from rowdelta.log.plan import Planner
 from rowdelta.log.records import Commit
 from rowdelta.log.staging import StagedCommit
-from rowdelta.model.view import ModelView
 from rowdelta.ranks import Ranks
-from rowdelta.stream.apply import Target
-from rowdelta.stream.update import Update
-from rowdelta.types import PathLike, Position, TableRows
+from rowdelta.stream.binding import Binding
+from rowdelta.stream.intake import Intake, Unusable
+from rowdelta.stream.listener import Listener
+from rowdelta.stream.rollout import Rollout
+from rowdelta.stream.seat import Seat
+from rowdelta.types import Position
 
 logger = logging.getLogger(__name__)
 
-_T = TypeVar("_T")
-
-
-class _Unusable(Exception):
-    """A commit of the plan cannot be applied, so another plan is needed."""
-
-    def __init__(self, commit: Commit, error: RowDeltaError) -> None:
-        self.commit = commit
-        self.error = error
-
 
 class CatchUp:
-    """Reads and checks each commit in full, and only then writes it, under ``lock``.
+    """Reads and checks each commit in full, and only then writes it, under the seat's lock.
 
-    Rank 0 lists and plans, so that all ranks take the same steps. One thread at a time may use it.
+    Rank 0 looks and plans, so that all ranks take the same steps. One thread at a time may use it.
 
-    Args:
-        on_progress: Called now and then during long work.
+    Attributes:
+        goal: The log's highest seq, or the channel's, as of the last look.
+        absence: Words for a log without a commit, or for a channel that does not exist.
+        rollout: Set for a replica that makes its own targets.
     """
 
     def __init__(
         self,
         log: Log,
+        channel: str | None,
         ranks: Ranks,
-        lock: ReadWriteLock,
-        staging_dir: PathLike | None,
-        on_progress: Callable[[], None],
+        seat: Seat,
+        intake: Intake,
+        listener: Listener,
     ) -> None:
-        self.head = 0  # the log's highest seq, as of the last look
-        self.is_split = False  # ranks may be at different positions
-        self.found_no_log = False
+        self.goal = 0
+        self.absence: str | None = None
+        self.rollout: Rollout | None = None
         self._log = log
+        self._channel = channel
         self._ranks = ranks
-        self._lock = lock
-        self._staging_dir = staging_dir
-        self._on_progress = on_progress
-        self._quarantine = Quarantine(log)
-        self._last: Commit | None = None
+        self._seat = seat
+        self._intake = intake
+        self._listener = listener
+        self._lookout = Lookout(log, channel)
+        self._is_stuck = False
 
-    def commit_at(self, position: Position | None) -> Commit | None:
-        """The record of ``position``, if that is where the last ``run`` has ended."""
-        last = self._last
-        return last if last is not None and last.position == position else None
-
-    def run(self, target: Target) -> None:
+    def run(self, to: int | None = None) -> None:
         """Apply what is new, and then restore what an audit has found to differ. Collective."""
-        path = target.view.replaced()
+        path = self._seat.target.view.replaced()
         if path is not None:
             raise DeltaError(
                 f"{path!r} was replaced or resized after the Replica was made; make a new one"
             )
-        listing = self._ranks.from_first(self._log.listing)
-        self.found_no_log = not listing.head
-        if self.found_no_log:
-            if self.head:
-                raise FormatError(f"the log {self._log.url!r} has vanished: it holds no commit")
-            return
-        self.head = listing.head
-        planner = Planner(self._log, listing, self._quarantine.known_records(listing.head))
-        try:
-            self._until_usable(planner, functools.partial(self._advance, planner, target))
-            self._check_at_head(planner, target)
-        except FormatError:
-            self._quarantine.keep_records(planner.records)
-            raise
-        if any(self._ranks.gather(bool(target.damaged))):
-            self._until_usable(planner, functools.partial(self._repair, planner, target))
+        if to is None:
+            with contextlib.suppress(FormatError, DeltaError):  # a survey may find a way
+                sighting = self._ranks.from_first(self._glance)
+                if sighting is not None:
+                    self._pursue(sighting, sighting.goal)
+                    return
+        self._is_stuck = True
+        sighting = self._ranks.from_first(self._lookout.survey)
+        if to is not None:
+            self._check_reachable(sighting, to)
+        if sighting.goal:
+            self._pursue(sighting, to or sighting.goal)
+        else:
+            self._note_absence(sighting)
+        self._is_stuck = False
 
-    def _check_at_head(self, planner: Planner, target: Target) -> None:
-        """A plan can be empty for a target that is ahead of the log, or of another run."""
-        position = target.position
-        assert position is not None
-        if position.seq > self.head:
+    def _glance(self) -> Sighting | None:
+        target = self._seat.target
+        if self._is_stuck or target.is_torn or target.damaged:
+            return None
+        return self._lookout.glance(target.position)
+
+    def _check_reachable(self, sighting: Sighting, to: int) -> None:
+        if sighting.complaint is not None:
+            raise ArgumentError(sighting.complaint)
+        sighting.listing.check_holds(to)
+        if to > sighting.goal:
+            raise ArgumentError(
+                f"seq {to} lies beyond channel {self._channel!r}, which is at seq {sighting.goal}"
+            )
+
+    def _note_absence(self, sighting: Sighting) -> None:
+        self.absence = sighting.complaint or f"{self._log.url!r} has no commit"
+        if self.goal and sighting.listing.head:
+            raise FormatError(self.absence)
+        if self.goal:
+            raise FormatError(f"the log {self._log.url!r} has vanished: it holds no commit")
+
+    def _pursue(self, sighting: Sighting, goal: int) -> None:
+        self.goal, self.absence = sighting.goal, None
+        quarantine = self._intake.quarantine
+        known = quarantine.known_records(sighting.goal) | sighting.records
+        planner = Planner(self._log, sighting.listing, known)
+        is_the_head = self._channel is None and goal == sighting.goal
+        try:
+            if sighting.pointer is not None:
+                self._ranks.from_first(functools.partial(self._check_pointer, planner, sighting))
+            self._until_usable(planner, lambda: self._advance(planner, goal, is_the_head))
+            record = self._ranks.from_first(lambda: self._record_of_arrival(planner, goal))
+        except (FormatError, DeltaError):
+            quarantine.keep_records(planner.records)
+            raise
+        quarantine.forget_records()
+        if self._seat.commit_at(record.position) is None:  # the target came with this position
+            self._seat.expect([record])
+        if any(self._ranks.gather(bool(self._seat.target.damaged))):
+            self._until_usable(planner, functools.partial(self._repair, planner))
+
+    def _check_pointer(self, planner: Planner, sighting: Sighting) -> None:
+        record = planner.record(sighting.goal)
+        is_elsewhere = isinstance(record, Commit) and record.position != sighting.pointer
+        if is_elsewhere or sighting.goal > sighting.listing.head:
             raise FormatError(
-                f"the log {self._log.url!r} ends at seq {self.head}, but this replica has "
+                f"channel {self._channel!r} points at {sighting.pointer}, which "
+                f"{self._log.url!r} does not hold; promote another seq"
+            )
+
+    def _record_of_arrival(self, planner: Planner, goal: int) -> Commit:
+        """A plan can be empty for a target that is ahead of the log, or of another run."""
+        position = self._seat.target.position
+        assert position is not None
+        if position.seq > goal:
+            raise FormatError(
+                f"the log {self._log.url!r} ends at seq {goal}, but this replica has "
                 f"reached seq {position.seq}: commits have vanished"
             )
         record = planner.record(position.seq)
-        if not isinstance(record, FormatError):
-            self._last = record
-        elif not self._has_checkpoint(planner, position):
+        if isinstance(record, FormatError):
+            for snapshot in planner.snapshots(up_to=position.seq, above=position.seq - 1):
+                if snapshot.position == position:
+                    return snapshot
             raise record
-
-    def _has_checkpoint(self, planner: Planner, position: Position) -> bool:
-        snapshots = planner.snapshots(up_to=position.seq, above=position.seq - 1)
-        return any(snapshot.position == position for snapshot in snapshots)
+        if record.position != position:
+            raise FormatError(f"{self._log.url!r} has another run than {position} at its seq")
+        return record
 
     def _until_usable(self, planner: Planner, attempt: Callable[[], None]) -> None:
         while True:  # each round ends the work, or rejects one more commit
             try:
                 return attempt()
-            except _Unusable as unusable:
+            except Unusable as unusable:
                 planner.reject(unusable.commit, unusable.error)
 
-    def _plan(self, planner: Planner, goal: int, start: Position | None) -> Plan:
-        return self._ranks.from_first(lambda: planner.plan(goal, start))
-
-    def _agree_on_start(self, target: Target) -> Position | None:
+    def _agree_on_start(self) -> Position | None:
         """An interrupt can leave ranks one commit apart. Applying that one again does no harm."""
+        target = self._seat.target
         positions = set(self._ranks.gather(None if target.is_torn else target.position))
-        self.is_split = len(positions) > 1
+        self._seat.is_split = len(positions) > 1
         known = [position for position in positions if position is not None]
         if len(known) < len(positions):
             return None
         first = min(known)
         return first if positions <= {first, Position(first.run_id, first.seq + 1)} else None
 
-    def _advance(self, planner: Planner, target: Target) -> None:
-        plan = self._plan(planner, self.head, self._agree_on_start(target))
-        for commit in plan.commits:
-            self._apply(commit, target)
+    def _advance(self, planner: Planner, goal: int, is_the_head: bool) -> None:
+        start = self._agree_on_start()
+        furthest = 0 if start is None else start.seq + int(self._seat.is_split)
+        if furthest > goal and not is_the_head:
+            self._go_back(planner, goal)
+            return
+        plan = self._intake.plan(planner, goal, start, self._seat.target)
+        if self.rollout is None:
+            self._apply_all(plan.commits)
+        else:
+            span = self.rollout.span(plan.commits)
+            self._apply_all(plan.commits[: span.start])
+            if plan.commits[span]:
+                self.rollout.replace(planner, plan.commits[span])
+            self._apply_all(plan.commits[span.stop :])
         if plan.obstacle is not None:
             raise plan.obstacle
 
-    def _apply(self, commit: Commit, target: Target) -> None:
-        view = self._view_for(target, commit)
-        was_split = self.is_split
-        self.is_split = self._ranks.size > 1  # from now on, another rank may write and this one not
-        try:
-            staged = self._stage(commit, view)
-        except (_Unusable, RowDeltaError):
-            self.is_split = was_split
-            raise
-        with staged:
-            chunks = functools.partial(self._chunks, staged, view.tables)
-            self._lock.write(target.write, Update(view, chunks, staged.dense), commit.position)
-        self._last = commit
-        if commit.kind == "snapshot":
-            target.damaged = frozenset()
-        self._agree_on_start(target)
-        logger.info("%r: applied seq %d, a %s", self._log.url, commit.seq, commit.kind)
+    def _apply_all(self, commits: Sequence[Commit]) -> None:
+        if not commits:
+            return
+        binding = self._intake.bind(commits[0], self._seat.target)
+        downloads = self._intake.download(commits, binding.projection)
+        for commit, files in zip(commits, downloads, strict=True):
+            self._apply([commit], binding, files)
 
-    def _repair(self, planner: Planner, target: Target) -> None:
+    def _go_back(self, planner: Planner, goal: int) -> None:
+        """It goes there in one step, so that no request sees the snapshot on the way."""
+        commits = self._intake.way_to(planner, goal)
+        if self.rollout is None:
+            self._apply(commits, self._intake.bind(commits[0], self._seat.target))
+        else:
+            self.rollout.replace(planner, commits)
+
+    def _apply(
+        self, commits: Sequence[Commit], binding: Binding, files: Files | None = None
+    ) -> None:
+        """In one write: a single commit, or a snapshot and its deltas."""
+        seat, projection = self._seat, binding.projection
+        commit = dataclasses.replace(commits[-1], kind=commits[0].kind, files=commits[0].files)
+        was_split = seat.is_split
+        seat.is_split = self._ranks.size > 1  # from now on, another rank may write and this one not
+        source: StagedCommit | Folded
+        try:
+            if len(commits) == 1:
+                source = self._intake.stage(commit, projection, files)
+            else:
+                source = self._intake.fold(commits, projection)
+        except (Unusable, RowDeltaError):
+            seat.is_split = was_split
+            raise
+        with source:
+            update = self._intake.update(source, binding)
+            seat.expect(commits)
+            seat.lock.write(seat.target.write, update, commit.position, projection)
+            if commit.kind == "snapshot":
+                seat.target.damaged = frozenset()
+            self._agree_on_start()
+            logger.info("%r: applied seq %d, a %s", self._log.url, commit.seq, commit.kind)
+            self._listener.tell(commit, source, projection)
+
+    def _repair(self, planner: Planner) -> None:
         """It writes the target's state in one go, so that no request sees an older one."""
+        target = self._seat.target
         position = target.position
         assert position is not None
         names = frozenset().union(*self._ranks.gather(target.damaged))
-        plan = self._plan(planner, position.seq, None)
-        if plan.obstacle is not None:
-            raise plan.obstacle
-        for commit in plan.commits:  # before any of them is downloaded
-            self._or_reject(commit, functools.partial(self._quarantine.check, commit))
-        view = self._view_for(target, plan.commits[0])
-        with Folded(plan.commits, lambda commit: self._stage(commit, view)) as state:
-            dense = {name: tensor for name, tensor in state.dense.items() if name in names}
-            chunks = functools.partial(self._chunks, state, names)
-            self._lock.write(target.write, Update(view, chunks, dense), position)
+        commits = self._intake.way_to(planner, position.seq)
+        view, projection = self._intake.bind(commits[0], target)
+        damaged = projection.narrowed(names)
+        with self._intake.fold(commits, damaged) as state:
+            update = self._intake.update(state, Binding(view, damaged))
+            self._seat.lock.write(target.write, update, position, projection)
         target.damaged = frozenset()
         logger.warning("%r: restored %s at seq %d", self._log.url, sorted(names), position.seq)
-
-    def _chunks(
-        self, source: StagedCommit | Folded, fqns: Collection[str]
-    ) -> Iterator[tuple[str, TableRows]]:
-        for fqn, rows in source.rows():
-            self._on_progress()
-            if fqn in fqns:
-                yield fqn, rows
-
-    def _view_for(self, target: Target, commit: Commit) -> ModelView:
-        return self._or_reject(commit, lambda: target.view_for(commit.fingerprint, commit.model))
-
-    def _stage(self, commit: Commit, view: ModelView) -> StagedCommit:
-        return self._or_reject(commit, lambda: self._read(commit, view))
-
-    def _read(self, commit: Commit, view: ModelView) -> StagedCommit:
-        self._quarantine.check(commit)
-        try:
-            return StagedCommit(self._log, commit, view.schema, self._staging_dir)
-        except (FormatError, DeltaError) as error:
-            logger.warning("%r: seq %d is unusable: %s", self._log.url, commit.seq, error)
-            self._quarantine.add(commit, error)
-            raise
-
-    def _or_reject(self, commit: Commit, action: Callable[[], _T]) -> _T:
-        try:
-            return self._ranks.everywhere(action)
-        except FormatError as error:
-            raise _Unusable(commit, error) from error
-        except DeltaError as error:
-            named = DeltaError(f"seq {commit.seq} of {self._log.url!r}: {error}")
-            raise _Unusable(commit, named) from error

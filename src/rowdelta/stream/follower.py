@@ -27,7 +27,8 @@ class Follower:
         """Wait at most ``timeout`` seconds for a sync that is under way."""
         self.is_stopping = True
         self._changed.notify()
-        self._thread.join(min(timeout, LONGEST_TIMEOUT))
+        if threading.current_thread() is not self._thread:  # as in on_commit
+            self._thread.join(min(timeout, LONGEST_TIMEOUT))
 
     def _follow(self) -> None:
         wait, last_error = 0.0, None

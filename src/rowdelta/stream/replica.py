@@ -1,60 +1,50 @@
 """``Replica``: the serving end of the log."""
 
 import contextlib
+import copy
+import functools
 import logging
 import time
 import warnings
-from collections.abc import Iterator
-from typing import Any, NamedTuple, Self
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, Self
 
+import torch
 from torch import nn
 
 from rowdelta import forks
-from rowdelta.arguments import check_path, check_seconds, checked_timeout
+from rowdelta.arguments import check_path, check_seconds, check_type, checked_count, checked_timeout
 from rowdelta.errors import (
     ArgumentError,
-    AuditError,
     DeltaError,
     FormatError,
+    RowDeltaError,
     RowDeltaWarning,
     StreamError,
 )
-from rowdelta.locks import Mutex, ReadWriteLock
+from rowdelta.ir.builder import Builder
+from rowdelta.locks import Mutex
+from rowdelta.log import channels
 from rowdelta.log.log import Log
-from rowdelta.log.records import Digests
 from rowdelta.log.store import StorageOptions, Url, WatchedStore, open_store
-from rowdelta.model.view import ModelView
 from rowdelta.ranks import Ranks
+from rowdelta.stream import audit, opening
 from rowdelta.stream.apply import Target
-from rowdelta.stream.audit import differing_names
 from rowdelta.stream.catch_up import CatchUp
 from rowdelta.stream.follower import Follower
+from rowdelta.stream.intake import Intake
+from rowdelta.stream.listener import Listener, OnCommit
+from rowdelta.stream.naming import Naming
+from rowdelta.stream.rollout import Rollout
+from rowdelta.stream.seat import Seat
+from rowdelta.stream.status import ReplicaStatus
+from rowdelta.stream.workshop import Workshop
+from rowdelta.tracking.modes import ModeName
+from rowdelta.tracking.tracker import DEFAULT_CONSUMER
 from rowdelta.types import PathLike, Position
 from rowdelta.worker import Progress
 
 logger = logging.getLogger(__name__)
-
-
-class ReplicaStatus(NamedTuple):
-    """How fresh a replica is.
-
-    Attributes:
-        position: That of the served state, or None before the first commit is applied.
-        lag: The number of commits not yet applied, as of the last look at the log.
-        age: The seconds since the served state was committed.
-        last_error: What the last sync raised, or None if it succeeded. A sync that hangs, and an
-            audit that has found damage, show here too.
-    """
-
-    position: Position | None
-    lag: int
-    age: float | None
-    last_error: Exception | None
-
-    @property
-    def ready(self) -> bool:
-        """Whether the target holds a state that was published."""
-        return self.position is not None
 
 
 class Replica:
@@ -70,6 +60,11 @@ class Replica:
     Args:
         target: An eager, sharded, loaded, rebuilt, compiled or quantized model.
         url: The log's directory or fsspec URL.
+        rename: For prefixes of the log's names, the target's, such as ``{"model.": ""}``.
+        subset: Let the target lack tables and tensors that the log has. They are not fetched.
+        channel: Go to the seq that ``promote`` has given this channel, and no further.
+        on_commit: Gets each commit as a ``Delta``, once it is visible, while requests go on. A
+            snapshot comes in chunks. If it raises, so does ``sync``, and the next one tries again.
         staging_dir: Where a commit of over 128 MiB waits between being checked and written.
         timeout: How many seconds to wait for a lock, a file, or a rank that makes no progress.
         storage_options: Passed to fsspec.
@@ -80,23 +75,30 @@ class Replica:
         target: nn.Module,
         url: Url,
         *,
+        rename: Mapping[str, str] | None = None,
+        subset: bool = False,
+        channel: str | None = None,
+        on_commit: OnCommit | None = None,
         staging_dir: PathLike | None = None,
         timeout: float = 300.0,
         storage_options: StorageOptions = None,
     ) -> None:
         timeout = checked_timeout(timeout)
-        if staging_dir is not None:
-            check_path("staging_dir", staging_dir)
-        self._target = Target(target)  # swapped only under both locks
+        _check_options(channel, on_commit, staging_dir)
+        first = Target(target, Naming.of(rename, subset))
+        self._seat = Seat(first, timeout)
+        self._serving = self._seat.lock
+        self._channel = channel
         self._timeout = timeout
         self._progress = Progress(timeout)
         store = open_store(url, storage_options)
         self._log = Log(WatchedStore(store, self._note_progress, timeout))
-        self._ranks = Ranks.beside(self._target.view.group, timeout, self._progress.note)
-        self._serving = ReadWriteLock(timeout)
+        self._ranks = Ranks.beside(first.view.group, timeout, self._progress.note)
         self._syncing = Mutex("this replica's sync", StreamError, timeout)
+        self._intake = Intake(self._log, self._ranks, staging_dir, self._note_progress)
+        self._listener = Listener(on_commit, first.position, self._log, self._note_progress)
         self._catch_up = CatchUp(
-            self._log, self._ranks, self._serving, staging_dir, self._note_progress
+            self._log, channel, self._ranks, self._seat, self._intake, self._listener
         )
         self._is_syncing = False
         self._last_error: Exception | None = None
@@ -105,6 +107,73 @@ class Replica:
         self._follower: Follower | None = None
         self._is_new_fork = False
         forks.watch(self)
+
+    @classmethod
+    def open(
+        cls,
+        url: Url,
+        program: str | None = None,
+        device: torch.device | str | None = None,
+        *,
+        channel: str | None = None,
+        timeout: float = 300.0,
+        allow_native: bool = False,
+        allow_pickle: bool = False,
+        on_commit: OnCommit | None = None,
+        mode: ModeName = "id_only",
+        consumers: Sequence[str] = (DEFAULT_CONSUMER,),
+        num_runners: int = 1,
+        staging_dir: PathLike | None = None,
+        storage_options: StorageOptions = None,
+    ) -> Self:
+        """Serve a program that the trainer has put in the log. Returns once the replica is ready.
+
+        A new program, or a snapshot, is built beside the one in service and then swapped in, which
+        takes the memory of both for a while. If it fails to load, the old one goes on serving, and
+        ``sync`` raises.
+
+        Args:
+            url: The log's directory or fsspec URL.
+            program: Its name, if the trainer has published several.
+            device: Where it runs. By default, on the CPU.
+            channel: As for ``Replica``.
+            timeout: As for ``Replica``, and how long to wait for a first commit or promotion.
+            allow_native: Accept a compiled package. Whoever can write to the log then runs code
+                in this process.
+            allow_pickle: As for ``load``, and with the same risk.
+            on_commit: As for ``Replica``.
+            mode: The tracking mode of the program's tracker.
+            consumers: Its consumers. What they have not read outlasts a swap.
+            num_runners: As for ``aot_load``.
+            staging_dir: As for ``Replica``.
+            storage_options: Passed to fsspec.
+        """
+        timeout = checked_timeout(timeout)
+        check_type("program", program, str | None, "the name of a program in the log")
+        _check_options(channel, on_commit, staging_dir)
+        load = functools.partial(
+            Builder,
+            device=device,
+            allow_pickle=allow_pickle,
+            allow_native=allow_native,
+            mode=mode,
+            consumers=consumers,
+            num_runners=num_runners,
+        )
+        log = Log(WatchedStore(open_store(url, storage_options), lambda: None, timeout))
+        workshop = Workshop(log, program, load)
+        blank = workshop.build(workshop.required_by(opening.first_commit(log, channel, timeout)))
+        replica = cls(
+            blank.module,
+            url,
+            channel=channel,
+            on_commit=on_commit,
+            staging_dir=staging_dir,
+            timeout=timeout,
+            storage_options=storage_options,
+        )
+        replica._start(blank, workshop)
+        return replica
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Serve one request: call the target, while no commit is being written."""
@@ -120,7 +189,7 @@ class Replica:
         self._settle_in()
         with self._serving.reading():
             self._check_state()
-            yield self._target.module
+            yield self._seat.target.module
 
     @property
     def target(self) -> nn.Module:
@@ -128,46 +197,62 @@ class Replica:
 
         Assigning another swaps it in between two requests, as it is. The next ``sync`` goes on
         from that model's own position. It must be on as many ranks as the old one.
+
+        A replica from ``open`` replaces its target by itself, so do not keep it.
         """
-        return self._target.module
+        return self._seat.target.module
 
     @target.setter
     def target(self, module: nn.Module) -> None:
         self._check_outside_requests("the target cannot be replaced")
-        target = Target(module)
+        if self._catch_up.rollout is not None:
+            raise ArgumentError("a replica from Replica.open takes its targets from the log")
+        target = Target(module, self._seat.target.naming)
         if target.view.num_ranks != self._ranks.size:
             raise ArgumentError(
                 f"the new target is on {target.view.num_ranks} ranks, and this Replica on "
                 f"{self._ranks.size}; make a new Replica"
             )
-        self._syncing.run(self._serving.write, self._swap, target)
+        self._syncing.run(self._swap, target)
 
     @property
     def position(self) -> Position | None:
         """That of the served state, or None before the first commit is applied."""
         with contextlib.suppress(StreamError):  # it is kept as the last error
             self._settle_in()
-        target = self._target
+        target = self._seat.target
         return None if target.is_torn else target.position
 
     @property
     def status(self) -> ReplicaStatus:
         """How fresh the replica is. It does not touch the log."""
         position = self.position
-        lag = max(0, self._catch_up.head - (0 if position is None else position.seq))
-        commit = self._catch_up.commit_at(position)
+        lag = max(0, self._catch_up.goal - (0 if position is None else position.seq))
+        commit = self._seat.commit_at(position)
         age = None if commit is None else time.time() - commit.time
-        return ReplicaStatus(position, lag, age, self._trouble())
+        status = ReplicaStatus(position, lag, age, self._trouble())
+        status.metadata = None if commit is None else copy.deepcopy(commit.metadata)
+        return status
 
-    def sync(self) -> int:
+    def sync(self, to: int | None = None) -> int:
         """Apply what is new, and return the seq reached: 0 on a log that has had no commit yet.
 
         It gets past damage by way of a later snapshot. Where there is none, it stops at the last
         good state and raises. If it is interrupted while it writes a commit, it finishes that.
+
+        Args:
+            to: Go to this seq, which may lie behind the replica, but not beyond its channel.
         """
         self._check_outside_requests("sync cannot be called")
         self._settle_in()
-        return self._syncing.run(self._sync)
+        if to is not None:
+            to = checked_count("to", to)
+            if self._follower is not None:
+                raise ArgumentError(
+                    f"a replica that follows would not stay at seq {to}; close() it first, or give "
+                    "it a channel"
+                )
+        return self._syncing.run(self._sync, to)
 
     def audit(self) -> list[str]:
         """The tables and dense tensors whose values differ from the digests in the log.
@@ -178,7 +263,7 @@ class Replica:
         """
         self._check_outside_requests("audit cannot be called")
         self._settle_in()
-        return self._syncing.run(self._ranks.call, self._audit)
+        return self._syncing.run(self._audit)
 
     def follow(self, interval: float = 0.2) -> Self:
         """Sync every ``interval`` seconds in the background, until ``close``. See ``status``."""
@@ -212,6 +297,19 @@ class Replica:
         self._is_new_fork = True
         self._is_syncing = False
 
+    def _start(self, blank: Target, workshop: Workshop) -> None:
+        """A replica that has got somewhere is of use, and its status tells the rest."""
+        self._seat.swap(blank)
+        self._catch_up.rollout = Rollout(
+            self._log.url, workshop, self._seat, self._intake, self._listener
+        )
+        with contextlib.suppress(RowDeltaError):  # retention may have overtaken the download
+            self.sync()
+        if self.position is None:
+            self.sync()
+        if self.position is None:
+            raise StreamError(f"{self._catch_up.absence} any more")
+
     def _settle_in(self) -> None:
         """At the first use in a forked child, follow again if the parent did."""
         if self._is_new_fork:
@@ -228,7 +326,7 @@ class Replica:
             self._follower = Follower(self.sync, interval, self._log.url)
 
     def _check_forkable(self) -> None:
-        shared = self._target.shared_tensor()
+        shared = self._seat.target.shared_tensor()
         if self._ranks.size > 1:
             why = "its connection to the other ranks stays with the parent"
         elif shared is not None:
@@ -239,22 +337,27 @@ class Replica:
         raise self._last_error
 
     def _swap(self, target: Target) -> None:
-        if target.position == self._target.position:  # it may be a copy
-            target.damaged = self._target.damaged
-        self._target = target
+        self._check_outside_on_commit("the target cannot be replaced")
+        if target.position == self._seat.target.position:  # it may be a copy
+            target.damaged = self._seat.target.damaged
+        self._seat.swap(target)
 
     def _serve(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        self._target.check_read_only()
+        self._seat.target.check_read_only()
         self._check_state()
-        return self._target.module(*args, **kwargs)
+        return self._seat.target.module(*args, **kwargs)
 
     def _check_state(self) -> None:
-        if self._target.is_torn or self._catch_up.is_split:
+        if self._seat.target.is_torn or self._seat.is_split:
             raise StreamError(
                 "the target holds part of a commit that could not be written, and serves nothing "
                 "until a sync has succeeded"
             )
-        if not self._has_warned and self._target.position is None and not self._target.is_unfilled:
+        if (
+            not self._has_warned
+            and self._seat.target.position is None
+            and not self._seat.target.is_unfilled
+        ):
             self._has_warned = True
             warnings.warn(
                 f"serving before any commit of {self._log.url!r} is applied, from the weights that "
@@ -267,6 +370,11 @@ class Replica:
         if self._serving.is_reader:  # it would wait for itself
             raise ArgumentError(f"{refusal} inside a request or a pinned() block")
 
+    def _check_outside_on_commit(self, refusal: str) -> None:
+        """For a thread that holds the sync's lock."""
+        if self._listener.is_calling:
+            raise ArgumentError(f"{refusal} inside on_commit")
+
     def _note_progress(self) -> None:
         self._progress.note()
         self._ranks.keep_alive()
@@ -278,17 +386,21 @@ class Replica:
             )
         if self._last_error is not None:
             return self._last_error
-        if self._catch_up.found_no_log and self._target.position is not None:
-            return FormatError(f"{self._log.url!r} has no commit, and cannot vouch for the target")
-        if self._target.damaged:
-            return DeltaError(f"{sorted(self._target.damaged)} differ from the log's digests")
+        absence = self._catch_up.absence
+        if absence is not None and self._channel is not None:
+            return FormatError(absence)
+        if absence is not None and self._seat.target.position is not None:
+            return FormatError(f"{absence}, and cannot vouch for the target")
+        if self._seat.target.damaged:
+            return DeltaError(f"{sorted(self._seat.target.damaged)} differ from the log's digests")
         return None
 
-    def _sync(self) -> int:
+    def _sync(self, to: int | None) -> int:
+        self._check_outside_on_commit("sync cannot be called")
         try:
             self._progress.note()
             self._is_syncing = True
-            self._ranks.call(lambda: self._catch_up.run(self._target))
+            self._catch_up_and_tell(to)
             self._is_syncing = False
         except BaseException as error:
             self._is_syncing = False
@@ -300,25 +412,33 @@ class Replica:
         position = self.position
         return 0 if position is None else position.seq
 
+    def _catch_up_and_tell(self, to: int | None) -> None:
+        try:
+            self._ranks.call(lambda: self._catch_up.run(to))
+        except RowDeltaError:
+            with contextlib.suppress(Exception):  # the replica's own trouble comes first
+                self._listener.settle(self._seat.target)
+            raise
+        self._listener.settle(self._seat.target)
+
     def _audit(self) -> list[str]:
-        target = self._target
-        view, logged = self._ranks.everywhere(self._view_and_digests)
-        names = differing_names(view, logged, self._ranks, self._note_progress)
-        target.damaged = frozenset(names)
+        if self._ranks.size > 1:  # the ranks are in the middle of another exchange
+            self._check_outside_on_commit("a sharded replica cannot be audited")
+        names = self._ranks.call(
+            lambda: audit.differing_names(self._log, self._seat, self._ranks, self._note_progress)
+        )
+        self._seat.target.damaged = frozenset(names)
         if names:
             logger.error("%r: %s differ from the log's digests", self._log.url, names)
         return names
 
-    def _view_and_digests(self) -> tuple[ModelView, Digests]:
-        position = self.position
-        if position is None:
-            raise AuditError("the target cannot be audited before a commit is applied")
-        commit = self._catch_up.commit_at(position) or self._log.record(position.seq)
-        if commit.position != position:
-            raise AuditError(f"the target cannot be audited: the log does not hold {position}")
-        if commit.digests is None:
-            raise AuditError(
-                f"the target cannot be audited: seq {position.seq} is in log format 1, which has "
-                "no digests. Upgrade the trainer."
-            )
-        return self._target.view_for(commit.fingerprint, commit.model), commit.digests
+
+def _check_options(
+    channel: str | None, on_commit: OnCommit | None, staging_dir: PathLike | None
+) -> None:
+    if channel is not None:
+        channels.check_name(channel)
+    if on_commit is not None:
+        check_type("on_commit", on_commit, Callable, "a function that takes a Delta")
+    if staging_dir is not None:
+        check_path("staging_dir", staging_dir)

@@ -1,0 +1,69 @@
+"""What a reader takes of a log's model, and what it calls each table and tensor."""
+
+import functools
+from collections.abc import Iterable, Iterator, Mapping, Set
+from dataclasses import dataclass
+from typing import TypeVar
+
+from rowdelta.log.portion import Portion
+from rowdelta.log.records import Digests
+from rowdelta.specs import Schema
+from rowdelta.types import TableRows
+
+_T = TypeVar("_T")
+
+
+@dataclass(frozen=True)
+class Projection:
+    """For each table and dense tensor of ``source`` that a reader wants, the reader's name."""
+
+    source: Schema
+    tables: Mapping[str, str]
+    dense: Mapping[str, str]
+
+    @staticmethod
+    def whole(source: Schema) -> "Projection":
+        """Everything, under the log's names."""
+        tables = {fqn: fqn for fqn in source.tables}
+        return Projection(source, tables, {name: name for name in source.dense})
+
+    @functools.cached_property
+    def schema(self) -> Schema:
+        """The model as the reader sees it."""
+        source = self.source
+        pooling = None if source.pooling is None else _renamed(source.pooling, self.tables)
+        return Schema(
+            tables=_renamed(source.tables, self.tables),
+            dense=_renamed(source.dense, self.dense),
+            id_maps=_renamed(source.id_maps, self.tables),
+            pooling=pooling,
+        )
+
+    @functools.cached_property
+    def portion(self) -> Portion | None:
+        """What to fetch of each commit, or None for all of it."""
+        source = self.source
+        if len(self.tables) == len(source.tables) and len(self.dense) == len(source.dense):
+            return None
+        return Portion.of(source, self.tables.keys() | self.dense.keys())
+
+    def narrowed(self, names: Set[str]) -> "Projection":
+        """Only what the reader has one of these names for."""
+        tables = {fqn: ours for fqn, ours in self.tables.items() if ours in names}
+        dense = {name: ours for name, ours in self.dense.items() if ours in names}
+        return Projection(self.source, tables, dense)
+
+    def rows(self, chunks: Iterable[tuple[str, TableRows]]) -> Iterator[tuple[str, TableRows]]:
+        for fqn, rows in chunks:
+            if fqn in self.tables:
+                yield self.tables[fqn], rows
+
+    def tensors(self, dense: Mapping[str, _T]) -> dict[str, _T]:
+        return _renamed(dense, self.dense)
+
+    def digests(self, logged: Digests) -> Digests:
+        return Digests(_renamed(logged.tables, self.tables), _renamed(logged.dense, self.dense))
+
+
+def _renamed(values: Mapping[str, _T], names: Mapping[str, str]) -> dict[str, _T]:
+    return {names[name]: value for name, value in values.items() if name in names}

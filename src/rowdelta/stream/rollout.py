@@ -1,0 +1,109 @@
+"""Replaces the target of an opened replica with one that was built and filled beside it."""
+
+import logging
+from collections.abc import Sequence
+from typing import cast
+
+from rowdelta.errors import RowDeltaError, StreamError
+from rowdelta.ir import handover
+from rowdelta.ir.program import Program
+from rowdelta.log.plan import Planner
+from rowdelta.log.records import Commit, ProgramFile
+from rowdelta.stream.apply import Target
+from rowdelta.stream.intake import Intake
+from rowdelta.stream.listener import Listener
+from rowdelta.stream.seat import Seat
+from rowdelta.stream.workshop import Workshop
+
+logger = logging.getLogger(__name__)
+
+
+class Rollout:
+    """A snapshot or a new program gets a new target, so requests wait only for the swap.
+
+    Until then nothing touches the old target. Whatever goes wrong, it goes on serving.
+    """
+
+    def __init__(
+        self, url: str, workshop: Workshop, seat: Seat, intake: Intake, listener: Listener
+    ) -> None:
+        self._url = url
+        self._workshop = workshop
+        self._seat = seat
+        self._intake = intake
+        self._listener = listener
+
+    def span(self, commits: Sequence[Commit]) -> slice:
+        """Those of a plan that go into a new target. The others are deltas for the one in service.
+
+        Of several new programs only the last is built, so a broken one can be skipped.
+        """
+        served = self._seat.target.program
+        start = 0
+        while start < len(commits) and commits[start].kind == "delta":
+            if self._program_of(commits[start]) != served:
+                break
+            start += 1
+        stop = len(commits)
+        while stop > start + 1:
+            if self._program_of(commits[stop - 2]) != self._program_of(commits[-1]):
+                break
+            stop -= 1
+        return slice(start, stop)
+
+    def replace(self, planner: Planner, commits: Sequence[Commit]) -> None:
+        """Serve the state after ``commits``, with the program of the last."""
+        old, last = self._seat.target, commits[-1]
+        self._intake.check(commits)
+        new = self._blank_for(last)
+        if commits[0].kind == "delta" and not self._copy(old, new):
+            commits = self._intake.way_to(planner, last.seq)
+        binding = self._intake.bind(commits[0], new)
+        self._seat.expect(commits)
+
+        if self._listener.is_listening and len(commits) == 1:  # it needs the rows after the swap
+            with self._intake.stage(last, binding.projection) as staged:
+                self._intake.update(staged, binding).write()
+                new.arrive(binding.view, last.position, binding.projection)
+                self._swap(old, new)
+                self._listener.tell(last, staged, binding.projection)
+            return
+        downloads = self._intake.download(commits, binding.projection)
+        for commit, files in zip(commits, downloads, strict=True):
+            self._intake.pour(commit, binding, files)
+        new.arrive(binding.view, last.position, binding.projection)
+        self._swap(old, new)
+
+    def _program_of(self, commit: Commit) -> ProgramFile | None:
+        """A trainer that has brought no program is served by the one before."""
+        return self._workshop.named_by(commit) if commit.programs else self._seat.target.program
+
+    def _blank_for(self, commit: Commit) -> Target:
+        old = self._seat.target
+        try:
+            file = self._program_of(commit) or self._workshop.required_by(commit)
+            if old.is_unfilled and old.program == file:  # the one that ``open`` has made
+                return old
+            return self._workshop.build(file)
+        except StreamError:
+            raise
+        except RowDeltaError as error:
+            if old.position is None:
+                raise
+            raise type(error)(
+                f"the program of seq {commit.seq} cannot be loaded, so seq {old.position.seq} goes "
+                f"on serving: {error}"
+            ) from error
+
+    def _copy(self, old: Target, new: Target) -> bool:
+        """Spares a download if only the program has changed."""
+        if old.naming != new.naming or old.damaged:
+            return False
+        return handover.copy_state(cast(Program, old.module), cast(Program, new.module))
+
+    def _swap(self, old: Target, new: Target) -> None:
+        assert new.position is not None
+        if new is not old:
+            self._seat.swap(new)
+            handover.hand_over_tracking(cast(Program, old.module), cast(Program, new.module))
+        logger.info("%r: applied seq %d to a new target", self._url, new.position.seq)
