@@ -8,6 +8,7 @@ import rowdelta
 from rowdelta.log import lookout
 from rowdelta.log.log import Log
 from rowdelta.log.records import HINT, record_name
+from tests.support.models import Small
 from tests.support.stores import CALLS, intercept
 from tests.support.towers import data_bytes, fetched
 from tests.support.trainer import Trainer, synced
@@ -98,8 +99,13 @@ def test_a_replica_that_is_far_behind_takes_the_snapshot(tmp_path, monkeypatch):
 def test_a_stuck_replica_reads_each_record_once(tmp_path, calls_of):
     Trainer(tmp_path).publish()
     replica = synced(tmp_path)
-    (trainer := Trainer(tmp_path, model=type(replica.target)(rows=60))).publish(6)
+    (trainer := Trainer(tmp_path, model=Small(rows=60))).publish(6)
+
+    def poll():
+        with pytest.raises(rowdelta.DeltaError):
+            replica.sync()
+
     for _ in range(2):
         trainer.publish()
-        calls = calls_of(tmp_path, lambda: pytest.raises(rowdelta.DeltaError, replica.sync))
+        calls = calls_of(tmp_path, poll)
     assert calls.count("read") == 1

@@ -55,9 +55,10 @@ def _bind(schema: Schema, target: Target, naming: Naming) -> Binding:
 
 
 def _advice(schema: Schema, target: Target) -> str:
+    """It names all that fit equally well, such as the renames for two towers of one shape."""
     fitting: list[Naming] = []
     for naming in itertools.islice(guesses(schema, target.own_schema()), _MAX_GUESSES):
-        if fitting and naming.subset != fitting[0].subset:
+        if fitting and (not fitting[0].rename or naming.subset != fitting[0].subset):
             break
         if _fits(schema, target, naming):
             fitting.append(naming)
