@@ -56,6 +56,13 @@ def test_the_tutorial_runs_and_its_page_quotes_it(tmp_path):
     assert even > 0.9 > 0.1 > odd
 
 
+def test_the_faiss_example_keeps_its_index_exact(tmp_path):
+    run = "import runpy, sys; runpy.run_path(sys.argv[1], run_name='__main__')"
+    printed = run_python(run, ROOT / "examples" / "faiss_index.py", cwd=tmp_path)
+    encoded = re.fullmatch(r"exact after each of 20 commits, with (.*) of 100,000 .*\n", printed)
+    assert 10_000 < int(encoded[1].replace(",", "")) < 12_000
+
+
 def test_the_api_reference_is_current():
     assert write_api.PAGE.read_text() == write_api.render(), "run scripts/write_api.py"
 

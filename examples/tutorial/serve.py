@@ -1,12 +1,11 @@
-"""Serve the newest weights, from model.pt2 and the log alone."""
+"""Serve the newest weights, from the log alone."""
 
 import torch
 from torchrec import KeyedJaggedTensor
 
 import rowdelta
 
-replica = rowdelta.Replica(rowdelta.load("model.pt2"), "log")
-replica.sync()
+replica = rowdelta.Replica.open("log")
 
 with replica.follow(), torch.inference_mode():
     # User 7 with movie 2, and user 7 with movie 3.

@@ -10,13 +10,13 @@ torch.manual_seed(0)
 model = Ranker()
 
 example, _ = next_batch()
-rowdelta.save(rowdelta.export(model.eval(), (example,)), "model.pt2")
+program = rowdelta.export(model.eval(), (example,))
 model.train()
 
 tracker = rowdelta.track(model)
 optimizer = torch.optim.Adagrad(model.parameters(), lr=0.1)
 
-with rowdelta.Publisher(tracker, "log") as publisher:
+with rowdelta.Publisher(tracker, "log", program=program, resume=True) as publisher:
     publisher.publish()
     for step in range(1, 51):
         features, clicks = next_batch()
@@ -24,6 +24,6 @@ with rowdelta.Publisher(tracker, "log") as publisher:
         binary_cross_entropy_with_logits(model(features), clicks).backward()
         optimizer.step()
         if step % 10 == 0:
-            seq = publisher.publish()
+            seq = publisher.publish(metadata={"step": step})
 
 print(f"published up to seq {seq}")

@@ -1,6 +1,6 @@
 """What ``Replica.open`` waits for: a commit that names the program to build."""
 
-import time
+from time import monotonic, sleep
 
 from rowdelta.errors import FormatError, StreamError
 from rowdelta.log.log import Log
@@ -13,13 +13,13 @@ _POLL_SECONDS = 0.2
 
 def first_commit(log: Log, channel: str | None, timeout: float) -> Commit:
     """The newest that can be reached. It waits for a trainer to start, or for a promotion."""
-    lookout, deadline = Lookout(log, channel), time.monotonic() + timeout
+    lookout, deadline = Lookout(log, channel), monotonic() + timeout
     while not (sighting := lookout.survey()).goal:
-        remaining = deadline - time.monotonic()
+        remaining = deadline - monotonic()
         if remaining <= 0:
             absence = sighting.complaint or f"{log.url!r} has no commit"
             raise StreamError(f"after {timeout:g} s, {absence}")
-        time.sleep(min(_POLL_SECONDS, remaining))
+        sleep(min(_POLL_SECONDS, remaining))
 
     planner = Planner(log, sighting.listing)
     record = planner.record(sighting.goal)

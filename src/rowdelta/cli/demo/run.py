@@ -60,6 +60,13 @@ class _Amount(NamedTuple):
     nbytes: int
 
 
+def _newest_snapshot(log: Path) -> _Amount:
+    """The first commit is one, unless it has resumed the log of an earlier demo."""
+    commits = rowdelta.inspect(log)["commits"]
+    snapshots = [commit for commit in commits if commit["kind"] in ("snapshot", "checkpoint")]
+    return _Amount(snapshots[-1]["rows"], snapshots[-1]["bytes"])
+
+
 class _Demo:
     """One rank's run. Rank 0 also drives the serving process, and prints the report."""
 
@@ -72,22 +79,22 @@ class _Demo:
         self.server: Server | None = None
 
     def run(self) -> int:
-        model = self._new_model()
+        model, program, log = self._new_model(), self.folder / "model.pt2", self.folder / "log"
         if self.ranks.rank == 0:
             example, _ = self.stream.batch(slice(0, 8))
-            rowdelta.save(rowdelta.export(model, (example,)), self.folder / "model.pt2")
-            self.server = Server(self.folder)
+            rowdelta.save(rowdelta.export(model, (example,)), program)
+            self.server = Server(log)
         try:
             trainer, optimizers = self._prepare(model)
             tracker = rowdelta.track(trainer)
-            with rowdelta.Publisher(tracker, self.folder / "log") as publisher:
+            with rowdelta.Publisher(tracker, log, program=program, resume=True) as publisher:
                 publisher.publish()
                 publisher.flush()
-                snapshot = _Amount(publisher.rows_published, publisher.bytes_published)
+                first = _Amount(publisher.rows_published, publisher.bytes_published)
+                snapshot = _newest_snapshot(log)
                 publishes = self._train(trainer, optimizers, tracker, publisher)
             shipped = _Amount(
-                publisher.rows_published - snapshot.rows,
-                publisher.bytes_published - snapshot.nbytes,
+                publisher.rows_published - first.rows, publisher.bytes_published - first.nbytes
             )
             evicted = sum(self.ranks.gather(self.evicted))
             verdicts = self._check(trainer)
@@ -136,7 +143,7 @@ class _Demo:
             for optimizer in optimizers:
                 optimizer.step()
             if step % self.args.publish_every == 0 or step == len(batches):
-                publisher.publish()
+                publisher.publish(metadata={"step": step})
                 publisher.flush()  # only so that the losses are the same from run to run
                 publishes += 1
                 self.evicted += sum(len(r.evicted_rows) for r in tracker.get_raw_ids().values())

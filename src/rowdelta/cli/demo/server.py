@@ -1,9 +1,10 @@
-"""The demo's serving process. It has a ``.pt2`` and a log, and none of the model's code.
+"""The demo's serving process. It has the path of a log, and none of the model's code.
 
 It reads one JSON request from each line of standard input, and answers on standard output.
 """
 
 import contextlib
+import itertools
 import json
 import logging
 import subprocess
@@ -23,9 +24,8 @@ import rowdelta
 class Server:
     """The serving process, from the trainer's side."""
 
-    def __init__(self, folder: Path) -> None:
-        paths = (str(folder / name) for name in ("model.pt2", "log"))
-        command = [sys.executable, "-P", "-m", "rowdelta.cli.demo.server", *paths]
+    def __init__(self, log: Path) -> None:
+        command = [sys.executable, "-P", "-m", "rowdelta.cli.demo.server", str(log)]
         self._process = subprocess.Popen(
             command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
         )
@@ -57,11 +57,14 @@ def quiet_dependencies() -> None:
     warnings.simplefilter("ignore", FutureWarning)
 
 
-def serve(model_path: str, log: str) -> None:
+def serve(log: str) -> None:
     quiet_dependencies()
     torch.set_num_threads(1)
-    frozen, replica = rowdelta.load(model_path), rowdelta.Replica(rowdelta.load(model_path), log)
-    for line in sys.stdin:
+    first = sys.stdin.readline()  # until then, the log may end with an earlier demo's commits
+    if not first:
+        return
+    frozen, replica = rowdelta.Replica.open(log), rowdelta.Replica.open(log)
+    for line in itertools.chain([first], sys.stdin):
         request = json.loads(line)
         answer: dict[str, Any] = {"seq": replica.sync()}
         values, lengths = (torch.tensor(request[name]) for name in ("values", "lengths"))
