@@ -94,9 +94,10 @@ def far_behind(context: Context) -> list[Result]:
             figures |= {f"{name}_{key}": count for key, count in traffic.items()}
             assert replica.audit() == []
     text = (
-        f"**{figures['snapshot_bytes'] / 1e6:.0f} MB** in {ms(figures['snapshot'])} with a snapshot "
-        f"at the head; without, {figures['deltas_bytes'] / 1e6:.0f} MB in {ms(figures['deltas'])}, "
-        f"where its calls in turn would wait {ms(figures['deltas_calls'] * latency)}"
+        f"**{figures['snapshot_bytes'] / 1e6:.0f} MB** in {ms(figures['snapshot'])} with a "
+        f"snapshot at the head; without, {figures['deltas_bytes'] / 1e6:.0f} MB in "
+        f"{ms(figures['deltas'])}, where its calls in turn would wait "
+        f"{ms(figures['deltas_calls'] * latency)}"
     )
     work = "Replica 200 deltas behind, each 5% of a 26 MB table, 20 ms for each store call"
     return [Result(work, text, figures)]
