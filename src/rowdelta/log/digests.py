@@ -127,6 +127,11 @@ class Tally:
         self._tables: dict[str, Digest] = {}
         self._dense: dict[str, Digest] = {}
 
+    def add(self, tables: Mapping[str, TableRows], dense: Mapping[str, Tensor]) -> None:
+        for fqn, rows in tables.items():
+            self.add_rows(fqn, rows)
+        self.add_dense(dense)
+
     def add_rows(self, fqn: str, rows: TableRows) -> None:
         share = table_digest(rows.values.dtype, int(row_hashes(rows).sum()))
         self._tables[fqn] = _sum(self._tables[fqn], share) if fqn in self._tables else share

@@ -1,18 +1,22 @@
 """Folds a snapshot and the deltas after it into the state that they lead to."""
 
+import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Self
 
-import torch
 from torch import Tensor
 
-from rowdelta.errors import FormatError
-from rowdelta.log.codec import FileHeader
-from rowdelta.log.digests import Tally, wider
+from rowdelta.errors import DeltaError, FormatError
+from rowdelta.log import staging
+from rowdelta.log.changes import Changes
+from rowdelta.log.codec import Contents, FileHeader
+from rowdelta.log.digests import Tally
+from rowdelta.log.downloads import Files, download
 from rowdelta.log.log import Log
-from rowdelta.log.records import Commit, Digests, Wire, digests_after, lossiest
-from rowdelta.log.staging import StagedCommit
+from rowdelta.log.portion import Portion
+from rowdelta.log.records import Commit, DataFile, Digests, Wire, digests_after, lossiest
+from rowdelta.log.staging import StagedCommit, checked_contents, joined
 from rowdelta.log.writer import PartWriter
 from rowdelta.specs import Schema
 from rowdelta.types import Position, TableRows
@@ -32,32 +36,56 @@ class Folded:
 
     def __init__(self, commits: Sequence[Commit], stage: Callable[[Commit], StagedCommit]) -> None:
         snapshot, *deltas = commits
-        changes: dict[str, list[TableRows]] = {}
+        self._changes = Changes()
         dense: dict[str, Tensor] = {}
         wires: set[Wire] = set()
-        for delta in deltas:
+        for delta in reversed(deltas):
             with stage(delta) as staged:
-                dense |= staged.dense
+                dense = staged.dense | dense
                 wires.add(staged.wire)
                 for fqn, rows in staged.rows():
-                    if len(rows.ids):
-                        _add_change(changes.setdefault(fqn, []), rows)
-        self._latest = {fqn: TableRows.stack(parts) for fqn, parts in changes.items()}
+                    self._changes.add_older(fqn, rows)
         self._snapshot = stage(snapshot)
         self.dense = self._snapshot.dense | dense
         self.wire = lossiest([self._snapshot.wire, *wires])
 
     def rows(self) -> Iterator[tuple[str, TableRows]]:
         for fqn, rows in self._snapshot.rows():
-            if fqn in self._latest:
-                rows = _overwritten(rows, self._latest[fqn])
-            yield fqn, rows
+            yield fqn, self._changes.overwrite(fqn, rows)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
         self._snapshot.close()
+
+
+def whole_rows(
+    log: Log, commits: Sequence[Commit], schema: Schema, only: Portion | None = None
+) -> Files:
+    """The checked files of one commit after another, with their column shards joined."""
+    for commit, files in zip(commits, download(log, commits, only), strict=True):
+        yield from joined(checked_contents(log, commit, schema, only, files), schema)
+
+
+def folded_files(log: Log, commits: Sequence[Commit], only: Portion | None = None) -> Files:
+    """The files of a plan's snapshot, with the values that they have after its deltas.
+
+    Each file is read once, and few are in memory at a time. Damage may show only at the end.
+    """
+    snapshot, *deltas = commits
+    schema = schema_of(snapshot)
+    check_room(snapshot, schema)
+    dense: dict[str, Tensor] = {}
+    with contextlib.closing(Changes(staging.IN_MEMORY_BYTES)) as changes:
+        for file in whole_rows(log, deltas[::-1], schema, only):
+            dense = file.dense | dense
+            for fqn, rows in file.tables.items():
+                changes.add_older(fqn, rows)
+        for file in whole_rows(log, [snapshot], schema, only):
+            tables = {fqn: changes.overwrite(fqn, rows) for fqn, rows in file.tables.items()}
+            its_dense = {name: dense.get(name, tensor) for name, tensor in file.dense.items()}
+            yield Contents(file.header, tables, its_dense)
 
 
 def fold(log: Log, commits: Sequence[Commit], position: Position, label: str = "") -> Commit:
@@ -67,29 +95,40 @@ def fold(log: Log, commits: Sequence[Commit], position: Position, label: str = "
     """
     schema = schema_of(commits[0])
     tally = Tally(schema.tables)
-    with Folded(commits, lambda commit: StagedCommit(log, commit, schema)) as state:
-        header = FileHeader(schema.fingerprint, *position, state.wire)
-        writer = PartWriter(log.store, header, label=label)
-        for fqn, rows in state.rows():
-            tally.add_rows(fqn, rows)
-            writer.write(fqn, rows)
-        tally.add_dense(state.dense)
-        for name, tensor in state.dense.items():
-            writer.write_dense(name, tensor)
-    last, recorded = commits[-1], digests_after(commits)
-    check_digests(last.seq, recorded, tally.digests())
+    wire = lossiest(_wire_of(log, commit) for commit in commits)
+    writer = PartWriter(log.store, FileHeader(schema.fingerprint, *position, wire), label=label)
+    try:
+        for file in folded_files(log, commits):
+            tally.add(file.tables, file.dense)
+            for fqn, rows in file.tables.items():
+                writer.write(fqn, rows)
+            for name, tensor in file.dense.items():
+                writer.write_dense(name, tensor)
+        recorded = digests_after(commits)
+        check_digests(commits[-1].seq, recorded, tally.digests())
+    except Exception:
+        writer.discard()
+        raise
+    snapshot = as_snapshot(commits[-1], schema, writer.finish(), recorded or tally.digests(), wire)
+    return replace(snapshot, run_id=position.run_id, seq=position.seq)
+
+
+def as_snapshot(
+    commit: Commit, schema: Schema, files: list[DataFile], digests: Digests, wire: Wire
+) -> Commit:
+    """The record of ``files``, which hold the whole state that ``commit`` leads to."""
     return Commit(
         "snapshot",
-        *position,
+        *commit.position,
         schema.fingerprint,
-        writer.finish(),
+        files,
         schema,
-        recorded or tally.digests(),
-        state.wire,
-        rolls_back_to=last.rolls_back_to,
-        programs=last.programs,
-        metadata=last.metadata,
-        time=last.time,
+        digests,
+        wire,
+        rolls_back_to=commit.rolls_back_to,
+        programs=commit.programs,
+        metadata=commit.metadata,
+        time=commit.time,
     )
 
 
@@ -102,20 +141,16 @@ def check_digests(seq: int, recorded: Digests | None, found: Digests) -> None:
         raise FormatError(f"the values of {names} at seq {seq} do not match their digests")
 
 
-def _add_change(parts: list[TableRows], rows: TableRows) -> None:
-    """Append ``rows``, and drop superseded ones each time that the list has doubled."""
-    parts.append(rows)
-    if sum(len(part.ids) for part in parts[1:]) > len(parts[0].ids):
-        parts[:] = [TableRows.stack(parts)]
+def check_room(snapshot: Commit, schema: Schema) -> None:
+    """A damaged record must not decide how much is allocated for each row of a table."""
+    room = sum(file.size for file in snapshot.files)
+    for fqn, (rows, _) in schema.tables.items():
+        if rows > room:
+            raise DeltaError(f"table {fqn!r}: the snapshot does not hold each row once")
 
 
-def _overwritten(rows: TableRows, newer: TableRows) -> TableRows:
-    """``rows``, changed in place where the sorted ``newer`` has the same ids."""
-    dtype = wider(rows.values.dtype, newer.values.dtype)  # the trainer may have been cast
-    rows = replace(rows, values=rows.values.to(dtype))
-    place = torch.searchsorted(newer.ids, rows.ids).clamp_(max=len(newer.ids) - 1)
-    found = newer.ids[place] == rows.ids
-    rows.values[found] = newer.values[place[found]].to(dtype)
-    if rows.raw_ids is not None and newer.raw_ids is not None:
-        rows.raw_ids[found] = newer.raw_ids[place[found]]
-    return rows
+def _wire_of(log: Log, commit: Commit) -> Wire:
+    if commit.wire is not None:
+        return commit.wire
+    (files,) = download(log, [replace(commit, files=commit.files[:1])])  # format 1 says it there
+    return lossiest(file.header.wire for file in files)

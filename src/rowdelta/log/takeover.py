@@ -35,7 +35,7 @@ class Takeover:
     @staticmethod
     def begin(log: Log) -> "Takeover":
         """Call it before writing any file."""
-        return Takeover(*_newest(log))
+        return Takeover(*newest(log))
 
     @property
     def label(self) -> str:
@@ -45,7 +45,7 @@ class Takeover:
     def commit(self, log: Log, snapshot: Commit) -> Commit:
         """Put ``snapshot`` at the head, at its own seq or a later one. Safe to repeat."""
         for _ in range(_ROUNDS):
-            run, head = _newest(log)
+            run, head = newest(log)
             if run == snapshot.run_id:  # an earlier attempt went through
                 log.leave_hint(head)
                 return replace(snapshot, seq=head)
@@ -58,7 +58,7 @@ class Takeover:
             placed = _place(log, snapshot, max(snapshot.seq, head + 1))
             if placed is None:
                 continue
-            run, _ = _newest(log)
+            run, _ = newest(log)
             if run == self.old_run:
                 # The seq was free only because retention had passed it in the meantime.
                 log.store.remove(record_name(COMMITS, placed.seq))
@@ -74,7 +74,7 @@ def label_for(run: str) -> str:
     return f"after-{records.checksum(run.encode())[:8]}-"
 
 
-def _newest(log: Log) -> tuple[str, int]:
+def newest(log: Log) -> tuple[str, int]:
     """The newest run, or "" if no record can be read, and the head."""
     listing = log.listing()
     while not (run := Planner(log, listing).newest_run()):

@@ -10,7 +10,7 @@ from rowdelta.log.digests import Tally
 from rowdelta.log.fold import check_digests, fold, schema_of
 from rowdelta.log.log import Log
 from rowdelta.log.plan import Planner
-from rowdelta.log.records import CHECKPOINTS, Commit, new_run_id, record_name
+from rowdelta.log.records import CHECKPOINTS, COMMITS, Commit, data_name, new_run_id, record_name
 from rowdelta.log.retention import Retention, prune
 from rowdelta.log.staging import checked_contents
 from rowdelta.log.store import StorageOptions, Url
@@ -46,7 +46,7 @@ def compact(
     commits = Planner(log, listing).way_to(listing.head)
     with log.writing():
         if len(commits) > 1:
-            _add_checkpoint(log, fold(log, commits, commits[-1].position))
+            add_checkpoint(log, fold(log, commits, commits[-1].position))
         else:
             _check_snapshot(log, commits[0])
         prune(log, Retention(keep_snapshots, keep_seconds))
@@ -74,18 +74,23 @@ def rollback(url: Url, seq: int, storage_options: StorageOptions = None) -> int:
     return snapshot.seq
 
 
+def add_checkpoint(log: Log, snapshot: Commit) -> bool:
+    """Put a fold beside its commit. False if that has gone while it was made. Safe to repeat."""
+    commit = log.record_if_present(snapshot.seq)
+    if commit is None or commit.position != snapshot.position:
+        for file in snapshot.files:
+            log.store.remove(data_name(file))
+        return False
+    log.add_checkpoint(snapshot)
+    if log.stamp(record_name(COMMITS, snapshot.seq)) is None:  # retention takes its files too
+        log.store.remove(record_name(CHECKPOINTS, snapshot.seq))
+        return False
+    return True
+
+
 def _check_snapshot(log: Log, snapshot: Commit) -> None:
     schema = schema_of(snapshot)
     tally = Tally(schema.tables)
     for contents in checked_contents(log, snapshot, schema):
-        tally.add_dense(contents.dense)
-        for fqn, rows in contents.tables.items():
-            tally.add_rows(fqn, rows)
+        tally.add(contents.tables, contents.dense)
     check_digests(snapshot.seq, snapshot.digests, tally.digests())
-
-
-def _add_checkpoint(log: Log, snapshot: Commit) -> None:
-    log.add_checkpoint(snapshot)
-    commits = log.listing().commits
-    if commits and commits[0] > snapshot.seq:  # retention has passed it, and takes its files too
-        log.store.remove(record_name(CHECKPOINTS, snapshot.seq))

@@ -64,8 +64,11 @@ class PartWriter:
 
     def discard(self) -> None:
         """Delete the files of an unfinished part. A record may name those of a finished one."""
-        if self.is_finished:
-            return
+        if not self.is_finished:
+            self.delete()
+
+    def delete(self) -> None:
+        """Delete its files, for a caller who knows that no record names them."""
         with contextlib.suppress(OSError):  # retention deletes whatever stays
             for file in self._files:
                 self._store.remove(data_name(file))

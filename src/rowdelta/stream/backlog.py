@@ -2,15 +2,17 @@
 
 import collections
 import contextlib
+import time
 import warnings
 
 from rowdelta.errors import FencedError, RowDeltaWarning, StreamError
 from rowdelta.ranks import Ranks
+from rowdelta.stream.checkpointer import Checkpointer, Result
 from rowdelta.stream.commit_sink import CommitSink
 from rowdelta.stream.committer import Committer
 from rowdelta.stream.draft import Draft
 from rowdelta.stream.recheck import Ids, union
-from rowdelta.stream.schedule import Schedule
+from rowdelta.stream.schedule import Due, Schedule
 from rowdelta.types import Position
 
 _MAX_IN_FLIGHT = 16
@@ -24,12 +26,16 @@ class Backlog:
     where an exception is raised, or how many are.
     """
 
-    def __init__(self, committer: Committer, sink: CommitSink, schedule: Schedule) -> None:
+    def __init__(
+        self, committer: Committer, checkpointer: Checkpointer, sink: CommitSink, schedule: Schedule
+    ) -> None:
         self.audited: Ids = {}  # rows that an audit has found, and that no draft has taken
+        self.schedule = schedule
         self._committer = committer
+        self._checkpointer = checkpointer
         self._sink = sink
-        self._schedule = schedule
         self._drafts: collections.deque[Draft] = collections.deque()
+        self._cautions: collections.deque[str] = collections.deque()
         self._reported: Exception | None = None
 
     @property
@@ -39,9 +45,9 @@ class Backlog:
         return None if last is None else Position(last.run_id, last.seq + 1)
 
     @property
-    def checkpoint_is_due(self) -> bool:
+    def due(self) -> Due:
         position = self.next_position
-        return position is not None and self._schedule.is_due(position.seq)
+        return Due.NOTHING if position is None else self.schedule.due_at(position.seq)
 
     @property
     def needs_recovery(self) -> bool:
@@ -57,8 +63,8 @@ class Backlog:
         self._drafts.append(draft)
         draft.audited = self.audited
         self.audited = {}
-        if draft.wants_snapshot:
-            self._schedule.begun(draft.position.seq)
+        if draft.leads_to_snapshot:
+            self.schedule.begun(draft.position.seq)
 
     def make_room(self) -> None:
         """Retire what has landed, and wait while too much is in flight."""
@@ -69,26 +75,41 @@ class Backlog:
             self.retire()
 
     def retire(self) -> None:
-        """Forget the drafts that have landed."""
+        """Forget the drafts that have landed, and take in what upkeep has come to."""
         while self._drafts and self._drafts[0].is_covered_by(self._committer.durable):
             draft = self._drafts[0]
-            if draft.has_snapshot:
-                self._schedule.landed(draft.position.seq)
-            elif draft.wants_snapshot:
-                self._schedule.failed(draft.position.seq)
+            if draft.kind == "snapshot":
+                self.schedule.landed(draft.position.seq)
+            elif draft.wants_checkpoint and not draft.has_upkeep:
+                self.schedule.failed(draft.position.seq)
             self._drafts.popleft()
-            if draft.upkeep_error is not None:
-                warnings.warn(draft.upkeep_error, RowDeltaWarning, stacklevel=1)
+            self._cautions += draft.cautions
+        outcomes = self._checkpointer.outcomes
+        while outcomes:
+            seq, result, caution = outcomes[0]
+            if result is Result.LANDED:
+                self.schedule.landed(seq)
+            elif result is Result.FAILED:
+                self.schedule.failed(seq)
+            elif result is Result.DAMAGED:
+                self.schedule.found_damage(seq)
+            outcomes.popleft()
+            if caution is not None:
+                self._cautions.append(caution)
+
+    def warn(self) -> None:
+        """Of all that ``retire`` has found. A filter may turn each warning into an exception."""
+        while self._cautions:
+            warnings.warn(self._cautions.popleft(), RowDeltaWarning, stacklevel=3)
 
     def flush(self, timeout: float | None = None) -> None:
-        """Wait for all that is in flight. Raises a failure once, and a fence every time."""
+        """Wait for all that is in flight, and for its upkeep. Then raise as ``_check`` does."""
+        started = time.monotonic()
         self._committer.wait(timeout)
-        failure = self._committer.failure
-        if isinstance(failure, FencedError) or self.has_unreported_failure:
-            assert failure is not None
-            self.tidy(is_reported=True)
-            raise failure
-        self.retire()
+        if timeout is not None:
+            timeout = max(0, started + timeout - time.monotonic())
+        self._checkpointer.wait(timeout)
+        self._check()
 
     def tidy(self, is_reported: bool) -> None:
         """After an error: delete the files of unfinished parts, if the store allows."""
@@ -100,15 +121,25 @@ class Backlog:
 
     def recover(self, ranks: Ranks) -> None:
         """Undo the drafts that have not landed, so that their rows are pending. Collective."""
-        self.flush()
+        self._committer.wait()
+        self._check()
         self._sink.restart()
         durable = ranks.from_first(self._committer.find_durable)
         while self._drafts and not self._drafts[-1].is_covered_by(durable):
             draft = self._drafts[-1]
             draft.undo()
             self.audited = union(self.audited, draft.audited)
-            if draft.wants_snapshot:
-                self._schedule.failed(draft.position.seq)
+            if draft.leads_to_snapshot:
+                self.schedule.failed(draft.position.seq)
             self._drafts.pop()
         self._committer.resume(durable)
+        self.retire()
+
+    def _check(self) -> None:
+        """With nothing in flight: raise a failure once, and a fence every time."""
+        failure = self._committer.failure
+        if isinstance(failure, FencedError) or self.has_unreported_failure:
+            assert failure is not None
+            self.tidy(is_reported=True)
+            raise failure
         self.retire()

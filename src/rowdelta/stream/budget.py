@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 
+from torch import nn
+
 from rowdelta.errors import ArgumentError
 from rowdelta.log import codec
 from rowdelta.log.records import Wire
@@ -14,7 +16,7 @@ _HEADER_BYTES, _TABLE_HEADER_BYTES, _DENSE_HEADER_BYTES = 288, 512, 176
 
 
 def with_costs(selection: Selection, view: ModelView, tracked: list[str], wire: Wire) -> Selection:
-    """The selection, with each row's size, and its budget less what an empty delta costs."""
+    """The selection, with each row's size, and its budget less what a delta needs besides."""
     if selection.max_bytes is None:
         return selection
     row_bytes = {
@@ -23,8 +25,11 @@ def with_costs(selection: Selection, view: ModelView, tracked: list[str], wire: 
     }
     header = _HEADER_BYTES + sum(len(fqn) + _TABLE_HEADER_BYTES for fqn in tracked)
     fixed = header * view.num_ranks
-    for name, tensor in view.dense.items():
-        fixed += tensor().nbytes + len(name) + _DENSE_HEADER_BYTES
+    for name, getter in view.dense.items():
+        tensor = getter()
+        is_frozen = isinstance(tensor, nn.Parameter) and not tensor.requires_grad
+        if not is_frozen:
+            fixed += tensor.nbytes + len(name) + _DENSE_HEADER_BYTES
     if selection.max_bytes < fixed + max(row_bytes.values()):
         raise ArgumentError(
             f"max_bytes={selection.max_bytes} leaves no room for a row: dense state and "

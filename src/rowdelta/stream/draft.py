@@ -2,12 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from rowdelta.log.portion import Portion
 from rowdelta.log.records import DataFile, Digests, Kind, Wire
+from rowdelta.log.resumption import Resumption
 from rowdelta.log.takeover import Takeover
 from rowdelta.specs import Schema
-from rowdelta.stream.ledger import Backup
+from rowdelta.stream.ledger import Undo
 from rowdelta.stream.recheck import Ids
 from rowdelta.tracking.consumer import Claim
 from rowdelta.types import Position
@@ -19,6 +21,7 @@ class Part(NamedTuple):
     files: Callable[[], list[DataFile]]  # waits until they are durable
     digests: Digests
     wire: Wire
+    portion: Portion  # its share of a checkpoint
 
 
 @dataclass(eq=False)
@@ -27,34 +30,39 @@ class Draft:
 
     Attributes:
         position: A takeover may land at a later seq, and then changes it.
-        begins_run: Whether it is the snapshot that a run starts with.
-        takeover: Set if another writer may be using the log.
-        wants_checkpoint: Whether it is a delta with a snapshot beside it.
-        wants_snapshot: Whether it holds a snapshot, with a delta or without.
         claim: The rows that it has consumed.
+        metadata: The user's, checked and copied.
+        begins_run: Whether it is the first commit of a run.
+        way_in: Set if another writer may be using the log.
+        wants_checkpoint: Whether it is an exact delta, to be folded once it has landed.
         audited: The rows from an audit that it has consumed.
         unseen: The rows that it has found to have been written unseen.
-        backups: The hashes that it has changed.
-        parts: A delta, a snapshot, or both.
+        undo_ledger: The way back from the hashes that it has changed.
+        part: What this rank has queued.
         is_complete: Whether ``publish`` got to its end. If not, it may still have been submitted.
-        has_snapshot: Whether a snapshot of it has landed.
-        upkeep_error: What went wrong after its commit had landed.
+        has_upkeep: Whether it was known to land at the time, so that upkeep has heard of it.
+        cautions: What to warn of once it has landed.
     """
 
+    kind: Kind
     position: Position
     schema: Schema
     claim: Claim
+    metadata: dict[str, Any] | None
     begins_run: bool = False
-    takeover: Takeover | None = None
+    way_in: Takeover | Resumption | None = None
     wants_checkpoint: bool = False
-    wants_snapshot: bool = False
     audited: Ids = field(default_factory=dict)
     unseen: Ids = field(default_factory=dict)
-    backups: list[Backup] = field(default_factory=list)
-    parts: dict[Kind, Part] = field(default_factory=dict)
+    undo_ledger: Undo = field(default_factory=list)
+    part: Part | None = None
     is_complete: bool = False
-    has_snapshot: bool = False
-    upkeep_error: str | None = None
+    has_upkeep: bool = False
+    cautions: list[str] = field(default_factory=list)
+
+    @property
+    def leads_to_snapshot(self) -> bool:
+        return self.kind == "snapshot" or self.wants_checkpoint
 
     def is_covered_by(self, durable: Position | None) -> bool:
         """Whether it has landed, given the last position of its writer that has."""
@@ -63,6 +71,6 @@ class Draft:
 
     def undo(self) -> None:
         """Safe to repeat. Undo several drafts newest first."""
-        for backup in reversed(self.backups):
-            backup.restore()
+        for step in reversed(self.undo_ledger):
+            step()
         self.claim.give_back()

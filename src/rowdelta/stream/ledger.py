@@ -1,6 +1,8 @@
-"""What replicas hold of one rank's tables, as a publisher knows it: a hash for each row."""
+"""What replicas hold of one rank's state, as a publisher knows it: a hash for each row."""
 
+import functools
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -8,7 +10,7 @@ import torch
 
 from rowdelta.log import codec
 from rowdelta.log.digests import RowHashes, row_hashes, wider
-from rowdelta.log.records import Digest, Wire
+from rowdelta.log.records import Digest, Digests, Wire
 from rowdelta.model.tables import Table
 from rowdelta.ops import kernels
 from rowdelta.ops.transfer import Task
@@ -17,20 +19,8 @@ from rowdelta.types import TableRows
 
 NO_IDS = np.empty(0, np.int64)
 
-
-class Backup(NamedTuple):
-    """What some hashes were before a publish changed them. Restoring twice does no harm."""
-
-    table: RowHashes
-    ids: np.ndarray
-    hashes: np.ndarray
-    total: int
-    dtype: torch.dtype
-
-    def restore(self) -> None:
-        self.table.hashes[self.ids] = self.hashes
-        self.table.total = self.total
-        self.table.dtype = self.dtype
+# Steps that put the ledger back, to be taken last to first. Taking them again does no harm.
+Undo = list[Callable[[], None]]
 
 
 class Differences(NamedTuple):
@@ -45,6 +35,26 @@ class Differences(NamedTuple):
         return Differences(np.concatenate(stale), np.concatenate(changed))
 
 
+class Entry(NamedTuple):
+    """Rows as a file stores them, with their local ids, and their hashes as replicas get them."""
+
+    ids: np.ndarray
+    rows: TableRows
+    hashes: np.ndarray
+
+    @staticmethod
+    def of(ids: np.ndarray, rows: TableRows) -> "Entry":
+        return Entry(ids, rows, hashes_of(codec.unpack(rows)))
+
+    def differing_from(self, known: np.ndarray) -> "Entry":
+        """The rows whose hashes are not those that ``known`` has for them."""
+        differs = self.hashes != known[self.ids]
+        if differs.all():
+            return self
+        rows = _selected(self.rows, torch.from_numpy(differs))
+        return Entry(self.ids[differs], rows, self.hashes[differs])
+
+
 class Ledger:
     """The hashes as of the last publish, whether or not its commit has landed yet.
 
@@ -52,44 +62,92 @@ class Ledger:
         tables: Those that this rank sends.
         wire: The form that deltas send rows in.
         on_progress: Called now and then during long work.
+
+    Attributes:
+        dense: The digests of the dense tensors that this rank sends.
     """
 
     def __init__(
         self, tables: Iterable[Table], wire: Wire, on_progress: Callable[[], None]
     ) -> None:
         self.tables = {table.fqn: table for table in tables}
+        self.dense: Mapping[str, Digest] = {}
         self._wire = wire
         self._on_progress = on_progress
         self._hashes: dict[str, RowHashes] = {}
+        # Under a lossy wire, true for each row that it may have rounded. One too many is harmless.
+        self._inexact: dict[str, np.ndarray] = {}
 
     def begin_run(self) -> None:
-        """Forget all rows. A snapshot must follow."""
-        self._hashes = {}
+        """Forget all rows. A snapshot must follow, or ``adopt``."""
+        self._hashes, self._inexact, self.dense = {}, {}, {}
         for fqn, table in self.tables.items():
             self._hashes[fqn] = RowHashes(table.local_rows, table.dtype)
+            if self._wire != "exact":
+                self._inexact[fqn] = np.zeros(table.local_rows, bool)
 
-    def digests(self) -> dict[str, Digest]:
-        """This rank's share of each table's."""
-        return {fqn: hashes.digest for fqn, hashes in self._hashes.items()}
+    def adopt_model(self) -> Task[None]:
+        """Suppose that replicas hold each row as it is now."""
 
-    def record(
-        self, fqn: str, ids: np.ndarray, rows: TableRows, backups: list[Backup] | None
-    ) -> None:
-        """Replicas are to get ``rows``, packed or not, for the local ``ids``.
+        def enter(table: Table, ids: np.ndarray, hashes: np.ndarray) -> None:
+            self._hashes[table.fqn].update(ids, hashes)
+            self._on_progress()
 
-        Before anything changes, the way back is appended to ``backups``.
+        yield from visit_hashes([(t, range(t.local_rows)) for t in self.tables.values()], enter)
+
+    def adopt(self, fqn: str, hashes: np.ndarray) -> np.ndarray:
+        """Replicas turn out to hold rows with these hashes. Returns the ids of those that differ.
+
+        They must all be sent, exactly, for the table's dtype to hold what replicas have.
         """
-        table, received = self._hashes[fqn], codec.unpack(rows)
-        hashes = _hashes_of(received)
-        if backups is not None:
-            before = table.hashes[ids]
-            changes = before != hashes
-            backups.append(Backup(table, ids[changes], before[changes], table.total, table.dtype))
-        table.update(ids, hashes)
-        table.dtype = wider(table.dtype, received.values.dtype)
-        self._on_progress()
+        table = self._hashes[fqn]
+        ids = np.flatnonzero(hashes != table.hashes)
+        table.update(ids, hashes[ids])
+        return ids
 
-    def compare(self, spans: Mapping[str, range]) -> Task[dict[str, Differences]]:
+    def digests(self) -> Digests:
+        """This rank's share of the model's."""
+        tables = {fqn: hashes.digest for fqn, hashes in self._hashes.items()}
+        return Digests(tables, dict(self.dense))
+
+    def inexact_rows(self) -> dict[str, np.ndarray]:
+        """The local rows that replicas may hold in a lossy form."""
+        return {fqn: np.flatnonzero(flags) for fqn, flags in self._inexact.items()}
+
+    def news(self, fqn: str, ids: np.ndarray, rows: TableRows, wire: Wire) -> Entry:
+        """Those of the rows that replicas hold neither exactly, nor as ``wire`` makes them."""
+        known = self._hashes[fqn].hashes
+        stale = Entry.of(ids, rows).differing_from(known)
+        if wire == "exact" or not len(stale.ids):
+            return stale
+        self._inexact[fqn][stale.ids] = True
+        return Entry.of(stale.ids, codec.pack(stale.rows, wire)).differing_from(known)
+
+    def record(self, fqn: str, entry: Entry, undo: Undo | None) -> None:
+        """Replicas are to get these rows. Before anything changes, the way back joins ``undo``."""
+        table, flags, ids = self._hashes[fqn], self._inexact.get(fqn), entry.ids
+        if undo is not None:
+            before = table.hashes[ids]
+            changes = before != entry.hashes
+            state = (table, ids[changes], before[changes], table.total, table.dtype)
+            undo.append(functools.partial(_restore, *state))
+            if flags is not None:
+                undo.append(functools.partial(flags.put, ids[flags[ids]], True))
+        rows = entry.rows
+        table.update(ids, entry.hashes)
+        if isinstance(rows, codec.PackedRows):
+            table.dtype = wider(table.dtype, rows.dtype)
+        else:
+            table.dtype = wider(table.dtype, rows.values.dtype)
+        if flags is not None:
+            flags[ids] = isinstance(rows, codec.PackedRows)
+
+    def record_dense(self, digests: Mapping[str, Digest], undo: Undo | None) -> None:
+        if undo is not None:
+            undo.append(functools.partial(setattr, self, "dense", self.dense))
+        self.dense = {**self.dense, **digests}
+
+    def compare(self, spans: Mapping[str, range | np.ndarray]) -> Task[dict[str, Differences]]:
         """Hash these local rows of each table as they are now."""
         found = {fqn: [Differences(NO_IDS, NO_IDS)] for fqn in spans}
 
@@ -114,14 +172,29 @@ class Ledger:
 
     def _lossy_differences(self, fqn: str, ids: np.ndarray, rows: TableRows) -> Differences:
         known = self._hashes[fqn].hashes
-        differs = _hashes_of(rows) != known[ids]
-        stale = ids[differs]
-        if not len(stale):
-            return Differences(stale, stale)
-        suspects = rows.select(torch.from_numpy(differs))
-        as_sent = codec.unpack(codec.pack(suspects, self._wire))
-        return Differences(stale, stale[_hashes_of(as_sent) != known[stale]])
+        stale = Entry.of(ids, rows).differing_from(known)
+        if not len(stale.ids):
+            return Differences(NO_IDS, NO_IDS)
+        self._inexact[fqn][stale.ids] = True
+        as_sent = Entry.of(stale.ids, codec.pack(stale.rows, self._wire))
+        return Differences(stale.ids, stale.ids[as_sent.hashes != known[stale.ids]])
 
 
-def _hashes_of(rows: TableRows) -> np.ndarray:
+def hashes_of(rows: TableRows) -> np.ndarray:
     return row_hashes(rows, kernels.cpu_hashes.weighted_sums)
+
+
+def _selected(rows: TableRows, mask: torch.Tensor) -> TableRows:
+    some = rows.select(mask)
+    if not isinstance(rows, codec.PackedRows):
+        return some
+    scale_bias = None if rows.scale_bias is None else rows.scale_bias[mask]
+    return replace(rows, **vars(some), scale_bias=scale_bias)
+
+
+def _restore(
+    table: RowHashes, ids: np.ndarray, hashes: np.ndarray, total: int, dtype: torch.dtype
+) -> None:
+    table.hashes[ids] = hashes
+    table.total = total
+    table.dtype = dtype

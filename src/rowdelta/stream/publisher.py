@@ -17,32 +17,27 @@ from rowdelta.arguments import (
     checked_count,
     checked_timeout,
 )
-from rowdelta.errors import (
-    ArgumentError,
-    RowDeltaError,
-    RowDeltaWarning,
-    StreamError,
-    TrackingError,
-)
+from rowdelta.errors import ArgumentError, RowDeltaError, RowDeltaWarning, StreamError
 from rowdelta.log.log import Log
 from rowdelta.log.records import WIRES, Wire
+from rowdelta.log.resumption import OutrunError
+from rowdelta.log.retention import Retention
 from rowdelta.log.store import StorageOptions, Url, WatchedStore, open_store
 from rowdelta.log.writer import FILE_BYTES
 from rowdelta.model.walk import refreshed
-from rowdelta.ops import transfer
-from rowdelta.ops.transfer import Task
 from rowdelta.ranks import Ranks
 from rowdelta.stream.backlog import Backlog
 from rowdelta.stream.budget import with_costs
+from rowdelta.stream.checkpointer import Checkpointer
 from rowdelta.stream.commit_sink import CommitSink
-from rowdelta.stream.committer import FENCING_IS_OFF, Committer
+from rowdelta.stream.committer import Committer
 from rowdelta.stream.delivery import DeliveryQueue, retrying
 from rowdelta.stream.draft import Draft
-from rowdelta.stream.ledger import Ledger
-from rowdelta.stream.recheck import Findings, Ids, Recheck, union
-from rowdelta.stream.schedule import Schedule
-from rowdelta.stream.sender import Sender
-from rowdelta.tracking.consumer import Claim
+from rowdelta.stream.drafter import Drafter, Policy
+from rowdelta.stream.metadata import checked_metadata
+from rowdelta.stream.recheck import Ids
+from rowdelta.stream.runs import FENCING_IS_OFF, Runs
+from rowdelta.stream.schedule import Due, Schedule
 from rowdelta.tracking.selection import Selection
 from rowdelta.tracking.tracker import Tracker
 from rowdelta.worker import Progress
@@ -55,23 +50,29 @@ _RECHECK_PERIOD = 1000  # in publishes, where snapshot_every does not give it
 class Publisher:
     """Appends a tracker's changes to the log at ``url``, a directory or an fsspec URL.
 
-    Its first commit is a full snapshot under a new run id, which fences any earlier writer. Call it
-    from the training thread. On a sharded model, creating it, ``publish``, ``audit`` and ``close``
-    are collective, and each rank writes its own rows. As a context manager, it closes on exit.
+    Its first commit begins a new run, which fences any earlier writer. That is a full snapshot,
+    unless it resumes. Call it from the training thread. On a sharded model, creating it,
+    ``publish``, ``audit`` and ``close`` are collective, and each rank writes its own rows. As a
+    context manager, it closes on exit.
 
     An exception at any point, Ctrl-C too, loses no row: the next ``publish`` sends it.
 
     Args:
         tracker: From ``track``. The publisher reads it through a consumer of its own.
         url: The log's directory or fsspec URL.
+        resume: Continue the log: the first commit holds only what differs from its head. On an
+            empty log, a damaged one or another model's, it is a snapshot.
         top_percentage: The fraction of each table's pending rows to send, the most changed first.
         per_table_percentage: The same, for single tables by fqn.
         max_bytes: A budget for each delta, filled with the most changed rows of all tables.
         max_age: A row that this many deltas have left out goes with the next.
         wire: ``fp16`` and ``int8`` shrink the rows of deltas, and lose precision.
-        snapshot_every: Add a snapshot for late joiners after this many deltas; None for never.
-            Every row is checked for unseen writes once in as many publishes, or in 1000.
-        keep_snapshots: Delete what is older than this many snapshots; None keeps everything.
+        snapshot_every: Fold a snapshot for late joiners, in the background, after this many
+            deltas; None for never. Every row is checked for unseen writes once in as many
+            publishes, or in 1000.
+        keep_snapshots: Keep the history from this many snapshots on.
+        keep_seconds: Also keep every state that has been the head within this time. What neither
+            limit asks for is deleted, unless both are None.
         allow_nonfinite: Publish NaN and infinite values, which are refused by default.
         max_queue_bytes: ``publish`` waits while this much is copied but not yet written.
         file_bytes: The size at which a data file is closed.
@@ -86,6 +87,7 @@ class Publisher:
         tracker: Tracker,
         url: Url,
         *,
+        resume: bool = False,
         top_percentage: float = 1.0,
         per_table_percentage: Mapping[str, float] | None = None,
         max_bytes: int | None = None,
@@ -93,6 +95,7 @@ class Publisher:
         wire: Wire = "exact",
         snapshot_every: int | None = 1000,
         keep_snapshots: int | None = 3,
+        keep_seconds: float | None = None,
         allow_nonfinite: bool = False,
         max_queue_bytes: int = 256 << 20,
         file_bytes: int = FILE_BYTES,
@@ -105,27 +108,27 @@ class Publisher:
         _check_file_options(wire, file_bytes)
         if snapshot_every is not None:
             snapshot_every = checked_count("snapshot_every", snapshot_every)
-        if keep_snapshots is not None:
-            keep_snapshots = checked_count("keep_snapshots", keep_snapshots)
+        retention = _checked_retention(keep_snapshots, keep_seconds)
         timeout = checked_timeout(timeout)
         check_type("per_table_percentage", per_table_percentage, Mapping | None, "a dict")
         check_flag("allow_nonfinite", allow_nonfinite)
+        check_flag("resume", resume)
         retry = retrying(retries, backoff)
-        self._limits = Selection(top_percentage, per_table_percentage or {}, max_bytes, max_age)
-        self._wire = wire
-        self._allow_nonfinite = allow_nonfinite
+        limits = Selection(top_percentage, per_table_percentage or {}, max_bytes, max_age)
+        policy = Policy(limits, wire, allow_nonfinite, snapshot_every or _RECHECK_PERIOD)
         self._pid = os.getpid()
         self._closed = False
         self._warned: set[str] = set()
         self._releases: list[Callable[[], None]] = []  # each is safe to repeat
 
-        store = WatchedStore(open_store(url, storage_options), self._note_progress)
+        bare_store = open_store(url, storage_options)
+        store = WatchedStore(bare_store, self._note_progress)
         try:
-            self._consumer = tracker.open_consumer()
-            self._releases.append(self._consumer.close)
-            view = refreshed(self._consumer.view)
-            self._consumer.check(self._limits)
-            self._selection = with_costs(self._limits, view, self._consumer.fqns, wire)
+            consumer = tracker.open_consumer()
+            self._releases.append(consumer.close)
+            view = refreshed(consumer.view)
+            consumer.check(limits)
+            with_costs(limits, view, consumer.fqns, wire)  # raises if max_bytes is too small
 
             # Commits run beside the trainer's own calls, so the two need separate connections.
             self._ranks = Ranks.beside(view.group, timeout)
@@ -136,8 +139,13 @@ class Publisher:
             self._progress = Progress(timeout if view.num_ranks == 1 else 2 * timeout)
             queue = DeliveryQueue(max_queue_bytes, retry, self._progress)
             self._releases.append(queue.close)
+            self._checkpointer = Checkpointer(
+                bare_store, view, retention, retry, file_bytes, timeout
+            )
+            self._releases.append(self._checkpointer.close)
+            runs = Runs(Log(store), retry, bool(resume), None)
             self._committer = Committer(
-                Log(store), self._commit_ranks, retry, keep_snapshots, self._progress
+                store.url, runs, self._commit_ranks, self._checkpointer, self._progress
             )
             self._releases.append(self._committer.close)
             if not store.creates_exclusively:
@@ -146,14 +154,18 @@ class Publisher:
             self._release()
             raise
 
-        is_first_rank = self._ranks.rank == 0  # it sends what all ranks hold alike
-        tables = [table for table in view.tables.values() if table.sharded or is_first_rank]
-        self._ledger = Ledger(tables, wire, self._note_progress)
-        period = snapshot_every or _RECHECK_PERIOD
-        self._recheck = Recheck(self._ledger, self._consumer, self._ranks, period)
-        self._sink = CommitSink(store, queue, file_bytes)
-        self._sender: Sender | None = None
-        self._backlog = Backlog(self._committer, self._sink, Schedule(snapshot_every))
+        sink = CommitSink(store, queue, file_bytes)
+        self._backlog = Backlog(self._committer, self._checkpointer, sink, Schedule(snapshot_every))
+        self._drafter = Drafter(
+            consumer,
+            policy,
+            Log(WatchedStore(bare_store, self._note_progress, timeout)),
+            self._ranks,
+            sink,
+            self._committer,
+            self._backlog,
+            self._note_progress,
+        )
 
         atexit.register(self._flush_at_exit)
         self._releases.append(lambda: atexit.unregister(self._flush_at_exit))
@@ -163,20 +175,25 @@ class Publisher:
 
     @property
     def rows_published(self) -> int:
-        """The rows of all durable commits so far, over all ranks."""
-        return self._committer.rows
+        """The rows of all durable commits and checkpoints so far, over all ranks."""
+        return self._committer.rows + self._checkpointer.rows
 
     @property
     def bytes_published(self) -> int:
         """The size of their data files."""
-        return self._committer.nbytes
+        return self._committer.nbytes + self._checkpointer.nbytes
 
-    def publish(self, *, full: bool = False, snapshot: bool = False) -> int:
-        """Copy the pending rows and the dense state, queue them, and return their seq.
+    def publish(
+        self, *, full: bool = False, snapshot: bool = False, metadata: dict[str, Any] | None = None
+    ) -> int:
+        """Copy the pending rows and the dense tensors that have changed, and return their seq.
 
         ``full`` sends every pending row, whatever the limits. ``snapshot`` sends the whole model,
         exactly. If this publish or an earlier one has failed, it raises and the rows stay pending;
         the next call carries on.
+
+        ``metadata`` is stored with the commit: a dict of JSON values, of at most 64 KiB. On a
+        sharded model it is that of rank 0.
 
         The first publish to a log that has commits waits until it has landed. Only then is its seq
         known, since the writer before may still be at work.
@@ -185,15 +202,16 @@ class Publisher:
         check_flag("snapshot", snapshot)
         self._check_open()
         self._backlog.make_room()
+        self._backlog.warn()
         try:
-            draft = self._ranks.call(lambda: self._draft(full, snapshot), self._committer.submit)
-        except RowDeltaError as error:
-            # A store that is down fails this publish and those in flight alike.
-            self._backlog.tidy(is_reported=isinstance(error, StreamError))
-            raise
-        if draft.takeover is not None:
-            self._backlog.flush()
-        draft.is_complete = True
+            draft = self._attempt(full, snapshot, metadata)
+        except OutrunError:  # this time, the writer before is fenced first
+            draft = self._attempt(full, snapshot, metadata)
+        if draft.way_in is not None:
+            if self._backlog.due is Due.SNAPSHOT:  # a crash loop would get to no later publish
+                draft = self._attempt(full, True, metadata)
+                self._backlog.flush()
+            self._backlog.warn()
         self._warn_of(draft.unseen)
         return draft.position.seq
 
@@ -204,12 +222,13 @@ class Publisher:
         next ``publish`` sends them. It reads the whole model, skipped tables too.
         """
         self._check_open()
-        return self._ranks.call(self._audit)
+        return self._ranks.call(self._drafter.audit)
 
     def flush(self, timeout: float | None = None) -> None:
         """Wait until every publish is durable and visible. Raises what went wrong.
 
-        Without a ``timeout``, it waits for as long as the writing makes progress.
+        It waits for checkpoints too. Without a ``timeout``, it does so for as long as the writing
+        makes progress.
         """
         if timeout is not None:
             check_seconds("timeout", timeout, allow_zero=True)
@@ -218,6 +237,7 @@ class Publisher:
         self._check_open()
         self._ranks.settle()
         self._backlog.flush(timeout)
+        self._backlog.warn()
 
     def close(self) -> None:
         """Flush, and release the consumer and the threads. It does not publish.
@@ -264,6 +284,7 @@ class Publisher:
             return
         self._ranks.settle()
         self._committer.wait()
+        self._checkpointer.wait()
         if self._backlog.has_unreported_failure:
             self._backlog.flush()
 
@@ -276,84 +297,20 @@ class Publisher:
         self._progress.note()
         self._ranks.keep_alive()
 
-    def _recover(self) -> bool:
-        """Undo what has failed on any rank. Returns whether a checkpoint is due."""
-        backlog = self._backlog
-        outlooks = self._ranks.gather((backlog.needs_recovery, backlog.checkpoint_is_due))
-        if any(needs_recovery for needs_recovery, _ in outlooks):
-            backlog.recover(self._ranks)
-            return any(self._ranks.gather(backlog.checkpoint_is_due))
-        return any(is_due for _, is_due in outlooks)
+    def _attempt(self, full: bool, snapshot: bool, metadata: dict[str, Any] | None) -> Draft:
+        def prepare() -> Draft:  # inside the call, so that all ranks refuse what one does
+            return self._drafter.draft(full, snapshot, checked_metadata(metadata))
 
-    def _draft(self, full: bool, snapshot: bool) -> Draft:
-        """Consume the pending rows, and queue this rank's part of a commit."""
-        wants_checkpoint = self._recover() and not snapshot
-        sender = self._checked_sender()
-        position, takeover = self._backlog.next_position, None
-        begins_run = position is None
-        if position is None:
-            position, takeover = self._ranks.from_first(self._committer.start_of_run)
-            self._ledger.begin_run()
-        claim = Claim(self._consumer, wants_rows=False)
-        draft = Draft(position, sender.view.schema, claim, begins_run, takeover, wants_checkpoint)
-        draft.wants_snapshot = snapshot or begins_run or wants_checkpoint
-        self._backlog.add(draft)
-
-        if snapshot or begins_run:
-            claim.take(Selection(), self._ranks)
-        else:
-            findings = self._claim_and_recheck(draft, sender, full)
-            ids = union(claim.ids, draft.audited)
-            draft.unseen = findings.unseen
-            wire = "exact" if wants_checkpoint else self._wire
-            draft.parts["delta"] = sender.send(draft, union(ids, findings.rows), wire)
-        if draft.wants_snapshot:
-            draft.parts["snapshot"] = sender.send(draft, None, "exact")
+        try:
+            draft = self._ranks.call(prepare, self._committer.submit)
+        except RowDeltaError as error:
+            # A store that is down fails this publish and those in flight alike.
+            self._backlog.tidy(is_reported=isinstance(error, StreamError))
+            raise
+        if draft.way_in is not None:
+            self._backlog.flush()
+        draft.is_complete = True
         return draft
-
-    def _claim_and_recheck(self, draft: Draft, sender: Sender, full: bool) -> Findings:
-        claim = draft.claim
-        if draft.wants_checkpoint:  # this delta must lead to the very state of the snapshot
-            claim.take(Selection(), self._ranks)
-            return self._recheck.everything(union(claim.ids, draft.audited))
-        selection = Selection() if full else self._selection
-        claim.take_rows(selection)
-        tasks: list[Task[Any]] = [  # they share a sync
-            claim.narrow(selection, self._ranks),
-            self._recheck.compare_slice(draft.position.seq),
-            sender.stale_aliases(),
-        ]
-        _, compared, aliased = transfer.run(transfer.together(tasks))
-        findings = self._recheck.findings(compared, union(claim.ids, draft.audited))
-        return Findings(union(findings.rows, aliased), findings.unseen)
-
-    def _checked_sender(self) -> Sender:
-        """The names and shapes of the dense state are those that the first publish finds."""
-        has_published = self._backlog.next_position is not None or self._committer.has_committed
-        if self._sender is None or not has_published:
-            view = refreshed(self._consumer.view)
-            self._selection = with_costs(self._limits, view, self._consumer.fqns, self._wire)
-            self._sender = Sender(
-                view, self._ledger, self._sink, self._ranks.rank, self._allow_nonfinite
-            )
-        name = self._sender.view.changed_tensor()
-        if name is not None and self._sender.view.replaced() is None:  # or the tracker says more
-            raise TrackingError(
-                f"the dense tensor {name!r} has appeared, gone or changed shape since the first "
-                "publish, so nothing is published. Make a new Publisher, and give the replicas "
-                "the new shapes; or make it a buffer with persistent=False."
-            )
-        return self._sender
-
-    def _audit(self) -> collections.Counter[str]:
-        self._recover()
-        if self._backlog.next_position is None:  # the next commit holds everything
-            return collections.Counter()
-        self._consumer.pending_ids()  # raises if the model has changed under its tracker
-        self._consumer.view.flush_caches()
-        found, counts = self._recheck.audit(known=self._backlog.audited)
-        self._backlog.audited = union(self._backlog.audited, found)
-        return counts
 
     def _warn_of(self, unseen: Ids) -> None:
         for fqn, ids in unseen.items():
@@ -368,6 +325,14 @@ class Publisher:
                     RowDeltaWarning,
                     stacklevel=3,
                 )
+
+
+def _checked_retention(keep_snapshots: int | None, keep_seconds: float | None) -> Retention:
+    if keep_snapshots is not None:
+        keep_snapshots = checked_count("keep_snapshots", keep_snapshots)
+    if keep_seconds is not None:
+        check_seconds("keep_seconds", keep_seconds, allow_zero=True)
+    return Retention(keep_snapshots, keep_seconds)
 
 
 def _check_file_options(wire: Wire, file_bytes: int) -> None:

@@ -2,7 +2,6 @@
 
 import collections
 from collections.abc import Mapping
-from typing import NamedTuple
 
 import numpy as np
 
@@ -15,26 +14,37 @@ from rowdelta.tracking.consumer import Consumer
 
 Ids = Mapping[str, np.ndarray]  # sorted local rows, by fqn
 
-
-class Findings(NamedTuple):
-    """What a delta has to add to the rows that it has claimed, and which of those nobody saw."""
-
-    rows: Ids
-    unseen: Ids
+_WIDE_VALUES = 1 << 28  # hashed before a checkpoint: 1 GiB of float32
 
 
 def union(first: Ids, second: Ids) -> dict[str, np.ndarray]:
     merged = dict(first)
     for fqn, ids in second.items():
-        merged[fqn] = np.union1d(merged[fqn], ids) if fqn in merged else ids
+        if not len(merged.get(fqn, NO_IDS)):
+            merged[fqn] = ids
+        elif len(ids):
+            merged[fqn] = np.union1d(merged[fqn], ids)
     return merged
+
+
+def with_other_columns(rows: Ids, view: ModelView, ranks: Ranks) -> Ids:
+    """Add the rows that the ranks which hold their other columns have. Collective."""
+    split = {fqn: table for fqn, table in view.tables.items() if table.split_columns}
+    if not split:
+        return rows
+    ours = {fqn: ids + split[fqn].row_offset for fqn, ids in rows.items() if fqn in split}
+    for theirs in ranks.gather(ours):
+        for fqn, global_ids in theirs.items():
+            here = split[fqn].local_ids(global_ids)
+            if len(here):
+                rows = union(rows, {fqn: here})
+    return rows
 
 
 class Recheck:
     """Compares rows with the ledger: a slice at each publish, or all of them.
 
-    Call it after the consumer has flushed the model's caches. All methods but
-    ``compare_slice`` are collective.
+    Call it after the consumer has flushed the model's caches. Only ``audit`` is collective.
 
     Args:
         period: The number of slices that cover the tracked tables.
@@ -50,29 +60,22 @@ class Recheck:
     def _view(self) -> ModelView:
         return self._consumer.view
 
-    def compare_slice(self, seq: int) -> Task[dict[str, Differences]]:
-        """Look at the slice that goes with ``seq``."""
-        return self._ledger.compare(self._spans(seq % self._period))
+    def compare_slice(self, seq: int, is_wide: bool) -> Task[dict[str, Differences]]:
+        """Look at the slice that goes with ``seq``.
 
-    def findings(self, compared: Mapping[str, Differences], claimed: Ids) -> Findings:
-        """What ``compare_slice`` has brought to light."""
-        changed = {fqn: differences.changed for fqn, differences in compared.items()}
-        unseen = self._not_pending(changed, claimed)
-        return Findings(self._whole_rows(unseen), unseen)
-
-    def everything(self, claimed: Ids) -> Findings:
-        """Find all that an exact delta must hold, for replicas to equal the model.
-
-        That includes the rows of skipped tables, and those that were last sent in a lossy form.
+        A wide one is all of a small model. It also has the whole of each skipped table.
         """
-        tracked = set(self._consumer.fqns)
-        stale, changed = {}, {}
-        for fqn, differences in self._compare_all().items():
-            if len(differences.stale):
-                stale[fqn] = differences.stale
-            if fqn in tracked:
-                changed[fqn] = differences.changed
-        return Findings(self._whole_rows(stale), self._not_pending(changed, claimed))
+        spans = self._spans(seq % self._period, _WIDE_VALUES if is_wide else 0)
+        if is_wide:
+            tracked = self._consumer.tables
+            spans |= self._ledger.all_rows(fqn for fqn in self._ledger.tables if fqn not in tracked)
+        return self._ledger.compare(spans)
+
+    def unseen(self, compared: Mapping[str, Differences], claimed: Ids) -> Ids:
+        """The rows of tracked tables that ``compare_slice`` has found changed, and nobody saw."""
+        tracked = self._consumer.tables
+        changed = {fqn: found.changed for fqn, found in compared.items() if fqn in tracked}
+        return self._not_pending(changed, claimed)
 
     def audit(self, known: Ids) -> tuple[Ids, collections.Counter[str]]:
         """The rows of any table that differ, and are neither pending nor ``known``.
@@ -80,7 +83,7 @@ class Recheck:
         Returns this rank's, and how many there are on all ranks.
         """
         changed = {fqn: differences.changed for fqn, differences in self._compare_all().items()}
-        unseen = self._whole_rows(self._not_pending(changed, known))
+        unseen = with_other_columns(self._not_pending(changed, known), self._view, self._ranks)
         ours: collections.Counter[str] = collections.Counter()
         for fqn, ids in unseen.items():
             columns = self._view.tables[fqn].columns
@@ -91,12 +94,15 @@ class Recheck:
     def _compare_all(self) -> dict[str, Differences]:
         return transfer.run(self._ledger.compare(self._ledger.all_rows(self._ledger.tables)))
 
-    def _spans(self, number: int) -> dict[str, range]:
-        """One of ``period`` equal cuts through the tracked tables, laid end to end."""
+    def _spans(self, number: int, least_cells: int) -> dict[str, range]:
+        """One of ``period`` equal cuts through the tracked tables, laid end to end, or more."""
         tables = [self._ledger.tables.get(fqn) for fqn in self._consumer.fqns]
         sizes = {t.fqn: (t.local_rows, t.spec.dim) for t in tables if t is not None and t.spec.dim}
         cells = sum(rows * dim for rows, dim in sizes.values())
         first, last = cells * number // self._period, cells * (number + 1) // self._period
+        if last - first < least_cells:
+            first = max(0, min(first, cells - least_cells))
+            last = first + least_cells
         spans = {}
         for fqn, (rows, dim) in sizes.items():
             span = range(max(0, first // dim), min(rows, last // dim))
@@ -111,19 +117,6 @@ class Recheck:
             return rows
         # Asked only now, so that a write which ran beside the comparison has been marked.
         return _without(rows, self._consumer.pending_ids())
-
-    def _whole_rows(self, rows: Ids) -> Ids:
-        """Add what the ranks that hold other columns have found. A row is sent by all or none."""
-        split = {fqn: table for fqn, table in self._view.tables.items() if table.split_columns}
-        if not split:
-            return rows
-        ours = {fqn: ids + split[fqn].row_offset for fqn, ids in rows.items() if fqn in split}
-        for theirs in self._ranks.gather(ours):
-            for fqn, global_ids in theirs.items():
-                here = split[fqn].local_ids(global_ids)
-                if len(here):
-                    rows = union(rows, {fqn: here})
-        return rows
 
 
 def _without(rows: Ids, others: Ids) -> Ids:

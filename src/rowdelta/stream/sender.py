@@ -1,5 +1,6 @@
 """Copies rows and dense state out of a model, as one rank's part of a commit."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -8,18 +9,21 @@ from torch import Tensor
 from rowdelta.errors import TrackingError
 from rowdelta.log import codec
 from rowdelta.log.digests import dense_digest
-from rowdelta.log.records import Digest, Digests, Wire
+from rowdelta.log.portion import Portion
+from rowdelta.log.records import Digest, Wire
+from rowdelta.log.takeover import Takeover
 from rowdelta.model.tables import Table
 from rowdelta.model.view import ModelView
 from rowdelta.ops import transfer
 from rowdelta.ops.transfer import Task
+from rowdelta.ranks import Ranks
 from rowdelta.stream.aliases import Aliases
 from rowdelta.stream.commit_sink import CommitSink
 from rowdelta.stream.draft import Draft, Part
 from rowdelta.stream.finite import FiniteCheck
-from rowdelta.stream.ledger import NO_IDS, Ledger
-from rowdelta.stream.reading import fetch_tensors, visit_rows
-from rowdelta.stream.recheck import Ids
+from rowdelta.stream.ledger import Entry, Ledger
+from rowdelta.stream.reading import Spans, fetch_tensors, visit_rows
+from rowdelta.stream.recheck import Ids, with_other_columns
 from rowdelta.types import TableRows
 
 
@@ -30,7 +34,11 @@ class Sender:
 
     Args:
         view: The model, with the dense state that it has for good.
-        rank: This process's, which decides the dense tensors that it sends.
+        on_progress: Called now and then during long work.
+
+    Attributes:
+        dense: The tensors that this rank sends.
+        portion: What this rank folds of a checkpoint: whole rows, where their first column is.
     """
 
     def __init__(
@@ -38,61 +46,95 @@ class Sender:
         view: ModelView,
         ledger: Ledger,
         sink: CommitSink,
-        rank: int,
+        ranks: Ranks,
         allow_nonfinite: bool,
+        on_progress: Callable[[], None],
     ) -> None:
         for fqn, table in view.tables.items():
             if table.device.type == "meta":
                 raise TrackingError(f"table {fqn!r} is on the meta device, and has no rows to send")
         self.view = view
         self._fingerprint = view.schema.fingerprint
+        self.dense = view.dense_sent_by(ranks.rank)
+        self.portion = Portion(_leading_rows(ledger), set(self.dense))
         self._ledger = ledger
         self._aliases = Aliases(view, ledger.tables)
         self._sink = sink
-        self._dense = view.dense_sent_by(rank)
+        self._ranks = ranks
         self._finite = None if allow_nonfinite else FiniteCheck(view)
+        self._on_progress = on_progress
 
     def stale_aliases(self) -> Task[Ids]:
         """The rows that each delta must hold, because they also go out as dense state."""
         compared = yield from self._ledger.compare(self._ledger.all_rows(self._aliases.also_dense))
         return {fqn: differences.stale for fqn, differences in compared.items()}
 
-    def send(self, draft: Draft, ids: Ids | None, wire: Wire) -> Part:
-        """Queue a part with these local rows, or with all of them."""
-        label = "" if draft.takeover is None else draft.takeover.label
+    def send_snapshot(self, draft: Draft) -> Part:
+        """Queue all that this rank holds."""
+        tables = self._ledger.tables.values()
+        return self._send(draft, [(table, range(table.local_rows)) for table in tables], "exact")
+
+    def send_delta(self, draft: Draft, ids: Ids, wire: Wire) -> Part:
+        """Queue what replicas lack of these local rows, and of the dense state. Collective."""
+        tables = self._ledger.tables
+        ids = {fqn: some for fqn, some in self._aliases.spread(ids).items() if fqn in tables}
+        split = {fqn: ids.pop(fqn) for fqn in list(ids) if tables[fqn].split_columns}
+        ids |= self._changed_on_any_rank(split, wire)
+        return self._send(draft, [(tables[fqn], ids[fqn]) for fqn in tables if fqn in ids], wire)
+
+    def _changed_on_any_rank(self, split: Ids, wire: Wire) -> Ids:
+        """A row that is split by columns is sent by all its ranks or none, so they look first."""
+        changed = {}
+        for fqn, differences in transfer.run(self._ledger.compare(split)).items():
+            changed[fqn] = differences.stale if wire == "exact" else differences.changed
+        return with_other_columns(changed, self.view, self._ranks)
+
+    def _send(self, draft: Draft, wanted: Spans, wire: Wire) -> Part:
+        label = draft.way_in.label if isinstance(draft.way_in, Takeover) else ""
         self._sink.begin(codec.FileHeader(self._fingerprint, *draft.position, wire), label)
-        backups = None if draft.begins_run else draft.backups  # a failed run is begun anew
+        undo = None if draft.begins_run else draft.undo_ledger  # a failed run is begun anew
 
         def send_rows(table: Table, local_ids: np.ndarray, rows: TableRows) -> None:
             its_wire = "exact" if table.fqn in self._aliases.also_dense else wire
             if self._finite is not None:
                 self._finite.rows(table.fqn, rows, its_wire)
-            rows = codec.pack(rows, its_wire)
-            self._ledger.record(table.fqn, local_ids, rows, backups)
-            self._sink.write(table.fqn, rows)
+            if draft.kind == "snapshot" or table.split_columns:
+                entry = Entry.of(local_ids, codec.pack(rows, its_wire))
+            else:
+                entry = self._ledger.news(table.fqn, local_ids, rows, its_wire)
+            if len(entry.ids):
+                self._ledger.record(table.fqn, entry, undo)
+                self._sink.write(table.fqn, entry.rows)
+            self._on_progress()
 
         tasks: list[Task[Any]] = [  # they share a sync
-            visit_rows(self._wanted(ids), self._sink.file_bytes, send_rows),
-            fetch_tensors({name: getter().detach() for name, getter in self._dense.items()}),
+            visit_rows(wanted, self._sink.file_bytes, send_rows),
+            fetch_tensors({name: getter().detach() for name, getter in self.dense.items()}),
         ]
         _, dense = transfer.run(transfer.together(tasks))
-        digests = Digests(self._ledger.digests(), self._send_dense(dense))
-        return Part(self._sink.finish(), digests, wire)
+        self._ledger.record_dense(self._send_dense(dense, draft.kind == "snapshot"), undo)
+        return Part(self._sink.finish(), self._ledger.digests(), wire, self.portion)
 
-    def _wanted(self, ids: Ids | None) -> list[tuple[Table, np.ndarray | range]]:
-        tables = self._ledger.tables
-        if ids is None:
-            return [(table, range(table.local_rows)) for table in tables.values()]
-        ids = self._aliases.spread(ids)
-        return [(table, ids.get(fqn, NO_IDS)) for fqn, table in tables.items()]
-
-    def _send_dense(self, dense: dict[str, Tensor]) -> dict[str, Digest]:
+    def _send_dense(self, dense: dict[str, Tensor], sends_all: bool) -> dict[str, Digest]:
+        """Returns the digests of those that it has sent."""
         digests = {}
         for name, tensor in dense.items():
-            if self.view.dense[name]().is_cpu:  # then fetching it has made no copy
-                tensor = tensor.clone()
+            digest = None if sends_all else dense_digest(tensor)
+            if digest is not None and digest == self._ledger.dense.get(name):
+                continue
+            if self.dense[name]().is_cpu:  # fetching made no copy, and another thread may write
+                tensor, digest = tensor.clone(), None
             if self._finite is not None:
                 self._finite.dense(name, tensor)
-            digests[name] = dense_digest(tensor)
+            digests[name] = digest or dense_digest(tensor)
             self._sink.write_dense(name, tensor)
         return digests
+
+
+def _leading_rows(ledger: Ledger) -> dict[str, range]:
+    rows = {}
+    for fqn, table in ledger.tables.items():
+        columns = table.columns
+        if columns is None or 0 in columns:
+            rows[fqn] = range(table.row_offset, table.row_offset + table.local_rows)
+    return rows
