@@ -7,7 +7,7 @@ import multiprocessing.util
 import os
 import warnings
 from collections.abc import Callable, Mapping
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from rowdelta.arguments import (
     check_flag,
@@ -35,6 +35,7 @@ from rowdelta.stream.delivery import DeliveryQueue, retrying
 from rowdelta.stream.draft import Draft
 from rowdelta.stream.drafter import Drafter, Policy
 from rowdelta.stream.metadata import checked_metadata
+from rowdelta.stream.program_files import Prefixes, Programs, stored_programs
 from rowdelta.stream.recheck import Ids
 from rowdelta.stream.runs import FENCING_IS_OFF, Runs
 from rowdelta.stream.schedule import Due, Schedule
@@ -43,6 +44,8 @@ from rowdelta.tracking.tracker import Tracker
 from rowdelta.worker import Progress
 
 logger = logging.getLogger(__name__)
+
+_T = TypeVar("_T")
 
 _RECHECK_PERIOD = 1000  # in publishes, where snapshot_every does not give it
 
@@ -60,6 +63,11 @@ class Publisher:
     Args:
         tracker: From ``track``. The publisher reads it through a consumer of its own.
         url: The log's directory or fsspec URL.
+        program: What replicas serve, for ``Replica.open``: an ExportedProgram, the path of a
+            ``.pt2`` (compiled or not), or a dict of those by name. The log stores each once,
+            without weights. If it is None, a publisher that resumes keeps those of the head. On a
+            sharded model, only that of rank 0 counts.
+        program_prefix: The submodule that a program is of, if it fits several; or a dict of those.
         resume: Continue the log: the first commit holds only what differs from its head. On an
             empty log, a damaged one or another model's, it is a snapshot.
         top_percentage: The fraction of each table's pending rows to send, the most changed first.
@@ -87,6 +95,8 @@ class Publisher:
         tracker: Tracker,
         url: Url,
         *,
+        program: Programs | None = None,
+        program_prefix: Prefixes | None = None,
         resume: bool = False,
         top_percentage: float = 1.0,
         per_table_percentage: Mapping[str, float] | None = None,
@@ -133,6 +143,9 @@ class Publisher:
             # Commits run beside the trainer's own calls, so the two need separate connections.
             self._ranks = Ranks.beside(view.group, timeout)
             self._releases.append(self._ranks.close)
+            programs = self._on_first_rank(
+                lambda: stored_programs(program, program_prefix, view, storage_options)
+            )
             self._commit_ranks = Ranks.beside(view.group, timeout, self._note_waiting)
             self._releases.append(self._commit_ranks.close)
             # Among several ranks, the others time out first, and can tell more.
@@ -143,7 +156,7 @@ class Publisher:
                 bare_store, view, retention, retry, file_bytes, timeout
             )
             self._releases.append(self._checkpointer.close)
-            runs = Runs(Log(store), retry, bool(resume), None)
+            runs = Runs(Log(store), retry, bool(resume), programs)
             self._committer = Committer(
                 store.url, runs, self._commit_ranks, self._checkpointer, self._progress
             )
@@ -263,6 +276,11 @@ class Publisher:
         except RowDeltaError:
             if kind is None:  # otherwise this failure would hide the block's own
                 raise
+
+    def _on_first_rank(self, action: Callable[[], _T]) -> _T | None:
+        """Its result stays on rank 0, and its error goes to all ranks."""
+        ranks = self._ranks
+        return ranks.call(lambda: ranks.everywhere(lambda: action() if ranks.rank == 0 else None))
 
     def _check_open(self) -> None:
         if self._closed:

@@ -16,6 +16,7 @@ from rowdelta.log.records import COMMITS, Commit, ProgramFile, data_name, new_ru
 from rowdelta.log.resumption import OutrunError, Resumption
 from rowdelta.log.takeover import Takeover
 from rowdelta.specs import Schema
+from rowdelta.stream.program_files import StoredProgram
 from rowdelta.types import Position
 
 logger = logging.getLogger(__name__)
@@ -30,13 +31,6 @@ _UNDOES_ROLLBACK = (
     "restored from a checkpoint that is known to be good, stop the trainer, roll back again, and "
     "restart from such a checkpoint."
 )
-
-
-class StoredProgram(NamedTuple):
-    """A program's bytes, and how records name them."""
-
-    file: ProgramFile
-    data: bytes
 
 
 class Start(NamedTuple):

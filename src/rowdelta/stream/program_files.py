@@ -1,0 +1,75 @@
+"""Turns a Publisher's ``program`` into the files that its log stores."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from torch.export import ExportedProgram
+
+from rowdelta.arguments import check_type
+from rowdelta.errors import ArgumentError
+from rowdelta.ir.blueprints import blueprint_of
+from rowdelta.log.programs import DEFAULT
+from rowdelta.log.records import ProgramFile, checksum
+from rowdelta.log.store import StorageOptions
+from rowdelta.model.view import ModelView
+from rowdelta.types import PathLike
+
+Programs = ExportedProgram | PathLike | Mapping[str, ExportedProgram | PathLike]
+Prefixes = str | Mapping[str, str]
+
+# Each record names all programs.
+MAX_PROGRAMS = 32
+MAX_NAME_LENGTH = 100
+
+
+class StoredProgram(NamedTuple):
+    """A program's bytes, and how records name them."""
+
+    file: ProgramFile
+    data: bytes
+
+
+def stored_programs(
+    program: Programs | None,
+    prefix: Prefixes | None,
+    trainer: ModelView,
+    storage_options: StorageOptions,
+) -> dict[str, StoredProgram] | None:
+    """By name. Raises unless each of them fits the trainer."""
+    check_type("program_prefix", prefix, str | Mapping | None, "a dotted path or a dict of them")
+    if program is None:
+        if prefix is not None:
+            raise ArgumentError("program_prefix needs a program")
+        return None
+    by_name = program if isinstance(program, Mapping) else {DEFAULT: program}
+    _check_names(by_name)
+    prefixes = prefix if isinstance(prefix, Mapping) else dict.fromkeys(by_name, prefix)
+    unknown = [name for name in prefixes if name not in by_name]
+    if unknown:
+        raise ArgumentError(f"program_prefix names {unknown}; the programs are {list(by_name)}")
+
+    stored = {}
+    for name, one in by_name.items():
+        try:
+            made = blueprint_of(
+                one, trainer, prefix=prefixes.get(name), storage_options=storage_options
+            )
+        except ArgumentError as error:
+            if by_name is not program:
+                raise
+            raise ArgumentError(f"program[{name!r}]: {error}") from error
+        file = ProgramFile(checksum(made.data), len(made.data), made.is_compiled, made.prefix)
+        stored[name] = StoredProgram(file, made.data)
+    return stored
+
+
+def _check_names(programs: Mapping[str, object]) -> None:
+    if len(programs) > MAX_PROGRAMS:
+        raise ArgumentError(f"a log takes at most {MAX_PROGRAMS} programs, not {len(programs)}")
+    for name in programs:
+        check_type("each key of program", name, str, "a string")
+        if not (0 < len(name) <= MAX_NAME_LENGTH and name.isprintable()):
+            raise ArgumentError(
+                f"a program's name must be 1 to {MAX_NAME_LENGTH} printable characters, "
+                f"not {name[: MAX_NAME_LENGTH + 1]!r}"
+            )
