@@ -5,6 +5,7 @@ import os
 import random
 import signal
 import threading
+import weakref
 import zipfile
 
 import pytest
@@ -15,7 +16,7 @@ from torch import nn
 import rowdelta
 from fuzzing import archives
 from rowdelta.ir import layouts
-from rowdelta.ir.handover import copy_state
+from rowdelta.ir.handover import copy_state, release
 from rowdelta.ops import capture
 from tests.support.batches import DIM, ROWS, request
 from tests.support.blueprints import blueprint, builder, filled
@@ -284,6 +285,9 @@ def test_a_log_takes_a_package_with_weights_and_replicas_drop_what_is_unread(pac
         new(*inputs)
     assert copy_state(old, new)
     filled(old, frozen)
+    memory = weakref.ref(old.head.weight.untyped_storage())
+    release(old)
+    assert memory() is None
     torch.testing.assert_close(new(*inputs), model(*inputs))
     assert read(new.tracker) == looked_up(TABLES["sequence"] | {"tags": ["tags"]}, bags)
 

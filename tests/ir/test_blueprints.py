@@ -1,6 +1,5 @@
 """What a log stores of a program, and the programs that a replica builds from that."""
 
-import hashlib
 import io
 import mmap
 import pickle
@@ -20,7 +19,7 @@ from tests.support.batches import one, request
 from tests.support.blueprints import SOURCE, blueprint, builder, filled
 from tests.support.models import MODELS, TABLES, Small, bag, quantized
 from tests.support.oracles import looked_up, read, same_state, train
-from tests.support.processes import run_python
+from tests.support.processes import run_ranks
 from tests.support.sharding import shard
 
 UNFILLED = "has not been filled"
@@ -81,23 +80,18 @@ def test_the_bytes_depend_on_neither_weights_nor_history():
     assert blueprint("memory://empty.pt2", trained).data == data
 
 
-def test_another_process_gets_the_same_bytes(small):
-    code = """
-import hashlib, sys
-sys.path[:0] = sys.argv[1:]
-import rowdelta
-from tests.support import batches, blueprints, models
-model = models.Small()
-data = blueprints.blueprint(rowdelta.export(model, (batches.one([1]),)), model).data
-print(hashlib.sha256(data).hexdigest())
-"""
-    digest = run_python(code, Path(rowdelta.__file__).parents[1], Path(__file__).parents[2])
-    assert digest.strip() == hashlib.sha256(blueprint(small, Small()).data).hexdigest()
+def export_again(rank, data):
+    model = Small()
+    assert blueprint(rowdelta.export(model, (one([1]),)), model).data == data
+
+
+def test_another_process_gets_the_same_bytes(small, tmp_path):
+    run_ranks(export_again, tmp_path, blueprint(small, Small()).data, ranks=1)
 
 
 def test_a_file_of_the_first_release():
     path = golden.RELEASES[0] / "model.pt2"
-    whole = rowdelta.load(path)
+    whole = rowdelta.load(path, torch.get_default_device())
     program = filled(builder(blueprint(path, whole).data).build(), whole)
     assert same_state(program, whole)
     assert rowdelta.accessed_inputs(program) == rowdelta.accessed_inputs(path)

@@ -1,6 +1,7 @@
 """One served program in place of another."""
 
 import threading
+import weakref
 
 import pytest
 import torch
@@ -8,7 +9,8 @@ from torch import nn
 from torchrec import EmbeddingBagCollection
 
 import rowdelta
-from rowdelta.ir.handover import copy_state, hand_over_tracking
+from rowdelta.ir import memory
+from rowdelta.ir.handover import copy_state, hand_over_tracking, release
 from tests.support import collisions
 from tests.support.batches import one
 from tests.support.blueprints import blueprint, builder, filled
@@ -115,3 +117,19 @@ def test_id_maps_and_raw_ids_are_passed_on():
     assert set(raw_ids[0].tolist()) == set(collisions.traffic(3))
     assert read(new.tracker) == read(old.tracker)
     assert torch.equal(new(batch), model(batch))
+
+
+def test_a_released_program_frees_its_tables_without_a_collection(builders, monkeypatch):
+    monkeypatch.setattr(memory, "MIN_MAPPED_BYTES", 64)
+    model, batch = Small(), one([1], [2])
+    old, new = filled(builders[Small].build(), model), builders[Small].build()
+    tracker, kept = old.tracker, old.state_dict()[f"{ITEM}.weight"]
+    table = weakref.ref(old.get_parameter(f"{USER}.weight").untyped_storage())
+    assert copy_state(old, new) and table() is not None
+    release(old)
+    assert table() is None and torch.equal(kept, model.state_dict()[f"{ITEM}.weight"])
+    assert torch.equal(new(batch), model(batch))
+    with pytest.raises(rowdelta.RowDeltaError, match="has been replaced"):
+        old(batch)
+    with pytest.raises(rowdelta.TrackingError, match="detached"):
+        tracker.get_unique_ids()

@@ -1,10 +1,12 @@
 """Passes the weights and the tracking of a served program on to the one that replaces it."""
 
 from collections.abc import Hashable
+from typing import NoReturn
 
 import numpy as np
 import torch
 
+from rowdelta.errors import RowDeltaError
 from rowdelta.ir import holdings, layouts, unfilled
 from rowdelta.ir.program import Program
 from rowdelta.model.scratch import scratch_child
@@ -76,6 +78,26 @@ def hand_over_tracking(old: Program, new: Program) -> None:
         _add_unread(consumer, _consumers(ours)[name])
     _continue_counts(old, new)
     ours.steps += theirs.steps
+
+
+def release(old: Program) -> None:
+    """Free the memory of a program that ``Builder`` made, once no request runs on it.
+
+    It refuses requests from then on, and its tracker is detached. Otherwise the two, which refer to
+    each other, would keep the tables until a full garbage collection, which is rare.
+    """
+    old.tracker.detach()
+    vars(old).update(_runner=_Released())  # compiled code holds the tensors too
+    with torch.no_grad():
+        for tensor in holdings.named_tensors(old).values():
+            tensor.set_()
+
+
+class _Released:
+    """The runner of a program that has given up its memory."""
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise RowDeltaError("this program has been replaced by a newer one; call the Replica")
 
 
 def _consumers(tracker: Tracker) -> dict[str, Consumer]:

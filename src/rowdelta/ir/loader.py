@@ -10,7 +10,17 @@ from torch import Tensor, nn
 from rowdelta import urls
 from rowdelta.arguments import check_path
 from rowdelta.errors import ArgumentError, FormatError
-from rowdelta.ir import archive, arguments, blanks, holdings, layouts, manifest, package, package_v1
+from rowdelta.ir import (
+    archive,
+    arguments,
+    blanks,
+    holdings,
+    layouts,
+    manifest,
+    memory,
+    package,
+    package_v1,
+)
 from rowdelta.ir.compiled import CompiledRunner
 from rowdelta.ir.native import NativeCode
 from rowdelta.ir.package import CompiledSpec, Contents
@@ -132,9 +142,7 @@ def constants_of(
             held[name] = layouts.copy_with_strides(stored, constant.strides, its_device)
         elif constant.source == "host":
             dtype = dtype_named(constant.dtype)
-            held[name] = torch.empty_strided(
-                constant.shape, constant.strides, dtype=dtype, device=its_device
-            )
+            held[name] = memory.empty_strided(constant.shape, constant.strides, dtype, its_device)
             if blank_out:
                 blanks.blank_out(held[name])
     return held

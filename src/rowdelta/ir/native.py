@@ -2,6 +2,7 @@
 
 import shutil
 import tempfile
+import weakref
 from collections.abc import Collection, Mapping
 from pathlib import Path
 
@@ -32,6 +33,7 @@ class NativeCode:
         if device.type == "cpu":
             self._folder.cleanup()
         self._bound: list[Tensor] = []
+        weakref.finalize(self, _empty_out, self._bound).atexit = False
 
     def constant_names(self) -> list[str]:
         return list(self._runner.get_constant_names_to_original_fqns().values())
@@ -64,6 +66,12 @@ class NativeCode:
 
     def _on_device(self) -> torch.accelerator.device_index:
         return torch.accelerator.device_index(self.device.index)  # None changes nothing
+
+
+def _empty_out(bound: list[Tensor]) -> None:
+    """torch keeps a reference to each bound tensor for good, so they must let go of the memory."""
+    for tensor in bound:
+        tensor.data = tensor.new_empty(0)
 
 
 def _unpack(file: archive.Archive, folder: Path) -> Path:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from rowdelta.errors import RowDeltaError
-from rowdelta.ir import constants
+from rowdelta.ir import memory
 from rowdelta.model.id_maps import IdMap
 from rowdelta.model.scratch import UNFILLED, scratch_child
 from rowdelta.model.view import ModelView
@@ -195,12 +195,17 @@ def _meta_slots(program: nn.Module) -> Iterator[_Slot]:
 def _with_memory(tensors: set[Tensor], device: torch.device) -> dict[Tensor, Tensor]:
     """For each tensor, the same on ``device``, uninitialized."""
     try:
-        return {tensor: constants.empty_like(tensor, device=device) for tensor in tensors}
+        return {tensor: _twin(tensor, device) for tensor in tensors}
     except RuntimeError as error:
         raise RowDeltaError(
             f"the program's weights take {sum(each.nbytes for each in tensors):,} bytes, which "
             f"{device} could not provide; load it with rebuild=True, and shard it first"
         ) from error
+
+
+def _twin(tensor: Tensor, device: torch.device) -> Tensor:
+    empty = memory.empty_strided(tensor.shape, tensor.stride(), tensor.dtype, device)
+    return nn.Parameter(empty, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else empty
 
 
 def _id_maps_on_meta(view: ModelView) -> list[IdMap]:
