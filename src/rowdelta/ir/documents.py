@@ -99,6 +99,15 @@ def graphs(graph: JsonObject) -> Iterator[JsonObject]:
                 yield from graphs(given["arg"]["as_graph"]["graph"])
 
 
+# For each kind of input or output that is state, the field that has the tensor's name.
+_INPUT_NAMES = {
+    "parameter": "parameter_name",
+    "buffer": "buffer_name",
+    "tensor_constant": "tensor_constant_name",
+}
+_OUTPUT_NAMES = {"parameter_mutation": "parameter_name", "buffer_mutation": "buffer_name"}
+
+
 class _StateInput(NamedTuple):
     """An input of a graph that takes a parameter, a buffer or a constant."""
 
@@ -108,9 +117,9 @@ class _StateInput(NamedTuple):
 
 def _state_input(spec: JsonObject) -> _StateInput | None:
     ((kind, about),) = spec.items()
-    if kind not in ("parameter", "buffer", "tensor_constant"):
+    if kind not in _INPUT_NAMES:
         return None
-    return _StateInput(about[f"{kind}_name"], about["arg"]["name"])
+    return _StateInput(about[_INPUT_NAMES[kind]], about["arg"]["name"])
 
 
 def drop_state(model: JsonObject, names: Collection[str]) -> None:
@@ -138,6 +147,6 @@ def state_read(model: JsonObject) -> set[str]:
     read = {state.tensor for state in inputs if state.node in used}
     for spec in signature["output_specs"]:
         ((kind, about),) = spec.items()
-        if kind in ("parameter_mutation", "buffer_mutation"):
-            read.add(about[kind.replace("mutation", "name")])
+        if kind in _OUTPUT_NAMES:
+            read.add(about[_OUTPUT_NAMES[kind]])
     return read
