@@ -1,6 +1,7 @@
 """What an adapter makes of an embedding module."""
 
 import enum
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -74,7 +75,7 @@ class Collection:
     grids: Mapping[str, tuple[Shard, ...]] = field(default_factory=dict)
     dense: Mapping[str, Sequence[Callable[[], Tensor]]] = field(default_factory=dict)
 
-    @property
+    @functools.cached_property
     def is_quantized(self) -> bool:
         return bool(self.grids) or any(table.packed for table in self.spec.tables)
 
@@ -97,14 +98,19 @@ class Collection:
         """What this process holds of a table, from its first column to its last."""
         if self.grids:
             return self.grids[spec.key]
-        shards = []
-        for site in self.sites:
-            for local, shard in zip(site.spec.tables, site.shards, strict=True):
-                if local.key == spec.key and shard.rows:
-                    shards.append(shard)
+        shards = self._shards_by_key.get(spec.key, [])
         if len({(shard.row_offset, shard.rows) for shard in shards}) > 1:
             raise TrackingError(f"table {fqn!r} has several row ranges on one rank")
         return tuple(sorted(shards, key=lambda shard: shard.col_offset))
+
+    @functools.cached_property
+    def _shards_by_key(self) -> dict[str, list[Shard]]:
+        by_key: dict[str, list[Shard]] = {}
+        for site in self.sites:
+            for local, shard in zip(site.spec.tables, site.shards, strict=True):
+                if shard.rows:
+                    by_key.setdefault(local.key, []).append(shard)
+        return by_key
 
     def _loader(self, module: nn.Module, spec: TableSpec) -> Loader | None:
         if self.sharding is not None:

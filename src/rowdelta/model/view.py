@@ -141,17 +141,12 @@ class ModelView:
 
     def replaced(self) -> str | None:
         """The path of a module or table that has been swapped, added or resized since the walk."""
-        for path, module, before in self.branches:
-            now = torch_nn.children(module)
-            if now == before:
-                continue
-            for name in (before.keys() | now.keys()) - {CHILD}:
-                if _changes_state(before.get(name), now.get(name)):
-                    return join(path, name)
-        for fqn, table in self.tables.items():
-            if any(map(_is_resized, table.shards)):
-                return fqn
-        return None
+        return _first_replaced(self.branches, self.tables.values())
+
+    def replaced_around(self, fqn: str) -> str | None:
+        """``replaced``, for only one table and the modules that it lies in."""
+        branches = [self._branch_at[path] for path in paths_to(fqn) if path in self._branch_at]
+        return _first_replaced(branches, [self.tables[fqn]])
 
     def changed_tensor(self) -> str | None:
         """The name of a tensor that has appeared, gone or changed shape since the walk."""
@@ -185,6 +180,10 @@ class ModelView:
             refresh()
 
     @functools.cached_property
+    def _branch_at(self) -> dict[str, Branch]:
+        return {branch.path: branch for branch in self.branches}
+
+    @functools.cached_property
     def _caches(self) -> list[RowCache]:
         return [cache for collection in self.collections.values() for cache in collection.caches]
 
@@ -209,6 +208,12 @@ def unwrap(module: nn.Module) -> nn.Module:
     return module if inner is None else unwrap(inner)
 
 
+def paths_to(name: str) -> list[str]:
+    """``["", "a", "a.b"]`` for ``a.b``."""
+    parts = name.split(".")
+    return [".".join(parts[:end]) for end in range(len(parts) + 1)]
+
+
 def scattered_message(name: str) -> str:
     return (
         f"{name!r} is split over ranks, and is no table that rowdelta knows, so ids can be read "
@@ -221,6 +226,8 @@ def own_state(module: nn.Module) -> dict[str, Tensor | None]:
     """The module's own parameters and persistent buffers."""
     transient = torch_nn.transient_buffers(module)
     tensors = torch_nn.tensors(module)
+    if not transient:
+        return tensors
     return {name: tensor for name, tensor in tensors.items() if name not in transient}
 
 
@@ -231,6 +238,21 @@ def own_shapes(module: nn.Module) -> dict[str, tuple[int, ...] | None]:
         for name, tensor in own_state(module).items()
         if tensor is not None
     }
+
+
+def _first_replaced(branches: Iterable[Branch], tables: Iterable[Table]) -> str | None:
+    for path, module, before in branches:
+        now = torch_nn.children(module)
+        if now == before:
+            continue
+        for name in (before.keys() | now.keys()) - {CHILD}:
+            old, new = before.get(name), now.get(name)
+            if old is not new and _changes_state(old, new):
+                return join(path, name)
+    for table in tables:
+        if any(map(_is_resized, table.shards)):
+            return table.fqn
+    return None
 
 
 def _is_resized(shard: Shard) -> bool:

@@ -1,16 +1,19 @@
 """``view_of``: one walk over a model, which sorts its state into tables and dense tensors."""
 
 import functools
+import itertools
 from collections.abc import Callable
 from dataclasses import replace
+from typing import TypeVar
 
 from torch import Tensor, nn
 from torchrec.distributed.types import ShardedTensor
 
 from rowdelta.errors import ArgumentError, TrackingError
 from rowdelta.model import adapters, bulk, id_maps, pools, programs, towers
-from rowdelta.model.adapters import exported, training
+from rowdelta.model.adapters import eager, exported, training
 from rowdelta.model.collection import Collection
+from rowdelta.model.configs import FloatCollection
 from rowdelta.model.scratch import CHILD
 from rowdelta.model.tables import Table
 from rowdelta.model.view import (
@@ -19,11 +22,14 @@ from rowdelta.model.view import (
     ModelView,
     own_shapes,
     own_state,
+    paths_to,
     scattered_message,
     unwrap,
 )
 from rowdelta.private import torch_nn, torchrec_modules
 from rowdelta.specs import TableSpec, join, qualname
+
+_T = TypeVar("_T")
 
 
 def view_of(model: nn.Module) -> ModelView:
@@ -38,6 +44,7 @@ def view_of(model: nn.Module) -> ModelView:
         walk.visit(module, path, parent=None, grandparent=None)
     for path in walk.collections:
         walk.add_tables(path)  # only now, since a table's id map may come after it
+    walk.drop_id_maps_from_dense()
     omissions = tuple(survey.omissions(walk.tables, walk.dense))
     walk.caveats += omissions
     walk.caveats += map(scattered_message, walk.scattered)
@@ -83,6 +90,8 @@ class _Walk:
         self._survey = survey
         self._table_state: set[str] = set()  # the paths of children and tensors that are tables
         self._renamed: dict[str, str] = {}  # a child's path here -> in the float model
+        self._configured: dict[nn.Module, eager.Configured] = {}
+        self._id_map_paths: set[str] = set()
 
     def visit(
         self, module: nn.Module, path: str, parent: nn.Module | None, grandparent: nn.Module | None
@@ -96,7 +105,7 @@ class _Walk:
             self._check_fused(module, path)
         description = self._survey.descriptions.get(module)
         if description is None:
-            collection = adapters.adapt(module, grandparent)
+            collection = adapters.adapt(module, self._configured_by(grandparent))
         else:
             collection = exported.collection(module, description)
 
@@ -138,18 +147,32 @@ class _Walk:
             sites.append(replace(site, spec=spec) if site.module is module else site)
         self.collections[path] = replace(collection, spec=spec, sites=tuple(sites))
 
+    def drop_id_maps_from_dense(self) -> None:
+        """Their tensors travel with the rows of their tables."""
+        if self._id_map_paths:
+            for name in list(self.dense):
+                if not self._id_map_paths.isdisjoint(paths_to(name)):
+                    del self.dense[name]
+
+    def _configured_by(self, module: nn.Module | None) -> eager.Configured:
+        if not isinstance(module, FloatCollection):
+            return {}
+        if module not in self._configured:
+            self._configured[module] = eager.configured_tables(module)
+        return self._configured[module]
+
     def _add_towers(self, module: towers.Towers, path: str) -> None:
         local = towers.local_parts(module)
         for part in towers.all_parts(module, view_of):
             where = join(path, part.name)
-            earlier_collections, earlier_dense = set(self.collections), set(self.dense)
+            earlier_collections, earlier_dense = len(self.collections), len(self.dense)
             if part.name in local:
                 self.visit(unwrap(local[part.name]), where, parent=module, grandparent=None)
             else:
                 self._add_absent(part, where)
-            for inner in self.collections.keys() - earlier_collections:
+            for inner in _added_since(self.collections, earlier_collections):
                 self.collections[inner] = towers.among_all_ranks(self.collections[inner])
-            self.senders |= dict.fromkeys(self.dense.keys() - earlier_dense, part.first_rank)
+            self.senders |= dict.fromkeys(_added_since(self.dense, earlier_dense), part.first_rank)
 
     def _add_absent(self, part: towers.Part, path: str) -> None:
         for name, collection in part.collections.items():
@@ -213,7 +236,7 @@ class _Walk:
         return self._with_id_map(collection.table(self.modules[path], fqn, spec))
 
     def _with_id_map(self, table: Table) -> Table:
-        """The table with its id map, if it has one. The map's tensors stop being dense state."""
+        """The table with its id map, if it has one."""
         path = id_maps.locate(table.fqn)
         if path is None:
             return table
@@ -233,10 +256,14 @@ class _Walk:
                 "ids rowdelta cannot track; its tensors are sent whole, as dense state"
             )
             return table
-        for name in [name for name in self.dense if name.startswith(f"{path}.")]:
-            del self.dense[name]
+        self._id_map_paths.add(path)
         id_map = id_maps.KINDS[spec.kind](module, table.row_offset)
         return replace(table, spec=replace(table.spec, id_map=spec), id_map=id_map)
+
+
+def _added_since(entries: dict[str, _T], count: int) -> list[str]:
+    """The keys that came after the first ``count``."""
+    return list(itertools.islice(reversed(entries), len(entries) - count))
 
 
 def _is_whole(sharded: ShardedTensor, local: Tensor) -> bool:

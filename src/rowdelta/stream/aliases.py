@@ -6,12 +6,13 @@ every commit must leave all names of a weight equal.
 
 from collections.abc import Hashable, Mapping
 
+import numpy as np
 from torch import Tensor
 
 from rowdelta.ir.layouts import share_memory
 from rowdelta.model.tables import Table
 from rowdelta.model.view import ModelView
-from rowdelta.stream.recheck import Ids, union
+from rowdelta.stream.recheck import Ids
 
 
 class Aliases:
@@ -40,11 +41,13 @@ class Aliases:
 
     def spread(self, ids: Ids) -> Ids:
         """Give each table the rows of those that are tied to it."""
+        spread = dict(ids)
         for fqns in self._groups:
-            for source in fqns:
-                if source in ids:
-                    ids = union(ids, dict.fromkeys(fqns, ids[source]))
-        return ids
+            parts = [ids[fqn] for fqn in fqns if fqn in ids]
+            if parts:
+                joined = np.unique(np.concatenate(parts))
+                spread |= {fqn: joined.copy() for fqn in fqns}  # a file takes no shared memory
+        return spread
 
 
 def _memory(tensor: Tensor) -> Hashable:

@@ -97,6 +97,8 @@ def _copied_batches(
 
 def _chunks(wanted: Spans, nbytes: int) -> Iterator[Wanted]:
     for table, ids in wanted:
+        if not len(ids):
+            continue
         step = chunk_rows(table.spec.dim, nbytes)
         for start in range(0, len(ids), step):
             some = ids[start : start + step]

@@ -12,7 +12,7 @@ from rowdelta.model.scratch import CHILD, scratch_child
 from rowdelta.model.tables import Table
 from rowdelta.model.view import ModelView
 from rowdelta.specs import CollectionSpec, join
-from rowdelta.tracking import patches, wrappers
+from rowdelta.tracking import ddp, patches, wrappers
 from rowdelta.tracking.marks import Marks, Owner, RawIdPairs, Scratch
 
 # Each description names this many other tables, so that a program can tell when it has lost one.
@@ -68,6 +68,7 @@ def attach(view: ModelView, skipped: Container[str] | None) -> list[MarkedSite]:
     for fqn, table in view.tables.items():
         if skipped is None or fqn not in skipped:
             _attach_raw_ids(view, table)
+    ddp.note_new_marks()
     return marked
 
 

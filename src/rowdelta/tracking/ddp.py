@@ -16,10 +16,11 @@ from rowdelta.model.scratch import is_scratch
 from rowdelta.private import torch_nn
 from rowdelta.tracking import wrappers
 from rowdelta.tracking.known_writes import begin_broadcast
-from rowdelta.tracking.marks import Scratch
 from rowdelta.tracking.writes import WriteWatch
 
 _watches: weakref.WeakSet[WriteWatch] = weakref.WeakSet()
+# The wrappers that ignore all marks there are. Finding a wrapper's marks takes a walk over it.
+_shielded: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
 
 
 def announce_wrapping(watch: WriteWatch) -> None:
@@ -56,15 +57,20 @@ def shield(model: nn.Module) -> None:
     torch_nn.set_ignored_by_ddp(model, others + _scratch_names(model))
 
 
-def shield_active(scratch: Scratch) -> None:
+def note_new_marks() -> None:
+    """Have ``shield_active`` look at each wrapper again."""
+    _shielded.clear()
+
+
+def shield_active() -> None:
     """Cover a wrapper further out than the tracked model, once it runs."""
     if torch.compiler.is_compiling():
         return
     wrapper = torch_nn.running_ddp()
-    if wrapper is not None and scratch.shielded_from != id(wrapper):
+    if wrapper is not None and wrapper not in _shielded:
         torch_nn.stop_broadcasting(wrapper, _scratch_names(wrapper.module))
         wrappers.cover(wrapper)
-        scratch.shielded_from = id(wrapper)
+        _shielded.add(wrapper)
 
 
 def _scratch_names(model: nn.Module) -> list[str]:

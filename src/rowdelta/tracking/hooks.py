@@ -48,7 +48,7 @@ class Hooks:
         self._view = view
         self._tables = tables
         self.sites = attach.attach(view, skipped=view.tables.keys() - tables.keys())
-        self.writes = WriteWatch(tables.values())
+        self.writes = WriteWatch(tables.values(), view.root.parameters)
         for marked in self.sites:
             self._connect_site(marked, owner)
         self._note_rescaling_graphs()

@@ -75,7 +75,7 @@ def begin_broadcast(watch: WriteWatch, parameters: Sequence[Tensor]) -> Callable
 
     It writes every row, but on rank 0, and on ranks that were seeded alike, it changes none.
     """
-    seals = {seal for parameter in parameters for seal in watch.seals_on(parameter)}
+    seals = {seal for neighbours in set(watch.seals_on(parameters)) for seal in neighbours}
     copies = {seal: seal.shard.weight().detach().clone() for seal in seals}
 
     def mark() -> None:

@@ -19,6 +19,7 @@ _T = TypeVar("_T")
 
 _MAX_CACHED_ROUTES = 16
 _MAX_ATEN_IDS = 1 << 20  # of several tables in one call: the aten kernel needs 70 bytes for each
+_FEW_TABLES = 1 / 32  # of a collection: a call for each then costs less than routes for all
 _HUGE_PAGE_BYTES = 1 << 22  # from this size on, NumPy asks the kernel for huge pages
 
 # Takes the rows that are about to be written, as (index of the table in the marks, local ids).
@@ -87,8 +88,6 @@ class Scratch(ScratchModule):
 
     ``in_graph`` says that an exported graph, not a patched method, makes the capture calls.
     """
-
-    shielded_from: int | None = None  # the id of the DistributedDataParallel that ignores it
 
     def __init__(self, in_graph: bool) -> None:
         super().__init__()
@@ -226,10 +225,11 @@ class Marks(Scratch):
         capture.run(marks, None, ids, lengths, routes, keys, strays_mark_row_0)
 
     def mark_tables(self, ids_by_table: Sequence[tuple[int, Tensor]]) -> None:
-        """``mark_rows`` for each table's index and vector of ids, in one call of the kernel."""
+        """``mark_rows`` for each table's index and vector of ids, mostly in one kernel call."""
         num_ids = sum(len(ids) for _, ids in ids_by_table)
         is_too_large = num_ids > _MAX_ATEN_IDS and backend.of(self.marks.device) is Backend.ATEN
-        if len(ids_by_table) == 1 or is_too_large:
+        are_few = len(ids_by_table) <= max(1, _FEW_TABLES * len(self.table_rows))
+        if are_few or is_too_large:
             for index, ids in ids_by_table:
                 self.mark_rows(index, ids)
             return

@@ -5,6 +5,7 @@ or all-reduced, and momentum moves rows long after their lookup. So the rows are
 gradient and the optimizer's state just before the step, and marked just after it.
 """
 
+import bisect
 import functools
 import inspect
 import warnings
@@ -72,7 +73,7 @@ class _Contents(NamedTuple):
     """What a parameter holds of the tables, and the seals that a write to it may break."""
 
     slices: list[_Slice]
-    seals: list[Seal]
+    seals: frozenset[Seal]
 
 
 _Owned = tuple[dict[str, Any], Tensor, _Contents]  # a parameter, after its group
@@ -101,7 +102,8 @@ class OptimizerWatch:
             return
         moving: list[Change] = []
         mark = functools.partial(changes.mark, moving)
-        seals = {seal for _, _, contents in owned for seal in contents.seals}
+        by_storage = {contents.seals for _, _, contents in owned}
+        seals = {seal for neighbours in by_storage for seal in neighbours}
         self._steps[optimizer] = write = Write(seals, mark, _STEP)
         self._writes.begin(write)
         if self._replacements != self._writes.replacements:  # found just now: ``owned`` is stale
@@ -143,24 +145,23 @@ class OptimizerWatch:
         owned = []
         for group in optimizer.param_groups:
             for parameter in group["params"]:
-                contents = known.get(id(parameter))
-                if contents is None:
-                    contents = known[id(parameter)] = self._contents_of(parameter)
+                if id(parameter) not in known:
+                    self._learn_parameters(optimizer, known)
+                contents = known[id(parameter)]
                 if contents.seals:
                     owned.append((group, parameter, contents))
         return owned
 
-    def _contents_of(self, parameter: Tensor) -> _Contents:
-        """Matches by address, as a sharded dense kernel hands out views of one flat parameter."""
-        slices = []
-        seals = self._writes.seals_on(parameter)
-        for seal in seals:
-            weight = seal.shard.weight()
-            offset = weight.data_ptr() - parameter.data_ptr()
-            is_inside = 0 <= offset <= parameter.nbytes - weight.nbytes
-            if is_inside and seal.shard.fused_optimizer is None:
-                slices.append(_Slice(seal.tracked, seal.shard, offset // weight.element_size()))
-        return _Contents(slices, seals)
+    def _learn_parameters(self, optimizer: optim.Optimizer, known: dict[int, _Contents]) -> None:
+        """Add all that ``known`` lacks at once, so that the tables are searched only once."""
+        parameters = [
+            parameter for group in optimizer.param_groups for parameter in group["params"]
+        ]
+        new = [parameter for parameter in parameters if id(parameter) not in known]
+        all_seals = self._writes.seals_on(new)
+        in_order = {seals: sorted(seals, key=_address) for seals in set(all_seals)}
+        for parameter, seals in zip(new, all_seals, strict=True):
+            known[id(parameter)] = _Contents(_slices_of(parameter, in_order[seals]), seals)
 
     def _causes(
         self,
@@ -195,6 +196,30 @@ class OptimizerWatch:
                 RowDeltaWarning,
                 stacklevel=2,
             )
+
+
+def _slices_of(parameter: Tensor, seals: list[Seal]) -> list[_Slice]:
+    """Matches by address, as a sharded dense kernel hands out views of one flat parameter.
+
+    ``seals`` are those on the parameter's storage, in the order of their addresses.
+    """
+    if not seals:
+        return []
+    start, end = parameter.data_ptr(), parameter.data_ptr() + parameter.nbytes
+    first = bisect.bisect_left(seals, start, key=_address)
+    last = bisect.bisect_right(seals, end, key=_address)
+    slices = []
+    for seal in seals[first:last]:
+        weight = seal.shard.weight()
+        is_inside = weight.data_ptr() + weight.nbytes <= end
+        if is_inside and seal.shard.fused_optimizer is None:
+            offset = (weight.data_ptr() - start) // weight.element_size()
+            slices.append(_Slice(seal.tracked, seal.shard, offset))
+    return slices
+
+
+def _address(seal: Seal) -> int:
+    return seal.shard.weight().data_ptr()
 
 
 def _follow_state(

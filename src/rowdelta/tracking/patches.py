@@ -72,14 +72,14 @@ def remove(module: nn.Module, name: str) -> bool:
 def _capture_features(marks: Marks, features: KeyedJaggedTensor) -> None:
     if not isinstance(features, KeyedJaggedTensor):
         features = maybe_td_to_kjt(features, None)
-    ddp.shield_active(marks)
+    ddp.shield_active()
     keys = features.keys()
     marks.capture(features.values(), bag_lengths(features), marks.routes_for(keys), len(keys))
 
 
 @torch.fx.node.has_side_effect
 def _capture_ids(marks: Marks, ids: Tensor) -> None:
-    ddp.shield_active(marks)
+    ddp.shield_active()
     ids = ids.values() if ids.is_nested else ids
     marks.capture(ids, None, marks.routes_at([0] * len(marks.inputs)), 1)
 
@@ -93,7 +93,7 @@ def _capture_undistributed(marks: Marks, features: KeyedJaggedTensor) -> None:
 
 @torch.fx.node.has_side_effect
 def _capture_bags(marks: Marks, indices: Tensor, offsets: Tensor, table_of_key: list[int]) -> None:
-    ddp.shield_active(marks)
+    ddp.shield_active()
     ids, lengths = _beside(marks, indices, offsets.diff())
     marks.capture(ids, lengths, _routes_by_position(marks, table_of_key), len(table_of_key))
 
@@ -206,7 +206,7 @@ def kernel_forward(
     batch_sizes = args[2] if len(args) > 2 else kwargs.get("batch_size_per_feature_per_rank")
     lengths = _ids_per_key(offsets, num_keys, batch_sizes)
     routes = _routes_by_position(marks, table_of_key)
-    ddp.shield_active(marks)
+    ddp.shield_active()
     marks.capture(indices, lengths, routes, num_keys)
 
     output = inner(indices, offsets, *args, **kwargs)
@@ -304,7 +304,7 @@ def collision_remap(
         # FBGEMM's fake hash kernel returns its input, which a tracer then takes for the output.
         raw_ids = {name: raw.clone() for name, raw in raw_ids.items()}
     remapped = inner(features, *args, **kwargs)
-    ddp.shield_active(pairs)
+    ddp.shield_active()
     for name, raw in raw_ids.items():
         rows = remapped[name].values()
         if torchrec_modules.drops_misses(module):

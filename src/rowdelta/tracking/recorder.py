@@ -35,10 +35,10 @@ class Recorder:
             raise ArgumentError(f"no table reads any of the features {keys}")
         for marks in self._direct:
             marks.mark(features.values(), bag_lengths(features), marks.routes_for(keys), len(keys))
-        looked_up = []
+        looked_up, present = [], set(keys)
         for tracked in self._translated:
             table = tracked.table
-            for name in set(table.spec.features).intersection(keys):
+            for name in present.intersection(table.spec.features):
                 ids = features[name].values().long()
                 if table.id_map is None:
                     looked_up.append((tracked, ids - table.row_offset))

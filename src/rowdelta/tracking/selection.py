@@ -1,5 +1,6 @@
 """Chooses the rows that a limited read returns: the most changed first, ties by id."""
 
+import functools
 import math
 import numbers
 from collections.abc import Mapping, Sequence
@@ -57,7 +58,7 @@ class Selection:
             if limit is not None and (not isinstance(limit, int) or limit < 1):
                 raise ArgumentError(f"{name} must be a positive integer, not {limit!r}")
 
-    @property
+    @functools.cached_property
     def is_limited(self) -> bool:
         shares = (self.top_percentage, *self.per_table_percentage.values())
         return min(shares) < 1 or self.max_bytes is not None

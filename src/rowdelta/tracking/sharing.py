@@ -117,7 +117,8 @@ class _Borrower(_Lender):
         steps.unwatch(self)
         marks = scratch_child(self.module)
         if isinstance(marks, Marks) and marks.loan is self:
-            self._optimizers = OptimizerWatch(WriteWatch(_tables_of(self.module, marks)))
+            writes = WriteWatch(_tables_of(self.module, marks), self.module.parameters)
+            self._optimizers = OptimizerWatch(writes)
             self._optimizers.before(optimizer)
 
     def after(self, optimizer: optim.Optimizer) -> None:

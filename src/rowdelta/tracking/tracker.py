@@ -249,9 +249,11 @@ class Tracker:
         The call accounts for all writes to the table since it was last stepped or read. Without it,
         one that torch reveals makes the whole table pending, and one through ``.data`` goes unseen.
         """
-        self._check_live()
+        self._check_attached()
         if not isinstance(fqn, str) or fqn not in self._tables:
+            self._check_live()
             raise ArgumentError(f"fqn {fqn!r} is not among the tracked {list(self._tables)}")
+        self._refuse_if_replaced(self._view.replaced_around(fqn))
         tracked = self._tables[fqn]
         if ids is not None:
             ids = arguments.row_ids(ids, fqn, tracked.table.spec.rows) - tracked.table.row_offset
@@ -378,7 +380,9 @@ class Tracker:
 
     def _check_live(self) -> None:
         self._check_attached()
-        path = self._view.replaced()
+        self._refuse_if_replaced(self._view.replaced())
+
+    def _refuse_if_replaced(self, path: str | None) -> None:
         if path is not None:
             fsdp.check_model(self._model)
             raise TrackingError(

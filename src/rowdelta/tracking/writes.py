@@ -8,18 +8,18 @@ If an exception keeps ``end`` from being called, the next read marks the rows in
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from rowdelta.errors import TrackingError
 from rowdelta.locks import Mutex
 from rowdelta.model.tables import QuantizedShard
-from rowdelta.private import torch_fsdp, torch_nn
+from rowdelta.private import torch_nn
 from rowdelta.tracking import fsdp
+from rowdelta.tracking.seal_index import Parameters, SealIndex
 from rowdelta.tracking.seals import Seal
 from rowdelta.tracking.tracked_table import TrackedTable
 
@@ -56,11 +56,14 @@ class Write:
 class WriteWatch:
     """The seals of a tracker's tables, and the known writes that are under way.
 
+    Args:
+        parameters: Lists those of the model.
+
     Attributes:
         replacements: Goes up whenever a table is found in another tensor or storage.
     """
 
-    def __init__(self, tables: Iterable[TrackedTable]) -> None:
+    def __init__(self, tables: Iterable[TrackedTable], parameters: Parameters) -> None:
         self.replacements = 0
         self._refusal: str | None = None
         self._seals: dict[TrackedTable, list[Seal]] = {}
@@ -68,29 +71,22 @@ class WriteWatch:
             shards = [s for s in tracked.table.shards if not isinstance(s, QuantizedShard)]
             self._seals[tracked] = [Seal(tracked, shard) for shard in shards]
         self._all = [seal for seals in self._seals.values() for seal in seals]
-        self._neighbours: dict[tuple[TrackedTable, ...], list[Seal]] = {}
+        self._index = SealIndex(self._all, parameters)
+        self._neighbours: dict[tuple[TrackedTable, ...], set[Seal]] = {}
         self._under_way: list[Write] = []
         # Not the tracker's lock, which would make each step wait for a read to copy its rows.
         self._lock = Mutex("the tracker's record of writes", TrackingError)
 
-    def seals_on(self, tensor: Tensor) -> list[Seal]:
-        """Those that a write to ``tensor`` may break: views of one buffer share its counter."""
-        is_plain = isinstance(tensor, nn.Parameter) or type(tensor) is Tensor
-        if not is_plain or tensor.layout != torch.strided or nn.parameter.is_lazy(tensor):
-            return []
-        if torch_fsdp.is_split_over_ranks(tensor):
-            return []
-        storage = tensor.untyped_storage()
-        return [seal for seal in self._all if seal.shard.weight().untyped_storage() is storage]
+    def seals_on(self, tensors: Sequence[Tensor]) -> list[frozenset[Seal]]:
+        """For each tensor, those that a write to it may break."""
+        return self._lock.run(self._index.on, tensors)
 
-    def seals_around(self, tables: tuple[TrackedTable, ...]) -> list[Seal]:
+    def seals_around(self, tables: tuple[TrackedTable, ...]) -> Collection[Seal]:
         """Those that a write to ``tables`` may break."""
         seals = self._neighbours.get(tables)
         if seals is None:
-            weights = [seal.shard.weight() for tracked in tables for seal in self._seals[tracked]]
-            storages = {weight.untyped_storage() for weight in weights}
-            seals = [s for s in self._all if s.shard.weight().untyped_storage() in storages]
-            self._neighbours[tables] = seals
+            own = [seal for tracked in tables for seal in self._seals[tracked]]
+            seals = self._neighbours[tables] = self._lock.run(self._index.around, own)
         return seals
 
     def check(self) -> None:
@@ -154,16 +150,18 @@ class WriteWatch:
     def _follow(self, seal: Seal, weight: Tensor) -> None:
         if self._refusal is None:  # the next read raises it: a step or a load is not at fault
             self._refusal = fsdp.refusal_of(seal.tracked.table)
-        self._note_replacement()
+        self._note_replacement([seal])
         seal.tracked.rewritten()
         seal.renew(weight)
 
     def _carry_over(self, samples: dict[Seal, Tensor | None]) -> None:
-        self._note_replacement()
+        self._note_replacement(samples)
         for seal, sample in samples.items():
             seal.carry_over(sample)
 
-    def _note_replacement(self) -> None:
+    def _note_replacement(self, seals: Iterable[Seal]) -> None:
+        for seal in seals:
+            self._index.file(seal)
         self._neighbours = {}
         self.replacements += 1
 
@@ -185,12 +183,14 @@ class WriteWatch:
             self._under_way.remove(write)
 
     def _explain(self, tracked: TrackedTable) -> None:
+        if all(seal.is_intact for seal in self._seals[tracked]):
+            return
         neighbours = self.seals_around((tracked,))
         for seal in self._seals[tracked]:
             weight, before = seal.shard.weight(), seal.version
             was_replaced = not seal.place.holds(weight)
             if was_replaced:
-                self._note_replacement()
+                self._note_replacement([seal])
             seal.renew(weight)
             for other in neighbours:
                 theirs = other.shard.weight()

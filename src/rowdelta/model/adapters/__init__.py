@@ -18,10 +18,13 @@ from rowdelta.model.configs import FloatCollection
 from rowdelta.private import torch_nn
 
 
-def adapt(module: nn.Module, grandparent: nn.Module | None) -> Collection | None:
-    """The module's tables, or None if its children should be looked at instead."""
+def adapt(module: nn.Module, configured: eager.Configured) -> Collection | None:
+    """The module's tables, or None if its children should be looked at instead.
+
+    ``configured`` comes from the collection that the module is a table of, if there is one.
+    """
     if isinstance(module, nn.Embedding | nn.EmbeddingBag):
-        return eager.plain_table(module, grandparent)
+        return eager.plain_table(module, configured)
     if isinstance(module, FloatCollection):
         return eager.collection(module)
     if isinstance(module, training.FusedCollection):

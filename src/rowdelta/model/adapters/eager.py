@@ -1,5 +1,6 @@
 """Float tables that are ordinary parameters: TorchRec's collections, and torch's own modules."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 
 from torch import nn
@@ -14,6 +15,8 @@ from rowdelta.specs import CollectionSpec, FeatureType, TableSpec, qualname
 from rowdelta.types import dtype_name
 
 PlainTable = nn.Embedding | nn.EmbeddingBag
+# What a collection's configs say of the modules of its tables.
+Configured = Mapping[nn.Module, tuple[TableSpec, FeatureType]]
 
 
 def collection(module: FloatCollection) -> Collection | None:
@@ -33,8 +36,17 @@ def collection(module: FloatCollection) -> Collection | None:
     return Collection(spec, (Site(module, SiteKind.COLLECTION, spec, shards),), (container,))
 
 
-def plain_table(module: PlainTable, grandparent: nn.Module | None) -> Collection | None:
-    """The table has no name or features yet, unless ``grandparent`` is its collection."""
+def configured_tables(module: FloatCollection) -> Configured:
+    """For a collection whose tables are taken one by one."""
+    spec = configs.describe(module, configs.table_configs(module))
+    return {
+        module.get_submodule(table.key): (replace(table, key=""), spec.feature_type)
+        for table in spec.tables
+    }
+
+
+def plain_table(module: PlainTable, configured: Configured) -> Collection | None:
+    """The table has no name or features yet, unless it is among the ``configured`` ones."""
     if not _keeps_forward(module, nn.Embedding, nn.EmbeddingBag):
         return None
     if "weight" not in torch_nn.parameters(module):  # it is computed, as by a parametrization
@@ -44,11 +56,8 @@ def plain_table(module: PlainTable, grandparent: nn.Module | None) -> Collection
     else:
         kind, feature_type = SiteKind.EMBEDDING, FeatureType.SEQUENCE
     table = TableSpec(name="", key="", rows=0, dim=0, dtype="", pooling="", features=())
-    if grandparent is not None and isinstance(grandparent, FloatCollection):
-        outer = configs.describe(grandparent, configs.table_configs(grandparent))
-        for configured in outer.tables:
-            if grandparent.get_submodule(configured.key) is module:
-                table, feature_type = replace(configured, key=""), outer.feature_type
+    if module in configured:
+        table, feature_type = configured[module]
 
     table = _as_built(table, module)
     spec = CollectionSpec(qualname(type(module)), feature_type, (table,), keyed=False)
