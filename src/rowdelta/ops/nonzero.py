@@ -1,12 +1,13 @@
 """Finds what is not zero, with as few syncs as the answer allows."""
 
+import itertools
 from collections.abc import Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from rowdelta.ops import backend, kernels
+from rowdelta.ops import backend, kernels, transfer
 from rowdelta.ops.backend import Backend
 from rowdelta.ops.transfer import Task
 from rowdelta.private import torch_nn
@@ -45,6 +46,19 @@ def rows(matrices: Sequence[Tensor]) -> list[Tensor]:
     for batch in for_triton.values():
         found.update(zip(batch, kernels.cuda_rows.nonzero_rows(list(batch.values())), strict=True))
     return [found[position] for position in range(len(matrices))]
+
+
+def count(found: Sequence[Tensor]) -> Sequence[Tensor]:
+    """How many ids, without the padding, each of some results of ``rows`` has.
+
+    They are on one device, where the counts stay, and are those of dense matrices.
+    """
+    device = found[0].device
+    if backend.of(device) is Backend.NUMBA:
+        return transfer.integers([len(ids) for ids in found], device).unbind()
+    bounds = transfer.integers([0, *itertools.accumulate(map(len, found))], device)
+    is_id = torch.cat([bounds.new_full([1], -1), *found]) >= 0
+    return is_id.cumsum(0).index_select(0, bounds).diff().unbind()
 
 
 def _rows_on_cpu(matrix: Tensor) -> Tensor:

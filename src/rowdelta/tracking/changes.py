@@ -4,7 +4,7 @@ Each function serves all tables of a write at once, so that syncs do not grow wi
 """
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -93,8 +93,9 @@ class _Unsaved(NamedTuple):
 
 
 def _save_earlier(changes: Sequence[_OnHost]) -> None:
+    written = _by_table(changes)
     try:
-        unsaved = list(_start_saving(changes))
+        unsaved = list(_start_saving(written))
         tables = [
             rows.tracked.table for rows in unsaved if rows.tracked.meter.mode is Mode.EMBEDDING
         ]
@@ -103,17 +104,31 @@ def _save_earlier(changes: Sequence[_OnHost]) -> None:
         for rows, values in zip(unsaved, samples, strict=True):
             rows.pending.finish_saving(rows.ids, values)
     except BaseException:
-        for written, _ in changes:
-            for tracked in written.tied:
-                for pending in tracked.pending:
-                    pending.abandon_saving()
-        raise
-
-
-def _start_saving(changes: Sequence[_OnHost]) -> Iterator[_Unsaved]:
-    for written, ids in changes:
-        for tracked in written.tied:
+        for tracked in written:
             for pending in tracked.pending:
-                new = pending.start_saving(ids)
-                if len(new):
-                    yield _Unsaved(tracked, pending, new)
+                pending.abandon_saving()
+        raise
+    for tracked in written:
+        tracked.note_saved()
+
+
+def _by_table(changes: Sequence[_OnHost]) -> dict[TrackedTable, np.ndarray]:
+    """Each table that is written, under any of its names, with all the ids."""
+    by_weight: dict[TrackedTable, list[np.ndarray]] = {}
+    for tracked, ids in changes:
+        by_weight.setdefault(tracked.tied[0], []).append(ids)
+    written: dict[TrackedTable, np.ndarray] = {}
+    for first, parts in by_weight.items():
+        ids = parts[0] if len(parts) == 1 else np.concatenate(parts)
+        if len(first.tied) > 1:
+            ids = np.unique(ids)  # each name may have brought the same ones
+        written |= dict.fromkeys(first.tied, ids)
+    return written
+
+
+def _start_saving(written: Mapping[TrackedTable, np.ndarray]) -> Iterator[_Unsaved]:
+    for tracked, ids in written.items():
+        for pending in tracked.pending:
+            new = pending.start_saving(ids)
+            if len(new):
+                yield _Unsaved(tracked, pending, new)

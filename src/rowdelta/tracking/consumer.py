@@ -21,6 +21,7 @@ from rowdelta.tracking.pending import Backup, Pending, PendingRows
 from rowdelta.tracking.raw_history import Inbox, Traffic
 from rowdelta.tracking.selection import Selection
 from rowdelta.tracking.tracked_table import TrackedTable
+from rowdelta.tracking.unread import UnreadWatch
 from rowdelta.types import Position, RawIds
 
 
@@ -39,7 +40,7 @@ class Consumer:
         view: The model, for readers that go on to read its rows.
         tables: The tracked tables, by fqn.
         lock: The tracker's. It guards ``pending``, ``inboxes`` and ``position``.
-        keeps_raw_ids: Whether to keep raw ids and evictions too.
+        name: The user's name for it. Only one with a name keeps raw ids and evictions too.
     """
 
     def __init__(
@@ -48,18 +49,19 @@ class Consumer:
         tables: Mapping[str, TrackedTable],
         lock: Mutex,
         drain: Drain,
-        keeps_raw_ids: bool,
+        name: str | None,
     ) -> None:
         self.view = view
         self.tables = tables
         self.lock = lock
         self.drain = drain
         self.position = Position(uuid.uuid4().hex, 0)  # of its last Delta
+        self.unread = UnreadWatch(name, (tracked.table for tracked in tables.values()))
         self.pending: dict[str, Pending] = {}
         self.inboxes: dict[str, Inbox] = {}
         for fqn, tracked in tables.items():
-            self.pending[fqn] = tracked.new_pending()
-            if keeps_raw_ids and tracked.raw_ids is not None:
+            self.pending[fqn] = tracked.new_pending(self.unread)
+            if name is not None and tracked.raw_ids is not None:
                 self.inboxes[fqn] = tracked.raw_ids.new_inbox()
 
     @property
@@ -214,6 +216,7 @@ class Claim:
     def _drain(self) -> None:
         ours = set(self.consumer.pending.values())
         if not self._peek:
+            self.consumer.unread.is_read = True
             self.consumer.drain(about_to_clear=ours)
             return
         self.consumer.drain()

@@ -1,14 +1,16 @@
 """Brings what the capture ops have written to the consumers, in two syncs for all tables."""
 
 import itertools
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Mapping
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from rowdelta.ops import drain, transfer
+from rowdelta.ops.rowset import RowSet
 from rowdelta.ops.transfer import Task
+from rowdelta.tracking.excess import ExcessWatch
 from rowdelta.tracking.marks import Marks
 from rowdelta.tracking.pending import Pending
 from rowdelta.tracking.tracked_table import TrackedTable
@@ -20,13 +22,22 @@ _MAX_IDS = 1 << 24  # for one call of the op, which on a GPU needs some 40 bytes
 class Drainer:
     """Drains the marks and raw ids of a tracker's tables. The caller holds the tracker's lock."""
 
-    def __init__(self, tables: Iterable[TrackedTable]) -> None:
+    def __init__(self, tables: Iterable[TrackedTable], excess: ExcessWatch) -> None:
         self._tables = list(tables)
+        self._excess = excess
+        # By the first of some tied tables, the rows of them all on their way to each one's readers.
+        self._tied_rows = {
+            tracked: RowSet(tracked.table.local_rows)
+            for tracked in self._tables
+            if len(tracked.tied) > 1 and tracked is tracked.tied[0]
+        }
         fed: dict[Marks, dict[int, TrackedTable]] = {}
         for tracked in self._tables:
             for marks, index in tracked.regions:
                 fed.setdefault(marks, {}).setdefault(index, tracked)  # any other is tied to it
-        self._drains = [_MarksDrain(marks, its_tables) for marks, its_tables in fed.items()]
+        self._drains = [
+            _MarksDrain(marks, its_tables, self._tied_rows) for marks, its_tables in fed.items()
+        ]
 
     def run(self, about_to_clear: Container[Pending] = ()) -> None:
         """A mark is moved or kept, and never lost: not if it is set meanwhile, nor if this raises.
@@ -39,15 +50,34 @@ class Drainer:
         for tracked in self._tables:
             if tracked.raw_ids is not None:
                 tasks += [tracked.raw_ids.drain(), tracked.note_reassigned()]
-        transfer.run(transfer.together(tasks))
+        transfer.run(transfer.together([*tasks, self._excess.fetch()]))
+        self._spread_tied_rows()
         for tracked, count in zip(self._tables, rewrites, strict=True):
             tracked.note_rewrites(count)
+        self._excess.warn()
+
+    def _spread_tied_rows(self) -> None:
+        for first, rows in self._tied_rows.items():
+            ids = rows.ids()
+            for tracked in first.tied:
+                for pending in tracked.pending:
+                    pending.rows.add(ids)
+            rows.clear()  # last, so that after an exception the next drain spreads them
 
 
 class _MarksDrain:
-    """Drains one Marks into ``tables``, which are keyed by their index in it."""
+    """Drains one Marks into ``tables``, which are keyed by their index in it.
 
-    def __init__(self, marks: Marks, tables: dict[int, TrackedTable]) -> None:
+    The rows of a tied table go to ``tied_rows`` instead.
+    """
+
+    def __init__(
+        self,
+        marks: Marks,
+        tables: dict[int, TrackedTable],
+        tied_rows: Mapping[TrackedTable, RowSet],
+    ) -> None:
+        self._tied_rows = tied_rows
         self._marks = marks
         self._tables = tables
         self._last_total = 0
@@ -87,13 +117,16 @@ class _MarksDrain:
             tracked = self._tables.get(index)
             if not count or tracked is None:
                 continue
-            its_ids = all_ids[start:end]
-            for reader in tracked.tied:
-                for pending in reader.pending:
-                    if reader is tracked and pending in about_to_clear:
-                        pending.adopt(its_ids, None if ids.is_cpu else ids[start:end])
-                    else:
-                        pending.rows.add(its_ids)
+            its_ids, first = all_ids[start:end], tracked.tied[0]
+            first.deliveries += 1
+            if first in self._tied_rows:
+                self._tied_rows[first].add(its_ids)
+                continue
+            for pending in tracked.pending:
+                if pending in about_to_clear:
+                    pending.adopt(its_ids, None if ids.is_cpu else ids[start:end])
+                else:
+                    pending.rows.add(its_ids)
         self._undelivered = None
         return end, left
 

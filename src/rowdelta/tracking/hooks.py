@@ -15,6 +15,7 @@ from rowdelta.private import require, torch_export, torch_nn, torchrec_modules
 from rowdelta.specs import join
 from rowdelta.tracking import attach, changes, ddp, patches
 from rowdelta.tracking.attach import MarkedSite
+from rowdelta.tracking.excess import ExcessWatch
 from rowdelta.tracking.known_writes import LoadWatch, TableWriter
 from rowdelta.tracking.marks import Local, Marks, Owner, RawIdPairs
 from rowdelta.tracking.optimizers import OptimizerWatch
@@ -55,7 +56,8 @@ class Hooks:
         self._tie_tables()
         self._pairs = self._connect_id_maps()
         self._load_hooks = self._watch_loads()
-        self._optimizers = OptimizerWatch(self.writes)
+        self.excess = ExcessWatch(tables.values())
+        self._optimizers = OptimizerWatch(self.writes, self.excess)
         self._resetters = self._watch_resets()
         ddp.announce_wrapping(self.writes)
         ddp.shield(model)

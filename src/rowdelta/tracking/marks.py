@@ -162,10 +162,12 @@ class Marks(Scratch):
         self.table_rows = [table.rows if table.tracked else 0 for table in self.spec.tables]
         self.bases, _ = geometry.allocate(self.table_rows)
         self.inputs: list[Input] = []
+        self.inputs_of: dict[int, slice] = {}  # by the index of a tracked table
         for index, table in enumerate(self.spec.tables):
             if not table.tracked:
                 continue
             features = table.features if self.spec.keyed else ("|".join(table.features),)
+            self.inputs_of[index] = slice(len(self.inputs), len(self.inputs) + len(features))
             self.inputs += [Input(index, name, self.bases[index], table.rows) for name in features]
         self.owner: Local[Owner] = Local()
         self.before_change: Local[BeforeChange] = Local()  # set where the mode needs it

@@ -20,6 +20,7 @@ from rowdelta.model.tables import Shard
 from rowdelta.ops import nonzero
 from rowdelta.tracking import changes, steps
 from rowdelta.tracking.changes import Change
+from rowdelta.tracking.excess import ExcessWatch
 from rowdelta.tracking.seals import Seal
 from rowdelta.tracking.tracked_table import TrackedTable
 from rowdelta.tracking.writes import Write, WriteWatch
@@ -83,8 +84,9 @@ _STEP = inspect.getfile(optim.Optimizer)
 class OptimizerWatch:
     """Follows the optimizers that own any table of ``writes``, until it is closed or collected."""
 
-    def __init__(self, writes: WriteWatch) -> None:
+    def __init__(self, writes: WriteWatch, excess: ExcessWatch) -> None:
         self._writes = writes
+        self._excess = excess
         # By the id of the parameter. It is emptied whenever a table is found to have been replaced.
         self._contents: weakref.WeakKeyDictionary[optim.Optimizer, dict[int, _Contents]]
         self._contents = weakref.WeakKeyDictionary()
@@ -121,7 +123,9 @@ class OptimizerWatch:
     def _moving(self, optimizer: optim.Optimizer, owned: list[_Owned]) -> list[Change]:
         """The rows that the step is about to move."""
         whole: list[Change] = []
-        tables, matrices = [], []
+        tables: list[TrackedTable] = []
+        matrices: list[Tensor] = []
+        dense_gradients: dict[TrackedTable, int] = {}  # their positions in ``matrices``
         class_rule = _RULES.get(inspect.unwrap(type(optimizer).step))
         for group, parameter, contents in owned:
             if class_rule is not None and parameter.grad is None:
@@ -132,10 +136,14 @@ class OptimizerWatch:
                 causes = self._causes(optimizer, rule, group, parameter, piece)
                 if causes is None:
                     whole.append((piece.tracked, None))
-                else:
-                    tables += [piece.tracked] * len(causes)
-                    matrices += causes
-        return [*whole, *zip(tables, nonzero.rows(matrices), strict=True)]
+                    continue
+                if not causes[0].is_sparse:
+                    dense_gradients[piece.tracked] = len(matrices)
+                tables += [piece.tracked] * len(causes)
+                matrices += causes
+        found = nonzero.rows(matrices)
+        self._excess.note_step({tracked: found[at] for tracked, at in dense_gradients.items()})
+        return [*whole, *zip(tables, found, strict=True)]
 
     def _owned(self, optimizer: optim.Optimizer) -> list[_Owned]:
         if self._replacements != self._writes.replacements:
@@ -171,7 +179,10 @@ class OptimizerWatch:
         parameter: Tensor,
         piece: _Slice,
     ) -> list[Tensor] | None:
-        """Matrices in which each row that moves is not all zero, or None if any row may move."""
+        """Matrices in which each row that moves is not all zero, or None if any row may move.
+
+        The gradient comes first.
+        """
         name = type(optimizer).__name__
         if rule is None:
             self._warn(f"{name} is unknown to rowdelta and may move any row", "whole tables")

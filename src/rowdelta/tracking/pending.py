@@ -10,6 +10,7 @@ from torch import Tensor
 
 from rowdelta.ops import transfer
 from rowdelta.ops.rowset import RowSet
+from rowdelta.tracking.unread import UnreadWatch
 
 Sampler = Callable[[np.ndarray], Tensor | None]
 
@@ -72,10 +73,19 @@ class Pending:
     Args:
         rows: The number of local rows.
         sample: Reads the present values of rows, if the mode keeps earlier ones.
+        unread: The consumer's.
         has_id_map: Whether rows can change their raw id.
+
+    Attributes:
+        writes: How many have been announced since the last read, if the mode keeps earlier values.
+        saved_rows: How many earlier values they have saved.
     """
 
-    def __init__(self, rows: int, sample: Sampler | None, has_id_map: bool) -> None:
+    def __init__(
+        self, rows: int, sample: Sampler | None, unread: UnreadWatch, has_id_map: bool
+    ) -> None:
+        self.unread = unread
+        self.writes = self.saved_rows = 0
         self.rows = RowSet(rows)
         self.reassigned = RowSet(rows if has_id_map else 0)
         self.all_rewritten = False  # since the last read; ``_returned`` tells of older writes
@@ -115,6 +125,7 @@ class Pending:
         if values is None:
             return
         self._chunks.append((ids, values))
+        self.saved_rows += len(ids)
         if len(self._chunks) > _MAX_CHUNKS:  # bound the overhead of many tiny chunks
             half = _MAX_CHUNKS // 2
             self._chunks[half:] = [_joined(self._chunks[half:])]
@@ -131,7 +142,7 @@ class Pending:
     def clear(self) -> None:
         """Forget everything. If it is cut short, ``put_back`` still leads to a sound state."""
         self._chunks, self._returned, self._on_device = [], [], None
-        self.all_rewritten = False
+        self.all_rewritten, self.writes, self.saved_rows = False, 0, 0
         if self._sample is not None:
             self._saved.clear()
         if self._has_id_map:

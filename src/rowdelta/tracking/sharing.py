@@ -17,6 +17,7 @@ from rowdelta.model.scratch import scratch_child
 from rowdelta.model.walk import view_of
 from rowdelta.tracking import steps
 from rowdelta.tracking.attach import MarkedSite
+from rowdelta.tracking.excess import ExcessWatch
 from rowdelta.tracking.marks import Loan, Marks
 from rowdelta.tracking.modes import Mode
 from rowdelta.tracking.optimizers import OptimizerWatch
@@ -105,24 +106,40 @@ class _Lender(Loan):
 class _Borrower(_Lender):
     """Marks the rows that optimizers move in a spawned process, where the model has no tracker.
 
-    It is made while its module is still being unpickled, so it waits for the first step.
+    It is made while its module is still being unpickled, so it waits for the first step. All that
+    wait then share one watch, as each watch goes through all parameters at every step.
     """
 
     def __init__(self, module: nn.Module) -> None:
         super().__init__(module, is_borrowed=True)
-        self._optimizers: OptimizerWatch | None = None
+        self.optimizers: OptimizerWatch | None = None  # keeps it alive
+        _waiting.add(self)
         steps.watch(self)
 
     def before(self, optimizer: optim.Optimizer) -> None:
-        steps.unwatch(self)
-        marks = scratch_child(self.module)
-        if isinstance(marks, Marks) and marks.loan is self:
-            writes = WriteWatch(_tables_of(self.module, marks), self.module.parameters)
-            self._optimizers = OptimizerWatch(writes)
-            self._optimizers.before(optimizer)
+        if self in _waiting:
+            _watch_for_all_that_wait().before(optimizer)
 
     def after(self, optimizer: optim.Optimizer) -> None:
         """Nothing is left to do: ``before`` has handed over."""
+
+
+_waiting: weakref.WeakSet[_Borrower] = weakref.WeakSet()
+
+
+def _watch_for_all_that_wait() -> OptimizerWatch:
+    borrowers, tables = list(_waiting), []
+    for borrower in borrowers:
+        marks = scratch_child(borrower.module)
+        if isinstance(marks, Marks) and marks.loan is borrower:
+            tables += _tables_of(borrower.module, marks)
+    modules = nn.ModuleList(borrower.module for borrower in borrowers)
+    watch = OptimizerWatch(WriteWatch(tables, modules.parameters), ExcessWatch([]))
+    for borrower in borrowers:
+        borrower.optimizers = watch
+        _waiting.discard(borrower)
+        steps.unwatch(borrower)
+    return watch
 
 
 def _tables_of(module: nn.Module, marks: Marks) -> list[TrackedTable]:

@@ -12,6 +12,7 @@ from rowdelta.tracking.marks import Marks
 from rowdelta.tracking.modes import Meter, Mode
 from rowdelta.tracking.pending import Pending
 from rowdelta.tracking.raw_history import RawIdHistory
+from rowdelta.tracking.unread import UnreadWatch
 
 
 class Region(NamedTuple):
@@ -38,6 +39,7 @@ class TrackedTable:
         self.pending: list[Pending] = []  # one for each consumer
         self.rewrites = 0  # counted, since a flag could be set just as a drain resets it
         self._drained_rewrites = 0
+        self.deliveries = 0  # goes up whenever a drain finds rows of it
 
     @property
     def nbytes(self) -> int:
@@ -45,10 +47,10 @@ class TrackedTable:
         raw_ids = 0 if self.raw_ids is None else self.raw_ids.nbytes
         return raw_ids + sum(pending.nbytes for pending in self.pending)
 
-    def new_pending(self) -> Pending:
+    def new_pending(self, unread: UnreadWatch) -> Pending:
         """For one more consumer, which adds it to ``pending``."""
         sample = self.meter.sample if self.meter.mode.needs_earlier else None
-        return Pending(self.table.local_rows, sample, has_id_map=self.raw_ids is not None)
+        return Pending(self.table.local_rows, sample, unread, has_id_map=self.raw_ids is not None)
 
     def region_to_mark(self) -> Region | None:
         """Where to mark rows that were written, on the table's device. None if it has no rows."""
@@ -78,6 +80,13 @@ class TrackedTable:
                 for pending in tracked.pending:
                     pending.all_rewritten = True
             self._drained_rewrites = count
+
+    def note_saved(self) -> None:
+        """A write has saved its earlier values. It may warn."""
+        any_is_read = any(pending.unread.is_read for pending in self.pending)
+        for pending in self.pending:
+            pending.writes += 1
+            pending.unread.check(self.table, pending.saved_rows, pending.writes, any_is_read)
 
     def note_evicted(self, ids: Tensor) -> None:
         assert self.raw_ids is not None

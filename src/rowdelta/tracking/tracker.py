@@ -99,7 +99,7 @@ class Tracker:
         self._detach_stale_trackers()
         self._detached = False
         self._hooks = Hooks(model, view, self._tables, self._lock, owner=self)
-        self._drainer = Drainer(self._tables.values())
+        self._drainer = Drainer(self._tables.values(), self._hooks.excess)
         self._side_ranks: Ranks | None = None
         self._recorder = Recorder(view, self._tables.values())
         self._consumers: dict[str, Consumer] = {}
@@ -136,7 +136,7 @@ class Tracker:
     def add_consumer(self, name: str) -> None:
         """Add a reader, with nothing pending."""
         arguments.check_name("name", name)
-        consumer = self._new_consumer(keeps_raw_ids=True)
+        consumer = self._new_consumer(name)
         try:
             self._lock.run(self._add_consumer, name, consumer)
         except BaseException:
@@ -152,7 +152,7 @@ class Tracker:
         """
         self._check_readable()
         _check_shippable(refreshed(self._view))
-        consumer = self._new_consumer(keeps_raw_ids=False)
+        consumer = self._new_consumer(name=None)
         try:
             self._lock.run(self._open, consumer)
             return consumer
@@ -278,6 +278,7 @@ class Tracker:
         """A block that hides this thread's lookups. Rows that get changed still become pending."""
         if not getattr(self._view.root, "can_pause", True):
             raise TrackingError("a package compiled with lowering='aten' cannot be paused")
+        self._hooks.excess.note_pause()
         with mute(self._hooks.buffers()):
             yield
 
@@ -404,8 +405,8 @@ class Tracker:
         self._hooks.writes.check()
         self._drainer.run(about_to_clear)
 
-    def _new_consumer(self, keeps_raw_ids: bool) -> Consumer:
-        return Consumer(self._view, self._tables, self._lock, self._drain, keeps_raw_ids)
+    def _new_consumer(self, name: str | None) -> Consumer:
+        return Consumer(self._view, self._tables, self._lock, self._drain, name)
 
     def _open(self, consumer: Consumer) -> None:
         self._all_consumers.add(consumer)
