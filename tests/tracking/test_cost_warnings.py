@@ -56,13 +56,13 @@ def once(pattern, caught):
 )
 def test_a_loss_that_reads_the_whole_table(term, optimizer):
     trainer = Trainer(optimizer=optimizer)
-    trainer.step()
-    assert trainer.num_read() == 2
+    trainer.step([7] * ROWS)  # many lookups, from before the term was added
+    assert trainer.num_read() == 1
     with pytest.warns(rowdelta.RowDeltaWarning) as caught:
-        for _ in range(2):
+        for _ in range(4):
             trainer.step(term=term)
             assert trainer.num_read() == ROWS
-    once("'movie'...2,048 of its 2,048 rows...about 2 ids...L2...regularize only", caught)
+    once("'movie'...2,048 of its 2,048 rows...only 4 ids...L2...regularize only", caught)
 
 
 def test_a_publisher_warns_although_its_steps_together_look_up_more_ids_than_there_are(tmp_path):
@@ -72,7 +72,7 @@ def test_a_publisher_warns_although_its_steps_together_look_up_more_ids_than_the
         publisher.publish()
         for _ in range(8):
             trainer.step([7] * 300, "l2")
-        with pytest.raises(rowdelta.RowDeltaWarning, match="about 300 ids"):
+        with pytest.raises(rowdelta.RowDeltaWarning, match="only 600 ids"):
             publisher.publish()
         publisher.publish()  # as an error, the warning has cost no row
     replica.sync()
@@ -88,7 +88,7 @@ def test_the_table_at_fault_is_named_among_others():
     optim.SGD(model.parameters(), 0.1).step()
     with pytest.warns(rowdelta.RowDeltaWarning) as caught:
         tracker.get_delta()
-    once("'embedding_bags.c' (like 1 more)...about 2 ids", caught)
+    once("'embedding_bags.c' (like 1 more)...only 2 ids", caught)
 
 
 def test_large_deltas_that_lookups_explain():
@@ -123,6 +123,16 @@ def test_a_table_that_is_looked_up_under_its_other_name():
     model[1](torch.arange(ROWS)).sum().backward()
     optim.SGD(model.parameters(), 0.1).step()
     assert tracker.get_delta().num_rows == 2 * ROWS
+
+
+def test_other_ranks_may_have_looked_the_rows_up(monkeypatch):
+    trainer = Trainer()
+    trainer.backward(range(ROWS // 8))
+    trainer.table.weight.grad.fill_(1)  # as an all-reduce over eight such batches leaves it
+    trainer.optimizer.step()
+    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.distributed, "get_world_size", lambda: 8)
+    assert trainer.num_read() == ROWS
 
 
 def test_a_small_table_and_a_cause_with_its_own_warning():

@@ -4,6 +4,7 @@ A gradient that comes from lookups has no more rows than they had ids. So some s
 on the device, with both numbers. The next read fetches it, in a sync that it makes anyway.
 """
 
+import collections
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
@@ -18,15 +19,14 @@ from rowdelta.ops.transfer import Task
 from rowdelta.tracking.tracked_table import TrackedTable
 
 _MIN_ROWS = 2048  # a smaller table is cheap to send whole
-_MARGIN = 4  # a gradient may have this many rows for each id, since batches differ in size
-_PROBES_PER_READ = 2  # between two in a row lie the lookups of exactly one step
+_MARGIN = 2  # a gradient may have this many rows for each recent id, since batches differ in size
+_PROBES_PER_READ = 3  # in a row, so that they have the lookups of only two steps between them
 _REWRITES_IN_A_ROW = 3  # fewer may be an initialisation and a checkpoint
 
 
 class _Probe(NamedTuple):
     """A table at one of its steps. Nobody writes to the tensors."""
 
-    step: int
     rows: Tensor  # how many have a gradient
     counts: Tensor  # a copy of the marks' counts, for the features that read the table
 
@@ -34,7 +34,6 @@ class _Probe(NamedTuple):
 class _Sample(NamedTuple):
     """A probe on the host."""
 
-    step: int
     rows: int
     seen: int  # the ids that had been looked up by then
 
@@ -44,9 +43,8 @@ class _History:
 
     def __init__(self, tracked: TrackedTable) -> None:
         self.tracked = tracked
-        self.steps = 0
         self.probes: list[_Probe] = []
-        self.samples = [_Sample(0, 0, 0)] * 3  # the latest
+        self.samples = collections.deque([_Sample(0, 0)], maxlen=_PROBES_PER_READ)
         self.rewrites_in_a_row = 0
         self._rewrites = 0
         self._deliveries = 0
@@ -56,24 +54,21 @@ class _History:
         regions = filter(None, (tied.region_to_mark() for tied in self.tracked.tied))
         return [marks.counts[marks.inputs_of[table]] for marks, table in regions]
 
-    def add_sample(self, sample: _Sample) -> None:
-        if sample.step > self.samples[-1].step:  # two threads may have stepped at once
-            self.samples = [*self.samples[1:], sample]
+    def recent_ids(self) -> int:
+        """How many were looked up for the latest sample's step, and for one or more before it.
 
-    def ids_per_step(self) -> float:
-        """A generous estimate of how many lookups led to the latest sample's gradient.
-
-        Any since the sample before may have. So may earlier ones, as a pipeline looks ahead.
+        A pipeline looks a batch up a step ahead, and two optimizers may share a gradient.
         """
-        older, old, latest = self.samples
-        usual = (old.seen - older.seen) / max(1, old.step - older.step)
-        return max(latest.seen - old.seen, usual)
+        return self.samples[-1].seen - self.samples[0].seen
+
+    def is_most(self, rows: int) -> bool:
+        return 2 * rows >= self.tracked.table.local_rows
 
     def has_wide_gradient(self) -> bool:
         table, rows = self.tracked.table, self.samples[-1].rows
         is_replicated = not table.sharded and dist.is_available() and dist.is_initialized()
         ranks = dist.get_world_size() if is_replicated else 1  # all their lookups may count
-        return 2 * rows >= table.local_rows and rows > _MARGIN * ranks * self.ids_per_step()
+        return self.is_most(rows) and rows > _MARGIN * ranks * self.recent_ids()
 
     def count_rewrites(self) -> None:
         """After a drain. One that found no rows does not end a run of rewrites."""
@@ -114,8 +109,8 @@ class ExcessWatch:
             history = self._histories.get(tracked)
             if history is None or ids.is_meta or not tracked.regions:
                 continue
-            history.steps += 1
-            if len(history.probes) < _PROBES_PER_READ:
+            may_be_wide = history.is_most(len(ids))  # on a CPU there is no padding, so mostly not
+            if may_be_wide and len(history.probes) < _PROBES_PER_READ:
                 due.setdefault(ids.device, {})[history] = ids
         for ids_by_table in due.values():
             _probe(ids_by_table)
@@ -129,9 +124,9 @@ class ExcessWatch:
         if not taken:
             return
         on_host = yield [tensor for _, probe in taken for tensor in (probe.rows, probe.counts)]
-        for (history, probe), rows, counts in zip(taken, on_host[::2], on_host[1::2], strict=True):
+        for (history, _), rows, counts in zip(taken, on_host[::2], on_host[1::2], strict=True):
             seen = sum(seen for seen, _ in counts.tolist())
-            history.add_sample(_Sample(probe.step, int(rows), seen))
+            history.samples.append(_Sample(int(rows), seen))
 
     def warn(self) -> None:
         """Call after ``fetch`` and a drain, under the same lock."""
@@ -148,7 +143,7 @@ class ExcessWatch:
     def _is_unexplained(self, history: _History) -> bool:
         if not history.has_wide_gradient():
             return False
-        trains_while_paused = self._has_paused and not history.ids_per_step()
+        trains_while_paused = self._has_paused and not history.recent_ids()
         return not trains_while_paused
 
     def _warn_of_gradient(self, found: Sequence[_History]) -> None:
@@ -158,8 +153,8 @@ class ExcessWatch:
         first = found[0]
         warnings.warn(
             f"{_name(found)} has a gradient in {first.samples[-1].rows:,} of its "
-            f"{first.tracked.table.local_rows:,} rows, although a step looks up only about "
-            f"{first.ids_per_step():,.0f} ids, so each delta holds all those rows. Something in "
+            f"{first.tracked.table.local_rows:,} rows, although the latest steps looked up only "
+            f"{first.recent_ids():,} ids, so each delta holds all those rows. Something in "
             "the loss reads the whole weight, as an L2 or L1 term, a tied output layer or a full "
             "softmax does; or gradients are never zeroed. For small deltas, regularize only the "
             "rows that were looked up, and use a sampled softmax that looks its rows up.",
@@ -187,7 +182,7 @@ def _probe(ids_by_table: Mapping[_History, Tensor]) -> None:
     joined = torch.cat([part for parts in sources for part in parts])
     all_counts = joined.split([sum(len(part) for part in parts) for parts in sources])
     for history, rows, counts in zip(ids_by_table, all_rows, all_counts, strict=True):
-        history.probes.append(_Probe(history.steps, rows, counts))
+        history.probes.append(_Probe(rows, counts))
 
 
 def _name(found: Sequence[_History]) -> str:
