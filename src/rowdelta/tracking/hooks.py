@@ -15,6 +15,7 @@ from rowdelta.private import require, torch_export, torch_nn, torchrec_modules
 from rowdelta.specs import join
 from rowdelta.tracking import attach, changes, ddp, patches
 from rowdelta.tracking.attach import MarkedSite
+from rowdelta.tracking.excess import ExcessWatch
 from rowdelta.tracking.known_writes import LoadWatch, TableWriter
 from rowdelta.tracking.marks import Local, Marks, Owner, RawIdPairs
 from rowdelta.tracking.optimizers import OptimizerWatch
@@ -48,14 +49,15 @@ class Hooks:
         self._view = view
         self._tables = tables
         self.sites = attach.attach(view, skipped=view.tables.keys() - tables.keys())
-        self.writes = WriteWatch(tables.values())
+        self.writes = WriteWatch(tables.values(), view.root.parameters)
         for marked in self.sites:
             self._connect_site(marked, owner)
         self._note_rescaling_graphs()
         self._tie_tables()
         self._pairs = self._connect_id_maps()
         self._load_hooks = self._watch_loads()
-        self._optimizers = OptimizerWatch(self.writes)
+        self.excess = ExcessWatch(tables.values())
+        self._optimizers = OptimizerWatch(self.writes, self.excess)
         self._resetters = self._watch_resets()
         ddp.announce_wrapping(self.writes)
         ddp.shield(model)

@@ -99,7 +99,7 @@ class Tracker:
         self._detach_stale_trackers()
         self._detached = False
         self._hooks = Hooks(model, view, self._tables, self._lock, owner=self)
-        self._drainer = Drainer(self._tables.values())
+        self._drainer = Drainer(self._tables.values(), self._hooks.excess)
         self._side_ranks: Ranks | None = None
         self._recorder = Recorder(view, self._tables.values())
         self._consumers: dict[str, Consumer] = {}
@@ -136,7 +136,7 @@ class Tracker:
     def add_consumer(self, name: str) -> None:
         """Add a reader, with nothing pending."""
         arguments.check_name("name", name)
-        consumer = self._new_consumer(keeps_raw_ids=True)
+        consumer = self._new_consumer(name)
         try:
             self._lock.run(self._add_consumer, name, consumer)
         except BaseException:
@@ -152,7 +152,7 @@ class Tracker:
         """
         self._check_readable()
         _check_shippable(refreshed(self._view))
-        consumer = self._new_consumer(keeps_raw_ids=False)
+        consumer = self._new_consumer(name=None)
         try:
             self._lock.run(self._open, consumer)
             return consumer
@@ -249,9 +249,11 @@ class Tracker:
         The call accounts for all writes to the table since it was last stepped or read. Without it,
         one that torch reveals makes the whole table pending, and one through ``.data`` goes unseen.
         """
-        self._check_live()
+        self._check_attached()
         if not isinstance(fqn, str) or fqn not in self._tables:
+            self._check_live()
             raise ArgumentError(f"fqn {fqn!r} is not among the tracked {list(self._tables)}")
+        self._refuse_if_replaced(self._view.replaced_around(fqn))
         tracked = self._tables[fqn]
         if ids is not None:
             ids = arguments.row_ids(ids, fqn, tracked.table.spec.rows) - tracked.table.row_offset
@@ -276,6 +278,7 @@ class Tracker:
         """A block that hides this thread's lookups. Rows that get changed still become pending."""
         if not getattr(self._view.root, "can_pause", True):
             raise TrackingError("a package compiled with lowering='aten' cannot be paused")
+        self._hooks.excess.note_pause()
         with mute(self._hooks.buffers()):
             yield
 
@@ -378,7 +381,9 @@ class Tracker:
 
     def _check_live(self) -> None:
         self._check_attached()
-        path = self._view.replaced()
+        self._refuse_if_replaced(self._view.replaced())
+
+    def _refuse_if_replaced(self, path: str | None) -> None:
         if path is not None:
             fsdp.check_model(self._model)
             raise TrackingError(
@@ -400,8 +405,8 @@ class Tracker:
         self._hooks.writes.check()
         self._drainer.run(about_to_clear)
 
-    def _new_consumer(self, keeps_raw_ids: bool) -> Consumer:
-        return Consumer(self._view, self._tables, self._lock, self._drain, keeps_raw_ids)
+    def _new_consumer(self, name: str | None) -> Consumer:
+        return Consumer(self._view, self._tables, self._lock, self._drain, name)
 
     def _open(self, consumer: Consumer) -> None:
         self._all_consumers.add(consumer)
