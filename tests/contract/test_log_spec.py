@@ -37,7 +37,8 @@ def test_the_reader_is_a_stranger():
 )
 def test_it_follows_deltas_restarts_rollbacks_and_channels(wire, dtype, tmp_path):
     def new_model():
-        model = Small().to(dtype)
+        model = Small()
+        model.ebc.to(dtype)
         model.register_buffer('é"\\\n\x1f\x7f\U0001f600', torch.arange(3))
         model.register_buffer("\uffff", torch.tensor(True))
         return model

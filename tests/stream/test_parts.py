@@ -93,7 +93,7 @@ def test_refusals(tmp_path):
         ("rename", "a."),
         ("rename", {1: ""}),
         ("rename", {"": None}),
-        ("subset", 1),
+        ("subset", "no"),
     ]:
         with pytest.raises(rowdelta.ArgumentError, match=name):
             rowdelta.Replica(lone, tmp_path, **{name: value})

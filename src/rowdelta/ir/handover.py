@@ -13,6 +13,7 @@ from rowdelta.model.scratch import scratch_child
 from rowdelta.model.view import ModelView
 from rowdelta.model.walk import view_of
 from rowdelta.ops import transfer
+from rowdelta.private import torch_nn
 from rowdelta.specs import TableSpec, join
 from rowdelta.tracking.consumer import Claim, Consumer
 from rowdelta.tracking.marks import Marks
@@ -88,9 +89,9 @@ def release(old: Program) -> None:
     """
     old.tracker.detach()
     vars(old).update(_runner=_Released())  # compiled code holds the tensors too
-    with torch.no_grad():
-        for tensor in holdings.named_tensors(old).values():
-            tensor.set_()
+    for module in old.modules():  # whoever still uses one of the tensors keeps it alive
+        torch_nn.parameters(module).clear()
+        torch_nn.buffers(module).clear()
 
 
 class _Released:

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Sequence
-from typing import cast
 
 from rowdelta.errors import RowDeltaError, StreamError
 from rowdelta.ir import handover
@@ -99,11 +98,17 @@ class Rollout:
         """Spares a download if only the program has changed."""
         if old.naming != new.naming or old.damaged:
             return False
-        return handover.copy_state(cast(Program, old.module), cast(Program, new.module))
+        return handover.copy_state(_program(old), _program(new))
 
     def _swap(self, old: Target, new: Target) -> None:
         assert new.position is not None
         if new is not old:
             self._seat.swap(new)
-            handover.hand_over_tracking(cast(Program, old.module), cast(Program, new.module))
+            handover.hand_over_tracking(_program(old), _program(new))
+            handover.release(_program(old))
         logger.info("%r: applied seq %d to a new target", self._url, new.position.seq)
+
+
+def _program(target: Target) -> Program:
+    assert isinstance(target.module, Program)
+    return target.module
