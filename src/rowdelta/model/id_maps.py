@@ -1,13 +1,20 @@
 """Managed-collision maps, seen as one thing: which raw id owns each row."""
 
 import abc
+import functools
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
 from torchrec import JaggedTensor
 
+from rowdelta.model import sorted_entries
+from rowdelta.ops.sorted_pairs import Pairs
 from rowdelta.private import torch_nn, torchrec_modules
 from rowdelta.specs import IdMapSpec, qualname
+
+# Gives rows their new owners, without a sync. It is safe to repeat, also after an interrupt.
+Assignment = Callable[[], None]
 
 
 class IdMap(abc.ABC):
@@ -33,10 +40,11 @@ class IdMap(abc.ABC):
         """The raw id of each local row, or ``UNOWNED``. Callers must not write to it."""
 
     @abc.abstractmethod
-    def assign(self, rows: Tensor, raw_ids: Tensor) -> None:
-        """Give the local ``rows`` to ``raw_ids``, both on ``device``, without a sync.
+    def prepare(self, rows: Tensor, raw_ids: Tensor) -> Assignment:
+        """Get ready to give the local ``rows`` to ``raw_ids``, both on ``device``, without a sync.
 
-        It is safe to repeat, also after an interrupt.
+        It only reads, so lookups may run meanwhile. Nothing else may write to the map until the
+        result has been called.
         """
 
     def rows_of(self, ids: Tensor) -> Tensor:
@@ -65,18 +73,35 @@ class SortedIdMap(IdMap):
 
     def owners(self) -> Tensor:
         raw_ids, rows = torchrec_modules.mch_entries(self.module)
-        return torch.empty_like(raw_ids).index_copy_(0, rows - self.row_offset, raw_ids)
+        if not raw_ids.is_cpu:
+            return torch.empty_like(raw_ids).index_copy_(0, rows - self.row_offset, raw_ids)
+        owners = sorted_entries.by_row(Pairs(raw_ids.numpy(), rows.numpy()), self.row_offset)
+        return torch.from_numpy(owners)
 
-    def assign(self, rows: Tensor, raw_ids: Tensor) -> None:
-        owners = self.owners()
-        if owners.is_cpu and torch.equal(owners[rows], raw_ids):  # a GPU sorts sooner than it asks
-            return
-        owners, order = owners.index_copy_(0, rows, raw_ids).sort(stable=True)
+    def prepare(self, rows: Tensor, raw_ids: Tensor) -> Assignment:
+        moved = self._rearrangement(rows + self.row_offset, raw_ids)
+        if moved is None:
+            return lambda: None
+        places = slice(moved.start, moved.start + len(moved.sources))
+        targets = [entries[places] for entries in torchrec_modules.mch_entries(self.module)]
+        values = [moved.raw_ids, moved.rows]
+        for statistic in torchrec_modules.mch_statistics(self.module):
+            if statistic.is_cpu and not statistic[places].numpy().any():  # it has never trained
+                continue
+            targets.append(statistic[places])
+            values.append(statistic.index_select(0, moved.sources))
+        # In one call: the map would be garbled for good if only some were written.
+        return functools.partial(torch_nn.copy_all, targets, values)
+
+    def _rearrangement(self, rows: Tensor, raw_ids: Tensor) -> sorted_entries.Rearrangement | None:
         sorted_ids, sorted_rows = torchrec_modules.mch_entries(self.module)
-        statistics = torchrec_modules.mch_statistics(self.module)
-        resorted = [statistic[sorted_rows.argsort()][order] for statistic in statistics]
-        torch_nn.copy_all(  # the map would be garbled for good if only some were written
-            [sorted_ids, sorted_rows, *statistics], [owners, order + self.row_offset, *resorted]
+        if not sorted_ids.is_cpu:  # a GPU sorts sooner than it says what has changed
+            return sorted_entries.by_sorting(
+                sorted_ids, sorted_rows, self.row_offset, raw_ids, rows
+            )
+        entries = Pairs(sorted_ids.numpy(), sorted_rows.numpy())
+        return sorted_entries.on_host(
+            entries, self.row_offset, Pairs(raw_ids.numpy(), rows.numpy())
         )
 
 
@@ -92,8 +117,11 @@ class HashedIdMap(IdMap):
     def owners(self) -> Tensor:
         return torchrec_modules.hash_identities(self.module).detach()[:, 0]
 
-    def assign(self, rows: Tensor, raw_ids: Tensor) -> None:
-        self.owners()[rows] = raw_ids
+    def prepare(self, rows: Tensor, raw_ids: Tensor) -> Assignment:
+        def assign() -> None:
+            self.owners()[rows] = raw_ids
+
+        return assign
 
 
 KINDS: dict[str, type[IdMap]] = {"sorted": SortedIdMap, "hashed": HashedIdMap}

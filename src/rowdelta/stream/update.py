@@ -2,15 +2,16 @@
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from rowdelta.errors import DeltaError
 from rowdelta.model import access, packing
 from rowdelta.model.access import ShardRows
-from rowdelta.model.id_maps import IdMap
+from rowdelta.model.id_maps import Assignment, IdMap, SortedIdMap
 from rowdelta.model.view import ModelView
 from rowdelta.ops import transfer
 from rowdelta.private import torch_nn
@@ -23,12 +24,20 @@ from rowdelta.types import TableRows
 Chunks = Callable[[], Iterable[tuple[str, TableRows]]]
 
 
+class _Owners(NamedTuple):
+    """The raw ids of some local rows."""
+
+    id_map: IdMap
+    rows: Tensor
+    raw_ids: Tensor
+
+
 @dataclass
 class _Batch:
     """What shares one copy to each device."""
 
     rows: list[ShardRows] = field(default_factory=list)
-    owners: list[tuple[IdMap, Tensor, Tensor]] = field(default_factory=list)  # rows, and raw ids
+    owners: list[_Owners] = field(default_factory=list)
     dense: dict[str, Tensor] = field(default_factory=dict)
     num_chunks: int = 0
     is_full: bool = False
@@ -39,6 +48,9 @@ class Update:
 
     The first batch of rows, which for most deltas is all of them, is cast or quantized and sent to
     the devices at once, with the dense state. The others follow in ``write``, one at a time.
+
+    The new entries of MCH maps are worked out at once too, from the present ones. So write an
+    update, or drop it, before making the next one for the same model.
     """
 
     def __init__(self, view: ModelView, chunks: Chunks, dense: Mapping[str, Tensor]) -> None:
@@ -53,7 +65,13 @@ class Update:
         self._first = self._next_batch(unread, DEVICE_BATCH_BYTES)
         self._unread: Iterator[tuple[str, TableRows]] | None = unread  # until a write takes it
         self._first.dense.update(dense)
+        has_sorted_map = any(isinstance(t.id_map, SortedIdMap) for t in view.tables.values())
+        self._has_read_ahead = self._first.is_full and has_sorted_map
+        if self._has_read_ahead:  # to read the chunks twice takes less than requests would wait
+            self._first.owners = self._all_owners()
         self._send(self._first)
+        self._assignments = _assignments(self._first.owners)
+        self._first.owners = []
         transfer.wait_for_copies(self._devices)
 
     def write(self) -> None:
@@ -65,15 +83,12 @@ class Update:
     @torch.inference_mode()  # also admits tensors that were made in inference mode
     def _write(self) -> None:
         self.view.flush_caches()
-        new_owners: dict[IdMap, list[tuple[Tensor, Tensor]]] = {}
+        for assign in self._assignments:
+            assign()
         for batch in self._batches():
             access.write(batch.rows)
-            for id_map, rows, raw_ids in batch.owners:
-                # A copy, or it would keep the memory of the whole batch.
-                new_owners.setdefault(id_map, []).append((rows.clone(), raw_ids.clone()))
-        for id_map, parts in new_owners.items():  # once for all chunks: it may sort the whole map
-            all_rows, all_raw_ids = zip(*parts, strict=True)
-            id_map.assign(torch.cat(all_rows), torch.cat(all_raw_ids))
+            for assign in _assignments(batch.owners):
+                assign()
         self._write_dense(self._first.dense)
         self.view.drop_caches()
 
@@ -103,6 +118,8 @@ class Update:
         limit = max(map(batch_bytes, self.view.tables.values()))
         while batch.is_full:
             batch = self._next_batch(rest, limit)
+            if self._has_read_ahead:
+                batch.owners = []
             self._send(batch)
             yield batch
 
@@ -116,12 +133,24 @@ class Update:
                 continue
             batch.rows += access.by_shard(table, rows)
             if table.id_map is not None and rows.raw_ids is not None:
-                batch.owners.append((table.id_map, rows.ids, rows.raw_ids))
+                batch.owners.append(_Owners(table.id_map, rows.ids, rows.raw_ids))
             nbytes += rows.nbytes
             if nbytes >= limit:
                 batch.is_full = True
                 break
         return batch
+
+    def _all_owners(self) -> list[_Owners]:
+        owners = []
+        for fqn, chunk in self._chunks():
+            table = self.view.tables[fqn]
+            if table.id_map is None or chunk.raw_ids is None:
+                continue
+            rows = table.localize(replace(chunk, values=chunk.values[:, :0]))
+            assert rows.raw_ids is not None
+            if len(rows.ids):  # copies, or they would keep the memory of the whole chunk
+                owners.append(_Owners(table.id_map, rows.ids.clone(), rows.raw_ids.clone()))
+        return owners
 
     def _send(self, batch: _Batch) -> None:
         """Replace each tensor of the batch with one on the device that it is written to."""
@@ -134,8 +163,21 @@ class Update:
         moves += [(values, self.view.dense[name]().device) for name, values in batch.dense.items()]
         sent = iter(transfer.to_devices([t for t, _ in moves], [device for _, device in moves]))
         batch.rows = [ShardRows(part.shard, next(sent), next(sent)) for part in batch.rows]
-        batch.owners = [(id_map, next(sent), next(sent)) for id_map, _, _ in batch.owners]
+        batch.owners = [_Owners(part.id_map, next(sent), next(sent)) for part in batch.owners]
         batch.dense = {name: next(sent) for name in batch.dense}
+
+
+def _assignments(owners: Iterable[_Owners]) -> list[Assignment]:
+    """One for each map, also if several tables share it."""
+    by_module: dict[nn.Module, list[_Owners]] = {}
+    for part in owners:
+        by_module.setdefault(part.id_map.module, []).append(part)
+    assignments = []
+    for parts in by_module.values():
+        rows = torch.cat([part.rows for part in parts])
+        raw_ids = torch.cat([part.raw_ids for part in parts])
+        assignments.append(parts[0].id_map.prepare(rows, raw_ids))
+    return assignments
 
 
 def _check_writable(view: ModelView) -> None:

@@ -1,0 +1,83 @@
+"""Pairs of int64 on the host, in order of their key and then of their value.
+
+NumPy releases the GIL in every step here that takes long.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+
+class Pairs(NamedTuple):
+    """``keys[i]`` goes with ``values[i]``. The methods that search need them to be in order."""
+
+    keys: np.ndarray
+    values: np.ndarray
+
+    @property
+    def size(self) -> int:
+        return len(self.keys)
+
+    def select(self, index: np.ndarray | slice) -> "Pairs":
+        return Pairs(self.keys[index], self.values[index])
+
+    def is_in_order(self) -> bool:
+        keys, values = self
+        is_tie_in_order = (keys[:-1] == keys[1:]) & (values[:-1] < values[1:])
+        return bool(((keys[:-1] < keys[1:]) | is_tie_in_order).all())
+
+    def order(self) -> np.ndarray:
+        """The positions that put them in order. Few keys repeat, so it beats ``np.lexsort``."""
+        order = self.keys.argsort()
+        keys = self.keys[order]
+        repeats = np.flatnonzero(keys[:-1] == keys[1:])
+        is_tied = np.zeros(self.size, bool)
+        is_tied[repeats] = is_tied[repeats + 1] = True
+        tied = order[is_tied]
+        order[is_tied] = tied[np.lexsort((self.values[tied], self.keys[tied]))]
+        return order
+
+    def distinct(self) -> "Pairs":
+        """Each pair once, in order."""
+        keys, values = pairs = self.select(self.order())
+        is_first = np.ones(self.size, bool)
+        is_first[1:] = (keys[:-1] != keys[1:]) | (values[:-1] != values[1:])
+        return pairs.select(is_first)
+
+    def places(self, others: "Pairs") -> np.ndarray:
+        """For each of ``others``, the number of these pairs that come before it."""
+        low = self.keys.searchsorted(others.keys)
+        if not self.size:
+            return low
+        tied = np.flatnonzero(self.keys.take(low, mode="clip") == others.keys)
+        high = self.keys.searchsorted(others.keys[tied], side="right")
+        while len(tied):  # bisect the values of each key
+            middle = (low[tied] + high) // 2
+            is_before = self.values.take(middle, mode="clip") < others.values[tied]
+            low[tied[is_before]] = middle[is_before] + 1
+            high = np.where(is_before, high, middle)
+            is_open = low[tied] < high
+            tied, high = tied[is_open], high[is_open]
+        return low
+
+    def has(self, others: "Pairs") -> np.ndarray:
+        """Whether each of ``others`` is among these, of which there is at least one."""
+        nearest = self.select(self.places(others).clip(max=self.size - 1))
+        return (nearest.keys == others.keys) & (nearest.values == others.values)
+
+    def has_keys(self, keys: np.ndarray) -> np.ndarray:
+        """Whether each key is among these, of which there is at least one."""
+        return self.keys.take(self.keys.searchsorted(keys), mode="clip") == keys
+
+    def merged(self, others: "Pairs") -> "Pairs":
+        """These and ``others``, which are in order too."""
+        theirs = self.places(others) + np.arange(others.size)
+        is_ours = np.ones(self.size + others.size, bool)
+        is_ours[theirs] = False
+        keys, values = np.empty((2, len(is_ours)), np.int64)
+        keys[is_ours], values[is_ours] = self
+        keys[theirs], values[theirs] = others
+        return Pairs(keys, values)
+
+
+NO_PAIRS = Pairs(np.empty(0, np.int64), np.empty(0, np.int64))
