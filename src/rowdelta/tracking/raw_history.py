@@ -1,6 +1,6 @@
 """The raw ids and evictions of one managed-collision table, for each consumer."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -10,54 +10,52 @@ from torch import Tensor
 from rowdelta.model.id_maps import IdMap
 from rowdelta.ops import nonzero, raw_ids, transfer
 from rowdelta.ops.completion import complete
+from rowdelta.ops.sorted_pairs import Pairs
 from rowdelta.ops.transfer import Task
 from rowdelta.tracking.marks import RawIdPairs
+from rowdelta.tracking.pair_runs import PairRuns
 from rowdelta.types import RawIds
 
 _MAX_CHUNKS = 256
-_NO_PAIRS = np.empty((0, 2), np.int64)
+_NO_RUNS = PairRuns()
 
 
 @dataclass(frozen=True, eq=False)
 class Traffic:
     """Unread (raw id, row) pairs. It never changes, so no exception leaves one half updated.
 
-    It holds at most ``capacity`` lookups and as many evictions, and counts the rest as dropped.
+    It holds the first ``capacity`` lookups and as many evictions, and counts the rest as dropped.
     """
 
     capacity: int
-    seen: np.ndarray = field(default_factory=lambda: _NO_PAIRS)
-    evictions: tuple[np.ndarray, ...] = ()
+    seen: PairRuns = _NO_RUNS
+    evictions: PairRuns = _NO_RUNS
     dropped: int = 0
 
     @property
     def nbytes(self) -> int:
-        return self.seen.nbytes + sum(pairs.nbytes for pairs in self.evictions)
+        return self.seen.nbytes + self.evictions.nbytes
 
-    def with_lookups(self, pairs: np.ndarray, dropped: int) -> "Traffic":
-        seen = self.seen
-        if len(pairs):
-            seen = np.unique(np.concatenate([seen, pairs]), axis=0)
-            dropped += max(0, len(seen) - self.capacity)
-            seen = seen[: self.capacity].copy()
+    def with_lookups(self, pairs: Pairs, dropped: int) -> "Traffic":
+        """``pairs`` are distinct, and in order."""
+        new = self.seen.unknown(pairs)
+        seen = self.seen.merged(new, self.capacity)
+        dropped += self.seen.size + new.size - seen.size
         return replace(self, seen=seen, dropped=self.dropped + dropped)
 
-    def with_evictions(self, pairs: np.ndarray) -> "Traffic":
-        kept = pairs[: self.capacity - sum(map(len, self.evictions))]
-        chunks = (*self.evictions, kept) if len(kept) else self.evictions
-        if len(chunks) > _MAX_CHUNKS:
-            chunks = (np.concatenate(chunks),)
-        return replace(self, evictions=chunks, dropped=self.dropped + len(pairs) - len(kept))
+    def with_evictions(self, pairs: Pairs) -> "Traffic":
+        evictions = self.evictions.appended(pairs, self.capacity)
+        dropped = self.evictions.size + pairs.size - evictions.size
+        return replace(self, evictions=evictions, dropped=self.dropped + dropped)
 
     def followed_by(self, later: "Traffic") -> "Traffic":
-        return self.with_lookups(later.seen, later.dropped).with_evictions(later.all_evictions())
-
-    def all_evictions(self) -> np.ndarray:
-        return np.concatenate([_NO_PAIRS, *self.evictions])
+        with_lookups = self.with_lookups(later.seen.in_order(), later.dropped)
+        return with_lookups.with_evictions(later.evictions.oldest_first())
 
     def raw_ids(self) -> RawIds:
-        seen, evicted = torch.from_numpy(self.seen.copy()), torch.from_numpy(self.all_evictions())
-        return RawIds(seen[:, 0], seen[:, 1], evicted[:, 0], evicted[:, 1], self.dropped)
+        raw_ids, rows = map(torch.from_numpy, self.seen.in_order())
+        evicted_raw_ids, evicted_rows = map(torch.from_numpy, self.evictions.oldest_first())
+        return RawIds(raw_ids, rows, evicted_raw_ids, evicted_rows, self.dropped)
 
 
 @dataclass(eq=False)
@@ -143,8 +141,8 @@ class RawIdHistory:
 
     def accept(self, change: OwnerChange) -> None:
         """Note the new owners, and report the old ones as evicted: all of that, or none."""
-        lost = np.stack([change.before, change.rows + self._id_map.row_offset], axis=1)
-        evictions = lost[change.before != self._id_map.UNOWNED]
+        lost = Pairs(change.before, change.rows + self._id_map.row_offset)
+        evictions = lost.select(change.before != self._id_map.UNOWNED)
         updated = [inbox.traffic.with_evictions(evictions) for inbox in self.inboxes]
 
         def store() -> None:
@@ -174,7 +172,10 @@ class RawIdHistory:
     def _deliver(self) -> None:
         if self._undelivered is None:
             return
-        pairs, dropped = self._undelivered
+        drained, dropped = self._undelivered
+        pairs = Pairs(drained[:, 0], drained[:, 1])
+        if self.inboxes:
+            pairs = pairs.distinct()
         updated = [inbox.traffic.with_lookups(pairs, dropped) for inbox in self.inboxes]
 
         def store() -> None:
