@@ -6,8 +6,8 @@ Names of features, tables and modules stand in the same documents, and may be an
 import contextlib
 import json
 import re
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Collection, Iterable, Iterator
+from typing import Any, NamedTuple
 
 JsonObject = dict[str, Any]
 
@@ -83,3 +83,61 @@ def accelerators(document: Any) -> list[JsonObject]:
     # An input of the program may be called "device" too, and its entry has no type.
     named = [device for device in devices if isinstance(device, dict) and "type" in device]
     return [device for device in named if device["type"] not in ("cpu", "meta")]
+
+
+def move_to_cpu(document: Any) -> None:
+    for device in accelerators(document):
+        device.update(type="cpu", index=None)
+
+
+def graphs(graph: JsonObject) -> Iterator[JsonObject]:
+    """A serialized graph, and all those that its nodes run."""
+    yield graph
+    for node in graph["nodes"]:
+        for given in node["inputs"]:
+            if "as_graph" in given["arg"]:
+                yield from graphs(given["arg"]["as_graph"]["graph"])
+
+
+class _StateInput(NamedTuple):
+    """An input of a graph that takes a parameter, a buffer or a constant."""
+
+    tensor: str
+    node: str
+
+
+def _state_input(spec: JsonObject) -> _StateInput | None:
+    ((kind, about),) = spec.items()
+    if kind not in ("parameter", "buffer", "tensor_constant"):
+        return None
+    return _StateInput(about[f"{kind}_name"], about["arg"]["name"])
+
+
+def drop_state(model: JsonObject, names: Collection[str]) -> None:
+    """Remove the inputs that take these tensors from a serialized program. No node may use them."""
+    graph, signature = model["graph_module"]["graph"], model["graph_module"]["signature"]
+    inputs, specs = [], []
+    for given, spec in zip(graph["inputs"], signature["input_specs"], strict=True):
+        state = _state_input(spec)
+        if state is not None and state.tensor in names:
+            del graph["tensor_values"][state.node]
+        else:
+            inputs.append(given)
+            specs.append(spec)
+    graph["inputs"], signature["input_specs"] = inputs, specs
+
+
+def state_read(model: JsonObject) -> set[str]:
+    """The names of the parameters, buffers and constants that a serialized program uses."""
+    graph, signature = model["graph_module"]["graph"], model["graph_module"]["signature"]
+    arguments = [given["arg"] for node in graph["nodes"] for given in node["inputs"]]
+    arguments = [argument for argument in arguments if "as_graph" not in argument]
+    mentions = objects([arguments, graph["outputs"]])
+    used = {mention["name"] for mention in mentions if isinstance(mention.get("name"), str)}
+    inputs = filter(None, map(_state_input, signature["input_specs"]))
+    read = {state.tensor for state in inputs if state.node in used}
+    for spec in signature["output_specs"]:
+        ((kind, about),) = spec.items()
+        if kind in ("parameter_mutation", "buffer_mutation"):
+            read.add(about[kind.replace("mutation", "name")])
+    return read
