@@ -27,7 +27,8 @@ _TRACED = (
 _STATELESS = tuple(
     os.path.join(_TRACED[0], f"{name}.py")
     for name in [
-        *("arguments", "specs", "types", "log/codec", "log/records"),
+        *("arguments", "specs", "types", "log/codec", "log/layout", "log/records"),
+        *("log/portion", "log/projection", "stream/binding", "stream/naming"),
         *("model/access", "model/tables", "model/view", "model/walk"),
         *("ops/backend", "ops/geometry", "ops/nonzero", "ops/rows"),
         *("stream/finite", "tracking/arguments", "tracking/selection"),
