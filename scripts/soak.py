@@ -1,5 +1,5 @@
-"""Kill, interrupt and fork trainers and replicas, damage and roll back their log, and check every
-state that a replica serves against the one that its trainer saved.
+"""Kill, resume, interrupt and fork trainers and replicas, damage and roll back their log, and check
+every state that a replica serves against the one that its trainer saved.
 """
 
 import argparse
@@ -33,7 +33,7 @@ SNAPSHOT_EVERY = 10
 FILE_FAULTS = ("truncate", "flip", "delete", "duplicate")
 FAULTS = (*FILE_FAULTS, "second writer", "other model", "rollback", "compact", "fork", "none")
 FENCED = 3  # a trainer's exit code
-EVENTS = ("interrupted publish", "unseen write", "forked trainer")
+EVENTS = ("interrupted publish", "unseen write", "forked trainer", "resumed trainer")
 
 
 def new_model(rows: int = ROWS) -> nn.Module:
@@ -79,14 +79,25 @@ class Trainer:
         torch.manual_seed(seed)
         self.folder, self.seed, self.rng, self.events = folder, seed, random.Random(seed), events
         self.model = new_model(rows)
+        resume = self.rng.random() < 0.6
+        if resume:
+            self.restore()
         self.optimizer = torch.optim.Adagrad(self.model.parameters())
         self.tracker = rowdelta.track(self.model)
         options = {"file_bytes": 50_000, "retries": 1, "backoff": 0.001}
+        options |= {"program": folder / f"{rows}.pt2", "resume": resume}
         self.publisher = rowdelta.Publisher(
             self.tracker, folder / "log", snapshot_every=SNAPSHOT_EVERY, **options
         )
         self.last_seq: float = 0  # no publish so far has had a higher one
         self.unseen: list[tuple[int, torch.Tensor, float]] = []  # row, old value, seq it is due by
+
+    def restore(self) -> None:
+        """From some step of the trainer before, unless that had another model."""
+        self.count("resumed trainer")
+        saved = sorted((self.folder / "states").glob(f"{self.seed - 1}-*"))
+        with contextlib.suppress(Exception):  # or it was killed as it saved
+            self.model.load_state_dict(torch.load(self.rng.choice(saved))[0])
 
     def step(self, step: int) -> None:
         self.optimizer.zero_grad()
@@ -107,15 +118,15 @@ class Trainer:
         if self.rng.random() < 0.02:
             weight[-1] = torch.nan
             self.tracker.mark("0", [len(weight) - 1])
-        self.publish()
+        self.publish({"state": f"{self.seed}-{step}", "seq_at_most": self.last_seq + 1})
         weight[-1] = kept
         if self.rng.random() < 0.005:
             self.count("forked trainer")
             assert holds_in_a_fork(self.refuses_to_publish)
 
-    def publish(self) -> None:
+    def publish(self, metadata: dict[str, Any]) -> None:
         def call() -> None:
-            self.last_seq = max(self.last_seq, self.publisher.publish())
+            self.last_seq = max(self.last_seq, self.publisher.publish(metadata=metadata))
 
         if not self.last_seq:  # an interrupt would hide the seq at which it has taken over
             seconds = 0.0
@@ -178,33 +189,49 @@ class Checker:
     def __init__(self, folder: Path, rng: random.Random) -> None:
         self.folder, self.rng = folder, rng
         self.replica = rowdelta.Replica(new_model(), folder / "log")
-        self.rollbacks: set[int] = set()
-        self.checks = self.interrupts = self.rows_wrong = 0
+        self.fleet: rowdelta.Replica | None = None  # opened on a channel
+        self.checks = self.interrupts = self.promotions = self.rows_wrong = 0
         self.errors: collections.Counter[str] = collections.Counter()
         self.violations: collections.Counter[str] = collections.Counter()
 
     def sync_and_check(self) -> None:
-        try:
-            seconds = self.rng.choice([0, 0, self.rng.uniform(1e-5, 1e-2)])
-            self.interrupts += is_interrupted(self.replica.sync, seconds)
-        except rowdelta.RowDeltaError as error:
-            self.errors[type(error).__name__] += 1
-            self.expect(self.replica.status.last_error is not None, "an error that status hid")
-        if self.replica.position is not None:
-            self.rows_wrong += self.count_wrong_rows()
-            self.checks += 1
+        for replica in filter(None, (self.replica, self.fleet)):
+            try:
+                seconds = self.rng.choice([0, 0, self.rng.uniform(1e-5, 1e-2)])
+                self.interrupts += is_interrupted(replica.sync, seconds)
+            except rowdelta.RowDeltaError as error:
+                self.errors[type(error).__name__] += 1
+                self.expect(replica.status.last_error is not None, "an error that status hid")
+            if replica.position is not None:
+                self.rows_wrong += self.count_wrong_rows(replica)
+                self.checks += 1
 
-    def count_wrong_rows(self) -> int:
-        with self.replica.pinned() as model:
-            served, seq = model.state_dict(), self.replica.position.seq
+    def count_wrong_rows(self, replica: rowdelta.Replica) -> int:
+        with replica.pinned() as model:
+            served, status = model.state_dict(), replica.status
             seed, step = divmod(round(served["1.bias"].item() * 2**24), 4096)
+            self.expect(status.metadata["state"] == f"{seed}-{step}", "another state's metadata")
+            # A rollback publishes a state again at a later seq.
+            seq = min(status.position.seq, status.metadata["seq_at_most"])
             published, unseen = torch.load(self.folder / "states" / f"{seed}-{step}")
             for row, old, due in unseen:
-                may_be_stale = seq < due or seq in self.rollbacks
-                if may_be_stale and torch.equal(served["0.weight"][row], old):
+                if seq < due and torch.equal(served["0.weight"][row], old):
                     published["0.weight"][row] = old
+            ids = torch.randint(ROWS, (2, 4))
+            expected = torch.func.functional_call(new_model(1), published, (ids,))
+            self.expect(torch.allclose(replica(ids), expected, atol=1e-5), "a wrong answer")
             wrong = ((served[k] != t).view(len(t), -1).any(dim=1) for k, t in published.items())
             return sum(int(rows.sum()) for rows in wrong)
+
+    def promote(self) -> None:
+        """To a recent commit, which may lie before the channel's, or be of another model."""
+        log = self.folder / "log"
+        with contextlib.suppress(rowdelta.RowDeltaError):
+            head = rowdelta.inspect(log)["head"]
+            rowdelta.promote(log, head - self.rng.randrange(SNAPSHOT_EVERY))
+            self.promotions += 1
+            if self.fleet is None:
+                self.fleet = rowdelta.Replica.open(log, channel="stable")
 
     def compare_with_a_late_joiner(self) -> None:
         late = rowdelta.Replica(new_model(), self.folder / "log")
@@ -223,7 +250,6 @@ class Checker:
         except rowdelta.RowDeltaError as error:
             self.errors[f"{type(error).__name__} in rollback"] += 1
             return
-        self.rollbacks.add(seq)
         late = rowdelta.Replica(new_model(), self.folder / "log")
         with contextlib.suppress(rowdelta.RowDeltaError):
             late.sync()
@@ -235,7 +261,7 @@ class Checker:
             for _ in range(400):
                 status = self.replica.status
                 if status.position != before or status.last_error:
-                    return not status.ready or not self.count_wrong_rows()
+                    return not status.ready or not self.count_wrong_rows(self.replica)
                 time.sleep(0.025)
             return False
 
@@ -248,17 +274,21 @@ class Checker:
             self.violations[violation] += 1
 
     def prune_states(self) -> None:
-        """Keep the disk bounded: drop the states of trainers long before the one being served."""
-        if self.replica.position is not None:
-            served = round(self.replica.target[1].bias.item() * 2**24) // 4096
+        """Keep the disk bounded: drop the states of trainers long before those being served."""
+        statuses = [replica.status for replica in filter(None, (self.replica, self.fleet))]
+        if all(status.ready for status in statuses):
+            served = min(int(status.metadata["state"].partition("-")[0]) for status in statuses)
             for path in (self.folder / "states").iterdir():
-                if int(path.name.partition("-")[0]) < served - 10:
+                if int(path.name.partition("-")[0]) < served - 20:
                     path.unlink()
 
 
 class Soak:
     def __init__(self, folder: Path, seed: int) -> None:
         (folder / "states").mkdir()
+        for rows in (ROWS, ROWS + 1):
+            program = rowdelta.export(new_model(rows), (torch.randint(ROWS, (2, 4)),))
+            rowdelta.save(program, folder / f"{rows}.pt2")
         self.folder, self.rng = folder, random.Random(seed)
         self.checker = Checker(folder, self.rng)
         self.context = multiprocessing.get_context("forkserver")
@@ -285,6 +315,8 @@ class Soak:
             trainers.append(self.start())
         for _ in range(rng.randrange(1, 8)):
             time.sleep(rng.uniform(0, 0.08))
+            if rng.random() < 0.3:
+                checker.promote()
             checker.sync_and_check()
         if fault == "rollback":
             checker.roll_back()
@@ -314,6 +346,8 @@ class Soak:
         """A last trainer, whose retention clears the damage away. Both ends must then be clean."""
         log, model, replica = self.folder / "log", new_model(), self.checker.replica
         optimizer = torch.optim.Adagrad(model.parameters())
+        if self.checker.promotions:
+            rowdelta.drop_channel(log, "stable")
         with rowdelta.Publisher(rowdelta.track(model), log, keep_snapshots=1) as publisher:
             for _ in range(5):
                 model(torch.randint(ROWS, (64, 4))).sum().backward()
@@ -343,7 +377,8 @@ def main() -> int:
         is_clean = soak.recover_and_audit()
 
     checker = soak.checker
-    events = dict(zip(EVENTS, soak.events, strict=True)) | {"interrupted sync": checker.interrupts}
+    events = dict(zip(EVENTS, soak.events, strict=True))
+    events |= {"interrupted sync": checker.interrupts, "promotion": checker.promotions}
     growth = (memory[-1] - memory[len(memory) // 4]) / 1e6
     print(f"kills survived  {soak.kills}")
     print(f"other faults    {dict(soak.faults)}")

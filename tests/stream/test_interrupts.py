@@ -219,6 +219,27 @@ def test_sync(kind, url):
     each_line(prepare, job.replica.sync, check, 150)
 
 
+def test_the_swap_of_an_opened_replica(url):
+    job = Job(url, program=rowdelta.export(Tiny(), (torch.tensor([1, 2]),)))
+    job.publish()
+    heard, states = [], []
+    replica = rowdelta.Replica.open(url, on_commit=heard.append)
+
+    def prepare():
+        job.train()
+        job.publisher.publish(snapshot=True)
+        job.publisher.flush()
+        states[:] = [served_state(replica), state(job.model)]
+
+    def check(interrupt):
+        served = in_another_thread(lambda: served_state(replica))
+        assert any(same_state(served, published) for published in states), interrupt
+        assert in_another_thread(replica.sync) == heard[-1].position.seq, interrupt
+        assert torch.equal(replica(torch.arange(6)), job.model(torch.arange(6))), interrupt
+
+    each_line(prepare, replica.sync, check, 150, visits=1)
+
+
 @pytest.mark.parametrize("way", ["call", "pinned", "audit"])
 def test_a_request(way, url):
     job = Job(url)
