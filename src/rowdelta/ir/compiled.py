@@ -68,6 +68,10 @@ class CompiledRunner:
         if tensor.device != expected:
             raise ArgumentError(f"{name} is on {tensor.device}, not on {expected}")
 
+    def release(self) -> None:
+        """Let go of the program's memory. It must never be called again."""
+        self._runners.code.release()
+
     def on(self, device: torch.device) -> "CompiledRunner":
         raise ExportError(f"a compiled program cannot move to {device}; see aot_load's device")
 

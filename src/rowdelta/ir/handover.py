@@ -8,6 +8,7 @@ import torch
 
 from rowdelta.errors import RowDeltaError
 from rowdelta.ir import holdings, layouts, unfilled
+from rowdelta.ir.compiled import CompiledRunner
 from rowdelta.ir.program import Program
 from rowdelta.model.scratch import scratch_child
 from rowdelta.model.view import ModelView
@@ -87,10 +88,12 @@ def release(old: Program) -> None:
     each other, would keep the tables until a full garbage collection, which is rare.
     """
     old.tracker.detach()
-    vars(old).update(_runner=_Released())  # compiled code holds the tensors too
-    with torch.no_grad():
-        for tensor in holdings.named_tensors(old).values():
-            tensor.set_()
+    runner = old._runner  # noqa: SLF001
+    vars(old).update(_runner=_Released())
+    if isinstance(runner, CompiledRunner):
+        runner.release()
+    for tensor in holdings.named_tensors(old).values():
+        tensor.data = tensor.new_empty(0)
 
 
 class _Released:

@@ -2,7 +2,6 @@
 
 import shutil
 import tempfile
-import weakref
 from collections.abc import Collection, Mapping
 from pathlib import Path
 
@@ -33,7 +32,6 @@ class NativeCode:
         if device.type == "cpu":
             self._folder.cleanup()
         self._bound: list[Tensor] = []
-        weakref.finalize(self, _empty_out, self._bound).atexit = False
 
     def constant_names(self) -> list[str]:
         return list(self._runner.get_constant_names_to_original_fqns().values())
@@ -58,6 +56,15 @@ class NativeCode:
         use_inactive, check_all_given, user_managed = False, False, True
         self._runner.update_constant_buffer(bound, use_inactive, check_all_given, user_managed)
 
+    def release(self) -> None:
+        """Let go of the bound memory. The code must never run again.
+
+        torch keeps a reference to each bound tensor for good, so they have to be emptied. A
+        finalizer cannot do that: it may run in the middle of an export, which would trace it.
+        """
+        for tensor in self._bound:
+            tensor.data = tensor.new_empty(0)
+
     def run(self, inputs: list[Tensor]) -> list[Tensor]:
         if self.device.type == "cpu":
             return self._runner.run(inputs)
@@ -66,12 +73,6 @@ class NativeCode:
 
     def _on_device(self) -> torch.accelerator.device_index:
         return torch.accelerator.device_index(self.device.index)  # None changes nothing
-
-
-def _empty_out(bound: list[Tensor]) -> None:
-    """torch keeps a reference to each bound tensor for good, so they must let go of the memory."""
-    for tensor in bound:
-        tensor.data = tensor.new_empty(0)
 
 
 def _unpack(file: archive.Archive, folder: Path) -> Path:
