@@ -8,6 +8,7 @@ import torch
 
 from rowdelta.errors import RowDeltaError
 from rowdelta.ir import holdings, layouts, unfilled
+from rowdelta.ir.compiled import CompiledRunner
 from rowdelta.ir.program import Program
 from rowdelta.model.scratch import scratch_child
 from rowdelta.model.view import ModelView
@@ -88,7 +89,10 @@ def release(old: Program) -> None:
     each other, would keep the tables until a full garbage collection, which is rare.
     """
     old.tracker.detach()
-    vars(old).update(_runner=_Released())  # compiled code holds the tensors too
+    runner = old._runner  # noqa: SLF001
+    vars(old).update(_runner=_Released())
+    if isinstance(runner, CompiledRunner):
+        runner.release()
     for module in old.modules():  # whoever still uses one of the tensors keeps it alive
         torch_nn.parameters(module).clear()
         torch_nn.buffers(module).clear()
