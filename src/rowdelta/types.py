@@ -65,6 +65,19 @@ class RawIds(NamedTuple):
     dropped: int
 
 
+class Evictions(NamedTuple):
+    """The raw ids that have lost a row of one managed-collision table since a delta's base.
+
+    ``raw_ids[i]`` had ``rows[i]``, and both are on the host. One that has got a row again may be
+    listed too, and is then among the delta's rows. ``unowned`` is what those have in place of a raw
+    id where they have no owner.
+    """
+
+    raw_ids: Tensor
+    rows: Tensor
+    unowned: int
+
+
 @dataclass(frozen=True)
 class TableRows:
     """Rows of one table: ``values[i]`` is the row ``ids[i]``.
@@ -135,6 +148,7 @@ class Delta:
     tables: dict[str, TableRows]
     dense: dict[str, Tensor]
     schema: Schema | None = None
+    evictions: dict[str, Evictions] | None = None  # by fqn, where known
 
     @property
     def num_rows(self) -> int:
@@ -167,7 +181,21 @@ class Delta:
         dense: dict[str, Tensor] = {}
         for part in parts:  # only some ranks hold a tower
             dense = part.dense | dense
-        return replace(first, tables=tables, dense=dense)
+        return replace(first, tables=tables, dense=dense, evictions=_merge_evictions(parts))
+
+
+def _merge_evictions(parts: Sequence[Delta]) -> dict[str, Evictions] | None:
+    by_fqn: dict[str, list[Evictions]] = {}
+    for part in parts:
+        if part.evictions is None:
+            return None
+        for fqn, evictions in part.evictions.items():
+            by_fqn.setdefault(fqn, []).append(evictions)
+    merged = {}
+    for fqn, by_rank in by_fqn.items():
+        raw_ids, rows, unowned = zip(*by_rank, strict=True)
+        merged[fqn] = Evictions(torch.cat(raw_ids), torch.cat(rows), unowned[0])
+    return merged
 
 
 def _merge_table(fqn: str, by_rank: Sequence[TableRows], dim: int) -> TableRows:
