@@ -14,7 +14,7 @@ from rowdelta.ops.sorted_pairs import Pairs
 from rowdelta.ops.transfer import Task
 from rowdelta.tracking.marks import RawIdPairs
 from rowdelta.tracking.pair_runs import PairRuns
-from rowdelta.types import RawIds
+from rowdelta.types import Evictions, RawIds
 
 _MAX_CHUNKS = 256
 _NO_RUNS = PairRuns()
@@ -58,11 +58,29 @@ class Traffic:
         return RawIds(raw_ids, rows, evicted_raw_ids, evicted_rows, self.dropped)
 
 
+@dataclass(frozen=True, eq=False)
+class FormerOwners:
+    """Who had each row when a consumer last read its rows, for those that have changed hands since.
+
+    It never changes. Unlike ``Traffic`` it drops nothing, since it holds a row only once.
+    """
+
+    by_row: PairRuns = _NO_RUNS  # (local row, raw id)
+
+    def with_losers(self, losers: Pairs, table_rows: int) -> "FormerOwners":
+        """``losers`` are (row, raw id) pairs, with each row once, and in order."""
+        return FormerOwners(self.by_row.merged(self.by_row.with_unknown_keys(losers), table_rows))
+
+
+NO_FORMER_OWNERS = FormerOwners()
+
+
 @dataclass(eq=False)
 class Inbox:
-    """Holds the traffic that one consumer has yet to read."""
+    """What one consumer has yet to read: its traffic, and what its next Delta evicts."""
 
     traffic: Traffic
+    former_owners: FormerOwners = NO_FORMER_OWNERS
 
 
 class _Handover(NamedTuple):
@@ -101,7 +119,7 @@ class RawIdHistory:
 
     @property
     def nbytes(self) -> int:
-        unread = sum(inbox.traffic.nbytes for inbox in self.inboxes)
+        unread = sum(box.traffic.nbytes + box.former_owners.by_row.nbytes for box in self.inboxes)
         queued = sum(part.nbytes for handover in self._queued for part in handover)
         return unread + queued + self._owners.nbytes + self.buffers.pairs.nbytes
 
@@ -144,13 +162,35 @@ class RawIdHistory:
         lost = Pairs(change.before, change.rows + self._id_map.row_offset)
         evictions = lost.select(change.before != self._id_map.UNOWNED)
         updated = [inbox.traffic.with_evictions(evictions) for inbox in self.inboxes]
+        rows, first = np.unique(change.rows, return_index=True)
+        losers = Pairs(rows, change.before[first])
+        former = [box.former_owners.with_losers(losers, len(self._owners)) for box in self.inboxes]
 
         def store() -> None:
             self._fill_inboxes(updated)
+            for inbox, former_owners in zip(self.inboxes, former, strict=True):
+                inbox.former_owners = former_owners
             self._owners.index_copy_(0, change.latest.rows, change.latest.after)
             self._queued = ()
 
         complete(store)
+
+    @property
+    def owners(self) -> Tensor:
+        """``IdMap.owners`` as of the last drain, which is what the inboxes go with."""
+        return self._owners
+
+    def evictions(self, former: FormerOwners) -> Evictions:
+        """For a Delta. It takes no sync."""
+        losers = former.by_row.in_order()
+        rows, raw_ids = losers.select(losers.values != self._id_map.UNOWNED)
+        rows += self._id_map.row_offset
+        return Evictions(torch.from_numpy(raw_ids), torch.from_numpy(rows), self._id_map.UNOWNED)
+
+    def put_back(self, inbox: Inbox, former: FormerOwners) -> None:
+        """Undo a read of rows. Those owners outrank any noted since. It is safe to repeat."""
+        since = inbox.former_owners.by_row.in_order()
+        inbox.former_owners = former.with_losers(since, len(self._owners))
 
     def drain(self) -> Task[None]:
         """Move the captured lookups into every consumer's traffic."""
