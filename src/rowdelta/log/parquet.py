@@ -1,20 +1,34 @@
 """Writes rows as Parquet, for warehouses and feature stores."""
 
+import functools
+import itertools
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import NamedTuple
 
 import numpy as np
 
 from rowdelta import atomic
-from rowdelta.arguments import check_path, checked_count
+from rowdelta.arguments import check_flag, check_path, checked_count
 from rowdelta.errors import ArgumentError, DeltaError, FormatError, InstallError
+from rowdelta.log.fold import schema_of
 from rowdelta.log.log import Log
+from rowdelta.log.owners import MCH_UNOWNED, Owners, unowned_in
 from rowdelta.log.plan import Planner
-from rowdelta.log.records import Commit, Listing
+from rowdelta.log.records import Commit
 from rowdelta.log.staging import StagedCommit
 from rowdelta.log.store import StorageOptions, Url
-from rowdelta.specs import Schema
-from rowdelta.types import Delta, PathLike, Position, TableRows
+from rowdelta.types import Delta, Evictions, PathLike, Position, TableRows
+
+
+class _Lines(NamedTuple):
+    """Some rows of the file, all of one table."""
+
+    fqn: str
+    row_ids: np.ndarray
+    raw_ids: np.ndarray | None
+    unowned: int | None  # the raw id that is written as null
+    embeddings: np.ndarray | None  # None for tombstones
 
 
 def to_parquet(
@@ -22,34 +36,123 @@ def to_parquet(
     path: PathLike,
     seq: int | None = None,
     storage_options: StorageOptions = None,
+    evictions: bool = False,
 ) -> int:
     """Write a Delta, or a log's commit ``seq`` (its head by default). Returns the number of rows.
 
-    The columns are ``table``, ``row_id``, ``raw_id`` (null without managed collision),
-    ``embedding`` (float32), ``run_id`` and ``seq``. Dense state is left out.
+    The columns are ``table``, ``row_id``, ``raw_id`` (null without managed collision, and for a row
+    that has no owner), ``embedding`` (float32), ``run_id`` and ``seq``. Dense state is left out.
+
+    With ``evictions``, the file begins with a *tombstone* for each raw id that had a row before and
+    has none now: that row's id, the raw id, and a null embedding. For a log, that takes reading the
+    managed-collision tables as of the commit before.
     """
     check_path("path", path)
+    check_flag("evictions", evictions)
     if seq is not None:
         seq = checked_count("seq", seq)
     if isinstance(source, Delta):
-        return _write(source.tables.items(), source.position, path)
+        return _write(_lines_of_delta(source, evictions), source.position, path)
     if not isinstance(source, str | os.PathLike):
         raise ArgumentError(f"source must be a Delta or a log's url, not {type(source).__name__}")
     log = Log.at(source, storage_options)
     listing = log.nonempty_listing()
     commit = log.record(listing.head if seq is None else seq)
-    with StagedCommit(log, commit, _schema_for(commit, log, listing)) as staged:
-        return _write(staged.rows(), commit.position, path)
+    lines = _lines_of_commit(log, Planner(log, listing), commit, evictions)
+    return _write(lines, commit.position, path)
 
 
-def _schema_for(commit: Commit, log: Log, listing: Listing) -> Schema:
-    for snapshot in Planner(log, listing).snapshots(up_to=listing.head):
+def _lines_of_delta(delta: Delta, with_evictions: bool) -> Iterator[_Lines]:
+    known = delta.evictions or {}
+    if with_evictions:
+        is_managed = any(rows.raw_ids is not None for rows in delta.tables.values())
+        if is_managed and delta.evictions is None:
+            raise DeltaError(
+                "this Delta does not say which raw ids it evicts: an earlier release made it, or "
+                "not get_delta. Leave out evictions=True, or export the commit from its log."
+            )
+        yield from _tombstones(known, delta.tables)
+
+    def unowned(fqn: str, rows: TableRows) -> int:
+        if fqn in known:
+            return known[fqn].unowned
+        size = None if delta.schema is None else delta.schema.tables[fqn][0]
+        return unowned_in(rows, size) or MCH_UNOWNED  # a lone -1 may well be a raw id
+
+    yield from _rows(delta.tables.items(), unowned)
+
+
+def _lines_of_commit(
+    log: Log, planner: Planner, commit: Commit, with_evictions: bool
+) -> Iterator[_Lines]:
+    snapshot = _snapshot_for(commit, log, planner)
+    schema = schema_of(snapshot)
+
+    @functools.cache
+    def in_snapshot(fqn: str) -> int:
+        return Owners.at(log, planner, snapshot.seq, {fqn}).unowned(fqn)
+
+    def unowned(fqn: str, rows: TableRows) -> int:
+        size, _ = schema.tables[fqn]
+        return unowned_in(rows, size) or in_snapshot(fqn)
+
+    with StagedCommit(log, commit, schema) as staged:
+        may_evict = bool(schema.id_maps) or _replaces_a_state(commit, planner)
+        if not (with_evictions and may_evict):
+            yield from _rows(staged.rows(), unowned)
+            return
+        owners = Owners.before(log, planner, commit)
+        owners.begin(commit)
+        for fqn, rows in staged.rows():
+            owners.note(fqn, rows)
+        yield from _tombstones(owners.finish(), {})
+        yield from _rows(staged.rows(), lambda fqn, _: owners.unowned(fqn))
+
+
+def _snapshot_for(commit: Commit, log: Log, planner: Planner) -> Commit:
+    """One with the same model. The nearest before it is preferred, for its kinds of id map."""
+    earlier = planner.snapshots(up_to=commit.seq)
+    later = planner.snapshots(up_to=planner.listing.head, above=commit.seq)
+    for snapshot in itertools.chain(earlier, later):
         if snapshot.fingerprint == commit.fingerprint and snapshot.model is not None:
-            return snapshot.model
+            return snapshot
     raise FormatError(f"no snapshot in {log.url!r} describes seq {commit.seq}")
 
 
-def _write(chunks: Iterable[tuple[str, TableRows]], position: Position, path: PathLike) -> int:
+def _replaces_a_state(commit: Commit, planner: Planner) -> bool:
+    """Whether it is a snapshot after a commit that is still there, and may have other tables."""
+    return commit.kind == "snapshot" and any(seq < commit.seq for seq in planner.listing.commits)
+
+
+def _tombstones(
+    evictions: Mapping[str, Evictions], tables: Mapping[str, TableRows]
+) -> Iterator[_Lines]:
+    """Each raw id once, and none that ``tables`` give a row again."""
+    for fqn, evicted in evictions.items():
+        raw_ids, first = np.unique(evicted.raw_ids.numpy(), return_index=True)
+        row_ids = evicted.rows.numpy()[first]
+        owners = tables[fqn].raw_ids if fqn in tables else None
+        if owners is not None:
+            is_gone = ~np.isin(raw_ids, owners.cpu().numpy())
+            raw_ids, row_ids = raw_ids[is_gone], row_ids[is_gone]
+        if len(raw_ids):
+            yield _Lines(fqn, row_ids, raw_ids, None, None)
+
+
+def _rows(
+    chunks: Iterable[tuple[str, TableRows]], unowned: Callable[[str, TableRows], int]
+) -> Iterator[_Lines]:
+    for fqn, rows in chunks:
+        if len(rows.ids) and rows.columns is not None:
+            raise DeltaError(f"table {fqn!r} has only one rank's columns; use Delta.merge first")
+        row_ids, embeddings = rows.ids.cpu().numpy(), rows.values.float().cpu().numpy()
+        if rows.raw_ids is None:
+            yield _Lines(fqn, row_ids, None, None, embeddings)
+        else:
+            yield _Lines(fqn, row_ids, rows.raw_ids.cpu().numpy(), unowned(fqn, rows), embeddings)
+
+
+def _write(parts: Iterable[_Lines], position: Position, path: PathLike) -> int:
     try:
         import pyarrow as pa
         import pyarrow.parquet as pq
@@ -70,21 +173,18 @@ def _write(chunks: Iterable[tuple[str, TableRows]], position: Position, path: Pa
         atomic.output_file(path, "rows.parquet") as temporary,
         pq.ParquetWriter(temporary, schema) as writer,
     ):
-        for fqn, rows in chunks:
-            count, dim = rows.values.shape
-            if count and rows.columns is not None:
-                raise DeltaError(
-                    f"table {fqn!r} has only one rank's columns; use Delta.merge first"
-                )
-            values = rows.values.float().cpu().numpy().reshape(-1)
-            columns = [
-                pa.repeat(fqn, count),
-                rows.ids.cpu().numpy(),
-                pa.nulls(count, pa.int64()) if rows.raw_ids is None else rows.raw_ids.cpu().numpy(),
-                pa.LargeListArray.from_arrays(np.arange(count + 1) * dim, values),
-                pa.repeat(position.run_id, count),
-                pa.repeat(position.seq, count),
-            ]
+        for fqn, row_ids, raw_ids, unowned, embeddings in parts:
+            count = len(row_ids)
+            columns = {name: pa.nulls(count, schema.field(name).type) for name in schema.names}
+            columns["table"] = pa.repeat(fqn, count)
+            columns["row_id"] = row_ids
+            if raw_ids is not None:
+                columns["raw_id"] = pa.array(raw_ids, mask=raw_ids == unowned)
+            if embeddings is not None:
+                offsets = np.arange(count + 1) * embeddings.shape[1]
+                columns["embedding"] = pa.LargeListArray.from_arrays(offsets, embeddings.ravel())
+            columns["run_id"] = pa.repeat(position.run_id, count)
+            columns["seq"] = pa.repeat(position.seq, count)
             writer.write_table(pa.table(columns, schema=schema))
             total += count
     return total
