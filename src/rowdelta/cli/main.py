@@ -63,6 +63,9 @@ def _parser() -> argparse.ArgumentParser:
     rollback.add_argument("--to", type=positive, required=True, metavar="SEQ")
     parquet.add_argument("output")
     parquet.add_argument("--seq", type=positive, help="default: the newest")
+    parquet.add_argument(
+        "--evictions", action="store_true", help="add a null embedding for each evicted raw id"
+    )
     return parser
 
 
@@ -102,7 +105,8 @@ def _rollback(args: argparse.Namespace) -> int:
 
 
 def _parquet(args: argparse.Namespace) -> int:
-    print(f"wrote {rowdelta.to_parquet(args.log, args.output, args.seq):,} rows")
+    count = rowdelta.to_parquet(args.log, args.output, args.seq, evictions=args.evictions)
+    print(f"wrote {count:,} rows")
     return 0
 
 
