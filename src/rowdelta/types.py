@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -136,10 +136,20 @@ class TableRows:
 
 @dataclass(frozen=True)
 class Delta:
-    """The current values of some rows and of all dense state. A Delta owns its tensors.
+    """The current values of some rows and of dense state. A Delta owns its tensors.
 
     It takes a model with this ``fingerprint`` from ``base`` to ``position``. ``schema`` is what the
-    fingerprint was made from, where known.
+    fingerprint was made from, where known. Most other fields are for one that comes from a log.
+
+    Attributes:
+        is_snapshot: It is a chunk of a snapshot, which replaces all that came before it.
+        chunk: Its place among the snapshot's chunks, from 0.
+        is_last: No more of its commit follows, so ``position`` is reached.
+        has_all_dense: If not, ``dense`` has only the tensors that have changed. A snapshot's come
+            with its last chunk.
+        metadata: What the trainer passed to ``publish``.
+        evictions: The ``(raw_ids, rows, unowned)`` of each managed-collision table: the raw ids
+            that have lost those rows since ``base``. None if that is not known.
     """
 
     fingerprint: str
@@ -148,7 +158,12 @@ class Delta:
     tables: dict[str, TableRows]
     dense: dict[str, Tensor]
     schema: Schema | None = None
-    evictions: dict[str, Evictions] | None = None  # by fqn, where known
+    is_snapshot: bool = False
+    chunk: int = 0
+    is_last: bool = True
+    has_all_dense: bool = True
+    metadata: dict[str, Any] | None = None
+    evictions: dict[str, Evictions] | None = None
 
     @property
     def num_rows(self) -> int:
