@@ -14,12 +14,12 @@ import torch
 import torch.distributed as dist
 import torchrec
 
-from bench import following, serving, shipping, tracking, training
+from bench import collisions, following, serving, shipping, tracking, training
 from bench.common import Context, NeedsFbgemmCuda, Result, markdown
 
 CASES = {
     case.__name__: case
-    for module in (tracking, training, serving, shipping, following)
+    for module in (tracking, training, serving, shipping, following, collisions)
     for case in module.CASES
 }
 

@@ -21,6 +21,7 @@ from tests.support.collisions import (
     UNOWNED,
     Managed,
     features,
+    feed,
     hashed,
     mch,
     traffic,
@@ -225,13 +226,20 @@ def sharded_collisions(rank, folder):
         log, model = folder / str(pooled), shard(Managed(pooled=pooled), "row_wise")
         tracker, first = rowdelta.track(model, "embedding"), gathered(model)
         table = TABLE if pooled else "mc._embedding_module.embeddings.t"
+        tracker.add_consumer("store")
+        store, tombstones = {}, 0
         with rowdelta.Publisher(tracker, log, top_percentage=0.2) as publisher:
             for step in range(24):
                 ids = [abs(raw) for raw in traffic(step, rank)]
                 model(features(ids)).sub(1).square().sum().backward()
                 publisher.publish(full=step == 23)
+                if step % 8 == 7:
+                    delta = rowdelta.Delta.merge(everyone(tracker.get_delta("store")))
+                    tombstones += feed(store, delta, folder / f"{rank}.parquet")
         state, raw = gathered(model), tracker.get_raw_ids()[table]
         owners = residents(state)
+        weights = state[f"{table}.weight"]
+        assert tombstones and store == {raw: weights[row].tolist() for raw, row in owners.items()}
         assert not torch.equal(first[f"{table}.weight"], state[f"{table}.weight"])
         assert len(raw.evicted_rows) and all(row // 16 == rank for row in raw.rows.tolist())
         assert {row for row in owners.values() if row // 16 == rank} <= set(read(tracker)[table])

@@ -64,6 +64,8 @@ def everything(tracker):
     owed = [tracker.consumers, tracker.feature_stats()]
     for name in CONSUMERS:
         owed.append(tracker.get_raw_ids(name))
+        for inbox in tracker._consumers[name].inboxes.values():
+            owed.append([part.tolist() for part in inbox.former_owners.by_row.in_order()])
         if tracker.mode != "id_only":
             owed += [tracker.get_unique(name, 0.01, max_age=2) for _ in range(2)]
         owed += [tracker.get_unique(name), tracker.get_delta(name).base.seq]

@@ -211,7 +211,7 @@ def _owners(group: Group, state: State) -> Tensor:
 
 
 def _assign(group: Group, state: State, ids: Tensor, raw_ids: Tensor) -> None:
-    """Give the rows to the raw ids, as ``IdMap.assign`` does."""
+    """Give the rows to the raw ids, as an ``IdMap`` does."""
     tensors = [state[name] for name in group.id_map]
     if not group.id_map_is_sorted:
         tensors[0].index_put_((ids, torch.zeros_like(ids)), raw_ids)

@@ -18,11 +18,17 @@ from rowdelta.ranks import Ranks
 from rowdelta.tracking import choice
 from rowdelta.tracking.modes import Mode
 from rowdelta.tracking.pending import Backup, Pending, PendingRows
-from rowdelta.tracking.raw_history import Inbox, Traffic
+from rowdelta.tracking.raw_history import (
+    NO_FORMER_OWNERS,
+    FormerOwners,
+    Inbox,
+    RawIdHistory,
+    Traffic,
+)
 from rowdelta.tracking.selection import Selection
 from rowdelta.tracking.tracked_table import TrackedTable
 from rowdelta.tracking.unread import UnreadWatch
-from rowdelta.types import Position, RawIds
+from rowdelta.types import Evictions, Position, RawIds
 
 
 class Drain(Protocol):
@@ -68,6 +74,12 @@ class Consumer:
     def fqns(self) -> list[str]:
         """The tracked tables. ``view`` has the skipped ones too."""
         return list(self.tables)
+
+    def history(self, fqn: str) -> RawIdHistory:
+        """That of a table with managed collision."""
+        history = self.tables[fqn].raw_ids
+        assert history is not None
+        return history
 
     def open(self) -> None:
         """Start with nothing pending. The caller holds the lock, and closes it if this raises."""
@@ -145,6 +157,7 @@ class Claim:
         self._peek = peek
         self._owed_rows: dict[str, Backup | list[PendingRows]] = {}
         self._owed_traffic: dict[str, Traffic] = {}
+        self._owed_owners: dict[str, FormerOwners] = {}
         self._owed_position: tuple[Position, Position] | None = None  # before, and after
 
     def take(self, selection: Selection, ranks: Ranks) -> None:
@@ -174,7 +187,7 @@ class Claim:
 
         It is safe to repeat, also after it was cut short itself.
         """
-        if self._owed_rows or self._owed_traffic or self._owed_position:
+        if self._owed_rows or self._owed_traffic or self._owed_owners or self._owed_position:
             self.consumer.lock.run(self._give_back)
 
     # The other ways to take are for a caller that holds the lock.
@@ -201,6 +214,11 @@ class Claim:
                 self._owed_traffic[fqn], inbox.traffic = traffic, empty  # both or neither
         return result
 
+    def evictions(self) -> dict[str, Evictions]:
+        """What goes with the rows that were consumed. No selection leaves those rows out."""
+        history = self.consumer.history
+        return {fqn: history(fqn).evictions(former) for fqn, former in self._owed_owners.items()}
+
     def take_all(self) -> None:
         self.take_ids()
         self.take_raw_ids()
@@ -218,6 +236,9 @@ class Claim:
         if not self._peek:
             self.consumer.unread.is_read = True
             self.consumer.drain(about_to_clear=ours)
+            for fqn, inbox in self.consumer.inboxes.items():
+                self._owed_owners[fqn] = inbox.former_owners
+                inbox.former_owners = NO_FORMER_OWNERS
             return
         self.consumer.drain()
         for pending in ours:  # an interrupted read may have left an array, which must not get out
@@ -254,6 +275,9 @@ class Claim:
             consumer.put_back(fqn, owed.parts() if isinstance(owed, Backup) else owed)
             del self._owed_rows[fqn]
         for fqn, inbox in consumer.inboxes.items():
+            if fqn in self._owed_owners:
+                consumer.history(fqn).put_back(inbox, self._owed_owners[fqn])
+                del self._owed_owners[fqn]
             if fqn in self._owed_traffic:
                 merged = self._owed_traffic[fqn].followed_by(inbox.traffic)
                 empty = Traffic(merged.capacity)

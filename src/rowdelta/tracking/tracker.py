@@ -313,6 +313,8 @@ class Tracker:
             claim.take(Selection(), Ranks())
             for fqn, rows in claim.rows.items():
                 clone._consumers[name].put_back(fqn, [rows])  # noqa: SLF001
+            for fqn, inbox in clone._consumers[name].inboxes.items():  # noqa: SLF001
+                inbox.former_owners = consumer.inboxes[fqn].former_owners
         return clone
 
     def _read_ids(self, claim: Claim) -> dict[str, Tensor]:
@@ -332,7 +334,11 @@ class Tracker:
         ranks = self._ranks_that_select(selection)
         ranks.call(lambda: claim.take(selection, ranks))
         _check_shippable(view)
-        copies = access.read_rows([(view.tables[fqn], ids) for fqn, ids in claim.ids.items()])
+        evictions = claim.evictions()
+        # Those that the evictions go with. Another thread may have changed a map since.
+        owners = {view.tables[fqn].id_map: claim.consumer.history(fqn).owners for fqn in evictions}
+        wanted = [(view.tables[fqn], ids) for fqn, ids in claim.ids.items()]
+        copies = access.read_rows(wanted, owners.__getitem__)
         tables = {
             fqn: replace(rows, ids=ids)
             for (fqn, ids), rows in zip(self._global_ids(claim).items(), copies, strict=True)
@@ -340,7 +346,9 @@ class Tracker:
         held = [name for name in view.dense if name not in view.absent]
         dense = {name: view.dense[name]().detach().clone() for name in held}
         base, position = claim.take_position()
-        return Delta(view.schema.fingerprint, base, position, tables, dense, view.schema)
+        return Delta(
+            view.schema.fingerprint, base, position, tables, dense, view.schema, evictions=evictions
+        )
 
     def _global_ids(self, claim: Claim) -> dict[str, Tensor]:
         local_ids = [(self._tables[fqn].table, claim.id_tensors[fqn]) for fqn in claim.ids]
