@@ -14,14 +14,20 @@ import torch
 import torch.distributed as dist
 import torchrec
 
-from bench import following, many_tables, serving, shipping, tracking, training
+from bench import (
+    collisions,
+    following,
+    many_tables,
+    publishing,
+    serving,
+    shipping,
+    tracking,
+    training,
+)
 from bench.common import Context, NeedsFbgemmCuda, Result, markdown
 
-CASES = {
-    case.__name__: case
-    for module in (tracking, training, serving, shipping, following, many_tables)
-    for case in module.CASES
-}
+MODULES = (tracking, training, serving, shipping, publishing, following, many_tables, collisions)
+CASES = {case.__name__: case for module in MODULES for case in module.CASES}
 
 
 def hardware(device: torch.device) -> str:
