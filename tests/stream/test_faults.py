@@ -104,6 +104,8 @@ def test_a_rerun_in_a_wiped_log(commits, url):
 @pytest.mark.parametrize("fails_at", range(4))
 @pytest.mark.parametrize("after_writing", [False, True])
 def test_a_full_disk_leaves_the_rows_pending(fails_at, after_writing, url, monkeypatch):
+    if not url.startswith("memory"):  # then records are appended as in a long log
+        monkeypatch.setattr("rowdelta.log.log.SHORT", 0)
     trainer = Trainer(url, "embedding", file_bytes=600, retries=0)
     replica, calls = rowdelta.Replica(Small(), url), []
     trainer.publish()
@@ -257,7 +259,8 @@ def publish_until_killed(folder, seed, flushed, calls):
     """Progress, not the clock, sets the point of death, so a slow disk tests the same points."""
     torch.set_num_threads(1)
     torch.manual_seed(seed)
-    trainer = Trainer(folder / "log", file_bytes=1000, snapshot_every=3, keep_snapshots=2)
+    options = {"file_bytes": 1000, "snapshot_every": 3, "keep_snapshots": 2}
+    trainer = Trainer(folder / "log", resume=seed % 3 > 0, **options)
     for step in range(2000):
         if step == flushed:
             trainer.publisher.flush()
@@ -272,7 +275,7 @@ def test_the_trainer_is_killed_at_random_points(tmp_path):
     context, rng = forking_context(), random.Random(0)
     replica, reached = rowdelta.Replica(Small(), tmp_path / "log"), 0
     for seed in range(12):
-        flushed = seed % 4  # it dies from its first snapshot on, or a delta, or a checkpoint
+        flushed = seed % 4  # it dies from its first commit on, or a delta, or a checkpoint
         arguments = (tmp_path, seed, flushed, rng.randrange(60))
         process = context.Process(target=publish_until_killed, args=arguments, daemon=True)
         process.start()

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 import rowdelta
+from rowdelta.log.log import Log
 from rowdelta.model import access
 from tests.support import collisions
 from tests.support.interrupts import in_another_thread, interrupted
@@ -89,6 +90,11 @@ def no_second_chance(monkeypatch):
     monkeypatch.setattr(rowdelta.Publisher, "_warn_of", lambda _, unseen: assert_empty(unseen))
 
 
+@pytest.fixture
+def as_in_a_long_log(monkeypatch):
+    monkeypatch.setattr("rowdelta.log.log.SHORT", 0)
+
+
 def assert_empty(unseen):
     assert not unseen
 
@@ -122,7 +128,25 @@ def test_the_first_publish_of_a_restart(url):
     each_line(restart, lambda: job.publisher.publish(), job.check, 150)
 
 
-def test_the_publish_that_recovers_from_a_failure(url, monkeypatch):
+def test_the_first_publish_of_a_resume(url, as_in_a_long_log):
+    job = Job(url, resume=True, snapshot_every=8)
+    job.publish()
+
+    def restart():
+        job.publisher.close()
+        job.train()  # which the next publisher's consumer does not see
+        job.restart()
+
+    def check(interrupt):
+        job.check(interrupt)
+        assert job.replica.position.run_id[:16] == line, interrupt  # there has been no snapshot
+
+    line = Log.at(url).record(1).run_id[:16]
+    each_line(restart, lambda: job.publisher.publish(), check, 150, VISITS - 1)
+    assert not rowdelta.verify(url).problems
+
+
+def test_the_publish_that_recovers_from_a_failure(url, monkeypatch, as_in_a_long_log):
     job, is_down = Job(url), threading.Event()
     job.publish()
 

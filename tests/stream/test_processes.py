@@ -140,11 +140,14 @@ def at_each_store_call(url, monkeypatch, prepare, call, meanwhile):
             return
 
 
-def test_a_restart_takes_over_whatever_the_old_trainer_does_meanwhile(tmp_path, monkeypatch):
-    trainers = []
+@pytest.mark.parametrize("resume", [False, True])
+def test_a_restart_takes_over_whatever_the_old_one_does_meanwhile(resume, tmp_path, monkeypatch):
+    trainers, options = [], {"snapshot_every": 2, "keep_snapshots": 1, "resume": resume}
+    if resume:
+        monkeypatch.setattr("rowdelta.log.log.SHORT", 0)
 
     def prepare():
-        trainers[:] = [Trainer(tmp_path, snapshot_every=2, keep_snapshots=1) for _ in range(2)]
+        trainers[:] = [Trainer(tmp_path, **options) for _ in range(2)]
         trainers[0].publish()
 
     def old_trainer_carries_on():
@@ -164,7 +167,8 @@ def test_a_restart_takes_over_whatever_the_old_trainer_does_meanwhile(tmp_path, 
         assert not rowdelta.verify(tmp_path).problems
 
 
-def test_a_restart_overtakes_a_trainer_that_never_pauses(url):
+@pytest.mark.parametrize("resume", [False, True])
+def test_a_restart_overtakes_a_trainer_that_never_pauses(resume, url):
     old, fenced = Trainer(url, snapshot_every=3, keep_snapshots=1), threading.Event()
     old.publish()
 
@@ -175,7 +179,7 @@ def test_a_restart_overtakes_a_trainer_that_never_pauses(url):
         fenced.set()
 
     threading.Thread(target=on_this_device(keep_publishing), daemon=True).start()
-    new = Trainer(url, file_bytes=300)
+    new = Trainer(url, file_bytes=300, resume=resume)
     seq = new.publish(2)
     assert fenced.wait(60)
     assert (replica := synced(url)).position.seq == seq and new.is_served_by(replica)

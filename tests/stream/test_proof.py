@@ -13,7 +13,7 @@ from torchrec import PoolingType
 import rowdelta
 from rowdelta.log.log import Log
 from rowdelta.model import access
-from rowdelta.stream.sender import Sender
+from rowdelta.stream import sender
 from tests.support import collisions
 from tests.support.batches import ROWS, one
 from tests.support.golden import RELEASES
@@ -23,6 +23,8 @@ from tests.support.stores import intercept
 from tests.support.trainer import Trainer, synced
 
 UNSEEN = pytest.mark.filterwarnings("ignore:.*tracking cannot see")
+
+ON_A_ROLLBACK = pytest.mark.filterwarnings("ignore:.*was a rollback")
 
 
 @UNSEEN
@@ -54,6 +56,7 @@ def test_one_position_is_one_state(options, wire, dtype, tmp_path):
 
 
 @pytest.mark.parametrize("wire", ["exact", "fp16", "int8"])
+@ON_A_ROLLBACK
 def test_a_fold_says_what_it_has_lost(wire, tmp_path):
     trainer = Trainer(tmp_path, wire=wire)
     for _ in range(2):
@@ -193,6 +196,7 @@ def test_raw_ids_are_part_of_the_digest(tmp_path):
     assert torch.equal(raw_ids, model.get_buffer(f"{collisions.MAP}._mch_sorted_raw_ids"))
 
 
+@ON_A_ROLLBACK
 def test_a_log_of_format_1_has_no_digests_until_it_is_continued(tmp_path):
     shutil.copytree(RELEASES[0] / "log", tmp_path, dirs_exist_ok=True)
     replica = synced(tmp_path, rowdelta.load(RELEASES[0] / "model.pt2", torch.get_default_device()))
@@ -250,19 +254,21 @@ def test_a_trainer_that_is_cast_on_the_way(tmp_path):
     assert same_state(replica.target, model) and replica.audit() == []
 
 
-def test_a_write_between_a_delta_and_its_checkpoint(tmp_path, monkeypatch):
-    """Hogwild workers keep training during a publish."""
-    trainer, send = Trainer(tmp_path, snapshot_every=2), Sender.send
+def test_a_write_while_a_publish_reads(tmp_path, monkeypatch):
+    """Hogwild workers keep training. The log's digests must be those of what it holds."""
+    trainer, digest = Trainer(tmp_path, snapshot_every=2), sender.dense_digest
     trainer.publish(2)
     follower = synced(tmp_path)
 
-    def write_and_send(*args):
+    def hash_and_write(tensor):
+        result = digest(tensor)
         trainer.weight(USER).add_(1)
-        return send(*args)
+        trainer.model.head.bias.data.add_(1)
+        return result
 
-    monkeypatch.setattr(Sender, "send", write_and_send)
-    assert trainer.publish() == follower.sync() == 3
-    assert trainer.is_served_by(follower) and trainer.is_served_by(synced(tmp_path))
+    monkeypatch.setattr(sender, "dense_digest", hash_and_write)
+    assert trainer.publish() == follower.sync() == Log.at(tmp_path).listing().checkpoints[0] == 3
+    assert same_state(synced(tmp_path).target, follower.target) and follower.audit() == []
     assert not rowdelta.verify(tmp_path).problems
 
 
@@ -282,7 +288,7 @@ def test_a_failed_checkpoint_is_tried_again_at_once_and_then_ever_less(victim, t
         while len(attempts) < 4:
             with contextlib.suppress(rowdelta.StreamError, rowdelta.RowDeltaWarning):
                 trainer.publish()
-    assert attempts == ([11, 11, 12, 15] if victim == "data" else [11, 12, 13, 16])
+    assert attempts == [11, 12, 13, 16]
     trainer.publish(8)
     assert Log.at(tmp_path).listing().checkpoints == [attempts[-1] + 7]
     assert trainer.is_served_by(synced(tmp_path)) and not rowdelta.verify(tmp_path).problems

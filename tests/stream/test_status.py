@@ -280,6 +280,7 @@ def test_wrong_argument_types(tmp_path):
     ]
     options = "top_percentage per_table_percentage max_bytes max_age wire snapshot_every "
     options += "keep_snapshots max_queue_bytes file_bytes retries backoff timeout storage_options"
+    options += " resume keep_seconds"
     for name in options.split():
         calls.append((name, lambda n=name: rowdelta.Publisher(tracker, tmp_path, **{n: "1"})))
     for name, call in calls:

@@ -24,6 +24,18 @@ def same_state(a, b):
     return a.keys() == b.keys() and all(torch.equal(a[name], b[name]) for name in a)
 
 
+def difference(before, after, fqns):
+    """The rows of each of these tables that differ, and the names of the other tensors that do."""
+    ids, dense = {}, set()
+    for name in before:
+        differs, fqn = before[name] != after[name], name.removesuffix(".weight")
+        if differs.any() and fqn in fqns:
+            ids[fqn] = differs.any(1).nonzero().view(-1).tolist()
+        elif differs.any():
+            dense.add(name)
+    return ids, dense
+
+
 def train(model, optimizer, *inputs, **kwargs):
     """One step, which must move a weight."""
     before = state(model)

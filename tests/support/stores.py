@@ -23,6 +23,10 @@ def restore(store, files):
             store.write(name, data)
 
 
+def refuse(*_):
+    raise OSError("no room")
+
+
 def intercept(monkeypatch, url, calls, wrapper):
     """Send these calls of every store like ``url``'s through ``wrapper(call, name, *args)``."""
     cls, wrapper = type(open_store(url)), on_this_device(wrapper)

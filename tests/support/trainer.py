@@ -3,6 +3,8 @@
 import torch
 
 import rowdelta
+from rowdelta.log.downloads import download
+from rowdelta.log.log import Log
 from tests.support.batches import kjt, random_bags
 from tests.support.models import Small
 from tests.support.oracles import same_state, state, train
@@ -23,10 +25,22 @@ class Trainer:
     def publish(self, times=1, **options):
         for _ in range(times):
             self.train()
-            seq = self.publisher.publish(**options)
-            self.publisher.flush()
-            self.states[seq] = state(self.model)
+            seq = self.publish_as_is(**options)
         return seq
+
+    def publish_as_is(self, **options):
+        seq = self.publisher.publish(**options)
+        self.publisher.flush()
+        self.states[seq] = state(self.model)
+        return seq
+
+    def restarted(self, url, seq=None, **options):
+        """Another trainer that resumes, with the weights of a seq or with those of now."""
+        model = Small()
+        model.load_state_dict(state(self.model) if seq is None else self.states[seq])
+        trainer = Trainer(url, model=model, **{"resume": True, **options})
+        trainer.steps = self.steps
+        return trainer
 
     def weight(self, fqn):
         """A table's tensor, by a way that no tracker can see."""
@@ -40,6 +54,16 @@ def synced(url, model=None, **options):
     replica = rowdelta.Replica(model or Small(), url, **options)
     replica.sync()
     return replica
+
+
+def shipped(url, seq):
+    """The ids that a commit has of each table, and the names of its dense tensors."""
+    log, ids, dense = Log.at(url), {}, set()
+    for file in next(download(log, [log.record(seq)])):
+        dense.update(file.dense)
+        for fqn, rows in file.tables.items():
+            ids[fqn] = sorted({*ids.get(fqn, ()), *rows.ids.tolist()})
+    return ids, dense
 
 
 def files(folder):

@@ -14,6 +14,8 @@ from rowdelta.errors import StreamError
 from rowdelta.log.digests import wider
 from rowdelta.types import TableRows
 
+_PART_OVERHEAD = 1024  # the bytes of Python's and torch's objects, for each part that is held
+
 
 class _Spilled(NamedTuple):
     """Sorted rows of one table, whose values lie in the temporary file from the byte ``start``."""
@@ -55,7 +57,7 @@ class Changes:
         dtype = rows.values.dtype
         self._dtypes[fqn] = wider(self._dtypes.get(fqn, dtype), dtype)
         self._held.setdefault(fqn, []).append(rows)
-        self._held_bytes += rows.nbytes
+        self._held_bytes += rows.nbytes + _PART_OVERHEAD
         if self._held_bytes > self._max_bytes:
             self._spill()
 

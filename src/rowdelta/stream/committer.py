@@ -68,17 +68,16 @@ class Committer:
 
     def find_durable(self) -> Position | None:
         """For rank 0, after ``wait``: where the run stands, or None if a new one must begin."""
-        if isinstance(self.failure, FormatError) or self.durable is None:  # the chain is broken
+        is_broken = isinstance(self.failure, FormatError)
+        if is_broken or self.durable is None:
             return None
-        if self.failure is None:
-            return self.durable
         return self._worker.run(self._runs.landed_after_all) or self.durable
 
     def resume(self, durable: Position | None) -> None:
         """Go on from the result of ``find_durable``."""
-        if durable != self.durable:
-            self._digests = None
+        self._digests = None
         self.durable = durable
+        self._runs.in_doubt = None
         self.failure = None
 
     def close(self) -> None:

@@ -215,16 +215,15 @@ class Publisher:
         check_flag("snapshot", snapshot)
         self._check_open()
         self._backlog.make_room()
-        self._backlog.warn()
         try:
             draft = self._attempt(full, snapshot, metadata)
         except OutrunError:  # this time, the writer before is fenced first
             draft = self._attempt(full, snapshot, metadata)
-        if draft.way_in is not None:
-            if self._backlog.due is Due.SNAPSHOT:  # a crash loop would get to no later publish
-                draft = self._attempt(full, True, metadata)
-                self._backlog.flush()
-            self._backlog.warn()
+        if draft.way_in is not None and self._backlog.due is Due.SNAPSHOT:
+            # What it has resumed cannot be folded, and a crash loop gets to no later publish.
+            draft = self._attempt(full, True, metadata)
+            self._backlog.flush()
+        self._backlog.warn()
         self._warn_of(draft.unseen)
         return draft.position.seq
 

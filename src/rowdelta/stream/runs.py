@@ -55,6 +55,9 @@ class Runs:
     Args:
         resume: Whether that run continues the log, if it can.
         own_programs: By name. If None, a writer that resumes keeps those of the head.
+
+    Attributes:
+        in_doubt: The record whose write has failed, but may have landed.
     """
 
     def __init__(
@@ -64,6 +67,7 @@ class Runs:
         resume: bool,
         own_programs: Mapping[str, StoredProgram] | None,
     ) -> None:
+        self.in_doubt: Commit | None = None
         self._log = log
         self._retry = retry
         self._resumes = resume
@@ -72,7 +76,7 @@ class Runs:
         self._writer = uuid.uuid4().hex
         self._known_runs: set[str] = set()  # its own, and the one that it has replaced
         self._rival: str | None = None  # the run that has outrun its last attempt to resume
-        self._in_doubt: Commit | None = None  # its write has failed, but may have landed
+        self._rolled_back_to: int | None = None  # by the last commit before its own
 
     def start(self, schema: Schema, highest_seq: int, wants_snapshot: bool) -> Start:
         """``highest_seq`` is that of this writer's last commit, or 0 before the first."""
@@ -93,8 +97,10 @@ class Runs:
             logger.info("%r holds another model, so the run begins with a snapshot", self._log.url)
             resumption, is_same_model = None, False
         cautions = []
-        if head is not None and head.rolls_back_to is not None:
-            cautions.append(_UNDOES_ROLLBACK.format(url=self._log.url, seq=head.rolls_back_to))
+        if head is not None and head.writer != self._writer:
+            self._rolled_back_to = head.rolls_back_to
+        if self._rolled_back_to is not None:
+            cautions.append(_UNDOES_ROLLBACK.format(url=self._log.url, seq=self._rolled_back_to))
         if self._inherits_programs:
             cautions += self._inherit(head.programs if head and is_same_model else {})
         if wants_snapshot or (resumption is not None and resumption.head.run_id == self._rival):
@@ -118,7 +124,7 @@ class Runs:
         begins_run = commit.run_id not in self._known_runs
         stores_programs = begins_run or commit.kind == "snapshot"
         self._known_runs.add(commit.run_id)
-        self._in_doubt = commit
+        self.in_doubt = commit
         try:
             if stores_programs:
                 self._store_programs()
@@ -126,7 +132,7 @@ class Runs:
         except OSError as error:
             url = self._log.url
             raise StreamError(f"cannot commit seq {commit.seq} to {url!r}: {error}") from error
-        self._in_doubt = None
+        self.in_doubt = None
         cautions = []
         if stores_programs:
             try:
@@ -138,8 +144,8 @@ class Runs:
         return commit, cautions
 
     def landed_after_all(self) -> Position | None:
-        """Of the last record, if its write has failed and it is there nonetheless."""
-        doubtful = self._in_doubt
+        """That of ``in_doubt``, if it is in the log."""
+        doubtful = self.in_doubt
         if doubtful is not None and self._readable(doubtful.seq) == doubtful:
             return doubtful.position
         return None
