@@ -1,16 +1,19 @@
 """Passes the weights and the tracking of a served program on to the one that replaces it."""
 
 from collections.abc import Hashable
+from typing import NoReturn
 
 import numpy as np
 import torch
 
+from rowdelta.errors import RowDeltaError
 from rowdelta.ir import holdings, layouts, unfilled
 from rowdelta.ir.program import Program
 from rowdelta.model.scratch import scratch_child
 from rowdelta.model.view import ModelView
 from rowdelta.model.walk import view_of
 from rowdelta.ops import transfer
+from rowdelta.private import torch_nn
 from rowdelta.specs import TableSpec, join
 from rowdelta.tracking.consumer import Claim, Consumer
 from rowdelta.tracking.marks import Marks
@@ -76,6 +79,26 @@ def hand_over_tracking(old: Program, new: Program) -> None:
         _add_unread(consumer, _consumers(ours)[name])
     _continue_counts(old, new)
     ours.steps += theirs.steps
+
+
+def release(old: Program) -> None:
+    """Free the memory of a program that ``Builder`` made, once no request runs on it.
+
+    It refuses requests from then on, and its tracker is detached. Otherwise the two, which refer to
+    each other, would keep the tables until a full garbage collection, which is rare.
+    """
+    old.tracker.detach()
+    vars(old).update(_runner=_Released())  # compiled code holds the tensors too
+    for module in old.modules():  # whoever still uses one of the tensors keeps it alive
+        torch_nn.parameters(module).clear()
+        torch_nn.buffers(module).clear()
+
+
+class _Released:
+    """The runner of a program that has given up its memory."""
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise RowDeltaError("this program has been replaced by a newer one; call the Replica")
 
 
 def _consumers(tracker: Tracker) -> dict[str, Consumer]:

@@ -5,6 +5,7 @@ or all-reduced, and momentum moves rows long after their lookup. So the rows are
 gradient and the optimizer's state just before the step, and marked just after it.
 """
 
+import bisect
 import functools
 import inspect
 import warnings
@@ -19,6 +20,7 @@ from rowdelta.model.tables import Shard
 from rowdelta.ops import nonzero
 from rowdelta.tracking import changes, steps
 from rowdelta.tracking.changes import Change
+from rowdelta.tracking.excess import ExcessWatch
 from rowdelta.tracking.seals import Seal
 from rowdelta.tracking.tracked_table import TrackedTable
 from rowdelta.tracking.writes import Write, WriteWatch
@@ -72,7 +74,7 @@ class _Contents(NamedTuple):
     """What a parameter holds of the tables, and the seals that a write to it may break."""
 
     slices: list[_Slice]
-    seals: list[Seal]
+    seals: frozenset[Seal]
 
 
 _Owned = tuple[dict[str, Any], Tensor, _Contents]  # a parameter, after its group
@@ -82,8 +84,9 @@ _STEP = inspect.getfile(optim.Optimizer)
 class OptimizerWatch:
     """Follows the optimizers that own any table of ``writes``, until it is closed or collected."""
 
-    def __init__(self, writes: WriteWatch) -> None:
+    def __init__(self, writes: WriteWatch, excess: ExcessWatch) -> None:
         self._writes = writes
+        self._excess = excess
         # By the id of the parameter. It is emptied whenever a table is found to have been replaced.
         self._contents: weakref.WeakKeyDictionary[optim.Optimizer, dict[int, _Contents]]
         self._contents = weakref.WeakKeyDictionary()
@@ -101,7 +104,8 @@ class OptimizerWatch:
             return
         moving: list[Change] = []
         mark = functools.partial(changes.mark, moving)
-        seals = {seal for _, _, contents in owned for seal in contents.seals}
+        by_storage = {contents.seals for _, _, contents in owned}
+        seals = {seal for neighbours in by_storage for seal in neighbours}
         self._steps[optimizer] = write = Write(seals, mark, _STEP)
         self._writes.begin(write)
         if self._replacements != self._writes.replacements:  # found just now: ``owned`` is stale
@@ -119,7 +123,9 @@ class OptimizerWatch:
     def _moving(self, optimizer: optim.Optimizer, owned: list[_Owned]) -> list[Change]:
         """The rows that the step is about to move."""
         whole: list[Change] = []
-        tables, matrices = [], []
+        tables: list[TrackedTable] = []
+        matrices: list[Tensor] = []
+        dense_gradients: dict[TrackedTable, int] = {}  # their positions in ``matrices``
         class_rule = _RULES.get(inspect.unwrap(type(optimizer).step))
         for group, parameter, contents in owned:
             if class_rule is not None and parameter.grad is None:
@@ -130,10 +136,14 @@ class OptimizerWatch:
                 causes = self._causes(optimizer, rule, group, parameter, piece)
                 if causes is None:
                     whole.append((piece.tracked, None))
-                else:
-                    tables += [piece.tracked] * len(causes)
-                    matrices += causes
-        return [*whole, *zip(tables, nonzero.rows(matrices), strict=True)]
+                    continue
+                if not causes[0].is_sparse:
+                    dense_gradients[piece.tracked] = len(matrices)
+                tables += [piece.tracked] * len(causes)
+                matrices += causes
+        found = nonzero.rows(matrices)
+        self._excess.note_step({tracked: found[at] for tracked, at in dense_gradients.items()})
+        return [*whole, *zip(tables, found, strict=True)]
 
     def _owned(self, optimizer: optim.Optimizer) -> list[_Owned]:
         if self._replacements != self._writes.replacements:
@@ -143,24 +153,23 @@ class OptimizerWatch:
         owned = []
         for group in optimizer.param_groups:
             for parameter in group["params"]:
-                contents = known.get(id(parameter))
-                if contents is None:
-                    contents = known[id(parameter)] = self._contents_of(parameter)
+                if id(parameter) not in known:
+                    self._learn_parameters(optimizer, known)
+                contents = known[id(parameter)]
                 if contents.seals:
                     owned.append((group, parameter, contents))
         return owned
 
-    def _contents_of(self, parameter: Tensor) -> _Contents:
-        """Matches by address, as a sharded dense kernel hands out views of one flat parameter."""
-        slices = []
-        seals = self._writes.seals_on(parameter)
-        for seal in seals:
-            weight = seal.shard.weight()
-            offset = weight.data_ptr() - parameter.data_ptr()
-            is_inside = 0 <= offset <= parameter.nbytes - weight.nbytes
-            if is_inside and seal.shard.fused_optimizer is None:
-                slices.append(_Slice(seal.tracked, seal.shard, offset // weight.element_size()))
-        return _Contents(slices, seals)
+    def _learn_parameters(self, optimizer: optim.Optimizer, known: dict[int, _Contents]) -> None:
+        """Add all that ``known`` lacks at once, so that the tables are searched only once."""
+        parameters = [
+            parameter for group in optimizer.param_groups for parameter in group["params"]
+        ]
+        new = [parameter for parameter in parameters if id(parameter) not in known]
+        all_seals = self._writes.seals_on(new)
+        in_order = {seals: sorted(seals, key=_address) for seals in set(all_seals)}
+        for parameter, seals in zip(new, all_seals, strict=True):
+            known[id(parameter)] = _Contents(_slices_of(parameter, in_order[seals]), seals)
 
     def _causes(
         self,
@@ -170,7 +179,10 @@ class OptimizerWatch:
         parameter: Tensor,
         piece: _Slice,
     ) -> list[Tensor] | None:
-        """Matrices in which each row that moves is not all zero, or None if any row may move."""
+        """Matrices in which each row that moves is not all zero, or None if any row may move.
+
+        The gradient comes first.
+        """
         name = type(optimizer).__name__
         if rule is None:
             self._warn(f"{name} is unknown to rowdelta and may move any row", "whole tables")
@@ -195,6 +207,30 @@ class OptimizerWatch:
                 RowDeltaWarning,
                 stacklevel=2,
             )
+
+
+def _slices_of(parameter: Tensor, seals: list[Seal]) -> list[_Slice]:
+    """Matches by address, as a sharded dense kernel hands out views of one flat parameter.
+
+    ``seals`` are those on the parameter's storage, in the order of their addresses.
+    """
+    if not seals:
+        return []
+    start, end = parameter.data_ptr(), parameter.data_ptr() + parameter.nbytes
+    first = bisect.bisect_left(seals, start, key=_address)
+    last = bisect.bisect_right(seals, end, key=_address)
+    slices = []
+    for seal in seals[first:last]:
+        weight = seal.shard.weight()
+        is_inside = weight.data_ptr() + weight.nbytes <= end
+        if is_inside and seal.shard.fused_optimizer is None:
+            offset = (weight.data_ptr() - start) // weight.element_size()
+            slices.append(_Slice(seal.tracked, seal.shard, offset))
+    return slices
+
+
+def _address(seal: Seal) -> int:
+    return seal.shard.weight().data_ptr()
 
 
 def _follow_state(
