@@ -16,7 +16,7 @@ from rowdelta.log.records import CHECKPOINTS, COMMITS, checksum, record_name, se
 from rowdelta.ops import cpu_hashes
 from rowdelta.types import TableRows
 from tests.support.models import ITEM, USER
-from tests.support.trainer import Trainer, files, synced
+from tests.support.trainer import Trainer, files, shipped, synced
 
 MASK, GOLDEN = 2**64 - 1, 0x9E3779B97F4A7C15
 
@@ -141,10 +141,10 @@ def test_a_checkpoint_must_be_the_state_of_its_commit(tmp_path):
     assert log.record(3, CHECKPOINTS).digests != log.record(3).digests
 
 
-def test_a_delta_may_leave_out_dense_tensors_that_have_not_changed(tmp_path):
+def test_a_delta_leaves_out_dense_tensors_that_have_not_changed(tmp_path):
     trainer = Trainer(tmp_path)
     trainer.model.head.bias.requires_grad_(False)
     trainer.publish(3)
-    rewrite(tmp_path, 3, lambda contents: contents.dense.pop("head.bias"))
+    assert shipped(tmp_path, 3)[1] == {"head.weight"}
     assert not rowdelta.verify(tmp_path).problems and trainer.is_served_by(synced(tmp_path))
     assert rowdelta.compact(tmp_path) == 3 and trainer.is_served_by(synced(tmp_path))

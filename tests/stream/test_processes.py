@@ -219,6 +219,7 @@ def test_a_restart_that_wipes_the_log_fences_the_old_trainer(commits, has_notice
     assert new.publish() == commits + 1 and new.is_served_by(synced(tmp_path / "log"))
 
 
+@pytest.mark.filterwarnings("ignore:.*was a rollback")
 @pytest.mark.parametrize("rival", ["retention", "compact", "restart"])
 def test_a_rollback_succeeds_with_its_files_or_fails(rival, tmp_path, monkeypatch):
     goal, succeeded = {}, 0

@@ -16,7 +16,7 @@ from rowdelta.log.fold import schema_of
 from rowdelta.log.log import Log
 from rowdelta.log.plan import Planner
 from rowdelta.log.records import COMMITS, DATA, Commit, Digests, digests_after, record_name
-from rowdelta.log.takeover import newest
+from rowdelta.log.takeover import empty_delta, newest, position_after
 from rowdelta.specs import Schema
 from rowdelta.types import Position
 
@@ -75,7 +75,7 @@ class Resumption:
 
     def next_position(self) -> Position:
         """Of a new run's first commit."""
-        return _position_after(self.head)
+        return position_after(self.head)
 
     def check_still_head(self, log: Log) -> None:
         """Raise OutrunError if the head's run has gone on, and StreamError if another has begun."""
@@ -108,7 +108,7 @@ class Resumption:
             while lost < _RACES and head.seq < self.head.seq + _MAX_CHASE:
                 following = log.record_if_present(head.seq + 1)
                 if following is None:
-                    if _place(log, _empty_delta(head, digests, writer)):
+                    if _place(log, empty_delta(head, digests, writer)):
                         return True
                     lost += 1
                 elif following.run_id == head.run_id:
@@ -127,26 +127,6 @@ def _checked(log: Log, commits: tuple[Commit, ...]) -> tuple[Commit, ...]:
             if file.name not in present:
                 raise FormatError(f"{log.describe(records.data_name(file))} is missing")
     return commits
-
-
-def _position_after(head: Commit) -> Position:
-    return Position(records.new_run_id(head.run_id), head.seq + 1)
-
-
-def _empty_delta(head: Commit, digests: Digests | None, writer: str) -> Commit:
-    """Its state is the head's, and so are its programs and its metadata."""
-    return Commit(
-        "delta",
-        *_position_after(head),
-        head.fingerprint,
-        files=[],
-        digests=digests,
-        wire="exact",
-        writer=writer,
-        resumes=head.run_id,
-        programs=head.programs,
-        metadata=head.metadata,
-    )
 
 
 def _place(log: Log, delta: Commit) -> bool:

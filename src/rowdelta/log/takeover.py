@@ -7,16 +7,21 @@ snapshot gets its seq last, and its files are labelled with the run that they ar
 2. A takeover fails if that run is no longer the newest.
 
 Files of a takeover that died are therefore deleted once another has succeeded, with no clock.
+
+A writer notices a takeover when it finds its next seq taken. So a takeover that has leapt ahead
+also takes that one, with an empty delta.
 """
 
+import contextlib
 import logging
 from dataclasses import dataclass, replace
 
-from rowdelta.errors import StreamError
+from rowdelta.errors import FormatError, StreamError
 from rowdelta.log import records
 from rowdelta.log.log import Log
 from rowdelta.log.plan import Planner
-from rowdelta.log.records import COMMITS, DATA, Commit, record_name
+from rowdelta.log.records import COMMITS, DATA, Commit, Digests, digests_after, record_name
+from rowdelta.types import Position
 
 logger = logging.getLogger(__name__)
 
@@ -47,6 +52,7 @@ class Takeover:
         for _ in range(_ROUNDS):
             run, head = newest(log)
             if run == snapshot.run_id:  # an earlier attempt went through
+                self._close_gap(log, head)
                 log.leave_hint(head)
                 return replace(snapshot, seq=head)
             if run != self.old_run:
@@ -64,10 +70,52 @@ class Takeover:
                 log.store.remove(record_name(COMMITS, placed.seq))
                 continue
             _check_files(log, placed)
+            if placed.skips_seqs:
+                self._close_gap(log, placed.seq)
             log.leave_hint(placed.seq)
             logger.info("%r: run %s takes over at seq %d", log.url, placed.run_id, placed.seq)
             return placed
         raise StreamError(f"another writer keeps getting to the head of {log.url!r} first")
+
+    def _close_gap(self, log: Log, seq: int) -> None:
+        """Keep the old run from going on in the unused seqs below ``seq``."""
+        listing = log.listing()
+        last = max((earlier for earlier in listing.commits if earlier < seq), default=seq)
+        if last + 1 >= seq:
+            return
+        plan = Planner(log, listing).plan(last)
+        digests = digests_after(plan.commits) if plan.obstacle is None else None
+        with contextlib.suppress(FormatError):  # without its last commit, it finds out by listing
+            for taken in range(last, seq - 1):
+                head = log.record(taken)
+                if head.run_id != self.old_run:
+                    return
+                digests = digests_after([head], digests)
+                delta = empty_delta(head, digests)
+                with contextlib.suppress(FileExistsError):
+                    log.store.create(record_name(COMMITS, delta.seq), records.seal(delta))
+                    return
+
+
+def position_after(head: Commit) -> Position:
+    """Of a delta that follows ``head``, and begins a run."""
+    return Position(records.new_run_id(head.run_id), head.seq + 1)
+
+
+def empty_delta(head: Commit, digests: Digests | None, writer: str | None = None) -> Commit:
+    """It ends the run of ``head``, whose state, ``digests``, programs and metadata it keeps."""
+    return Commit(
+        "delta",
+        *position_after(head),
+        head.fingerprint,
+        files=[],
+        digests=digests,
+        wire="exact",
+        writer=writer,
+        resumes=head.run_id,
+        programs=head.programs,
+        metadata=head.metadata,
+    )
 
 
 def label_for(run: str) -> str:

@@ -16,8 +16,9 @@ from rowdelta.types import TableRows
 class CommitSink:
     """Receives this rank's part of each commit: ``begin``, any number of writes, and ``finish``.
 
-    The caller gives up the tensors that it passes, and waits only while the queue is full. After a
-    write has failed for good, every call raises StreamError until ``restart``.
+    The caller gives up the tensors that it passes, which are on the CPU, and waits only while the
+    queue is full. After a write has failed for good, every call raises StreamError until
+    ``restart``.
     """
 
     def __init__(self, store: Store, queue: DeliveryQueue, file_bytes: int) -> None:
@@ -31,10 +32,9 @@ class CommitSink:
         self._parts.append(PartWriter(self._store, header, self.file_bytes, label))
 
     def write(self, table: str, rows: TableRows) -> None:
-        self._queue.write(self._parts[-1], table, rows)
+        self._queue.submit(functools.partial(self._parts[-1].write, table, rows), rows.nbytes)
 
     def write_dense(self, name: str, tensor: Tensor) -> None:
-        """``tensor`` must be on the CPU."""
         write = functools.partial(self._parts[-1].write_dense, name, tensor)
         self._queue.submit(write, tensor.nbytes)
 

@@ -29,7 +29,7 @@ class FiniteCheck:
         if not rows.values.numel():
             return
         limit = torch.finfo(torch.float16 if wire == "fp16" else rows.values.dtype).max
-        low, high = torch.stack(torch.aminmax(rows.values)).tolist()
+        low, high = map(float, torch.aminmax(rows.values))
         if -limit <= low and high <= limit:  # false for NaN too
             return
         is_finite = (rows.values.double().abs() <= limit).all(dim=1)
