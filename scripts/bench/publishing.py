@@ -1,6 +1,7 @@
 """What a publisher costs: beside frozen state, across snapshots, at a restart, in a long log."""
 
 import collections
+import gc
 import statistics
 import tempfile
 import time
@@ -26,6 +27,7 @@ def _size(folder: str) -> int:
 
 
 def _tables(rows: int, device: torch.device) -> nn.Module:
+    gc.collect()  # the tables of the case before
     return Holder(collection(rows, 64, device)).requires_grad_(False)
 
 
@@ -46,7 +48,7 @@ def _check_served(model: nn.Module, target: nn.Module, log: str) -> None:
 def one_row_delta(context: Context) -> list[Result]:
     def new(tables: int) -> nn.Module:
         model = Holder(collection(100, 64, context.device, tables))
-        model.frozen = nn.Parameter(torch.rand(context.scaled(25_000_000)), requires_grad=False)
+        model.frozen = nn.Linear(5000, context.scaled(5000)).requires_grad_(False)
         return model.to(context.device)
 
     figures: dict[str, float] = {}
