@@ -49,6 +49,7 @@ SECTIONS = {
     "Values": [
         "Delta",
         "TableRows",
+        "Evictions",
         "Position",
         "UniqueRows",
         "RawIds",

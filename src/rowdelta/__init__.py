@@ -25,14 +25,14 @@ from rowdelta.errors import (
 )
 from rowdelta.inspection import inspect as inspect
 from rowdelta.log.channels import drop_channel, promote
-from rowdelta.log.feed import read_log
+from rowdelta.log.history import read_log
 from rowdelta.log.parquet import to_parquet
 from rowdelta.log.upkeep import compact, rollback
 from rowdelta.log.verify import verify
 from rowdelta.specs import AccessedFeatures, AccessedInputs, FeatureType
 from rowdelta.stream.delivery import Sink
 from rowdelta.stream.streamer import RawEmbeddingStreamer
-from rowdelta.types import Delta, FeatureStats, Position, RawIds, TableRows, UniqueRows
+from rowdelta.types import Delta, Evictions, FeatureStats, Position, RawIds, TableRows, UniqueRows
 
 # TorchRec is imported now, not at first use: torch.export.load cannot read a program that takes a
 # KeyedJaggedTensor until TorchRec has registered that type.
@@ -70,6 +70,7 @@ __all__ = [
     "AuditError",
     "Delta",
     "DeltaError",
+    "Evictions",
     "ExportError",
     "FeatureStats",
     "FeatureType",

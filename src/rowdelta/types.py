@@ -148,8 +148,8 @@ class Delta:
         has_all_dense: If not, ``dense`` has only the tensors that have changed. A snapshot's come
             with its last chunk.
         metadata: What the trainer passed to ``publish``.
-        evictions: The ``(raw_ids, rows, unowned)`` of each managed-collision table: the raw ids
-            that have lost those rows since ``base``. None if that is not known.
+        evictions: For each managed-collision table, the raw ids that have lost their rows, or None
+            if that is not known. A snapshot's come with its last chunk.
     """
 
     fingerprint: str

@@ -11,8 +11,7 @@ import torch
 from torch import nn
 
 import rowdelta
-from tests.contract import stranger
-from tests.support import collisions
+from tests.support import collisions, stranger
 from tests.support.golden import RELEASES
 from tests.support.models import Small
 from tests.support.trainer import Trainer, synced

@@ -2,27 +2,25 @@
 
 import copy
 import logging
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Set
 from dataclasses import replace
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from rowdelta.arguments import check_type, checked_count
-from rowdelta.errors import ArgumentError, DeltaError, FormatError, VersionError
-from rowdelta.log.downloads import download
-from rowdelta.log.fold import schema_of
+from rowdelta.errors import DeltaError, FormatError
 from rowdelta.log.log import Log
+from rowdelta.log.owners import Owners
 from rowdelta.log.plan import Planner
 from rowdelta.log.projection import Projection
 from rowdelta.log.records import Commit
-from rowdelta.log.staging import StreamedCommit
-from rowdelta.log.store import StorageOptions, Url
 from rowdelta.specs import Schema
-from rowdelta.types import Delta, Position, TableRows
+from rowdelta.types import Delta, Evictions, Position, TableRows
 
 logger = logging.getLogger(__name__)
+
+_Rows = Iterator[tuple[str, TableRows]]
 
 
 class Source(Protocol):
@@ -32,37 +30,87 @@ class Source(Protocol):
     def dense(self) -> Mapping[str, Tensor]:
         """It may be complete only once all rows have been gone through."""
 
-    def rows(self) -> Iterator[tuple[str, TableRows]]:
+    def rows(self) -> _Rows:
         """Chunks of whole rows, each with its table's fqn."""
 
 
-def read_log(
-    url: Url,
-    since: int | Position = 0,
-    tables: Sequence[str] | None = None,
-    storage_options: StorageOptions = None,
-) -> Iterator[Delta]:
-    """The commits after ``since``, in order, up to the head as it is now.
-
-    A delta commit is one ``Delta``, and a snapshot one for each chunk. Where commits have been
-    deleted or are damaged, the next snapshot stands in for them. If there is none, it raises.
+class Feed:
+    """Makes Deltas for one reader, and keeps the owners of its rows, to tell it of evictions.
 
     Args:
-        url: The log's directory or fsspec URL.
-        since: The seq that the caller has reached, or 0. Given the position instead, it also
-            notices that a log was started anew.
-        tables: Fetch only the tables with these fqns, and no dense tensor.
-        storage_options: Passed to fsspec.
+        position: That of the state which the reader holds, or None if it holds nothing.
+        may_fetch: Whether to download that state's owners. If not, or if it is gone, evictions
+            are unknown until after a snapshot.
     """
-    if not isinstance(since, Position):
-        since = checked_count("since", since, least=0)
-    wanted = _checked_tables(tables)
-    log = Log.at(url, storage_options)
-    planner = Planner(log, log.nonempty_listing())
-    return _History(log, planner, wanted).after(_start(log, planner, since))
+
+    def __init__(self, log: Log, position: Position | None, may_fetch: bool) -> None:
+        self._log = log
+        self._may_fetch = may_fetch
+        self._owners = Owners() if position is None else None
+        self._owners_at = position
+        self._evictions: dict[str, Evictions] | None = None  # of the commit that led there
+        self._undelivered: set[Position] = set()  # the reader may hold a part of each
+
+    def deltas(self, commit: Commit, source: Source, projection: Projection) -> Iterator[Delta]:
+        """A commit counts as delivered once the caller asks for more than its last Delta."""
+        is_repeat = commit.position == self._owners_at
+        has_other_rows = bool(self._undelivered - {commit.position})
+        managed = projection.source.id_maps.keys() & projection.tables.keys()
+        known = None if is_repeat or has_other_rows else self._owners_before(commit, managed)
+        owners = known
+        if known is None and not is_repeat and commit.kind == "snapshot":
+            owners = Owners()
+        if owners is not None:
+            owners.begin(commit, managed)
+
+        for delta in _deltas(commit, _noted(source.rows(), owners), source, projection):
+            if delta.is_last and not is_repeat:
+                self._owners = None  # for good, if the next step is interrupted
+                evictions = None if owners is None else owners.finish()
+                self._evictions = None if known is None else evictions
+                self._owners, self._owners_at = owners, commit.position
+            self._undelivered.add(commit.position)
+            yield replace(delta, evictions=self._evictions_in(delta, projection))
+        self._undelivered.clear()
+
+    def _owners_before(self, commit: Commit, managed: Set[str]) -> Owners | None:
+        owners, position = self._owners, self._owners_at
+        if owners is not None and (commit.kind == "snapshot" or owners.tables == managed):
+            return owners
+        if not managed:
+            return Owners()
+        if position is None or not self._may_fetch:
+            return None
+        planner = Planner(self._log, self._log.listing())
+        try:
+            if planner.way_to(position.seq)[-1].position != position:
+                return None
+            self._owners = Owners.at(self._log, planner, position.seq, managed)
+        except (FormatError, DeltaError) as error:
+            logger.warning("%r: seq %d has unknown evictions: %s", self._log.url, commit.seq, error)
+            return None
+        return self._owners
+
+    def _evictions_in(self, delta: Delta, projection: Projection) -> dict[str, Evictions] | None:
+        """A table that the model no longer has keeps the log's name."""
+        if not delta.is_last:
+            return {}
+        if self._evictions is None:
+            return None
+        names = projection.tables
+        return {names.get(fqn, fqn): evicted for fqn, evicted in self._evictions.items()}
 
 
-def deltas_of(commit: Commit, source: Source, projection: Projection) -> Iterator[Delta]:
+def _noted(rows: _Rows, owners: Owners | None) -> _Rows:
+    for fqn, chunk in rows:
+        if owners is not None:
+            owners.note(fqn, chunk)
+        yield fqn, chunk
+
+
+def _deltas(
+    commit: Commit, chunks: _Rows, source: Source, projection: Projection
+) -> Iterator[Delta]:
     """One Delta, or for a snapshot, chunks of about the size of its data files."""
     is_snapshot = commit.kind == "snapshot"
     limit = max((file.size for file in commit.files), default=0)
@@ -79,7 +127,7 @@ def deltas_of(commit: Commit, source: Source, projection: Projection) -> Iterato
     )
     parts: dict[str, list[TableRows]] = {}
     chunk = nbytes = 0
-    for fqn, rows in projection.rows(source.rows()):
+    for fqn, rows in projection.rows(chunks):
         if is_snapshot and parts and nbytes + rows.nbytes > limit:
             yield replace(_with_rows(empty, parts), chunk=chunk, is_last=False)
             parts, chunk, nbytes = {}, chunk + 1, 0
@@ -102,76 +150,3 @@ def _with_rows(delta: Delta, parts: Mapping[str, list[TableRows]]) -> Delta:
     for fqn, rows in parts.items():
         tables[fqn] = rows[0] if len(rows) == 1 else TableRows.stack(rows)
     return replace(delta, tables=tables)
-
-
-def _checked_tables(tables: Sequence[str] | None) -> frozenset[str] | None:
-    if tables is None:
-        return None
-    if isinstance(tables, str) or not isinstance(tables, Iterable):
-        raise ArgumentError(f"tables must be a list of fqns, not {tables!r}")
-    fqns = list(tables)
-    for fqn in fqns:
-        check_type("each of tables", fqn, str, "an fqn")
-    return frozenset(fqns)
-
-
-def _start(log: Log, planner: Planner, since: int | Position) -> Position:
-    """A position that no delta follows, unless the log has one that goes on from ``since``."""
-    head = planner.listing.head
-    if isinstance(since, Position):
-        record = planner.record(since.seq)
-        is_elsewhere = isinstance(record, Commit) and record.position != since
-        return Position("", 0) if is_elsewhere or since.seq > head else since
-    if since > head:
-        raise ArgumentError(f"since is {since}, but {log.url!r} ends at seq {head}")
-    following = planner.record(since + 1) if since < head else None
-    if since and isinstance(following, Commit) and following.kind == "delta":
-        return following.base
-    return Position("", since)
-
-
-class _History:
-    """Goes through a log commit by commit, where a replica would take the shortest way."""
-
-    def __init__(self, log: Log, planner: Planner, tables: frozenset[str] | None) -> None:
-        self._log = log
-        self._planner = planner
-        self._tables = tables
-        self._position = Position("", 0)
-
-    def after(self, start: Position) -> Iterator[Delta]:
-        self._position = start
-        head = self._planner.listing.head
-        while self._position.seq < head:  # each round gets further, or rejects a commit
-            commits = self._planner.next_stretch(self._position, head)
-            yield from self._read(commits)
-
-    def _read(self, commits: Sequence[Commit]) -> Iterator[Delta]:
-        projection = self._projection(self._planner.schema_for(commits[0]))
-        only = projection.portion
-        for commit, files in zip(commits, download(self._log, commits, only), strict=True):
-            try:
-                source = StreamedCommit(self._log, commit, projection.source, only, files)
-                yield from deltas_of(commit, source, projection)
-            except VersionError:
-                raise
-            except (FormatError, DeltaError) as error:
-                logger.warning("%r: seq %d is unusable: %s", self._log.url, commit.seq, error)
-                self._planner.reject(commit, error)
-                if commit.kind == "snapshot":  # the caller may hold a part of it
-                    self._position = Position("", self._position.seq)
-                return
-            self._position = commit.position
-
-    def _projection(self, schema: Schema) -> Projection:
-        """A table may be missing from the models before the newest: it was added later."""
-        if self._tables is None:
-            return Projection.whole(schema)
-        if unknown := self._tables - schema.tables.keys():
-            newest = schema_of(self._planner.way_to(self._planner.listing.head)[0])
-            if unknown := unknown - newest.tables.keys():
-                raise ArgumentError(
-                    f"{self._log.url!r} has no table {min(unknown)!r}; it has "
-                    f"{sorted(newest.tables)}"
-                )
-        return Projection(schema, {fqn: fqn for fqn in schema.tables if fqn in self._tables}, {})

@@ -34,13 +34,9 @@ class Owners:
 
     For each commit in turn, call ``begin``, then ``note`` with each chunk of its rows, and then
     ``finish``. Only that last step changes the owners, so a commit may be abandoned.
-
-    Args:
-        tables: Follow only these fqns.
     """
 
-    def __init__(self, tables: Set[str] | None = None) -> None:
-        self._wanted = tables
+    def __init__(self) -> None:
         self._owners: dict[str, np.ndarray] = {}
         self._unowned: dict[str, int] = {}
         self._snapshot: Schema | None = None  # the model of the commit under way, if it is one
@@ -52,16 +48,16 @@ class Owners:
 
         It fetches the managed-collision tables of those, and nothing if there are none.
         """
-        owners = Owners(tables)
+        owners = Owners()
         if not seq:
             return owners
         commits = planner.way_to(seq)
         schema = schema_of(commits[0])
-        only = Portion.of(schema, owners._followed(schema))
+        only = Portion.of(schema, _followed(schema, tables))
         if not only.tables:
             return owners
         for commit, files in zip(commits, download(log, commits, only), strict=True):
-            owners.begin(commit)
+            owners.begin(commit, tables)
             for contents in checked_contents(log, commit, schema, only, files):
                 for fqn, rows in contents.tables.items():
                     owners.note(fqn, rows)
@@ -79,14 +75,21 @@ class Owners:
                 f"be read: {error}. Keep more history, or fill the store anew from a snapshot."
             ) from error
 
+    @property
+    def tables(self) -> Set[str]:
+        return self._owners.keys()
+
     def unowned(self, fqn: str) -> int:
         """What stands for no owner in this table."""
         return self._unowned[fqn]
 
-    def begin(self, commit: Commit) -> None:
-        """``commit`` is a snapshot, or the delta that follows the last one finished."""
+    def begin(self, commit: Commit, tables: Set[str] | None = None) -> None:
+        """``commit`` is the delta that follows the last one finished, or a snapshot.
+
+        From a snapshot on, it follows only ``tables``, if they are given.
+        """
         self._snapshot = schema_of(commit) if commit.kind == "snapshot" else None
-        followed = self._owners if self._snapshot is None else self._followed(self._snapshot)
+        followed = self._owners if self._snapshot is None else _followed(self._snapshot, tables)
         self._noted = {fqn: [] for fqn in followed}
 
     def note(self, fqn: str, rows: TableRows) -> None:
@@ -111,9 +114,6 @@ class Owners:
             raw_ids, rows = raw_ids[is_evicted], rows[is_evicted]
             evictions[fqn] = Evictions(torch.from_numpy(raw_ids), torch.from_numpy(rows), unowned)
         return evictions
-
-    def _followed(self, schema: Schema) -> set[str]:
-        return {fqn for fqn in schema.id_maps if self._wanted is None or fqn in self._wanted}
 
     def _take_noted(self) -> dict[str, _Owned]:
         """Returns the rows that may have changed hands, and who had them."""
@@ -165,6 +165,10 @@ def unowned_in(rows: TableRows, size: int | None) -> int | None:
     if not like_hash_zch and not len(like_mch):  # every row has an owner, so either would do
         return MCH_UNOWNED
     return None
+
+
+def _followed(schema: Schema, tables: Set[str] | None) -> set[str]:
+    return {fqn for fqn in schema.id_maps if tables is None or fqn in tables}
 
 
 def _unowned_of_whole(raw_ids: np.ndarray) -> int:

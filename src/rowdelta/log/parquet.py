@@ -68,8 +68,8 @@ def _lines_of_delta(delta: Delta, with_evictions: bool) -> Iterator[_Lines]:
         is_managed = any(rows.raw_ids is not None for rows in delta.tables.values())
         if is_managed and delta.evictions is None:
             raise DeltaError(
-                "this Delta does not say which raw ids it evicts: an earlier release made it, or "
-                "not get_delta. Leave out evictions=True, or export the commit from its log."
+                "this Delta does not say which raw ids it evicts. One from read_log does if that "
+                "gets evictions=True too, and the log still has the state before it."
             )
         yield from _tombstones(known, delta.tables)
 

@@ -207,7 +207,8 @@ class CatchUp:
     ) -> None:
         """In one write: a single commit, or a snapshot and its deltas."""
         seat, projection = self._seat, binding.projection
-        commit = dataclasses.replace(commits[-1], kind=commits[0].kind, files=commits[0].files)
+        first, last = commits[0], commits[-1]
+        commit = dataclasses.replace(last, kind=first.kind, model=first.model, files=first.files)
         was_split = seat.is_split
         seat.is_split = self._ranks.size > 1  # from now on, another rank may write and this one not
         source: StagedCommit | Folded

@@ -19,7 +19,7 @@ from rowdelta.log.staging import StagedCommit, checked_contents, joined
 from rowdelta.ranks import Ranks
 from rowdelta.stream.apply import Target
 from rowdelta.stream.binding import Binding, bind
-from rowdelta.stream.update import Update
+from rowdelta.stream.update import Filling, Update
 from rowdelta.types import PathLike, Position, TableRows
 
 logger = logging.getLogger(__name__)
@@ -105,10 +105,12 @@ class Intake:
 
         def write_all() -> None:
             checked = checked_contents(self._log, commit, schema, projection.portion, files)
+            filling = Filling(view)
             for contents in joined(checked, schema):
                 tables = dict(projection.rows(contents.tables.items()))
-                Update(view, tables.items, projection.tensors(contents.dense)).write()
+                filling.add(tables, projection.tensors(contents.dense))
                 self._on_progress()
+            filling.finish()
 
         self._read(commit, write_all)
 

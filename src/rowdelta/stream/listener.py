@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable
 
 from rowdelta.log.downloads import download
-from rowdelta.log.feed import Source, deltas_of
+from rowdelta.log.feed import Feed, Source
 from rowdelta.log.log import Log
 from rowdelta.log.plan import Planner
 from rowdelta.log.projection import Projection
@@ -40,6 +40,7 @@ class Listener:
         self._callback = callback
         self._position = position
         self._log = log
+        self._feed = Feed(log, position, may_fetch=True)
         self._on_progress = on_progress
         self._error: Exception | None = None  # of the callback, in this sync
 
@@ -81,7 +82,7 @@ class Listener:
     def _deliver(self, commit: Commit, source: Source, projection: Projection) -> None:
         if commit.kind == "snapshot":  # after a part of one, only a snapshot leads on
             self._position = None
-        for delta in deltas_of(commit, source, projection):
+        for delta in self._feed.deltas(commit, source, projection):
             self._call(delta)
             self._on_progress()
         self._position = commit.position

@@ -10,6 +10,8 @@ from rowdelta.types import Position
 
 
 class _State(NamedTuple):
+    """What the log says of one position."""
+
     commit: Commit
     digests: Digests | None  # of all of it, where the records that were read tell
 

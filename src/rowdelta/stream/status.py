@@ -6,6 +6,8 @@ from rowdelta.types import Position
 
 
 class _Fields(NamedTuple):
+    """What a status unpacks to."""
+
     position: Position | None
     lag: int
     age: float | None

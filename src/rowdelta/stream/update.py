@@ -68,7 +68,7 @@ class Update:
         has_sorted_map = any(isinstance(t.id_map, SortedIdMap) for t in view.tables.values())
         self._has_read_ahead = self._first.is_full and has_sorted_map
         if self._has_read_ahead:  # to read the chunks twice takes less than requests would wait
-            self._first.owners = self._all_owners()
+            self._first.owners = _owners_in(view, chunks())
         self._send(self._first)
         self._assignments = _assignments(self._first.owners)
         self._first.owners = []
@@ -140,18 +140,6 @@ class Update:
                 break
         return batch
 
-    def _all_owners(self) -> list[_Owners]:
-        owners = []
-        for fqn, chunk in self._chunks():
-            table = self.view.tables[fqn]
-            if table.id_map is None or chunk.raw_ids is None:
-                continue
-            rows = table.localize(replace(chunk, values=chunk.values[:, :0]))
-            assert rows.raw_ids is not None
-            if len(rows.ids):  # copies, or they would keep the memory of the whole chunk
-                owners.append(_Owners(table.id_map, rows.ids.clone(), rows.raw_ids.clone()))
-        return owners
-
     def _send(self, batch: _Batch) -> None:
         """Replace each tensor of the batch with one on the device that it is written to."""
         moves: list[tuple[Tensor, torch.device]] = []
@@ -165,6 +153,45 @@ class Update:
         batch.rows = [ShardRows(part.shard, next(sent), next(sent)) for part in batch.rows]
         batch.owners = [_Owners(part.id_map, next(sent), next(sent)) for part in batch.owners]
         batch.dense = {name: next(sent) for name in batch.dense}
+
+
+class Filling:
+    """Writes file after file into a model that nobody uses until ``finish``.
+
+    Raw ids are held back until then, since each change to an MCH map goes through all of it.
+    """
+
+    def __init__(self, view: ModelView) -> None:
+        self._view = view
+        self._owners: list[_Owners] = []
+
+    def add(self, tables: Mapping[str, TableRows], dense: Mapping[str, Tensor]) -> None:
+        self._owners += _owners_in(self._view, tables.items())
+        ownerless = {fqn: replace(rows, raw_ids=None) for fqn, rows in tables.items()}
+        Update(self._view, ownerless.items, dense).write()
+
+    @torch.inference_mode()
+    def finish(self) -> None:
+        sent = [
+            _Owners(id_map, rows.to(id_map.device), raw_ids.to(id_map.device))
+            for id_map, rows, raw_ids in self._owners
+        ]
+        for assign in _assignments(sent):
+            assign()
+        transfer.wait_for({part.id_map.device for part in sent})
+
+
+def _owners_in(view: ModelView, chunks: Iterable[tuple[str, TableRows]]) -> list[_Owners]:
+    owners = []
+    for fqn, chunk in chunks:
+        table = view.tables[fqn]
+        if table.id_map is None or chunk.raw_ids is None:
+            continue
+        rows = table.localize(replace(chunk, values=chunk.values[:, :0]))
+        assert rows.raw_ids is not None
+        if len(rows.ids):  # copies, or they would keep the memory of the whole chunk
+            owners.append(_Owners(table.id_map, rows.ids.clone(), rows.raw_ids.clone()))
+    return owners
 
 
 def _assignments(owners: Iterable[_Owners]) -> list[Assignment]:
