@@ -1,6 +1,6 @@
 """Write the files that later releases must open, into a new folder such as ir/golden/v2.
 
-It uses the public API alone, so it also runs against the source of an earlier release.
+It uses the public API alone.
 """
 
 import argparse
@@ -49,10 +49,10 @@ def saved_and_loaded(program: torch.export.ExportedProgram) -> rowdelta.Program:
 
 
 class Golden(nn.Module):
-    def __init__(self) -> None:
+    def __init__(self, items: int = 8) -> None:
         super().__init__()
         self.ebc = EmbeddingBagCollection([EmbeddingBagConfig(6, 4, "user")])
-        self.ec = EmbeddingCollection([EmbeddingConfig(8, 4, "item")])
+        self.ec = EmbeddingCollection([EmbeddingConfig(items, 4, "item")])
         self.head = nn.Linear(4, 1)
 
     def get_accessed_features(self) -> list[rowdelta.AccessedFeatures]:
@@ -96,6 +96,33 @@ def write_program_and_log(folder: Path) -> None:
             optimizer.step()
             publisher.publish()
     expected["final_state"] = as_lists(model)
+    (folder / "expected.json").write_text(json.dumps(expected) + "\n")
+
+
+def write_deployment(folder: Path) -> None:
+    """A log with a resumed run, a second program, a rollback and a channel."""
+    torch.manual_seed(0)
+    log, inputs, outputs = folder / "log", request(), {}
+
+    def train(model: nn.Module, steps: range) -> None:
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        options = {"program": rowdelta.export(model, inputs), "keep_snapshots": None}
+        with rowdelta.Publisher(rowdelta.track(model), log, resume=True, **options) as publisher:
+            for step in steps:
+                optimizer.zero_grad()
+                model(*inputs).square().mean().backward()
+                optimizer.step()
+                seq = publisher.publish(metadata={"step": step})
+                outputs[seq] = {"step": step, "output": model(*inputs).tolist()}
+
+    first, restored = Golden(), Golden()
+    train(first, range(2))
+    restored.load_state_dict(first.state_dict())
+    train(restored, range(2, 4))
+    train(Golden(items=12), range(4, 6))
+    outputs[rowdelta.rollback(log, 3)] = outputs[3]
+    rowdelta.promote(log, 4)
+    expected = {**REQUEST, "seqs": outputs, "stable": 4}
     (folder / "expected.json").write_text(json.dumps(expected) + "\n")
 
 
@@ -166,6 +193,7 @@ def main() -> None:
     folder = parser.parse_args().folder.resolve()
     folder.mkdir(parents=True)  # golden files are never written twice
     write_program_and_log(folder)
+    write_deployment(folder / "deployment")
     write_pickles(folder / "pickles")
     write_inspections(folder)
     (folder / "surface.json").write_text(json.dumps(surface.describe(), indent=1) + "\n")

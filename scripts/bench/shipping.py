@@ -13,16 +13,19 @@ import rowdelta
 from bench.common import TABLES, Context, Holder, Result, collection, ms
 
 
-def _mark_random_rows(tracker: rowdelta.Tracker, rows: int, count: int) -> None:
+def _change_random_rows(model: torch.nn.Module, rows: int, count: int) -> None:
+    tracker = rowdelta.tracker_of(model)
     for fqn in tracker.fqn_to_feature_names():
-        tracker.mark(fqn, torch.randperm(rows)[: -(-count // TABLES)])
+        ids = torch.randperm(rows)[: -(-count // TABLES)]
+        model.get_parameter(f"{fqn}.weight").data[ids] += 1
+        tracker.mark(fqn, ids)
 
 
 def apply_delta(context: Context) -> list[Result]:
     rows = context.scaled(150_000)
     model = Holder(collection(rows, 64, context.device))
     tracker = rowdelta.track(model)
-    _mark_random_rows(tracker, rows, context.scaled(10**6))
+    _change_random_rows(model, rows, context.scaled(10**6))
     delta = tracker.get_delta()
     delta = replace(delta, position=delta.base)  # so that it applies again and again
     weights = {fqn: model.get_parameter(f"{fqn}.weight").detach() for fqn in delta.tables}
@@ -78,10 +81,13 @@ def publish_to_visible(context: Context) -> list[Result]:
     ):
         publish()
         (server := threading.Thread(target=serve, daemon=True)).start()
-        for _ in range(2 * context.repeats):
-            _mark_random_rows(tracker, rows, context.scaled(100_000))
-            time.sleep(0.5)
+        for turn in range(2 * context.repeats):
+            _change_random_rows(model, rows, context.scaled(100_000))
+            time.sleep(0.3 + 0.1 * turn / context.repeats)  # at every phase of the replica's poll
+            before = publisher.rows_published
             publish()
+            publisher.flush()
+            assert publisher.rows_published - before >= context.scaled(100_000)
         done.set()
         server.join()
     assert all(map(torch.equal, model.parameters(), target.parameters()))

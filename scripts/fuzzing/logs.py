@@ -45,7 +45,7 @@ def reseal(path: Path, body: str) -> None:
 def damage_data(data: bytes, rng: random.Random) -> bytes:
     size = int.from_bytes(data[:8], "little")
     metadata, tensors = json.loads(data[8 : 8 + size])["__metadata__"], safetensors.torch.load(data)
-    key, way = rng.choice(sorted(tensors)), rng.randrange(6)
+    key, way = rng.choice(sorted(tensors)), rng.randrange(8)
     if way == 0:
         return damage_bytes(data, rng)
     if way == 1:
@@ -56,6 +56,8 @@ def damage_data(data: bytes, rng: random.Random) -> bytes:
         extra = rng.choice(["columns", "raw_ids", "scale_bias", "ids"])
         count = rng.choice([0, 1, 4, len(tensors[key])])
         tensors[f"table.0.{extra}"] = torch.tensor(rng.choices([0, 3, *EXTREMES], k=count))
+    elif way < 6:  # nothing but a digest can show this
+        tensors = {name: t + 1 if t.is_floating_point() else t for name, t in tensors.items()}
     else:
         tensors[key] = rng.choice(TENSOR_DAMAGE)(tensors[key]).clone()
     return safetensors.torch.save(tensors, metadata)
@@ -63,7 +65,7 @@ def damage_data(data: bytes, rng: random.Random) -> bytes:
 
 def damage_log(log: Path, rng: random.Random) -> bool:
     """Returns whether the checksums still fit."""
-    record = rng.choice(sorted(log.glob("*/*.json")))
+    record = rng.choice(sorted([*log.glob("commits/*"), *log.glob("checkpoints/*")]))
     body = json.loads(record.read_text())["commit"]
     way = rng.randrange(3)
     if way == 0:
@@ -85,15 +87,17 @@ def logs(folder: Path) -> Case:
     model, states = new_model(), []
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     options = {"snapshot_every": 3, "file_bytes": 200, "wire": "int8"}
+    options["program"] = rowdelta.export(model, (torch.randint(12, (2, 2)),))
     follower = rowdelta.Replica(new_model(), folder / "good")
     with rowdelta.Publisher(rowdelta.track(model), folder / "good", **options) as publisher:
-        for _ in range(6):
+        for step in range(6):
             model(torch.randint(12, (2, 2))).sum().backward()
             optimizer.step()
-            publisher.publish()
+            publisher.publish(metadata={"step": step})
             publisher.flush()
             follower.sync()
             states.append(copy.deepcopy(list(follower.target.parameters())))
+    rowdelta.promote(folder / "good", 5)
 
     def case(rng: random.Random) -> str:
         log = folder / "log"
@@ -119,6 +123,9 @@ def logs(folder: Path) -> Case:
         for command in (
             replica.audit,
             replica.sync,
+            lambda: rowdelta.Replica.open(log, channel="stable", timeout=5),
+            lambda: list(rowdelta.read_log(log, rng.randint(0, 6))),
+            lambda: rowdelta.promote(log, rng.randint(1, 6)),
             lambda: rowdelta.inspect(log),
             lambda: rowdelta.inspect(rng.choice(sorted(log.glob("*/*")))),
             lambda: rowdelta.to_parquet(log, folder / "rows.parquet", rng.randint(1, 6)),

@@ -14,6 +14,7 @@ import write_schemas
 from torchrec import KeyedJaggedTensor
 
 import rowdelta
+from tests.support import stranger
 from tests.support.batches import request
 from tests.support.golden import RELEASES
 from tests.support.models import MODELS
@@ -38,8 +39,11 @@ def validate_program(path):
 
 
 def validate_log(folder):
-    records, data = list(folder.glob("*/*.json")), list(folder.glob("data/*"))
+    records = [*folder.glob("commits/*"), *folder.glob("checkpoints/*")]
+    data = list(folder.glob("data/*"))
     assert records and data
+    for path in folder.glob("channels/*"):
+        validate("channel", json.loads(path.read_text()))
     for path in records:
         validate("commit", json.loads(path.read_text())["commit"])
     for path in data:
@@ -114,3 +118,20 @@ def test_golden_files(folder, rebuild):
     assert {name: t.tolist() for name, t in program.state_dict().items()} == expected["final_state"]
     validate_program(folder / "model.pt2")
     validate_log(folder / "log")
+
+
+@pytest.mark.parametrize("release", RELEASES[1:], ids=lambda folder: folder.name)
+def test_a_golden_deployment(release):
+    log = release / "deployment" / "log"
+    expected = json.loads((release / "deployment" / "expected.json").read_text())
+    age, values, lengths = (torch.tensor(expected[k]) for k in ("age", "values", "lengths"))
+    features = KeyedJaggedTensor(["user", "item"], values, lengths=lengths)
+    assert rowdelta.Replica.open(log, channel="stable").position.seq == expected["stable"]
+
+    replica, reader = rowdelta.Replica.open(log), stranger.Reader(log)
+    for seq, state in expected["seqs"].items():
+        assert replica.sync(to=int(seq)) == int(seq) and reader.sync(int(seq))
+        torch.testing.assert_close(replica(age, features), torch.tensor(state["output"]))
+        assert replica.status.metadata == {"step": state["step"]} and replica.audit() == []
+    assert not rowdelta.verify(log).problems
+    validate_log(log)

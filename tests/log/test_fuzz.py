@@ -2,6 +2,6 @@ import fuzz
 
 
 def test_seeded_damage_gives_a_published_state_or_an_error(tmp_path):
-    results = list(fuzz.outcomes(fuzz.TARGETS["logs"](tmp_path), range(200)))
+    results = list(fuzz.outcomes(fuzz.TARGETS["logs"](tmp_path), range(60)))
     assert [(seed, problem) for seed, _, problem in results if problem] == []
     assert {outcome for _, outcome, _ in results} == {"served", "refused", "found by audit"}

@@ -12,6 +12,7 @@ from tests.support.batches import one
 from tests.support.interrupts import in_another_thread
 from tests.support.models import ITEM, USER, Small
 from tests.support.oracles import same_state
+from tests.support.processes import on_this_device
 from tests.support.towers import QUERY, Tower, TwoTowers, data_bytes, fetched
 from tests.support.trainer import Trainer, synced
 
@@ -118,7 +119,7 @@ def test_on_commit_comes_once_a_commit_is_visible_and_holds_up_no_request(url):
     def listen(delta):
         assert replica.position == delta.position and trainer.is_served_by(replica)
         assert replica.status.metadata == delta.metadata
-        in_another_thread(lambda: replica(one([1])))
+        in_another_thread(on_this_device(lambda: replica(one([1]))))
         with pytest.raises(rowdelta.ArgumentError, match="inside on_commit"):
             replica.sync()
         mirror(delta)

@@ -23,6 +23,7 @@ pytestmark = pytest.mark.host_only("the sweeps take minutes")
 
 # Two visits of each line reach both tables. ROWDELTA_TEST_VISITS=inf tries every one, in minutes.
 VISITS = float(os.environ.get("ROWDELTA_TEST_VISITS", 2))
+SOME = 1 if "ROWDELTA_TEST_VISITS" in os.environ else 5  # the step of the longest sweeps
 
 
 @pytest.fixture
@@ -73,9 +74,9 @@ class Job:
         assert self.replica.audit() == [], interrupt
 
 
-def each_line(prepare, call, check, least, visits=VISITS, distinct=True):
+def each_line(prepare, call, check, least, visits=VISITS, distinct=True, step=1):
     """``least`` guards against a call that ends before it has done anything."""
-    for line in itertools.count():
+    for line in itertools.count(0, step):
         prepare()
         interrupt, _ = interrupted(call, line, visits, distinct)
         check(interrupt)
@@ -142,7 +143,7 @@ def test_the_first_publish_of_a_resume(url, as_in_a_long_log):
         assert job.replica.position.run_id[:16] == line, interrupt  # there has been no snapshot
 
     line = Log.at(url).record(1).run_id[:16]
-    each_line(restart, lambda: job.publisher.publish(), check, 150, VISITS - 1)
+    each_line(restart, lambda: job.publisher.publish(), check, 150, VISITS - 1, step=SOME)
     assert not rowdelta.verify(url).problems
 
 
@@ -261,7 +262,7 @@ def test_the_swap_of_an_opened_replica(url):
         assert in_another_thread(replica.sync) == heard[-1].position.seq, interrupt
         assert torch.equal(replica(torch.arange(6)), job.model(torch.arange(6))), interrupt
 
-    each_line(prepare, replica.sync, check, 150, visits=1)
+    each_line(prepare, replica.sync, check, 150, visits=1, step=SOME)
 
 
 @pytest.mark.parametrize("way", ["call", "pinned", "audit"])

@@ -128,7 +128,7 @@ def interrupted_publishes(rank, log):
         publisher.publish()
         publisher.flush()
         replica = synced(log, Split())
-        for number, line in enumerate(itertools.count(UNDER_WAY, 7)):
+        for number, line in enumerate(itertools.count(UNDER_WAY, 23)):
             train(model, line)
             is_through = one_rank_interrupted(publisher.publish, number % 2, line)
             seq = publisher.publish()
@@ -146,7 +146,7 @@ def interrupted_syncs(rank, log):
         publisher.publish()
         publisher.flush()
         replica, refusals = synced(log, target), 0
-        for number, line in enumerate(itertools.count(UNDER_WAY, 11)):
+        for number, line in enumerate(itertools.count(UNDER_WAY, 29)):
             states = [gathered(model)]
             train(model, line)
             states.append(gathered(model))

@@ -35,6 +35,16 @@ def test_ready(tmp_path):
     assert not replica.status.ready and replica.status.lag == 1
 
 
+def test_on_a_local_disk_a_commit_ends_the_interval(tmp_path, monkeypatch):
+    monkeypatch.setattr("rowdelta.stream.replica._EAGER_BELOW_SECONDS", float("inf"))
+    trainer = Trainer(tmp_path)
+    with rowdelta.Replica(Small(), tmp_path).follow(3600) as replica:
+        for seq in (1, 2, 3):
+            trainer.publish()
+            wait_until(lambda seq=seq: replica.status.ready and replica.position.seq == seq)
+            assert trainer.is_served_by(replica)
+
+
 def test_a_log_that_vanishes_and_comes_back(tmp_path):
     log, away = tmp_path / "log", tmp_path / "away"
     (trainer := Trainer(log)).publish(2)

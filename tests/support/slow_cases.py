@@ -6,7 +6,7 @@ KEPT = {
     "test_a_loaded_program_computes_with_what_it_is_sent": ["processed-False", "sequence-True"],
     "test_a_reader_beside_a_training_thread_sees_no_hidden_write": [],
     "test_a_replica_matches_after_many_evictions": ["loaded-True", "eager-False"],
-    "test_a_restart_takes_over_whatever_the_old_trainer_does_meanwhile": [],
+    "test_a_restart_takes_over_whatever_the_old_one_does_meanwhile": [],
     "test_a_restart_that_wipes_the_log_fences_the_old_trainer": [],
     "test_a_rollback_succeeds_with_its_files_or_fails": [],
     "test_any_one_file": [],
@@ -29,6 +29,7 @@ KEPT = {
     ],
     "test_the_file_holds_no_example_data_and_no_marks": [],
     "test_the_replica_ends_identical": ["adam", "sparse_adam"],
+    "test_threads_that_serve_while_another_reads_lose_no_id": [],
     "test_training_a_loaded_program": ["sequence"],
 }
 

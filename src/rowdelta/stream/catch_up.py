@@ -12,7 +12,7 @@ from rowdelta.log.fold import Folded
 from rowdelta.log.log import Log
 from rowdelta.log.lookout import Lookout, Sighting
 from rowdelta.log.plan import Planner
-from rowdelta.log.records import Commit
+from rowdelta.log.records import COMMITS, Commit, record_name
 from rowdelta.log.staging import StagedCommit
 from rowdelta.ranks import Ranks
 from rowdelta.stream.binding import Binding
@@ -79,6 +79,13 @@ class CatchUp:
         else:
             self._note_absence(sighting)
         self._is_stuck = False
+
+    def has_news(self) -> bool:
+        """Whether the commit after the head has landed. It takes one call of the store."""
+        try:
+            return self._log.stamp(record_name(COMMITS, self.goal + 1)) is not None
+        except RowDeltaError:  # a sync will report it
+            return True
 
     def _glance(self) -> Sighting | None:
         target = self._seat.target

@@ -2,6 +2,7 @@
 
 import logging
 import threading
+import time
 from collections.abc import Callable
 
 from rowdelta.locks import LONGEST_TIMEOUT, Signal
@@ -9,15 +10,27 @@ from rowdelta.locks import LONGEST_TIMEOUT, Signal
 logger = logging.getLogger(__name__)
 
 _MAX_BACKOFF = 25  # after errors, it waits up to this many intervals
+_PEEK_SECONDS = 0.01
 
 
 class Follower:
-    """Calls ``sync`` every ``interval`` seconds, and less often while it raises."""
+    """Calls ``sync`` every ``interval`` seconds, and less often while it raises.
 
-    def __init__(self, sync: Callable[[], object], interval: float, url: str) -> None:
+    Args:
+        has_news: A cheap test that ends an interval early.
+    """
+
+    def __init__(
+        self,
+        sync: Callable[[], object],
+        interval: float,
+        url: str,
+        has_news: Callable[[], bool] | None = None,
+    ) -> None:
         self.interval = interval
         self._sync = sync
         self._url = url
+        self._has_news = has_news
         self.is_stopping = False
         self._changed = Signal()
         self._thread = threading.Thread(target=self._follow, name="rowdelta-replica", daemon=True)
@@ -32,7 +45,7 @@ class Follower:
 
     def _follow(self) -> None:
         wait, last_error = 0.0, None
-        while not self._changed.wait(lambda: self.is_stopping, wait):
+        while not self._rest(wait, may_end_early=last_error is None):
             try:
                 self._sync()
             except Exception as error:  # the replica keeps it, for its status
@@ -44,3 +57,12 @@ class Follower:
             if last_error is not None:
                 logger.info("%r: following again", self._url)
             wait, last_error = self.interval, None
+
+    def _rest(self, seconds: float, may_end_early: bool) -> bool:
+        """Returns whether to stop."""
+        deadline = time.monotonic() + seconds
+        while may_end_early and self._has_news is not None and seconds > _PEEK_SECONDS:
+            if self._changed.wait(lambda: self.is_stopping, _PEEK_SECONDS) or self._has_news():
+                return self.is_stopping
+            seconds = max(0.0, deadline - time.monotonic())
+        return self._changed.wait(lambda: self.is_stopping, seconds)

@@ -26,7 +26,7 @@ from rowdelta.ir.builder import Builder
 from rowdelta.locks import Mutex
 from rowdelta.log import channels
 from rowdelta.log.log import Log
-from rowdelta.log.store import StorageOptions, Url, WatchedStore, open_store
+from rowdelta.log.store import LocalStore, StorageOptions, Url, WatchedStore, open_store
 from rowdelta.ranks import Ranks
 from rowdelta.stream import audit, opening
 from rowdelta.stream.apply import Target
@@ -45,6 +45,8 @@ from rowdelta.types import PathLike, Position
 from rowdelta.worker import Progress
 
 logger = logging.getLogger(__name__)
+
+_EAGER_BELOW_SECONDS = 1.0  # a longer interval is there to space the commits out
 
 
 class Replica:
@@ -92,6 +94,7 @@ class Replica:
         self._timeout = timeout
         self._progress = Progress(timeout)
         store = open_store(url, storage_options)
+        self._is_local = isinstance(store, LocalStore)
         self._log = Log(WatchedStore(store, self._note_progress, timeout))
         self._ranks = Ranks.beside(first.view.group, timeout, self._progress.note)
         self._syncing = Mutex("this replica's sync", StreamError, timeout)
@@ -266,7 +269,10 @@ class Replica:
         return self._syncing.run(self._audit)
 
     def follow(self, interval: float = 0.2) -> Self:
-        """Sync every ``interval`` seconds in the background, until ``close``. See ``status``."""
+        """Sync every ``interval`` seconds in the background, until ``close``. See ``status``.
+
+        On a local disk, an interval of under a second ends as soon as a commit lands.
+        """
         if self._ranks.size > 1:
             raise ArgumentError(
                 "a sharded replica cannot follow in the background: call sync() on all ranks"
@@ -323,7 +329,9 @@ class Replica:
             self._follower = None
             self._is_new_fork = False
         if interval is not None and (self._follower is None or self._follower.is_stopping):
-            self._follower = Follower(self.sync, interval, self._log.url)
+            is_eager = self._is_local and self._channel is None and interval < _EAGER_BELOW_SECONDS
+            has_news = self._catch_up.has_news if is_eager else None
+            self._follower = Follower(self.sync, interval, self._log.url, has_news)
 
     def _check_forkable(self) -> None:
         shared = self._seat.target.shared_tensor()
