@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import gc
+import statistics
 import tempfile
 import threading
 import time
@@ -107,39 +108,45 @@ def snapshot_while_serving(context: Context) -> list[Result]:
     rows = context.scaled(2 * 10**9 // (TABLES * 64 * 4))
     model, batches = Holder(collection(rows, 64, context.device)), context.batches(rows, 32, 1, 1)
     program = rowdelta.export(Holder(collection(rows, 64, "meta")), (batches.fresh()[0],))
-    done, latencies = threading.Event(), []
+    options = {"program": program, "keep_snapshots": 1}
 
-    def serve() -> None:
+    def serve(done: threading.Event, latencies: list[float]) -> None:
         with torch.inference_mode():
             while not done.wait(0.001):
                 latencies.append(context.seconds(lambda: replica(batches.fresh()[0])))
 
-    figures = {}
-    with (
-        tempfile.TemporaryDirectory() as log,
-        rowdelta.Publisher(rowdelta.track(model), log, program=program) as publisher,
-    ):
-        publisher.publish()
-        publisher.flush()
-        started = time.perf_counter()
-        replica = rowdelta.Replica.open(log, device=context.device)
-        figures["open"] = time.perf_counter() - started
-        replica(batches.fresh()[0])
-        with rowdelta.Publisher(rowdelta.tracker_of(model), log, program=program) as restarted:
-            next(model.parameters()).data += 1
-            seq = restarted.publish()
+    def restart() -> tuple[float, list[float]]:
+        """How long the replica takes over the snapshot, and over each request meanwhile."""
+        next(model.parameters()).data += 1
+        with rowdelta.Publisher(tracker, log, **options) as publisher:
+            seq = publisher.publish()
         gc.collect()
-        (server := threading.Thread(target=serve, daemon=True)).start()
-        figures["snapshot"] = context.seconds(replica.sync)
+        done, latencies = threading.Event(), []
+        (server := threading.Thread(target=serve, args=(done, latencies), daemon=True)).start()
+        seconds = context.seconds(replica.sync)
         time.sleep(0.2)
         done.set()
         server.join()
-    assert replica.position.seq == seq
-    assert all(map(torch.equal, model.parameters(), replica.target.parameters()))
-    figures["longest"], figures["median"] = max(latencies), sorted(latencies)[len(latencies) // 2]
+        assert replica.position.seq == seq
+        assert all(map(torch.equal, model.parameters(), replica.target.parameters()))
+        return seconds, latencies
+
+    tracker = rowdelta.track(model, consumers=[])
+    with tempfile.TemporaryDirectory() as log:
+        with rowdelta.Publisher(tracker, log, **options) as publisher:
+            publisher.publish()
+        started = time.perf_counter()
+        replica = rowdelta.Replica.open(log, device=context.device)
+        figures = {"open": time.perf_counter() - started}
+        replica(batches.fresh()[0])
+        durations, rounds = zip(*(restart() for _ in range(context.repeats)), strict=True)
+    longest = [max(latencies) for latencies in rounds]
+    figures |= {"longest": statistics.median(longest), "worst": max(longest)}
+    figures |= {"median": statistics.median(rounds[0]), "snapshot": statistics.median(durations)}
     text = (
-        f"**{ms(figures['longest'])}**, against a median of {ms(figures['median'])}; the snapshot "
-        f"takes {ms(figures['snapshot'])}, and `Replica.open` {ms(figures['open'])}"
+        f"**{ms(figures['longest'])}** ({ms(figures['worst'])} in the worst of {len(rounds)} "
+        f"snapshots), against a median of {ms(figures['median'])}; the snapshot takes "
+        f"{ms(figures['snapshot'])}, and `Replica.open` {ms(figures['open'])}"
     )
     return [Result("Longest request while an opened replica takes a 2 GB snapshot", text, figures)]
 

@@ -74,34 +74,42 @@ def publish_to_visible(context: Context) -> list[Result]:
             time.sleep(0.002)
         windows.append((started, time.perf_counter()))
 
+    def measure() -> dict[str, float]:
+        del windows[:], stalls[:]
+        for turn in range(4 * context.repeats):
+            _change_random_rows(model, rows, context.scaled(100_000))
+            time.sleep(0.3 + 0.05 * turn / context.repeats)  # at every phase of the replica's poll
+            before = publisher.rows_published
+            publish()
+            publisher.flush()
+            assert publisher.rows_published - before >= context.scaled(100_000)
+        visible = statistics.median(end - start for start, end in windows)
+        return {"visible": visible, "stall": statistics.median(stalls)}
+
     with (
         tempfile.TemporaryDirectory() as log,
         rowdelta.Publisher(tracker, log) as publisher,
         rowdelta.Replica(target, log).follow() as replica,
     ):
         publish()
+        alone = measure()
         (server := threading.Thread(target=serve, daemon=True)).start()
-        for turn in range(2 * context.repeats):
-            _change_random_rows(model, rows, context.scaled(100_000))
-            time.sleep(0.3 + 0.1 * turn / context.repeats)  # at every phase of the replica's poll
-            before = publisher.rows_published
-            publish()
-            publisher.flush()
-            assert publisher.rows_published - before >= context.scaled(100_000)
+        beside_requests = measure()
         done.set()
         server.join()
     assert all(map(torch.equal, model.parameters(), target.parameters()))
 
     busy = [s for t, s in requests if any(start <= t + s and t <= end for start, end in windows)]
     figures = {
-        "visible": statistics.median(end - start for start, end in windows[1:]),
-        "stall": statistics.median(stalls[1:]),
+        **alone,
+        "visible_beside_requests": beside_requests["visible"],
         "p50": float(np.median([seconds for _, seconds in requests])),
         "p99": float(np.percentile([seconds for _, seconds in requests], 99)),
         "p99_while_shipping": float(np.percentile(busy, 99)),
     }
     text = (
-        f"**{ms(figures['visible'])}**; trainer's stall {ms(figures['stall'])}; requests p50 "
+        f"**{ms(figures['visible'])}**; trainer's stall {ms(figures['stall'])}. With requests in "
+        f"the same process {ms(figures['visible_beside_requests'])}; their p50 "
         f"{ms(figures['p50'])}, p99 {ms(figures['p99'])}, p99 while a delta is under way "
         f"{ms(figures['p99_while_shipping'])}"
     )

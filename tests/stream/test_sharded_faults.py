@@ -146,7 +146,7 @@ def interrupted_syncs(rank, log):
         publisher.publish()
         publisher.flush()
         replica, refusals = synced(log, target), 0
-        for number, line in enumerate(itertools.count(UNDER_WAY, 29)):
+        for number, line in enumerate(itertools.count(UNDER_WAY, 17)):
             states = [gathered(model)]
             train(model, line)
             states.append(gathered(model))

@@ -3,9 +3,6 @@
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 
-# safetensors would import this on the writer's thread, and a fork meanwhile inherits the lock.
-import numpy.ctypeslib  # noqa: F401
-import safetensors.torch
 import torch
 from torch import Tensor
 
@@ -103,7 +100,7 @@ def encode(
     header = replace(
         header, tables=list(tables), dense=list(dense), dtypes=dtypes, checksums=checksums
     )
-    return safetensors.torch.save(on_host, {_METADATA_KEY: specs.encode(header)})
+    return layout.file_of(on_host, {_METADATA_KEY: specs.encode(header)})
 
 
 def decode(data: bytes, source: str) -> Contents:

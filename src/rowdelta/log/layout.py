@@ -1,11 +1,11 @@
-"""Where the tensors of a safetensors file lie, and how to read some of them.
+"""Where the tensors of a safetensors file lie, how to write them, and how to read some of them.
 
-safetensors' own reader needs the whole file, and holds the GIL while it copies, which would keep a
-replica's requests waiting.
+safetensors' own reader needs the whole file. Its reader and its writer also hold the GIL while they
+copy everything twice, which would keep requests and training steps waiting.
 """
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 import msgspec
@@ -43,6 +43,7 @@ _DTYPES = {
     "F64": torch.float64,
     "C64": torch.complex64,
 }
+_DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 
 
 @dataclass(frozen=True)
@@ -61,9 +62,31 @@ def head_size(data: bytes) -> int:
 
 def tensor_checksum(tensor: Tensor) -> str:
     """Of its bytes, as a file would hold them."""
+    return xxhash.xxh3_64_hexdigest(_bytes_of(tensor))
+
+
+def can_hold(dtype: torch.dtype) -> bool:
+    return dtype in _DTYPE_NAMES
+
+
+def file_of(tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> bytes:
+    """The widest dtypes come first, so that every tensor is aligned."""
+    keys = sorted(tensors, key=lambda key: (-tensors[key].element_size(), key))
+    header: dict[str, object] = {"__metadata__": metadata}
+    end = 0
+    for key in keys:
+        tensor = tensors[key]
+        start, end = end, end + tensor.nbytes
+        header[key] = _Entry(_DTYPE_NAMES[tensor.dtype], list(tensor.shape), (start, end))
+    text = msgspec.json.encode(header)
+    text += b" " * (-len(text) % _LENGTH_BYTES)
+    length = len(text).to_bytes(_LENGTH_BYTES, "little")
+    return b"".join([length, text, *(_bytes_of(tensors[key]) for key in keys)])
+
+
+def _bytes_of(tensor: Tensor) -> memoryview:
     packed = tensor.detach().cpu().contiguous()
-    data = packed.as_strided([packed.numel()], [1]).view(torch.uint8)
-    return xxhash.xxh3_64_hexdigest(data.numpy().data)
+    return packed.as_strided([packed.numel()], [1]).view(torch.uint8).numpy().data
 
 
 class Layout:

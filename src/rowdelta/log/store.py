@@ -203,7 +203,7 @@ class MemoryStore(FsspecStore):
         return self._lock.run(super().list, folder)
 
     def create(self, name: str, data: bytes) -> None:
-        self._lock.run(super().create, name, data)
+        self._lock.run(self._create, name, data)
 
     def remove(self, name: str) -> None:
         self._lock.run(super().remove, name)
@@ -214,6 +214,12 @@ class MemoryStore(FsspecStore):
 
         self._client = None
         self._connect = refuse
+
+    def _create(self, name: str, data: bytes) -> None:
+        """fsspec's own check goes through every file in memory."""
+        if self._filesystem.isfile(self._path(name)):
+            raise FileExistsError(self._path(name))
+        self.write(name, data)
 
 
 class WatchedStore:

@@ -49,6 +49,8 @@ class PartWriter:
         self._nbytes += rows.nbytes
 
     def write_dense(self, name: str, tensor: Tensor) -> None:
+        if not layout.can_hold(tensor.dtype):
+            raise StreamError(f"the dense tensor {name!r} is {tensor.dtype}, which no log can hold")
         if tensor.nbytes > MAX_FILE_BYTES - _HEADER_ROOM:
             raise StreamError(f"the dense tensor {name!r} exceeds the 4 GiB limit of a data file")
         if self._nbytes + tensor.nbytes > self._file_bytes:

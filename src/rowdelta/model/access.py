@@ -67,6 +67,25 @@ def read_rows(
     return results
 
 
+def peek_rows(wanted: Sequence[Wanted], owners_of: Callable[[IdMap], Tensor]) -> list[TableRows]:
+    """As ``read_rows``, of sorted ids, but the values may be the table's own memory."""
+    if not all(_is_one_block(table, ids) for table, ids in wanted):
+        return read_rows(wanted, owners_of)
+    results = []
+    for table, ids in wanted:
+        (matrix,), block = table.matrices(), slice(ids[0], ids[-1] + 1)
+        raw_ids = None if table.id_map is None else owners_of(table.id_map)[block]
+        results.append(
+            TableRows(_global_on_host(table, ids), matrix[block], raw_ids, table.columns)
+        )
+    return results
+
+
+def _is_one_block(table: Table, ids: np.ndarray) -> bool:
+    has_no_gap = len(ids) > 0 and ids[-1] - ids[0] + 1 == len(ids)
+    return has_no_gap and len(table.shards) == 1 and table.device.type == "cpu"
+
+
 def global_ids(local_ids: Sequence[tuple[Table, Tensor]]) -> list[Tensor]:
     """The ids as a read returns them: global, and on each table's device."""
     devices = [table.device for table, _ in local_ids]

@@ -164,7 +164,7 @@ class Ledger:
         if self._wire == "exact":
             yield from visit_hashes(wanted, check_hashes)
         else:  # the rows have to be packed as they were when sent, which was on the host
-            yield from visit_rows(wanted, SCAN_BYTES, check_rows)
+            yield from visit_rows(wanted, SCAN_BYTES, check_rows, keeps_rows=False)
         return {fqn: Differences.joined(parts) for fqn, parts in found.items()}
 
     def all_rows(self, fqns: Iterable[str]) -> dict[str, range]:

@@ -25,9 +25,11 @@ _T = TypeVar("_T")
 Visitor: TypeAlias = Callable[[Table, np.ndarray, _T], None]  # takes a chunk, with its local ids
 
 
-def visit_rows(wanted: Spans, chunk_bytes: int, visit: Visitor[TableRows]) -> Task[None]:
-    """Call ``visit`` with a copy of each chunk of rows. Each batch of chunks is one sync."""
-    for batch in _copied_batches(wanted, chunk_bytes):
+def visit_rows(
+    wanted: Spans, chunk_bytes: int, visit: Visitor[TableRows], *, keeps_rows: bool = True
+) -> Task[None]:
+    """Call ``visit`` with each chunk of rows: a copy, if it keeps them. Each batch is one sync."""
+    for batch in _read_batches(wanted, chunk_bytes, keeps_rows):
         on_host = yield from transfer.together(_rows_to_host(rows) for _, _, rows in batch)
         for (table, ids, _), rows in zip(batch, on_host, strict=True):
             visit(table, ids, rows)
@@ -41,7 +43,7 @@ def visit_hashes(wanted: Spans, visit: Visitor[np.ndarray]) -> Task[None]:
         visit(table, ids, digests.hashes_from(global_ids, on_host))
 
     waiting, nbytes = [], 0
-    for batch in _copied_batches(wanted, SCAN_BYTES):
+    for batch in _read_batches(wanted, SCAN_BYTES, needs_copies=False):
         for table, ids, rows in batch:
             sums = digests.row_sums(rows, kernels.cpu_hashes.weighted_sums)
             if sums.is_cpu:
@@ -85,14 +87,15 @@ def _rows_to_host(rows: TableRows) -> Task[TableRows]:
     return replace(rows, values=values, raw_ids=raw_ids)
 
 
-def _copied_batches(
-    wanted: Spans, chunk_bytes: int
+def _read_batches(
+    wanted: Spans, chunk_bytes: int, needs_copies: bool
 ) -> Iterator[list[tuple[Table, np.ndarray, TableRows]]]:
-    """Each chunk with a copy of its rows, on the table's device."""
+    """Each chunk with its rows, on the table's device."""
+    read = access.read_rows if needs_copies else access.peek_rows
     owners_of = functools.lru_cache(maxsize=1)(lambda id_map: id_map.owners())
     for batch in _batches(_chunks(wanted, chunk_bytes)):
-        copies = access.read_rows(batch, owners_of)
-        yield [(table, ids, rows) for (table, ids), rows in zip(batch, copies, strict=True)]
+        chunks = read(batch, owners_of)
+        yield [(table, ids, rows) for (table, ids), rows in zip(batch, chunks, strict=True)]
 
 
 def _chunks(wanted: Spans, nbytes: int) -> Iterator[Wanted]:
