@@ -292,6 +292,33 @@ def test_a_log_takes_a_package_with_weights_and_replicas_drop_what_is_unread(pac
     assert read(new.tracker) == looked_up(TABLES["sequence"] | {"tags": ["tags"]}, bags)
 
 
+def test_an_opened_replica_runs_a_package_only_if_allowed(packages, tmp_path):
+    frozen, path = packages["aten"]
+    model, (inputs, _) = copy.deepcopy(frozen), request(1)
+    with pytest.warns(rowdelta.RowDeltaWarning, match="weights=False"):
+        publisher = rowdelta.Publisher(rowdelta.track(model), tmp_path, program=path)
+
+    def publish(**options):
+        train(model, torch.optim.SGD(model.parameters(), 0.02), *inputs)
+        publisher.publish(**options)
+        publisher.flush()
+        return model(*inputs)
+
+    with publisher:
+        first = publish()
+        with pytest.raises(rowdelta.FormatError, match="allow_native=True"):
+            rowdelta.Replica.open(tmp_path)
+        replica = rowdelta.Replica.open(tmp_path, allow_native=True)
+        torch.testing.assert_close(replica(*inputs), first)
+        for snapshot in (False, True, False):
+            expected = publish(snapshot=snapshot)
+            replica.sync()
+            torch.testing.assert_close(replica(*inputs), expected)
+    assert not torch.allclose(first, expected)
+    assert rowdelta.rollback(tmp_path, 1) == replica.sync() and replica.audit() == []
+    torch.testing.assert_close(replica(*inputs), first)
+
+
 def test_a_device_of_another_type_is_refused(packages, tmp_path):
     with pytest.raises(rowdelta.ArgumentError, match="holds code for cpu"):
         rowdelta.aot_load(packages["aten"][1], device="meta")

@@ -13,6 +13,7 @@ from torchrec import EmbeddingBagCollection
 import rowdelta
 from rowdelta.log.log import Log
 from rowdelta.log.records import data_name, program_name
+from rowdelta.stream.update import Filling
 from tests.support.batches import DIM, kjt, one, random_bags
 from tests.support.models import USER, Small, bag
 from tests.support.oracles import same_state
@@ -196,3 +197,20 @@ def test_a_swap_frees_the_old_tables_and_keeps_what_was_recorded(tmp_path):
         gc.enable()
     replica(one([7]))
     assert replica.target.tracker.get_unique_ids()[USER].tolist() == [3, 4, 7]
+
+
+def test_a_rollout_that_fails_frees_what_it_has_built(tmp_path, monkeypatch):
+    (trainer := trainer_of(Small, tmp_path)).publish()
+    replica, tables = opened(tmp_path), []
+    trainer.publish(snapshot=True)
+
+    def finish(filling):
+        tables.append(weakref.ref(filling._view.root.get_parameter(f"{USER}.weight")))
+        raise rowdelta.StreamError("the store is down")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Filling, "finish", finish)
+        with pytest.raises(rowdelta.StreamError, match="the store is down"):
+            replica.sync()
+    assert len(tables) == 1 and tables[0]() is None and trainer.is_served_by(replica)
+    assert replica.sync() == 2 and serves(replica, trainer)

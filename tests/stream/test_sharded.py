@@ -80,6 +80,35 @@ def three_ranks(rank, folder):
     model, _ = build(dict.fromkeys(LAYOUT, "row_wise"))
     assert rowdelta.Replica(model, folder / "log").sync() == 7
     assert same_state(gathered(model), torch.load(folder / "final"))
+    a_part_on_a_channel(rank, folder / "log")
+
+
+def a_part_on_a_channel(rank, log):
+    part = shard(nn.ModuleDict({"tower": Zoo().ebc}), dict.fromkeys(LAYOUT, "row_wise"))
+    whole, fed = rowdelta.Replica(Zoo(), log), {}
+
+    def feed(delta):
+        for name, rows in delta.tables.items():
+            fed.setdefault(f"{name}.weight", torch.zeros(ROWS, DIM))[rows.ids] = rows.values
+
+    def check(seq):
+        whole.sync(to=seq)
+        expected = nn.ModuleDict({"tower": whole.target.ebc})
+        assert same_state(gathered(part), expected) and same_state(fed, expected)
+
+    options = {"rename": {"ebc.": "tower."}, "subset": True, "channel": "stable"}
+    replica = rowdelta.Replica(part, log, on_commit=feed, **options)
+    for seq in (2, 7, 3):
+        if rank == 0:
+            rowdelta.promote(log, seq)
+        assert replica.sync() == seq and replica.audit() == []
+        check(seq)
+    assert replica.sync(to=1) == 1
+    check(1)
+    with pytest.raises(rowdelta.ArgumentError, match="beyond channel"):
+        replica.sync(to=4)
+    assert replica.sync() == 3
+    check(3)
 
 
 def test_publishing_to_replicas_of_any_layout(tmp_path):

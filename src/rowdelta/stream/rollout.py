@@ -52,9 +52,16 @@ class Rollout:
 
     def replace(self, planner: Planner, commits: Sequence[Commit]) -> None:
         """Serve the state after ``commits``, with the program of the last."""
-        old, last = self._seat.target, commits[-1]
         self._intake.check(commits)
-        new = self._blank_for(last)
+        new = self._blank_for(commits[-1])
+        try:
+            self._fill_and_swap(new, planner, commits)
+        finally:
+            if new is not self._seat.target:  # each poll may try again, with new memory
+                handover.release(_program(new))
+
+    def _fill_and_swap(self, new: Target, planner: Planner, commits: Sequence[Commit]) -> None:
+        old, last = self._seat.target, commits[-1]
         if commits[0].kind == "delta" and not self._copy(old, new):
             commits = self._intake.way_to(planner, last.seq)
         binding = self._intake.bind(commits[0], new)
