@@ -219,7 +219,7 @@ class MemoryStore(FsspecStore):
         """fsspec's own check goes through every file in memory."""
         if self._filesystem.isfile(self._path(name)):
             raise FileExistsError(self._path(name))
-        self.write(name, data)
+        super().write(name, data)
 
 
 class WatchedStore:
