@@ -105,6 +105,7 @@ def test_a_publish_reads_its_rows_and_one_slice_and_keeps_8_bytes_a_row(tmp_path
         assert 8 <= sum(trace.size for trace in kept.traces) / 400_000 < 8.2
 
         monkeypatch.setattr(access, "read_rows", count_and_read)
+        monkeypatch.setattr(access, "peek_rows", count_and_read)
         model(torch.arange(10))
         publisher.publish()
     assert sorted(counts) == [10, 4000]
