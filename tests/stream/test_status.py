@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import rowdelta
-from rowdelta.log import quarantine
+from rowdelta.log import downloads, quarantine
 from rowdelta.log.log import Log
 from rowdelta.log.records import data_name, record_name
 from rowdelta.log.store import open_store
@@ -73,6 +73,7 @@ def test_a_bucket_that_does_not_exist(url):
 
 @pytest.mark.parametrize("damage", ["flipped", "missing"])
 def test_a_stuck_replica_fetches_the_file_again_only_once_it_changes(damage, url, monkeypatch):
+    monkeypatch.setattr(downloads, "_WIDTH", 1)  # a file fetched ahead may come after its poll
     (trainer := Trainer(url, file_bytes=300)).publish(2)
     store, reads = open_store(url), []
     name = data_name(Log.at(url).record(2).files[-1])
