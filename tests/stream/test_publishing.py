@@ -103,6 +103,7 @@ def test_bad_options(tmp_path):
 
 def test_requests_see_all_of_a_delta_or_none_and_never_starve_the_writer(tmp_path):
     class Probe(Small):
+        @torch.no_grad()  # or the threads can deadlock on the simulated device
         def forward(self, barrier=None):
             first = self.ebc.embedding_bags["user"].weight[0, 0].item()
             barrier.wait(60) if barrier else time.sleep(0.002)

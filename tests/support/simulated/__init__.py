@@ -9,6 +9,10 @@ holds garbage, and a non-blocking copy to the host has not arrived until the hos
 Unlike CUDA, all streams are one, and there are no graphs, generators or compiled code. ``sim:1``
 has no backward. An op counts as one launch, though CUDA needs several for a sort or a ``nonzero``,
 and a ``_foreach`` op counts as one for each tensor.
+
+Threads that index one parameter must do so under ``no_grad``, or they can deadlock. Autograd holds
+the parameter's mutex while it asks the device for its stream, which here takes the GIL, and
+``weight[0]`` holds the GIL while it waits for that mutex.
 """
 
 import functools
