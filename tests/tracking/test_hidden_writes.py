@@ -1,6 +1,7 @@
 """Writes that no optimizer makes. The oracle is a diff of the weights."""
 
 import copy
+import sys
 import threading
 
 import pytest
@@ -184,6 +185,40 @@ def test_a_reader_beside_a_training_thread_sees_no_hidden_write():
     while trainer.is_alive():
         seen.update(read(tracker)[USER])
     assert seen.union(read(tracker)[USER]) == {1}
+
+
+def test_a_step_that_leaves_a_generator_while_a_reader_looks_is_no_hidden_write(monkeypatch):
+    tracker = rowdelta.track(model := Small())
+    optimizer, before = sgd(model), weight(model).detach().clone()
+    entered, looked, left, was_read = (threading.Event() for _ in range(4))
+    init_group, current_frames = optimizer._init_group, sys._current_frames
+
+    def generator():
+        entered.set()
+        yield looked.wait(60)
+
+    def inside_the_step(*args):
+        next(generator())
+        left.set()
+        was_read.wait(60)
+        return init_group(*args)
+
+    def frames_that_the_trainer_then_leaves():
+        frames = current_frames()
+        looked.set()
+        left.wait(60)
+        return frames
+
+    monkeypatch.setattr(optimizer, "_init_group", inside_the_step)
+    monkeypatch.setattr(sys, "_current_frames", frames_that_the_trainer_then_leaves)
+    trainer = threading.Thread(target=on_this_device(lambda: stepped("", model, optimizer)))
+    trainer.start()
+    assert entered.wait(60)
+    read(tracker)
+    was_read.set()
+    trainer.join()
+    assert looked.is_set() and not torch.equal(weight(model)[1], before[1])
+    assert read(tracker) == {USER: [1], ITEM: [2]}
 
 
 def test_tables_and_a_dense_layer_in_one_flat_buffer():

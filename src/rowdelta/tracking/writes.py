@@ -5,11 +5,13 @@ checked before it and renewed after it, so a hidden write on either side of it i
 If an exception keeps ``end`` from being called, the next read marks the rows instead.
 """
 
+import inspect
 import sys
 import threading
 import traceback
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
+from types import CodeType
 from typing import TypeVar
 
 from torch import Tensor
@@ -24,6 +26,8 @@ from rowdelta.tracking.seals import Seal
 from rowdelta.tracking.tracked_table import TrackedTable
 
 _T = TypeVar("_T")
+
+_CAN_YIELD = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 
 @dataclass(eq=False)
@@ -45,12 +49,22 @@ class Write:
         """Whether another thread is at it. No code that asks runs inside a write of its own."""
         if self.thread == threading.get_ident():
             return False
-        top = sys._current_frames().get(self.thread)  # noqa: SLF001
+        return any(code.co_filename == self.caller for code in _stack_of(self.thread))
+
+
+def _stack_of(thread: int) -> list[CodeType]:
+    """The functions that another thread is in, innermost first.
+
+    The thread runs on while its stack is read, and a generator forgets its caller when it yields.
+    A stack that ends in one was cut short, and is read again.
+    """
+    while True:
+        top = sys._current_frames().get(thread)  # noqa: SLF001
         if top is None:
-            return False
-        return any(
-            frame.f_code.co_filename == self.caller for frame, _ in traceback.walk_stack(top)
-        )
+            return []
+        stack = [frame.f_code for frame, _ in traceback.walk_stack(top)]
+        if not stack[-1].co_flags & _CAN_YIELD:
+            return stack
 
 
 class WriteWatch:
