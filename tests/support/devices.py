@@ -1,5 +1,6 @@
 """The pytest plugin behind ``--device``: which tests run there, and where their tensors are."""
 
+import os
 from pathlib import Path
 
 import pytest
@@ -91,3 +92,13 @@ def pytest_runtest_protocol(item):
         return (yield)
     finally:
         torch.set_default_device(None)
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_runtest_logfinish():
+    """After a device-side assert, every later test of a worker would fail. xdist starts another."""
+    if "PYTEST_XDIST_WORKER" in os.environ and torch.cuda.is_initialized():
+        try:
+            torch.cuda.synchronize()
+        except RuntimeError:
+            os._exit(1)
