@@ -48,6 +48,7 @@ if TYPE_CHECKING or _install.is_installed("torchrec"):
     from rowdelta.ir.registry import register_serializer
     from rowdelta.ir.saving import save
     from rowdelta.stream.apply import apply_delta
+    from rowdelta.stream.metrics import Latency, PublisherMetrics, ReplicaMetrics
     from rowdelta.stream.publisher import Publisher
     from rowdelta.stream.replica import Replica
     from rowdelta.stream.status import ReplicaStatus
@@ -77,13 +78,16 @@ __all__ = [
     "FencedError",
     "FormatError",
     "InstallError",
+    "Latency",
     "Position",
     "PositionError",
     "Program",
     "Publisher",
+    "PublisherMetrics",
     "RawEmbeddingStreamer",
     "RawIds",
     "Replica",
+    "ReplicaMetrics",
     "ReplicaStatus",
     "RowDeltaError",
     "RowDeltaWarning",

@@ -1,30 +1,38 @@
 """Makes programs from a blueprint's bytes: it parses them once, and then builds quickly."""
 
 import copy
+import functools
 from collections.abc import Sequence
 
 import torch
+from torch import Tensor, nn
 
 from rowdelta.arguments import check_flag
-from rowdelta.errors import FormatError
+from rowdelta.errors import ArgumentError, FormatError
 from rowdelta.ir import (
     archive,
     arguments,
     constants,
     files,
+    layouts,
     loader,
     manifest,
     package,
+    placement,
     reach,
     stripping,
     unfilled,
 )
 from rowdelta.ir.compiled import CompiledRunner
 from rowdelta.ir.graph import GraphRunner, editable_graph, traced_device
+from rowdelta.ir.native import NativeCode
+from rowdelta.ir.placement import Memory, Outline
 from rowdelta.ir.program import Program, TrackingOptions, build_state
+from rowdelta.ir.runners import RunnerPool
 from rowdelta.ir.signature import Signature
 from rowdelta.model.scratch import is_scratch
 from rowdelta.tracking.modes import ModeName
+from rowdelta.types import dtype_named
 
 
 class Builder:
@@ -57,6 +65,7 @@ class Builder:
         check_flag("allow_native", allow_native)
         loader.check_num_runners(num_runners)
         device = arguments.usable_device("cpu" if device is None else device)
+        self.data = data
         self._file = archive.InMemory(data, source)
         self._options = TrackingOptions(mode=mode, consumers=consumers)
         with archive.open_archive(self._file) as opened:
@@ -78,13 +87,25 @@ class Builder:
             else:
                 self._recipe = _Graph(self._file, device, allow_pickle)
 
-    def build(self) -> Program:
+    def outline(self) -> Outline:
+        """What ``build`` needs of a ``memory``."""
+        return self._recipe.outline()
+
+    def build(self, memory: Memory | None = None) -> Program:
         """A new program, which has its memory and refuses requests until it has been filled.
 
         It lacks the state that its graph never reads. Nothing here touches a table's memory.
+
+        Args:
+            memory: Where its tensors are, on the CPU. If that holds a state, it serves at once.
         """
         with archive.blamed_on(self._file), torch.inference_mode(False):
-            program = self._recipe.build(self._options)
+            if memory is None:
+                program = self._recipe.build(self._options)
+            else:
+                program = self._recipe.build_in(memory, self._options)
+                if memory.is_blank:
+                    unfilled.expect_all(program, torch.device("cpu"))
         manifest.remember_inputs(program, self._recipe.manifest.inputs)
         return program
 
@@ -107,13 +128,33 @@ class _Graph:
         self._constants = {name: t.detach() for name, t in read if not is_scratch(name)}
 
     def build(self, options: TrackingOptions) -> Program:
-        own_constants = copy.deepcopy(self._constants)  # a graph may write to them
-        state = build_state(self._state, own_constants, self.manifest)
-        files.move(state, self._device)
-        program = Program(self._runner, state, options)
+        program = self._around(self._state, options)
         unfilled.expect(program, self._device)
         unfilled.allocate(program)
         return program
+
+    def outline(self) -> Outline:
+        weights = {name: t for name, t in self._state.items() if name not in self.manifest.tied}
+        return Outline(weights, placement.scratch_of(build_state(self._state, {}, self.manifest)))
+
+    def build_in(self, memory: Memory, options: TrackingOptions) -> Program:
+        weights = {}
+        for name, outline in self._state.items():
+            weights[name] = memory.tensors[self.manifest.tied.get(name, name)]
+            if isinstance(outline, nn.Parameter):
+                weights[name] = nn.Parameter(weights[name], outline.requires_grad)
+        program = self._around(weights, options)
+        if memory.is_blank:
+            placement.empty_id_maps(program)
+        scratch = {name: memory.tensors[name] for name in placement.scratch_of(program)}
+        placement.use_scratch(program, scratch)
+        return program
+
+    def _around(self, weights: dict[str, Tensor], options: TrackingOptions) -> Program:
+        own_constants = copy.deepcopy(self._constants)  # a graph may write to them
+        state = build_state(weights, own_constants, self.manifest)
+        files.move(state, self._device)
+        return Program(self._runner, state, options)
 
 
 class _Package:
@@ -135,4 +176,37 @@ class _Package:
         # Looking for blanks would have the first request read every row.
         program = Program(CompiledRunner(runners, self._contents.spec, None), state, options)
         unfilled.expect_all(program, self._device)
+        return program
+
+    def outline(self) -> Outline:
+        if self._contents.spec.format_version == 1:
+            raise ArgumentError(
+                f"{self._file} is a package of version 1, which cannot be shared; compile it again"
+            )
+        outline = Outline({}, {})
+        for name, constant in self._contents.spec.constants.items():
+            tensors = outline.scratch if constant.source == "zeros" else outline.weights
+            tensors[name] = torch.empty_strided(
+                constant.shape, constant.strides, dtype=dtype_named(constant.dtype), device="meta"
+            )
+        return outline
+
+    def build_in(self, memory: Memory, options: TrackingOptions) -> Program:
+        spec, held = self._contents.spec, memory.tensors
+        with archive.open_archive(self._file) as opened:
+            load = functools.partial(NativeCode, opened, self._device)
+            runners = RunnerPool(load, self._num_runners)
+            loader.check_described(runners.code, spec, opened.source)
+        from_code = runners.code.take_constants(
+            spec.constants_from("code") if memory.is_blank else ()
+        )
+        if memory.is_blank:
+            for name, values in (from_code | self._contents.stored).items():
+                layouts.overwrite(held[name], values)
+        runners.code.bind(held)
+        state = loader.state_in(self._contents, held)
+        program = Program(CompiledRunner(runners, spec, None), state, options)
+        places = {name: spec.places.get(name) for name in placement.scratch_of(program)}
+        scratch = {name: held[place.constant] for name, place in places.items() if place}
+        placement.use_scratch(program, scratch)
         return program

@@ -109,10 +109,15 @@ def device_for(spec: CompiledSpec, wanted: torch.device | None, source: str) -> 
     return wanted
 
 
-def _bound_state(contents: Contents, code: NativeCode, source: str, blank_out: bool) -> nn.Module:
-    spec = contents.spec
+def check_described(code: NativeCode, spec: CompiledSpec, source: str) -> None:
+    """torch crashes on a constant that is left unbound."""
     if unknown := set(code.constant_names()) - set(spec.constants):
         raise FormatError(f"{source} is damaged: it does not describe {sorted(unknown)}")
+
+
+def _bound_state(contents: Contents, code: NativeCode, source: str, blank_out: bool) -> nn.Module:
+    spec = contents.spec
+    check_described(code, spec, source)
     from_code = code.take_constants(spec.constants_from("code"))
     held = constants_of(contents, from_code, code.device, blank_out)
     state = state_in(contents, held)

@@ -80,6 +80,14 @@ def open_store(url: Url, options: StorageOptions = None) -> Store:
     return FsspecStore(url, lambda: urls.resolve(url, settings)[0], root)
 
 
+def address_of(url: Url) -> str:
+    """The same text for the usual spellings of one log's URL."""
+    url = os.fspath(url).removeprefix("file://")
+    if "://" in url:
+        return url.rstrip("/")
+    return os.path.realpath(os.path.expanduser(url))
+
+
 class FsspecStore:
     """An object store such as S3, whose own writes are atomic and can be conditional.
 

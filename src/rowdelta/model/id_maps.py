@@ -2,7 +2,8 @@
 
 import abc
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -13,8 +14,22 @@ from rowdelta.ops.sorted_pairs import Pairs
 from rowdelta.private import torch_nn, torchrec_modules
 from rowdelta.specs import IdMapSpec, qualname
 
-# Gives rows their new owners, without a sync. It is safe to repeat, also after an interrupt.
-Assignment = Callable[[], None]
+
+class Footprint(NamedTuple):
+    """What a write changes: these rows of a tensor, or else all of it."""
+
+    tensor: Tensor
+    rows: Tensor | None = None
+
+
+class Assignment(NamedTuple):
+    """Gives rows their new owners, without a sync. It is safe to repeat, even if cut short."""
+
+    write: Callable[[], None]
+    footprints: Sequence[Footprint] = ()
+
+    def __call__(self) -> None:
+        self.write()
 
 
 class IdMap(abc.ABC):
@@ -81,7 +96,7 @@ class SortedIdMap(IdMap):
     def prepare(self, rows: Tensor, raw_ids: Tensor) -> Assignment:
         moved = self._rearrangement(rows + self.row_offset, raw_ids)
         if moved is None:
-            return lambda: None
+            return Assignment(lambda: None)
         places = slice(moved.start, moved.start + len(moved.sources))
         targets = [entries[places] for entries in torchrec_modules.mch_entries(self.module)]
         values = [moved.raw_ids, moved.rows]
@@ -91,7 +106,8 @@ class SortedIdMap(IdMap):
             targets.append(statistic[places])
             values.append(statistic.index_select(0, moved.sources))
         # In one call: the map would be garbled for good if only some were written.
-        return functools.partial(torch_nn.copy_all, targets, values)
+        write = functools.partial(torch_nn.copy_all, targets, values)
+        return Assignment(write, [Footprint(target) for target in targets])
 
     def _rearrangement(self, rows: Tensor, raw_ids: Tensor) -> sorted_entries.Rearrangement | None:
         sorted_ids, sorted_rows = torchrec_modules.mch_entries(self.module)
@@ -121,7 +137,7 @@ class HashedIdMap(IdMap):
         def assign() -> None:
             self.owners()[rows] = raw_ids
 
-        return assign
+        return Assignment(assign, [Footprint(self.owners(), rows)])
 
 
 KINDS: dict[str, type[IdMap]] = {"sorted": SortedIdMap, "hashed": HashedIdMap}

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from rowdelta.ops import (
         cpu,
         cpu_bags,
+        cpu_counters,
         cpu_hashes,
         cpu_rows,
         cpu_sets,
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
 __all__ = [
     "cpu",
     "cpu_bags",
+    "cpu_counters",
     "cpu_hashes",
     "cpu_rows",
     "cpu_sets",

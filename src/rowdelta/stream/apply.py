@@ -191,6 +191,11 @@ class Target:
         kept = vars(view.root)
         kept.update({_POSITION: position, _RENAME: self.naming.rename, _NEXT_CHUNK: None})
 
+    def stand_at(self, position: Position | None) -> None:
+        """Note where another process has brought its memory. None asks for a snapshot."""
+        self._watch_loading(self.view.root)
+        vars(self.view.root).update({_POSITION: position, _RENAME: self.naming.rename})
+
     def _watch_loading(self, root: nn.Module) -> None:
         if _POSITION not in vars(root):
             root.register_load_state_dict_pre_hook(_forget_position)

@@ -45,6 +45,13 @@ class Backlog:
         return None if last is None else Position(last.run_id, last.seq + 1)
 
     @property
+    def num_in_flight(self) -> int:
+        """The publishes that are not durable yet. Any thread may ask."""
+        durable = self._committer.durable
+        drafts = self._drafts.copy()
+        return sum(draft.is_complete and not draft.is_covered_by(durable) for draft in drafts)
+
+    @property
     def due(self) -> Due:
         position = self.next_position
         return Due.NOTHING if position is None else self.schedule.due_at(position.seq)

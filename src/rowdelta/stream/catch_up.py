@@ -31,7 +31,6 @@ class CatchUp:
     Rank 0 looks and plans, so that all ranks take the same steps. One thread at a time may use it.
 
     Attributes:
-        goal: The log's highest seq, or the channel's, as of the last look.
         absence: Words for a log without a commit, or for a channel that does not exist.
         rollout: Set for a replica that makes its own targets.
     """
@@ -45,7 +44,6 @@ class CatchUp:
         intake: Intake,
         listener: Listener,
     ) -> None:
-        self.goal = 0
         self.absence: str | None = None
         self.rollout: Rollout | None = None
         self._log = log
@@ -59,6 +57,7 @@ class CatchUp:
 
     def run(self, to: int | None = None) -> None:
         """Apply what is new, and then restore what an audit has found to differ. Collective."""
+        self._seat.begin_sync(to)
         path = self._seat.target.view.replaced()
         if path is not None:
             raise DeltaError(
@@ -83,7 +82,7 @@ class CatchUp:
     def has_news(self) -> bool:
         """Whether the commit after the head has landed. It takes one call of the store."""
         try:
-            return self._log.stamp(record_name(COMMITS, self.goal + 1)) is not None
+            return self._log.stamp(record_name(COMMITS, self._seat.goal + 1)) is not None
         except RowDeltaError:  # a sync will report it
             return True
 
@@ -104,13 +103,14 @@ class CatchUp:
 
     def _note_absence(self, sighting: Sighting) -> None:
         self.absence = sighting.complaint or f"{self._log.url!r} has no commit"
-        if self.goal and sighting.listing.head:
+        if self._seat.goal and sighting.listing.head:
             raise FormatError(self.absence)
-        if self.goal:
+        if self._seat.goal:
             raise FormatError(f"the log {self._log.url!r} has vanished: it holds no commit")
 
     def _pursue(self, sighting: Sighting, goal: int) -> None:
-        self.goal, self.absence = sighting.goal, None
+        self._seat.aim_at(sighting.goal)
+        self.absence = None
         quarantine = self._intake.quarantine
         known = quarantine.known_records(sighting.goal) | sighting.records
         planner = Planner(self._log, sighting.listing, known)
@@ -230,7 +230,8 @@ class CatchUp:
         with source:
             update = self._intake.update(source, binding)
             seat.expect(commits)
-            seat.lock.write(seat.target.write, update, commit.position, projection)
+            seat.write(update, commit.position, projection)
+            seat.tallies.note_commits(commits)
             if commit.kind == "snapshot":
                 seat.target.damaged = frozenset()
             self._agree_on_start()
@@ -248,6 +249,6 @@ class CatchUp:
         damaged = projection.narrowed(names)
         with self._intake.fold(commits, damaged) as state:
             update = self._intake.update(state, Binding(view, damaged))
-            self._seat.lock.write(target.write, update, position, projection)
+            self._seat.write(update, position, projection)
         target.damaged = frozenset()
         logger.warning("%r: restored %s at seq %d", self._log.url, sorted(names), position.seq)

@@ -34,6 +34,9 @@ class Committer:
         self.failure: Exception | None = None
         self.rows = 0  # durable, over all ranks
         self.nbytes = 0
+        self.commits = 0
+        self.failures = 0
+        self.newest: Commit | None = None  # of all of this writer's runs
         self._url = url
         self._runs = runs
         self._ranks = ranks
@@ -92,11 +95,14 @@ class Committer:
         except Exception as error:
             level = logging.ERROR if isinstance(error, FencedError) else logging.WARNING
             logger.log(level, "%r: seq %d failed: %s", self._url, draft.position.seq, error)
+            self.failures += 1
             self.failure = error
             return
         rows, nbytes = sum(f.rows for f in commit.files), sum(f.size for f in commit.files)
         self.rows += rows
         self.nbytes += nbytes
+        self.commits += 1
+        self.newest = commit
         facts = (self._url, commit.seq, commit.kind, rows, nbytes)
         logger.info("%r: committed seq %d, a %s of %d rows in %d bytes", *facts)
         if draft.leads_to_snapshot:

@@ -18,6 +18,7 @@ class Follower:
 
     Args:
         has_news: A cheap test that ends an interval early.
+        on_stop: Called last on its thread.
     """
 
     def __init__(
@@ -25,15 +26,17 @@ class Follower:
         sync: Callable[[], object],
         interval: float,
         url: str,
-        has_news: Callable[[], bool] | None = None,
+        has_news: Callable[[], bool] | None,
+        on_stop: Callable[[], None],
     ) -> None:
         self.interval = interval
         self._sync = sync
         self._url = url
         self._has_news = has_news
+        self._on_stop = on_stop
         self.is_stopping = False
         self._changed = Signal()
-        self._thread = threading.Thread(target=self._follow, name="rowdelta-replica", daemon=True)
+        self._thread = threading.Thread(target=self._run, name="rowdelta-replica", daemon=True)
         self._thread.start()
 
     def stop(self, timeout: float) -> None:
@@ -42,6 +45,12 @@ class Follower:
         self._changed.notify()
         if threading.current_thread() is not self._thread:  # as in on_commit
             self._thread.join(min(timeout, LONGEST_TIMEOUT))
+
+    def _run(self) -> None:
+        try:
+            self._follow()
+        finally:
+            self._on_stop()
 
     def _follow(self) -> None:
         wait, last_error = 0.0, None

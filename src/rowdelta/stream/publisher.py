@@ -2,9 +2,11 @@
 
 import atexit
 import collections
+import contextlib
 import logging
 import multiprocessing.util
 import os
+import time
 import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, Self, TypeVar
@@ -17,7 +19,13 @@ from rowdelta.arguments import (
     checked_count,
     checked_timeout,
 )
-from rowdelta.errors import ArgumentError, RowDeltaError, RowDeltaWarning, StreamError
+from rowdelta.errors import (
+    ArgumentError,
+    RowDeltaError,
+    RowDeltaWarning,
+    StreamError,
+    TrackingError,
+)
 from rowdelta.log.log import Log
 from rowdelta.log.records import WIRES, Wire
 from rowdelta.log.resumption import OutrunError
@@ -26,6 +34,7 @@ from rowdelta.log.store import StorageOptions, Url, WatchedStore, open_store
 from rowdelta.log.writer import FILE_BYTES
 from rowdelta.model.walk import refreshed
 from rowdelta.ranks import Ranks
+from rowdelta.stream import metrics
 from rowdelta.stream.backlog import Backlog
 from rowdelta.stream.budget import with_costs
 from rowdelta.stream.checkpointer import Checkpointer
@@ -35,6 +44,7 @@ from rowdelta.stream.delivery import DeliveryQueue, retrying
 from rowdelta.stream.draft import Draft
 from rowdelta.stream.drafter import Drafter, Policy
 from rowdelta.stream.metadata import checked_metadata
+from rowdelta.stream.metrics import PublisherMetrics
 from rowdelta.stream.program_files import Prefixes, Programs, stored_programs
 from rowdelta.stream.recheck import Ids
 from rowdelta.stream.runs import FENCING_IS_OFF, Runs
@@ -127,6 +137,8 @@ class Publisher:
         limits = Selection(top_percentage, per_table_percentage or {}, max_bytes, max_age)
         policy = Policy(limits, wire, allow_nonfinite, snapshot_every or _RECHECK_PERIOD)
         self._pid = os.getpid()
+        self._tracker = tracker
+        self._tallies = metrics.Tallies()
         self._closed = False
         self._warned: set[str] = set()
         self._releases: list[Callable[[], None]] = []  # each is safe to repeat
@@ -150,7 +162,7 @@ class Publisher:
             self._releases.append(self._commit_ranks.close)
             # Among several ranks, the others time out first, and can tell more.
             self._progress = Progress(timeout if view.num_ranks == 1 else 2 * timeout)
-            queue = DeliveryQueue(max_queue_bytes, retry, self._progress)
+            queue = self._queue = DeliveryQueue(max_queue_bytes, retry, self._progress)
             self._releases.append(queue.close)
             self._checkpointer = Checkpointer(
                 bare_store, view, retention, retry, file_bytes, timeout
@@ -214,18 +226,32 @@ class Publisher:
         check_flag("full", full)
         check_flag("snapshot", snapshot)
         self._check_open()
-        self._backlog.make_room()
-        try:
-            draft = self._attempt(full, snapshot, metadata)
-        except OutrunError:  # this time, the writer before is fenced first
-            draft = self._attempt(full, snapshot, metadata)
-        if draft.way_in is not None and self._backlog.due is Due.SNAPSHOT:
-            # What it has resumed cannot be folded, and a crash loop gets to no later publish.
-            draft = self._attempt(full, True, metadata)
-            self._backlog.flush()
+        with self._tallies.timing():
+            draft = self._publish(full, snapshot, metadata)
         self._backlog.warn()
         self._warn_of(draft.unseen)
         return draft.position.seq
+
+    def metrics(self) -> PublisherMetrics:
+        """Its figures, for monitoring. Any thread may call it, and it is not collective."""
+        committer, counters, features = self._committer, self._tallies.read(), {}
+        with contextlib.suppress(TrackingError):  # the tracker was detached
+            features = self._tracker.feature_stats()
+        newest = committer.newest
+        return PublisherMetrics(
+            position=None if newest is None else newest.position,
+            lag=self._backlog.num_in_flight,
+            age=None if newest is None else time.time() - newest.time,
+            is_failing=committer.failure is not None,
+            commits_published=committer.commits,
+            rows_published=self.rows_published,
+            bytes_published=self.bytes_published,
+            commit_errors=committer.failures,
+            publish_errors=counters[metrics.FAILED_CALLS],
+            queued_bytes=self._queue.nbytes,
+            publishes=metrics.latency_in(counters),
+            features=features,
+        )
 
     def audit(self) -> collections.Counter[str]:
         """Hash every row, and count those that differ from the log and were not pending.
@@ -313,6 +339,18 @@ class Publisher:
         """A rank that waits for a slow one is not stuck itself."""
         self._progress.note()
         self._ranks.keep_alive()
+
+    def _publish(self, full: bool, snapshot: bool, metadata: dict[str, Any] | None) -> Draft:
+        self._backlog.make_room()
+        try:
+            draft = self._attempt(full, snapshot, metadata)
+        except OutrunError:  # this time, the writer before is fenced first
+            draft = self._attempt(full, snapshot, metadata)
+        if draft.way_in is not None and self._backlog.due is Due.SNAPSHOT:
+            # What it has resumed cannot be folded, and a crash loop gets to no later publish.
+            draft = self._attempt(full, True, metadata)
+            self._backlog.flush()
+        return draft
 
     def _attempt(self, full: bool, snapshot: bool, metadata: dict[str, Any] | None) -> Draft:
         def prepare() -> Draft:  # inside the call, so that all ranks refuse what one does

@@ -23,25 +23,28 @@ from rowdelta.errors import (
     StreamError,
 )
 from rowdelta.ir.builder import Builder
+from rowdelta.ir.program import Program
 from rowdelta.locks import Mutex
 from rowdelta.log import channels
 from rowdelta.log.log import Log
-from rowdelta.log.store import LocalStore, StorageOptions, Url, WatchedStore, open_store
+from rowdelta.log.store import LocalStore, StorageOptions, Url, WatchedStore, address_of, open_store
 from rowdelta.ranks import Ranks
-from rowdelta.stream import audit, opening
+from rowdelta.stream import audit, metrics, opening
 from rowdelta.stream.apply import Target
 from rowdelta.stream.catch_up import CatchUp
 from rowdelta.stream.follower import Follower
 from rowdelta.stream.intake import Intake
 from rowdelta.stream.listener import Listener, OnCommit
+from rowdelta.stream.metrics import ReplicaMetrics, Timing
 from rowdelta.stream.naming import Naming
 from rowdelta.stream.rollout import Rollout
 from rowdelta.stream.seat import Seat
+from rowdelta.stream.shared.control import Identity
 from rowdelta.stream.status import ReplicaStatus
 from rowdelta.stream.workshop import Workshop
 from rowdelta.tracking.modes import ModeName
-from rowdelta.tracking.tracker import DEFAULT_CONSUMER
-from rowdelta.types import PathLike, Position
+from rowdelta.tracking.tracker import DEFAULT_CONSUMER, tracker_of
+from rowdelta.types import FeatureStats, PathLike, Position
 from rowdelta.worker import Progress
 
 logger = logging.getLogger(__name__)
@@ -88,8 +91,6 @@ class Replica:
         timeout = checked_timeout(timeout)
         _check_options(channel, on_commit, staging_dir)
         first = Target(target, Naming.of(rename, subset))
-        self._seat = Seat(first, timeout)
-        self._serving = self._seat.lock
         self._channel = channel
         self._timeout = timeout
         self._progress = Progress(timeout)
@@ -99,10 +100,8 @@ class Replica:
         self._ranks = Ranks.beside(first.view.group, timeout, self._progress.note)
         self._syncing = Mutex("this replica's sync", StreamError, timeout)
         self._intake = Intake(self._log, self._ranks, staging_dir, self._note_progress)
-        self._listener = Listener(on_commit, first.position, self._log, self._note_progress)
-        self._catch_up = CatchUp(
-            self._log, channel, self._ranks, self._seat, self._intake, self._listener
-        )
+        self._on_commit = on_commit
+        self._take_seat(Seat(first, timeout), first.position)
         self._is_syncing = False
         self._last_error: Exception | None = None
         self._has_warned = False
@@ -117,9 +116,10 @@ class Replica:
         url: Url,
         program: str | None = None,
         device: torch.device | str | None = None,
-        *,
+        shared: PathLike | None = None,
         channel: str | None = None,
         timeout: float = 300.0,
+        *,
         allow_native: bool = False,
         allow_pickle: bool = False,
         on_commit: OnCommit | None = None,
@@ -139,6 +139,10 @@ class Replica:
             url: The log's directory or fsspec URL.
             program: Its name, if the trainer has published several.
             device: Where it runs. By default, on the CPU.
+            shared: A directory on this host, for a replica on the CPU under Linux. All processes
+                that name it serve from one copy of the weights, at one position, and share their
+                marks and metrics. Of those that follow, one does the work, and another takes over
+                if it dies. The directory outlasts them, so a restart fetches only what is new.
             channel: As for ``Replica``.
             timeout: As for ``Replica``, and how long to wait for a first commit or promotion.
             allow_native: Accept a compiled package. Whoever can write to the log then runs code
@@ -154,6 +158,8 @@ class Replica:
         timeout = checked_timeout(timeout)
         check_type("program", program, str | None, "the name of a program in the log")
         _check_options(channel, on_commit, staging_dir)
+        if shared is not None:
+            opening.check_shareable(shared, device)
         load = functools.partial(
             Builder,
             device=device,
@@ -165,9 +171,13 @@ class Replica:
         )
         log = Log(WatchedStore(open_store(url, storage_options), lambda: None, timeout))
         workshop = Workshop(log, program, load)
-        blank = workshop.build(workshop.required_by(opening.first_commit(log, channel, timeout)))
+        if shared is None:
+            seat, must_sync = opening.private_seat(log, workshop, channel, timeout), True
+        else:
+            identity = Identity(address_of(url), channel, program)
+            seat, must_sync = opening.shared_seat(log, workshop, shared, identity, timeout)
         replica = cls(
-            blank.module,
+            seat.target.module,
             url,
             channel=channel,
             on_commit=on_commit,
@@ -175,13 +185,14 @@ class Replica:
             timeout=timeout,
             storage_options=storage_options,
         )
-        replica._start(blank, workshop)
+        replica._start(seat, workshop, must_sync)
         return replica
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Serve one request: call the target, while no commit is being written."""
         self._settle_in()
-        return self._serving.read(self._serve, args, kwargs)
+        with self._seat.tallies.timing() as timing:
+            return self._serving.read(self._serve, timing, args, kwargs)
 
     @contextlib.contextmanager
     def pinned(self) -> Iterator[nn.Module]:
@@ -190,9 +201,9 @@ class Replica:
         Commits wait for it, and other requests do not.
         """
         self._settle_in()
-        with self._serving.reading():
-            self._check_state()
-            yield self._seat.target.module
+        with self._seat.tallies.timing() as timing, self._serving.reading():
+            timing.end_wait()
+            yield self._ready_target().module
 
     @property
     def target(self) -> nn.Module:
@@ -203,7 +214,9 @@ class Replica:
 
         A replica from ``open`` replaces its target by itself, so do not keep it.
         """
-        return self._seat.target.module
+        with contextlib.suppress(StreamError):  # it is kept as the last error
+            self._settle_in()
+        return self._seat.latest_target().module
 
     @target.setter
     def target(self, module: nn.Module) -> None:
@@ -223,19 +236,26 @@ class Replica:
         """That of the served state, or None before the first commit is applied."""
         with contextlib.suppress(StreamError):  # it is kept as the last error
             self._settle_in()
-        target = self._seat.target
-        return None if target.is_torn else target.position
+        return self._seat.position
 
     @property
     def status(self) -> ReplicaStatus:
         """How fresh the replica is. It does not touch the log."""
-        position = self.position
-        lag = max(0, self._catch_up.goal - (0 if position is None else position.seq))
-        commit = self._seat.commit_at(position)
-        age = None if commit is None else time.time() - commit.time
+        with contextlib.suppress(StreamError):
+            self._settle_in()
+        position, committed, metadata = self._seat.served or (None, None, None)
+        lag = max(0, self._seat.goal - (0 if position is None else position.seq))
+        age = None if committed is None else time.time() - committed
         status = ReplicaStatus(position, lag, age, self._trouble())
-        status.metadata = None if commit is None else copy.deepcopy(commit.metadata)
+        status.metadata = copy.deepcopy(metadata)
         return status
+
+    def metrics(self) -> ReplicaMetrics:
+        """The figures that ``rowdelta serve`` exports. It does not touch the log."""
+        features = {}
+        with contextlib.suppress(RowDeltaError):  # the others tell what is wrong
+            features = self._serving.read(self._feature_stats)
+        return metrics.of_replica(self.status, self._seat.tallies, features)
 
     def sync(self, to: int | None = None) -> int:
         """Apply what is new, and return the seq reached: 0 on a log that has had no commit yet.
@@ -255,7 +275,7 @@ class Replica:
                     f"a replica that follows would not stay at seq {to}; close() it first, or give "
                     "it a channel"
                 )
-        return self._syncing.run(self._sync, to)
+        return self._syncing.run(self._sync, functools.partial(self._catch_up_and_tell, to))
 
     def audit(self) -> list[str]:
         """The tables and dense tensors whose values differ from the digests in the log.
@@ -266,7 +286,7 @@ class Replica:
         """
         self._check_outside_requests("audit cannot be called")
         self._settle_in()
-        return self._syncing.run(self._audit)
+        return self._syncing.run(self._seat.exclusively, self._audit, self._progress.note)
 
     def follow(self, interval: float = 0.2) -> Self:
         """Sync every ``interval`` seconds in the background, until ``close``. See ``status``.
@@ -303,15 +323,25 @@ class Replica:
         self._is_new_fork = True
         self._is_syncing = False
 
-    def _start(self, blank: Target, workshop: Workshop) -> None:
+    def _take_seat(self, seat: Seat, listener_position: Position | None) -> None:
+        self._seat = seat
+        self._serving = seat.lock
+        log, on_commit = self._log, self._on_commit
+        self._listener = Listener(on_commit, listener_position, log, self._note_progress)
+        self._catch_up = CatchUp(
+            log, self._channel, self._ranks, seat, self._intake, self._listener
+        )
+
+    def _start(self, seat: Seat, workshop: Workshop, must_sync: bool) -> None:
         """A replica that has got somewhere is of use, and its status tells the rest."""
-        self._seat.swap(blank)
+        self._take_seat(seat, None)
         self._catch_up.rollout = Rollout(
             self._log.url, workshop, self._seat, self._intake, self._listener
         )
         with contextlib.suppress(RowDeltaError):  # retention may have overtaken the download
-            self.sync()
-        if self.position is None:
+            if must_sync:
+                self.sync()
+        if self.position is None or seat.target.is_unfilled:
             self.sync()
         if self.position is None:
             raise StreamError(f"{self._catch_up.absence} any more")
@@ -324,14 +354,31 @@ class Replica:
     def _follow(self, interval: float | None) -> None:
         if self._is_new_fork:
             self._check_forkable()
+            self._seat.rejoin()
             if interval is None and self._follower is not None:
                 interval = self._follower.interval
             self._follower = None
             self._is_new_fork = False
         if interval is not None and (self._follower is None or self._follower.is_stopping):
             is_eager = self._is_local and self._channel is None and interval < _EAGER_BELOW_SECONDS
-            has_news = self._catch_up.has_news if is_eager else None
-            self._follower = Follower(self.sync, interval, self._log.url, has_news)
+            has_news = self._seat.news_test(self._catch_up.has_news if is_eager else None)
+            step = functools.partial(self._follow_once, interval)
+            on_stop = self._seat.stop_following
+            self._follower = Follower(step, interval, self._log.url, has_news, on_stop)
+
+    def _follow_once(self, interval: float) -> None:
+        if not self._seat.leads(interval):
+            self._syncing.run(self._sync, self._stand_by)
+            return
+        try:
+            self.sync()
+        except Exception:
+            self._seat.step_down()
+            raise
+
+    def _stand_by(self) -> None:
+        self._seat.stand_by()
+        self._listener.settle(self._seat.target)
 
     def _check_forkable(self) -> None:
         shared = self._seat.target.shared_tensor()
@@ -350,22 +397,25 @@ class Replica:
             target.damaged = self._seat.target.damaged
         self._seat.swap(target)
 
-    def _serve(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _serve(self, timing: Timing, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        timing.end_wait()
         self._seat.target.check_read_only()
-        self._check_state()
-        return self._seat.target.module(*args, **kwargs)
+        return self._ready_target().module(*args, **kwargs)
 
-    def _check_state(self) -> None:
-        if self._seat.target.is_torn or self._seat.is_split:
+    def _feature_stats(self) -> dict[str, dict[str, FeatureStats]]:
+        module = self._seat.ready_target().module
+        tracker = module.tracker if isinstance(module, Program) else tracker_of(module)
+        return {} if tracker is None else tracker.feature_stats()
+
+    def _ready_target(self) -> Target:
+        target = self._seat.ready_target()
+        if target.is_torn or self._seat.is_split:
             raise StreamError(
                 "the target holds part of a commit that could not be written, and serves nothing "
                 "until a sync has succeeded"
             )
-        if (
-            not self._has_warned
-            and self._seat.target.position is None
-            and not self._seat.target.is_unfilled
-        ):
+        has_no_commit = target.position is None and target.program is None
+        if has_no_commit and not self._has_warned and not target.is_unfilled:
             self._has_warned = True
             warnings.warn(
                 f"serving before any commit of {self._log.url!r} is applied, from the weights that "
@@ -373,6 +423,7 @@ class Replica:
                 RowDeltaWarning,
                 stacklevel=1,
             )
+        return target
 
     def _check_outside_requests(self, refusal: str) -> None:
         if self._serving.is_reader:  # it would wait for itself
@@ -385,6 +436,7 @@ class Replica:
 
     def _note_progress(self) -> None:
         self._progress.note()
+        self._seat.note_progress()
         self._ranks.keep_alive()
 
     def _trouble(self) -> Exception | None:
@@ -392,29 +444,32 @@ class Replica:
             return StreamError(
                 f"a sync with {self._log.url!r} has made no progress for {self._timeout:g} s"
             )
-        if self._last_error is not None:
-            return self._last_error
+        error = self._last_error or self._seat.outcome
+        if error is None and (damaged := self._seat.damaged):
+            return DeltaError(f"{sorted(damaged)} differ from the log's digests")
+        return error
+
+    def _absence(self) -> Exception | None:
         absence = self._catch_up.absence
         if absence is not None and self._channel is not None:
             return FormatError(absence)
         if absence is not None and self._seat.target.position is not None:
             return FormatError(f"{absence}, and cannot vouch for the target")
-        if self._seat.target.damaged:
-            return DeltaError(f"{sorted(self._seat.target.damaged)} differ from the log's digests")
         return None
 
-    def _sync(self, to: int | None) -> int:
+    def _sync(self, work: Callable[[], None]) -> int:
         self._check_outside_on_commit("sync cannot be called")
         try:
             self._progress.note()
             self._is_syncing = True
-            self._catch_up_and_tell(to)
+            work()
             self._is_syncing = False
         except BaseException as error:
             self._is_syncing = False
             self._last_error = StreamError("a sync was interrupted")
             if isinstance(error, Exception):
                 self._last_error = error
+            self._seat.tallies.note_error()
             raise
         self._last_error = None
         position = self.position
@@ -422,20 +477,29 @@ class Replica:
 
     def _catch_up_and_tell(self, to: int | None) -> None:
         try:
-            self._ranks.call(lambda: self._catch_up.run(to))
+            self._seat.exclusively(lambda: self._catch_up_and_report(to), self._progress.note)
         except RowDeltaError:
             with contextlib.suppress(Exception):  # the replica's own trouble comes first
                 self._listener.settle(self._seat.target)
             raise
         self._listener.settle(self._seat.target)
 
+    def _catch_up_and_report(self, to: int | None) -> None:
+        try:
+            self._ranks.call(lambda: self._catch_up.run(to))
+        except Exception as error:
+            self._seat.note_outcome(error)
+            raise
+        self._seat.note_outcome(self._absence())
+
     def _audit(self) -> list[str]:
+        self._seat.latest_target()
         if self._ranks.size > 1:  # the ranks are in the middle of another exchange
             self._check_outside_on_commit("a sharded replica cannot be audited")
         names = self._ranks.call(
             lambda: audit.differing_names(self._log, self._seat, self._ranks, self._note_progress)
         )
-        self._seat.target.damaged = frozenset(names)
+        self._seat.note_damage(names)
         if names:
             logger.error("%r: %s differ from the log's digests", self._log.url, names)
         return names

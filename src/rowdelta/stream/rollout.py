@@ -5,13 +5,12 @@ from collections.abc import Sequence
 
 from rowdelta.errors import RowDeltaError, StreamError
 from rowdelta.ir import handover
-from rowdelta.ir.program import Program
 from rowdelta.log.plan import Planner
 from rowdelta.log.records import Commit, ProgramFile
 from rowdelta.stream.apply import Target
 from rowdelta.stream.intake import Intake
 from rowdelta.stream.listener import Listener
-from rowdelta.stream.seat import Seat
+from rowdelta.stream.seat import Seat, program_of
 from rowdelta.stream.workshop import Workshop
 
 logger = logging.getLogger(__name__)
@@ -57,8 +56,7 @@ class Rollout:
         try:
             self._fill_and_swap(new, planner, commits)
         finally:
-            if new is not self._seat.target:  # each poll may try again, with new memory
-                handover.release(_program(new))
+            self._seat.discard(new)  # unless it is served: each poll may try again, with new memory
 
     def _fill_and_swap(self, new: Target, planner: Planner, commits: Sequence[Commit]) -> None:
         old, last = self._seat.target, commits[-1]
@@ -71,14 +69,14 @@ class Rollout:
             with self._intake.stage(last, binding.projection) as staged:
                 self._intake.update(staged, binding).write()
                 new.arrive(binding.view, last.position, binding.projection)
-                self._swap(old, new)
+                self._swap(new, commits)
                 self._listener.tell(last, staged, binding.projection)
             return
         downloads = self._intake.download(commits, binding.projection)
         for commit, files in zip(commits, downloads, strict=True):
             self._intake.pour(commit, binding, files)
         new.arrive(binding.view, last.position, binding.projection)
-        self._swap(old, new)
+        self._swap(new, commits)
 
     def _program_of(self, commit: Commit) -> ProgramFile | None:
         """A trainer that has brought no program is served by the one before."""
@@ -90,7 +88,7 @@ class Rollout:
             file = self._program_of(commit) or self._workshop.required_by(commit)
             if old.is_unfilled and old.program == file:  # the one that ``open`` has made
                 return old
-            return self._workshop.build(file)
+            return self._workshop.build(file, self._seat.furnish)
         except StreamError:
             raise
         except RowDeltaError as error:
@@ -105,17 +103,10 @@ class Rollout:
         """Spares a download if only the program has changed."""
         if old.naming != new.naming or old.damaged:
             return False
-        return handover.copy_state(_program(old), _program(new))
+        return handover.copy_state(program_of(old), program_of(new))
 
-    def _swap(self, old: Target, new: Target) -> None:
-        assert new.position is not None
-        if new is not old:
-            self._seat.swap(new)
-            handover.hand_over_tracking(_program(old), _program(new))
-            handover.release(_program(old))
-        logger.info("%r: applied seq %d to a new target", self._url, new.position.seq)
-
-
-def _program(target: Target) -> Program:
-    assert isinstance(target.module, Program)
-    return target.module
+    def _swap(self, new: Target, commits: Sequence[Commit]) -> None:
+        if new is not self._seat.target:
+            self._seat.replace(new)
+        self._seat.tallies.note_commits(commits)
+        logger.info("%r: applied seq %d to a new target", self._url, commits[-1].seq)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from rowdelta.errors import DeltaError
 from rowdelta.model import access, packing
 from rowdelta.model.access import ShardRows
-from rowdelta.model.id_maps import Assignment, IdMap, SortedIdMap
+from rowdelta.model.id_maps import Assignment, Footprint, HashedIdMap, IdMap, SortedIdMap
 from rowdelta.model.view import ModelView
 from rowdelta.ops import transfer
 from rowdelta.private import torch_nn
@@ -79,6 +79,22 @@ class Update:
         transfer.wait_for(self._devices)
         self._write()
         transfer.wait_for(self._devices)
+
+    def footprints(self) -> Iterator[Footprint]:
+        """All that ``write`` changes in a program on the CPU. It reads the chunks once more."""
+        for fqn, rows in self._chunks():
+            table = self.view.tables[fqn]
+            for shard in table.shards:
+                yield Footprint(shard.weight(), rows.ids)
+            if isinstance(table.id_map, HashedIdMap) and rows.raw_ids is not None:
+                yield from table.id_map.prepare(rows.ids, rows.raw_ids).footprints
+        for assignment in self._assignments:  # with all that moves in an MCH map
+            yield from assignment.footprints
+        for name in self._first.dense:
+            yield Footprint(self.view.dense[name]())
+        for name, getter in self._copies:
+            if name in self._first.dense:
+                yield Footprint(getter())
 
     @torch.inference_mode()  # also admits tensors that were made in inference mode
     def _write(self) -> None:

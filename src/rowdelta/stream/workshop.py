@@ -1,11 +1,13 @@
 """Turns the programs in a log into blank targets, for a replica that was opened from a URL."""
 
+import functools
 import time
 from collections.abc import Callable
 from typing import NamedTuple
 
 from rowdelta.errors import ArgumentError, FormatError, RowDeltaError, StreamError
 from rowdelta.ir.builder import Builder
+from rowdelta.ir.program import Program
 from rowdelta.log import programs
 from rowdelta.log.log import Log
 from rowdelta.log.records import Commit, ProgramFile, program_name
@@ -67,15 +69,16 @@ class Workshop:
             raise ArgumentError(f"{where} has the programs {names}; pick one with program=")
         raise ArgumentError(f"{where} has no program {self._name!r}; it has {names}")
 
-    def build(self, file: ProgramFile) -> Target:
-        """A target that refuses requests until it is filled."""
+    def build(
+        self, file: ProgramFile, furnish: Callable[[Builder], Program] = Builder.build
+    ) -> Target:
+        """A target that refuses requests until it is filled. ``furnish`` gives it its memory."""
         self._check_failure(file)
         stamp = self._log.stamp(program_name(file))
         try:
-            program = self._builder(file).build()
-            prefix = f"{file.prefix.rstrip('.')}."
-            rename = {prefix: ""} if file.prefix else None
-            return Target(program, Naming.of(rename, subset=True), file)
+            read = functools.partial(programs.read, self._log, file)
+            builder = self.builder(file, read, self._log.describe(program_name(file)))
+            return target_of(furnish(builder), file)
         except StreamError:
             raise
         except Exception as error:
@@ -83,11 +86,12 @@ class Workshop:
             self._failure = _Failure(file, stamp, time.monotonic(), kind, message)
             raise kind(message) from error
 
-    def _builder(self, file: ProgramFile) -> Builder:
-        if self._loaded is None or self._loaded[0] != file:
-            data = programs.read(self._log, file)
-            self._loaded = file, self._load(data, self._log.describe(program_name(file)))
-        return self._loaded[1]
+    def builder(self, file: ProgramFile, read: Callable[[], bytes], source: str) -> Builder:
+        """``read`` is called unless it was the last one to be loaded."""
+        loaded = self._loaded
+        if loaded is None or loaded[0] != file:
+            loaded = self._loaded = file, self._load(read(), source)
+        return loaded[1]
 
     def _check_failure(self, file: ProgramFile) -> None:
         failure = self._failure
@@ -96,6 +100,12 @@ class Workshop:
         is_recent = time.monotonic() - failure.time < _RETRY_SECONDS
         if is_recent and self._log.stamp(program_name(file)) == failure.stamp:
             raise failure.kind(failure.message)
+
+
+def target_of(program: Program, file: ProgramFile) -> Target:
+    prefix = f"{file.prefix.rstrip('.')}."
+    rename = {prefix: ""} if file.prefix else None
+    return Target(program, Naming.of(rename, subset=True), file)
 
 
 def _as_ours(error: Exception) -> tuple[type[RowDeltaError], str]:

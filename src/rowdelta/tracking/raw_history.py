@@ -123,6 +123,10 @@ class RawIdHistory:
         queued = sum(part.nbytes for handover in self._queued for part in handover)
         return unread + queued + self._owners.nbytes + self.buffers.pairs.nbytes
 
+    def forget_owners(self) -> None:
+        """Free the copy of the map. Changes of owner count from the next drain on."""
+        self._owners = self._owners.to("meta")
+
     def new_inbox(self) -> Inbox:
         """For one more consumer, which adds it to ``inboxes``."""
         return Inbox(Traffic(self._capacity))
@@ -203,7 +207,8 @@ class RawIdHistory:
     def _present_and_known_owners(self) -> tuple[Tensor, Tensor]:
         owners = self._id_map.owners()
         if not owners.is_meta and self._owners.device != owners.device:
-            self._owners = _writable_copy(self._owners, owners.device)
+            known = owners if self._owners.is_meta else self._owners
+            self._owners = _writable_copy(known, owners.device)
         return owners, self._owners
 
     def _keep(self, drained: raw_ids.Drained) -> None:

@@ -160,6 +160,15 @@ class Tracker:
             consumer.close()
             raise
 
+    def forget_owners(self) -> None:
+        """Until the next read, keep no copy of the id maps, and report no change of owner.
+
+        :meta private:
+        """
+        for tracked in self._tables.values():
+            if tracked.raw_ids is not None:
+                self._lock.run(tracked.raw_ids.forget_owners)
+
     def get_unique_ids(self, consumer: str | None = None, peek: bool = False) -> dict[str, Tensor]:
         """The ids of the pending rows. Consumes them unless ``peek``."""
         claim = self._claim(consumer, peek)

@@ -1,0 +1,93 @@
+"""The directory that a host shares: who may use it, and how files are made in it."""
+
+import contextlib
+import errno
+import os
+import re
+import shutil
+import stat
+from collections.abc import Iterator
+from pathlib import Path
+
+from rowdelta.errors import ArgumentError, FormatError, StreamError
+from rowdelta.types import PathLike
+
+_GENERATION = re.compile(r"generation-([0-9]+)")
+_FOR_A_GROUP = stat.S_ISGID | stat.S_IWGRP
+
+
+class DamageError(FormatError):
+    """The directory's state cannot be used, and has to be built again from the log."""
+
+
+class Folder:
+    """Makes the directory if need be. It touches no file there that is not rowdelta's.
+
+    Whoever can write to it decides what is served, and may bring native code. So it must be this
+    user's own, unless its setgid bit hands it to a group.
+    """
+
+    def __init__(self, path: PathLike) -> None:
+        self.path = Path(os.path.realpath(os.path.expanduser(path)))
+        try:
+            self.path.mkdir(0o700, parents=True, exist_ok=True)
+            info = self.path.stat()
+        except OSError as error:
+            raise ArgumentError(f"cannot use {self}: {error.strerror}") from error
+        self._is_for_a_group = info.st_mode & _FOR_A_GROUP == _FOR_A_GROUP
+        if info.st_mode & stat.S_IWOTH:
+            raise ArgumentError(f"every user can write to {self}; name a new directory inside it")
+        if info.st_uid != os.geteuid() and not self._is_for_a_group:
+            raise ArgumentError(
+                f"{self} belongs to another user; to share it with a group, give it mode 2770"
+            )
+
+    def __str__(self) -> str:
+        return f"the shared directory {str(self.path)!r}"
+
+    def open(self, path: Path) -> int:
+        """A descriptor for reading and writing. It makes the file if there is none."""
+        descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+        if self._is_for_a_group and os.fstat(descriptor).st_uid == os.geteuid():
+            os.fchmod(descriptor, 0o660)  # whatever the umask
+        return descriptor
+
+    def write(self, path: Path, data: bytes) -> None:
+        with open(self.open(path), "wb") as file:
+            file.write(data)
+
+    def reserve(self, path: Path, size: int) -> None:
+        """Make a file of zeros. With holes in it, a full disk would kill whoever writes to one."""
+        with open(self.open(path), "wb") as file:
+            os.posix_fallocate(file.fileno(), 0, size)
+
+    def generation(self, number: int) -> Path:
+        return self.path / f"generation-{number}"
+
+    def make_generation(self, number: int) -> None:
+        self.generation(number).mkdir(0o700)
+        if self._is_for_a_group:
+            self.generation(number).chmod(0o2770)
+
+    def generations(self) -> list[int]:
+        matches = map(_GENERATION.fullmatch, os.listdir(self.path))
+        return [int(match[1]) for match in matches if match]
+
+    def sweep(self, kept: int | None) -> None:
+        """Delete the other generations. Their memory is freed once nobody maps it."""
+        for number in self.generations():
+            if number != kept:
+                shutil.rmtree(self.generation(number), ignore_errors=True)
+
+    @contextlib.contextmanager
+    def writing(self, nbytes: int) -> Iterator[None]:
+        """A block that adds so much to the directory, and whose failures name it."""
+        try:
+            yield
+        except OSError as error:
+            if error.errno in (errno.ENOSPC, errno.EDQUOT):
+                raise StreamError(f"{self} has no room for {nbytes:,} more bytes") from error
+            raise StreamError(f"cannot write to {self}: {error}") from error
+
+    def damage(self, why: str) -> DamageError:
+        return DamageError(f"{self} is damaged: {why}")
