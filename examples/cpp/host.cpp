@@ -7,7 +7,6 @@
 //
 // A request is one line for each of its tensors: dtype, number of dimensions, sizes, and values.
 
-#include <ATen/ops/tensor.h>
 #include <torch/csrc/inductor/aoti_package/model_package_loader.h>
 
 #include <cstdlib>
@@ -17,7 +16,7 @@
 #include <unordered_map>
 #include <vector>
 
-using Tensors = std::vector<at::Tensor>;
+#include "text.h"
 
 // One loaded copy of a package, with tables and marks of its own.
 class Instance {
@@ -64,40 +63,13 @@ class Instance {
   Tensors state_;
 };
 
-template <typename Number>
-std::vector<Number> read_numbers(int64_t count) {
-  std::vector<Number> numbers(count);
-  for (Number& number : numbers) {
-    if (!(std::cin >> number)) throw std::runtime_error("a request lacks a number");
-  }
-  return numbers;
-}
-
-at::Tensor read_tensor() {
-  std::string dtype;
-  std::cin >> dtype;
-  auto sizes = read_numbers<int64_t>(read_numbers<int64_t>(1)[0]);
-  int64_t count = c10::multiply_integers(sizes);
-  if (dtype == "float32") return at::tensor(read_numbers<float>(count)).view(sizes);
-  if (dtype == "int32") return at::tensor(read_numbers<int32_t>(count)).view(sizes);
-  if (dtype == "int64") return at::tensor(read_numbers<int64_t>(count)).view(sizes);
-  throw std::runtime_error("a request has the unknown dtype " + dtype);
-}
-
 std::vector<Tensors> read_requests(int64_t num_inputs, at::Device device) {
   std::vector<Tensors> requests;
   while (!(std::cin >> std::ws).eof()) {
     Tensors& request = requests.emplace_back();
-    for (int64_t i = 0; i < num_inputs; ++i) request.push_back(read_tensor().to(device));
+    for (int64_t i = 0; i < num_inputs; ++i) request.push_back(read_tensor(std::cin).to(device));
   }
   return requests;
-}
-
-void print(const std::string& label, const at::Tensor& tensor) {
-  at::Tensor values = tensor.to(at::kCPU, at::kDouble).contiguous();
-  std::cout << label << ":";
-  for (int64_t i = 0; i < values.numel(); ++i) std::cout << " " << values.data_ptr<double>()[i];
-  std::cout << "\n";
 }
 
 void serve(const std::string& label, Instance& instance, const std::vector<Tensors>& requests) {

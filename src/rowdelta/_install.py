@@ -21,6 +21,15 @@ def missing(module: str) -> InstallError:
     return InstallError(f"rowdelta needs {module}, which is not installed. Run {_FROM_CHECKOUT}.")
 
 
+def require_extra(extra: str, *modules: str) -> None:
+    for module in modules:
+        if not is_installed(module):
+            raise InstallError(
+                f'this needs {module}, which is not installed. Run pip install ".[{extra}]" in the '
+                "rowdelta checkout."
+            )
+
+
 def repair_command(torch_version: str, has_gpu: bool) -> str:
     """The command that installs the FBGEMM and TorchRec that go with this torch."""
     release = ".".join(torch_version.split(".")[:2])

@@ -20,6 +20,12 @@ def positive(text: str) -> int:
     return int(text)
 
 
+def port(text: str) -> int:
+    if not text.isdecimal() or int(text) > 65535:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a port")
+    return int(text)
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("rowdelta", description=rowdelta.__doc__)
     parser.add_argument("--version", action="version", version=rowdelta.__version__)
@@ -47,6 +53,15 @@ def _parser() -> argparse.ArgumentParser:
         help="map raw item ids into a table of ROWS rows (default: 1024), evicting as it fills",
     )
     demo.add_argument("--output", metavar="DIR", help="keep model.pt2 and the log in DIR")
+    demo.add_argument(
+        "--serve", action="store_true", help="serve over HTTP, and send requests during training"
+    )
+
+    serve = command("serve", _serve, "serve a log's program over the Open Inference Protocol")
+    _add_replica_arguments(serve, needs_directory=False)
+    _add_server_arguments(serve)
+    follow = command("follow", _follow, "keep a shared directory fresh, for other processes")
+    _add_replica_arguments(follow, needs_directory=True)
 
     inspect = command("inspect", _inspect, "describe a .pt2, a log, or one of a log's files")
     inspect.add_argument("path")
@@ -80,12 +95,75 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _demo(args: argparse.Namespace) -> int:
-    if not _install.is_installed("torchrec"):  # no other command needs it
+def _add_replica_arguments(parser: argparse.ArgumentParser, needs_directory: bool) -> None:
+    parser.add_argument("log", help="a directory or an fsspec URL")
+    parser.add_argument(
+        "--shared",
+        metavar="DIR",
+        required=needs_directory,
+        help="keep the host's one copy of the tables in DIR, where it outlasts a restart",
+    )
+    parser.add_argument("--channel", help="follow this channel, and not the head")
+    parser.add_argument("--program", help="its name, if the log has several")
+    parser.add_argument(
+        "--interval", type=float, default=0.2, metavar="S", help="between polls; default: 0.2"
+    )
+    parser.add_argument(
+        "--timeout", type=float, default=300, metavar="S", help="for a lock or a file; default: 300"
+    )
+    risk = "whoever can write to the log then runs code here"
+    parser.add_argument("--allow-native", action="store_true", help=f"load compiled code: {risk}")
+    parser.add_argument("--allow-pickle", action="store_true", help=f"load pickles: {risk}")
+
+
+def _add_server_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--host", default="127.0.0.1", help="default: 127.0.0.1. There is no authentication."
+    )
+    parser.add_argument("--port", type=port, default=8000, help="default: 8000; 0 picks a free one")
+    parser.add_argument("--name", default="model", help="of the model, in URLs; default: model")
+    parser.add_argument("--device", help="default: cpu. A GPU takes one worker.")
+    parser.add_argument(
+        "--trust-ids", action="store_true", help="on a GPU, for a model that maps its ids itself"
+    )
+    for flag, default, meaning in [
+        ("--workers", 1, "processes, which share one copy of the tables"),
+        ("--threads", 1, "requests that a worker runs at once"),
+        ("--grace", 25, "seconds that requests get to finish after SIGTERM"),
+        ("--max-body", 16 << 20, "bytes in a request"),
+        ("--max-batch", 8192, "examples in a request"),
+        ("--max-ids", 1_000_000, "ids in a request"),
+        ("--max-pending", 128, "requests that a worker holds, before it answers 503"),
+    ]:
+        text = f"{meaning}; default: {default}"
+        parser.add_argument(flag, type=positive, default=default, metavar="N", help=text)
+
+
+def _require_torchrec() -> None:
+    """The commands that only read a log do without it."""
+    if not _install.is_installed("torchrec"):
         raise _install.missing("torchrec")
+
+
+def _demo(args: argparse.Namespace) -> int:
+    _require_torchrec()
     from rowdelta.cli.demo.run import run
 
     return run(args)
+
+
+def _serve(args: argparse.Namespace) -> int:
+    _require_torchrec()
+    from rowdelta.cli.serving import serve
+
+    return serve(args)
+
+
+def _follow(args: argparse.Namespace) -> int:
+    _require_torchrec()
+    from rowdelta.cli.serving import follow
+
+    follow(args)
 
 
 def _inspect(args: argparse.Namespace) -> int:

@@ -34,7 +34,7 @@ class CompiledRunner:
         self.can_pause = spec.lowering == "ops"
         self._runners = runners
         self._input_devices = spec.input_devices
-        self._outputs = spec.outputs
+        self.output_slots = spec.outputs
         self._blanks = blanks
         named = zip(self.signature.input_names(), spec.inputs, strict=True)
         self._tensor_names = [name for name, slot in named if slot.dtype is not None]
@@ -52,7 +52,7 @@ class CompiledRunner:
             if original is None:
                 raise
             raise original from error
-        return with_constants(outputs, self._outputs)
+        return with_constants(outputs, self.output_slots)
 
     def _check_memory(self, tensor: Tensor, position: int) -> None:
         """The code reads an input's address, whatever is there."""

@@ -11,7 +11,7 @@ from torch.export.graph_signature import InputKind, OutputKind
 
 from rowdelta.errors import ExportError
 from rowdelta.ir import jagged_checks, offsets
-from rowdelta.ir.signature import Signature
+from rowdelta.ir.signature import Signature, Slot
 from rowdelta.model.scratch import is_scratch
 from rowdelta.ops import calls
 from rowdelta.private.torch_nn import fetch
@@ -106,6 +106,12 @@ class GraphRunner:
     def state_names(self) -> list[str]:
         """Of what ``module`` takes before the inputs."""
         return [".".join(path) for path in self._paths]
+
+    @property
+    def output_slots(self) -> list[Slot]:
+        results: Any = self._module.graph.output_node().args[0]
+        examples = [r.meta.get("val") if isinstance(r, fx.Node) else r for r in results]
+        return [Slot.of(example, {}) for example in examples]
 
     def __call__(self, root: nn.Module, inputs: list[Any]) -> Sequence[Any]:
         had_grad = torch.is_grad_enabled()

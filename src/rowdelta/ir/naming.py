@@ -37,6 +37,31 @@ def of_children(spec: pytree.TreeSpec, name: str) -> list[str]:
     return [f"{name}[{key!r}]" for key in keys_of(spec)]
 
 
+def paths_of(spec: pytree.TreeSpec, path: str) -> list[str]:
+    """A dotted path for each item of the container at ``path``, which may be empty."""
+    items: Sequence[Any] = keys_of(spec)
+    if spec.type in JAGGED_FIELDS:
+        items = JAGGED_FIELDS[spec.type][: spec.num_children]
+    elif spec.type is KeyedTensor:
+        items = ["values"]
+    elif spec.type is namedtuple:
+        items = spec.context._fields
+    elif lists_fields(spec):
+        items = spec.context[0]
+    return [below(path, item) for item in items]
+
+
+def below(path: str, item: object) -> str:
+    return f"{path}.{item}" if path else str(item)
+
+
+def has_named_children(spec: pytree.TreeSpec) -> bool:
+    """Whether it is a container whose items go by more than their position."""
+    if spec.is_leaf() or spec.type in JAGGED_FIELDS:
+        return False
+    return not all(path.isdigit() for path in paths_of(spec, ""))
+
+
 def keys_of(spec: pytree.TreeSpec) -> Sequence[Any]:
     """The keys of a mapping, or else the positions of the items."""
     if spec.type is defaultdict:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from rowdelta.errors import FormatError
 from rowdelta.ir import cautions, constants, unfilled
 from rowdelta.ir.manifest import Manifest
-from rowdelta.ir.signature import Signature
+from rowdelta.ir.signature import Signature, Slot
 from rowdelta.model.scratch import CHILD, is_scratch
 from rowdelta.model.walk import view_of
 from rowdelta.ops import bags
@@ -26,6 +26,9 @@ class Runner(Protocol):
 
     signature: Signature
     can_pause: bool
+
+    @property
+    def output_slots(self) -> list[Slot]: ...
 
     def __call__(self, root: nn.Module, inputs: list[Any]) -> Sequence[Any]: ...
 
@@ -122,6 +125,12 @@ class Program(torch_nn.ConvertingModule):
             if device != before:
                 vars(self).update(_runner=self._runner.on(device))
         super()._convert(unfilled.before_conversion(self, convert), recurse)
+
+
+def signature_of(program: Program) -> tuple[Signature, list[Slot]]:
+    """With a slot for each leaf of its result."""
+    runner = program._runner  # noqa: SLF001
+    return runner.signature, runner.output_slots
 
 
 def adopt_state(module: nn.Module, state: nn.Module) -> None:

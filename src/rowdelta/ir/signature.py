@@ -129,7 +129,7 @@ class Signature:
 
     def input_names(self) -> list[str]:
         """What a user would write for each slot, such as ``x['seq']`` or ``features.values()``."""
-        return [leaf for name, spec in self._arguments() for leaf in naming.of_leaves(spec, name)]
+        return [leaf for name, spec in self.arguments() for leaf in naming.of_leaves(spec, name)]
 
     def flatten(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> "Flattener":
         """The graph's inputs for this call. Raises ArgumentError for one that it cannot serve."""
@@ -140,13 +140,14 @@ class Signature:
                 f"and the keywords {list(kwargs)}"
             )
         flat = Flattener(self.slots, trusted=torch.compiler.is_compiling())
-        for name, spec in self._arguments():
+        for name, spec in self.arguments():
             flat.add(given[name], spec, name)
         if self.guards.expressions and not torch.compiler.is_compiling():
             self._check_guards(flat.leaves)
         return flat
 
-    def _arguments(self) -> list[tuple[str, pytree.TreeSpec]]:
+    def arguments(self) -> list[tuple[str, pytree.TreeSpec]]:
+        """The name and the structure of each."""
         positional, keywords = self.in_spec.children()
         return list(zip(self.names, [*positional.children(), *keywords.children()]))  # noqa: B905
 

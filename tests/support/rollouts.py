@@ -1,0 +1,51 @@
+"""Trainers that put a program in their log, and models that take over from one another."""
+
+import functools
+
+import torch
+from torch import nn
+from torchrec import EmbeddingBagCollection
+
+import rowdelta
+from tests.support.batches import DIM, kjt, random_bags
+from tests.support.models import Small, bag
+from tests.support.trainer import Trainer
+
+
+def batch():
+    return kjt(random_bags(0))
+
+
+class Narrow(nn.Module):
+    """What Small was before it got more features and more rows."""
+
+    def __init__(self):
+        super().__init__()
+        self.ebc = EmbeddingBagCollection([bag("user", ["user"])])
+        self.head = nn.Linear(DIM, 1)
+
+    def forward(self, features):
+        return self.head(self.ebc(features).values())
+
+
+class Squashed(Small):
+    """Other layers over the same weights."""
+
+    def forward(self, features):
+        return super().forward(features).sigmoid()
+
+
+@functools.cache
+def program_of(kind, *args):
+    return rowdelta.export(kind(*args), (batch(),))
+
+
+def trainer_of(kind, url, state=None, **options):
+    model = kind()
+    if state is not None:
+        model.load_state_dict(state)
+    return Trainer(url, model=model, program=program_of(kind), **options)
+
+
+def serves(replica, trainer):
+    return torch.allclose(replica(batch()), trainer.model(batch()), atol=1e-6)
