@@ -20,7 +20,8 @@ stage() { # name, seconds, command
 workers="$(($(nproc) < 12 ? $(nproc) : 12))"
 stage tests 330 python -m pytest --device "$device" --quiet -rfEs --tb short --disable-warnings \
     --numprocesses "$workers" --maxschedchunk 1 \
-    tests/{ir,model,ops,stream,tracking} tests/test_{budgets,cuda,simulated_device}.py
+    tests/{ir,model,ops,stream,tracking} tests/serve/test_model.py \
+    tests/test_{budgets,cuda,simulated_device}.py
 stage benchmark 240 python scripts/benchmark.py --device "$device" --repeats 3 --only \
     delta_store record_and_read capture_kernels sparse_read dense_step apply_delta \
     publish_to_visible loaded_program fused_step "$@"

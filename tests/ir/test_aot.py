@@ -25,6 +25,7 @@ from tests.support.models import MODELS, TABLES, Sequential
 from tests.support.oracles import looked_up, read, same_state, train
 from tests.support.packages import check_cpp_host
 from tests.support.processes import run_python
+from tests.support.shared_host import check_shared_host
 
 pytestmark = pytest.mark.host_only("it compiles for the CPU; see test_aot_cuda.py")
 
@@ -254,6 +255,12 @@ def test_a_cpp_program_serves_takes_the_delta_and_patches(packages, tmp_path):
         (dense, features), bags = request(seed, *shape)
         requests.append(((dense, features), [dense, features.values(), features.lengths()], bags))
     check_cpp_host(path, model, TABLES["dlrm"], requests, tmp_path)
+
+
+@pytest.mark.filterwarnings("ignore:.*weights=False")
+def test_a_cpp_host_serves_what_is_trained_beside_it(packages, tmp_path):
+    frozen, path = packages["aten"]
+    check_shared_host(path, copy.deepcopy(frozen), TABLES["dlrm"], tmp_path)
 
 
 @pytest.mark.parametrize("lowering", ["aten", "ops"])

@@ -10,6 +10,7 @@ from tests.support import fbgemm_stand_ins, simulated, slow_cases
 
 # Their tests run on a device as they are written, since it is made torch's default.
 SUITES = [Path(__file__).parents[1] / name for name in ("ir", "model", "stream", "tracking")]
+SUITES.append(Path(__file__).parents[1] / "serve" / "test_model.py")
 
 
 def pytest_addoption(parser):

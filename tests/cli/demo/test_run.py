@@ -19,8 +19,12 @@ TORCHRUN = [
 
 @pytest.mark.parametrize(
     ("launcher", "flags"),
-    [([], []), ([], ["--managed-collision", "64"]), (TORCHRUN, ["--managed-collision", "256"])],
-    ids=["plain", "evictions", "torchrun"],
+    [
+        ([], ["--serve"]),
+        ([], ["--managed-collision", "64"]),
+        (TORCHRUN, ["--managed-collision", "256"]),
+    ],
+    ids=["http", "evictions", "torchrun"],
 )
 def test_the_demo_ends_with_an_identical_replica(launcher, flags, tmp_path):
     command = [sys.executable, *launcher, "-m", "rowdelta", "demo", "--events", "6001", *flags]
@@ -32,7 +36,13 @@ def test_the_demo_ends_with_an_identical_replica(launcher, flags, tmp_path):
     report = {line[:18].strip(): line[18:] for line in done.stdout.splitlines()}
     assert report["replica weights"] == "identical to the trainer's"
     fresh, frozen = (float(word) for word in report["unseen-data loss"].split() if "." in word)
-    assert fresh < frozen and (not flags or report["evictions"][0] != "0")
+    assert fresh < frozen
+    if "--serve" in flags:
+        assert (
+            report["requests served"].endswith("; 0 failed") and "p99" in report["request latency"]
+        )
+    else:
+        assert report["evictions"][0] != "0"
 
 
 @pytest.mark.filterwarnings("ignore:.*tracking cannot see")

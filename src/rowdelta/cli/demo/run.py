@@ -17,6 +17,7 @@ from tqdm import tqdm
 import rowdelta
 from rowdelta.cli import text
 from rowdelta.cli.demo import ratings, sharded
+from rowdelta.cli.demo.over_http import HttpServer
 from rowdelta.cli.demo.recommender import Recommender, Stream
 from rowdelta.cli.demo.server import Server, digest, quiet_dependencies
 from rowdelta.ops import backend
@@ -76,23 +77,25 @@ class _Demo:
         self.args, self.stream, self.ranks, self.folder = args, stream, ranks, folder
         self.losses = {"replica": 0.0, "frozen": 0.0}
         self.scored = self.evicted = 0
-        self.server: Server | None = None
+        self.seq = 0  # of the last publish
+        self.server: Server | HttpServer | None = None
 
     def run(self) -> int:
         model, program, log = self._new_model(), self.folder / "model.pt2", self.folder / "log"
         if self.ranks.rank == 0:
             example, _ = self.stream.batch(slice(0, 8))
             rowdelta.save(rowdelta.export(model, (example,)), program)
-            self.server = Server(log)
+            self.server = HttpServer(log) if self.args.serve else Server(log)
         try:
             trainer, optimizers = self._prepare(model)
             tracker = rowdelta.track(trainer)
             with rowdelta.Publisher(tracker, log, program=program, resume=True) as publisher:
-                publisher.publish()
+                self.seq = publisher.publish()
                 publisher.flush()
                 first = _Amount(publisher.rows_published, publisher.bytes_published)
                 snapshot = _newest_snapshot(log)
                 publishes = self._train(trainer, optimizers, tracker, publisher)
+            served = {} if self.server is None else self.server.report()
             shipped = _Amount(
                 publisher.rows_published - first.rows, publisher.bytes_published - first.nbytes
             )
@@ -102,7 +105,7 @@ class _Demo:
             if self.server is not None:
                 self.server.close()
         if self.ranks.rank == 0:
-            self._report(publishes, snapshot, shipped, evicted, verdicts)
+            self._report(publishes, snapshot, shipped, evicted, served, verdicts)
         passed = self.ranks.gather(all(verdicts.values()))
         return 0 if all(passed) else 1
 
@@ -143,7 +146,7 @@ class _Demo:
             for optimizer in optimizers:
                 optimizer.step()
             if step % self.args.publish_every == 0 or step == len(batches):
-                publisher.publish(metadata={"step": step})
+                self.seq = publisher.publish(metadata={"step": step})
                 publisher.flush()  # only so that the losses are the same from run to run
                 publishes += 1
                 self.evicted += sum(len(r.evicted_rows) for r in tracker.get_raw_ids().values())
@@ -152,7 +155,7 @@ class _Demo:
     def _score(self, features: KeyedJaggedTensor, labels: Tensor) -> None:
         """Have the server predict a batch that the trainer has not seen yet."""
         if self.server is not None:
-            answer = self.server.ask(features)
+            answer = self.server.ask(features, self.seq)
             for name in self.losses:
                 loss = logistic_loss(torch.tensor(answer[name]), labels, reduction="sum")
                 self.losses[name] += loss.item()
@@ -165,7 +168,7 @@ class _Demo:
             expected = trainer.eval()(features)
         if self.server is None:
             return {}
-        answer = self.server.ask(features, final=True)
+        answer = self.server.ask(features, self.seq, final=True)
         served = torch.tensor(answer["replica"])
         if self.ranks.size == 1:
             outputs_match = torch.equal(served, expected)
@@ -193,6 +196,7 @@ class _Demo:
         snapshot: _Amount,
         shipped: _Amount,
         evicted: int,
+        served: dict[str, str],
         verdicts: dict[str, bool],
     ) -> None:
         stream, (rows, nbytes) = self.stream, shipped
@@ -213,6 +217,7 @@ class _Demo:
         }
         if self.args.managed_collision is not None:
             lines["evictions"] = f"{evicted:,} from a table of {self.args.managed_collision:,} rows"
+        lines |= served
         lines["replica weights"] = "identical to the trainer's" if verdicts["weights"] else "DIFFER"
         lines["replica outputs"] = "match the trainer's" if verdicts["outputs"] else "DIFFER"
         print("\n".join(f"{name:<18}{value}" for name, value in lines.items()))

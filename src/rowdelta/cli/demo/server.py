@@ -30,16 +30,20 @@ class Server:
             command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
         )
 
-    def ask(self, features: KeyedJaggedTensor, final: bool = False) -> dict[str, Any]:
+    def ask(self, features: KeyedJaggedTensor, seq: int, final: bool = False) -> dict[str, Any]:
         """The scores of the replica and of a frozen copy. If ``final``, digests of its weights."""
         ids = {"values": features.values().tolist(), "lengths": features.lengths().tolist()}
         assert self._process.stdin and self._process.stdout
         with contextlib.suppress(BrokenPipeError):
-            request = json.dumps({"keys": features.keys(), "final": final, **ids})
+            request = json.dumps({"keys": features.keys(), "seq": seq, "final": final, **ids})
             print(request, file=self._process.stdin, flush=True)
         if not (line := self._process.stdout.readline()):
             raise rowdelta.StreamError(f"the serving process exited with {self._process.wait()}")
         return json.loads(line)
+
+    def report(self) -> dict[str, str]:
+        """Lines for the demo's report, of which a pipe has none."""
+        return {}
 
     def close(self) -> None:
         self._process.kill()
@@ -66,11 +70,12 @@ def serve(log: str) -> None:
     frozen, replica = rowdelta.Replica.open(log), rowdelta.Replica.open(log)
     for line in itertools.chain([first], sys.stdin):
         request = json.loads(line)
-        answer: dict[str, Any] = {"seq": replica.sync()}
+        if replica.sync() != request["seq"]:
+            raise rowdelta.StreamError(f"another trainer is writing to {log!r}")
         values, lengths = (torch.tensor(request[name]) for name in ("values", "lengths"))
         features = KeyedJaggedTensor(request["keys"], values, lengths=lengths)
         with torch.inference_mode():
-            answer |= {"replica": replica(features).tolist(), "frozen": frozen(features).tolist()}
+            answer = {"replica": replica(features).tolist(), "frozen": frozen(features).tolist()}
         if request["final"]:
             answer["weights"] = {name: digest(p) for name, p in replica.target.named_parameters()}
         print(json.dumps(answer), flush=True)

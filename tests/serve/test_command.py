@@ -1,0 +1,113 @@
+"""``rowdelta serve`` as processes."""
+
+import contextlib
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+
+import psutil
+import pytest
+import torch
+
+from tests.support.batches import kjt, random_bags
+from tests.support.commands import output
+from tests.support.inference_requests import INFER, samples, send, sparse
+from tests.support.models import Small
+from tests.support.processes import wait_until
+from tests.support.rollouts import trainer_of
+from tests.support.trainer import Trainer
+
+BAGS = random_bags(5)
+BODY = json.dumps({"inputs": sparse(BAGS)}).encode()
+
+
+@contextlib.contextmanager
+def serving(log, *flags, **options):
+    command = [sys.executable, "-m", "rowdelta", "serve", log, "--port", "0", *flags]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, start_new_session=True, **pipes, **options) as process:
+        try:
+            address = process.stdout.readline()
+            assert address.startswith("listening on http://127.0.0.1:")
+            yield process, int(address.rpartition(":")[2])
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+
+
+def next_ready_worker(process):
+    line = next(line for line in process.stderr if " is ready at seq " in line)
+    return psutil.Process(int(line.split("worker ")[1].split()[0]))
+
+
+def is_refusing(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) != 0
+
+
+def test_workers_share_tables_and_metrics_survive_a_kill_and_drain(tmp_path):
+    (temporary := tmp_path / "tmp").mkdir()
+    trainer = trainer_of(Small, tmp_path / "log")
+    trainer.publish()
+
+    def answers_as_the_trainer():
+        status, reply = send(port, INFER, BODY)
+        model = Small()
+        model.load_state_dict(trainer.states[reply["parameters"]["seq"]])
+        assert status == 200 and reply["outputs"][0]["data"] == model(kjt(BAGS)).view(-1).tolist()
+        return reply["parameters"]["seq"] == max(trainer.states)
+
+    env = os.environ | {"TMPDIR": str(temporary)}
+    with serving(tmp_path / "log", "--workers", "2", env=env) as (process, port):
+        workers = [next_ready_worker(process) for _ in range(2)]
+        for resting in workers:  # so that each takes its share, and is scraped
+            resting.suspend()
+            assert all(answers_as_the_trainer() for _ in range(5))
+            figures = samples(send(port, "/metrics")[1])
+            resting.resume()
+        assert figures["rowdelta_http_requests_total", "200"] == 10
+        assert figures["rowdelta_request_latency_seconds_count",] == 10
+        assert figures["rowdelta_commits_applied_total",] == 1
+
+        workers[0].kill()
+        workers[0].wait(60)
+        trainer.publish()
+        wait_until(answers_as_the_trainer)
+        assert next_ready_worker(process) not in workers
+
+        with socket.create_connection(("127.0.0.1", port), timeout=60) as slow:
+            head = f"POST {INFER} HTTP/1.1\r\nHost: x\r\nContent-Length: {len(BODY)}\r\n"
+            slow.sendall(f"{head}Expect: 100-continue\r\n\r\n".encode())
+            assert slow.recv(100).startswith(b"HTTP/1.1 100")
+            process.terminate()
+            wait_until(lambda: is_refusing(port))
+            slow.sendall(BODY)
+            assert slow.recv(12) == b"HTTP/1.1 200"
+        assert process.wait(60) == 0
+    assert not list(temporary.glob("rowdelta-*"))
+    assert not torch.equal(*(state["head.bias"] for state in trainer.states.values()))
+
+
+def test_a_log_that_cannot_be_served_ends_the_server(tmp_path):
+    Trainer(tmp_path).publish()
+    with serving(tmp_path) as (process, _):
+        assert process.wait(120) == 2
+        assert "has no program" in process.stderr.read().splitlines()[-1]
+
+
+def test_bad_flags(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("rowdelta.cli.serving.set_up_logging", lambda: None)
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        for flags, words in [
+            (["--port", taken.getsockname()[1]], "cannot listen on '127.0.0.1'"),
+            (["--name", "a/b"], "--name must be"),
+            (["--workers", 2, "--device", "cuda"], "for tables in host memory"),
+            (["--interval", 0], "--interval must be positive"),
+        ]:
+            assert words in output(capsys, "serve", tmp_path, *flags, code=2)
+    with pytest.raises(SystemExit):
+        output(capsys, "follow", tmp_path)
+    assert "--shared" in capsys.readouterr().err
