@@ -2,9 +2,11 @@
 
 import gc
 import os
+import typing
 
 import pytest
 from fsspec.implementations.memory import MemoryFileSystem
+from torch._export.serde import schema
 from torch._inductor import config as inductor
 
 from tests.support.processes import STARTUP
@@ -18,12 +20,33 @@ def pytest_configure():
     # Inductor would compile a probe for each instruction set of this CPU, here and in children.
     inductor.cpp.vec_isa_ok = True
     os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "1"
+    # No test cuts the power. Those that watch the calls, or make them fail, put in their own.
+    os.fsync = _check_descriptor
+    _remember_hints_of_the_export_schema()
+
+
+def _check_descriptor(descriptor):
+    os.fstat(descriptor)
+
+
+def _remember_hints_of_the_export_schema():
+    """torch works them out again for each object in a program's file, a third of a load's time."""
+    work_out, known = typing.get_type_hints, {}
+
+    def get_type_hints(annotated, *args, **kwargs):
+        if kwargs.get("globalns") is not vars(schema):
+            return work_out(annotated, *args, **kwargs)
+        if annotated not in known:
+            known[annotated] = work_out(annotated, *args, **kwargs)
+        return known[annotated]
+
+    typing.get_type_hints = get_type_hints
 
 
 def pytest_collection_finish():
-    """Tests run with the usual collector, which need not look at what the imports have made."""
+    """The collector skips what the imports have made, and seldom looks at other old objects."""
     gc.freeze()
-    gc.set_threshold(700)
+    gc.set_threshold(700, 10, 100)
 
 
 @pytest.fixture(autouse=True)
