@@ -20,9 +20,7 @@ def pytest_addoption(parser):
         default="cpu",
         help="run the tests that can on the simulated accelerator, or on a GPU",
     )
-    parser.addoption(
-        "--slow", action="store_true", help="with --device sim, also run its slow cases"
-    )
+    parser.addoption("--slow", action="store_true", help="also run what CI has no time for")
 
 
 def pytest_configure(config):
@@ -39,11 +37,10 @@ def pytest_configure(config):
 
 def pytest_collection_modifyitems(config, items):
     name = config.getoption("device")
-    is_hurried = name == "sim" and not config.getoption("slow")
+    slow = set() if config.getoption("slow") else slow_cases.among(items, name)
     kept, left_out = [], []
     for item in items:
-        is_slow = slow_cases.includes(item)
-        runs = _runs_on(name, item) and not (is_hurried and is_slow)
+        runs = _runs_on(name, item) and item not in slow
         (kept if runs else left_out).append(item)
     config.hook.pytest_deselected(items=left_out)
     items[:] = kept

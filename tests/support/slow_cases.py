@@ -1,17 +1,63 @@
-"""What ``--device sim`` leaves to ``--slow``, since each op there goes through Python."""
+"""The cases that only ``--slow`` runs. A GPU runs them all without it."""
 
-# The cases of these tests that still run. The others repeat them, or test the log and not a device.
-KEPT = {
+import collections
+
+# On the CPU, these tests run just enough cases to have each value of each parameter.
+GRIDS = {
+    "test_a_loaded_program_computes_with_what_it_is_sent",
+    "test_a_replica_matches_after_many_evictions",
+    "test_any_one_file",
+    "test_it_refuses_until_a_replica_fills_it_and_then_equals_the_trainer",
+    "test_one_position_is_one_state",
+    "test_stage",
+}
+
+# The cases of these tests that still run on the CPU, where it matters which. Inductor compiles one.
+KEPT_ON_THE_CPU = {
+    "test_compile_without_recompiles": [
+        "deepfm-loaded",
+        "dlrm-loaded",
+        "processed-eager",
+        "sequence-eager",
+    ],
+}
+
+# The same for the simulated device, where each op goes through Python. The other cases repeat
+# these, or test the log and not a device.
+KEPT_ON_SIM = {
     "test_a_compact_beside_retention_leaves_a_sound_log": [],
+    "test_a_failed_checkpoint_is_tried_again_at_once_and_then_ever_less": ["data"],
+    "test_a_full_disk_leaves_the_rows_pending": ["local-False-0", "local-True-3"],
+    "test_a_glance_notices_what_a_listing_would": [],
     "test_a_loaded_program_computes_with_what_it_is_sent": ["processed-False", "sequence-True"],
+    "test_a_method_is_a_program_that_follows_the_whole_model": ["encode"],
+    "test_a_publisher_whose_store_hangs": ["write"],
     "test_a_reader_beside_a_training_thread_sees_no_hidden_write": [],
-    "test_a_replica_matches_after_many_evictions": ["loaded-True", "eager-False"],
+    "test_a_replica_matches_after_many_evictions": ["eager-False", "loaded-True"],
+    "test_a_rerun_in_a_wiped_log": [],
     "test_a_restart_takes_over_whatever_the_old_one_does_meanwhile": [],
+    "test_a_restart_that_is_outrun_claims_the_log": ["one commit-write"],
     "test_a_restart_that_wipes_the_log_fences_the_old_trainer": [],
     "test_a_rollback_succeeds_with_its_files_or_fails": [],
+    "test_a_rollout_that_fails_leaves_the_old_program_serving": ["data"],
+    "test_a_store_that_fails_during_a_restart": ["write-False-0"],
+    "test_a_subclass_is_never_rebuilt_as_its_base": [],
+    "test_a_wrong_hint": [],
+    "test_accessed_features_agree_in_all_three_forms": [],
+    "test_an_altered_table_exports_as_it_runs_and_is_not_rebuilt": ["alter_padding"],
+    "test_an_unseen_write_is_found_by_the_slices_alone": [
+        "ebc.embedding_bags.item-49-int8",
+        "ebc.embedding_bags.user-0-exact",
+    ],
     "test_any_one_file": [],
     "test_compile_without_recompiles": ["deepfm-eager"],
     "test_export_leaves_the_model_as_it_found_it": ["sequence"],
+    "test_it_exports_without_a_warm_up_and_follows_a_log": ["sequence", "weighted"],
+    "test_it_refuses_until_a_replica_fills_it_and_then_equals_the_trainer": [
+        "dlrm-True",
+        "processed-False",
+    ],
+    "test_keep_seconds": [],
     "test_memory_follows_the_pending_rows": [],
     "test_names_and_settings_are_only_text": [],
     "test_one_position_is_one_state": [
@@ -19,6 +65,14 @@ KEPT = {
         "{'top_percentage': 0.3}-int8-torch.float32",
         "{}-exact-torch.bfloat16",
     ],
+    "test_only_pooled_features_need_inverse_indices": ["4"],
+    "test_patched_rows_equal_a_fresh_quantization": [
+        "dtype0-eager",
+        "dtype1-eager",
+        "dtype1-exported",
+        "dtype2-eager",
+    ],
+    "test_programs_across_restarts": [],
     "test_stage": [
         "deepfm-plain_strict_saved",
         "dlrm-decomposed",
@@ -31,13 +85,55 @@ KEPT = {
     "test_the_replica_ends_identical": ["adam", "sparse_adam"],
     "test_threads_that_serve_while_another_reads_lose_no_id": [],
     "test_training_a_loaded_program": ["sequence"],
+    "test_two_names_and_regions": ["Regions-False"],
+    "test_unflatten_of_a_module_that_is_called_three_times": ["bags-kept5-False", "ids-kept2-True"],
+    "test_what_cannot_be_resumed_gets_a_snapshot": ["shape"],
 }
 
 
-def includes(item):
-    case = getattr(item, "callspec", None)
-    if case and case.params.get("url", "local") != "local":  # no store touches the device
-        return True
-    if item.originalname not in KEPT:
-        return False
-    return case is None or case.id not in KEPT[item.originalname]
+def among(items, device):
+    """Those of pytest's items that are slow on the device of this name."""
+    if device == "cpu":
+        return _beyond_a_cover(items) | _not_kept(items, KEPT_ON_THE_CPU)
+    if device == "sim":
+        # No store touches the device.
+        remote = {item for item in items if _params(item).get("url", "local") != "local"}
+        return remote | _not_kept(items, KEPT_ON_SIM)
+    return set()
+
+
+def _params(item):
+    return item.callspec.params if hasattr(item, "callspec") else {}
+
+
+def _not_kept(items, kept):
+    listed = [item for item in items if item.originalname in kept]
+    return {
+        item
+        for item in listed
+        if not _params(item) or item.callspec.id not in kept[item.originalname]
+    }
+
+
+def _beyond_a_cover(items):
+    grids = collections.defaultdict(list)
+    for item in items:
+        if item.originalname in GRIDS:
+            grids[item.path, item.originalname].append(item)
+    return {item for cases in grids.values() for item in set(cases) - _cover(cases)}
+
+
+def _cover(cases):
+    """A few of the cases that have every value between them, each about equally often."""
+    values = {case: {(name, repr(v)) for name, v in _params(case).items()} for case in cases}
+    missing, uses, chosen = set().union(*values.values()), collections.Counter(), set()
+
+    def worth(case):
+        return len(values[case] & missing), -sum(uses[value] for value in values[case])
+
+    while missing:
+        best = max(cases, key=worth)
+        chosen.add(best)
+        uses.update(values[best])
+        missing -= values[best]
+    return chosen
