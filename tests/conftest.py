@@ -32,6 +32,12 @@ def own_step_watchers(monkeypatch):
 
 
 @pytest.fixture
+def is_thorough(request):
+    """Whether ``--slow`` asks for more rounds than CI has time for."""
+    return request.config.getoption("slow")
+
+
+@pytest.fixture
 def one_rank():
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     yield

@@ -68,8 +68,10 @@ def test_create_never_replaces(store):
     assert contents(store) == {"commits/a": b"third"}
 
 
-def test_one_of_several_racing_creators_wins(store, url, monkeypatch):
+def test_one_of_several_racing_creators_wins(store, url, monkeypatch, is_thorough):
     racers = 4
+    # SeaweedFS makes each loser wait some seconds for a lock.
+    attempts = 1 if url.startswith("s3://") and not is_thorough else 5
     start, checked = threading.Barrier(racers), threading.Barrier(racers)
     commit = memory.MemoryFile.commit
 
@@ -90,7 +92,7 @@ def test_one_of_several_racing_creators_wins(store, url, monkeypatch):
 
     monkeypatch.setattr(memory.MemoryFile, "commit", commit_once_all_have_checked)
     with ThreadPoolExecutor(racers) as pool:
-        for attempt in range(5):
+        for attempt in range(attempts):
             name = f"commits/{attempt}"
             outcomes = pool.map(race, [name] * racers, [b"%d" % n for n in range(racers)])
             assert [data for data in outcomes if data] == [store.read(name, 99)]
