@@ -14,7 +14,7 @@ import rowdelta
 from rowdelta.log.log import Log
 from rowdelta.model import access
 from tests.support import collisions
-from tests.support.interrupts import in_another_thread, interrupted
+from tests.support.interrupts import in_another_thread, interrupted, step_of_a_variant
 from tests.support.oracles import same_state, state
 from tests.support.stores import intercept
 from tests.support.streaming import Recorder, streamer
@@ -110,14 +110,15 @@ def assert_empty(unseen):
     ],
     ids=["delta", "top-k", "checkpoint", "snapshot"],
 )
-def test_publish(options, arguments, url):
+def test_publish(options, arguments, url, is_thorough):
     job = Job(url, **options)
     job.publish()
-    each_line(job.train, lambda: job.publisher.publish(**arguments), job.check, 150)
+    step = step_of_a_variant(is_thorough) if options or arguments else 1
+    each_line(job.train, lambda: job.publisher.publish(**arguments), job.check, 150, step=step)
     assert not rowdelta.verify(url).problems
 
 
-def test_the_first_publish_of_a_restart(url):
+def test_the_first_publish_of_a_restart(url, is_thorough):
     job = Job(url)
     job.publish()
 
@@ -126,7 +127,8 @@ def test_the_first_publish_of_a_restart(url):
         job.restart()
         job.train()
 
-    each_line(restart, lambda: job.publisher.publish(), job.check, 150)
+    step = step_of_a_variant(is_thorough)
+    each_line(restart, lambda: job.publisher.publish(), job.check, 150, step=step)
 
 
 def test_the_first_publish_of_a_resume(url, as_in_a_long_log):
@@ -217,7 +219,7 @@ def served_state(replica):
 
 
 @pytest.mark.parametrize("kind", ["delta", "snapshot", "repair"])
-def test_sync(kind, url):
+def test_sync(kind, url, is_thorough):
     job = Job(url, snapshot_every=10)
     job.check(None)
     job.train()
@@ -241,7 +243,8 @@ def test_sync(kind, url):
         in_another_thread(job.replica.sync)
         assert same_state(job.replica.target, job.model), interrupt
 
-    each_line(prepare, job.replica.sync, check, 150)
+    step = 1 if kind == "delta" else step_of_a_variant(is_thorough)
+    each_line(prepare, job.replica.sync, check, 150, step=step)
 
 
 def test_the_swap_of_an_opened_replica(url):

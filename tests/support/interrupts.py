@@ -39,6 +39,11 @@ _STATELESS = tuple(
 _TRIES_EVERY_LINE = "ROWDELTA_TEST_VISITS" in os.environ
 
 
+def step_of_a_variant(is_thorough):
+    """A sweep whose lines are mostly those of another sweep tries only some of them."""
+    return 1 if is_thorough or _TRIES_EVERY_LINE else 3
+
+
 def is_traced(frame):
     return _is_traced_file(frame.f_code.co_filename)
 

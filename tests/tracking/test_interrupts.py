@@ -13,7 +13,12 @@ from rowdelta.tracking.consumer import Claim
 from rowdelta.tracking.selection import Selection
 from tests.support import collisions
 from tests.support.batches import one
-from tests.support.interrupts import first_and_last_visits, in_another_thread, interrupted
+from tests.support.interrupts import (
+    first_and_last_visits,
+    in_another_thread,
+    interrupted,
+    step_of_a_variant,
+)
 from tests.support.models import ITEM, USER, Small
 from tests.support.oracles import read, train
 from tests.support.sharding import gathered, shard
@@ -73,10 +78,10 @@ def everything(tracker):
     return listed(tuple(owed))
 
 
-def check_each_line(make, call):
+def check_each_line(make, call, step=1):
     call(make())  # compiles the kernels
     expected = everything(make())
-    for line in first_and_last_visits(partial(call, make())):
+    for line in first_and_last_visits(partial(call, make()))[::step]:
         tracker = make()
         interrupt, _ = interrupted(partial(call, tracker), line)
         assert interrupt is not None
@@ -115,17 +120,19 @@ def test_the_twins_have_something_to_lose():
         ("momentum_last", "unique"),
     ],
 )
-def test_an_interrupted_read_consumes_nothing(mode, name):
-    check_each_line(lambda: trained(mode), READS[name])
+def test_an_interrupted_read_consumes_nothing(mode, name, is_thorough):
+    is_a_variant = mode != "id_only" and name != "top_delta"
+    step = step_of_a_variant(is_thorough) if is_a_variant else 1
+    check_each_line(lambda: trained(mode), READS[name], step)
 
 
-def test_with_a_rewritten_table():
+def test_with_a_rewritten_table(is_thorough):
     def rewritten():
         tracker = trained("embedding")
         tracker._model.get_submodule(USER).weight.detach().mul_(2)
         return tracker
 
-    check_each_line(rewritten, READS["top"])
+    check_each_line(rewritten, READS["top"], step_of_a_variant(is_thorough))
 
 
 def test_with_tied_tables():
@@ -138,8 +145,9 @@ def test_with_the_drain_of_other_devices(monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["delta", "clear", "raw_ids"])
-def test_with_managed_collision(name):
-    check_each_line(managed, READS[name])
+def test_with_managed_collision(name, is_thorough):
+    step = 1 if name == "delta" else step_of_a_variant(is_thorough)
+    check_each_line(managed, READS[name], step)
 
 
 def test_a_signal_that_is_handled_as_a_kernel_returns(monkeypatch):
