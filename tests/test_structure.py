@@ -1,6 +1,7 @@
 """Rules about the source that neither ruff nor import-linter checks."""
 
 import ast
+import functools
 import re
 from pathlib import Path
 
@@ -8,6 +9,7 @@ ROOT = Path(__file__).parent.parent
 PACKAGE = ROOT / "src" / "rowdelta"
 
 
+@functools.cache
 def parsed(folder):
     return {path: ast.parse(path.read_text()) for path in sorted(folder.rglob("*.py"))}
 
