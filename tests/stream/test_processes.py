@@ -47,6 +47,7 @@ def test_a_forked_replica_goes_on_following(first_use, url):
         wait_until(lambda: replica.position.seq == 2)
 
 
+@pytest.mark.host_only("its thread would wait a minute for a fork that is skipped")
 def test_a_fork_waits_for_the_commit_that_is_being_written(tmp_path, monkeypatch):
     (trainer := Trainer(tmp_path)).publish()
     replica, write, is_writing = synced(tmp_path), access.write, threading.Event()
