@@ -17,6 +17,7 @@ import torchrec
 from bench import (
     collisions,
     following,
+    hosting,
     many_tables,
     publishing,
     serving,
@@ -26,7 +27,10 @@ from bench import (
 )
 from bench.common import Context, NeedsFbgemmCuda, Result, markdown
 
-MODULES = (tracking, training, serving, shipping, publishing, following, many_tables, collisions)
+MODULES = (
+    *(tracking, training, serving, shipping, publishing, following),
+    *(many_tables, collisions, hosting),
+)
 CASES = {case.__name__: case for module in MODULES for case in module.CASES}
 
 

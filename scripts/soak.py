@@ -1,5 +1,5 @@
 """Kill, resume, interrupt and fork trainers and replicas, damage and roll back their log, and check
-every state that a replica serves against the one that its trainer saved.
+every state that a replica serves, alone or on shared tables, against what its trainer saved.
 """
 
 import argparse
@@ -26,6 +26,7 @@ from torch import nn
 
 import rowdelta
 from rowdelta.log.store import LocalStore
+from soak_host import Host
 
 ROWS, DIM = 5000, 16
 UNTRAINED = 200  # the first rows; they get the unseen writes
@@ -186,9 +187,8 @@ def damage(log: Path, fault: str, rng: random.Random) -> None:
 class Checker:
     """A replica, and the tally of what it has served."""
 
-    def __init__(self, folder: Path, rng: random.Random) -> None:
-        self.folder, self.rng = folder, rng
-        self.replica = rowdelta.Replica(new_model(), folder / "log")
+    def __init__(self, folder: Path, rng: random.Random, replica: rowdelta.Replica) -> None:
+        self.folder, self.rng, self.replica = folder, rng, replica
         self.fleet: rowdelta.Replica | None = None  # opened on a channel
         self.checks = self.interrupts = self.promotions = self.rows_wrong = 0
         self.errors: collections.Counter[str] = collections.Counter()
@@ -283,6 +283,12 @@ class Checker:
                     path.unlink()
 
 
+def serves_a_published_state(folder: Path, replica: rowdelta.Replica) -> bool:
+    quiet()
+    checker = Checker(folder, random.Random(), replica)
+    return not checker.count_wrong_rows(replica) and not checker.violations
+
+
 class Soak:
     def __init__(self, folder: Path, seed: int) -> None:
         (folder / "states").mkdir()
@@ -290,13 +296,14 @@ class Soak:
             program = rowdelta.export(new_model(rows), (torch.randint(ROWS, (2, 4)),))
             rowdelta.save(program, folder / f"{rows}.pt2")
         self.folder, self.rng = folder, random.Random(seed)
-        self.checker = Checker(folder, self.rng)
+        self.checker = Checker(folder, self.rng, rowdelta.Replica(new_model(), folder / "log"))
         self.context = multiprocessing.get_context("forkserver")
         self.context.set_forkserver_preload(["rowdelta", "rowdelta.ops.cpu", "psutil"])
         # Shared without a lock, which a killed process might keep.
         self.events = self.context.RawArray("q", len(EVENTS))
         self.faults: collections.Counter[str] = collections.Counter()
         self.trainers = self.kills = 0
+        self.host = Host(folder, self.context, serves_a_published_state, self.rng)
 
     def start(self, rows: int = ROWS) -> Any:
         self.trainers += 1
@@ -318,6 +325,7 @@ class Soak:
             if rng.random() < 0.3:
                 checker.promote()
             checker.sync_and_check()
+        self.host.round()
         if fault == "rollback":
             checker.roll_back()
         elif fault == "compact":
@@ -346,17 +354,24 @@ class Soak:
         """A last trainer, whose retention clears the damage away. Both ends must then be clean."""
         log, model, replica = self.folder / "log", new_model(), self.checker.replica
         optimizer = torch.optim.Adagrad(model.parameters())
+        self.host.stop()
         if self.checker.promotions:
             rowdelta.drop_channel(log, "stable")
-        with rowdelta.Publisher(rowdelta.track(model), log, keep_snapshots=1) as publisher:
+        program = self.folder / f"{ROWS}.pt2"
+        with rowdelta.Publisher(
+            rowdelta.track(model), log, keep_snapshots=1, program=program
+        ) as publisher:
             for _ in range(5):
                 model(torch.randint(ROWS, (64, 4))).sum().backward()
                 optimizer.step()
                 seq = publisher.publish()
             unseen = publisher.audit()
-        is_equal = replica.sync() == seq and all(
-            map(torch.equal, model.parameters(), replica.target.parameters())
-        )
+
+        def equals_the_trainer(served: rowdelta.Replica) -> bool:
+            return all(map(torch.equal, model.parameters(), served.target.parameters()))
+
+        is_equal = replica.sync() == seq and equals_the_trainer(replica)
+        is_equal = is_equal and self.host.ends_at(seq, equals_the_trainer)
         return is_equal and not (unseen or replica.audit() or rowdelta.verify(log).problems)
 
 
@@ -376,13 +391,17 @@ def main() -> int:
             memory.append(psutil.Process().memory_info().rss)
         is_clean = soak.recover_and_audit()
 
-    checker = soak.checker
+    checker, host = soak.checker, soak.host
+    checker.expect(host.events["served state"] > 0, "a host that served nothing")
+    checker.expect(not host.events["wrong state"], "a wrong state on the host")
+    checker.expect(not host.crashes, "a worker that crashed")
     events = dict(zip(EVENTS, soak.events, strict=True))
     events |= {"interrupted sync": checker.interrupts, "promotion": checker.promotions}
     growth = (memory[-1] - memory[len(memory) // 4]) / 1e6
     print(f"kills survived  {soak.kills}")
     print(f"other faults    {dict(soak.faults)}")
     print(f"throughout      {events}, failed writes and NaN rows")
+    print(f"on the host     {dict(host.faults) | host.events}")
     print(f"errors raised   {dict(checker.errors)}")
     print(f"rows wrong      {checker.rows_wrong} in {checker.checks} served states")
     print(f"violations      {dict(checker.violations) or 'none'}")
