@@ -11,8 +11,9 @@ PAGE = ROOT / "docs" / "api.md"
 INTRODUCTION = """\
 # API reference
 
-Every name is an attribute of `rowdelta`, except `Report`, which `verify` returns. `rowdelta.ops`
-registers [the ops](../ir/ops.md). `scripts/write_api.py` generates this page from the docstrings.
+Every name is an attribute of `rowdelta`, except `Report`, which `verify` returns, and `Collector`,
+which is in `rowdelta.serve`. `rowdelta.ops` registers [the ops](../ir/ops.md).
+`scripts/write_api.py` generates this page from the docstrings.
 """
 SECTIONS = {
     "Tracking": ["track", "tracker_of", "Tracker"],
@@ -36,6 +37,7 @@ SECTIONS = {
         "RawEmbeddingStreamer",
         "Sink",
     ],
+    "Metrics": ["ReplicaMetrics", "PublisherMetrics", "Latency", "Collector"],
     "Looking after a log": [
         "inspect",
         "verify",
@@ -79,6 +81,7 @@ def render() -> str:
     package = griffe.load("rowdelta", search_paths=[ROOT / "src"], docstring_parser="google")
     public = {str(name): package[str(name)] for name in package.exports}
     public["Report"] = package["log.verify.Report"]
+    public["Collector"] = package["serve.collector.Collector"]
     public["inspect"] = package["inspect"]
     del public["ops"]
 

@@ -68,5 +68,5 @@ def test_the_api_reference_is_current():
 
 
 def test_the_architecture_page_names_files_that_exist():
-    named = re.findall(r"`(\w+/\w+\.py)`", (ROOT / "docs" / "architecture.md").read_text())
+    named = re.findall(r"`((?:\w+/)+\w+\.py)`", (ROOT / "docs" / "architecture.md").read_text())
     assert named and [name for name in named if not (ROOT / "src/rowdelta" / name).exists()] == []

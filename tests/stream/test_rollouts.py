@@ -1,68 +1,27 @@
 """``Replica.open``: a URL is enough, and a new program takes over between two requests."""
 
-import functools
 import gc
 import threading
 import weakref
 
 import pytest
 import torch
-from torch import nn
-from torchrec import EmbeddingBagCollection
 
 import rowdelta
 from rowdelta.log.log import Log
 from rowdelta.log.records import data_name, program_name
 from rowdelta.stream.update import Filling
-from tests.support.batches import DIM, kjt, one, random_bags
-from tests.support.models import USER, Small, bag
+from tests.support.batches import one
+from tests.support.models import USER, Small
 from tests.support.oracles import same_state
 from tests.support.processes import on_this_device, wait_until
+from tests.support.rollouts import Narrow, Squashed, batch, program_of, serves, trainer_of
 from tests.support.towers import Tower, TwoTowers, data_bytes, fetched
 from tests.support.trainer import Trainer
 
 
-def batch():
-    return kjt(random_bags(0))
-
-
-class Narrow(nn.Module):
-    """What Small was before it got more features and more rows."""
-
-    def __init__(self):
-        super().__init__()
-        self.ebc = EmbeddingBagCollection([bag("user", ["user"])])
-        self.head = nn.Linear(DIM, 1)
-
-    def forward(self, features):
-        return self.head(self.ebc(features).values())
-
-
-class Squashed(Small):
-    """Other layers over the same weights."""
-
-    def forward(self, features):
-        return super().forward(features).sigmoid()
-
-
-@functools.cache
-def program_of(kind, *args):
-    return rowdelta.export(kind(*args), (batch(),))
-
-
-def trainer_of(kind, url, state=None, **options):
-    model = kind()
-    if state is not None:
-        model.load_state_dict(state)
-    return Trainer(url, model=model, program=program_of(kind), **options)
-
-
 def opened(url, *args, **options):
     return rowdelta.Replica.open(url, *args, device=torch.get_default_device(), **options)
-
-
-def serves(replica, trainer):
-    return torch.allclose(replica(batch()), trainer.model(batch()), atol=1e-6)
 
 
 def test_a_cold_start_reads_the_weights_once(url, monkeypatch):

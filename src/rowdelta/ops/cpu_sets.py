@@ -5,11 +5,12 @@ Like those of ``cpu``, they return no array.
 
 import numpy as np
 
-from rowdelta.ops.intrinsics import popcount, trailing_zeros
+from rowdelta.ops.intrinsics import popcount, swap_if, trailing_zeros
 from rowdelta.ops.jit import kernel
 from rowdelta.ops.raw_ids import MIX, POSITIVE, PROBES, ROW_MIX
 
 UNROLL = 4
+_FILLING = -1  # in place of a slot's tag
 
 
 @kernel
@@ -75,7 +76,7 @@ def list_rows(words: np.ndarray, dirty: np.ndarray, out: np.ndarray) -> None:
 
 @kernel
 def insert_pairs(pairs: np.ndarray, raw_ids: np.ndarray, rows: np.ndarray) -> int:
-    """Returns the number of pairs that found no slot."""
+    """Returns the number of pairs that found no slot. Other processes may insert meanwhile."""
     slots, dropped = len(pairs) - 1, 0
     for i in range(len(rows)):
         raw, tag = raw_ids[i], rows[i] + 1
@@ -85,9 +86,11 @@ def insert_pairs(pairs: np.ndarray, raw_ids: np.ndarray, rows: np.ndarray) -> in
         home = ((mixed ^ (mixed >> 32)) & POSITIVE) % slots
         for probe in range(PROBES):
             slot = (home + probe * probe) % slots
-            if pairs[slot, 1] == 0:
-                pairs[slot, 0], pairs[slot, 1] = raw, tag
-            if pairs[slot, 0] == raw and pairs[slot, 1] == tag:
+            if pairs[slot, 1] == 0 and swap_if(pairs, 2 * slot + 1, 0, _FILLING):
+                pairs[slot, 0] = raw
+                swap_if(pairs, 2 * slot + 1, _FILLING, tag)
+                break
+            if pairs[slot, 1] == tag and pairs[slot, 0] == raw:
                 break
         else:
             dropped += 1

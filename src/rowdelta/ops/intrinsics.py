@@ -87,6 +87,17 @@ def atomic_add(typing_context: Any, array: Any, index: Any, value: Any) -> Any:
 
 
 @intrinsic
+def swap_if(typing_context: Any, array: Any, index: Any, expected: Any, value: Any) -> Any:
+    """Set ``array.flat[index]`` if it is as expected, in one step. Returns whether it was."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        address = _address(context, builder, signature, args)
+        return builder.extract_value(builder.cmpxchg(address, args[2], args[3], "seq_cst"), 1)
+
+    return types.boolean(array, types.int64, types.int64, types.int64), generate
+
+
+@intrinsic
 def fence(typing_context: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
         builder.fence("seq_cst")

@@ -32,7 +32,8 @@ LIBRARY.define(
 )
 op = torch.ops.rowdelta.capture_raw.default
 
-# Unlike a mark, a pair is two words. Only the Triton kernel can insert one beside other threads.
+# Unlike a mark, a pair is two words. The kernels claim a slot first, which aten cannot do, and on
+# the CPU ``dropped`` is not atomic.
 _lock = Mutex("the captured raw ids", TrackingError)
 
 
