@@ -143,7 +143,7 @@ class SharedDirectory {
   State state() const {
     if (!has_state()) throw std::runtime_error("no commit has been applied yet");
     int64_t generation = control_.word(note() + 24), length = control_.word(note() + 40);
-    return {path_ / ("generation-" + std::to_string(generation)),
+    return {path_ / ("rowdelta-generation-" + std::to_string(generation)),
             std::string(control_.at(note() + 48, length), length), control_.word(note() + 32)};
   }
 

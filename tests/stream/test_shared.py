@@ -49,7 +49,7 @@ def leave(log, shared):
 
 
 def generation(shared):
-    (folder,) = shared.glob("generation-*")
+    (folder,) = shared.glob("rowdelta-generation-*")
     return folder
 
 
@@ -190,18 +190,19 @@ DAMAGE = {
 @pytest.mark.parametrize("damage", DAMAGE)
 def test_a_damaged_directory_is_built_again(damage, trainer, log, shared):
     leave(log, shared)
+    before = generation(shared)
     (shared / "notes.txt").write_text("not rowdelta's")
     DAMAGE[damage](shared)
     replica = rowdelta.Replica.open(log, shared=shared)
     assert trainer.is_served_by(replica) and replica.status.last_error is None
-    assert generation(shared) and (shared / "notes.txt").exists()
+    assert generation(shared) != before and (shared / "notes.txt").exists()
 
 
 def test_an_audit_by_one_is_repaired_by_another(trainer, log, shared):
     first, second = (rowdelta.Replica.open(log, shared=shared) for _ in range(2))
-    flip_a_bit_in_place = os.open(generation(shared) / "weights", os.O_WRONLY)
-    os.pwrite(flip_a_bit_in_place, b"oops", 0)
-    os.close(flip_a_bit_in_place)
+    weights = os.open(generation(shared) / "weights", os.O_WRONLY)
+    os.pwrite(weights, b"oops", 0)
+    os.close(weights)
     assert first.audit() == [ITEM] and ITEM in str(second.status.last_error)
     second.sync()
     assert trainer.is_served_by(first) and first.status.last_error is None
@@ -255,6 +256,17 @@ def test_what_cannot_be_shared_is_refused(trainer, log, shared, monkeypatch):
     monkeypatch.setattr(os, "geteuid", lambda: os.getuid() + 1)
     with pytest.raises(rowdelta.ArgumentError, match="belongs to another user"):
         rowdelta.Replica.open(log, shared=shared)
+
+
+def test_two_hosts_cannot_use_one_directory_at_once(trainer, log, shared, monkeypatch):
+    replica = rowdelta.Replica.open(log, shared=shared)
+    monkeypatch.setattr("rowdelta.stream.shared.host._boot_id", lambda: 7)
+    with pytest.raises(rowdelta.ArgumentError, match="another host is using"):
+        rowdelta.Replica.open(log, shared=shared)
+    before = generation(shared)
+    del replica
+    gc.collect()  # as after a reboot
+    assert serves(rowdelta.Replica.open(log, shared=shared), trainer) and before.exists()
 
 
 def test_a_full_disk_leaves_the_old_state_serving(trainer, log, shared, monkeypatch):

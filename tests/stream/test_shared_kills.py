@@ -108,7 +108,7 @@ def test_a_restart_after_a_kill_needs_no_snapshot(trainer, tmp_path):
         assert replica.position.seq == seq and is_whole(replica, trainer)
         if not was_killed:
             break
-    assert (tmp_path / "shared" / "generation-1").exists()
+    assert (tmp_path / "shared" / "rowdelta-generation-1").exists()
 
 
 def die_in_a_write(replica):
@@ -136,7 +136,7 @@ def test_a_torn_state_without_its_journal_is_not_served(trainer, tmp_path):
     replica = opened(tmp_path)
     trainer.publish()
     die_in_a_write(replica)
-    (tmp_path / "shared" / "generation-1" / "journal").unlink()
+    (tmp_path / "shared" / "rowdelta-generation-1" / "journal").unlink()
     with pytest.raises(rowdelta.StreamError, match="holds no state"):
         replica(batch())
     assert not replica.status.ready

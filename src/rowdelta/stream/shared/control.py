@@ -30,7 +30,7 @@ JOINING, PRESENT, WRITER, LEADER, SIDES = range(5)  # SIDES is two bytes
 PREPARED = 1024  # plus the number of a generation
 
 # The first page holds 64-bit words, and each of the others belongs to a note.
-_MAGIC_WORD, _FORMAT, TURN, SIDE, GOAL, BEAT, UPCOMING, GENERATIONS = range(8)
+_MAGIC_WORD, _FORMAT, TURN, SIDE, GOAL, BEAT, UPCOMING, GENERATIONS, BOOT = range(9)
 _COUNTERS_AT, _NOTES_AT, _NOTE_BYTES = 1024, 4096, 256 << 10
 _STATES, _IDENTITY, _REPORT = 0, 2, 3  # the states are two notes
 _SIZE = _NOTES_AT + 4 * _NOTE_BYTES
@@ -126,7 +126,11 @@ class Control:
         return self._decode(_IDENTITY, Identity)
 
     def start_over(self, identity: Identity) -> None:
+        """No generation's number is used again, as a forked child may still map that one."""
+        is_believable = 0 <= self.words[GENERATIONS] < 1 << 32
+        used = [self.words[GENERATIONS] if is_believable else 0, *self._folder.generations()]
         self._bytes[:] = bytes(_SIZE)
+        self.words[GENERATIONS] = max(used)
         self._write(_IDENTITY, msgspec.json.encode(identity))
         self.words[_FORMAT] = SHARED_FORMAT
         self.words[_MAGIC_WORD] = _MAGIC

@@ -12,7 +12,7 @@ from pathlib import Path
 from rowdelta.errors import ArgumentError, FormatError, StreamError
 from rowdelta.types import PathLike
 
-_GENERATION = re.compile(r"generation-([0-9]+)")
+_GENERATION = re.compile(r"rowdelta-generation-([0-9]+)")
 _FOR_A_GROUP = stat.S_ISGID | stat.S_IWGRP
 
 
@@ -62,7 +62,7 @@ class Folder:
             os.posix_fallocate(file.fileno(), 0, size)
 
     def generation(self, number: int) -> Path:
-        return self.path / f"generation-{number}"
+        return self.path / f"rowdelta-generation-{number}"
 
     def make_generation(self, number: int) -> None:
         self.generation(number).mkdir(0o700)

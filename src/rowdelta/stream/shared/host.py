@@ -1,9 +1,11 @@
 """A shared directory as one process sees it. It deals in versions and files, and knows no model."""
 
 import logging
+import uuid
 import weakref
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from pathlib import Path
 from typing import TypeVar
 
 from rowdelta.errors import ArgumentError, StreamError
@@ -12,6 +14,7 @@ from rowdelta.model.id_maps import Footprint
 from rowdelta.stream.shared import byte_locks
 from rowdelta.stream.shared.byte_locks import poll
 from rowdelta.stream.shared.control import (
+    BOOT,
     GENERATIONS,
     JOINING,
     PRESENT,
@@ -58,9 +61,11 @@ class Host:
                 raise StreamError(f"{self.folder} is still being checked after {self._timeout:g} s")
             self.control.forget_reads()
             if holder.others_hold(PRESENT):
+                self._check_host()
                 self._check_identity()
             else:
                 self._start_cold()
+                self.control.words[BOOT] = _boot_id()
             holder.share(PRESENT)
             holder.release(JOINING)
             self.holder = holder
@@ -124,6 +129,11 @@ class Host:
             self.control.words[UPCOMING] = 0
         self.folder.sweep(None if state is None else state.generation)
 
+    def _check_host(self) -> None:
+        """A network file system shares locks between hosts, but not mapped pages."""
+        if self.control.words[BOOT] != _boot_id():
+            raise ArgumentError(f"another host is using {self.folder}; give each its own")
+
     def _check_identity(self) -> None:
         found, wanted = self.control.identity(), self._identity
         if found is None:
@@ -170,6 +180,11 @@ class Host:
             raise self.folder.damage("its weights fail their checksum")
         self.control.set_turn(version, Phase.OPEN)
         self.control.set_report(replace(self.control.report(), error=None, message=""))
+
+
+def _boot_id() -> int:
+    """The same in all containers of a host."""
+    return uuid.UUID(Path("/proc/sys/kernel/random/boot_id").read_text().strip()).int % 2**63
 
 
 class _Files:

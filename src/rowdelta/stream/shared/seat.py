@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import logging
+import threading
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import NamedTuple, TypeVar
@@ -91,8 +92,7 @@ class SharedSeat(Seat):
         return self._control.words[GOAL]
 
     def aim_at(self, goal: int) -> None:
-        if goal != self.goal:  # an idle host dirties no more pages than it must
-            self._control.words[GOAL] = goal
+        self._control.words[GOAL] = goal
 
     def ready_target(self) -> Target:
         state = self._control.state()
@@ -256,8 +256,8 @@ class SharedSeat(Seat):
 
     def _attach(self, state: State) -> _Attached:
         generation, file = self._host.generation(state.generation), state.details.program
-        read = functools.partial(generation.program, file)
-        builder = self._workshop.builder(file, read, generation.program_name)
+        data = generation.program(file)  # even if it is loaded, since the next process needs it
+        builder = self._workshop.builder(file, lambda: data, generation.program_name)
         memory = Memory(generation.tensors(builder.outline()), is_blank=False)
         return _Attached(generation, target_of(builder.build(memory), file))
 
@@ -273,10 +273,13 @@ class SharedSeat(Seat):
             self._set_next(self._attach(state))
         assert self._next is not None
         old, (generation, new) = self.target, self._next
+        last_reference = [self._generation]
         new.stand_at(state.position)
         self.target, self._generation, self._next, self._seen = new, generation, None, state
         placement.leave_scratch(program_of(old))  # the writer has carried over what it holds
         retire(old, new)
+        # Whoever unmaps a deleted file last frees its pages, which takes 0.3 s for a gigabyte.
+        threading.Thread(target=last_reference.clear, name="rowdelta-unmap", daemon=True).start()
 
     def _set_next(self, attached: _Attached | None) -> None:
         unused, self._next = self._next, attached
