@@ -70,7 +70,7 @@ class SharedDirectory {
  public:
   // It waits until another process is present, since that one has checked the directory.
   explicit SharedDirectory(const std::filesystem::path& path)
-      : path_(path), control_(path / "rowdelta.control") {
+      : path_(path), control_(once_made(path / "rowdelta.control")) {
     while (!try_to_join()) usleep(100'000);
     if (std::memcmp(control_.at(0, 8), "rowdelta", 8) != 0 || control_.word(kFormat) != 1) {
       throw std::runtime_error(path.string() + " is no shared directory of format 1");
@@ -93,6 +93,11 @@ class SharedDirectory {
   enum Offset { kFormat = 8, kTurn = 16, kSide = 24, kStates = 4096, kNoteBytes = 256 << 10 };
   enum Phase { kOpen, kClosing, kWriting };
   static constexpr int64_t kBlock = 256;
+
+  static std::filesystem::path once_made(const std::filesystem::path& control) {
+    while (!exists(control) || file_size(control) < kStates + 4 * kNoteBytes) usleep(100'000);
+    return control;
+  }
 
   int64_t turn() const { return control_.word(kTurn); }
 

@@ -1,8 +1,10 @@
 """``rowdelta serve`` as processes."""
 
 import contextlib
+import dataclasses
 import json
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -12,9 +14,10 @@ import psutil
 import pytest
 import torch
 
+import rowdelta
 from tests.support.batches import kjt, random_bags
 from tests.support.commands import output
-from tests.support.inference_requests import INFER, samples, send, sparse
+from tests.support.inference_requests import INFER, dense, entry, samples, send, sparse
 from tests.support.models import Small
 from tests.support.processes import wait_until
 from tests.support.rollouts import trainer_of
@@ -39,8 +42,17 @@ def serving(log, *flags, **options):
 
 
 def next_ready_worker(process):
-    line = next(line for line in process.stderr if " is ready at seq " in line)
+    line = next(line for line in process.stderr if " is ready at " in line)
     return psutil.Process(int(line.split("worker ")[1].split()[0]))
+
+
+def next_child(process, besides):
+    def new_workers():
+        children = set(psutil.Process(process.pid).children()) - set(besides)
+        return [child for child in children if "--multiprocessing-fork" in child.cmdline()]
+
+    wait_until(new_workers)
+    return new_workers()[0]
 
 
 def is_refusing(port):
@@ -76,7 +88,9 @@ def test_workers_share_tables_and_metrics_survive_a_kill_and_drain(tmp_path):
         workers[0].wait(60)
         trainer.publish()
         wait_until(answers_as_the_trainer)
-        assert next_ready_worker(process) not in workers
+        loading = next_child(process, besides=workers)
+        loading.kill()  # which must not stop the supervisor from trying again
+        assert next_ready_worker(process) not in (*workers, loading)
 
         with socket.create_connection(("127.0.0.1", port), timeout=60) as slow:
             head = f"POST {INFER} HTTP/1.1\r\nHost: x\r\nContent-Length: {len(BODY)}\r\n"
@@ -88,7 +102,47 @@ def test_workers_share_tables_and_metrics_survive_a_kill_and_drain(tmp_path):
             assert slow.recv(12) == b"HTTP/1.1 200"
         assert process.wait(60) == 0
     assert not list(temporary.glob("rowdelta-*"))
-    assert not torch.equal(*(state["head.bias"] for state in trainer.states.values()))
+
+
+@dataclasses.dataclass
+class Pair:
+    left: torch.Tensor
+    right: torch.Tensor
+    absent: torch.Tensor | None = None
+
+
+torch.export.register_dataclass(Pair, serialized_type_name="unknown.to.the.server.Pair")
+
+
+class Paired(torch.nn.Sequential):
+    def forward(self, pair):
+        left, right = self[0](pair.left), self[0](pair.right)
+        return Pair(left + right, left * right)
+
+
+def test_one_worker_needs_no_class_and_outlasts_its_directory(tmp_path):
+    model, pair = (
+        Paired(torch.nn.Embedding(10, 2)),
+        Pair(torch.tensor([1, 2, 3]), torch.tensor([4, 5, 6])),
+    )
+    trainer = Trainer(tmp_path / "log", model=model, program=rowdelta.export(model, (pair,)))
+    trainer.publish_as_is()
+    body = {"inputs": [dense("pair.left", pair.left), dense("pair.right", pair.right)]}
+    with serving(tmp_path / "log", "--shared", tmp_path / "shared") as (process, port):
+        next_ready_worker(process)
+        outputs = {each["name"]: each["data"] for each in send(port, INFER, body)[1]["outputs"]}
+        assert outputs == {name: getattr(model(pair), name).view(-1).tolist() for name in outputs}
+        assert list(outputs) == ["left", "right"]
+        status, reply = send(
+            port, INFER, {"inputs": [body["inputs"][0], entry("pair.right", [1, 2])]}
+        )
+        assert status == 400 and "'pair.right' [2]" in reply["error"]
+
+        shutil.rmtree(tmp_path / "shared")
+        trainer.publish_as_is()
+        wait_until(lambda: send(port, INFER, body)[1]["parameters"]["seq"] == 2)
+        process.terminate()
+        assert process.wait(60) == 0
 
 
 def test_a_log_that_cannot_be_served_ends_the_server(tmp_path):
@@ -99,7 +153,7 @@ def test_a_log_that_cannot_be_served_ends_the_server(tmp_path):
 
 
 def test_bad_flags(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr("rowdelta.cli.serving.set_up_logging", lambda: None)
+    monkeypatch.setattr("rowdelta.cli.serving.set_up_process", lambda: None)
     with socket.create_server(("127.0.0.1", 0)) as taken:
         for flags, words in [
             (["--port", taken.getsockname()[1]], "cannot listen on '127.0.0.1'"),

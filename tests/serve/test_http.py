@@ -115,7 +115,7 @@ def test_tritonclient_gets_the_models_answer(binary_in, binary_out, compression,
 def test_data_may_be_nested_and_of_either_integer_type(server):
     body, (arguments, _) = good(), request(1)
     body["inputs"][0]["data"] = arguments[0].tolist()
-    body["inputs"][1]["datatype"] = "INT32"
+    body["inputs"][1] |= {"datatype": "INT32", "parameters": None}
     status, reply = send(server.port, INFER, body)
     assert (
         status == 200 and reply["outputs"][0]["data"] == server.model(*arguments).view(-1).tolist()
@@ -258,6 +258,24 @@ def test_seeded_fuzzing_gets_no_server_error(server):
             parent[key] = copy.deepcopy(rng.choice(oddities))
         statuses.add(send(server.port, INFER, body)[0])
     assert statuses == {200, 400, 413}
+
+
+class Ambiguous(Small):
+    def forward(self, features):
+        score = super().forward(features)
+        return {"a.b": score, "a": {"b": -score}}
+
+
+def test_a_program_that_cannot_be_presented_is_not_ready(tmp_path):
+    body = {"inputs": sparse(random_bags(3))}
+    trainer_of(Small, tmp_path / "log").publish()
+    with running(tmp_path) as port:
+        wait_until(lambda: send(port, INFER, body)[0] == 200)
+        trainer_of(Ambiguous, tmp_path / "log").publish_as_is()
+        wait_until(lambda: send(port, INFER, body)[0] == 503)
+        assert "several outputs that are called 'a.b'" in send(port, "/v2/health/ready")[1]["error"]
+        rowdelta.rollback(tmp_path / "log", 1)
+        wait_until(lambda: send(port, "/v2/health/ready")[0] == 200)
 
 
 def test_from_an_empty_log_through_a_rollout(tmp_path):

@@ -1,20 +1,21 @@
 """How programs of every shape are named and called, without a socket."""
 
+import contextlib
 import json
 
 import pytest
 import torch
 from torch import nn
-from torchrec import JaggedTensor, KeyedJaggedTensor
+from torchrec import JaggedTensor, KeyedJaggedTensor, KeyedTensor
 
 import rowdelta
 from rowdelta.serve import protocol
-from rowdelta.serve.limits import Refusal
+from rowdelta.serve.limits import Limits, Refusal
 from rowdelta.serve.model import Model
 from tests.support import collisions
 from tests.support.batches import DIM, FEATURES, ROWS, kjt, random_bags, request
 from tests.support.inference_requests import dense, entry, sparse
-from tests.support.models import MODELS, Small, collection
+from tests.support.models import MODELS, Small, collection, quantized
 from tests.support.trainer import Trainer
 
 
@@ -119,6 +120,40 @@ def test_an_id_out_of_range_is_named_and_never_reaches_a_device(tmp_path):
     for stray in (ROWS, -1, 2**63 - 1):
         with pytest.raises(Refusal, match=rf"'history\.values' has the id {stray}, .* 50 rows"):
             infer(served, sparse({"user": [[1]], "item": [[2]], "history": [[3, stray]]}))
+
+
+@pytest.mark.host_only("FBGEMM's quantized kernel")
+@pytest.mark.parametrize("maps_its_ids", [False, True])
+def test_a_quantized_table_does_not_answer_with_row_0(maps_its_ids, tmp_path):
+    model, bags = (Hashing if maps_its_ids else Small)(), {name: [[ROWS]] for name in FEATURES}
+    program = rowdelta.export(quantized(model, torch.qint8), (kjt(random_bags(0)),))
+    Trainer(tmp_path, model=model, program=program).publish_as_is()
+    served = Model("model", rowdelta.Replica.open(tmp_path), trusts_ids=False)
+    with contextlib.nullcontext() if maps_its_ids else pytest.raises(Refusal, match="the id 50"):
+        torch.testing.assert_close(
+            infer(served, sparse(bags))["output"], model(kjt(bags)), atol=0.02, rtol=0
+        )
+
+
+class Stacked(nn.Sequential):
+    def forward(self, ids, offsets):
+        pooled = self[0](ids, offsets)
+        return KeyedTensor(["a", "b"], [3, 5], pooled[:, None].expand(-1, 4, -1), key_dim=2)
+
+
+def test_plain_ids_count_as_ids_and_other_keyed_tensors_stay_whole(tmp_path):
+    model, ids, offsets = (
+        Stacked(nn.EmbeddingBag(ROWS, DIM)),
+        torch.arange(40),
+        torch.tensor([0, 7, 9]),
+    )
+    served = serving(model, (ids, offsets), tmp_path)
+    inputs = [dense("ids", ids), dense("offsets", offsets)]
+    torch.testing.assert_close(infer(served, inputs), {"values": model(ids, offsets).values()})
+    header = protocol.read_header(json.dumps({"inputs": inputs}).encode(), 1000)
+    served.interface.check_sizes(header.inputs, Limits(1000, 10, 50, 1))
+    with pytest.raises(Refusal, match="ids up to input 'ids' is 40"):
+        served.interface.check_sizes(header.inputs, Limits(1000, 100, 39, 1))
 
 
 class Hashing(Small):

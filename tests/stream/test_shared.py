@@ -348,3 +348,14 @@ def test_a_forked_worker_shares_the_tables(trainer, log, shared):
     in_a_fork(worker)()
     assert replica.metrics().requests.count == 1 and trainer.is_served_by(replica)
     assert replica.position.seq == 3
+
+
+def test_a_forked_worker_can_use_torchs_threads(trainer, log, shared):
+    replica, large = rowdelta.Replica.open(log, shared=shared), torch.ones(1 << 20)
+    torch.set_num_threads(2)
+    assert large.clone().sum() == len(large)  # as filling a large table does
+
+    def worker():
+        assert large.clone().sum() == len(large) and serves(replica, trainer)
+
+    in_a_fork(worker)()

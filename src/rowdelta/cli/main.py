@@ -124,7 +124,7 @@ def _add_server_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--name", default="model", help="of the model, in URLs; default: model")
     parser.add_argument("--device", help="default: cpu. A GPU takes one worker.")
     parser.add_argument(
-        "--trust-ids", action="store_true", help="on a GPU, for a model that maps its ids itself"
+        "--trust-ids", action="store_true", help="on a GPU, if the model maps its ids itself"
     )
     for flag, default, meaning in [
         ("--workers", 1, "processes, which share one copy of the tables"),
@@ -156,7 +156,7 @@ def _serve(args: argparse.Namespace) -> int:
     _require_torchrec()
     from rowdelta.cli.serving import serve
 
-    return serve(args)
+    serve(args)
 
 
 def _follow(args: argparse.Namespace) -> int:

@@ -4,18 +4,18 @@ import argparse
 import logging
 import signal
 import sys
+import time
 import warnings
 from typing import NoReturn
 
 from rowdelta import _install
 from rowdelta.arguments import check_seconds
 from rowdelta.cli.text import printable
-from rowdelta.stream.subscription import Subscription
+from rowdelta.ir import input_types
+from rowdelta.stream.subscription import Subscription, needs_reopening
 
-logger = logging.getLogger(__name__)
 
-
-def serve(args: argparse.Namespace) -> int:
+def serve(args: argparse.Namespace) -> NoReturn:
     _install.require_extra("serve", "starlette", "uvicorn", "prometheus_client")
     from rowdelta.serve import launch
     from rowdelta.serve.limits import Limits
@@ -32,31 +32,32 @@ def serve(args: argparse.Namespace) -> int:
         args.trust_ids,
         Limits(args.max_body, args.max_batch, args.max_ids, args.max_pending),
     )
-    set_up_logging()
-    launch.serve(settings, set_up_logging)
-    return 0
+    set_up_process()
+    launch.serve(settings, set_up_process)
+    launch.exit_now(0)
 
 
 def follow(args: argparse.Namespace) -> NoReturn:
     subscription = _subscription(args, device=None)
-    set_up_logging()
+    set_up_process()
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-    logger.info("opening %r", subscription.url)
-    with subscription.open().follow(subscription.interval) as replica:
-        position = replica.position
-        print(f"following from seq {position and position.seq}", flush=True)
-        while True:
-            signal.pause()
+    while True:
+        with subscription.open(num_runners=1, on_failure=lambda _: None) as replica:
+            position = replica.follow(subscription.interval).position
+            print(f"following from seq {position and position.seq}", flush=True)
+            while not needs_reopening(replica):
+                time.sleep(1)
 
 
-def set_up_logging() -> None:
-    """rowdelta's own lines go to standard error. torch's remarks on its deprecations do not."""
+def set_up_process() -> None:
+    """For a process that has none of the model's code, and logs rowdelta's lines."""
+    input_types.use_stand_ins()
     handler = logging.StreamHandler()
     handler.setFormatter(_Printable("%(asctime)s %(levelname)s %(message)s"))
     ours = logging.getLogger("rowdelta")
     ours.handlers, ours.propagate = [handler], False
     ours.setLevel(logging.INFO)
-    warnings.simplefilter("ignore", FutureWarning)
+    warnings.simplefilter("ignore", FutureWarning)  # torch's, of its own code
 
 
 class _Printable(logging.Formatter):

@@ -1,6 +1,7 @@
 """The routes of the Open Inference Protocol, and ``/metrics``."""
 
 import asyncio
+import contextlib
 import time
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -104,6 +105,11 @@ class _Endpoints:
     async def ready(self, request: Request) -> Response:
         """The protocol has a 4xx stand for "no"."""
         model = await self._model(request, HTTPStatus.BAD_REQUEST)
+        if model.misfit is not None:  # another program may have come since
+            with contextlib.suppress(RowDeltaError):
+                await asyncio.to_thread(model.metadata)
+        if model.misfit is not None:
+            raise Refusal(f"not ready: {model.misfit}")
         if model.is_broken or model.replica.position is None:
             raise Refusal(f"not ready: {model.replica.status.last_error or 'it has no state'}")
         return _json({"name": self._name, "ready": True})
@@ -128,6 +134,9 @@ class _Endpoints:
         except (Refusal, RowDeltaError) as error:
             status = _status_of(error)
             raise
+        except asyncio.CancelledError as error:
+            status = _UNAVAILABLE
+            raise Refusal("the server is stopping, and --grace is over", _UNAVAILABLE) from error
         finally:
             self._pending -= 1
             self._metrics.note(status, time.perf_counter() - started)

@@ -3,31 +3,33 @@
 import functools
 import multiprocessing
 import os
+import shutil
 import signal
 import socket
+import sys
 import tempfile
 import threading
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
+from typing import NoReturn
 
 import torch
 import uvicorn
-from starlette.applications import Starlette
-from uvicorn.supervisors import Multiprocess
 
 from rowdelta.errors import ArgumentError, RowDeltaError
 from rowdelta.serve.app import create_app
 from rowdelta.serve.settings import Settings
+from rowdelta.serve.supervisor import STOP_SIGNALS, Supervisor
 from rowdelta.serve.worker import Noticeboard
 from rowdelta.stream.opening import check_shareable
 
 _BACKLOG = 2048
 _KEEP_ALIVE_SECONDS = 75  # longer than load balancers keep theirs, or they would meet a closed one
-_HANGING_SECONDS = 120  # after which a worker is replaced. Importing torch can take a while.
+_EXITING_SECONDS = 2  # beyond the grace, after which a worker is killed
 
 
-def serve(settings: Settings, set_up_logging: Callable[[], None]) -> None:
+def serve(settings: Settings, set_up_process: Callable[[], None]) -> None:
     """Returns after SIGTERM, once the requests under way are answered."""
     if not settings.name or "/" in settings.name:
         raise ArgumentError(f"--name must be one segment of a path, not {settings.name!r}")
@@ -39,24 +41,20 @@ def serve(settings: Settings, set_up_logging: Callable[[], None]) -> None:
         if subscription.shared is not None:
             check_shareable(subscription.shared, subscription.device)
         settings = replace(settings, subscription=subscription)
-        config = uvicorn.Config(
-            functools.partial(_start_worker, settings, board, set_up_logging),
-            factory=True,
-            workers=settings.workers,
-            lifespan="on",
-            ws="none",
-            log_level="warning",
-            access_log=False,
-            proxy_headers=False,
-            backlog=_BACKLOG,
-            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-            timeout_graceful_shutdown=settings.grace,
-            timeout_worker_healthcheck=_HANGING_SECONDS,
-        )
         with _listen(settings.host, settings.port) as listener:
-            _run(config, listener, board)
+            if settings.workers == 1:
+                _run_alone(settings, board, listener)
+            else:
+                _supervise(settings, board, listener, set_up_process)
         if (failure := board.failure) is not None:
             raise RowDeltaError(failure)
+
+
+def exit_now(code: int) -> NoReturn:
+    """Python's own exit aborts if a thread is inside torch, as one that loads or syncs may be."""
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(code)
 
 
 def _listen(host: str, port: int) -> socket.socket:
@@ -69,44 +67,75 @@ def _listen(host: str, port: int) -> socket.socket:
     return listener
 
 
-def _run(config: uvicorn.Config, listener: socket.socket, board: Noticeboard) -> None:
-    """Signals are handled before the address is printed, as whoever reads it may send one."""
-    runner: Callable[[], None]
-    if config.workers > 1:
-        os.environ["PROMETHEUS_MULTIPROC_DIR"] = str(board.folder)  # for the workers to import
-        runner = _Supervisor(config, [listener]).run
-    else:
-        server = uvicorn.Server(config)
-        # uvicorn sends itself the signal again once it has drained, to whoever had it before.
-        signal.signal(signal.SIGTERM, server.handle_exit)
-        runner = functools.partial(server.run, [listener])
+def _announce(listener: socket.socket) -> None:
+    """Call it once signals are handled, as whoever reads the line may send one."""
     host, port, *_ = listener.getsockname()
-    print(f"listening on http://{f'[{host}]' if ':' in host else host}:{port}", flush=True)
-    runner()
+    address = f"[{host}]" if ":" in host else host
+    print(f"listening on http://{address}:{port}", flush=True)
 
 
-class _Supervisor(Multiprocess):
-    """It replaces a worker that dies."""
-
-    def terminate_all(self) -> None:
-        for listener in self.sockets:  # or new connections would queue up with nobody to take them
-            listener.close()
-        super().terminate_all()
+def _run_alone(settings: Settings, board: Noticeboard, listener: socket.socket) -> None:
+    server = _server(settings, board)
+    _announce(listener)
+    server.run([listener])
 
 
-def _start_worker(
-    settings: Settings, board: Noticeboard, set_up_logging: Callable[[], None]
-) -> Starlette:
-    if settings.workers > 1:
-        set_up_logging()
-        threading.Thread(target=_outlive_no_supervisor, name="rowdelta-orphan", daemon=True).start()
-    if "OMP_NUM_THREADS" not in os.environ:
-        torch.set_num_threads(max(1, torch.get_num_threads() // settings.workers))
-    return create_app(settings, board)
+def _supervise(
+    settings: Settings,
+    board: Noticeboard,
+    listener: socket.socket,
+    set_up_process: Callable[[], None],
+) -> None:
+    os.environ["PROMETHEUS_MULTIPROC_DIR"] = str(board.folder)  # read as the workers import it
+    work = functools.partial(_work, settings, board, listener, set_up_process)
+    supervisor = Supervisor(work, settings.workers)
+    _announce(listener)
+    try:
+        supervisor.run()
+    finally:
+        listener.close()  # or new connections would queue up with nobody to take them
+        supervisor.stop(settings.grace + _EXITING_SECONDS)
 
 
-def _outlive_no_supervisor() -> None:
+def _work(
+    settings: Settings,
+    board: Noticeboard,
+    listener: socket.socket,
+    set_up_process: Callable[[], None],
+) -> NoReturn:
+    """It ends with its supervisor, and then tidies up in its place."""
     supervisor = multiprocessing.parent_process()
     assert supervisor is not None
-    supervisor.join()
-    os.kill(os.getpid(), signal.SIGTERM)
+    set_up_process()
+    server = _server(settings, board)
+
+    def stop_once_orphaned() -> None:
+        supervisor.join()
+        server.should_exit = True
+
+    threading.Thread(target=stop_once_orphaned, name="rowdelta-orphan", daemon=True).start()
+    server.run([listener])
+    if not supervisor.is_alive():
+        shutil.rmtree(board.folder, ignore_errors=True)
+    exit_now(0)
+
+
+def _server(settings: Settings, board: Noticeboard) -> uvicorn.Server:
+    if "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(max(1, torch.get_num_threads() // settings.workers))
+    config = uvicorn.Config(
+        create_app(settings, board),
+        lifespan="on",
+        ws="none",
+        log_level="warning",
+        access_log=False,
+        proxy_headers=False,
+        backlog=_BACKLOG,
+        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+        timeout_graceful_shutdown=settings.grace,
+    )
+    server = uvicorn.Server(config)
+    # Once it has drained, uvicorn sends the signal again, to the handler that was there before it.
+    for number in STOP_SIGNALS:
+        signal.signal(number, server.handle_exit)
+    return server

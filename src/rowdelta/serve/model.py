@@ -1,5 +1,6 @@
 """A replica, as the model of an inference server. Its methods block, so threads run them."""
 
+import logging
 import weakref
 from http import HTTPStatus
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rowdelta.errors import ArgumentError, RowDeltaError
+from rowdelta.errors import ArgumentError, ExportError, RowDeltaError
 from rowdelta.ir.program import Program
 from rowdelta.model.walk import view_of
 from rowdelta.serve import protocol
@@ -15,6 +16,8 @@ from rowdelta.serve.interface import Interface
 from rowdelta.serve.limits import Refusal
 from rowdelta.serve.protocol import Header, Reply
 from rowdelta.stream.replica import Replica
+
+logger = logging.getLogger(__name__)
 
 # What torch raises for inputs that a graph cannot take.
 _BAD_INPUT = (RuntimeError, IndexError, AssertionError, ValueError)
@@ -25,17 +28,19 @@ class Model:
 
     Args:
         trusts_ids: On a GPU, leave out the check that keeps an id out of range from the device,
-            which would not recover. On the CPU, ids are only looked at once a request has failed.
+            which would not recover. On the CPU, the program is run first.
 
     Attributes:
         interface: That of the last request.
         is_broken: The device has failed, and only a new process can use it again.
+        misfit: Why the protocol cannot present the program, if the last request has found so.
     """
 
     def __init__(self, name: str, replica: Replica, trusts_ids: bool) -> None:
         self.name = name
         self.replica = replica
         self.is_broken = False
+        self.misfit: str | None = None
         self._interfaces: weakref.WeakKeyDictionary[nn.Module, Interface]
         self._interfaces = weakref.WeakKeyDictionary()
         program = replica.target
@@ -69,7 +74,9 @@ class Model:
         if self._checks_ids:
             interface.check_ids(tensors)
         try:
-            return interface.outputs.tensors(program(**arguments))
+            outputs = interface.outputs.tensors(program(**arguments))
+        except ArgumentError as error:  # it speaks of the program's arguments
+            raise Refusal(f"{error}; the inputs are {_shapes(tensors)}") from error
         except RowDeltaError:
             raise
         except torch.OutOfMemoryError as error:
@@ -80,12 +87,25 @@ class Model:
         except _BAD_INPUT as error:
             interface.check_ids(tensors)
             cause = str(error).partition("\n")[0]
-            raise Refusal(f"the model cannot take the inputs {list(tensors)}: {cause}") from error
+            raise Refusal(f"the model fails: {cause}; the inputs are {_shapes(tensors)}") from error
+        assert isinstance(program, Program)
+        interface.check_quantized_ids(tensors, program)
+        return outputs
 
     def _interface_of(self, program: nn.Module) -> Interface:
         interface = self._interfaces.get(program)
         if interface is None:
             assert isinstance(program, Program)
-            interface = self._interfaces[program] = Interface(program)
-        self.interface = interface
+            try:
+                interface = self._interfaces[program] = Interface(program)
+            except ExportError as error:
+                if self.misfit != str(error):
+                    logger.error("the program cannot be served: %s", error)
+                self.misfit = str(error)
+                raise
+        self.interface, self.misfit = interface, None
         return interface
+
+
+def _shapes(tensors: dict[str, Tensor]) -> str:
+    return ", ".join(f"{name!r} {list(tensor.shape)}" for name, tensor in tensors.items())

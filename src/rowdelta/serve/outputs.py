@@ -1,7 +1,7 @@
 """Names what a program returns as flat tensors.
 
 A lone tensor is ``output``. Otherwise each is named by its path, and a KeyedTensor gives one for
-each of its keys.
+each key of its columns.
 """
 
 from collections.abc import Iterator, Sequence
@@ -58,9 +58,12 @@ def _parts(
     spec: pytree.TreeSpec, name: str, slots: Iterator[tuple[int, Slot]]
 ) -> Iterator[tuple[str, _Part]]:
     if spec.type is KeyedTensor:
-        index, slot = next(slots)
+        (index, slot), (keys, widths) = next(slots), spec.context[:2]
+        if slot.sizes[1:] != ((sum(widths), sum(widths)),):  # an export does not keep its key_dim
+            yield naming.below(name, "values"), _Part(slot, index)
+            return
         start = 0
-        for key, width in zip(*spec.context[:2], strict=True):
+        for key, width in zip(keys, widths, strict=True):
             its_slot = replace(slot, sizes=(slot.sizes[0], (width, width)))
             yield naming.below(name, key), _Part(its_slot, index, slice(start, start + width))
             start += width

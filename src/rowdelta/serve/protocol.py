@@ -43,30 +43,40 @@ class Parameters(msgspec.Struct):
     shared_memory_region: str | None = None
 
 
-class Input(msgspec.Struct):
+class _Parameterized(msgspec.Struct, kw_only=True):
+    """Some clients send null for what they leave out."""
+
+    given_parameters: Parameters | None = msgspec.field(default=None, name="parameters")
+
+    @property
+    def parameters(self) -> Parameters:
+        return self.given_parameters or _DEFAULTS
+
+
+_DEFAULTS = Parameters()
+
+
+class Input(_Parameterized):
     """Its ``data`` stays text until the shapes have passed the limits."""
 
     name: str
     shape: Annotated[list[_Size], msgspec.Meta(max_length=_MAX_RANK)]
     datatype: str
     data: msgspec.Raw = msgspec.Raw()
-    parameters: Parameters = msgspec.field(default_factory=Parameters)
 
 
-class Output(msgspec.Struct):
+class Output(_Parameterized):
     """One that the client asks for."""
 
     name: str
-    parameters: Parameters = msgspec.field(default_factory=Parameters)
 
 
-class Header(msgspec.Struct):
+class Header(_Parameterized):
     """The JSON of a request."""
 
     inputs: list[Input]
     id: str | None = None
     outputs: list[Output] | None = None
-    parameters: Parameters | None = None
 
 
 class Reply(NamedTuple):
@@ -175,7 +185,7 @@ def write_reply(
     model: str, header: Header, outputs: Mapping[str, Tensor], position: Position
 ) -> Reply:
     """With the outputs that were asked for, or else all. They are on the host."""
-    are_binary = header.parameters is not None and header.parameters.binary_data_output
+    are_binary = header.parameters.binary_data_output
     described, parts, num_numbers = [], [], 0
     for wanted in header.outputs or map(Output, outputs):
         tensor, is_binary = outputs[wanted.name], wanted.parameters.binary_data

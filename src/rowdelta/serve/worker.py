@@ -13,11 +13,12 @@ from pathlib import Path
 from rowdelta.errors import RowDeltaError
 from rowdelta.serve.model import Model
 from rowdelta.serve.settings import Settings
+from rowdelta.stream.subscription import needs_reopening
 
 logger = logging.getLogger(__name__)
 
 _RETRY_SECONDS = 5.0
-_CLOSING_SECONDS = 5.0  # a sync may be cut short at any point
+_CHECK_SECONDS = 1.0
 _POLL_SECONDS = 0.02
 
 
@@ -60,51 +61,54 @@ class Worker:
 
     def __init__(self, settings: Settings, board: Noticeboard) -> None:
         self.model: Model | None = None
-        self.absence = f"waiting for a commit of {settings.subscription.url!r}, or applying it"
+        self.absence = settings.subscription.waiting
         self._settings = settings
         self._board = board
-        self._has_failed = False
+        self._is_left_behind = False  # it has failed where another worker has not
         self._stopping = threading.Event()
 
     @contextlib.asynccontextmanager
     async def lifespan(self, _: object) -> AsyncIterator[None]:
-        thread = threading.Thread(target=self._run, name="rowdelta-open", daemon=True)
-        thread.start()
+        threading.Thread(target=self._run, name="rowdelta-open", daemon=True).start()
         await self.ready_model()
         yield
         self._stopping.set()
-        if self.model is not None:
-            await asyncio.to_thread(thread.join, _CLOSING_SECONDS)
+        if self.model is not None:  # without waiting: a sync may be cut short at any point
+            threading.Thread(target=self.model.replica.close, daemon=True).start()
 
     async def ready_model(self) -> Model | None:
-        while self.model is None and self._board.has_been_ready and not self._has_failed:
+        while self.model is None and self._board.has_been_ready and not self._is_left_behind:
             await asyncio.sleep(_POLL_SECONDS)
         return self.model
 
     def _run(self) -> None:
-        while self.model is None:
-            try:
-                self.model = self._open()
-            except Exception as error:
-                self._note_failure(str(error) if isinstance(error, RowDeltaError) else repr(error))
-                if not self._board.has_been_ready:
-                    self._board.give_up(self.absence)
-                    return
-                logger.error("this worker cannot serve: %r", error)  # the others go on
-                if self._stopping.wait(_RETRY_SECONDS):
-                    return
-        self._board.note_ready()
-        position = self.model.replica.position
-        logger.info("worker %d is ready at seq %s", os.getpid(), position and position.seq)
-        self._stopping.wait()
-        self.model.replica.close()
+        while not self._stopping.is_set():
+            if self.model is None or needs_reopening(self.model.replica):
+                try:
+                    self._open()
+                except Exception as error:
+                    self._fail(error)
+            self._stopping.wait(_CHECK_SECONDS)
 
-    def _open(self) -> Model:
-        settings = self._settings
+    def _open(self) -> None:
+        settings, old = self._settings, self.model
         replica = settings.subscription.open(settings.threads, self._note_failure)
-        model = Model(settings.name, replica, settings.trusts_ids)
+        self.model = Model(settings.name, replica, settings.trusts_ids)
         replica.follow(settings.subscription.interval)
-        return model
+        self._board.note_ready()
+        logger.info("worker %d is ready at %s", os.getpid(), replica.position)
+        if old is not None:
+            old.replica.close()
+
+    def _fail(self, error: Exception) -> None:
+        self._note_failure(str(error) if isinstance(error, RowDeltaError) else repr(error))
+        if self.model is None and not self._board.has_been_ready:
+            self._stopping.set()
+            self._board.give_up(self.absence)
+            return
+        logger.error("this worker cannot open its replica: %s", self.absence)  # the others go on
+        self._stopping.wait(_RETRY_SECONDS)
 
     def _note_failure(self, reason: str) -> None:
-        self.absence, self._has_failed = reason, True
+        self.absence = reason
+        self._is_left_behind = self._board.has_been_ready

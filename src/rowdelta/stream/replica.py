@@ -28,6 +28,7 @@ from rowdelta.locks import Mutex
 from rowdelta.log import channels
 from rowdelta.log.log import Log
 from rowdelta.log.store import LocalStore, StorageOptions, Url, WatchedStore, address_of, open_store
+from rowdelta.private import torch_threads
 from rowdelta.ranks import Ranks
 from rowdelta.stream import audit, metrics, opening
 from rowdelta.stream.apply import Target
@@ -108,6 +109,7 @@ class Replica:
         self._following = Mutex("this replica's follower", StreamError, timeout)
         self._follower: Follower | None = None
         self._is_new_fork = False
+        self._torch_threads = _TorchThreads()
         forks.watch(self)
 
     @classmethod
@@ -503,6 +505,19 @@ class Replica:
         if names:
             logger.error("%r: %s differ from the log's digests", self._log.url, names)
         return names
+
+
+class _TorchThreads:
+    """Filling a target starts them. A child that is forked later would hang without them."""
+
+    def __init__(self) -> None:
+        forks.pause_for_forks(self)
+
+    def pause(self) -> None:
+        torch_threads.release_pool()
+
+    def resume(self) -> None:
+        """They start again by themselves."""
 
 
 def _check_options(

@@ -5,12 +5,19 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from rowdelta.errors import StreamError
+from rowdelta.errors import RowDeltaError, StreamError
 from rowdelta.stream.replica import Replica
+from rowdelta.stream.shared.folder import DeletedError
 
 logger = logging.getLogger(__name__)
 
 _RETRY_SECONDS = 2.0
+# What an error tells a caller of ``Replica.open`` to pass, and the same for a command.
+_FLAGS = {
+    "allow_native=True": "--allow-native",
+    "allow_pickle=True": "--allow-pickle",
+    "pick one with program=": "pick one with --program",
+}
 
 
 @dataclass(frozen=True)
@@ -27,29 +34,49 @@ class Subscription:
     allow_pickle: bool
     interval: float
 
-    def open(
-        self, num_runners: int = 1, on_failure: Callable[[str], None] | None = None
-    ) -> Replica:
+    @property
+    def waiting(self) -> str:
+        """What ``open`` is doing until it returns."""
+        commit = "a commit" if self.channel is None else f"a commit on channel {self.channel!r}"
+        return f"waiting for {commit} of {self.url!r}, or applying it"
+
+    def open(self, num_runners: int, on_failure: Callable[[str], None]) -> Replica:
         """It tries for as long as the log is empty or out of reach, and raises any other error."""
+        logger.info("%s", self.waiting)
         reported = None
         while True:
             try:
-                return Replica.open(
-                    self.url,
-                    self.program,
-                    self.device,
-                    self.shared,
-                    self.channel,
-                    self.timeout,
-                    allow_native=self.allow_native,
-                    allow_pickle=self.allow_pickle,
-                    num_runners=num_runners,
-                )
+                return self._open(num_runners)
             except StreamError as error:
                 reason = str(error)
+            except RowDeltaError as error:
+                raise RowDeltaError(_with_flags(str(error))) from error
             if reason != reported:
                 logger.warning("%s; trying again", reason)
-            if on_failure is not None:
-                on_failure(reason)
+            on_failure(reason)
             reported = reason
             time.sleep(_RETRY_SECONDS)
+
+    def _open(self, num_runners: int) -> Replica:
+        return Replica.open(
+            self.url,
+            self.program,
+            self.device,
+            self.shared,
+            self.channel,
+            self.timeout,
+            allow_native=self.allow_native,
+            allow_pickle=self.allow_pickle,
+            num_runners=num_runners,
+        )
+
+
+def needs_reopening(replica: Replica) -> bool:
+    """Whether a follower has found its shared directory deleted."""
+    return isinstance(replica.status.last_error, DeletedError)
+
+
+def _with_flags(message: str) -> str:
+    for argument, flag in _FLAGS.items():
+        message = message.replace(argument, flag)
+    return message

@@ -16,7 +16,7 @@ from rowdelta.log.records import ProgramFile
 from rowdelta.ops import kernels
 from rowdelta.stream.metrics import NUM_COUNTERS, Tallies
 from rowdelta.stream.shared.byte_locks import LockFile
-from rowdelta.stream.shared.folder import Folder
+from rowdelta.stream.shared.folder import DeletedError, Folder
 from rowdelta.types import Position
 
 _T = TypeVar("_T")
@@ -138,7 +138,7 @@ class Control:
     def check_still_there(self) -> None:
         """A new file under its name would have other locks, and so another writer."""
         if not self._path.exists() or not os.path.samestat(self._path.stat(), self._inode):
-            raise StreamError(
+            raise DeletedError(
                 f"{self._folder} was deleted. What is mapped goes on serving, and gets no more "
                 "commits; open the replica again."
             )

@@ -20,6 +20,10 @@ class DamageError(FormatError):
     """The directory's state cannot be used, and has to be built again from the log."""
 
 
+class DeletedError(StreamError):
+    """The directory is gone, and only a replica that is opened anew gets further commits."""
+
+
 class Folder:
     """Makes the directory if need be. It touches no file there that is not rowdelta's.
 

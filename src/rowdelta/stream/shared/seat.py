@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import NamedTuple, TypeVar
 
 from rowdelta import errors
-from rowdelta.errors import ArgumentError, RowDeltaError, StreamError
+from rowdelta.errors import ArgumentError, FormatError, RowDeltaError, StreamError
 from rowdelta.ir import placement
 from rowdelta.ir.builder import Builder
 from rowdelta.ir.placement import Memory
@@ -21,7 +21,6 @@ from rowdelta.stream.apply import Target
 from rowdelta.stream.seat import NewsTest, Seat, Served, program_of, retire
 from rowdelta.stream.shared.byte_locks import poll
 from rowdelta.stream.shared.control import GOAL, UPCOMING, WRITER, Details, State
-from rowdelta.stream.shared.folder import DamageError
 from rowdelta.stream.shared.generation import Generation
 from rowdelta.stream.shared.host import Host
 from rowdelta.stream.shared.roles import Roles
@@ -71,7 +70,7 @@ class SharedSeat(Seat):
         self._looked_at = 0, 0
 
         first = None
-        with contextlib.suppress(DamageError):  # the first sync reports it
+        with contextlib.suppress(FormatError):  # the first sync reports it, and may replace it
             first = host.lock.read(self._attach_present)
         super().__init__(placeholder() if first is None else first.target, timeout)
         self._generation = None if first is None else first.generation
@@ -180,7 +179,7 @@ class SharedSeat(Seat):
                 self.latest_target()
                 self._host.settle()
                 position = None if self.damaged else self.position
-            except DamageError as error:
+            except FormatError as error:  # damage, or a program that this process may not load
                 logger.warning("%s; it is built again from the log", error)
         self.target.stand_at(position)
 
