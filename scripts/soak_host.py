@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import logging
 import os
 import random
 import signal
@@ -33,6 +34,7 @@ def work(folder: Path, check: Check, seed: int, events: Any) -> None:
         write_dense(*args)
 
     Update._write_dense = or_die
+    logging.disable(logging.ERROR)
     replica = None
     while replica is None:
         with contextlib.suppress(rowdelta.RowDeltaError):  # the log may be damaged just now

@@ -1,6 +1,7 @@
 """``rowdelta serve`` under load, and what one more process costs a host."""
 
 import contextlib
+import gc
 import http.client
 import json
 import multiprocessing
@@ -98,6 +99,7 @@ class _Load:
 
 
 def _measure(load: _Load, repeats: int) -> dict[str, float]:
+    gc.freeze()  # or the clients' own pauses would count
     load.wait_until_ready()
     load.run(None, has_commits=False)
     rates: dict[bool, list[float]] = {False: [], True: []}
@@ -109,6 +111,7 @@ def _measure(load: _Load, repeats: int) -> dict[str, float]:
     for _ in range(repeats):
         for has_commits in (False, True):
             latencies[has_commits] += load.run(rate, has_commits)
+    gc.unfreeze()
     assert len(load.seqs_seen) > 0.9 * load.seq
     figures = {}
     for has_commits, name in ((False, "quiet"), (True, "commits")):

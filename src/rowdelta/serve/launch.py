@@ -1,6 +1,7 @@
 """Starts the server's processes under uvicorn, and stops them."""
 
 import functools
+import gc
 import multiprocessing
 import os
 import shutil
@@ -135,6 +136,7 @@ def _server(settings: Settings, board: Noticeboard) -> uvicorn.Server:
         timeout_graceful_shutdown=settings.grace,
     )
     server = uvicorn.Server(config)
+    gc.freeze()  # a collection of all that the imports have made would stop requests for 0.2 s
     # Once it has drained, uvicorn sends the signal again, to the handler that was there before it.
     for number in STOP_SIGNALS:
         signal.signal(number, server.handle_exit)

@@ -67,7 +67,8 @@ class Journal:
     def save(self, version: int, footprints: Iterable[Footprint]) -> None:
         """Call it before a write, while requests go on."""
         self.settle(version)
-        numbers = np.unique(np.concatenate([_NO_BLOCKS, *map(self._blocks_under, footprints)]))
+        numbers = np.sort(np.concatenate([_NO_BLOCKS, *map(self._blocks_under, footprints)]))
+        numbers = numbers[np.diff(numbers, prepend=-1) > 0]  # np.unique takes ten times as long
         self._replace(Head(version, self.head().checksum, len(numbers)), numbers)
 
     def undo(self) -> None:

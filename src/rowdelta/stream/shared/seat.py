@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import NamedTuple, TypeVar
 
+import torch
+
 from rowdelta import errors
 from rowdelta.errors import ArgumentError, FormatError, RowDeltaError, StreamError
 from rowdelta.ir import placement
@@ -17,6 +19,7 @@ from rowdelta.ir.program import Program
 from rowdelta.locks import Mutex
 from rowdelta.log.projection import Projection
 from rowdelta.log.records import ProgramFile
+from rowdelta.ops import rows
 from rowdelta.stream.apply import Target
 from rowdelta.stream.seat import NewsTest, Seat, Served, program_of, retire
 from rowdelta.stream.shared.byte_locks import poll
@@ -191,6 +194,7 @@ class SharedSeat(Seat):
     def write(self, update: Update, position: Position, projection: Projection) -> None:
         assert self._generation is not None
         state = self._state_at(position, self._generation, self.target)
+        _load_patch_kernel()
         self._host.write(state, update.footprints(), update.write)
         self.target.arrive(update.view, position, projection)
         self._host.settle()
@@ -307,6 +311,13 @@ class SharedSeat(Seat):
         commit, file = self.commit_at(position), target.program
         assert commit is not None and isinstance(file, ProgramFile)
         return State(generation.number, position, Details(file, commit.time, commit.metadata))
+
+
+@functools.cache
+def _load_patch_kernel() -> None:
+    """A process that has only attached would compile it in its first write, under the lock."""
+    row, first = torch.zeros(1, 1, device="cpu"), torch.zeros(1, dtype=torch.int64, device="cpu")
+    rows.patch_op([row.clone()], [first], [row])
 
 
 def _describe(error: Exception) -> tuple[str, str]:
