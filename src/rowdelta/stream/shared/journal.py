@@ -68,7 +68,7 @@ class Journal:
         """Call it before a write, while requests go on."""
         self.settle(version)
         numbers = np.sort(np.concatenate([_NO_BLOCKS, *map(self._blocks_under, footprints)]))
-        numbers = numbers[np.diff(numbers, prepend=-1) > 0]  # np.unique takes ten times as long
+        numbers = numbers[np.diff(numbers, prepend=-1) > 0]  # np.unique takes six times as long
         self._replace(Head(version, self.head().checksum, len(numbers)), numbers)
 
     def undo(self) -> None:
