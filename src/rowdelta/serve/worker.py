@@ -93,9 +93,10 @@ class Worker:
     def _open(self) -> None:
         settings, old = self._settings, self.model
         replica = settings.subscription.open(settings.threads, self._note_failure)
-        self.model = Model(settings.name, replica, settings.trusts_ids)
+        model = Model(settings.name, replica, settings.trusts_ids)
         replica.follow(settings.subscription.interval)
-        self._board.note_ready()
+        self._board.note_ready()  # first, so that no worker refuses once one has said "ready"
+        self.model = model
         logger.info("worker %d is ready at %s", os.getpid(), replica.position)
         if old is not None:
             old.replica.close()
