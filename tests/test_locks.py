@@ -19,7 +19,7 @@ def test_a_mutex_is_reentrant_times_out_and_is_free_in_a_fork():
 
 
 def test_readers_that_always_overlap_do_not_starve_the_writer(monkeypatch):
-    monkeypatch.setattr(locks, "_FIRST_PATIENCE", 0.001)
+    monkeypatch.setattr(locks, "FIRST_PATIENCE", 0.001)
     lock, inside, is_written = locks.ReadWriteLock(60), [], threading.Event()
 
     def read():

@@ -30,6 +30,10 @@ def require_extra(extra: str, *modules: str) -> None:
             )
 
 
+def require_server() -> None:
+    require_extra("serve", "starlette", "uvicorn", "prometheus_client")
+
+
 def repair_command(torch_version: str, has_gpu: bool) -> str:
     """The command that installs the FBGEMM and TorchRec that go with this torch."""
     release = ".".join(torch_version.split(".")[:2])

@@ -20,9 +20,9 @@ _T = TypeVar("_T")
 
 DEFAULT_TIMEOUT = 300.0
 LONGEST_TIMEOUT = 1e6  # stands in for a longer one, which native waits would overflow on
+FIRST_PATIENCE = 0.1  # how long a writer holds new readers back at its first attempt
 
 _RECHECK_SECONDS = 0.5  # how long a waiter can be delayed by a notify that was interrupted
-_FIRST_PATIENCE = 0.1
 
 
 class Signal:
@@ -185,7 +185,7 @@ class ReadWriteLock:
 
     def _exclude_readers(self) -> None:
         deadline = time.monotonic() + self._timeout
-        patience = _FIRST_PATIENCE
+        patience = FIRST_PATIENCE
         while True:
             self._is_closed = True
             if self._changed.wait(lambda: not self._readers, min(patience, self._timeout / 2)):

@@ -16,7 +16,7 @@ from rowdelta.stream.subscription import Subscription, needs_reopening
 
 
 def serve(args: argparse.Namespace) -> NoReturn:
-    _install.require_extra("serve", "starlette", "uvicorn", "prometheus_client")
+    _install.require_server()
     from rowdelta.serve import launch
     from rowdelta.serve.limits import Limits
     from rowdelta.serve.settings import Settings

@@ -7,17 +7,15 @@ import numpy as np
 import torch
 
 from rowdelta.errors import RowDeltaError
-from rowdelta.ir import holdings, layouts, unfilled
+from rowdelta.ir import holdings, layouts, placement, unfilled
 from rowdelta.ir.compiled import CompiledRunner
 from rowdelta.ir.program import Program
-from rowdelta.model.scratch import scratch_child
 from rowdelta.model.view import ModelView
 from rowdelta.model.walk import view_of
 from rowdelta.ops import transfer
 from rowdelta.private import torch_nn
 from rowdelta.specs import TableSpec, join
 from rowdelta.tracking.consumer import Claim, Consumer
-from rowdelta.tracking.marks import Marks
 from rowdelta.tracking.tracker import Tracker
 
 
@@ -131,13 +129,10 @@ def _continue_counts(old: Program, new: Program) -> None:
     """Requests are adding to the counters, so the old counts go into what is taken off them."""
     stats = old.tracker.feature_stats()
     view = view_of(new)
-    for path, collection in view.collections.items():
-        marks = scratch_child(view.modules[path])
-        if not isinstance(marks, Marks):
-            continue
+    for path, marks in placement.marks_by_path(view).items():
         counts = np.zeros(marks.counts.shape, np.int64)
         for row, source in enumerate(marks.inputs):
-            fqn = join(path, collection.spec.tables[source.table].key)
+            fqn = join(path, view.collections[path].spec.tables[source.table].key)
             counts[row] = stats.get(fqn, {}).get(source.feature, 0)
         at_reset = 0 if marks.counts_at_reset is None else marks.counts_at_reset
         marks.counts_at_reset = at_reset - counts

@@ -63,12 +63,19 @@ def share_memory(first: Tensor, second: Tensor) -> bool:
     return first.device == second.device and max(start, other_start) < min(end, other_end)
 
 
+def span_of(tensor: Tensor) -> int:
+    """The bytes from its first element to the end of its last."""
+    if not tensor.numel():
+        return 0
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    last = sum((size - 1) * stride for size, stride in steps)
+    return (last + 1) * tensor.element_size()
+
+
 def _span(tensor: Tensor) -> tuple[int, int]:
     if not tensor.numel():
         return 0, 0
-    steps = zip(tensor.shape, tensor.stride(), strict=True)
-    last = sum((size - 1) * stride for size, stride in steps)
-    return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size()
+    return tensor.data_ptr(), tensor.data_ptr() + span_of(tensor)
 
 
 def is_contiguous(layout: InputLayout, num_dims: int) -> bool:

@@ -79,7 +79,8 @@ def copy_scratch(old: ModelView, new: ModelView) -> None:
             pairs.dropped.copy_(source_pairs[fqn].dropped)
 
 
-def _marks_by_path(view: ModelView) -> dict[str, Marks]:
+def marks_by_path(view: ModelView) -> dict[str, Marks]:
+    """Those of each collection that has any."""
     children = {path: scratch_child(view.modules[path]) for path in view.collections}
     return {path: child for path, child in children.items() if isinstance(child, Marks)}
 
@@ -87,7 +88,7 @@ def _marks_by_path(view: ModelView) -> dict[str, Marks]:
 def _marks_by_table(view: ModelView) -> dict[str, tuple[Tensor, Tensor]]:
     """The bytes of each table's rows, and those of its blocks."""
     found = {}
-    for path, marks in _marks_by_path(view).items():
+    for path, marks in marks_by_path(view).items():
         summary = marks.marks[geometry.summary_start(len(marks.marks)) :]
         for table, base, rows in zip(marks.spec.tables, marks.bases, marks.table_rows, strict=True):
             blocks = summary[base // geometry.BLOCK :][: geometry.num_blocks(rows)]
@@ -98,7 +99,7 @@ def _marks_by_table(view: ModelView) -> dict[str, tuple[Tensor, Tensor]]:
 def _counts_by_input(view: ModelView) -> dict[tuple[str, str], Tensor]:
     return {
         (join(path, marks.spec.tables[source.table].key), source.feature): marks.counts[row]
-        for path, marks in _marks_by_path(view).items()
+        for path, marks in marks_by_path(view).items()
         for row, source in enumerate(marks.inputs)
     }
 

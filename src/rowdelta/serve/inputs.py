@@ -25,7 +25,7 @@ _Maker = Callable[[Tensors, torch.device], Any]
 
 _ANY_SIZE = (0, None)
 _INDICES = Slot("int64", (_ANY_SIZE,))
-_NUMBER = Slot("float64", ((1, 1),))
+NUMBER = Slot("float64", ((1, 1),))  # stands for a Python number, as an input or an output
 
 
 class Field(NamedTuple):
@@ -59,7 +59,7 @@ class Inputs:
         accepted = {}
         for name, field in self.fields.items():
             tensor = given[name]
-            if field.slot is not _NUMBER:  # which may be of any kind
+            if field.slot is not NUMBER:  # which may be of any kind
                 tensor = field.slot.accept(tensor, f"input {name!r}")
             accepted[name] = tensor
         return {name: make(accepted, device) for name, make in self._makers.items()}
@@ -117,7 +117,7 @@ class _Walk:
     def _leaf(self, name: str, source: str) -> _Maker:
         slot = next(self._slots)
         if slot.symbolic:
-            self.fields.append((name, Field(_NUMBER)))
+            self.fields.append((name, Field(NUMBER)))
             return lambda tensors, _: _number(tensors[name], name)
         if slot.dtype is None:
             return lambda *_: slot.constant

@@ -17,9 +17,9 @@ from rowdelta.ir import naming
 from rowdelta.ir.signature import Slot
 from rowdelta.ops import transfer
 from rowdelta.private.torch_export import pytree
+from rowdelta.serve.inputs import NUMBER
 
 _ROOT = "output"
-_NUMBER = Slot("float64", ((1, 1),))
 
 
 class _Part(NamedTuple):
@@ -46,7 +46,7 @@ class Outputs:
         """Copies on the host. A result may be a view of a table, which the next commit changes."""
         leaves, tensors = pytree.tree_leaves(result), []
         for slot, index, columns in self._parts.values():
-            if slot is _NUMBER:
+            if slot is NUMBER:
                 tensors.append(torch.tensor([leaves[index]], dtype=torch.float64, device="cpu"))
                 continue
             tensor = leaves[index] if columns is None else leaves[index][:, columns]
@@ -70,7 +70,7 @@ def _parts(
     elif spec.is_leaf():
         index, slot = next(slots)
         if slot.symbolic or slot.dtype is not None:
-            yield name, _Part(_NUMBER if slot.symbolic else slot, index)
+            yield name, _Part(NUMBER if slot.symbolic else slot, index)
     else:
         for child, path in zip(spec.children(), naming.paths_of(spec, name), strict=True):
             yield from _parts(child, path, slots)

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rowdelta.ir.layouts import span_of
 from rowdelta.ir.placement import Outline
 from rowdelta.log.records import ProgramFile, checksum
 from rowdelta.stream.shared.folder import Folder
@@ -113,11 +114,3 @@ class Generation:
             raise self.folder.damage(f"{self.path.name}/{file} is missing, or cut short")
         with path.open("r+b") as opened:
             return mmap.mmap(opened.fileno(), size)
-
-
-def span_of(tensor: Tensor) -> int:
-    """The bytes from its first element to the end of its last."""
-    if not tensor.numel():
-        return 0
-    steps = zip(tensor.shape, tensor.stride(), strict=True)
-    return (1 + sum((size - 1) * stride for size, stride in steps)) * tensor.element_size()

@@ -125,8 +125,7 @@ class Host:
 
     def _sweep(self) -> None:
         state = self.control.state()
-        if self.control.words[UPCOMING]:
-            self.control.words[UPCOMING] = 0
+        self.control.words[UPCOMING] = 0
         self.folder.sweep(None if state is None else state.generation)
 
     def _check_host(self) -> None:

@@ -8,6 +8,7 @@ from typing import ParamSpec, TypeVar
 
 from rowdelta import forks
 from rowdelta.errors import StreamError
+from rowdelta.locks import FIRST_PATIENCE
 from rowdelta.stream.shared.byte_locks import Holder, poll
 from rowdelta.stream.shared.control import (
     BEAT,
@@ -22,8 +23,6 @@ from rowdelta.stream.shared.control import (
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
-
-_FIRST_PATIENCE = 0.1
 
 
 class _Thread:
@@ -107,10 +106,11 @@ class HostLock:
             raise
 
     def as_writer(self, action: Callable[[], _T], on_wait: Callable[[], None]) -> _T:
-        """Call ``action`` as the host's only writer. It waits for as long as another is at work."""
+        """Call ``action`` as the host's only writer. It waits for as long as another is at work.
+
+        The caller must not be the writer already.
+        """
         thread = self._thread()
-        if thread.is_writer:
-            return action()
         try:
             self._wait_for_writer(thread.holder, on_wait)
             thread.is_writer = True
@@ -202,7 +202,7 @@ class HostLock:
 
     def _exclude_readers(self, holder: Holder, version: int) -> None:
         deadline = time.monotonic() + self._timeout
-        patience = _FIRST_PATIENCE
+        patience = FIRST_PATIENCE
         while True:
             self._control.set_turn(version, Phase.CLOSING)
             if _wait_until_free(holder, SIDES, 2, min(patience, self._timeout / 2)):
