@@ -143,7 +143,7 @@ def check_digests(seq: int, recorded: Digests | None, found: Digests) -> None:
 
 def check_room(snapshot: Commit, schema: Schema) -> None:
     """A damaged record must not decide how much is allocated for each row of a table."""
-    room = sum(file.size for file in snapshot.files)
+    room = snapshot.size
     for fqn, (rows, _) in schema.tables.items():
         if rows > room:
             raise DeltaError(f"table {fqn!r}: the snapshot does not hold each row once")

@@ -56,5 +56,5 @@ class Portion:
 def bytes_of(commit: Commit, portion: Portion | None = None) -> int:
     """What has to be fetched of a commit's data files."""
     if portion is None:
-        return sum(file.size for file in commit.files)
+        return commit.size
     return sum(map(portion.bytes_in, commit.files))

@@ -147,6 +147,15 @@ class Commit:
         """The position that a delta applies at."""
         return Position(self.resumes or self.run_id, self.seq - 1)
 
+    @property
+    def rows(self) -> int:
+        return sum(file.rows for file in self.files)
+
+    @property
+    def size(self) -> int:
+        """The bytes of its data files."""
+        return sum(file.size for file in self.files)
+
     def follows(self, position: Position | None) -> bool:
         return self.kind == "delta" and position == self.base
 

@@ -40,7 +40,7 @@ class Replay:
 
     def _begin(self, snapshot: Commit, schema: Schema) -> None:
         self._tables, self._dense = {}, {}
-        room = sum(file.size for file in snapshot.files)
+        room = snapshot.size
         for fqn, (rows, _) in schema.tables.items():
             if rows > room:  # a damaged record must not decide how much is allocated
                 raise DeltaError(f"table {fqn!r}: the snapshot does not hold each row once")

@@ -198,7 +198,7 @@ class Checkpointer:
     def _add(self, checkpoint: Commit) -> Result:
         if not self._ranks.from_first(lambda: self._retry(add_checkpoint, self._log, checkpoint)):
             return Result.NEEDLESS
-        rows, nbytes = sum(f.rows for f in checkpoint.files), sum(f.size for f in checkpoint.files)
+        rows, nbytes = checkpoint.rows, checkpoint.size
         self.rows += rows
         self.nbytes += nbytes
         facts = (self._log.url, checkpoint.seq, rows, nbytes)

@@ -98,7 +98,7 @@ class Committer:
             self.failures += 1
             self.failure = error
             return
-        rows, nbytes = sum(f.rows for f in commit.files), sum(f.size for f in commit.files)
+        rows, nbytes = commit.rows, commit.size
         self.rows += rows
         self.nbytes += nbytes
         self.commits += 1

@@ -120,8 +120,8 @@ class Tallies:
             self._counters[index] += amount
 
     def note_commits(self, commits: Sequence[Commit]) -> None:
-        files = [file for commit in commits for file in commit.files]
-        rows, nbytes = sum(file.rows for file in files), sum(file.size for file in files)
+        rows = sum(commit.rows for commit in commits)
+        nbytes = sum(commit.size for commit in commits)
         self.add((COMMITS, ROWS, BYTES), (len(commits), rows, nbytes))
 
     def note_error(self) -> None:

@@ -216,8 +216,7 @@ class Replica:
 
         A replica from ``open`` replaces its target by itself, so do not keep it.
         """
-        with contextlib.suppress(StreamError):  # it is kept as the last error
-            self._settle_in()
+        self._try_to_settle_in()
         return self._seat.latest_target().module
 
     @target.setter
@@ -236,15 +235,13 @@ class Replica:
     @property
     def position(self) -> Position | None:
         """That of the served state, or None before the first commit is applied."""
-        with contextlib.suppress(StreamError):  # it is kept as the last error
-            self._settle_in()
+        self._try_to_settle_in()
         return self._seat.position
 
     @property
     def status(self) -> ReplicaStatus:
         """How fresh the replica is. It does not touch the log."""
-        with contextlib.suppress(StreamError):
-            self._settle_in()
+        self._try_to_settle_in()
         position, committed, metadata = self._seat.served or (None, None, None)
         lag = max(0, self._seat.goal - (0 if position is None else position.seq))
         age = None if committed is None else time.time() - committed
@@ -352,6 +349,10 @@ class Replica:
         """At the first use in a forked child, follow again if the parent did."""
         if self._is_new_fork:
             self._following.run(self._follow, None)
+
+    def _try_to_settle_in(self) -> None:
+        with contextlib.suppress(StreamError):  # it is kept as the last error
+            self._settle_in()
 
     def _follow(self, interval: float | None) -> None:
         if self._is_new_fork:
