@@ -2,9 +2,8 @@
 
 import torch
 
-from rowdelta.errors import DeltaError
 from rowdelta.log.digests import RowHashes, dense_digest, row_hashes
-from rowdelta.log.fold import check_digests
+from rowdelta.log.fold import check_digests, check_room
 from rowdelta.log.log import Log
 from rowdelta.log.records import Commit, Digest, Digests, digests_after
 from rowdelta.log.staging import checked_contents, same_rows
@@ -40,10 +39,8 @@ class Replay:
 
     def _begin(self, snapshot: Commit, schema: Schema) -> None:
         self._tables, self._dense = {}, {}
-        room = snapshot.size
+        check_room(snapshot, schema)
         for fqn, (rows, _) in schema.tables.items():
-            if rows > room:  # a damaged record must not decide how much is allocated
-                raise DeltaError(f"table {fqn!r}: the snapshot does not hold each row once")
             self._tables[fqn] = RowHashes(rows, torch.float32)
 
     def _apply(self, commit: Commit, schema: Schema) -> None:
