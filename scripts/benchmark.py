@@ -18,6 +18,7 @@ from bench import (
     collisions,
     following,
     hosting,
+    lookups,
     many_tables,
     publishing,
     serving,
@@ -28,7 +29,7 @@ from bench import (
 from bench.common import Context, NeedsFbgemmCuda, Result, markdown
 
 MODULES = (
-    *(tracking, training, serving, shipping, publishing, following),
+    *(lookups, tracking, training, serving, shipping, publishing, following),
     *(many_tables, collisions, hosting),
 )
 CASES = {case.__name__: case for module in MODULES for case in module.CASES}

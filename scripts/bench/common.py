@@ -149,6 +149,10 @@ def ms(seconds: float) -> str:
     return f"{seconds * 1e3:,.{0 if seconds >= 0.1 else 1 if seconds >= 0.01 else 2}f} ms"
 
 
+def us(seconds: float) -> str:
+    return f"{seconds * 1e6:,.0f} µs"
+
+
 def markdown(results: Iterable[Result]) -> str:
     rows = [f"| {result.work} | {result.result} |" for result in results]
     return "\n".join(["| Work | Result |", "|---|---|", *rows])

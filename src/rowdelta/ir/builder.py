@@ -120,6 +120,8 @@ class _Graph:
         runner = GraphRunner(exported.graph_module, editable_graph(exported), signature)
         self._runner = runner if device == traced_device(exported) else runner.on(device)
         self._device = device
+        if device.type == "cpu":
+            self._runner.warm_up()
 
         self.manifest = reach.completed(described, exported)
         weights = exported.state_dict.items()

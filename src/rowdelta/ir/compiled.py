@@ -11,6 +11,7 @@ from rowdelta.ir import jagged
 from rowdelta.ir.blanks import Blanks
 from rowdelta.ir.guards import Guards
 from rowdelta.ir.package import CompiledSpec
+from rowdelta.ir.plain_requests import PlainRequests
 from rowdelta.ir.runners import RunnerPool
 from rowdelta.ir.signature import Signature, Slot
 from rowdelta.private.torch_export import pytree
@@ -31,6 +32,7 @@ class CompiledRunner:
         in_spec = pytree.treespec_loads(spec.in_spec)
         out_spec = pytree.treespec_loads(spec.out_spec)
         self.signature = Signature(spec.names, in_spec, out_spec, spec.inputs, Guards(spec.guards))
+        self.plain_requests = PlainRequests(self.signature)
         self.can_pause = spec.lowering == "ops"
         self._runners = runners
         self._input_devices = spec.input_devices

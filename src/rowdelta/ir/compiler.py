@@ -61,6 +61,8 @@ def compile_model(
         lowerings |= _capture_lowerings(held)
         lowerings[lookup.op] = arena_lookup.lowering(trace.slices)
         lowerings |= {strides.pad_op: strides.lower_pad, strides.example_op: strides.lower_example}
+    else:
+        runner = runner.fused()
     flat = _FlatProgram(held, runner.lowered(lowerings), trace)
     shapes = [
         {dim: Dim.AUTO for dim, (least, most) in enumerate(slot.sizes) if least != most}

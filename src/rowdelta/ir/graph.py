@@ -1,6 +1,7 @@
 """Runs an exported graph on a Program's state. Pickles of programs name this module."""
 
 import copy
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -10,14 +11,16 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 
 from rowdelta.errors import ExportError
-from rowdelta.ir import jagged_checks, offsets
+from rowdelta.ir import fusion, jagged_checks, offsets, peepholes
+from rowdelta.ir.plain_requests import PlainRequests
 from rowdelta.ir.signature import Signature, Slot
 from rowdelta.model.scratch import is_scratch
 from rowdelta.ops import calls
-from rowdelta.private.torch_nn import fetch
+from rowdelta.private.torch_nn import Fetcher, fetch
 
 STATE = "rowdelta_state"  # in a placeholder's meta: the name of the tensor or module that it takes
 _USER_OUTPUTS = (OutputKind.USER_OUTPUT, OutputKind.LOSS_OUTPUT)
+_PICKLED = ("signature", "_paths", "_module")  # the rest is worked out again
 
 
 def editable_graph(program: ExportedProgram) -> fx.Graph:
@@ -93,6 +96,9 @@ class GraphRunner:
         self._check_offsets()
         self._check_jagged()
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name in _PICKLED}
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         self._check_offsets()  # the first release pickled graphs without the checks
@@ -116,13 +122,21 @@ class GraphRunner:
     def __call__(self, root: nn.Module, inputs: list[Any]) -> Sequence[Any]:
         had_grad = torch.is_grad_enabled()
         try:
-            return self._module.forward(*[fetch(root, path) for path in self._paths], *inputs)
+            if torch.compiler.is_compiling():
+                return self._module.forward(*[fetch(root, path) for path in self._paths], *inputs)
+            return self._fast_forward(*self._fetch(root), *inputs)
         except BaseException:
             torch.set_grad_enabled(had_grad)  # a graph's no_grad region does not undo itself
             raise
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "GraphRunner":
         return self
+
+    def warm_up(self) -> None:
+        """Do now what would slow the first request on a CPU, which may include compiling."""
+        _ = self.plain_requests, self._fetch, self._fast_forward
+        for part in calls.graph_modules(self._module):
+            fusion.compile_kernels(part.graph)
 
     def on(self, device: torch.device) -> "GraphRunner":
         def move(value: Any) -> Any:
@@ -142,6 +156,25 @@ class GraphRunner:
                 node.target = lowerings[node.target]
 
         return self._edited(edit)
+
+    def fused(self) -> "GraphRunner":
+        """A runner to compile, which captures and pools in one op."""
+        edited = copy.copy(self)
+        edited._module = _rewritten(self._module, fusion.fuse_into_ops)  # noqa: SLF001
+        return edited
+
+    @functools.cached_property
+    def plain_requests(self) -> PlainRequests:
+        return PlainRequests(self.signature)
+
+    @functools.cached_property
+    def _fetch(self) -> Fetcher:
+        return Fetcher(self._paths)
+
+    @functools.cached_property
+    def _fast_forward(self) -> Callable[..., Sequence[Any]]:
+        """What runs. ``module`` stays as it was saved, for all that reads or traces a graph."""
+        return _rewritten(self._module, fusion.fuse, peepholes.use_bindings).forward
 
     def _check_offsets(self) -> None:
         nodes = (node for part in calls.graph_modules(self._module) for node in part.graph.nodes)
@@ -166,9 +199,17 @@ class GraphRunner:
 
 
 def _edited_copy(module: fx.GraphModule, edit: Callable[[fx.Node], None]) -> fx.GraphModule:
+    def edit_each(graph: fx.Graph) -> None:
+        for node in graph.nodes:
+            edit(node)
+
+    return _rewritten(module, edit_each)
+
+
+def _rewritten(module: fx.GraphModule, *rewrites: Callable[[fx.Graph], None]) -> fx.GraphModule:
     module = copy.deepcopy(module)
     for part in calls.graph_modules(module):
-        for node in part.graph.nodes:
-            edit(node)
+        for rewrite in rewrites:
+            rewrite(part.graph)
         part.recompile()
     return module

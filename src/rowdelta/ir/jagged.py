@@ -123,7 +123,7 @@ def checked(value: Jagged, name: str) -> Batch:
         _check_inverse(batch, name)
 
     if not batch.lengths.is_cpu:
-        cached = _cached_sizes(value, None, name) if is_keyed else None
+        cached = cached_sizes(value, None, name) if is_keyed else None
         return _clamped(replace(batch, sizes=cached))
     if batch.offsets is not None:
         bags.check_offsets(batch.offsets, num_ids, name)
@@ -135,7 +135,7 @@ def checked(value: Jagged, name: str) -> Batch:
         return batch
     if batch.strides is not None:
         sizes = lookup.ids_per_key(batch.lengths_by_key())
-    _cached_sizes(value, sizes, name)
+    cached_sizes(value, sizes, name)
     return replace(batch, sizes=sizes)
 
 
@@ -233,7 +233,7 @@ def require_inverse(inverse: object, name: str) -> None:
     strides.require_matrix(indices, len(keys), name)
 
 
-def _cached_sizes(
+def cached_sizes(
     features: KeyedJaggedTensor, actual: list[int] | None, name: str
 ) -> list[int] | None:
     """``length_per_key``, if it is cached. Raises if a cache is wrong, as far as can be told."""

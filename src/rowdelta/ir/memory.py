@@ -4,6 +4,7 @@ torch frees a storage that Python has seen while it holds the GIL, for about 0.1
 Python's ``mmap`` lets go of the GIL.
 """
 
+import contextlib
 import mmap
 from collections.abc import Sequence
 
@@ -25,5 +26,7 @@ def empty_strided(
         pages = mmap.mmap(-1, num_bytes, flags=mmap.MAP_PRIVATE)
     except OSError as error:
         raise torch.OutOfMemoryError(f"cannot allocate {num_bytes:,} bytes: {error}") from error
+    with contextlib.suppress(AttributeError, OSError):  # not Linux, or a kernel without them
+        pages.madvise(mmap.MADV_HUGEPAGE)  # most of a lookup's time goes to TLB misses
     storage = torch.frombuffer(pages, dtype=dtype).untyped_storage()
     return torch.empty(0, dtype=dtype, device=device).set_(storage, 0, shape, strides)

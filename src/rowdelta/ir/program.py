@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from rowdelta.errors import FormatError
 from rowdelta.ir import cautions, constants, unfilled
 from rowdelta.ir.manifest import Manifest
+from rowdelta.ir.plain_requests import PlainRequests
 from rowdelta.ir.signature import Signature, Slot
 from rowdelta.model.scratch import CHILD, is_scratch
 from rowdelta.model.walk import view_of
@@ -29,6 +30,9 @@ class Runner(Protocol):
 
     @property
     def output_slots(self) -> list[Slot]: ...
+
+    @property
+    def plain_requests(self) -> PlainRequests: ...
 
     def __call__(self, root: nn.Module, inputs: list[Any]) -> Sequence[Any]: ...
 
@@ -94,11 +98,15 @@ class Program(torch_nn.ConvertingModule):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """Check a request, match its features by name, and run the graph."""
         unfilled.check(self)
-        signature = self._runner.signature
-        request = signature.flatten(args, kwargs)
-        for malformed in request.malformed:
-            self._count(malformed)
-        return pytree.tree_unflatten(self._runner(self, request.leaves), signature.out_spec)
+        runner = self._runner
+        if torch.compiler.is_compiling():
+            outputs = runner(self, self._leaves(args, kwargs))
+            return pytree.tree_unflatten(outputs, runner.signature.out_spec)
+        plain = runner.plain_requests
+        leaves = plain.leaves(args, kwargs)
+        if leaves is None:
+            leaves = self._leaves(args, kwargs)
+        return plain.result(runner(self, leaves))
 
     def train(self, mode: bool = True) -> Self:
         """As usual, but ``eval()`` warns of dropout or batch norm that the graph keeps on."""
@@ -106,6 +114,12 @@ class Program(torch_nn.ConvertingModule):
         if not mode and graph is not None:
             cautions.warn_of_training_mode(graph)
         return super().train(mode)
+
+    def _leaves(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+        request = self._runner.signature.flatten(args, kwargs)
+        for malformed in request.malformed:
+            self._count(malformed)
+        return request.leaves
 
     def _count(self, malformed: Tensor) -> None:
         """The graph gets lengths that are clamped already, so its own ops would count nothing."""

@@ -20,6 +20,7 @@ from rowdelta.ir import inverse_indices, jagged
 from rowdelta.model.configs import FloatCollection, altered_table
 from rowdelta.model.tables import attribute
 from rowdelta.ops import lookup, strides
+from rowdelta.ops.lookup_plan import MEAN, SUM
 from rowdelta.private import torch_nn, torchrec_modules
 from rowdelta.specs import CollectionSpec, FeatureType
 from rowdelta.tracking.marks import bag_lengths
@@ -65,7 +66,7 @@ def _pooled(
 ) -> KeyedTensor:
     triples = []
     for key, table in lookups:
-        mode = lookup.MEAN if spec.tables[table].pooling == "mean" else lookup.SUM
+        mode = MEAN if spec.tables[table].pooling == "mean" else SUM
         triples += [key, table, mode]
     values, lengths, num_keys = features.values(), bag_lengths(features), len(features.keys())
     scales = features.weights() if spec.feature_type == FeatureType.WEIGHTED_ID_LIST else None

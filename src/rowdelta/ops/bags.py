@@ -56,6 +56,14 @@ def check_offsets(offsets: Tensor, num_ids: int, name: str, *, closed: bool = Tr
         raise ArgumentError(f"{name} has {num_ids} values, but offsets up to {array[-1]}")
 
 
+def are_offsets_of(offsets: Tensor, lengths: Tensor) -> bool:
+    """Of two integer vectors on the CPU: whether the first is the running sum of the second."""
+    if offsets.numel() != lengths.numel() + 1:
+        return False
+    arrays = offsets.contiguous().numpy(), lengths.contiguous().numpy()
+    return kernels.cpu_bags.are_offsets_of(*arrays)
+
+
 def clamp_lengths(lengths: Tensor, num_ids: int) -> Tensor:
     """Lengths of 0 or more that add up to ``num_ids``. Those that did already are unchanged."""
     ends = lengths.long().clamp(0, num_ids).cumsum(0).clamp(max=num_ids)

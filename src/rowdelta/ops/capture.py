@@ -36,12 +36,7 @@ def run(
         strays_mark_row_0: Let an id out of range stand for row 0, which FBGEMM trains in its place.
     """
     device = marks.device
-    geometry.require_marks(marks)
-    table = geometry.route_table(tuple(routes), num_keys, marks.numel())
-    if counts is not None:
-        geometry.require_integers(counts, "counts", device)
-        if counts.numel() != 2 * len(table):
-            raise ArgumentError(f"{len(table)} routes do not go with {counts.numel()} counts")
+    table = geometry.checked_routes(marks, counts, tuple(routes), num_keys)
     if not len(table):
         return
     if not values.numel():

@@ -5,6 +5,7 @@ lost, and Numba turns an exception that is raised while it wraps an array into a
 """
 
 import numpy as np
+from numba import carray
 from torch import Tensor
 
 from rowdelta.ops import geometry
@@ -12,13 +13,15 @@ from rowdelta.ops.geometry import BLOCK, BLOCK_SHIFT, WORDS_PER_BLOCK
 from rowdelta.ops.intrinsics import (
     atomic_add,
     fence,
+    load_integer,
     nonzero_bytes,
+    pointer_to,
     popcount,
     prefetch,
     set_after,
     trailing_zeros,
 )
-from rowdelta.ops.jit import inlined, kernel
+from rowdelta.ops.jit import inlined, kernel, subroutine
 
 _CLEAR_BATCH = 32  # words; few enough that their marks are still in the cache
 # Prefetch distances. Skewed ids mostly hit the cache, so it takes many to keep the memory busy.
@@ -68,24 +71,39 @@ def _capture(
         if key < 0:
             continue
         ids = values[bounds[key] : bounds[key + 1]]
-        out_of_range = 0
-        for i in range(min(_IDS_AHEAD, len(ids))):
-            prefetch(marks, base + ids[i])
-        for i in range(len(ids)):
-            if i + _IDS_AHEAD < len(ids):
-                prefetch(marks, base + ids[np.uint64(i + _IDS_AHEAD)])
-            if np.uint64(np.int64(ids[i])) < np.uint64(rows):
-                byte = base + ids[i]
-                marks[np.uint64(byte)] = 1
-                set_after(marks, summary + (byte >> BLOCK_SHIFT))
-            else:
-                out_of_range += 1
+        out_of_range = mark_ids(
+            marks.ctypes.data, summary, base, rows, ids.ctypes.data, ids.itemsize, len(ids)
+        )
         atomic_add(counts, 2 * route, len(ids))
         if out_of_range:
             atomic_add(counts, 2 * route + 1, out_of_range)
             if strays_mark_row_0 and rows:
                 marks[base] = 1
                 set_after(marks, summary + (base >> BLOCK_SHIFT))
+
+
+@subroutine
+def mark_ids(
+    address: int, summary: int, base: int, rows: int, ids: int, id_size: int, num_ids: int
+) -> int:
+    """Mark one route. Returns how many ids were out of range.
+
+    ``address`` is that of the marks, and ``ids`` that of integers of ``id_size`` bytes.
+    """
+    marks = carray(pointer_to(address), summary, np.uint8)
+    out_of_range = 0
+    for i in range(min(_IDS_AHEAD, num_ids)):
+        prefetch(marks, base + load_integer(ids, i, id_size))
+    for i in range(num_ids):
+        if i + _IDS_AHEAD < num_ids:
+            prefetch(marks, base + load_integer(ids, i + _IDS_AHEAD, id_size))
+        row = load_integer(ids, i, id_size)
+        if np.uint64(row) < np.uint64(rows):
+            marks[np.uint64(base + row)] = 1
+            set_after(marks, summary + ((base + row) >> BLOCK_SHIFT))
+        else:
+            out_of_range += 1
+    return out_of_range
 
 
 def drain(marks: Tensor, bounds: np.ndarray, ids: Tensor, counts: Tensor) -> None:

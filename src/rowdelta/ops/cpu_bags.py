@@ -27,3 +27,12 @@ def is_sorted(offsets: np.ndarray) -> bool:
     for i in range(len(offsets) - 1):
         decreases |= offsets[i] > offsets[i + 1]
     return not decreases
+
+
+@kernel
+def are_offsets_of(offsets: np.ndarray, lengths: np.ndarray) -> bool:
+    """There must be one more offset than lengths."""
+    differs = offsets[0] != 0
+    for i in range(len(lengths)):
+        differs |= np.int64(offsets[i + 1]) - np.int64(offsets[i]) != lengths[i]
+    return not differs

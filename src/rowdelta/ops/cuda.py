@@ -60,7 +60,7 @@ def capture(
 
 
 @triton.jit
-def _sum_lengths(lengths, start, end, num_ids):
+def sum_lengths(lengths, start, end, num_ids):
     """The sum of the lengths once they are clamped, and the number that had to be."""
     total = tl.zeros([_LENGTHS_TILE], tl.int64)
     strays = tl.zeros([_LENGTHS_TILE], tl.int32)
@@ -78,7 +78,7 @@ def _sum_lengths(lengths, start, end, num_ids):
 def sum_lengths_kernel(lengths, by_key, stride, num_ids):
     """Two lengths for each key, which mean what its own do. The second is -1 if those are wrong."""
     key = tl.program_id(0).to(tl.int64)
-    total, strays = _sum_lengths(lengths, key * stride, (key + 1) * stride, num_ids)
+    total, strays = sum_lengths(lengths, key * stride, (key + 1) * stride, num_ids)
     tl.store(by_key + 2 * key, total)
     tl.store(by_key + 2 * key + 1, tl.where(strays > 0, -1, 0))
 
@@ -97,6 +97,36 @@ def capture_kernel(
     STRAYS_MARK_ROW_0: tl.constexpr,
 ):
     route = tl.program_id(0)
+    capture_route(
+        marks,
+        counts,
+        values,
+        lengths,
+        routes,
+        route,
+        summary,
+        num_ids,
+        num_keys,
+        stride,
+        STRAYS_MARK_ROW_0,
+    )
+
+
+@triton.jit
+def capture_route(
+    marks,
+    counts,
+    values,
+    lengths,
+    routes,
+    route,
+    summary,
+    num_ids,
+    num_keys,
+    stride,
+    STRAYS_MARK_ROW_0: tl.constexpr,
+):
+    """The programs along the grid's second axis share the route's ids."""
     is_first = tl.program_id(1) == 0
     key = tl.load(routes + 3 * route)
     base = tl.load(routes + 3 * route + 1)
@@ -106,12 +136,12 @@ def capture_kernel(
     first, end = zero, tl.where(key < 0, zero, zero + num_ids)
     if lengths is not None:
         own_start, own_end = tl.maximum(key, 0) * stride, (key + 1) * stride
-        before, strays_before = _sum_lengths(lengths, zero, own_start, num_ids)
-        own, own_strays = _sum_lengths(lengths, own_start, own_end, num_ids)
+        before, strays_before = sum_lengths(lengths, zero, own_start, num_ids)
+        own, own_strays = sum_lengths(lengths, own_start, own_end, num_ids)
         first, end = tl.minimum(before, num_ids), tl.minimum(before + own, num_ids)
         if counts is not None:  # noqa: SIM102  (this one is decided at compile time)
             if is_first:
-                after, strays = _sum_lengths(lengths, own_end, (zero + num_keys) * stride, num_ids)
+                after, strays = sum_lengths(lengths, own_end, (zero + num_keys) * stride, num_ids)
                 if (strays_before + own_strays + strays > 0) | (before + own + after != num_ids):
                     tl.atomic_add(counts + 2 * route + 1, 1, sem="relaxed")
 

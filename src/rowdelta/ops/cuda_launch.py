@@ -21,11 +21,11 @@ def launch(kernel: Any, grid: tuple[int, ...], device: torch.device, *arguments:
         kernel[grid](*arguments)
 
 
-def unspecialized(function: Callable[..., None]) -> Any:
+def unspecialized(function: Callable[..., None], debug: bool | None = None) -> Any:
     """``triton.jit``, with one binary for all values and alignments of the same types."""
     parameters = inspect.signature(function).parameters.values()
     names = [parameter.name for parameter in parameters if parameter.annotation is not tl.constexpr]
-    return triton.jit(function, do_not_specialize=names)
+    return triton.jit(function, do_not_specialize=names, debug=debug)
 
 
 def launch_often(kernel: Any, grid: tuple[int, int], device: torch.device, *arguments: Any) -> None:

@@ -62,6 +62,19 @@ def table_bounds(table_rows: tuple[int, ...], size: int) -> np.ndarray:
     return np.array([*bases, summary_start(size)], dtype=np.int64)
 
 
+def checked_routes(
+    marks: Tensor, counts: Tensor | None, routes: tuple[int, ...], num_keys: int
+) -> np.ndarray:
+    """``route_table``, after checking the buffers that a capture writes."""
+    require_marks(marks)
+    table = route_table(routes, num_keys, marks.numel())
+    if counts is not None:
+        require_integers(counts, "counts", marks.device)
+        if counts.numel() != 2 * len(table):
+            raise ArgumentError(f"{len(table)} routes do not go with {counts.numel()} counts")
+    return table
+
+
 @functools.lru_cache(maxsize=1024)
 def route_table(routes: tuple[int, ...], num_keys: int, size: int) -> np.ndarray:
     """``routes`` as an ``[n, 3]`` array, checked so that no kernel can leave its buffers."""

@@ -7,6 +7,8 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+_LINE = 64
+
 
 def _address(context: Any, builder: Any, signature: Any, args: Any) -> Any:
     """``&array[index]`` for a call whose first two arguments are a contiguous array and index."""
@@ -14,11 +16,11 @@ def _address(context: Any, builder: Any, signature: Any, args: Any) -> Any:
     return builder.gep(array.data, [args[1]])
 
 
-def _prefetch(builder: Any, pointer: Any) -> None:
+def _prefetch(builder: Any, pointer: Any, to_write: bool = True) -> None:
     i32 = ir.IntType(32)
     kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, i32, i32, i32])
     function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-    builder.call(function, [pointer, i32(1), i32(3), i32(1)])
+    builder.call(function, [pointer, i32(int(to_write)), i32(3), i32(1)])
 
 
 @intrinsic
@@ -38,6 +40,71 @@ def prefetch_address(typing_context: Any, address: Any) -> Any:
         _prefetch(builder, builder.inttoptr(args[0], cgutils.voidptr_t))
 
     return types.void(types.int64), generate
+
+
+@intrinsic
+def prefetch_row(typing_context: Any, address: Any, size: Any) -> Any:
+    """Start loading ``size`` bytes. It leaves them in the caches of other cores."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        address, size = args
+        end = builder.add(address, size)
+        with cgutils.for_range_slice(builder, address, end, address.type(_LINE)) as (line, _):
+            _prefetch(builder, builder.inttoptr(line, cgutils.voidptr_t), to_write=False)
+
+    return types.void(types.int64, types.int64), generate
+
+
+@intrinsic
+def call_function(typing_context: Any, function: Any, argument: Any) -> Any:
+    """Call the ``jit.callback`` at one address with another."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t])
+        pointer = builder.inttoptr(args[1], cgutils.voidptr_t)
+        builder.call(builder.inttoptr(args[0], kind.as_pointer()), [pointer])
+
+    return types.void(types.int64, types.int64), generate
+
+
+@intrinsic
+def pointer_to(typing_context: Any, address: Any) -> Any:
+    """What ``carray`` takes."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.inttoptr(args[0], cgutils.voidptr_t)
+
+    return types.voidptr(types.int64), generate
+
+
+@intrinsic
+def load_integer(typing_context: Any, address: Any, index: Any, size: Any) -> Any:
+    """An item of the vector at ``address``, whose integers have ``size`` bytes: 4 or 8."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        address, index, size = args
+
+        def item(bits: int) -> Any:
+            start = builder.inttoptr(address, ir.IntType(bits).as_pointer())
+            return builder.load(builder.gep(start, [index]))
+
+        result = cgutils.alloca_once(builder, address.type)
+        with builder.if_else(builder.icmp_signed("==", size, size.type(4))) as (narrow, wide):
+            with narrow:
+                builder.store(builder.sext(item(32), address.type), result)
+            with wide:
+                builder.store(item(64), result)
+        return builder.load(result)
+
+    return types.int64(types.int64, types.int64, types.int64), generate
+
+
+@intrinsic
+def load_float32(typing_context: Any, address: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.load(builder.inttoptr(args[0], ir.FloatType().as_pointer()))
+
+    return types.float32(types.int64), generate
 
 
 @intrinsic
@@ -80,10 +147,13 @@ def set_after(typing_context: Any, array: Any, index: Any) -> Any:
 
 @intrinsic
 def atomic_add(typing_context: Any, array: Any, index: Any, value: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        builder.atomic_rmw("add", _address(context, builder, signature, args), args[2], "monotonic")
+    """Returns the value from before."""
 
-    return types.void(array, types.int64, types.int64), generate
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        address = _address(context, builder, signature, args)
+        return builder.atomic_rmw("add", address, args[2], "monotonic")
+
+    return types.int64(array, types.int64, types.int64), generate
 
 
 @intrinsic

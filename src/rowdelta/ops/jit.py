@@ -2,9 +2,9 @@
 
 import logging
 from collections.abc import Callable
-from typing import ParamSpec, TypeVar
+from typing import Any, ParamSpec, Protocol, TypeVar
 
-from numba import njit
+from numba import cfunc, njit, types
 
 from rowdelta.worker import shielded
 
@@ -19,17 +19,42 @@ def kernel(function: Callable[_P, _R]) -> Callable[_P, _R]:
 
     The code is cached on disk if Numba finds a folder that it can write to.
     """
-    try:
-        dispatcher = njit(function, nogil=True, cache=True)
-    except RuntimeError as error:
-        logger.info("%s; set NUMBA_CACHE_DIR to compile it only once", error)
-        dispatcher = njit(function, nogil=True)
+    dispatcher = _cached(lambda cache: njit(function, nogil=True, cache=cache))
     # Ctrl-C inside the compiler can leave Numba unable to compile anything again.
     compile_now = dispatcher.compile
-    dispatcher.compile = lambda types: shielded("compiling a kernel", lambda: compile_now(types))
+    dispatcher.compile = lambda given: shielded("compiling a kernel", lambda: compile_now(given))
     return dispatcher
+
+
+class Callback(Protocol):
+    """A C function of one pointer, which any thread can run."""
+
+    address: int
+    ctypes: Callable[[object], None]  # it releases the GIL
+
+
+def callback(function: Callable[[Any], None]) -> Callback:
+    """Compile ``function`` now, or load it from the cache."""
+
+    def build(cache: bool) -> Callback:
+        return cfunc(types.void(types.voidptr), cache=cache, error_model="numpy")(function)
+
+    return shielded("compiling a kernel", lambda: _cached(build))
+
+
+def subroutine(function: Callable[_P, _R]) -> Callable[_P, _R]:
+    """A function that only kernels call. It is cached as a part of them."""
+    return njit(function, no_cpython_wrapper=True, no_cfunc_wrapper=True, error_model="numpy")
 
 
 def inlined(function: Callable[_P, _R]) -> Callable[_P, _R]:
     """A function that is compiled into the kernels that call it."""
     return njit(function, inline="always")
+
+
+def _cached(build: Callable[[bool], _R]) -> _R:
+    try:
+        return build(True)
+    except RuntimeError as error:
+        logger.info("%s; set NUMBA_CACHE_DIR to compile it only once", error)
+        return build(False)

@@ -1,30 +1,29 @@
 """``torch.ops.rowdelta.pooled_lookup``: all lookups of an EmbeddingBagCollection as one graph node.
 
 ``lookups`` holds a triple (key, table, mode) for each block of the output, which pools that key's
-bags from ``weights[table]``. It calls the kernel that nn.EmbeddingBag calls, so the results are the
-same bit for bit.
+bags from ``weights[table]``. The results are those of nn.EmbeddingBag, on a CPU bit for bit.
 """
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from rowdelta.errors import ArgumentError
-from rowdelta.ops import bags
+from rowdelta.ops import bags, lookup_plan
 from rowdelta.ops.library import LIBRARY
+from rowdelta.ops.lookup_plan import MEAN, triples
+from rowdelta.ops.native_lookup import NativeLookup
 from rowdelta.private import torch_export
-
-SUM, MEAN = 0, 1
 
 # Saved programs pass ``lookups`` by the name "routes", so the schema cannot change it.
 _ARGUMENTS = (
     "Tensor[] weights, Tensor values, Tensor lengths, Tensor? per_sample_weights, "
     "int[] routes, int num_keys"
 )
-# They read each key's number of ids, which a CUDA graph cannot do.
+# In aten they read each key's number of ids, which a CUDA graph cannot do.
 _TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.cudagraph_unsafe)
 LIBRARY.define(f"pooled_lookup({_ARGUMENTS}) -> Tensor", tags=_TAGS)
 LIBRARY.define(f"pooled_lookup_backward(Tensor grad, {_ARGUMENTS}) -> Tensor[]", tags=_TAGS)
@@ -44,10 +43,6 @@ def ids_per_key(lengths: Tensor) -> list[int]:
         for size in sizes:
             torch_export.assume(size >= 0)
     return sizes
-
-
-def _triples(lookups: Sequence[int]) -> Iterator[tuple[int, int, int]]:
-    return zip(lookups[::3], lookups[1::3], lookups[2::3], strict=True)
 
 
 def lower(
@@ -76,7 +71,7 @@ def _pool(
     ids = values.split(sizes)
     scales = [None] * len(sizes) if per_sample_weights is None else per_sample_weights.split(sizes)
     pooled = []
-    for key, table, mode in _triples(lookups):
+    for key, table, mode in triples(lookups):
         weight, scale = weights[table], scales[key]
         scale = None if scale is None else scale.to(weight.dtype)
         rows = torch.embedding_bag(weight, ids[key], offsets[key], False, mode, False, scale, True)
@@ -93,7 +88,7 @@ def _checked(
     num_keys: int,
 ) -> tuple[Tensor, list[int]]:
     """Lengths as ``[keys, batch]`` that are safe to index with, and their row sums."""
-    _check_lookups(tuple(lookups), num_keys, len(weights))
+    lookup_plan.check(tuple(lookups), num_keys, len(weights), lookup_plan.POOLED)
     if set(map(Tensor.dim, weights)) != {2}:
         raise ArgumentError("each of weights must have 2 dimensions")
     bags.require_indices(values, "values")
@@ -112,17 +107,6 @@ def _checked(
     return lengths, ids_per_key(lengths)
 
 
-@functools.lru_cache(maxsize=1024)
-def _check_lookups(lookups: tuple[int, ...], num_keys: int, num_tables: int) -> None:
-    if not lookups or len(lookups) % 3:
-        raise ArgumentError(f"routes must hold triples, but has {len(lookups)} entries")
-    for key, table, mode in _triples(lookups):
-        if not (0 <= key < num_keys and 0 <= table < num_tables and mode in (SUM, MEAN)):
-            raise ArgumentError(
-                f"route {(key, table, mode)} does not fit {num_keys} keys and {num_tables} tables"
-            )
-
-
 def _forward(
     weights: list[Tensor],
     values: Tensor,
@@ -131,11 +115,32 @@ def _forward(
     lookups: list[int],
     num_keys: int,
 ) -> Tensor:
+    lookup_plan.check(tuple(lookups), num_keys, len(weights), lookup_plan.POOLED)
+    native = _native((), tuple(lookups), num_keys)
+    _, pooled = native.pooled((), weights, values, lengths, per_sample_weights)
+    if pooled is not None:
+        return pooled
+    return reference(weights, values, lengths, per_sample_weights, lookups, num_keys)
+
+
+_native = functools.lru_cache(maxsize=1024)(NativeLookup)
+
+
+def reference(
+    weights: list[Tensor],
+    values: Tensor,
+    lengths: Tensor,
+    per_sample_weights: Tensor | None,
+    lookups: list[int],
+    num_keys: int,
+) -> Tensor:
+    """The op in aten, with an ``embedding_bag`` for each lookup. It has no gradient."""
     lengths, sizes = _checked(weights, values, lengths, per_sample_weights, lookups, num_keys)
     # Detached weights select embedding_bag's forward-only kernel.
     weights = [weight.detach() for weight in weights]
     ids = values if values.numel() else values.long()
-    return _pool(weights, ids, lengths, sizes, per_sample_weights, lookups)
+    scales = None if per_sample_weights is None else per_sample_weights.detach()
+    return _pool(weights, ids, lengths, sizes, scales, lookups)
 
 
 def _backward_kernel(
@@ -158,7 +163,7 @@ def _backward_kernel(
         grads.append(torch.zeros_like(per_sample_weights))
         scales, scale_grads = per_sample_weights.split(sizes), grads[-1].split(sizes)
     blocks = grad.split(widths, dim=1)
-    for block, (key, table, mode) in zip(blocks, _triples(lookups), strict=True):
+    for block, (key, table, mode) in zip(blocks, triples(lookups), strict=True):
         if mode == MEAN:
             block = block / lengths[key].clamp(min=1).unsqueeze(1)
         per_id = block.repeat_interleave(lengths[key], dim=0, output_size=sizes[key])
@@ -170,7 +175,7 @@ def _backward_kernel(
     return grads
 
 
-def _fake(
+def fake(
     weights: list[Tensor],
     values: Tensor,
     lengths: Tensor,
@@ -210,6 +215,6 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
 
 LIBRARY.impl("pooled_lookup", _forward, "CompositeExplicitAutograd")
 LIBRARY.impl("pooled_lookup_backward", _backward_kernel, "CompositeExplicitAutograd")
-torch.library.register_fake(op, _fake, lib=LIBRARY)
+torch.library.register_fake(op, fake, lib=LIBRARY)
 torch.library.register_fake(backward_op, _fake_backward, lib=LIBRARY)
 torch.library.register_autograd(op, _backward, setup_context=_save, lib=LIBRARY)

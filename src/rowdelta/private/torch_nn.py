@@ -38,7 +38,7 @@ def transient_buffers(module: nn.Module) -> set[str]:
 
 
 def fetch(root: nn.Module, path: Sequence[str]) -> Tensor | nn.Module:
-    """The tensor or module at ``path``. It runs for each tensor of each request."""
+    """The tensor or module at ``path``."""
     module: Any = root
     for name in path[:-1]:
         module = module._modules[name]
@@ -47,6 +47,34 @@ def fetch(root: nn.Module, path: Sequence[str]) -> Tensor | nn.Module:
     if path[-1] in module._buffers:
         return module._buffers[path[-1]]
     return module._modules[path[-1]]
+
+
+class Fetcher:
+    """``fetch`` for many paths at each request. It visits each module once, and keeps none."""
+
+    def __init__(self, paths: Iterable[tuple[str, ...]]) -> None:
+        numbers: dict[tuple[str, ...], int] = {(): 0}
+        self._descents: list[tuple[int, str]] = []  # a parent's number, and a child's name
+        self._leaves: list[tuple[int, str]] = []
+        for path in paths:
+            for depth in range(1, len(path)):
+                if path[:depth] not in numbers:
+                    self._descents.append((numbers[path[: depth - 1]], path[depth - 1]))
+                    numbers[path[:depth]] = len(numbers)
+            self._leaves.append((numbers[path[:-1]], path[-1]))
+
+    def __call__(self, root: nn.Module) -> list[Tensor | nn.Module]:
+        states = [root.__dict__]  # a module's own __getattr__ makes every attribute slow
+        for parent, name in self._descents:
+            states.append(states[parent]["_modules"][name].__dict__)
+        found = []
+        for owner, name in self._leaves:
+            state = states[owner]
+            store = state["_parameters"]
+            if name not in store:
+                store = state["_buffers"] if name in state["_buffers"] else state["_modules"]
+            found.append(store[name])
+        return found
 
 
 def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:

@@ -3,6 +3,7 @@
 import ctypes
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
@@ -14,12 +15,21 @@ def release_pool() -> None:
 
     GNU's runtime does not know of forks: a child would wait for its parent's threads for ever.
     """
-    pause = _pause()
+    pause = _function("omp_pause_resource_all")
     if pause is not None:
         pause(_SOFT_PAUSE)
 
 
+def run_on_each(threads: int, function: Callable[[Any], None], argument: object) -> None:
+    """Call a C function of one pointer on up to that many of torch's threads, without the GIL."""
+    parallel = _function("GOMP_parallel")  # LLVM's and Intel's runtimes have it too
+    if parallel is None:
+        function(argument)
+    else:
+        parallel(function, argument, threads, 0)
+
+
 @functools.cache
-def _pause() -> Callable[[int], int] | None:
+def _function(name: str) -> Callable[..., int] | None:
     """None if torch was built without OpenMP. A library's handle finds those that it links, too."""
-    return getattr(ctypes.CDLL(torch._C.__file__), "omp_pause_resource_all", None)
+    return getattr(ctypes.CDLL(torch._C.__file__), name, None)

@@ -24,6 +24,16 @@ def stride_per_key_or_none(features: KeyedJaggedTensor) -> list[int] | None:
     return require(features, "_stride_per_key")
 
 
+def has_only_stride(features: KeyedJaggedTensor, stride: int) -> bool:
+    """Whether all keys have this batch size, by all that it was given and has cached."""
+    if features._stride_per_key_per_rank is not None or features.variable_stride_per_key():
+        return False
+    if features._inverse_indices is not None or features._stride not in (None, stride):
+        return False
+    by_key = features._stride_per_key
+    return by_key is None or by_key == [stride] * len(features.keys())
+
+
 def mended_guard(expression: str) -> str:
     """TorchRec tells torch that the inverse indices are this attribute, but that is a pair."""
     return expression.replace("._inverse_indices.", "._inverse_indices[1].")

@@ -1,0 +1,192 @@
+"""``torch.ops.rowdelta.tracked_pooling`` and ``tracked_sequences``: a capture and its lookups in one.
+
+A loaded program calls them in place of the nodes that it was saved with. ir/ops.md is the contract.
+
+The dispatcher would take longer over their lists than the kernel takes over a small request. So a
+graph calls the objects here, which go through it only for something that watches ops.
+"""
+
+import functools
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from rowdelta.errors import ArgumentError
+from rowdelta.ops import capture, lookup, lookup_plan, transfer
+from rowdelta.ops.library import LIBRARY
+from rowdelta.ops.native_lookup import NativeLookup
+from rowdelta.private import torch_guards
+
+_SHARED = "Tensor(a!) marks, Tensor(b!) counts, Tensor[] weights, Tensor values"
+_TAGS = (torch.Tag.pt2_compliant_tag,)
+LIBRARY.define(
+    f"tracked_pooling({_SHARED}, Tensor lengths, Tensor? per_sample_weights, "
+    "int[] routes, int[] lookups, int num_keys) -> Tensor",
+    tags=_TAGS,
+)
+LIBRARY.define(
+    f"tracked_sequences({_SHARED}, SymInt[] sizes, int[] routes, int[] lookups) -> Tensor[]",
+    tags=(*_TAGS, torch.Tag.cudagraph_unsafe),  # each call sends its sizes to the device
+)
+pooling_op = torch.ops.rowdelta.tracked_pooling.default
+sequences_op = torch.ops.rowdelta.tracked_sequences.default
+
+
+class Pooling:
+    """``capture``, and then ``pooled_lookup``, with these constant arguments."""
+
+    def __init__(self, routes: Sequence[int], lookups: Sequence[int], num_keys: int) -> None:
+        self._routes, self._lookups, self._num_keys = list(routes), list(lookups), num_keys
+        self._native = NativeLookup(tuple(routes), tuple(lookups), num_keys)
+
+    def call(
+        self,
+        marks: Tensor,
+        counts: Tensor,
+        weights: list[Tensor],
+        values: Tensor,
+        lengths: Tensor,
+        scales: Tensor | None,
+    ) -> Tensor:
+        """What a graph calls. Unlike the op, it has a gradient."""
+        if torch.is_grad_enabled() and _need_gradients(*weights, scales):
+            capture.op(marks, counts, values, lengths, self._routes, self._num_keys, "")
+            return lookup.op(weights, values, lengths, scales, self._lookups, self._num_keys)
+        if torch_guards.are_ops_watched():
+            constants = (self._routes, self._lookups, self._num_keys)
+            return pooling_op(marks, counts, weights, values, lengths, scales, *constants)
+        return self.run(marks, counts, weights, values, lengths, scales)
+
+    def run(
+        self,
+        marks: Tensor,
+        counts: Tensor,
+        weights: list[Tensor],
+        values: Tensor,
+        lengths: Tensor,
+        scales: Tensor | None,
+    ) -> Tensor:
+        """What the op does."""
+        buffers = (marks, counts)
+        is_captured, pooled = self._native.pooled(buffers, weights, values, lengths, scales)
+        if pooled is not None:
+            return pooled
+        if not is_captured:
+            capture.op(marks, counts, values, lengths, self._routes, self._num_keys, "")
+        return lookup.reference(weights, values, lengths, scales, self._lookups, self._num_keys)
+
+
+class Sequences:
+    """``capture``, and then an ``embedding`` for each pair (key, table) of ``lookups``."""
+
+    def __init__(self, routes: Sequence[int], lookups: Sequence[int], num_keys: int) -> None:
+        if len(lookups) % 2:
+            raise ArgumentError(f"lookups must hold pairs, but has {len(lookups)} entries")
+        self._routes, self._lookups = list(routes), list(lookups)
+        self._pairs = list(zip(lookups[::2], lookups[1::2], strict=True))
+        self._triples = tuple(n for pair in self._pairs for n in (*pair, lookup_plan.UNPOOLED))
+        self._native = NativeLookup(tuple(routes), self._triples, num_keys)
+
+    def call(
+        self, marks: Tensor, counts: Tensor, weights: list[Tensor], values: Tensor, sizes: list[int]
+    ) -> list[Tensor]:
+        """What a graph calls. Unlike the op, it has a gradient."""
+        if torch.is_grad_enabled() and _need_gradients(*weights):
+            self._capture(marks, counts, values, sizes)
+            return self._reference(weights, values, sizes)
+        if torch_guards.are_ops_watched():
+            return sequences_op(marks, counts, weights, values, sizes, self._routes, self._lookups)
+        return self.run(marks, counts, weights, values, sizes)
+
+    def run(
+        self, marks: Tensor, counts: Tensor, weights: list[Tensor], values: Tensor, sizes: list[int]
+    ) -> list[Tensor]:
+        """What the op does."""
+        lookup_plan.check(self._triples, len(sizes), len(weights), (lookup_plan.UNPOOLED,))
+        is_captured, rows = self._native.sequences((marks, counts), weights, values, sizes)
+        if rows is not None:
+            return rows
+        if not is_captured:
+            self._capture(marks, counts, values, sizes)
+        return self._reference([weight.detach() for weight in weights], values, sizes)
+
+    def _capture(self, marks: Tensor, counts: Tensor, values: Tensor, sizes: list[int]) -> None:
+        lengths = transfer.integers(sizes, values.device)
+        capture.op(marks, counts, values, lengths, self._routes, len(sizes), "")
+
+    def _reference(self, weights: list[Tensor], values: Tensor, sizes: list[int]) -> list[Tensor]:
+        ids = values.split(sizes)
+        return [torch.embedding(weights[table], ids[key]).float() for key, table in self._pairs]
+
+
+def _need_gradients(*tensors: Tensor | None) -> bool:
+    return any(tensor is not None and tensor.requires_grad for tensor in tensors)
+
+
+_pooling_for = functools.lru_cache(maxsize=1024)(Pooling)
+_sequences_for = functools.lru_cache(maxsize=1024)(Sequences)
+
+
+def _pooling(
+    marks: Tensor,
+    counts: Tensor,
+    weights: list[Tensor],
+    values: Tensor,
+    lengths: Tensor,
+    per_sample_weights: Tensor | None,
+    routes: list[int],
+    lookups: list[int],
+    num_keys: int,
+) -> Tensor:
+    lookup_plan.check(tuple(lookups), num_keys, len(weights), lookup_plan.POOLED)
+    pooling = _pooling_for(tuple(routes), tuple(lookups), num_keys)
+    return pooling.run(marks, counts, weights, values, lengths, per_sample_weights)
+
+
+def _sequences(
+    marks: Tensor,
+    counts: Tensor,
+    weights: list[Tensor],
+    values: Tensor,
+    sizes: list[int],
+    routes: list[int],
+    lookups: list[int],
+) -> list[Tensor]:
+    sequences = _sequences_for(tuple(routes), tuple(lookups), len(sizes))
+    return sequences.run(marks, counts, weights, values, sizes)
+
+
+def _fake_pooling(
+    marks: Tensor,
+    counts: Tensor,
+    weights: list[Tensor],
+    values: Tensor,
+    lengths: Tensor,
+    per_sample_weights: Tensor | None,
+    routes: list[int],
+    lookups: list[int],
+    num_keys: int,
+) -> Tensor:
+    return lookup.fake(weights, values, lengths, per_sample_weights, lookups, num_keys)
+
+
+def _fake_sequences(
+    marks: Tensor,
+    counts: Tensor,
+    weights: list[Tensor],
+    values: Tensor,
+    sizes: list[int],
+    routes: list[int],
+    lookups: list[int],
+) -> list[Tensor]:
+    return [
+        weights[table].new_empty(sizes[key], weights[table].shape[1], dtype=torch.float32)
+        for key, table in zip(lookups[::2], lookups[1::2], strict=True)
+    ]
+
+
+LIBRARY.impl("tracked_pooling", _pooling, "CompositeExplicitAutograd")
+LIBRARY.impl("tracked_sequences", _sequences, "CompositeExplicitAutograd")
+torch.library.register_fake(pooling_op, _fake_pooling, lib=LIBRARY)
+torch.library.register_fake(sequences_op, _fake_sequences, lib=LIBRARY)

@@ -1,0 +1,26 @@
+"""Quick ways to tell whether a kernel may be called past the dispatcher, on tensors seen before."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+from torch._C import DispatchKey, DispatchKeySet
+from torch._C._dynamo.guards import TensorGuards
+from torch.autograd import profiler
+
+_PLAIN_KEYS = DispatchKeySet(DispatchKey.BackendSelect).add(DispatchKey.ADInplaceOrView).raw_repr()
+
+
+def same_layout_as(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    """A test for as many tensors with the same classes, devices, dtypes, shapes and strides.
+
+    It holds no tensor, and takes a quarter of the time that Python would. It also fails in a thread
+    whose inference mode or autocast differs.
+    """
+    return TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+
+
+def are_ops_watched() -> bool:
+    """Whether a profiler, a tracer, a dispatch mode or ``torch.func`` expects to see every op."""
+    keys = torch._C._dispatch_tls_local_include_set().raw_repr()
+    return bool(keys & ~_PLAIN_KEYS) or profiler._is_profiler_enabled
