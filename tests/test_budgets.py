@@ -279,3 +279,24 @@ def launches(count, device, log):
     found["optimizer"] -= untracked
     assert same_weights(state(run.model), state(replica.target))
     return found
+
+
+@pytest.mark.parametrize("count", [2, 9])
+@torch.no_grad()
+def test_a_loaded_collection_is_one_launch_and_no_sync(count, device, monkeypatch):
+    use_kernels(Backend.TRITON, device, monkeypatch)
+    model, ids = Collection(count, device), torch.randint(ROWS, (count, BATCH), device=device)
+    features = model.features(ids)
+    program = rowdelta.load(rowdelta.export(model.tables, (features,)))
+    program(features)
+    program.tracker.clear()
+    with costs(device) as spent:
+        pooled = program(features).values()
+    assert spent.syncs == 0, spent.sync_sites
+    leaves = program._runner.signature.flatten((features,), {}).leaves
+    with costs(device) as spent:
+        program._runner(program, leaves)
+    assert spent.launches == 1
+    assert torch.equal(pooled, model.look_up(ids))
+    found = program.tracker.get_unique_ids().values()
+    assert [rows.tolist() for rows in found] == [row.unique().tolist() for row in ids]

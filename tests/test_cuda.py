@@ -18,6 +18,7 @@ from rowdelta.ops.backend import Backend
 from tests.support.batches import ROWS, kjt, one, random_bags
 from tests.support.collisions import MAP, TABLE, Managed, features, hashed, traffic
 from tests.support.kernels import check_all, check_capture
+from tests.support.lookups import check_clamping, check_lookups
 from tests.support.models import SMALL_TABLES, Small
 from tests.support.oracles import looked_up, read, same_state, train
 from tests.support.streaming import check_bare_kernel, check_split
@@ -32,6 +33,8 @@ def test_the_kernels_match_python(kind, monkeypatch):
     assert backend.of(GPU) is Backend.TRITON
     monkeypatch.setattr(backend, "of", lambda device: kind)
     check_all(range(30), GPU)
+    check_lookups(range(60), GPU, exact=False)
+    check_clamping(GPU)
 
 
 def test_a_large_batch_has_its_lengths_added_up_first(monkeypatch):
@@ -255,6 +258,31 @@ def test_a_loaded_collection():
     output = program(kjt(bags := random_bags(1)).to(torch.device("cuda")))
     torch.testing.assert_close(output.cpu(), model(kjt(bags)))
     assert read(program.tracker) == looked_up(SMALL_TABLES, bags)
+
+
+@torch.no_grad()
+def test_a_whole_request_inside_a_cuda_graph():
+    model, bags = Small(), random_bags(1)
+    program = rowdelta.load(rowdelta.export(copy.deepcopy(model), (one([1]),)), "cuda")
+    program(features := kjt(bags).to(GPU))
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        output = program(features)
+    program.tracker.clear()
+    bags = {name: [[ROWS - 1 - row for row in bag] for bag in bags[name]] for name in bags}
+    features.values().copy_(kjt(bags).values())
+    graph.replay()
+    torch.testing.assert_close(output.cpu(), model(kjt(bags)))
+    assert read(program.tracker) == looked_up(SMALL_TABLES, bags)
+
+
+def test_a_lookup_fails_an_assertion_for_an_id_out_of_range():
+    code = """
+import torch, rowdelta.ops.lookup
+table, ids = torch.ones(9, 4, device="cuda"), torch.tensor([9], device="cuda")
+print(rowdelta.ops.lookup.op([table], ids, ids - 8, None, [0, 0, 0], 1).tolist())
+"""
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert done.returncode and "an id is out of range" in done.stdout + done.stderr
 
 
 def test_the_streamer_copies_from_the_device():

@@ -9,9 +9,20 @@ import pytest
 import torch
 
 from rowdelta import RowDeltaWarning
-from rowdelta.ops import backend, capture, drain, geometry, kernels, nonzero, raw_ids, rows
+from rowdelta.ops import (
+    backend,
+    capture,
+    drain,
+    geometry,
+    kernels,
+    nonzero,
+    raw_ids,
+    rows,
+    tracked_lookup,
+)
 from rowdelta.ops.backend import Backend
 from tests.support.kernels import check_all
+from tests.support.lookups import KINDS, Case, check_lookups
 
 
 def test_the_numba_kernels():
@@ -22,6 +33,7 @@ def test_the_numba_kernels():
 def test_the_aten_kernels(monkeypatch):
     monkeypatch.setattr(backend, "of", lambda device: Backend.ATEN)
     check_all(range(40), "cpu")
+    check_lookups(range(12), "cpu", exact=False)
 
 
 def test_the_triton_kernels_in_the_interpreter():
@@ -30,9 +42,11 @@ def test_the_triton_kernels_in_the_interpreter():
         "import sys; sys.modules['torchrec'] = None\n"  # the ops need no TorchRec
         "from rowdelta.ops import backend, cuda, cuda_launch\n"
         "from tests.support.kernels import check_all, check_capture, torch\n"
+        "from tests.support.lookups import check_clamping, check_lookups\n"
         "backend.of = lambda device: backend.Backend.TRITON\n"
         "cuda_launch.try_out(torch.device('cpu'))\n"
         "check_all(range(12), 'cpu')\n"
+        "check_lookups(range(3), 'cpu', exact=False), check_clamping('cpu')\n"
         "cuda.MAX_LENGTHS = 2\n"
         "for seed in range(12, 24): check_capture(seed, 'cpu', counts_malformed=True)"
     )
@@ -52,6 +66,8 @@ def call_each_op():
     nonzero.rows([table])
     raw_ids.op(torch.zeros(9, 2, dtype=torch.int64), counts[:1], ids, ids)
     kernels.cuda_launch.try_out(marks.device)
+    tracked_lookup.pooling_op(*Case(1, KINDS[2]).pooling_arguments())
+    tracked_lookup.sequences_op(*Case(1, KINDS[1]).sequence_arguments())
 
 
 @pytest.mark.parametrize("arch", [80, 90])
@@ -70,8 +86,10 @@ def test_every_triton_kernel_compiles(arch, monkeypatch):
             else:
                 signature[parameter.name] = parameter.annotation_type or mangle_type(value)
         source = triton.compiler.ASTSource(kernel, signature, constants)
-        cubin = triton.compile(source, target=GPUTarget("cuda", arch, 32)).asm["cubin"]
-        assert cubin[:4] == b"\x7fELF"
+        target, options = GPUTarget("cuda", arch, 32), {"debug": bool(kernel.debug)}
+        code = triton.compile(source, target=target, options=options).asm
+        assert code["cubin"][:4] == b"\x7fELF"
+        assert ("__assertfail" in code["ptx"]) == (kernel.__name__ == "lookup_kernel")
         compiled.add(kernel.__name__)
 
     monkeypatch.setattr(JITFunction, "run", compile_only)

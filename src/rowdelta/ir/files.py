@@ -12,7 +12,16 @@ from torch.export import ExportedProgram
 from rowdelta import urls
 from rowdelta.arguments import check_flag, check_path
 from rowdelta.errors import ArgumentError, FormatError
-from rowdelta.ir import archive, arguments, constants, input_types, manifest, reach, unfilled
+from rowdelta.ir import (
+    archive,
+    arguments,
+    constants,
+    input_types,
+    manifest,
+    memory,
+    reach,
+    unfilled,
+)
 from rowdelta.ir.graph import GraphRunner, editable_graph, traced_device
 from rowdelta.ir.manifest import Manifest
 from rowdelta.ir.program import Program, TrackingOptions, build_state, container
@@ -64,7 +73,9 @@ def load(
     file = urls.File(source, storage_options)
     exported, described = read(file, device, allow_pickle)
     with archive.blamed_on(file):
-        return _assemble(exported, described, device, rebuild, options)
+        program = _assemble(exported, described, device, rebuild, options)
+    memory.move_to_huge_pages(program.parameters())
+    return program
 
 
 def _assemble(

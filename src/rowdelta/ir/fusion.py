@@ -5,11 +5,10 @@ does not match stay as they are, which is only slower.
 """
 
 import operator
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, fx
+from torch import fx
 
 from rowdelta.ir import peepholes
 from rowdelta.ops import capture, lookup, tracked_lookup
@@ -18,23 +17,29 @@ from rowdelta.private.torch_export import OpOverload, named_arguments, op_name, 
 
 _aten = torch.ops.aten
 _METADATA_CHECK = "aten::_assert_tensor_metadata"
+_BATCH = ("values", "lengths", "num_keys")
+_REPEATED = ("aten::diff", "aten::view", "rowdelta::pad_bags")  # once for each of the two ops
 
 
 def fuse(graph: fx.Graph) -> None:
     """For a graph that runs as it is. One that is traced again needs ``fuse_into_ops``."""
+    peepholes.drop_tracepoints(graph)
     peepholes.read_sizes_at_once(graph)
+    fuse_into_ops(graph)
     for node in graph.find_nodes(op="call_function", target=capture.op):
-        fused = _fuse_pooled(node, _pooling_object)
-        if fused is None:
-            _fuse_sequences(node)
-        else:
-            peepholes.skip_regrouping(fused)
+        _fuse_sequences(node)
+    for node in list(graph.nodes):
+        if node.target is tracked_lookup.pooling_op:
+            arguments: Any = node.args
+            *tensors, routes, lookups, num_keys = arguments
+            node.target = tracked_lookup.Pooling(routes, lookups, num_keys, len(tensors[2])).call
+            node.args = tuple(tensors)
 
 
 def fuse_into_ops(graph: fx.Graph) -> None:
     """For a graph that is compiled without gradients. Inductor does well with sequences."""
     for node in graph.find_nodes(op="call_function", target=capture.op):
-        _fuse_pooled(node, lambda *constants: (tracked_lookup.pooling_op, constants))
+        _fuse_pooled(node)
 
 
 def compile_kernels(graph: fx.Graph) -> None:
@@ -62,35 +67,24 @@ def compile_kernels(graph: fx.Graph) -> None:
         lookup.op([weight], values, values + 1, scales, [0, 0, SUM], 1)
 
 
-# Takes the routes, the lookups and the number of keys. Gives a target, and its last arguments.
-_Target = Callable[[list[int], list[int], int], tuple[Callable[..., Tensor], tuple[Any, ...]]]
-
-
-def _pooling_object(
-    routes: list[int], lookups: list[int], num_keys: int
-) -> tuple[Callable[..., Tensor], tuple[()]]:
-    return tracked_lookup.Pooling(routes, lookups, num_keys).call, ()
-
-
-def _fuse_pooled(capturing: fx.Node, target_for: _Target) -> fx.Node | None:
-    """Returns the new node, if the capture has a ``pooled_lookup`` of the same batch."""
-    captured = named_arguments(capturing)
+def _fuse_pooled(capturing: fx.Node) -> None:
+    graph, captured = capturing.graph, named_arguments(capturing)
     for node in _undisturbed_after(capturing):
         if node.target is not lookup.op:
             continue
         given = named_arguments(node)
-        if all(
-            _are_equal(given[name], captured[name]) for name in ("values", "lengths", "num_keys")
-        ):
-            target, constants = target_for(captured["routes"], given["routes"], given["num_keys"])
-            tensors = [
-                given[name] for name in ("weights", "values", "lengths", "per_sample_weights")
-            ]
-            node.target, node.kwargs = target, {}
-            node.args = (captured["marks"], captured["counts"], *tensors, *constants)
-            node.graph.erase_node(capturing)
-            return node
-    return None
+        if not all(_are_equal(given[name], captured[name]) for name in _BATCH):
+            continue
+        tensors = [given[name] for name in ("weights", "values", "lengths", "per_sample_weights")]
+        constants = [captured["routes"], given["routes"], given["num_keys"]]
+        arguments = (captured["marks"], captured["counts"], *tensors, *constants)
+        with graph.inserting_before(node):
+            fused = graph.call_function(tracked_lookup.pooling_op, arguments)
+        node.replace_all_uses_with(fused)
+        graph.erase_node(node)
+        graph.erase_node(capturing)
+        peepholes.skip_regrouping(fused)
+        return
 
 
 class _Sequence(NamedTuple):
@@ -117,7 +111,9 @@ def _fuse_sequences(capturing: fx.Node) -> None:
     weights = list(dict.fromkeys(sequence.weight for sequence in sequences))
     tables = {weight: number for number, weight in enumerate(weights)}
     lookups = [n for sequence in sequences for n in (sequence.key, tables[sequence.weight])]
-    target = tracked_lookup.Sequences(captured["routes"], lookups, captured["num_keys"]).call
+    target = tracked_lookup.Sequences(
+        captured["routes"], lookups, captured["num_keys"], len(weights)
+    ).call
     arguments = (captured["marks"], captured["counts"], weights, captured["values"], sizes)
     with graph.inserting_before(sequences[0].embedding):
         fused = graph.call_function(target, arguments)
@@ -150,7 +146,7 @@ def _sequence(node: fx.Node) -> _Sequence | None:
 
 
 def _is_cast_to_float32(node: fx.Node) -> bool:
-    if node.target not in (_aten.to.dtype, _aten._to_copy.default):
+    if op_name(node) not in ("aten::to", "aten::_to_copy"):
         return False
     given = named_arguments(node)
     return given.keys() == {"self", "dtype"} and given["dtype"] == torch.float32
@@ -177,7 +173,7 @@ def _sizes_by_key(split: fx.Node, captured: dict[str, Any]) -> fx.Node | None:
 
 
 def _undisturbed_after(node: fx.Node) -> list[fx.Node]:
-    """The calls that follow, up to the first that may write to a tensor, as the next capture does."""
+    """The calls that follow, up to the first that may write to a tensor."""
     following = []
     while (node := node.next).op != "output":
         is_plain = isinstance(node.target, OpOverload) or node.target in peepholes.ARITHMETIC
@@ -196,6 +192,3 @@ def _are_equal(left: Any, right: Any) -> bool:
     if left.target is not right.target or op_name(left) not in _REPEATED:
         return False
     return left.kwargs == right.kwargs and _are_equal(left.args, right.args)
-
-
-_REPEATED = ("aten::diff", "aten::view", "rowdelta::pad_bags")

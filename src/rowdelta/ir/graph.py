@@ -17,10 +17,11 @@ from rowdelta.ir.signature import Signature, Slot
 from rowdelta.model.scratch import is_scratch
 from rowdelta.ops import calls
 from rowdelta.private.torch_nn import Fetcher, fetch
+from rowdelta.tracking.marks import Local
 
 STATE = "rowdelta_state"  # in a placeholder's meta: the name of the tensor or module that it takes
 _USER_OUTPUTS = (OutputKind.USER_OUTPUT, OutputKind.LOSS_OUTPUT)
-_PICKLED = ("signature", "_paths", "_module")  # the rest is worked out again
+_FETCHER = "_rowdelta_fetcher"
 
 
 def editable_graph(program: ExportedProgram) -> fx.Graph:
@@ -97,7 +98,8 @@ class GraphRunner:
         self._check_jagged()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name in _PICKLED}
+        """Without its cached properties."""
+        return {name: value for name, value in vars(self).items() if not hasattr(type(self), name)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -124,7 +126,7 @@ class GraphRunner:
         try:
             if torch.compiler.is_compiling():
                 return self._module.forward(*[fetch(root, path) for path in self._paths], *inputs)
-            return self._fast_forward(*self._fetch(root), *inputs)
+            return self._fast_forward(*self._state(root), *inputs)
         except BaseException:
             torch.set_grad_enabled(had_grad)  # a graph's no_grad region does not undo itself
             raise
@@ -134,7 +136,7 @@ class GraphRunner:
 
     def warm_up(self) -> None:
         """Do now what would slow the first request on a CPU, which may include compiling."""
-        _ = self.plain_requests, self._fetch, self._fast_forward
+        _ = self.plain_requests, self._fast_forward
         for part in calls.graph_modules(self._module):
             fusion.compile_kernels(part.graph)
 
@@ -168,13 +170,19 @@ class GraphRunner:
         return PlainRequests(self.signature)
 
     @functools.cached_property
-    def _fetch(self) -> Fetcher:
-        return Fetcher(self._paths)
-
-    @functools.cached_property
     def _fast_forward(self) -> Callable[..., Sequence[Any]]:
         """What runs. ``module`` stays as it was saved, for all that reads or traces a graph."""
         return _rewritten(self._module, fusion.fuse, peepholes.use_bindings).forward
+
+    def _state(self, root: nn.Module) -> list[Tensor | nn.Module]:
+        """The program keeps the way to it, since programs share a runner, which outlives them."""
+        local = vars(root).get(_FETCHER)
+        fetcher = None if local is None else local.value
+        state = fetcher(root) if fetcher is not None and fetcher.paths is self._paths else None
+        if state is not None:
+            return state
+        vars(root)[_FETCHER] = Local(Fetcher(root, self._paths))
+        return [fetch(root, path) for path in self._paths]
 
     def _check_offsets(self) -> None:
         nodes = (node for part in calls.graph_modules(self._module) for node in part.graph.nodes)

@@ -1,17 +1,24 @@
-"""Memory for a program's weights, which can be freed while another program serves.
+"""Memory for a program's weights: in huge pages, and quick to free while another program serves.
+
+A third of a lookup's time can go to finding the rows' pages, unless those are huge.
 
 torch frees a storage that Python has seen while it holds the GIL, for about 0.1 s a gigabyte.
 Python's ``mmap`` lets go of the GIL.
 """
 
-import contextlib
+import ctypes
+import functools
 import mmap
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from pathlib import Path
 
 import torch
 from torch import Tensor
 
-MIN_MAPPED_BYTES = 32 << 20
+MIN_MAPPED_BYTES = 8 << 20
+
+_MADV_COLLAPSE = 25  # since Linux 6.1
+_HUGE_PAGE_SETTING = Path("/sys/kernel/mm/transparent_hugepage/enabled")
 
 
 def empty_strided(
@@ -26,7 +33,25 @@ def empty_strided(
         pages = mmap.mmap(-1, num_bytes, flags=mmap.MAP_PRIVATE)
     except OSError as error:
         raise torch.OutOfMemoryError(f"cannot allocate {num_bytes:,} bytes: {error}") from error
-    with contextlib.suppress(AttributeError, OSError):  # not Linux, or a kernel without them
-        pages.madvise(mmap.MADV_HUGEPAGE)  # most of a lookup's time goes to TLB misses
+    if _has_huge_pages():
+        pages.madvise(mmap.MADV_HUGEPAGE)
     storage = torch.frombuffer(pages, dtype=dtype).untyped_storage()
     return torch.empty(0, dtype=dtype, device=device).set_(storage, 0, shape, strides)
+
+
+def move_to_huge_pages(tensors: Iterable[Tensor]) -> None:
+    """Have the system copy large tensors, which keep their addresses, as far as it can and will."""
+    if not _has_huge_pages():
+        return
+    madvise = ctypes.CDLL(None).madvise
+    for tensor in tensors:
+        if tensor.is_cpu and tensor.nbytes >= MIN_MAPPED_BYTES and tensor.is_contiguous():
+            skipped = -tensor.data_ptr() % mmap.PAGESIZE
+            size = (tensor.nbytes - skipped) // mmap.PAGESIZE * mmap.PAGESIZE
+            start = ctypes.c_void_p(tensor.data_ptr() + skipped)
+            madvise(start, ctypes.c_size_t(size), _MADV_COLLAPSE)
+
+
+@functools.cache
+def _has_huge_pages() -> bool:
+    return _HUGE_PAGE_SETTING.exists() and "[never]" not in _HUGE_PAGE_SETTING.read_text()

@@ -10,14 +10,14 @@ from typing import Any
 import torch
 from torch import fx
 
-from rowdelta.private.torch_export import op_name, writes_data
+from rowdelta.private.torch_export import is_tracepoint, op_name, writes_data
 
 _aten = torch.ops.aten
 
 # What graphs do with sizes, and with the lists that ops return.
 ARITHMETIC = frozenset(
-    [operator.getitem, operator.add, operator.mul, operator.floordiv, operator.mod]
-    + [operator.eq, operator.ge, operator.le]
+    getattr(operator, name)
+    for name in ("getitem", "add", "mul", "floordiv", "mod", "eq", "ge", "le")
 )
 
 # Python's own bindings, which take these ops' positional arguments in half the time.
@@ -50,8 +50,27 @@ def _require(condition: object, message: str) -> None:
         raise RuntimeError(message)
 
 
+def drop_tracepoints(graph: fx.Graph) -> None:
+    """Export leaves its marks of module boundaries in regions. Each returns its arguments."""
+    for node in list(graph.nodes):
+        if not is_tracepoint(node) or any(u.target is not operator.getitem for u in node.users):
+            continue
+        for item in list(node.users):
+            index: Any = item.args[1]
+            _replace(item, node.args[index])
+        graph.erase_node(node)
+
+
+def _replace(node: fx.Node, value: Any) -> None:
+    """``value`` may be a constant, which ``replace_all_uses_with`` does not take."""
+    for user in list(node.users):
+        user.args = fx.map_arg(user.args, lambda given: value if given is node else given)
+        user.kwargs = fx.map_arg(user.kwargs, lambda given: value if given is node else given)
+    node.graph.erase_node(node)
+
+
 def read_sizes_at_once(graph: fx.Graph) -> None:
-    """Export turns ``sums.tolist()`` into an ``item`` for each, which on a GPU is a sync for each."""
+    """Export turns ``sums.tolist()`` into an ``item`` for each, and on a GPU each is a sync."""
     lists: dict[fx.Node, fx.Node] = {}
     for node in list(graph.nodes):
         if op_name(node) not in ("aten::item", "aten::_local_scalar_dense"):

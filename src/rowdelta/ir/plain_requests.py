@@ -1,9 +1,10 @@
 """A quick way in for the usual request: on the CPU, and built just as the example was.
 
-It refuses nothing that ``Signature.flatten`` would take. Whatever it does not know for sound, it
+It takes nothing that ``Signature.flatten`` would refuse. Whatever it does not know for sound, it
 leaves to that method, which converts what it can and explains the rest.
 """
 
+import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -63,8 +64,11 @@ class PlainRequests:
 def _builder(spec: pytree.TreeSpec) -> _Builder:
     if spec.is_leaf():
         return next
-    children = [_builder(child) for child in spec.children()]
     unflatten, context = pytree.SUPPORTED_NODES[spec.type].unflatten_fn, spec.context
+    if all(child.is_leaf() for child in spec.children()):
+        count = spec.num_children
+        return lambda leaves: unflatten(list(itertools.islice(leaves, count)), context)
+    children = [_builder(child) for child in spec.children()]
     return lambda leaves: unflatten([build(leaves) for build in children], context)
 
 
@@ -127,6 +131,7 @@ class _FeatureReader:
         self._keys = keys
         self._fit_values, self._fit_weights = _test_for(values), _test_for(weights)
         self._fit_lengths = _test_for(lengths)
+        self._takes_weights = weights.dtype is not None
         self._takes_offsets = offsets.dtype is not None
         self._fit_offsets = _test_for(offsets if self._takes_offsets else lengths)
         self._others = [None] * len(others)
@@ -138,28 +143,26 @@ class _FeatureReader:
     def __call__(self, features: Any, leaves: list[Any]) -> bool:
         if type(features) is not KeyedJaggedTensor or not self._is_possible:
             return False
-        values, weights = features.values(), features.weights_or_none()
-        lengths, offsets = features.lengths_or_none(), features.offsets_or_none()
-        if features.keys() != self._keys or not self._fit_values(values):
+        keys, values, weights, lengths, offsets = torchrec_jagged.contents(features)
+        if keys != self._keys or not self._fit_values(values) or not self._fit_lengths(lengths):
             return False
-        if not self._fit_lengths(lengths) or not self._fit_weights(weights):
+        num_ids = values.numel()
+        batch_size, odd_bags = divmod(lengths.numel(), len(keys))
+        if odd_bags or not batch_size or not bags.add_up_to(lengths, num_ids):
             return False
-        num_ids, num_keys = values.numel(), len(self._keys)
-        batch_size, odd_bags = divmod(lengths.numel(), num_keys)
-        if odd_bags or not batch_size or not torchrec_jagged.has_only_stride(features, batch_size):
+        has_weights = weights is not None or self._takes_weights
+        if has_weights and not (self._fit_weights(weights) and weights.numel() == num_ids):
             return False
-        if weights is not None and weights.numel() != num_ids:
+        has_offsets = offsets is not None or self._takes_offsets
+        if has_offsets and not self._are_offsets_of(offsets, lengths):
             return False
-        sizes = bags.check_lengths(lengths, num_keys, num_ids, "")
-        jagged.cached_sizes(features, sizes, "")
-        if offsets is not None or self._takes_offsets:
-            if not self._fit_offsets(offsets) or not bags.are_offsets_of(offsets, lengths):
+        if torchrec_jagged.extras(features) != torchrec_jagged.NO_EXTRAS:
+            if not torchrec_jagged.has_only_stride(features, batch_size):
                 return False
-        leaves += (
-            values,
-            weights,
-            lengths,
-            offsets if self._takes_offsets else None,
-            *self._others,
-        )
+            jagged.cached_sizes(features, bags.check_lengths(lengths, len(keys), num_ids, ""), "")
+        leaves += (values, weights, lengths, offsets if self._takes_offsets else None)
+        leaves += self._others
         return True
+
+    def _are_offsets_of(self, offsets: Any, lengths: Tensor) -> bool:
+        return self._fit_offsets(offsets) and bags.are_offsets_of(offsets, lengths)

@@ -43,6 +43,13 @@ def check_lengths(lengths: Tensor, num_keys: int, num_ids: int, name: str) -> li
     raise ArgumentError(f"{name} has {num_ids} values, but lengths for {sum(array.tolist())}")
 
 
+def add_up_to(lengths: Tensor, num_ids: int) -> bool:
+    """Whether ``check_lengths`` would pass a vector of int32 or int64."""
+    lengths, sum_lengths = lengths.contiguous(), kernels.cpu_bags.sum_lengths_from_python()
+    total = sum_lengths(lengths.data_ptr(), lengths.element_size(), 0, lengths.numel(), num_ids)
+    return total == num_ids
+
+
 def check_offsets(offsets: Tensor, num_ids: int, name: str, *, closed: bool = True) -> None:
     """Check offsets on the CPU. If ``closed``, the last one is the end of the last bag."""
     if not offsets.numel():

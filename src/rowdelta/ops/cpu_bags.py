@@ -1,24 +1,44 @@
 """Numba kernels that check lengths and offsets, each in one pass."""
 
+import functools
+from collections.abc import Callable
+
 import numpy as np
 
-from rowdelta.ops.jit import kernel
+from rowdelta.ops.intrinsics import load_integer
+from rowdelta.ops.jit import callback, kernel, subroutine
+
+
+@subroutine
+def sum_lengths(address: int, size: int, first: int, end: int, num_ids: int) -> int:
+    """Of some integers of ``size`` bytes; -1 if one is negative or more than ``num_ids``."""
+    total, stray = 0, False  # without a stray, the sum cannot overflow
+    for bag in range(first, end):
+        length = load_integer(address, bag, size)
+        stray |= bool(np.uint64(length) > np.uint64(num_ids))
+        total += length
+    return -1 if stray else total
+
+
+@functools.cache
+def sum_lengths_from_python() -> Callable[[int, int, int, int, int], int]:
+    """As a C function, which needs no array: making one takes longer than a small request's sum."""
+    return callback(sum_lengths.py_func, "int64(int64, int64, int64, int64, int64)").ctypes
 
 
 @kernel
 def sum_by_key(lengths: np.ndarray, num_ids: int, totals: np.ndarray) -> bool:
     """Fill in each key's total. Returns whether the lengths share out exactly ``num_ids`` ids."""
-    stride = len(lengths) // len(totals)
-    stray = False  # a length outside 0 to num_ids. Without one, no sum can overflow.
+    address, stride = lengths.ctypes.data, len(lengths) // len(totals)
+    rest = num_ids
     for key in range(len(totals)):
-        bags = lengths[key * stride : (key + 1) * stride]
-        total = 0
-        for bag in range(len(bags)):
-            length = np.int64(bags[bag])
-            stray |= bool(np.uint64(length) > np.uint64(num_ids))
-            total += int(length)
-        totals[key] = total
-    return not stray and totals.sum() == num_ids
+        totals[key] = sum_lengths(
+            address, lengths.itemsize, key * stride, (key + 1) * stride, num_ids
+        )
+        if totals[key] < 0:
+            return False
+        rest -= totals[key]
+    return rest == 0
 
 
 @kernel

@@ -15,64 +15,55 @@ from numba import carray
 from torch import Tensor
 
 from rowdelta.ops.cpu import mark_ids
+from rowdelta.ops.cpu_bags import sum_lengths
 from rowdelta.ops.cpu_pooling import CALL, SHARE, loop_for
 from rowdelta.ops.intrinsics import atomic_add, call_function, load_integer, pointer_to
-from rowdelta.ops.jit import callback, subroutine
+from rowdelta.ops.jit import callback
 from rowdelta.ops.lookup_plan import DONE, JOB, MALFORMED, UNPOOLED, Plan
 from rowdelta.private import torch_threads
 
 _CALL_WORDS, _JOB_SIZE = len(CALL), JOB.itemsize
 _NEXT_TASK, _STATUS = 0, 1  # among those words
+_VARYING_WORDS = 4  # the last ones, which differ from call to call
+_VARYING_START = 8 * (_CALL_WORDS - _VARYING_WORDS)
 
 _MIN_SHARED_WORK = 4096  # ids and bags; fewer are done before another thread has woken
 _TASKS_PER_THREAD = 4
 
-_address = Tensor.data_ptr
-
 
 class Launcher:
-    """Calls the kernel for one plan, and one kind of batch. Making it compiles what that takes."""
+    """Calls the kernel for one plan. Making it compiles what that takes."""
 
-    def __init__(self, plan: Plan, id_size: int, is_weighted: bool) -> None:
+    def __init__(self, plan: Plan) -> None:
         tables = plan.jobs[["width", "kind"]].tolist()
-        loops = [loop_for(width, kind, id_size, is_weighted).address for width, kind in tables]
+        loops = [loop_for(*table, plan.id_size, plan.is_weighted).address for table in tables]
         self._plan, self._loops = plan, np.array(loops, np.int64)  # the kernel reads their memory
         self._work = _compiled()
-        self._id_size = id_size
-        num_outputs = int(plan.jobs["output"].max()) + 1
-        self._start_of_call = (
-            *(0, DONE, plan.jobs.ctypes.data, len(plan.jobs), plan.routes.ctypes.data),
-            *(len(plan.routes), plan.num_keys, plan.num_tables, num_outputs, plan.summary),
-            *(plan.width, self._loops.ctypes.data),
-        )
-        words = _CALL_WORDS + plan.num_tables + num_outputs
-        self._new_call = ctypes.c_int64 * words
-        self._fill = struct.Struct(f"{words}q").pack_into
 
-    def __call__(
-        self,
-        buffers: Sequence[Tensor],
-        weights: Sequence[Tensor],
-        values: Tensor,
-        lengths: Tensor,
-        scales: Tensor | None,
-        outputs: Sequence[Tensor],
-    ) -> int:
+        self._first_of_batch = plan.num_tables + plan.num_buffers
+        first_output = self._first_of_batch + (3 if plan.is_weighted else 2)
+        num_addresses = first_output + int(plan.jobs["output"].max()) + 1
+        self._blank_call = np.array(
+            [
+                *(0, DONE, plan.jobs.ctypes.data, len(plan.jobs), plan.routes.ctypes.data),
+                *(len(plan.routes), plan.num_keys, self._loops.ctypes.data),
+                *(plan.num_tables, self._first_of_batch, first_output, plan.summary, plan.width),
+                *(plan.id_size, plan.length_size, *[0] * (_VARYING_WORDS + num_addresses)),
+            ],
+            np.int64,
+        ).tobytes()
+        self._copy = (ctypes.c_int64 * (_CALL_WORDS + num_addresses)).from_buffer_copy
+        self._fill = struct.Struct(f"{_VARYING_WORDS + num_addresses}q").pack_into
+
+    def __call__(self, tensors: Sequence[Tensor], outputs: Sequence[Tensor], captures: bool) -> int:
         """See ``lookup_plan.Launcher``."""
-        num_ids, num_bags = values.numel(), lengths.numel()
+        num_ids = tensors[self._first_of_batch].numel()
+        num_bags = tensors[self._first_of_batch + 1].numel()
         threads = torch.get_num_threads() if num_ids + num_bags >= _MIN_SHARED_WORK else 1
         parts = 1 if threads == 1 else -(-threads * _TASKS_PER_THREAD // len(self._loops))
-        marks, counts = map(_address, buffers) if buffers else (0, 0)
-        call = self._new_call()
-        self._fill(
-            call,
-            0,
-            *self._start_of_call,
-            *(parts, marks, counts, _address(values), self._id_size, num_ids, _address(lengths)),
-            *(lengths.element_size(), num_bags, 0 if scales is None else _address(scales)),
-            *map(_address, weights),
-            *map(_address, outputs),
-        )
+        call = self._copy(self._blank_call)
+        addresses = map(Tensor.data_ptr, (*tensors, *outputs))
+        self._fill(call, _VARYING_START, captures, parts, num_ids, num_bags, *addresses)
         if threads == 1:
             self._work(call)
         else:
@@ -89,41 +80,46 @@ def _work(shared: Any) -> None:
     """Check the lengths, and then take tasks until none is left.
 
     A task is all marks of a route, so that threads do not write to the same cache lines, or else
-    one of the ``parts`` of a job.
+    one of the ``parts`` of a job. Marking inside the pooling loop is no faster.
     """
     call = carray(shared, 1, CALL)[0]
-    words = carray(shared, _CALL_WORDS + call.num_tables + call.num_outputs, np.int64)
+    words = carray(shared, _CALL_WORDS + call.first_output + 1, np.int64)
+    addresses = words[_CALL_WORDS:]
+    marks = addresses[call.first_buffer]
+    values, lengths = addresses[call.first_of_batch], addresses[call.first_of_batch + 1]
+    size, num_ids = call.length_size, call.num_ids
     bags_per_key = call.num_bags // call.num_keys
 
     bounds = np.empty(call.num_keys + 1, np.int64)
     bounds[0] = 0
     for key in range(call.num_keys):
-        total = _sum_lengths(call, key * bags_per_key, (key + 1) * bags_per_key)
+        total = sum_lengths(lengths, size, key * bags_per_key, (key + 1) * bags_per_key, num_ids)
         if total < 0:
             call.status = MALFORMED
             return
         bounds[key + 1] = bounds[key] + total
-    if bounds[call.num_keys] != call.num_ids:
+    if bounds[call.num_keys] != num_ids:
         call.status = MALFORMED
         return
 
     routes = carray(pointer_to(call.routes), (call.num_routes, 3), np.int64)
-    counts = carray(pointer_to(call.counts), 2 * call.num_routes, np.int64)
-    num_routes = call.num_routes if call.marks else 0
+    counts = carray(pointer_to(addresses[call.first_buffer + 1]), 2 * call.num_routes, np.int64)
+    num_routes = call.num_routes if call.captures else 0
     task = atomic_add(words, _NEXT_TASK, 1)
     while task < num_routes:
         key, base, rows = routes[task, 0], routes[task, 1], routes[task, 2]
         if key >= 0:
-            ids, num_ids = call.values + call.id_size * bounds[key], bounds[key + 1] - bounds[key]
-            strays = mark_ids(call.marks, call.summary, base, rows, ids, call.id_size, num_ids)
-            atomic_add(counts, 2 * task, num_ids)
+            ids, count = values + call.id_size * bounds[key], bounds[key + 1] - bounds[key]
+            strays = mark_ids(marks, call.summary, base, rows, ids, call.id_size, count)
+            atomic_add(counts, 2 * task, count)
             if strays:
                 atomic_add(counts, 2 * task + 1, strays)
         task = atomic_add(words, _NEXT_TASK, 1)
 
     shares = np.empty(1, SHARE)
     share = shares[0]
-    share.call = words.ctypes.data
+    share.call, share.values, share.lengths = words.ctypes.data, values, lengths
+    share.scales = addresses[call.first_of_batch + 2]  # only a weighted loop looks at it
     while task < num_routes + call.num_jobs * call.parts:
         number, part = (task - num_routes) // call.parts, (task - num_routes) % call.parts
         share.job = call.jobs + number * _JOB_SIZE
@@ -135,22 +131,10 @@ def _work(shared: Any) -> None:
         if job.mode == UNPOOLED:
             start += skipped
         else:
-            start += max(_sum_lengths(call, before, share.first_bag), 0)
+            start += max(sum_lengths(lengths, size, before, share.first_bag, num_ids), 0)
         share.first_id, share.end_id = start, end
-        share.table = words[_CALL_WORDS + job.table]
-        share.output = words[_CALL_WORDS + call.num_tables + job.output]
+        share.table = addresses[job.table]
+        share.output = addresses[call.first_output + job.output]
         share.output += 4 * (skipped * call.width + job.column)
         call_function(load_integer(call.loops, number, 8), shares.ctypes.data)
         task = atomic_add(words, _NEXT_TASK, 1)
-
-
-@subroutine
-def _sum_lengths(call: Any, first: int, end: int) -> int:
-    """Of these bags; -1 if one is negative or too long."""
-    lengths, size, most = call.lengths, call.length_size, np.uint64(call.num_ids)
-    total, stray = 0, False
-    for bag in range(first, end):
-        length = load_integer(lengths, bag, size)
-        stray |= bool(np.uint64(length) > most)
-        total += length
-    return -1 if stray else total

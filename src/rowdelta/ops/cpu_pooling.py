@@ -15,14 +15,17 @@ from rowdelta.ops.intrinsics import load_float32, load_integer, pointer_to, pref
 from rowdelta.ops.jit import Callback, callback
 from rowdelta.ops.lookup_plan import FLOAT32, JOB, MEAN, OUT_OF_RANGE, UNPOOLED, record
 
-# What the threads of one call share. The addresses of the tables follow, and then of the outputs.
+# What the threads of one call share. The addresses of its ``Operands`` follow, then of the outputs.
 CALL = record(
-    *("next_task", "status", "jobs", "num_jobs", "routes", "num_routes", "num_keys", "num_tables"),
-    *("num_outputs", "summary", "width", "loops", "parts", "marks", "counts", "values", "id_size"),
-    *("num_ids", "lengths", "length_size", "num_bags", "scales"),
+    *("next_task", "status", "jobs", "num_jobs", "routes", "num_routes", "num_keys", "loops"),
+    *("first_buffer", "first_of_batch", "first_output", "summary", "width", "id_size"),
+    *("length_size", "captures", "parts", "num_ids", "num_bags"),
 )
-# What a loop is given: four addresses, its bags, its first id, and the end of its key's ids.
-SHARE = record("call", "job", "table", "output", "first_bag", "end_bag", "first_id", "end_id")
+# What a loop is given: addresses, its bags, its first id, and the end of its key's ids.
+SHARE = record(
+    *("call", "job", "table", "output", "values", "lengths", "scales"),
+    *("first_bag", "end_bag", "first_id", "end_id"),
+)
 
 _LANES = (64, 32, 16, 8, 4, 1)
 _IDS_AHEAD = 16  # from 8 to 64 makes no difference that can be measured
@@ -45,7 +48,7 @@ def _loop(lanes: int, kind: int, id_size: int, is_weighted: bool) -> Callback:
         job = carray(pointer_to(share.job), 1, JOB)[0]
         # Local copies, since LLVM would load a field again after every store.
         rows, stride, width, mode = job.rows, job.stride, job.width, job.mode
-        values, scales, output_stride = call.values, call.scales, 4 * call.width
+        values, scales, output_stride = share.values, share.scales, 4 * call.width
         start, last_id, output = share.first_id, share.end_id - 1, share.output
         # Adding a negative zero leaves every value as it is.
         zero = vectors.full(lanes, np.float32(-0.0 if mode == UNPOOLED else 0.0))
@@ -53,7 +56,7 @@ def _loop(lanes: int, kind: int, id_size: int, is_weighted: bool) -> Callback:
         for i in range(start, min(start + _IDS_AHEAD, share.end_id)):
             prefetch_row(share.table + load_integer(values, i, id_size) * stride, lanes * item_size)
         for bag in range(share.first_bag, share.end_bag):
-            length = 1 if mode == UNPOOLED else load_integer(call.lengths, bag, call.length_size)
+            length = 1 if mode == UNPOOLED else load_integer(share.lengths, bag, call.length_size)
             end = start + length
             if not start <= end <= share.end_id:  # the lengths have changed since their check
                 call.status = OUT_OF_RANGE

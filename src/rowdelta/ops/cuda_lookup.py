@@ -1,7 +1,7 @@
 """The Triton kernel that marks a batch's ids and looks them up, in one launch and with no sync.
 
-It adds a bag's rows in order, and rounds once, as ``torch.embedding_bag`` does on CUDA. Triton reads
-a kernel's annotations as its own types, so kernels have no others.
+It adds a bag's rows in order, and rounds once, as ``torch.embedding_bag`` does on CUDA. Triton
+reads a kernel's annotations as its own types, so kernels have no others.
 """
 
 # mypy: disable-error-code="no-untyped-def"
@@ -17,7 +17,7 @@ from torch import Tensor
 from rowdelta.ops import lookup_plan, transfer
 from rowdelta.ops.cuda import capture_route, sum_lengths
 from rowdelta.ops.cuda_launch import launch_often, unspecialized
-from rowdelta.ops.lookup_plan import DONE, JOB, Plan
+from rowdelta.ops.lookup_plan import DONE, JOB, Operands, Plan
 
 _MEAN = tl.constexpr(lookup_plan.MEAN)
 _FLOAT16, _BFLOAT16 = tl.constexpr(lookup_plan.FLOAT16), tl.constexpr(lookup_plan.BFLOAT16)
@@ -39,25 +39,19 @@ class Launcher:
         if len(plan.routes):
             self._routes = transfer.constant(plan.device, plan.routes.tobytes())
 
-    def __call__(
-        self,
-        buffers: Sequence[Tensor],
-        weights: Sequence[Tensor],
-        values: Tensor,
-        lengths: Tensor,
-        scales: Tensor | None,
-        outputs: Sequence[Tensor],
-    ) -> int:
+    def __call__(self, tensors: Sequence[Tensor], outputs: Sequence[Tensor], captures: bool) -> int:
         """See ``lookup_plan.Launcher``. Lengths are clamped, and a stray id fails an assertion."""
-        plan, num_ids = self._plan, values.shape[0]
-        stride = lengths.shape[0] // plan.num_keys
+        plan = self._plan
+        operands = Operands.of(tensors, plan.num_tables, plan.num_buffers)
+        weights, buffers, values, lengths, scales = operands
+        num_ids, stride = values.shape[0], lengths.shape[0] // plan.num_keys
         if self._is_pooled:
             bags, output, places = stride, outputs[0], None
         else:
             bags, output = max(len(rows) for rows in outputs), None
             places = transfer.integers([rows.data_ptr() for rows in outputs], plan.device)
         marks, counts, routes = None, None, None
-        if buffers and self._routes is not None:
+        if captures and self._routes is not None:
             (marks, counts), routes = buffers, self._routes
         tables = np.array([weight.data_ptr() for weight in weights], np.int64)
         tasks = len(plan.jobs) + (0 if routes is None else len(plan.routes))

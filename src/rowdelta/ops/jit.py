@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable
 from typing import Any, ParamSpec, Protocol, TypeVar
 
-from numba import cfunc, njit, types
+from numba import cfunc, njit
 
 from rowdelta.worker import shielded
 
@@ -27,17 +27,17 @@ def kernel(function: Callable[_P, _R]) -> Callable[_P, _R]:
 
 
 class Callback(Protocol):
-    """A C function of one pointer, which any thread can run."""
+    """A C function, which any thread can run."""
 
     address: int
-    ctypes: Callable[[object], None]  # it releases the GIL
+    ctypes: Callable[..., Any]  # it releases the GIL, and is quicker to call than a kernel
 
 
-def callback(function: Callable[[Any], None]) -> Callback:
-    """Compile ``function`` now, or load it from the cache."""
+def callback(function: Callable[..., Any], signature: str = "void(voidptr)") -> Callback:
+    """Compile ``function`` now, or load it from the cache. Never call this during an import."""
 
     def build(cache: bool) -> Callback:
-        return cfunc(types.void(types.voidptr), cache=cache, error_model="numpy")(function)
+        return cfunc(signature, cache=cache, error_model="numpy")(function)
 
     return shielded("compiling a kernel", lambda: _cached(build))
 

@@ -116,7 +116,7 @@ def _forward(
     num_keys: int,
 ) -> Tensor:
     lookup_plan.check(tuple(lookups), num_keys, len(weights), lookup_plan.POOLED)
-    native = _native((), tuple(lookups), num_keys)
+    native = _native((), tuple(lookups), num_keys, len(weights))
     _, pooled = native.pooled((), weights, values, lengths, per_sample_weights)
     if pooled is not None:
         return pooled

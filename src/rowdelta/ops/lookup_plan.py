@@ -1,4 +1,4 @@
-"""What the lookup kernels know of a collection, apart from where its tensors are."""
+"""What the lookup kernels know of a call, apart from addresses and the size of the batch."""
 
 import functools
 from collections.abc import Iterator, Sequence
@@ -16,7 +16,6 @@ FLOAT32, FLOAT16, BFLOAT16 = 0, 1, 2  # a table's kind
 DONE, MALFORMED, OUT_OF_RANGE = 0, 1, 2  # how a launch went
 POOLED = (SUM, MEAN)
 
-_PLAIN = (Tensor, nn.Parameter)
 _KINDS = {torch.float32: FLOAT32, torch.float16: FLOAT16, torch.bfloat16: BFLOAT16}
 
 
@@ -29,12 +28,30 @@ def record(*names: str) -> np.dtype[Any]:
 JOB = record("key", "table", "mode", "kind", "rows", "width", "stride", "output", "column")
 
 
+class Operands(NamedTuple):
+    """The tensors of a call, which launchers get as one flat list in this order.
+
+    ``buffers`` are the marks and the counts, or nothing. The last three are contiguous.
+    """
+
+    weights: Sequence[Tensor]
+    buffers: Sequence[Tensor]
+    values: Tensor
+    lengths: Tensor
+    scales: Tensor | None = None  # float32
+
+    @staticmethod
+    def of(tensors: Sequence[Tensor], num_tables: int, num_buffers: int) -> "Operands":
+        batch = num_tables + num_buffers
+        return Operands(tensors[:num_tables], tensors[num_tables:batch], *tensors[batch:])
+
+
 class Plan(NamedTuple):
-    """It holds for any tensors with the shapes, strides and dtypes of those it was made for.
+    """It holds for any call with the same dtypes, and tables of the same shapes and strides.
 
     Attributes:
         jobs: A ``JOB`` for each lookup. All that pool write to output 0; each other has its own.
-        routes: As ``geometry.route_table`` gives them, or none if there are no marks.
+        routes: As ``geometry.route_table`` gives them, or none without buffers.
         summary: Where the marks' per-block bytes begin.
         width: That of each output.
     """
@@ -42,6 +59,10 @@ class Plan(NamedTuple):
     device: torch.device
     num_keys: int
     num_tables: int
+    num_buffers: int
+    id_size: int
+    length_size: int
+    is_weighted: bool
     jobs: np.ndarray
     routes: np.ndarray
     summary: int
@@ -51,19 +72,11 @@ class Plan(NamedTuple):
 class Launcher(Protocol):
     """Runs the kernel of one backend, for one plan."""
 
-    def __call__(
-        self,
-        buffers: Sequence[Tensor],
-        weights: Sequence[Tensor],
-        values: Tensor,
-        lengths: Tensor,
-        scales: Tensor | None,
-        outputs: Sequence[Tensor],
-    ) -> int:
-        """Fill ``outputs``, and capture into ``buffers`` if there are any.
+    def __call__(self, tensors: Sequence[Tensor], outputs: Sequence[Tensor], captures: bool) -> int:
+        """Returns the status.
 
-        The batch is contiguous, and ``scales`` are float32. After ``MALFORMED`` lengths nothing has
-        been written, and after an id ``OUT_OF_RANGE`` only the capture is complete.
+        After ``MALFORMED`` lengths nothing has been written, and after an id ``OUT_OF_RANGE`` only
+        the capture is complete.
         """
 
 
@@ -84,21 +97,46 @@ def check(lookups: tuple[int, ...], num_keys: int, num_tables: int, modes: tuple
 
 
 def plan(
-    buffers: Sequence[Tensor],
-    weights: Sequence[Tensor],
-    routes: tuple[int, ...],
-    lookups: tuple[int, ...],
-    num_keys: int,
+    operands: Operands, routes: tuple[int, ...], lookups: tuple[int, ...], num_keys: int
 ) -> Plan | None:
-    """None if only aten can read these tables. ``buffers`` are the marks and counts, or nothing."""
-    is_pooled = UNPOOLED not in lookups[2::3]
-    check(lookups, num_keys, len(weights), POOLED if is_pooled else (UNPOOLED,))
-    device = weights[0].device
-    if not all(is_in_memory(tensor, device) for tensor in (*buffers, *weights)):
+    """For lookups that have passed ``check``. None if only aten can take these tensors."""
+    weights, buffers, values, lengths, scales = operands
+    batch = [values, lengths] if scales is None else [values, lengths, scales]
+    if not all(_is_in_memory(tensor, values.device) for tensor in (*weights, *buffers, *batch)):
         return None
-    if not all(map(_has_plain_rows, weights)):
+    if not all(map(_has_plain_rows, weights)) or not _is_index(values) or not _is_index(lengths):
         return None
 
+    jobs, width = _jobs(weights, lookups)
+    if jobs["mode"][0] == UNPOOLED:
+        width = int(jobs["width"][0])
+        if (jobs["width"] != width).any():
+            return None
+    if scales is not None and MEAN in jobs["mode"]:  # torch refuses it
+        return None
+
+    table, summary = np.empty((0, 3), np.int64), 0
+    if buffers:
+        marks, counts = buffers
+        table = geometry.checked_routes(marks, counts, routes, num_keys)
+        summary = geometry.summary_start(marks.numel())
+    return Plan(
+        device=values.device,
+        num_keys=num_keys,
+        num_tables=len(weights),
+        num_buffers=len(buffers),
+        id_size=values.element_size(),
+        length_size=lengths.element_size(),
+        is_weighted=scales is not None,
+        jobs=jobs,
+        routes=table,
+        summary=summary,
+        width=width,
+    )
+
+
+def _jobs(weights: Sequence[Tensor], lookups: Sequence[int]) -> tuple[np.ndarray, int]:
+    """With the sum of their widths."""
     jobs, column = [], 0
     for number, (key, table, mode) in enumerate(triples(lookups)):
         weight = weights[table]
@@ -106,29 +144,22 @@ def plan(
         place = (number, 0) if mode == UNPOOLED else (0, column)
         jobs.append((key, table, mode, _KINDS[weight.dtype], *weight.shape, stride, *place))
         column += weight.shape[1]
-    table = np.array(jobs, JOB)
-    width = column
-    if not is_pooled:
-        width = int(table["width"][0])
-        if (table["width"] != width).any():
-            return None
-
-    if not buffers:
-        return Plan(device, num_keys, len(weights), table, np.empty((0, 3), np.int64), 0, width)
-    marks, counts = buffers
-    checked = geometry.checked_routes(marks, counts, routes, num_keys)
-    summary = geometry.summary_start(marks.numel())
-    return Plan(device, num_keys, len(weights), table, checked, summary, width)
+    return np.array(jobs, JOB), column
 
 
-def is_in_memory(tensor: Tensor, device: torch.device) -> bool:
+def _is_in_memory(tensor: Tensor, device: torch.device) -> bool:
     """Whether a kernel on ``device`` finds its values at its address."""
-    is_plain = type(tensor) in _PLAIN and tensor.layout is torch.strided and not tensor.is_nested
-    return is_plain and tensor.device == device
+    if type(tensor) not in (Tensor, nn.Parameter) or tensor.device != device:
+        return False
+    return tensor.layout == torch.strided and not tensor.is_nested and not tensor.is_neg()
+
+
+def _is_index(tensor: Tensor) -> bool:
+    return tensor.dim() == 1 and tensor.dtype in (torch.int64, torch.int32)
 
 
 def _has_plain_rows(weight: Tensor) -> bool:
-    if weight.dtype not in _KINDS or weight.dim() != 2 or weight.is_neg():
+    if weight.dtype not in _KINDS or weight.dim() != 2:
         return False
     if weight.is_cpu and weight.dtype != torch.float32 and not _is_modern_x86():
         return False

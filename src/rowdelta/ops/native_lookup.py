@@ -1,7 +1,7 @@
 """Hands a collection's lookups to the CPU's or Triton's kernel, where one of them can take them."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,21 +9,21 @@ from torch import Tensor
 from rowdelta.ops import backend, kernels, lookup_plan, transfer
 from rowdelta.ops.backend import Backend
 from rowdelta.ops.library import is_muted
-from rowdelta.ops.lookup_plan import DONE, MALFORMED, MEAN, Launcher, Plan
+from rowdelta.ops.lookup_plan import DONE, MALFORMED, Launcher, Operands, Plan
 from rowdelta.private import torch_guards
 
-_INDEX_TYPES = (torch.int64, torch.int32)
-_MAX_LAYOUTS = 4  # a program has one for each of inference mode and autocast, on and off
+_MAX_LAYOUTS = 8  # inference mode, autocast and the dtypes of a batch each make another
 
 
-@dataclass
-class _Layout:
-    """A plan, and a test for the tensors that it holds for."""
+class _Layout(NamedTuple):
+    """A plan, what runs it, and a test for the tensors that it holds for."""
 
+    num_tensors: int
     fits: Callable[..., bool]
     plan: Plan
-    blank: Tensor  # of the outputs' dtype and device
-    launchers: dict[tuple[Backend, torch.dtype, bool], Launcher] = field(default_factory=dict)
+    backend: Backend
+    launch: Launcher
+    new_output: Callable[[int, int], Tensor]
 
 
 class NativeLookup:
@@ -33,11 +33,13 @@ class NativeLookup:
     the marks and the counts, or nothing. It keeps no tensor that it is given, and no address.
     """
 
-    def __init__(self, routes: tuple[int, ...], lookups: tuple[int, ...], num_keys: int) -> None:
+    def __init__(
+        self, routes: tuple[int, ...], lookups: tuple[int, ...], num_keys: int, num_tables: int
+    ) -> None:
         self._routes = routes
         self._lookups = lookups
         self._num_keys = num_keys
-        self._has_mean = MEAN in lookups[2::3]
+        self._num_tables = num_tables
         self._layouts: tuple[_Layout, ...] = ()
 
     def pooled(
@@ -48,73 +50,54 @@ class NativeLookup:
         lengths: Tensor,
         scales: Tensor | None,
     ) -> tuple[bool, Tensor | None]:
-        layout = self._layout(buffers, weights)
-        if layout is None or not _is_index(values, layout) or not _is_index(lengths, layout):
-            return False, None
         batch_size, odd_bags = divmod(lengths.numel(), self._num_keys)
         if odd_bags or not batch_size:
             return False, None
+        tensors = [*weights, *buffers, values.contiguous(), lengths.contiguous()]
         if scales is not None:
-            is_plain = lookup_plan.is_in_memory(scales, layout.plan.device)
-            if self._has_mean or not is_plain or scales.shape != values.shape:
+            if scales.shape != values.shape:
                 return False, None
-            scales = scales.float().contiguous()
-        output = layout.blank.new_empty(batch_size, layout.plan.width)
-        status = _launch(layout, buffers, weights, values, lengths.contiguous(), scales, (output,))
+            tensors.append(scales.float().contiguous())
+        layout = self._layout(tensors, len(buffers))
+        if layout is None:
+            return False, None
+        output = layout.new_output(batch_size, layout.plan.width)
+        status = layout.launch(tensors, (output,), _captures(buffers))
         return status != MALFORMED, output if status == DONE else None
 
     def sequences(
         self, buffers: Sequence[Tensor], weights: Sequence[Tensor], values: Tensor, sizes: list[int]
     ) -> tuple[bool, list[Tensor] | None]:
-        layout = self._layout(buffers, weights)
-        if layout is None or not _is_index(values, layout):
-            return False, None
         if min(sizes) < 0 or sum(sizes) != values.numel():
             return False, None
-        new_empty, width = layout.blank.new_empty, layout.plan.width
-        outputs = [new_empty(sizes[key], width) for key in self._lookups[::3]]
-        lengths = transfer.integers(sizes, layout.plan.device)
-        status = _launch(layout, buffers, weights, values, lengths, None, outputs)
+        tensors = [*weights, *buffers, values.contiguous(), transfer.integers(sizes, values.device)]
+        layout = self._layout(tensors, len(buffers))
+        if layout is None:
+            return False, None
+        outputs = [layout.new_output(sizes[key], layout.plan.width) for key in self._lookups[::3]]
+        status = layout.launch(tensors, outputs, _captures(buffers))
         return True, outputs if status == DONE else None
 
-    def _layout(self, buffers: Sequence[Tensor], weights: Sequence[Tensor]) -> _Layout | None:
-        tensors = (*buffers, *weights)
+    def _layout(self, tensors: list[Tensor], num_buffers: int) -> _Layout | None:
         for layout in self._layouts:
-            if layout.plan.num_tables == len(weights) and layout.fits(*tensors):
-                return None if backend.of(layout.plan.device) is Backend.ATEN else layout
-        if not weights or backend.of(weights[0].device) is Backend.ATEN:
+            fits = layout.num_tensors == len(tensors) and layout.fits(*tensors)
+            if fits and layout.backend is backend.of(layout.plan.device):
+                return layout
+
+        kind = backend.of(tensors[0].device)
+        if kind is Backend.ATEN:
             return None
-        plan = lookup_plan.plan(buffers, weights, self._routes, self._lookups, self._num_keys)
+        operands = Operands.of(tensors, self._num_tables, num_buffers)
+        plan = lookup_plan.plan(operands, self._routes, self._lookups, self._num_keys)
         if plan is None:
             return None
-        blank = torch.empty(0, dtype=torch.float32, device=plan.device)
-        layout = _Layout(torch_guards.same_layout_as(tensors), plan, blank)
+        module = kernels.cuda_lookup if kind is Backend.TRITON else kernels.cpu_lookup
+        fits_again = torch_guards.same_layout_as(tensors, self._num_tables + num_buffers)
+        new_output = torch.empty(0, dtype=torch.float32, device=plan.device).new_empty
+        layout = _Layout(len(tensors), fits_again, plan, kind, module.Launcher(plan), new_output)
         self._layouts = (layout, *self._layouts[: _MAX_LAYOUTS - 1])
         return layout
 
 
-def _is_index(tensor: Tensor, layout: _Layout) -> bool:
-    is_vector = tensor.dtype in _INDEX_TYPES and tensor.dim() == 1
-    return is_vector and lookup_plan.is_in_memory(tensor, layout.plan.device)
-
-
-def _launch(
-    layout: _Layout,
-    buffers: Sequence[Tensor],
-    weights: Sequence[Tensor],
-    values: Tensor,
-    lengths: Tensor,
-    scales: Tensor | None,
-    outputs: Sequence[Tensor],
-) -> int:
-    kind, is_weighted = backend.of(layout.plan.device), scales is not None
-    launcher = layout.launchers.get((kind, values.dtype, is_weighted))
-    if launcher is None:
-        if kind is Backend.TRITON:
-            launcher = kernels.cuda_lookup.Launcher(layout.plan)
-        else:
-            launcher = kernels.cpu_lookup.Launcher(layout.plan, values.element_size(), is_weighted)
-        layout.launchers[kind, values.dtype, is_weighted] = launcher
-    if buffers and is_muted(buffers[0]):
-        buffers = ()
-    return launcher(buffers, weights, values.contiguous(), lengths, scales, outputs)
+def _captures(buffers: Sequence[Tensor]) -> bool:
+    return bool(buffers) and not is_muted(buffers[0])

@@ -1,4 +1,4 @@
-"""``torch.ops.rowdelta.tracked_pooling`` and ``tracked_sequences``: a capture and its lookups in one.
+"""``torch.ops.rowdelta.tracked_pooling`` and ``tracked_sequences``: capture and lookup in one.
 
 A loaded program calls them in place of the nodes that it was saved with. ir/ops.md is the contract.
 
@@ -26,7 +26,7 @@ LIBRARY.define(
     tags=_TAGS,
 )
 LIBRARY.define(
-    f"tracked_sequences({_SHARED}, SymInt[] sizes, int[] routes, int[] lookups) -> Tensor[]",
+    f"tracked_sequences({_SHARED}, SymInt[] sizes, int[] routes, int[] lookups) -> Tensor",
     tags=(*_TAGS, torch.Tag.cudagraph_unsafe),  # each call sends its sizes to the device
 )
 pooling_op = torch.ops.rowdelta.tracked_pooling.default
@@ -36,9 +36,12 @@ sequences_op = torch.ops.rowdelta.tracked_sequences.default
 class Pooling:
     """``capture``, and then ``pooled_lookup``, with these constant arguments."""
 
-    def __init__(self, routes: Sequence[int], lookups: Sequence[int], num_keys: int) -> None:
+    def __init__(
+        self, routes: Sequence[int], lookups: Sequence[int], num_keys: int, num_tables: int
+    ) -> None:
+        lookup_plan.check(tuple(lookups), num_keys, num_tables, lookup_plan.POOLED)
         self._routes, self._lookups, self._num_keys = list(routes), list(lookups), num_keys
-        self._native = NativeLookup(tuple(routes), tuple(lookups), num_keys)
+        self._native = NativeLookup(tuple(routes), tuple(lookups), num_keys, num_tables)
 
     def call(
         self,
@@ -80,13 +83,16 @@ class Pooling:
 class Sequences:
     """``capture``, and then an ``embedding`` for each pair (key, table) of ``lookups``."""
 
-    def __init__(self, routes: Sequence[int], lookups: Sequence[int], num_keys: int) -> None:
+    def __init__(
+        self, routes: Sequence[int], lookups: Sequence[int], num_keys: int, num_tables: int
+    ) -> None:
         if len(lookups) % 2:
             raise ArgumentError(f"lookups must hold pairs, but has {len(lookups)} entries")
         self._routes, self._lookups = list(routes), list(lookups)
         self._pairs = list(zip(lookups[::2], lookups[1::2], strict=True))
-        self._triples = tuple(n for pair in self._pairs for n in (*pair, lookup_plan.UNPOOLED))
-        self._native = NativeLookup(tuple(routes), self._triples, num_keys)
+        triples = tuple(n for pair in self._pairs for n in (*pair, lookup_plan.UNPOOLED))
+        lookup_plan.check(triples, num_keys, num_tables, (lookup_plan.UNPOOLED,))
+        self._native = NativeLookup(tuple(routes), triples, num_keys, num_tables)
 
     def call(
         self, marks: Tensor, counts: Tensor, weights: list[Tensor], values: Tensor, sizes: list[int]
@@ -95,15 +101,17 @@ class Sequences:
         if torch.is_grad_enabled() and _need_gradients(*weights):
             self._capture(marks, counts, values, sizes)
             return self._reference(weights, values, sizes)
-        if torch_guards.are_ops_watched():
-            return sequences_op(marks, counts, weights, values, sizes, self._routes, self._lookups)
-        return self.run(marks, counts, weights, values, sizes)
+        if not torch_guards.are_ops_watched():
+            return self.run(marks, counts, weights, values, sizes)
+        flat = sequences_op(marks, counts, weights, values, sizes, self._routes, self._lookups)
+        shapes = [(sizes[key], weights[table].shape[1]) for key, table in self._pairs]
+        parts = flat.split([rows * width for rows, width in shapes])
+        return [part.view(shape).clone() for part, shape in zip(parts, shapes, strict=True)]
 
     def run(
         self, marks: Tensor, counts: Tensor, weights: list[Tensor], values: Tensor, sizes: list[int]
     ) -> list[Tensor]:
-        """What the op does."""
-        lookup_plan.check(self._triples, len(sizes), len(weights), (lookup_plan.UNPOOLED,))
+        """What the op does, before it joins the results: a traced op cannot return a list."""
         is_captured, rows = self._native.sequences((marks, counts), weights, values, sizes)
         if rows is not None:
             return rows
@@ -139,8 +147,7 @@ def _pooling(
     lookups: list[int],
     num_keys: int,
 ) -> Tensor:
-    lookup_plan.check(tuple(lookups), num_keys, len(weights), lookup_plan.POOLED)
-    pooling = _pooling_for(tuple(routes), tuple(lookups), num_keys)
+    pooling = _pooling_for(tuple(routes), tuple(lookups), num_keys, len(weights))
     return pooling.run(marks, counts, weights, values, lengths, per_sample_weights)
 
 
@@ -152,9 +159,10 @@ def _sequences(
     sizes: list[int],
     routes: list[int],
     lookups: list[int],
-) -> list[Tensor]:
-    sequences = _sequences_for(tuple(routes), tuple(lookups), len(sizes))
-    return sequences.run(marks, counts, weights, values, sizes)
+) -> Tensor:
+    sequences = _sequences_for(tuple(routes), tuple(lookups), len(sizes), len(weights))
+    results = sequences.run(marks, counts, weights, values, sizes)
+    return torch.cat([rows.view(-1) for rows in results])
 
 
 def _fake_pooling(
@@ -179,11 +187,10 @@ def _fake_sequences(
     sizes: list[int],
     routes: list[int],
     lookups: list[int],
-) -> list[Tensor]:
-    return [
-        weights[table].new_empty(sizes[key], weights[table].shape[1], dtype=torch.float32)
-        for key, table in zip(lookups[::2], lookups[1::2], strict=True)
-    ]
+) -> Tensor:
+    pairs = zip(lookups[::2], lookups[1::2], strict=True)
+    size = sum(sizes[key] * weights[table].shape[1] for key, table in pairs)
+    return values.new_empty(size, dtype=torch.float32)
 
 
 LIBRARY.impl("tracked_pooling", _pooling, "CompositeExplicitAutograd")

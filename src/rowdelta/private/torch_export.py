@@ -71,6 +71,11 @@ def op_name(node: fx.Node) -> str | None:
     return node.target._schema.name if isinstance(node.target, OpOverload) else None
 
 
+def is_tracepoint(node: fx.Node) -> bool:
+    """Whether it marks where a preserved module's inputs or outputs were."""
+    return getattr(node.target, "__name__", None) == "_export_tracepoint"
+
+
 def writes_data(node: fx.Node) -> bool:
     """Whether the node calls an op that may change the elements of an argument."""
     if not isinstance(node.target, OpOverload):

@@ -11,13 +11,19 @@ from torch.autograd import profiler
 _PLAIN_KEYS = DispatchKeySet(DispatchKey.BackendSelect).add(DispatchKey.ADInplaceOrView).raw_repr()
 
 
-def same_layout_as(tensors: Sequence[Tensor]) -> Callable[..., bool]:
-    """A test for as many tensors with the same classes, devices, dtypes, shapes and strides.
+def same_layout_as(tensors: Sequence[Tensor], num_fixed: int) -> Callable[..., bool]:
+    """A test for as many tensors with the same classes, devices, dtypes and dimensions.
 
-    It holds no tensor, and takes a quarter of the time that Python would. It also fails in a thread
-    whose inference mode or autocast differs.
+    The first ``num_fixed`` must have the same sizes and strides too. It holds no tensor, and takes
+    a quarter of the time that Python would. It also fails where inference mode or autocast differs.
     """
-    return TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+    sizes: list[list[int | None]] = [[*tensor.shape] for tensor in tensors[:num_fixed]]
+    strides: list[list[int | None]] = [[*tensor.stride()] for tensor in tensors[:num_fixed]]
+    free: list[list[int | None]] = [[None] * tensor.dim() for tensor in tensors[num_fixed:]]
+    guards = TensorGuards(
+        *tensors, dynamic_dims_sizes=sizes + free, dynamic_dims_strides=strides + free
+    )
+    return guards.check
 
 
 def are_ops_watched() -> bool:

@@ -1,5 +1,6 @@
 """The private parts of torch's modules, wrappers and optimizers."""
 
+import operator
 from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
 from typing import Any, Self
 
@@ -42,39 +43,42 @@ def fetch(root: nn.Module, path: Sequence[str]) -> Tensor | nn.Module:
     module: Any = root
     for name in path[:-1]:
         module = module._modules[name]
-    if path[-1] in module._parameters:
-        return module._parameters[path[-1]]
-    if path[-1] in module._buffers:
-        return module._buffers[path[-1]]
-    return module._modules[path[-1]]
+    return _store_of(module, path[-1])[path[-1]]
 
 
 class Fetcher:
-    """``fetch`` for many paths at each request. It visits each module once, and keeps none."""
+    """``fetch`` for many paths, again and again, in a sixth of the time.
 
-    def __init__(self, paths: Iterable[tuple[str, ...]]) -> None:
-        numbers: dict[tuple[str, ...], int] = {(): 0}
-        self._descents: list[tuple[int, str]] = []  # a parent's number, and a child's name
-        self._leaves: list[tuple[int, str]] = []
-        for path in paths:
-            for depth in range(1, len(path)):
-                if path[:depth] not in numbers:
-                    self._descents.append((numbers[path[: depth - 1]], path[depth - 1]))
-                    numbers[path[:depth]] = len(numbers)
-            self._leaves.append((numbers[path[:-1]], path[-1]))
+    It keeps the dicts that the paths lead through, and holds no tensor but through them.
+    """
 
-    def __call__(self, root: nn.Module) -> list[Tensor | nn.Module]:
-        states = [root.__dict__]  # a module's own __getattr__ makes every attribute slow
-        for parent, name in self._descents:
-            states.append(states[parent]["_modules"][name].__dict__)
-        found = []
-        for owner, name in self._leaves:
-            state = states[owner]
-            store = state["_parameters"]
-            if name not in store:
-                store = state["_buffers"] if name in state["_buffers"] else state["_modules"]
-            found.append(store[name])
-        return found
+    def __init__(self, root: nn.Module, paths: Sequence[tuple[str, ...]]) -> None:
+        self.paths = paths
+        self._top = root._modules
+        modules = {path[:depth]: root for path in paths for depth in range(len(path))}
+        parents = []
+        for path in list(modules)[1:]:  # each comes after its parent
+            parents.append(modules[path[:-1]]._modules)
+            modules[path] = parents[-1][path[-1]]
+        self._modules = list(modules.values())[1:]
+        self._stores = parents + [_store_of(modules[path[:-1]], path[-1]) for path in paths]
+        self._names = [path[-1] for path in [*list(modules)[1:], *paths]]
+
+    def __call__(self, root: nn.Module) -> list[Tensor | nn.Module] | None:
+        """None if it is for another root, or a module on a path has been replaced."""
+        try:
+            found = list(map(operator.getitem, self._stores, self._names))
+        except KeyError:
+            return None
+        if root._modules is not self._top or found[: len(self._modules)] != self._modules:
+            return None
+        return found[len(self._modules) :]
+
+
+def _store_of(module: nn.Module, name: str) -> Mapping[str, Any]:
+    if name in module._parameters:
+        return module._parameters
+    return module._buffers if name in module._buffers else module._modules
 
 
 def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:

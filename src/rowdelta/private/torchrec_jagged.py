@@ -1,5 +1,7 @@
 """The private parts of TorchRec's jagged tensors. All of them hold from TorchRec 1.6 to 1.9."""
 
+import operator
+
 from torch import Tensor
 from torchrec import JaggedTensor, KeyedJaggedTensor
 
@@ -10,6 +12,15 @@ JAGGED_FIELDS: dict[type, list[str]] = {
     cls: [field.removeprefix("_") for field in require(cls, "_fields")]
     for cls in (JaggedTensor, KeyedJaggedTensor)
 }
+
+# A KeyedJaggedTensor's fields in one call each, since every request reads them.
+contents = operator.attrgetter("_keys", "_values", "_weights", "_lengths", "_offsets")
+_EXTRAS = (
+    *("_stride", "_stride_per_key", "_stride_per_key_per_rank", "_inverse_indices"),
+    *("_length_per_key", "_offset_per_key"),
+)
+extras = operator.attrgetter(*_EXTRAS)  # what it may have cached, and its batch sizes
+NO_EXTRAS = (None,) * len(_EXTRAS)
 
 
 def strides(features: KeyedJaggedTensor) -> Tensor | None:
