@@ -29,6 +29,9 @@ def use_kernels(kind, device, monkeypatch):
     if kind is Backend.TRITON and device.type != "cuda" and not os.environ.get("TRITON_INTERPRET"):
         pytest.skip("needs TRITON_INTERPRET=1")
     monkeypatch.setattr(backend, "of", lambda it: Backend.NUMBA if it.type == "cpu" else kind)
+    if kind is Backend.TRITON and device.type != "cuda":  # rowdelta pins memory for CUDA alone
+        constant = transfer.constant
+        monkeypatch.setattr(transfer, "constant", lambda *args: constant(*args).pin_memory())
 
 
 @pytest.fixture(params=[Backend.ATEN, Backend.TRITON], ids=["aten", "triton"])
@@ -240,9 +243,6 @@ def test_per_feature_batch_sizes(knows_its_sizes, device, kernels):
 
 def test_launches_with_triton(device, monkeypatch, tmp_path):
     use_kernels(Backend.TRITON, device, monkeypatch)
-    if device.type != "cuda":  # rowdelta pins memory for CUDA alone
-        constant = transfer.constant
-        monkeypatch.setattr(transfer, "constant", lambda *args: constant(*args).pin_memory())
     few, many = (26, 260) if device.type == "cuda" else (2, 6)  # the interpreter is slow
     by_count = {count: launches(count, device, tmp_path / str(count)) for count in (few, many)}
     for name, budget in {"capture": 1, "fused backward": 1, "capture_raw": 1}.items():

@@ -40,7 +40,7 @@ def _column_keys(columns: np.ndarray) -> np.ndarray:
 
 
 @functools.lru_cache(maxsize=256)
-def _whole_row_keys(width: int) -> np.ndarray:
+def whole_row_keys(width: int) -> np.ndarray:
     return _column_keys(np.arange(width))
 
 
@@ -69,7 +69,7 @@ def row_hashes(rows: TableRows, weighted_sums: WeightedSums = _weighted_sums) ->
 def row_sums(rows: TableRows, weighted_sums: WeightedSums) -> Tensor:
     """The part of each hash that takes the values, on their device. It needs no sync."""
     if rows.columns is None:
-        keys = _whole_row_keys(rows.values.shape[1])
+        keys = whole_row_keys(rows.values.shape[1])
     else:
         keys = _column_keys(rows.columns.numpy())
     words = _words(rows.values)

@@ -39,47 +39,56 @@ def capture(
     num_keys: int,
     strays_mark_row_0: bool = False,
 ) -> None:
-    ids, flags = values.numpy(), marks.numpy()
-    bags = np.array([len(ids)]) if lengths is None else lengths.numpy()
-    tallies = np.zeros((len(routes), 2), np.int64) if counts is None else counts.numpy()
-    summary = geometry.summary_start(len(flags))
-    _capture(flags, summary, tallies, ids, bags, routes, num_keys, strays_mark_row_0)
+    """It goes by addresses, since making arrays would take as long as a small batch does."""
+    if lengths is None:
+        bags = (0, 0, 0)
+    else:
+        bags = (lengths.data_ptr(), lengths.element_size(), lengths.numel() // num_keys)
+    _capture(
+        *(marks.data_ptr(), geometry.summary_start(marks.numel())),
+        0 if counts is None else counts.data_ptr(),
+        *(values.data_ptr(), values.element_size(), values.numel()),
+        *bags,
+        *(routes, num_keys, strays_mark_row_0),
+    )
 
 
 @kernel
 def _capture(
-    marks: np.ndarray,
+    marks: int,
     summary: int,
-    counts: np.ndarray,
-    values: np.ndarray,
-    lengths: np.ndarray,
+    counts: int,
+    values: int,
+    id_size: int,
+    num_ids: int,
+    lengths: int,
+    length_size: int,
+    stride: int,
     routes: np.ndarray,
     num_keys: int,
     strays_mark_row_0: bool,
 ) -> None:
-    stride = len(lengths) // num_keys
-    bounds = np.zeros(num_keys + 1, np.int64)
-    total = 0
+    """``length_size`` is 0 if all ids belong to one key, and ``counts`` if nobody wants them."""
+    bounds = np.empty(num_keys + 1, np.int64)
+    bounds[0] = total = 0
     for key in range(num_keys):
-        bags = lengths[key * stride : (key + 1) * stride]
-        for bag in range(len(bags)):
-            total += min(max(bags[bag], 0), len(values))
-        bounds[key + 1] = total = min(total, len(values))
+        for bag in range(key * stride, (key + 1) * stride):
+            total += min(max(load_integer(lengths, bag, length_size), 0), num_ids)
+        bounds[key + 1] = total = min(total, num_ids) if length_size else num_ids
 
+    tallies = carray(pointer_to(counts), 2 * len(routes), np.int64)
     for route in range(len(routes)):
         key, base, rows = routes[route, 0], routes[route, 1], routes[route, 2]
         if key < 0:
             continue
-        ids = values[bounds[key] : bounds[key + 1]]
-        out_of_range = mark_ids(
-            marks.ctypes.data, summary, base, rows, ids.ctypes.data, ids.itemsize, len(ids)
-        )
-        atomic_add(counts, 2 * route, len(ids))
-        if out_of_range:
-            atomic_add(counts, 2 * route + 1, out_of_range)
-            if strays_mark_row_0 and rows:
-                marks[base] = 1
-                set_after(marks, summary + (base >> BLOCK_SHIFT))
+        ids, count = values + id_size * bounds[key], bounds[key + 1] - bounds[key]
+        out_of_range = mark_ids(marks, summary, base, rows, ids, id_size, count)
+        if counts:
+            atomic_add(tallies, 2 * route, count)
+        if counts and out_of_range:
+            atomic_add(tallies, 2 * route + 1, out_of_range)
+        if strays_mark_row_0 and out_of_range:
+            mark_ids(marks, summary, base, rows, bounds.ctypes.data, 8, 1)  # bounds[0] is 0
 
 
 @subroutine

@@ -37,6 +37,11 @@ class RowSet:
         count = kernels.cpu_sets.add_rows(self._words, self._dirty, ids, new)
         return new[:count].copy()
 
+    def addresses(self) -> tuple[int, int]:
+        """For a kernel that is about to call ``add_rows``, on a set that has adopted nothing."""
+        self._has_bits = True
+        return self._words.ctypes.data, self._dirty.ctypes.data
+
     def adopt(self, ids: np.ndarray) -> None:
         """Add sorted, unique ids, whose array the caller gives up.
 

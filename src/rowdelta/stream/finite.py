@@ -25,10 +25,11 @@ class FiniteCheck:
             if isinstance(tensor, nn.Parameter) and (tensor.requires_grad or not _has_inf(tensor)):
                 self._finite_tensors.add(name)
 
-    def rows(self, fqn: str, rows: TableRows, wire: Wire) -> None:
-        if not rows.values.numel():
-            return
+    def rows(self, fqn: str, rows: TableRows, wire: Wire, largest: float) -> None:
+        """``largest`` is their greatest magnitude, or NaN if that is not known."""
         limit = torch.finfo(torch.float16 if wire == "fp16" else rows.values.dtype).max
+        if largest <= limit or not rows.values.numel():
+            return
         low, high = map(float, torch.aminmax(rows.values))
         if -limit <= low and high <= limit:  # false for NaN too
             return

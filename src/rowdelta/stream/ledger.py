@@ -1,6 +1,7 @@
 """What replicas hold of one rank's state, as a publisher knows it: a hash for each row."""
 
 import functools
+import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import NamedTuple
@@ -9,7 +10,7 @@ import numpy as np
 import torch
 
 from rowdelta.log import codec
-from rowdelta.log.digests import RowHashes, row_hashes, wider
+from rowdelta.log.digests import RowHashes, row_hashes, whole_row_keys, wider
 from rowdelta.log.records import Digest, Digests, Wire
 from rowdelta.model.tables import Table
 from rowdelta.ops import kernels
@@ -36,15 +37,25 @@ class Differences(NamedTuple):
 
 
 class Entry(NamedTuple):
-    """Rows as a file stores them, with their local ids, and their hashes as replicas get them."""
+    """Rows as a file stores them, with their local ids, and their hashes as replicas get them.
+
+    ``largest`` is the greatest magnitude of a value, if hashing has found that out, and else NaN.
+    """
 
     ids: np.ndarray
     rows: TableRows
     hashes: np.ndarray
+    largest: float = math.nan
 
     @staticmethod
     def of(ids: np.ndarray, rows: TableRows) -> "Entry":
-        return Entry(ids, rows, hashes_of(codec.unpack(rows)))
+        plain = codec.unpack(rows)
+        if plain.raw_ids is not None or plain.columns is not None or plain.values.itemsize > 4:
+            return Entry(ids, rows, hashes_of(plain))
+        words = plain.values.float().contiguous().numpy().view(np.int32)
+        keys, hashes = whole_row_keys(words.shape[1]), np.empty(len(words), np.int64)
+        bits = kernels.cpu_hashes.hash_rows(words, keys, plain.ids.contiguous().numpy(), hashes)
+        return Entry(ids, rows, hashes, float(np.int32(bits).view(np.float32)))
 
     def differing_from(self, known: np.ndarray) -> "Entry":
         """The rows whose hashes are not those that ``known`` has for them."""
@@ -114,10 +125,10 @@ class Ledger:
         """The local rows that replicas may hold in a lossy form."""
         return {fqn: np.flatnonzero(flags) for fqn, flags in self._inexact.items()}
 
-    def news(self, fqn: str, ids: np.ndarray, rows: TableRows, wire: Wire) -> Entry:
+    def news(self, fqn: str, exact: Entry, wire: Wire) -> Entry:
         """Those of the rows that replicas hold neither exactly, nor as ``wire`` makes them."""
         known = self._hashes[fqn].hashes
-        stale = Entry.of(ids, rows).differing_from(known)
+        stale = exact.differing_from(known)
         if wire == "exact" or not len(stale.ids):
             return stale
         self._inexact[fqn][stale.ids] = True
@@ -129,7 +140,8 @@ class Ledger:
         if undo is not None:
             before = table.hashes[ids]
             changes = before != entry.hashes
-            state = (table, ids[changes], before[changes], table.total, table.dtype)
+            changed = (ids, before) if changes.all() else (ids[changes], before[changes])
+            state = (table, *changed, table.total, table.dtype)
             undo.append(functools.partial(_restore, *state))
             if flags is not None:
                 undo.append(functools.partial(flags.put, ids[flags[ids]], True))

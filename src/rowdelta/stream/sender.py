@@ -96,12 +96,13 @@ class Sender:
 
         def send_rows(table: Table, local_ids: np.ndarray, rows: TableRows) -> None:
             its_wire = "exact" if table.fqn in self._aliases.also_dense else wire
+            entry = Entry.of(local_ids, rows)
             if self._finite is not None:
-                self._finite.rows(table.fqn, rows, its_wire)
-            if draft.kind == "snapshot" or table.split_columns:
+                self._finite.rows(table.fqn, rows, its_wire, entry.largest)
+            if draft.kind != "snapshot" and not table.split_columns:
+                entry = self._ledger.news(table.fqn, entry, its_wire)
+            elif its_wire != "exact":
                 entry = Entry.of(local_ids, codec.pack(rows, its_wire))
-            else:
-                entry = self._ledger.news(table.fqn, local_ids, rows, its_wire)
             if len(entry.ids):
                 self._ledger.record(table.fqn, entry, undo)
                 self._sink.write(table.fqn, entry.rows)

@@ -14,7 +14,7 @@ from torch import Tensor
 from rowdelta.model import caches
 from rowdelta.ops import nonzero, transfer
 from rowdelta.ops.transfer import Task
-from rowdelta.tracking import modes
+from rowdelta.tracking import modes, slabs
 from rowdelta.tracking.marks import Marks
 from rowdelta.tracking.modes import Mode
 from rowdelta.tracking.pending import Pending
@@ -95,7 +95,7 @@ class _Unsaved(NamedTuple):
 def _save_earlier(changes: Sequence[_OnHost]) -> None:
     written = _by_table(changes)
     try:
-        unsaved = list(_start_saving(written))
+        unsaved = list(_start_saving(_save_in_slabs(written)))
         tables = [
             rows.tracked.table for rows in unsaved if rows.tracked.meter.mode is Mode.EMBEDDING
         ]
@@ -124,6 +124,28 @@ def _by_table(changes: Sequence[_OnHost]) -> dict[TrackedTable, np.ndarray]:
             ids = np.unique(ids)  # each name may have brought the same ones
         written |= dict.fromkeys(first.tied, ids)
     return written
+
+
+def _save_in_slabs(written: Mapping[TrackedTable, np.ndarray]) -> dict[TrackedTable, np.ndarray]:
+    """For the tables whose rows lie in one matrix on the CPU. Returns the others."""
+    requests, others = [], {}
+    for tracked, ids in written.items():
+        matrix = _matrix_for_slabs(tracked)
+        if matrix is None:
+            others[tracked] = ids
+        elif len(ids):
+            requests += [pending.request_saving(ids, matrix) for pending in tracked.pending]
+    caches.flush(tracked.table.shards[0].cache for tracked in written if tracked not in others)
+    slabs.save(requests)
+    return others
+
+
+def _matrix_for_slabs(tracked: TrackedTable) -> Tensor | None:
+    if tracked.meter.mode is not Mode.EMBEDDING or len(tracked.table.shards) != 1:
+        return None
+    (shard,) = tracked.table.shards
+    matrix = shard.readable()
+    return matrix if slabs.can_take(matrix, shard.rows, shard.cols) else None
 
 
 def _start_saving(written: Mapping[TrackedTable, np.ndarray]) -> Iterator[_Unsaved]:

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rowdelta.ops import drain, transfer
+from rowdelta.ops import drain, geometry, host_memory, transfer
 from rowdelta.ops.rowset import RowSet
 from rowdelta.ops.transfer import Task
 from rowdelta.tracking.excess import ExcessWatch
@@ -16,6 +16,7 @@ from rowdelta.tracking.pending import Pending
 from rowdelta.tracking.tracked_table import TrackedTable
 
 _SPARE_IDS = 256  # room for the rows that are marked between counting and draining
+_IDS_PER_BLOCK = 8  # a guess
 _MAX_IDS = 1 << 24  # for one call of the op, which on a GPU needs some 40 bytes for each
 
 
@@ -91,7 +92,7 @@ class _MarksDrain:
             yield from self._deliver(*self._undelivered, about_to_clear=())
 
         # A GPU counts first, which takes it no time. A CPU would read the marks twice for that.
-        room = 2 * self._last_total + _SPARE_IDS if marks.is_cpu else 0
+        room = self._likely_room(marks) if marks.is_cpu else 0
         total = 0
         for attempt in itertools.count():
             ids = _new_ids(min(room, _MAX_IDS), marks.device)
@@ -104,6 +105,13 @@ class _MarksDrain:
                 break
             room = _room_for(left, attempt)
         self._last_total = total
+
+    def _likely_room(self, marks: Tensor) -> int:
+        """After a quiet spell, the number of marked blocks is all that there is to go by."""
+        if self._last_total > _SPARE_IDS:
+            return 2 * self._last_total + _SPARE_IDS
+        blocks = marks.numpy()[geometry.summary_start(len(marks)) : -1]
+        return _IDS_PER_BLOCK * int(np.count_nonzero(blocks)) + _SPARE_IDS
 
     def _deliver(
         self, ids: Tensor, counts: Tensor, about_to_clear: Container[Pending]
@@ -138,5 +146,5 @@ def _room_for(left: int, attempt: int) -> int:
 
 def _new_ids(count: int, device: torch.device) -> Tensor:
     if device.type == "cpu":
-        return torch.from_numpy(np.empty(count, np.int64))  # NumPy asks for huge pages
+        return host_memory.empty([count], torch.int64)
     return torch.empty(count, dtype=torch.int64, device=device)

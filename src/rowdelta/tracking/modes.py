@@ -124,6 +124,8 @@ def samples(wanted: Sequence[tuple[Meter, np.ndarray]]) -> list[Tensor | None]:
 
     A sample is ``[n, columns]``. Of row-wise state it is ``[n]``, averaged over column shards.
     """
+    if not wanted:
+        return []
     sources = [meter.sources() for meter, _ in wanted]
     known = [
         (matrices, ids) for matrices, (_, ids) in zip(sources, wanted, strict=True) if matrices

@@ -262,11 +262,13 @@ def _before_update(marks: Marks, indices: Tensor, lengths: Tensor, routes: list[
     indices, lengths = transfer.to_host([indices, lengths])
     bounds = [0, *itertools.accumulate(lengths.tolist())]
     on_host = indices.long().numpy()
+    largest = int(on_host.view(np.uint64).max())  # a negative id turns into a huge one
     batches = []
     for source, key in zip(marks.inputs, routes[::3], strict=True):
         ids = on_host[bounds[key] : bounds[key + 1]]
-        in_range = ids.view(np.uint64) < source.rows  # a negative id turns into a huge one
-        batches.append((source.table, np.where(in_range, ids, 0)))
+        if largest >= source.rows:
+            ids = np.where(ids.view(np.uint64) < source.rows, ids, 0)
+        batches.append((source.table, ids))
     marks.before_change(batches)
 
 

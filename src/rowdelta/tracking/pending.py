@@ -8,8 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rowdelta.ops import transfer
+from rowdelta.ops import host_memory, transfer
+from rowdelta.ops import rows as row_ops
 from rowdelta.ops.rowset import RowSet
+from rowdelta.tracking import slabs
 from rowdelta.tracking.unread import UnreadWatch
 
 Sampler = Callable[[np.ndarray], Tensor | None]
@@ -17,6 +19,7 @@ Sampler = Callable[[np.ndarray], Tensor | None]
 _Chunk = tuple[np.ndarray, Tensor]  # ids, and their earlier values
 
 _MAX_CHUNKS = 256
+_GROWTH = 4  # from one slab to the next
 _NO_IDS = np.empty(0, np.int64)
 
 
@@ -78,14 +81,14 @@ class Pending:
 
     Attributes:
         writes: How many have been announced since the last read, if the mode keeps earlier values.
-        saved_rows: How many earlier values they have saved.
     """
 
     def __init__(
         self, rows: int, sample: Sampler | None, unread: UnreadWatch, has_id_map: bool
     ) -> None:
         self.unread = unread
-        self.writes = self.saved_rows = 0
+        self.writes = 0
+        self._num_rows = rows
         self.rows = RowSet(rows)
         self.reassigned = RowSet(rows if has_id_map else 0)
         self.all_rewritten = False  # since the last read; ``_returned`` tells of older writes
@@ -93,14 +96,21 @@ class Pending:
         self._sample = sample
         self._saved = RowSet(rows if sample else 0)  # the rows that have an earlier value
         self._chunks: list[_Chunk] = []  # those values; no id comes twice
+        self._slab: slabs.Slab | None = None  # more of them: a chunk that is still being filled
+        self._rows_in_chunks = 0
         self._returned: list[PendingRows] = []  # each outranks the chunks, and those before it
         self._on_device: tuple[np.ndarray, Tensor] | None = None
 
     @property
     def nbytes(self) -> int:
         sets = self.rows.nbytes + self.reassigned.nbytes + self._saved.nbytes
-        chunks = sum(ids.nbytes + values.nbytes for ids, values in self._chunks)
+        chunks = sum(ids.nbytes + values.nbytes for ids, values in self._all_chunks())
         return sets + chunks + sum(returned.nbytes for returned in self._returned)
+
+    @property
+    def saved_rows(self) -> int:
+        """How many earlier values the writes since the last read have saved."""
+        return self._rows_in_chunks + (0 if self._slab is None else len(self._slab))
 
     def adopt(self, ids: np.ndarray, on_device: Tensor | None) -> None:
         """``RowSet.adopt``, for ids that a drain may also have left on the table's device."""
@@ -112,6 +122,15 @@ class Pending:
         if self._on_device is not None and self._on_device[0] is ids:
             return self._on_device[1]
         return torch.from_numpy(ids)
+
+    def request_saving(self, ids: np.ndarray, matrix: Tensor) -> slabs.Request:
+        """What saves those of these rows that have not changed since the last read."""
+        most = min(len(ids), self._num_rows)
+        if self._slab is None or not self._slab.has_room(most, matrix):
+            saved = self.saved_rows
+            slab = slabs.Slab(most + min(_GROWTH * max(most, saved), self._num_rows), matrix)
+            self._chunks, self._rows_in_chunks, self._slab = self._all_chunks(), saved, slab
+        return slabs.Request(matrix, ids, self._saved, self._slab)
 
     def start_saving(self, ids: np.ndarray) -> np.ndarray:
         """Those of ``ids`` that have not changed since the last read, and now count as saved.
@@ -125,7 +144,7 @@ class Pending:
         if values is None:
             return
         self._chunks.append((ids, values))
-        self.saved_rows += len(ids)
+        self._rows_in_chunks += len(ids)
         if len(self._chunks) > _MAX_CHUNKS:  # bound the overhead of many tiny chunks
             half = _MAX_CHUNKS // 2
             self._chunks[half:] = [_joined(self._chunks[half:])]
@@ -133,7 +152,7 @@ class Pending:
     def abandon_saving(self) -> None:
         """Forget the rows that count as saved although their values never arrived."""
         self._saved.clear()
-        for ids, _ in self._chunks:
+        for ids, _ in self._all_chunks():
             self._saved.add(ids)
         for returned in self._returned:
             if returned.earlier is not None:
@@ -141,8 +160,8 @@ class Pending:
 
     def clear(self) -> None:
         """Forget everything. If it is cut short, ``put_back`` still leads to a sound state."""
-        self._chunks, self._returned, self._on_device = [], [], None
-        self.all_rewritten, self.writes, self.saved_rows = False, 0, 0
+        self._chunks, self._slab, self._returned, self._on_device = [], None, [], None
+        self.all_rewritten, self.writes, self._rows_in_chunks = False, 0, 0
         if self._sample is not None:
             self._saved.clear()
         if self._has_id_map:
@@ -151,7 +170,7 @@ class Pending:
 
     def backup(self) -> Backup:
         """The pending ids, and a way back from the ``clear`` that comes next."""
-        chunks, returned = tuple(self._chunks), tuple(self._returned)
+        chunks, returned = self._all_chunks(), tuple(self._returned)
         return Backup(self._ids(), self._reassigned_ids(), chunks, returned, self.all_rewritten)
 
     def peek(self) -> PendingRows:
@@ -168,6 +187,9 @@ class Pending:
                 earlier.index_copy_(0, positions, returned.earlier.to(earlier))
         return PendingRows(ids, earlier, ages, self._reassigned_ids(), rewritten)
 
+    def _all_chunks(self) -> list[_Chunk]:
+        return [*self._chunks, self._slab.contents()] if self._slab else [*self._chunks]
+
     def _ids(self) -> np.ndarray:
         if self._sample is not None:  # a row that is being written is saved, but not yet marked
             self.rows.add(self._saved.ids())
@@ -180,15 +202,15 @@ class Pending:
         """The saved value of each row, or its present value if it has none."""
         if self._sample is None:
             return None
-        saved = np.concatenate([_NO_IDS, *(some for some, _ in self._chunks)])
+        chunks = self._all_chunks()
+        saved = np.concatenate([_NO_IDS, *(some for some, _ in chunks)])
         unsaved = _NO_IDS
         if len(saved) < len(ids):
             unsaved = np.setdiff1d(ids, saved, assume_unique=True)
         present = self._sample(unsaved)  # even of no rows, it tells the dtype and the device
         if present is None:
             return None
-        unsorted, values = _joined([*self._chunks, (unsaved, present)])
-        return _rows_at(values, unsorted.argsort())
+        return _sorted_by_id([*chunks, (unsaved, present)])
 
     def put_back(self, rows: PendingRows) -> None:
         """Make rows pending again. Their earlier values replace any that were saved since.
@@ -202,6 +224,21 @@ class Pending:
         if rows.earlier is not None:
             self._saved.add(rows.ids)
         self._returned.append(rows)
+
+
+def _sorted_by_id(chunks: list[_Chunk]) -> Tensor:
+    """The values, with the dtype and on the device of the last chunk."""
+    _, last = chunks[-1]
+    if not last.is_cpu or last.dim() == 1:
+        ids, values = _joined(chunks)
+        return _rows_at(values, ids.argsort())
+    order = np.concatenate([ids for ids, _ in chunks]).argsort()
+    places = np.empty_like(order)
+    places[order] = np.arange(len(order))
+    result = host_memory.empty((len(order), last.shape[1]), last.dtype)  # each row is copied once
+    by_chunk = torch.from_numpy(places).split([len(ids) for ids, _ in chunks])
+    row_ops.patch_op([result] * len(chunks), by_chunk, [values.to(last) for _, values in chunks])
+    return result
 
 
 def _rows_at(values: Tensor, positions: np.ndarray) -> Tensor:

@@ -35,7 +35,11 @@ class Recorder:
             raise ArgumentError(f"no table reads any of the features {keys}")
         for marks in self._direct:
             marks.mark(features.values(), bag_lengths(features), marks.routes_for(keys), len(keys))
-        looked_up, present = [], set(keys)
+        if self._translated:
+            self._record_translated(features)
+
+    def _record_translated(self, features: KeyedJaggedTensor) -> None:
+        looked_up, present = [], set(features.keys())
         for tracked in self._translated:
             table = tracked.table
             for name in present.intersection(table.spec.features):

@@ -1,0 +1,61 @@
+"""Saves the earlier values of rows on the CPU: one kernel call for all tables, and no allocation.
+
+A tensor for each table and step would take several times as long as the copying does.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from rowdelta.ops import host_memory, kernels
+from rowdelta.ops.rowset import RowSet
+
+
+class Slab:
+    """Room for rows of ``matrix``, and their ids. The part that is not filled takes no memory."""
+
+    def __init__(self, capacity: int, matrix: Tensor) -> None:
+        self._ids = np.empty(capacity, np.int64)
+        self._values = host_memory.empty((capacity, matrix.shape[1]), matrix.dtype)
+        self._count = np.zeros(1, np.int64)
+        self._dtype = matrix.dtype
+        self.row_size = matrix.shape[1] * matrix.element_size()
+        self.addresses = (self._ids.ctypes.data, self._values.data_ptr(), self._count.ctypes.data)
+
+    def __len__(self) -> int:
+        return self._count.item()
+
+    def has_room(self, count: int, matrix: Tensor) -> bool:
+        return len(self) + count <= len(self._ids) and matrix.dtype == self._dtype
+
+    def contents(self) -> tuple[np.ndarray, Tensor]:
+        """Views, which later rows leave as they are."""
+        return self._ids[: len(self)], self._values[: len(self)]
+
+
+class Request(NamedTuple):
+    """Those of ``ids`` that ``saved`` lacks are to join it, and their rows to join ``slab``."""
+
+    matrix: Tensor
+    ids: np.ndarray
+    saved: RowSet
+    slab: Slab
+
+
+def can_take(matrix: Tensor, rows: int, width: int) -> bool:
+    return matrix.is_cpu and matrix.shape == (rows, width) and matrix.stride(1) == 1
+
+
+def save(requests: Sequence[Request]) -> None:
+    """No exception can come between a row's joining the set and its joining the slab."""
+    if not requests:
+        return
+    jobs = []
+    for matrix, ids, saved, slab in requests:
+        stride = matrix.stride(0) * matrix.element_size()
+        table = (matrix.data_ptr(), stride, slab.row_size, matrix.shape[0])
+        jobs.append((len(ids), *table, *saved.addresses(), *slab.addresses))
+    all_ids = np.concatenate([request.ids for request in requests])
+    kernels.cpu_rows.save_rows(np.array(jobs, np.int64), all_ids)
