@@ -17,6 +17,7 @@ import torchrec
 from bench import (
     collisions,
     following,
+    growth,
     hosting,
     lookups,
     many_tables,
@@ -30,7 +31,7 @@ from bench.common import Context, NeedsFbgemmCuda, Result, markdown
 
 MODULES = (
     *(lookups, tracking, training, serving, shipping, publishing, following),
-    *(many_tables, collisions, hosting),
+    *(growth, many_tables, collisions, hosting),
 )
 CASES = {case.__name__: case for module in MODULES for case in module.CASES}
 

@@ -24,7 +24,7 @@ stage tests 330 python -m pytest --device "$device" --quiet -rfEs --tb short --d
     tests/test_{budgets,cuda,simulated_device}.py
 stage benchmark 240 python scripts/benchmark.py --device "$device" --repeats 3 --only \
     delta_store record_and_read capture_kernels sparse_read dense_step apply_delta \
-    publish_to_visible loaded_program fused_step "$@"
+    publish_to_visible loaded_program sequence_lookup fused_lookup fused_step "$@"
 
 if [ "${#failed[@]}" -gt 0 ]; then
     echo "FAILED on $device, or out of time: ${failed[*]}"

@@ -145,6 +145,11 @@ def check_equal(ours: Mapping[str, torch.Tensor], theirs: Mapping[str, torch.Ten
         raise SystemExit("rowdelta and TorchRec disagree")
 
 
+def paired_ratio(times: list[float], others: list[float]) -> float:
+    """Each turn of a race is compared with its neighbour, which shares the host's other load."""
+    return statistics.median(a / b for a, b in zip(times, others, strict=True))
+
+
 def ms(seconds: float) -> str:
     return f"{seconds * 1e3:,.{0 if seconds >= 0.1 else 1 if seconds >= 0.01 else 2}f} ms"
 

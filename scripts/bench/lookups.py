@@ -1,7 +1,6 @@
 """A loaded collection, which captures, against FBGEMM's inference kernel, which does not."""
 
 import contextlib
-import functools
 import statistics
 import tempfile
 from collections.abc import Callable, Iterator
@@ -18,7 +17,17 @@ from fbgemm_gpu.split_table_batched_embeddings_ops_inference import (
 from torchrec import EmbeddingCollection, EmbeddingConfig
 
 import rowdelta
-from bench.common import TABLES, Batches, Context, Holder, Result, collection, us
+from bench.common import (
+    TABLES,
+    Batches,
+    Context,
+    Holder,
+    Result,
+    check_equal,
+    collection,
+    paired_ratio,
+    us,
+)
 
 SHAPES = [(1, 1), (32, 1), (32, 20), (1024, 1), (1024, 20)]  # batch, and ids in each bag
 _MAX_STEPS, _IDS_PER_TURN = 100, 2_000_000
@@ -85,43 +94,109 @@ def _check(batches: Batches, kernel: Any, *programs: Any) -> None:
                 raise SystemExit("the program did not capture its lookups")
 
 
-def _ratio(times: dict[str, list[float]], name: str, other: str) -> float:
-    """Each turn is compared with its neighbour in time, which shares the host's other load."""
-    return statistics.median(a / b for a, b in zip(times[name], times[other], strict=True))
+@contextlib.contextmanager
+def _threads(count: int) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
 
 
-@functools.lru_cache(maxsize=1)
-def _setup(device: torch.device, rows: int) -> tuple[Holder, Any]:
-    model = Holder(collection(rows, 64, device)).eval()
-    example = Context(device, 1, 1).batches(rows, 8, 1, 1).fresh()[0]
-    return model, rowdelta.export(model, (example,))
+def from_file(exported: torch.export.ExportedProgram) -> rowdelta.Program:
+    with tempfile.TemporaryDirectory() as folder:
+        rowdelta.save(exported, Path(folder, "model.pt2"))
+        return rowdelta.load(Path(folder, "model.pt2"))
 
 
-def _against_fbgemm(context: Context, program: Any, work: str) -> list[Result]:
-    rows, results = context.scaled(100_000), []
-    kernel = fbgemm_kernel(context, _setup(context.device, rows)[0])
+def _model(context: Context) -> tuple[Holder, tuple[Any]]:
+    rows = context.scaled(100_000)
+    example = context.batches(rows, 8, 1, 1).fresh()[0]
+    return Holder(collection(rows, 64, context.device)).eval(), (example,)
+
+
+def _against_fbgemm(
+    context: Context, kernel: Any, programs: dict[str, Any], note: str = ""
+) -> list[Result]:
+    results = []
     for batch, bag in SHAPES:
-        batches = requests(context, rows, batch, bag)
+        batches = requests(context, context.scaled(100_000), batch, bag)
         with torch.inference_mode():
-            _check(batches, kernel, program)
-        timers = {
-            "rowdelta": program_timer(context, program, batches),
-            "fbgemm": fbgemm_timer(context, kernel, batches),
-        }
-        times = context.race(timers, 10)
-        figures = {name: statistics.median(values) for name, values in times.items()}
-        figures["ratio"] = _ratio(times, "rowdelta", "fbgemm")
-        text = (
-            f"**{figures['ratio']:.2f}x** the time: "
-            f"{us(figures['rowdelta'])} against {us(figures['fbgemm'])}"
-        )
-        results.append(Result(f"{work} against FBGEMM, {batch} x {bag}", text, figures))
+            _check(batches, kernel, *programs.values())
+        timers = {name: program_timer(context, p, batches) for name, p in programs.items()}
+        times = context.race({**timers, "fbgemm": fbgemm_timer(context, kernel, batches)}, 10)
+        figures = {name: paired_ratio(times[name], times["fbgemm"]) for name in programs}
+        ratios = "; ".join(f"{name} **{ratio:.2f}x**" for name, ratio in figures.items())
+        figures["fbgemm"] = statistics.median(times["fbgemm"])
+        work = f"A collection against FBGEMM's {us(figures['fbgemm'])}, {batch} x {bag}{note}"
+        results.append(Result(work, ratios, figures))
     return results
 
 
 def fused_lookup(context: Context) -> list[Result]:
-    _, exported = _setup(context.device, context.scaled(100_000))
-    return _against_fbgemm(context, rowdelta.load(exported), "Loaded collection")
+    model, example = _model(context)
+    kernel, exported = fbgemm_kernel(context, model), rowdelta.export(model, example)
+    programs = {"loaded": from_file(exported), "on the model's memory": rowdelta.load(exported)}
+    results = _against_fbgemm(context, kernel, programs)
+    if context.device.type == "cpu":
+        with _threads(2):
+            results += _against_fbgemm(context, kernel, programs, ", two threads")
+        results.append(_two_callers(context, programs["loaded"]))
+    return results
 
 
-CASES = [fused_lookup]
+def _two_callers(context: Context, program: rowdelta.Program) -> Result:
+    """The kernel releases the GIL, and the checks around it do not."""
+    rows, speedups = context.scaled(100_000), {}
+
+    def serve(batches: Batches) -> None:
+        with torch.inference_mode():
+            for kjt in batches.fresh():
+                program(kjt)
+
+    with ThreadPoolExecutor(2, initializer=torch.set_num_threads, initargs=(1,)) as pool:
+
+        def timer(*work: Batches) -> Timer:
+            return lambda: context.seconds(lambda: list(pool.map(serve, work))) / len(work)
+
+        for batch, bag in SHAPES:
+            batches = requests(context, rows, batch, bag)
+            times = context.race({"one": timer(batches), "two": timer(batches, batches)}, 5)
+            speedups[f"{batch} x {bag}"] = paired_ratio(times["one"], times["two"])
+    text = "; ".join(f"{shape} {speedup:.1f}x" for shape, speedup in speedups.items())
+    return Result("Requests per second from two threads, against one", text, speedups)
+
+
+def compiled_lookup(context: Context) -> list[Result]:
+    model, example = _model(context)
+    kernel, programs = fbgemm_kernel(context, model), {}
+    with tempfile.TemporaryDirectory() as folder:
+        for lowering in ("aten", "ops"):
+            path = Path(folder, f"{lowering}.pt2")
+            options = {"lowering": lowering, "weights": False, "entry_points": False}
+            rowdelta.aot_compile(model, example, path, **options)
+            program = programs[f"package, {lowering}"] = rowdelta.aot_load(path)
+            program.load_state_dict(model.state_dict())
+    return _against_fbgemm(context, kernel, programs)
+
+
+def sequence_lookup(context: Context) -> list[Result]:
+    rows, results = context.scaled(100_000), []
+    tables = [EmbeddingConfig(rows, 64, f"t{i}", feature_names=[f"f{i}"]) for i in range(TABLES)]
+    model = Holder(EmbeddingCollection(tables, device=context.device))
+    program = from_file(rowdelta.export(model, (context.batches(rows, 8, 1, 1).fresh()[0],)))
+    for batch, bag in ((1, 20), (32, 20)):
+        batches = requests(context, rows, batch, bag)
+        ours, theirs = (module(batches.fresh()[0]) for module in (program, model))
+        check_equal(*({k: v.values() for k, v in found.items()} for found in (ours, theirs)))
+        models = {"loaded": program, "eager": model}
+        times = context.race({n: program_timer(context, m, batches) for n, m in models.items()}, 5)
+        ratio = paired_ratio(times["loaded"], times["eager"])
+        text = f"**{ratio:.2f}x** the time of its {us(statistics.median(times['eager']))}"
+        work = f"Loaded sequences against untracked eager, {batch} x {bag}"
+        results.append(Result(work, text, {"ratio": ratio}))
+    return results
+
+
+CASES = [fused_lookup, compiled_lookup, sequence_lookup]

@@ -1,5 +1,6 @@
 """Exported programs."""
 
+import statistics
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -8,11 +9,14 @@ from typing import Any
 import torch
 
 import rowdelta
-from bench.common import Context, Holder, Result, collection, dlrm, ms
+from bench.common import TABLES, Context, Holder, Result, collection, dlrm, ms, paired_ratio
+from bench.lookups import from_file
+
+_CALLS = 5
 
 
 def _calls(context: Context, model: Any, rows: int, batch: int, dense: bool) -> Callable[[], float]:
-    batches = context.batches(rows, batch, 1, 5)
+    batches = context.batches(rows, batch, 1, _CALLS)
     extra = [torch.rand(batch, 13, device=context.device)] * dense
 
     @torch.inference_mode()
@@ -23,19 +27,33 @@ def _calls(context: Context, model: Any, rows: int, batch: int, dense: bool) -> 
     return timer
 
 
+def _dense_layers(context: Context, model: Any, batch: int) -> Callable[[], float]:
+    """What no lookup can make faster."""
+    dense = torch.rand(batch, 13, device=context.device)
+    pooled = torch.rand(batch, TABLES, 64, device=context.device)
+
+    @torch.inference_mode()
+    def work() -> None:
+        for _ in range(_CALLS):
+            model.over_arch(model.inter_arch(model.dense_arch(dense), pooled))
+
+    return lambda: context.seconds(work) / _CALLS
+
+
 def loaded_program(context: Context) -> list[Result]:
     rows, results = context.scaled(100_000), []
     model = dlrm(rows, context.device).eval()
     example = torch.rand(8, 13, device=context.device), context.batches(rows, 8, 1, 1).fresh()[0]
-    program = rowdelta.load(rowdelta.export(model, example))
+    program = from_file(rowdelta.export(model, example))
     torch.testing.assert_close(program(*example), model(*example))
     for batch in (1, 32, 1024):
         models = {"eager": model, "loaded": program}
-        times = context.medians(
-            {n: _calls(context, m, rows, batch, True) for n, m in models.items()}, 10
-        )
-        ratio = times["loaded"] / times["eager"]
+        timers = {n: _calls(context, m, rows, batch, True) for n, m in models.items()}
+        turns = context.race({**timers, "dense": _dense_layers(context, model, batch)}, 10)
+        times = {name: statistics.median(seconds) for name, seconds in turns.items()}
+        ratio, floor = (paired_ratio(turns[name], turns["eager"]) for name in ("loaded", "dense"))
         text = f"**{ratio:.2f}x** the time: {ms(times['loaded'])} against {ms(times['eager'])}"
+        text += f"; eager without any lookup {floor:.2f}x"
         work = f"Loaded DLRM, capturing, against untracked eager, batch {batch}"
         results.append(Result(work, text, times))
     return results

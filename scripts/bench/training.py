@@ -3,10 +3,12 @@
 import contextlib
 import functools
 import statistics
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
 
+import numpy as np
 import torch
 from torch import nn
 from torch.distributed.optim import _apply_optimizer_in_backward
@@ -21,12 +23,49 @@ import rowdelta
 from bench.common import TABLES, Batches, Context, Holder, Result, check_equal, dlrm, ms, shard
 from rowdelta.tracking import patches
 from rowdelta.tracking.marks import Marks
+from rowdelta.tracking.optimizers import OptimizerWatch
+
+
+class _Clock:
+    """Adds up the time inside some functions, none of which calls another."""
+
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self.seconds = 0.0
+
+    def around(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*args: Any) -> Any:
+            results = []
+            self.seconds += self._context.seconds(lambda: results.append(function(*args)))
+            return results[0]
+
+        return call
+
+    @contextlib.contextmanager
+    def on(self, hooks: list[tuple[Any, str]]) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for owner, name in hooks:
+                if function := getattr(owner, name):
+                    stack.enter_context(mock.patch.object(owner, name, self.around(function)))
+            yield
+
+
+_HOOKS = [
+    (Marks, "capture"),
+    *((patches._FusedUpdate, name) for name in ("before", "after")),
+    *((OptimizerWatch, name) for name in ("before", "after")),
+]
 
 
 def _overhead(context: Context, model: nn.Module, optimizer: Any, rows: int, turns: int) -> dict:
-    """One model, tracked and untracked by turns, so that both have the same memory layout."""
+    """One model, tracked and untracked by turns, so that both have the same memory layout.
+
+    Two steps differ by more than tracking adds. So the figure that repeats is the time inside the
+    tracker's hooks, against the rest of the same step. Whole steps would show what that leaves out.
+    """
     batches = context.batches(rows, 4096, 1, 3)
     dense = torch.rand(4096, 13, device=context.device)
+    clock, shares = _Clock(context), []
 
     def step(features: Any) -> None:
         optimizer.zero_grad()
@@ -36,32 +75,37 @@ def _overhead(context: Context, model: nn.Module, optimizer: Any, rows: int, tur
     def untracked() -> float:
         first, *rest = batches.fresh()
         step(first)  # touches a new tracker's pages
+        clock.seconds = 0
         return statistics.mean(context.seconds(lambda kjt=kjt: step(kjt)) for kjt in rest)
 
     def tracked() -> float:
         tracker = rowdelta.track(model)
-        seconds = untracked()
+        with clock.on(_HOOKS):
+            seconds = untracked()
+        inside = clock.seconds / (len(batches.ids) - 1)
+        shares.append(inside / (seconds - inside))
         assert all(len(ids) for ids in tracker.get_unique_ids().values())
         tracker.detach()
         return seconds
 
     times = context.race({"untracked": untracked, "tracked": tracked}, turns)
-    ratios = [a / b - 1 for a, b in zip(times["tracked"], times["untracked"], strict=True)]
-    low, middle, high = statistics.quantiles(ratios * 2, n=4)
+    low, middle, high = statistics.quantiles(shares[1:], n=4)
+    whole = np.array(times["tracked"]) / times["untracked"] - 1
+    resampled = np.median(np.random.default_rng(0).choice(whole, (2000, len(whole))), axis=1)
+    whole_low, whole_high = np.percentile(resampled, [2.5, 97.5])
     return {
         "step": statistics.median(times["untracked"]),
-        "low": low,
-        "overhead": middle,
-        "high": high,
+        **{"low": low, "overhead": middle, "high": high},
+        **{"whole_low": whole_low, "whole": np.median(whole), "whole_high": whole_high},
     }
 
 
 def _result(work: str, figures: dict) -> list[Result]:
     text = (
-        f"**{figures['overhead']:+.1%}** on a step of {ms(figures['step'])} "
-        f"(quartiles {figures['low']:+.1%} to {figures['high']:+.1%})"
-    )
-    return [Result(work, text, figures)]
+        "**{overhead:+.1%}** inside the tracker (quartiles {low:+.1%} to {high:+.1%}); whole steps "
+        "{whole:+.1%} (95% interval {whole_low:+.1%} to {whole_high:+.1%})"
+    ).format(**figures)
+    return [Result(f"{work}, of {ms(figures['step'])}", text, figures)]
 
 
 def fused_step(context: Context) -> list[Result]:
@@ -113,19 +157,11 @@ class _EmbeddingRun:
         self.weights = [p.detach() for p in self.model.parameters()]
         self.initial = [weight.clone() for weight in self.weights]
         self.answers: dict[str, Any] = {}
-        self.inside = self.host_bytes = 0
-
-    def clocked(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        def call(*args: Any) -> Any:
-            results = []
-            self.inside += self.context.seconds(lambda: results.append(function(*args)))
-            return results[0]
-
-        return call
+        self.clock, self.host_bytes = _Clock(context), 0
 
     def __call__(self, name: str) -> None:
         self.answers.pop(name, None)
-        self.inside = 0
+        self.clock.seconds = 0
         for weight, initial in zip(self.weights, self.initial, strict=True):
             weight.copy_(initial)
         tables = self.model.module.tables
@@ -133,11 +169,7 @@ class _EmbeddingRun:
             if name == "rowdelta":
                 tracker = rowdelta.track(self.model, "embedding")
                 stack.callback(tracker.detach)
-                hooks = [
-                    (Marks, "capture"),
-                    (patches, "_before_update"),
-                    (patches, "_after_update"),
-                ]
+                hooks = _HOOKS
             else:
                 compact = name == "torchrec_auto_compact"
                 tracker = ModelDeltaTrackerTrec(
@@ -146,26 +178,26 @@ class _EmbeddingRun:
                 hooks = [(tables, "post_lookup_tracker_fn"), (tables, "post_odist_tracker_fn")]
                 for hook in hooks:
                     stack.callback(setattr, *hook, None)
-            for owner, hook in hooks:
-                if function := getattr(owner, hook):
-                    stack.enter_context(mock.patch.object(owner, hook, self.clocked(function)))
+            stack.enter_context(self.clock.on(hooks))
             for kjt in self.batches.fresh():
                 tracker.step()
                 torch.cat([jt.values() for jt in self.model(kjt).values()]).sum().backward()
-            if name == "rowdelta":  # its marks and ids are NumPy's, which torch does not count
-                ids = sum(ids.nbytes for ids in tracker.get_unique_ids(peek=True).values())
-                self.host_bytes = 1.3 * sum(map(len, self.weights)) + 3 * ids
-            self.answers[name] = self.clocked(tracker.get_unique)()
+            if name == "rowdelta":  # most of its memory is NumPy's, which torch does not count
+                ids = [ids.nbytes for ids in tracker.get_unique_ids(peek=True).values()]
+                one_answer = max(ids) // 8 * self.weights[0][0].nbytes  # a read frees as it goes
+                self.host_bytes = tracker.nbytes + one_answer + 3 * sum(ids)
+            self.answers[name] = self.clock.around(tracker.get_unique)()
 
 
 def embedding_mode(context: Context) -> list[Result]:
     context.require_fbgemm()
+    warnings.filterwarnings("ignore", ".* unread for ", rowdelta.RowDeltaWarning)  # on purpose
     rows, whole = context.scaled(100_000), {}
     run = _EmbeddingRun(context, rows, context.batches(rows, 1024, 1, context.scaled(200)))
 
     def timer(name: str) -> float:
         whole[name] = context.seconds(lambda: run(name))
-        return run.inside
+        return run.clock.seconds
 
     times = context.medians({n: functools.partial(timer, n) for n in ("rowdelta", "torchrec")})
     for field in ("ids", "states"):

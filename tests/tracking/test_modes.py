@@ -176,3 +176,26 @@ def test_a_bad_selection_loses_nothing(mode, options, message):
     with pytest.raises(rowdelta.ArgumentError, match=message):
         tracker.get_delta(**options)
     assert read(tracker)[USER] == [1]
+
+
+@pytest.mark.filterwarnings("ignore:.* unread for ")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_earlier_values_of_many_steps_that_grow_and_shrink(dtype):
+    """They fill several slabs."""
+    model, rng = (
+        torch.nn.Embedding(5000, 3, sparse=True).to(dtype),
+        torch.Generator().manual_seed(0),
+    )
+    tracker = rowdelta.track(model, "embedding", consumers=["often", "seldom"])
+    before, touched = {name: model.weight.detach().clone() for name in tracker.consumers}, {}
+    for step, size in enumerate([1, 3, 40, 2, 300, 5, 9000, 1]):
+        ids = torch.randint(5000, (size,), generator=rng, device="cpu").to(model.weight.device)
+        train(model, torch.optim.SGD(model.parameters(), 0.1), ids)
+        for name in tracker.consumers:
+            touched[name] = touched.get(name, set()) | set(ids.tolist())
+        for name in ["often"] * (step % 3 == 2) + ["seldom"] * (step == 7):
+            rows = tracker.get_unique(name)[""]
+            assert rows.ids.tolist() == sorted(touched.pop(name))
+            assert torch.equal(rows.states, before[name][rows.ids].to(rows.states))
+            assert (rows.states != model.weight[rows.ids]).any(1).all()
+            before[name] = model.weight.detach().clone()

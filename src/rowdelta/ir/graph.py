@@ -1,7 +1,6 @@
 """Runs an exported graph on a Program's state. Pickles of programs name this module."""
 
 import copy
-import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -14,14 +13,13 @@ from rowdelta.errors import ExportError
 from rowdelta.ir import fusion, jagged_checks, offsets, peepholes
 from rowdelta.ir.plain_requests import PlainRequests
 from rowdelta.ir.signature import Signature, Slot
-from rowdelta.model.scratch import is_scratch
+from rowdelta.model.scratch import FETCHER, is_scratch
 from rowdelta.ops import calls
 from rowdelta.private.torch_nn import Fetcher, fetch
 from rowdelta.tracking.marks import Local
 
 STATE = "rowdelta_state"  # in a placeholder's meta: the name of the tensor or module that it takes
 _USER_OUTPUTS = (OutputKind.USER_OUTPUT, OutputKind.LOSS_OUTPUT)
-_FETCHER = "_rowdelta_fetcher"
 
 
 def editable_graph(program: ExportedProgram) -> fx.Graph:
@@ -84,9 +82,11 @@ class GraphRunner:
     """
 
     can_pause = True
+    fast: Callable[..., Sequence[Any]] | None = None  # set by ``_fast_forward``
 
     def __init__(self, attributes: nn.Module, graph: fx.Graph, signature: Signature) -> None:
         self.signature = signature
+        self.plain_requests = PlainRequests(signature)
         placeholders = graph.find_nodes(op="placeholder")
         state = [node for node in placeholders if STATE in node.meta and node.users]
         for node in placeholders:
@@ -98,11 +98,11 @@ class GraphRunner:
         self._check_jagged()
 
     def __getstate__(self) -> dict[str, Any]:
-        """Without its cached properties."""
-        return {name: value for name, value in vars(self).items() if not hasattr(type(self), name)}
+        return vars(self) | dict.fromkeys(["plain_requests", "fast"])  # they are made again
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
+        self.plain_requests = PlainRequests(self.signature)
         self._check_offsets()  # the first release pickled graphs without the checks
         self._check_jagged()
 
@@ -126,7 +126,7 @@ class GraphRunner:
         try:
             if torch.compiler.is_compiling():
                 return self._module.forward(*[fetch(root, path) for path in self._paths], *inputs)
-            return self._fast_forward(*self._state(root), *inputs)
+            return self._fast_forward()(*self._state(root), *inputs)
         except BaseException:
             torch.set_grad_enabled(had_grad)  # a graph's no_grad region does not undo itself
             raise
@@ -136,7 +136,7 @@ class GraphRunner:
 
     def warm_up(self) -> None:
         """Do now what would slow the first request on a CPU, which may include compiling."""
-        _ = self.plain_requests, self._fast_forward
+        self._fast_forward()
         for part in calls.graph_modules(self._module):
             fusion.compile_kernels(part.graph)
 
@@ -165,23 +165,20 @@ class GraphRunner:
         edited._module = _rewritten(self._module, fusion.fuse_into_ops)  # noqa: SLF001
         return edited
 
-    @functools.cached_property
-    def plain_requests(self) -> PlainRequests:
-        return PlainRequests(self.signature)
-
-    @functools.cached_property
     def _fast_forward(self) -> Callable[..., Sequence[Any]]:
         """What runs. ``module`` stays as it was saved, for all that reads or traces a graph."""
-        return _rewritten(self._module, fusion.fuse, peepholes.use_bindings).forward
+        if self.fast is None:
+            self.fast = _rewritten(self._module, fusion.fuse, peepholes.use_bindings).forward
+        return self.fast
 
     def _state(self, root: nn.Module) -> list[Tensor | nn.Module]:
         """The program keeps the way to it, since programs share a runner, which outlives them."""
-        local = vars(root).get(_FETCHER)
-        fetcher = None if local is None else local.value
+        local: Local[Fetcher] = vars(root)[FETCHER]
+        fetcher = local.value
         state = fetcher(root) if fetcher is not None and fetcher.paths is self._paths else None
         if state is not None:
             return state
-        vars(root)[_FETCHER] = Local(Fetcher(root, self._paths))
+        local.value = Fetcher(root, self._paths)
         return [fetch(root, path) for path in self._paths]
 
     def _check_offsets(self) -> None:

@@ -11,7 +11,7 @@ from rowdelta.ir import cautions, constants, unfilled
 from rowdelta.ir.manifest import Manifest
 from rowdelta.ir.plain_requests import PlainRequests
 from rowdelta.ir.signature import Signature, Slot
-from rowdelta.model.scratch import CHILD, is_scratch
+from rowdelta.model.scratch import CHILD, FETCHER, is_scratch
 from rowdelta.model.walk import view_of
 from rowdelta.ops import bags
 from rowdelta.private import torch_nn
@@ -26,13 +26,11 @@ class Runner(Protocol):
     """Computes a program's flat outputs. It keeps no weights, so copies of a program share it."""
 
     signature: Signature
+    plain_requests: PlainRequests
     can_pause: bool
 
     @property
     def output_slots(self) -> list[Slot]: ...
-
-    @property
-    def plain_requests(self) -> PlainRequests: ...
 
     def __call__(self, root: nn.Module, inputs: list[Any]) -> Sequence[Any]: ...
 
@@ -63,6 +61,7 @@ class Program(torch_nn.ConvertingModule):
         adopt_state(self, state)
         # Set past nn.Module, which would refuse a name that one of the model's children has.
         vars(self).update(_runner=runner, _tracking_options=options.copy(), _tracker=Local())
+        vars(self)[FETCHER] = Local()
         self._start_tracking()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -72,6 +71,7 @@ class Program(torch_nn.ConvertingModule):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
+        vars(self)[FETCHER] = Local()
         self._start_tracking()  # a copy records from its first call
 
     @property

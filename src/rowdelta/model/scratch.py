@@ -10,6 +10,7 @@ from rowdelta.specs import CollectionSpec
 
 CHILD = "_rowdelta"  # the child of a collection, kernel or id map that holds its capture buffers
 UNFILLED = "_rowdelta_unfilled"  # the attribute of a program that has yet to be given weights
+FETCHER = "_rowdelta_fetcher"  # where a program keeps the way to the state that its graph takes
 
 
 class ScratchModule(torch_nn.ConvertingModule, abc.ABC):

@@ -40,16 +40,19 @@ def capture(
     strays_mark_row_0: bool = False,
 ) -> None:
     """It goes by addresses, since making arrays would take as long as a small batch does."""
-    if lengths is None:
-        bags = (0, 0, 0)
-    else:
-        bags = (lengths.data_ptr(), lengths.element_size(), lengths.numel() // num_keys)
     _capture(
-        *(marks.data_ptr(), geometry.summary_start(marks.numel())),
+        marks.data_ptr(),
+        geometry.summary_start(marks.numel()),
         0 if counts is None else counts.data_ptr(),
-        *(values.data_ptr(), values.element_size(), values.numel()),
-        *bags,
-        *(routes, num_keys, strays_mark_row_0),
+        values.data_ptr(),
+        values.element_size(),
+        values.numel(),
+        0 if lengths is None else lengths.data_ptr(),
+        0 if lengths is None else lengths.element_size(),
+        0 if lengths is None else lengths.numel() // num_keys,
+        routes,
+        num_keys,
+        strays_mark_row_0,
     )
 
 

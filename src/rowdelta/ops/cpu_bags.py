@@ -1,6 +1,7 @@
 """Numba kernels that check lengths and offsets, each in one pass."""
 
 import functools
+import inspect
 from collections.abc import Callable
 
 import numpy as np
@@ -23,7 +24,7 @@ def sum_lengths(address: int, size: int, first: int, end: int, num_ids: int) -> 
 @functools.cache
 def sum_lengths_from_python() -> Callable[[int, int, int, int, int], int]:
     """As a C function, which needs no array: making one takes longer than a small request's sum."""
-    return callback(sum_lengths.py_func, "int64(int64, int64, int64, int64, int64)").ctypes
+    return callback(inspect.unwrap(sum_lengths), "int64(int64, int64, int64, int64, int64)").ctypes
 
 
 @kernel

@@ -22,7 +22,7 @@ from rowdelta.ops.jit import callback
 from rowdelta.ops.lookup_plan import DONE, JOB, MALFORMED, UNPOOLED, Plan
 from rowdelta.private import torch_threads
 
-_CALL_WORDS, _JOB_SIZE = len(CALL), JOB.itemsize
+_CALL_WORDS, _JOB_SIZE = CALL.itemsize // 8, JOB.itemsize
 _NEXT_TASK, _STATUS = 0, 1  # among those words
 _VARYING_WORDS = 4  # the last ones, which differ from call to call
 _VARYING_START = 8 * (_CALL_WORDS - _VARYING_WORDS)
@@ -36,7 +36,8 @@ class Launcher:
 
     def __init__(self, plan: Plan) -> None:
         tables = plan.jobs[["width", "kind"]].tolist()
-        loops = [loop_for(*table, plan.id_size, plan.is_weighted).address for table in tables]
+        batch = (plan.id_size, plan.is_weighted)
+        loops = [loop_for(width, kind, *batch).address for width, kind in tables]
         self._plan, self._loops = plan, np.array(loops, np.int64)  # the kernel reads their memory
         self._work = _compiled()
 

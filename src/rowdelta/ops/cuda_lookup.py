@@ -21,7 +21,7 @@ from rowdelta.ops.lookup_plan import DONE, JOB, Operands, Plan
 
 _MEAN = tl.constexpr(lookup_plan.MEAN)
 _FLOAT16, _BFLOAT16 = tl.constexpr(lookup_plan.FLOAT16), tl.constexpr(lookup_plan.BFLOAT16)
-_JOB_WORDS = tl.constexpr(len(JOB))
+_JOB_WORDS = tl.constexpr(JOB.itemsize // 8)
 _BAGS_TILE = tl.constexpr(16)
 _COLUMNS_TILE = tl.constexpr(64)
 

@@ -37,6 +37,11 @@ class RowSet:
         count = kernels.cpu_sets.add_rows(self._words, self._dirty, ids, new)
         return new[:count].copy()
 
+    def has_all(self, ids: np.ndarray) -> bool:
+        self.settle()
+        bits = self._words.view(np.int64)[ids >> 6] >> (ids & 63)
+        return bool((bits & 1).all())
+
     def addresses(self) -> tuple[int, int]:
         """For a kernel that is about to call ``add_rows``, on a set that has adopted nothing."""
         self._has_bits = True

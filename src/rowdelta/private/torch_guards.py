@@ -1,6 +1,7 @@
 """Quick ways to tell whether a kernel may be called past the dispatcher, on tensors seen before."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,9 +18,9 @@ def same_layout_as(tensors: Sequence[Tensor], num_fixed: int) -> Callable[..., b
     The first ``num_fixed`` must have the same sizes and strides too. It holds no tensor, and takes
     a quarter of the time that Python would. It also fails where inference mode or autocast differs.
     """
-    sizes: list[list[int | None]] = [[*tensor.shape] for tensor in tensors[:num_fixed]]
-    strides: list[list[int | None]] = [[*tensor.stride()] for tensor in tensors[:num_fixed]]
-    free: list[list[int | None]] = [[None] * tensor.dim() for tensor in tensors[num_fixed:]]
+    sizes: Any = [[*tensor.shape] for tensor in tensors[:num_fixed]]
+    strides: Any = [[*tensor.stride()] for tensor in tensors[:num_fixed]]
+    free = [[None] * tensor.dim() for tensor in tensors[num_fixed:]]
     guards = TensorGuards(
         *tensors, dynamic_dims_sizes=sizes + free, dynamic_dims_strides=strides + free
     )

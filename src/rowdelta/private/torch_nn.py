@@ -47,7 +47,7 @@ def fetch(root: nn.Module, path: Sequence[str]) -> Tensor | nn.Module:
 
 
 class Fetcher:
-    """``fetch`` for many paths, again and again, in a sixth of the time.
+    """``fetch`` for many paths, again and again, with no loop in Python.
 
     It keeps the dicts that the paths lead through, and holds no tensor but through them.
     """
@@ -55,14 +55,15 @@ class Fetcher:
     def __init__(self, root: nn.Module, paths: Sequence[tuple[str, ...]]) -> None:
         self.paths = paths
         self._top = root._modules
-        modules = {path[:depth]: root for path in paths for depth in range(len(path))}
-        parents = []
-        for path in list(modules)[1:]:  # each comes after its parent
+        inner = list(dict.fromkeys(path[:end] for path in paths for end in range(1, len(path))))
+        modules: dict[tuple[str, ...], Any] = {(): root}
+        parents: list[Mapping[str, Any]] = []
+        for path in inner:  # each comes after its parent
             parents.append(modules[path[:-1]]._modules)
             modules[path] = parents[-1][path[-1]]
-        self._modules = list(modules.values())[1:]
+        self._modules = [modules[path] for path in inner]
         self._stores = parents + [_store_of(modules[path[:-1]], path[-1]) for path in paths]
-        self._names = [path[-1] for path in [*list(modules)[1:], *paths]]
+        self._names = [path[-1] for path in (*inner, *paths)]
 
     def __call__(self, root: nn.Module) -> list[Tensor | nn.Module] | None:
         """None if it is for another root, or a module on a path has been replaced."""

@@ -140,8 +140,8 @@ class Ledger:
         if undo is not None:
             before = table.hashes[ids]
             changes = before != entry.hashes
-            changed = (ids, before) if changes.all() else (ids[changes], before[changes])
-            state = (table, *changed, table.total, table.dtype)
+            changed = slice(None) if changes.all() else changes
+            state = (table, ids[changed], before[changed], table.total, table.dtype)
             undo.append(functools.partial(_restore, *state))
             if flags is not None:
                 undo.append(functools.partial(flags.put, ids[flags[ids]], True))

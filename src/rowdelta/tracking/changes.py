@@ -128,14 +128,19 @@ def _by_table(changes: Sequence[_OnHost]) -> dict[TrackedTable, np.ndarray]:
 
 def _save_in_slabs(written: Mapping[TrackedTable, np.ndarray]) -> dict[TrackedTable, np.ndarray]:
     """For the tables whose rows lie in one matrix on the CPU. Returns the others."""
-    requests, others = [], {}
+    requests, others, to_flush = [], {}, set()
     for tracked, ids in written.items():
-        matrix = _matrix_for_slabs(tracked)
+        matrix = _matrix_for_slabs(tracked) if len(ids) else None
         if matrix is None:
             others[tracked] = ids
-        elif len(ids):
-            requests += [pending.request_saving(ids, matrix) for pending in tracked.pending]
-    caches.flush(tracked.table.shards[0].cache for tracked in written if tracked not in others)
+            continue
+        cache = tracked.table.shards[0].cache
+        for pending in tracked.pending:
+            request = pending.request_saving(ids, matrix)
+            requests.append(request)
+            if cache is not None and cache not in to_flush and not request.saved.has_all(ids):
+                to_flush.add(cache)
+    caches.flush(to_flush)
     slabs.save(requests)
     return others
 
