@@ -14,6 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torchrec import DataType, EmbeddingCollection, EmbeddingConfig
 
 import rowdelta
+from rowdelta.ops import kernels, native_lookup
 from tests.support.batches import DIM, FEATURES, ROWS, kjt, random_bags
 from tests.support.models import SMALL_TABLES, USER, Small, collection
 from tests.support.oracles import looked_up, read
@@ -180,3 +181,18 @@ def test_an_id_out_of_range_is_counted_and_raises():
     user, item = SMALL_TABLES
     assert read(program.tracker) == {user: [1], item: [2, 3]}
     assert program.tracker.feature_stats()[user]["user"] == (2, 1)
+
+
+@pytest.mark.host_only("it compiles for a CPU")
+def test_an_opened_replica_has_compiled_its_kernel_before_the_first_request(tmp_path, monkeypatch):
+    model, features, loops = Small(), kjt(random_bags(0)), []
+    program = rowdelta.export(model, (features,))
+    with rowdelta.Publisher(rowdelta.track(model), tmp_path, program=program) as publisher:
+        publisher.publish()
+    native_lookup.compile_for.cache_clear()
+    loop_for = kernels.cpu_lookup.loop_for
+    monkeypatch.setattr(kernels.cpu_lookup, "loop_for", lambda *k: loops.append(k) or loop_for(*k))
+    with rowdelta.Replica.open(tmp_path) as replica, torch.no_grad():
+        compiled = set(loops)
+        assert torch.equal(replica(features), model(features))
+    assert compiled and set(loops) == compiled

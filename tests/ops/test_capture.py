@@ -35,3 +35,13 @@ def test_routes_that_leave_the_buffer_are_refused(route):
     marks = torch.zeros(geometry.allocate([5])[1], dtype=torch.uint8)
     with pytest.raises(ArgumentError, match="route"):
         capture.op(marks, torch.zeros(1, 2).long(), torch.tensor([1]), None, route, 1, "")
+
+
+def test_ids_or_marks_without_memory_are_refused():
+    marks, ids = torch.zeros(geometry.allocate([9])[1], dtype=torch.uint8), torch.tensor([1, 2])
+    hollow_marks, hollow_ids = marks.clone(), ids.clone()
+    hollow_marks.untyped_storage().resize_(0), hollow_ids.untyped_storage().resize_(0)
+    for given in ((hollow_marks, ids, None), (marks, hollow_ids, None), (marks, ids, hollow_ids)):
+        with pytest.raises(ArgumentError, match="no memory"):
+            capture.run(given[0], None, *given[1:], [0, 0, 9], 1)
+    assert not marks.any()

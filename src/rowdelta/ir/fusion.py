@@ -11,8 +11,7 @@ import torch
 from torch import fx
 
 from rowdelta.ir import peepholes
-from rowdelta.ops import capture, lookup, tracked_lookup
-from rowdelta.ops.lookup_plan import SUM
+from rowdelta.ops import capture, lookup, native_lookup, tracked_lookup
 from rowdelta.private.torch_export import OpOverload, named_arguments, op_name, writes_data
 
 _aten = torch.ops.aten
@@ -43,28 +42,20 @@ def fuse_into_ops(graph: fx.Graph) -> None:
 
 
 def compile_kernels(graph: fx.Graph) -> None:
-    """Run each kind of lookup that the graph has, on the CPU and with a table of one row."""
-    kinds = set()
+    """Those that the graph's lookups need on a CPU."""
     for node in graph.nodes:
         if node.target is lookup.op:
             given = named_arguments(node)
-            tables, ids, is_weighted = (
-                given["weights"],
-                given["values"],
-                given["per_sample_weights"] is not None,
-            )
+            for table in given["weights"]:
+                _compile_for(table, given["values"], given["per_sample_weights"] is not None)
         elif sequence := _sequence(node):
-            tables, ids, is_weighted = [sequence.weight], sequence.split.args[0], False
-        else:
-            continue
-        for table in tables:
-            weight, values = table.meta.get("val"), ids.meta.get("val")
-            if weight is not None and values is not None:
-                kinds.add((int(weight.shape[1]), weight.dtype, values.dtype, is_weighted))
-    for width, dtype, id_dtype, is_weighted in kinds:
-        weight = torch.zeros(1, width, dtype=dtype, device="cpu")
-        values, scales = weight.new_zeros(1, dtype=id_dtype), weight[0, :1] if is_weighted else None
-        lookup.op([weight], values, values + 1, scales, [0, 0, SUM], 1)
+            _compile_for(sequence.weight, sequence.split.all_input_nodes[0], is_weighted=False)
+
+
+def _compile_for(table: fx.Node, ids: fx.Node, is_weighted: bool) -> None:
+    weight, values = table.meta.get("val"), ids.meta.get("val")
+    if weight is not None and values is not None:
+        native_lookup.compile_for(int(weight.shape[1]), weight.dtype, values.dtype, is_weighted)
 
 
 def _fuse_pooled(capturing: fx.Node) -> None:
@@ -111,9 +102,8 @@ def _fuse_sequences(capturing: fx.Node) -> None:
     weights = list(dict.fromkeys(sequence.weight for sequence in sequences))
     tables = {weight: number for number, weight in enumerate(weights)}
     lookups = [n for sequence in sequences for n in (sequence.key, tables[sequence.weight])]
-    target = tracked_lookup.Sequences(
-        captured["routes"], lookups, captured["num_keys"], len(weights)
-    ).call
+    constants = (captured["routes"], lookups, captured["num_keys"], len(weights))
+    target = tracked_lookup.Sequences(*constants).call
     arguments = (captured["marks"], captured["counts"], weights, captured["values"], sizes)
     with graph.inserting_before(sequences[0].embedding):
         fused = graph.call_function(target, arguments)

@@ -44,10 +44,12 @@ def check_lengths(lengths: Tensor, num_keys: int, num_ids: int, name: str) -> li
 
 
 def add_up_to(lengths: Tensor, num_ids: int) -> bool:
-    """Whether ``check_lengths`` would pass a vector of int32 or int64."""
+    """Whether a vector of int32 or int64 has lengths, which ``check_lengths`` would pass."""
     lengths, sum_lengths = lengths.contiguous(), kernels.cpu_bags.sum_lengths_from_python()
-    total = sum_lengths(lengths.data_ptr(), lengths.element_size(), 0, lengths.numel(), num_ids)
-    return total == num_ids
+    address = lengths.data_ptr()
+    if not address:  # it is empty, or a tracer's
+        return False
+    return sum_lengths(address, lengths.element_size(), 0, lengths.numel(), num_ids) == num_ids
 
 
 def check_offsets(offsets: Tensor, num_ids: int, name: str, *, closed: bool = True) -> None:

@@ -89,6 +89,8 @@ def _as_ids(name: str, tensor: Tensor, device: torch.device) -> Tensor:
         if tensor.is_floating_point():
             raise ArgumentError(f"{name} must be integers, not {tensor.dtype}")
         tensor = tensor.long()
+    if type(tensor) is not Tensor and device.type == "cpu":  # it may have no memory of its own
+        tensor = torch.from_numpy(tensor.numpy())
     return tensor.contiguous() if tensor.dim() == 1 else tensor.contiguous().view(-1)
 
 

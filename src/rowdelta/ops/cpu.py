@@ -8,6 +8,7 @@ import numpy as np
 from numba import carray
 from torch import Tensor
 
+from rowdelta.errors import ArgumentError
 from rowdelta.ops import geometry
 from rowdelta.ops.geometry import BLOCK, BLOCK_SHIFT, WORDS_PER_BLOCK
 from rowdelta.ops.intrinsics import (
@@ -40,6 +41,9 @@ def capture(
     strays_mark_row_0: bool = False,
 ) -> None:
     """It goes by addresses, since making arrays would take as long as a small batch does."""
+    has_bags = lengths is None or lengths.data_ptr() or not lengths.numel()
+    if not (marks.data_ptr() and values.data_ptr() and has_bags):
+        raise ArgumentError("the marks or the ids have no memory, as fake tensors have none")
     _capture(
         marks.data_ptr(),
         geometry.summary_start(marks.numel()),

@@ -19,7 +19,7 @@ from rowdelta.ops.cpu_bags import sum_lengths
 from rowdelta.ops.cpu_pooling import CALL, SHARE, loop_for
 from rowdelta.ops.intrinsics import atomic_add, call_function, load_integer, pointer_to
 from rowdelta.ops.jit import callback
-from rowdelta.ops.lookup_plan import DONE, JOB, MALFORMED, UNPOOLED, Plan
+from rowdelta.ops.lookup_plan import JOB, MALFORMED, UNPOOLED, Plan
 from rowdelta.private import torch_threads
 
 _CALL_WORDS, _JOB_SIZE = CALL.itemsize // 8, JOB.itemsize
@@ -44,15 +44,14 @@ class Launcher:
         self._first_of_batch = plan.num_tables + plan.num_buffers
         first_output = self._first_of_batch + (3 if plan.is_weighted else 2)
         num_addresses = first_output + int(plan.jobs["output"].max()) + 1
-        self._blank_call = np.array(
-            [
-                *(0, DONE, plan.jobs.ctypes.data, len(plan.jobs), plan.routes.ctypes.data),
-                *(len(plan.routes), plan.num_keys, self._loops.ctypes.data),
-                *(plan.num_tables, self._first_of_batch, first_output, plan.summary, plan.width),
-                *(plan.id_size, plan.length_size, *[0] * (_VARYING_WORDS + num_addresses)),
-            ],
-            np.int64,
-        ).tobytes()
+        call = np.zeros((), CALL)
+        call["jobs"], call["num_jobs"] = plan.jobs.ctypes.data, len(plan.jobs)
+        call["routes"], call["num_routes"] = plan.routes.ctypes.data, len(plan.routes)
+        call["loops"], call["first_buffer"] = self._loops.ctypes.data, plan.num_tables
+        call["first_of_batch"], call["first_output"] = self._first_of_batch, first_output
+        for name in ("num_keys", "summary", "width", "id_size", "length_size"):
+            call[name] = getattr(plan, name)
+        self._blank_call = call.tobytes() + bytes(8 * num_addresses)
         self._copy = (ctypes.c_int64 * (_CALL_WORDS + num_addresses)).from_buffer_copy
         self._fill = struct.Struct(f"{_VARYING_WORDS + num_addresses}q").pack_into
 

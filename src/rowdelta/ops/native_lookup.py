@@ -1,15 +1,16 @@
 """Hands a collection's lookups to the CPU's or Triton's kernel, where one of them can take them."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from rowdelta.ops import backend, kernels, lookup_plan, transfer
+from rowdelta.ops import backend, bags, kernels, lookup_plan, transfer
 from rowdelta.ops.backend import Backend
 from rowdelta.ops.library import is_muted
-from rowdelta.ops.lookup_plan import DONE, MALFORMED, Launcher, Operands, Plan
+from rowdelta.ops.lookup_plan import DONE, MALFORMED, SUM, Launcher, Operands, Plan
 from rowdelta.private import torch_guards
 
 _MAX_LAYOUTS = 8  # inference mode, autocast and the dtypes of a batch each make another
@@ -97,6 +98,16 @@ class NativeLookup:
         layout = _Layout(len(tensors), fits_again, plan, kind, module.Launcher(plan), new_output)
         self._layouts = (layout, *self._layouts[: _MAX_LAYOUTS - 1])
         return layout
+
+
+@functools.cache
+def compile_for(width: int, dtype: torch.dtype, id_dtype: torch.dtype, is_weighted: bool) -> None:
+    """Have ready what a request for such a table takes on a CPU, by looking up one row."""
+    weight = torch.zeros(1, width, dtype=dtype, device=transfer.HOST)
+    values, lengths = weight.new_zeros(1, dtype=id_dtype), weight.new_ones(1, dtype=torch.int64)
+    bags.add_up_to(lengths, 1)
+    scales = lengths if is_weighted else None
+    NativeLookup((), (0, 0, SUM), 1, 1).pooled((), [weight], values, lengths, scales)
 
 
 def _captures(buffers: Sequence[Tensor]) -> bool:

@@ -45,7 +45,8 @@ class Request(NamedTuple):
 
 
 def can_take(matrix: Tensor, rows: int, width: int) -> bool:
-    return matrix.is_cpu and matrix.shape == (rows, width) and matrix.stride(1) == 1
+    is_in_memory = type(matrix) is Tensor and matrix.is_cpu
+    return is_in_memory and matrix.shape == (rows, width) and matrix.stride(1) == 1
 
 
 def save(requests: Sequence[Request]) -> None:
