@@ -43,9 +43,11 @@ class RowSet:
         return bool((bits & 1).all())
 
     def addresses(self) -> tuple[int, int]:
-        """For a kernel that is about to call ``add_rows``, on a set that has adopted nothing."""
-        self._has_bits = True
+        """For a kernel that calls ``add_rows``, each time after ``expect_members``."""
         return self._words.ctypes.data, self._dirty.ctypes.data
+
+    def expect_members(self) -> None:
+        self._has_bits = True
 
     def adopt(self, ids: np.ndarray) -> None:
         """Add sorted, unique ids, whose array the caller gives up.

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from rowdelta.model import caches
+from rowdelta.model.tables import QuantizedShard
 from rowdelta.ops import nonzero, transfer
 from rowdelta.ops.transfer import Task
 from rowdelta.tracking import modes, slabs
@@ -138,7 +139,7 @@ def _save_in_slabs(written: Mapping[TrackedTable, np.ndarray]) -> dict[TrackedTa
         for pending in tracked.pending:
             request = pending.request_saving(ids, matrix)
             requests.append(request)
-            if cache is not None and cache not in to_flush and not request.saved.has_all(ids):
+            if cache is not None and cache not in to_flush and not request.slab.saved.has_all(ids):
                 to_flush.add(cache)
     caches.flush(to_flush)
     slabs.save(requests)
@@ -149,7 +150,9 @@ def _matrix_for_slabs(tracked: TrackedTable) -> Tensor | None:
     if tracked.meter.mode is not Mode.EMBEDDING or len(tracked.table.shards) != 1:
         return None
     (shard,) = tracked.table.shards
-    matrix = shard.readable()
+    if isinstance(shard, QuantizedShard):
+        return None
+    matrix = shard.weight()
     return matrix if slabs.can_take(matrix, shard.rows, shard.cols) else None
 
 

@@ -128,9 +128,10 @@ class Pending:
         most = min(len(ids), self._num_rows)
         if self._slab is None or not self._slab.has_room(most, matrix):
             saved = self.saved_rows
-            slab = slabs.Slab(most + min(_GROWTH * max(most, saved), self._num_rows), matrix)
+            capacity = most + min(_GROWTH * max(most, saved), self._num_rows)
+            slab = slabs.Slab(capacity, matrix, self._saved)
             self._chunks, self._rows_in_chunks, self._slab = self._all_chunks(), saved, slab
-        return slabs.Request(matrix, ids, self._saved, self._slab)
+        return slabs.Request(matrix, ids, self._slab)
 
     def start_saving(self, ids: np.ndarray) -> np.ndarray:
         """Those of ``ids`` that have not changed since the last read, and now count as saved.

@@ -7,22 +7,32 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from torch import Tensor
+from torch import Tensor, nn
 
 from rowdelta.ops import host_memory, kernels
 from rowdelta.ops.rowset import RowSet
 
 
 class Slab:
-    """Room for rows of ``matrix``, and their ids. The part that is not filled takes no memory."""
+    """Room for rows of ``matrix``, and their ids. The part that is not filled takes no memory.
 
-    def __init__(self, capacity: int, matrix: Tensor) -> None:
+    It takes the rows that ``saved`` lacks, which then join that set.
+    """
+
+    def __init__(self, capacity: int, matrix: Tensor, saved: RowSet) -> None:
+        self.saved = saved
         self._ids = np.empty(capacity, np.int64)
         self._values = host_memory.empty((capacity, matrix.shape[1]), matrix.dtype)
         self._count = np.zeros(1, np.int64)
         self._dtype = matrix.dtype
-        self.row_size = matrix.shape[1] * matrix.element_size()
-        self.addresses = (self._ids.ctypes.data, self._values.data_ptr(), self._count.ctypes.data)
+        self._item_size = matrix.element_size()
+        own = (self._ids.ctypes.data, self._values.data_ptr(), self._count.ctypes.data)
+        self._constants = (matrix.shape[1] * self._item_size, len(matrix), *saved.addresses(), *own)
+
+    def job(self, matrix: Tensor, num_ids: int) -> tuple[int, ...]:
+        """What the kernel reads."""
+        self.saved.expect_members()
+        return (num_ids, matrix.data_ptr(), matrix.stride(0) * self._item_size, *self._constants)
 
     def __len__(self) -> int:
         return self._count.item()
@@ -36,16 +46,15 @@ class Slab:
 
 
 class Request(NamedTuple):
-    """Those of ``ids`` that ``saved`` lacks are to join it, and their rows to join ``slab``."""
+    """Some rows to save, unless they have been."""
 
     matrix: Tensor
     ids: np.ndarray
-    saved: RowSet
     slab: Slab
 
 
 def can_take(matrix: Tensor, rows: int, width: int) -> bool:
-    is_in_memory = type(matrix) is Tensor and matrix.is_cpu
+    is_in_memory = type(matrix) in (Tensor, nn.Parameter) and matrix.is_cpu
     return is_in_memory and matrix.shape == (rows, width) and matrix.stride(1) == 1
 
 
@@ -53,10 +62,6 @@ def save(requests: Sequence[Request]) -> None:
     """No exception can come between a row's joining the set and its joining the slab."""
     if not requests:
         return
-    jobs = []
-    for matrix, ids, saved, slab in requests:
-        stride = matrix.stride(0) * matrix.element_size()
-        table = (matrix.data_ptr(), stride, slab.row_size, matrix.shape[0])
-        jobs.append((len(ids), *table, *saved.addresses(), *slab.addresses))
+    jobs = [slab.job(matrix, len(ids)) for matrix, ids, slab in requests]
     all_ids = np.concatenate([request.ids for request in requests])
     kernels.cpu_rows.save_rows(np.array(jobs, np.int64), all_ids)

@@ -169,13 +169,21 @@ class _TableViews:
         if isinstance(kernel, SplitTableBatchedEmbeddingBagsCodegen):
             names = ["weights_host", "weights_dev", "weights_uvm"]
         self._buffers = [attribute(kernel, name) for name in names]
-        self._places: list[tuple[int, UntypedStorage]] = []
+        self._places: list[tuple[Callable[[], Tensor], int, UntypedStorage]] = []
         self._views: Sequence[Tensor] = []
 
     def of_table(self, index: int) -> Tensor:
-        buffers = [buffer() for buffer in self._buffers]
-        places = [(id(buffer), buffer.untyped_storage()) for buffer in buffers]
-        if places != self._places:
-            self._views = self._split()
-            self._places = places
+        if self._has_moved():
+            buffers = [(getter, getter()) for getter in self._buffers]
+            in_use = [pair for pair in buffers if pair[1].numel()] or buffers
+            places = [(getter, id(buffer), buffer.untyped_storage()) for getter, buffer in in_use]
+            self._views, self._places = self._split(), places
         return self._views[index]
+
+    def _has_moved(self) -> bool:
+        """It runs several times for each table and step. Mostly one buffer is in use."""
+        for getter, identity, storage in self._places:
+            buffer = getter()
+            if id(buffer) != identity or buffer.untyped_storage() is not storage:
+                return True
+        return not self._places
