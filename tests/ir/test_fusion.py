@@ -196,3 +196,18 @@ def test_an_opened_replica_has_compiled_its_kernel_before_the_first_request(tmp_
         compiled = set(loops)
         assert torch.equal(replica(features), model(features))
     assert compiled and set(loops) == compiled
+
+
+@pytest.mark.host_only("Dynamo does not know the simulated device")
+@pytest.mark.parametrize("name", ["regrouped", "sequences"])
+@pytest.mark.filterwarnings("ignore")
+@torch.no_grad()
+def test_frames_that_torch_compile_gives_up_on(name):
+    """Dynamo then traces each function that they call. Sequences make it give up by themselves."""
+    torch.compiler.reset()
+    model, bags = MODELS[name][0](), random_bags(1)
+    program = rowdelta.load(rowdelta.export(model, (kjt(random_bags(0)),)))
+    compiled = torch.compile(program, backend="eager")
+    with torch._dynamo.config.patch(recompile_limit=0 if name == "regrouped" else 8):
+        torch.testing.assert_close(compiled(kjt(bags)), model(kjt(bags)), rtol=0, atol=0)
+    assert read(program.tracker) == looked_up(program.tracker.fqn_to_feature_names(), bags)

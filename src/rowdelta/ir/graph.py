@@ -15,6 +15,7 @@ from rowdelta.ir.plain_requests import PlainRequests
 from rowdelta.ir.signature import Signature, Slot
 from rowdelta.model.scratch import FETCHER, is_scratch
 from rowdelta.ops import calls
+from rowdelta.private.torch_guards import is_dynamo_active
 from rowdelta.private.torch_nn import Fetcher, fetch
 from rowdelta.tracking.marks import Local
 
@@ -124,7 +125,7 @@ class GraphRunner:
     def __call__(self, root: nn.Module, inputs: list[Any]) -> Sequence[Any]:
         had_grad = torch.is_grad_enabled()
         try:
-            if torch.compiler.is_compiling():
+            if torch.compiler.is_compiling() or is_dynamo_active():
                 return self._module.forward(*[fetch(root, path) for path in self._paths], *inputs)
             return self._fast_forward()(*self._state(root), *inputs)
         except BaseException:

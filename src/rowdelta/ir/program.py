@@ -16,6 +16,7 @@ from rowdelta.model.walk import view_of
 from rowdelta.ops import bags
 from rowdelta.private import torch_nn
 from rowdelta.private.torch_export import pytree
+from rowdelta.private.torch_guards import is_dynamo_active
 from rowdelta.specs import AccessedFeatures, CollectionSpec, join
 from rowdelta.tracking.marks import Local, Marks, RawIdPairs
 from rowdelta.tracking.modes import ModeName
@@ -99,7 +100,7 @@ class Program(torch_nn.ConvertingModule):
         """Check a request, match its features by name, and run the graph."""
         unfilled.check(self)
         runner = self._runner
-        if torch.compiler.is_compiling():
+        if torch.compiler.is_compiling() or is_dynamo_active():
             outputs = runner(self, self._leaves(args, kwargs))
             return pytree.tree_unflatten(outputs, runner.signature.out_spec)
         plain = runner.plain_requests

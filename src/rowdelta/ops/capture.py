@@ -11,6 +11,7 @@ from rowdelta.errors import ArgumentError
 from rowdelta.ops import aten, backend, bags, geometry, kernels, transfer
 from rowdelta.ops.backend import Backend
 from rowdelta.ops.library import LIBRARY, is_muted
+from rowdelta.private.torch_guards import outside_dynamo
 
 LIBRARY.define(
     "capture(Tensor(a!) marks, Tensor(b!) counts, Tensor values, Tensor? lengths, "
@@ -124,5 +125,5 @@ def lower(
     aten.capture(marks, counts, values.reshape(-1), lengths, layers)
 
 
-LIBRARY.impl("capture", _capture, "CompositeExplicitAutograd")
+LIBRARY.impl("capture", outside_dynamo(_capture), "CompositeExplicitAutograd")
 torch.library.register_fake(op, lambda *args, **kwargs: None, lib=LIBRARY)

@@ -17,6 +17,7 @@ from rowdelta.ops.library import LIBRARY
 from rowdelta.ops.lookup_plan import MEAN, triples
 from rowdelta.ops.native_lookup import NativeLookup
 from rowdelta.private import torch_export
+from rowdelta.private.torch_guards import outside_dynamo
 
 # Saved programs pass ``lookups`` by the name "routes", so the schema cannot change it.
 _ARGUMENTS = (
@@ -213,7 +214,7 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
     return grads[: len(weights)], None, None, scale_grad, None, None
 
 
-LIBRARY.impl("pooled_lookup", _forward, "CompositeExplicitAutograd")
+LIBRARY.impl("pooled_lookup", outside_dynamo(_forward), "CompositeExplicitAutograd")
 LIBRARY.impl("pooled_lookup_backward", _backward_kernel, "CompositeExplicitAutograd")
 torch.library.register_fake(op, fake, lib=LIBRARY)
 torch.library.register_fake(backward_op, _fake_backward, lib=LIBRARY)

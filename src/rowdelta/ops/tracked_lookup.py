@@ -16,7 +16,7 @@ from rowdelta.errors import ArgumentError
 from rowdelta.ops import capture, lookup, lookup_plan, transfer
 from rowdelta.ops.library import LIBRARY
 from rowdelta.ops.native_lookup import NativeLookup
-from rowdelta.private import torch_guards
+from rowdelta.private.torch_guards import are_ops_watched, outside_dynamo
 
 _SHARED = "Tensor(a!) marks, Tensor(b!) counts, Tensor[] weights, Tensor values"
 _TAGS = (torch.Tag.pt2_compliant_tag,)
@@ -56,7 +56,7 @@ class Pooling:
         if torch.is_grad_enabled() and _need_gradients(*weights, scales):
             capture.op(marks, counts, values, lengths, self._routes, self._num_keys, "")
             return lookup.op(weights, values, lengths, scales, self._lookups, self._num_keys)
-        if torch_guards.are_ops_watched():
+        if are_ops_watched():
             constants = (self._routes, self._lookups, self._num_keys)
             return pooling_op(marks, counts, weights, values, lengths, scales, *constants)
         return self.run(marks, counts, weights, values, lengths, scales)
@@ -101,7 +101,7 @@ class Sequences:
         if torch.is_grad_enabled() and _need_gradients(*weights):
             self._capture(marks, counts, values, sizes)
             return self._reference(weights, values, sizes)
-        if not torch_guards.are_ops_watched():
+        if not are_ops_watched():
             return self.run(marks, counts, weights, values, sizes)
         flat = sequences_op(marks, counts, weights, values, sizes, self._routes, self._lookups)
         shapes = [(sizes[key], weights[table].shape[1]) for key, table in self._pairs]
@@ -193,7 +193,7 @@ def _fake_sequences(
     return values.new_empty(size, dtype=torch.float32)
 
 
-LIBRARY.impl("tracked_pooling", _pooling, "CompositeExplicitAutograd")
-LIBRARY.impl("tracked_sequences", _sequences, "CompositeExplicitAutograd")
+LIBRARY.impl("tracked_pooling", outside_dynamo(_pooling), "CompositeExplicitAutograd")
+LIBRARY.impl("tracked_sequences", outside_dynamo(_sequences), "CompositeExplicitAutograd")
 torch.library.register_fake(pooling_op, _fake_pooling, lib=LIBRARY)
 torch.library.register_fake(sequences_op, _fake_sequences, lib=LIBRARY)

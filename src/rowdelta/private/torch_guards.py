@@ -1,13 +1,17 @@
 """Quick ways to tell whether a kernel may be called past the dispatcher, on tensors seen before."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
 from torch._C import DispatchKey, DispatchKeySet
+from torch._C._dynamo.eval_frame import get_eval_frame_callback
 from torch._C._dynamo.guards import TensorGuards
 from torch.autograd import profiler
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
 
 _PLAIN_KEYS = DispatchKeySet(DispatchKey.BackendSelect).add(DispatchKey.ADInplaceOrView).raw_repr()
 
@@ -31,3 +35,13 @@ def are_ops_watched() -> bool:
     """Whether a profiler, a tracer, a dispatch mode or ``torch.func`` expects to see every op."""
     keys = torch._C._dispatch_tls_local_include_set().raw_repr()
     return bool(keys & ~_PLAIN_KEYS) or profiler._is_profiler_enabled
+
+
+# True inside a call of a compiled function, also in a frame that Dynamo has given up on. It then
+# traces each function that the frame calls. Ask ``is_compiling`` first, which Dynamo can answer.
+is_dynamo_active: Callable[[], object] = get_eval_frame_callback
+
+
+def outside_dynamo(function: Callable[_P, _R]) -> Callable[_P, _R]:
+    """For code that passes addresses to a kernel. Dynamo is imported only at the first call."""
+    return torch._disable_dynamo(function)

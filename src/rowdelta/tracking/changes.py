@@ -15,6 +15,7 @@ from rowdelta.model import caches
 from rowdelta.model.tables import QuantizedShard
 from rowdelta.ops import nonzero, transfer
 from rowdelta.ops.transfer import Task
+from rowdelta.private.torch_guards import outside_dynamo
 from rowdelta.tracking import modes, slabs
 from rowdelta.tracking.marks import Marks
 from rowdelta.tracking.modes import Mode
@@ -45,6 +46,7 @@ def announce(changes: Iterable[Change]) -> None:
     save_earlier(in_range)
 
 
+@outside_dynamo
 def save_earlier(changes: Sequence[_OnHost]) -> None:
     """``announce`` for ids that are on the host and in range. All tables are one tracker's."""
     if changes:
