@@ -25,6 +25,10 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     name = config.getoption("device")
+    if name == "cpu":
+        # Autograd counts devices at its first backward. After an export, torch's CUDA build has a
+        # fake one, even without a GPU, and its thread would rule out backward in every fork.
+        torch.ones((), requires_grad=True).backward()
     if name == "sim":
         simulated.install()
         fbgemm_stand_ins.register("PrivateUse1")
