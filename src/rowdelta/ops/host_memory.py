@@ -12,12 +12,12 @@ from torch import Tensor
 
 from rowdelta.ops.transfer import HOST
 
-_MIN_BYTES = 1 << 22  # from this size on, NumPy asks the kernel for huge pages
+MIN_BYTES = 1 << 22  # from this size on, NumPy asks the kernel for huge pages
 
 
 def empty(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     """As torch's, but the storage of a large one cannot be resized."""
     num_bytes = math.prod(shape) * dtype.itemsize
-    if num_bytes < _MIN_BYTES:
+    if num_bytes < MIN_BYTES:
         return torch.empty(shape, dtype=dtype, device=HOST)
     return torch.from_numpy(np.empty(num_bytes, np.uint8)).view(dtype).view(shape)

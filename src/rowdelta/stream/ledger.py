@@ -140,8 +140,10 @@ class Ledger:
         if undo is not None:
             before = table.hashes[ids]
             changes = before != entry.hashes
-            changed = slice(None) if changes.all() else changes
-            state = (table, ids[changed], before[changed], table.total, table.dtype)
+            changed = ids
+            if not changes.all():
+                changed, before = ids[changes], before[changes]
+            state = (table, changed, before, table.total, table.dtype)
             undo.append(functools.partial(_restore, *state))
             if flags is not None:
                 undo.append(functools.partial(flags.put, ids[flags[ids]], True))

@@ -11,7 +11,7 @@ from torchrec import KeyedJaggedTensor
 
 from rowdelta import specs
 from rowdelta.model.scratch import ScratchModule
-from rowdelta.ops import backend, capture, geometry, raw_ids, strides, transfer
+from rowdelta.ops import backend, capture, geometry, host_memory, raw_ids, strides, transfer
 from rowdelta.ops.backend import Backend
 from rowdelta.private import torch_nn, torchrec_jagged
 
@@ -20,7 +20,6 @@ _T = TypeVar("_T")
 _MAX_CACHED_ROUTES = 16
 _MAX_ATEN_IDS = 1 << 20  # of several tables in one call: the aten kernel needs 70 bytes for each
 _FEW_TABLES = 1 / 32  # of a collection: a call for each then costs less than routes for all
-_HUGE_PAGE_BYTES = 1 << 22  # from this size on, NumPy asks the kernel for huge pages
 
 # Takes the rows that are about to be written, as (index of the table in the marks, local ids).
 BeforeChange = Callable[[list[tuple[int, np.ndarray]]], None]
@@ -77,7 +76,7 @@ class Writer(Protocol):
 def _zeros(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
     zeros = torch.empty(shape, dtype=dtype, device=device)
     is_real_cpu_tensor = zeros.is_cpu and type(zeros) is Tensor
-    if is_real_cpu_tensor and zeros.nbytes >= _HUGE_PAGE_BYTES:
+    if is_real_cpu_tensor and zeros.nbytes >= host_memory.MIN_BYTES:
         # Huge pages spare scattered stores their TLB misses.
         return torch.from_numpy(np.zeros(zeros.nbytes, np.uint8)).view(dtype).view(zeros.shape)
     return zeros.zero_()
