@@ -33,8 +33,14 @@ UNTRAINED = 200  # the first rows; they get the unseen writes
 SNAPSHOT_EVERY = 10
 FILE_FAULTS = ("truncate", "flip", "delete", "duplicate")
 FAULTS = (*FILE_FAULTS, "second writer", "other model", "rollback", "compact", "fork", "none")
-FENCED = 3  # a trainer's exit code
-EVENTS = ("interrupted publish", "unseen write", "forked trainer", "resumed trainer")
+FENCED, REFUSED = 3, 4  # a trainer's exit codes
+EVENTS = (
+    "interrupted publish",
+    "unseen write",
+    "forked trainer",
+    "resumed trainer",
+    "refused restart",
+)
 
 
 def new_model(rows: int = ROWS) -> nn.Module:
@@ -87,6 +93,7 @@ class Trainer:
         self.tracker = rowdelta.track(self.model)
         options = {"file_bytes": 50_000, "retries": 1, "backoff": 0.001}
         options |= {"program": folder / f"{rows}.pt2", "resume": resume}
+        options["override_rollback"] = self.rng.random() < 0.7
         self.publisher = rowdelta.Publisher(
             self.tracker, folder / "log", snapshot_every=SNAPSHOT_EVERY, **options
         )
@@ -137,7 +144,10 @@ class Trainer:
             if is_interrupted(call, seconds):
                 self.last_seq += 1
                 self.count("interrupted publish")
-        except rowdelta.FencedError:
+        except rowdelta.FencedError as error:
+            if "was rolled back" in str(error):  # its weights are never the rollback's
+                self.count("refused restart")
+                os._exit(REFUSED)
             os._exit(FENCED)
         except rowdelta.RowDeltaError:
             pass
@@ -340,7 +350,9 @@ class Soak:
             trainer.kill()
             trainer.join()
             self.kills += trainer.exitcode == -signal.SIGKILL
-            allowed = (-signal.SIGKILL, FENCED) if has_rival else (-signal.SIGKILL,)
+            allowed = [-signal.SIGKILL]
+            allowed += [FENCED] if has_rival else []
+            allowed += [REFUSED] if self.faults["rollback"] or fault == "rollback" else []
             checker.expect(trainer.exitcode in allowed, "a trainer that crashed or fenced itself")
             trainer.close()
         if fault in FILE_FAULTS:
@@ -359,12 +371,12 @@ class Soak:
             rowdelta.drop_channel(log, "stable")
         program = self.folder / f"{ROWS}.pt2"
         with rowdelta.Publisher(
-            rowdelta.track(model), log, keep_snapshots=1, program=program
+            rowdelta.track(model), log, keep_snapshots=1, program=program, override_rollback=True
         ) as publisher:
-            for _ in range(5):
+            for step in range(5):
                 model(torch.randint(ROWS, (64, 4))).sum().backward()
                 optimizer.step()
-                seq = publisher.publish()
+                seq = publisher.publish(snapshot=step == 1)  # the one that ends the crash loop
             unseen = publisher.audit()
 
         def equals_the_trainer(served: rowdelta.Replica) -> bool:

@@ -19,6 +19,7 @@ from rowdelta.ops import backend, raw_ids, transfer
 from rowdelta.ops.backend import Backend
 from rowdelta.tracking import patches
 from tests.support.costs import costs
+from tests.support.trainer import treat_as_large
 
 pytestmark = pytest.mark.device_only
 
@@ -172,7 +173,8 @@ def test_a_training_step_and_a_read(kind, count, mode, device, kernels):
         (Collection, 26, {"top_percentage": 0.5, "wire": "int8"}),
     ],
 )
-def test_a_publish_and_its_apply(kind, count, options, device, kernels, tmp_path):
+def test_a_publish_and_its_apply(kind, count, options, device, kernels, tmp_path, monkeypatch):
+    treat_as_large(monkeypatch)
     run = Run(kind(count, device))
     replica = rowdelta.Replica(kind(count, device).eval(), tmp_path)
     tracker = rowdelta.track(run.model, "embedding" if options else "id_only", consumers=[])
@@ -201,7 +203,8 @@ def test_a_publish_and_its_apply(kind, count, options, device, kernels, tmp_path
     assert same_weights(state(run.model), state(replica.target)) and replica.audit() == []
 
 
-def test_the_check_for_unseen_writes_copies_only_hashes(device, kernels, tmp_path):
+def test_the_check_for_unseen_writes_copies_only_hashes(device, kernels, tmp_path, monkeypatch):
+    treat_as_large(monkeypatch)
     model = nn.Embedding(10_000, 64, device=device)
     with rowdelta.Publisher(rowdelta.track(model), tmp_path, snapshot_every=4) as publisher:
         publisher.publish()

@@ -72,7 +72,8 @@ def test_a_read_only_container_with_no_home(tmp_path, monkeypatch):
 import os, sys, tempfile, torch, torchrec, rowdelta
 assert rowdelta.__file__.startswith(os.getcwd())
 tempfile.tempdir = os.environ["HOME"]
-replica = rowdelta.Replica(rowdelta.load(sys.argv[1] + "/model.pt2"), sys.argv[1] + "/log")
+program = rowdelta.load(sys.argv[1] + "/model.pt2")
+replica = rowdelta.Replica(program, sys.argv[1] + "/log", serve_initial_weights=True)
 values, lengths = torch.tensor([5, 6]), torch.tensor([1, 1])
 replica(torch.ones(1, 1), torchrec.KeyedJaggedTensor(["user", "item"], values, lengths=lengths))
 print(replica.sync(), *(ids.item() for ids in replica.target.tracker.get_unique_ids().values()))

@@ -24,9 +24,10 @@ from rowdelta.errors import (
     VersionError,
 )
 from rowdelta.inspection import inspect as inspect
-from rowdelta.log.channels import drop_channel, promote
+from rowdelta.log.channels import drop_channel
 from rowdelta.log.history import read_log
 from rowdelta.log.parquet import to_parquet
+from rowdelta.log.promotion import promote
 from rowdelta.log.upkeep import compact, rollback
 from rowdelta.log.verify import verify
 from rowdelta.specs import AccessedFeatures, AccessedInputs, FeatureType

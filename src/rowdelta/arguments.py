@@ -3,6 +3,7 @@
 import math
 import numbers
 import os
+from collections.abc import Iterable
 from operator import index
 from typing import Any
 
@@ -60,3 +61,11 @@ def check_seconds(name: str, value: object, allow_zero: bool = False) -> None:
         return
     sign = "zero or positive" if allow_zero else "positive"
     raise ArgumentError(f"{name} must be {sign}, in seconds, not {value!r}")
+
+
+def checked_names(name: str, given: Iterable[str]) -> list[str]:
+    if isinstance(given, Iterable) and not isinstance(given, str | bytes):
+        listed = list(given)
+        if all(isinstance(item, str) and item for item in listed):
+            return listed
+    raise ArgumentError(f"{name} must be a list of names, not {given!r}")

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from rowdelta.errors import FormatError
+from rowdelta.redaction import redacted
 from rowdelta.types import PathLike
 
 
@@ -47,7 +48,8 @@ def output_file(path: PathLike, name: str) -> Iterator[Path]:
         with writing(Path(path), name=name) as temporary:
             yield temporary
     except OSError as error:
-        raise FormatError(f"cannot write {os.fspath(path)!r}: {error.strerror or error}") from error
+        name = redacted(os.fspath(path))
+        raise FormatError(f"cannot write {name!r}: {error.strerror or error}") from None
 
 
 def sync_folder(folder: Path) -> None:

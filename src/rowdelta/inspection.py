@@ -17,6 +17,7 @@ from rowdelta.log import channels, codec, records
 from rowdelta.log.log import Log
 from rowdelta.log.records import CHECKPOINTS, Commit
 from rowdelta.log.store import StorageOptions, Url
+from rowdelta.redaction import hiding_secrets_of, redacted
 from rowdelta.specs import TableSpec, join
 
 Facts = dict[str, Any]
@@ -31,15 +32,16 @@ def inspect(path: Url, storage_options: StorageOptions = None, *, seq: int | Non
     """
     check_path("path", path)
     path = os.fspath(path)
+    shown = repr(redacted(path))
     if seq is not None:
         if path.endswith((".safetensors", ".json", ".pt2")):
-            raise ArgumentError(f"seq picks a commit of a log, and {path!r} is a file")
+            raise ArgumentError(f"seq picks a commit of a log, and {shown} is a file")
         facts = _log(Log.at(path, storage_options), checked_count("seq", seq))
     elif path.endswith(".safetensors"):
         data = _read(path, records.MAX_FILE_BYTES, storage_options)
-        facts = _data_file(codec.decode(data, repr(path)))
+        facts = _data_file(codec.decode(data, shown))
     elif path.endswith(".json"):
-        commit = records.unseal(_read(path, records.MAX_RECORD_BYTES, storage_options), repr(path))
+        commit = records.unseal(_read(path, records.MAX_RECORD_BYTES, storage_options), shown)
         facts = {"type": "log", "head": commit.seq, "commits": [_commit(commit)]}
         facts |= {"model": None, "channels": {}}
     elif _is_program(file := urls.File(path, storage_options)):
@@ -59,7 +61,8 @@ def _is_program(file: urls.File) -> bool:
 
 def _read(url: str, limit: int, storage_options: StorageOptions) -> bytes:
     folder, slash, name = url.rpartition("/")
-    return Log.at(folder + slash or ".", storage_options).read(name, limit)
+    with hiding_secrets_of(url):  # a query ends up in the name
+        return Log.at(folder + slash or ".", storage_options).read(name, limit)
 
 
 def _table_bytes(table: TableSpec) -> int:

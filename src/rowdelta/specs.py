@@ -14,6 +14,7 @@ from rowdelta.errors import ArgumentError, FormatError, VersionError
 PROGRAM_FORMAT = 1  # of what a .pt2 holds. A log has a version of its own.
 
 Count = Annotated[int, msgspec.Meta(ge=0)]
+IdMapKind = Literal["sorted", "hashed"]  # MCH and HashZch
 
 
 class FeatureType(enum.StrEnum):
@@ -63,7 +64,7 @@ class AccessedInputs:
 class IdMapSpec:
     """The managed-collision module that maps raw ids to a table's rows."""
 
-    kind: Literal["sorted", "hashed"]
+    kind: IdMapKind
     qualname: str
 
 
@@ -126,16 +127,28 @@ class CollectionSpec:
 
 @dataclass(frozen=True)
 class Pooling:
-    """How a table's rows are combined into a bag. ``weighted`` is None where the caller chooses."""
+    """How a table's rows are combined into a bag.
+
+    ``weighted`` is None where the caller chooses. ``padding_idx`` is the row that bags leave out:
+    -1 if there is none, and None if that is not known.
+    """
 
     mode: str
     weighted: bool | None = None
+    padding_idx: int | None = None
 
     def conflicts_with(self, other: "Pooling") -> bool:
-        return self.mode != other.mode or {self.weighted, other.weighted} == {True, False}
+        paddings = {self.padding_idx, other.padding_idx} - {None}
+        is_weighted_once = {self.weighted, other.weighted} == {True, False}
+        return self.mode != other.mode or is_weighted_once or len(paddings) > 1
 
     def __str__(self) -> str:
-        return f"weighted {self.mode}" if self.weighted else self.mode
+        mode = f"weighted {self.mode}" if self.weighted else self.mode
+        return (
+            mode
+            if self.padding_idx in (None, -1)
+            else f"{mode} with padding_idx={self.padding_idx}"
+        )
 
 
 @dataclass(frozen=True)
@@ -146,8 +159,10 @@ class Schema:
     dense: dict[str, tuple[Count, ...]]
     # For each managed-collision table, the number of ranks that its raw ids are split over.
     id_maps: dict[str, Count] = field(default_factory=dict)
-    # For each table that pools. The first release did not record it, so the fingerprint omits it.
-    pooling: dict[str, Pooling] | None = None
+    # Older snapshots lack the fields from here on, so the fingerprint omits them.
+    pooling: dict[str, Pooling] | None = None  # for each table that pools
+    id_map_kinds: dict[str, IdMapKind] | None = None
+    extra_state: tuple[str, ...] = ()  # the paths of the modules that have some
 
     @functools.cached_property
     def fingerprint(self) -> str:
@@ -162,8 +177,11 @@ class Schema:
             return words
         return f"only one side maps raw ids for {sorted(self.id_maps ^ target.id_maps.keys())}"
 
-    def pooling_conflict(self, target: "Schema") -> str | None:
-        """Words for the first table that both pool, but in different ways."""
+    def lookup_conflict(self, target: "Schema") -> str | None:
+        """Words for the first table that the two pool, or map raw ids for, in different ways."""
+        for fqn, kind in (self.id_map_kinds or {}).items():
+            if (target.id_map_kinds or {}).get(fqn, kind) != kind:
+                return f"table {fqn!r} has another kind of managed collision in the target"
         for fqn, ours in (self.pooling or {}).items():
             theirs = (target.pooling or {}).get(fqn, ours)
             if ours.conflicts_with(theirs):

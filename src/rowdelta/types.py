@@ -44,7 +44,7 @@ class UniqueRows(NamedTuple):
 class FeatureStats(NamedTuple):
     """How many ids a feature brought to a table, and how many of them were out of range.
 
-    A malformed batch that was clamped on a GPU adds 1 to ``out_of_range`` for every feature.
+    A malformed batch on a GPU adds 1 to ``out_of_range`` for every feature.
     """
 
     seen: int
@@ -150,6 +150,7 @@ class Delta:
         metadata: What the trainer passed to ``publish``.
         evictions: For each managed-collision table, the raw ids that have lost their rows, or None
             if that is not known. A snapshot's come with its last chunk.
+        extra_state: What ``get_extra_state`` returned, by the path of each module that has it.
     """
 
     fingerprint: str
@@ -164,6 +165,7 @@ class Delta:
     has_all_dense: bool = True
     metadata: dict[str, Any] | None = None
     evictions: dict[str, Evictions] | None = None
+    extra_state: dict[str, Any] | None = None
 
     @property
     def num_rows(self) -> int:
@@ -194,9 +196,11 @@ class Delta:
             _, dim = schema.tables[fqn]
             tables[fqn] = _merge_table(fqn, [part.tables[fqn] for part in parts], dim)
         dense: dict[str, Tensor] = {}
+        extra: dict[str, Any] = {}
         for part in parts:  # only some ranks hold a tower
-            dense = part.dense | dense
-        return replace(first, tables=tables, dense=dense, evictions=_merge_evictions(parts))
+            dense, extra = part.dense | dense, (part.extra_state or {}) | extra
+        evictions = _merge_evictions(parts)
+        return replace(first, tables=tables, dense=dense, evictions=evictions, extra_state=extra)
 
 
 def _merge_evictions(parts: Sequence[Delta]) -> dict[str, Evictions] | None:

@@ -13,7 +13,8 @@ from fsspec.implementations.local import LocalFileSystem
 
 from rowdelta import atomic
 from rowdelta.arguments import check_type
-from rowdelta.errors import ArgumentError, FormatError, InstallError
+from rowdelta.errors import ArgumentError, FormatError, InstallError, StreamError
+from rowdelta.redaction import hiding_secrets_of, redacted
 from rowdelta.types import PathLike
 
 StorageOptions = Mapping[str, Any] | None
@@ -23,12 +24,17 @@ _BLOCK_BYTES = 8 << 20
 
 def resolve(url: str, settings: Mapping[str, Any]) -> tuple[fsspec.AbstractFileSystem, str]:
     """The file system of a URL, and the path there. Nothing is read or written yet."""
-    try:
-        return fsspec.core.url_to_fs(url, **settings)
-    except ImportError as error:
-        raise InstallError(f'cannot open {url!r}: {error}. For S3, install ".[s3]".') from error
-    except (ValueError, TypeError) as error:
-        raise ArgumentError(f"cannot open {url!r}: {error}") from error
+    with hiding_secrets_of(url):
+        try:
+            filesystem, path = fsspec.core.url_to_fs(url, **settings)
+        except ImportError as error:
+            advice = 'For S3, install ".[s3]".'
+            raise InstallError(f"cannot open {redacted(url)!r}: {error}. {advice}") from error
+        except (ValueError, TypeError) as error:
+            raise ArgumentError(f"cannot open {redacted(url)!r}: {error}") from error
+        except Exception as error:  # some clients connect at once, and each has its own errors
+            raise StreamError(f"cannot open {redacted(url)!r}: {error}") from error
+    return filesystem, path
 
 
 class File:
@@ -36,12 +42,13 @@ class File:
 
     def __init__(self, where: PathLike, options: StorageOptions = None) -> None:
         check_type("storage_options", options, Mapping | None, "a dict")
-        self.name = self._path = os.fspath(where)
+        self._url = self._path = os.fspath(where)
+        self.name = redacted(self._url)
         self._remote: fsspec.AbstractFileSystem | None = None
         if "://" in self.name:  # a plain path stays text: fsspec would read "::" as a chain
             # A file system of its own, since a transaction covers all of an instance's writes.
             settings = {"use_listings_cache": False, "skip_instance_cache": True, **(options or {})}
-            filesystem, self._path = resolve(self.name, settings)
+            filesystem, self._path = resolve(self._url, settings)
             if not isinstance(filesystem, LocalFileSystem):
                 self._remote = filesystem
 
@@ -108,12 +115,17 @@ class File:
             with temporary.open("rb") as source, self.written() as out:
                 shutil.copyfileobj(source, out, _BLOCK_BYTES)
 
+    def hiding_secrets(self) -> contextlib.AbstractContextManager[None]:
+        """A block whose errors show no password or signature. Read ``open``'s stream in one."""
+        return hiding_secrets_of(self._url)
+
     @contextlib.contextmanager
     def _blamed(self, verb: str) -> Iterator[None]:
-        try:
-            yield
-        except FileNotFoundError as error:
-            raise FormatError(f"cannot {verb} {self}: No such file or directory") from error
-        except Exception as error:  # each client library has errors of its own
-            reason = getattr(error, "strerror", None) or f"{type(error).__name__}: {error}"
-            raise FormatError(f"cannot {verb} {self}: {reason}") from error
+        with self.hiding_secrets():
+            try:
+                yield
+            except FileNotFoundError as error:
+                raise FormatError(f"cannot {verb} {self}: No such file or directory") from error
+            except Exception as error:  # each client library has errors of its own
+                reason = getattr(error, "strerror", None) or f"{type(error).__name__}: {error}"
+                raise FormatError(f"cannot {verb} {self}: {reason}") from error

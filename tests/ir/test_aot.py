@@ -80,6 +80,25 @@ def packages(tmp_path_factory):
     return models
 
 
+@pytest.mark.filterwarnings("ignore:.*compiled with its weights")
+def test_a_package_says_which_constants_it_has_built_in(packages, tmp_path):
+    frozen, path = packages["ops"]
+    model = copy.deepcopy(frozen)
+    with rowdelta.Publisher(rowdelta.track(model), tmp_path, program=path) as publisher:
+        publisher.publish()
+        model.windows = model.windows + 1
+        with pytest.raises(rowdelta.ExportError, match="'windows' has another value"):
+            publisher.publish()
+
+
+def test_a_package_whose_weight_is_freed_raises(packages):
+    model, path = packages["ops"]
+    program = rowdelta.aot_load(path)
+    program.state_dict()["head.weight"].untyped_storage().resize_(0)
+    with pytest.raises(rowdelta.ArgumentError, match="lost the storage"):
+        program(*inputs_of(model, 0)[0])
+
+
 @pytest.mark.parametrize("lowering", ["aten", "ops"])
 def test_a_compiled_package_captures_and_is_patched_in_place(lowering, packages, tmp_path):
     frozen, path = packages[lowering]

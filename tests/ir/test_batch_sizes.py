@@ -239,14 +239,15 @@ def flat(features):
 
 def refuses_or_counts(program, request, message):
     """As a CPU does, and as another device does."""
+    is_on_device = torch.get_default_device().type != "cpu"
     program.tracker.feature_stats(reset=True)
     try:
         program(request)
     except rowdelta.ArgumentError as error:
-        return message in str(error)
+        return message in str(error) or (is_on_device and "do not fit its values" in str(error))
     stats = program.tracker.feature_stats().values()
     is_counted = any(stat.out_of_range for table in stats for stat in table.values())
-    return is_counted and torch.get_default_device().type != "cpu"
+    return is_counted and is_on_device
 
 
 def test_made_and_permuted_in_forward():

@@ -146,29 +146,3 @@ def test_sizes_that_are_meant_to_be_fixed():
     fields = export(nn.Sequential(nn.Flatten(), nn.Linear(20, 1)))
     assert rowdelta.load(fields)({"seq": torch.ones(7, 5, dtype=torch.int64)}).shape == (7, 1)
     export(lambda rows: rows + torch.ones(3, 1, 1), dynamic_shapes={"x": {"seq": None}})
-
-
-@pytest.mark.parametrize(
-    ("layer", "found"),
-    [
-        (lambda: nn.Dropout(0.5), "dropout in 'function'"),
-        (lambda: nn.Dropout1d(0.5), "dropout in 'function'"),
-        (lambda: nn.BatchNorm1d(5), "batch norm in 'function'"),
-        (lambda: nn.TransformerEncoderLayer(4, 1, 4, batch_first=True), "'function.self_attn'"),
-    ],
-)
-def test_training_mode(layer, found):
-    with pytest.warns(rowdelta.RowDeltaWarning, match=found):
-        program = rowdelta.load(export(layer()))
-    with pytest.warns(rowdelta.RowDeltaWarning, match=found):
-        program.eval()
-    rowdelta.load(export(Around(layer()).eval())).eval()
-
-
-def test_dropout_that_ignores_eval():
-    with pytest.warns(rowdelta.RowDeltaWarning, match="dropout in 'the model'"):
-        export(Around(nn.functional.dropout).eval())
-
-
-def test_layers_that_are_the_same_in_both_modes():
-    export(nn.Sequential(nn.Dropout(0.0), nn.BatchNorm1d(5, track_running_stats=False)))

@@ -191,8 +191,7 @@ def test_plain_embeddings_and_mutated_buffers(decompose):
         return (torch.randint(ROWS, (batch, width)),), kwargs
 
     model = Plain()
-    with pytest.warns(rowdelta.RowDeltaWarning, match="batch norm in 'norm'"):
-        exported = rowdelta.export(copy.deepcopy(model), *inputs(3, 2))
+    exported = rowdelta.export(copy.deepcopy(model), *inputs(3, 2), training=True)
     program = rowdelta.load(exported.run_decompositions() if decompose else exported)
     args, kwargs = inputs(5, 4)
     torch.testing.assert_close(program(*args, **kwargs), model(*args, **kwargs))

@@ -16,7 +16,7 @@ from torchrec.inference.modules import quantize_embeddings
 
 import rowdelta
 from fuzzing.requests import Bags, bags_example
-from rowdelta.ir import jagged, jagged_checks, offsets
+from rowdelta.ir import jagged, jagged_checks, malformed, offsets
 from rowdelta.ir import lengths as length_checks
 from tests.support.batches import DIM, ROWS, kjt, one, random_bags
 from tests.support.models import Small, collection
@@ -83,18 +83,39 @@ def test_each_fault_is_named(change, message, keys, programs):
 @pytest.mark.device_only
 @pytest.mark.parametrize("keys", [KEYS, KEYS[::-1]])
 @pytest.mark.parametrize(("change", "message"), MALFORMED)
-def test_on_a_device_each_fault_is_refused_or_counted(change, message, keys, programs):
+def test_on_a_device_each_fault_is_refused_or_spoils_the_answer(change, message, keys, programs):
     request = features(**{"keys": keys} | change)
-    for program in programs[:3]:  # the others have no graph, and clamp nothing
+    if message in ("length_per_key", "offset_per_key"):  # a cache that fits the values goes unread
+        return
+    for program in programs[3:]:  # they have no graph, so they wait for the device
+        with pytest.raises(rowdelta.ArgumentError, match=f"{message}|do not fit its values"):
+            program(request)
+    for program in programs[:3]:
         program.tracker.feature_stats(reset=True)
         try:
-            program(request)
+            assert program(request).isnan().all()
         except rowdelta.ArgumentError as error:
             assert re.search(message, str(error))
             continue
         stats = program.tracker.feature_stats().values()
-        is_counted = any(stat.out_of_range for table in stats for stat in table.values())
-        assert is_counted or message in ("length_per_key", "offset_per_key")  # a cache goes unread
+        assert any(stat.out_of_range for table in stats for stat in table.values())
+
+
+class Choosing(Small):
+    def forward(self, batch, as_flags: bool):
+        scores = super().forward(batch)
+        return scores > 0 if as_flags else scores.argmax(0)
+
+
+@pytest.mark.device_only
+def test_on_a_device_an_output_that_cannot_be_nan_is_no_answer_either():
+    model, broken = Choosing(), features(lengths=[4, -1, 1])
+    best = rowdelta.load(rowdelta.export(model, (one([1]), False)))
+    assert best(broken, False).tolist() == [-(2**63)] and best(features(), False).tolist() == [0]
+    flags = rowdelta.load(rowdelta.export(model, (one([1]), True)))
+    with pytest.raises(rowdelta.ArgumentError, match="do not fit its values"):
+        flags(broken, True)
+    assert rowdelta.export(Small(), (features(),)).module()(broken).isnan().all()
 
 
 @pytest.mark.host_only("the fuzzer forks")
@@ -199,18 +220,25 @@ def test_an_unpickled_program_checks_offsets(with_checks, monkeypatch):
         pickle.loads(pickled)(torch.arange(3), torch.tensor([0, -(10**8), 1, 3]))
 
 
+def in_a_request(check, *args):
+    (result,) = malformed.run(pytree.tree_structure(0), lambda: [check(*args)])
+    return result
+
+
 def test_checks_off_the_cpu_read_nothing():
     """Reading a meta tensor raises, as a sync would."""
     request = features(device="meta", offsets=[0, 1, 3, 4], length_per_key=[1, 2, 1])
     batch = jagged.select_keys(jagged.checked(request, "x"), [2, 1])
     assert batch.malformed.is_meta and batch.values.shape == (3,)
     counts = torch.zeros(1, 2, dtype=torch.int64, device="meta")
-    assert offsets.checked(request.values(), request.offsets(), None, True, counts).is_meta
+    assert in_a_request(
+        offsets.checked, request.values(), request.offsets(), None, True, counts
+    ).is_meta
     with pytest.raises(rowdelta.ArgumentError, match="length_per_key"):
         jagged.checked(features(device="meta", length_per_key=[1, 2, 10**7]), "x")
 
 
-def test_a_clamped_request_is_served_and_counted(monkeypatch):
+def test_a_clamped_request_gets_nan_and_is_counted(monkeypatch):
     """The path that a GPU takes, on a CPU."""
     program = rowdelta.load(rowdelta.export(model := Small(), (one([1]),)))
     monkeypatch.setattr(
@@ -227,7 +255,7 @@ def test_a_clamped_request_is_served_and_counted(monkeypatch):
         output = program(request)
         stats = program.tracker.feature_stats(reset=True).values()
         assert {stat.out_of_range for table in stats for stat in table.values()} == {is_malformed}
-        assert is_malformed or torch.equal(output, model(request))
+        assert output.isnan().all() if is_malformed else torch.equal(output, model(request))
 
 
 @pytest.mark.host_only("a device clamps what only the CPU can read")
@@ -301,7 +329,7 @@ def test_on_a_device_a_jagged_tensor_made_in_forward_is_clamped(kind):
     program = rowdelta.load(rowdelta.export(model, raw))
     assert torch.equal(program(*raw), model(*raw))
     for start in ([1, 10**7], [-(10**7), 10**7 + 3], [-1, 4], [1, 1]):
-        program(raw[0], torch.tensor([*start, 1, 0, 2, 1]))
+        assert program(raw[0], torch.tensor([*start, 1, 0, 2, 1])).isnan().all()
         stats = program.tracker.feature_stats(reset=True).values()
         assert any(stat.out_of_range for table in stats for stat in table.values())
 
@@ -331,7 +359,10 @@ def test_a_checked_request_is_not_checked_again(programs):
 def test_lengths_are_clamped_off_the_cpu_without_being_read():
     values, sizes = (tensor.to("meta") for tensor in RAW)
     counts = torch.zeros(1, 2, dtype=torch.int64, device="meta")
-    assert length_checks.checked(values, sizes.view(3, 2), None, 3, counts).shape == (3, 2)
+    assert in_a_request(length_checks.checked, values, sizes.view(3, 2), None, 3, counts).shape == (
+        3,
+        2,
+    )
 
 
 @pytest.mark.host_only("a device clamps what only the CPU can read")
@@ -344,6 +375,6 @@ def test_clamped_lengths_reach_a_permute_and_are_counted():
     program = rowdelta.load(rowdelta.export(Inside("permuted"), RAW))
     program._runner = program._runner.lowered({length_checks.checked: clamp})
     for start in ([1, 10**7], [-(10**7), 3], [0, 0]):
-        program(RAW[0], torch.tensor([*start, 1, 0, 2, 1]))
+        assert program(RAW[0], torch.tensor([*start, 1, 0, 2, 1])).isnan().all()
         stats = program.tracker.feature_stats(reset=True).values()
         assert {stat.out_of_range for table in stats for stat in table.values()} == {1}

@@ -120,10 +120,10 @@ def test_marks_are_saved_blank(tmp_path):
         assert not any(m.any() for m in torch.export.load(tmp_path / "m.pt2").constants.values())
 
 
-def test_a_view_of_a_weight_gets_a_warning(tmp_path):
+def test_a_view_of_a_weight_is_refused(tmp_path):
     model = Layouts()
     model.expanded = model.items.weight.detach().view(-1)[:8]
-    with pytest.warns(rowdelta.RowDeltaWarning, match="'expanded' is a view of 'items"):
+    with pytest.raises(rowdelta.ExportError, match="'expanded' is a view of 'items"):
         rowdelta.save(rowdelta.export(model, (torch.tensor(IDS),)), tmp_path / "m.pt2")
 
 

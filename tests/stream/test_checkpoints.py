@@ -18,7 +18,7 @@ from tests.support.models import ITEM, USER
 from tests.support.oracles import state
 from tests.support.processes import wait_until
 from tests.support.stores import intercept
-from tests.support.trainer import Trainer, shipped, synced
+from tests.support.trainer import Trainer, shipped, synced, treat_as_large
 
 
 @pytest.fixture
@@ -91,6 +91,7 @@ def test_a_fold_whose_history_is_deleted_meanwhile(rival, held_folds, tmp_path):
 
 
 def test_a_large_model_is_not_read_for_a_checkpoint(tmp_path, monkeypatch):
+    treat_as_large(monkeypatch)
     monkeypatch.setattr("rowdelta.stream.recheck._WIDE_VALUES", 0)
     options = {"top_percentage": 0.3, "skip": ["user"], "snapshot_every": 10, "wire": "int8"}
     trainer, read, counts = Trainer(tmp_path, "embedding", **options), access.read_rows, []

@@ -7,13 +7,11 @@ import shutil
 import threading
 import uuid
 
-import fsspec
 import pytest
 import torch
 
 import rowdelta
 from rowdelta.log.log import Log
-from rowdelta.log.store import LocalStore
 from rowdelta.model import access
 from tests.support.batches import one
 from tests.support.models import Small
@@ -226,13 +224,13 @@ def test_a_rollback_succeeds_with_its_files_or_fails(rival, tmp_path, monkeypatc
     goal, succeeded = {}, 0
 
     def prepare():
-        trainer = Trainer(tmp_path, snapshot_every=3, keep_snapshots=1)
+        trainer = Trainer(tmp_path, snapshot_every=3, keep_snapshots=1, override_rollback=True)
         seq = trainer.publish(3) - 1
         goal.update(trainer=trainer, seq=seq, state=trainer.states[seq], is_replaced=False)
 
     def meanwhile():
         if rival == "restart":
-            Trainer(tmp_path, keep_snapshots=1).publish()
+            Trainer(tmp_path, keep_snapshots=1, override_rollback=True).publish()
             goal["is_replaced"] = True
             return
         with contextlib.suppress(rowdelta.FencedError):
@@ -263,9 +261,10 @@ def test_a_compact_beside_retention_leaves_a_sound_log(tmp_path, monkeypatch):
 
 def test_the_files_of_a_takeover_that_died_go_after_the_next(tmp_path, monkeypatch):
     (old := Trainer(tmp_path, snapshot_every=2, keep_snapshots=1)).publish()
+    dying = Trainer(tmp_path, retries=0)
     with monkeypatch.context() as patch, pytest.raises(rowdelta.StreamError):
         intercept(patch, tmp_path, ["create"], lambda *_: open("/dev/full/x", "wb"))  # noqa: SIM115
-        Trainer(tmp_path, retries=0).publish()
+        dying.publish()
     assert old.publish(4) == 5 and rowdelta.verify(tmp_path).strays
     Trainer(tmp_path, keep_snapshots=1).publish()
     assert not rowdelta.verify(tmp_path).strays
@@ -288,18 +287,3 @@ def test_a_write_that_lands_late_does_not_fence_its_own_publisher(tmp_path, monk
             with pytest.raises(error):
                 trainer.publish()
     assert trainer.publish() == 3 and trainer.is_served_by(synced(tmp_path))
-
-
-def test_a_store_that_cannot_fence_gets_a_warning(tmp_path, monkeypatch):
-    class Plain(fsspec.AbstractFileSystem):
-        pass
-
-    fsspec.register_implementation("plain", Plain, clobber=True)
-    for url in ("plain://log", f"simplecache::file://{tmp_path}"):
-        with pytest.warns(rowdelta.RowDeltaWarning, match="fencing is off"):
-            Trainer(url).publisher.close()
-
-    monkeypatch.setattr(LocalStore, "create", LocalStore.write)  # a server that ignores conditions
-    with pytest.warns(rowdelta.RowDeltaWarning, match="fencing is off") as caught:
-        Trainer(tmp_path).publish(3)
-    assert len(caught) == 1

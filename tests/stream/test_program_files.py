@@ -35,9 +35,9 @@ def test_programs_across_restarts(exported, tmp_path):
     programs = log.record(3).programs
     assert list(programs) == ["default"] and log.record(3, "checkpoints").programs == programs
 
-    (heir := first.restarted(url)).publish_as_is()
+    (heir := first.restarted(url, inherit_programs=True)).publish_as_is()
     assert log.record(4).programs == programs
-    heir.restarted(url).publish_as_is(snapshot=True)
+    heir.restarted(url, inherit_programs=True).publish_as_is(snapshot=True)
     assert log.record(5).programs == programs and serves(heir, url)
 
     rowdelta.save(exported[Doubled], path)
@@ -47,9 +47,7 @@ def test_programs_across_restarts(exported, tmp_path):
     assert len(log.names("programs")) == 1 and serves(changed, url, 2, program="twice")
     assert not rowdelta.verify(url).problems
 
-    for number, restart in enumerate(
-        [{"resume": False}, {"program": {}}, {"model": Small(rows=60)}]
-    ):
+    for number, restart in enumerate([{"resume": False}, {"program": {}}]):
         other = tmp_path / str(number)
         Trainer(other, program=path).publish_as_is()
         Trainer(other, **{"resume": True} | restart).publish_as_is()
@@ -75,9 +73,20 @@ def test_a_program_is_there_before_its_record_and_after(exported, url, monkeypat
     assert not rowdelta.verify(url).problems
 
     log.store.write(program_name(log.record(1).programs["default"]), b"damaged")
-    with pytest.warns(rowdelta.RowDeltaWarning, match="no longer has the program.*Pass program="):
-        trainer.restarted(url).publish()
-    assert log.record(2).programs == {}
+    with pytest.raises(rowdelta.FormatError, match=r"cannot inherit.*checksum.*Pass program="):
+        trainer.restarted(url, inherit_programs=True).publish()
+    assert log.listing().head == 1
+
+
+def test_a_trainer_that_resumes_must_say_what_becomes_of_the_programs(exported, tmp_path):
+    (old := Trainer(tmp_path, program=exported[Small])).publish()
+    with pytest.raises(rowdelta.ArgumentError, match=r"\['default'\].*inherit_programs=True"):
+        old.restarted(tmp_path).publish()
+    with pytest.raises(rowdelta.ArgumentError, match=r"cannot inherit.*does not fit"):
+        Trainer(tmp_path, model=Small(rows=60), inherit_programs=True).publish()
+    with pytest.raises(rowdelta.ArgumentError, match="not both"):
+        Trainer(tmp_path, program=exported[Small], inherit_programs=True)
+    assert old.publish() == 2  # none of them has fenced it
 
 
 def test_a_program_of_a_submodule(exported, tmp_path):

@@ -20,14 +20,9 @@ from tests.support.golden import RELEASES
 from tests.support.models import ITEM, USER, Small, quantized
 from tests.support.oracles import same_state, state
 from tests.support.stores import intercept
-from tests.support.trainer import Trainer, synced
-
-UNSEEN = pytest.mark.filterwarnings("ignore:.*tracking cannot see")
-
-ON_A_ROLLBACK = pytest.mark.filterwarnings("ignore:.*was a rollback")
+from tests.support.trainer import Trainer, synced, treat_as_large
 
 
-@UNSEEN
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("wire", ["exact", "fp16", "int8"])
 @pytest.mark.parametrize("options", [{}, {"top_percentage": 0.3}, {"skip": ["user"]}], ids=str)
@@ -56,7 +51,6 @@ def test_one_position_is_one_state(options, wire, dtype, tmp_path):
 
 
 @pytest.mark.parametrize("wire", ["exact", "fp16", "int8"])
-@ON_A_ROLLBACK
 def test_a_fold_says_what_it_has_lost(wire, tmp_path):
     trainer = Trainer(tmp_path, wire=wire)
     for _ in range(2):
@@ -66,7 +60,7 @@ def test_a_fold_says_what_it_has_lost(wire, tmp_path):
         (commit,) = rowdelta.inspect(tmp_path)["commits"]
         (file,) = (tmp_path / "data").iterdir()
         assert commit["wire"] == rowdelta.inspect(file)["wire"] == wire
-        trainer = Trainer(tmp_path, wire=wire)
+        trainer = Trainer(tmp_path, wire=wire, override_rollback=True)
 
 
 @pytest.mark.parametrize("wire", ["exact", "int8"])
@@ -74,21 +68,22 @@ def test_a_fold_says_what_it_has_lost(wire, tmp_path):
 @pytest.mark.parametrize("fqn", [USER, ITEM])
 def test_an_unseen_write_is_found_by_the_slices_alone(fqn, row, wire, tmp_path, monkeypatch):
     monkeypatch.setattr("rowdelta.stream.publisher._RECHECK_PERIOD", 7)
+    treat_as_large(monkeypatch)
     trainer = Trainer(tmp_path, "embedding", snapshot_every=None, top_percentage=0.5, wire=wire)
     trainer.publish(3, full=True)
     trainer.weight(fqn)[row] = 3
-    with (
-        pytest.warns(rowdelta.RowDeltaWarning, match=fqn) as caught,
-        trainer.publisher as publisher,
-    ):
+    with pytest.warns(rowdelta.RowDeltaWarning, match=fqn) as caught:
         for _ in range(7):
-            publisher.publish()
+            trainer.publish_as_is()
     replica = synced(tmp_path)
     assert len(caught) == 1 and replica.target.get_parameter(f"{fqn}.weight")[row].eq(3).all()
     assert sum(commit["rows"] for commit in rowdelta.inspect(tmp_path)["commits"][3:]) == 1
 
 
-def test_a_publish_reads_its_rows_and_one_slice_and_keeps_8_bytes_a_row(tmp_path, monkeypatch):
+def test_a_publish_reads_its_rows_a_slice_and_a_sample_and_keeps_8_bytes_a_row(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setattr("rowdelta.stream.recheck._SLICE_VALUES", 1000)
     model, read, counts = nn.Embedding(400_000, 2), access.read_rows, []
 
     def count_and_read(wanted, *args):
@@ -108,7 +103,8 @@ def test_a_publish_reads_its_rows_and_one_slice_and_keeps_8_bytes_a_row(tmp_path
         monkeypatch.setattr(access, "peek_rows", count_and_read)
         model(torch.arange(10))
         publisher.publish()
-    assert sorted(counts) == [10, 4000]
+        trained, sampled, sliced = sorted(counts)
+    assert (trained, sliced) == (10, 4000) and 250 < sampled <= 256
 
 
 def test_the_publishers_audit(tmp_path):
@@ -197,7 +193,6 @@ def test_raw_ids_are_part_of_the_digest(tmp_path):
     assert torch.equal(raw_ids, model.get_buffer(f"{collisions.MAP}._mch_sorted_raw_ids"))
 
 
-@ON_A_ROLLBACK
 def test_a_log_of_format_1_has_no_digests_until_it_is_continued(tmp_path):
     shutil.copytree(RELEASES[0] / "log", tmp_path, dirs_exist_ok=True)
     replica = synced(tmp_path, rowdelta.load(RELEASES[0] / "model.pt2", torch.get_default_device()))
@@ -208,7 +203,7 @@ def test_a_log_of_format_1_has_no_digests_until_it_is_continued(tmp_path):
     assert replica.audit() == [] and same_state(replica.target, final)
 
     trained = rowdelta.load(RELEASES[0] / "model.pt2", torch.get_default_device())
-    with rowdelta.Publisher(trained.tracker, tmp_path) as publisher:
+    with rowdelta.Publisher(trained.tracker, tmp_path, override_rollback=True) as publisher:
         assert publisher.publish() == replica.sync() == 6
     assert same_state(replica.target, trained) and not rowdelta.verify(tmp_path).problems
 
@@ -237,12 +232,11 @@ def test_tied_weights_have_one_state_under_all_their_names(tie, options, tmp_pat
             ids = torch.randint(20, (8,))
             (model["a"](ids) * model["b"](ids.flip(0))).sum().backward()
             optimizer.step()
-    rowdelta.compact(tmp_path)
+    assert follower.sync() == rowdelta.compact(tmp_path) and follower.audit() == []
     assert same_state(synced(tmp_path, new()).target, follower.target)
     assert not same_state(follower.target, first)
 
 
-@UNSEEN
 def test_a_trainer_that_is_cast_on_the_way(tmp_path):
     model = nn.Embedding(10, 4).half()
     with rowdelta.Publisher(rowdelta.track(model), tmp_path) as publisher:

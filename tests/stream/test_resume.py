@@ -261,14 +261,3 @@ def test_a_store_that_fails_during_a_restart(call, lands, retries, tmp_path, mon
     assert seq == (4 if lands or is_retried else 3) and Log.at(tmp_path).record(seq).kind == "delta"
     assert follower.sync() == seq and new.is_served_by(follower)
     assert not rowdelta.verify(tmp_path).problems
-
-
-@pytest.mark.parametrize("resumes", [False, True])
-def test_a_start_on_top_of_a_rollback_warns_once(resumes, tmp_path):
-    (old := Trainer(tmp_path)).publish(3)
-    rowdelta.rollback(tmp_path, 2)
-    new = old.restarted(tmp_path, resume=resumes)
-    with pytest.warns(rowdelta.RowDeltaWarning, match="rollback to seq 2.*roll back again") as seen:
-        new.publisher.publish()
-    assert len(seen) == 1 and seen[0].filename == __file__
-    assert new.publish() == 6 and new.restarted(tmp_path).publish() == 7

@@ -79,8 +79,10 @@ def test_other_layers_over_the_same_weights_need_no_download(tmp_path, monkeypat
         assert replica.sync(to=2) == 2 and serves(replica, old)
     assert heard[-1].position.seq == 2
 
-    Trainer(tmp_path).publish()  # it brings no program, so the one in service stays
-    assert replicas[0].sync() == 4
+    Trainer(tmp_path).publish()  # it brings no program, so its code may be any
+    with pytest.raises(rowdelta.FormatError, match=r"seq 2 goes on serving.*has no program"):
+        replicas[0].sync()
+    assert serves(replicas[0], old) and replicas[0].status.last_error is not None
     with pytest.raises(rowdelta.FormatError, match=r"has no program\. Pass program="):
         opened(tmp_path)
 

@@ -62,10 +62,11 @@ def unseen_writes(rank, log):
         assert publisher.audit() == {fqn(name): 1 for name in LAYOUT}
         publish_and_compare()
         write_unseen(5)
-        with pytest.warns(rowdelta.RowDeltaWarning, match="tracking cannot see"):
-            for _ in range(3):
-                publisher.publish()
-            publish_and_compare()
+        publish_and_compare()
+        for _ in range(2):
+            publisher.publish()
+        write_unseen(7)
+        publish_and_compare()
     assert same_state(follower.target, gathered(model)) and not rowdelta.verify(log).problems
 
     other, _ = build(

@@ -54,6 +54,8 @@ def last_start(rank, log):
         create, head = LocalStore.create, Log.at(log).record(5)
 
         def outrun(store, name, data):
+            if name.endswith(".probe"):
+                return create(store, name, data)
             LocalStore.create = create
             Log.at(log).append(replace(head, seq=6, files=[], resumes=None))
             create(store, name, data)

@@ -13,6 +13,9 @@ import torch
 import rowdelta
 from rowdelta.log.log import Log
 from rowdelta.log.records import data_name
+from rowdelta.log.store import address_of
+from rowdelta.stream.shared.control import Identity
+from rowdelta.stream.shared.host import Host
 from tests.support import collisions
 from tests.support.batches import kjt, random_bags
 from tests.support.models import ITEM, USER, Small, quantized, tables_at
@@ -198,6 +201,31 @@ def test_a_damaged_directory_is_built_again(damage, trainer, log, shared):
     replica = rowdelta.Replica.open(log, shared=shared)
     assert trainer.is_served_by(replica) and replica.status.last_error is None
     assert generation(shared) != before and (shared / "notes.txt").exists()
+
+
+def test_a_restart_trusts_no_mark_and_no_count_that_nothing_could_have_written(
+    trainer, log, shared
+):
+    leave(log, shared)
+    scratch, control = generation(shared) / "scratch", shared / "rowdelta.control"
+    scratch.write_bytes(b"\xfe" * scratch.stat().st_size)
+    data = control.read_bytes()
+    control.write_bytes(data[:24] + b"\xfe" * 4000 + data[4024:])
+    shutil.rmtree(log)
+    replica = rowdelta.Replica.open(log, shared=shared)
+    assert read(replica.target.tracker) == {USER: [], ITEM: []}
+    assert replica.target.tracker.feature_stats()[USER]["user"] == (0, 0)
+    assert replica.metrics().commits_applied == 0 and serves(replica, trainer)
+
+
+@pytest.mark.parametrize("damage", ["the program", "the layout"])
+def test_a_restart_offers_no_damaged_file_to_a_host_that_does_not_check_it(
+    damage, trainer, log, shared
+):
+    leave(log, shared)
+    DAMAGE[damage](shared)
+    host = Host(shared, Identity(address_of(log), None, None), timeout=30)
+    assert host.control.state() is None
 
 
 def test_an_audit_by_one_is_repaired_by_another(trainer, log, shared):

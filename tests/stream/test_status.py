@@ -25,10 +25,7 @@ def test_ready(tmp_path):
     replica = rowdelta.Replica(Small(), tmp_path)
     position, lag, age, last_error = replica.status
     assert (position, lag, age, last_error, replica.status.ready) == (None, 0, None, None, False)
-    with pytest.warns(rowdelta.RowDeltaWarning, match="before any commit") as caught:
-        for _ in range(3):
-            replica(one([1]))
-    assert len(caught) == 1 and replica.sync() == 0 and not replica.status.ready
+    assert replica.sync() == 0 and not replica.status.ready
     Trainer(tmp_path).publish()
     assert replica.sync() == 1 and replica.status.ready
     replica.target.load_state_dict(Small().state_dict())

@@ -2,6 +2,7 @@
 
 import torch
 
+from rowdelta.ir.allowed_ops import Trust
 from rowdelta.ir.blueprints import blueprint_of
 from rowdelta.ir.builder import Builder
 from rowdelta.model.walk import view_of
@@ -13,15 +14,10 @@ def blueprint(program, trainer, **options):
     return blueprint_of(program, view_of(trainer), **options)
 
 
-def builder(data, **options):
-    defaults = {
-        "device": torch.get_default_device(),
-        "allow_pickle": False,
-        "allow_native": False,
-        "mode": "id_only",
-        "consumers": ["default"],
-    }
-    return Builder(data, SOURCE, **(defaults | options))
+def builder(data, allow_pickle=False, allow_native=False, **options):
+    defaults = {"device": torch.get_default_device(), "mode": "id_only", "consumers": ["default"]}
+    trust = Trust.of(allow_pickle, (), allow_native)
+    return Builder(data, SOURCE, trust=trust, **(defaults | options))
 
 
 def filled(program, model):

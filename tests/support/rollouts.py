@@ -35,6 +35,21 @@ class Squashed(Small):
         return super().forward(features).sigmoid()
 
 
+@torch.library.custom_op("rowdelta_tests::doubled", mutates_args=())
+def doubled(x: torch.Tensor) -> torch.Tensor:
+    return 2 * x
+
+
+doubled.register_fake(torch.empty_like)
+
+
+class Custom(Small):
+    """It calls an op of the user's own."""
+
+    def forward(self, features):
+        return doubled(super().forward(features))
+
+
 @functools.cache
 def program_of(kind, *args):
     return rowdelta.export(kind(*args), (batch(),))

@@ -48,7 +48,6 @@ KEPT_ON_SIM = {
     "test_a_restart_that_wipes_the_log_fences_the_old_trainer": [],
     "test_a_rollback_succeeds_with_its_files_or_fails": [],
     "test_a_rollout_that_fails_leaves_the_old_program_serving": ["data"],
-    "test_a_start_on_top_of_a_rollback_warns_once": [],
     "test_a_store_that_fails_during_a_restart": ["write-False-0"],
     "test_a_subclass_is_never_rebuilt_as_its_base": [],
     "test_a_wrong_hint": [],

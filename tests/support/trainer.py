@@ -68,3 +68,10 @@ def shipped(url, seq):
 
 def files(folder):
     return sorted(path for path in folder.rglob("*") if path.is_file())
+
+
+def treat_as_large(monkeypatch):
+    """A publish compares a slice and a small sample of each table, as it does in a large model."""
+    monkeypatch.setattr("rowdelta.stream.recheck._SLICE_VALUES", 1)
+    monkeypatch.setattr("rowdelta.tracking.spot_check.SAMPLE_ROWS", 4)
+    monkeypatch.setattr("rowdelta.tracking.spot_check._random_numbers", lambda seed: 30)

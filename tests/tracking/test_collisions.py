@@ -133,15 +133,23 @@ def test_top_k_still_ships_every_change_of_owner_and_no_more(tmp_path):
     assert new and all(after.get(row["raw_id"], ROWS - 1) == row["row_id"] for row in rows)
 
 
-def test_record_ids_takes_raw_ids_and_a_training_replica_is_refused(tmp_path):
+def test_record_ids_takes_raw_ids():
     tracker = rowdelta.track(model := Managed())
     for _ in range(2):
         learn(model, [7, 100])
     tracker.clear()
     tracker.record_ids(features([7, 8]))
     assert read(tracker)[TABLE] == [residents(model.state_dict())[7]]
-    with pytest.raises(rowdelta.ArgumentError, match=r"eval\(\)"):
-        rowdelta.Replica(Managed(), tmp_path)(features([7]))
+
+
+def test_a_replica_admits_no_raw_id_of_its_own(tmp_path):
+    learn(model := Managed(), [7, 100])
+    with rowdelta.Publisher(rowdelta.track(model), tmp_path) as publisher:
+        publisher.publish()
+    (replica := rowdelta.Replica(Managed().train(), tmp_path)).sync()
+    for _ in range(3):
+        replica(features([55, 56]))
+    assert residents(replica.target.state_dict()) == residents(model.state_dict())
 
 
 def test_a_quantized_replica():

@@ -153,9 +153,11 @@ def test_a_write_that_recurs():
 
     def clamp_and_read(marked=False):
         trainer.step()
-        trainer.table.weight.detach().clamp_(-9, 9)
         if marked:
+            trainer.table.weight.data[[1, 2]] *= 0.5
             trainer.tracker.mark("movie", [1, 2])
+        else:
+            trainer.table.weight.detach().clamp_(-9, 9)
         assert trainer.num_read() == (2 if marked else ROWS)
         assert trainer.num_read() == 0
 

@@ -230,7 +230,7 @@ def test_tables_and_a_dense_layer_in_one_flat_buffer():
     for parameter in (weight(model), model.head.weight):
         train(model, torch.optim.SGD([parameter], 0.1), one([1]))
         assert read(tracker) == {USER: [1], ITEM: []}
-    weight(model).detach()[4] = 0
+    weight(model).data[4] = 0
     tracker.mark(USER, [4])
     assert read(tracker) == {USER: [4], ITEM: []}
     model.load_state_dict({f"{ITEM}.weight": torch.ones(ROWS, DIM)}, strict=False)
@@ -242,21 +242,22 @@ def test_tied_tables():
     model.get_submodule(ITEM).weight = weight(model)
     tracker = rowdelta.track(model)
     train(model, sgd(model), one([1]))
-    weight(model).detach()[4] = 0
+    weight(model).data[4] = 0
     tracker.mark(ITEM, [4])
     assert read(tracker) == {USER: [1, 4], ITEM: [1, 4]}
     double(model)
     assert read(tracker) == {USER: ALL, ITEM: ALL}
 
 
-def test_mark_explains_the_writes_to_its_table_alone():
-    tracker = rowdelta.track(model := Small())
-    weight(model).detach()[4] = 0
-    double(model, ITEM)
+@pytest.mark.parametrize("written", [slice(None), [4, 5]], ids=str)
+def test_mark_hides_no_write_that_it_does_not_name(written):
+    served = copy.deepcopy(model := Small())
+    tracker = rowdelta.track(model)
+    weight(model).detach()[written] = 0
     tracker.mark(USER, [4])
-    assert read(tracker) == {USER: [4], ITEM: ALL}
-    double(model)
     assert read(tracker) == {USER: ALL, ITEM: []}
+    rowdelta.apply_delta(served, tracker.get_delta())
+    assert torch.equal(weight(served), weight(model))
 
 
 @pytest.mark.host_only("shared memory, and the process group is gloo")
@@ -341,7 +342,7 @@ def test_a_bare_kernel():
     assert not torch.equal(before, kernel.split_embedding_weights()[0])
     kernel.share_memory()
     assert read(tracker) == {"table_0": [1], "table_1": [2]}
-    kernel.split_embedding_weights()[1][3] = 0
+    kernel.split_embedding_weights()[1].data[3] = 0
     tracker.mark("table_1", [3])
     assert read(tracker) == {"table_0": [], "table_1": [3]}
     kernel.split_embedding_weights()[1].zero_()

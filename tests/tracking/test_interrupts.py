@@ -38,7 +38,7 @@ def trained(mode, tied=False):
     optimizer = torch.optim.Adagrad(model.parameters(), 0.1)
     train(model, optimizer, one([1, 2, 2, 3], [4, 5]))
     if mode != "id_only":
-        tracker.get_unique(top_percentage=0.3)
+        tracker.get_delta(top_percentage=0.3)
     train(model, optimizer, one([2, 6], [5, 7, 7]))
     return tracker
 

@@ -7,6 +7,7 @@ from torchrec.distributed.model_tracker.types import TrackingMode
 from torchrec.optim import RowWiseAdagrad
 
 import rowdelta
+from rowdelta.ops.rowset import RowSet
 from tests.support.batches import ROWS, kjt, one, random_bags
 from tests.support.models import ITEM, USER, Small
 from tests.support.oracles import read, same_state, state, train
@@ -95,7 +96,8 @@ def test_memory_follows_the_pending_rows():
         optimizer.step()
         optimizer.zero_grad()
     assert tracker.nbytes - idle == 300 * (8 * 4 + 8)
-    assert len(tracker.get_unique()[USER].ids) == 300 and tracker.nbytes == idle
+    assert len(tracker.get_unique()[USER].ids) == 300
+    assert tracker.nbytes - idle == RowSet(4096).nbytes  # the rows that the next delta will hold
 
 
 def push(model, amounts):

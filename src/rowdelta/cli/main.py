@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 import rowdelta
 from rowdelta import _install
 from rowdelta.cli.render import render
-from rowdelta.cli.text import printable
+from rowdelta.cli.text import printable, with_flags
 
 Command = Callable[[argparse.Namespace], int]
 
@@ -82,11 +82,17 @@ def _parser() -> argparse.ArgumentParser:
         "--keep-seconds", type=float, metavar="S", help="also keep the states of the last S seconds"
     )
     rollback.add_argument("--to", type=positive, required=True, metavar="SEQ")
+    rollback.add_argument(
+        "--allow-unfenced", action="store_true", help="accept a store that cannot fence the trainer"
+    )
     action = promote.add_mutually_exclusive_group(required=True)
     action.add_argument("seq", type=positive, nargs="?", metavar="SEQ", help="the commit")
     action.add_argument("--to", "--seq", type=positive, metavar="SEQ", help="the same")
     action.add_argument("--drop", action="store_true", help="delete the channel instead")
     promote.add_argument("--channel", default="stable", help="default: stable")
+    promote.add_argument(
+        "--force", action="store_true", help="the replicas are ready for another kind of program"
+    )
     parquet.add_argument("output")
     parquet.add_argument("--seq", type=positive, help="default: the newest")
     parquet.add_argument(
@@ -114,6 +120,12 @@ def _add_replica_arguments(parser: argparse.ArgumentParser, needs_directory: boo
     risk = "whoever can write to the log then runs code here"
     parser.add_argument("--allow-native", action="store_true", help=f"load compiled code: {risk}")
     parser.add_argument("--allow-pickle", action="store_true", help=f"load pickles: {risk}")
+    parser.add_argument(
+        "--allow-op",
+        action="append",
+        metavar="OP",
+        help="let the program call this op too, such as mylib::hash; may be repeated",
+    )
 
 
 def _add_server_arguments(parser: argparse.ArgumentParser) -> None:
@@ -190,7 +202,8 @@ def _compact(args: argparse.Namespace) -> int:
 
 
 def _rollback(args: argparse.Namespace) -> int:
-    print(f"seq {rowdelta.rollback(args.log, args.to)} holds the state of seq {args.to}")
+    seq = rowdelta.rollback(args.log, args.to, allow_unfenced=args.allow_unfenced)
+    print(f"seq {seq} holds the state of seq {args.to}")
     return 0
 
 
@@ -199,7 +212,7 @@ def _promote(args: argparse.Namespace) -> int:
         rowdelta.drop_channel(args.log, args.channel)
         print(f"channel {args.channel!r} is deleted")
     else:
-        seq = rowdelta.promote(args.log, args.seq or args.to, args.channel)
+        seq = rowdelta.promote(args.log, args.seq or args.to, args.channel, force=args.force)
         print(f"channel {args.channel!r} points at seq {seq}")
     return 0
 
@@ -215,7 +228,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         return args.run(args)
     except rowdelta.RowDeltaError as error:
-        print(f"rowdelta: {printable(str(error))}", file=sys.stderr)
+        print(f"rowdelta: {printable(with_flags(str(error)))}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 130

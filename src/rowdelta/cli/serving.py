@@ -80,4 +80,5 @@ def _subscription(args: argparse.Namespace, device: str | None) -> Subscription:
         args.allow_native,
         args.allow_pickle,
         args.interval,
+        tuple(args.allow_op or ()),
     )

@@ -24,3 +24,21 @@ def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
 
 def _cell(value: object) -> str:
     return f"{value:,}" if type(value) is int else printable(str(value))
+
+
+# What an error tells a caller in Python to pass, and the same for a command.
+_FLAGS = {
+    "allow_native=True": "--allow-native",
+    "allow_pickle=True": "--allow-pickle",
+    "allow_unfenced=True": "--allow-unfenced",
+    "force=True": "--force",
+    "in allow_ops": "with --allow-op",
+    "pick one with program=": "pick one with --program",
+}
+
+
+def with_flags(message: str) -> str:
+    """An error's message, with command-line flags in place of the arguments that it names."""
+    for argument, flag in _FLAGS.items():
+        message = message.replace(argument, flag)
+    return message

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, Literal
 
 import torch
@@ -21,6 +22,7 @@ from rowdelta.ir import (
     manifest,
     package,
     reach,
+    training_ops,
     unfilled,
     unread,
 )
@@ -87,6 +89,10 @@ def aot_compile(
     constants.rebind_aliases(exported)
     described = reach.completed(manifest.of_program(exported), exported)
     _check_compilable(exported, weights)
+    training_ops.check_intended(exported, described)
+    described = replace(
+        described, constants=constants.digests_of(constants.constants_read(exported))
+    )
     state = build_state(exported.state_dict, constants.tensor_constants(exported), described)
     unfilled.Unfilled(set(), traced_device(exported)).allocate(state)  # the compiler needs memory
     held = holdings.arrange(state, described)
@@ -184,8 +190,4 @@ def _check_compilable(exported: ExportedProgram, weights: bool) -> None:
     constants.check_supplied(exported)
     if weights and not constants.has_weights(exported):
         raise ExportError("the model has weights on the meta device; pass weights=False")
-    for view, owner in constants.views_of_state(exported):  # a package stores each tensor apart
-        raise ExportError(
-            f"{view!r} is a view of {owner!r}, and would not follow it once compiled; "
-            "take the view inside forward"
-        )
+    constants.check_no_views(exported)

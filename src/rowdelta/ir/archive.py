@@ -9,13 +9,13 @@ import shutil
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import torch
 
 from rowdelta import specs, urls
 from rowdelta.errors import FormatError, RowDeltaError
-from rowdelta.ir import documents, manifest, saved_subgraphs
+from rowdelta.ir import allowed_ops, documents, manifest, saved_subgraphs
 from rowdelta.ir.manifest import Manifest
 from rowdelta.private import torch_export
 
@@ -43,6 +43,13 @@ class InMemory(urls.File):
 
     def open(self) -> IO[bytes]:
         return io.BytesIO(self._data)
+
+
+class Permission(NamedTuple):
+    """Why a file does not open by default, and the argument that opens it."""
+
+    reason: str
+    argument: str
 
 
 class Archive:
@@ -119,10 +126,24 @@ class Archive:
                     return "a reference to a Python module"
                 if documents.has_free_expression(self._parse(name)):
                     return "a size expression that is not arithmetic"
+                if documents.has_free_name(self._parse(name)):
+                    return "a name that is not an identifier"
         calls = self.manifest().calls
         if documents.names_a_module(s for call in calls for s in (call.in_spec, call.out_spec)):
             return "a reference to a Python module"
         return None
+
+    def custom_ops(self) -> list[str]:
+        """The ops that it calls, and that a reader has to allow by name."""
+        graphs = [self._parse(name) for name in self.entries if name.startswith("models/")]
+        return allowed_ops.custom_among(set().union(*map(documents.targets, graphs)))
+
+    def permission_needed(self) -> Permission | None:
+        """What a reader must be given in order to open it, if its defaults will not do."""
+        if (code := self.code_to_run()) is not None:
+            return Permission(f"holds {code}", "allow_pickle=True")
+        ops = self.custom_ops()
+        return Permission("calls custom ops", f"allow_ops={ops}") if ops else None
 
     def _has_pickles(self, name: str) -> bool:
         """Whether an entry among the weights is a pickle, or is an index that lists one."""
@@ -195,26 +216,28 @@ def _is_plain(pickled: bytes) -> bool:
 
 @contextlib.contextmanager
 def open_archive(file: urls.File) -> Iterator[Archive]:
-    try:
-        with file.open() as stream, zipfile.ZipFile(stream) as zipped:
-            yield Archive(zipped, str(file))
-    except RowDeltaError:
-        raise
-    except OSError as error:
-        raise FormatError(f"cannot read {file}: {error.strerror or error}") from error
-    except Exception as error:  # zipfile and a walk over the wrong JSON raise nearly anything
-        raise FormatError(f"{file} is damaged, or is not a .pt2 file: {error!r}") from error
+    with file.hiding_secrets():
+        try:
+            with file.open() as stream, zipfile.ZipFile(stream) as zipped:
+                yield Archive(zipped, str(file))
+        except RowDeltaError:
+            raise
+        except OSError as error:
+            raise FormatError(f"cannot read {file}: {error.strerror or error}") from error
+        except Exception as error:  # zipfile and a walk over the wrong JSON raise nearly anything
+            raise FormatError(f"{file} is damaged, or is not a .pt2 file: {error!r}") from error
 
 
 @contextlib.contextmanager
 def blamed_on(file: urls.File) -> Iterator[None]:
     """For assembling a program from a file, whose parts may each be valid and yet not fit."""
-    try:
-        yield
-    except RowDeltaError:
-        raise
-    except Exception as error:
-        raise FormatError(f"cannot make a program of {file}: {error!r}") from error
+    with file.hiding_secrets():
+        try:
+            yield
+        except RowDeltaError:
+            raise
+        except Exception as error:
+            raise FormatError(f"cannot make a program of {file}: {error!r}") from error
 
 
 def read_manifest(file: urls.File) -> Manifest:

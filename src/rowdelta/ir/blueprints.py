@@ -11,6 +11,7 @@ from rowdelta import urls
 from rowdelta.arguments import check_path, check_type
 from rowdelta.errors import RowDeltaWarning
 from rowdelta.ir import archive, fitting, loader, package, stripping
+from rowdelta.ir.manifest import Manifest
 from rowdelta.model.view import ModelView
 from rowdelta.model.walk import view_of
 from rowdelta.types import PathLike
@@ -24,15 +25,23 @@ class Blueprint:
         data: A ``.pt2`` that ``load`` or ``aot_load`` opens. Unless it is compiled, every
             export of a model gives the same bytes, whatever its weights.
         prefix: What the trainer's names have in front of the program's, such as ``"model."``.
+        is_pickled: Whether a replica needs ``allow_pickle``.
+        custom_ops: What it needs in ``allow_ops``.
+        built_in: The digest of each attribute and constant that the program has built in.
+        knows_attributes: False if ``built_in`` has only the constants, since no trace was watched.
     """
 
     data: bytes
     is_compiled: bool
     prefix: str
+    built_in: dict[str, str]
+    knows_attributes: bool
+    is_pickled: bool = False
+    custom_ops: tuple[str, ...] = ()
 
 
 def blueprint_of(
-    program: ExportedProgram | PathLike,
+    program: ExportedProgram | PathLike | urls.File,
     trainer: ModelView,
     *,
     prefix: str | None = None,
@@ -50,8 +59,11 @@ def blueprint_of(
     if isinstance(program, ExportedProgram):
         stripped = stripping.of_program(program)
         return _of_graph(stripped, "the program", program.state_dict, trainer, prefix)
-    check_path("program", program, "an ExportedProgram or the path of a .pt2")
-    file = urls.File(program, storage_options)
+    if isinstance(program, urls.File):
+        file = program
+    else:
+        check_path("program", program, "an ExportedProgram or the path of a .pt2")
+        file = urls.File(program, storage_options)
     with archive.open_archive(file) as opened:
         stripped_file = None if opened.is_compiled else stripping.of_file(opened)
         size = sum(info.file_size for info in opened.entries.values())
@@ -72,10 +84,17 @@ def _of_graph(
 ) -> Blueprint:
     prefix = fitting.find_prefix(stripped.read, stripped.whole, tensors, trainer, prefix)
     with archive.open_archive(archive.InMemory(stripped.data, source)) as opened:
-        code = opened.code_to_run()
-    if code is not None:
-        _warn(f"{source} holds {code}, so replicas will open it only with allow_pickle=True")
-    return Blueprint(stripped.data, False, prefix)
+        needs = opened.permission_needed()
+        is_pickled, custom_ops = opened.code_to_run() is not None, tuple(opened.custom_ops())
+    if needs is not None:
+        _warn(f"{source} {needs.reason}, so replicas will open it only with {needs.argument}")
+    built_in = _built_in(stripped.described)
+    return Blueprint(stripped.data, False, prefix, *built_in, is_pickled, custom_ops)
+
+
+def _built_in(described: Manifest) -> tuple[dict[str, str], bool]:
+    """A constant may have been written to since the trace, so its own digest comes last."""
+    return (described.attributes or {}) | described.constants, described.attributes is not None
 
 
 def _of_package(data: bytes, source: str, trainer: ModelView, prefix: str | None) -> Blueprint:
@@ -90,7 +109,7 @@ def _of_package(data: bytes, source: str, trainer: ModelView, prefix: str | None
             "it, and replicas download weights that they then overwrite; compile it with "
             "weights=False"
         )
-    return Blueprint(data, True, prefix)
+    return Blueprint(data, True, prefix, *_built_in(contents.manifest))
 
 
 def _warn(message: str) -> None:

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from rowdelta.arguments import check_flag
 from rowdelta.errors import ArgumentError, FormatError
 from rowdelta.ir import (
     archive,
@@ -23,6 +22,7 @@ from rowdelta.ir import (
     stripping,
     unfilled,
 )
+from rowdelta.ir.allowed_ops import Trust
 from rowdelta.ir.compiled import CompiledRunner
 from rowdelta.ir.graph import GraphRunner, editable_graph, traced_device
 from rowdelta.ir.native import NativeCode
@@ -42,8 +42,7 @@ class Builder:
         data: A blueprint's.
         source: What errors call it.
         device: Where programs run. None means the CPU.
-        allow_pickle: As for ``load``.
-        allow_native: Accept a compiled package.
+        trust: What the program may do. A compiled package needs ``native``.
         mode: The tracking mode of each program.
         consumers: The consumers of each program's tracker.
         num_runners: As for ``aot_load``.
@@ -55,14 +54,11 @@ class Builder:
         source: str,
         *,
         device: torch.device | str | None,
-        allow_pickle: bool,
-        allow_native: bool,
+        trust: Trust,
         mode: ModeName,
         consumers: Sequence[str],
         num_runners: int = 1,
     ) -> None:
-        check_flag("allow_pickle", allow_pickle)
-        check_flag("allow_native", allow_native)
         loader.check_num_runners(num_runners)
         device = arguments.usable_device("cpu" if device is None else device)
         self.data = data
@@ -75,7 +71,7 @@ class Builder:
             raise FormatError(
                 f"{source} unpacks to {size:,} bytes, and the limit is {stripping.MAX_BYTES:,}"
             )
-        if is_compiled and not allow_native:
+        if is_compiled and not trust.native:
             raise FormatError(
                 f"{source} is a compiled package, and loading it runs its native code. "
                 "Pass allow_native=True if you trust all who can write to the log."
@@ -85,7 +81,7 @@ class Builder:
             if is_compiled:
                 self._recipe = _Package(self._file, device, int(num_runners))
             else:
-                self._recipe = _Graph(self._file, device, allow_pickle)
+                self._recipe = _Graph(self._file, device, trust)
 
     def outline(self) -> Outline:
         """What ``build`` needs of a ``memory``."""
@@ -106,18 +102,20 @@ class Builder:
                 program = self._recipe.build_in(memory, self._options)
                 if memory.is_blank:
                     unfilled.expect_all(program, torch.device("cpu"))
-        manifest.remember_inputs(program, self._recipe.manifest.inputs)
-        return program
+        manifest.remember(program, self._recipe.manifest)
+        return program.eval()
 
 
 class _Graph:
     """A program that is not compiled. All that are built from it share its runner."""
 
-    def __init__(self, file: archive.InMemory, device: torch.device, allow_pickle: bool) -> None:
-        exported, described = files.read(file, device, allow_pickle)
+    def __init__(self, file: archive.InMemory, device: torch.device, trust: Trust) -> None:
+        exported, described = files.read(file, device, trust)
         constants.check_supplied(exported)
         signature = Signature.of(exported, described.guards)
         runner = GraphRunner(exported.graph_module, editable_graph(exported), signature)
+        if described.training is None:  # once, and not in the eval() of each program
+            runner = runner.in_eval_mode()
         self._runner = runner if device == traced_device(exported) else runner.on(device)
         self._device = device
         if device.type == "cpu":

@@ -2,47 +2,12 @@
 
 import warnings
 
-from torch import fx, nn
 from torch.export import ExportedProgram
 
 from rowdelta.errors import RowDeltaWarning
-from rowdelta.ir import frozen_sizes, module_stacks
-from rowdelta.ops import calls
-from rowdelta.private import torch_export
+from rowdelta.ir import frozen_sizes
 
 _MOST_NAMED = 5
-
-
-def warn_of_training_mode(traced: nn.Module) -> None:
-    """For dropout, which makes answers random, and batch norm, which learns from each request."""
-    graphs = [part.graph for part in calls.graph_modules(traced)]
-    found: dict[str, None] = {}
-    for graph in graphs:
-        for node in graph.nodes:
-            kind = _training_behaviour(node)
-            if kind is not None:
-                found[f"{kind} in {module_stacks.innermost(node) or 'the model'!r}"] = None
-    if found:
-        _warn(
-            f"the program was exported in training mode, and keeps its {_listed(list(found))} on, "
-            "whatever eval() is called on later. Call model.eval() before the export."
-        )
-
-
-def _training_behaviour(node: fx.Node) -> str | None:
-    name = torch_export.op_name(node)
-    if name is None or not name.startswith("aten::"):
-        return None
-    given = torch_export.named_arguments(node)
-    if given.get("dropout_p"):  # attention
-        return "dropout"
-    if not any(given.get(flag) for flag in ("train", "training", "use_input_stats")):
-        return None
-    if given.get("running_mean") is not None:
-        return "batch norm"
-    if given.get("p") or (given.get("dropout") and given["num_layers"] > 1):  # between layers
-        return "dropout"
-    return "random slope" if "rrelu" in name else None
 
 
 def warn_of_frozen_sizes(program: ExportedProgram, *, only_batch_was_free: bool) -> None:

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
 
 from rowdelta.errors import ExportError, RowDeltaError
-from rowdelta.ir import arena_lookup, inverse_indices, lengths, offsets
+from rowdelta.ir import arena_lookup, inverse_indices, lengths, malformed, offsets
 from rowdelta.ir.arena_lookup import Slice
 from rowdelta.ir.compiled import with_constants
 from rowdelta.ir.entry_points import EXAMPLE_ROWS, EntryPoint
@@ -174,7 +174,9 @@ class _FlatProgram(nn.Module):
                 self._trace.slices[id(tensor)] = Slice(tensor, constant, place.first_row)
             state.append(tensor)
         inputs = self._runner.signature.slots
-        outputs = self._runner.module.forward(*state, *with_constants(tensors, inputs))
+        arguments = (*state, *with_constants(tensors, inputs))
+        out_spec = self._runner.signature.out_spec
+        outputs = malformed.run(out_spec, self._runner.module.forward, *arguments)
         self._trace.outputs = [Slot.of(output, {}) for output in outputs]
         if any(slot.symbolic for slot in (*inputs, *self._trace.outputs)):
             raise ExportError("a compiled program can only take and return tensors and constants")

@@ -1,6 +1,6 @@
 """Mends the constants of an ExportedProgram: its capture buffers, and copies of its state."""
 
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Mapping
 
 import torch
 from torch import Tensor, nn
@@ -8,7 +8,9 @@ from torch.export import ExportedProgram
 
 from rowdelta.errors import ExportError
 from rowdelta.ir import layouts
+from rowdelta.model import attributes
 from rowdelta.model.scratch import is_scratch
+from rowdelta.ops import transfer
 from rowdelta.private import torch_export
 
 
@@ -75,14 +77,30 @@ def check_supplied(program: ExportedProgram) -> None:
             )
 
 
-def views_of_state(program: ExportedProgram) -> Iterator[tuple[str, str]]:
-    """Each constant that is a part, or another shape, of a state tensor, with that tensor's key."""
+def check_no_views(program: ExportedProgram) -> None:
+    """Raise for a constant that is a part, or another shape, of a tensor of the ``state_dict``.
+
+    Once stored or moved it would be a copy, which no delta reaches.
+    """
     for name, view in constants_read(program).items():
         if lacks_values(view):  # and so has no address
             continue
         for owner, tensor in program.state_dict.items():
             if identity(view) != identity(tensor) and layouts.share_memory(view, tensor):
-                yield name, owner
+                raise ExportError(
+                    f"{name!r} is a view of {owner!r}, and would not follow it once the program "
+                    "is stored or moved; take the view inside forward"
+                )
+
+
+def digests_of(constants: Mapping[str, Tensor]) -> dict[str, str]:
+    """The digest of each constant that has values, other than the capture buffers."""
+    kept = {
+        name: tensor
+        for name, tensor in constants.items()
+        if not is_scratch(name) and attributes.has_values(tensor)
+    }
+    return transfer.run(attributes.digests_of(kept))
 
 
 def rebind_aliases(program: ExportedProgram) -> None:

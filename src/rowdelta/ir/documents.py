@@ -42,6 +42,26 @@ def has_free_expression(model: JsonObject) -> bool:
     return False
 
 
+def targets(model: JsonObject) -> set[str]:
+    """All that a serialized program calls, or passes to a higher-order op to be called."""
+    found = set()
+    for parent in objects(model["graph_module"]["graph"]):
+        for key in ("target", "as_operator"):
+            if isinstance(parent.get(key), str):
+                found.add(parent[key])
+    return found
+
+
+def has_free_name(model: JsonObject) -> bool:
+    """Whether a value or an argument is not named by an identifier. torch runs names as code."""
+    for parent in objects(model["graph_module"]["graph"]):
+        for key in ("name", "as_name"):
+            name = parent.get(key)
+            if isinstance(name, str) and name and not name.isidentifier():
+                return True
+    return False
+
+
 def tree_specs(model: JsonObject) -> Iterator[str]:
     """How the inputs and outputs of a serialized program, and of its submodules, nest."""
     for entry in model["graph_module"]["module_call_graph"]:

@@ -1,5 +1,6 @@
 """``rowdelta.export``."""
 
+import contextlib
 import functools
 import json
 import warnings
@@ -12,7 +13,7 @@ from torch import nn
 from torch.export import AdditionalInputs, ExportedProgram, ShapesCollection
 
 from rowdelta import specs
-from rowdelta.arguments import check_type
+from rowdelta.arguments import check_flag, check_type
 from rowdelta.errors import ExportError, RowDeltaError, RowDeltaWarning
 from rowdelta.ir import (
     arguments,
@@ -32,8 +33,10 @@ from rowdelta.ir import (
     tracing,
     unfilled,
 )
+from rowdelta.ir.attribute_reads import AttributeReads
 from rowdelta.ir.example import Example, Freedom
 from rowdelta.ir.manifest import META_KEY, Manifest, ModuleRecord, outermost
+from rowdelta.model import eval_mode
 from rowdelta.model.view import ModelView
 from rowdelta.model.walk import view_of
 from rowdelta.private import torch_export, torch_nn, torch_shapes
@@ -46,14 +49,15 @@ def export(
     dynamic_shapes: Any = None,
     *,
     method: str = "forward",
+    training: bool = False,
 ) -> ExportedProgram:
     """Export ``model`` with its capture ops, and with the metadata that ``load`` needs.
 
-    An untracked model is tracked for the export only. The model is left as it was, but must not be
-    used meanwhile. The program shares the model's weights, and has marks of its own.
-    Weights on the meta device give a program without them, to be filled from a log.
+    It traces in eval mode, and tracks an untracked model for the export only. The model is left as
+    it was, but must not be used meanwhile. The program shares the model's weights, and has marks of
+    its own. Weights on the meta device give a program without them, to be filled from a log.
 
-    It warns of a size that should vary but was frozen, and of layers left in training mode.
+    It warns of a size that should vary but was frozen.
 
     Args:
         model: An unsharded model: eager, quantized, or itself a loaded program.
@@ -61,7 +65,9 @@ def export(
         kwargs: An example of its keyword arguments.
         dynamic_shapes: As for ``torch.export.export``. By default, batch size and id count vary.
         method: What to trace: the name of a method, or a dotted path to a submodule or its method.
+        training: Trace each module in the mode that it is in, and so keep dropout on, for example.
     """
+    check_flag("training", training)
     check_type("model", model, nn.Module, "an nn.Module")
     arguments.check_example(args, kwargs)
     shape_types = dict | tuple | list | ShapesCollection | AdditionalInputs | None
@@ -69,17 +75,22 @@ def export(
     with fused.as_plain(model, (args, kwargs)) as plain:
         view = view_of(plain)
         _check_exportable(view)
-        program, freedom = _export(view, method, (tuple(args), dict(kwargs or {})), dynamic_shapes)
+        given = tuple(args), dict(kwargs or {})
+        with contextlib.nullcontext() if training else eval_mode.entered(view):
+            program, freedom = _export(view, method, given, dynamic_shapes, training)
     for omission in view.omissions:
         warnings.warn(omission, RowDeltaWarning, stacklevel=2)
-    cautions.warn_of_training_mode(program.graph_module)
     if dynamic_shapes is None:
         cautions.warn_of_frozen_sizes(program, only_batch_was_free=freedom is Freedom.BATCH)
     return program
 
 
 def _export(
-    view: ModelView, method: str, given: tuple[tuple[Any, ...], dict[str, Any]], dynamic_shapes: Any
+    view: ModelView,
+    method: str,
+    given: tuple[tuple[Any, ...], dict[str, Any]],
+    dynamic_shapes: Any,
+    training: bool,
 ) -> tuple[ExportedProgram, Freedom | None]:
     called = methods.find(view.root, method)
     example.register_types(given)
@@ -93,7 +104,9 @@ def _export(
             records.pop("", None)
         rebuildable = tuple(path for path in outermost(list(records)) if path)
         trace = functools.partial(_trace, view.root, called, device, rebuildable)
-        program, freedom = _first_that_traces(trace, examples, type(view.root).__name__)
+        reads = AttributeReads(view, training)
+        with reads.watching():
+            program, freedom = _first_that_traces(trace, examples, type(view.root).__name__)
     constants.rebind_aliases(program)
     constants.check_supplied(program)
     manifest = Manifest(
@@ -106,6 +119,8 @@ def _export(
         method,
         has_weights=constants.has_weights(program),
         tied=constants.ties_without_values(program),
+        training=training,
+        attributes=reads.digests(),
     )
     manifest = reach.completed(manifest, program)
     meta = program.graph_module.meta

@@ -22,6 +22,7 @@ from rowdelta.ir import (
     reach,
     unfilled,
 )
+from rowdelta.ir.allowed_ops import Trust
 from rowdelta.ir.graph import GraphRunner, editable_graph, traced_device
 from rowdelta.ir.manifest import Manifest
 from rowdelta.ir.program import Program, TrackingOptions, build_state, container
@@ -43,6 +44,7 @@ def load(
     mode: ModeName = "id_only",
     consumers: Sequence[str] = (DEFAULT_CONSUMER,),
     allow_pickle: bool = False,
+    allow_ops: Sequence[str] = (),
     storage_options: StorageOptions = None,
 ) -> Program:
     """Load a program that keeps recording, with nothing pending. It needs none of the model's code.
@@ -58,20 +60,24 @@ def load(
         mode: The tracking mode of ``program.tracker``.
         consumers: The consumers of ``program.tracker``.
         allow_pickle: Accept a file that makes torch run code of the file's choosing.
+        allow_ops: Ops that the file may call besides the built-in ones that touch only their
+            tensors, by name, such as ``"mylib::hash"``.
         storage_options: Passed to fsspec.
     """
     check_flag("rebuild", rebuild)
-    check_flag("allow_pickle", allow_pickle)
+    trust = Trust.of(allow_pickle, allow_ops)
     if device is not None:
         device = arguments.usable_device(device)
     options = TrackingOptions(mode=mode, consumers=consumers)
     if isinstance(source, ExportedProgram):
         described = manifest.of_program(source)
         constants.rebind_aliases(source)
+        if device not in (None, traced_device(source)):
+            constants.check_no_views(source)
         return _assemble(source, described, device, rebuild, options)
     check_path("source", source, "a path or an ExportedProgram")
     file = urls.File(source, storage_options)
-    exported, described = read(file, device, allow_pickle)
+    exported, described = read(file, device, trust)
     with archive.blamed_on(file):
         program = _assemble(exported, described, device, rebuild, options)
     memory.move_to_huge_pages(program.parameters())
@@ -110,7 +116,7 @@ def _assemble(
             runner = runner.on(device)
         program = Program(runner, state, options)
     unfilled.expect(program, device or traced_on)
-    manifest.remember_inputs(program, reach.completed(described, exported).inputs)
+    manifest.remember(program, reach.completed(described, exported))
     return program
 
 
@@ -121,14 +127,14 @@ def move(state: nn.Module, device: torch.device) -> None:
 
 
 def read(
-    file: urls.File, device: torch.device | None, allow_pickle: bool
+    file: urls.File, device: torch.device | None, trust: Trust
 ) -> tuple[ExportedProgram, Manifest]:
     """Check a file, and have torch read it. Its tensors may be on the CPU, not on ``device``."""
     with contextlib.ExitStack() as stack:
         local = stack.enter_context(file.fetched())
         with archive.open_archive(local) as opened:
             described = opened.manifest()
-            _check_loadable(opened, allow_pickle)
+            _check_loadable(opened, trust)
             saved_on = opened.accelerators()
             if device is None:
                 _check_present(saved_on, opened.source)
@@ -154,15 +160,20 @@ def _check_present(devices: set[str], source: str) -> None:
             ) from error
 
 
-def _check_loadable(file: archive.Archive, allow_pickle: bool) -> None:
+def _check_loadable(file: archive.Archive, trust: Trust) -> None:
     if archive.COMPILED in file.entries:
         raise FormatError(f"{file.source} is a compiled package; open it with rowdelta.aot_load")
     file.verify()
-    code = None if allow_pickle else file.code_to_run()
+    code = None if trust.pickles else file.code_to_run()
     if code is not None:
         raise FormatError(
             f"{file.source} holds {code}, and loading it could run arbitrary code. Write it "
             "with rowdelta.save, or pass allow_pickle=True if you trust it."
+        )
+    if refused := trust.refused(file.custom_ops()):
+        raise FormatError(
+            f"{file.source} calls {refused}, which may touch more than their tensors, such as "
+            "files. If you trust those ops, name them in allow_ops."
         )
     unknown = input_types.register_known(file.container_types())
     if unknown:

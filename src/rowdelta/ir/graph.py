@@ -10,7 +10,7 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 
 from rowdelta.errors import ExportError
-from rowdelta.ir import fusion, jagged_checks, offsets, peepholes
+from rowdelta.ir import fusion, jagged_checks, offsets, peepholes, training_ops
 from rowdelta.ir.plain_requests import PlainRequests
 from rowdelta.ir.signature import Signature, Slot
 from rowdelta.model.scratch import FETCHER, is_scratch
@@ -150,6 +150,12 @@ class GraphRunner:
             node.kwargs = fx.node.map_aggregate(node.kwargs, move)
 
         return self._edited(edit)
+
+    def in_eval_mode(self) -> "GraphRunner":
+        """A runner whose dropout and batch norm are off. That is this one, if they are already."""
+        return (
+            self._edited(training_ops.switch_off) if training_ops.first_in(self._module) else self
+        )
 
     def lowered(self, lowerings: Mapping[Any, Callable[..., object]]) -> "GraphRunner":
         """A runner that calls these functions in place of these ops and functions."""

@@ -109,7 +109,7 @@ def _consumers(tracker: Tracker) -> dict[str, Consumer]:
 
 def _add_unread(source: Consumer, target: Consumer) -> None:
     """``source`` keeps what it has yet to read."""
-    claim = Claim(source, peek=True)
+    claim = Claim(source, peek=True, for_delta=False)
     source.lock.run(claim.take_ids)
     traffic = {fqn: inbox.traffic for fqn, inbox in source.inboxes.items()}
 

@@ -7,13 +7,15 @@ from typing import Any
 
 import torch
 
-from rowdelta.private import torch_export
+from rowdelta.private import torch_export, torchrec_keyed
 from rowdelta.private.torch_export import pytree
 
 # DLRMTrain and TorchRec's pipelines take this dataclass, but TorchRec does not register it.
 _BATCH_MODULE, _BATCH = "torchrec.datasets.utils", "torchrec.datasets.utils.Batch"
 
 _uses_stand_ins = False
+
+torchrec_keyed.keep_key_dim()
 
 
 @dataclass

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor, fx
 from torchrec import KeyedJaggedTensor
 
-from rowdelta.ops import bags, strides
+from rowdelta.ir import malformed
+from rowdelta.ops import strides
 from rowdelta.private import torch_export, torchrec_jagged
 from rowdelta.private.torch_export import pytree
 
@@ -106,5 +107,5 @@ def lower_counted(chosen: Tensor, given: Tensor, keys: list[int], counts: Tensor
     if not chosen.is_cpu:
         rows = given.unbind()
         unclamped = torch.stack([rows[key] for key in keys], dim=1)
-        bags.count_malformed(counts, (chosen != unclamped).any())
+        malformed.note((chosen != unclamped).any(), counts)
     return chosen

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, fx
 
 from rowdelta.errors import ArgumentError
+from rowdelta.ir import malformed
 from rowdelta.ops import bags
 from rowdelta.private import torch_export
 
@@ -58,6 +59,5 @@ def lower(
 
 def _clamped(values: Tensor, lengths: Tensor, counts: Tensor | None) -> Tensor:
     clamped = bags.clamp_lengths(lengths.reshape(-1), values.shape[0]).view_as(lengths)
-    if counts is not None:
-        bags.count_malformed(counts, (clamped != lengths).any())
+    malformed.note((clamped != lengths).any(), counts)
     return clamped

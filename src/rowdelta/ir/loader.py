@@ -68,7 +68,7 @@ def aot_load(
     with archive.blamed_on(source):
         runner = CompiledRunner(runners, contents.spec, _blanks(contents.spec, state, runners.code))
         program = Program(runner, state, TrackingOptions(mode=mode, consumers=consumers))
-    manifest.remember_inputs(program, contents.manifest.inputs)
+    manifest.remember(program, contents.manifest)
     return program
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 from torch.export import ExportedProgram
@@ -16,6 +16,7 @@ from rowdelta.specs import AccessedFeatures, AccessedInputs, CollectionSpec, is_
 
 META_KEY = "rowdelta"
 _INPUTS = "_rowdelta_inputs"  # the attribute of a loaded program that holds its manifest's
+_TRACE = "_rowdelta_trace"  # and the one that holds its ``training`` and ``attributes``
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,10 @@ class Manifest:
     has_weights: bool = True  # False if some of the state_dict was on the meta device
     # Keys without values that are one tensor, each with the first. torch's files do not tell.
     tied: dict[str, str] = field(default_factory=dict)
+    # The next two are None unless ``rowdelta.export`` has recorded them.
+    training: bool | None = None  # its argument of that name
+    attributes: dict[str, str] | None = None  # a digest of each attribute that the trace read
+    constants: dict[str, str] = field(default_factory=dict)  # in a package: those of its tensors
     format_version: int = specs.PROGRAM_FORMAT
 
     def accessed_features(self) -> dict[str, list[AccessedFeatures]]:
@@ -98,8 +103,22 @@ def of_program(program: ExportedProgram, source: str = "the program") -> Manifes
     return from_captures(described_buffers(program), source)
 
 
-def remember_inputs(program: nn.Module, inputs: AccessedInputs | None) -> None:
-    vars(program)[_INPUTS] = inputs
+class Trace(NamedTuple):
+    """How a loaded program was traced: the fields of its manifest that have these names."""
+
+    training: bool | None = None
+    attributes: dict[str, str] | None = None
+
+
+def remember(program: nn.Module, described: Manifest) -> None:
+    """Keep on a loaded program what it needs of its manifest."""
+    vars(program)[_INPUTS] = described.inputs
+    vars(program)[_TRACE] = described.training, described.attributes
+
+
+def remembered_trace(module: nn.Module) -> Trace | None:
+    """None for a module that is not a loaded program."""
+    return Trace(*vars(module).get(_TRACE, ())) if _INPUTS in vars(module) else None
 
 
 def remembered_inputs(program: nn.Module) -> AccessedInputs | None:

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from rowdelta.errors import FormatError
+from rowdelta.errors import ArgumentError, FormatError
 from rowdelta.ir import archive, layouts
 from rowdelta.private import torch_export
 
@@ -32,6 +32,7 @@ class NativeCode:
         if device.type == "cpu":
             self._folder.cleanup()
         self._bound: list[Tensor] = []
+        self._addresses: list[int] = []  # of those, as the code has them
 
     def constant_names(self) -> list[str]:
         return list(self._runner.get_constant_names_to_original_fqns().values())
@@ -53,6 +54,7 @@ class NativeCode:
         names = self._runner.get_constant_names_to_original_fqns()
         bound = {own: constants[name].detach() for own, name in names.items() if name in constants}
         self._bound += bound.values()  # keeps the memory alive
+        self._addresses += map(Tensor.data_ptr, bound.values())
         use_inactive, check_all_given, user_managed = False, False, True
         self._runner.update_constant_buffer(bound, use_inactive, check_all_given, user_managed)
 
@@ -66,6 +68,11 @@ class NativeCode:
             tensor.data = tensor.new_empty(0)
 
     def run(self, inputs: list[Tensor]) -> list[Tensor]:
+        if list(map(Tensor.data_ptr, self._bound)) != self._addresses:
+            raise ArgumentError(
+                "a tensor of the compiled program has lost the storage that its code reads: it was "
+                "freed, offloaded or moved; call aot_load again"
+            )
         if self.device.type == "cpu":
             return self._runner.run(inputs)
         with self._on_device():  # it takes the current device's stream

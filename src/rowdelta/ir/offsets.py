@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, fx
 
 from rowdelta.errors import ArgumentError
+from rowdelta.ir import malformed
 from rowdelta.ops import bags, calls, capture
 from rowdelta.private import torch_export
 
@@ -61,7 +62,7 @@ def lower(
     """``checked`` in traceable aten."""
     if not offsets.is_cpu:
         return _clamped(ids, offsets, closed, counts)
-    clamped = _clamped(ids, offsets, closed, None)
+    clamped = bags.clamp_offsets(offsets, ids.shape[0], closed=closed)
     # As tensors: the tracer would take a condition on sizes to hold, as it does for the example.
     num_ids = offsets.new_full((), ids.shape[0])
     num_bags = offsets.new_full((), offsets.shape[0] - 1 if closed else offsets.shape[0])
@@ -73,8 +74,7 @@ def lower(
 
 def _clamped(ids: Tensor, offsets: Tensor, closed: bool, counts: Tensor | None) -> Tensor:
     clamped = bags.clamp_offsets(offsets, ids.shape[0], closed=closed)
-    if counts is not None:
-        bags.count_malformed(counts, (clamped != offsets).any())
+    malformed.note((clamped != offsets).any(), counts)
     return clamped
 
 

@@ -74,7 +74,7 @@ def fill(
                     raw[name]["tensor_meta"]["device"] = _device_of(values[name])
                 info = zipfile.ZipInfo(f"{TOP}/{folder.path}{path_name}")
                 with archive.open(info, "w", force_zip64=True) as entry:
-                    entry.writelines(_blocks(values[names[0]], is_blank=is_scratch(names[0])))
+                    entry.writelines(blocks(values[names[0]], is_blank=is_scratch(names[0])))
             info = zipfile.ZipInfo(f"{TOP}/{folder.path}{folder.listing}")
             archive.writestr(info, json.dumps(index))
         for name in skeleton.entries:
@@ -102,7 +102,7 @@ def _device_of(tensor: Tensor) -> dict[str, Any]:
     return {"type": tensor.device.type, "index": tensor.device.index}
 
 
-def _blocks(tensor: Tensor, is_blank: bool) -> Iterator[memoryview]:
+def blocks(tensor: Tensor, is_blank: bool) -> Iterator[memoryview]:
     """All the memory that the tensor is a view of."""
     if lacks_values(tensor):
         return

@@ -48,6 +48,31 @@ def use_scratch(program: Program, scratch: Mapping[str, Tensor]) -> None:
     program.tracker.forget_owners()
 
 
+def clear_damaged_scratch(program: Program) -> bool:
+    """Zero the capture buffers if they hold what no capture writes, and return whether they did.
+
+    Requests write to them, so no checksum can cover them. A mark or a raw id of a row that does not
+    exist would make a read index out of range.
+    """
+    view = view_of(program)
+    is_sound = all(map(_are_sound, marks_by_path(view).values()))
+    for fqn, raw in _pairs_by_table(view).items():
+        rows = raw.pairs[:-1, 1]  # each is a row plus one, or negative while it is filled
+        is_sound &= bool(rows.abs().max() <= view.tables[fqn].spec.rows and raw.dropped >= 0)
+    if not is_sound:
+        for tensor in scratch_of(program).values():
+            tensor.zero_()
+    return not is_sound
+
+
+def _are_sound(marks: Marks) -> bool:
+    ends = [*marks.bases[1:], geometry.summary_start(len(marks.marks))]
+    spans = zip(marks.bases, marks.table_rows, ends, strict=True)
+    padding = [marks.marks[base + rows : end] for base, rows, end in spans]
+    are_flags = marks.marks.max() <= 1 and not torch.cat(padding).any()
+    return bool(are_flags and (marks.counts >= 0).all())
+
+
 def leave_scratch(program: Program) -> None:
     """Give a program that will not run again blank capture buffers, which nobody else reads."""
     blank = {name: torch.zeros_like(tensor) for name, tensor in scratch_of(program).items()}

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from rowdelta.errors import FormatError
-from rowdelta.ir import cautions, constants, unfilled
+from rowdelta.ir import constants, malformed, manifest, unfilled
+from rowdelta.ir.graph import GraphRunner
 from rowdelta.ir.manifest import Manifest
 from rowdelta.ir.plain_requests import PlainRequests
 from rowdelta.ir.signature import Signature, Slot
@@ -50,7 +51,7 @@ class TrackingOptions(TypedDict):
 class Program(torch_nn.ConvertingModule):
     """What ``load`` and ``aot_load`` return: a module with the model's arguments and state keys.
 
-    Its graph behaves as the model did at export: ``train()`` reaches only rebuilt modules.
+    Its graph stays in the mode that it was traced in: ``train()`` reaches only rebuilt modules.
     """
 
     _runner: Runner
@@ -103,30 +104,37 @@ class Program(torch_nn.ConvertingModule):
         if torch.compiler.is_compiling() or is_dynamo_active():
             outputs = runner(self, self._leaves(args, kwargs))
             return pytree.tree_unflatten(outputs, runner.signature.out_spec)
-        plain = runner.plain_requests
-        leaves = plain.leaves(args, kwargs)
-        if leaves is None:
-            leaves = self._leaves(args, kwargs)
-        return plain.result(runner(self, leaves))
+        outputs = malformed.run(runner.signature.out_spec, self._run, args, kwargs)
+        return runner.plain_requests.result(outputs)
 
     def train(self, mode: bool = True) -> Self:
-        """As usual, but ``eval()`` warns of dropout or batch norm that the graph keeps on."""
-        graph = self.traced_module
-        if not mode and graph is not None:
-            cautions.warn_of_training_mode(graph)
+        """Set the mode of the rebuilt modules. The graph stays in the mode that it was traced in.
+
+        There is one exception. If the graph has dropout or batch norm on, and ``export`` did not
+        record that as intended, ``eval()`` turns them off for good.
+        """
+        trace = manifest.remembered_trace(self) or manifest.Trace()
+        if not mode and trace.training is None and isinstance(self._runner, GraphRunner):
+            vars(self).update(_runner=self._runner.in_eval_mode())
         return super().train(mode)
+
+    def _run(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Sequence[Any]:
+        runner = self._runner
+        leaves = runner.plain_requests.leaves(args, kwargs)
+        return runner(self, self._leaves(args, kwargs) if leaves is None else leaves)
 
     def _leaves(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
         request = self._runner.signature.flatten(args, kwargs)
-        for malformed in request.malformed:
-            self._count(malformed)
+        for flag in request.malformed:
+            self._count(flag)
+            malformed.note(flag)
         return request.leaves
 
-    def _count(self, malformed: Tensor) -> None:
+    def _count(self, flag: Tensor) -> None:
         """The graph gets lengths that are clamped already, so its own ops would count nothing."""
         for module in self.modules():
             if isinstance(module, Marks):
-                bags.count_malformed(module.counts, malformed)
+                bags.count_malformed(module.counts, flag)
 
     def _start_tracking(self) -> Tracker:
         tracker = self._tracker.value = track(self, **self._tracking_options)
@@ -178,12 +186,12 @@ class _Declared(list[AccessedFeatures]):
 
 
 def build_state(
-    persistent: Mapping[str, Tensor], transient: Mapping[str, Tensor], manifest: Manifest
+    persistent: Mapping[str, Tensor], transient: Mapping[str, Tensor], described: Manifest
 ) -> nn.Module:
     """A tree of bare modules that holds the tensors, without copying, and blank marks."""
-    root = _module_tree(_apart(persistent, manifest.tied), transient)
+    root = _module_tree(_apart(persistent, described.tied), transient)
     device = torch.device("cpu")
-    for path, spec in manifest.collections.items():
+    for path, spec in described.collections.items():
         for weight in _table_weights(path, spec, persistent):
             device = weight.device
         container(root, path).add_module(CHILD, Marks(spec, device, in_graph=True))
@@ -191,7 +199,7 @@ def build_state(
         if table.id_map is not None:
             pairs = RawIdPairs(table.spec.rows, 0, table.device, in_graph=True)
             table.id_map.module.add_module(CHILD, pairs)
-    for path, features in manifest.declared.items():
+    for path, features in described.declared.items():
         vars(container(root, path))["get_accessed_features"] = _Declared(features)
     return root
 

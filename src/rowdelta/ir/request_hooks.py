@@ -10,10 +10,9 @@ from torch import Tensor, nn
 from torchrec import EmbeddingBagCollection, KeyedJaggedTensor
 from torchrec.modules.mc_modules import ManagedCollisionModule
 
-from rowdelta.ir import batch_size_hooks, batch_sizes, jagged, naming, offsets, unfilled
+from rowdelta.ir import batch_size_hooks, batch_sizes, jagged, malformed, naming, offsets, unfilled
 from rowdelta.model.configs import table_configs
 from rowdelta.model.scratch import scratch_child
-from rowdelta.ops import bags
 from rowdelta.private.torch_export import pytree
 from rowdelta.tracking.marks import Marks
 
@@ -29,8 +28,9 @@ def check_jagged(
     for name, value in given.items():
         leaves, spec = pytree.tree_flatten(value, is_leaf=jagged.is_jagged)
         for leaf, leaf_name in zip(leaves, naming.of_leaves(spec, name), strict=True):
-            if jagged.is_jagged(leaf):
-                jagged.checked(leaf, leaf_name)
+            flag = jagged.checked(leaf, leaf_name).malformed if jagged.is_jagged(leaf) else None
+            if flag is not None:
+                malformed.note(flag)
 
 
 def _names(module: nn.Module, count: int) -> list[str]:
@@ -78,8 +78,8 @@ def _fitted(module: nn.Module, features: KeyedJaggedTensor, name: str) -> KeyedJ
     read = sorted(set(jagged.positions_of(wanted, keys, name)))
     batch = batch_sizes.with_inverse(batch, keys, read, name)
     marks = scratch_child(module)
-    if batch.malformed is not None and isinstance(marks, Marks):
-        bags.count_malformed(marks.counts, batch.malformed)
+    if batch.malformed is not None:
+        malformed.note(batch.malformed, marks.counts if isinstance(marks, Marks) else None)
     if isinstance(module, EmbeddingBagCollection):
         return batch_sizes.as_features(batch, keys, read)
     return batch_sizes.written_out(batch, keys, read)  # once quantized, it ignores the batch sizes

@@ -7,6 +7,7 @@ import zipfile
 from collections import OrderedDict
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import fx
@@ -15,11 +16,22 @@ from torch.export import ExportedProgram
 from rowdelta import specs, urls
 from rowdelta.arguments import check_path, check_type
 from rowdelta.errors import ExportError, RowDeltaWarning
-from rowdelta.ir import archive, constants, manifest, module_stacks, node_names, payloads, reach
+from rowdelta.ir import (
+    archive,
+    constants,
+    manifest,
+    module_stacks,
+    node_names,
+    payloads,
+    reach,
+    storages,
+    training_ops,
+)
 from rowdelta.ir.graph import GraphRunner, editable_graph
 from rowdelta.ir.manifest import Manifest
 from rowdelta.ir.program import build_state
 from rowdelta.ir.signature import Signature
+from rowdelta.model.scratch import is_scratch
 from rowdelta.ops import calls
 from rowdelta.private import torch_export
 from rowdelta.private.torch_export import pytree
@@ -46,15 +58,17 @@ def save(
     constants.check_supplied(program)
     described = reach.completed(manifest.of_program(program), program)
     described = replace(described, has_weights=constants.has_weights(program))
-    for view, owner in constants.views_of_state(program):
-        _warn(
-            f"{view!r} is a view of {owner!r}, and will not follow it once loaded; "
-            "take the view inside forward"
-        )
+    constants.check_no_views(program)
+    training_ops.check_intended(program, described)
+    program = torch_export.with_parts(
+        program,
+        state_dict=storages.trimmed(program.state_dict),
+        constants=storages.trimmed(_without_unread(program, described)),
+    )
     skeleton = checked_skeleton(program, described, str(file))
-    code = skeleton.code_to_run()
-    if code is not None:
-        _warn(f"{file} holds {code}, so load will open it only with allow_pickle=True")
+    if (needs := skeleton.permission_needed()) is not None:
+        message = f"{file} {needs.reason}, so load will open it only with {needs.argument}"
+        warnings.warn(message, RowDeltaWarning, stacklevel=2)
     with file.written() as out:
         payloads.fill(skeleton, program.state_dict, program.constants, out)
 
@@ -71,8 +85,17 @@ def checked_skeleton(program: ExportedProgram, described: Manifest, name: str) -
     return skeleton
 
 
-def _warn(message: str) -> None:
-    warnings.warn(message, RowDeltaWarning, stacklevel=3)
+def _without_unread(program: ExportedProgram, described: Manifest) -> dict[str, Any]:
+    """The constants, with no values for those that neither the graph nor a rebuilt module reads.
+
+    A buffer outside the ``state_dict`` may hold anything, such as the last batch.
+    """
+    read, kept = constants.constants_read(program), dict(program.constants)
+    for name, tensor in constants.tensor_constants(program).items():
+        is_rebuilt = any(specs.is_within(name, path) for path in described.modules)
+        if name not in read and not is_rebuilt and not is_scratch(name):
+            kept[name] = constants.empty_like(tensor, "meta")
+    return kept
 
 
 def _skeleton(program: ExportedProgram, described: Manifest) -> bytes:

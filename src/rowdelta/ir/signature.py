@@ -17,7 +17,7 @@ from torchrec.distributed.types import Awaitable
 from rowdelta.errors import ArgumentError
 from rowdelta.ir import batch_sizes, inverse_indices, jagged, naming
 from rowdelta.ir.guards import Guards
-from rowdelta.private import torch_export, torchrec_jagged
+from rowdelta.private import torch_export, torchrec_jagged, torchrec_keyed
 from rowdelta.private.torch_export import pytree
 from rowdelta.types import dtype_name
 
@@ -263,11 +263,13 @@ def _children(value: Any, spec: pytree.TreeSpec, name: str) -> list[Any]:
         return _fields(value, spec, name)
     if spec.type is not KeyedTensor:
         return pytree.SUPPORTED_NODES[spec.type].flatten_fn(value)[0]
-    keys = list(spec.context[0])
+    keys, key_dim = list(spec.context[0]), torchrec_keyed.key_dim_in(spec.context)
+    if value.key_dim() != key_dim:
+        raise ArgumentError(f"{name} had key_dim={key_dim} at export, not {value.key_dim()}")
     if value.keys() == keys:
         return [value.values()]
     # Quantizing or sharding a collection may reorder its output.
-    return [torch.cat([value[key] for key in keys], dim=1)]
+    return [torch.cat([value[key] for key in keys], dim=key_dim)]
 
 
 def _fields(value: Any, spec: pytree.TreeSpec, name: str) -> list[Any]:

@@ -4,19 +4,33 @@ It edits the JSON of a ``.pt2``. torch reads none of the file, and the weights a
 """
 
 import copy
+import functools
 import io
 import json
 import zipfile
-from collections.abc import Collection, Hashable, Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from torch import Tensor
 from torch.export import ExportedProgram
 
 from rowdelta import specs
 from rowdelta.errors import ArgumentError, ExportError, FormatError
-from rowdelta.ir import archive, constants, documents, manifest, payloads, reach, saving, unread
+from rowdelta.ir import (
+    archive,
+    constants,
+    documents,
+    manifest,
+    payloads,
+    reach,
+    saving,
+    storages,
+    training_ops,
+    unread,
+)
 from rowdelta.ir.archive import Archive
 from rowdelta.ir.documents import JsonObject
 from rowdelta.ir.manifest import Manifest
@@ -39,11 +53,13 @@ class Stripped(NamedTuple):
         data: Its ``.pt2``.
         read: The shapes of the state that it has kept.
         whole: The shapes of the state that it had.
+        described: Its manifest, with the digests of its constants.
     """
 
     data: bytes
     read: ModelView
     whole: ModelView
+    described: Manifest
 
 
 def check_size(num_bytes: int, what: str, cure: str) -> None:
@@ -63,16 +79,14 @@ def of_program(program: ExportedProgram) -> Stripped:
     program = _own_copy(program)
     constants.rebind_aliases(program)
     constants.check_supplied(program)
-    for view, owner in constants.views_of_state(program):
-        raise ExportError(
-            f"{view!r} is a view of {owner!r}, and would not follow it in a replica; "
-            "take the view inside forward"
-        )
+    constants.check_no_views(program)
     for name, tensor in program.state_dict.items():
         if not payloads.is_plain(tensor):
             raise ExportError(f"{name!r} is a subclass of Tensor, which no log can restore")
     tied = constants.ties({name: constants.identity(t) for name, t in program.state_dict.items()})
     described = replace(reach.completed(manifest.of_program(program), program), tied=tied)
+    training_ops.check_intended(program, described)
+    program = torch_export.with_parts(program, constants=storages.trimmed(program.constants))
     skeleton = saving.checked_skeleton(program, described, "the program")
 
     read = constants.constants_read(program)
@@ -110,15 +124,17 @@ def of_file(file: Archive) -> Stripped:
     text = specs.encode(described)
     _make_canonical(model, text)
 
+    values = _constants_in(file, {n: p for n, p in others.items() if not is_scratch(n)})
     entries = {
-        **_folder(file, payloads.WEIGHTS, weights, kept=()),
-        **_folder(file, payloads.CONSTANTS, others, kept={n for n in read if not is_scratch(n)}),
+        **_folder(file, payloads.WEIGHTS, weights, kept={}),
+        **_folder(file, payloads.CONSTANTS, others, kept=values),
         archive.MODEL: json.dumps(model).encode(),
         _SAMPLE_INPUTS: b"",
         f"extra/{archive.MANIFEST}": text.encode(),
         **{name: file.read(name) for name in _FORMAT_ENTRIES if name in file.entries},
     }
-    return Stripped(_zipped(entries, file.source), _outline(weights, described), whole)
+    described = replace(described, constants=constants.digests_of(values))
+    return Stripped(_zipped(entries, file.source), _outline(weights, described), whole, described)
 
 
 def _bare(described: Manifest, ties: dict[str, str]) -> Manifest:
@@ -160,26 +176,53 @@ def _outline(weights: Mapping[str, JsonObject], described: Manifest) -> ModelVie
     return view_of(build_state(state, {}, described))
 
 
+def _constants_in(file: Archive, index: Mapping[str, JsonObject]) -> dict[str, Tensor]:
+    """The constants that are stored as plain bytes, without what else their storages held."""
+    paths = {
+        name: payloads.CONSTANTS.path + payload["path_name"] for name, payload in index.items()
+    }
+    _check_constants(sum(file.entries[path].file_size for path in set(paths.values())), file.source)
+    read = functools.cache(lambda path: np.frombuffer(bytearray(file.read(path)), np.uint8))
+    storage_of = functools.cache(lambda path: torch.from_numpy(read(path)).untyped_storage())
+    tensors = {}
+    for name, payload in index.items():
+        meta = payload["tensor_meta"]
+        if meta is None or payload["use_pickle"] or not file.entries[paths[name]].file_size:
+            continue
+        sizes, strides = ([size["as_int"] for size in meta[key]] for key in ("sizes", "strides"))
+        tensor = torch.empty(0, dtype=torch_export.dtype_numbered(meta["dtype"]), device="cpu")
+        offset = meta["storage_offset"]["as_int"]
+        tensors[name] = tensor.set_(storage_of(paths[name]), offset, sizes, strides)
+    return storages.trimmed(tensors)
+
+
 def _folder(
-    file: Archive, folder: payloads.Folder, index: dict[str, JsonObject], kept: Collection[str]
+    file: Archive, folder: payloads.Folder, index: dict[str, JsonObject], kept: Mapping[str, Tensor]
 ) -> dict[str, bytes]:
-    """The entries for the tensors of ``index``, of which only those ``kept`` have values."""
-    copied: dict[str, str] = {}  # old path -> new name. Tensors that share an entry go on doing so.
+    """The entries for the tensors of ``index``.
+
+    Of the plain ones, only those ``kept`` have values. A constant that is a pickle is copied.
+    """
+    path_names: dict[Hashable, str] = {}  # by storage. Tensors that share an entry go on doing so.
     entries = {}
     for number, (name, payload) in enumerate(index.items()):
-        if payload["tensor_meta"] is None:
+        meta = payload["tensor_meta"]
+        if meta is None:
             raise FormatError(f"{file.source} holds {name!r}, which is not a tensor")
-        path_name = f"{folder.prefix}{number}"
+        path_name, data = f"{folder.prefix}{number}", b""
         if name in kept:
-            payload["path_name"] = copied.setdefault(folder.path + payload["path_name"], path_name)
-            continue
-        payload.update(path_name=path_name, use_pickle=False)
-        payload["tensor_meta"].update(
-            device={"type": "meta", "index": None}, storage_offset={"as_int": 0}
-        )
-        entries[folder.path + path_name] = b""
-    _check_constants(sum(file.entries[path].file_size for path in copied), file.source)
-    entries |= {folder.path + path_name: file.read(path) for path, path_name in copied.items()}
+            tensor = kept[name]
+            path_name = path_names.setdefault(torch_export.storage_identity(tensor), path_name)
+            data = b"".join(payloads.blocks(tensor, is_blank=False))
+            meta["storage_offset"] = {"as_int": tensor.storage_offset()}
+            meta["strides"] = [{"as_int": stride} for stride in tensor.stride()]
+        elif payload["use_pickle"] and not is_scratch(name):
+            data = file.read(folder.path + payload["path_name"])
+        elif folder is payloads.WEIGHTS or is_scratch(name):
+            payload["use_pickle"] = False
+            meta.update(device={"type": "meta", "index": None}, storage_offset={"as_int": 0})
+        payload["path_name"] = path_name
+        entries[folder.path + path_name] = data
     documents.move_to_cpu(index)
     return entries | {folder.path + folder.listing: json.dumps({"config": index}).encode()}
 

@@ -38,11 +38,11 @@ def ready_for_export(
 
         collections = {}
         for path, site, marks in attach.attach(view, skipped=None):
-            collections[path] = replace(marks.spec, path=path, declared={})
+            spec = collections[path] = _as_it_pools_now(marks.spec, site.spec, path)
             if site.kind is not SiteKind.COLLECTION:
                 continue
-            if stand_ins.can_bypass_tables(site.module, marks.spec):
-                forward = functools.partial(stand_ins.collection_forward, site.module, marks.spec)
+            if stand_ins.can_bypass_tables(site.module, spec):
+                forward = functools.partial(stand_ins.collection_forward, site.module, spec)
                 shadow(undo, marks, "stand_in", forward)
         undo.enter_context(quantized.traceable(view, device, functools.partial(shadow, undo)))
 
@@ -62,6 +62,15 @@ def ready_for_export(
         undo.enter_context(batch_size_hooks.installed(view))
         undo.enter_context(torch_export.size_oblivious())
         yield collections
+
+
+def _as_it_pools_now(
+    tracked: specs.CollectionSpec, now: specs.CollectionSpec, path: str
+) -> specs.CollectionSpec:
+    """A tracked collection's description is as old as its marks, and a table's mode can change."""
+    pairs = zip(tracked.tables, now.tables, strict=True)
+    tables = tuple(replace(old, pooling=new.pooling) for old, new in pairs)
+    return replace(tracked, tables=tables, path=path, declared={})
 
 
 def shadow(undo: contextlib.ExitStack, module: nn.Module, name: str, value: object) -> None:

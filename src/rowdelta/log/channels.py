@@ -1,28 +1,22 @@
-"""Channels: named pointers into a log, and ``promote``, which moves them."""
+"""Channels: named pointers into a log."""
 
-import logging
+import functools
 import urllib.parse
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from rowdelta import specs
-from rowdelta.arguments import check_type, checked_count
-from rowdelta.errors import ArgumentError, FormatError, StreamError
+from rowdelta.arguments import check_type
+from rowdelta.errors import ArgumentError, FormatError
 from rowdelta.log.log import Log
-from rowdelta.log.plan import Planner
 from rowdelta.log.records import (
     CHANNELS,
-    DATA,
     LOG_FORMAT,
-    PROGRAMS,
     checksum,
-    data_name,
-    program_name,
 )
 from rowdelta.log.store import StorageOptions, Url
 from rowdelta.specs import Count
 from rowdelta.types import Position
-
-logger = logging.getLogger(__name__)
 
 MAX_NAME_BYTES = 64
 
@@ -40,38 +34,14 @@ class Pointer:
     format_version: int = LOG_FORMAT
 
 
-def promote(
-    url: Url, seq: int, channel: str = "stable", storage_options: StorageOptions = None
-) -> int:
-    """Point a channel at ``seq``, which may lie before its present one. Returns ``seq``.
-
-    The channel's replicas go to that seq and no further. Retention keeps what leads up to it.
-
-    Args:
-        url: The log's directory or fsspec URL.
-        seq: A commit that the log still holds.
-        channel: Any text of up to 64 bytes. A channel is made by its first promotion.
-        storage_options: Passed to fsspec.
-    """
-    seq = checked_count("seq", seq)
-    check_name(channel)
-    log = Log.at(url, storage_options)
-    position = _reachable(log, seq)
-    pointer = Pointer(*position, _checksum_of(position))
+def point(log: Log, channel: str, position: Position) -> Callable[[], None]:
+    """Write a channel's file, and return a function that undoes that. Both raise OSError."""
     name = _file_name(channel)
     before = log.read_if_present(name, _MAX_FILE_BYTES)
-    with log.writing():
-        log.store.write(name, specs.encode(pointer).encode())
-        try:
-            _reachable(log, seq)
-        except (ArgumentError, FormatError) as error:
-            if before is None:
-                log.store.remove(name)
-            else:
-                log.store.write(name, before)
-            raise StreamError(f"retention deleted seq {seq} as it was being promoted") from error
-    logger.info("%r: channel %r points at seq %d", log.url, channel, seq)
-    return seq
+    log.store.write(name, specs.encode(Pointer(*position, _checksum_of(position))).encode())
+    if before is None:
+        return functools.partial(log.store.remove, name)
+    return functools.partial(log.store.write, name, before)
 
 
 def drop_channel(url: Url, channel: str, storage_options: StorageOptions = None) -> None:
@@ -127,17 +97,3 @@ def _file_name(channel: str) -> str:
 
 def _checksum_of(position: Position) -> str:
     return checksum(f"{position.run_id}/{position.seq}".encode())
-
-
-def _reachable(log: Log, seq: int) -> Position:
-    """Raises unless all files are there that a new replica would need."""
-    listing = log.nonempty_listing()
-    listing.check_holds(seq)
-    commits = Planner(log, listing).way_to(seq)
-    needed = {data_name(file) for commit in commits for file in commit.files}
-    needed.update(map(program_name, commits[-1].programs.values()))
-    for folder in (DATA, PROGRAMS):
-        needed.difference_update(f"{folder}/{name}" for name in log.names(folder))
-    if needed:
-        raise FormatError(f"{log.describe(min(needed))} is missing, and seq {seq} needs it")
-    return commits[-1].position

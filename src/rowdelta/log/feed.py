@@ -133,7 +133,8 @@ def _deltas(
             parts, chunk, nbytes = {}, chunk + 1, 0
         parts.setdefault(fqn, []).append(rows)
         nbytes += rows.nbytes
-    yield replace(_with_rows(empty, parts), dense=projection.tensors(source.dense), chunk=chunk)
+    dense, extra = projection.tensors(source.dense), projection.extra_state_of(commit)
+    yield replace(_with_rows(empty, parts), dense=dense, chunk=chunk, extra_state=extra)
 
 
 def _no_rows(schema: Schema) -> dict[str, TableRows]:

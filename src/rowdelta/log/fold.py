@@ -109,14 +109,16 @@ def fold(log: Log, commits: Sequence[Commit], position: Position, label: str = "
     except Exception:
         writer.discard()
         raise
-    snapshot = as_snapshot(commits[-1], schema, writer.finish(), recorded or tally.digests(), wire)
+    snapshot = as_snapshot(commits, schema, writer.finish(), recorded or tally.digests(), wire)
     return replace(snapshot, run_id=position.run_id, seq=position.seq)
 
 
 def as_snapshot(
-    commit: Commit, schema: Schema, files: list[DataFile], digests: Digests, wire: Wire
+    commits: Sequence[Commit], schema: Schema, files: list[DataFile], digests: Digests, wire: Wire
 ) -> Commit:
-    """The record of ``files``, which hold the whole state that ``commit`` leads to."""
+    """The record of ``files``, which hold the whole state that a plan's ``commits`` lead to."""
+    commit = commits[-1]
+    is_unchanged = not any(delta.files for delta in commits[1:])
     return Commit(
         "snapshot",
         *commit.position,
@@ -125,9 +127,10 @@ def as_snapshot(
         schema,
         digests,
         wire,
-        rolls_back_to=commit.rolls_back_to,
+        rolls_back_to=commits[0].rolls_back_to if is_unchanged else None,
         programs=commit.programs,
         metadata=commit.metadata,
+        extra_state=commit.extra_state,
         time=commit.time,
     )
 

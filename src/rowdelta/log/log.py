@@ -109,12 +109,13 @@ class Log:
     def _extend(self, commit: Commit) -> bool:
         """Append a delta without a listing, if all is as usual.
 
-        Retention never keeps the last commit of a run without the one after it. So while a delta's
-        base is there, its own seq is free only if no other writer has had it.
+        Retention never keeps the last delta of a run without the commit after it. So while a delta
+        follows a delta that is there, its own seq is free only if no other writer has had it.
         """
         if commit.kind != "delta" or commit.seq <= SHORT:
             return False
-        if self._run_at(commit.seq - 1) != commit.base.run_id:
+        base = self._readable(commit.seq - 1)
+        if base is None or base.kind != "delta" or base.run_id != commit.base.run_id:
             return False
         try:
             self.store.create(record_name(COMMITS, commit.seq), records.seal(commit))
@@ -125,8 +126,8 @@ class Log:
     def _append_to_listed(self, commit: Commit, known_runs: Container[str] | None) -> None:
         head = max(records.record_seqs(self.store.list(COMMITS)), default=0)
         if known_runs is not None and 0 < head < commit.seq:
-            run = self._run_at(head)
-            if run is not None and run not in known_runs:
+            newest = self._readable(head)
+            if newest is not None and newest.run_id not in known_runs:
                 raise self._fenced(head)
         if commit.kind == "delta" and head < commit.seq - 1:
             missing = self.describe(record_name(COMMITS, commit.seq - 1))
@@ -150,11 +151,11 @@ class Log:
             f"another writer has taken over {self.url!r} at seq {seq}; a log has one writer"
         )
 
-    def _run_at(self, seq: int) -> str | None:
+    def _readable(self, seq: int) -> Commit | None:
         """None if the commit's record is damaged, or gone."""
         name = record_name(COMMITS, seq)
         try:
-            return records.unseal(self.store.read(name, records.MAX_RECORD_BYTES), name).run_id
+            return records.unseal(self.store.read(name, records.MAX_RECORD_BYTES), name)
         except (FileNotFoundError, FormatError):
             return None
 

@@ -17,7 +17,7 @@ from rowdelta.specs import Schema
 from rowdelta.types import Evictions, TableRows
 
 # What stands for the raw id of a row that has no owner. Each is a real raw id in the other kind of
-# map, and no record says which kind a table has.
+# map, and older snapshots do not say which kind a table has.
 MCH_UNOWNED = 2**63 - 1
 HASH_ZCH_UNOWNED = -1
 
@@ -136,7 +136,7 @@ class Owners:
                 raise DeltaError(f"table {fqn!r}: the snapshot does not hold each row once")
             owners[fqn] = np.empty(size, np.int64)
             owners[fqn][rows] = raw_ids
-            unowned[fqn] = _unowned_of_whole(raw_ids)
+            unowned[fqn] = recorded_unowned(schema, fqn) or _unowned_of_whole(raw_ids)
         handed_over = {}
         for fqn, before in self._owners.items():
             is_same_kind = unowned.get(fqn) == self._unowned[fqn]
@@ -147,6 +147,12 @@ class Owners:
             handed_over[fqn] = rows, before[rows]
         self._owners, self._unowned = owners, unowned
         return handed_over
+
+
+def recorded_unowned(schema: Schema, fqn: str) -> int | None:
+    """What stands for no owner in a table, if the schema names its kind of map."""
+    kind = (schema.id_map_kinds or {}).get(fqn)
+    return None if kind is None else {"sorted": MCH_UNOWNED, "hashed": HASH_ZCH_UNOWNED}[kind]
 
 
 def unowned_in(rows: TableRows, size: int | None) -> int | None:

@@ -7,13 +7,15 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
+import torch
 
 from rowdelta import atomic
 from rowdelta.arguments import check_flag, check_path, checked_count
+from rowdelta.casts import checked_cast
 from rowdelta.errors import ArgumentError, DeltaError, FormatError, InstallError
 from rowdelta.log.fold import schema_of
 from rowdelta.log.log import Log
-from rowdelta.log.owners import MCH_UNOWNED, Owners, unowned_in
+from rowdelta.log.owners import Owners, recorded_unowned, unowned_in
 from rowdelta.log.plan import Planner
 from rowdelta.log.records import Commit
 from rowdelta.log.staging import StagedCommit
@@ -76,8 +78,18 @@ def _lines_of_delta(delta: Delta, with_evictions: bool) -> Iterator[_Lines]:
     def unowned(fqn: str, rows: TableRows) -> int:
         if fqn in known:
             return known[fqn].unowned
-        size = None if delta.schema is None else delta.schema.tables[fqn][0]
-        return unowned_in(rows, size) or MCH_UNOWNED  # a lone -1 may well be a raw id
+        if delta.schema is None:
+            found = unowned_in(rows, None)
+        else:
+            size, _ = delta.schema.tables[fqn]
+            found = recorded_unowned(delta.schema, fqn) or unowned_in(rows, size)
+        if found is None:
+            raise DeltaError(
+                f"table {fqn!r}: this Delta does not name its kind of managed collision, so a raw "
+                "id cannot be told from a row without one. Give to_parquet the log's url, or give "
+                "read_log evictions=True."
+            )
+        return found
 
     yield from _rows(delta.tables.items(), unowned)
 
@@ -94,7 +106,7 @@ def _lines_of_commit(
 
     def unowned(fqn: str, rows: TableRows) -> int:
         size, _ = schema.tables[fqn]
-        return unowned_in(rows, size) or in_snapshot(fqn)
+        return recorded_unowned(schema, fqn) or unowned_in(rows, size) or in_snapshot(fqn)
 
     with StagedCommit(log, commit, schema) as staged:
         may_evict = bool(schema.id_maps) or _replaces_a_state(commit, planner)
@@ -145,7 +157,10 @@ def _rows(
     for fqn, rows in chunks:
         if len(rows.ids) and rows.columns is not None:
             raise DeltaError(f"table {fqn!r} has only one rank's columns; use Delta.merge first")
-        row_ids, embeddings = rows.ids.cpu().numpy(), rows.values.float().cpu().numpy()
+        row_ids, embeddings = (
+            rows.ids.cpu().numpy(),
+            checked_cast(rows.values.cpu(), torch.float32, f"table {fqn!r}").numpy(),
+        )
         if rows.raw_ids is None:
             yield _Lines(fqn, row_ids, None, None, embeddings)
         else:

@@ -2,11 +2,12 @@
 
 import functools
 from collections.abc import Iterable, Iterator, Mapping, Set
-from dataclasses import dataclass
-from typing import TypeVar
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
+from rowdelta import extra_state
 from rowdelta.log.portion import Portion
-from rowdelta.log.records import Digests
+from rowdelta.log.records import Commit, Digests
 from rowdelta.specs import Schema
 from rowdelta.types import TableRows
 
@@ -15,17 +16,18 @@ _T = TypeVar("_T")
 
 @dataclass(frozen=True)
 class Projection:
-    """For each table and dense tensor of ``source`` that a reader wants, the reader's name."""
+    """For each table, dense tensor and extra state that a reader wants, the reader's name."""
 
     source: Schema
     tables: Mapping[str, str]
     dense: Mapping[str, str]
+    extra_state: Mapping[str, str] = field(default_factory=dict)
 
     @staticmethod
     def whole(source: Schema) -> "Projection":
         """Everything, under the log's names."""
-        tables = {fqn: fqn for fqn in source.tables}
-        return Projection(source, tables, {name: name for name in source.dense})
+        parts = source.tables, source.dense, source.extra_state
+        return Projection(source, *({name: name for name in names} for names in parts))
 
     @functools.cached_property
     def schema(self) -> Schema:
@@ -37,6 +39,8 @@ class Projection:
             dense=_renamed(source.dense, self.dense),
             id_maps=_renamed(source.id_maps, self.tables),
             pooling=pooling,
+            id_map_kinds=_renamed(source.id_map_kinds or {}, self.tables),
+            extra_state=tuple(self.extra_state.values()),
         )
 
     @functools.cached_property
@@ -60,6 +64,10 @@ class Projection:
 
     def tensors(self, dense: Mapping[str, _T]) -> dict[str, _T]:
         return _renamed(dense, self.dense)
+
+    def extra_state_of(self, commit: Commit) -> dict[str, Any]:
+        """The decoded values, by the reader's paths."""
+        return extra_state.decode(_renamed(commit.extra_state, self.extra_state))
 
     def digests(self, logged: Digests) -> Digests:
         return Digests(_renamed(logged.tables, self.tables), _renamed(logged.dense, self.dense))

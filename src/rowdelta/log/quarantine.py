@@ -43,6 +43,10 @@ class Quarantine:
         entry = _Entry(commit, type(error), str(error), file, stamp, time.monotonic())
         self._entries = [entry, *self._entries][:_MAX_ENTRIES]
 
+    def release_all(self) -> None:
+        """Let every commit be tried again. A new target may hold what the last one could not."""
+        self._entries = []
+
     def __contains__(self, commit: Commit) -> bool:
         """Whether it has been unusable. It may have been mended since."""
         return any(entry.commit == commit for entry in self._entries)

@@ -31,7 +31,13 @@ WIRES: tuple[Wire, ...] = ("exact", "fp16", "int8")  # each loses more than the 
 
 _LATEST_TIME = 1e11  # beyond the year 5000
 _RECORD_NAME = re.compile(r"(\d{20})\.json")
-_LEADING_SEQ = re.compile(r"\d{20}")
+# What follows the seq in the names that rowdelta gives to files, by folder. A write to a local disk
+# that is cut short leaves such a name with a token and ".tmp" after it.
+_AFTER_THE_SEQ = {
+    COMMITS: r"\.json|-[0-9a-f]{32}\.probe",
+    CHECKPOINTS: r"\.json",
+    DATA: r"-(after-[0-9a-f]{8}-)?[0-9a-f]{12}-\d{5,}\.safetensors",
+}
 _LINE_LENGTH = 16
 
 
@@ -71,12 +77,17 @@ class DataFile:
 
 @dataclass(frozen=True)
 class ProgramFile:
-    """A ``.pt2`` without weights. It is that of the module at ``prefix`` in the log's model."""
+    """A ``.pt2`` without weights. It is that of the module at ``prefix`` in the log's model.
+
+    ``compiled``, ``pickled`` and ``custom_ops`` say what a replica must allow in order to open it.
+    """
 
     checksum: Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f]{32}$")]
     size: Annotated[int, msgspec.Meta(ge=0, le=MAX_FILE_BYTES)]
     compiled: bool = False
     prefix: str = ""
+    pickled: bool = False
+    custom_ops: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -89,10 +100,15 @@ class Digest:
 
 @dataclass(frozen=True)
 class Digests:
-    """Of the state at a position, or of a part of it, by name."""
+    """Of the state at a position, or of a part of it, by name.
+
+    ``attributes`` are the trainer's numbers and small tensors outside its ``state_dict``. No log
+    holds their values, but a program that has one built in can tell when it is out of date.
+    """
 
     tables: dict[str, Digest]
     dense: dict[str, Digest]
+    attributes: dict[str, str] = field(default_factory=dict)
 
     def differing(self, other: "Digests") -> list[str]:
         """The names whose values are not the same in both."""
@@ -104,13 +120,15 @@ class Digests:
         return names
 
     def updated(self, newer: "Digests") -> "Digests":
-        return Digests(self.tables | newer.tables, self.dense | newer.dense)
+        attributes = self.attributes | newer.attributes
+        return Digests(self.tables | newer.tables, self.dense | newer.dense, attributes)
 
     def changed_since(self, older: "Digests") -> "Digests":
         """The entries that ``older`` has to be updated with."""
         return Digests(
             {fqn: new for fqn, new in self.tables.items() if older.tables.get(fqn) != new},
             {name: new for name, new in self.dense.items() if older.dense.get(name) != new},
+            {k: new for k, new in self.attributes.items() if older.attributes.get(k) != new},
         )
 
 
@@ -135,6 +153,7 @@ class Commit:
     rolls_back_to: Count | None = None  # the seq whose state a rollback has published again
     programs: dict[str, ProgramFile] = field(default_factory=dict)  # that serve this state, by name
     metadata: dict[str, Any] | None = None  # the user's
+    extra_state: dict[str, Any] = field(default_factory=dict)  # encoded, by module path
     time: Annotated[float, msgspec.Meta(ge=0, le=_LATEST_TIME)] = field(default_factory=time.time)
     format_version: int = LOG_FORMAT
 
@@ -238,10 +257,10 @@ def record_seqs(names: list[str]) -> list[int]:
     return [int(match[1]) for match in matches if match]
 
 
-def leading_seq(name: str) -> int | None:
-    """The seq that a record, a data file or a leftover of either is named after."""
-    match = _LEADING_SEQ.match(name)
-    return int(match[0]) if match else None
+def seq_of_own_file(folder: str, name: str) -> int | None:
+    """The seq that a record, a data file or a leftover is named after. None for any other name."""
+    match = re.fullmatch(rf"(\d{{20}})({_AFTER_THE_SEQ[folder]})(\.[0-9a-f]{{32}}\.tmp)?", name)
+    return int(match[1]) if match else None
 
 
 class _Sealed(msgspec.Struct):

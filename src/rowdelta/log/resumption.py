@@ -71,7 +71,7 @@ class Resumption:
         logged = schema_of(self.snapshot)
         if logged.fingerprint != schema.fingerprint or logged.id_maps != schema.id_maps:
             return False
-        return logged.pooling in (None, schema.pooling)
+        return logged.extra_state == schema.extra_state and not logged.lookup_conflict(schema)
 
     def next_position(self) -> Position:
         """Of a new run's first commit."""

@@ -2,18 +2,24 @@
 
 import contextlib
 import os
+import posixpath
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import fsspec
+from fsspec.archive import AbstractArchiveFileSystem
+from fsspec.asyn import AsyncFileSystem
+from fsspec.implementations.cached import CachingFileSystem
+from fsspec.implementations.dirfs import DirFileSystem
 from fsspec.implementations.local import LocalFileSystem
 from fsspec.implementations.memory import MemoryFileSystem
 
-from rowdelta import atomic, forks, urls
+from rowdelta import atomic, exits, forks, urls
 from rowdelta.arguments import check_path, check_type
 from rowdelta.errors import ArgumentError, StreamError
 from rowdelta.locks import Mutex
+from rowdelta.redaction import hiding_secrets_of, redacted
 from rowdelta.urls import StorageOptions
 from rowdelta.worker import within
 
@@ -31,7 +37,7 @@ class Store(Protocol):
 
     A file is visible whole or not at all, and is durable and visible to every client once the
     call that wrote it has returned. Every failure is an OSError. A write that raises may still
-    have happened.
+    have happened. ``url`` is for messages, and has a mask in place of any secret.
     """
 
     url: str
@@ -71,21 +77,52 @@ def open_store(url: Url, options: StorageOptions = None) -> Store:
         raise ArgumentError("url must not be empty")
     if "://" not in url:  # a plain path stays text: fsspec would read "::" as a chain
         return LocalStore(url, LocalFileSystem, os.path.abspath(os.path.expanduser(url)))
-    settings = {"use_listings_cache": False, **(options or {})}
-    filesystem, root = urls.resolve(url, settings)
+    filesystem, root = _connect(url, options or {})
     if isinstance(filesystem, LocalFileSystem):
-        return LocalStore(url, LocalFileSystem, root)
+        return LocalStore(redacted(url), LocalFileSystem, root)
     if isinstance(filesystem, MemoryFileSystem):
-        return MemoryStore(url, MemoryFileSystem, root)
-    return FsspecStore(url, lambda: urls.resolve(url, settings)[0], root)
+        return MemoryStore(redacted(url), MemoryFileSystem, root)
+    store = FsspecStore(redacted(url), lambda: _connect(url, options or {})[0], root)
+    return store if store.url == url else _StoreWithSecrets(store, url)
 
 
 def address_of(url: Url) -> str:
-    """The same text for the usual spellings of one log's URL."""
+    """The same text for the usual spellings of one log's URL. It shows no secret."""
     url = os.fspath(url).removeprefix("file://")
     if "://" in url:
-        return url.rstrip("/")
+        return redacted(url).rstrip("/")
     return os.path.realpath(os.path.expanduser(url))
+
+
+def _connect(url: str, options: Mapping[str, Any]) -> tuple[fsspec.AbstractFileSystem, str]:
+    """The file system that holds the log, with no cache in between, and the log's path there.
+
+    A log's files and listings change. Of the layers that a chained URL can put in front of a store,
+    only ``dir::`` passes that on: a cache or an archive goes on showing what it saw first.
+    """
+    layers, _, last = url.rpartition("::")
+    is_chained = "://" in last and bool(layers)
+    if is_chained and layers.partition("://")[0] != "dir":
+        raise _cannot_follow(url)
+    settings = {"use_listings_cache": False, **options}
+    if is_chained:  # fsspec gives an inner layer only the options under its protocol
+        protocol = last.partition("://")[0]
+        settings[protocol] = {"use_listings_cache": False, **options.get(protocol, {})}
+    filesystem, root = urls.resolve(url, settings)
+    if isinstance(filesystem, DirFileSystem):
+        filesystem, root = filesystem.fs, posixpath.join(filesystem.path, root.lstrip("/"))
+    if isinstance(filesystem, CachingFileSystem | AbstractArchiveFileSystem):
+        raise _cannot_follow(url)
+    if isinstance(filesystem, AsyncFileSystem) and not filesystem.asynchronous:
+        exits.keep_usable(filesystem.loop)
+    return filesystem, root
+
+
+def _cannot_follow(url: str) -> ArgumentError:
+    return ArgumentError(
+        f"{redacted(url)!r} puts a cache or an archive in front of the log, which would hide new "
+        "commits; give the URL of the store itself"
+    )
 
 
 class FsspecStore:
@@ -278,6 +315,18 @@ class WatchedStore:
             return within(self.timeout, lambda: method(*args), late)
         finally:
             self._on_answer()
+
+
+class _StoreWithSecrets(WatchedStore):
+    """A store whose URL has a password or a signature, which its errors must not show."""
+
+    def __init__(self, store: Store, secret_url: str) -> None:
+        super().__init__(store, on_answer=lambda: None)
+        self._secret_url = secret_url
+
+    def _ask(self, method: Callable[..., _T], *args: object) -> _T:
+        with hiding_secrets_of(self._secret_url):
+            return method(*args)
 
 
 @contextlib.contextmanager

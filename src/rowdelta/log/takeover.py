@@ -115,6 +115,7 @@ def empty_delta(head: Commit, digests: Digests | None, writer: str | None = None
         resumes=head.run_id,
         programs=head.programs,
         metadata=head.metadata,
+        extra_state=head.extra_state,
     )
 
 

@@ -4,8 +4,8 @@ import logging
 import time
 from dataclasses import replace
 
-from rowdelta.arguments import check_seconds, checked_count
-from rowdelta.log import programs
+from rowdelta.arguments import check_flag, check_seconds, checked_count
+from rowdelta.log import fencing, programs
 from rowdelta.log.digests import Tally
 from rowdelta.log.fold import check_digests, fold, schema_of
 from rowdelta.log.log import Log
@@ -53,12 +53,21 @@ def compact(
     return listing.head
 
 
-def rollback(url: Url, seq: int, storage_options: StorageOptions = None) -> int:
+def rollback(
+    url: Url, seq: int, storage_options: StorageOptions = None, *, allow_unfenced: bool = False
+) -> int:
     """Publish the state at ``seq`` again, as a new run. Returns its seq. Fences a live trainer.
 
     The new commit has the programs and the metadata of the old one. No channel moves.
+
+    Args:
+        url: The log's directory or fsspec URL.
+        seq: A commit that the log still holds.
+        storage_options: Passed to fsspec.
+        allow_unfenced: Accept a store that cannot fence the trainer. Stop the trainer first.
     """
     seq = checked_count("seq", seq)
+    check_flag("allow_unfenced", allow_unfenced)
     log = Log.at(url, storage_options)
     listing = log.nonempty_listing()
     listing.check_holds(seq)
@@ -66,6 +75,9 @@ def rollback(url: Url, seq: int, storage_options: StorageOptions = None) -> int:
     its_programs = {file: programs.read(log, file) for file in commits[-1].programs.values()}
     takeover = Takeover.begin(log)
     with log.writing():
+        if not allow_unfenced:
+            fencing.check_client(log.store)
+            fencing.check_server(log.store)
         snapshot = fold(log, commits, Position(new_run_id(), takeover.head + 1), takeover.label)
         snapshot = takeover.commit(log, replace(snapshot, rolls_back_to=seq, time=time.time()))
         for file, data in its_programs.items():  # retention may have taken them meanwhile

@@ -32,7 +32,7 @@ class Report:
         head: The log's highest seq.
         files_checked: The number of records and data files read.
         problems: One sentence for each. The log is intact if there is none.
-        strays: Files that no record names. They are harmless, and retention deletes them.
+        strays: Files that no record names. They are harmless. Retention deletes rowdelta's own.
     """
 
     head: int
@@ -103,7 +103,7 @@ def _check_commits(log: Log, planner: Planner, report: Report) -> None:
 
 
 def _may_follow_a_gap(log: Log, planner: Planner, seq: int) -> bool:
-    """A takeover may leap, and retention leaves a gap after the history that a channel needs."""
+    """A takeover may leap, and retention leaves a gap after each older stretch that it keeps."""
     commit = planner.record(seq)
     if isinstance(commit, Commit) and commit.skips_seqs:
         return True

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rowdelta.casts import checked_cast
 from rowdelta.model import packing
 from rowdelta.model.id_maps import IdMap
 from rowdelta.model.tables import Shard, Table, within
@@ -69,10 +70,13 @@ def read_rows(
 
 def peek_rows(wanted: Sequence[Wanted], owners_of: Callable[[IdMap], Tensor]) -> list[TableRows]:
     """As ``read_rows``, of sorted ids, but the values may be the table's own memory."""
-    if not all(_is_one_block(table, ids) for table, ids in wanted):
-        return read_rows(wanted, owners_of)
-    results = []
-    for table, ids in wanted:
+    are_blocks = [_is_one_block(table, ids) for table, ids in wanted]
+    scattered = [some for some, is_block in zip(wanted, are_blocks, strict=True) if not is_block]
+    copies, results = iter(read_rows(scattered, owners_of)), []
+    for (table, ids), is_block in zip(wanted, are_blocks, strict=True):
+        if not is_block:
+            results.append(next(copies))
+            continue
         (matrix,), block = table.matrices(), slice(ids[0], ids[-1] + 1)
         raw_ids = None if table.id_map is None else owners_of(table.id_map)[block]
         results.append(
@@ -116,7 +120,10 @@ class ShardRows(NamedTuple):
 
 
 def by_shard(table: Table, rows: TableRows) -> list[ShardRows]:
-    """``rows`` are localized, and have every column that is held here."""
+    """``rows`` are localized, and have every column that is held here.
+
+    Raises DeltaError for a value that the table's dtype cannot hold.
+    """
     if table.is_quantized:
         return _by_quantized_shard(table, rows)
     parts = []
@@ -127,14 +134,15 @@ def by_shard(table: Table, rows: TableRows) -> list[ShardRows]:
         values = rows.values
         if values.shape[1] != shard.cols:
             values = values[:, start : start + shard.cols]
-        parts.append(ShardRows(shard, rows.ids, values.detach().to(shard.weight().dtype)))
+        cast = checked_cast(values.detach(), shard.weight().dtype, f"table {table.fqn!r}")
+        parts.append(ShardRows(shard, rows.ids, cast))
     return parts
 
 
 def _by_quantized_shard(table: Table, rows: TableRows) -> list[ShardRows]:
     """The process holds all of such a table. Scale and bias depend on every column of a row."""
     dtype = table.spec.dtype
-    packed = TableRows(rows.ids, packing.pack(rows.values.detach(), dtype))
+    packed = TableRows(rows.ids, packing.pack(rows.values.detach(), dtype, f"table {table.fqn!r}"))
     parts = []
     for shard in table.shards:
         its_rows = packed

@@ -3,6 +3,9 @@
 import torch
 from torch import Tensor
 
+from rowdelta.casts import checked_cast
+from rowdelta.errors import DeltaError
+
 SCALE_BIAS_BYTES = 4
 
 _CODE_BITS = {"int8": 8, "int4": 4, "int2": 2}
@@ -14,13 +17,17 @@ def can_pack(dtype: str) -> bool:
     return dtype in _CODE_BITS or dtype in _FLOATS
 
 
-def pack(values: Tensor, dtype: str) -> Tensor:
-    """Whole rows as bytes on the host, without padding."""
+def pack(values: Tensor, dtype: str, what: str) -> Tensor:
+    """Whole rows as bytes on the host, without padding. Raises, naming ``what``, on an overflow."""
     values = values.cpu().contiguous()
     if dtype in _FLOATS:
-        return values.to(_FLOATS[dtype]).view(torch.uint8)
+        return checked_cast(values, _FLOATS[dtype], what).view(torch.uint8)
+    floats = checked_cast(values, torch.float32, what)
     quantize = torch.ops.fbgemm.FloatOrHalfToFusedNBitRowwiseQuantizedSBHalf
-    packed = quantize(values.float(), _CODE_BITS[dtype])
+    packed = quantize(floats, _CODE_BITS[dtype])
+    scale_bias = packed[:, -SCALE_BIAS_BYTES:].flatten().clone().view(torch.float16).view(-1, 2)
+    if floats[~scale_bias.isfinite().all(dim=1)].isfinite().all(dim=1).any():
+        raise DeltaError(f"{what} has a row whose {dtype} scale or bias overflows float16")
     return packed.roll(SCALE_BIAS_BYTES, dims=1)  # the op puts scale and bias last
 
 

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from rowdelta import casts
 from rowdelta.errors import TrackingError
 from rowdelta.model.caches import RowCache
 from rowdelta.model.id_maps import IdMap
@@ -129,6 +130,10 @@ class Table:
     @property
     def is_quantized(self) -> bool:
         return any(isinstance(shard, QuantizedShard) for shard in self.shards)
+
+    def may_overflow(self, dtype: torch.dtype) -> bool:
+        """Whether rows of this dtype can have a finite value that the table cannot hold."""
+        return self.is_quantized or casts.may_overflow(dtype, self.dtype)
 
     def matrices(self) -> list[Tensor]:
         """The local rows, as matrices that lie side by side."""

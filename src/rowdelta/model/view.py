@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -39,13 +39,21 @@ class Holder(NamedTuple):
     shapes: Mapping[str, tuple[int, ...] | None]
 
 
+class Bag(NamedTuple):
+    """An ``nn.EmbeddingBag``, and how it pooled when the view was made."""
+
+    module: nn.EmbeddingBag
+    mode: str
+    padding_idx: int | None
+
+
 @dataclass(frozen=True, eq=False)
 class ModelView:
     """The result of one walk over a model; ``view_of`` makes it. It never changes afterwards.
 
     It holds no copy of any tensor, only ways to fetch them, so it follows ``to`` and
-    ``load_state_dict``. It does not follow a change of structure, which ``replaced`` and
-    ``changed_tensor`` find.
+    ``load_state_dict``. It does not follow a change of structure, which ``replaced``,
+    ``changed_tensor`` and ``repooled`` find.
 
     Attributes:
         root: The model, without its wrappers.
@@ -60,6 +68,9 @@ class ModelView:
         senders: The rank that publishes a dense tensor, where that is not rank 0.
         absent: The dense tensors that only other ranks hold. Their getters give stand-ins.
         scattered: The tensors outside tables of which each rank holds a part.
+        bags: The tables that are an ``nn.EmbeddingBag``, by fqn.
+        extra_state: The modules that have ``get_extra_state`` and ``set_extra_state``, by path.
+        mislabelled: The fused collections that give their outputs the wrong keys.
     """
 
     root: nn.Module
@@ -76,6 +87,9 @@ class ModelView:
     senders: Mapping[str, int]
     absent: frozenset[str]
     scattered: tuple[str, ...]
+    bags: Mapping[str, Bag]
+    extra_state: Mapping[str, nn.Module]
+    mislabelled: tuple[str, ...]
 
     @functools.cached_property
     def group(self) -> dist.ProcessGroup | None:
@@ -100,6 +114,12 @@ class ModelView:
             dense={name: tuple(tensor().shape) for name, tensor in self.dense.items()},
             id_maps={fqn: self.num_ranks for fqn, table in self.tables.items() if table.id_map},
             pooling=dict(self._pooling()),
+            id_map_kinds={
+                fqn: t.spec.id_map.kind
+                for fqn, t in self.tables.items()
+                if t.id_map and t.spec.id_map
+            },
+            extra_state=tuple(self.extra_state),
         )
 
     def _pooling(self) -> Iterator[tuple[str, Pooling]]:
@@ -108,17 +128,29 @@ class ModelView:
             is_weighted = spec.feature_type == FeatureType.WEIGHTED_ID_LIST
             for table in spec.tables:
                 if table.pooling != "none":
-                    pooling = Pooling(table.pooling, is_weighted if spec.keyed else None)
-                    yield join(path, table.key), pooling
+                    fqn, weighted = join(path, table.key), is_weighted if spec.keyed else None
+                    yield fqn, Pooling(table.pooling, weighted, self._padding_of(fqn))
+
+    def _padding_of(self, fqn: str) -> int | None:
+        """As ``Pooling.padding_idx``."""
+        if fqn not in self.bags:
+            return None
+        index = self.bags[fqn].padding_idx
+        return -1 if index is None else index % self.tables[fqn].spec.rows
+
+    def read_extra_state(self) -> dict[str, Any]:
+        return {path: module.get_extra_state() for path, module in self.extra_state.items()}
 
     def dense_sent_by(self, rank: int) -> dict[str, Callable[[], Tensor]]:
         """Each tensor is published by the first rank that holds it."""
         return {name: get for name, get in self.dense.items() if self.senders.get(name, 0) == rank}
 
-    def check_whole(self) -> None:
-        """Raise unless a delta can hold all of the dense state."""
+    def check_shippable(self) -> None:
+        """Raise unless a delta can hold all that a replica needs in order to answer alike."""
         if self.scattered:
             raise TrackingError(scattered_message(self.scattered[0]))
+        if self.mislabelled:
+            raise TrackingError(mislabelled_message(self.mislabelled[0]))
 
     def unfilled_program(self) -> str | None:
         """The path of a program without weights, if its memory could pass for some by now."""
@@ -155,6 +187,13 @@ class ModelView:
             if now != before:
                 changed = before.items() ^ now.items()
                 return join(path, min(name for name, _ in changed))
+        return None
+
+    def repooled(self) -> str | None:
+        """The fqn of a table whose ``mode`` or ``padding_idx`` has changed since the walk."""
+        for fqn, (module, mode, padding_idx) in self.bags.items():
+            if (module.mode, module.padding_idx) != (mode, padding_idx):
+                return fqn
         return None
 
     def with_tables(self, fqns: Iterable[str]) -> "ModelView":
@@ -219,6 +258,14 @@ def scattered_message(name: str) -> str:
         f"{name!r} is split over ranks, and is no table that rowdelta knows, so ids can be read "
         "but no delta can hold it. Leave its module unsharded, keep its rows in an "
         "EmbeddingCollection, or track only the module that holds the tables."
+    )
+
+
+def mislabelled_message(path: str) -> str:
+    return (
+        f"{path or 'the model'!r} gives its outputs the wrong keys, so a plain collection with the "
+        "same rows would answer differently, and no delta is made of it. List its tables so that "
+        "those with the same pooling and data_type stand together."
     )
 
 

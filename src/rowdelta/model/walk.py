@@ -17,9 +17,11 @@ from rowdelta.model.configs import FloatCollection
 from rowdelta.model.scratch import CHILD
 from rowdelta.model.tables import Table
 from rowdelta.model.view import (
+    Bag,
     Branch,
     Holder,
     ModelView,
+    mislabelled_message,
     own_shapes,
     own_state,
     paths_to,
@@ -48,6 +50,7 @@ def view_of(model: nn.Module) -> ModelView:
     omissions = tuple(survey.omissions(walk.tables, walk.dense))
     walk.caveats += omissions
     walk.caveats += map(scattered_message, walk.scattered)
+    walk.caveats += map(mislabelled_message, walk.mislabelled)
     held = {name: getter for name, getter in walk.dense.items() if name not in walk.absent}
     walk.caveats += bulk.caveats(walk.modules, held)
     return ModelView(
@@ -65,12 +68,16 @@ def view_of(model: nn.Module) -> ModelView:
         walk.senders,
         frozenset(walk.absent),
         tuple(walk.scattered),
+        walk.bags,
+        walk.extra_state,
+        tuple(walk.mislabelled),
     )
 
 
 def refreshed(view: ModelView) -> ModelView:
-    """``view``, or a new one if the model's dense state has other names or shapes by now."""
-    return view if view.changed_tensor() is None else view_of(view.root)
+    """``view``, or a new one if the model's dense state or its pooling has changed since."""
+    is_current = view.changed_tensor() is None and view.repooled() is None
+    return view if is_current else view_of(view.root)
 
 
 class _Walk:
@@ -87,6 +94,9 @@ class _Walk:
         self.senders: dict[str, int] = {}
         self.absent: set[str] = set()
         self.scattered: list[str] = []
+        self.bags: dict[str, Bag] = {}
+        self.extra_state: dict[str, nn.Module] = {}
+        self.mislabelled: list[str] = []
         self._survey = survey
         self._table_state: set[str] = set()  # the paths of children and tensors that are tables
         self._renamed: dict[str, str] = {}  # a child's path here -> in the float model
@@ -101,8 +111,8 @@ class _Walk:
             self._add_towers(module, path)
             return
         torchrec_modules.check_collision_wrapper(module)
-        if isinstance(module, training.FusedCollection):
-            self._check_fused(module, path)
+        if isinstance(module, training.FusedCollection) and training.mislabels_outputs(module):
+            self.mislabelled.append(path)
         description = self._survey.descriptions.get(module)
         if description is None:
             collection = adapters.adapt(module, self._configured_by(grandparent))
@@ -182,20 +192,13 @@ class _Walk:
             self.dense[join(path, name)] = functools.partial(part.dense.__getitem__, name)
             self.absent.add(join(path, name))
 
-    def _check_fused(self, module: training.FusedCollection, path: str) -> None:
-        if training.mislabels_outputs(module):
-            self.caveats.append(
-                f"{path or 'the model'!r} gives its outputs the wrong keys, so a plain collection "
-                "with the same rows would answer differently. List its tables so that those with "
-                "the same pooling and data_type stand together."
-            )
-
     def _add_branch(self, module: nn.Module, path: str) -> None:
         self.branches.append(Branch(path, module, dict(torch_nn.children(module))))
 
     def _add_dense(self, module: nn.Module, path: str) -> None:
-        if type(module).get_extra_state is not nn.Module.get_extra_state:
-            self.caveats.append(f"the extra state of {path or 'the model'!r} is not shipped")
+        self._add_extra_state(module, path)
+        if isinstance(module, nn.EmbeddingBag):
+            self.bags[path] = Bag(module, module.mode, module.padding_idx)
         self.holders.append(Holder(path, module, own_shapes(module)))
         live = pools.live_state(module)
         for name, tensor in own_state(module).items():
@@ -206,6 +209,12 @@ class _Walk:
                 self.scattered.append(join(path, name))
             else:
                 self.dense[join(path, name)] = getter
+
+    def _add_extra_state(self, module: nn.Module, path: str) -> None:
+        cls = type(module)
+        has_getter = cls.get_extra_state is not nn.Module.get_extra_state
+        if has_getter and cls.set_extra_state is not nn.Module.set_extra_state:
+            self.extra_state[path] = module
 
     def _add_extras_of_tables(self, container: nn.Module, path: str) -> None:
         """What a table's own module holds besides its weight is dense state."""
@@ -222,10 +231,12 @@ class _Walk:
         )
         for inner_path, inner in module.named_modules(prefix=path):
             self.holders.append(Holder(inner_path, inner, own_shapes(inner)))
+            self._add_extra_state(inner, inner_path)
         for key, value in module.state_dict().items():
             if isinstance(value, ShardedTensor):
                 raise TrackingError(f"{name} is sharded, and of a kind that rowdelta cannot ship")
-            if isinstance(value, Tensor) and not value.is_quantized:
+            is_extra_state = key.rpartition(".")[2] == torch_nn.EXTRA_STATE_KEY
+            if isinstance(value, Tensor) and not value.is_quantized and not is_extra_state:
                 self.dense[join(path, key)] = functools.partial(_state_entry, module, key)
 
     def _table(self, path: str, collection: Collection, spec: TableSpec) -> Table:

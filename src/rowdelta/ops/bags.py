@@ -1,7 +1,8 @@
 """Makes sure that lengths and offsets describe the ids that they come with.
 
 torch's and FBGEMM's kernels index with both unchecked. On a CPU, a malformed batch raises. On
-another device, looking at it would make the host wait, so there it is clamped and counted.
+another device, looking at it would make the host wait, so there it is clamped and counted, and
+its result is NaN.
 """
 
 import numpy as np
@@ -94,6 +95,13 @@ def is_malformed(lengths: Tensor, num_ids: int) -> Tensor:
     """What ``check_lengths`` would raise for, as a flag that stays on the device."""
     lengths = lengths.long()
     return (lengths.clamp(0, num_ids) != lengths).any() | (lengths.sum() != num_ids)
+
+
+def nan_if_malformed(pooled: Tensor, lengths: Tensor, num_ids: int) -> Tensor:
+    """Fill a lookup's new result with NaN if its lengths had to be clamped, which no CPU's are."""
+    if lengths.is_cpu:
+        return pooled
+    return pooled.masked_fill_(is_malformed(lengths, num_ids), torch.nan)
 
 
 def count_malformed(counts: Tensor, malformed: Tensor) -> None:

@@ -14,6 +14,7 @@ import torch
 from numba import carray
 from torch import Tensor
 
+from rowdelta.ops.addresses import CheckedAddresses
 from rowdelta.ops.cpu import mark_ids
 from rowdelta.ops.cpu_bags import sum_lengths
 from rowdelta.ops.cpu_pooling import CALL, SHARE, loop_for
@@ -40,6 +41,7 @@ class Launcher:
         loops = [loop_for(width, kind, *batch).address for width, kind in tables]
         self._plan, self._loops = plan, np.array(loops, np.int64)  # the kernel reads their memory
         self._work = _compiled()
+        self._addresses = CheckedAddresses()
 
         self._first_of_batch = plan.num_tables + plan.num_buffers
         first_output = self._first_of_batch + (3 if plan.is_weighted else 2)
@@ -62,8 +64,9 @@ class Launcher:
         threads = torch.get_num_threads() if num_ids + num_bags >= _MIN_SHARED_WORK else 1
         parts = 1 if threads == 1 else -(-threads * _TASKS_PER_THREAD // len(self._loops))
         call = self._copy(self._blank_call)
-        addresses = map(Tensor.data_ptr, (*tensors, *outputs))
-        self._fill(call, _VARYING_START, captures, parts, num_ids, num_bags, *addresses)
+        state = self._addresses.of(tensors[: self._first_of_batch])
+        batch = map(Tensor.data_ptr, (*tensors[self._first_of_batch :], *outputs))
+        self._fill(call, _VARYING_START, captures, parts, num_ids, num_bags, *state, *batch)
         if threads == 1:
             self._work(call)
         else:

@@ -15,6 +15,7 @@ import triton.language as tl
 from torch import Tensor
 
 from rowdelta.ops import lookup_plan, transfer
+from rowdelta.ops.addresses import CheckedAddresses
 from rowdelta.ops.cuda import capture_route, sum_lengths
 from rowdelta.ops.cuda_launch import launch_often, unspecialized
 from rowdelta.ops.lookup_plan import DONE, JOB, Operands, Plan
@@ -33,6 +34,7 @@ class Launcher:
 
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
+        self._addresses = CheckedAddresses()
         self._is_pooled = plan.jobs["mode"][0] != lookup_plan.UNPOOLED
         self._jobs = transfer.constant(plan.device, plan.jobs.tobytes())
         self._routes = None
@@ -53,7 +55,7 @@ class Launcher:
         marks, counts, routes = None, None, None
         if captures and self._routes is not None:
             (marks, counts), routes = buffers, self._routes
-        tables = np.array([weight.data_ptr() for weight in weights], np.int64)
+        tables = np.array(self._addresses.of(weights), np.int64)
         tasks = len(plan.jobs) + (0 if routes is None else len(plan.routes))
         programs = min(bags // _BAGS_TILE.value, _MAX_PROGRAMS // len(plan.jobs)) + 1
         launch_often(

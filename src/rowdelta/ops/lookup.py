@@ -119,9 +119,9 @@ def _forward(
     lookup_plan.check(tuple(lookups), num_keys, len(weights), lookup_plan.POOLED)
     native = _native((), tuple(lookups), num_keys, len(weights))
     _, pooled = native.pooled((), weights, values, lengths, per_sample_weights)
-    if pooled is not None:
-        return pooled
-    return reference(weights, values, lengths, per_sample_weights, lookups, num_keys)
+    if pooled is None:
+        pooled = reference(weights, values, lengths, per_sample_weights, lookups, num_keys)
+    return bags.nan_if_malformed(pooled, lengths, values.shape[0])
 
 
 _native = functools.lru_cache(maxsize=1024)(NativeLookup)

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from rowdelta.errors import ArgumentError
 from rowdelta.ops import backend, kernels
+from rowdelta.ops.addresses import require_memory
 from rowdelta.ops.backend import Backend
 from rowdelta.ops.library import LIBRARY, writes_nothing
 
@@ -118,6 +119,7 @@ def _check(number: int, weight: Tensor, ids: Tensor, rows: Tensor) -> None:
         )
     if not weight.device == ids.device == rows.device:
         raise ArgumentError(f"table {number}: ids and rows must be on {weight.device}, as it is")
+    require_memory(weight)
 
 
 def _as_bits(tensor: Tensor) -> Tensor:

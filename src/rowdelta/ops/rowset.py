@@ -37,10 +37,11 @@ class RowSet:
         count = kernels.cpu_sets.add_rows(self._words, self._dirty, ids, new)
         return new[:count].copy()
 
-    def has_all(self, ids: np.ndarray) -> bool:
-        self.settle()
+    def contains(self, ids: np.ndarray) -> np.ndarray:
+        """For each id, whether it is a member."""
         bits = self._words.view(np.int64)[ids >> 6] >> (ids & 63)
-        return bool((bits & 1).all())
+        is_adopted = self._adopted.searchsorted(ids) < self._adopted.searchsorted(ids, "right")
+        return (bits & 1).astype(bool) | is_adopted
 
     def addresses(self) -> tuple[int, int]:
         """For a kernel that calls ``add_rows``, each time after ``expect_members``."""

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from rowdelta.errors import ArgumentError
-from rowdelta.ops import capture, lookup, lookup_plan, transfer
+from rowdelta.ops import bags, capture, lookup, lookup_plan, transfer
 from rowdelta.ops.library import LIBRARY
 from rowdelta.ops.native_lookup import NativeLookup
 from rowdelta.private.torch_guards import are_ops_watched, outside_dynamo
@@ -148,7 +148,8 @@ def _pooling(
     num_keys: int,
 ) -> Tensor:
     pooling = _pooling_for(tuple(routes), tuple(lookups), num_keys, len(weights))
-    return pooling.run(marks, counts, weights, values, lengths, per_sample_weights)
+    pooled = pooling.run(marks, counts, weights, values, lengths, per_sample_weights)
+    return bags.nan_if_malformed(pooled, lengths, values.shape[0])
 
 
 def _sequences(

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import operator
 import re
 from collections import defaultdict
 from collections.abc import Hashable, Mapping
@@ -69,6 +70,38 @@ def named_arguments(node: fx.Node) -> dict[str, Any]:
 def op_name(node: fx.Node) -> str | None:
     """Such as ``aten::view``, if the node calls an op."""
     return node.target._schema.name if isinstance(node.target, OpOverload) else None
+
+
+def parameters_of(target: str) -> list[tuple[str, str]] | None:
+    """The name and type of each argument and result of the op that a saved graph calls so.
+
+    A type is that of the items, if it is a list or optional. Returns None for any other target.
+    """
+    match = re.fullmatch(r"torch\.ops\.(\w+)\.(\w+)\.(\w+)", target)
+    try:
+        op = functools.reduce(getattr, match.groups(), torch.ops) if match else None
+    except (AttributeError, RuntimeError):
+        return None
+    if not isinstance(op, OpOverload):
+        return None
+    parameters = (*op._schema.arguments, *op._schema.returns)
+    return [(p.name, re.sub(r"(Optional|List)\[|\]", "", str(p.type))) for p in parameters]
+
+
+@functools.cache
+def size_functions() -> frozenset[str]:
+    """The targets by which a saved graph does arithmetic on sizes, such as ``_operator.add``."""
+    from torch._export.serde import serialize  # slow to import
+
+    ops = require(serialize, "_SYM_OPS")
+    return frozenset(f"{op.__module__}.{op.__name__}" for op in (*ops, operator.getitem))
+
+
+def dtype_numbered(number: int) -> torch.dtype:
+    """The dtype that a ``.pt2`` means by this number."""
+    from torch._export.serde import serialize
+
+    return serialize.deserialize_scalar_type(serialize.ScalarType(number))
 
 
 def is_tracepoint(node: fx.Node) -> bool:

@@ -1,5 +1,6 @@
 """The private parts of torch's modules, wrappers and optimizers."""
 
+import copy
 import operator
 from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
 from typing import Any, Self
@@ -36,6 +37,16 @@ def tensors(module: nn.Module) -> dict[str, Tensor | None]:
 def transient_buffers(module: nn.Module) -> set[str]:
     """The names of the buffers that ``state_dict`` leaves out."""
     return module._non_persistent_buffers_set
+
+
+def default_copy(module: nn.Module) -> nn.Module:
+    """What ``copy.copy`` makes of a module whose class has no ``__copy__``."""
+    return require(copy, "_reconstruct")(module, None, *module.__reduce_ex__(4))
+
+
+def own_children(module: nn.Module) -> None:
+    """Give a shallow copy a dict of children that it does not share with its original."""
+    module._modules = copy.copy(module._modules)
 
 
 def fetch(root: nn.Module, path: Sequence[str]) -> Tensor | nn.Module:
@@ -120,6 +131,10 @@ def is_wrapper(module: nn.Module) -> bool:
     parallel = isinstance(module, DistributedDataParallel | nn.DataParallel)
     return parallel or isinstance(module, torch._dynamo.OptimizedModule | ActivationWrapper)
 
+
+EXTRA_STATE_KEY = "_extra_state"  # in a state_dict, after the path of its module
+# What every module has in its ``__dict__``, and a compiled one besides.
+MODULE_INTERNALS = frozenset([*vars(nn.Module()), "_compiled_call_impl"])
 
 CONVERT = "_apply"  # the method behind ``to``, ``half``, ``share_memory`` and the like
 require(nn.Module, CONVERT)

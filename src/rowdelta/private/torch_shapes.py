@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from traceback import FrameSummary
+from types import FrameType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import sympy
@@ -27,6 +28,16 @@ _BELOW_OPS = (
     "_export/non_strict_utils.py",  # these two call the ops that are written in C++
     "fx/experimental/proxy_tensor.py",
 )
+
+# For each method of a size: the relation that holds if it returns True, and if it returns False.
+_COMPARISONS = {
+    "__eq__": (sympy.Eq, sympy.Ne),
+    "__ne__": (sympy.Ne, sympy.Eq),
+    "__lt__": (sympy.Lt, sympy.Ge),
+    "__le__": (sympy.Le, sympy.Gt),
+    "__gt__": (sympy.Gt, sympy.Le),
+    "__ge__": (sympy.Ge, sympy.Lt),
+}
 
 
 class Guard(NamedTuple):
@@ -61,7 +72,7 @@ def replace_guards(program: ExportedProgram, conditions: list[sympy.Basic]) -> N
     """Make these the conditions that calls of the program are held to."""
     shape_env = _shape_env(program)
     own = shape_env.guards
-    shape_env.guards = [own[0]._replace(expr=condition) for condition in conditions]
+    shape_env.guards = [SimpleNamespace(expr=condition) for condition in conditions]
     try:
         with unset_fake_temporarily():
             code = require(exported_program, "_convert_guards_to_code")(program.graph_module)
@@ -70,27 +81,61 @@ def replace_guards(program: ExportedProgram, conditions: list[sympy.Basic]) -> N
     require(program, "_guards_code")[:] = dict.fromkeys(code)
 
 
-@contextlib.contextmanager
-def branches() -> Iterator[list[sympy.Basic]]:
-    """Collects the conditions that held where Python code outside the ops tested a size.
+class Branch(NamedTuple):
+    """A condition that held where Python code tested a size, and the Python module of that code."""
 
-    The tracer's own list leaves out a test whose answer it had assumed already.
+    condition: sympy.Basic
+    caller: str
+
+
+@contextlib.contextmanager
+def branches() -> Iterator[list[Branch]]:
+    """Collects the tests of sizes that Python code outside the ops makes.
+
+    The tracer's own list leaves out a test whose answer it had assumed already. It takes each size
+    to be positive, so it answers a comparison with 0 before that even becomes a condition.
     """
-    taken: list[sympy.Basic] = []
+    taken: list[Branch] = []
+    originals = {name: vars(torch.SymInt)[name] for name in _COMPARISONS}
     to_bool = torch.SymBool.__bool__
 
-    def note(test: torch.SymBool) -> Callable[[], bool]:
-        caller = sys._getframe(1).f_code.co_filename
-        if test.node.hint is not None and not _is_below_an_op(caller):
-            taken.append(test.node.expr if test.node.hint else sympy.Not(test.node.expr))
+    def note(condition: sympy.Basic, frame: FrameType) -> None:
+        while frame.f_globals.get("__name__") == "torch" and frame.f_back:  # as in SymInt.__bool__
+            frame = frame.f_back
+        if not _is_below_an_op(frame.f_code.co_filename):
+            taken.append(Branch(condition, frame.f_globals.get("__name__", "")))
+
+    def note_test(test: torch.SymBool) -> Callable[[], bool]:
+        if test.node.hint is not None and test.node.expr.free_symbols:
+            note(test.node.expr if test.node.hint else sympy.Not(test.node.expr), sys._getframe(1))
         return functools.partial(to_bool, test)
 
+    def noting(name: str) -> Callable[[torch.SymInt, Any], Any]:
+        def compare(size: torch.SymInt, other: Any) -> Any:
+            result = originals[name](size, other)
+            answer = _expression_of(result)
+            if answer in (True, False) and isinstance(other, int | torch.SymInt):
+                relation = _COMPARISONS[name][0 if answer else 1]
+                sides = _expression_of(size), _expression_of(other)
+                note(relation(*sides, evaluate=False), sys._getframe(1))
+            return result
+
+        return compare
+
     # A property has returned by the time of the test, so the tracer still sees who made that.
-    torch.SymBool.__bool__ = property(note)  # type: ignore[method-assign, assignment]
+    torch.SymBool.__bool__ = property(note_test)  # type: ignore[method-assign, assignment]
+    for name in _COMPARISONS:
+        setattr(torch.SymInt, name, noting(name))
     try:
         yield taken
     finally:
         torch.SymBool.__bool__ = to_bool  # type: ignore[method-assign]
+        for name, original in originals.items():
+            setattr(torch.SymInt, name, original)
+
+
+def _expression_of(value: Any) -> Any:
+    return value.node.expr if isinstance(value, torch.SymInt | torch.SymBool) else value
 
 
 def unreplaced(size: torch.SymInt) -> sympy.Basic:

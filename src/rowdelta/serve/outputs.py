@@ -17,6 +17,7 @@ from rowdelta.ir import naming
 from rowdelta.ir.signature import Slot
 from rowdelta.ops import transfer
 from rowdelta.private.torch_export import pytree
+from rowdelta.private.torchrec_keyed import key_dim_in
 from rowdelta.serve.inputs import NUMBER
 
 _ROOT = "output"
@@ -59,7 +60,8 @@ def _parts(
 ) -> Iterator[tuple[str, _Part]]:
     if spec.type is KeyedTensor:
         (index, slot), (keys, widths) = next(slots), spec.context[:2]
-        if slot.sizes[1:] != ((sum(widths), sum(widths)),):  # an export does not keep its key_dim
+        has_their_width = slot.sizes[1:] == ((sum(widths), sum(widths)),)
+        if key_dim_in(spec.context) != 1 or not has_their_width:  # older files have no key_dim
             yield naming.below(name, "values"), _Part(slot, index)
             return
         start = 0

@@ -1,17 +1,21 @@
 """Writes deltas into a model: check everything first, then write."""
 
-from collections.abc import Iterable
+import operator
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from rowdelta.arguments import check_type
+from rowdelta.casts import may_overflow
 from rowdelta.errors import ArgumentError, DeltaError, PositionError
-from rowdelta.ir import unfilled
+from rowdelta.ir import manifest, training_ops, unfilled
 from rowdelta.log.projection import Projection
 from rowdelta.log.records import ProgramFile
-from rowdelta.model import pruning
+from rowdelta.model import attributes, eval_mode, pruning
+from rowdelta.model.attributes import dtype_in
+from rowdelta.model.scratch import ScratchModule, is_scratch
 from rowdelta.model.tables import Table
 from rowdelta.model.view import ModelView
 from rowdelta.model.walk import refreshed, view_of
@@ -26,6 +30,8 @@ _RENAME = "_rowdelta_rename"  # the one that holds the rename under which it got
 _NEXT_CHUNK = "_rowdelta_next_chunk"  # and the position and number of the chunk that it waits for
 _TORN = Position("interrupted", 0)  # no delta follows this one
 
+_is_training = operator.attrgetter("training")
+
 
 def apply_delta(target: nn.Module, delta: Delta) -> None:
     """Write ``delta`` into an eager, sharded, loaded, compiled or quantized model, in place.
@@ -38,7 +44,8 @@ def apply_delta(target: nn.Module, delta: Delta) -> None:
     It also takes what ``read_log`` and ``on_commit`` give. A snapshot may come at any position, and
     the target holds no published state from its first chunk until its last.
 
-    The rows do not become pending in the target's own tracker.
+    If the target is tracked, its own next delta and its publisher's next commit hold these rows. A
+    read of ids does not list them, since nothing has looked them up.
     """
     check_type("delta", delta, Delta, "a Delta")
     receiver = Target(target)
@@ -47,13 +54,13 @@ def apply_delta(target: nn.Module, delta: Delta) -> None:
     check_dense(delta.dense, view.schema)
     if delta.has_all_dense or (delta.is_snapshot and delta.is_last):
         check_all_dense(delta.dense, view.schema)
-    tables = _with_ids_on_host(delta.tables, view)
+    tables, dense = _checkable_on_host(delta, view)
     for fqn, rows in tables.items():
         check_rows(fqn, rows, view.schema)
         _check_columns(view.tables[fqn], rows)
     if not delta.is_snapshot:
         _check_fills(view, tables, delta.dense)
-    update = Update(view, tables.items, delta.dense)
+    update = Update(view, tables.items, dense, delta.extra_state)
     receiver.write(update, delta.position if delta.is_last else _TORN)
     if not delta.is_last:
         vars(view.root)[_NEXT_CHUNK] = delta.position, delta.chunk + 1
@@ -92,11 +99,9 @@ class Target:
                         "quantize before the export, or give shard_quant_model a sharding_device"
                     )
                 raise DeltaError(f"table {fqn!r} is on the meta device; {remedy}")
-        self._live_id_maps = {
-            fqn: table.id_map.module
-            for fqn, table in self.view.tables.items()
-            if table.id_map is not None and not table.id_map.in_graph
-        }
+        self._modules = [m for m in self.view.root.modules() if not isinstance(m, ScratchModule)]
+        # A Publisher has checked a program of its own log.
+        self._built_in = _built_in_digests(self.view) if program is None else {}
 
     @property
     def position(self) -> Position | None:
@@ -127,12 +132,29 @@ class Target:
                 return fqn
         return next((name for name, get in self.view.dense.items() if get().is_shared()), None)
 
-    def check_read_only(self) -> None:
-        """Raise if running the model would change its id maps."""
-        for fqn, module in self._live_id_maps.items():
-            if module.training:
-                raise ArgumentError(
-                    f"table {fqn!r} would admit raw ids of its own; call eval() on the target"
+    def enter_eval_mode(self) -> None:
+        """Call ``eval()`` unless every module is in that mode. Each request can afford it."""
+        if not any(map(_is_training, self._modules)):
+            return
+        if found := training_ops.first_in(self.module):
+            raise ArgumentError(
+                f"the target was traced in training mode, and has its {found} on; export the "
+                "model again after eval()"
+            )
+        eval_mode.enter(self.view)
+
+    def check_attributes(self, logged: Mapping[str, str]) -> None:
+        """Raise if the target is a program that has another value of an attribute built in.
+
+        Args:
+            logged: Digests of the trainer's attributes, under the log's names.
+        """
+        for theirs, ours in self.naming.apply(logged).items():
+            digest = self._built_in.get(ours, logged[theirs])
+            if digest != logged[theirs] and dtype_in(digest) == dtype_in(logged[theirs]):
+                raise DeltaError(
+                    f"the trainer's {theirs!r} has another value than the target was exported "
+                    "with, and no log carries it. Make it a persistent buffer, or export again."
                 )
 
     def own_schema(self) -> Schema:
@@ -151,7 +173,7 @@ class Target:
             raise DeltaError(f"the delta was made for another model: {why}")
         if schema is None:
             return view
-        conflict = schema.pooling_conflict(ours)
+        conflict = schema.lookup_conflict(ours)
         if conflict is not None:
             raise DeltaError(f"the delta was made for another model: {conflict}")
         for fqn, ranks in schema.id_maps.items():
@@ -171,12 +193,13 @@ class Target:
         Only a second exception leaves the target torn.
         """
         self._watch_loading(update.view.root)
+        tells_tracker = self.program is None  # a program of the log is replaced, not published
         try:
-            update.write()
+            update.write(tells_tracker)
             self.arrive(update.view, position, projection)
         except BaseException:
             vars(update.view.root)[_POSITION] = _TORN
-            update.write()
+            update.write(tells_tracker)
             self.arrive(update.view, position, projection)
             raise
 
@@ -210,6 +233,21 @@ class Target:
             if view.schema.dense.get(join(fqn, "weight")) == shape
         ]
         return view.with_tables(held_as_dense) if held_as_dense else view
+
+
+def _built_in_digests(view: ModelView) -> dict[str, str]:
+    """Of the attributes and small constants that the loaded programs in a model have built in."""
+    digests: dict[str, str] = {}
+    constants = {}
+    for path, module in view.modules.items():
+        if (trace := manifest.remembered_trace(module)) is None:
+            continue
+        digests |= {join(path, name): digest for name, digest in (trace.attributes or {}).items()}
+        for name, buffer in module.named_buffers(path):
+            is_constant = name not in view.dense and not is_scratch(name)
+            if is_constant and attributes.is_setting(buffer):
+                constants[name] = buffer
+    return digests | transfer.run(attributes.digests_of(constants))
 
 
 def _check_turn(target: Target, delta: Delta) -> None:
@@ -253,15 +291,26 @@ def _check_columns(table: Table, rows: TableRows) -> None:
         )
 
 
-def _with_ids_on_host(tables: dict[str, TableRows], view: ModelView) -> dict[str, TableRows]:
-    """In one sync. Rows that have to be quantized come along, since the host does that."""
-    quantized = [fqn for fqn in tables if fqn in view.tables and view.tables[fqn].is_quantized]
-    all_ids = [rows.ids for rows in tables.values()]
-    on_host = iter(transfer.to_host(all_ids + [tables[fqn].values for fqn in quantized]))
-    moved = {fqn: replace(rows, ids=next(on_host)) for fqn, rows in tables.items()}
-    for fqn in quantized:
-        moved[fqn] = replace(moved[fqn], values=next(on_host))
-    return moved
+def _checkable_on_host(
+    delta: Delta, view: ModelView
+) -> tuple[dict[str, TableRows], dict[str, Tensor]]:
+    """The rows and the dense state, with what the host must look at brought there in one sync.
+
+    That is the ids, and the values that are quantized or may overflow in the target.
+    """
+    tables, dense = dict(delta.tables), dict(delta.dense)
+    narrowed = [
+        fqn
+        for fqn, rows in tables.items()
+        if fqn in view.tables and view.tables[fqn].may_overflow(rows.values.dtype)
+    ]
+    names = [name for name in dense if may_overflow(dense[name].dtype, view.dense[name]().dtype)]
+    wanted = [rows.ids for rows in tables.values()]
+    wanted += [tables[fqn].values for fqn in narrowed] + [dense[name] for name in names]
+    on_host = iter(transfer.to_host(wanted))
+    tables = {fqn: replace(rows, ids=next(on_host)) for fqn, rows in tables.items()}
+    tables |= {fqn: replace(tables[fqn], values=next(on_host)) for fqn in narrowed}
+    return tables, dense | {name: next(on_host) for name in names}
 
 
 def _forget_position(module: nn.Module, *_: object) -> None:

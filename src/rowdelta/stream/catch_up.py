@@ -11,8 +11,8 @@ from rowdelta.log.downloads import Files
 from rowdelta.log.fold import Folded
 from rowdelta.log.log import Log
 from rowdelta.log.lookout import Lookout, Sighting
-from rowdelta.log.plan import Planner
-from rowdelta.log.records import COMMITS, Commit, record_name
+from rowdelta.log.plan import Plan, Planner
+from rowdelta.log.records import COMMITS, Commit, line_of, record_name
 from rowdelta.log.staging import StagedCommit
 from rowdelta.ranks import Ranks
 from rowdelta.stream.binding import Binding
@@ -54,9 +54,17 @@ class CatchUp:
         self._listener = listener
         self._lookout = Lookout(log, channel)
         self._is_stuck = False
+        self._served: Position | None = None  # the last, even if the target has lost it since
 
     def run(self, to: int | None = None) -> None:
         """Apply what is new, and then restore what an audit has found to differ. Collective."""
+        try:
+            self._note_served()
+            self._run(to)
+        finally:
+            self._note_served()
+
+    def _run(self, to: int | None) -> None:
         self._seat.begin_sync(to)
         path = self._seat.target.view.replaced()
         if path is not None:
@@ -85,6 +93,9 @@ class CatchUp:
             return self._log.stamp(record_name(COMMITS, self._seat.goal + 1)) is not None
         except RowDeltaError:  # a sync will report it
             return True
+
+    def _note_served(self) -> None:
+        self._served = self._seat.position or self._served
 
     def _glance(self) -> Sighting | None:
         target = self._seat.target
@@ -143,10 +154,7 @@ class CatchUp:
         position = self._seat.target.position
         assert position is not None
         if position.seq > goal:
-            raise FormatError(
-                f"the log {self._log.url!r} ends at seq {goal}, but this replica has "
-                f"reached seq {position.seq}: commits have vanished"
-            )
+            raise self._vanished(goal, position)
         record = planner.record(position.seq)
         if isinstance(record, FormatError):
             for snapshot in planner.snapshots(up_to=position.seq, above=position.seq - 1):
@@ -177,21 +185,50 @@ class CatchUp:
 
     def _advance(self, planner: Planner, goal: int, is_the_head: bool) -> None:
         start = self._agree_on_start()
-        furthest = 0 if start is None else start.seq + int(self._seat.is_split)
+        served = self._last_served() if start is None else start
+        furthest = 0 if served is None else served.seq + int(self._seat.is_split and bool(start))
         if furthest > goal and not is_the_head:
             self._go_back(planner, goal)
             return
         plan = self._intake.plan(planner, goal, start, self._seat.target)
-        if self.rollout is None:
-            self._apply_all(plan.commits)
+        commits, num_hidden = plan.commits, self._num_up_to(served, plan) if start is None else 0
+        if self.rollout is not None:
+            span = self.rollout.span(commits, num_hidden)
+            self._apply_all(commits[: span.start])
+            if commits[span]:
+                self.rollout.replace(planner, commits[span])
+            self._apply_all(commits[span.stop :])
+        elif num_hidden > 1:
+            self._apply(commits[:num_hidden], self._intake.bind(commits[0], self._seat.target))
+            self._apply_all(commits[num_hidden:])
         else:
-            span = self.rollout.span(plan.commits)
-            self._apply_all(plan.commits[: span.start])
-            if plan.commits[span]:
-                self.rollout.replace(planner, plan.commits[span])
-            self._apply_all(plan.commits[span.stop :])
+            self._apply_all(commits)
         if plan.obstacle is not None:
             raise plan.obstacle
+
+    def _last_served(self) -> Position | None:
+        """The newest position that any rank has served."""
+        positions = filter(None, self._ranks.gather(self._served))
+        return max(positions, key=lambda position: position.seq, default=None)
+
+    def _num_up_to(self, served: Position | None, plan: Plan) -> int:
+        """How many commits of a plan that starts over only lead back to what was served already.
+
+        They become visible together, so that no request sees an older state. Raises if the plan
+        stops short of that. A log that was started anew has nothing older.
+        """
+        commits = plan.commits
+        if served is None or not commits or line_of(commits[0].run_id) != line_of(served.run_id):
+            return 0
+        if commits[-1].seq < served.seq:
+            raise plan.obstacle or self._vanished(commits[-1].seq, served)
+        return sum(commit.seq <= served.seq for commit in commits)
+
+    def _vanished(self, goal: int, position: Position) -> FormatError:
+        return FormatError(
+            f"the log {self._log.url!r} ends at seq {goal}, but this replica has "
+            f"reached seq {position.seq}: commits have vanished"
+        )
 
     def _apply_all(self, commits: Sequence[Commit]) -> None:
         if not commits:
@@ -216,19 +253,21 @@ class CatchUp:
         seat, projection = self._seat, binding.projection
         first, last = commits[0], commits[-1]
         commit = dataclasses.replace(last, kind=first.kind, model=first.model, files=first.files)
-        was_split = seat.is_split
-        seat.is_split = self._ranks.size > 1  # from now on, another rank may write and this one not
+        self._note_served()
+        self._intake.check_attributes(commits, seat.target)
         source: StagedCommit | Folded
-        try:
-            if len(commits) == 1:
-                source = self._intake.stage(commit, projection, files)
-            else:
-                source = self._intake.fold(commits, projection)
-        except (Unusable, RowDeltaError):
-            seat.is_split = was_split
-            raise
+        if len(commits) == 1:
+            source = self._intake.stage(commit, projection, files)
+        else:
+            source = self._intake.fold(commits, projection)
         with source:
-            update = self._intake.update(source, binding)
+            was_split = seat.is_split
+            seat.is_split = self._ranks.size > 1  # now another rank may write, and this one not
+            try:
+                update = self._intake.update(last, source, binding)
+            except (Unusable, RowDeltaError):
+                seat.is_split = was_split
+                raise
             seat.expect(commits)
             seat.write(update, commit.position, projection)
             seat.tallies.note_commits(commits)
@@ -248,7 +287,7 @@ class CatchUp:
         view, projection = self._intake.bind(commits[0], target)
         damaged = projection.narrowed(names)
         with self._intake.fold(commits, damaged) as state:
-            update = self._intake.update(state, Binding(view, damaged))
+            update = self._intake.update(commits[-1], state, Binding(view, damaged))
             self._seat.write(update, position, projection)
         target.damaged = frozenset()
         logger.warning("%r: restored %s at seq %d", self._log.url, sorted(names), position.seq)

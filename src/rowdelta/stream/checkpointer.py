@@ -178,7 +178,7 @@ class Checkpointer:
             writer.delete()
             raise
         files = [file for its_files, _ in by_rank for file in its_files]
-        return as_snapshot(delta, schema, files, recorded, "exact")
+        return as_snapshot(commits, schema, files, recorded, "exact")
 
     def _write(
         self, commits: Sequence[Commit], portion: Portion, recorded: Digests, writer: PartWriter
@@ -207,7 +207,7 @@ class Checkpointer:
 
     def _prune(self, commit: Commit) -> None:
         """A writer that has been fenced leaves the history to the policy of the next."""
-        if self._retention == Retention():
+        if self._retention.keeps_all:
             return
         run, _ = newest(self._log)
         if run == commit.run_id:

@@ -2,6 +2,8 @@
 
 import logging
 from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
 
 from rowdelta.errors import FencedError, FormatError, StreamError
 from rowdelta.log import digests
@@ -48,6 +50,10 @@ class Committer:
     @property
     def has_committed(self) -> bool:
         return self._highest_seq > 0
+
+    @property
+    def newest_extra_state(self) -> dict[str, Any] | None:
+        return None if self.newest is None else self.newest.extra_state
 
     def start_of_run(self, schema: Schema, wants_snapshot: bool) -> Start:
         """For rank 0."""
@@ -121,7 +127,8 @@ class Committer:
         self, draft: Draft, part: Part, by_rank: list[tuple[list[DataFile], Digests]]
     ) -> tuple[Commit, list[str]]:
         """The record names all ranks' files. A delta's has the digests that have changed."""
-        of_state = recorded = digests.combine(share for _, share in by_rank)
+        combined = digests.combine(share for _, share in by_rank)
+        of_state = recorded = replace(combined, attributes=draft.attributes)
         if draft.kind == "delta" and not draft.begins_run and self._digests is not None:
             recorded = of_state.changed_since(self._digests)
         commit = Commit(
@@ -134,6 +141,7 @@ class Committer:
             wire=part.wire,
             resumes=draft.way_in.head.run_id if isinstance(draft.way_in, Resumption) else None,
             metadata=draft.metadata,
+            extra_state=draft.extra_state,
         )
         landed = self._runs.append(commit, draft.way_in)
         self._digests = of_state

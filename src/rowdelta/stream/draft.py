@@ -35,6 +35,8 @@ class Draft:
         begins_run: Whether it is the first commit of a run.
         way_in: Set if another writer may be using the log.
         wants_checkpoint: Whether it is an exact delta, to be folded once it has landed.
+        extra_state: The model's, encoded.
+        attributes: Digests of the model's settings outside its ``state_dict``.
         audited: The rows from an audit that it has consumed.
         unseen: The rows that it has found to have been written unseen.
         undo_ledger: The way back from the hashes that it has changed.
@@ -52,6 +54,8 @@ class Draft:
     begins_run: bool = False
     way_in: Takeover | Resumption | None = None
     wants_checkpoint: bool = False
+    extra_state: dict[str, Any] = field(default_factory=dict)
+    attributes: dict[str, str] = field(default_factory=dict)
     audited: Ids = field(default_factory=dict)
     unseen: Ids = field(default_factory=dict)
     undo_ledger: Undo = field(default_factory=list)

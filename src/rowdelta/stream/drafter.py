@@ -7,13 +7,15 @@ from dataclasses import dataclass
 from typing import Any
 
 from rowdelta.errors import DeltaError, FormatError, TrackingError
+from rowdelta.log import digests
 from rowdelta.log.log import Log
-from rowdelta.log.records import Wire
+from rowdelta.log.records import Digests, Wire
 from rowdelta.log.resumption import Resumption
 from rowdelta.model.walk import refreshed
 from rowdelta.ops import transfer
 from rowdelta.ops.transfer import Task
 from rowdelta.ranks import Ranks
+from rowdelta.stream.attribute_check import AttributeCheck
 from rowdelta.stream.backlog import Backlog
 from rowdelta.stream.budget import with_costs
 from rowdelta.stream.commit_sink import CommitSink
@@ -21,8 +23,8 @@ from rowdelta.stream.committer import Committer
 from rowdelta.stream.comparison import compare_with_head
 from rowdelta.stream.draft import Draft
 from rowdelta.stream.ledger import Ledger
-from rowdelta.stream.recheck import Ids, Recheck, union
-from rowdelta.stream.runs import Start
+from rowdelta.stream.recheck import Ids, Recheck, union, without
+from rowdelta.stream.rollback_guard import RollbackGuard
 from rowdelta.stream.schedule import Due
 from rowdelta.stream.sender import Sender
 from rowdelta.tracking.consumer import Claim, Consumer
@@ -38,13 +40,14 @@ class Policy:
     """What deltas hold. The fields are the Publisher's options.
 
     Attributes:
-        recheck_period: In how many publishes every row is hashed once.
+        recheck_period: In how many publishes, at most, every row is hashed once.
     """
 
     limits: Selection
     wire: Wire
     allow_nonfinite: bool
     recheck_period: int
+    override_rollback: bool
 
 
 class Drafter:
@@ -64,6 +67,7 @@ class Drafter:
         sink: CommitSink,
         committer: Committer,
         backlog: Backlog,
+        attribute_check: AttributeCheck,
         on_progress: Callable[[], None],
     ) -> None:
         self._consumer = consumer
@@ -73,6 +77,7 @@ class Drafter:
         self._sink = sink
         self._committer = committer
         self._backlog = backlog
+        self._attribute_check = attribute_check
         self._on_progress = on_progress
         is_first_rank = ranks.rank == 0  # it sends what all ranks hold alike
         tables = [t for t in consumer.view.tables.values() if t.sharded or is_first_rank]
@@ -80,6 +85,17 @@ class Drafter:
         self._recheck = Recheck(self._ledger, consumer, ranks, policy.recheck_period)
         self._selection = policy.limits
         self._sender: Sender | None = None
+        self._rollback_guard = RollbackGuard(log, consumer, ranks, self._hash_model)
+
+    @property
+    def compares_all_rows(self) -> bool:
+        """Whether each publish finds every unseen write, since the model is small."""
+        return self._recheck.compares_all
+
+    def check_rollback(self) -> None:
+        """Raise FencedError if the first commit would undo a rollback."""
+        if not self._policy.override_rollback:
+            self._rollback_guard.check()
 
     def draft(self, full: bool, snapshot: bool, metadata: Metadata) -> Draft:
         """Consume the pending rows, and queue this rank's part of a commit."""
@@ -111,6 +127,37 @@ class Drafter:
         self._backlog.audited = union(self._backlog.audited, found)
         return counts
 
+    def has_unpublished_changes(self) -> bool:
+        """Whether the model differs from the log in anything that no limit holds back.
+
+        It hashes all tracked tables. The next commit holds the rows that it finds written unseen.
+        """
+        self._recover()
+        if self._backlog.next_position is None:  # the next commit begins a run
+            return self._committer.has_committed
+        sender, consumer = self._checked_sender(), self._consumer
+        pending = {} if consumer.is_closed else consumer.pending_ids()
+        consumer.view.flush_caches()
+        changed = self._recheck.changed_rows(consumer.fqns)
+        self._backlog.audited = union(self._backlog.audited, without(changed, pending))
+        transfer.run(self._attribute_check.run(is_thorough=True))
+        differences = [
+            bool(self._backlog.audited),
+            any(not self._selection.limits(fqn) for fqn in changed),
+            sender.dense_digests() != self._ledger.dense,
+            self._ranks.rank == 0 and sender.extra_state() != self._committer.newest_extra_state,
+        ]
+        return any(self._ranks.gather(any(differences)))
+
+    def _hash_model(self) -> Digests:
+        """It fills the ledger, so it is only for the time before the first commit."""
+        sender = self._checked_sender()
+        self._consumer.view.flush_caches()
+        self._ledger.begin_run()
+        transfer.run(self._ledger.adopt_model())
+        ours = Digests(self._ledger.digests().tables, sender.dense_digests())
+        return digests.combine(self._ranks.gather(ours))
+
     def _recover(self) -> Due:
         """Undo what has failed on any rank. Returns what the schedule asks of the next commit."""
         backlog = self._backlog
@@ -126,7 +173,7 @@ class Drafter:
         if self._sender is None or not has_published:
             view, policy = refreshed(self._consumer.view), self._policy
             self._selection = with_costs(policy.limits, view, self._consumer.fqns, policy.wire)
-            parts = (self._ledger, self._sink, self._ranks)
+            parts = (self._ledger, self._sink, self._ranks, self._attribute_check)
             self._sender = Sender(view, *parts, policy.allow_nonfinite, self._on_progress)
         name = self._sender.view.changed_tensor()
         if name is not None and self._sender.view.replaced() is None:  # or the tracker says more
@@ -135,21 +182,26 @@ class Drafter:
                 "publish, so nothing is published. Make a new Publisher, and give the replicas "
                 "the new shapes; or make it a buffer with persistent=False."
             )
+        if (fqn := self._sender.view.repooled()) is not None:
+            raise TrackingError(
+                f"table {fqn!r} has changed its mode or padding_idx since the first publish, so "
+                "nothing is published. Make a new Publisher, and give the replicas the new pooling."
+            )
         return self._sender
 
     def _claim_rows(self, draft: Draft, sender: Sender, selection: Selection) -> Ids:
         """The rows that replicas may lack. Before a checkpoint, that means lack exactly."""
         claim, is_exact = draft.claim, draft.wants_checkpoint
         claim.take_rows(selection)
+        pending = union(claim.ids, draft.audited)  # before the limits leave some out
         tasks: list[Task[Any]] = [  # they share a sync
             claim.narrow(selection, self._ranks),
-            self._recheck.compare_slice(draft.position.seq, is_wide=is_exact),
+            self._recheck.compare_some(draft.position.seq, is_wide=is_exact),
             sender.stale_aliases(),
         ]
         _, compared, aliased = transfer.run(transfer.together(tasks))
-        ids = union(claim.ids, draft.audited)
-        draft.unseen = self._recheck.unseen(compared, ids)
-        ids = union(union(ids, draft.unseen), aliased)
+        draft.unseen = self._recheck.unseen(compared, pending)
+        ids = union(union(claim.ids, draft.audited), union(draft.unseen, aliased))
         if is_exact:
             skipped = {fqn: d.stale for fqn, d in compared.items() if fqn not in claim.ids}
             ids = union(union(ids, skipped), self._ledger.inexact_rows())
@@ -158,14 +210,15 @@ class Drafter:
     def _first_of_run(self, sender: Sender, snapshot: bool, metadata: Metadata) -> Draft:
         schema = sender.view.schema
         start = self._ranks.from_first(lambda: self._committer.start_of_run(schema, snapshot))
+        if start.takeover is not None:  # after the start, which notices any later rollback itself
+            self.check_rollback()
         if start.resumption is not None:
             stale = self._compare(start.resumption, sender)
             if stale is not None:
-                return self._resume(start, start.resumption, stale, sender, metadata)
+                return self._resume(start.resumption, stale, sender, metadata)
         self._ledger.begin_run()
         claim = Claim(self._consumer, wants_rows=False)
         draft = Draft("snapshot", start.position, schema, claim, metadata, True, start.takeover)
-        draft.cautions = start.cautions
         return self._snapshot(draft, sender)
 
     def _snapshot(self, draft: Draft, sender: Sender) -> Draft:
@@ -188,13 +241,12 @@ class Drafter:
         return stale
 
     def _resume(
-        self, start: Start, resumption: Resumption, stale: Ids, sender: Sender, metadata: Metadata
+        self, resumption: Resumption, stale: Ids, sender: Sender, metadata: Metadata
     ) -> Draft:
         """The delta is exact, as a snapshot would be."""
         position = self._ranks.from_first(resumption.next_position)
         claim = Claim(self._consumer, wants_rows=False)
         draft = Draft("delta", position, sender.view.schema, claim, metadata, True, resumption)
-        draft.cautions = start.cautions
         schedule = self._backlog.schedule
         schedule.start_at(resumption.snapshot.seq)
         draft.wants_checkpoint = schedule.due_at(position.seq) is not Due.NOTHING

@@ -88,15 +88,27 @@ class Intake:
     def fold(self, commits: Sequence[Commit], projection: Projection) -> Folded:
         return Folded(commits, lambda commit: self.stage(commit, projection))
 
-    def update(self, source: Source, binding: Binding) -> Update:
-        """``source`` is staged or folded."""
+    def check_attributes(self, commits: Sequence[Commit], target: Target) -> None:
+        """Raise if the state after ``commits`` has an attribute that the target cannot follow."""
+        logged: dict[str, str] = {}
+        for commit in commits:
+            logged |= {} if commit.digests is None else commit.digests.attributes
+        self._or_reject(commits[-1], lambda: target.check_attributes(logged))
+
+    def update(self, commit: Commit, source: Source, binding: Binding) -> Update:
+        """``source`` is staged or folded, and leads to ``commit``."""
+        view, projection = binding
 
         def chunks() -> Iterator[tuple[str, TableRows]]:
-            for chunk in binding.projection.rows(source.rows()):
+            for chunk in projection.rows(source.rows()):
                 self._on_progress()
                 yield chunk
 
-        return Update(binding.view, chunks, binding.projection.tensors(source.dense))
+        def prepare() -> Update:
+            dense = projection.tensors(source.dense)
+            return Update(view, chunks, dense, projection.extra_state_of(commit))
+
+        return self._read(commit, prepare)
 
     def pour(self, commit: Commit, binding: Binding, files: Files | None) -> None:
         """Write each file as it comes, into a model that nobody uses until all are through."""

@@ -33,7 +33,7 @@ class Differences(NamedTuple):
     @staticmethod
     def joined(parts: list["Differences"]) -> "Differences":
         stale, changed = zip(*parts, strict=True)
-        return Differences(np.concatenate(stale), np.concatenate(changed))
+        return Differences(np.sort(np.concatenate(stale)), np.sort(np.concatenate(changed)))
 
 
 class Entry(NamedTuple):
@@ -161,9 +161,9 @@ class Ledger:
             undo.append(functools.partial(setattr, self, "dense", self.dense))
         self.dense = {**self.dense, **digests}
 
-    def compare(self, spans: Mapping[str, range | np.ndarray]) -> Task[dict[str, Differences]]:
-        """Hash these local rows of each table as they are now."""
-        found = {fqn: [Differences(NO_IDS, NO_IDS)] for fqn in spans}
+    def compare(self, *spans: Mapping[str, range | np.ndarray]) -> Task[dict[str, Differences]]:
+        """Hash these local rows of each table as they are now. No row may come twice."""
+        found = {fqn: [Differences(NO_IDS, NO_IDS)] for some in spans for fqn in some}
 
         def check_hashes(table: Table, ids: np.ndarray, hashes: np.ndarray) -> None:
             self._on_progress()
@@ -174,7 +174,7 @@ class Ledger:
             self._on_progress()
             found[table.fqn].append(self._lossy_differences(table.fqn, ids, rows))
 
-        wanted = [(self.tables[fqn], span) for fqn, span in spans.items()]
+        wanted = [(self.tables[fqn], some[fqn]) for fqn in found for some in spans if fqn in some]
         if self._wire == "exact":
             yield from visit_hashes(wanted, check_hashes)
         else:  # the rows have to be packed as they were when sent, which was on the host

@@ -33,11 +33,11 @@ class Naming:
 
     def project(self, source: Schema, target: Schema) -> Projection:
         """It does not check that the result fits ``target``."""
-        tables, dense = self._apply(source.tables), self._apply(source.dense)
+        tables, dense = self.apply(source.tables), self.apply(source.dense)
         if self.subset:
             tables = {fqn: ours for fqn, ours in tables.items() if _has_table(target, ours)}
             dense = {name: ours for name, ours in dense.items() if ours in target.dense}
-        return Projection(source, tables, dense)
+        return Projection(source, tables, dense, self.apply(source.extra_state))
 
     def unused_prefix(self, source: Schema) -> str | None:
         """One that no name of the log begins with."""
@@ -55,8 +55,11 @@ class Naming:
             arguments.append("subset=True")
         return " and ".join(arguments)
 
-    def _apply(self, names: Iterable[str]) -> dict[str, str]:
-        """Under ``subset``, a name that was renamed hides one that had its new name already."""
+    def apply(self, names: Iterable[str]) -> dict[str, str]:
+        """For each of the log's names, the target's.
+
+        Under ``subset``, a name that was renamed hides one that had its new name already.
+        """
         theirs: dict[str, str] = {}  # by the target's name
         untouched = []
         for name in names:

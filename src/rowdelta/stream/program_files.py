@@ -6,10 +6,13 @@ from typing import NamedTuple
 from torch.export import ExportedProgram
 
 from rowdelta.arguments import check_type
-from rowdelta.errors import ArgumentError
-from rowdelta.ir.blueprints import blueprint_of
+from rowdelta.errors import ArgumentError, FormatError
+from rowdelta.ir.archive import InMemory
+from rowdelta.ir.blueprints import Blueprint, blueprint_of
+from rowdelta.log import programs
+from rowdelta.log.log import Log
 from rowdelta.log.programs import DEFAULT
-from rowdelta.log.records import ProgramFile, checksum
+from rowdelta.log.records import Commit, ProgramFile, checksum, program_name
 from rowdelta.log.store import StorageOptions
 from rowdelta.model.view import ModelView
 from rowdelta.types import PathLike
@@ -23,10 +26,11 @@ MAX_NAME_LENGTH = 100
 
 
 class StoredProgram(NamedTuple):
-    """A program's bytes, and how records name them."""
+    """A program's bytes, how records name them, and what the program has built in."""
 
     file: ProgramFile
     data: bytes
+    blueprint: Blueprint
 
 
 def stored_programs(
@@ -58,15 +62,34 @@ def stored_programs(
             if by_name is not program:
                 raise
             raise ArgumentError(f"program[{name!r}]: {error}") from error
-        file = ProgramFile(checksum(made.data), len(made.data), made.is_compiled, made.prefix)
-        stored[name] = StoredProgram(file, made.data)
+        needs = made.is_pickled, made.custom_ops
+        file = ProgramFile(
+            checksum(made.data), len(made.data), made.is_compiled, made.prefix, *needs
+        )
+        stored[name] = StoredProgram(file, made.data, made)
     return stored
 
 
-def _check_names(programs: Mapping[str, object]) -> None:
-    if len(programs) > MAX_PROGRAMS:
-        raise ArgumentError(f"a log takes at most {MAX_PROGRAMS} programs, not {len(programs)}")
-    for name in programs:
+def inherited_programs(log: Log, head: Commit, trainer: ModelView) -> dict[str, StoredProgram]:
+    """The head's programs, byte for byte. Raises unless each is intact and fits the trainer."""
+    stored = {}
+    for name, file in head.programs.items():
+        try:
+            data = programs.read(log, file)
+            source = InMemory(data, log.describe(program_name(file)))
+            blueprint = blueprint_of(source, trainer, prefix=file.prefix)
+            stored[name] = StoredProgram(file, data, blueprint)
+        except (ArgumentError, FormatError) as error:
+            raise type(error)(
+                f"cannot inherit the program {name!r}: {error}. Pass program= instead."
+            ) from error
+    return stored
+
+
+def _check_names(by_name: Mapping[str, object]) -> None:
+    if len(by_name) > MAX_PROGRAMS:
+        raise ArgumentError(f"a log takes at most {MAX_PROGRAMS} programs, not {len(by_name)}")
+    for name in by_name:
         check_type("each key of program", name, str, "a string")
         if not (0 < len(name) <= MAX_NAME_LENGTH and name.isprintable()):
             raise ArgumentError(

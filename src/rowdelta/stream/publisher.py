@@ -1,22 +1,23 @@
 """``Publisher``: the trainer's end of the log."""
 
-import atexit
 import collections
 import contextlib
+import functools
 import logging
-import multiprocessing.util
 import os
 import time
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self, TypeVar
 
+from rowdelta import exits
 from rowdelta.arguments import (
     check_flag,
     check_seconds,
     check_size,
     check_type,
     checked_count,
+    checked_names,
     checked_timeout,
 )
 from rowdelta.errors import (
@@ -26,15 +27,18 @@ from rowdelta.errors import (
     StreamError,
     TrackingError,
 )
+from rowdelta.log import fencing
 from rowdelta.log.log import Log
-from rowdelta.log.records import WIRES, Wire
+from rowdelta.log.records import WIRES, Commit, Wire
 from rowdelta.log.resumption import OutrunError
 from rowdelta.log.retention import Retention
-from rowdelta.log.store import StorageOptions, Url, WatchedStore, open_store
+from rowdelta.log.store import StorageOptions, Store, Url, WatchedStore, open_store
 from rowdelta.log.writer import FILE_BYTES
+from rowdelta.model.view import ModelView
 from rowdelta.model.walk import refreshed
 from rowdelta.ranks import Ranks
 from rowdelta.stream import metrics
+from rowdelta.stream.attribute_check import AttributeCheck
 from rowdelta.stream.backlog import Backlog
 from rowdelta.stream.budget import with_costs
 from rowdelta.stream.checkpointer import Checkpointer
@@ -45,9 +49,15 @@ from rowdelta.stream.draft import Draft
 from rowdelta.stream.drafter import Drafter, Policy
 from rowdelta.stream.metadata import checked_metadata
 from rowdelta.stream.metrics import PublisherMetrics
-from rowdelta.stream.program_files import Prefixes, Programs, stored_programs
+from rowdelta.stream.program_files import (
+    Prefixes,
+    Programs,
+    StoredProgram,
+    inherited_programs,
+    stored_programs,
+)
 from rowdelta.stream.recheck import Ids
-from rowdelta.stream.runs import FENCING_IS_OFF, Runs
+from rowdelta.stream.runs import Runs
 from rowdelta.stream.schedule import Due, Schedule
 from rowdelta.tracking.selection import Selection
 from rowdelta.tracking.tracker import Tracker
@@ -66,7 +76,7 @@ class Publisher:
     Its first commit begins a new run, which fences any earlier writer. That is a full snapshot,
     unless it resumes. Call it from the training thread. On a sharded model, creating it,
     ``publish``, ``audit`` and ``close`` are collective, and each rank writes its own rows. As a
-    context manager, it closes on exit.
+    context manager, it closes on exit, and publishes no more if the block has raised.
 
     An exception at any point, Ctrl-C too, loses no row: the next ``publish`` sends it.
 
@@ -75,23 +85,29 @@ class Publisher:
         url: The log's directory or fsspec URL.
         program: What replicas serve, for ``Replica.open``: an ExportedProgram, the path of a
             ``.pt2`` (compiled or not), or a dict of those by name. The log stores each once,
-            without weights. If it is None, a publisher that resumes keeps those of the head. On a
-            sharded model, only that of rank 0 counts.
+            without weights. On a sharded model, only that of rank 0 counts.
         program_prefix: The submodule that a program is of, if it fits several; or a dict of those.
+        inherit_programs: In place of ``program``, keep those of the log's head. This vouches that
+            the model's code has not changed, which no check of its weights can show.
+        allow_changed: Attributes, by dotted name, that may differ from what a program has built in,
+            since no output depends on them. ``publish`` raises for any other that does.
         resume: Continue the log: the first commit holds only what differs from its head. On an
             empty log, a damaged one or another model's, it is a snapshot.
+        override_rollback: Begin on top of a rollback with other weights than it restored.
         top_percentage: The fraction of each table's pending rows to send, the most changed first.
         per_table_percentage: The same, for single tables by fqn.
         max_bytes: A budget for each delta, filled with the most changed rows of all tables.
         max_age: A row that this many deltas have left out goes with the next.
         wire: ``fp16`` and ``int8`` shrink the rows of deltas, and lose precision.
         snapshot_every: Fold a snapshot for late joiners, in the background, after this many
-            deltas; None for never. Every row is checked for unseen writes once in as many
+            deltas; None for never. Every row is checked for unseen writes at least once in as many
             publishes, or in 1000.
-        keep_snapshots: Keep the history from this many snapshots on.
+        keep_snapshots: Keep the history from this many snapshots on. Restarts do not push out a
+            run that was longer than theirs.
         keep_seconds: Also keep every state that has been the head within this time. What neither
             limit asks for is deleted, unless both are None.
         allow_nonfinite: Publish NaN and infinite values, which are refused by default.
+        allow_unfenced: Accept a store without conditional writes, if only one writer ever runs.
         max_queue_bytes: ``publish`` waits while this much is copied but not yet written.
         file_bytes: The size at which a data file is closed.
         retries: How often a failed write is repeated.
@@ -107,7 +123,10 @@ class Publisher:
         *,
         program: Programs | None = None,
         program_prefix: Prefixes | None = None,
+        inherit_programs: bool = False,
+        allow_changed: Sequence[str] = (),
         resume: bool = False,
+        override_rollback: bool = False,
         top_percentage: float = 1.0,
         per_table_percentage: Mapping[str, float] | None = None,
         max_bytes: int | None = None,
@@ -117,6 +136,7 @@ class Publisher:
         keep_snapshots: int | None = 3,
         keep_seconds: float | None = None,
         allow_nonfinite: bool = False,
+        allow_unfenced: bool = False,
         max_queue_bytes: int = 256 << 20,
         file_bytes: int = FILE_BYTES,
         retries: int = 5,
@@ -132,18 +152,29 @@ class Publisher:
         timeout = checked_timeout(timeout)
         check_type("per_table_percentage", per_table_percentage, Mapping | None, "a dict")
         check_flag("allow_nonfinite", allow_nonfinite)
+        check_flag("allow_unfenced", allow_unfenced)
         check_flag("resume", resume)
+        check_flag("override_rollback", override_rollback)
+        check_flag("inherit_programs", inherit_programs)
+        if inherit_programs and program is not None:
+            raise ArgumentError("pass program or inherit_programs=True, and not both")
+        allow_changed = checked_names("allow_changed", allow_changed)
         retry = retrying(retries, backoff)
         limits = Selection(top_percentage, per_table_percentage or {}, max_bytes, max_age)
-        policy = Policy(limits, wire, allow_nonfinite, snapshot_every or _RECHECK_PERIOD)
+        period = snapshot_every or _RECHECK_PERIOD
+        policy = Policy(limits, wire, allow_nonfinite, period, override_rollback)
         self._pid = os.getpid()
         self._tracker = tracker
         self._tallies = metrics.Tallies()
         self._closed = False
+        self._metadata: dict[str, Any] | None = None  # of the last publish
+        self._refusal: str | None = None  # why the last publish raised, if the model was at fault
         self._warned: set[str] = set()
         self._releases: list[Callable[[], None]] = []  # each is safe to repeat
 
         bare_store = open_store(url, storage_options)
+        if not allow_unfenced:
+            fencing.check_client(bare_store)
         store = WatchedStore(bare_store, self._note_progress)
         try:
             consumer = tracker.open_consumer()
@@ -158,6 +189,8 @@ class Publisher:
             programs = self._on_first_rank(
                 lambda: stored_programs(program, program_prefix, view, storage_options)
             )
+            self._attribute_check = AttributeCheck(view, allow_changed)
+            self._on_first_rank(lambda: self._attribute_check.expect(programs or {}))
             self._commit_ranks = Ranks.beside(view.group, timeout, self._note_waiting)
             self._releases.append(self._commit_ranks.close)
             # Among several ranks, the others time out first, and can tell more.
@@ -168,13 +201,14 @@ class Publisher:
                 bare_store, view, retention, retry, file_bytes, timeout
             )
             self._releases.append(self._checkpointer.close)
-            runs = Runs(Log(store), retry, bool(resume), programs)
+            inherit = functools.partial(self._inherit, view) if inherit_programs else None
+            runs = Runs(Log(store), retry, bool(resume), programs, inherit, allow_unfenced)
+            timed_store = WatchedStore(bare_store, self._note_progress, timeout)
+            self._on_first_rank(lambda: _check_fencing_if_reachable(runs, timed_store))
             self._committer = Committer(
                 store.url, runs, self._commit_ranks, self._checkpointer, self._progress
             )
             self._releases.append(self._committer.close)
-            if not store.creates_exclusively:
-                warnings.warn(FENCING_IS_OFF.format(store.url), RowDeltaWarning, stacklevel=2)
         except BaseException:
             self._release()
             raise
@@ -184,19 +218,19 @@ class Publisher:
         self._drafter = Drafter(
             consumer,
             policy,
-            Log(WatchedStore(bare_store, self._note_progress, timeout)),
+            Log(timed_store),
             self._ranks,
             sink,
             self._committer,
             self._backlog,
+            self._attribute_check,
             self._note_progress,
         )
 
-        atexit.register(self._flush_at_exit)
-        self._releases.append(lambda: atexit.unregister(self._flush_at_exit))
-        # A child of multiprocessing skips atexit.
-        finalizer = multiprocessing.util.Finalize(None, self._flush_at_exit, exitpriority=0)
-        self._releases.append(finalizer.cancel)
+        self._releases.append(exits.call_at_exit(self._flush_at_exit))
+        # A model that has a rollback's weights now may be trained before its first publish.
+        with contextlib.suppress(RowDeltaError):  # that publish raises it, if it still holds
+            self._ranks.call(self._drafter.check_rollback)
 
     @property
     def rows_published(self) -> int:
@@ -228,6 +262,7 @@ class Publisher:
         self._check_open()
         with self._tallies.timing():
             draft = self._publish(full, snapshot, metadata)
+        self._metadata = draft.metadata
         self._backlog.warn()
         self._warn_of(draft.unseen)
         return draft.position.seq
@@ -277,16 +312,24 @@ class Publisher:
         self._backlog.flush(timeout)
         self._backlog.warn()
 
-    def close(self) -> None:
-        """Flush, and release the consumer and the threads. It does not publish.
+    def close(self, *, publish: bool = True) -> None:
+        """Bring the log level with the model, and release the consumer and the threads.
 
-        If the wait is interrupted, the publisher stays open.
+        It hashes all tracked tables, and publishes once more if anything has changed that the
+        limits do not hold back. That commit has the metadata of the one before. A publisher that
+        has never committed adds nothing. If it is interrupted, the publisher stays open.
+
+        Args:
+            publish: If False, only wait for what has been published.
         """
+        check_flag("publish", publish)
         if os.getpid() != self._pid:  # the threads and connections are the parent's
             self._closed = True
             return
         try:
             self.flush()
+            if publish and not self._closed:
+                self._publish_the_rest()
         except (RowDeltaError, RowDeltaWarning):
             self._release()
             raise
@@ -297,7 +340,7 @@ class Publisher:
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         try:
-            self.close()
+            self.close(publish=kind is None)
         except RowDeltaError:
             if kind is None:  # otherwise this failure would hide the block's own
                 raise
@@ -306,6 +349,22 @@ class Publisher:
         """Its result stays on rank 0, and its error goes to all ranks."""
         ranks = self._ranks
         return ranks.call(lambda: ranks.everywhere(lambda: action() if ranks.rank == 0 else None))
+
+    def _inherit(self, view: ModelView, log: Log, head: Commit) -> dict[str, StoredProgram]:
+        programs = inherited_programs(log, head, view)
+        self._attribute_check.expect(programs)
+        return programs
+
+    def _publish_the_rest(self) -> None:
+        """It does not raise again what the last publish has just raised about the model."""
+        reported = self._refusal
+        try:
+            if self._ranks.call(self._drafter.has_unpublished_changes):
+                self.publish(metadata=self._metadata)
+                self.flush()
+        except RowDeltaError as error:
+            if str(error) != reported:
+                raise
 
     def _check_open(self) -> None:
         if self._closed:
@@ -356,9 +415,12 @@ class Publisher:
         def prepare() -> Draft:  # inside the call, so that all ranks refuse what one does
             return self._drafter.draft(full, snapshot, checked_metadata(metadata))
 
+        self._refusal = None
         try:
             draft = self._ranks.call(prepare, self._committer.submit)
         except RowDeltaError as error:
+            if not isinstance(error, StreamError):
+                self._refusal = str(error)
             # A store that is down fails this publish and those in flight alike.
             self._backlog.tidy(is_reported=isinstance(error, StreamError))
             raise
@@ -368,18 +430,24 @@ class Publisher:
         return draft
 
     def _warn_of(self, unseen: Ids) -> None:
+        """A small model is hashed whole at each publish, so there such writes cost nothing."""
         for fqn, ids in unseen.items():
-            logger.warning("table %r: found %d rows that were written unseen", fqn, len(ids))
-            if fqn not in self._warned:
+            logger.info("table %r: found %d rows that were written unseen", fqn, len(ids))
+            if fqn not in self._warned and not self._drafter.compares_all_rows:
                 self._warned.add(fqn)
                 warnings.warn(
                     f"table {fqn!r} was written in a way that tracking cannot see, such as through "
-                    f".data, so replicas have served stale rows. {len(ids)} such rows are sent "
-                    "now, and any others as they are found. Call tracker.mark after such a write, "
-                    "or publisher.audit to find them all at once.",
+                    f".data. All {len(ids)} such rows are sent now, and each publish hashes the "
+                    "whole table while that goes on. Call tracker.mark after such a write to save "
+                    "that time.",
                     RowDeltaWarning,
                     stacklevel=3,
                 )
+
+
+def _check_fencing_if_reachable(runs: Runs, store: Store) -> None:
+    with contextlib.suppress(OSError):  # the first publish asks again, and raises that
+        runs.check_fencing(store)
 
 
 def _checked_retention(keep_snapshots: int | None, keep_seconds: float | None) -> Retention:
@@ -387,7 +455,7 @@ def _checked_retention(keep_snapshots: int | None, keep_seconds: float | None) -
         keep_snapshots = checked_count("keep_snapshots", keep_snapshots)
     if keep_seconds is not None:
         check_seconds("keep_seconds", keep_seconds, allow_zero=True)
-    return Retention(keep_snapshots, keep_seconds)
+    return Retention(keep_snapshots, keep_seconds, outlasts_restarts=True)
 
 
 def _check_file_options(wire: Wire, file_bytes: int) -> None:

@@ -1,11 +1,13 @@
 """Brings the rows of many tables, and dense state, to the host, in batches of bounded size."""
 
+import collections
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from dataclasses import replace
-from typing import TypeAlias, TypeVar
+from typing import NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from rowdelta.log import digests
@@ -14,6 +16,7 @@ from rowdelta.model import access
 from rowdelta.model.access import Wanted
 from rowdelta.model.tables import Table
 from rowdelta.ops import kernels, transfer
+from rowdelta.ops.addresses import require_memory
 from rowdelta.ops.transfer import Task
 from rowdelta.types import TableRows
 
@@ -23,6 +26,12 @@ DEVICE_BATCH_BYTES = 128 << 20  # of rows that share one copy to or from a devic
 Spans = Iterable[tuple[Table, np.ndarray | range]]  # local rows
 _T = TypeVar("_T")
 Visitor: TypeAlias = Callable[[Table, np.ndarray, _T], None]  # takes a chunk, with its local ids
+
+
+class _Chunk(NamedTuple):
+    table: Table
+    ids: np.ndarray  # local
+    rows: TableRows  # on the table's device
 
 
 def visit_rows(
@@ -38,19 +47,21 @@ def visit_rows(
 def visit_hashes(wanted: Spans, visit: Visitor[np.ndarray]) -> Task[None]:
     """Call ``visit`` with the hashes of each chunk. Only 8 bytes of a row leave its device."""
 
-    def finish(table: Table, ids: np.ndarray, global_ids: Tensor, sums: Tensor) -> Task[None]:
+    def finish(places: list[tuple[Table, np.ndarray, Tensor]], sums: Tensor) -> Task[None]:
         (on_host,) = yield [sums]
-        visit(table, ids, digests.hashes_from(global_ids, on_host))
+        parts = on_host.split([len(ids) for _, ids, _ in places])
+        for (table, ids, global_ids), part in zip(places, parts, strict=True):
+            visit(table, ids, digests.hashes_from(global_ids, part))
 
     waiting, nbytes = [], 0
     for batch in _read_batches(wanted, SCAN_BYTES, needs_copies=False):
         for table, ids, rows in batch:
-            sums = digests.row_sums(rows, kernels.cpu_hashes.weighted_sums)
-            if sums.is_cpu:
-                visit(table, ids, digests.hashes_from(rows.ids, sums))
-            else:
-                waiting.append(finish(table, ids, rows.ids, sums))
-                nbytes += sums.nbytes
+            if rows.values.is_cpu:
+                visit(table, ids, digests.row_hashes(rows, kernels.cpu_hashes.weighted_sums))
+        for chunks in _alike(chunk for chunk in batch if not chunk.rows.values.is_cpu):
+            sums = digests.row_sums(_joined([chunk.rows for chunk in chunks]))
+            waiting.append(finish([(table, ids, rows.ids) for table, ids, rows in chunks], sums))
+            nbytes += sums.nbytes
         if nbytes >= DEVICE_BATCH_BYTES:
             yield from transfer.together(waiting)
             waiting, nbytes = [], 0
@@ -62,6 +73,7 @@ def fetch_tensors(tensors: Mapping[str, Tensor]) -> Task[dict[str, Tensor]]:
     batches: list[list[str]] = [[]]
     nbytes = 0
     for name, tensor in tensors.items():
+        require_memory(tensor, f"tensor {name!r}")
         if batches[-1] and nbytes + tensor.nbytes > DEVICE_BATCH_BYTES:
             batches.append([])
             nbytes = 0
@@ -87,15 +99,40 @@ def _rows_to_host(rows: TableRows) -> Task[TableRows]:
     return replace(rows, values=values, raw_ids=raw_ids)
 
 
-def _read_batches(
-    wanted: Spans, chunk_bytes: int, needs_copies: bool
-) -> Iterator[list[tuple[Table, np.ndarray, TableRows]]]:
-    """Each chunk with its rows, on the table's device."""
+def _alike(chunks: Iterable[_Chunk]) -> Iterator[list[_Chunk]]:
+    """Groups that can share the launches that hash them. None is much over ``SCAN_BYTES``."""
+    groups: dict[Hashable, list[_Chunk]] = {}
+    nbytes: collections.Counter[Hashable] = collections.Counter()
+    for chunk in chunks:
+        rows, values = chunk.rows, chunk.rows.values
+        columns = values.shape[1] if rows.columns is None else tuple(rows.columns.tolist())
+        kind = (values.device, values.dtype, columns, rows.raw_ids is None)
+        groups.setdefault(kind, []).append(chunk)
+        nbytes[kind] += values.nbytes
+        if nbytes[kind] >= SCAN_BYTES:
+            del nbytes[kind]
+            yield groups.pop(kind)
+    yield from groups.values()
+
+
+def _joined(parts: list[TableRows]) -> TableRows:
+    if len(parts) == 1:
+        return parts[0]
+    raw_ids = [rows.raw_ids for rows in parts if rows.raw_ids is not None]
+    return TableRows(
+        torch.cat([rows.ids for rows in parts]),
+        torch.cat([rows.values for rows in parts]),
+        torch.cat(raw_ids) if raw_ids else None,
+        parts[0].columns,
+    )
+
+
+def _read_batches(wanted: Spans, chunk_bytes: int, needs_copies: bool) -> Iterator[list[_Chunk]]:
     read = access.read_rows if needs_copies else access.peek_rows
     owners_of = functools.lru_cache(maxsize=1)(lambda id_map: id_map.owners())
     for batch in _batches(_chunks(wanted, chunk_bytes)):
         chunks = read(batch, owners_of)
-        yield [(table, ids, rows) for (table, ids), rows in zip(batch, chunks, strict=True)]
+        yield [_Chunk(table, ids, rows) for (table, ids), rows in zip(batch, chunks, strict=True)]
 
 
 def _chunks(wanted: Spans, nbytes: int) -> Iterator[Wanted]:

@@ -1,7 +1,8 @@
 """Finds the rows that were written without the tracker's knowledge, by hashing them again."""
 
 import collections
-from collections.abc import Mapping
+import math
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 
@@ -11,9 +12,11 @@ from rowdelta.ops.transfer import Task
 from rowdelta.ranks import Ranks
 from rowdelta.stream.ledger import NO_IDS, Differences, Ledger
 from rowdelta.tracking.consumer import Consumer
+from rowdelta.tracking.spot_check import sample_ids
 
 Ids = Mapping[str, np.ndarray]  # sorted local rows, by fqn
 
+_SLICE_VALUES = 1 << 21  # a model of this size is hashed whole at each publish: 8 MiB of float32
 _WIDE_VALUES = 1 << 28  # hashed before a checkpoint: 1 GiB of float32
 
 
@@ -42,47 +45,82 @@ def with_other_columns(rows: Ids, view: ModelView, ranks: Ranks) -> Ids:
 
 
 class Recheck:
-    """Compares rows with the ledger: a slice at each publish, or all of them.
+    """Compares rows with the ledger: some at each publish, or all of them.
+
+    A publish compares a sample of every table, which shows a broad write at once, and a slice of
+    the tables, which gets round to a narrow one. A table in which it finds a write is compared
+    whole, in that publish and in each later one, until one finds none.
 
     Call it after the consumer has flushed the model's caches. Only ``audit`` is collective.
 
     Args:
-        period: The number of slices that cover the tracked tables.
+        period: The most slices that it may take to cover the tracked tables.
     """
 
     def __init__(self, ledger: Ledger, consumer: Consumer, ranks: Ranks, period: int) -> None:
         self._ledger = ledger
         self._consumer = consumer
         self._ranks = ranks
-        self._period = period
+        tables = [ledger.tables[fqn] for fqn in consumer.fqns if fqn in ledger.tables]
+        self._sizes = {t.fqn: (t.local_rows, t.spec.dim) for t in tables if t.spec.dim}
+        self._num_values = sum(rows * dim for rows, dim in self._sizes.values())
+        self._period = max(1, min(period, math.ceil(self._num_values / _SLICE_VALUES)))
+        self._written: set[str] = set()  # the tables in which the last publish found a write
+        self._compared_whole: set[str] = set()  # by the last ``compare_some``
+
+    @property
+    def compares_all(self) -> bool:
+        """Whether the tracked tables are so small that each publish compares all of their rows."""
+        return self._period == 1
 
     @property
     def _view(self) -> ModelView:
         return self._consumer.view
 
-    def compare_slice(self, seq: int, is_wide: bool) -> Task[dict[str, Differences]]:
-        """Look at the slice that goes with ``seq``.
+    def compare_some(self, seq: int, is_wide: bool) -> Task[dict[str, Differences]]:
+        """Look at the samples and the slice that go with ``seq``.
 
-        A wide one is all of a small model. It also has the whole of each skipped table.
+        A wide slice is all of most models. It also has the whole of each skipped table.
         """
         spans = self._spans(seq % self._period, _WIDE_VALUES if is_wide else 0)
+        spans |= self._ledger.all_rows(self._written)
         if is_wide:
             tracked = self._consumer.tables
             spans |= self._ledger.all_rows(fqn for fqn in self._ledger.tables if fqn not in tracked)
-        return self._ledger.compare(spans)
+        samples, self._compared_whole = {}, set()
+        for fqn, (rows, _) in self._sizes.items():
+            span = spans.get(fqn, range(0))
+            if len(span) == rows:
+                self._compared_whole.add(fqn)
+            else:
+                ids = sample_ids(rows, seed=seq)
+                samples[fqn] = ids[(ids < span.start) | (ids >= span.stop)]
+        return self._ledger.compare(spans, samples)
 
-    def unseen(self, compared: Mapping[str, Differences], claimed: Ids) -> Ids:
-        """The rows of tracked tables that ``compare_slice`` has found changed, and nobody saw."""
-        tracked = self._consumer.tables
-        changed = {fqn: found.changed for fqn, found in compared.items() if fqn in tracked}
-        return self._not_pending(changed, claimed)
+    def unseen(self, compared: Mapping[str, Differences], pending: Ids) -> Ids:
+        """The rows that nobody saw change, of each tracked table in which ``compared`` has one.
+
+        Where there are some, it takes further syncs.
+        """
+        changed = {fqn: found.changed for fqn, found in compared.items() if fqn in self._sizes}
+        unseen = self._not_pending(changed, pending)
+        if rest := [fqn for fqn in unseen if fqn not in self._compared_whole]:
+            unseen = union(unseen, self._not_pending(self.changed_rows(rest), pending))
+        self._written = set(unseen)
+        return unseen
+
+    def changed_rows(self, fqns: Iterable[str]) -> Ids:
+        """All local rows of these tables that differ from the ledger."""
+        held = self._ledger.all_rows(fqn for fqn in fqns if fqn in self._ledger.tables)
+        compared = transfer.run(self._ledger.compare(held))
+        return {fqn: found.changed for fqn, found in compared.items() if len(found.changed)}
 
     def audit(self, known: Ids) -> tuple[Ids, collections.Counter[str]]:
         """The rows of any table that differ, and are neither pending nor ``known``.
 
         Returns this rank's, and how many there are on all ranks.
         """
-        changed = {fqn: differences.changed for fqn, differences in self._compare_all().items()}
+        changed = self.changed_rows(self._ledger.tables)
         unseen = with_other_columns(self._not_pending(changed, known), self._view, self._ranks)
         ours: collections.Counter[str] = collections.Counter()
         for fqn, ids in unseen.items():
@@ -91,14 +129,9 @@ class Recheck:
                 ours[fqn] = len(ids)
         return unseen, sum(self._ranks.gather(ours), collections.Counter())
 
-    def _compare_all(self) -> dict[str, Differences]:
-        return transfer.run(self._ledger.compare(self._ledger.all_rows(self._ledger.tables)))
-
     def _spans(self, number: int, least_cells: int) -> dict[str, range]:
         """One of ``period`` equal cuts through the tracked tables, laid end to end, or more."""
-        tables = [self._ledger.tables.get(fqn) for fqn in self._consumer.fqns]
-        sizes = {t.fqn: (t.local_rows, t.spec.dim) for t in tables if t is not None and t.spec.dim}
-        cells = sum(rows * dim for rows, dim in sizes.values())
+        sizes, cells = self._sizes, self._num_values
         first, last = cells * number // self._period, cells * (number + 1) // self._period
         if last - first < least_cells:
             first = max(0, min(first, cells - least_cells))
@@ -112,14 +145,14 @@ class Recheck:
         return spans
 
     def _not_pending(self, rows: Ids, known: Ids) -> Ids:
-        rows = _without(rows, known)
+        rows = without(rows, known)
         if not rows:
             return rows
         # Asked only now, so that a write which ran beside the comparison has been marked.
-        return _without(rows, self._consumer.pending_ids())
+        return without(rows, self._consumer.pending_ids())
 
 
-def _without(rows: Ids, others: Ids) -> Ids:
+def without(rows: Ids, others: Ids) -> Ids:
     """It leaves out the tables that have no row left."""
     remaining = {}
     for fqn, ids in rows.items():

@@ -5,7 +5,6 @@ import copy
 import functools
 import logging
 import time
-import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
@@ -13,15 +12,22 @@ import torch
 from torch import nn
 
 from rowdelta import forks
-from rowdelta.arguments import check_path, check_seconds, check_type, checked_count, checked_timeout
+from rowdelta.arguments import (
+    check_flag,
+    check_path,
+    check_seconds,
+    check_type,
+    checked_count,
+    checked_timeout,
+)
 from rowdelta.errors import (
     ArgumentError,
     DeltaError,
     FormatError,
     RowDeltaError,
-    RowDeltaWarning,
     StreamError,
 )
+from rowdelta.ir.allowed_ops import Trust
 from rowdelta.ir.builder import Builder
 from rowdelta.ir.program import Program
 from rowdelta.locks import Mutex
@@ -57,7 +63,8 @@ class Replica:
     """Keeps ``target`` at a state that was published to the log at ``url``, and serves from it.
 
     A commit is read and checked in full before any of it is written. Requests run side by side,
-    wait only while rows are written, and so see all of a commit or none.
+    wait only while rows are written, and so see all of a commit or none. A request puts the
+    target in eval mode; a sync alone does not.
 
     For a sharded target, creating the replica, ``sync`` and ``audit`` are collective. As a context
     manager, it stops following on exit. In a forked child it goes on with a copy of the target,
@@ -71,6 +78,8 @@ class Replica:
         channel: Go to the seq that ``promote`` has given this channel, and no further.
         on_commit: Gets each commit as a ``Delta``, once it is visible, while requests go on. A
             snapshot comes in chunks. If it raises, so does ``sync``, and the next one tries again.
+        serve_initial_weights: Answer from the target's own weights until a commit is applied.
+            Otherwise a request raises StreamError until then.
         staging_dir: Where a commit of over 128 MiB waits between being checked and written.
         timeout: How many seconds to wait for a lock, a file, or a rank that makes no progress.
         storage_options: Passed to fsspec.
@@ -85,12 +94,14 @@ class Replica:
         subset: bool = False,
         channel: str | None = None,
         on_commit: OnCommit | None = None,
+        serve_initial_weights: bool = False,
         staging_dir: PathLike | None = None,
         timeout: float = 300.0,
         storage_options: StorageOptions = None,
     ) -> None:
         timeout = checked_timeout(timeout)
         _check_options(channel, on_commit, staging_dir)
+        check_flag("serve_initial_weights", serve_initial_weights)
         first = Target(target, Naming.of(rename, subset))
         self._channel = channel
         self._timeout = timeout
@@ -105,7 +116,7 @@ class Replica:
         self._take_seat(Seat(first, timeout), first.position)
         self._is_syncing = False
         self._last_error: Exception | None = None
-        self._has_warned = False
+        self._serves_initial_weights = serve_initial_weights
         self._following = Mutex("this replica's follower", StreamError, timeout)
         self._follower: Follower | None = None
         self._is_new_fork = False
@@ -124,6 +135,7 @@ class Replica:
         *,
         allow_native: bool = False,
         allow_pickle: bool = False,
+        allow_ops: Sequence[str] = (),
         on_commit: OnCommit | None = None,
         mode: ModeName = "id_only",
         consumers: Sequence[str] = (DEFAULT_CONSUMER,),
@@ -150,6 +162,7 @@ class Replica:
             allow_native: Accept a compiled package. Whoever can write to the log then runs code
                 in this process.
             allow_pickle: As for ``load``, and with the same risk.
+            allow_ops: As for ``load``.
             on_commit: As for ``Replica``.
             mode: The tracking mode of the program's tracker.
             consumers: Its consumers. What they have not read outlasts a swap.
@@ -165,8 +178,7 @@ class Replica:
         load = functools.partial(
             Builder,
             device=device,
-            allow_pickle=allow_pickle,
-            allow_native=allow_native,
+            trust=Trust.of(allow_pickle, allow_ops, allow_native),
             mode=mode,
             consumers=consumers,
             num_runners=num_runners,
@@ -211,8 +223,9 @@ class Replica:
     def target(self) -> nn.Module:
         """The model being served.
 
-        Assigning another swaps it in between two requests, as it is. The next ``sync`` goes on
-        from that model's own position. It must be on as many ranks as the old one.
+        Assigning another swaps it in between two requests. The next ``sync`` goes on from that
+        model's own position, and requests raise while it has none. It must be on as many ranks as
+        the old one.
 
         A replica from ``open`` replaces its target by itself, so do not keep it.
         """
@@ -398,11 +411,11 @@ class Replica:
         self._check_outside_on_commit("the target cannot be replaced")
         if target.position == self._seat.target.position:  # it may be a copy
             target.damaged = self._seat.target.damaged
+        self._intake.quarantine.release_all()
         self._seat.swap(target)
 
     def _serve(self, timing: Timing, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         timing.end_wait()
-        self._seat.target.check_read_only()
         return self._ready_target().module(*args, **kwargs)
 
     def _feature_stats(self) -> dict[str, dict[str, FeatureStats]]:
@@ -417,15 +430,14 @@ class Replica:
                 "the target holds part of a commit that could not be written, and serves nothing "
                 "until a sync has succeeded"
             )
-        has_no_commit = target.position is None and target.program is None
-        if has_no_commit and not self._has_warned and not target.is_unfilled:
-            self._has_warned = True
-            warnings.warn(
-                f"serving before any commit of {self._log.url!r} is applied, from the weights that "
-                "the target came with. Call sync() first, or wait for status.ready.",
-                RowDeltaWarning,
-                stacklevel=1,
+        lacks_commit = target.position is None and not target.is_unfilled  # or it refuses itself
+        if lacks_commit and not self._serves_initial_weights:
+            raise StreamError(
+                f"no commit of {self._log.url!r} has been applied, so the target has weights that "
+                "nobody published. Call sync() first, or wait for status.ready; if those weights "
+                "are good to serve, pass serve_initial_weights=True."
             )
+        target.enter_eval_mode()
         return target
 
     def _check_outside_requests(self, refusal: str) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from rowdelta.errors import RowDeltaError, StreamError
 from rowdelta.ir import handover
 from rowdelta.log.plan import Planner
-from rowdelta.log.records import Commit, ProgramFile
+from rowdelta.log.records import Commit
 from rowdelta.stream.apply import Target
 from rowdelta.stream.intake import Intake
 from rowdelta.stream.listener import Listener
@@ -31,23 +31,24 @@ class Rollout:
         self._intake = intake
         self._listener = listener
 
-    def span(self, commits: Sequence[Commit]) -> slice:
+    def span(self, commits: Sequence[Commit], at_least: int) -> slice:
         """Those of a plan that go into a new target. The others are deltas for the one in service.
 
-        Of several new programs only the last is built, so a broken one can be skipped.
+        Of several new programs only the last is built, so a broken one can be skipped. The first
+        ``at_least`` commits must become visible together.
         """
-        served = self._seat.target.program
+        served, named_by = self._seat.target.program, self._workshop.named_by
         start = 0
         while start < len(commits) and commits[start].kind == "delta":
-            if self._program_of(commits[start]) != served:
+            if named_by(commits[start]) != served:
                 break
             start += 1
         stop = len(commits)
         while stop > start + 1:
-            if self._program_of(commits[stop - 2]) != self._program_of(commits[-1]):
+            if named_by(commits[stop - 2]) != named_by(commits[-1]):
                 break
             stop -= 1
-        return slice(start, stop)
+        return slice(start, max(stop, at_least))
 
     def replace(self, planner: Planner, commits: Sequence[Commit]) -> None:
         """Serve the state after ``commits``, with the program of the last."""
@@ -67,7 +68,7 @@ class Rollout:
 
         if self._listener.is_listening and len(commits) == 1:  # it needs the rows after the swap
             with self._intake.stage(last, binding.projection) as staged:
-                self._intake.update(staged, binding).write()
+                self._intake.update(last, staged, binding).write()
                 new.arrive(binding.view, last.position, binding.projection)
                 self._swap(new, commits)
                 self._listener.tell(last, staged, binding.projection)
@@ -78,14 +79,10 @@ class Rollout:
         new.arrive(binding.view, last.position, binding.projection)
         self._swap(new, commits)
 
-    def _program_of(self, commit: Commit) -> ProgramFile | None:
-        """A trainer that has brought no program is served by the one before."""
-        return self._workshop.named_by(commit) if commit.programs else self._seat.target.program
-
     def _blank_for(self, commit: Commit) -> Target:
         old = self._seat.target
         try:
-            file = self._program_of(commit) or self._workshop.required_by(commit)
+            file = self._workshop.required_by(commit)
             if old.is_unfilled and old.program == file:  # the one that ``open`` has made
                 return old
             return self._workshop.build(file, self._seat.furnish)

@@ -3,34 +3,24 @@
 import contextlib
 import logging
 import uuid
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
 import tenacity
 
-from rowdelta.errors import FencedError, FormatError, StreamError
-from rowdelta.log import programs
+from rowdelta.errors import ArgumentError, FencedError, FormatError, StreamError
+from rowdelta.log import fencing, programs
 from rowdelta.log.log import Log
-from rowdelta.log.records import COMMITS, Commit, ProgramFile, data_name, new_run_id
+from rowdelta.log.records import Commit, data_name, new_run_id
 from rowdelta.log.resumption import OutrunError, Resumption
+from rowdelta.log.store import Store
 from rowdelta.log.takeover import Takeover
 from rowdelta.specs import Schema
 from rowdelta.stream.program_files import StoredProgram
 from rowdelta.types import Position
 
 logger = logging.getLogger(__name__)
-
-FENCING_IS_OFF = (
-    "{!r} cannot create a file exclusively, so fencing is off: two trainers that publish at once "
-    "may overwrite each other's commits. Make sure that only one runs."
-)
-_UNDOES_ROLLBACK = (
-    "the head of {url!r} was a rollback to seq {seq}, and this Publisher has replaced that state "
-    "with its model's, so replicas may serve again what was rolled back. Unless the model was "
-    "restored from a checkpoint that is known to be good, stop the trainer, roll back again, and "
-    "restart from such a checkpoint."
-)
 
 
 class Start(NamedTuple):
@@ -40,13 +30,11 @@ class Start(NamedTuple):
         position: Of a snapshot.
         takeover: What that snapshot needs, if another writer may be using the log.
         resumption: Set if a delta may do instead.
-        cautions: What to warn of once the run has begun.
     """
 
     position: Position
     takeover: Takeover | None
     resumption: Resumption | None
-    cautions: list[str]
 
 
 class Runs:
@@ -54,7 +42,9 @@ class Runs:
 
     Args:
         resume: Whether that run continues the log, if it can.
-        own_programs: By name. If None, a writer that resumes keeps those of the head.
+        own_programs: By name, or None if the user has said nothing of programs.
+        inherit: Takes over the programs of the head, if the user has asked for that.
+        allow_unfenced: Whether to write to a server that ignores conditional writes.
 
     Attributes:
         in_doubt: The record whose write has failed, but may have landed.
@@ -66,21 +56,32 @@ class Runs:
         retry: tenacity.Retrying,
         resume: bool,
         own_programs: Mapping[str, StoredProgram] | None,
+        inherit: Callable[[Log, Commit], Mapping[str, StoredProgram]] | None,
+        allow_unfenced: bool,
     ) -> None:
         self.in_doubt: Commit | None = None
         self._log = log
         self._retry = retry
         self._resumes = resume
-        self._inherits_programs = resume and own_programs is None
+        self._has_own_programs = own_programs is not None
+        self._inherit = inherit
+        self._is_fencing_settled = allow_unfenced
         self._programs = own_programs or {}
         self._writer = uuid.uuid4().hex
         self._known_runs: set[str] = set()  # its own, and the one that it has replaced
         self._rival: str | None = None  # the run that has outrun its last attempt to resume
-        self._rolled_back_to: int | None = None  # by the last commit before its own
+
+    def check_fencing(self, store: Store) -> None:
+        """Raise ArgumentError if the server cannot fence. It is asked until it has answered."""
+        if not self._is_fencing_settled:
+            fencing.check_server(store)
+            self._is_fencing_settled = True
 
     def start(self, schema: Schema, highest_seq: int, wants_snapshot: bool) -> Start:
         """``highest_seq`` is that of this writer's last commit, or 0 before the first."""
         is_first = not highest_seq
+        with self._log.writing():
+            self._retry(self.check_fencing, self._log.store)
         resumption = self._resumption() if is_first and self._resumes else None
         takeover = Takeover.begin(self._log)
         position = Position(new_run_id(), max(takeover.head, highest_seq) + 1)
@@ -89,23 +90,16 @@ class Runs:
         elif takeover.old_run and takeover.old_run not in self._known_runs:
             raise FencedError(f"another writer has taken over {self._log.url!r}")
         if not is_first or not takeover.head:
-            return Start(position, None, None, [])
+            return Start(position, None, None)
 
         head = self._readable(takeover.head) if resumption is None else resumption.head
-        is_same_model = head is not None and head.fingerprint == schema.fingerprint
+        self._choose_programs(head)
         if resumption is not None and not resumption.fits(schema):
             logger.info("%r holds another model, so the run begins with a snapshot", self._log.url)
-            resumption, is_same_model = None, False
-        cautions = []
-        if head is not None and head.writer != self._writer:
-            self._rolled_back_to = head.rolls_back_to
-        if self._rolled_back_to is not None:
-            cautions.append(_UNDOES_ROLLBACK.format(url=self._log.url, seq=self._rolled_back_to))
-        if self._inherits_programs:
-            cautions += self._inherit(head.programs if head and is_same_model else {})
+            resumption = None
         if wants_snapshot or (resumption is not None and resumption.head.run_id == self._rival):
             resumption = None
-        return Start(position, takeover, resumption, cautions)
+        return Start(position, takeover, resumption)
 
     def check_still_head(self, resumption: Resumption) -> None:
         """After an OutrunError, the next ``start`` fences the other writer first."""
@@ -139,8 +133,6 @@ class Runs:
                 self._store_programs()  # until now, retention saw no use for them
             except OSError as error:
                 cautions.append(f"cannot check the programs in {self._log.url!r}: {error}")
-        if begins_run and self._fencing_is_faked(commit.seq):
-            cautions.append(FENCING_IS_OFF.format(self._log.url))
         return commit, cautions
 
     def landed_after_all(self) -> Position | None:
@@ -158,22 +150,26 @@ class Runs:
             is_claimed = resumption.claim(self._log, self._writer)
         return Resumption.begin(self._log) if is_claimed else resumption
 
-    def _inherit(self, files: Mapping[str, ProgramFile]) -> list[str]:
-        """Returns what to warn of."""
-        inherited, cautions = {}, []
-        for name, file in files.items():
-            try:
-                inherited[name] = StoredProgram(file, programs.read(self._log, file))
-            except FormatError as error:
-                cautions.append(
-                    f"the log no longer has the program {name!r}, since {error}. Pass program= to "
-                    "the Publisher to store it again."
-                )
-        self._programs = inherited
-        return cautions
+    def _choose_programs(self, head: Commit | None) -> None:
+        """Without programs of its own, a writer takes the head's only if it was asked to."""
+        if self._has_own_programs or head is None:
+            return
+        if self._inherit is not None:
+            self._programs = self._inherit(self._log, head)
+        elif head.programs and self._resumes:
+            raise ArgumentError(
+                f"{self._log.url!r} has the programs {sorted(head.programs)}, and this Publisher "
+                "has none, so nothing is published. Pass program=; or inherit_programs=True if the "
+                "model's code is as it was; or program={} to go on without any."
+            )
+        elif head.programs:
+            logger.warning(
+                "%r: this run has no program, so replicas from Replica.open stay at seq %d",
+                *(self._log.url, head.seq),
+            )
 
     def _store_programs(self) -> None:
-        for file, data in self._programs.values():
+        for file, data, _ in self._programs.values():
             self._retry(programs.ensure, self._log, file, data)
 
     def _place(self, commit: Commit, way_in: Takeover | Resumption | None) -> Commit:
@@ -194,17 +190,3 @@ class Runs:
             return self._log.record(seq)
         except FormatError:
             return None
-
-    def _fencing_is_faked(self, seq: int) -> bool:
-        """Some servers ignore a client's condition. Then a file can be created a second time."""
-        store, name = self._log.store, f"{COMMITS}/{seq:020d}-{self._writer}.probe"
-        if not store.creates_exclusively:
-            return False  # that has been said already
-        created = 0
-        with contextlib.suppress(OSError):
-            for _ in range(2):
-                store.create(name, b"probe")
-                created += 1
-        with contextlib.suppress(OSError):  # retention deletes whatever stays
-            store.remove(name)
-        return created == 2

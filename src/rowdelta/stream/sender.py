@@ -4,8 +4,11 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
+from rowdelta import extra_state
+from rowdelta.casts import checked_cast
 from rowdelta.errors import TrackingError
 from rowdelta.log import codec
 from rowdelta.log.digests import dense_digest
@@ -18,6 +21,7 @@ from rowdelta.ops import transfer
 from rowdelta.ops.transfer import Task
 from rowdelta.ranks import Ranks
 from rowdelta.stream.aliases import Aliases
+from rowdelta.stream.attribute_check import AttributeCheck
 from rowdelta.stream.commit_sink import CommitSink
 from rowdelta.stream.draft import Draft, Part
 from rowdelta.stream.finite import FiniteCheck
@@ -47,6 +51,7 @@ class Sender:
         ledger: Ledger,
         sink: CommitSink,
         ranks: Ranks,
+        attribute_check: AttributeCheck,
         allow_nonfinite: bool,
         on_progress: Callable[[], None],
     ) -> None:
@@ -61,6 +66,7 @@ class Sender:
         self._aliases = Aliases(view, ledger.tables)
         self._sink = sink
         self._ranks = ranks
+        self._attribute_check = attribute_check
         self._finite = None if allow_nonfinite else FiniteCheck(view)
         self._on_progress = on_progress
 
@@ -68,6 +74,14 @@ class Sender:
         """The rows that each delta must hold, because they also go out as dense state."""
         compared = yield from self._ledger.compare(self._ledger.all_rows(self._aliases.also_dense))
         return {fqn: differences.stale for fqn, differences in compared.items()}
+
+    def dense_digests(self) -> dict[str, Digest]:
+        """Of the tensors that this rank sends, as they are now."""
+        return {name: dense_digest(t) for name, t in transfer.run(self._fetch_dense()).items()}
+
+    def extra_state(self) -> dict[str, Any]:
+        """That of the model as it is now, encoded."""
+        return extra_state.encode(self.view.read_extra_state())
 
     def send_snapshot(self, draft: Draft) -> Part:
         """Queue all that this rank holds."""
@@ -81,6 +95,9 @@ class Sender:
         split = {fqn: ids.pop(fqn) for fqn in list(ids) if tables[fqn].split_columns}
         ids |= self._changed_on_any_rank(split, wire)
         return self._send(draft, [(tables[fqn], ids[fqn]) for fqn in tables if fqn in ids], wire)
+
+    def _fetch_dense(self) -> Task[dict[str, Tensor]]:
+        return fetch_tensors({name: getter().detach() for name, getter in self.dense.items()})
 
     def _changed_on_any_rank(self, split: Ids, wire: Wire) -> Ids:
         """A row that is split by columns is sent by all its ranks or none, so they look first."""
@@ -99,6 +116,8 @@ class Sender:
             entry = Entry.of(local_ids, rows)
             if self._finite is not None:
                 self._finite.rows(table.fqn, rows, its_wire, entry.largest)
+            elif its_wire == "fp16":  # an infinity may pass, but a finite value must not become one
+                checked_cast(rows.values, torch.float16, f"table {table.fqn!r}")
             if draft.kind != "snapshot" and not table.split_columns:
                 entry = self._ledger.news(table.fqn, entry, its_wire)
             elif its_wire != "exact":
@@ -110,9 +129,11 @@ class Sender:
 
         tasks: list[Task[Any]] = [  # they share a sync
             visit_rows(wanted, self._sink.file_bytes, send_rows),
-            fetch_tensors({name: getter().detach() for name, getter in self.dense.items()}),
+            self._fetch_dense(),
+            self._attribute_check.run(is_thorough=draft.leads_to_snapshot),
         ]
-        _, dense = transfer.run(transfer.together(tasks))
+        _, dense, draft.attributes = transfer.run(transfer.together(tasks))
+        draft.extra_state = self.extra_state()
         self._ledger.record_dense(self._send_dense(dense, draft.kind == "snapshot"), undo)
         return Part(self._sink.finish(), self._ledger.digests(), wire, self.portion)
 

@@ -2,6 +2,7 @@
 
 import collections
 import numbers
+import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import NamedTuple, Self, TypeVar
@@ -9,6 +10,7 @@ from typing import NamedTuple, Self, TypeVar
 import torch
 from torch import Tensor
 
+from rowdelta import exits
 from rowdelta.arguments import check_seconds, check_type
 from rowdelta.errors import ArgumentError, RowDeltaError
 from rowdelta.stream.delivery import DeliveryQueue, Sink, retrying
@@ -23,7 +25,7 @@ class RawEmbeddingStreamer:
     """Copies rows, splits them by table, and delivers them in the order they were given.
 
     Once the sink has failed for good, nothing later is delivered and every call raises that
-    failure. As a context manager, it closes on exit.
+    failure. It is closed at the end of a ``with`` block, or else when the process exits.
 
     Args:
         table_names: What the sink is told, for each table.
@@ -57,6 +59,8 @@ class RawEmbeddingStreamer:
         self._names = set(table_names)
         self._sink = sink
         self._queue = DeliveryQueue(max_queue_bytes, retrying(retries, backoff), Progress(timeout))
+        self._pid = os.getpid()
+        self._cancel_exit_flush = exits.call_at_exit(self._flush_at_exit)
 
     @property
     def queued_bytes(self) -> int:
@@ -127,15 +131,23 @@ class RawEmbeddingStreamer:
             if not self._queue.is_closed:
                 self.flush(timeout)
         except RowDeltaError:
-            self._queue.close()
+            self._release()
             raise
-        self._queue.close()
+        self._release()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _release(self) -> None:
+        self._queue.close()
+        self._cancel_exit_flush()
+
+    def _flush_at_exit(self) -> None:
+        if os.getpid() == self._pid:  # a forked child has the rows, but not the thread
+            self.close()
 
 
 class _IndexRange(NamedTuple):

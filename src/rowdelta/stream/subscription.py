@@ -3,28 +3,23 @@
 import logging
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from rowdelta.errors import RowDeltaError, StreamError
+from rowdelta.errors import StreamError
+from rowdelta.redaction import redacted
 from rowdelta.stream.replica import Replica
 from rowdelta.stream.shared.folder import DeletedError
 
 logger = logging.getLogger(__name__)
 
 _RETRY_SECONDS = 2.0
-# What an error tells a caller of ``Replica.open`` to pass, and the same for a command.
-_FLAGS = {
-    "allow_native=True": "--allow-native",
-    "allow_pickle=True": "--allow-pickle",
-    "pick one with program=": "pick one with --program",
-}
 
 
 @dataclass(frozen=True)
 class Subscription:
     """The arguments of ``Replica.open``, and the interval of ``follow``."""
 
-    url: str
+    url: str = field(repr=False)  # it may hold a password
     program: str | None
     device: str | None
     shared: str | None
@@ -33,12 +28,13 @@ class Subscription:
     allow_native: bool
     allow_pickle: bool
     interval: float
+    allow_ops: tuple[str, ...] = ()
 
     @property
     def waiting(self) -> str:
         """What ``open`` is doing until it returns."""
         commit = "a commit" if self.channel is None else f"a commit on channel {self.channel!r}"
-        return f"waiting for {commit} of {self.url!r}, or applying it"
+        return f"waiting for {commit} of {redacted(self.url)!r}, or applying it"
 
     def open(self, num_runners: int, on_failure: Callable[[str], None]) -> Replica:
         """It tries for as long as the log is empty or out of reach, and raises any other error."""
@@ -49,8 +45,6 @@ class Subscription:
                 return self._open(num_runners)
             except StreamError as error:
                 reason = str(error)
-            except RowDeltaError as error:
-                raise RowDeltaError(_with_flags(str(error))) from error
             if reason != reported:
                 logger.warning("%s; trying again", reason)
             on_failure(reason)
@@ -67,6 +61,7 @@ class Subscription:
             self.timeout,
             allow_native=self.allow_native,
             allow_pickle=self.allow_pickle,
+            allow_ops=self.allow_ops,
             num_runners=num_runners,
         )
 
@@ -74,9 +69,3 @@ class Subscription:
 def needs_reopening(replica: Replica) -> bool:
     """Whether a follower has found its shared directory deleted."""
     return isinstance(replica.status.last_error, DeletedError)
-
-
-def _with_flags(message: str) -> str:
-    for argument, flag in _FLAGS.items():
-        message = message.replace(argument, flag)
-    return message

@@ -1,22 +1,27 @@
 """New rows and dense state for a model: made ready while it serves, and written while it waits."""
 
+import copy
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
+from rowdelta.casts import checked_cast
 from rowdelta.errors import DeltaError
 from rowdelta.model import access, packing
 from rowdelta.model.access import ShardRows
 from rowdelta.model.id_maps import Assignment, Footprint, HashedIdMap, IdMap, SortedIdMap
 from rowdelta.model.view import ModelView
 from rowdelta.ops import transfer
+from rowdelta.ops.addresses import require_memory
 from rowdelta.private import torch_nn
 from rowdelta.specs import join
 from rowdelta.stream.reading import DEVICE_BATCH_BYTES, batch_bytes
+from rowdelta.tracking import known_writes
 from rowdelta.types import TableRows
 
 # Gives chunks of rows, each with its table's fqn, and gives the same again if called twice.
@@ -39,6 +44,8 @@ class _Batch:
     rows: list[ShardRows] = field(default_factory=list)
     owners: list[_Owners] = field(default_factory=list)
     dense: dict[str, Tensor] = field(default_factory=dict)
+    local_ids: list[tuple[str, np.ndarray]] = field(default_factory=list)  # they stay on the host
+    may_overflow: bool = False
     num_chunks: int = 0
     is_full: bool = False
 
@@ -51,10 +58,20 @@ class Update:
 
     The new entries of MCH maps are worked out at once too, from the present ones. So write an
     update, or drop it, before making the next one for the same model.
+
+    Raises:
+        DeltaError: A value does not fit the dtype that the model holds it in.
     """
 
-    def __init__(self, view: ModelView, chunks: Chunks, dense: Mapping[str, Tensor]) -> None:
+    def __init__(
+        self,
+        view: ModelView,
+        chunks: Chunks,
+        dense: Mapping[str, Tensor],
+        extra_state: Mapping[str, Any] | None = None,
+    ) -> None:
         self.view = view
+        self._extra_state = extra_state or {}
         self._chunks = chunks
         _check_writable(view)
         self._copies = _further_copies(view)
@@ -64,6 +81,11 @@ class Update:
         unread = iter(chunks())
         self._first = self._next_batch(unread, DEVICE_BATCH_BYTES)
         self._unread: Iterator[tuple[str, TableRows]] | None = unread  # until a write takes it
+        self._check_later_casts()
+        for name, values in dense.items():
+            target, what = view.dense[name](), f"tensor {name!r}"
+            require_memory(target, what)
+            checked_cast(values, target.dtype, what)
         self._first.dense.update(dense)
         has_sorted_map = any(isinstance(t.id_map, SortedIdMap) for t in view.tables.values())
         self._has_read_ahead = self._first.is_full and has_sorted_map
@@ -74,10 +96,14 @@ class Update:
         self._first.owners = []
         transfer.wait_for_copies(self._devices)
 
-    def write(self) -> None:
-        """It is safe to repeat. It takes two syncs: requests may have queued work on any stream."""
+    def write(self, tells_tracker: bool = False) -> None:
+        """It is safe to repeat. It takes two syncs: requests may have queued work on any stream.
+
+        Args:
+            tells_tracker: If the model is tracked, have its own next deltas hold these rows.
+        """
         transfer.wait_for(self._devices)
-        self._write()
+        self._write(tells_tracker)
         transfer.wait_for(self._devices)
 
     def footprints(self) -> Iterator[Footprint]:
@@ -97,7 +123,7 @@ class Update:
                 yield Footprint(getter())
 
     @torch.inference_mode()  # also admits tensors that were made in inference mode
-    def _write(self) -> None:
+    def _write(self, tells_tracker: bool) -> None:
         self.view.flush_caches()
         for assign in self._assignments:
             assign()
@@ -105,7 +131,11 @@ class Update:
             access.write(batch.rows)
             for assign in _assignments(batch.owners):
                 assign()
+            if tells_tracker:
+                known_writes.note_applied(self.view, batch.local_ids)
         self._write_dense(self._first.dense)
+        for path in self._extra_state.keys() & self.view.extra_state.keys():
+            self.view.extra_state[path].set_extra_state(copy.deepcopy(self._extra_state[path]))
         self.view.drop_caches()
 
     def _write_dense(self, dense: Mapping[str, Tensor]) -> None:
@@ -122,6 +152,14 @@ class Update:
         for name, getter in self._copies:
             if name in dense:
                 getter().data.copy_(dense[name])
+
+    def _check_later_casts(self) -> None:
+        """Read ahead, since an overflow in ``write`` would leave the model half written."""
+        is_narrow = any(table.may_overflow(torch.float32) for table in self.view.tables.values())
+        if self._first.is_full and (is_narrow or self._first.may_overflow):
+            for fqn, rows in itertools.islice(self._chunks(), self._first.num_chunks, None):
+                table = self.view.tables[fqn]
+                access.by_shard(table, table.localize(rows))
 
     def _batches(self) -> Iterator[_Batch]:
         batch = self._first
@@ -148,6 +186,8 @@ class Update:
             if not len(rows.ids):
                 continue
             batch.rows += access.by_shard(table, rows)
+            batch.local_ids.append((fqn, rows.ids.numpy()))
+            batch.may_overflow |= table.may_overflow(rows.values.dtype)
             if table.id_map is not None and rows.raw_ids is not None:
                 batch.owners.append(_Owners(table.id_map, rows.ids, rows.raw_ids))
             nbytes += rows.nbytes

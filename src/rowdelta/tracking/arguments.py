@@ -1,6 +1,6 @@
 """Checks of what users pass to a Tracker. Each error names the argument."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -17,14 +17,6 @@ def check_model(model: object) -> None:
 def check_name(argument: str, name: object) -> None:
     if not isinstance(name, str) or not name:
         raise ArgumentError(f"{argument} must be a name, not {name!r}")
-
-
-def names(argument: str, given: Iterable[str]) -> list[str]:
-    if isinstance(given, Iterable) and not isinstance(given, str | bytes | Tensor):
-        listed = list(given)
-        if all(isinstance(name, str) and name for name in listed):
-            return listed
-    raise ArgumentError(f"{argument} must be a list of names, not {given!r}")
 
 
 def selection(

@@ -11,6 +11,7 @@ from rowdelta.model.collection import Site
 from rowdelta.model.scratch import CHILD, scratch_child
 from rowdelta.model.tables import Table
 from rowdelta.model.view import ModelView
+from rowdelta.private import torch_nn
 from rowdelta.specs import CollectionSpec, join
 from rowdelta.tracking import ddp, patches, wrappers
 from rowdelta.tracking.marks import Marks, Owner, RawIdPairs, Scratch
@@ -170,7 +171,8 @@ def _patch(site: Site, spec: CollectionSpec, skipped: Container[str] | None) -> 
     spec = replace(spec, tables=tuple(tables))
 
     marks = scratch_child(site.module)
-    if not isinstance(marks, Marks):
+    if not isinstance(marks, Marks) or site.kind.method not in vars(site.module):
+        torch_nn.own_children(site.module)  # a shallow copy of it needs marks of its own
         patches.install(site.module, site.kind.method, patches.FORWARDS[site.kind])
     elif skipped is None or marks.spec == spec:
         return marks

@@ -141,7 +141,11 @@ def _save_in_slabs(written: Mapping[TrackedTable, np.ndarray]) -> dict[TrackedTa
         for pending in tracked.pending:
             request = pending.request_saving(ids, matrix)
             requests.append(request)
-            if cache is not None and cache not in to_flush and not request.slab.saved.has_all(ids):
+            if (
+                cache is not None
+                and cache not in to_flush
+                and not request.slab.saved.contains(ids).all()
+            ):
                 to_flush.add(cache)
     caches.flush(to_flush)
     slabs.save(requests)

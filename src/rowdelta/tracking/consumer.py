@@ -26,6 +26,7 @@ from rowdelta.tracking.raw_history import (
     Traffic,
 )
 from rowdelta.tracking.selection import Selection
+from rowdelta.tracking.spot_check import SpotCheck
 from rowdelta.tracking.tracked_table import TrackedTable
 from rowdelta.tracking.unread import UnreadWatch
 from rowdelta.types import Evictions, Position, RawIds
@@ -34,7 +35,9 @@ from rowdelta.types import Evictions, Position, RawIds
 class Drain(Protocol):
     """Brings all consumers up to date, under the lock. It raises if tracking has ended."""
 
-    def __call__(self, about_to_clear: Container[Pending] = ()) -> None: ...
+    def __call__(
+        self, about_to_clear: Container[Pending] = (), beside: Iterable[Task[None]] = ()
+    ) -> None: ...
 
 
 class Consumer:
@@ -46,7 +49,8 @@ class Consumer:
         view: The model, for readers that go on to read its rows.
         tables: The tracked tables, by fqn.
         lock: The tracker's. It guards ``pending``, ``inboxes`` and ``position``.
-        name: The user's name for it. Only one with a name keeps raw ids and evictions too.
+        name: The user's name for it. Only one with a name keeps raw ids and evictions too, and a
+            spot check.
     """
 
     def __init__(
@@ -65,6 +69,8 @@ class Consumer:
         self.unread = UnreadWatch(name, (tracked.table for tracked in tables.values()))
         self.pending: dict[str, Pending] = {}
         self.inboxes: dict[str, Inbox] = {}
+        self.is_closed = False
+        self.spot_check = SpotCheck({} if name is None else {f: t.table for f, t in tables.items()})
         for fqn, tracked in tables.items():
             self.pending[fqn] = tracked.new_pending(self.unread)
             if name is not None and tracked.raw_ids is not None:
@@ -83,6 +89,8 @@ class Consumer:
 
     def open(self) -> None:
         """Start with nothing pending. The caller holds the lock, and closes it if this raises."""
+        if all(collection.description is None for collection in self.view.collections.values()):
+            self.spot_check.reset()  # a program may have no weights yet, and starts at a delta
         self.drain()
         for fqn, tracked in self.tables.items():
             tracked.pending.append(self.pending[fqn])
@@ -127,7 +135,8 @@ class Consumer:
                 tracked.pending.remove(pending)
             if tracked.raw_ids is not None and inbox in tracked.raw_ids.inboxes:
                 tracked.raw_ids.inboxes.remove(inbox)
-        self.pending, self.inboxes = {}, {}
+        self.pending, self.inboxes, self.spot_check = {}, {}, SpotCheck({})
+        self.is_closed = True
 
 
 class Claim:
@@ -140,6 +149,7 @@ class Claim:
         peek: Consume nothing, and only fill in the attributes.
         wants_rows: If False, ``rows`` stays empty unless a selection needs it. That saves sorting
             the earlier values.
+        for_delta: Whether the rows are shipped. If not, the consumer's next delta still has them.
 
     Attributes:
         rows: By fqn, the rows that ``take`` selected of those pending here.
@@ -148,8 +158,15 @@ class Claim:
         id_tensors: The same as tensors, each on the host or on its table's device.
     """
 
-    def __init__(self, consumer: Consumer, peek: bool = False, wants_rows: bool = True) -> None:
+    def __init__(
+        self,
+        consumer: Consumer,
+        peek: bool = False,
+        wants_rows: bool = True,
+        for_delta: bool = True,
+    ) -> None:
         self.consumer = consumer
+        self._for_delta = for_delta
         self._wants_rows = wants_rows
         self.rows: dict[str, PendingRows] = {}
         self.ids: dict[str, np.ndarray] = {}
@@ -200,7 +217,7 @@ class Claim:
             self.ids[fqn], self.id_tensors[fqn] = backup.ids, pending.as_tensor(backup.ids)
             if not self._peek:
                 self._owed_rows[fqn] = backup
-                pending.clear()
+                self._clear(pending, backup.ids, backup.reassigned)
 
     def take_raw_ids(self) -> dict[str, RawIds]:
         """Consume the raw ids and evictions, and return them."""
@@ -220,6 +237,7 @@ class Claim:
         return {fqn: history(fqn).evictions(former) for fqn, former in self._owed_owners.items()}
 
     def take_all(self) -> None:
+        self.consumer.spot_check.reset()
         self.take_ids()
         self.take_raw_ids()
 
@@ -232,17 +250,39 @@ class Claim:
         return before, after
 
     def _drain(self) -> None:
-        ours = set(self.consumer.pending.values())
-        if not self._peek:
-            self.consumer.unread.is_read = True
-            self.consumer.drain(about_to_clear=ours)
-            for fqn, inbox in self.consumer.inboxes.items():
-                self._owed_owners[fqn] = inbox.former_owners
-                inbox.former_owners = NO_FORMER_OWNERS
+        consumer = self.consumer
+        ours = set(consumer.pending.values())
+        if self._for_delta:
+            for pending in ours:
+                pending.take_in_unshipped()
+        if self._peek:
+            consumer.drain()
+            for pending in ours:  # an interrupted read may have left an array, which must stay ours
+                pending.rows.settle()
             return
-        self.consumer.drain()
-        for pending in ours:  # an interrupted read may have left an array, which must not get out
-            pending.rows.settle()
+        consumer.unread.is_read = True
+        if not self._for_delta:
+            consumer.drain(about_to_clear=ours)
+            return
+        self._drain_and_spot_check(ours)
+        for fqn, inbox in consumer.inboxes.items():
+            self._owed_owners[fqn] = inbox.former_owners
+            inbox.former_owners = NO_FORMER_OWNERS
+
+    def _drain_and_spot_check(self, ours: Container[Pending]) -> None:
+        """Make a whole table pending if a sampled row of it has changed and is not pending."""
+        consumer, check = self.consumer, self.consumer.spot_check
+        consumer.drain(about_to_clear=ours, beside=[check.compare()])
+        if written := check.unexplained(consumer.pending):
+            for fqn in written:
+                consumer.tables[fqn].rewritten()
+            consumer.drain(about_to_clear=ours)
+        check.accept()
+
+    def _clear(self, pending: Pending, ids: np.ndarray, reassigned: np.ndarray) -> None:
+        if not self._for_delta:
+            pending.unshipped.add(ids, reassigned)
+        pending.clear()
 
     def _take_ids_to_read(self) -> None:
         self.take_ids()
@@ -257,7 +297,7 @@ class Claim:
             self.id_tensors[fqn] = pending.as_tensor(rows.ids)
             if not self._peek:
                 self._owed_rows[fqn] = [rows]
-                pending.clear()
+                self._clear(pending, rows.ids, rows.reassigned)
 
     def _keep_only(self, chosen: Mapping[str, np.ndarray]) -> None:
         for fqn, ids in chosen.items():

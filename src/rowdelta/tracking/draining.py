@@ -40,10 +40,13 @@ class Drainer:
             _MarksDrain(marks, its_tables, self._tied_rows) for marks, its_tables in fed.items()
         ]
 
-    def run(self, about_to_clear: Container[Pending] = ()) -> None:
+    def run(
+        self, about_to_clear: Container[Pending] = (), beside: Iterable[Task[None]] = ()
+    ) -> None:
         """A mark is moved or kept, and never lost: not if it is set meanwhile, nor if this raises.
 
-        The caller lists and clears ``about_to_clear`` next, which makes a short cut possible.
+        The caller lists and clears ``about_to_clear`` next, which makes a short cut possible. The
+        tasks ``beside`` start before the marks are read, and share the syncs.
         """
         # Before the marks, which then hold the rows of all these.
         rewrites = [tracked.rewrites for tracked in self._tables]
@@ -51,7 +54,7 @@ class Drainer:
         for tracked in self._tables:
             if tracked.raw_ids is not None:
                 tasks += [tracked.raw_ids.drain(), tracked.note_reassigned()]
-        transfer.run(transfer.together([*tasks, self._excess.fetch()]))
+        transfer.run(transfer.together([*beside, *tasks, self._excess.fetch()]))
         self._spread_tied_rows()
         for tracked, count in zip(self._tables, rewrites, strict=True):
             tracked.note_rewrites(count)

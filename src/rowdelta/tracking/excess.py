@@ -169,7 +169,8 @@ class ExcessWatch:
         warnings.warn(
             f"{_name(found)} is written outside any optimizer between one read and the next, as by "
             "a clamp_ or a hand-written update, so each delta holds the whole table. For small "
-            "deltas, write only the rows that were looked up, and pass them to tracker.mark.",
+            "deltas, write only the rows that were looked up, through weight.data, and pass them "
+            "to tracker.mark.",
             RowDeltaWarning,
             stacklevel=2,
         )

@@ -109,7 +109,7 @@ class Hooks:
                 marks.before_change.value = functools.partial(self._before_change, fqns)
 
     def _writer(self, fqns: Iterable[str]) -> TableWriter:
-        return TableWriter(self.writes, [self._tables[fqn] for fqn in fqns if fqn in self._tables])
+        return TableWriter(self.writes, [self._tables.get(fqn) for fqn in fqns])
 
     def _before_change(self, fqns: list[str], batches: list[tuple[int, np.ndarray]]) -> None:
         changes.save_earlier([(self._tables[fqns[index]], ids) for index, ids in batches])

@@ -2,13 +2,18 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
+from rowdelta.model.scratch import scratch_child
+from rowdelta.model.view import ModelView
+from rowdelta.specs import join
 from rowdelta.tracking import changes
+from rowdelta.tracking.marks import Marks
 from rowdelta.tracking.tracked_table import TrackedTable
 from rowdelta.tracking.writes import Write, WriteWatch
 
@@ -21,15 +26,20 @@ _LOAD = inspect.getfile(nn.Module)
 class TableWriter:
     """Lets a patched method announce its writes to some tables. It is a ``marks.Writer``."""
 
-    def __init__(self, watch: WriteWatch, tables: Sequence[TrackedTable]) -> None:
+    def __init__(self, watch: WriteWatch, tables: Sequence[TrackedTable | None]) -> None:
         self._watch = watch
-        self._tables = tuple(tables)
+        self._by_index = tables  # None for one that is skipped
+        self._tables = tuple(filter(None, tables))
 
     def run(self, mark: Callable[[], None], action: Callable[[], _T]) -> _T:
         return self._watch.run(self._tables, mark, action)
 
     def convert(self, action: Callable[[], _T]) -> _T:
         return self._watch.convert(self._tables, action)
+
+    def note_applied(self, table: int, ids: np.ndarray) -> None:
+        if (tracked := self._by_index[table]) is not None:
+            tracked.lock.run(tracked.note_applied, ids)
 
     def begin_in_backward(self, mark: Callable[[], None]) -> Callable[[], None]:
         write = Write(self._watch.seals_around(self._tables), mark, _BACKWARD)
@@ -58,6 +68,8 @@ class LoadWatch:
             for tracked in loading:
                 tracked.changed(None)
 
+        for tracked in loading:
+            tracked.loads += 1
         changes.announce((tracked, None) for tracked in loading)
         mark()  # a load that fails halfway runs no post hook
         seals = self._watch.seals_around(tuple(tracked for _, tracked in self._tables))
@@ -68,6 +80,24 @@ class LoadWatch:
         if self._write is not None:
             self._watch.end(self._write)
             self._write = None
+
+
+def note_applied(view: ModelView, rows: Iterable[tuple[str, np.ndarray]]) -> None:
+    """Tell the model's tracker, if it has one, of the local rows that a replica has written.
+
+    The tracker may know the tables under other names, so this goes by their marks.
+    """
+    places = {}
+    for path, collection in view.collections.items():
+        for site in collection.sites:
+            marks = scratch_child(site.module)
+            if isinstance(marks, Marks) and (writer := marks.writer.value) is not None:
+                for index, table in enumerate(marks.spec.tables):
+                    places[join(path, table.key)] = writer, index
+    for fqn, ids in rows:
+        if fqn in places:
+            writer, index = places[fqn]
+            writer.note_applied(index, ids)
 
 
 def begin_broadcast(watch: WriteWatch, parameters: Sequence[Tensor]) -> Callable[[], None]:

@@ -72,6 +72,9 @@ class Writer(Protocol):
     def begin_in_backward(self, mark: Callable[[], None]) -> Callable[[], None]:
         """Call before the write, and call the result after it."""
 
+    def note_applied(self, table: int, ids: np.ndarray) -> None:
+        """Call after a replica has written these local rows of the table with this index."""
+
 
 def _zeros(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
     zeros = torch.empty(shape, dtype=dtype, device=device)

@@ -68,6 +68,30 @@ def remove(module: nn.Module, name: str) -> bool:
     return True
 
 
+def _shallow_copy(module: nn.Module) -> nn.Module:
+    """``copy.copy`` for any module. The patched methods of the copy run the copy.
+
+    They are attributes of the instance, so the default would leave them bound to the original.
+    """
+    clone = torch_nn.default_copy(module)
+    for name in list(vars(module)):
+        if is_installed(module, name):
+            vars(clone)[name] = _rebound(vars(module)[name], module, clone)
+    if CHILD in torch_nn.children(module):  # it keeps its marks if the original is detached
+        torch_nn.own_children(clone)
+    return clone
+
+
+def _rebound(method: Any, original: nn.Module, clone: nn.Module) -> Any:
+    if not isinstance(method, functools.partial):
+        return clone if method is original else method
+    args = (_rebound(argument, original, clone) for argument in method.args)
+    return functools.partial(method.func, *args, **method.keywords)
+
+
+nn.Module.__copy__ = _shallow_copy  # type: ignore[attr-defined]
+
+
 @torch.fx.node.has_side_effect
 def _capture_features(marks: Marks, features: KeyedJaggedTensor) -> None:
     if not isinstance(features, KeyedJaggedTensor):

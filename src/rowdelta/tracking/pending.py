@@ -67,6 +67,36 @@ class Backup(NamedTuple):
         yield from self.returned
 
 
+class Unshipped:
+    """Rows that only the consumer's next delta lists, and no read of ids.
+
+    They are those that a read of ids has consumed, and those that a replica has written. It takes
+    a bit for each row of the table, from the first that is added on.
+    """
+
+    def __init__(self, rows: int, has_id_map: bool) -> None:
+        self._sizes = rows, rows if has_id_map else 0
+        self._sets: tuple[RowSet, ...] = ()  # the rows, and those whose raw id has changed
+
+    @property
+    def nbytes(self) -> int:
+        return sum(rows.nbytes for rows in self._sets)
+
+    def add(self, ids: np.ndarray, reassigned: np.ndarray = _NO_IDS) -> None:
+        if len(ids):
+            self._sets = self._sets or tuple(map(RowSet, self._sizes))
+            self._sets[0].add(ids)
+            self._sets[1].add(reassigned)
+
+    def ids(self) -> tuple[np.ndarray, ...]:
+        """The arguments of an ``add`` that would bring them all."""
+        return tuple(rows.ids() for rows in self._sets) or (_NO_IDS, _NO_IDS)
+
+    def clear(self) -> None:
+        for rows in self._sets:
+            rows.clear()
+
+
 class Pending:
     """The rows of one table that one consumer has yet to read.
 
@@ -100,10 +130,13 @@ class Pending:
         self._rows_in_chunks = 0
         self._returned: list[PendingRows] = []  # each outranks the chunks, and those before it
         self._on_device: tuple[np.ndarray, Tensor] | None = None
+        self.unshipped = Unshipped(rows, has_id_map)
 
     @property
     def nbytes(self) -> int:
-        sets = self.rows.nbytes + self.reassigned.nbytes + self._saved.nbytes
+        sets = (
+            self.rows.nbytes + self.reassigned.nbytes + self._saved.nbytes + self.unshipped.nbytes
+        )
         chunks = sum(ids.nbytes + values.nbytes for ids, values in self._all_chunks())
         return sets + chunks + sum(returned.nbytes for returned in self._returned)
 
@@ -168,6 +201,12 @@ class Pending:
         if self._has_id_map:
             self.reassigned.clear()
         self.rows.clear()
+
+    def take_in_unshipped(self) -> None:
+        """Make those rows pending, as having changed by an unknown amount. It is safe to repeat."""
+        ids, reassigned = self.unshipped.ids()
+        self.put_back(PendingRows(ids, None, _no_ages(ids), reassigned, np.ones(len(ids), bool)))
+        self.unshipped.clear()
 
     def backup(self) -> Backup:
         """The pending ids, and a way back from the ``clear`` that comes next."""

@@ -82,14 +82,6 @@ class Seal:
             self.place, self.version = Place(weight), torch_nn.version(weight)
 
     @property
-    def is_intact(self) -> bool:
-        """Whether torch reveals no write that is yet to be accounted for."""
-        weight = self.shard.weight()
-        if not self.place.holds(weight):
-            return False
-        return (torch_nn.version(weight), weight.dtype) == (self.version, self.dtype)
-
-    @property
     def version_tells(self) -> bool:
         """False once a graph rescales the rows that it looks up: nothing announces those writes."""
         return not any(marks.graph_rescales_rows for marks, _ in self.tracked.regions)

@@ -63,6 +63,11 @@ class Selection:
         shares = (self.top_percentage, *self.per_table_percentage.values())
         return min(shares) < 1 or self.max_bytes is not None
 
+    def limits(self, fqn: str) -> bool:
+        """Whether it may leave out rows of this table."""
+        share = self.per_table_percentage.get(fqn, self.top_percentage)
+        return share < 1 or self.max_bytes is not None
+
     def choose(self, candidates: Mapping[str, Candidates]) -> dict[str, np.ndarray]:
         """The sorted ids to return for each table. Urgent rows may exceed every limit."""
         chosen = {fqn: self._top(fqn, rows) for fqn, rows in candidates.items()}

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import numpy as np
 from torch import Tensor
 
 from rowdelta.locks import Mutex
@@ -39,6 +40,7 @@ class TrackedTable:
         self.pending: list[Pending] = []  # one for each consumer
         self.rewrites = 0  # counted, since a flag could be set just as a drain resets it
         self._drained_rewrites = 0
+        self.loads = 0  # the calls of load_state_dict that have reached it
         self.deliveries = 0  # goes up whenever a drain finds rows of it
 
     @property
@@ -80,6 +82,12 @@ class TrackedTable:
                 for pending in tracked.pending:
                     pending.all_rewritten = True
             self._drained_rewrites = count
+
+    def note_applied(self, ids: np.ndarray) -> None:
+        """A replica has written these rows. Deltas must hold them, though none was looked up."""
+        for tracked in self.tied:
+            for pending in tracked.pending:
+                pending.unshipped.add(ids)
 
     def note_saved(self) -> None:
         """A write has saved its earlier values. It may warn."""

@@ -4,20 +4,21 @@ import contextlib
 import copy
 import warnings
 import weakref
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NoReturn
 
 from torch import Tensor, nn
 from torchrec import KeyedJaggedTensor
 
-from rowdelta.arguments import check_flag
+from rowdelta.arguments import check_flag, checked_names
 from rowdelta.errors import ArgumentError, RowDeltaWarning, TrackingError
 from rowdelta.locks import DEFAULT_TIMEOUT, Mutex
 from rowdelta.model import access
 from rowdelta.model.view import ModelView
 from rowdelta.model.walk import refreshed, view_of
 from rowdelta.ops.library import mute
+from rowdelta.ops.transfer import Task
 from rowdelta.ranks import Ranks
 from rowdelta.tracking import arguments, attach, fsdp, stats
 from rowdelta.tracking.consumer import Claim, Consumer
@@ -77,14 +78,12 @@ class Tracker:
         self, model: nn.Module, mode: ModeName, consumers: Sequence[str], skip: Sequence[str]
     ) -> None:
         arguments.check_model(model)
-        names = arguments.names(
-            "consumers", (DEFAULT_CONSUMER,) if consumers is None else consumers
-        )
+        names = checked_names("consumers", (DEFAULT_CONSUMER,) if consumers is None else consumers)
         if len(set(names)) != len(names):
             raise ArgumentError(f"consumers has a name twice: {names}")
         self._model = model
         self._mode = Mode.parse(mode)
-        self._skip = arguments.names("skip", () if skip is None else skip)
+        self._skip = checked_names("skip", () if skip is None else skip)
         fsdp.check_model(model)
         self._view = view = view_of(model)
         self._latest_view = view  # it follows changes of the dense state
@@ -122,7 +121,12 @@ class Tracker:
     def nbytes(self) -> int:
         """The memory that tracking holds, on all devices."""
         marks = sum(marks.marks.nbytes for marks in self._hooks.marks)
-        return marks + self._lock.run(sum, (tracked.nbytes for tracked in self._tables.values()))
+        samples = sum(consumer.spot_check.nbytes for consumer in self._consumers.values())
+        return (
+            marks
+            + samples
+            + self._lock.run(sum, (tracked.nbytes for tracked in self._tables.values()))
+        )
 
     @property
     def is_stale(self) -> bool:
@@ -170,7 +174,10 @@ class Tracker:
                 self._lock.run(tracked.raw_ids.forget_owners)
 
     def get_unique_ids(self, consumer: str | None = None, peek: bool = False) -> dict[str, Tensor]:
-        """The ids of the pending rows. Consumes them unless ``peek``."""
+        """The ids of the pending rows. Consumes them unless ``peek``.
+
+        The consumer's next ``get_delta`` holds these rows all the same.
+        """
         claim = self._claim(consumer, peek)
         try:
             return self._lock.run(self._read_ids, claim)
@@ -211,11 +218,12 @@ class Tracker:
     ) -> Delta:
         """The current values of the pending rows and of all dense state, for ``apply_delta``.
 
-        It selects and consumes rows as ``get_unique`` does. If it leaves rows out and a table's
-        columns are spread over ranks, all ranks must make the call, to choose the same rows.
+        It covers all rows since the consumer's last delta, also those that a read of ids has
+        listed. It selects and consumes rows as ``get_unique`` does. If it leaves rows out and a
+        table's columns are spread over ranks, all ranks must make the call, to choose alike.
         """
         selection = arguments.selection(top_percentage, per_table_percentage, max_age)
-        claim = self._claim(consumer, wants_rows=False)
+        claim = self._claim(consumer, for_delta=True)
         try:
             return self._lock.run(self._read_delta, claim, selection)
         except BaseException:
@@ -253,10 +261,10 @@ class Tracker:
         self._recorder.record(kjt)
 
     def mark(self, fqn: str, ids: Tensor | Sequence[int] | None = None) -> None:
-        """Mark rows, or a whole table, after writing to them.
+        """Make rows pending, or a whole table, after writing to them through ``.data``.
 
-        The call accounts for all writes to the table since it was last stepped or read. Without it,
-        one that torch reveals makes the whole table pending, and one through ``.data`` goes unseen.
+        It only adds rows. A write that torch reveals, such as an in-place op on the weight itself,
+        makes the whole table pending with or without it.
         """
         self._check_attached()
         if not isinstance(fqn, str) or fqn not in self._tables:
@@ -267,15 +275,14 @@ class Tracker:
         if ids is not None:
             ids = arguments.row_ids(ids, fqn, tracked.table.spec.rows) - tracked.table.row_offset
         tracked.changed(ids)
-        self._hooks.writes.explain(tracked)
 
     def step(self) -> None:
         """Count a step in ``steps``. No result depends on it."""
         self.steps += 1
 
     def clear(self, consumer: str | None = None) -> None:
-        """Drop what is pending for one consumer."""
-        claim = self._claim(consumer)
+        """Drop what is pending for one consumer, and what its next delta would hold."""
+        claim = self._claim(consumer, for_delta=True)
         try:
             self._lock.run(claim.take_all)
         except BaseException:
@@ -318,11 +325,13 @@ class Tracker:
         # The copy of a loaded program has started its own.
         clone = tracker_of(model) or Tracker(model, self.mode, self.consumers, self._skip)
         for name, consumer in self._consumers.items():
-            claim = Claim(consumer, peek=True)
+            twin = clone._consumers[name]  # noqa: SLF001
+            claim = Claim(consumer, peek=True, for_delta=False)
             claim.take(Selection(), Ranks())
             for fqn, rows in claim.rows.items():
-                clone._consumers[name].put_back(fqn, [rows])  # noqa: SLF001
-            for fqn, inbox in clone._consumers[name].inboxes.items():  # noqa: SLF001
+                twin.put_back(fqn, [rows])
+                twin.pending[fqn].unshipped.add(*consumer.pending[fqn].unshipped.ids())
+            for fqn, inbox in twin.inboxes.items():
                 inbox.former_owners = consumer.inboxes[fqn].former_owners
         return clone
 
@@ -354,10 +363,10 @@ class Tracker:
         }
         held = [name for name in view.dense if name not in view.absent]
         dense = {name: view.dense[name]().detach().clone() for name in held}
+        extra_state = copy.deepcopy(view.read_extra_state())
         base, position = claim.take_position()
-        return Delta(
-            view.schema.fingerprint, base, position, tables, dense, view.schema, evictions=evictions
-        )
+        delta = Delta(view.schema.fingerprint, base, position, tables, dense, view.schema)
+        return replace(delta, evictions=evictions, extra_state=extra_state)
 
     def _global_ids(self, claim: Claim) -> dict[str, Tensor]:
         local_ids = [(self._tables[fqn].table, claim.id_tensors[fqn]) for fqn in claim.ids]
@@ -416,11 +425,13 @@ class Tracker:
                 "there, this process's among them; or track a copy.deepcopy of the model here."
             )
 
-    def _drain(self, about_to_clear: Container[Pending] = ()) -> None:
+    def _drain(
+        self, about_to_clear: Container[Pending] = (), beside: Iterable[Task[None]] = ()
+    ) -> None:
         """Bring every consumer up to date. Call it, under the lock, before reading any weight."""
         self._check_readable()
         self._hooks.writes.check()
-        self._drainer.run(about_to_clear)
+        self._drainer.run(about_to_clear, beside)
 
     def _new_consumer(self, name: str | None) -> Consumer:
         return Consumer(self._view, self._tables, self._lock, self._drain, name)
@@ -436,18 +447,18 @@ class Tracker:
         self._open(consumer)
         self._consumers[name] = consumer
 
-    def _claim(self, name: str | None, peek: bool = False, wants_rows: bool = True) -> Claim:
+    def _claim(self, name: str | None, peek: bool = False, for_delta: bool = False) -> Claim:
         if name is None:
             name = DEFAULT_CONSUMER
         if not isinstance(name, str) or name not in self._consumers:
             raise ArgumentError(f"consumer {name!r} is not one of {self.consumers}")
         check_flag("peek", peek)
         self._check_attached()
-        return Claim(self._consumers[name], peek, wants_rows)
+        return Claim(self._consumers[name], peek, wants_rows=not for_delta, for_delta=for_delta)
 
 
 def _check_shippable(view: ModelView) -> None:
-    view.check_whole()
+    view.check_shippable()
     if (path := view.unfilled_program()) is not None:
         raise TrackingError(f"{path or 'the program'!r} has no weights yet, and so none to ship")
     fsdp.check_dense(view.dense)

@@ -134,10 +134,6 @@ class WriteWatch:
         self._lock.run(self._carry_over, samples)
         return result
 
-    def explain(self, tracked: TrackedTable) -> None:
-        """Take the user's word that the rows just marked are all that was written to a table."""
-        self._lock.run(self._explain, tracked)
-
     def _check_all(self) -> None:
         self._check(self._all)
         if self._refusal is not None:
@@ -195,21 +191,3 @@ class WriteWatch:
             for seal in write.seals:
                 seal.renew_version()
             self._under_way.remove(write)
-
-    def _explain(self, tracked: TrackedTable) -> None:
-        if all(seal.is_intact for seal in self._seals[tracked]):
-            return
-        neighbours = self.seals_around((tracked,))
-        for seal in self._seals[tracked]:
-            weight, before = seal.shard.weight(), seal.version
-            was_replaced = not seal.place.holds(weight)
-            if was_replaced:
-                self._note_replacement([seal])
-            seal.renew(weight)
-            for other in neighbours:
-                theirs = other.shard.weight()
-                counts_along = (other.version, torch_nn.version(theirs)) == (before, seal.version)
-                if theirs is weight:
-                    other.renew(theirs)
-                elif counts_along:
-                    other.renew_version()

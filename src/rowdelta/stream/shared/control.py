@@ -56,7 +56,7 @@ def version_of(turn: int) -> int:
 
 @dataclass(frozen=True)
 class Identity:
-    """What a directory follows."""
+    """What a directory follows. The URL has a mask in place of any secret."""
 
     url: str
     channel: str | None
@@ -65,11 +65,12 @@ class Identity:
 
 @dataclass(frozen=True)
 class Details:
-    """Of the commit that is served."""
+    """Of the commit that is served. ``layout`` is the checksum of its generation's file."""
 
     program: ProgramFile
     time: float
     metadata: dict[str, Any] | None
+    layout: str | None = None
 
 
 class State(NamedTuple):
@@ -125,15 +126,27 @@ class Control:
             )
         return self._decode(_IDENTITY, Identity)
 
+    def set_identity(self, identity: Identity) -> None:
+        """Replace the note, and leave no byte of the old one behind."""
+        start = _NOTES_AT + _IDENTITY * _NOTE_BYTES
+        self._bytes[start : start + _NOTE_BYTES] = bytes(_NOTE_BYTES)
+        self._write(_IDENTITY, msgspec.json.encode(identity))
+
     def start_over(self, identity: Identity) -> None:
         """No generation's number is used again, as a forked child may still map that one."""
-        is_believable = 0 <= self.words[GENERATIONS] < 1 << 32
-        used = [self.words[GENERATIONS] if is_believable else 0, *self._folder.generations()]
+        highest = self._highest_generation()
         self._bytes[:] = bytes(_SIZE)
-        self.words[GENERATIONS] = max(used)
-        self._write(_IDENTITY, msgspec.json.encode(identity))
+        self.words[GENERATIONS] = highest
+        self.set_identity(identity)
         self.words[_FORMAT] = SHARED_FORMAT
         self.words[_MAGIC_WORD] = _MAGIC
+
+    def reset_unchecked_words(self, goal: int) -> None:
+        """For a cold start: no checksum covers these, so give them values that make sense."""
+        self.words[SIDE], self.words[UPCOMING], self.words[GOAL] = 0, 0, goal
+        self.words[GENERATIONS] = self._highest_generation()
+        if min(self.tallies.read()) < 0:
+            self._bytes[_COUNTERS_AT:_NOTES_AT] = bytes(_NOTES_AT - _COUNTERS_AT)
 
     def check_still_there(self) -> None:
         """A new file under its name would have other locks, and so another writer."""
@@ -190,6 +203,10 @@ class Control:
     def set_report(self, report: Report) -> None:
         if report != self.report():
             self._write(_REPORT, msgspec.json.encode(report))
+
+    def _highest_generation(self) -> int:
+        is_believable = 0 <= self.words[GENERATIONS] < 1 << 32
+        return max([self.words[GENERATIONS] if is_believable else 0, *self._folder.generations()])
 
     def _decode(self, note: int, kind: type[_T]) -> _T | None:
         text = self._read(note)

@@ -1,5 +1,6 @@
 """One program and its tensors, as files. A snapshot or a new program makes the next generation."""
 
+import functools
 import mmap
 from typing import NamedTuple
 
@@ -78,6 +79,10 @@ class Generation:
     @property
     def program_name(self) -> str:
         return repr(str(self.path / _PROGRAM))
+
+    @functools.cached_property
+    def layout_checksum(self) -> str:
+        return checksum(self._read(_LAYOUT))
 
     def program(self, file: ProgramFile) -> bytes:
         data = self._read(_PROGRAM)

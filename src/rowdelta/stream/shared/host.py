@@ -11,6 +11,7 @@ from typing import TypeVar
 from rowdelta.errors import ArgumentError, StreamError
 from rowdelta.ir.placement import Outline
 from rowdelta.model.id_maps import Footprint
+from rowdelta.redaction import redacted
 from rowdelta.stream.shared import byte_locks
 from rowdelta.stream.shared.byte_locks import poll
 from rowdelta.stream.shared.control import (
@@ -137,8 +138,8 @@ class Host:
         found, wanted = self.control.identity(), self._identity
         if found is None:
             raise self.folder.damage("its control file is garbled; stop all processes that use it")
-        if found.url != wanted.url:
-            why = f"another log, {found.url!r}, and not {wanted.url!r}"
+        if redacted(found.url) != wanted.url:
+            why = f"another log, {redacted(found.url)!r}, and not {wanted.url!r}"
         elif found.channel != wanted.channel:
             why = f"channel={found.channel!r}, and not channel={wanted.channel!r}"
         elif found.program != wanted.program:
@@ -152,6 +153,7 @@ class Host:
     def _start_cold(self) -> None:
         if self.control.identity() is not None and self.control.state() is not None:
             self._check_identity()
+            self.control.set_identity(self._identity)  # format 1 allowed a password in its URL
             try:
                 self._restore()
                 self.lock.beat()  # the clock may have started again
@@ -163,10 +165,14 @@ class Host:
         self.control.start_over(self._identity)
 
     def _restore(self) -> None:
-        """Go back to the version that the journal vouches for, and check every byte of it."""
+        """Go back to the version that the journal vouches for, and check all of its files."""
         state = self.control.state()
         assert state is not None
-        journal = Journal(self.generation(state.generation))
+        generation = self.generation(state.generation)
+        generation.program(state.details.program)  # raises unless it is intact
+        if state.details.layout not in (None, generation.layout_checksum):
+            raise self.folder.damage("its layout fails its checksum")
+        journal = Journal(generation)
         version, checksum, _ = journal.head()
         vouched = self.control.state_at(version)
         if version > self.control.version or vouched is None:
@@ -177,6 +183,7 @@ class Host:
         journal.undo()
         if journal.checksum() != checksum:
             raise self.folder.damage("its weights fail their checksum")
+        self.control.reset_unchecked_words(goal=vouched.position.seq)
         self.control.set_turn(version, Phase.OPEN)
         self.control.set_report(replace(self.control.report(), error=None, message=""))
 

@@ -255,7 +255,12 @@ class SharedSeat(Seat):
 
     def _attach_present(self) -> _Attached | None:
         state = self._control.state()
-        return None if state is None else self._attach(state)
+        if state is None:
+            return None
+        attached = self._attach(state)
+        if placement.clear_damaged_scratch(program_of(attached.target)):
+            logger.warning("%s had damaged marks or counts, which start again", self._host.folder)
+        return attached
 
     def _attach(self, state: State) -> _Attached:
         generation, file = self._host.generation(state.generation), state.details.program
@@ -310,7 +315,8 @@ class SharedSeat(Seat):
     def _state_at(self, position: Position, generation: Generation, target: Target) -> State:
         commit, file = self.commit_at(position), target.program
         assert commit is not None and isinstance(file, ProgramFile)
-        return State(generation.number, position, Details(file, commit.time, commit.metadata))
+        details = Details(file, commit.time, commit.metadata, generation.layout_checksum)
+        return State(generation.number, position, details)
 
 
 @functools.cache

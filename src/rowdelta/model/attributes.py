@@ -1,0 +1,166 @@
+"""Digests of what a model holds outside its ``state_dict``: numbers, flags and plain tensors.
+
+No log carries these values, and a program has them built in. So both sides keep a digest of each,
+which tells when a program no longer computes what its trainer does.
+
+An attribute is named by a dotted path, such as ``head.temperature`` or ``config.scales.0``. A
+digest is a hash, after a dtype and a colon if the value is a tensor.
+"""
+
+import enum
+import inspect
+import math
+import numbers
+import types
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+from torch import Tensor, nn
+
+from rowdelta.model.eval_mode import overrides_train
+from rowdelta.model.view import ModelView, paths_to, unwrap
+from rowdelta.ops.transfer import Task
+from rowdelta.private import torch_nn
+from rowdelta.specs import is_within, join
+from rowdelta.types import dtype_name, dtype_named
+
+SMALL_BYTES = 64 << 10  # of a tensor that is cheap enough to hash at every publish
+TABLE_SETTINGS = ("padding_idx", "max_norm")  # what a lookup depends on, besides the pooling
+MISSING = object()
+
+_MOST_NUMBERS = 1024  # in a list that counts as a setting
+_LIBRARIES = ("torch", "torchrec", "fbgemm_gpu", "rowdelta")
+
+
+def is_from_a_library(module_name: str) -> bool:
+    """Whether a Python module belongs to torch, TorchRec, FBGEMM or rowdelta."""
+    return module_name.partition(".")[0] in _LIBRARIES
+
+
+def settings_of(view: ModelView) -> dict[str, Any]:
+    """The numbers and small tensors of the user's own modules, and the settings of the tables.
+
+    It leaves out strings, which may be secret, and modules whose ``train`` may set attributes.
+    """
+    moded = [path for path, module in view.modules.items() if overrides_train(module)]
+    found: dict[str, Any] = {}
+    for path, module in view.modules.items():
+        is_users = not is_from_a_library(type(module).__module__)
+        if is_users and not any(is_within(path, outer) for outer in moded):
+            values = _own_attributes(module)
+            found |= {join(path, name): v for name, v in values.items() if is_setting(v)}
+    for fqn, module in table_modules(view):
+        found |= {join(fqn, name): getattr(module, name) for name in TABLE_SETTINGS}
+    return found
+
+
+def table_modules(view: ModelView) -> Iterator[tuple[str, nn.Embedding | nn.EmbeddingBag]]:
+    """The tables that are one of torch's own modules, each with its fqn."""
+    for fqn in view.tables:
+        module = view.bags[fqn].module if fqn in view.bags else find(view, fqn)
+        if isinstance(module, nn.Embedding | nn.EmbeddingBag):
+            yield fqn, module
+
+
+def find(view: ModelView, name: str) -> Any:
+    """The model's value of an attribute, or ``MISSING``. It runs no property."""
+    start = next(path for path in reversed(paths_to(name)) if path in view.modules)
+    value = view.modules[start]
+    for step in filter(None, name.removeprefix(start).split(".")):
+        value = member(unwrap(value) if isinstance(value, nn.Module) else value, step)
+    return value
+
+
+def member(owner: object, name: str) -> Any:
+    """An item of a container or an attribute of any other object, or ``MISSING``."""
+    if isinstance(owner, nn.Module):
+        for store in (torch_nn.buffers, torch_nn.parameters, torch_nn.children):
+            if name in store(owner):
+                return store(owner)[name]
+    if is_container(owner):
+        return dict(items_of(owner)).get(name, MISSING)
+    value = inspect.getattr_static(owner, name, MISSING)
+    return getattr(owner, name, MISSING) if inspect.ismemberdescriptor(value) else value
+
+
+def is_container(value: object) -> bool:
+    return isinstance(value, Mapping | list | tuple | types.SimpleNamespace)
+
+
+def items_of(container: Any) -> Iterable[tuple[str, Any]]:
+    """Each item of a container, with its step in a dotted name."""
+    if isinstance(container, types.SimpleNamespace):
+        container = vars(container)
+    items = container.items() if isinstance(container, Mapping) else enumerate(container)
+    return ((str(key).replace(".", "%2E"), value) for key, value in items)
+
+
+def digests_of(
+    values: Mapping[str, Any], like: Mapping[str, str] | None = None
+) -> Task[dict[str, str]]:
+    """The digest of each value. It takes one sync, if a tensor is on a device.
+
+    Args:
+        like: Digests to compare the result with. A tensor is cast to the dtype of its entry, since
+            a program may come from a copy of the model in another precision.
+    """
+    names = [name for name, value in values.items() if isinstance(value, Tensor)]
+    on_host = yield [values[name].detach() for name in names]
+    digests = {name: _hash(_text_of(value).encode()) for name, value in values.items()}
+    for name, tensor in zip(names, on_host, strict=True):
+        if dtype := dtype_in((like or {}).get(name, "")):
+            tensor = tensor.to(dtype_named(dtype))
+        flat = tensor.resolve_conj().resolve_neg().clone(memory_format=torch.contiguous_format)
+        data = flat.view(-1).view(torch.uint8).numpy().tobytes()
+        digests[name] = f"{dtype_name(tensor)}:{_hash(str(tuple(tensor.shape)).encode() + data)}"
+    return digests
+
+
+def dtype_in(digest: str) -> str:
+    """The name of a tensor's dtype. It is empty in the digest of any other value."""
+    return digest.rpartition(":")[0]
+
+
+def has_values(value: object) -> bool:
+    """False for a tensor on the meta device, a sparse or quantized one, and a subclass."""
+    if not isinstance(value, Tensor):
+        return value is not MISSING
+    is_plain = type(value) in (Tensor, nn.Parameter) and value.layout == torch.strided
+    return is_plain and not value.is_meta and not value.is_quantized
+
+
+def _own_attributes(module: nn.Module) -> dict[str, Any]:
+    buffers, transient = torch_nn.buffers(module), torch_nn.transient_buffers(module)
+    plain = {k: v for k, v in vars(module).items() if k not in torch_nn.MODULE_INTERNALS}
+    return plain | {name: buffers[name] for name in sorted(transient) if name in buffers}
+
+
+def is_setting(value: object) -> bool:
+    """Whether it is None, a number, a short list of numbers or a small tensor."""
+    if isinstance(value, Tensor):
+        return has_values(value) and value.nbytes <= SMALL_BYTES
+    if isinstance(value, list | tuple):
+        return len(value) <= _MOST_NUMBERS and all(isinstance(v, numbers.Real) for v in value)
+    return value is None or isinstance(value, numbers.Real)
+
+
+def _text_of(value: Any) -> str:
+    """Text that is the same for equal values, in any process. Other objects count by their kind."""
+    if value is None or isinstance(value, bool | str | bytes | enum.Enum | range | slice):
+        return repr(value)
+    if isinstance(value, numbers.Real):
+        return repr(math.trunc(value) if float(value).is_integer() else float(value))
+    if isinstance(value, np.ndarray | np.generic):
+        return _text_of(value.tolist())
+    if isinstance(value, set | frozenset):
+        return repr(sorted(map(_text_of, value)))
+    if is_container(value):
+        return repr([(step, _text_of(item)) for step, item in items_of(value)])
+    return "a tensor" if isinstance(value, Tensor) else getattr(value, "__name__", "an object")
+
+
+def _hash(data: bytes) -> str:
+    return xxhash.xxh3_64_hexdigest(data)

@@ -1,0 +1,58 @@
+"""Puts a model in eval mode, the mode that programs are traced in and replicas serve in."""
+
+import contextlib
+from collections.abc import Iterator
+
+import torch
+from torch import nn
+
+from rowdelta.errors import ArgumentError
+from rowdelta.model.view import ModelView
+
+
+def enter(view: ModelView) -> None:
+    """Call ``eval()`` on the model.
+
+    Raises:
+        ArgumentError: That has changed a weight, as it does in a layer that merges an adapter into
+            its weight. A log holds the trainer's weights, which are not merged.
+    """
+    has_own_train = any(map(overrides_train, view.modules.values()))
+    tensors = view.dense.items() if has_own_train else ()
+    before = {name: get().detach().clone() for name, get in tensors if not get().is_meta}
+    _set_mode(view.root, training=False)
+    for name, old in before.items():
+        if not torch.allclose(view.dense[name](), old, rtol=0, atol=0, equal_nan=True):
+            _set_mode(view.root, training=True)
+            raise ArgumentError(
+                f"eval() rewrites {name!r}, so the model would misread the weights of a trainer. "
+                "Have train() leave the weights as they are."
+            )
+
+
+@contextlib.contextmanager
+def entered(view: ModelView) -> Iterator[None]:
+    """A block in eval mode, after which each module has the mode that it had before."""
+    modes = [(module, module.training) for module in view.root.modules()]
+    try:
+        enter(view)
+        yield
+    finally:
+        for module, training in modes:  # parents first, since a call reaches their children too
+            if module.training != training:
+                _set_mode(module, training)
+
+
+def overrides_train(module: nn.Module) -> bool:
+    """Whether a change of mode runs code of the user's, which may change more than a flag."""
+    train = type(module).train
+    return train is not nn.Module.train and not train.__module__.startswith("rowdelta.")
+
+
+def _set_mode(module: nn.Module, training: bool) -> None:
+    try:
+        module.train(training)
+    except NotImplementedError:  # it holds the module of an ExportedProgram, which has no modes
+        vars(module)["training"] = training
+        for child in module.children():
+            _set_mode(child, training)

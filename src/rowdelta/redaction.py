@@ -1,0 +1,66 @@
+"""Keeps the passwords and signatures in a URL out of messages, exceptions and files."""
+
+import contextlib
+import re
+import urllib.parse
+from collections.abc import Iterator
+
+from rowdelta import errors
+
+_MASK = "***"
+
+_SECRET_PARTS = (
+    # A password may hold any character unescaped, so it runs up to the last "@".
+    re.compile(r"://[^/:]*:(?!:)(?P<secret>.*)@"),
+    # Over HTTP, a user name without a password is a token. In abfs:// it names a container.
+    re.compile(r"https?://(?P<secret>[^/:]+)@"),
+    re.compile(r"://[^?]*\?(?P<secret>.*=.*)"),  # a signed query
+)
+# The same parts in a client library's message, which may have normalized the URL.
+_QUOTED_SECRETS = re.compile(r"(?<=://)\S*(?=@)|(?<=\?)\S*=[^\s'\"]*")
+
+
+def redacted(url: str) -> str:
+    """The URL with a mask in place of its password and its query. A plain path is unchanged."""
+    for pattern in _SECRET_PARTS:
+        if match := pattern.search(url):
+            url = url[: match.start("secret")] + _MASK + url[match.end("secret") :]
+    return url
+
+
+@contextlib.contextmanager
+def hiding_secrets_of(url: str) -> Iterator[None]:
+    """Mask the URL's secrets in each OSError and RowDeltaError that the block raises.
+
+    A client library quotes the URL in its errors, and keeps it in their attributes. So if the URL
+    has a secret, the error is replaced with a new one that has no cause and no context.
+    """
+    try:
+        yield
+    except (OSError, errors.RowDeltaError) as error:
+        secrets = _secrets_in(url)
+        if not secrets:
+            raise
+        message = str(error)
+        for secret in secrets:
+            message = message.replace(secret, _MASK)
+        replacement = _plain_class_of(error)(_QUOTED_SECRETS.sub(_MASK, message))
+        try:
+            raise replacement from None
+        finally:
+            replacement.__context__ = None
+
+
+def _secrets_in(url: str) -> list[str]:
+    """Each secret as it is written, and as a client may escape it. The longest come first."""
+    forms = set()
+    for pattern in _SECRET_PARTS:
+        if match := pattern.search(url):
+            plain = urllib.parse.unquote(match["secret"])
+            forms |= {match["secret"], plain, urllib.parse.quote(plain, safe="")}
+    return sorted(forms - {""}, key=len, reverse=True)
+
+
+def _plain_class_of(error: Exception) -> type[Exception]:
+    """Its nearest class that takes only a message. A client library's own may need more."""
+    return next(c for c in type(error).__mro__ if c.__module__ in ("builtins", errors.__name__))

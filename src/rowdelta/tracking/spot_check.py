@@ -1,0 +1,125 @@
+"""Finds broad writes that torch does not reveal, such as a ``clamp_`` through ``.data``.
+
+This is for ``get_delta``. A Publisher has a hash of every row, and finds narrow writes too.
+"""
+
+import functools
+from collections.abc import Hashable, Mapping
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rowdelta.model import access
+from rowdelta.model.tables import Table
+from rowdelta.ops import transfer
+from rowdelta.ops.addresses import has_memory
+from rowdelta.ops.transfer import Task
+from rowdelta.tracking.pending import Pending
+
+SAMPLE_ROWS = 256  # of each table. They miss a write to 5% of its rows about once in 500,000 times.
+
+
+def sample_ids(num_rows: int, seed: int) -> np.ndarray:
+    """Sorted ids: a random one from each of ``SAMPLE_ROWS`` equal stretches, or all of few."""
+    if num_rows <= SAMPLE_ROWS:
+        return np.arange(num_rows)
+    bounds = np.arange(SAMPLE_ROWS + 1) * num_rows // SAMPLE_ROWS
+    return bounds[:-1] + _random_numbers(seed) % np.diff(bounds)
+
+
+@functools.lru_cache(maxsize=1)
+def _random_numbers(seed: int) -> np.ndarray:
+    return np.random.default_rng(seed).integers(2**62, size=SAMPLE_ROWS)
+
+
+class _Group(NamedTuple):
+    """Tables whose samples lie in one matrix, since they have the same device, dtype and width."""
+
+    kind: Hashable
+    fqns: tuple[str, ...]
+
+
+class SpotCheck:
+    """A copy of some rows of each table, as of one consumer's last delta.
+
+    A check is ``compare``, then a drain of the marks, ``unexplained``, and last ``accept``. The
+    caller holds the tracker's lock.
+
+    Another thread may train a row between the copy and the drain. The next check then finds it
+    changed and no longer pending, so a second copy, after the drain, tells which rows those are.
+    """
+
+    def __init__(self, tables: Mapping[str, Table]) -> None:
+        self._tables = {fqn: table for fqn, table in tables.items() if _is_readable(table)}
+        self._ids = {fqn: sample_ids(t.local_rows, seed=0) for fqn, t in self._tables.items()}
+        self._rows: dict[_Group, Tensor] = {}  # as bytes
+        self._raced: dict[_Group, Tensor] = {}  # for each row: trained between copy and drain
+        self._next = self._rows, self._raced
+        self._changed: dict[_Group, np.ndarray] = {}
+
+    @property
+    def nbytes(self) -> int:
+        return sum(rows.nbytes for rows in self._rows.values())
+
+    def reset(self) -> None:
+        """Take the tables as they are now for what the consumer knows."""
+        self._next = self._read(), {}
+        self.accept()
+
+    def compare(self) -> Task[None]:
+        """Find the sampled rows that have changed. It takes one sync."""
+        rows = self._read()
+        changed = _differing(self._rows, rows)
+        for group in changed.keys() & self._raced.keys():
+            changed[group] &= ~self._raced[group]
+        on_host = yield list(changed.values())
+        self._changed = {
+            group: flags.numpy() for group, flags in zip(changed, on_host, strict=True)
+        }
+        self._next = rows, {}
+
+    def unexplained(self, pending: Mapping[str, Pending]) -> list[str]:
+        """The tables in which a sampled row has changed, and is not pending."""
+        rows, raced = self._next
+        found = []
+        for group, has_changed_since in _differing(rows, self._read()).items():
+            is_pending = [pending[fqn].rows.contains(self._ids[fqn]) for fqn in group.fqns]
+            flags = torch.from_numpy(np.concatenate(is_pending))
+            raced[group] = has_changed_since & transfer.to_device([flags], rows[group].device)[0]
+            if group in self._changed:
+                owners = np.repeat(np.arange(len(is_pending)), list(map(len, is_pending)))
+                written = np.unique(owners[self._changed[group] & ~flags.numpy()])
+                found += [group.fqns[index] for index in written]
+        return found
+
+    def accept(self) -> None:
+        """Go on from the rows that ``compare`` has read."""
+        self._rows, self._raced = self._next
+
+    def _read(self) -> dict[_Group, Tensor]:
+        fqns = [fqn for fqn, table in self._tables.items() if _has_values(table)]
+        copies = access.gather([(self._tables[fqn].matrices(), self._ids[fqn]) for fqn in fqns])
+        alike: dict[Hashable, dict[str, Tensor]] = {}
+        for fqn, rows in zip(fqns, copies, strict=True):
+            alike.setdefault((rows.device, rows.dtype, rows.shape[1]), {})[fqn] = rows
+        return {
+            _Group(kind, tuple(members)): torch.cat(list(members.values())).view(torch.uint8)
+            for kind, members in alike.items()
+        }
+
+
+def _is_readable(table: Table) -> bool:
+    """A table with a row cache would have to be flushed for each sample."""
+    has_cache = any(shard.cache is not None for shard in table.shards)
+    return table.local_rows * table.spec.dim > 0 and not table.is_quantized and not has_cache
+
+
+def _has_values(table: Table) -> bool:
+    return table.device.type != "meta" and all(map(has_memory, table.matrices()))
+
+
+def _differing(old: Mapping[_Group, Tensor], new: Mapping[_Group, Tensor]) -> dict[_Group, Tensor]:
+    """A flag for each row, on its device. It leaves out tables that were moved or cast."""
+    return {group: (rows != old[group]).any(dim=1) for group, rows in new.items() if group in old}
