@@ -66,7 +66,7 @@ def row_hashes(rows: TableRows, weighted_sums: WeightedSums = _weighted_sums) ->
     return hashes_from(rows.ids, row_sums(rows, weighted_sums))
 
 
-def row_sums(rows: TableRows, weighted_sums: WeightedSums = _weighted_sums) -> Tensor:
+def row_sums(rows: TableRows, weighted_sums: WeightedSums) -> Tensor:
     """The part of each hash that takes the values, on their device. It needs no sync."""
     if rows.columns is None:
         keys = whole_row_keys(rows.values.shape[1])

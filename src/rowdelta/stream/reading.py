@@ -22,6 +22,7 @@ from rowdelta.types import TableRows
 
 SCAN_BYTES = 4 << 20  # of rows that are handled together on a CPU, where they stay in the cache
 DEVICE_BATCH_BYTES = 128 << 20  # of rows that share one copy to or from a device
+_SMALL_BYTES = 256 << 10  # of rows that cost less to copy than to hash by themselves
 
 Spans = Iterable[tuple[Table, np.ndarray | range]]  # local rows
 _T = TypeVar("_T")
@@ -47,21 +48,27 @@ def visit_rows(
 def visit_hashes(wanted: Spans, visit: Visitor[np.ndarray]) -> Task[None]:
     """Call ``visit`` with the hashes of each chunk. Only 8 bytes of a row leave its device."""
 
-    def finish(places: list[tuple[Table, np.ndarray, Tensor]], sums: Tensor) -> Task[None]:
+    def finish(places: list[Wanted], global_ids: Tensor, sums: Tensor) -> None:
+        hashes, start = digests.hashes_from(global_ids, sums), 0
+        for table, ids in places:
+            visit(table, ids, hashes[start : start + len(ids)])
+            start += len(ids)
+
+    def fetch_and_finish(places: list[Wanted], global_ids: Tensor, sums: Tensor) -> Task[None]:
         (on_host,) = yield [sums]
-        parts = on_host.split([len(ids) for _, ids, _ in places])
-        for (table, ids, global_ids), part in zip(places, parts, strict=True):
-            visit(table, ids, digests.hashes_from(global_ids, part))
+        finish(places, global_ids, on_host)
 
     waiting, nbytes = [], 0
     for batch in _read_batches(wanted, SCAN_BYTES, needs_copies=False):
-        for table, ids, rows in batch:
-            if rows.values.is_cpu:
-                visit(table, ids, digests.row_hashes(rows, kernels.cpu_hashes.weighted_sums))
-        for chunks in _alike(chunk for chunk in batch if not chunk.rows.values.is_cpu):
-            sums = digests.row_sums(_joined([chunk.rows for chunk in chunks]))
-            waiting.append(finish([(table, ids, rows.ids) for table, ids, rows in chunks], sums))
-            nbytes += sums.nbytes
+        for chunks in _alike(batch):
+            places = [(chunk.table, chunk.ids) for chunk in chunks]
+            rows = _joined([chunk.rows for chunk in chunks])
+            sums = digests.row_sums(rows, kernels.cpu_hashes.weighted_sums)
+            if sums.is_cpu:
+                finish(places, rows.ids, sums)
+            else:
+                waiting.append(fetch_and_finish(places, rows.ids, sums))
+                nbytes += sums.nbytes
         if nbytes >= DEVICE_BATCH_BYTES:
             yield from transfer.together(waiting)
             waiting, nbytes = [], 0
@@ -100,11 +107,14 @@ def _rows_to_host(rows: TableRows) -> Task[TableRows]:
 
 
 def _alike(chunks: Iterable[_Chunk]) -> Iterator[list[_Chunk]]:
-    """Groups that can share the launches that hash them. None is much over ``SCAN_BYTES``."""
+    """Groups of small chunks that can be hashed as one, and each large chunk by itself."""
     groups: dict[Hashable, list[_Chunk]] = {}
     nbytes: collections.Counter[Hashable] = collections.Counter()
     for chunk in chunks:
         rows, values = chunk.rows, chunk.rows.values
+        if values.nbytes > _SMALL_BYTES:
+            yield [chunk]
+            continue
         columns = values.shape[1] if rows.columns is None else tuple(rows.columns.tolist())
         kind = (values.device, values.dtype, columns, rows.raw_ids is None)
         groups.setdefault(kind, []).append(chunk)

@@ -156,8 +156,9 @@ def without(rows: Ids, others: Ids) -> Ids:
     """It leaves out the tables that have no row left."""
     remaining = {}
     for fqn, ids in rows.items():
-        if len(ids):
-            ids = np.setdiff1d(ids, others.get(fqn, NO_IDS), assume_unique=True)
+        unwanted = others.get(fqn, NO_IDS)
+        if len(ids) and len(unwanted):  # as np.setdiff1d, which would sort them again
+            ids = ids[unwanted.take(unwanted.searchsorted(ids), mode="clip") != ids]
         if len(ids):
             remaining[fqn] = ids
     return remaining
