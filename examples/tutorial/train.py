@@ -10,8 +10,7 @@ torch.manual_seed(0)
 model = Ranker()
 
 example, _ = next_batch()
-program = rowdelta.export(model.eval(), (example,))
-model.train()
+program = rowdelta.export(model, (example,))
 
 tracker = rowdelta.track(model)
 optimizer = torch.optim.Adagrad(model.parameters(), lr=0.1)
