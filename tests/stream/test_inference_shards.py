@@ -116,3 +116,22 @@ def test_what_is_refused():
     padded, _ = sharded(Served("pooled"), "column_wise", split=False)
     with pytest.raises(rowdelta.TrackingError, match=r"table 'a' do not make up.*split_scale_bias"):
         rowdelta.track(padded)
+
+
+@pytest.mark.parametrize("kind", ["pooled", "sequence"])
+@torch.no_grad()
+def test_keys_in_another_order_are_never_misread(kind, tmp_path):
+    model, features = Served(kind), kjt(random_bags(0, batch=12))
+    reordered = features.permute([2, 0, 1])
+    with rowdelta.Publisher(rowdelta.track(model), tmp_path) as publisher:
+        publisher.publish()
+
+    warmed_up = for_inference(model)
+    expected = warmed_up(features)
+    replica = rowdelta.Replica(warmed_up, tmp_path)
+    assert replica.sync() == 1 and torch.equal(replica(reordered), expected)
+
+    replica = rowdelta.Replica(sharded(model)[0], tmp_path)
+    assert replica.sync() == 1 and torch.equal(replica(features), replica(features))
+    with pytest.raises(rowdelta.ArgumentError, match="keeps the order of its first batch"):
+        replica(reordered)

@@ -7,9 +7,10 @@ import rowdelta
 from rowdelta.log.log import Log
 from rowdelta.log.records import data_name
 from rowdelta.stream import update
-from tests.support.batches import one
+from tests.support.batches import kjt, one, random_bags
+from tests.support.inference import Served
 from tests.support.models import USER, Small, quantized
-from tests.support.oracles import same_state, state
+from tests.support.oracles import same_state, state, train
 from tests.support.rollouts import serves, trainer_of
 from tests.support.trainer import Trainer, synced
 
@@ -122,3 +123,26 @@ def test_allow_nonfinite_lets_no_finite_value_become_infinite(tmp_path):
     trainer.weight(USER)[3] = 1e6
     with pytest.raises(rowdelta.DeltaError, match="overflows float16"):
         trainer.publish_as_is()
+
+
+@pytest.mark.host_only("torch's own file")
+def test_a_parameter_that_torch_has_saved_twice(tmp_path):
+    model, features = Served("processed"), kjt(random_bags(0))
+    tracker, frozen, whole = rowdelta.track(model), tmp_path / "frozen.pt2", tmp_path / "whole.pt2"
+    exported = torch.export.export(model, (features,))
+    exported.example_inputs = None
+    torch.export.save(exported, frozen)
+    loaded = rowdelta.load(frozen)
+    assert torch.equal(loaded(features), model(features))
+    with pytest.raises(rowdelta.DeltaError, match=r"a copy of .*position_weights.*rowdelta.save"):
+        rowdelta.Replica(loaded, tmp_path / "log")
+    with pytest.raises(rowdelta.ExportError, match=r"a copy of .*position_weights"):
+        rowdelta.Publisher(tracker, tmp_path / "log", program=frozen)
+
+    rowdelta.save(exported, whole)
+    before = model(features)
+    train(model, torch.optim.SGD(model.parameters(), 0.1), features)
+    rowdelta.apply_delta(loaded := rowdelta.load(whole), tracker.get_delta())
+    assert torch.equal(loaded(features), model(features)) and not torch.equal(
+        model(features), before
+    )

@@ -3,6 +3,7 @@
 import contextlib
 import tempfile
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -16,6 +17,7 @@ from rowdelta.ir import (
     archive,
     arguments,
     constants,
+    copies,
     input_types,
     manifest,
     memory,
@@ -135,6 +137,7 @@ def read(
         with archive.open_archive(local) as opened:
             described = opened.manifest()
             _check_loadable(opened, trust)
+            described = replace(described, frozen_copy=copies.first_in(opened))
             saved_on = opened.accelerators()
             if device is None:
                 _check_present(saved_on, opened.source)

@@ -16,7 +16,7 @@ from rowdelta.specs import AccessedFeatures, AccessedInputs, CollectionSpec, is_
 
 META_KEY = "rowdelta"
 _INPUTS = "_rowdelta_inputs"  # the attribute of a loaded program that holds its manifest's
-_TRACE = "_rowdelta_trace"  # and the one that holds its ``training`` and ``attributes``
+_TRACE = "_rowdelta_trace"  # and the one that holds its ``Trace``
 
 
 @dataclass(frozen=True)
@@ -50,6 +50,7 @@ class Manifest:
     training: bool | None = None  # its argument of that name
     attributes: dict[str, str] | None = None  # a digest of each attribute that the trace read
     constants: dict[str, str] = field(default_factory=dict)  # in a package: those of its tensors
+    frozen_copy: str | None = None  # a parameter of which ``load`` finds that only a copy is read
     format_version: int = specs.PROGRAM_FORMAT
 
     def accessed_features(self) -> dict[str, list[AccessedFeatures]]:
@@ -108,12 +109,13 @@ class Trace(NamedTuple):
 
     training: bool | None = None
     attributes: dict[str, str] | None = None
+    frozen_copy: str | None = None
 
 
 def remember(program: nn.Module, described: Manifest) -> None:
     """Keep on a loaded program what it needs of its manifest."""
     vars(program)[_INPUTS] = described.inputs
-    vars(program)[_TRACE] = described.training, described.attributes
+    vars(program)[_TRACE] = described.training, described.attributes, described.frozen_copy
 
 
 def remembered_trace(module: nn.Module) -> Trace | None:

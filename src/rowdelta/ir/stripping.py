@@ -22,6 +22,7 @@ from rowdelta.errors import ArgumentError, ExportError, FormatError
 from rowdelta.ir import (
     archive,
     constants,
+    copies,
     documents,
     manifest,
     payloads,
@@ -112,6 +113,8 @@ def of_file(file: Archive) -> Stripped:
     for name, payload in weights.items():
         if payload["use_pickle"]:
             raise FormatError(f"{file.source} holds {name!r} as a pickle, which no log can restore")
+    if (copied := copies.first_in(file)) is not None:
+        raise ExportError(copies.refusal(copied))
     described = _bare(file.manifest(), constants.ties(_identities(file, weights)))
     whole = _outline(weights, described)
 

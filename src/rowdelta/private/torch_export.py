@@ -28,6 +28,7 @@ __all__ = ["OpOverload", "pytree"]
 # run_decompositions wraps a mutating op to make it functional. The newer wrapper lists the mutated
 # tensors under this keyword, and replaces each such argument with its index there.
 BASES = "_all_bases"
+NAMELESS_CONSTANT = "lifted_tensor_"  # in the name of one that is no attribute of a module
 
 # Parts of the names of the ops that export inserts to check an assumption at run time.
 RUNTIME_CHECKS = (

@@ -10,10 +10,10 @@ from torch import Tensor, nn
 from rowdelta.arguments import check_type
 from rowdelta.casts import may_overflow
 from rowdelta.errors import ArgumentError, DeltaError, PositionError
-from rowdelta.ir import manifest, training_ops, unfilled
+from rowdelta.ir import copies, manifest, training_ops, unfilled
 from rowdelta.log.projection import Projection
 from rowdelta.log.records import ProgramFile
-from rowdelta.model import attributes, eval_mode, pruning
+from rowdelta.model import attributes, eval_mode, key_order, pruning
 from rowdelta.model.attributes import dtype_in
 from rowdelta.model.scratch import ScratchModule, is_scratch
 from rowdelta.model.tables import Table
@@ -100,6 +100,7 @@ class Target:
                     )
                 raise DeltaError(f"table {fqn!r} is on the meta device; {remedy}")
         self._modules = [m for m in self.view.root.modules() if not isinstance(m, ScratchModule)]
+        self._has_served = False
         # A Publisher has checked a program of its own log.
         self._built_in = _built_in_digests(self.view) if program is None else {}
 
@@ -132,8 +133,11 @@ class Target:
                 return fqn
         return next((name for name, get in self.view.dense.items() if get().is_shared()), None)
 
-    def enter_eval_mode(self) -> None:
-        """Call ``eval()`` unless every module is in that mode. Each request can afford it."""
+    def prepare_for_requests(self) -> None:
+        """Guard the order of keys, and enter eval mode. Each request can afford it."""
+        if not self._has_served:
+            key_order.guard(self._modules)
+            self._has_served = True
         if not any(map(_is_training, self._modules)):
             return
         if found := training_ops.first_in(self.module):
@@ -236,12 +240,17 @@ class Target:
 
 
 def _built_in_digests(view: ModelView) -> dict[str, str]:
-    """Of the attributes and small constants that the loaded programs in a model have built in."""
+    """Of the attributes and small constants that the loaded programs in a model have built in.
+
+    Raises DeltaError if one has a parameter built in.
+    """
     digests: dict[str, str] = {}
     constants = {}
     for path, module in view.modules.items():
         if (trace := manifest.remembered_trace(module)) is None:
             continue
+        if trace.frozen_copy is not None:
+            raise DeltaError(copies.refusal(join(path, trace.frozen_copy)))
         digests |= {join(path, name): digest for name, digest in (trace.attributes or {}).items()}
         for name, buffer in module.named_buffers(path):
             is_constant = name not in view.dense and not is_scratch(name)

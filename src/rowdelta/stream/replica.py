@@ -437,7 +437,7 @@ class Replica:
                 "nobody published. Call sync() first, or wait for status.ready; if those weights "
                 "are good to serve, pass serve_initial_weights=True."
             )
-        target.enter_eval_mode()
+        target.prepare_for_requests()
         return target
 
     def _check_outside_requests(self, refusal: str) -> None:
