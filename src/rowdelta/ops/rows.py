@@ -98,7 +98,7 @@ def _copy(
         device = weight.device
         job = None if backend.of(device) is Backend.ATEN else _job(weight, its_ids, its_rows)
         if job is None:
-            reference(_as_bits(weight), its_ids, _as_bits(its_rows))
+            reference(as_bits(weight), its_ids, as_bits(its_rows))
         else:
             jobs.setdefault(device, []).append(job)
     for device, its_jobs in jobs.items():
@@ -122,8 +122,8 @@ def _check(number: int, weight: Tensor, ids: Tensor, rows: Tensor) -> None:
     require_memory(weight)
 
 
-def _as_bits(tensor: Tensor) -> Tensor:
-    """Since aten does not index every dtype."""
+def as_bits(tensor: Tensor) -> Tensor:
+    """A view as integers, which aten can index, and which are equal if their bits are."""
     return tensor.detach().view(_INTEGERS.get(tensor.element_size(), tensor.dtype))
 
 

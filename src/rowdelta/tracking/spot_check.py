@@ -15,6 +15,7 @@ from rowdelta.model import access
 from rowdelta.model.tables import Table
 from rowdelta.ops import transfer
 from rowdelta.ops.addresses import has_memory
+from rowdelta.ops.rows import as_bits
 from rowdelta.ops.transfer import Task
 from rowdelta.tracking.pending import Pending
 
@@ -54,7 +55,7 @@ class SpotCheck:
     def __init__(self, tables: Mapping[str, Table]) -> None:
         self._tables = {fqn: table for fqn, table in tables.items() if _is_readable(table)}
         self._ids = {fqn: sample_ids(t.local_rows, seed=0) for fqn, t in self._tables.items()}
-        self._rows: dict[_Group, Tensor] = {}  # as bytes
+        self._rows: dict[_Group, Tensor] = {}  # as integers
         self._raced: dict[_Group, Tensor] = {}  # for each row: trained between copy and drain
         self._next = self._rows, self._raced
         self._changed: dict[_Group, np.ndarray] = {}
@@ -105,7 +106,7 @@ class SpotCheck:
         for fqn, rows in zip(fqns, copies, strict=True):
             alike.setdefault((rows.device, rows.dtype, rows.shape[1]), {})[fqn] = rows
         return {
-            _Group(kind, tuple(members)): torch.cat(list(members.values())).view(torch.uint8)
+            _Group(kind, tuple(members)): as_bits(torch.cat(list(members.values())))
             for kind, members in alike.items()
         }
 
