@@ -273,7 +273,10 @@ class Checker:
                 if status.position != before or status.last_error:
                     return not status.ready or not self.count_wrong_rows(self.replica)
                 time.sleep(0.025)
-            return False
+            # A trainer that is fenced or refused leaves nothing to follow.
+            return (
+                before is not None and before.seq == rowdelta.inspect(self.folder / "log")["head"]
+            )
 
         with self.replica.follow(0.002):
             time.sleep(self.rng.uniform(0, 0.02))

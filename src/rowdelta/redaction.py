@@ -22,10 +22,13 @@ _QUOTED_SECRETS = re.compile(r"(?<=://)\S*(?=@)|(?<=\?)\S*=[^\s'\"]*")
 
 def redacted(url: str) -> str:
     """The URL with a mask in place of its password and its query. A plain path is unchanged."""
-    for pattern in _SECRET_PARTS:
-        if match := pattern.search(url):
-            url = url[: match.start("secret")] + _MASK + url[match.end("secret") :]
-    return url
+    spans = sorted(match.span("secret") for p in _SECRET_PARTS if (match := p.search(url)))
+    shown, end_of_last = "", 0
+    for start, end in spans:  # an "@" in a query makes them overlap
+        if start > end_of_last:
+            shown += url[end_of_last:start] + _MASK
+        end_of_last = max(end_of_last, end)
+    return shown + url[end_of_last:]
 
 
 @contextlib.contextmanager

@@ -7,6 +7,7 @@ import traceback
 import pytest
 
 import rowdelta
+from rowdelta.cli.main import main
 from rowdelta.redaction import redacted
 from tests.support.commands import output
 from tests.support.models import Small
@@ -24,6 +25,7 @@ SECRET = "hunter2"
         ("s3://key:a/b@c d+e@bucket/log", "s3://key:***@bucket/log"),
         ("https://token@host/log", "https://***@host/log"),
         ("dir::https://host/log?sig=a%2Fb&se=1", "dir::https://host/log?***"),
+        ("https://host:8443/log?user=a@b.c&sig=s", "https://host:***"),
         ("abfs://container@account/log", None),
         ("s3://bucket/run:1@a/what?", None),
         ("/data/bob:1@a?b=c", None),
@@ -76,6 +78,9 @@ def test_no_error_shows_a_secret(form, failing_server, capsys):
             call()
         assert SECRET not in all_text_of(caught.value)
     assert SECRET not in output(capsys, "promote", log, 1, code=2)
+    with pytest.raises(SystemExit):
+        main(["verify", "one", log])
+    assert SECRET not in capsys.readouterr().err
 
 
 def test_no_file_of_a_shared_directory_holds_a_secret(tmp_path):

@@ -1,6 +1,8 @@
 """What a model reads outside its weights reaches replicas, or an error names it."""
 
+import collections
 import dataclasses
+import functools
 import math
 import re
 import types
@@ -21,6 +23,16 @@ class Config:
     gain: float = 1.0
     learning_rate: float = 0.1
 
+    def current(self):
+        return self.gain
+
+
+class Metric(nn.Module):
+    total = 0
+
+    def __hash__(self):  # as in torchmetrics
+        return hash((id(self), self.total is None))
+
 
 class Tempered(nn.Module):
     shift = 0.0
@@ -32,8 +44,12 @@ class Tempered(nn.Module):
         self.scale, self.bias, self.is_squashed = 1.0, torch.zeros(8), False
         self.masks, self.limits, self.config = [torch.ones(8)], {"high": 9.0}, Config()
         self.more = types.SimpleNamespace(offset=0.0)
-        self.calls, self.epoch, self.width, self.cache = 0, 0, 0, None
-        self.dropout = nn.Dropout(0.5)
+        self.calls, self.epoch, self.width, self.mean = 0, 0, 0, None
+        self.dropout, self.leaky, self.metric = nn.Dropout(0.5), nn.LeakyReLU(0.1), Metric()
+        self.register_buffer("prior", None, persistent=False)
+        self.recent, self.schedule = collections.deque([1.0], maxlen=3), Config()
+        self.warm_up, self.whole = self.schedule.current, Config()
+        self.squash = functools.partial(nn.functional.softplus, beta=1.0)
 
     @property
     def half_scale(self):
@@ -44,10 +60,11 @@ class Tempered(nn.Module):
         self.width = rows.shape[1]
         if self.training:
             self.last_rows = rows.detach() * self.epoch
-        if self.cache is None:
-            self.cache = torch.arange(self.width, device=rows.device)
+        mean = self.width if self.mean is None else self.mean
+        rows = self.leaky(rows if self.prior is None else rows + self.prior) * sum(self.recent)
+        rows = self.squash(rows) * self.warm_up() * dataclasses.asdict(self.whole)["gain"]
         rows = (self.dropout(rows) * self.half_scale + self.bias + self.shift) / self.temperature
-        rows = (rows * self.masks[0] + self.cache + self.more.offset).clamp(max=self.limits["high"])
+        rows = (rows * self.masks[0] + mean + self.more.offset).clamp(max=self.limits["high"])
         return self.config.gain * (rows.tanh() if self.is_squashed else rows)
 
 
@@ -58,9 +75,16 @@ CHANGES = {
     "middle.shift": lambda m: setattr(m.middle, "shift", 2.0),
     "middle.is_squashed": lambda m: setattr(m.middle, "is_squashed", True),
     "middle.masks.0": lambda m: m.middle.masks[0].zero_(),
-    "middle.limits": lambda m: m.middle.limits.update(high=0.0),
+    "middle.limits.high": lambda m: m.middle.limits.update(high=0.0),
     "middle.config.gain": lambda m: setattr(m.middle.config, "gain", 2.0),
-    "middle.more": lambda m: setattr(m.middle.more, "offset", 2.0),
+    "middle.more.offset": lambda m: setattr(m.middle.more, "offset", 2.0),
+    "middle.mean": lambda m: setattr(m.middle, "mean", torch.ones(8)),
+    "middle.prior": lambda m: setattr(m.middle, "prior", torch.ones(8)),
+    "middle.leaky.negative_slope": lambda m: setattr(m.middle.leaky, "negative_slope", 0.9),
+    "middle.recent": lambda m: m.middle.recent.append(3.0),
+    "middle.warm_up.__self__.gain": lambda m: setattr(m.middle.schedule, "gain", 2.0),
+    "middle.whole.gain": lambda m: setattr(m.middle.whole, "gain", 2.0),
+    "middle.squash": lambda m: m.middle.squash.keywords.update(beta=2.0),
     "items.max_norm": lambda m: setattr(m.items, "max_norm", 0.1),
 }
 
@@ -98,6 +122,7 @@ def test_what_no_output_depends_on_may_change(saved, tmp_path):
         for epoch in range(3):
             model.middle.epoch, model.middle.dropout.p = epoch, 0.1 * epoch
             model.middle.config.learning_rate /= 2
+            model.middle.metric.total += 1
             step(model)
             publisher.publish()
     for replica in (opened(tmp_path / "log"), synced(tmp_path / "log", rowdelta.load(saved))):
@@ -108,10 +133,51 @@ def test_a_change_can_be_allowed_by_name(saved, tmp_path):
     model = Ranker(Tempered())
     model.middle.limits["unread"] = 1
     assert publish(model, tmp_path / "log", program=saved, allow_changed=["middle.limits"]) == 1
+    (model := Ranker(Tempered())).middle.limits["high"] = 1
+    assert (
+        publish(model, tmp_path / "one", program=saved, allow_changed=["middle.limits.high"]) == 1
+    )
 
 
-@pytest.mark.parametrize("name", ["middle.temperature", "middle.scale", "middle.shift"])
+class Cached(nn.Linear):
+    """It keeps a product for eval mode, and has a number that follows the mode."""
+
+    def __init__(self):
+        super().__init__(8, 8)
+        self.product, self.noise, self.scale = None, 0.1, 1.0
+
+    def train(self, mode=True):
+        self.product, self.noise = None, 0.1 * mode
+        return super().train(mode)
+
+    def forward(self, rows):
+        if self.training or self.product is None:
+            self.product = self.weight @ self.weight
+        return rows @ self.product * self.scale + self.noise
+
+
+def test_a_model_with_a_train_of_its_own(tmp_path):
+    model, log = Ranker(Cached()), tmp_path / "log"
+    program = rowdelta.export(Ranker(Cached()), (ids(),))
+    replicas = [rowdelta.Replica(t, log) for t in (Ranker(Cached()), rowdelta.load(program))]
+    with publisher_of(model, log) as publisher:
+        for _ in range(3):
+            step(model.train())
+            publisher.publish(), publisher.flush()
+            for replica in replicas:
+                replica.sync()
+                torch.testing.assert_close(replica(ids()), model.eval()(ids()))
+        model.middle.scale = 2.0
+        publisher.publish()
+    with pytest.raises(rowdelta.DeltaError, match=naming("middle.scale")):
+        replicas[1].sync()
+
+
+@pytest.mark.parametrize(
+    "name", ["temperature", "scale", "shift", "limits.high", "config.gain", "leaky.negative_slope"]
+)
 def test_a_replica_that_brings_its_own_program_stops(name, saved, tmp_path):
+    name = f"middle.{name}"
     model, replica = Ranker(Tempered()), rowdelta.Replica(rowdelta.load(saved), tmp_path / "log")
     with publisher_of(model, tmp_path / "log") as publisher:
         publisher.publish()

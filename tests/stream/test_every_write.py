@@ -88,6 +88,13 @@ def test_close_brings_the_log_level_with_the_trainer(write, large, tmp_path):
     assert head(tmp_path) == 2
 
 
+def test_close_publishes_steps_that_no_publish_came_before(tmp_path):
+    model = Ranker()
+    with publisher_of(model, tmp_path):
+        step(model)
+    assert same_state(state(synced(tmp_path, Ranker()).target), state(model))
+
+
 def test_when_close_adds_no_commit(tmp_path):
     model = Ranker()
     tracker = rowdelta.track(model, "embedding")

@@ -5,11 +5,13 @@ import json
 import os
 import sys
 from collections.abc import Callable, Sequence
+from typing import NoReturn
 
 import rowdelta
 from rowdelta import _install
 from rowdelta.cli.render import render
 from rowdelta.cli.text import printable, with_flags
+from rowdelta.redaction import redacted
 
 Command = Callable[[argparse.Namespace], int]
 
@@ -26,8 +28,15 @@ def port(text: str) -> int:
     return int(text)
 
 
+class _Parser(argparse.ArgumentParser):
+    """Its errors quote arguments, and so must mask the secrets of a URL."""
+
+    def error(self, message: str) -> NoReturn:
+        super().error(" ".join(map(redacted, message.split(" "))))
+
+
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser("rowdelta", description=rowdelta.__doc__)
+    parser = _Parser("rowdelta", description=rowdelta.__doc__)
     parser.add_argument("--version", action="version", version=rowdelta.__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 

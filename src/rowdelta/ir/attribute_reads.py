@@ -19,8 +19,6 @@ from rowdelta.ops import transfer
 from rowdelta.private import torch_nn
 from rowdelta.specs import join
 
-# Attributes of torch's layers that are passed on in eval mode too, and change no output there.
-_FOR_TRAINING = frozenset(["p", "dropout", "momentum", "sparse", "scale_grad_by_freq", "inplace"])
 _IS_IMMUTABLE_TYPE = 1 << 8  # among a type's flags
 _NO_CONFIGS = (nn.Module, Tensor, type, enum.Enum, numbers.Number, str)
 
@@ -28,13 +26,13 @@ _NO_CONFIGS = (nn.Module, Tensor, type, enum.Enum, numbers.Number, str)
 class AttributeReads:
     """Notes what the model's own code, and torch's layers, read from modules and config objects.
 
-    It leaves out a value that the trace has assigned before it reads it, and a cache that starts as
-    None: the program computes those itself. TorchRec's modules read only their structure.
+    It leaves out a value that the trace has assigned before it reads it: the program computes
+    that itself. TorchRec's modules read only their structure.
     """
 
     def __init__(self, view: ModelView, training: bool) -> None:
         self._view = view
-        self._ignored_in_torch = frozenset() if training else _FOR_TRAINING
+        self._ignored_in_torch = frozenset() if training else attributes.FOR_TRAINING
         self._thread = threading.get_ident()
         self._paths = {id(module): path for path, module in reversed(list(view.modules.items()))}
         self._read: set[str] = set()
@@ -58,10 +56,7 @@ class AttributeReads:
         """
         values: dict[str, Any] = {}
         for name in sorted(self._read):
-            value = attributes.find(self._view, name)
-            is_cache = name in self._assigned and (value is None or value is attributes.MISSING)
-            if not is_cache:
-                values |= _leaves(name, value)
+            values |= _leaves(name, attributes.find(self._view, name))
         for fqn, table in attributes.table_modules(self._view):  # a stand-in may have passed it by
             settings = filter(vars(table).__contains__, ("mode", *attributes.TABLE_SETTINGS))
             values |= {join(fqn, name): getattr(table, name) for name in settings}
@@ -103,9 +98,9 @@ class AttributeReads:
             setattr(cls, name, patch)
 
     def _note_read(self, owner: object, name: str, frame: FrameType) -> None:
-        if threading.get_ident() != self._thread or not self._counts(name, frame):
+        if threading.get_ident() != self._thread or not self._counts(owner, name, frame):
             return
-        if isinstance(owner, nn.Module) and name in torch_nn.tensors(owner):
+        if isinstance(owner, nn.Module) and torch_nn.tensors(owner).get(name) is not None:
             return  # the graph takes it as an input
         value, dotted = attributes.member(owner, name), join(self._paths[id(owner)], name)
         if _is_read_to_increment(frame):
@@ -115,21 +110,29 @@ class AttributeReads:
             for path, leaf in _leaves(dotted, value).items():
                 self._watch_config(path, leaf)
 
-    def _counts(self, name: str, frame: FrameType) -> bool:
+    def _counts(self, owner: object, name: str, frame: FrameType) -> bool:
         """Whether a read by this code can decide what the program computes."""
         caller = frame.f_globals.get("__name__", "")
         if name in torch_nn.MODULE_INTERNALS:
             return False
-        if caller.startswith("torch.nn.modules.") and caller != nn.Module.__module__:
+        if caller.startswith(attributes.TORCH_LAYERS) and caller != nn.Module.__module__:
             return not name.startswith("_") and name not in self._ignored_in_torch
-        is_pythons = caller.partition(".")[0] in sys.stdlib_module_names
-        return not is_pythons and not attributes.is_from_a_library(caller)
+        if caller.partition(".")[0] in sys.stdlib_module_names and isinstance(owner, nn.Module):
+            return False
+        return not attributes.is_from_a_library(caller) and _is_inside_a_call(frame)
 
     def _watch_config(self, path: str, value: object) -> None:
         if _is_config(value) and id(value) not in self._paths:
             self._owners.append(value)
             self._paths[id(value)] = path
             self._watch_type(type(value))
+
+
+def _is_inside_a_call(frame: FrameType | None) -> bool:
+    """False for code that torch runs as it walks the modules, such as a metric's ``__hash__``."""
+    while frame is not None and frame.f_code.co_name not in ("__hash__", torch_nn.CALL):
+        frame = frame.f_back
+    return frame is not None and frame.f_code.co_name == torch_nn.CALL
 
 
 def _is_read_to_increment(frame: FrameType) -> bool:
@@ -146,12 +149,14 @@ def _is_config(value: object) -> bool:
 
 
 def _leaves(name: str, value: Any) -> dict[str, Any]:
-    """The value itself, and each tensor and config object inside it, by name."""
+    """The value itself, its fields, and each tensor and config object inside it, by name."""
     found = {name: value}
     if attributes.is_container(value):
         for step, item in attributes.items_of(value):
             inner = _leaves(join(name, step), item)
-            found |= {k: v for k, v in inner.items() if isinstance(v, Tensor) or _is_config(v)}
+            if not attributes.has_fields(value):
+                inner = {k: v for k, v in inner.items() if isinstance(v, Tensor) or _is_config(v)}
+            found |= inner
     return found
 
 

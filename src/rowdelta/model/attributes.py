@@ -7,7 +7,11 @@ An attribute is named by a dotted path, such as ``head.temperature`` or ``config
 digest is a hash, after a dtype and a colon if the value is a tensor.
 """
 
+import argparse
+import collections
+import dataclasses
 import enum
+import functools
 import inspect
 import math
 import numbers
@@ -24,14 +28,24 @@ from rowdelta.model.eval_mode import overrides_train
 from rowdelta.model.view import ModelView, paths_to, unwrap
 from rowdelta.ops.transfer import Task
 from rowdelta.private import torch_nn
-from rowdelta.specs import is_within, join
+from rowdelta.specs import join
 from rowdelta.types import dtype_name, dtype_named
 
 SMALL_BYTES = 64 << 10  # of a tensor that is cheap enough to hash at every publish
 TABLE_SETTINGS = ("padding_idx", "max_norm")  # what a lookup depends on, besides the pooling
 MISSING = object()
 
-_MOST_NUMBERS = 1024  # in a list that counts as a setting
+TORCH_LAYERS = "torch.nn.modules."
+# Attributes of torch's layers that are passed on in eval mode too, and change no output there.
+FOR_TRAINING = frozenset(["p", "dropout", "momentum", "sparse", "scale_grad_by_freq", "inplace"])
+
+_MOST_NUMBERS = 1024  # in a list that counts as a setting, or a dict whose items do
+_MOST_LEVELS = 3  # of configs inside configs
+_NAMESPACES = (types.SimpleNamespace, argparse.Namespace)
+_CONTAINERS = (
+    *(Mapping, list, tuple, collections.deque, *_NAMESPACES),
+    *(functools.partial, types.MethodType),  # which hold arguments, or an object
+)
 _LIBRARIES = ("torch", "torchrec", "fbgemm_gpu", "rowdelta")
 
 
@@ -41,19 +55,42 @@ def is_from_a_library(module_name: str) -> bool:
 
 
 def settings_of(view: ModelView) -> dict[str, Any]:
-    """The numbers and small tensors of the user's own modules, and the settings of the tables.
+    """The numbers and small tensors of the user's modules, and the settings of torch's layers.
 
-    It leaves out strings, which may be secret, and modules whose ``train`` may set attributes.
+    It leaves out strings, which may be secret, and what a ``train`` of the user's may set.
     """
-    moded = [path for path, module in view.modules.items() if overrides_train(module)]
     found: dict[str, Any] = {}
+    set_by_mode = _names_in_train(view)
     for path, module in view.modules.items():
-        is_users = not is_from_a_library(type(module).__module__)
-        if is_users and not any(is_within(path, outer) for outer in moded):
-            values = _own_attributes(module)
-            found |= {join(path, name): v for name, v in values.items() if is_setting(v)}
+        library = type(module).__module__
+        if not is_from_a_library(library):
+            for name, value in _own_attributes(module).items():
+                if name not in set_by_mode:
+                    found |= _settings_in(join(path, name), value, _MOST_LEVELS)
+        elif library.startswith(TORCH_LAYERS):
+            floats = [name for name, value in vars(module).items() if type(value) is float]
+            found |= {join(path, n): vars(module)[n] for n in floats if n not in FOR_TRAINING}
     for fqn, module in table_modules(view):
         found |= {join(fqn, name): getattr(module, name) for name in TABLE_SETTINGS}
+    return found
+
+
+def _names_in_train(view: ModelView) -> set[str]:
+    """Every attribute name that the user's ``train`` methods mention."""
+    trains = {type(module).train for module in view.modules.values() if overrides_train(module)}
+    return {name for train in trains for name in inspect.unwrap(train).__code__.co_names}
+
+
+def _settings_in(name: str, value: Any, levels: int) -> dict[str, Any]:
+    """The value if it is a setting, or else those among its fields."""
+    if is_setting(value):
+        return {name: value}
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        value = {field.name: member(value, field.name) for field in dataclasses.fields(value)}
+    found: dict[str, Any] = {}
+    if levels and has_fields(value):
+        for step, item in items_of(value):
+            found |= _settings_in(join(name, step), item, levels - 1)
     return found
 
 
@@ -87,13 +124,24 @@ def member(owner: object, name: str) -> Any:
 
 
 def is_container(value: object) -> bool:
-    return isinstance(value, Mapping | list | tuple | types.SimpleNamespace)
+    return isinstance(value, _CONTAINERS)
+
+
+def has_fields(value: object) -> bool:
+    """Whether it is a small dict or a namespace. Each of its items has a digest of its own."""
+    if isinstance(value, Mapping):
+        return len(value) <= _MOST_NUMBERS
+    return isinstance(value, _NAMESPACES)
 
 
 def items_of(container: Any) -> Iterable[tuple[str, Any]]:
     """Each item of a container, with its step in a dotted name."""
-    if isinstance(container, types.SimpleNamespace):
+    if isinstance(container, _NAMESPACES):
         container = vars(container)
+    elif isinstance(container, functools.partial):
+        container = {name: getattr(container, name) for name in ("func", "args", "keywords")}
+    elif isinstance(container, types.MethodType):
+        container = {"__self__": container.__self__, "__name__": container.__name__}
     items = container.items() if isinstance(container, Mapping) else enumerate(container)
     return ((str(key).replace(".", "%2E"), value) for key, value in items)
 
@@ -109,7 +157,10 @@ def digests_of(
     """
     names = [name for name, value in values.items() if isinstance(value, Tensor)]
     on_host = yield [values[name].detach() for name in names]
-    digests = {name: _hash(_text_of(value).encode()) for name, value in values.items()}
+    digests = {}
+    for name, value in values.items():
+        text = _text_of([step for step, _ in items_of(value)] if has_fields(value) else value)
+        digests[name] = _hash(text.encode())
     for name, tensor in zip(names, on_host, strict=True):
         if dtype := dtype_in((like or {}).get(name, "")):
             tensor = tensor.to(dtype_named(dtype))

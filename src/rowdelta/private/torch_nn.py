@@ -139,6 +139,9 @@ MODULE_INTERNALS = frozenset([*vars(nn.Module()), "_compiled_call_impl"])
 CONVERT = "_apply"  # the method behind ``to``, ``half``, ``share_memory`` and the like
 require(nn.Module, CONVERT)
 
+CALL = "_call_impl"  # the method behind a module's ``__call__``
+require(nn.Module, CALL)
+
 
 class ConvertingModule(nn.Module):
     """A module that overrides ``_convert`` to see ``to``, ``half``, ``to_empty`` and the like."""

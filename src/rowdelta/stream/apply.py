@@ -100,6 +100,7 @@ class Target:
                     )
                 raise DeltaError(f"table {fqn!r} is on the meta device; {remedy}")
         self._modules = [m for m in self.view.root.modules() if not isinstance(m, ScratchModule)]
+        self._has_own_train = any(map(eval_mode.overrides_train, self._modules))
         self._has_served = False
         # A Publisher has checked a program of its own log.
         self._built_in = _built_in_digests(self.view) if program is None else {}
@@ -206,6 +207,13 @@ class Target:
             update.write(tells_tracker)
             self.arrive(update.view, position, projection)
             raise
+        finally:
+            self._drop_caches()
+
+    def _drop_caches(self) -> None:
+        """A model may keep what it derives from its weights until ``eval()`` is called again."""
+        if self._has_own_train and self._has_served and not self.view.root.training:
+            self.view.root.eval()
 
     def arrive(self, view: ModelView, position: Position, projection: Projection | None) -> None:
         """Note that all of a state has been written through ``view``."""

@@ -134,7 +134,7 @@ class Drafter:
         """
         self._recover()
         if self._backlog.next_position is None:  # the next commit begins a run
-            return self._committer.has_committed
+            return self._committer.has_committed or self._has_used_the_model()
         sender, consumer = self._checked_sender(), self._consumer
         pending = {} if consumer.is_closed else consumer.pending_ids()
         consumer.view.flush_caches()
@@ -148,6 +148,11 @@ class Drafter:
             self._ranks.rank == 0 and sender.extra_state() != self._committer.newest_extra_state,
         ]
         return any(self._ranks.gather(any(differences)))
+
+    def _has_used_the_model(self) -> bool:
+        """An idle publisher must not take the log from a live trainer."""
+        pending = {} if self._consumer.is_closed else self._consumer.pending_ids()
+        return any(self._ranks.gather(any(map(len, pending.values()))))
 
     def _hash_model(self) -> Digests:
         """It fills the ledger, so it is only for the time before the first commit."""

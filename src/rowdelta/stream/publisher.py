@@ -317,7 +317,8 @@ class Publisher:
 
         It hashes all tracked tables, and publishes once more if anything has changed that the
         limits do not hold back. That commit has the metadata of the one before. A publisher that
-        has never committed adds nothing. If it is interrupted, the publisher stays open.
+        has neither committed nor seen a row used adds nothing. If it is interrupted, the publisher
+        stays open.
 
         Args:
             publish: If False, only wait for what has been published.

@@ -44,8 +44,9 @@ class RollbackGuard:
             raise FencedError(
                 f"{self._log.url!r} was rolled back to seq {rollback.rolls_back_to}, and the "
                 f"model has other values of {names[0]!r}, which may be what was rolled back. So "
-                "nothing is published. Restore the model with Replica(model, url).sync(), or pass "
-                "override_rollback=True if its weights are known to be good."
+                "nothing is published. Restore the model with Replica(model, url).sync() and "
+                "publish before training it, or pass override_rollback=True if its weights are "
+                "known to be good."
             )
         self._cleared = state
 
