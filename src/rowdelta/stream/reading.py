@@ -30,6 +30,8 @@ Visitor: TypeAlias = Callable[[Table, np.ndarray, _T], None]  # takes a chunk, w
 
 
 class _Chunk(NamedTuple):
+    """Some rows of one table, with their ids."""
+
     table: Table
     ids: np.ndarray  # local
     rows: TableRows  # on the table's device

@@ -95,6 +95,7 @@ class _Demo:
                 first = _Amount(publisher.rows_published, publisher.bytes_published)
                 snapshot = _newest_snapshot(log)
                 publishes = self._train(trainer, optimizers, tracker, publisher)
+                publisher.close(publish=False)  # its full scan would hide a wrong delta
             served = {} if self.server is None else self.server.report()
             shipped = _Amount(
                 publisher.rows_published - first.rows, publisher.bytes_published - first.nbytes
