@@ -268,6 +268,13 @@ def test_damaged_packages(packages):
     assert {case(random.Random(seed)) for seed in range(30)} >= {"refused", "opened"}
 
 
+def test_a_package_with_a_damaged_entry_name_does_not_pass_for_a_program(packages, tmp_path):
+    before, _, after = packages["aten"][1].read_bytes().rpartition(b"rowdelta-compiled")
+    (tmp_path / "damaged.pt2").write_bytes(before + b"rowdelta-compile+" + after)
+    with pytest.raises(rowdelta.FormatError, match="is damaged"):
+        rowdelta.inspect(tmp_path / "damaged.pt2")
+
+
 def test_a_cpp_program_serves_takes_the_delta_and_patches(packages, tmp_path):
     (model, path), requests = packages["aten"], []
     for seed, shape in enumerate([(4, 3), (1, 2), (2, 0)]):

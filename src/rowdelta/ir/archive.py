@@ -157,6 +157,8 @@ class Archive:
     def compiled_facts(self) -> dict[str, Any] | None:
         """What ``inspect`` says of a package. It reads the JSON as it is, so needs no TorchRec."""
         if COMPILED not in self.entries:
+            if MODEL not in self.entries:
+                raise FormatError(f"{self.source} is damaged: it has no {MODEL} and no {COMPILED}")
             return None
         compiled = self._parse(COMPILED)
         sources = [constant["source"] for constant in compiled.get("constants", {}).values()]
