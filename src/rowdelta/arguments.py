@@ -7,6 +7,8 @@ from collections.abc import Iterable
 from operator import index
 from typing import Any
 
+from torch import Tensor
+
 from rowdelta.errors import ArgumentError
 
 
@@ -64,7 +66,7 @@ def check_seconds(name: str, value: object, allow_zero: bool = False) -> None:
 
 
 def checked_names(name: str, given: Iterable[str]) -> list[str]:
-    if isinstance(given, Iterable) and not isinstance(given, str | bytes):
+    if isinstance(given, Iterable) and not isinstance(given, str | bytes | Tensor):
         listed = list(given)
         if all(isinstance(item, str) and item for item in listed):
             return listed

@@ -103,6 +103,18 @@ def test_the_module_of_a_plain_export_has_no_mode_to_set(tmp_path):
     assert torch.equal(synced(tmp_path, target)(ids()), model(ids()))
 
 
+def test_such_a_module_follows_commits_beside_one_with_a_train_of_its_own(tmp_path):
+    def new(middle):
+        return Ranker(nn.Sequential(middle, Noisy()))
+
+    exported = torch.export.export(nn.Tanh(), (torch.zeros(len(ids()), 8),)).module()
+    replica = rowdelta.Replica(new(exported), tmp_path)
+    for _ in range(2):
+        publish(model := new(nn.Tanh()).eval(), tmp_path)
+        replica.sync()
+        assert torch.equal(replica(ids()), model(ids()))
+
+
 def test_a_layer_whose_eval_rewrites_its_weight_is_refused(tmp_path):
     model = Ranker(Adapted(8, 8))
     weight = model.middle.weight.detach().clone()

@@ -139,6 +139,12 @@ def test_a_change_can_be_allowed_by_name(saved, tmp_path):
     )
 
 
+def test_allowed_changes_are_a_list_of_names(tmp_path):
+    for given in ("middle.scale", [""], torch.tensor(1)):
+        with pytest.raises(rowdelta.ArgumentError, match="allow_changed must be a list of names"):
+            publisher_of(Ranker(), tmp_path, allow_changed=given)
+
+
 class Cached(nn.Linear):
     """It keeps a product for eval mode, and has a number that follows the mode."""
 

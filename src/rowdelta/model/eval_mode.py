@@ -20,10 +20,10 @@ def enter(view: ModelView) -> None:
     has_own_train = any(map(overrides_train, view.modules.values()))
     tensors = view.dense.items() if has_own_train else ()
     before = {name: get().detach().clone() for name, get in tensors if not get().is_meta}
-    _set_mode(view.root, training=False)
+    set_mode(view.root, training=False)
     for name, old in before.items():
         if not torch.allclose(view.dense[name](), old, rtol=0, atol=0, equal_nan=True):
-            _set_mode(view.root, training=True)
+            set_mode(view.root, training=True)
             raise ArgumentError(
                 f"eval() rewrites {name!r}, so the model would misread the weights of a trainer. "
                 "Have train() leave the weights as they are."
@@ -40,7 +40,7 @@ def entered(view: ModelView) -> Iterator[None]:
     finally:
         for module, training in modes:  # parents first, since a call reaches their children too
             if module.training != training:
-                _set_mode(module, training)
+                set_mode(module, training)
 
 
 def overrides_train(module: nn.Module) -> bool:
@@ -49,10 +49,11 @@ def overrides_train(module: nn.Module) -> bool:
     return train is not nn.Module.train and not train.__module__.startswith("rowdelta.")
 
 
-def _set_mode(module: nn.Module, training: bool) -> None:
+def set_mode(module: nn.Module, training: bool) -> None:
+    """``module.train(training)``, for any module."""
     try:
         module.train(training)
     except NotImplementedError:  # it holds the module of an ExportedProgram, which has no modes
         vars(module)["training"] = training
         for child in module.children():
-            _set_mode(child, training)
+            set_mode(child, training)

@@ -213,7 +213,7 @@ class Target:
     def _drop_caches(self) -> None:
         """A model may keep what it derives from its weights until ``eval()`` is called again."""
         if self._has_own_train and self._has_served and not self.view.root.training:
-            self.view.root.eval()
+            eval_mode.set_mode(self.view.root, training=False)
 
     def arrive(self, view: ModelView, position: Position, projection: Projection | None) -> None:
         """Note that all of a state has been written through ``view``."""
