@@ -144,11 +144,9 @@ class Pooling:
 
     def __str__(self) -> str:
         mode = f"weighted {self.mode}" if self.weighted else self.mode
-        return (
-            mode
-            if self.padding_idx in (None, -1)
-            else f"{mode} with padding_idx={self.padding_idx}"
-        )
+        if self.padding_idx in (None, -1):
+            return mode
+        return f"{mode} with padding_idx={self.padding_idx}"
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 import torch
 
-from rowdelta.ir.allowed_ops import Trust
+from rowdelta.ir.allowed_ops import LoadPermissions
 from rowdelta.ir.blueprints import blueprint_of
 from rowdelta.ir.builder import Builder
 from rowdelta.model.walk import view_of
@@ -16,8 +16,8 @@ def blueprint(program, trainer, **options):
 
 def builder(data, allow_pickle=False, allow_native=False, **options):
     defaults = {"device": torch.get_default_device(), "mode": "id_only", "consumers": ["default"]}
-    trust = Trust.of(allow_pickle, (), allow_native)
-    return Builder(data, SOURCE, trust=trust, **(defaults | options))
+    permissions = LoadPermissions.of(allow_pickle, (), allow_native)
+    return Builder(data, SOURCE, permissions=permissions, **(defaults | options))
 
 
 def filled(program, model):

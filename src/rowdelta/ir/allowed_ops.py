@@ -38,7 +38,7 @@ _LISTED = {
 
 
 @dataclass(frozen=True)
-class Trust:
+class LoadPermissions:
     """What a reader lets a stored program do: its ``allow_`` arguments."""
 
     pickles: bool = False
@@ -46,11 +46,13 @@ class Trust:
     native: bool = False
 
     @staticmethod
-    def of(allow_pickle: bool, allow_ops: Sequence[str], allow_native: bool = False) -> "Trust":
+    def of(
+        allow_pickle: bool, allow_ops: Sequence[str], allow_native: bool = False
+    ) -> "LoadPermissions":
         check_flag("allow_pickle", allow_pickle)
         check_flag("allow_native", allow_native)
         names = checked_names("allow_ops", allow_ops)
-        return Trust(bool(allow_pickle), frozenset(names), bool(allow_native))
+        return LoadPermissions(bool(allow_pickle), frozenset(names), bool(allow_native))
 
     def refused(self, custom_ops: Iterable[str]) -> list[str]:
         """Whoever allows pickles or native code runs any code of the file's already."""

@@ -45,7 +45,7 @@ class InMemory(urls.File):
         return io.BytesIO(self._data)
 
 
-class Permission(NamedTuple):
+class RequiredPermission(NamedTuple):
     """Why a file does not open by default, and the argument that opens it."""
 
     reason: str
@@ -138,12 +138,12 @@ class Archive:
         graphs = [self._parse(name) for name in self.entries if name.startswith("models/")]
         return allowed_ops.custom_among(set().union(*map(documents.targets, graphs)))
 
-    def permission_needed(self) -> Permission | None:
+    def permission_needed(self) -> RequiredPermission | None:
         """What a reader must be given in order to open it, if its defaults will not do."""
         if (code := self.code_to_run()) is not None:
-            return Permission(f"holds {code}", "allow_pickle=True")
+            return RequiredPermission(f"holds {code}", "allow_pickle=True")
         ops = self.custom_ops()
-        return Permission("calls custom ops", f"allow_ops={ops}") if ops else None
+        return RequiredPermission("calls custom ops", f"allow_ops={ops}") if ops else None
 
     def _has_pickles(self, name: str) -> bool:
         """Whether an entry among the weights is a pickle, or is an index that lists one."""

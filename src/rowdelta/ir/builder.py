@@ -22,7 +22,7 @@ from rowdelta.ir import (
     stripping,
     unfilled,
 )
-from rowdelta.ir.allowed_ops import Trust
+from rowdelta.ir.allowed_ops import LoadPermissions
 from rowdelta.ir.compiled import CompiledRunner
 from rowdelta.ir.graph import GraphRunner, editable_graph, traced_device
 from rowdelta.ir.native import NativeCode
@@ -42,7 +42,7 @@ class Builder:
         data: A blueprint's.
         source: What errors call it.
         device: Where programs run. None means the CPU.
-        trust: What the program may do. A compiled package needs ``native``.
+        permissions: What the program may do. A compiled package needs ``native``.
         mode: The tracking mode of each program.
         consumers: The consumers of each program's tracker.
         num_runners: As for ``aot_load``.
@@ -54,7 +54,7 @@ class Builder:
         source: str,
         *,
         device: torch.device | str | None,
-        trust: Trust,
+        permissions: LoadPermissions,
         mode: ModeName,
         consumers: Sequence[str],
         num_runners: int = 1,
@@ -71,7 +71,7 @@ class Builder:
             raise FormatError(
                 f"{source} unpacks to {size:,} bytes, and the limit is {stripping.MAX_BYTES:,}"
             )
-        if is_compiled and not trust.native:
+        if is_compiled and not permissions.native:
             raise FormatError(
                 f"{source} is a compiled package, and loading it runs its native code. "
                 "Pass allow_native=True if you trust all who can write to the log."
@@ -81,7 +81,7 @@ class Builder:
             if is_compiled:
                 self._recipe = _Package(self._file, device, int(num_runners))
             else:
-                self._recipe = _Graph(self._file, device, trust)
+                self._recipe = _Graph(self._file, device, permissions)
 
     def outline(self) -> Outline:
         """What ``build`` needs of a ``memory``."""
@@ -109,8 +109,10 @@ class Builder:
 class _Graph:
     """A program that is not compiled. All that are built from it share its runner."""
 
-    def __init__(self, file: archive.InMemory, device: torch.device, trust: Trust) -> None:
-        exported, described = files.read(file, device, trust)
+    def __init__(
+        self, file: archive.InMemory, device: torch.device, permissions: LoadPermissions
+    ) -> None:
+        exported, described = files.read(file, device, permissions)
         constants.check_supplied(exported)
         signature = Signature.of(exported, described.guards)
         runner = GraphRunner(exported.graph_module, editable_graph(exported), signature)

@@ -8,7 +8,7 @@ from rowdelta import urls
 from rowdelta.arguments import check_path
 from rowdelta.errors import ArgumentError, FormatError
 from rowdelta.ir import archive, files, manifest, reach
-from rowdelta.ir.allowed_ops import Trust
+from rowdelta.ir.allowed_ops import LoadPermissions
 from rowdelta.ir.manifest import Manifest
 from rowdelta.model.walk import view_of
 from rowdelta.specs import AccessedFeatures, AccessedInputs
@@ -61,5 +61,5 @@ def _of_file(file: urls.File) -> AccessedInputs | None:
         return inputs
     if is_compiled:
         raise FormatError(f"{file} does not record its inputs; compile it again")
-    exported, described = files.read(file, torch.device("cpu"), trust=Trust())
+    exported, described = files.read(file, torch.device("cpu"), permissions=LoadPermissions())
     return reach.completed(described, exported).inputs

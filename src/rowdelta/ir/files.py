@@ -24,7 +24,7 @@ from rowdelta.ir import (
     reach,
     unfilled,
 )
-from rowdelta.ir.allowed_ops import Trust
+from rowdelta.ir.allowed_ops import LoadPermissions
 from rowdelta.ir.graph import GraphRunner, editable_graph, traced_device
 from rowdelta.ir.manifest import Manifest
 from rowdelta.ir.program import Program, TrackingOptions, build_state, container
@@ -67,7 +67,7 @@ def load(
         storage_options: Passed to fsspec.
     """
     check_flag("rebuild", rebuild)
-    trust = Trust.of(allow_pickle, allow_ops)
+    permissions = LoadPermissions.of(allow_pickle, allow_ops)
     if device is not None:
         device = arguments.usable_device(device)
     options = TrackingOptions(mode=mode, consumers=consumers)
@@ -79,7 +79,7 @@ def load(
         return _assemble(source, described, device, rebuild, options)
     check_path("source", source, "a path or an ExportedProgram")
     file = urls.File(source, storage_options)
-    exported, described = read(file, device, trust)
+    exported, described = read(file, device, permissions)
     with archive.blamed_on(file):
         program = _assemble(exported, described, device, rebuild, options)
     memory.move_to_huge_pages(program.parameters())
@@ -129,14 +129,14 @@ def move(state: nn.Module, device: torch.device) -> None:
 
 
 def read(
-    file: urls.File, device: torch.device | None, trust: Trust
+    file: urls.File, device: torch.device | None, permissions: LoadPermissions
 ) -> tuple[ExportedProgram, Manifest]:
     """Check a file, and have torch read it. Its tensors may be on the CPU, not on ``device``."""
     with contextlib.ExitStack() as stack:
         local = stack.enter_context(file.fetched())
         with archive.open_archive(local) as opened:
             described = opened.manifest()
-            _check_loadable(opened, trust)
+            _check_loadable(opened, permissions)
             described = replace(described, frozen_copy=copies.first_in(opened))
             saved_on = opened.accelerators()
             if device is None:
@@ -163,17 +163,17 @@ def _check_present(devices: set[str], source: str) -> None:
             ) from error
 
 
-def _check_loadable(file: archive.Archive, trust: Trust) -> None:
+def _check_loadable(file: archive.Archive, permissions: LoadPermissions) -> None:
     if archive.COMPILED in file.entries:
         raise FormatError(f"{file.source} is a compiled package; open it with rowdelta.aot_load")
     file.verify()
-    code = None if trust.pickles else file.code_to_run()
+    code = None if permissions.pickles else file.code_to_run()
     if code is not None:
         raise FormatError(
             f"{file.source} holds {code}, and loading it could run arbitrary code. Write it "
             "with rowdelta.save, or pass allow_pickle=True if you trust it."
         )
-    if refused := trust.refused(file.custom_ops()):
+    if refused := permissions.refused(file.custom_ops()):
         raise FormatError(
             f"{file.source} calls {refused}, which may touch more than their tensors, such as "
             "files. If you trust those ops, name them in allow_ops."

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from rowdelta.ops.addresses import span_of
 from rowdelta.private.torch_export import InputLayout
 
 Device = torch.device | str
@@ -61,15 +62,6 @@ def share_memory(first: Tensor, second: Tensor) -> bool:
     """Whether the bytes from the first to the last element of each have any in common."""
     (start, end), (other_start, other_end) = _span(first), _span(second)
     return first.device == second.device and max(start, other_start) < min(end, other_end)
-
-
-def span_of(tensor: Tensor) -> int:
-    """The bytes from its first element to the end of its last."""
-    if not tensor.numel():
-        return 0
-    steps = zip(tensor.shape, tensor.stride(), strict=True)
-    last = sum((size - 1) * stride for size, stride in steps)
-    return (last + 1) * tensor.element_size()
 
 
 def _span(tensor: Tensor) -> tuple[int, int]:

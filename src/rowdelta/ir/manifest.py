@@ -16,7 +16,7 @@ from rowdelta.specs import AccessedFeatures, AccessedInputs, CollectionSpec, is_
 
 META_KEY = "rowdelta"
 _INPUTS = "_rowdelta_inputs"  # the attribute of a loaded program that holds its manifest's
-_TRACE = "_rowdelta_trace"  # and the one that holds its ``Trace``
+_TRACE = "_rowdelta_trace"  # and the one that holds its ``TraceMetadata``
 
 
 @dataclass(frozen=True)
@@ -104,7 +104,7 @@ def of_program(program: ExportedProgram, source: str = "the program") -> Manifes
     return from_captures(described_buffers(program), source)
 
 
-class Trace(NamedTuple):
+class TraceMetadata(NamedTuple):
     """How a loaded program was traced: the fields of its manifest that have these names."""
 
     training: bool | None = None
@@ -118,9 +118,9 @@ def remember(program: nn.Module, described: Manifest) -> None:
     vars(program)[_TRACE] = described.training, described.attributes, described.frozen_copy
 
 
-def remembered_trace(module: nn.Module) -> Trace | None:
+def remembered_trace(module: nn.Module) -> TraceMetadata | None:
     """None for a module that is not a loaded program."""
-    return Trace(*vars(module).get(_TRACE, ())) if _INPUTS in vars(module) else None
+    return TraceMetadata(*vars(module).get(_TRACE, ())) if _INPUTS in vars(module) else None
 
 
 def remembered_inputs(program: nn.Module) -> AccessedInputs | None:

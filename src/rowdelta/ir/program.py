@@ -113,7 +113,7 @@ class Program(torch_nn.ConvertingModule):
         There is one exception. If the graph has dropout or batch norm on, and ``export`` did not
         record that as intended, ``eval()`` turns them off for good.
         """
-        trace = manifest.remembered_trace(self) or manifest.Trace()
+        trace = manifest.remembered_trace(self) or manifest.TraceMetadata()
         if not mode and trace.training is None and isinstance(self._runner, GraphRunner):
             vars(self).update(_runner=self._runner.in_eval_mode())
         return super().train(mode)

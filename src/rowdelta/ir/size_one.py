@@ -12,7 +12,7 @@ from rowdelta.model import attributes
 from rowdelta.private import torch_shapes
 
 
-def admit(program: ExportedProgram, branches: list[torch_shapes.Branch]) -> None:
+def admit(program: ExportedProgram, branches: list[torch_shapes.SizeBranch]) -> None:
     """Drop those guards, and add one for each test of a size that the model's own code has made.
 
     torch and TorchRec test for size 0 only to save work, so their tests keep no such size out.

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rowdelta.ir import constants, layouts
+from rowdelta.ir import constants
 from rowdelta.model import attributes
-from rowdelta.ops.addresses import require_memory
+from rowdelta.ops.addresses import require_memory, span_of
 from rowdelta.private import torch_export
 
 
@@ -57,7 +57,7 @@ def _trimmed_storage(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
 def _bytes_of(tensor: Tensor) -> range:
     """From its first element to its last, within its storage."""
     start = int(tensor.storage_offset()) * tensor.element_size()
-    return range(start, start + layouts.span_of(tensor))
+    return range(start, start + span_of(tensor))
 
 
 def _has_no_gaps(tensor: Tensor) -> bool:

@@ -157,10 +157,8 @@ def _rows(
     for fqn, rows in chunks:
         if len(rows.ids) and rows.columns is not None:
             raise DeltaError(f"table {fqn!r} has only one rank's columns; use Delta.merge first")
-        row_ids, embeddings = (
-            rows.ids.cpu().numpy(),
-            checked_cast(rows.values.cpu(), torch.float32, f"table {fqn!r}").numpy(),
-        )
+        row_ids = rows.ids.cpu().numpy()
+        embeddings = checked_cast(rows.values.cpu(), torch.float32, f"table {fqn!r}").numpy()
         if rows.raw_ids is None:
             yield _Lines(fqn, row_ids, None, None, embeddings)
         else:

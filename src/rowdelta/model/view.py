@@ -39,7 +39,7 @@ class Holder(NamedTuple):
     shapes: Mapping[str, tuple[int, ...] | None]
 
 
-class Bag(NamedTuple):
+class BagSettings(NamedTuple):
     """An ``nn.EmbeddingBag``, and how it pooled when the view was made."""
 
     module: nn.EmbeddingBag
@@ -87,7 +87,7 @@ class ModelView:
     senders: Mapping[str, int]
     absent: frozenset[str]
     scattered: tuple[str, ...]
-    bags: Mapping[str, Bag]
+    bags: Mapping[str, BagSettings]
     extra_state: Mapping[str, nn.Module]
     mislabelled: tuple[str, ...]
 

@@ -17,7 +17,7 @@ from rowdelta.model.configs import FloatCollection
 from rowdelta.model.scratch import CHILD
 from rowdelta.model.tables import Table
 from rowdelta.model.view import (
-    Bag,
+    BagSettings,
     Branch,
     Holder,
     ModelView,
@@ -94,7 +94,7 @@ class _Walk:
         self.senders: dict[str, int] = {}
         self.absent: set[str] = set()
         self.scattered: list[str] = []
-        self.bags: dict[str, Bag] = {}
+        self.bags: dict[str, BagSettings] = {}
         self.extra_state: dict[str, nn.Module] = {}
         self.mislabelled: list[str] = []
         self._survey = survey
@@ -198,7 +198,7 @@ class _Walk:
     def _add_dense(self, module: nn.Module, path: str) -> None:
         self._add_extra_state(module, path)
         if isinstance(module, nn.EmbeddingBag):
-            self.bags[path] = Bag(module, module.mode, module.padding_idx)
+            self.bags[path] = BagSettings(module, module.mode, module.padding_idx)
         self.holders.append(Holder(path, module, own_shapes(module)))
         live = pools.live_state(module)
         for name, tensor in own_state(module).items():

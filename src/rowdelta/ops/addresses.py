@@ -11,13 +11,21 @@ from torch import Tensor
 from rowdelta.errors import ArgumentError
 
 
+def span_of(tensor: Tensor) -> int:
+    """The bytes from its first element to the end of its last."""
+    if not tensor.numel():
+        return 0
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    last = sum((size - 1) * stride for size, stride in steps)
+    return (last + 1) * tensor.element_size()
+
+
 def has_memory(tensor: Tensor) -> bool:
     """Whether its storage reaches to its last element."""
     if not tensor.numel() or tensor.layout != torch.strided:
         return True
-    steps = zip(tensor.shape, tensor.stride(), strict=True)
-    last = tensor.storage_offset() + sum((size - 1) * stride for size, stride in steps)
-    return bool(tensor.untyped_storage().nbytes() >= (last + 1) * tensor.element_size())
+    start = tensor.storage_offset() * tensor.element_size()
+    return bool(tensor.untyped_storage().nbytes() >= start + span_of(tensor))
 
 
 def require_memory(tensor: Tensor, name: str = "a table") -> None:

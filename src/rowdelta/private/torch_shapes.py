@@ -81,7 +81,7 @@ def replace_guards(program: ExportedProgram, conditions: list[sympy.Basic]) -> N
     require(program, "_guards_code")[:] = dict.fromkeys(code)
 
 
-class Branch(NamedTuple):
+class SizeBranch(NamedTuple):
     """A condition that held where Python code tested a size, and the Python module of that code."""
 
     condition: sympy.Basic
@@ -89,13 +89,13 @@ class Branch(NamedTuple):
 
 
 @contextlib.contextmanager
-def branches() -> Iterator[list[Branch]]:
+def branches() -> Iterator[list[SizeBranch]]:
     """Collects the tests of sizes that Python code outside the ops makes.
 
     The tracer's own list leaves out a test whose answer it had assumed already. It takes each size
     to be positive, so it answers a comparison with 0 before that even becomes a condition.
     """
-    taken: list[Branch] = []
+    taken: list[SizeBranch] = []
     originals = {name: vars(torch.SymInt)[name] for name in _COMPARISONS}
     to_bool = torch.SymBool.__bool__
 
@@ -103,7 +103,7 @@ def branches() -> Iterator[list[Branch]]:
         while frame.f_globals.get("__name__") == "torch" and frame.f_back:  # as in SymInt.__bool__
             frame = frame.f_back
         if not _is_below_an_op(frame.f_code.co_filename):
-            taken.append(Branch(condition, frame.f_globals.get("__name__", "")))
+            taken.append(SizeBranch(condition, frame.f_globals.get("__name__", "")))
 
     def note_test(test: torch.SymBool) -> Callable[[], bool]:
         if test.node.hint is not None and test.node.expr.free_symbols:

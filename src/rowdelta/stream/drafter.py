@@ -136,7 +136,7 @@ class Drafter:
         if self._backlog.next_position is None:  # the next commit begins a run
             return self._committer.has_committed or self._has_used_the_model()
         sender, consumer = self._checked_sender(), self._consumer
-        pending = {} if consumer.is_closed else consumer.pending_ids()
+        pending = self._pending_ids()
         consumer.view.flush_caches()
         changed = self._recheck.changed_rows(consumer.fqns)
         self._backlog.audited = union(self._backlog.audited, without(changed, pending))
@@ -151,8 +151,10 @@ class Drafter:
 
     def _has_used_the_model(self) -> bool:
         """An idle publisher must not take the log from a live trainer."""
-        pending = {} if self._consumer.is_closed else self._consumer.pending_ids()
-        return any(self._ranks.gather(any(map(len, pending.values()))))
+        return any(self._ranks.gather(any(map(len, self._pending_ids().values()))))
+
+    def _pending_ids(self) -> Ids:
+        return {} if self._consumer.is_closed else self._consumer.pending_ids()
 
     def _hash_model(self) -> Digests:
         """It fills the ledger, so it is only for the time before the first commit."""

@@ -27,7 +27,7 @@ from rowdelta.errors import (
     RowDeltaError,
     StreamError,
 )
-from rowdelta.ir.allowed_ops import Trust
+from rowdelta.ir.allowed_ops import LoadPermissions
 from rowdelta.ir.builder import Builder
 from rowdelta.ir.program import Program
 from rowdelta.locks import Mutex
@@ -178,7 +178,7 @@ class Replica:
         load = functools.partial(
             Builder,
             device=device,
-            trust=Trust.of(allow_pickle, allow_ops, allow_native),
+            permissions=LoadPermissions.of(allow_pickle, allow_ops, allow_native),
             mode=mode,
             consumers=consumers,
             num_runners=num_runners,

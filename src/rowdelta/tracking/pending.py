@@ -67,7 +67,7 @@ class Backup(NamedTuple):
         yield from self.returned
 
 
-class Unshipped:
+class UnshippedRows:
     """Rows that only the consumer's next delta lists, and no read of ids.
 
     They are those that a read of ids has consumed, and those that a replica has written. It takes
@@ -130,7 +130,7 @@ class Pending:
         self._rows_in_chunks = 0
         self._returned: list[PendingRows] = []  # each outranks the chunks, and those before it
         self._on_device: tuple[np.ndarray, Tensor] | None = None
-        self.unshipped = Unshipped(rows, has_id_map)
+        self.unshipped = UnshippedRows(rows, has_id_map)
 
     @property
     def nbytes(self) -> int:

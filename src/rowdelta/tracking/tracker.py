@@ -122,11 +122,8 @@ class Tracker:
         """The memory that tracking holds, on all devices."""
         marks = sum(marks.marks.nbytes for marks in self._hooks.marks)
         samples = sum(consumer.spot_check.nbytes for consumer in self._consumers.values())
-        return (
-            marks
-            + samples
-            + self._lock.run(sum, (tracked.nbytes for tracked in self._tables.values()))
-        )
+        tables = self._lock.run(sum, (tracked.nbytes for tracked in self._tables.values()))
+        return marks + samples + tables
 
     @property
     def is_stale(self) -> bool:

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rowdelta.ir.layouts import span_of
 from rowdelta.ir.placement import Outline
 from rowdelta.log.records import ProgramFile, checksum
+from rowdelta.ops.addresses import span_of
 from rowdelta.stream.shared.folder import Folder
 from rowdelta.types import dtype_name
 

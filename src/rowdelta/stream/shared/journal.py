@@ -15,10 +15,10 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from rowdelta.ir.layouts import span_of
 from rowdelta.log import digests
 from rowdelta.model.id_maps import Footprint
 from rowdelta.ops import kernels
+from rowdelta.ops.addresses import span_of
 from rowdelta.stream.shared.generation import BLOCK_BYTES, Generation
 from rowdelta.types import TableRows
 
