@@ -7,12 +7,14 @@ import argparse
 import copy
 import functools
 import json
+import lzma
 import pickle
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
+import golden_modules
 import surface
 import torch
 import torchrec.fx
@@ -176,6 +178,27 @@ def write_pickles(folder: Path) -> None:
     (folder / "expected.json").write_text(json.dumps(expected) + "\n")
 
 
+def write_package(folder: Path) -> None:
+    """A compiled package for any x86-64 CPU. It loads under the torch that compiled it."""
+    torch.manual_seed(0)
+    model, inputs = Golden(), request()
+    portable = {
+        "cpp.march": "x86-64",
+        "cpp.vec_isa_ok": False,
+        "aot_inductor.precompile_headers": False,
+    }
+    folder.mkdir()
+    package = folder / "model.pt2"
+    rowdelta.aot_compile(model, inputs, package, inductor_configs=portable)
+    (folder / "model.pt2.xz").write_bytes(lzma.compress(package.read_bytes()))
+    package.unlink()
+    expected = {**REQUEST, "output": model(*inputs).tolist(), "torch": torch.__version__}
+
+    retrained = Golden()
+    expected |= {"other_state": as_lists(retrained), "other_output": retrained(*inputs).tolist()}
+    (folder / "expected.json").write_text(json.dumps(expected) + "\n")
+
+
 def write_inspections(folder: Path) -> None:
     """What ``rowdelta inspect --json`` prints for each kind of file."""
     paths = [folder / "model.pt2", folder / "log"]
@@ -195,6 +218,8 @@ def main() -> None:
     write_program_and_log(folder)
     write_deployment(folder / "deployment")
     write_pickles(folder / "pickles")
+    golden_modules.write(folder / "modules")
+    write_package(folder / "package")
     write_inspections(folder)
     (folder / "surface.json").write_text(json.dumps(surface.describe(), indent=1) + "\n")
 

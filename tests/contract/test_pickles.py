@@ -4,6 +4,7 @@ import copy
 import json
 import pickle
 
+import golden_modules
 import pytest
 import torch
 from torchrec import KeyedJaggedTensor
@@ -88,3 +89,27 @@ def test_a_program_with_managed_collision_and_a_mutated_buffer(pickles):
     torch.testing.assert_close(output, pickles.tensor("managed_output"))
     (raw,) = program.tracker.get_raw_ids().values()
     assert raw.raw_ids.tolist() == [1, 2, 4, 7] and program.calls.item() == calls + 1
+
+
+MODULES = [path for release in RELEASES for path in sorted(release.glob("modules/*.pkl"))]
+
+
+@pytest.mark.parametrize("path", MODULES, ids=lambda path: f"{path.parts[-3]}-{path.stem}")
+def test_each_kind_of_module_computes_captures_and_pickles_again(path):
+    expected = json.loads(path.with_name("expected.json").read_text())[path.stem]
+    module, features = pickle.loads(path.read_bytes()), golden_modules.features()
+    if path.stem == "weightless":
+        with pytest.raises(rowdelta.RowDeltaError, match="without weights"):
+            module(features)
+        module.load_state_dict({key: torch.tensor(v) for key, v in expected["state"].items()})
+
+    for each in (module, pickle.loads(pickle.dumps(module))):
+        tracker = rowdelta.track(each) if path.stem == "wrapped" else each.tracker
+        tracker.clear()
+        output = golden_modules.pooled(each(features))
+        torch.testing.assert_close(output, torch.tensor(expected["output"]))
+        if path.stem == "rebuilt_managed":
+            (raw,) = tracker.get_raw_ids().values()
+            assert raw.raw_ids.tolist() == [1, 2, 4, 7]
+        else:
+            assert sorted(row for rows in read(tracker).values() for row in rows) == [1, 2, 4, 7]

@@ -360,50 +360,14 @@ def test_a_device_of_another_type_is_refused(packages, tmp_path):
         rowdelta.aot_load(path)
 
 
-def edited(path, folder, edit_spec, edit_entry=lambda name, data: data):
+def edited(path, folder, edit_spec):
     with zipfile.ZipFile(path) as old, zipfile.ZipFile(folder / "edited.pt2", "w") as new:
         for name in old.namelist():
-            data = edit_entry(name, old.read(name))
+            data = old.read(name)
             if name.endswith("rowdelta-compiled.json"):
                 data = json.dumps(edit_spec(json.loads(data)))
             new.writestr(name, data)
     return folder / "edited.pt2"
-
-
-def as_version_1(path, folder, weights, replace=(b"", b"")):
-    """With all of the state beside the code. The tables in this code cannot be bound to it."""
-
-    def edit_spec(spec):
-        for name in ("constants", "places", "input_devices", "entry_points", "unread"):
-            del spec[name]
-        return spec | {"format_version": 1}
-
-    def edit_entry(name, data):
-        is_state = name.endswith("state.safetensors")
-        return safetensors.torch.save(weights) if is_state else data.replace(*replace)
-
-    return edited(path, folder, edit_spec, edit_entry)
-
-
-def test_a_package_of_version_1_is_bound_to_the_state_beside_its_code(packages, tmp_path):
-    frozen, path = packages["aten"]
-    model, (inputs, bags) = copy.deepcopy(frozen), request(1)
-    nn.init.normal_(model.over_arch.model[1].weight)
-    path = as_version_1(path, tmp_path, model.state_dict())
-    with pytest.warns(rowdelta.RowDeltaWarning, match="weights=False"):
-        recipe = builder(blueprint(path, model).data, allow_native=True)
-    for program in (rowdelta.aot_load(path), filled(recipe.build(), model)):
-        torch.testing.assert_close(program(*inputs), model(*inputs))
-        assert read(program.tracker) == looked_up(TABLES["dlrm"], bags)
-
-
-def test_code_for_an_input_that_is_not_contiguous_is_refused(packages, tmp_path):
-    """The first release compiled for the example's strides, and passed contiguous requests."""
-    model, path = packages["aten"]
-    check = b'input_handles[0]: unmatched stride value at 0, "\n           << "expected: '
-    path = as_version_1(path, tmp_path, model.state_dict(), (check + b"2", check + b"1"))
-    with pytest.raises(rowdelta.FormatError, match=r"not contiguous.*compile it again"):
-        rowdelta.aot_load(path)
 
 
 @pytest.mark.parametrize(
@@ -415,7 +379,7 @@ def test_code_for_an_input_that_is_not_contiguous_is_refused(packages, tmp_path)
     ],
 )
 def test_an_expanded_tensor_gets_a_layout_that_can_be_patched(tensor):
-    """As the first release's packages need."""
+    """Packages of version 1 need this."""
     strides = layouts.writable_strides(tensor.shape, tensor.stride())
     held = layouts.copy_with_strides(tensor, strides, "cpu")
     assert torch.equal(held.as_strided(tensor.shape, tensor.stride()), tensor)
