@@ -25,7 +25,7 @@ import torch
 from torch import nn
 
 import rowdelta
-from rowdelta.log.store import LocalStore
+from rowdelta.log.storage.store import LocalStore
 from soak_host import Host
 
 ROWS, DIM = 5000, 16
@@ -311,7 +311,7 @@ class Soak:
         self.folder, self.rng = folder, random.Random(seed)
         self.checker = Checker(folder, self.rng, rowdelta.Replica(new_model(), folder / "log"))
         self.context = multiprocessing.get_context("forkserver")
-        self.context.set_forkserver_preload(["rowdelta", "rowdelta.ops.cpu", "psutil"])
+        self.context.set_forkserver_preload(["rowdelta", "rowdelta.kernels.cpu.marks", "psutil"])
         # Shared without a lock, which a killed process might keep.
         self.events = self.context.RawArray("q", len(EVENTS))
         self.faults: collections.Counter[str] = collections.Counter()

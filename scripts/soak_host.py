@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import rowdelta
-from rowdelta.stream.update import Update
+from rowdelta.delta.update import Update
 
 WORKERS = 3
 EVENTS = ("served state", "wrong state", "writer killed inside a write")

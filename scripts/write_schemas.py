@@ -5,11 +5,11 @@ from pathlib import Path
 
 import msgspec
 
-from rowdelta.ir.manifest import Manifest
-from rowdelta.ir.package import CompiledSpec
-from rowdelta.log.channels import Pointer
-from rowdelta.log.codec import FileHeader
-from rowdelta.log.records import Commit
+from rowdelta.ir.aoti.package import CompiledSpec
+from rowdelta.ir.pt2.manifest import Manifest
+from rowdelta.log.format.codec import FileHeader
+from rowdelta.log.format.records import Commit
+from rowdelta.log.read.channels import Pointer
 from rowdelta.specs import CollectionSpec
 
 IR = Path(__file__).resolve().parent.parent / "ir"

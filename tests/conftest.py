@@ -7,10 +7,10 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from rowdelta.ir import registry
-from rowdelta.tracking import steps
+from rowdelta.ir.serializers import registry
+from rowdelta.tracking.writes import steps
 
-pytest_plugins = ["tests.support.devices", "tests.support.savings"]
+pytest_plugins = ["tests.support.devices.plugin", "tests.support.savings"]
 
 
 @pytest.fixture(autouse=True)

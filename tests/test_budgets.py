@@ -14,12 +14,13 @@ from torchrec.modules import mc_modules
 from torchrec.modules.mc_embedding_modules import ManagedCollisionEmbeddingBagCollection
 
 import rowdelta
-from rowdelta.model.scratch import CHILD
-from rowdelta.ops import backend, raw_ids, transfer
-from rowdelta.ops.backend import Backend
-from rowdelta.tracking import patches
-from tests.support.costs import costs
-from tests.support.trainer import treat_as_large
+from rowdelta.kernels import backend, transfer
+from rowdelta.kernels.backend import Backend
+from rowdelta.model.storage.scratch import CHILD
+from rowdelta.ops import raw_ids
+from rowdelta.tracking.hooks import patched_methods
+from tests.support.devices.costs import costs
+from tests.support.models.trainer import treat_as_large
 
 pytestmark = pytest.mark.device_only
 
@@ -238,9 +239,9 @@ def test_per_feature_batch_sizes(knows_its_sizes, device, kernels):
         length_per_key=[2, 0, 2] if knows_its_sizes else None,
     )
     marks = model.tables.get_submodule(CHILD)
-    patches._capture_features(marks, features)
+    patched_methods._capture_features(marks, features)
     tracker.clear()
-    assert measure(device, lambda: patches._capture_features(marks, features)).syncs == 0
+    assert measure(device, lambda: patched_methods._capture_features(marks, features)).syncs == 0
     assert [ids.tolist() for ids in tracker.get_unique_ids().values()] == [[5, 6], [], [7, 8]]
 
 
@@ -264,12 +265,14 @@ def launches(count, device, log):
     tracker, marks = rowdelta.track(run.model), run.model.tables.get_submodule(CHILD)
     features = run.model.features(ids := run.batch())
     lengths = torch.full([count], BATCH).to(device)
-    update = patches._FusedUpdate(marks, ids.view(-1), lengths, marks.routes_for(run.model.keys))
+    update = patched_methods._FusedUpdate(
+        marks, ids.view(-1), lengths, marks.routes_for(run.model.keys)
+    )
     pairs, dropped = ids.new_zeros(4097, 2), ids.new_zeros(1)
     with rowdelta.Publisher(tracker, log) as publisher:
         publisher.publish(), publisher.flush(), replica.sync()
         calls = {
-            "capture": lambda: patches._capture_features(marks, features),
+            "capture": lambda: patched_methods._capture_features(marks, features),
             "fused backward": lambda: (update.before(), update.after()),
             "capture_raw": lambda: raw_ids.op(pairs, dropped, ids[0], ids[1]),
             "optimizer": run.optimizer.step,

@@ -12,14 +12,16 @@ from fbgemm_gpu.split_table_batched_embeddings_ops_common import EmbeddingLocati
 from torch import nn
 
 import rowdelta
-from rowdelta.model.caches import RowCache
-from rowdelta.ops import backend, capture, drain, geometry, kernels, lookup, raw_ids, rows, transfer
-from rowdelta.ops.backend import Backend
-from tests.support.batches import ROWS, kjt, one, random_bags
-from tests.support.collisions import MAP, TABLE, Managed, features, hashed, traffic
-from tests.support.kernels import check_all, check_capture
-from tests.support.lookups import check_clamping, check_lookups
-from tests.support.models import SMALL_TABLES, Small
+from rowdelta import kernels
+from rowdelta.kernels import backend, geometry, transfer
+from rowdelta.kernels.backend import Backend
+from rowdelta.model.storage.caches import RowCache
+from rowdelta.ops import capture, drain, lookup, raw_ids, rows
+from tests.support.models.batches import ROWS, kjt, one, random_bags
+from tests.support.models.collisions import MAP, TABLE, Managed, features, hashed, traffic
+from tests.support.models.kernels import check_all, check_capture
+from tests.support.models.lookups import check_clamping, check_lookups
+from tests.support.models.recommenders import SMALL_TABLES, Small
 from tests.support.oracles import looked_up, read, same_state, train
 from tests.support.streaming import check_bare_kernel, check_split
 
@@ -38,7 +40,7 @@ def test_the_kernels_match_python(kind, monkeypatch):
 
 
 def test_a_large_batch_has_its_lengths_added_up_first(monkeypatch):
-    monkeypatch.setattr(kernels.cuda, "MAX_LENGTHS", 2)
+    monkeypatch.setattr(kernels.triton.marks, "MAX_LENGTHS", 2)
     for seed in range(30):
         check_capture(seed, GPU, counts_malformed=True)
 

@@ -9,10 +9,10 @@ import pytest
 import torch
 from torch import nn
 
-from tests.support import cuda_meter
-from tests.support.costs import costs
+from tests.support.devices import cuda_meter
+from tests.support.devices.costs import costs
+from tests.support.devices.spending import UNCOUNTED, Spent
 from tests.support.simulated.rules import DeviceAssert
-from tests.support.spending import UNCOUNTED, Spent
 
 pytestmark = pytest.mark.device_only
 

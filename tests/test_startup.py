@@ -7,11 +7,11 @@ from pathlib import Path
 import torch
 
 import rowdelta
-from rowdelta import _install
-from tests.support.models import Small
+from rowdelta._utils import install
+from tests.support.models.recommenders import Small
+from tests.support.models.trainer import Trainer
 from tests.support.oracles import same_state
 from tests.support.processes import run_python
-from tests.support.trainer import Trainer
 
 GOLDEN = Path(__file__).parent.parent / "ir" / "golden" / "v1"
 HIDE = "import sys; sys.modules.update(torchrec=None, fbgemm_gpu=None, numba=None, triton=None)"
@@ -86,8 +86,8 @@ def test_a_broken_pairing_names_the_repair(tmp_path):
     code = "try: import rowdelta\nexcept ImportError as error: print(error)"
     message = run_python(code, cwd=tmp_path)
     assert "undefined symbol" in message
-    assert _install.repair_command(torch.__version__, torch.cuda.is_available()) in message
-    assert _install.repair_command("2.13.0+cpu", False).endswith(
+    assert install.repair_command(torch.__version__, torch.cuda.is_available()) in message
+    assert install.repair_command("2.13.0+cpu", False).endswith(
         "fbgemm-gpu-cpu==1.8.0 torchrec==1.8.0"
     )
 

@@ -27,7 +27,7 @@ def test_private_names_of_dependencies_stand_in_one_package():
     """ruff finds attribute access. This finds imports, and names in strings."""
     found = []
     for path, tree in parsed(PACKAGE).items():
-        if path.parent.name == "private":
+        if path.parent.name == "_compat":
             continue
         for name in imported_names(tree):
             if "._" in name and not name.startswith("rowdelta"):

@@ -15,7 +15,7 @@ from torch import nn
 
 import rowdelta
 from bench.common import TABLES, Context, Holder, Result, collection, ms
-from rowdelta.log.store import LocalStore
+from rowdelta.log.storage.store import LocalStore
 
 
 @contextlib.contextmanager

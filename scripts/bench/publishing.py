@@ -16,7 +16,7 @@ from torch import nn
 
 import rowdelta
 from bench.common import TABLES, Context, Holder, Result, collection, ms
-from rowdelta.log.store import WatchedStore
+from rowdelta.log.storage.store import WatchedStore
 
 _ROWS_OF_2_GB = 300_500  # in each of 26 tables of dim 64
 _SNAPSHOT_EVERY = 20

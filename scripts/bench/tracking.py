@@ -26,7 +26,8 @@ from bench.common import (
     shard,
     zipf,
 )
-from rowdelta.ops import capture, geometry
+from rowdelta.kernels import geometry
+from rowdelta.ops import capture
 
 
 def _tracker(context: Context, rows: int, **options: Any) -> rowdelta.Tracker:

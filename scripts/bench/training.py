@@ -21,9 +21,9 @@ from torchrec.optim.optimizers import in_backward_optimizer_filter
 
 import rowdelta
 from bench.common import TABLES, Batches, Context, Holder, Result, check_equal, dlrm, ms, shard
-from rowdelta.tracking import patches
-from rowdelta.tracking.marks import Marks
-from rowdelta.tracking.optimizers import OptimizerWatch
+from rowdelta.tracking.hooks import patched_methods
+from rowdelta.tracking.pending.marks import Marks
+from rowdelta.tracking.writes.optimizers import OptimizerWatch
 
 
 class _Clock:
@@ -52,7 +52,7 @@ class _Clock:
 
 _HOOKS = [
     (Marks, "capture"),
-    *((patches._FusedUpdate, name) for name in ("before", "after")),
+    *((patched_methods._FusedUpdate, name) for name in ("before", "after")),
     *((OptimizerWatch, name) for name in ("before", "after")),
 ]
 

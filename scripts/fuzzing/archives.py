@@ -12,8 +12,10 @@ import rowdelta
 from fuzzing import Case
 from fuzzing.damage import damage_bytes, damage_json
 from fuzzing.requests import Ranker, example, one_of
-from rowdelta import urls
-from rowdelta.ir import archive, loader, package
+from rowdelta._utils import urls
+from rowdelta.ir import aot_load
+from rowdelta.ir.aoti import package
+from rowdelta.ir.pt2 import archive
 
 
 def damage_entry(source: Path, target: Path, rng: random.Random) -> None:
@@ -88,8 +90,8 @@ def read_package(path: Path, run: bool) -> object:
             for name, constant in contents.spec.constants.items()
             if constant.source == "code"
         }
-        held = loader.constants_of(contents, from_code, torch.device("cpu"))
-        state = loader.state_in(contents, held).state_dict()
+        held = aot_load.constants_of(contents, from_code, torch.device("cpu"))
+        state = aot_load.state_in(contents, held).state_dict()
     return contents.spec, {name: tensor.tolist() for name, tensor in state.items() if run}
 
 

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 import rowdelta
 from fuzzing import Case
 from fuzzing.damage import EXTREMES, damage_bytes, damage_json
-from rowdelta.log.records import checksum
+from rowdelta.log.format.records import checksum
 
 TENSOR_DAMAGE: tuple[Callable[[Tensor], Tensor], ...] = (
     lambda tensor: tensor[None],

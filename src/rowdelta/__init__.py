@@ -2,12 +2,12 @@
 
 from typing import TYPE_CHECKING, Any
 
-from rowdelta import _install
+from rowdelta._utils import install
 
-if not _install.is_installed("torch"):
-    raise _install.missing("torch")
+if not install.is_installed("torch"):
+    raise install.missing("torch")
 
-from rowdelta import ops
+from rowdelta import _moved, ops
 from rowdelta.errors import (
     ArgumentError,
     AuditError,
@@ -24,43 +24,44 @@ from rowdelta.errors import (
     VersionError,
 )
 from rowdelta.inspection import inspect as inspect
-from rowdelta.log.channels import drop_channel
-from rowdelta.log.history import read_log
-from rowdelta.log.parquet import to_parquet
-from rowdelta.log.promotion import promote
-from rowdelta.log.upkeep import compact, rollback
-from rowdelta.log.verify import verify
+from rowdelta.log.admin.parquet import to_parquet
+from rowdelta.log.admin.promotion import promote
+from rowdelta.log.admin.upkeep import compact, rollback
+from rowdelta.log.admin.verify import verify
+from rowdelta.log.read.channels import drop_channel
+from rowdelta.log.read.history import read_log
+from rowdelta.publisher.commit.delivery import Sink
+from rowdelta.publisher.streamer import RawEmbeddingStreamer
 from rowdelta.specs import AccessedFeatures, AccessedInputs, FeatureType
-from rowdelta.stream.delivery import Sink
-from rowdelta.stream.streamer import RawEmbeddingStreamer
 from rowdelta.types import Delta, Evictions, FeatureStats, Position, RawIds, TableRows, UniqueRows
 
 # TorchRec is imported now, not at first use: torch.export.load cannot read a program that takes a
 # KeyedJaggedTensor until TorchRec has registered that type.
-if TYPE_CHECKING or _install.is_installed("torchrec"):
-    _install.import_torchrec()
+if TYPE_CHECKING or install.is_installed("torchrec"):
+    install.import_torchrec()
 
-    from rowdelta.ir.aot import aot_compile
-    from rowdelta.ir.exporter import export
+    from rowdelta.delta.apply import apply_delta
+    from rowdelta.ir.aot_compile import aot_compile
+    from rowdelta.ir.aot_load import aot_load
+    from rowdelta.ir.export import export
     from rowdelta.ir.features import accessed_features, accessed_inputs
-    from rowdelta.ir.files import load
-    from rowdelta.ir.loader import aot_load
-    from rowdelta.ir.program import Program
-    from rowdelta.ir.registry import register_serializer
-    from rowdelta.ir.saving import save
-    from rowdelta.stream.apply import apply_delta
-    from rowdelta.stream.metrics import Latency, PublisherMetrics, ReplicaMetrics
-    from rowdelta.stream.publisher import Publisher
-    from rowdelta.stream.replica import Replica
-    from rowdelta.stream.status import ReplicaStatus
+    from rowdelta.ir.load import load
+    from rowdelta.ir.runtime.program import Program
+    from rowdelta.ir.save import save
+    from rowdelta.ir.serializers.registry import register_serializer
+    from rowdelta.metrics import Latency, PublisherMetrics, ReplicaMetrics, ReplicaStatus
+    from rowdelta.publisher.publisher import Publisher
+    from rowdelta.replica.replica import Replica
     from rowdelta.tracking.tracker import Tracker, track, tracker_of
 else:  # all that is imported above works without it
 
     def __getattr__(name: str) -> Any:
         if name in __all__:
-            raise _install.missing("torchrec")
+            raise install.missing("torchrec")
         raise AttributeError(f"module 'rowdelta' has no attribute {name!r}")
 
+
+_moved.register()
 
 __version__ = "0.1.0"
 

@@ -9,15 +9,16 @@ from typing import Any
 import msgspec
 import torch
 
-from rowdelta import urls
-from rowdelta.arguments import check_path, checked_count
+from rowdelta._utils import urls
+from rowdelta._utils.arguments import check_path, checked_count
+from rowdelta._utils.redaction import hiding_secrets_of, redacted
 from rowdelta.errors import ArgumentError, FormatError
-from rowdelta.ir import archive
-from rowdelta.log import channels, codec, records
-from rowdelta.log.log import Log
-from rowdelta.log.records import CHECKPOINTS, Commit
-from rowdelta.log.store import StorageOptions, Url
-from rowdelta.redaction import hiding_secrets_of, redacted
+from rowdelta.ir.pt2 import archive
+from rowdelta.log.format import codec, records
+from rowdelta.log.format.records import CHECKPOINTS, Commit
+from rowdelta.log.read import channels
+from rowdelta.log.storage.log import Log
+from rowdelta.log.storage.store import StorageOptions, Url
 from rowdelta.specs import TableSpec, join
 
 Facts = dict[str, Any]

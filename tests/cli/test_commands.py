@@ -7,10 +7,10 @@ from torch import nn
 from torchrec import EmbeddingBagCollection
 
 import rowdelta
-from tests.support.batches import ROWS, kjt, request
 from tests.support.commands import output
-from tests.support.models import ITEM, Sequential, bag
-from tests.support.trainer import Trainer, files
+from tests.support.models.batches import ROWS, kjt, request
+from tests.support.models.recommenders import ITEM, Sequential, bag
+from tests.support.models.trainer import Trainer, files
 
 
 def test_inspect_reads_the_manifest_alone(tmp_path, capsys, monkeypatch):

@@ -15,12 +15,12 @@ from torchrec import KeyedJaggedTensor
 
 import rowdelta
 from tests.support import stranger
-from tests.support.batches import request
 from tests.support.golden import RELEASES
-from tests.support.models import MODELS
+from tests.support.models.batches import request
+from tests.support.models.recommenders import MODELS
+from tests.support.models.trainer import Trainer
 from tests.support.oracles import read
 from tests.support.processes import run_python
-from tests.support.trainer import Trainer
 
 ROOT = Path(__file__).parents[2]
 

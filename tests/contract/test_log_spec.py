@@ -11,10 +11,11 @@ import torch
 from torch import nn
 
 import rowdelta
-from tests.support import collisions, stranger
+from tests.support import stranger
 from tests.support.golden import RELEASES
-from tests.support.models import Small
-from tests.support.trainer import Trainer, synced
+from tests.support.models import collisions
+from tests.support.models.recommenders import Small
+from tests.support.models.trainer import Trainer, synced
 
 
 def as_lists(state):

@@ -1,6 +1,7 @@
 """Pickles that a release wrote open whole: they compute, capture, and take the next delta."""
 
 import copy
+import importlib
 import json
 import pickle
 
@@ -10,6 +11,7 @@ import torch
 from torchrec import KeyedJaggedTensor
 
 import rowdelta
+from rowdelta._moved import MOVED
 from tests.support.golden import RELEASES
 from tests.support.oracles import read
 
@@ -113,3 +115,10 @@ def test_each_kind_of_module_computes_captures_and_pickles_again(path):
             assert raw.raw_ids.tolist() == [1, 2, 4, 7]
         else:
             assert sorted(row for rows in read(tracker).values() for row in rows) == [1, 2, 4, 7]
+
+
+@pytest.mark.parametrize("old", MOVED)
+def test_each_moved_name_is_found_in_its_old_module(old):
+    module = importlib.import_module(f"rowdelta.{old}")
+    assert all(callable(getattr(module, name)) for name in MOVED[old])
+    assert not hasattr(module, "anything_else")

@@ -6,8 +6,8 @@ import torch
 from torch import nn
 
 import rowdelta
-from tests.support.batches import one
-from tests.support.models import Small
+from tests.support.models.batches import one
+from tests.support.models.recommenders import Small
 
 WRONG = {
     "export": {

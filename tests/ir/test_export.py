@@ -13,8 +13,8 @@ from torchrec.models.dlrm import DLRMTrain
 
 import rowdelta
 from rowdelta.ops import capture
-from tests.support.batches import DIM, ROWS, kjt, one, random_bags, request
-from tests.support.models import (
+from tests.support.models.batches import DIM, ROWS, kjt, one, random_bags, request
+from tests.support.models.recommenders import (
     ITEM,
     MODELS,
     SMALL_TABLES,

@@ -12,8 +12,8 @@ from torchrec.modules.embedding_tower import EmbeddingTower, EmbeddingTowerColle
 from torchrec.modules.fused_embedding_modules import fuse_embedding_optimizer
 
 import rowdelta
-from tests.support.batches import DIM, FEATURES, kjt, random_bags
-from tests.support.models import Small, collection, tables_at
+from tests.support.models.batches import DIM, FEATURES, kjt, random_bags
+from tests.support.models.recommenders import Small, collection, tables_at
 from tests.support.oracles import looked_up, read, train
 
 

@@ -7,8 +7,8 @@ import torch
 from torch.export import Dim, ShapesCollection
 
 import rowdelta
-from tests.support.batches import request
-from tests.support.models import MODELS, TABLES
+from tests.support.models.batches import request
+from tests.support.models.recommenders import MODELS, TABLES
 from tests.support.oracles import looked_up, read, same_state, train
 
 # (batch size, most ids in a bag)

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import rowdelta
-from rowdelta.log.changes import Changes
+from rowdelta.log.read.changes import Changes
 
 
 @pytest.mark.parametrize("max_bytes", [0, 3000, math.inf])

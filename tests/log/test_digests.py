@@ -10,13 +10,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import rowdelta
-from rowdelta.log import codec, digests
-from rowdelta.log.log import Log
-from rowdelta.log.records import CHECKPOINTS, COMMITS, checksum, record_name, seal
-from rowdelta.ops import cpu_hashes
+from rowdelta.kernels.cpu import hashes as cpu_hashes
+from rowdelta.log.format import codec, digests
+from rowdelta.log.format.records import CHECKPOINTS, COMMITS, checksum, record_name, seal
+from rowdelta.log.storage.log import Log
 from rowdelta.types import TableRows
-from tests.support.models import ITEM, USER
-from tests.support.trainer import Trainer, files, shipped, synced
+from tests.support.models.recommenders import ITEM, USER
+from tests.support.models.trainer import Trainer, files, shipped, synced
 
 MASK, GOLDEN = 2**64 - 1, 0x9E3779B97F4A7C15
 

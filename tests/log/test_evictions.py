@@ -8,11 +8,11 @@ from torch import nn
 
 import rowdelta
 from rowdelta.cli import main
-from rowdelta.log.log import Log
-from rowdelta.log.owners import Owners
-from rowdelta.log.plan import Planner
-from tests.support.batches import DIM
-from tests.support.collisions import (
+from rowdelta.log.read.owners import Owners
+from rowdelta.log.read.plan import Planner
+from rowdelta.log.storage.log import Log
+from tests.support.models.batches import DIM
+from tests.support.models.collisions import (
     AWKWARD,
     TABLE,
     Managed,

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 import rowdelta
-from rowdelta.log import layout
+from rowdelta.log.format import safetensors_index
 
 DTYPES = [torch.bool, torch.int8, torch.bfloat16, torch.float32, torch.int64, torch.float8_e5m2]
 SHAPES = [(), (0, 3), (3,), (2, 5)]
@@ -18,13 +18,13 @@ def described(tensors):
 
 def test_both_ways():
     tensors = {f"{d} {s}": torch.randint(9, s).to(d) for d in DTYPES for s in SHAPES}
-    data = layout.file_of(tensors | {"strided": torch.eye(3)[:, 1]}, {"é": '"\n'})
+    data = safetensors_index.file_of(tensors | {"strided": torch.eye(3)[:, 1]}, {"é": '"\n'})
     tensors["strided"] = torch.tensor([0.0, 1.0, 0.0])
     assert described(safetensors.torch.load(data)) == described(tensors)
-    assert layout.head_size(data) % 8 == 0
+    assert safetensors_index.head_size(data) % 8 == 0
 
     data = safetensors.torch.save(tensors)
-    stored = layout.Layout(data, len(data), "a file")
+    stored = safetensors_index.Layout(data, len(data), "a file")
     read = stored.tensors(stored.keys, lambda start, size: data[start : start + size])
     assert described(read) == described(tensors)
 

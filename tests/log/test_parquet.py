@@ -1,9 +1,9 @@
 import pytest
 
 import rowdelta
-from tests.support.batches import kjt, random_bags
-from tests.support.models import ITEM, USER
-from tests.support.trainer import Trainer
+from tests.support.models.batches import kjt, random_bags
+from tests.support.models.recommenders import ITEM, USER
+from tests.support.models.trainer import Trainer
 
 
 def test_parquet(tmp_path):

@@ -6,9 +6,9 @@ import uuid
 import pytest
 
 import rowdelta
-from rowdelta.log.log import Log
-from rowdelta.log.plan import Planner
-from rowdelta.log.records import Commit, DataFile, new_run_id, record_name, seal
+from rowdelta.log.format.records import Commit, DataFile, new_run_id, record_name, seal
+from rowdelta.log.read.plan import Planner
+from rowdelta.log.storage.log import Log
 from rowdelta.types import Position
 from tests.support.stores import intercept
 

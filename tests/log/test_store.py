@@ -1,6 +1,6 @@
 """What the Store protocol promises, on local disk, in memory and on S3.
 
-tests/stream/test_faults.py puts a trainer and a replica through faults on the same three.
+tests/end_to_end/test_faults.py puts a trainer and a replica through faults on the same three.
 """
 
 import contextlib
@@ -13,9 +13,9 @@ import pytest
 from fsspec.implementations import memory
 
 import rowdelta
-from rowdelta.log.log import Log
-from rowdelta.log.records import Commit
-from rowdelta.log.store import LocalStore, open_store
+from rowdelta.log.format.records import Commit
+from rowdelta.log.storage.log import Log
+from rowdelta.log.storage.store import LocalStore, open_store
 from tests.support.stores import contents, intercept
 
 
@@ -147,7 +147,7 @@ def test_a_store_that_is_down_never_looks_empty(store, failure, monkeypatch):
     store.write("commits/a", b"x")
     for method in ("ls", "cat_file", "rm_file"):
         monkeypatch.setattr(store._filesystem, method, fail)
-    monkeypatch.setattr("rowdelta.log.store.open", fail, raising=False)
+    monkeypatch.setattr("rowdelta.log.storage.store.open", fail, raising=False)
     for call, args in [
         (store.list, ["commits"]),
         (store.read, ["commits/a", 9]),

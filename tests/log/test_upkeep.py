@@ -1,11 +1,11 @@
 import pytest
 
 import rowdelta
-from rowdelta.log import upkeep
-from rowdelta.log.log import Log
-from tests.support.models import Small
+from rowdelta.log.admin import upkeep
+from rowdelta.log.storage.log import Log
+from tests.support.models.recommenders import Small
+from tests.support.models.trainer import Trainer
 from tests.support.oracles import same_state
-from tests.support.trainer import Trainer
 
 
 def test_retention_late_joiners_and_stragglers(url):

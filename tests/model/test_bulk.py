@@ -13,8 +13,8 @@ from torchrec.modules.mlp import MLP
 from torchrec.modules.tensor_pool import TensorPool
 
 import rowdelta
-from tests.support.batches import kjt, one
-from tests.support.models import USER, Small
+from tests.support.models.batches import kjt, one
+from tests.support.models.recommenders import USER, Small
 from tests.support.oracles import read
 from tests.support.processes import run_ranks
 from tests.support.sharding import CPU

@@ -13,8 +13,8 @@ from torchrec.modules import fused_embedding_modules
 from torchrec.optim import RowWiseAdagrad
 
 import rowdelta
-from tests.support.batches import kjt, one, random_bags
-from tests.support.models import ITEM, SMALL_TABLES, USER, Small, bag, sequence
+from tests.support.models.batches import kjt, one, random_bags
+from tests.support.models.recommenders import ITEM, SMALL_TABLES, USER, Small, bag, sequence
 from tests.support.oracles import looked_up, read, same_state, state
 from tests.support.sharding import CPU
 

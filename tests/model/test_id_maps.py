@@ -7,11 +7,11 @@ import torch
 from torchrec.modules import mc_modules
 
 import rowdelta
-from rowdelta.model import sorted_entries
-from rowdelta.model.id_maps import SortedIdMap
-from rowdelta.stream import update
-from rowdelta.stream.apply import Target
-from tests.support.collisions import MAP, UNOWNED, Managed, features, traffic
+from rowdelta.delta import update
+from rowdelta.delta.apply import Target
+from rowdelta.model.storage import sorted_entries
+from rowdelta.model.storage.id_maps import SortedIdMap
+from tests.support.models.collisions import MAP, UNOWNED, Managed, features, traffic
 from tests.support.oracles import same_state
 
 ROWS = 100

@@ -16,8 +16,8 @@ from fbgemm_gpu.split_table_batched_embeddings_ops_training import (
 from torch import nn
 
 import rowdelta
-from tests.support.batches import ROWS, kjt, random_bags
-from tests.support.inference import attributes
+from tests.support.models.batches import ROWS, kjt, random_bags
+from tests.support.models.inference import attributes
 from tests.support.oracles import looked_up, read
 
 pytestmark = pytest.mark.host_only("a kernel's tables are placed by EmbeddingLocation")

@@ -9,9 +9,9 @@ from torch import nn
 from torch.export import unflatten
 
 import rowdelta
-from tests.support import collisions
-from tests.support.batches import one
-from tests.support.models import collection
+from tests.support.models import collisions
+from tests.support.models.batches import one
+from tests.support.models.recommenders import collection
 from tests.support.oracles import read, state
 
 

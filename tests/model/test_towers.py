@@ -17,8 +17,8 @@ from torchrec.distributed.types import EmbeddingModuleShardingPlan, ShardingPlan
 from torchrec.modules.embedding_tower import EmbeddingTower, EmbeddingTowerCollection
 
 import rowdelta
-from tests.support.batches import DIM, kjt, random_bags
-from tests.support.models import bag, sequence
+from tests.support.models.batches import DIM, kjt, random_bags
+from tests.support.models.recommenders import bag, sequence
 from tests.support.oracles import looked_up, read, same_state
 from tests.support.processes import run_ranks
 from tests.support.sharding import CPU, everyone

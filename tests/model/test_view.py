@@ -8,11 +8,11 @@ import torch
 from torch import nn
 
 import rowdelta
-from rowdelta.model import access
+from rowdelta.model.storage import access
 from rowdelta.model.walk import view_of
-from tests.support.batches import kjt, one, random_bags, request
-from tests.support.collisions import Managed
-from tests.support.models import ITEM, MODELS, TABLES, USER, Small, quantized
+from tests.support.models.batches import kjt, one, random_bags, request
+from tests.support.models.collisions import Managed
+from tests.support.models.recommenders import ITEM, MODELS, TABLES, USER, Small, quantized
 from tests.support.oracles import same_state, state, train
 from tests.support.sharding import shard
 

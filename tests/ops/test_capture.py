@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from rowdelta.errors import ArgumentError
-from rowdelta.ops import bags, capture, geometry
+from rowdelta.kernels import geometry
+from rowdelta.ops import bags, capture
 
 
 def any_lengths(seed):

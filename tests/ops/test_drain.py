@@ -4,8 +4,9 @@ import pytest
 import torch
 
 from rowdelta.errors import ArgumentError
-from rowdelta.ops import backend, capture, drain, geometry
-from rowdelta.ops.backend import Backend
+from rowdelta.kernels import backend, geometry
+from rowdelta.kernels.backend import Backend
+from rowdelta.ops import capture, drain
 
 
 @pytest.mark.parametrize("kind", [Backend.NUMBA, Backend.ATEN])

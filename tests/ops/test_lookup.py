@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from rowdelta.errors import ArgumentError
+from rowdelta.kernels.lookup_plan import MEAN
 from rowdelta.ops import lookup
-from rowdelta.ops.lookup_plan import MEAN
 
 
 @pytest.mark.parametrize("weighted", [False, True])

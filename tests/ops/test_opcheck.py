@@ -1,7 +1,8 @@
 import torch
 
-from rowdelta.ops import capture, drain, geometry, lookup, raw_ids, rows
-from tests.support.kernels import random_case
+from rowdelta.kernels import geometry
+from rowdelta.ops import capture, drain, lookup, raw_ids, rows
+from tests.support.models.kernels import random_case
 
 
 def test_opcheck():

@@ -2,8 +2,9 @@ import pytest
 import torch
 
 from rowdelta.errors import ArgumentError
-from rowdelta.ops import backend, rows
-from rowdelta.ops.backend import Backend
+from rowdelta.kernels import backend
+from rowdelta.kernels.backend import Backend
+from rowdelta.ops import rows
 
 
 @pytest.mark.parametrize("op", [rows.gather_op, rows.patch_op])

@@ -5,12 +5,13 @@ import threading
 import pytest
 import torch
 
+from rowdelta._compat import torch_threads
 from rowdelta.errors import ArgumentError
-from rowdelta.ops import cpu_pooling, lookup, tracked_lookup
+from rowdelta.kernels.cpu import pooling
+from rowdelta.kernels.lookup_plan import FLOAT32, MEAN, SUM
+from rowdelta.ops import lookup, tracked_lookup
 from rowdelta.ops.library import mute
-from rowdelta.ops.lookup_plan import FLOAT32, MEAN, SUM
-from rowdelta.private import torch_threads
-from tests.support.lookups import (
+from tests.support.models.lookups import (
     ALL_DTYPES,
     Case,
     Kind,
@@ -47,7 +48,7 @@ def test_long_bags_and_values_that_overflow_or_are_not_finite(dtype, no_aten):
 
 
 def test_any_number_of_widths_shares_a_few_loops():
-    loops = {cpu_pooling.loop_for(width, FLOAT32, 8, False).address for width in range(1, 2000)}
+    loops = {pooling.loop_for(width, FLOAT32, 8, False).address for width in range(1, 2000)}
     assert len(loops) == 6
 
 

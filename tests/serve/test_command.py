@@ -15,13 +15,13 @@ import pytest
 import torch
 
 import rowdelta
-from tests.support.batches import kjt, random_bags
 from tests.support.commands import output
-from tests.support.inference_requests import INFER, dense, entry, samples, send, sparse
-from tests.support.models import Small
+from tests.support.models.batches import kjt, random_bags
+from tests.support.models.inference_requests import INFER, dense, entry, samples, send, sparse
+from tests.support.models.recommenders import Small
+from tests.support.models.trainer import Trainer
 from tests.support.processes import wait_until
 from tests.support.rollouts import trainer_of
-from tests.support.trainer import Trainer
 
 BAGS = random_bags(5)
 BODY = json.dumps({"inputs": sparse(BAGS)}).encode()

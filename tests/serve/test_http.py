@@ -18,17 +18,17 @@ from tritonclient import http as triton
 from tritonclient.utils import InferenceServerException
 
 import rowdelta
-from rowdelta.serve.app import create_app
-from rowdelta.serve.limits import Limits
-from rowdelta.serve.settings import Settings
-from rowdelta.serve.worker import Noticeboard
-from rowdelta.stream.subscription import Subscription
-from tests.support.batches import FEATURES, kjt, random_bags, request
-from tests.support.inference_requests import INFER, dense, entry, samples, send, sparse
-from tests.support.models import ITEM, Sequential, Small
+from rowdelta.replica.subscription import Subscription
+from rowdelta.serve.core.limits import Limits
+from rowdelta.serve.core.settings import Settings
+from rowdelta.serve.core.worker import Noticeboard
+from rowdelta.serve.http.app import create_app
+from tests.support.models.batches import FEATURES, kjt, random_bags, request
+from tests.support.models.inference_requests import INFER, dense, entry, samples, send, sparse
+from tests.support.models.recommenders import ITEM, Sequential, Small
+from tests.support.models.trainer import Trainer
 from tests.support.processes import wait_until
 from tests.support.rollouts import Narrow, trainer_of
-from tests.support.trainer import Trainer
 
 LENGTH = "Inference-Header-Content-Length"
 LIMITS = Limits(max_body=20_000, max_batch=64, max_ids=500, max_pending=3)

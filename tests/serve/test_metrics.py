@@ -9,11 +9,11 @@ from torch import nn
 
 import rowdelta
 from rowdelta.serve import Collector
-from tests.support.batches import one
-from tests.support.inference_requests import samples
-from tests.support.models import ITEM, USER, Small
+from tests.support.models.batches import one
+from tests.support.models.inference_requests import samples
+from tests.support.models.recommenders import ITEM, USER, Small
+from tests.support.models.trainer import Trainer, synced
 from tests.support.processes import wait_until
-from tests.support.trainer import Trainer, synced
 
 
 def scraped(source):

@@ -9,14 +9,14 @@ from torch import nn
 from torchrec import JaggedTensor, KeyedJaggedTensor, KeyedTensor
 
 import rowdelta
-from rowdelta.serve import protocol
-from rowdelta.serve.limits import Limits, Refusal
-from rowdelta.serve.model import Model
-from tests.support import collisions
-from tests.support.batches import DIM, FEATURES, ROWS, kjt, random_bags, request
-from tests.support.inference_requests import dense, entry, sparse
-from tests.support.models import MODELS, Small, collection, quantized
-from tests.support.trainer import Trainer
+from rowdelta.serve.core.limits import Limits, Refusal
+from rowdelta.serve.core.model import Model
+from rowdelta.serve.http import protocol
+from tests.support.models import collisions
+from tests.support.models.batches import DIM, FEATURES, ROWS, kjt, random_bags, request
+from tests.support.models.inference_requests import dense, entry, sparse
+from tests.support.models.recommenders import MODELS, Small, collection, quantized
+from tests.support.models.trainer import Trainer
 
 
 def serving(model, example, url, trusts_ids=False):

@@ -27,11 +27,12 @@ _TRACED = (
 _STATELESS = tuple(
     os.path.join(_TRACED[0], f"{name}.py")
     for name in [
-        *("arguments", "specs", "types", "log/codec", "log/layout", "log/records"),
-        *("log/portion", "log/projection", "stream/binding", "stream/naming"),
-        *("model/access", "model/tables", "model/view", "model/walk"),
-        *("ops/backend", "ops/geometry", "ops/nonzero", "ops/rows"),
-        *("stream/finite", "tracking/arguments", "tracking/selection"),
+        *("_utils/arguments", "specs", "types"),
+        *("log/format/codec", "log/format/safetensors_index", "log/format/records"),
+        *("log/format/table_subset", "log/format/projection", "delta/binding", "delta/naming"),
+        *("model/storage/access", "model/storage/tables", "model/view", "model/walk"),
+        *("kernels/backend", "kernels/geometry", "kernels/nonzero", "ops/rows"),
+        *("publisher/diff/finite", "tracking/arguments", "tracking/top_k"),
     ]
     if os.environ.get("ROWDELTA_TEST_VISITS") != "inf"
 )

@@ -13,9 +13,9 @@ from torch import nn
 from torchrec import EmbeddingBagCollection, PoolingType
 
 import rowdelta
-from tests.support import collisions
-from tests.support.batches import kjt, random_bags
-from tests.support.models import bag, quantized
+from tests.support.models import collisions
+from tests.support.models.batches import kjt, random_bags
+from tests.support.models.recommenders import bag, quantized
 from tests.support.oracles import looked_up
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "cpp"

@@ -85,7 +85,7 @@ def forking_context():
     needs_the_host("other processes and gloo ranks run on the host")
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(
-        ["rowdelta", "rowdelta.ops.cpu", "pytest", "tests.support.preloaded"]
+        ["rowdelta", "rowdelta.kernels.cpu.marks", "pytest", "tests.support.preloaded"]
     )
     return context
 

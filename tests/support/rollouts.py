@@ -7,9 +7,9 @@ from torch import nn
 from torchrec import EmbeddingBagCollection
 
 import rowdelta
-from tests.support.batches import DIM, kjt, random_bags
-from tests.support.models import Small, bag
-from tests.support.trainer import Trainer
+from tests.support.models.batches import DIM, kjt, random_bags
+from tests.support.models.recommenders import Small, bag
+from tests.support.models.trainer import Trainer
 
 
 def batch():

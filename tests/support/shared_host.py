@@ -11,8 +11,8 @@ from pathlib import Path
 import torch
 
 import rowdelta
-from rowdelta.stream.update import Update
-from tests.support.batches import request
+from rowdelta.delta.update import Update
+from tests.support.models.batches import request
 from tests.support.oracles import looked_up, read, state, train
 from tests.support.packages import EXAMPLE
 from tests.support.processes import wait_until

@@ -1,7 +1,7 @@
 """A whole store as a dict, and faults to inject into any kind of store."""
 
-from rowdelta.log.records import CHANNELS, FOLDERS, PROGRAMS
-from rowdelta.log.store import open_store
+from rowdelta.log.format.records import CHANNELS, FOLDERS, PROGRAMS
+from rowdelta.log.storage.store import open_store
 from tests.support.processes import on_this_device
 
 CALLS = ("list", "read", "read_at", "stamp", "write", "create", "remove")

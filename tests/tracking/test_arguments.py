@@ -2,8 +2,8 @@ import pytest
 import torch
 
 import rowdelta
-from tests.support.batches import one
-from tests.support.models import USER, Small
+from tests.support.models.batches import one
+from tests.support.models.recommenders import USER, Small
 from tests.support.oracles import read
 
 WRONG = [object(), "wrong", b"x", 2.5, [[1], None], {"a": object()}, torch.ones(2, 2), len]

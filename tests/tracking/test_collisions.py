@@ -13,8 +13,8 @@ from torchrec.quant.embedding_modules import QuantManagedCollisionEmbeddingBagCo
 
 import rowdelta
 from rowdelta.cli import main
-from tests.support.batches import DIM, kjt
-from tests.support.collisions import (
+from tests.support.models.batches import DIM, kjt
+from tests.support.models.collisions import (
     MAP,
     ROWS,
     TABLE,

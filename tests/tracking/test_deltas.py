@@ -10,12 +10,12 @@ import torch
 from torch import nn
 
 import rowdelta
-from tests.support import collisions
-from tests.support.batches import one
 from tests.support.interrupts import interrupted
-from tests.support.models import USER, Small
+from tests.support.models import collisions
+from tests.support.models.batches import one
+from tests.support.models.rankers import Ranker, ids, step
+from tests.support.models.recommenders import USER, Small
 from tests.support.oracles import read, same_state, train
-from tests.support.rankers import Ranker, ids, step
 
 
 @pytest.mark.parametrize("mode", ["id_only", "embedding"])

@@ -8,9 +8,9 @@ import pytest
 import torch
 
 import rowdelta
-from rowdelta.model import access
-from tests.support.batches import DIM
-from tests.support.collisions import (
+from rowdelta.model.storage import access
+from tests.support.models.batches import DIM
+from tests.support.models.collisions import (
     AWKWARD,
     ROWS,
     Managed,

@@ -7,19 +7,20 @@ import pytest
 import torch
 
 import rowdelta
-from rowdelta.ops import backend, cpu
-from rowdelta.ranks import Ranks
+from rowdelta._utils.ranks import Ranks
+from rowdelta.kernels import backend
+from rowdelta.kernels.cpu import marks
 from rowdelta.tracking.consumer import Claim
-from rowdelta.tracking.selection import Selection
-from tests.support import collisions
-from tests.support.batches import one
+from rowdelta.tracking.top_k import Selection
 from tests.support.interrupts import (
     first_and_last_visits,
     in_another_thread,
     interrupted,
     step_of_a_variant,
 )
-from tests.support.models import ITEM, USER, Small
+from tests.support.models import collisions
+from tests.support.models.batches import one
+from tests.support.models.recommenders import ITEM, USER, Small
 from tests.support.oracles import read, train
 from tests.support.sharding import gathered, shard
 
@@ -152,14 +153,14 @@ def test_with_managed_collision(name, is_thorough):
 
 def test_a_signal_that_is_handled_as_a_kernel_returns(monkeypatch):
     tracker = trained("id_only")
-    real = cpu._drain
+    real = marks._drain
 
     def then_raise(*args):
         real(*args)
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(cpu, "_drain", then_raise)
+        patch.setattr(marks, "_drain", then_raise)
         tracker.get_unique_ids()
     assert everything(tracker) == everything(trained("id_only"))
 

@@ -15,8 +15,8 @@ from torch import nn
 from torchrec import EmbeddingBagCollection
 
 import rowdelta
-from tests.support.batches import kjt
-from tests.support.models import bag
+from tests.support.models.batches import kjt
+from tests.support.models.recommenders import bag
 from tests.support.oracles import read, same_state, state
 
 pytestmark = pytest.mark.host_only("it counts Python's work, which is the same on any device")

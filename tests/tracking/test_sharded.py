@@ -10,12 +10,9 @@ from torchrec.distributed.types import ShardingEnv2D
 from torchrec.optim import RowWiseAdagrad
 
 import rowdelta
-from tests.support.batches import kjt, one, random_bags
-from tests.support.models import Small
-from tests.support.oracles import read, same_state
-from tests.support.processes import run_ranks
-from tests.support.sharding import everyone, gathered, shard
-from tests.support.zoo import (
+from tests.support.models.batches import kjt, one, random_bags
+from tests.support.models.recommenders import Small
+from tests.support.models.zoo import (
     FEATURES,
     FUSED,
     LAYOUT,
@@ -28,6 +25,9 @@ from tests.support.zoo import (
     moved,
     step,
 )
+from tests.support.oracles import read, same_state
+from tests.support.processes import run_ranks
+from tests.support.sharding import everyone, gathered, shard
 
 
 def ids_and_deltas(rank):

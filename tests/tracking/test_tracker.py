@@ -18,8 +18,8 @@ from torchrec import (
 )
 
 import rowdelta
-from tests.support.batches import ROWS, kjt, one, random_bags
-from tests.support.models import ITEM, USER, Small, bag, collection, sequence
+from tests.support.models.batches import ROWS, kjt, one, random_bags
+from tests.support.models.recommenders import ITEM, USER, Small, bag, collection, sequence
 from tests.support.oracles import looked_up, read, same_state, train
 from tests.support.processes import on_this_device
 

@@ -8,10 +8,10 @@ from collections.abc import Callable, Sequence
 from typing import NoReturn
 
 import rowdelta
-from rowdelta import _install
+from rowdelta._utils import install
+from rowdelta._utils.redaction import redacted
 from rowdelta.cli.render import render
 from rowdelta.cli.text import printable, with_flags
-from rowdelta.redaction import redacted
 
 Command = Callable[[argparse.Namespace], int]
 
@@ -162,8 +162,8 @@ def _add_server_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _require_torchrec() -> None:
     """The commands that only read a log do without it."""
-    if not _install.is_installed("torchrec"):
-        raise _install.missing("torchrec")
+    if not install.is_installed("torchrec"):
+        raise install.missing("torchrec")
 
 
 def _demo(args: argparse.Namespace) -> int:

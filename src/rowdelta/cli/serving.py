@@ -8,18 +8,18 @@ import time
 import warnings
 from typing import NoReturn
 
-from rowdelta import _install
-from rowdelta.arguments import check_seconds
+from rowdelta._utils import install
+from rowdelta._utils.arguments import check_seconds
 from rowdelta.cli.text import printable
-from rowdelta.ir import input_types
-from rowdelta.stream.subscription import Subscription, needs_reopening
+from rowdelta.ir.pt2 import input_types
+from rowdelta.replica.subscription import Subscription, needs_reopening
 
 
 def serve(args: argparse.Namespace) -> NoReturn:
-    _install.require_server()
+    install.require_server()
     from rowdelta.serve import launch
-    from rowdelta.serve.limits import Limits
-    from rowdelta.serve.settings import Settings
+    from rowdelta.serve.core.limits import Limits
+    from rowdelta.serve.core.settings import Settings
 
     settings = Settings(
         _subscription(args, args.device),

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from rowdelta.arguments import check_type
+from rowdelta._utils.arguments import check_type
 from rowdelta.errors import ArgumentError
 
 

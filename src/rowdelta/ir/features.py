@@ -4,16 +4,18 @@ import torch
 from torch import nn
 from torch.export import ExportedProgram
 
-from rowdelta import urls
-from rowdelta.arguments import check_path
+from rowdelta._utils import urls
+from rowdelta._utils.arguments import check_path
+from rowdelta._utils.urls import StorageOptions
 from rowdelta.errors import ArgumentError, FormatError
-from rowdelta.ir import archive, files, manifest, reach
-from rowdelta.ir.allowed_ops import LoadPermissions
-from rowdelta.ir.manifest import Manifest
+from rowdelta.ir import load
+from rowdelta.ir.analysis import reach
+from rowdelta.ir.pt2 import archive, manifest
+from rowdelta.ir.pt2.allowed_ops import LoadPermissions
+from rowdelta.ir.pt2.manifest import Manifest
 from rowdelta.model.walk import view_of
 from rowdelta.specs import AccessedFeatures, AccessedInputs
 from rowdelta.types import PathLike
-from rowdelta.urls import StorageOptions
 
 
 def accessed_features(
@@ -61,5 +63,5 @@ def _of_file(file: urls.File) -> AccessedInputs | None:
         return inputs
     if is_compiled:
         raise FormatError(f"{file} does not record its inputs; compile it again")
-    exported, described = files.read(file, torch.device("cpu"), permissions=LoadPermissions())
+    exported, described = load.read(file, torch.device("cpu"), permissions=LoadPermissions())
     return reach.completed(described, exported).inputs

@@ -24,10 +24,10 @@ import torch
 import xxhash
 from torch import Tensor, nn
 
+from rowdelta._compat import torch_nn
+from rowdelta.kernels.transfer import Task
 from rowdelta.model.eval_mode import overrides_train
 from rowdelta.model.view import ModelView, paths_to, unwrap
-from rowdelta.ops.transfer import Task
-from rowdelta.private import torch_nn
 from rowdelta.specs import join
 from rowdelta.types import dtype_name, dtype_named
 

@@ -8,8 +8,8 @@ from torch.nn.utils.parametrize import ParametrizationList
 from torchrec.modules.mc_modules import ManagedCollisionModule
 from torchrec.modules.object_pool import ObjectPool
 
+from rowdelta._compat import torch_fsdp
 from rowdelta.model import adapters
-from rowdelta.private import torch_fsdp
 from rowdelta.specs import qualname
 
 _MIB = 1 << 20

@@ -9,7 +9,7 @@ from torchrec.distributed.keyed_jagged_tensor_pool import ShardedKeyedJaggedTens
 from torchrec.distributed.tensor_pool import ShardedTensorPool
 from torchrec.modules.keyed_jagged_tensor_pool import KeyedJaggedTensorPool
 
-from rowdelta.private import torchrec_modules
+from rowdelta._compat import torchrec_modules
 
 _WithLookup: TypeAlias = KeyedJaggedTensorPool | ShardedKeyedJaggedTensorPool | ShardedTensorPool
 

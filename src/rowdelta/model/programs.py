@@ -16,9 +16,15 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from torch import Tensor, fx, nn
 from torch.export.unflatten import InterpreterModule, InterpreterModuleDispatcher
 
-from rowdelta.model.scratch import CHILD, ScratchModule, collection_path, is_scratch, scratch_child
+from rowdelta._compat import torch_export, torch_nn
+from rowdelta.model.storage.scratch import (
+    CHILD,
+    ScratchModule,
+    collection_path,
+    is_scratch,
+    scratch_child,
+)
 from rowdelta.ops import calls
-from rowdelta.private import torch_export, torch_nn
 from rowdelta.specs import CollectionSpec, is_within, join
 
 _LATER_CALL = re.compile(r"(.+)@\d+")

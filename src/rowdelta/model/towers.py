@@ -17,12 +17,12 @@ from torchrec.distributed.embedding_tower_sharding import (
     ShardedEmbeddingTowerCollection,
 )
 
+from rowdelta._compat import torchrec_modules
+from rowdelta._utils.locks import DEFAULT_TIMEOUT
+from rowdelta._utils.ranks import Ranks
 from rowdelta.errors import StreamError, TrackingError
-from rowdelta.locks import DEFAULT_TIMEOUT
-from rowdelta.model.collection import Collection, Sharding
+from rowdelta.model.adapters.collection import Collection, Sharding
 from rowdelta.model.view import ModelView
-from rowdelta.private import torchrec_modules
-from rowdelta.ranks import Ranks
 from rowdelta.specs import CollectionSpec, join
 
 Towers: TypeAlias = ShardedEmbeddingTower | ShardedEmbeddingTowerCollection

@@ -11,14 +11,15 @@ from torch.nn.parallel import DistributedDataParallel
 from torchrec.distributed import DistributedModelParallel
 from torchrec.distributed.train_pipeline.postproc import PipelinedPostproc
 
+from rowdelta._compat import torch_nn, torchrec_modules
 from rowdelta.errors import ArgumentError, TrackingError
-from rowdelta.model import caches, programs
+from rowdelta.model import programs
 from rowdelta.model.adapters import training
-from rowdelta.model.caches import RowCache
-from rowdelta.model.collection import Collection
-from rowdelta.model.scratch import CHILD, UNFILLED
-from rowdelta.model.tables import QuantizedShard, Shard, Table
-from rowdelta.private import torch_nn, torchrec_modules
+from rowdelta.model.adapters.collection import Collection
+from rowdelta.model.storage import caches
+from rowdelta.model.storage.caches import RowCache
+from rowdelta.model.storage.scratch import CHILD, UNFILLED
+from rowdelta.model.storage.tables import QuantizedShard, Shard, Table
 from rowdelta.specs import AccessedFeatures, FeatureType, Pooling, Schema, TableSpec, join
 from rowdelta.types import dtype_name
 

@@ -9,13 +9,15 @@ from typing import TypeVar
 from torch import Tensor, nn
 from torchrec.distributed.types import ShardedTensor
 
+from rowdelta._compat import torch_nn, torchrec_modules
 from rowdelta.errors import ArgumentError, TrackingError
-from rowdelta.model import adapters, bulk, id_maps, pools, programs, towers
+from rowdelta.model import adapters, bulk, pools, programs, towers
 from rowdelta.model.adapters import eager, exported, training
-from rowdelta.model.collection import Collection
-from rowdelta.model.configs import FloatCollection
-from rowdelta.model.scratch import CHILD
-from rowdelta.model.tables import Table
+from rowdelta.model.adapters.collection import Collection
+from rowdelta.model.adapters.configs import FloatCollection
+from rowdelta.model.storage import id_maps
+from rowdelta.model.storage.scratch import CHILD
+from rowdelta.model.storage.tables import Table
 from rowdelta.model.view import (
     BagSettings,
     Branch,
@@ -28,7 +30,6 @@ from rowdelta.model.view import (
     scattered_message,
     unwrap,
 )
-from rowdelta.private import torch_nn, torchrec_modules
 from rowdelta.specs import TableSpec, join, qualname
 
 _T = TypeVar("_T")

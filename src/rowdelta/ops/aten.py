@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from rowdelta.ops import bags, geometry
+from rowdelta.kernels import geometry
+from rowdelta.ops import bags
 
 
 def layers(routes: list[list[int]], num_keys: int) -> list[list[list[int]]]:

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rowdelta import kernels
 from rowdelta.errors import ArgumentError
-from rowdelta.ops import kernels
 
 _INDEX_TYPES = (torch.int64, torch.int32)
 
@@ -37,7 +37,7 @@ def check_lengths(lengths: Tensor, num_keys: int, num_ids: int, name: str) -> li
         return [0] * num_keys
     array = lengths.contiguous().numpy()
     totals = np.empty(num_keys, np.int64)
-    if kernels.cpu_bags.sum_by_key(array, num_ids, totals):
+    if kernels.cpu.bags.sum_by_key(array, num_ids, totals):
         return totals.tolist()
     if array.min() < 0:
         raise ArgumentError(f"{name} has a negative length, {array.min()} at {array.argmin()}")
@@ -46,7 +46,7 @@ def check_lengths(lengths: Tensor, num_keys: int, num_ids: int, name: str) -> li
 
 def add_up_to(lengths: Tensor, num_ids: int) -> bool:
     """Whether a vector of int32 or int64 has lengths, which ``check_lengths`` would pass."""
-    lengths, sum_lengths = lengths.contiguous(), kernels.cpu_bags.sum_lengths_from_python()
+    lengths, sum_lengths = lengths.contiguous(), kernels.cpu.bags.sum_lengths_from_python()
     address = lengths.data_ptr()
     if not address:  # it is empty, or a tracer's
         return False
@@ -60,7 +60,7 @@ def check_offsets(offsets: Tensor, num_ids: int, name: str, *, closed: bool = Tr
     array = offsets.contiguous().numpy()
     if array[0] != 0:
         raise ArgumentError(f"{name} has offsets that start at {array[0]}, not at 0")
-    if not kernels.cpu_bags.is_sorted(array):
+    if not kernels.cpu.bags.is_sorted(array):
         raise ArgumentError(f"{name} has offsets that decrease")
     if array[-1] > num_ids or (closed and array[-1] != num_ids):
         raise ArgumentError(f"{name} has {num_ids} values, but offsets up to {array[-1]}")
@@ -71,7 +71,7 @@ def are_offsets_of(offsets: Tensor, lengths: Tensor) -> bool:
     if offsets.numel() != lengths.numel() + 1:
         return False
     arrays = offsets.contiguous().numpy(), lengths.contiguous().numpy()
-    return kernels.cpu_bags.are_offsets_of(*arrays)
+    return kernels.cpu.bags.are_offsets_of(*arrays)
 
 
 def clamp_lengths(lengths: Tensor, num_ids: int) -> Tensor:

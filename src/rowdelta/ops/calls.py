@@ -8,10 +8,10 @@ from torch import fx, nn
 from torch.export import ExportedProgram
 
 from rowdelta import specs
+from rowdelta._compat import torch_export
+from rowdelta._compat.torch_export import OpOverload
 from rowdelta.errors import ExportError
 from rowdelta.ops import capture, raw_ids
-from rowdelta.private import torch_export
-from rowdelta.private.torch_export import OpOverload
 
 CAPTURE_OPS = (capture.op, raw_ids.op)
 

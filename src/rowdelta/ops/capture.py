@@ -7,11 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rowdelta import kernels
+from rowdelta._compat.torch_guards import outside_dynamo
 from rowdelta.errors import ArgumentError
-from rowdelta.ops import aten, backend, bags, geometry, kernels, transfer
-from rowdelta.ops.backend import Backend
+from rowdelta.kernels import backend, geometry, transfer
+from rowdelta.kernels.backend import Backend
+from rowdelta.ops import aten, bags
 from rowdelta.ops.library import LIBRARY, is_muted
-from rowdelta.private.torch_guards import outside_dynamo
 
 LIBRARY.define(
     "capture(Tensor(a!) marks, Tensor(b!) counts, Tensor values, Tensor? lengths, "
@@ -55,9 +57,13 @@ def run(
 
     kind = backend.of(device)
     if kind is Backend.TRITON:
-        kernels.cuda.capture(marks, counts, values, lengths, table, num_keys, strays_mark_row_0)
+        kernels.triton.marks.capture(
+            marks, counts, values, lengths, table, num_keys, strays_mark_row_0
+        )
     elif kind is Backend.NUMBA:
-        kernels.cpu.capture(marks, counts, values, lengths, table, num_keys, strays_mark_row_0)
+        kernels.cpu.marks.capture(
+            marks, counts, values, lengths, table, num_keys, strays_mark_row_0
+        )
     else:
         reference(marks, counts, values, lengths, table, num_keys, strays_mark_row_0)
 

@@ -8,9 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rowdelta import kernels
 from rowdelta.errors import ArgumentError
-from rowdelta.ops import backend, geometry, kernels, transfer
-from rowdelta.ops.backend import Backend
+from rowdelta.kernels import backend, geometry, transfer
+from rowdelta.kernels.backend import Backend
 from rowdelta.ops.library import LIBRARY, writes_nothing
 
 LIBRARY.define(
@@ -48,9 +49,9 @@ def _drain(marks: Tensor, rows: list[int], ids: Tensor, counts: Tensor) -> None:
     bounds = geometry.table_bounds(tuple(rows), marks.numel())
     kind = backend.of(marks.device)
     if kind is Backend.TRITON:
-        kernels.cuda.drain(marks, bounds, ids, counts)
+        kernels.triton.marks.drain(marks, bounds, ids, counts)
     elif kind is Backend.NUMBA:
-        kernels.cpu.drain(marks, bounds, ids, counts)
+        kernels.cpu.marks.drain(marks, bounds, ids, counts)
     else:
         reference(marks, bounds, ids, counts)
 

@@ -11,13 +11,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rowdelta._compat import torch_export
+from rowdelta._compat.torch_guards import outside_dynamo
 from rowdelta.errors import ArgumentError
-from rowdelta.ops import bags, lookup_plan
+from rowdelta.kernels import lookup_plan
+from rowdelta.kernels.lookup_plan import MEAN, triples
+from rowdelta.ops import bags
 from rowdelta.ops.library import LIBRARY
-from rowdelta.ops.lookup_plan import MEAN, triples
 from rowdelta.ops.native_lookup import NativeLookup
-from rowdelta.private import torch_export
-from rowdelta.private.torch_guards import outside_dynamo
 
 # Saved programs pass ``lookups`` by the name "routes", so the schema cannot change it.
 _ARGUMENTS = (

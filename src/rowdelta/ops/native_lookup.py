@@ -7,11 +7,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from rowdelta.ops import backend, bags, kernels, lookup_plan, transfer
-from rowdelta.ops.backend import Backend
+from rowdelta import kernels
+from rowdelta._compat import torch_guards
+from rowdelta.kernels import backend, lookup_plan, transfer
+from rowdelta.kernels.backend import Backend
+from rowdelta.kernels.lookup_plan import DONE, MALFORMED, SUM, Launcher, Operands, Plan
+from rowdelta.ops import bags
 from rowdelta.ops.library import is_muted
-from rowdelta.ops.lookup_plan import DONE, MALFORMED, SUM, Launcher, Operands, Plan
-from rowdelta.private import torch_guards
 
 _MAX_LAYOUTS = 8  # inference mode, autocast and the dtypes of a batch each make another
 
@@ -92,7 +94,7 @@ class NativeLookup:
         plan = lookup_plan.plan(operands, self._routes, self._lookups, self._num_keys)
         if plan is None:
             return None
-        module = kernels.cuda_lookup if kind is Backend.TRITON else kernels.cpu_lookup
+        module = kernels.triton.lookup if kind is Backend.TRITON else kernels.cpu.lookup
         fits_again = torch_guards.same_layout_as(tensors, self._num_tables + num_buffers)
         new_output = torch.empty(0, dtype=torch.float32, device=plan.device).new_empty
         layout = _Layout(len(tensors), fits_again, plan, kind, module.Launcher(plan), new_output)

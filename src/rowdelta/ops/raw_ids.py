@@ -13,18 +13,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rowdelta import kernels
+from rowdelta._utils.locks import Mutex, complete
 from rowdelta.errors import ArgumentError, TrackingError
-from rowdelta.locks import Mutex
-from rowdelta.ops import backend, geometry, kernels, nonzero
-from rowdelta.ops.backend import Backend
-from rowdelta.ops.completion import complete
+from rowdelta.kernels import backend, geometry, nonzero
+from rowdelta.kernels.backend import Backend
+from rowdelta.kernels.geometry import MIX, POSITIVE, PROBES, ROW_MIX
+from rowdelta.kernels.transfer import Task
 from rowdelta.ops.library import LIBRARY, is_muted
-from rowdelta.ops.transfer import Task
-
-PROBES = 16
-MIX = -7046029254386353131  # 2**64 / golden ratio, as an int64
-ROW_MIX = 40503  # 2**16 / golden ratio
-POSITIVE = 2**63 - 1
 
 LIBRARY.define(
     "capture_raw(Tensor(a!) pairs, Tensor(b!) dropped, Tensor raw_ids, Tensor rows) -> ()",
@@ -78,7 +74,7 @@ def _capture_raw(pairs: Tensor, dropped: Tensor, raw_ids: Tensor, rows: Tensor) 
     raw_ids, rows = raw_ids.long().contiguous(), rows.long().contiguous()
     kind = backend.of(pairs.device)
     if kind is Backend.TRITON:
-        kernels.cuda_sets.insert_pairs(pairs, dropped, raw_ids, rows)
+        kernels.triton.sets.insert_pairs(pairs, dropped, raw_ids, rows)
     elif kind is Backend.NUMBA:
         _lock.run(_insert_on_cpu, pairs, dropped, raw_ids, rows)
     else:
@@ -86,7 +82,7 @@ def _capture_raw(pairs: Tensor, dropped: Tensor, raw_ids: Tensor, rows: Tensor) 
 
 
 def _insert_on_cpu(pairs: Tensor, dropped: Tensor, raw_ids: Tensor, rows: Tensor) -> None:
-    lost = kernels.cpu_sets.insert_pairs(pairs.numpy(), raw_ids.numpy(), rows.numpy())
+    lost = kernels.cpu.sets.insert_pairs(pairs.numpy(), raw_ids.numpy(), rows.numpy())
     dropped.numpy()[...] += lost
 
 

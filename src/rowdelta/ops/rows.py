@@ -5,16 +5,16 @@ and dtypes, quantized ones too. ir/ops.md is the contract.
 """
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from rowdelta import kernels
 from rowdelta.errors import ArgumentError
-from rowdelta.ops import backend, kernels
-from rowdelta.ops.addresses import require_memory
-from rowdelta.ops.backend import Backend
+from rowdelta.kernels import backend
+from rowdelta.kernels.addresses import Job, require_memory
+from rowdelta.kernels.backend import Backend
 from rowdelta.ops.library import LIBRARY, writes_nothing
 
 # Each call sends the addresses to the device anew, which a CUDA graph would not repeat.
@@ -25,22 +25,6 @@ gather_op = torch.ops.rowdelta.gather.default
 patch_op = torch.ops.rowdelta.patch.default
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-
-
-class Job(NamedTuple):
-    """One table's share of a call, which the kernels read by position.
-
-    The first five are in bytes: addresses, the distances between rows, and the width of a row.
-    """
-
-    weight: int
-    weight_stride: int
-    rows: int
-    rows_stride: int
-    width: int
-    ids: int
-    num_ids: int
-    table_rows: int
 
 
 def gather_reference(weight: Tensor, ids: Tensor, rows: Tensor) -> None:
@@ -103,9 +87,9 @@ def _copy(
             jobs.setdefault(device, []).append(job)
     for device, its_jobs in jobs.items():
         if backend.of(device) is Backend.TRITON:
-            kernels.cuda_rows.copy_rows(np.array(its_jobs, np.int64), into_weights, device)
+            kernels.triton.rows.copy_rows(np.array(its_jobs, np.int64), into_weights, device)
         else:
-            kernels.cpu_rows.copy_rows(np.array(its_jobs, np.int64), into_weights)
+            kernels.cpu.rows.copy_rows(np.array(its_jobs, np.int64), into_weights)
 
 
 def _check(number: int, weight: Tensor, ids: Tensor, rows: Tensor) -> None:

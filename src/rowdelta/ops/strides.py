@@ -12,10 +12,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from rowdelta._compat import torch_export
 from rowdelta.errors import ArgumentError
-from rowdelta.ops import bags, transfer
+from rowdelta.kernels import transfer
+from rowdelta.ops import bags
 from rowdelta.ops.library import LIBRARY
-from rowdelta.private import torch_export
 
 # The sizes of their results depend on the strides, which a CUDA graph would not read again.
 _TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.cudagraph_unsafe)

@@ -12,11 +12,12 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from rowdelta._compat.torch_guards import are_ops_watched, outside_dynamo
 from rowdelta.errors import ArgumentError
-from rowdelta.ops import bags, capture, lookup, lookup_plan, transfer
+from rowdelta.kernels import lookup_plan, transfer
+from rowdelta.ops import bags, capture, lookup
 from rowdelta.ops.library import LIBRARY
 from rowdelta.ops.native_lookup import NativeLookup
-from rowdelta.private.torch_guards import are_ops_watched, outside_dynamo
 
 _SHARED = "Tensor(a!) marks, Tensor(b!) counts, Tensor[] weights, Tensor values"
 _TAGS = (torch.Tag.pt2_compliant_tag,)

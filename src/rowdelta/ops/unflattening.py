@@ -10,8 +10,8 @@ from collections import defaultdict
 import torch
 from torch import fx
 
+from rowdelta._compat import torch_unflatten
 from rowdelta.ops import calls
-from rowdelta.private import torch_unflatten
 
 _STACK = "nn_module_stack"
 _THROUGH_A_PATCH = re.compile(r"\.(forward|remap|evict)(\.args\[\d\])+")

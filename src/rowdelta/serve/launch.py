@@ -19,11 +19,11 @@ import torch
 import uvicorn
 
 from rowdelta.errors import ArgumentError, RowDeltaError
-from rowdelta.serve.app import create_app
-from rowdelta.serve.settings import Settings
+from rowdelta.replica.opening import check_shareable
+from rowdelta.serve.core.settings import Settings
+from rowdelta.serve.core.worker import Noticeboard
+from rowdelta.serve.http.app import create_app
 from rowdelta.serve.supervisor import STOP_SIGNALS, Supervisor
-from rowdelta.serve.worker import Noticeboard
-from rowdelta.stream.opening import check_shareable
 
 _BACKLOG = 2048
 _KEEP_ALIVE_SECONDS = 75  # longer than load balancers keep theirs, or they would meet a closed one

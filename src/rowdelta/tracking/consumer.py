@@ -9,26 +9,26 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rowdelta._utils.locks import Mutex
+from rowdelta._utils.ranks import Ranks
 from rowdelta.errors import ArgumentError
-from rowdelta.locks import Mutex
+from rowdelta.kernels import transfer
+from rowdelta.kernels.transfer import Task
 from rowdelta.model.view import ModelView
-from rowdelta.ops import transfer
-from rowdelta.ops.transfer import Task
-from rowdelta.ranks import Ranks
-from rowdelta.tracking import choice
-from rowdelta.tracking.modes import Mode
-from rowdelta.tracking.pending import Backup, Pending, PendingRows
-from rowdelta.tracking.raw_history import (
+from rowdelta.tracking import top_k
+from rowdelta.tracking.pending.modes import Mode
+from rowdelta.tracking.pending.raw_history import (
     NO_FORMER_OWNERS,
     FormerOwners,
     Inbox,
     RawIdHistory,
     Traffic,
 )
-from rowdelta.tracking.selection import Selection
+from rowdelta.tracking.pending.rows import Backup, Pending, PendingRows
+from rowdelta.tracking.pending.tracked_table import TrackedTable
+from rowdelta.tracking.pending.unread import UnreadWatch
 from rowdelta.tracking.spot_check import SpotCheck
-from rowdelta.tracking.tracked_table import TrackedTable
-from rowdelta.tracking.unread import UnreadWatch
+from rowdelta.tracking.top_k import Selection
 from rowdelta.types import Evictions, Position, RawIds
 
 
@@ -195,7 +195,7 @@ class Claim:
 
     def narrow(self, selection: Selection, ranks: Ranks) -> Task[None]:
         """The second half, which returns the rows that are not selected. It takes one sync."""
-        chosen = yield from choice.choose(self.consumer.tables, self.rows, selection, ranks)
+        chosen = yield from top_k.choose(self.consumer.tables, self.rows, selection, ranks)
         if chosen:
             self.consumer.lock.run(self._keep_only, chosen)
 

@@ -7,13 +7,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rowdelta.ops import drain, geometry, host_memory, transfer
-from rowdelta.ops.rowset import RowSet
-from rowdelta.ops.transfer import Task
-from rowdelta.tracking.excess import ExcessWatch
-from rowdelta.tracking.marks import Marks
-from rowdelta.tracking.pending import Pending
-from rowdelta.tracking.tracked_table import TrackedTable
+from rowdelta.kernels import geometry, host_memory, transfer
+from rowdelta.kernels.rowset import RowSet
+from rowdelta.kernels.transfer import Task
+from rowdelta.ops import drain
+from rowdelta.tracking.pending.marks import Marks
+from rowdelta.tracking.pending.rows import Pending
+from rowdelta.tracking.pending.tracked_table import TrackedTable
+from rowdelta.tracking.writes.excess import ExcessWatch
 
 _SPARE_IDS = 256  # room for the rows that are marked between counting and draining
 _IDS_PER_BLOCK = 8  # a guess

@@ -6,9 +6,9 @@ from torchrec import KeyedJaggedTensor
 
 from rowdelta.errors import ArgumentError
 from rowdelta.model.view import ModelView
-from rowdelta.tracking import changes
-from rowdelta.tracking.marks import Marks, bag_lengths
-from rowdelta.tracking.tracked_table import TrackedTable
+from rowdelta.tracking.pending.marks import Marks, bag_lengths
+from rowdelta.tracking.pending.tracked_table import TrackedTable
+from rowdelta.tracking.writes import changes
 
 
 class Recorder:

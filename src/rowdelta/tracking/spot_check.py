@@ -11,13 +11,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rowdelta.model import access
-from rowdelta.model.tables import Table
-from rowdelta.ops import transfer
-from rowdelta.ops.addresses import has_memory
+from rowdelta.kernels import transfer
+from rowdelta.kernels.addresses import has_memory
+from rowdelta.kernels.transfer import Task
+from rowdelta.model.storage import access
+from rowdelta.model.storage.tables import Table
 from rowdelta.ops.rows import as_bits
-from rowdelta.ops.transfer import Task
-from rowdelta.tracking.pending import Pending
+from rowdelta.tracking.pending.rows import Pending
 
 SAMPLE_ROWS = 256  # of each table. They miss a write to 5% of its rows about once in 500,000 times.
 

@@ -4,9 +4,9 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from rowdelta.ops import transfer
-from rowdelta.tracking.attach import MarkedSite
-from rowdelta.tracking.marks import Marks
+from rowdelta.kernels import transfer
+from rowdelta.tracking.hooks.attach import MarkedSite
+from rowdelta.tracking.pending.marks import Marks
 from rowdelta.types import FeatureStats
 
 

@@ -11,25 +11,27 @@ from typing import Any, NoReturn
 from torch import Tensor, nn
 from torchrec import KeyedJaggedTensor
 
-from rowdelta.arguments import check_flag, checked_names
+from rowdelta._utils.arguments import check_flag, checked_names
+from rowdelta._utils.locks import DEFAULT_TIMEOUT, Mutex
+from rowdelta._utils.ranks import Ranks
 from rowdelta.errors import ArgumentError, RowDeltaWarning, TrackingError
-from rowdelta.locks import DEFAULT_TIMEOUT, Mutex
-from rowdelta.model import access
+from rowdelta.kernels.transfer import Task
+from rowdelta.model.storage import access
 from rowdelta.model.view import ModelView
 from rowdelta.model.walk import refreshed, view_of
 from rowdelta.ops.library import mute
-from rowdelta.ops.transfer import Task
-from rowdelta.ranks import Ranks
-from rowdelta.tracking import arguments, attach, fsdp, stats
+from rowdelta.tracking import arguments, stats
+from rowdelta.tracking.arguments import tracked_fqns
 from rowdelta.tracking.consumer import Claim, Consumer
 from rowdelta.tracking.draining import Drainer
-from rowdelta.tracking.hooks import Hooks
-from rowdelta.tracking.modes import Mode, ModeName
-from rowdelta.tracking.pending import Pending
+from rowdelta.tracking.hooks import attach
+from rowdelta.tracking.hooks.connect import Hooks
+from rowdelta.tracking.pending.modes import Mode, ModeName
+from rowdelta.tracking.pending.rows import Pending
+from rowdelta.tracking.pending.tracked_table import TrackedTable
 from rowdelta.tracking.recorder import Recorder
-from rowdelta.tracking.selection import Selection
-from rowdelta.tracking.skip import tracked_fqns
-from rowdelta.tracking.tracked_table import TrackedTable
+from rowdelta.tracking.top_k import Selection
+from rowdelta.tracking.writes import fsdp
 from rowdelta.types import Delta, FeatureStats, RawIds, UniqueRows
 
 DEFAULT_CONSUMER = "default"

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import torch
 
+from tests.support.devices.spending import calling_line, this_thread
 from tests.support.simulated import memory
-from tests.support.spending import calling_line, this_thread
 
 
 class _LateCopy(NamedTuple):

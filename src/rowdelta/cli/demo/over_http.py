@@ -15,7 +15,7 @@ import torch
 from torchrec import KeyedJaggedTensor
 
 import rowdelta
-from rowdelta import _install
+from rowdelta._utils import install
 from rowdelta.cli.demo import traffic
 from rowdelta.cli.demo.server import digest
 
@@ -28,7 +28,7 @@ class HttpServer:
     """As ``Server``. This process holds the frozen copy, and at last maps the served tables."""
 
     def __init__(self, log: Path) -> None:
-        _install.require_server()
+        install.require_server()
         self._log = log
         self._shared = tempfile.TemporaryDirectory(prefix="rowdelta-")
         command = [sys.executable, "-P", "-m", "rowdelta", "serve", str(log), "--port", "0"]

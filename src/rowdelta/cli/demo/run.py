@@ -15,14 +15,14 @@ from torchrec.optim import RowWiseAdagrad
 from tqdm import tqdm
 
 import rowdelta
+from rowdelta._compat.torch_nn import apply_optimizer_in_backward
+from rowdelta._utils.ranks import Ranks
 from rowdelta.cli import text
 from rowdelta.cli.demo import ratings, sharded
 from rowdelta.cli.demo.over_http import HttpServer
 from rowdelta.cli.demo.recommender import Recommender, Stream
 from rowdelta.cli.demo.server import Server, digest, quiet_dependencies
-from rowdelta.ops import backend
-from rowdelta.private.torch_nn import apply_optimizer_in_backward
-from rowdelta.ranks import Ranks
+from rowdelta.kernels import backend
 
 _GENERATED_EVENTS = 60_000
 

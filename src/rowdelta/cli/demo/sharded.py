@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torchrec.distributed import DistributedModelParallel, sharding_plan
 from torchrec.distributed.types import ShardedTensor, ShardingPlan
 
-from rowdelta.ranks import Ranks
+from rowdelta._utils.ranks import Ranks
 
 
 @contextlib.contextmanager

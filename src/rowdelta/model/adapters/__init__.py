@@ -12,10 +12,10 @@ from torchrec.modules.embedding_modules import (
     EmbeddingCollectionInterface,
 )
 
+from rowdelta._compat import torch_nn
 from rowdelta.model.adapters import eager, quantized, training
-from rowdelta.model.collection import Collection
-from rowdelta.model.configs import FloatCollection
-from rowdelta.private import torch_nn
+from rowdelta.model.adapters.collection import Collection
+from rowdelta.model.adapters.configs import FloatCollection
 
 
 def adapt(module: nn.Module, configured: eager.Configured) -> Collection | None:

@@ -6,11 +6,11 @@ from dataclasses import replace
 from torch import nn
 from torchrec import EmbeddingBagCollection, EmbeddingCollection
 
-from rowdelta.model import configs
-from rowdelta.model.collection import Collection, Site, SiteKind
-from rowdelta.model.configs import FloatCollection
-from rowdelta.model.tables import Shard, attribute
-from rowdelta.private import torch_nn
+from rowdelta._compat import torch_nn
+from rowdelta.model.adapters import configs
+from rowdelta.model.adapters.collection import Collection, Site, SiteKind
+from rowdelta.model.adapters.configs import FloatCollection
+from rowdelta.model.storage.tables import Shard, attribute
 from rowdelta.specs import CollectionSpec, FeatureType, TableSpec, qualname
 from rowdelta.types import dtype_name
 

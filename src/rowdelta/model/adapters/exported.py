@@ -6,8 +6,8 @@ import torch
 from torch import fx, nn
 
 from rowdelta.model.adapters import eager, quantized
-from rowdelta.model.collection import Collection, Site, SiteKind
-from rowdelta.model.tables import attribute
+from rowdelta.model.adapters.collection import Collection, Site, SiteKind
+from rowdelta.model.storage.tables import attribute
 from rowdelta.ops import calls
 from rowdelta.specs import CollectionSpec
 

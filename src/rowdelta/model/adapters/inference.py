@@ -16,10 +16,11 @@ from torchrec.distributed.quant_embedding_kernel import (
     IntNBitTableBatchedEmbeddingBagsCodegenWithLength,
 )
 
-from rowdelta.model import configs, packing
-from rowdelta.model.caches import RowCache
-from rowdelta.model.collection import Collection, Site, SiteKind
-from rowdelta.model.tables import QuantizedShard
+from rowdelta.model.adapters import configs
+from rowdelta.model.adapters.collection import Collection, Site, SiteKind
+from rowdelta.model.storage import packing
+from rowdelta.model.storage.caches import RowCache
+from rowdelta.model.storage.tables import QuantizedShard
 from rowdelta.specs import CollectionSpec, FeatureType, PackedSpec, TableSpec, qualname
 
 InferenceKernel: TypeAlias = IntNBitTableBatchedEmbeddingBagsCodegen

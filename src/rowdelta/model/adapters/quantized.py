@@ -13,12 +13,11 @@ from torchrec.distributed.quant_embeddingbag import (
 )
 from torchrec.quant import embedding_modules as quant
 
+from rowdelta._compat import torchrec_modules
 from rowdelta.errors import TrackingError
-from rowdelta.model import configs
-from rowdelta.model.adapters import inference
-from rowdelta.model.collection import Collection, Site, SiteKind
-from rowdelta.model.tables import QuantizedShard, Shard, attribute
-from rowdelta.private import torchrec_inference, torchrec_modules
+from rowdelta.model.adapters import configs, inference
+from rowdelta.model.adapters.collection import Collection, Site, SiteKind
+from rowdelta.model.storage.tables import QuantizedShard, Shard, attribute
 from rowdelta.specs import PackedSpec, TableSpec, join
 
 QuantizedCollection: TypeAlias = quant.EmbeddingBagCollection | quant.EmbeddingCollection
@@ -37,7 +36,7 @@ def adapt(module: nn.Module) -> Collection | None:
     ):
         return inference.bare_kernel(module)
     if isinstance(module, QuantizedCollection):
-        kernels = [kernel for kernel, _ in torchrec_inference.quantized_kernels(module)]
+        kernels = [kernel for kernel, _ in torchrec_modules.quantized_kernels(module)]
         if all(map(inference.is_plain_kernel, kernels)):
             return collection(module)
     if isinstance(module, ShardedCollection):
@@ -57,7 +56,7 @@ def collection(module: QuantizedCollection) -> Collection:
         kind, prefix = SiteKind.REMAPPING_COLLECTION, torchrec_modules.MC_TABLES
         sees_rows = type(module).forward in _RETURN_THEIR_ROWS
 
-    kernels = torchrec_inference.quantized_kernels(module)
+    kernels = torchrec_modules.quantized_kernels(module)
     tables, shards = [], []
     for number, (kernel, its_configs) in enumerate(kernels):
         configured = configs.describe(module, its_configs, prefix).tables

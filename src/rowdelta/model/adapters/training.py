@@ -18,12 +18,12 @@ from torchrec.modules.fused_embedding_modules import (
     FusedEmbeddingCollection,
 )
 
+from rowdelta._compat import torchrec_modules
 from rowdelta.errors import TrackingError
-from rowdelta.model import configs
-from rowdelta.model.caches import RowCache
-from rowdelta.model.collection import Collection, Sharding, Site, SiteKind
-from rowdelta.model.tables import FusedOptimizer, Shard, attribute
-from rowdelta.private import torchrec_modules
+from rowdelta.model.adapters import configs
+from rowdelta.model.adapters.collection import Collection, Sharding, Site, SiteKind
+from rowdelta.model.storage.caches import RowCache
+from rowdelta.model.storage.tables import FusedOptimizer, Shard, attribute
 from rowdelta.specs import CollectionSpec, FeatureType, TableSpec, qualname
 from rowdelta.types import dtype_name
 

@@ -1,0 +1,266 @@
+"""The private parts of torch's modules, wrappers and optimizers."""
+
+import copy
+import operator
+from collections.abc import Callable, Container, Iterable, Mapping, MutableMapping, Sequence
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import ActivationWrapper
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+
+from rowdelta._compat import require
+
+# A module's own dicts. The public iterators skip None and repeated entries, are overridden by
+# TorchRec's modules, and cannot be written to. The public setters refuse a name such as "training".
+
+
+def children(module: nn.Module) -> MutableMapping[str, nn.Module | None]:
+    return module._modules
+
+
+def parameters(module: nn.Module) -> MutableMapping[str, nn.Parameter | None]:
+    return module._parameters
+
+
+def buffers(module: nn.Module) -> MutableMapping[str, Tensor | None]:
+    return module._buffers
+
+
+def tensors(module: nn.Module) -> dict[str, Tensor | None]:
+    """A new dict of its parameters and buffers."""
+    return {**module._parameters, **module._buffers}
+
+
+def transient_buffers(module: nn.Module) -> set[str]:
+    """The names of the buffers that ``state_dict`` leaves out."""
+    return module._non_persistent_buffers_set
+
+
+def default_copy(module: nn.Module) -> nn.Module:
+    """What ``copy.copy`` makes of a module whose class has no ``__copy__``."""
+    return require(copy, "_reconstruct")(module, None, *module.__reduce_ex__(4))
+
+
+def own_children(module: nn.Module) -> None:
+    """Give a shallow copy a dict of children that it does not share with its original."""
+    module._modules = copy.copy(module._modules)
+
+
+def fetch(root: nn.Module, path: Sequence[str]) -> Tensor | nn.Module:
+    """The tensor or module at ``path``."""
+    module: Any = root
+    for name in path[:-1]:
+        module = module._modules[name]
+    return _store_of(module, path[-1])[path[-1]]
+
+
+class Fetcher:
+    """``fetch`` for many paths, again and again, with no loop in Python.
+
+    It keeps the dicts that the paths lead through, and holds no tensor but through them.
+    """
+
+    def __init__(self, root: nn.Module, paths: Sequence[tuple[str, ...]]) -> None:
+        self.paths = paths
+        self._top = root._modules
+        inner = list(dict.fromkeys(path[:end] for path in paths for end in range(1, len(path))))
+        modules: dict[tuple[str, ...], Any] = {(): root}
+        parents: list[Mapping[str, Any]] = []
+        for path in inner:  # each comes after its parent
+            parents.append(modules[path[:-1]]._modules)
+            modules[path] = parents[-1][path[-1]]
+        self._modules = [modules[path] for path in inner]
+        self._stores = parents + [_store_of(modules[path[:-1]], path[-1]) for path in paths]
+        self._names = [path[-1] for path in (*inner, *paths)]
+
+    def __call__(self, root: nn.Module) -> list[Tensor | nn.Module] | None:
+        """None if it is for another root, or a module on a path has been replaced."""
+        try:
+            found = list(map(operator.getitem, self._stores, self._names))
+        except KeyError:
+            return None
+        if root._modules is not self._top or found[: len(self._modules)] != self._modules:
+            return None
+        return found[len(self._modules) :]
+
+
+def _store_of(module: nn.Module, name: str) -> Mapping[str, Any]:
+    if name in module._parameters:
+        return module._parameters
+    return module._buffers if name in module._buffers else module._modules
+
+
+def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
+    """``copy_`` for each pair, in one native call, which no signal handler can come between."""
+    if targets:
+        require(torch, "_foreach_copy_")(targets, sources)
+
+
+def add_all(tensors: list[Tensor], numbers: list[int]) -> list[Tensor]:
+    """Each tensor plus its number, with far fewer launches on a GPU than there are tensors."""
+    return list(require(torch, "_foreach_add")(tensors, numbers)) if tensors else []
+
+
+def version(tensor: Tensor) -> int | None:
+    """The number of in-place ops on it and its views. An inference tensor does not count them."""
+    try:
+        return tensor._version
+    except RuntimeError:
+        return None
+
+
+def forward_hooks(module: nn.Module) -> list[Callable[..., Any]]:
+    """What runs around the module's ``forward``, and so is part of a trace of it."""
+    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+
+
+def wrapped_by(module: nn.Module) -> nn.Module | None:
+    """The module inside ``torch.compile`` or an activation checkpoint, if ``module`` is one."""
+    if isinstance(module, torch._dynamo.OptimizedModule):
+        return require(module, "_orig_mod")
+    if isinstance(module, ActivationWrapper):
+        return require(module, "_checkpoint_wrapped_module")
+    return None
+
+
+def is_wrapper(module: nn.Module) -> bool:
+    """Whether it is one of torch's modules that stand in for the model inside them."""
+    parallel = isinstance(module, DistributedDataParallel | nn.DataParallel)
+    return parallel or isinstance(module, torch._dynamo.OptimizedModule | ActivationWrapper)
+
+
+EXTRA_STATE_KEY = "_extra_state"  # in a state_dict, after the path of its module
+# What every module has in its ``__dict__``, and a compiled one besides.
+MODULE_INTERNALS = frozenset([*vars(nn.Module()), "_compiled_call_impl"])
+
+CONVERT = "_apply"  # the method behind ``to``, ``half``, ``share_memory`` and the like
+require(nn.Module, CONVERT)
+
+CALL = "_call_impl"  # the method behind a module's ``__call__``
+require(nn.Module, CALL)
+
+
+class ConvertingModule(nn.Module):
+    """A module that overrides ``_convert`` to see ``to``, ``half``, ``to_empty`` and the like."""
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        self._convert(fn, recurse)
+        return self
+
+    def _convert(self, convert: Callable[[Tensor], Tensor], recurse: bool) -> None:
+        super()._apply(convert, recurse)
+
+
+require(torch.compiler, "_is_exporting_flag")
+
+
+def is_exporting() -> bool:
+    """Under ``torch.compile``, torch 2.11 takes ``torch.compiler.is_exporting()`` to be true."""
+    return torch.compiler._is_exporting_flag
+
+
+def is_inside_export() -> bool:
+    """Unlike ``is_exporting()``, it also holds between the stages of a strict export."""
+    from torch.export import _trace  # slow to import
+
+    return require(_trace, "_EXPORT_FLAGS") is not None
+
+
+def sparse_indices(tensor: Tensor) -> Tensor:
+    """``indices()``, without coalescing the tensor first."""
+    return tensor._indices()
+
+
+# DistributedDataParallel reads this attribute of the module that it is about to wrap.
+_DDP_IGNORED = "_ddp_params_and_buffers_to_ignore"
+
+
+def ignored_by_ddp(model: nn.Module) -> list[str]:
+    """The tensors that a later wrapper of ``model`` will leave alone."""
+    return list(getattr(model, _DDP_IGNORED, ()))  # most models set no such list
+
+
+def set_ignored_by_ddp(model: nn.Module, names: list[str]) -> None:
+    # torch's own setter also flags the tensors, which would outlast a detach.
+    require(DistributedDataParallel, "_set_params_and_buffers_to_ignore_for_model")
+    if names:
+        setattr(model, _DDP_IGNORED, names)
+    else:
+        vars(model).pop(_DDP_IGNORED, None)
+
+
+def stop_broadcasting(wrapper: DistributedDataParallel, buffer_names: Iterable[str]) -> None:
+    wrapper.parameters_to_ignore.update(buffer_names)
+    wrapper._assign_modules_buffers()
+
+
+def running_ddp() -> DistributedDataParallel | None:
+    """The wrapper whose forward is under way."""
+    return DistributedDataParallel._get_active_ddp_module()
+
+
+def parameters_to_broadcast(wrapper: DistributedDataParallel, module: nn.Module) -> list[Tensor]:
+    """For a wrapper that is just being given its ``module``."""
+    ignored = wrapper.parameters_to_ignore
+    return [tensor for name, tensor in module.named_parameters() if name not in ignored]
+
+
+def call_after_broadcast(wrapper: DistributedDataParallel, hook: Callable[[], None]) -> None:
+    """Have the wrapper's constructor, which is running, call ``hook`` once the ranks agree."""
+    if require(wrapper, "_delay_all_reduce_params"):  # the constructor may then return early
+        return
+    next_stage = require(wrapper, "_ddp_init_helper")
+
+    def once(*args: Any, **kwargs: Any) -> Any:
+        vars(wrapper).pop("_ddp_init_helper", None)
+        hook()
+        return next_stage(*args, **kwargs)
+
+    vars(wrapper)["_ddp_init_helper"] = once
+
+
+_OUR_HOOK = -1  # a key that torch never gives to a hook
+
+
+def call_after_pre_hooks(optimizer: Optimizer, hook: Callable[..., None]) -> None:
+    """From a global step pre-hook: have ``hook`` run after all other pre-hooks."""
+    hooks = require(optimizer, "_optimizer_step_pre_hooks")
+    hooks[_OUR_HOOK] = hook
+    hooks.move_to_end(_OUR_HOOK)
+
+
+def call_before_post_hooks(optimizer: Optimizer, hook: Callable[..., None]) -> None:
+    """From a global step pre-hook: have ``hook`` run before all other post-hooks."""
+    hooks = require(optimizer, "_optimizer_step_post_hooks")
+    hooks[_OUR_HOOK] = hook
+    hooks.move_to_end(_OUR_HOOK, last=False)
+
+
+def forget_step_calls(optimizer: Optimizer) -> None:
+    """From a global step post-hook: undo the two functions above."""
+    optimizer._optimizer_step_pre_hooks.pop(_OUR_HOOK, None)
+    optimizer._optimizer_step_post_hooks.pop(_OUR_HOOK, None)
+
+
+def apply_optimizer_in_backward(
+    cls: type[Optimizer], tables: Iterable[nn.Parameter], settings: Mapping[str, Any]
+) -> None:
+    """Have TorchRec fuse this optimizer into the kernels that it shards ``tables`` onto."""
+    from torch.distributed.optim import _apply_optimizer_in_backward  # slow to import
+
+    _apply_optimizer_in_backward(cls, tables, dict(settings))
+
+
+# MERGED: The private parts of how torch calls a module.
+
+
+def without_hooks(module: nn.Module, keep: Container[object]) -> dict[str, object]:
+    """The attributes that make a call of the module run no forward hook but those in ``keep``."""
+    attributes: dict[str, object] = {}
+    for name in ("_forward_pre_hooks", "_forward_hooks"):
+        hooks = require(module, name)
+        attributes[name] = type(hooks)((key, hook) for key, hook in hooks.items() if hook in keep)
+    return attributes

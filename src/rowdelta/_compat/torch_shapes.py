@@ -1,0 +1,157 @@
+"""The private parts of the tracer's reasoning about sizes: what it assumed, and who asked."""
+
+import contextlib
+import functools
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from traceback import FrameSummary
+from types import FrameType, SimpleNamespace
+from typing import Any, NamedTuple
+
+import sympy
+import torch
+from torch._subclasses.fake_tensor import unset_fake_temporarily
+from torch.export import ExportedProgram, exported_program
+
+from rowdelta._compat import require
+
+_TORCH = Path(torch.__file__).parent
+# The parts of torch that work out an op's result. They run below the node that records the op.
+_BELOW_OPS = (
+    "_ops.py",
+    "_decomp",
+    "_refs",
+    "_prims_common",
+    "_subclasses",
+    "_meta_registrations.py",
+    "_export/non_strict_utils.py",  # these two call the ops that are written in C++
+    "fx/experimental/proxy_tensor.py",
+)
+
+# For each method of a size: the relation that holds if it returns True, and if it returns False.
+_COMPARISONS = {
+    "__eq__": (sympy.Eq, sympy.Ne),
+    "__ne__": (sympy.Ne, sympy.Eq),
+    "__lt__": (sympy.Lt, sympy.Ge),
+    "__le__": (sympy.Le, sympy.Gt),
+    "__gt__": (sympy.Gt, sympy.Le),
+    "__ge__": (sympy.Ge, sympy.Lt),
+}
+
+
+class Guard(NamedTuple):
+    """A condition on sizes, and the code that relied on it.
+
+    Attributes:
+        is_below_an_op: Whether that was an op's own code.
+        line: Its file and line, if it is outside torch.
+    """
+
+    condition: sympy.Basic
+    is_below_an_op: bool = False
+    line: str | None = None
+
+
+def guards(program: ExportedProgram) -> list[Guard]:
+    """Of a program that has just been traced."""
+    shape_env = _shape_env(program)
+    found = []
+    for guard in [] if shape_env is None else shape_env.guards:
+        frame = guard.sloc.framework_loc
+        if not isinstance(frame, FrameSummary):
+            found.append(Guard(guard.expr))
+        elif is_in_torch(frame.filename):
+            found.append(Guard(guard.expr, _is_below_an_op(frame.filename)))
+        else:
+            found.append(Guard(guard.expr, line=f"{frame.filename}:{frame.lineno}"))
+    return found
+
+
+def replace_guards(program: ExportedProgram, conditions: list[sympy.Basic]) -> None:
+    """Make these the conditions that calls of the program are held to."""
+    shape_env = _shape_env(program)
+    own = shape_env.guards
+    shape_env.guards = [SimpleNamespace(expr=condition) for condition in conditions]
+    try:
+        with unset_fake_temporarily():
+            code = require(exported_program, "_convert_guards_to_code")(program.graph_module)
+    finally:
+        shape_env.guards = own
+    require(program, "_guards_code")[:] = dict.fromkeys(code)
+
+
+class SizeBranch(NamedTuple):
+    """A condition that held where Python code tested a size, and the Python module of that code."""
+
+    condition: sympy.Basic
+    caller: str
+
+
+@contextlib.contextmanager
+def branches() -> Iterator[list[SizeBranch]]:
+    """Collects the tests of sizes that Python code outside the ops makes.
+
+    The tracer's own list leaves out a test whose answer it had assumed already. It takes each size
+    to be positive, so it answers a comparison with 0 before that even becomes a condition.
+    """
+    taken: list[SizeBranch] = []
+    originals = {name: vars(torch.SymInt)[name] for name in _COMPARISONS}
+    to_bool = torch.SymBool.__bool__
+
+    def note(condition: sympy.Basic, frame: FrameType) -> None:
+        while frame.f_globals.get("__name__") == "torch" and frame.f_back:  # as in SymInt.__bool__
+            frame = frame.f_back
+        if not _is_below_an_op(frame.f_code.co_filename):
+            taken.append(SizeBranch(condition, frame.f_globals.get("__name__", "")))
+
+    def note_test(test: torch.SymBool) -> Callable[[], bool]:
+        if test.node.hint is not None and test.node.expr.free_symbols:
+            note(test.node.expr if test.node.hint else sympy.Not(test.node.expr), sys._getframe(1))
+        return functools.partial(to_bool, test)
+
+    def noting(name: str) -> Callable[[torch.SymInt, Any], Any]:
+        def compare(size: torch.SymInt, other: Any) -> Any:
+            result = originals[name](size, other)
+            answer = _expression_of(result)
+            if answer in (True, False) and isinstance(other, int | torch.SymInt):
+                relation = _COMPARISONS[name][0 if answer else 1]
+                sides = _expression_of(size), _expression_of(other)
+                note(relation(*sides, evaluate=False), sys._getframe(1))
+            return result
+
+        return compare
+
+    # A property has returned by the time of the test, so the tracer still sees who made that.
+    torch.SymBool.__bool__ = property(note_test)  # type: ignore[method-assign, assignment]
+    for name in _COMPARISONS:
+        setattr(torch.SymInt, name, noting(name))
+    try:
+        yield taken
+    finally:
+        torch.SymBool.__bool__ = to_bool  # type: ignore[method-assign]
+        for name, original in originals.items():
+            setattr(torch.SymInt, name, original)
+
+
+def _expression_of(value: Any) -> Any:
+    return value.node.expr if isinstance(value, torch.SymInt | torch.SymBool) else value
+
+
+def unreplaced(size: torch.SymInt) -> sympy.Basic:
+    """The size as guards name it. ``size.node.expr`` is a number once the size is frozen."""
+    return require(size.node, "_expr")
+
+
+def is_in_torch(filename: str) -> bool:
+    return Path(filename).is_relative_to(_TORCH)
+
+
+def _shape_env(program: ExportedProgram) -> Any:
+    with unset_fake_temporarily():  # the caller's fake mode would clash with the trace's
+        return require(exported_program, "_get_shape_env")(program.graph_module)
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_below_an_op(filename: str) -> bool:
+    return any(Path(filename).is_relative_to(_TORCH / part) for part in _BELOW_OPS)

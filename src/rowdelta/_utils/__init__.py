@@ -1,0 +1,1 @@
+"""Threads, locks, files and ranks: plumbing that knows nothing of embedding tables."""

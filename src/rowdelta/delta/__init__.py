@@ -1,0 +1,1 @@
+"""Copies rows out of a model and into one. Publishers and replicas both build on it."""

@@ -1,0 +1,173 @@
+"""Brings the rows of many tables, and dense state, to the host, in batches of bounded size."""
+
+import collections
+import functools
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from dataclasses import replace
+from typing import NamedTuple, TypeAlias, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rowdelta import kernels
+from rowdelta.kernels import transfer
+from rowdelta.kernels.addresses import require_memory
+from rowdelta.kernels.transfer import Task
+from rowdelta.log.format import digests
+from rowdelta.log.storage.writer import chunk_rows
+from rowdelta.model.storage import access
+from rowdelta.model.storage.access import Wanted
+from rowdelta.model.storage.tables import Table
+from rowdelta.types import TableRows
+
+SCAN_BYTES = 4 << 20  # of rows that are handled together on a CPU, where they stay in the cache
+DEVICE_BATCH_BYTES = 128 << 20  # of rows that share one copy to or from a device
+_SMALL_BYTES = 256 << 10  # of rows that cost less to copy than to hash by themselves
+
+Spans = Iterable[tuple[Table, np.ndarray | range]]  # local rows
+_T = TypeVar("_T")
+Visitor: TypeAlias = Callable[[Table, np.ndarray, _T], None]  # takes a chunk, with its local ids
+
+
+class _Chunk(NamedTuple):
+    """Some rows of one table, with their ids."""
+
+    table: Table
+    ids: np.ndarray  # local
+    rows: TableRows  # on the table's device
+
+
+def visit_rows(
+    wanted: Spans, chunk_bytes: int, visit: Visitor[TableRows], *, keeps_rows: bool = True
+) -> Task[None]:
+    """Call ``visit`` with each chunk of rows: a copy, if it keeps them. Each batch is one sync."""
+    for batch in _read_batches(wanted, chunk_bytes, keeps_rows):
+        on_host = yield from transfer.together(_rows_to_host(rows) for _, _, rows in batch)
+        for (table, ids, _), rows in zip(batch, on_host, strict=True):
+            visit(table, ids, rows)
+
+
+def visit_hashes(wanted: Spans, visit: Visitor[np.ndarray]) -> Task[None]:
+    """Call ``visit`` with the hashes of each chunk. Only 8 bytes of a row leave its device."""
+
+    def finish(places: list[Wanted], global_ids: Tensor, sums: Tensor) -> None:
+        hashes, start = digests.hashes_from(global_ids, sums), 0
+        for table, ids in places:
+            visit(table, ids, hashes[start : start + len(ids)])
+            start += len(ids)
+
+    def fetch_and_finish(places: list[Wanted], global_ids: Tensor, sums: Tensor) -> Task[None]:
+        (on_host,) = yield [sums]
+        finish(places, global_ids, on_host)
+
+    waiting, nbytes = [], 0
+    for batch in _read_batches(wanted, SCAN_BYTES, needs_copies=False):
+        for chunks in _alike(batch):
+            places = [(chunk.table, chunk.ids) for chunk in chunks]
+            rows = _joined([chunk.rows for chunk in chunks])
+            sums = digests.row_sums(rows, kernels.cpu.hashes.weighted_sums)
+            if sums.is_cpu:
+                finish(places, rows.ids, sums)
+            else:
+                waiting.append(fetch_and_finish(places, rows.ids, sums))
+                nbytes += sums.nbytes
+        if nbytes >= DEVICE_BATCH_BYTES:
+            yield from transfer.together(waiting)
+            waiting, nbytes = [], 0
+    yield from transfer.together(waiting)
+
+
+def fetch_tensors(tensors: Mapping[str, Tensor]) -> Task[dict[str, Tensor]]:
+    """The tensors on the host. Those that are there already are not copied."""
+    batches: list[list[str]] = [[]]
+    nbytes = 0
+    for name, tensor in tensors.items():
+        require_memory(tensor, f"tensor {name!r}")
+        if batches[-1] and nbytes + tensor.nbytes > DEVICE_BATCH_BYTES:
+            batches.append([])
+            nbytes = 0
+        batches[-1].append(name)
+        nbytes += tensor.nbytes
+    on_host: dict[str, Tensor] = {}
+    for names in batches:
+        copies = yield [tensors[name] for name in names]
+        on_host.update(zip(names, copies, strict=True))
+    return on_host
+
+
+def batch_bytes(table: Table) -> int:
+    """The size at which a batch with rows of this table is full."""
+    return SCAN_BYTES if table.device.type == "cpu" else DEVICE_BATCH_BYTES
+
+
+def _rows_to_host(rows: TableRows) -> Task[TableRows]:
+    if rows.raw_ids is None:
+        (values,) = yield [rows.values]
+        return replace(rows, values=values)
+    values, raw_ids = yield [rows.values, rows.raw_ids]
+    return replace(rows, values=values, raw_ids=raw_ids)
+
+
+def _alike(chunks: Iterable[_Chunk]) -> Iterator[list[_Chunk]]:
+    """Groups of small chunks that can be hashed as one, and each large chunk by itself."""
+    groups: dict[Hashable, list[_Chunk]] = {}
+    nbytes: collections.Counter[Hashable] = collections.Counter()
+    for chunk in chunks:
+        rows, values = chunk.rows, chunk.rows.values
+        if values.nbytes > _SMALL_BYTES:
+            yield [chunk]
+            continue
+        columns = values.shape[1] if rows.columns is None else tuple(rows.columns.tolist())
+        kind = (values.device, values.dtype, columns, rows.raw_ids is None)
+        groups.setdefault(kind, []).append(chunk)
+        nbytes[kind] += values.nbytes
+        if nbytes[kind] >= SCAN_BYTES:
+            del nbytes[kind]
+            yield groups.pop(kind)
+    yield from groups.values()
+
+
+def _joined(parts: list[TableRows]) -> TableRows:
+    if len(parts) == 1:
+        return parts[0]
+    raw_ids = [rows.raw_ids for rows in parts if rows.raw_ids is not None]
+    return TableRows(
+        torch.cat([rows.ids for rows in parts]),
+        torch.cat([rows.values for rows in parts]),
+        torch.cat(raw_ids) if raw_ids else None,
+        parts[0].columns,
+    )
+
+
+def _read_batches(wanted: Spans, chunk_bytes: int, needs_copies: bool) -> Iterator[list[_Chunk]]:
+    read = access.read_rows if needs_copies else access.peek_rows
+    owners_of = functools.lru_cache(maxsize=1)(lambda id_map: id_map.owners())
+    for batch in _batches(_chunks(wanted, chunk_bytes)):
+        chunks = read(batch, owners_of)
+        yield [_Chunk(table, ids, rows) for (table, ids), rows in zip(batch, chunks, strict=True)]
+
+
+def _chunks(wanted: Spans, nbytes: int) -> Iterator[Wanted]:
+    for table, ids in wanted:
+        if not len(ids):
+            continue
+        step = chunk_rows(table.spec.dim, nbytes)
+        for start in range(0, len(ids), step):
+            some = ids[start : start + step]
+            yield table, np.arange(some.start, some.stop) if isinstance(some, range) else some
+
+
+def _batches(chunks: Iterable[Wanted]) -> Iterator[list[Wanted]]:
+    batch: list[Wanted] = []
+    nbytes, limit = 0, 0
+    for table, ids in chunks:
+        size = len(ids) * (table.spec.dim * table.dtype.itemsize + 8)
+        limit = max(limit, batch_bytes(table))
+        if batch and nbytes + size > limit:
+            yield batch
+            batch, nbytes = [], 0
+        batch.append((table, ids))
+        nbytes += size
+    if batch:
+        yield batch

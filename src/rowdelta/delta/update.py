@@ -1,0 +1,279 @@
+"""New rows and dense state for a model: made ready while it serves, and written while it waits."""
+
+import copy
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from rowdelta._compat import torch_nn
+from rowdelta._utils.casts import checked_cast
+from rowdelta.delta.reading import DEVICE_BATCH_BYTES, batch_bytes
+from rowdelta.errors import DeltaError
+from rowdelta.kernels import transfer
+from rowdelta.kernels.addresses import require_memory
+from rowdelta.model.storage import access, packing
+from rowdelta.model.storage.access import ShardRows
+from rowdelta.model.storage.id_maps import Assignment, Footprint, HashedIdMap, IdMap, SortedIdMap
+from rowdelta.model.view import ModelView
+from rowdelta.specs import join
+from rowdelta.tracking.writes import known
+from rowdelta.types import TableRows
+
+# Gives chunks of rows, each with its table's fqn, and gives the same again if called twice.
+# Their ids are on the host.
+Chunks = Callable[[], Iterable[tuple[str, TableRows]]]
+
+
+class _Owners(NamedTuple):
+    """The raw ids of some local rows."""
+
+    id_map: IdMap
+    rows: Tensor
+    raw_ids: Tensor
+
+
+@dataclass
+class _Batch:
+    """What shares one copy to each device."""
+
+    rows: list[ShardRows] = field(default_factory=list)
+    owners: list[_Owners] = field(default_factory=list)
+    dense: dict[str, Tensor] = field(default_factory=dict)
+    local_ids: list[tuple[str, np.ndarray]] = field(default_factory=list)  # they stay on the host
+    may_overflow: bool = False
+    num_chunks: int = 0
+    is_full: bool = False
+
+
+class Update:
+    """Data that was checked against ``view``. Making one changes nothing in the model.
+
+    The first batch of rows, which for most deltas is all of them, is cast or quantized and sent to
+    the devices at once, with the dense state. The others follow in ``write``, one at a time.
+
+    The new entries of MCH maps are worked out at once too, from the present ones. So write an
+    update, or drop it, before making the next one for the same model.
+
+    Raises:
+        DeltaError: A value does not fit the dtype that the model holds it in.
+    """
+
+    def __init__(
+        self,
+        view: ModelView,
+        chunks: Chunks,
+        dense: Mapping[str, Tensor],
+        extra_state: Mapping[str, Any] | None = None,
+    ) -> None:
+        self.view = view
+        self._extra_state = extra_state or {}
+        self._chunks = chunks
+        _check_writable(view)
+        self._copies = _further_copies(view)
+        self._devices = {s.weight().device for table in view.tables.values() for s in table.shards}
+        self._devices.update(getter().device for getter in view.dense.values())
+        self._devices.update(getter().device for _, getter in self._copies)
+        unread = iter(chunks())
+        self._first = self._next_batch(unread, DEVICE_BATCH_BYTES)
+        self._unread: Iterator[tuple[str, TableRows]] | None = unread  # until a write takes it
+        self._check_later_casts()
+        for name, values in dense.items():
+            target, what = view.dense[name](), f"tensor {name!r}"
+            require_memory(target, what)
+            checked_cast(values, target.dtype, what)
+        self._first.dense.update(dense)
+        has_sorted_map = any(isinstance(t.id_map, SortedIdMap) for t in view.tables.values())
+        self._has_read_ahead = self._first.is_full and has_sorted_map
+        if self._has_read_ahead:  # to read the chunks twice takes less than requests would wait
+            self._first.owners = _owners_in(view, chunks())
+        self._send(self._first)
+        self._assignments = _assignments(self._first.owners)
+        self._first.owners = []
+        transfer.wait_for_copies(self._devices)
+
+    def write(self, tells_tracker: bool = False) -> None:
+        """It is safe to repeat. It takes two syncs: requests may have queued work on any stream.
+
+        Args:
+            tells_tracker: If the model is tracked, have its own next deltas hold these rows.
+        """
+        transfer.wait_for(self._devices)
+        self._write(tells_tracker)
+        transfer.wait_for(self._devices)
+
+    def footprints(self) -> Iterator[Footprint]:
+        """All that ``write`` changes in a program on the CPU. It reads the chunks once more."""
+        for fqn, rows in self._chunks():
+            table = self.view.tables[fqn]
+            for shard in table.shards:
+                yield Footprint(shard.weight(), rows.ids)
+            if isinstance(table.id_map, HashedIdMap) and rows.raw_ids is not None:
+                yield from table.id_map.prepare(rows.ids, rows.raw_ids).footprints
+        for assignment in self._assignments:  # with all that moves in an MCH map
+            yield from assignment.footprints
+        for name in self._first.dense:
+            yield Footprint(self.view.dense[name]())
+        for name, getter in self._copies:
+            if name in self._first.dense:
+                yield Footprint(getter())
+
+    @torch.inference_mode()  # also admits tensors that were made in inference mode
+    def _write(self, tells_tracker: bool) -> None:
+        self.view.flush_caches()
+        for assign in self._assignments:
+            assign()
+        for batch in self._batches():
+            access.write(batch.rows)
+            for assign in _assignments(batch.owners):
+                assign()
+            if tells_tracker:
+                known.note_applied(self.view, batch.local_ids)
+        self._write_dense(self._first.dense)
+        for path in self._extra_state.keys() & self.view.extra_state.keys():
+            self.view.extra_state[path].set_extra_state(copy.deepcopy(self._extra_state[path]))
+        self.view.drop_caches()
+
+    def _write_dense(self, dense: Mapping[str, Tensor]) -> None:
+        targets, sources = [], []
+        for name, values in dense.items():
+            target = self.view.dense[name]().data  # it may be tied to a table: see Shard.writable
+            for dim, stride in enumerate(target.stride()):
+                is_expanded = stride == 0 and target.shape[dim] > 1
+                if is_expanded:  # its entries share memory, and torch refuses to write to them all
+                    target, values = target.narrow(dim, 0, 1), values.narrow(dim, 0, 1)
+            targets.append(target)
+            sources.append(values)
+        torch_nn.copy_all(targets, sources)
+        for name, getter in self._copies:
+            if name in dense:
+                getter().data.copy_(dense[name])
+
+    def _check_later_casts(self) -> None:
+        """Read ahead, since an overflow in ``write`` would leave the model half written."""
+        is_narrow = any(table.may_overflow(torch.float32) for table in self.view.tables.values())
+        if self._first.is_full and (is_narrow or self._first.may_overflow):
+            for fqn, rows in itertools.islice(self._chunks(), self._first.num_chunks, None):
+                table = self.view.tables[fqn]
+                access.by_shard(table, table.localize(rows))
+
+    def _batches(self) -> Iterator[_Batch]:
+        batch = self._first
+        yield batch
+        if not batch.is_full:
+            return
+        rest, self._unread = self._unread, None
+        if rest is None:  # this is a second attempt
+            rest = itertools.islice(self._chunks(), batch.num_chunks, None)
+        limit = max(map(batch_bytes, self.view.tables.values()))
+        while batch.is_full:
+            batch = self._next_batch(rest, limit)
+            if self._has_read_ahead:
+                batch.owners = []
+            self._send(batch)
+            yield batch
+
+    def _next_batch(self, chunks: Iterator[tuple[str, TableRows]], limit: int) -> _Batch:
+        batch, nbytes = _Batch(), 0
+        for fqn, rows in chunks:
+            batch.num_chunks += 1
+            table = self.view.tables[fqn]
+            rows = table.localize(rows)
+            if not len(rows.ids):
+                continue
+            batch.rows += access.by_shard(table, rows)
+            batch.local_ids.append((fqn, rows.ids.numpy()))
+            batch.may_overflow |= table.may_overflow(rows.values.dtype)
+            if table.id_map is not None and rows.raw_ids is not None:
+                batch.owners.append(_Owners(table.id_map, rows.ids, rows.raw_ids))
+            nbytes += rows.nbytes
+            if nbytes >= limit:
+                batch.is_full = True
+                break
+        return batch
+
+    def _send(self, batch: _Batch) -> None:
+        """Replace each tensor of the batch with one on the device that it is written to."""
+        moves: list[tuple[Tensor, torch.device]] = []
+        for shard, ids, values in batch.rows:
+            device = shard.weight().device
+            moves += [(ids, device), (values, device)]
+        for id_map, rows, raw_ids in batch.owners:
+            moves += [(rows, id_map.device), (raw_ids, id_map.device)]
+        moves += [(values, self.view.dense[name]().device) for name, values in batch.dense.items()]
+        sent = iter(transfer.to_devices([t for t, _ in moves], [device for _, device in moves]))
+        batch.rows = [ShardRows(part.shard, next(sent), next(sent)) for part in batch.rows]
+        batch.owners = [_Owners(part.id_map, next(sent), next(sent)) for part in batch.owners]
+        batch.dense = {name: next(sent) for name in batch.dense}
+
+
+class Filling:
+    """Writes file after file into a model that nobody uses until ``finish``.
+
+    Raw ids are held back until then, since each change to an MCH map goes through all of it.
+    """
+
+    def __init__(self, view: ModelView) -> None:
+        self._view = view
+        self._owners: list[_Owners] = []
+
+    def add(self, tables: Mapping[str, TableRows], dense: Mapping[str, Tensor]) -> None:
+        self._owners += _owners_in(self._view, tables.items())
+        ownerless = {fqn: replace(rows, raw_ids=None) for fqn, rows in tables.items()}
+        Update(self._view, ownerless.items, dense).write()
+
+    @torch.inference_mode()
+    def finish(self) -> None:
+        sent = [
+            _Owners(id_map, rows.to(id_map.device), raw_ids.to(id_map.device))
+            for id_map, rows, raw_ids in self._owners
+        ]
+        for assign in _assignments(sent):
+            assign()
+        transfer.wait_for({part.id_map.device for part in sent})
+
+
+def _owners_in(view: ModelView, chunks: Iterable[tuple[str, TableRows]]) -> list[_Owners]:
+    owners = []
+    for fqn, chunk in chunks:
+        table = view.tables[fqn]
+        if table.id_map is None or chunk.raw_ids is None:
+            continue
+        rows = table.localize(replace(chunk, values=chunk.values[:, :0]))
+        assert rows.raw_ids is not None
+        if len(rows.ids):  # copies, or they would keep the memory of the whole chunk
+            owners.append(_Owners(table.id_map, rows.ids.clone(), rows.raw_ids.clone()))
+    return owners
+
+
+def _assignments(owners: Iterable[_Owners]) -> list[Assignment]:
+    """One for each map, also if several tables share it."""
+    by_module: dict[nn.Module, list[_Owners]] = {}
+    for part in owners:
+        by_module.setdefault(part.id_map.module, []).append(part)
+    assignments = []
+    for parts in by_module.values():
+        rows = torch.cat([part.rows for part in parts])
+        raw_ids = torch.cat([part.raw_ids for part in parts])
+        assignments.append(parts[0].id_map.prepare(rows, raw_ids))
+    return assignments
+
+
+def _check_writable(view: ModelView) -> None:
+    for fqn, table in view.tables.items():
+        if table.is_quantized and not packing.can_pack(table.spec.dtype):
+            raise DeltaError(f"table {fqn!r} is {table.spec.dtype}, which rows cannot be cast to")
+
+
+def _further_copies(view: ModelView) -> list[tuple[str, Callable[[], Tensor]]]:
+    """Dense tensors that several devices hold, by name. ``view.dense`` has the first of each."""
+    return [
+        (join(path, name), getter)
+        for path, collection in view.collections.items()
+        for name, getters in collection.dense.items()
+        for getter in getters[1:]
+    ]

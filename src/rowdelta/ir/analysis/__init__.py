@@ -1,0 +1,1 @@
+"""Works out which inputs of a graph reach which tables."""

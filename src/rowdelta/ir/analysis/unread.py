@@ -1,0 +1,66 @@
+"""Finds the state that a program's graph never reads, as after ``export(method=...)``."""
+
+from collections.abc import Collection, Iterable
+from dataclasses import replace
+
+from torch import nn
+
+from rowdelta.ir.pt2.manifest import Manifest
+from rowdelta.model.storage import id_maps
+from rowdelta.model.storage.scratch import collection_path, is_scratch
+from rowdelta.model.view import ModelView
+from rowdelta.specs import join
+
+
+def keys_of(view: ModelView, read: Iterable[str]) -> set[str]:
+    """The keys of a program's ``state_dict`` that it can do without.
+
+    A table stays or goes with all of its id map. A collection whose lookups are captured stays
+    whole, since the graph has the layout of its marks built in.
+
+    Args:
+        view: Of the program, or of its state.
+        read: The names of the tensors that its graph takes, capture buffers included.
+    """
+    read = set(read)
+    captured = {collection_path(name) for name in read if is_scratch(name)}
+    keys = _keys(view.root)
+    needed = keys & read
+    for path, collection in view.collections.items():
+        for spec in collection.spec.tables:
+            table = view.tables[join(path, spec.key)]
+            its_keys = {join(path, spec.tensor_name)}
+            if table.id_map is not None:
+                its_keys.update(_keys(table.id_map.module, f"{id_maps.locate(table.fqn)}."))
+            if path in captured or its_keys & needed:
+                needed |= its_keys
+    return keys - needed
+
+
+def _keys(module: nn.Module, prefix: str = "") -> set[str]:
+    return set(module.state_dict(prefix=prefix, keep_vars=True))
+
+
+def manifest_without(described: Manifest, keys: Collection[str]) -> Manifest:
+    """The manifest of the same program, once it has lost these keys."""
+    collections = {}
+    for path, spec in described.collections.items():
+        tables = tuple(table for table in spec.tables if join(path, table.tensor_name) not in keys)
+        if tables:
+            collections[path] = replace(spec, tables=tables)
+    first_kept: dict[str, str] = {}
+    tied = {}
+    for name, first in described.tied.items():
+        if name in keys:
+            continue
+        if first in keys:
+            first = first_kept.setdefault(first, name)
+        if first != name:
+            tied[name] = first
+    inputs = described.inputs
+    if inputs is not None:
+        kept = {
+            join(path, table.key) for path, spec in collections.items() for table in spec.tables
+        }
+        inputs = replace(inputs, tables={f: of for f, of in inputs.tables.items() if f in kept})
+    return replace(described, collections=collections, tied=tied, inputs=inputs)

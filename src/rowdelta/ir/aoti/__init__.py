@@ -1,0 +1,1 @@
+"""Compiles a program to an AOTInductor package, and runs such a package."""

@@ -1,0 +1,188 @@
+"""Traces the entry points of a package, and has AOTInductor compile them."""
+
+import contextlib
+import json
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.export import Dim, ExportedProgram
+
+from rowdelta import kernels
+from rowdelta._compat import torch_export, torch_nn
+from rowdelta._compat.torch_export import Compiled
+from rowdelta.errors import ExportError, RowDeltaError
+from rowdelta.ir.aoti import arena_lookup
+from rowdelta.ir.aoti.arena_lookup import Slice
+from rowdelta.ir.aoti.constant_map import Holdings
+from rowdelta.ir.aoti.entry_points import EXAMPLE_ROWS, EntryPoint
+from rowdelta.ir.aoti.runner import with_constants
+from rowdelta.ir.inputs import inverse_indices, lengths, malformed, offsets
+from rowdelta.ir.inputs.signature import Slot
+from rowdelta.ir.runtime.graph import GraphRunner
+from rowdelta.ir.runtime.program import container
+from rowdelta.ops import capture, lookup, raw_ids, strides
+
+_CHECKS: dict[Any, Callable[..., object]] = {
+    lengths.checked: lengths.lower,
+    offsets.checked: offsets.lower,
+    inverse_indices.counted: inverse_indices.lower_counted,
+}
+_CONFIGS = {
+    # Inductor would otherwise bake small tensors, such as biases, into the code.
+    "always_keep_tensor_constants": True,
+    # A failed bounds check throws, and inside an OpenMP loop that aborts the process.
+    "cpp.threads": 1,
+}
+# Each makes the code serve from values computed from the weights, which no delta would reach.
+FOLDING_CONFIGS = ("freezing", "aot_inductor.use_runtime_constant_folding")
+WEIGHTS_IN_CODE = "aot_inductor.package_constants_in_so"
+
+
+class CompiledModel(NamedTuple):
+    """The ``model`` entry point, with the slots of its outputs and what it assumes of sizes."""
+
+    code: Compiled
+    outputs: list[Slot]
+    guards: list[str]
+
+
+def compile_model(
+    held: Holdings,
+    runner: GraphRunner,
+    inputs: Sequence[Tensor],
+    lowering: str,
+    configs: Mapping[str, Any],
+) -> CompiledModel:
+    trace, lowerings = _Trace(), dict(_CHECKS)
+    if lowering == "aten":
+        lowerings |= _capture_lowerings(held)
+        lowerings[lookup.op] = arena_lookup.lowering(trace.slices)
+        lowerings |= {strides.pad_op: strides.lower_pad, strides.example_op: strides.lower_example}
+    else:
+        runner = runner.fused()
+    flat = _FlatProgram(held, runner.lowered(lowerings), trace)
+    shapes = [
+        {dim: Dim.AUTO for dim, (least, most) in enumerate(slot.sizes) if least != most}
+        for slot in runner.signature.slots
+        if slot.dtype is not None
+    ]
+    with _compiling("the program"):
+        lowered, code = _compile(flat, inputs, shapes, configs)
+    return CompiledModel(code, trace.outputs, _guards_of(lowered, runner.signature.slots))
+
+
+def _capture_lowerings(held: Holdings) -> dict[Any, Callable[..., object]]:
+    """The Triton kernels, if all capture buffers are on a GPU. Inductor needs Triton there too."""
+    if all(held.constants[name].is_cuda for name in held.scratch):
+        return {
+            capture.op: kernels.triton.embedded.capture,
+            raw_ids.op: kernels.triton.embedded.capture_raw,
+        }
+    return {capture.op: capture.lower, raw_ids.op: raw_ids.lower}
+
+
+def compile_entry_point(
+    name: str, module: EntryPoint, held: Holdings, configs: Mapping[str, Any]
+) -> list[str]:
+    """The files of ``delta`` or ``patch``."""
+    inputs, shapes = module.example([held.constants[name] for name in module.layout.state])
+    own = {
+        WEIGHTS_IN_CODE: True,  # its only constants are a few numbers for each table
+        "aot_inductor.model_name_for_generated_files": None,  # or it would overwrite the model
+        # Tuning runs a GPU's kernels, with this for each count that depends on data.
+        "unbacked_symint_fallback": EXAMPLE_ROWS,
+    }
+    with _compiling(f"the entry point {name!r}"):
+        return _compile(module, inputs, shapes, {**configs, **own})[1].files
+
+
+def _compile(
+    module: nn.Module,
+    inputs: Sequence[Tensor],
+    shapes: Sequence[object],
+    configs: Mapping[str, Any],
+) -> tuple[ExportedProgram, Compiled]:
+    traced = torch.export.export(
+        module, tuple(inputs), dynamic_shapes=(tuple(shapes),), strict=False
+    )
+    unfolded = dict.fromkeys(FOLDING_CONFIGS, False)
+    return traced, torch_export.compile_entry_point(traced, {**_CONFIGS, **unfolded, **configs})
+
+
+@contextlib.contextmanager
+def _compiling(what: str) -> Iterator[None]:
+    try:
+        with torch_export.size_oblivious(), torch.no_grad():
+            yield
+    except RowDeltaError:
+        raise
+    except Exception as error:
+        raise ExportError(f"AOTInductor could not compile {what}: {error}") from error
+
+
+def with_metadata(files: Sequence[str], metadata: Mapping[str, str], folder: Path) -> list[str]:
+    """An entry point's files, with more metadata. Inductor's own are copied to ``folder``."""
+    result = []
+    for file in map(Path, files):
+        if file.name.endswith(torch_export.METADATA_FILE):
+            text = json.dumps({**json.loads(file.read_text()), **metadata})
+            file = folder / file.name
+            file.write_text(text)
+        result.append(str(file))
+    return result
+
+
+def _guards_of(lowered: ExportedProgram, slots: Sequence[Slot]) -> list[str]:
+    """What the code assumes about the sizes of its tensors, in terms of the program's leaves.
+
+    A graph raises for sizes that do not go together. Compiled code reads past the end instead.
+    """
+    leaves = [index for index, slot in enumerate(slots) if slot.dtype is not None]
+    return [
+        re.sub(r"L\['tensors'\]\[(\d+)\]", lambda m: f"L['flat_args'][{leaves[int(m[1])]}]", guard)
+        for guard in torch_export.guard_expressions(lowered)
+        if " != " not in guard  # those keep out sizes 0 and 1, which the code does handle
+    ]
+
+
+@dataclass
+class _Trace:
+    """What a trace notes as it goes. Export undoes assignments to the module itself."""
+
+    slices: dict[int, Slice] = field(default_factory=dict)
+    outputs: list[Slot] = field(default_factory=list)
+
+
+class _FlatProgram(nn.Module):
+    """The program as a function from tensors to tensors, which any runtime can call."""
+
+    def __init__(self, held: Holdings, runner: GraphRunner, trace: _Trace) -> None:
+        super().__init__()
+        self._places = [held.places[name] for name in runner.state_names]
+        for name in dict.fromkeys(place.constant for place in self._places):
+            path, _, leaf = name.rpartition(".")
+            torch_nn.buffers(container(self, path))[leaf] = held.constants[name]
+        self._runner = runner
+        self._trace = trace
+
+    def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
+        state = []
+        for place in self._places:
+            constant: Any = torch_nn.fetch(self, place.constant.split("."))
+            tensor = place.view(constant)
+            if place.rows is not None:
+                self._trace.slices[id(tensor)] = Slice(tensor, constant, place.first_row)
+            state.append(tensor)
+        inputs = self._runner.signature.slots
+        arguments = (*state, *with_constants(tensors, inputs))
+        out_spec = self._runner.signature.out_spec
+        outputs = malformed.run(out_spec, self._runner.module.forward, *arguments)
+        self._trace.outputs = [Slot.of(output, {}) for output in outputs]
+        if any(slot.symbolic for slot in (*inputs, *self._trace.outputs)):
+            raise ExportError("a compiled program can only take and return tensors and constants")
+        return tuple(output for output in outputs if isinstance(output, Tensor))

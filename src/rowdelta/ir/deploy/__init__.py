@@ -1,0 +1,1 @@
+"""Programs in a log: stored without weights, and built again by replicas."""

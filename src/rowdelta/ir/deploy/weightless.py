@@ -1,0 +1,119 @@
+"""A program as a log stores it: without its weights, which the log supplies."""
+
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from torch import Tensor
+from torch.export import ExportedProgram
+
+from rowdelta._utils import urls
+from rowdelta._utils.arguments import check_path, check_type
+from rowdelta.errors import RowDeltaWarning
+from rowdelta.ir import aot_load
+from rowdelta.ir.aoti import package
+from rowdelta.ir.deploy import fitting, stripping
+from rowdelta.ir.pt2 import archive
+from rowdelta.ir.pt2.manifest import Manifest
+from rowdelta.model.view import ModelView
+from rowdelta.model.walk import view_of
+from rowdelta.types import PathLike
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """A program without its weights.
+
+    Attributes:
+        data: A ``.pt2`` that ``load`` or ``aot_load`` opens. Unless it is compiled, every
+            export of a model gives the same bytes, whatever its weights.
+        prefix: What the trainer's names have in front of the program's, such as ``"model."``.
+        is_pickled: Whether a replica needs ``allow_pickle``.
+        custom_ops: What it needs in ``allow_ops``.
+        built_in: The digest of each attribute and constant that the program has built in.
+        knows_attributes: False if ``built_in`` has only the constants, since no trace was watched.
+    """
+
+    data: bytes
+    is_compiled: bool
+    prefix: str
+    built_in: dict[str, str]
+    knows_attributes: bool
+    is_pickled: bool = False
+    custom_ops: tuple[str, ...] = ()
+
+
+def blueprint_of(
+    program: ExportedProgram | PathLike | urls.File,
+    trainer: ModelView,
+    *,
+    prefix: str | None = None,
+    storage_options: urls.StorageOptions = None,
+) -> Blueprint:
+    """Raises unless the program fits the trainer. Of a file, nothing is unpickled or run.
+
+    Args:
+        program: An ExportedProgram, or the path or URL of a ``.pt2``, compiled or not.
+        trainer: The model whose log will fill the program.
+        prefix: Where the program fits, if it could fit in several places. The last dot is optional.
+        storage_options: Passed to fsspec.
+    """
+    check_type("program_prefix", prefix, str | None, "a dotted path")
+    if isinstance(program, ExportedProgram):
+        stripped = stripping.of_program(program)
+        return _of_graph(stripped, "the program", program.state_dict, trainer, prefix)
+    if isinstance(program, urls.File):
+        file = program
+    else:
+        check_path("program", program, "an ExportedProgram or the path of a .pt2")
+        file = urls.File(program, storage_options)
+    with archive.open_archive(file) as opened:
+        stripped_file = None if opened.is_compiled else stripping.of_file(opened)
+        size = sum(info.file_size for info in opened.entries.values())
+    if stripped_file is not None:
+        return _of_graph(stripped_file, str(file), {}, trainer, prefix)
+    stripping.check_size(size, f"{file} holds", "compile it with weights=False")
+    with archive.blamed_on(file), file.open() as stream:
+        data = stream.read()
+    return _of_package(data, str(file), trainer, prefix)
+
+
+def _of_graph(
+    stripped: stripping.Stripped,
+    source: str,
+    tensors: Mapping[str, Tensor],
+    trainer: ModelView,
+    prefix: str | None,
+) -> Blueprint:
+    prefix = fitting.find_prefix(stripped.read, stripped.whole, tensors, trainer, prefix)
+    with archive.open_archive(archive.InMemory(stripped.data, source)) as opened:
+        needs = opened.permission_needed()
+        is_pickled, custom_ops = opened.code_to_run() is not None, tuple(opened.custom_ops())
+    if needs is not None:
+        _warn(f"{source} {needs.reason}, so replicas will open it only with {needs.argument}")
+    built_in = _built_in(stripped.described)
+    return Blueprint(stripped.data, False, prefix, *built_in, is_pickled, custom_ops)
+
+
+def _built_in(described: Manifest) -> tuple[dict[str, str], bool]:
+    """A constant may have been written to since the trace, so its own digest comes last."""
+    return (described.attributes or {}) | described.constants, described.attributes is not None
+
+
+def _of_package(data: bytes, source: str, trainer: ModelView, prefix: str | None) -> Blueprint:
+    with archive.open_archive(archive.InMemory(data, source)) as opened:
+        contents = package.read(opened)
+        whole = view_of(aot_load.outline(contents))
+        read = view_of(aot_load.outline(contents.without_unread()))
+    prefix = fitting.find_prefix(read, whole, {}, trainer, prefix)
+    if not contents.spec.constants_from("host"):
+        _warn(
+            f"{source} was compiled with its weights, so the log stores all {len(data):,} bytes of "
+            "it, and replicas download weights that they then overwrite; compile it with "
+            "weights=False"
+        )
+    return Blueprint(data, True, prefix, *_built_in(contents.manifest))
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, RowDeltaWarning, stacklevel=5)  # the caller of Publisher

@@ -1,0 +1,1 @@
+"""Checks a request, and converts it to a program's flat inputs."""

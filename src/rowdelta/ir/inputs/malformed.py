@@ -1,0 +1,87 @@
+"""Keeps a malformed request from getting a plausible answer on a device, without a sync.
+
+Raising would make the host wait for the device. So a check there clamps what it finds, which is
+safe to index with, and leaves a flag on the device. The flags then spoil the request's outputs.
+"""
+
+import contextvars
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rowdelta._compat import torch_export
+from rowdelta._compat.torch_export import pytree
+from rowdelta._compat.torchrec_jagged import JAGGED_FIELDS
+from rowdelta.errors import ArgumentError
+from rowdelta.ops import bags
+
+_MESSAGE = "the request has lengths, offsets or inverse indices that do not fit its values"
+
+_flags: contextvars.ContextVar[list[Tensor] | None] = contextvars.ContextVar("flags", default=None)
+
+
+def note(flag: Tensor, counts: Tensor | None = None) -> None:
+    """Report whether a check has clamped anything, and add that to a collection's ``counts``.
+
+    Outside ``run`` there are no outputs to spoil, so it waits for the device, and raises.
+    """
+    if counts is not None:
+        bags.count_malformed(counts, flag)
+    flags = _flags.get()
+    if flags is None:
+        _raise_if(flag)
+    else:
+        flags.append(flag)
+
+
+def run(
+    out_spec: pytree.TreeSpec, compute: Callable[..., Sequence[Any]], *args: Any
+) -> Sequence[Any]:
+    """The flat outputs of ``compute(*args)``, spoiled if a check inside it has clamped anything.
+
+    Floats become NaN, and signed integers their lowest value. The lengths and offsets of a jagged
+    output stay safe to index with. Other dtypes have no such value, so it waits and raises.
+    """
+    flags: list[Tensor] = []
+    context = contextvars.copy_context()  # so that no interrupt can leave the list in place
+    context.run(_flags.set, flags)
+    outputs = context.run(compute, *args)
+    if not flags:
+        return outputs
+    flag = functools.reduce(lambda first, other: first | other.to(first.device), flags)
+    pairs = zip(outputs, _are_bounds(out_spec), strict=True)
+    return [output if is_bound else _spoiled(output, flag) for output, is_bound in pairs]
+
+
+def _spoiled(output: Any, flag: Tensor) -> Any:
+    if not isinstance(output, Tensor):
+        return output
+    if output.is_floating_point() or output.is_complex():
+        return torch.where(flag.to(output.device), math.nan, output)
+    if output.dtype.is_signed:
+        return torch.where(flag.to(output.device), torch.iinfo(output.dtype).min, output)
+    _raise_if(flag)
+    return output
+
+
+def _are_bounds(spec: pytree.TreeSpec) -> Iterator[bool]:
+    """For each leaf, whether it says how the values of a jagged tensor are divided."""
+    if spec.is_leaf():
+        yield False
+    elif spec.type in JAGGED_FIELDS:
+        fields = JAGGED_FIELDS[spec.type][: spec.num_children]
+        yield from (field not in ("values", "weights") for field in fields)
+    else:
+        for child in spec.children():
+            yield from _are_bounds(child)
+
+
+def _raise_if(flag: Tensor) -> None:
+    if torch.compiler.is_compiling():
+        torch_export.assert_in_graph(~flag, f"{ArgumentError.__name__}: {_MESSAGE}")
+    elif flag:
+        raise ArgumentError(_MESSAGE)

@@ -1,0 +1,281 @@
+"""Turns a request into a program's flat inputs, matching features by name."""
+
+import numbers
+from collections import namedtuple
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind
+from torchrec import JaggedTensor, KeyedJaggedTensor, KeyedTensor
+from torchrec.distributed.types import Awaitable
+
+from rowdelta._compat import torch_export, torchrec_jagged, torchrec_keyed
+from rowdelta._compat.torch_export import pytree
+from rowdelta.errors import ArgumentError
+from rowdelta.ir.inputs import batch_sizes, inverse_indices, jagged, naming
+from rowdelta.ir.inputs.guards import Guards
+from rowdelta.types import dtype_name
+
+
+@dataclass(frozen=True)
+class Slot:
+    """A leaf of a call: a tensor with a (least, most) size for each dimension, or a constant."""
+
+    dtype: str | None = None
+    sizes: tuple[tuple[int, int | None], ...] = ()
+    constant: Any = None
+    symbolic: bool = False  # a number that may differ from call to call
+    rows_read: tuple[int, ...] | None = None  # of inverse indices, unless any may be
+
+    @staticmethod
+    def of(example: Any, ranges: Mapping[Any, Any]) -> "Slot":
+        if isinstance(example, torch.SymInt | torch.SymFloat | torch.SymBool):
+            return Slot(symbolic=True)
+        if not isinstance(example, Tensor):
+            return Slot(constant=example)
+        sizes = tuple(_size_range(size, ranges) for size in example.shape)
+        return Slot(dtype_name(example), sizes)
+
+    def accept(self, value: Any, name: str) -> Any:
+        """``value`` as the graph takes it. Raises, calling it ``name``, if it does not fit."""
+        if self.dtype is None:
+            is_array = isinstance(value, Tensor | np.ndarray)
+            if not self.symbolic and (is_array or value != self.constant):
+                raise ArgumentError(f"{name} was {self.constant!r} at export, and cannot change")
+            return value
+        if not isinstance(value, Tensor) or value.dim() != len(self.sizes):
+            raise ArgumentError(f"{name} must be a tensor of {len(self.sizes)} dimensions")
+        if not torch.compiler.is_compiling():
+            for dim, (least, most) in enumerate(self.sizes):
+                size = value.shape[dim]
+                if size < least or (most is not None and size > most):
+                    allowed = least if least == most else f"{least} to {most or 'any'}"
+                    raise ArgumentError(f"{name} has size {size} in dimension {dim}, not {allowed}")
+        dtype = getattr(torch, self.dtype)
+        if value.dtype == dtype:
+            return value
+        self.check_dtype(value, name)
+        cast = value.to(dtype)
+        if dtype == torch.int32 and not torch.compiler.is_compiling() and (cast != value).any():
+            raise ArgumentError(f"{name} does not fit int32; export with an int64 example")
+        return cast
+
+    def check_dtype(self, tensor: Tensor, name: str) -> None:
+        """int32 and int64 stand in for each other, and an empty tensor may have any dtype."""
+        dtype = getattr(torch, str(self.dtype))
+        if tensor.dtype == dtype or {tensor.dtype, dtype} == {torch.int32, torch.int64}:
+            return
+        if tensor.numel():
+            raise ArgumentError(f"{name} must be {dtype}, not {tensor.dtype}")
+
+
+_NONE = Slot()
+
+
+def _size_range(size: Any, ranges: Mapping[Any, Any]) -> tuple[int, int | None]:
+    if isinstance(size, int) or size.node.expr.is_number:
+        return int(size), int(size)
+    bounds = ranges.get(size.node.expr)
+    if bounds is None:
+        return 0, None
+    least = int(bounds.lower)
+    if least <= 2:  # torch.export takes every dynamic size to be 2 or more
+        least = 0
+    most = int(bounds.upper) if bounds.upper < 2**62 else None
+    return least, most
+
+
+@dataclass(frozen=True)
+class Signature:
+    """What a program takes and returns, and what its inputs must satisfy."""
+
+    names: list[str]  # of the positional arguments, then of the keyword arguments
+    in_spec: pytree.TreeSpec
+    out_spec: pytree.TreeSpec
+    slots: list[Slot]
+    guards: Guards
+
+    @staticmethod
+    def of(program: ExportedProgram, guards: Sequence[str] | None) -> "Signature":
+        call = program.module_call_graph[0].signature
+        assert call is not None
+        placeholders = program.graph.find_nodes(op="placeholder")
+        inputs = [
+            (node, getattr(spec.arg, "value", node.meta.get("val")))
+            for node, spec in zip(placeholders, program.graph_signature.input_specs, strict=True)
+            if spec.kind == InputKind.USER_INPUT
+        ]
+        slots = [Slot.of(example, program.range_constraints) for _, example in inputs]
+        for index in _inverse_leaves(call.in_spec):
+            if slots[index].dtype is not None:
+                rows = inverse_indices.rows_read(inputs[index][0])
+                slots[index] = replace(slots[index], rows_read=rows)
+        positional, keywords = call.in_spec.children()
+        count = positional.num_children
+        if call.forward_arg_names:
+            names = call.forward_arg_names[:count]
+        else:
+            names = [f"args[{index}]" for index in range(count)]
+        names += keywords.context
+        if guards is None:
+            guards = torch_export.guard_expressions(program)
+        guards = [torchrec_jagged.mended_guard(guard) for guard in guards]
+        return Signature(names, call.in_spec, call.out_spec, slots, Guards(guards))
+
+    def input_names(self) -> list[str]:
+        """What a user would write for each slot, such as ``x['seq']`` or ``features.values()``."""
+        return [leaf for name, spec in self.arguments() for leaf in naming.of_leaves(spec, name)]
+
+    def flatten(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> "Flattener":
+        """The graph's inputs for this call. Raises ArgumentError for one that it cannot serve."""
+        given = {**dict(zip(self.names, args)), **kwargs}  # noqa: B905
+        if len(args) + len(kwargs) != len(self.names) or set(given) != set(self.names):
+            raise ArgumentError(
+                f"the program takes {self.names}, but got {len(args)} positional arguments "
+                f"and the keywords {list(kwargs)}"
+            )
+        flat = Flattener(self.slots, trusted=torch.compiler.is_compiling())
+        for name, spec in self.arguments():
+            flat.add(given[name], spec, name)
+        if self.guards.expressions and not torch.compiler.is_compiling():
+            self._check_guards(flat.leaves)
+        return flat
+
+    def arguments(self) -> list[tuple[str, pytree.TreeSpec]]:
+        """The name and the structure of each."""
+        positional, keywords = self.in_spec.children()
+        return list(zip(self.names, [*positional.children(), *keywords.children()]))  # noqa: B905
+
+    def _check_guards(self, leaves: list[Any]) -> None:
+        args, kwargs = pytree.tree_unflatten(leaves, self.in_spec)
+        named = zip(self.names, [*args, *kwargs.values()], strict=True)
+        try:
+            self.guards.check(dict(named, flat_args=leaves))
+        except ArgumentError as error:
+            raise ArgumentError(naming.in_guard(str(error), self.input_names())) from None
+
+
+def _inverse_leaves(spec: pytree.TreeSpec, start: int = 0) -> Iterator[int]:
+    """The positions of the leaves that are for inverse indices."""
+    if spec.type is KeyedJaggedTensor:
+        fields = torchrec_jagged.JAGGED_FIELDS[spec.type][: spec.num_children]
+        if "inverse_indices" in fields:
+            yield start + fields.index("inverse_indices")
+        return
+    for child in spec.children():
+        yield from _inverse_leaves(child, start)
+        start += child.num_leaves
+
+
+class Flattener:
+    """Collects the leaves that values would have had, if built as they were at export.
+
+    Args:
+        slots: What each leaf must be.
+        trusted: Whether to leave out the checks that only a request needs.
+
+    Attributes:
+        malformed: A flag for each jagged tensor that was clamped on its device, not checked.
+    """
+
+    def __init__(self, slots: Sequence[Slot], *, trusted: bool) -> None:
+        self.leaves: list[Any] = []
+        self.malformed: list[Tensor] = []
+        self._slots = slots
+        self._trusted = trusted
+
+    def add(self, value: Any, spec: pytree.TreeSpec, name: str) -> None:
+        if spec.is_leaf():
+            slot = self._slots[len(self.leaves)]
+            if slot.symbolic and not self._trusted and not isinstance(value, numbers.Real):
+                raise ArgumentError(f"{name} must be a number, not {type(value).__name__}")
+            self.leaves.append(slot.accept(value, name))
+            return
+        if isinstance(value, Awaitable):  # the output of a sharded collection
+            value = value.wait()
+        cls = spec.context if spec.type is namedtuple else spec.type
+        if not isinstance(value, Mapping if cls in naming.MAPPINGS else cls):
+            raise ArgumentError(f"{name} must be a {cls.__name__}, not {type(value).__name__}")
+        if cls in (KeyedJaggedTensor, JaggedTensor):
+            self._add_jagged(value, spec, name)
+            return
+        children = _children(value, spec, name)
+        if len(children) != spec.num_children:
+            raise ArgumentError(f"{name} must have {spec.num_children} items, not {len(children)}")
+        names = naming.of_children(spec, name)
+        for child, child_spec, child_name in zip(children, spec.children(), names):  # noqa: B905
+            self.add(child, child_spec, child_name)
+
+    def _add_jagged(self, value: jagged.Jagged, spec: pytree.TreeSpec, name: str) -> None:
+        """Takes the tensors that the example had, and computes any that ``value`` lacks."""
+        fields = torchrec_jagged.JAGGED_FIELDS[spec.type][: spec.num_children]
+        slots = {field: self._slots[len(self.leaves) + at] for at, field in enumerate(fields)}
+        batch = jagged.unchecked(value) if self._trusted else jagged.checked(value, name)
+        if spec.type is KeyedJaggedTensor:
+            if value.keys() != spec.context:
+                # Before selecting, which may leave no value to judge by.
+                slots["values"].check_dtype(batch.values, f"{name}.values()")
+                positions = jagged.positions_of(spec.context, value.keys(), name)
+                batch = jagged.select_keys(batch, positions)
+            batch = _fit_inverse(batch, slots.get("inverse_indices", _NONE), spec.context, name)
+            batch = _fit_strides(batch, slots.get("stride_per_key_per_rank", _NONE), name)
+        if batch.malformed is not None:
+            self.malformed.append(batch.malformed)
+        for field, slot in slots.items():
+            if slot.dtype is None:
+                self.leaves.append(None)
+            else:
+                self.leaves.append(slot.accept(batch.field(field), f"{name}.{field}()"))
+
+
+def _fit_strides(batch: jagged.Batch, slot: Slot, name: str) -> jagged.Batch:
+    if slot.dtype is not None:
+        least, most = slot.sizes[1]
+        return batch_sizes.with_strides(batch, least if least == most else None)
+    if batch.strides is None or slot.symbolic:
+        return batch
+    return batch_sizes.without_strides(batch, name)
+
+
+def _fit_inverse(batch: jagged.Batch, slot: Slot, keys: list[str], name: str) -> jagged.Batch:
+    if slot.dtype is not None:
+        read = range(len(keys)) if slot.rows_read is None else slot.rows_read
+        return batch_sizes.with_inverse(batch, keys, read, name)
+    if batch.inverse is None or slot.symbolic:
+        return batch
+    raise ArgumentError(
+        f"{name} has the inverse_indices of per-feature batch sizes, but the program was exported "
+        "without them; export it with an example that has inverse_indices"
+    )
+
+
+def _children(value: Any, spec: pytree.TreeSpec, name: str) -> list[Any]:
+    """The items of a container. Those that have names come in the example's order."""
+    if spec.type in naming.MAPPINGS:
+        jagged.positions_of(naming.keys_of(spec), list(value), name)
+        return [value[key] for key in naming.keys_of(spec)]
+    if naming.lists_fields(spec):
+        return _fields(value, spec, name)
+    if spec.type is not KeyedTensor:
+        return pytree.SUPPORTED_NODES[spec.type].flatten_fn(value)[0]
+    keys, key_dim = list(spec.context[0]), torchrec_keyed.key_dim_in(spec.context)
+    if value.key_dim() != key_dim:
+        raise ArgumentError(f"{name} had key_dim={key_dim} at export, not {value.key_dim()}")
+    if value.keys() == keys:
+        return [value.values()]
+    # Quantizing or sharding a collection may reorder its output.
+    return [torch.cat([value[key] for key in keys], dim=key_dim)]
+
+
+def _fields(value: Any, spec: pytree.TreeSpec, name: str) -> list[Any]:
+    """Of a dataclass, whose fields that were None at export have no slots."""
+    present, absent = spec.context
+    for field in absent:
+        if getattr(value, field) is not None:
+            raise ArgumentError(f"{name}.{field} was None at export, and cannot change")
+    return [getattr(value, field) for field in present]

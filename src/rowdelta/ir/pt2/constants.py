@@ -1,0 +1,135 @@
+"""Mends the constants of an ExportedProgram: its capture buffers, and copies of its state."""
+
+from collections.abc import Hashable, Mapping
+
+import torch
+from torch import Tensor, nn
+from torch.export import ExportedProgram
+
+from rowdelta._compat import torch_export
+from rowdelta.errors import ExportError
+from rowdelta.ir.pt2 import layouts
+from rowdelta.kernels import transfer
+from rowdelta.model import attributes
+from rowdelta.model.storage.scratch import is_scratch
+
+
+def tensor_constants(program: ExportedProgram) -> dict[str, Tensor]:
+    return {name: value for name, value in program.constants.items() if isinstance(value, Tensor)}
+
+
+def constants_read(program: ExportedProgram) -> dict[str, Tensor]:
+    """The tensor constants that the graph uses."""
+    placeholders = program.graph.find_nodes(op="placeholder")
+    inputs = zip(placeholders, program.graph_signature.input_specs, strict=True)
+    used = {spec.target for node, spec in inputs if node.users}
+    return {name: tensor for name, tensor in tensor_constants(program).items() if name in used}
+
+
+def blank_marks(program: ExportedProgram) -> dict[str, Tensor]:
+    """Zeros to stand in for each of the program's capture buffers."""
+    with torch.inference_mode(False):
+        return {
+            name: torch.zeros_like(buffer)
+            for name, buffer in tensor_constants(program).items()
+            if is_scratch(name)
+        }
+
+
+def lacks_values(tensor: Tensor) -> bool:
+    return tensor.is_meta or torch_export.is_fake(tensor)
+
+
+def empty_like(tensor: Tensor, device: torch.device | str) -> Tensor:
+    """Uninitialized, with the same strides, and a parameter if ``tensor`` is one."""
+    empty = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=device)
+    return nn.Parameter(empty, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else empty
+
+
+def has_weights(program: ExportedProgram) -> bool:
+    return not any(map(lacks_values, program.state_dict.values()))
+
+
+def ties_without_values(program: ExportedProgram) -> dict[str, str]:
+    """For each later name of a tensor on the meta device, its first."""
+    state = program.state_dict.items()
+    return ties({name: identity(tensor) for name, tensor in state if lacks_values(tensor)})
+
+
+def ties(identities: Mapping[str, Hashable]) -> dict[str, str]:
+    """For each later name with some identity, the first."""
+    first: dict[Hashable, str] = {}
+    tied = {}
+    for name, its_identity in identities.items():
+        original = first.setdefault(its_identity, name)
+        if original != name:
+            tied[name] = original
+    return tied
+
+
+def check_supplied(program: ExportedProgram) -> None:
+    """Raise for a constant that has no values, and never will."""
+    for name, tensor in constants_read(program).items():
+        if lacks_values(tensor) and not is_scratch(name):
+            raise ExportError(
+                f"{name!r} is on the meta device, and no log can supply it, as it is not in the "
+                "state_dict; make it on the CPU, or make it a persistent buffer"
+            )
+
+
+def check_no_views(program: ExportedProgram) -> None:
+    """Raise for a constant that is a part, or another shape, of a tensor of the ``state_dict``.
+
+    Once stored or moved it would be a copy, which no delta reaches.
+    """
+    for name, view in constants_read(program).items():
+        if lacks_values(view):  # and so has no address
+            continue
+        for owner, tensor in program.state_dict.items():
+            if identity(view) != identity(tensor) and layouts.share_memory(view, tensor):
+                raise ExportError(
+                    f"{name!r} is a view of {owner!r}, and would not follow it once the program "
+                    "is stored or moved; take the view inside forward"
+                )
+
+
+def digests_of(constants: Mapping[str, Tensor]) -> dict[str, str]:
+    """The digest of each constant that has values, other than the capture buffers."""
+    kept = {
+        name: tensor
+        for name, tensor in constants.items()
+        if not is_scratch(name) and attributes.has_values(tensor)
+    }
+    return transfer.run(attributes.digests_of(kept))
+
+
+def rebind_aliases(program: ExportedProgram) -> None:
+    """Make the graph read state where it reads a constant that is only another name for it.
+
+    A module that also keeps its parameters in a plain dict, as PositionWeightedModuleCollection
+    does, gets them lifted twice. Once saved, the constant would no longer follow the parameter.
+    """
+    for name, tensor in (program.state_dict | tensor_constants(program)).items():
+        if tensor.layout != torch.strided:
+            raise ExportError(f"{name!r} is a sparse tensor, which a program cannot hold")
+    placeholders = program.graph.find_nodes(op="placeholder")
+    inputs = list(zip(placeholders, program.graph_signature.input_specs, strict=True))
+    state = {
+        identity(program.state_dict[spec.target]): node
+        for node, spec in inputs
+        if spec.target in program.state_dict
+    }
+    constants = tensor_constants(program)
+    for node, spec in inputs:
+        if spec.target not in constants or not node.users:
+            continue
+        original = state.get(identity(constants[str(spec.target)]))
+        if original is not None:
+            node.replace_all_uses_with(original)
+            program.graph_module.recompile()
+
+
+def identity(tensor: Tensor) -> Hashable:
+    """Equal for tensors that are the same elements in the same order."""
+    storage = torch_export.storage_identity(tensor)
+    return storage, tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype

@@ -1,0 +1,81 @@
+"""Gives compiled code its tensors in the memory layouts that it was compiled for.
+
+The code has each stride built in, and never looks at those of the tensors that it is given.
+"""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from rowdelta._compat.torch_export import InputLayout
+from rowdelta.kernels.addresses import span_of
+
+Device = torch.device | str
+
+
+def writable_strides(shape: Sequence[int], strides: Sequence[int]) -> list[int] | None:
+    """Strides that put each element where ``strides`` reads it, and no two in one place.
+
+    An expanded dimension gets room behind the others: the code reads only its first slice. Returns
+    None for any other overlap, as ``unfold`` makes.
+    """
+    result, extent = list(strides), 1
+    dims = [dim for dim, size in enumerate(shape) if size > 1]
+    for dim in sorted(dims, key=lambda dim: strides[dim] or math.inf):
+        if strides[dim] == 0:
+            result[dim] = extent
+        elif strides[dim] < extent:
+            return None
+        extent += result[dim] * (shape[dim] - 1)
+    return result
+
+
+def compact(tensor: Tensor) -> Tensor:
+    """The tensor, or a copy if it does not fill its storage, with each element once.
+
+    Inductor stores all of a constant's storage, and elements that share memory cannot be patched.
+    """
+    overlaps = writable_strides(tensor.shape, tensor.stride()) != list(tensor.stride())
+    if overlaps or tensor.untyped_storage().nbytes() != tensor.nbytes:
+        return tensor.detach().clone()
+    return tensor.detach()
+
+
+def copy_with_strides(tensor: Tensor, strides: Sequence[int], device: Device) -> Tensor:
+    """A copy with these strides. They may be 0 only along a dimension whose slices are equal."""
+    copy = torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device=device)
+    overwrite(copy, tensor)
+    return copy
+
+
+def overwrite(target: Tensor, values: Tensor) -> None:
+    """As ``copy_``, which refuses an expanded target. That takes the first slice of ``values``."""
+    for dim, stride in enumerate(target.stride()):
+        if stride == 0 and target.shape[dim] > 1:
+            target, values = target.narrow(dim, 0, 1), values.narrow(dim, 0, 1)
+    target.copy_(values)
+
+
+def share_memory(first: Tensor, second: Tensor) -> bool:
+    """Whether the bytes from the first to the last element of each have any in common."""
+    (start, end), (other_start, other_end) = _span(first), _span(second)
+    return first.device == second.device and max(start, other_start) < min(end, other_end)
+
+
+def _span(tensor: Tensor) -> tuple[int, int]:
+    if not tensor.numel():
+        return 0, 0
+    return tensor.data_ptr(), tensor.data_ptr() + span_of(tensor)
+
+
+def is_contiguous(layout: InputLayout, num_dims: int) -> bool:
+    """Whether the strides that the code fixes for an input are those of a contiguous tensor."""
+    for dim, stride in layout.strides.items():
+        inner = [layout.sizes.get(later) for later in range(dim + 1, num_dims)]
+        if layout.sizes.get(dim) == 1 or 0 in layout.sizes.values():
+            continue
+        if None in inner or stride != math.prod(filter(None, inner)):
+            return False
+    return True

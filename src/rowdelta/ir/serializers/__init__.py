@@ -1,0 +1,1 @@
+"""Stores the settings of modules, and rebuilds real modules from them."""

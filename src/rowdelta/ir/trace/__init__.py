@@ -1,0 +1,1 @@
+"""Prepares a model for ``torch.export``, and checks what the trace has fixed."""

@@ -1,0 +1,99 @@
+"""Finds the sizes of a program's inputs that were free to vary, and that the trace has fixed.
+
+The first size of a tensor is its batch, or its number of ids. A later size may well be fixed by a
+layer, so it counts only in a tensor of ids, and only where something else is known to have done it.
+"""
+
+import warnings
+from typing import Any
+
+import sympy
+import torch
+from torch import Tensor, fx
+from torch.export import ExportedProgram
+
+from rowdelta._compat import torch_export, torch_shapes
+from rowdelta._compat.torch_shapes import Guard
+from rowdelta.errors import RowDeltaWarning
+from rowdelta.ir.inputs.signature import Signature
+from rowdelta.ir.runtime.graph import user_inputs
+
+_RECURRENT = ("aten::gru", "aten::lstm", "aten::rnn_tanh", "aten::rnn_relu")
+_FAR_LARGER = 1 << 10  # a multiple of a size is divisible by whatever the size is
+
+
+def find(program: ExportedProgram, *, only_batch_was_free: bool) -> list[str]:
+    """Words for each. The program must have just been traced."""
+    names = Signature.of(program, None).input_names()
+    equalities = [g for g in torch_shapes.guards(program) if isinstance(g.condition, sympy.Eq)]
+    unrolled = _unrolled_lengths(program.graph)
+    found = []
+    for name, node in zip(names, user_inputs(program), strict=True):
+        example = node.meta.get("val")
+        if not isinstance(example, Tensor):
+            continue
+        is_in_jagged = name.endswith("()")
+        sizes: Any = example.shape
+        for dim, size in enumerate(sizes):
+            if isinstance(size, torch.SymInt):
+                cause = _cause(size, equalities, unrolled if dim else {})
+                size = size.node.hint
+            elif size > 1 and only_batch_was_free and not is_in_jagged:
+                cause = " (the model could not be traced for any size)"
+            else:
+                continue
+            if cause is not None and (dim == 0 or (cause and not example.is_floating_point())):
+                found.append(f"dimension {dim} of {name} at {size}{cause}")
+    return found
+
+
+def _cause(size: torch.SymInt, equalities: list[Guard], unrolled: dict[int, str]) -> str | None:
+    """None if the size can vary, and no words if it is only the shape that an op needed."""
+    symbols = torch_shapes.unreplaced(size).free_symbols | size.node.expr.free_symbols
+    larger = dict.fromkeys(symbols, size.node.hint * _FAR_LARGER)
+    fixing = [guard for guard in equalities if guard.condition.xreplace(larger) is sympy.false]
+    if not fixing and not size.node.expr.is_number:
+        return None
+    for guard in fixing:
+        if guard.line is not None:
+            return f" (at {guard.line})"
+    return unrolled.get(size.node.hint, "")
+
+
+def _unrolled_lengths(graph: fx.Graph) -> dict[int, str]:
+    """The sizes along which an op loops, with words for the op."""
+    lengths = {}
+    for node in graph.nodes:
+        name = torch_export.op_name(node)
+        if name == "aten::unbind":
+            lengths[len(node.meta["val"])] = " (unbind is traced for one length)"
+        elif name in _RECURRENT and "batch_first" in (given := torch_export.named_arguments(node)):
+            length = given["input"].meta["val"].shape[int(given["batch_first"])]
+            lengths[int(length)] = " (a recurrent layer is traced for one length)"
+    return lengths
+
+
+# MERGED: Warns of what a trace has fixed for good, though its author will hardly have meant it to.
+
+
+_MOST_NAMED = 5
+
+
+def warn_of_frozen_sizes(program: ExportedProgram, *, only_batch_was_free: bool) -> None:
+    """For a program whose dynamic sizes were rowdelta's choice."""
+    found = find(program, only_batch_was_free=only_batch_was_free)
+    if found:
+        _warn(
+            f"the export froze {_listed(found)}, and the program will refuse any other size. "
+            "Give the example sizes of 2 or more, and use sizes in torch's ops only, not in int(), "
+            "range(), len() or NumPy. If a size is meant to be fixed, say so with dynamic_shapes."
+        )
+
+
+def _listed(items: list[str]) -> str:
+    more = f" and {len(items) - _MOST_NAMED} more" if len(items) > _MOST_NAMED else ""
+    return ", ".join(items[:_MOST_NAMED]) + more
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, RowDeltaWarning, stacklevel=4)

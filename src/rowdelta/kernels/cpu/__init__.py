@@ -1,0 +1,11 @@
+"""Numba kernels for the CPU. Each module is imported on first use."""
+
+from typing import TYPE_CHECKING
+
+from rowdelta._utils.worker import lazy_submodules
+
+if TYPE_CHECKING:
+    from rowdelta.kernels.cpu import bags, counters, hashes, lookup, marks, rows, sets
+
+__all__ = ["bags", "counters", "hashes", "lookup", "marks", "rows", "sets"]
+__getattr__ = lazy_submodules(__name__, __all__)

@@ -1,0 +1,59 @@
+"""Numba kernels that check lengths and offsets, each in one pass."""
+
+import functools
+import inspect
+from collections.abc import Callable
+
+import numpy as np
+
+from rowdelta.kernels.cpu.intrinsics import load_integer
+from rowdelta.kernels.cpu.jit import callback, kernel, subroutine
+
+
+@subroutine
+def sum_lengths(address: int, size: int, first: int, end: int, num_ids: int) -> int:
+    """Of some integers of ``size`` bytes; -1 if one is negative or more than ``num_ids``."""
+    total, stray = 0, False  # without a stray, the sum cannot overflow
+    for bag in range(first, end):
+        length = load_integer(address, bag, size)
+        stray |= bool(np.uint64(length) > np.uint64(num_ids))
+        total += length
+    return -1 if stray else total
+
+
+@functools.cache
+def sum_lengths_from_python() -> Callable[[int, int, int, int, int], int]:
+    """As a C function, which needs no array: making one takes longer than a small request's sum."""
+    return callback(inspect.unwrap(sum_lengths), "int64(int64, int64, int64, int64, int64)").ctypes
+
+
+@kernel
+def sum_by_key(lengths: np.ndarray, num_ids: int, totals: np.ndarray) -> bool:
+    """Fill in each key's total. Returns whether the lengths share out exactly ``num_ids`` ids."""
+    address, stride = lengths.ctypes.data, len(lengths) // len(totals)
+    rest = num_ids
+    for key in range(len(totals)):
+        totals[key] = sum_lengths(
+            address, lengths.itemsize, key * stride, (key + 1) * stride, num_ids
+        )
+        if totals[key] < 0:
+            return False
+        rest -= totals[key]
+    return rest == 0
+
+
+@kernel
+def is_sorted(offsets: np.ndarray) -> bool:
+    decreases = False
+    for i in range(len(offsets) - 1):
+        decreases |= offsets[i] > offsets[i + 1]
+    return not decreases
+
+
+@kernel
+def are_offsets_of(offsets: np.ndarray, lengths: np.ndarray) -> bool:
+    """There must be one more offset than lengths."""
+    differs = offsets[0] != 0
+    for i in range(len(lengths)):
+        differs |= np.int64(offsets[i + 1]) - np.int64(offsets[i]) != lengths[i]
+    return not differs

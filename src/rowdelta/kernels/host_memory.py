@@ -1,0 +1,23 @@
+"""Large tensors on the host, in huge pages.
+
+Those spare scattered accesses their TLB misses, and new memory most of its page faults.
+"""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rowdelta.kernels.transfer import HOST
+
+MIN_BYTES = 1 << 22  # from this size on, NumPy asks the kernel for huge pages
+
+
+def empty(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """As torch's, but the storage of a large one cannot be resized."""
+    num_bytes = math.prod(shape) * dtype.itemsize
+    if num_bytes < MIN_BYTES:
+        return torch.empty(shape, dtype=dtype, device=HOST)
+    return torch.from_numpy(np.empty(num_bytes, np.uint8)).view(dtype).view(shape)

@@ -1,0 +1,80 @@
+"""The Triton capture kernels, in a form that AOTInductor embeds in a package.
+
+Inductor sees through a ``triton_op``, so these ops are in no saved graph and no compiled code. A
+trace cannot branch on the size of a batch, so the launches are those that suit a large one.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.library import triton_op, wrap_triton
+
+from rowdelta.kernels import geometry
+from rowdelta.kernels.triton import marks as mark_kernels
+from rowdelta.kernels.triton import sets
+
+_PROGRAMS = 1024  # for all routes together
+
+
+def _launch(kernel: Any, grid: tuple[int, ...], *arguments: Any) -> None:
+    wrap_triton(kernel)[grid](*arguments)
+
+
+@triton_op("rowdelta_embedded::capture", mutates_args=("marks", "counts"))
+def _capture(
+    marks: Tensor,
+    counts: Tensor,
+    values: Tensor,
+    lengths: Tensor | None,
+    routes: Tensor,
+    num_keys: int,
+) -> None:
+    num_ids, num_routes, by_key = values.shape[0], routes.shape[0], None
+    if lengths is not None:
+        by_key = lengths.new_empty(2 * num_keys, dtype=torch.int64)
+        stride = lengths.shape[0] // num_keys
+        _launch(mark_kernels.sum_lengths_kernel, (num_keys,), lengths, by_key, stride, num_ids)
+    _launch(
+        mark_kernels.capture_kernel,
+        (num_routes, -(-_PROGRAMS // num_routes)),
+        marks,
+        counts,
+        values,
+        by_key,
+        routes,
+        geometry.summary_start(marks.shape[0]),
+        num_ids,
+        num_keys,
+        2,  # lengths for each key
+        False,  # an id out of range marks nothing
+    )
+
+
+@triton_op("rowdelta_embedded::capture_raw", mutates_args=("pairs", "dropped"))
+def _capture_raw(pairs: Tensor, dropped: Tensor, raw_ids: Tensor, rows: Tensor) -> None:
+    count, slots, tile = rows.shape[0], pairs.shape[0] - 1, sets.TILE.value
+    grid = ((count + tile - 1) // tile,)
+    _launch(sets.insert_pairs_kernel, grid, pairs, dropped, raw_ids, rows, count, slots)
+
+
+def capture(
+    marks: Tensor,
+    counts: Tensor,
+    values: Tensor,
+    lengths: Tensor | None,
+    routes: list[int],
+    num_keys: int,
+    description: str,
+) -> None:
+    """What to trace in place of ``torch.ops.rowdelta.capture``."""
+    if not routes:
+        return
+    table = torch.tensor(routes, dtype=torch.int64, device=marks.device).view(-1, 3)
+    lengths = None if lengths is None else lengths.reshape(-1).contiguous()
+    _capture(marks, counts, values.reshape(-1).contiguous(), lengths, table, num_keys)
+
+
+def capture_raw(pairs: Tensor, dropped: Tensor, raw_ids: Tensor, rows: Tensor) -> None:
+    """What to trace in place of ``torch.ops.rowdelta.capture_raw``."""
+    _capture_raw(pairs, dropped, raw_ids.contiguous(), rows.contiguous())

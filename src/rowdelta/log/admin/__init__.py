@@ -1,0 +1,1 @@
+"""Maintains a log: restarts, retention, compaction, rollback, promotion and verification."""

@@ -1,0 +1,203 @@
+"""Writes rows as Parquet, for warehouses and feature stores."""
+
+import functools
+import itertools
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from rowdelta._utils import atomic
+from rowdelta._utils.arguments import check_flag, check_path, checked_count
+from rowdelta._utils.casts import checked_cast
+from rowdelta.errors import ArgumentError, DeltaError, FormatError, InstallError
+from rowdelta.log.format.records import Commit
+from rowdelta.log.read.fold import schema_of
+from rowdelta.log.read.owners import Owners, recorded_unowned, unowned_in
+from rowdelta.log.read.plan import Planner
+from rowdelta.log.read.staging import StagedCommit
+from rowdelta.log.storage.log import Log
+from rowdelta.log.storage.store import StorageOptions, Url
+from rowdelta.types import Delta, Evictions, PathLike, Position, TableRows
+
+
+class _Lines(NamedTuple):
+    """Some rows of the file, all of one table."""
+
+    fqn: str
+    row_ids: np.ndarray
+    raw_ids: np.ndarray | None
+    unowned: int | None  # the raw id that is written as null
+    embeddings: np.ndarray | None  # None for tombstones
+
+
+def to_parquet(
+    source: Delta | Url,
+    path: PathLike,
+    seq: int | None = None,
+    storage_options: StorageOptions = None,
+    evictions: bool = False,
+) -> int:
+    """Write a Delta, or a log's commit ``seq`` (its head by default). Returns the number of rows.
+
+    The columns are ``table``, ``row_id``, ``raw_id`` (null without managed collision, and for a row
+    that has no owner), ``embedding`` (float32), ``run_id`` and ``seq``. Dense state is left out.
+
+    With ``evictions``, the file begins with a *tombstone* for each raw id that had a row before and
+    has none now: that row's id, the raw id, and a null embedding. For a log, that takes reading the
+    managed-collision tables as of the commit before.
+    """
+    check_path("path", path)
+    check_flag("evictions", evictions)
+    if seq is not None:
+        seq = checked_count("seq", seq)
+    if isinstance(source, Delta):
+        return _write(_lines_of_delta(source, evictions), source.position, path)
+    if not isinstance(source, str | os.PathLike):
+        raise ArgumentError(f"source must be a Delta or a log's url, not {type(source).__name__}")
+    log = Log.at(source, storage_options)
+    listing = log.nonempty_listing()
+    commit = log.record(listing.head if seq is None else seq)
+    lines = _lines_of_commit(log, Planner(log, listing), commit, evictions)
+    return _write(lines, commit.position, path)
+
+
+def _lines_of_delta(delta: Delta, with_evictions: bool) -> Iterator[_Lines]:
+    known = delta.evictions or {}
+    if with_evictions:
+        is_managed = any(rows.raw_ids is not None for rows in delta.tables.values())
+        if is_managed and delta.evictions is None:
+            raise DeltaError(
+                "this Delta does not say which raw ids it evicts. One from read_log does if that "
+                "gets evictions=True too, and the log still has the state before it."
+            )
+        yield from _tombstones(known, delta.tables)
+
+    def unowned(fqn: str, rows: TableRows) -> int:
+        if fqn in known:
+            return known[fqn].unowned
+        if delta.schema is None:
+            found = unowned_in(rows, None)
+        else:
+            size, _ = delta.schema.tables[fqn]
+            found = recorded_unowned(delta.schema, fqn) or unowned_in(rows, size)
+        if found is None:
+            raise DeltaError(
+                f"table {fqn!r}: this Delta does not name its kind of managed collision, so a raw "
+                "id cannot be told from a row without one. Give to_parquet the log's url, or give "
+                "read_log evictions=True."
+            )
+        return found
+
+    yield from _rows(delta.tables.items(), unowned)
+
+
+def _lines_of_commit(
+    log: Log, planner: Planner, commit: Commit, with_evictions: bool
+) -> Iterator[_Lines]:
+    snapshot = _snapshot_for(commit, log, planner)
+    schema = schema_of(snapshot)
+
+    @functools.cache
+    def in_snapshot(fqn: str) -> int:
+        return Owners.at(log, planner, snapshot.seq, {fqn}).unowned(fqn)
+
+    def unowned(fqn: str, rows: TableRows) -> int:
+        size, _ = schema.tables[fqn]
+        return recorded_unowned(schema, fqn) or unowned_in(rows, size) or in_snapshot(fqn)
+
+    with StagedCommit(log, commit, schema) as staged:
+        may_evict = bool(schema.id_maps) or _replaces_a_state(commit, planner)
+        if not (with_evictions and may_evict):
+            yield from _rows(staged.rows(), unowned)
+            return
+        owners = Owners.before(log, planner, commit)
+        owners.begin(commit)
+        for fqn, rows in staged.rows():
+            owners.note(fqn, rows)
+        yield from _tombstones(owners.finish(), {})
+        yield from _rows(staged.rows(), lambda fqn, _: owners.unowned(fqn))
+
+
+def _snapshot_for(commit: Commit, log: Log, planner: Planner) -> Commit:
+    """One with the same model. The nearest before it is preferred, for its kinds of id map."""
+    earlier = planner.snapshots(up_to=commit.seq)
+    later = planner.snapshots(up_to=planner.listing.head, above=commit.seq)
+    for snapshot in itertools.chain(earlier, later):
+        if snapshot.fingerprint == commit.fingerprint and snapshot.model is not None:
+            return snapshot
+    raise FormatError(f"no snapshot in {log.url!r} describes seq {commit.seq}")
+
+
+def _replaces_a_state(commit: Commit, planner: Planner) -> bool:
+    """Whether it is a snapshot after a commit that is still there, and may have other tables."""
+    return commit.kind == "snapshot" and any(seq < commit.seq for seq in planner.listing.commits)
+
+
+def _tombstones(
+    evictions: Mapping[str, Evictions], tables: Mapping[str, TableRows]
+) -> Iterator[_Lines]:
+    """Each raw id once, and none that ``tables`` give a row again."""
+    for fqn, evicted in evictions.items():
+        raw_ids, first = np.unique(evicted.raw_ids.numpy(), return_index=True)
+        row_ids = evicted.rows.numpy()[first]
+        owners = tables[fqn].raw_ids if fqn in tables else None
+        if owners is not None:
+            is_gone = ~np.isin(raw_ids, owners.cpu().numpy())
+            raw_ids, row_ids = raw_ids[is_gone], row_ids[is_gone]
+        if len(raw_ids):
+            yield _Lines(fqn, row_ids, raw_ids, None, None)
+
+
+def _rows(
+    chunks: Iterable[tuple[str, TableRows]], unowned: Callable[[str, TableRows], int]
+) -> Iterator[_Lines]:
+    for fqn, rows in chunks:
+        if len(rows.ids) and rows.columns is not None:
+            raise DeltaError(f"table {fqn!r} has only one rank's columns; use Delta.merge first")
+        row_ids = rows.ids.cpu().numpy()
+        embeddings = checked_cast(rows.values.cpu(), torch.float32, f"table {fqn!r}").numpy()
+        if rows.raw_ids is None:
+            yield _Lines(fqn, row_ids, None, None, embeddings)
+        else:
+            yield _Lines(fqn, row_ids, rows.raw_ids.cpu().numpy(), unowned(fqn, rows), embeddings)
+
+
+def _write(parts: Iterable[_Lines], position: Position, path: PathLike) -> int:
+    try:
+        import pyarrow as pa
+        import pyarrow.parquet as pq
+    except ImportError as error:
+        raise InstallError('Parquet export needs pyarrow: pip install ".[parquet]"') from error
+    schema = pa.schema(
+        {
+            "table": pa.string(),
+            "row_id": pa.int64(),
+            "raw_id": pa.int64(),
+            "embedding": pa.large_list(pa.float32()),
+            "run_id": pa.string(),
+            "seq": pa.int64(),
+        }
+    )
+    total = 0
+    with (
+        atomic.output_file(path, "rows.parquet") as temporary,
+        pq.ParquetWriter(temporary, schema) as writer,
+    ):
+        for fqn, row_ids, raw_ids, unowned, embeddings in parts:
+            count = len(row_ids)
+            columns = {name: pa.nulls(count, schema.field(name).type) for name in schema.names}
+            columns["table"] = pa.repeat(fqn, count)
+            columns["row_id"] = row_ids
+            if raw_ids is not None:
+                columns["raw_id"] = pa.array(raw_ids, mask=raw_ids == unowned)
+            if embeddings is not None:
+                offsets = np.arange(count + 1) * embeddings.shape[1]
+                columns["embedding"] = pa.LargeListArray.from_arrays(offsets, embeddings.ravel())
+            columns["run_id"] = pa.repeat(position.run_id, count)
+            columns["seq"] = pa.repeat(position.seq, count)
+            writer.write_table(pa.table(columns, schema=schema))
+            total += count
+    return total

@@ -1,0 +1,1 @@
+"""How records and data files are encoded. ir/log.md is the specification."""

@@ -1,0 +1,170 @@
+"""Data files: rows and dense tensors in safetensors. ir/log.md is the specification."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import Tensor
+
+from rowdelta import specs
+from rowdelta.errors import FormatError
+from rowdelta.log.format import safetensors_index
+from rowdelta.log.format.records import LOG_FORMAT, Wire
+from rowdelta.log.format.safetensors_index import Fetch, Layout
+from rowdelta.types import TableRows, dtype_name, dtype_named
+
+_METADATA_KEY = "rowdelta"
+_FIELDS = ("ids", "values", "raw_ids", "columns", "scale_bias")
+
+
+@dataclass(frozen=True)
+class FileHeader:
+    """Tensor keys hold positions in ``tables`` and ``dense``, and never a user's names."""
+
+    fingerprint: str
+    run_id: str
+    seq: specs.Count
+    wire: Wire = "exact"  # the lossiest form that the rows have been through
+    tables: list[str] = field(default_factory=list)
+    dense: list[str] = field(default_factory=list)
+    dtypes: list[str] | None = None  # what each table's rows are cast to when read; not in format 1
+    checksums: dict[str, str] | None = None  # of each tensor, by key; not in format 1
+    format_version: int = LOG_FORMAT
+
+
+@dataclass(frozen=True)
+class PackedRows(TableRows):
+    """Rows in a lossy form: ``values`` are float16, or codes that go with ``scale_bias``."""
+
+    scale_bias: Tensor | None = None
+    dtype: torch.dtype = torch.float32  # the table's
+
+    @property
+    def nbytes(self) -> int:
+        return super().nbytes + (0 if self.scale_bias is None else self.scale_bias.nbytes)
+
+
+@dataclass(frozen=True)
+class Contents:
+    """A decoded data file."""
+
+    header: FileHeader
+    tables: dict[str, TableRows]
+    dense: dict[str, Tensor]
+
+
+def row_bytes(dim: int, itemsize: int, wire: Wire, has_raw_id: bool) -> int:
+    values = {"exact": dim * itemsize, "fp16": dim * 2, "int8": dim + 8}[wire]
+    return values + (16 if has_raw_id else 8)
+
+
+def pack(rows: TableRows, wire: Wire) -> TableRows:
+    """The rows as a file stores them, on the device where they are."""
+    if wire == "exact":
+        return rows
+    if wire == "fp16":
+        values, scale_bias = rows.values.half(), None
+    else:
+        floats = rows.values.float()
+        low, high = floats.amin(dim=1, keepdim=True), floats.amax(dim=1, keepdim=True)
+        scale = high / 255 - low / 255  # the difference itself could overflow
+        values = (floats - low).div_(scale).nan_to_num_(0).round_().clamp_(0, 255).to(torch.uint8)
+        scale_bias = torch.cat([scale, low], dim=1)
+    return PackedRows(rows.ids, values, rows.raw_ids, rows.columns, scale_bias, rows.values.dtype)
+
+
+def unpack(rows: TableRows) -> TableRows:
+    """The rows as every reader gets them, bit for bit."""
+    if not isinstance(rows, PackedRows):
+        return rows
+    values = rows.values
+    if rows.scale_bias is not None:
+        scale, bias = rows.scale_bias.split(1, dim=1)
+        values = values.float().mul_(scale).add_(bias)
+    return TableRows(rows.ids, values.to(rows.dtype), rows.raw_ids, rows.columns)
+
+
+def encode(
+    header: FileHeader, tables: Mapping[str, TableRows], dense: Mapping[str, Tensor]
+) -> bytes:
+    """``tables`` may hold the results of ``pack``."""
+    tensors = {f"dense.{index}": tensor for index, tensor in enumerate(dense.values())}
+    dtypes = []
+    for index, rows in enumerate(tables.values()):
+        dtypes.append(dtype_name(rows.dtype if isinstance(rows, PackedRows) else rows.values))
+        for name, tensor in vars(rows).items():
+            if isinstance(tensor, Tensor):
+                tensors[f"table.{index}.{name}"] = tensor
+    on_host = {key: tensor.cpu().contiguous() for key, tensor in tensors.items()}
+    checksums = {key: safetensors_index.tensor_checksum(tensor) for key, tensor in on_host.items()}
+    header = replace(
+        header, tables=list(tables), dense=list(dense), dtypes=dtypes, checksums=checksums
+    )
+    return safetensors_index.file_of(on_host, {_METADATA_KEY: specs.encode(header)})
+
+
+def decode(data: bytes, source: str) -> Contents:
+    """A whole file."""
+    stored = Layout(data, len(data), source)
+    header = _header_of(stored, source)
+    tensors = stored.tensors(stored.keys, lambda start, size: memoryview(data)[start:][:size])
+    return _contents(header, tensors, header.tables, header.dense, source)
+
+
+def decode_part(
+    stored: Layout, fetch: Fetch, tables: Collection[str], dense: Collection[str], source: str
+) -> Contents:
+    """Those of a file's tables and dense tensors that have these names. It fetches no others."""
+    header = _header_of(stored, source)
+    keys = [f"dense.{index}" for index, name in enumerate(header.dense) if name in dense]
+    for index, fqn in enumerate(header.tables):
+        if fqn in tables:
+            keys += [f"table.{index}.{name}" for name in _FIELDS]
+    tensors = stored.tensors([key for key in keys if key in stored.keys], fetch)
+    for key, tensor in tensors.items():
+        if safetensors_index.tensor_checksum(tensor) != (header.checksums or {}).get(key):
+            raise FormatError(f"{source} is damaged: it fails its checksum")
+    return _contents(header, tensors, tables, dense, source)
+
+
+def _header_of(stored: Layout, source: str) -> FileHeader:
+    if _METADATA_KEY not in stored.metadata:
+        raise FormatError(f"{source} is damaged, or is not a rowdelta data file")
+    return specs.decode(stored.metadata[_METADATA_KEY], FileHeader, source)
+
+
+def _contents(
+    header: FileHeader,
+    tensors: Mapping[str, Tensor],
+    fqns: Collection[str],
+    names: Collection[str],
+    source: str,
+) -> Contents:
+    fqns, names = set(fqns), set(names)
+    tables, dense = {}, {}
+    try:
+        for index, fqn in enumerate(header.tables):
+            if fqn in fqns:
+                tables[fqn] = _rows(tensors, index, header)
+        for index, name in enumerate(header.dense):
+            if name in names:
+                dense[name] = tensors[f"dense.{index}"]
+    except (LookupError, RuntimeError, ValueError) as error:
+        raise FormatError(f"{source} is damaged: {error!r}") from error
+    return Contents(header, tables, dense)
+
+
+def _rows(tensors: Mapping[str, Tensor], index: int, header: FileHeader) -> TableRows:
+    key = f"table.{index}."
+    ids, values = tensors[key + "ids"], tensors[key + "values"]
+    raw_ids, columns = tensors.get(key + "raw_ids"), tensors.get(key + "columns")
+    scale_bias = tensors.get(key + "scale_bias")
+    if ids.dim() != 1 or values.dim() != 2:
+        raise ValueError("ids must be a vector, and values a matrix")
+    if values.is_floating_point() != (scale_bias is None):
+        raise ValueError("values must be floats, or codes with a scale and a bias")
+    if header.dtypes is not None:
+        dtype = dtype_named(header.dtypes[index])
+    else:
+        dtype = values.dtype if scale_bias is None else torch.float32
+    return unpack(PackedRows(ids, values, raw_ids, columns, scale_bias, dtype))

@@ -1,0 +1,77 @@
+"""What a reader takes of a log's model, and what it calls each table and tensor."""
+
+import functools
+from collections.abc import Iterable, Iterator, Mapping, Set
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from rowdelta._utils import extra_state
+from rowdelta.log.format.records import Commit, Digests
+from rowdelta.log.format.table_subset import Portion
+from rowdelta.specs import Schema
+from rowdelta.types import TableRows
+
+_T = TypeVar("_T")
+
+
+@dataclass(frozen=True)
+class Projection:
+    """For each table, dense tensor and extra state that a reader wants, the reader's name."""
+
+    source: Schema
+    tables: Mapping[str, str]
+    dense: Mapping[str, str]
+    extra_state: Mapping[str, str] = field(default_factory=dict)
+
+    @staticmethod
+    def whole(source: Schema) -> "Projection":
+        """Everything, under the log's names."""
+        parts = source.tables, source.dense, source.extra_state
+        return Projection(source, *({name: name for name in names} for names in parts))
+
+    @functools.cached_property
+    def schema(self) -> Schema:
+        """The model as the reader sees it."""
+        source = self.source
+        pooling = None if source.pooling is None else _renamed(source.pooling, self.tables)
+        return Schema(
+            tables=_renamed(source.tables, self.tables),
+            dense=_renamed(source.dense, self.dense),
+            id_maps=_renamed(source.id_maps, self.tables),
+            pooling=pooling,
+            id_map_kinds=_renamed(source.id_map_kinds or {}, self.tables),
+            extra_state=tuple(self.extra_state.values()),
+        )
+
+    @functools.cached_property
+    def portion(self) -> Portion | None:
+        """What to fetch of each commit, or None for all of it."""
+        source = self.source
+        if len(self.tables) == len(source.tables) and len(self.dense) == len(source.dense):
+            return None
+        return Portion.of(source, self.tables.keys() | self.dense.keys())
+
+    def narrowed(self, names: Set[str]) -> "Projection":
+        """Only what the reader has one of these names for."""
+        tables = {fqn: ours for fqn, ours in self.tables.items() if ours in names}
+        dense = {name: ours for name, ours in self.dense.items() if ours in names}
+        return Projection(self.source, tables, dense)
+
+    def rows(self, chunks: Iterable[tuple[str, TableRows]]) -> Iterator[tuple[str, TableRows]]:
+        for fqn, rows in chunks:
+            if fqn in self.tables:
+                yield self.tables[fqn], rows
+
+    def tensors(self, dense: Mapping[str, _T]) -> dict[str, _T]:
+        return _renamed(dense, self.dense)
+
+    def extra_state_of(self, commit: Commit) -> dict[str, Any]:
+        """The decoded values, by the reader's paths."""
+        return extra_state.decode(_renamed(commit.extra_state, self.extra_state))
+
+    def digests(self, logged: Digests) -> Digests:
+        return Digests(_renamed(logged.tables, self.tables), _renamed(logged.dense, self.dense))
+
+
+def _renamed(values: Mapping[str, _T], names: Mapping[str, str]) -> dict[str, _T]:
+    return {names[name]: value for name, value in values.items() if name in names}

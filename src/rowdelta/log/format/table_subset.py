@@ -1,0 +1,60 @@
+"""The part of a model's state that a reader wants of each commit."""
+
+from collections.abc import Mapping, Set
+from dataclasses import dataclass
+
+from rowdelta.log.format.records import Commit, DataFile, Index
+from rowdelta.specs import Schema
+from rowdelta.types import TableRows
+
+
+@dataclass(frozen=True)
+class Portion:
+    """A range of rows of some tables, by fqn, and some dense tensors."""
+
+    tables: Mapping[str, range]
+    dense: Set[str]
+
+    @staticmethod
+    def of(schema: Schema, names: Set[str] | None = None) -> "Portion":
+        """The whole tables and the dense tensors that have these names. By default, all."""
+        if names is None:
+            names = schema.tables.keys() | schema.dense.keys()
+        tables = {fqn: range(rows) for fqn, (rows, _) in schema.tables.items() if fqn in names}
+        return Portion(tables, schema.dense.keys() & names)
+
+    def tables_in(self, index: Index) -> list[str]:
+        """The tables of which a file may hold rows that are wanted."""
+        fqns = []
+        for fqn, extent in index.tables.items():
+            rows = self.tables.get(fqn)
+            if rows and extent.first < rows.stop and extent.last >= rows.start:
+                fqns.append(fqn)
+        return fqns
+
+    def dense_in(self, index: Index) -> list[str]:
+        return [name for name in index.dense if name in self.dense]
+
+    def bytes_in(self, file: DataFile) -> int:
+        """What has to be fetched of a file."""
+        index = file.index
+        if index is None:
+            return file.size
+        fqns, names = self.tables_in(index), self.dense_in(index)
+        if not fqns and not names:
+            return 0
+        sizes = [index.tables[fqn].size for fqn in fqns] + [index.dense[name] for name in names]
+        is_whole = len(sizes) == len(index.tables) + len(index.dense)
+        return file.size if is_whole else index.head_size + sum(sizes)
+
+    def trimmed(self, fqn: str, rows: TableRows) -> TableRows:
+        """Those of a table's rows that are wanted."""
+        wanted = self.tables[fqn]
+        return rows.select((rows.ids >= wanted.start) & (rows.ids < wanted.stop))
+
+
+def bytes_of(commit: Commit, portion: Portion | None = None) -> int:
+    """What has to be fetched of a commit's data files."""
+    if portion is None:
+        return commit.size
+    return sum(map(portion.bytes_in, commit.files))

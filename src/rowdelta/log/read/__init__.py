@@ -1,0 +1,1 @@
+"""Finds, downloads and checks the commits that a reader needs."""

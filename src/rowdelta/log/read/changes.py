@@ -1,0 +1,144 @@
+"""The newest value of each row that some deltas hold, to be laid over the snapshot before them."""
+
+import contextlib
+import math
+import tempfile
+from dataclasses import replace
+from typing import IO, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rowdelta.errors import StreamError
+from rowdelta.log.format.digests import wider
+from rowdelta.types import TableRows
+
+_PART_OVERHEAD = 1024  # the bytes of Python's and torch's objects, for each part that is held
+
+
+class _Spilled(NamedTuple):
+    """Sorted rows of one table, whose values lie in the temporary file from the byte ``start``."""
+
+    ids: Tensor
+    raw_ids: Tensor | None
+    dtype: torch.dtype
+    start: int
+
+
+class Changes:
+    """Give it the deltas' rows, newest first, and then ``overwrite`` the snapshot's.
+
+    It keeps each row once. Beyond ``max_bytes`` the values wait in a temporary file, and what stays
+    in memory is a byte for each row of a table, and the ids of those that have changed.
+    """
+
+    def __init__(self, max_bytes: float = math.inf) -> None:
+        self._max_bytes = max_bytes
+        self._seen: dict[str, np.ndarray] = {}
+        self._dtypes: dict[str, torch.dtype] = {}
+        self._held: dict[str, list[TableRows]] = {}
+        self._held_bytes = 0
+        self._spilled: dict[str, list[_Spilled]] = {}
+        self._file: IO[bytes] | None = None
+
+    def add_older(self, fqn: str, rows: TableRows) -> None:
+        """Keep those of these whole rows that no earlier call has brought."""
+        ids = rows.ids.numpy()
+        if not len(ids):
+            return
+        seen = self._seen_up_to(fqn, int(ids.max()))
+        is_new = ~seen[ids]
+        if not is_new.any():
+            return
+        seen[ids] = True
+        if not is_new.all():
+            rows = rows.select(torch.from_numpy(is_new))
+        dtype = rows.values.dtype
+        self._dtypes[fqn] = wider(self._dtypes.get(fqn, dtype), dtype)
+        self._held.setdefault(fqn, []).append(rows)
+        self._held_bytes += rows.nbytes + _PART_OVERHEAD
+        if self._held_bytes > self._max_bytes:
+            self._spill()
+
+    def overwrite(self, fqn: str, rows: TableRows) -> TableRows:
+        """A chunk of the snapshot, changed in place where the deltas have the same ids."""
+        if fqn not in self._dtypes or not len(rows.ids):
+            return rows
+        dtype = wider(rows.values.dtype, self._dtypes[fqn])  # the trainer may have been cast
+        rows = replace(rows, values=rows.values.to(dtype))
+        ascending, order = rows.ids.sort()
+        bounds = int(ascending[0]), int(ascending[-1])
+        if fqn in self._held:
+            held = self._sorted(fqn)
+            _copy(held.select(_between(held.ids, *bounds)), rows, ascending, order)
+        for spilled in self._spilled.get(fqn, []):
+            newer = self._read(spilled, _between(spilled.ids, *bounds), rows.values.shape[1])
+            _copy(newer, rows, ascending, order)
+        return rows
+
+    def close(self) -> None:
+        if self._file is not None:
+            with contextlib.suppress(OSError):
+                self._file.close()
+
+    def _seen_up_to(self, fqn: str, last_id: int) -> np.ndarray:
+        seen = self._seen.get(fqn, np.zeros(0, bool))
+        if last_id >= len(seen):
+            longer = np.zeros(max(last_id + 1, 2 * len(seen)), bool)
+            longer[: len(seen)] = seen
+            seen = self._seen[fqn] = longer
+        return seen
+
+    def _sorted(self, fqn: str) -> TableRows:
+        parts = self._held[fqn]
+        if len(parts) > 1 or not (parts[0].ids[1:] > parts[0].ids[:-1]).all():
+            dtype = self._dtypes[fqn]
+            parts[:] = [TableRows.stack([replace(p, values=p.values.to(dtype)) for p in parts])]
+        return parts[0]
+
+    def _spill(self) -> None:
+        try:
+            if self._file is None:
+                self._file = tempfile.TemporaryFile()  # noqa: SIM115
+            for fqn in list(self._held):
+                rows = self._sorted(fqn)
+                spilled = _Spilled(rows.ids, rows.raw_ids, rows.values.dtype, self._file.tell())
+                self._file.write(_bytes_of(rows.values.contiguous()).data)
+                self._spilled.setdefault(fqn, []).append(spilled)
+                del self._held[fqn]
+            self._file.flush()
+        except OSError as error:
+            raise StreamError(f"cannot keep the rows of a fold in TMPDIR: {error}") from error
+        self._held_bytes = 0
+
+    def _read(self, spilled: _Spilled, some: slice, dim: int) -> TableRows:
+        assert self._file is not None
+        ids = spilled.ids[some]
+        values = torch.empty(len(ids), dim, dtype=spilled.dtype, device="cpu")
+        if values.numel():
+            self._file.seek(spilled.start + some.start * dim * spilled.dtype.itemsize)
+            self._file.readinto(_bytes_of(values).data)  # type: ignore[attr-defined]
+        return TableRows(ids, values, None if spilled.raw_ids is None else spilled.raw_ids[some])
+
+
+def _between(ascending: Tensor, first: int, last: int) -> slice:
+    start, stop = ascending.numpy().searchsorted([first, last + 1])
+    return slice(int(start), int(stop))
+
+
+def _copy(newer: TableRows, rows: TableRows, ascending: Tensor, order: Tensor) -> None:
+    """``ascending`` and ``order`` come from sorting the ids of ``rows``, which span the others."""
+    if not len(newer.ids):
+        return
+    place = torch.searchsorted(ascending, newer.ids)
+    found = ascending[place] == newer.ids
+    if not found.all():
+        newer, place = newer.select(found), place[found]
+    rows.values.index_copy_(0, order[place], newer.values.to(rows.values.dtype))
+    if rows.raw_ids is not None and newer.raw_ids is not None:
+        rows.raw_ids[order[place]] = newer.raw_ids
+
+
+def _bytes_of(values: Tensor) -> np.ndarray:
+    return values.view(-1).view(torch.uint8).numpy()

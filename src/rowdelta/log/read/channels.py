@@ -1,0 +1,95 @@
+"""Channels: named pointers into a log."""
+
+import functools
+import urllib.parse
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from rowdelta import specs
+from rowdelta._utils.arguments import check_type
+from rowdelta.errors import ArgumentError, FormatError
+from rowdelta.log.format.records import CHANNELS, LOG_FORMAT, checksum
+from rowdelta.log.storage.log import Log
+from rowdelta.log.storage.store import StorageOptions, Url
+from rowdelta.specs import Count
+from rowdelta.types import Position
+
+MAX_NAME_BYTES = 64
+
+_SUFFIX = ".json"
+_MAX_FILE_BYTES = 4096
+
+
+@dataclass(frozen=True)
+class Pointer:
+    """A channel's file. ``checksum`` is the XXH3-128 of ``<run_id>/<seq>``."""
+
+    run_id: str
+    seq: Count
+    checksum: str
+    format_version: int = LOG_FORMAT
+
+
+def point(log: Log, channel: str, position: Position) -> Callable[[], None]:
+    """Write a channel's file, and return a function that undoes that. Both raise OSError."""
+    name = _file_name(channel)
+    before = log.read_if_present(name, _MAX_FILE_BYTES)
+    log.store.write(name, specs.encode(Pointer(*position, _checksum_of(position))).encode())
+    if before is None:
+        return functools.partial(log.store.remove, name)
+    return functools.partial(log.store.write, name, before)
+
+
+def drop_channel(url: Url, channel: str, storage_options: StorageOptions = None) -> None:
+    """Delete a channel, so that retention can free what it has kept. Its replicas then say so."""
+    check_name(channel)
+    log = Log.at(url, storage_options)
+    if channel not in names(log):
+        raise ArgumentError(missing(log, channel))
+    with log.writing():
+        log.store.remove(_file_name(channel))
+
+
+def check_name(channel: str) -> None:
+    check_type("channel", channel, str, "a string")
+    if not 0 < len(channel.encode(errors="replace")) <= MAX_NAME_BYTES or not channel.isprintable():
+        raise ArgumentError(
+            f"channel must be 1 to {MAX_NAME_BYTES} bytes of printable text, not {channel!r}"
+        )
+
+
+def names(log: Log) -> list[str]:
+    found = []
+    for file in log.names(CHANNELS):
+        channel = urllib.parse.unquote(file.removesuffix(_SUFFIX))
+        if _file_name(channel) == f"{CHANNELS}/{file}":
+            found.append(channel)
+    return found
+
+
+def position_of(log: Log, channel: str) -> Position | None:
+    """None if the log has no such channel."""
+    name = _file_name(channel)
+    data = log.read_if_present(name, _MAX_FILE_BYTES)
+    if data is None:
+        return None
+    pointer = specs.decode(data, Pointer, log.describe(name))
+    position = Position(pointer.run_id, pointer.seq)
+    if pointer.checksum != _checksum_of(position):
+        raise FormatError(f"{log.describe(name)} is damaged: it fails its checksum")
+    return position
+
+
+def missing(log: Log, channel: str) -> str:
+    """Words for a channel that does not exist."""
+    others = names(log)
+    hint = f"it has {others}" if others else "rowdelta promote makes one"
+    return f"{log.url!r} has no channel {channel!r}; {hint}"
+
+
+def _file_name(channel: str) -> str:
+    return f"{CHANNELS}/{urllib.parse.quote(channel, safe='')}{_SUFFIX}"
+
+
+def _checksum_of(position: Position) -> str:
+    return checksum(f"{position.run_id}/{position.seq}".encode())

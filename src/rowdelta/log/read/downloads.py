@@ -1,0 +1,92 @@
+"""Fetches, verifies and decodes the data files of commits, several at once."""
+
+import functools
+import itertools
+from collections.abc import Iterator, Sequence
+
+from rowdelta._utils.worker import ahead
+from rowdelta.errors import FormatError, VersionError
+from rowdelta.log.format import codec
+from rowdelta.log.format.records import Commit, DataFile, Index, checksum, data_name
+from rowdelta.log.format.safetensors_index import Layout
+from rowdelta.log.format.table_subset import Portion
+from rowdelta.log.storage.log import Log
+
+Files = Iterator[codec.Contents]
+
+_WIDTH = 8
+_AHEAD_BYTES = 100 << 20
+
+
+class BadFileError(FormatError):
+    """A data file is missing or damaged. ``file`` says which."""
+
+    file: DataFile | None = None
+
+
+def download(log: Log, commits: Sequence[Commit], only: Portion | None = None) -> Iterator[Files]:
+    """The files of each commit. Go through all of one commit's before asking for the next.
+
+    Of a file that has an index, only the tables and tensors of ``only`` are fetched.
+    """
+    needed = [_needed(commit, only) for commit in commits]
+    actions = [
+        (functools.partial(_fetch, log, file, only), file.size)
+        for file in itertools.chain.from_iterable(needed)
+    ]
+    if len(actions) == 1:  # which is usual, and needs no thread
+        contents: Files = (action() for action, _ in actions)
+    else:
+        contents = ahead(actions, _WIDTH, _AHEAD_BYTES)
+    for files in needed:
+        yield itertools.islice(contents, len(files))
+
+
+def _needed(commit: Commit, only: Portion | None) -> list[DataFile]:
+    """In an order that keeps the column shards of the same rows close together."""
+    files = [file for file in commit.files if only is None or only.bytes_in(file)]
+    return sorted(files, key=_first_rows)
+
+
+def _first_rows(file: DataFile) -> tuple[str, int]:
+    """Where the table that takes most of a file begins."""
+    extents = {} if file.index is None else file.index.tables
+    if not extents:
+        return "", 0
+    fqn = max(extents, key=lambda fqn: extents[fqn].size)
+    return fqn, extents[fqn].first
+
+
+def _fetch(log: Log, file: DataFile, only: Portion | None) -> codec.Contents:
+    try:
+        if only is None or file.index is None or only.bytes_in(file) == file.size:
+            return _whole(log, file)
+        return _part(log, file, file.index, only)
+    except VersionError:
+        raise
+    except FormatError as error:
+        bad_file = BadFileError(str(error))
+        bad_file.file = file
+        raise bad_file from error
+
+
+def _whole(log: Log, file: DataFile) -> codec.Contents:
+    name = data_name(file)
+    source = log.describe(name)
+    data = log.read(name, file.size + 1)  # the extra byte shows a file that is too long
+    if len(data) != file.size:
+        raise FormatError(f"{source} is damaged: it is not {file.size} bytes")
+    if checksum(data) != file.checksum:
+        raise FormatError(f"{source} is damaged: it fails its checksum")
+    return codec.decode(data, source)
+
+
+def _part(log: Log, file: DataFile, index: Index, only: Portion) -> codec.Contents:
+    name = data_name(file)
+    source = log.describe(name)
+    head = log.read(name, index.head_size)
+    if checksum(head) != index.head_checksum:
+        raise FormatError(f"{source} is damaged: it fails its checksum")
+    fetch = functools.partial(log.read_at, name)
+    tables, dense = set(only.tables_in(index)), set(only.dense_in(index))
+    return codec.decode_part(Layout(head, file.size, source), fetch, tables, dense, source)

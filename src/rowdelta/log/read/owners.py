@@ -1,0 +1,211 @@
+"""Works out which raw ids each commit evicts. A log says only who owns the rows that it ships."""
+
+from collections.abc import Set
+
+import numpy as np
+import torch
+
+from rowdelta.errors import DeltaError, FormatError
+from rowdelta.log.format.records import FLOOR, Commit
+from rowdelta.log.format.table_subset import Portion
+from rowdelta.log.read.downloads import download
+from rowdelta.log.read.fold import schema_of
+from rowdelta.log.read.plan import Planner
+from rowdelta.log.read.staging import checked_contents
+from rowdelta.log.storage.log import Log
+from rowdelta.specs import Schema
+from rowdelta.types import Evictions, TableRows
+
+# What stands for the raw id of a row that has no owner. Each is a real raw id in the other kind of
+# map, and older snapshots do not say which kind a table has.
+MCH_UNOWNED = 2**63 - 1
+HASH_ZCH_UNOWNED = -1
+
+_FILTER_BITS = 22
+_MIX = np.uint64(0x9E3779B97F4A7C15)  # 2**64 / golden ratio
+
+_Owned = tuple[np.ndarray, np.ndarray]  # rows, and the raw id of each
+
+
+class Owners:
+    """The raw id of each row of a log's managed-collision tables, in 8 bytes for each row.
+
+    A new one knows none, as before a log's first commit.
+
+    For each commit in turn, call ``begin``, then ``note`` with each chunk of its rows, and then
+    ``finish``. Only that last step changes the owners, so a commit may be abandoned.
+    """
+
+    def __init__(self) -> None:
+        self._owners: dict[str, np.ndarray] = {}
+        self._unowned: dict[str, int] = {}
+        self._snapshot: Schema | None = None  # the model of the commit under way, if it is one
+        self._noted: dict[str, list[_Owned]] = {}
+
+    @staticmethod
+    def at(log: Log, planner: Planner, seq: int, tables: Set[str] | None = None) -> "Owners":
+        """As of ``seq``, or of none if that is 0. Raises if no snapshot and deltas lead there.
+
+        It fetches the managed-collision tables of those, and nothing if there are none.
+        """
+        owners = Owners()
+        if not seq:
+            return owners
+        commits = planner.way_to(seq)
+        schema = schema_of(commits[0])
+        only = Portion.of(schema, _followed(schema, tables))
+        if not only.tables:
+            return owners
+        for commit, files in zip(commits, download(log, commits, only), strict=True):
+            owners.begin(commit, tables)
+            for contents in checked_contents(log, commit, schema, only, files):
+                for fqn, rows in contents.tables.items():
+                    owners.note(fqn, rows)
+            owners._take_noted()
+        return owners
+
+    @staticmethod
+    def before(log: Log, planner: Planner, commit: Commit) -> "Owners":
+        """As of the commit that came before this one. Raises if that has been deleted."""
+        try:
+            return Owners.at(log, planner, _seq_before(log, planner, commit))
+        except FormatError as error:
+            raise FormatError(
+                f"the evictions of seq {commit.seq} follow from the state before it, which cannot "
+                f"be read: {error}. Keep more history, or fill the store anew from a snapshot."
+            ) from error
+
+    @property
+    def tables(self) -> Set[str]:
+        return self._owners.keys()
+
+    def unowned(self, fqn: str) -> int:
+        """What stands for no owner in this table."""
+        return self._unowned[fqn]
+
+    def begin(self, commit: Commit, tables: Set[str] | None = None) -> None:
+        """``commit`` is the delta that follows the last one finished, or a snapshot.
+
+        From a snapshot on, it follows only ``tables``, if they are given.
+        """
+        self._snapshot = schema_of(commit) if commit.kind == "snapshot" else None
+        followed = self._owners if self._snapshot is None else _followed(self._snapshot, tables)
+        self._noted = {fqn: [] for fqn in followed}
+
+    def note(self, fqn: str, rows: TableRows) -> None:
+        """Take checked rows of any table, under the log's name for it. It keeps copies."""
+        if fqn in self._noted and rows.raw_ids is not None:
+            self._noted[fqn].append((rows.ids.numpy().copy(), rows.raw_ids.numpy().copy()))
+
+    def finish(self) -> dict[str, Evictions]:
+        """For each table, the raw ids that had a row before the commit and have none after it.
+
+        That includes the tables that a snapshot no longer has. A table is scanned once if any of
+        its rows has changed hands.
+        """
+        unowned_before = dict(self._unowned)
+        handed_over = self._take_noted()
+        evictions = {}
+        for fqn, unowned in (unowned_before | self._unowned).items():
+            rows, raw_ids = handed_over.get(fqn, _nothing())
+            is_evicted = raw_ids != unowned_before.get(fqn, unowned)
+            if is_evicted.any() and fqn in self._owners:
+                is_evicted &= (raw_ids == unowned) | ~_is_among(raw_ids, self._owners[fqn])
+            raw_ids, rows = raw_ids[is_evicted], rows[is_evicted]
+            evictions[fqn] = Evictions(torch.from_numpy(raw_ids), torch.from_numpy(rows), unowned)
+        return evictions
+
+    def _take_noted(self) -> dict[str, _Owned]:
+        """Returns the rows that may have changed hands, and who had them."""
+        noted = {fqn: _joined(parts) for fqn, parts in self._noted.items()}
+        self._noted = {}
+        if self._snapshot is not None:
+            return self._replace_all(noted, self._snapshot)
+        handed_over = {}
+        for fqn, (rows, raw_ids) in noted.items():
+            before = self._owners[fqn][rows]
+            self._owners[fqn][rows] = raw_ids
+            handed_over[fqn] = rows[before != raw_ids], before[before != raw_ids]
+        return handed_over
+
+    def _replace_all(self, noted: dict[str, _Owned], schema: Schema) -> dict[str, _Owned]:
+        owners, unowned = {}, {}
+        for fqn, (rows, raw_ids) in noted.items():
+            size, _ = schema.tables[fqn]
+            if len(rows) != size or not np.bincount(rows, minlength=size).all():
+                raise DeltaError(f"table {fqn!r}: the snapshot does not hold each row once")
+            owners[fqn] = np.empty(size, np.int64)
+            owners[fqn][rows] = raw_ids
+            unowned[fqn] = recorded_unowned(schema, fqn) or _unowned_of_whole(raw_ids)
+        handed_over = {}
+        for fqn, before in self._owners.items():
+            is_same_kind = unowned.get(fqn) == self._unowned[fqn]
+            if is_same_kind and len(owners[fqn]) == len(before):
+                rows = np.flatnonzero(before != owners[fqn])
+            else:
+                rows = np.arange(len(before))
+            handed_over[fqn] = rows, before[rows]
+        self._owners, self._unowned = owners, unowned
+        return handed_over
+
+
+def recorded_unowned(schema: Schema, fqn: str) -> int | None:
+    """What stands for no owner in a table, if the schema names its kind of map."""
+    kind = (schema.id_map_kinds or {}).get(fqn)
+    return None if kind is None else {"sorted": MCH_UNOWNED, "hashed": HASH_ZCH_UNOWNED}[kind]
+
+
+def unowned_in(rows: TableRows, size: int | None) -> int | None:
+    """What stands for no owner among these rows of a table of ``size``, if they alone tell.
+
+    A raw id has only one row, and MCH never gives its last row away.
+    """
+    assert rows.raw_ids is not None
+    raw_ids = rows.raw_ids.cpu().numpy()
+    like_hash_zch = np.count_nonzero(raw_ids == HASH_ZCH_UNOWNED)
+    like_mch = rows.ids.cpu().numpy()[raw_ids == MCH_UNOWNED]
+    if like_hash_zch > 1:
+        return HASH_ZCH_UNOWNED
+    if len(like_mch) > 1 or (size is not None and size - 1 in like_mch):
+        return MCH_UNOWNED
+    if not like_hash_zch and not len(like_mch):  # every row has an owner, so either would do
+        return MCH_UNOWNED
+    return None
+
+
+def _followed(schema: Schema, tables: Set[str] | None) -> set[str]:
+    return {fqn for fqn in schema.id_maps if tables is None or fqn in tables}
+
+
+def _unowned_of_whole(raw_ids: np.ndarray) -> int:
+    """An MCH map always has a row without an owner."""
+    may_be_mch = np.count_nonzero(raw_ids == HASH_ZCH_UNOWNED) <= 1
+    return MCH_UNOWNED if may_be_mch and MCH_UNOWNED in raw_ids else HASH_ZCH_UNOWNED
+
+
+def _seq_before(log: Log, planner: Planner, commit: Commit) -> int:
+    if not commit.skips_seqs:
+        return commit.seq - 1
+    earlier = [seq for seq, _ in planner.listing.records() if seq < commit.seq]
+    floor = log.read_seq(FLOOR) or 0  # what is kept below it need not be the latest
+    return earlier[-1] if earlier and earlier[-1] >= floor else commit.seq - 1
+
+
+def _is_among(raw_ids: np.ndarray, owners: np.ndarray) -> np.ndarray:
+    """``np.isin``, which would sort all owners, of those few that share a hash with a raw id."""
+    is_possible = np.zeros(1 << _FILTER_BITS, bool)
+    is_possible[_hashes(raw_ids)] = True
+    return np.isin(raw_ids, owners[is_possible[_hashes(owners)]])
+
+
+def _hashes(raw_ids: np.ndarray) -> np.ndarray:
+    return ((raw_ids.view(np.uint64) * _MIX) >> np.uint64(64 - _FILTER_BITS)).view(np.int64)
+
+
+def _nothing() -> _Owned:
+    return np.empty(0, np.int64), np.empty(0, np.int64)
+
+
+def _joined(parts: list[_Owned]) -> _Owned:
+    rows, raw_ids = zip(_nothing(), *parts, strict=True)
+    return np.concatenate(rows), np.concatenate(raw_ids)

@@ -1,0 +1,258 @@
+"""Which records lead to a seq. Replicas, ``verify``, ``compact`` and ``rollback`` all ask here."""
+
+import bisect
+import contextlib
+import functools
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from rowdelta._utils.worker import ahead
+from rowdelta.errors import FormatError, RowDeltaError, StreamError
+from rowdelta.log.format.records import CHECKPOINTS, COMMITS, Commit, Listing, line_of
+from rowdelta.log.format.table_subset import Portion, bytes_of
+from rowdelta.log.storage.log import Log
+from rowdelta.specs import Schema
+from rowdelta.types import Position
+
+# By seq and folder: a record, or what is wrong with it.
+Records = dict[tuple[int, str], Commit | FormatError]
+
+_RECORD_BYTES = 1024  # roughly, so that a long row of tiny deltas has its price
+_WIDTH = 16  # records that are read at once
+_STRETCH = 256
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The commits to apply, in order, to get from a start towards a goal seq.
+
+    1. At most the first commit is a snapshot, and without a start it is one.
+    2. Each delta follows the commit before it, or the start. So every prefix of a plan
+       ends at a state that was published, and it is safe to stop after any commit.
+    3. No commit lies beyond the goal, has a damaged record, or has been rejected.
+    4. If deltas alone lead from the start to the goal, the plan is those deltas, unless several of
+       them have more bytes than the newest checkpoint that would replace them. Otherwise it begins
+       at the newest snapshot that gets further than they do, if there is one.
+    5. If the goal belongs to another line than the start, or the log has another run at the start's
+       seq, then seqs say nothing about progress: the log may have been started anew. Any snapshot
+       of the goal's line gets further then, and no other snapshot does.
+    6. ``obstacle`` is None exactly if the plan reaches the goal, and otherwise says why it stops.
+       A start that is past the goal, and not known to be off its line, has reached it.
+    """
+
+    commits: tuple[Commit, ...]
+    obstacle: RowDeltaError | None = None
+
+
+class Planner:
+    """Makes plans for one listing of a log. It reads each record at most once, and no data file.
+
+    So a plan may hold a commit whose data turns out to be unusable. ``reject`` it, and plan again.
+    A store that is down raises StreamError. If it goes down among the deltas from the start, those
+    found so far are the plan, and the error is its obstacle.
+    """
+
+    def __init__(self, log: Log, listing: Listing, known: Records | None = None) -> None:
+        self._log = log
+        self.listing = listing
+        self.records: Records = dict(known or {})  # all that have been read
+        self._rejected: list[tuple[Commit, RowDeltaError]] = []
+
+    def plan(self, goal: int, start: Position | None = None, only: Portion | None = None) -> Plan:
+        """The way to the seq ``goal``, for a reader at ``start`` or with no state yet.
+
+        ``only`` is what the reader is going to fetch of each commit.
+        """
+        new_line = self._other_line(goal, start)
+        deltas: list[Commit] = []
+        reached = 0
+        if start is not None and new_line is None:
+            with contextlib.suppress(StreamError):
+                if shortcut := self._shortcut(goal, start, only):
+                    return shortcut
+            try:
+                for delta in self._deltas(start, goal):
+                    deltas.append(delta)
+            except StreamError as error:  # a long backlog must shrink even if the store is flaky
+                return Plan(tuple(deltas), error)
+            reached = start.seq + len(deltas)
+            if reached >= goal:
+                return Plan(tuple(deltas))
+
+        for snapshot in self.snapshots(up_to=goal, above=reached):
+            if new_line is None or line_of(snapshot.run_id) == new_line:
+                return self._from(snapshot, goal)
+
+        if start is None:
+            return Plan((), self._obstacle(None, goal))
+        if new_line is not None:  # the old run can go on, but only a snapshot leads to the goal
+            return Plan(tuple(self._deltas(start, goal)), self._obstacle(None, goal))
+        return Plan(tuple(deltas), self._obstacle(deltas[-1].position if deltas else start, goal))
+
+    def way_to(self, seq: int) -> tuple[Commit, ...]:
+        """A snapshot, and the deltas that lead from it to ``seq``. Raises if there are none."""
+        plan = self.plan(seq)
+        if plan.obstacle is not None:
+            raise plan.obstacle
+        return plan.commits
+
+    def next_stretch(self, start: Position, goal: int) -> tuple[Commit, ...]:
+        """For a reader that wants every commit: the deltas from ``start``, or the next snapshot.
+
+        Raises if neither is there.
+        """
+        deltas = tuple(itertools.islice(self._deltas(start, goal), _STRETCH))
+        if deltas:
+            return deltas
+        first = bisect.bisect_right(self._listed, start.seq, key=lambda record: record[0])
+        for seq, folder in self._listed[first:]:
+            commit = self._usable(seq, folder)
+            if commit is not None and commit.kind == "snapshot":
+                return (commit,)
+        raise self._obstacle(start if start.run_id else None, goal)
+
+    def schema_for(self, commit: Commit) -> Schema:
+        """The model that a commit was made for. A delta has only its fingerprint."""
+        checkpoints = (self._usable(seq, CHECKPOINTS) for seq in self.listing.checkpoints[::-1])
+        oldest = (self._usable(seq) for seq in self.listing.commits[:1])
+        for other in itertools.chain([commit], checkpoints, oldest, self.snapshots(commit.seq)):
+            if other is None or other.model is None:
+                continue
+            is_kin = line_of(other.run_id) == line_of(commit.run_id)
+            if is_kin and other.fingerprint == commit.fingerprint:
+                return other.model
+        raise FormatError(f"no snapshot in {self._log.url!r} has the model of seq {commit.seq}")
+
+    def reject(self, commit: Commit, error: RowDeltaError) -> None:
+        """Keep a commit out of later plans. ``error`` is their obstacle if they find no way."""
+        self._rejected.append((commit, error))
+
+    def record(self, seq: int, folder: str = COMMITS) -> Commit | FormatError:
+        """The record, or what is wrong with it."""
+        if (seq, folder) not in self.records:
+            self.records[seq, folder] = self._read(seq, folder)
+        return self.records[seq, folder]
+
+    def snapshots(self, up_to: int, above: int = 0) -> Iterator[Commit]:
+        """The usable snapshots and checkpoints in this range of seqs, newest first."""
+        for seq, folder in self._newest_first(up_to):
+            if seq <= above:
+                return
+            if folder == COMMITS and (seq, folder) not in self.records and seq < up_to:
+                self._read_ahead(self._seqs_below(seq, above))
+            commit = self._usable(seq, folder)
+            if commit is not None and commit.kind == "snapshot":
+                yield commit
+
+    def newest_run(self) -> str:
+        """The run of the newest record that can be read, or "" if there is none."""
+        for seq, folder in self._newest_first(self.listing.head):
+            commit = self.record(seq, folder)
+            if not isinstance(commit, FormatError):
+                return commit.run_id
+        return ""
+
+    @functools.cached_property
+    def _listed(self) -> list[tuple[int, str]]:
+        return self.listing.records()
+
+    def _newest_first(self, up_to: int) -> Iterator[tuple[int, str]]:
+        count = bisect.bisect_right(self._listed, up_to, key=lambda record: record[0])
+        for index in reversed(range(count)):
+            yield self._listed[index]
+
+    def _usable(self, seq: int, folder: str = COMMITS) -> Commit | None:
+        commit = self.record(seq, folder)
+        if isinstance(commit, FormatError):
+            return None
+        if any(commit == rejected for rejected, _ in self._rejected):
+            return None
+        return commit
+
+    def _other_line(self, goal: int, start: Position | None) -> str | None:
+        """The goal's line, if it is known and the start is known not to be on it."""
+        if start is None:
+            return None
+        commit = self.record(goal)
+        if isinstance(commit, FormatError):
+            return None
+        line = line_of(commit.run_id)
+        if line != line_of(start.run_id):
+            return line
+        if commit.run_id == start.run_id:
+            return None
+        ours = self.record(start.seq)  # a run may have been resumed after its end was lost
+        return line if isinstance(ours, Commit) and ours.position != start else None
+
+    def _from(self, snapshot: Commit, goal: int) -> Plan:
+        commits = (snapshot, *self._deltas(snapshot.position, goal))
+        if commits[-1].seq == goal:
+            return Plan(commits)
+        return Plan(commits, self._obstacle(commits[-1].position, goal))
+
+    def _shortcut(self, goal: int, start: Position, only: Portion | None) -> Plan | None:
+        """A plan that begins with a checkpoint, if that saves bytes."""
+        seqs = [seq for seq in self.listing.checkpoints if start.seq + 1 < seq <= goal]
+        checkpoint = self._usable(seqs[-1], CHECKPOINTS) if seqs else None
+        if checkpoint is None or checkpoint.kind != "snapshot":
+            return None
+        saved = -bytes_of(checkpoint, only) - _RECORD_BYTES
+        for delta in self._deltas(start, checkpoint.seq):
+            saved += bytes_of(delta, only) + _RECORD_BYTES
+            if saved > 0:
+                plan = self._from(checkpoint, goal)
+                return plan if plan.obstacle is None else None
+        return None
+
+    def _deltas(self, position: Position, goal: int) -> Iterator[Commit]:
+        """The unbroken chain of deltas from ``position``, as far as the goal at most."""
+        while position.seq < goal:
+            if (position.seq + 1, COMMITS) not in self.records:
+                self._read_ahead(range(position.seq + 1, min(goal, position.seq + _WIDTH) + 1))
+            commit = self._usable(position.seq + 1)
+            if commit is None or not commit.follows(position):
+                return
+            yield commit
+            position = commit.position
+
+    def _seqs_below(self, seq: int, above: int) -> range:
+        """The next that a search for a snapshot will read, from ``seq`` down to a checkpoint."""
+        checkpoints = [other for other in self.listing.checkpoints if other < seq]
+        lowest = max(seq - _WIDTH, above, self.listing.commits[0] - 1, *checkpoints[-1:])
+        return range(seq, lowest, -1)
+
+    def _read_ahead(self, seqs: range) -> None:
+        """A record that the store fails to give now is asked for again when its turn comes."""
+        unread = [seq for seq in seqs if (seq, COMMITS) not in self.records]
+        if len(unread) < 2:
+            return
+        reads = [(functools.partial(self._read, seq, COMMITS), 0) for seq in unread]
+        with contextlib.suppress(StreamError):
+            for seq, record in zip(unread, ahead(reads, _WIDTH), strict=True):
+                self.records[seq, COMMITS] = record
+
+    def _read(self, seq: int, folder: str) -> Commit | FormatError:
+        try:
+            return self._log.record(seq, folder)
+        except FormatError as error:
+            return error
+
+    def _obstacle(self, end: Position | None, goal: int) -> RowDeltaError:
+        """The most telling reason why nothing leads on from ``end``, or no snapshot is there."""
+        if self._rejected:
+            _, error = self._rejected[0]
+            return error
+        if end is not None:
+            following = self.record(end.seq + 1)
+            if isinstance(following, FormatError):
+                return following
+        for listed in self._newest_first(goal):
+            record = self.records.get(listed)
+            if isinstance(record, FormatError):
+                return record  # it may have been the snapshot that is needed
+        if end is None:
+            lacks = f"no snapshot that leads up to seq {goal}"
+        else:
+            lacks = f"neither a delta that follows {end} nor a later snapshot"
+        return FormatError(f"{self._log.url!r} has {lacks}: a commit is missing")

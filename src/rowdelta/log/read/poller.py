@@ -1,0 +1,96 @@
+"""Finds the seq that a reader should go to, at a cost that does not grow with the log."""
+
+import time
+from typing import NamedTuple
+
+from rowdelta.log.format.records import CHECKPOINTS, COMMITS, HINT, Listing, record_seqs
+from rowdelta.log.read import channels
+from rowdelta.log.read.plan import Records
+from rowdelta.log.storage.log import SHORT, Log
+from rowdelta.types import Position
+
+_MAX_LAG = 256  # further behind than this, a listing is a small part of the work
+_MAX_PROBES = 8  # beyond the hint
+_SURVEY_SECONDS = 300  # a takeover that has leapt ahead may have died before it left a hint
+
+
+class Sighting(NamedTuple):
+    """What one look at a log has found.
+
+    Attributes:
+        listing: After a glance, only the seqs from the reader's position on, as they should be.
+        goal: The head, or the channel's seq. It is 0 if there is none yet.
+        records: Those that were read on the way.
+        pointer: The channel's position.
+        complaint: Words for a channel that does not exist.
+    """
+
+    listing: Listing
+    goal: int
+    records: Records
+    pointer: Position | None = None
+    complaint: str | None = None
+
+
+class Lookout:
+    """Watches the head of a log, or one of its channels.
+
+    A glance takes the hint's word for what the log holds. Every record is still checked as it is
+    used, so a wrong hint leads to an error and never to a wrong state. Then ask for a survey.
+    """
+
+    def __init__(self, log: Log, channel: str | None) -> None:
+        self._log = log
+        self._channel = channel
+        self._surveyed = time.monotonic()
+        self._hint: int | None = None  # as of the last glance
+        self._false_hint: int | None = None
+
+    def survey(self) -> Sighting:
+        """List the whole log."""
+        pointer = complaint = None
+        if self._channel is not None:  # before the listing, which then has the channel's seq
+            pointer = channels.position_of(self._log, self._channel)
+            if pointer is None:
+                complaint = channels.missing(self._log, self._channel)
+        listing = self._log.listing()
+        self._surveyed = time.monotonic()
+        if self._hint is not None and self._hint > listing.head:
+            self._false_hint = self._hint
+        if self._channel is None:
+            return Sighting(listing, listing.head, {})
+        return Sighting(listing, 0 if pointer is None else pointer.seq, {}, pointer, complaint)
+
+    def glance(self, position: Position | None) -> Sighting | None:
+        """It takes two calls if nothing is new. None means that a survey is needed."""
+        if position is None or time.monotonic() - self._surveyed > _SURVEY_SECONDS:
+            return None
+        if self._channel is not None:
+            pointer = channels.position_of(self._log, self._channel)
+            return None if pointer is None else self._up_to(pointer.seq, position, {}, pointer)
+        if position.seq <= SHORT:
+            return None
+
+        self._hint = self._log.read_seq(HINT)
+        head = position.seq
+        if self._hint is not None and self._hint != self._false_hint:
+            head = max(head, self._hint)
+        found: Records = {}
+        for _ in range(_MAX_PROBES):  # the hint is written after the record, or not at all
+            following = self._log.record_if_present(head + 1)
+            if following is None:
+                return self._up_to(head, position, found, None)
+            head += 1
+            found[head, COMMITS] = following
+        return None
+
+    def _up_to(
+        self, goal: int, position: Position, records: Records, pointer: Position | None
+    ) -> Sighting | None:
+        lag = goal - position.seq
+        if not 0 <= lag <= _MAX_LAG:
+            return None
+        checkpoints = record_seqs(self._log.names(CHECKPOINTS)) if lag > 1 else []
+        ahead = [seq for seq in checkpoints if position.seq < seq <= goal]
+        listing = Listing(list(range(position.seq, goal + 1)), ahead)
+        return Sighting(listing, goal, records, pointer)

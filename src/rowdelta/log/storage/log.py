@@ -1,0 +1,193 @@
+"""``Log``: reads a store's files as records, and appends records to it."""
+
+import contextlib
+import logging
+from collections.abc import Container, Iterator
+
+from rowdelta.errors import FencedError, FormatError, StreamError, VersionError
+from rowdelta.log.format import records
+from rowdelta.log.format.records import CHECKPOINTS, COMMITS, HINT, Commit, Listing, record_name
+from rowdelta.log.storage.store import StorageOptions, Store, Url, open_store
+
+logger = logging.getLogger(__name__)
+
+SHORT = 16  # up to this seq, listing the commits costs no more than reading one, and tells more
+
+
+class Log:
+    """The records and data files in one store. It keeps no state of its own.
+
+    Reads raise FormatError for a damaged or missing file, and StreamError for a store that is down.
+    Writes raise OSError, so that a caller can retry them.
+    """
+
+    def __init__(self, store: Store) -> None:
+        self.store = store
+        self.url = store.url
+
+    @classmethod
+    def at(cls, url: Url, storage_options: StorageOptions = None) -> "Log":
+        return cls(open_store(url, storage_options))
+
+    def describe(self, name: str) -> str:
+        """A file's full name, quoted for a message."""
+        return repr(f"{self.url.rstrip('/')}/{name}")
+
+    def names(self, folder: str) -> list[str]:
+        with self._reading(folder):
+            return self.store.list(folder)
+
+    def read(self, name: str, limit: int) -> bytes:
+        with self._reading(name):
+            return self.store.read(name, limit)
+
+    def read_at(self, name: str, start: int, limit: int) -> bytes:
+        with self._reading(name):
+            return self.store.read_at(name, start, limit)
+
+    def read_if_present(self, name: str, limit: int) -> bytes | None:
+        with self._reading(name), contextlib.suppress(FileNotFoundError):
+            return self.store.read(name, limit)
+        return None
+
+    def stamp(self, name: str) -> str | None:
+        """Text that changes when the file does, or None if it is missing."""
+        with self._reading(name), contextlib.suppress(FileNotFoundError):
+            return self.store.stamp(name)
+        return None
+
+    def listing(self) -> Listing:
+        commits, checkpoints = self.names(COMMITS), self.names(CHECKPOINTS)
+        return Listing(records.record_seqs(commits), records.record_seqs(checkpoints))
+
+    def nonempty_listing(self) -> Listing:
+        listing = self.listing()
+        if not listing.head:
+            raise FormatError(f"{self.url!r} is not a rowdelta log, or has no commit yet")
+        return listing
+
+    def record(self, seq: int, folder: str = COMMITS) -> Commit:
+        name = record_name(folder, seq)
+        return self._unsealed(self.read(name, records.MAX_RECORD_BYTES), seq, name)
+
+    def record_if_present(self, seq: int) -> Commit | None:
+        name = record_name(COMMITS, seq)
+        data = self.read_if_present(name, records.MAX_RECORD_BYTES)
+        return None if data is None else self._unsealed(data, seq, name)
+
+    def read_seq(self, name: str) -> int | None:
+        """The seq that a small file holds, or None if it is missing or damaged."""
+        text = (self.read_if_present(name, 21) or b"").strip()
+        return int(text) if text.isdigit() else None
+
+    def write_seq(self, name: str, seq: int) -> None:
+        self.store.write(name, b"%020d\n" % seq)
+
+    def leave_hint(self, seq: int) -> None:
+        """Tell readers where the head is. No state that they reach depends on its being true."""
+        if seq <= SHORT:
+            return
+        try:
+            self.write_seq(HINT, seq)
+        except OSError as error:  # the commit stands, and readers find it anyway
+            logger.warning("cannot write %s: %s", self.describe(HINT), error)
+
+    def append(self, commit: Commit, known_runs: Container[str] | None = None) -> None:
+        """Make a seq visible, unless another writer got there first. Safe to repeat.
+
+        A head that is of none of the ``known_runs`` is another writer's too, whatever its seq: the
+        log may have been started anew.
+        """
+        if not self._extend(commit):
+            self._append_to_listed(commit, known_runs)
+        self.leave_hint(commit.seq)
+
+    def add_checkpoint(self, snapshot: Commit) -> None:
+        """Put a snapshot beside the commit that has its seq."""
+        self.store.write(record_name(CHECKPOINTS, snapshot.seq), records.seal(snapshot))
+
+    def _extend(self, commit: Commit) -> bool:
+        """Append a delta without a listing, if all is as usual.
+
+        Retention never keeps the last delta of a run without the commit after it. So while a delta
+        follows a delta that is there, its own seq is free only if no other writer has had it.
+        """
+        if commit.kind != "delta" or commit.seq <= SHORT:
+            return False
+        base = self._readable(commit.seq - 1)
+        if base is None or base.kind != "delta" or base.run_id != commit.base.run_id:
+            return False
+        try:
+            self.store.create(record_name(COMMITS, commit.seq), records.seal(commit))
+        except FileExistsError:
+            return False
+        return True
+
+    def _append_to_listed(self, commit: Commit, known_runs: Container[str] | None) -> None:
+        head = max(records.record_seqs(self.store.list(COMMITS)), default=0)
+        if known_runs is not None and 0 < head < commit.seq:
+            newest = self._readable(head)
+            if newest is not None and newest.run_id not in known_runs:
+                raise self._fenced(head)
+        if commit.kind == "delta" and head < commit.seq - 1:
+            missing = self.describe(record_name(COMMITS, commit.seq - 1))
+            raise FormatError(f"{missing} is missing, so no delta can follow it")
+        if head < commit.seq:
+            with contextlib.suppress(FileExistsError):
+                self.store.create(record_name(COMMITS, commit.seq), records.seal(commit))
+                return
+        rival = self._rival(commit.seq, head)
+        if rival == commit:
+            return  # an earlier attempt went through, though it reported a failure
+        if rival is not None and rival.writer is not None and rival.writer == commit.writer:
+            raise FormatError(
+                f"a write to seq {commit.seq} of {self.url!r} that had failed has landed late, "
+                "so the next commit begins a new run"
+            )
+        raise self._fenced(commit.seq)
+
+    def _fenced(self, seq: int) -> FencedError:
+        return FencedError(
+            f"another writer has taken over {self.url!r} at seq {seq}; a log has one writer"
+        )
+
+    def _readable(self, seq: int) -> Commit | None:
+        """None if the commit's record is damaged, or gone."""
+        name = record_name(COMMITS, seq)
+        try:
+            return records.unseal(self.store.read(name, records.MAX_RECORD_BYTES), name)
+        except (FileNotFoundError, FormatError):
+            return None
+
+    def _rival(self, seq: int, head: int) -> Commit | None:
+        """The commit that stands at ``seq``, if it can be read. Raises if only debris is there."""
+        try:
+            return self.record(seq)
+        except VersionError:
+            return None  # a newer release wrote it
+        except FormatError:
+            self.record(max(head, seq))
+            return None
+
+    def _unsealed(self, data: bytes, seq: int, name: str) -> Commit:
+        commit = records.unseal(data, self.describe(name))
+        if commit.seq != seq:
+            raise FormatError(f"{self.describe(name)} is a duplicate of seq {commit.seq}")
+        return commit
+
+    @contextlib.contextmanager
+    def writing(self) -> Iterator[None]:
+        """For a caller that does not retry: in this block, a failed write is a StreamError."""
+        try:
+            yield
+        except OSError as error:
+            raise StreamError(f"cannot write to {self.url!r}: {error}") from error
+
+    @contextlib.contextmanager
+    def _reading(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except FileNotFoundError as error:
+            raise FormatError(f"{self.describe(name)} is missing") from error
+        except OSError as error:
+            raise StreamError(f"cannot read {self.describe(name)}: {error}") from error

@@ -1,0 +1,30 @@
+"""The programs in a log. Each is stored once, under its checksum."""
+
+from rowdelta.errors import FormatError
+from rowdelta.log.format.records import ProgramFile, checksum, program_name
+from rowdelta.log.storage.log import Log
+
+DEFAULT = "default"  # the name of a program that was given without one
+
+
+def read(log: Log, file: ProgramFile) -> bytes:
+    name = program_name(file)
+    data = log.read(name, file.size + 1)
+    if checksum(data) != file.checksum:
+        raise FormatError(f"{log.describe(name)} is damaged: it fails its checksum")
+    return data
+
+
+def ensure(log: Log, file: ProgramFile, data: bytes) -> None:
+    """Store a program, unless it is there and intact. Raises OSError.
+
+    Call it before a run's first record is created, and again after: until then, retention sees no
+    use for the file.
+    """
+    name = program_name(file)
+    try:
+        if log.store.read(name, file.size + 1) == data:
+            return
+    except FileNotFoundError:
+        pass
+    log.store.write(name, data)

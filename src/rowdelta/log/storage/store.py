@@ -1,0 +1,340 @@
+"""Where a log's files are kept: the ``Store`` protocol, and the stores that a URL can name."""
+
+import contextlib
+import os
+import posixpath
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, Protocol, TypeVar
+
+import fsspec
+from fsspec.archive import AbstractArchiveFileSystem
+from fsspec.asyn import AsyncFileSystem
+from fsspec.implementations.cached import CachingFileSystem
+from fsspec.implementations.dirfs import DirFileSystem
+from fsspec.implementations.local import LocalFileSystem
+from fsspec.implementations.memory import MemoryFileSystem
+
+from rowdelta._utils import atomic, exits, forks, urls
+from rowdelta._utils.arguments import check_path, check_type
+from rowdelta._utils.locks import Mutex
+from rowdelta._utils.redaction import hiding_secrets_of, redacted
+from rowdelta._utils.urls import StorageOptions
+from rowdelta._utils.worker import within
+from rowdelta.errors import ArgumentError, StreamError
+
+Url = str | os.PathLike[str]
+
+_T = TypeVar("_T")
+
+# The packages whose file systems make a file with one conditional request. fsspec's own default
+# looks and then writes, so that two racing writers both succeed.
+_CONDITIONAL_WRITERS = {"s3fs", "gcsfs", "adlfs"}
+
+
+class Store(Protocol):
+    """Files under names such as ``folder/file``. tests/log/test_store.py holds a store to this.
+
+    A file is visible whole or not at all, and is durable and visible to every client once the
+    call that wrote it has returned. Every failure is an OSError. A write that raises may still
+    have happened. ``url`` is for messages, and has a mask in place of any secret.
+    """
+
+    url: str
+
+    @property
+    def creates_exclusively(self) -> bool:
+        """Whether ``create`` can be trusted to pick one of several callers."""
+
+    def list(self, folder: str) -> list[str]:
+        """The names in ``folder``, sorted. A folder that does not exist is empty."""
+
+    def read(self, name: str, limit: int) -> bytes:
+        """The file, or its first ``limit`` bytes. Raises FileNotFoundError."""
+
+    def read_at(self, name: str, start: int, limit: int) -> bytes:
+        """The same, from the byte ``start`` on."""
+
+    def stamp(self, name: str) -> str:
+        """Text that changes when the file does. Raises FileNotFoundError."""
+
+    def write(self, name: str, data: bytes) -> None:
+        """Make the file, or replace it."""
+
+    def create(self, name: str, data: bytes) -> None:
+        """Make the file, or raise FileExistsError. Of several callers at once, one succeeds."""
+
+    def remove(self, name: str) -> None:
+        """Delete the file, if there is one."""
+
+
+def open_store(url: Url, options: StorageOptions = None) -> Store:
+    """The store of a directory or an fsspec URL. Nothing is read or written yet."""
+    check_path("url", url)
+    check_type("storage_options", options, Mapping | None, "a dict")
+    url = os.fspath(url)
+    if not url:
+        raise ArgumentError("url must not be empty")
+    if "://" not in url:  # a plain path stays text: fsspec would read "::" as a chain
+        return LocalStore(url, LocalFileSystem, os.path.abspath(os.path.expanduser(url)))
+    filesystem, root = _connect(url, options or {})
+    if isinstance(filesystem, LocalFileSystem):
+        return LocalStore(redacted(url), LocalFileSystem, root)
+    if isinstance(filesystem, MemoryFileSystem):
+        return MemoryStore(redacted(url), MemoryFileSystem, root)
+    store = FsspecStore(redacted(url), lambda: _connect(url, options or {})[0], root)
+    return store if store.url == url else _StoreWithSecrets(store, url)
+
+
+def address_of(url: Url) -> str:
+    """The same text for the usual spellings of one log's URL. It shows no secret."""
+    url = os.fspath(url).removeprefix("file://")
+    if "://" in url:
+        return redacted(url).rstrip("/")
+    return os.path.realpath(os.path.expanduser(url))
+
+
+def _connect(url: str, options: Mapping[str, Any]) -> tuple[fsspec.AbstractFileSystem, str]:
+    """The file system that holds the log, with no cache in between, and the log's path there.
+
+    A log's files and listings change. Of the layers that a chained URL can put in front of a store,
+    only ``dir::`` passes that on: a cache or an archive goes on showing what it saw first.
+    """
+    layers, _, last = url.rpartition("::")
+    is_chained = "://" in last and bool(layers)
+    if is_chained and layers.partition("://")[0] != "dir":
+        raise _cannot_follow(url)
+    settings = {"use_listings_cache": False, **options}
+    if is_chained:  # fsspec gives an inner layer only the options under its protocol
+        protocol = last.partition("://")[0]
+        settings[protocol] = {"use_listings_cache": False, **options.get(protocol, {})}
+    filesystem, root = urls.resolve(url, settings)
+    if isinstance(filesystem, DirFileSystem):
+        filesystem, root = filesystem.fs, posixpath.join(filesystem.path, root.lstrip("/"))
+    if isinstance(filesystem, CachingFileSystem | AbstractArchiveFileSystem):
+        raise _cannot_follow(url)
+    if isinstance(filesystem, AsyncFileSystem) and not filesystem.asynchronous:
+        exits.keep_usable(filesystem.loop)
+    return filesystem, root
+
+
+def _cannot_follow(url: str) -> ArgumentError:
+    return ArgumentError(
+        f"{redacted(url)!r} puts a cache or an archive in front of the log, which would hide new "
+        "commits; give the URL of the store itself"
+    )
+
+
+class FsspecStore:
+    """An object store such as S3, whose own writes are atomic and can be conditional.
+
+    A forked child calls ``connect`` again, since a client's threads and sockets are the parent's.
+    """
+
+    def __init__(
+        self, url: str, connect: Callable[[], fsspec.AbstractFileSystem], root: str
+    ) -> None:
+        self.url = url
+        self._connect = connect
+        self._root = root.rstrip("/")
+        self._client: fsspec.AbstractFileSystem | None = connect()
+        forks.watch(self)
+
+    @property
+    def creates_exclusively(self) -> bool:
+        packages = {cls.__module__.partition(".")[0] for cls in type(self._filesystem).__mro__}
+        return not packages.isdisjoint(_CONDITIONAL_WRITERS)
+
+    def list(self, folder: str) -> list[str]:
+        try:
+            with _as_os_errors():
+                paths = self._filesystem.ls(self._path(folder), detail=False)
+        except FileNotFoundError as error:
+            if type(error.__cause__).__name__ == "NoSuchBucket":  # no writer would make one
+                raise OSError(str(error)) from error
+            return []
+        return sorted(path.rstrip("/").rpartition("/")[2] for path in paths)
+
+    def read(self, name: str, limit: int) -> bytes:
+        return self._read(self._path(name), 0, limit)
+
+    def read_at(self, name: str, start: int, limit: int) -> bytes:
+        return self._read(self._path(name), start, limit)
+
+    def stamp(self, name: str) -> str:
+        with _as_os_errors():
+            return self._filesystem.ukey(self._path(name))
+
+    def write(self, name: str, data: bytes) -> None:
+        with _as_os_errors():
+            self._filesystem.pipe_file(self._path(name), data, mode="overwrite")
+
+    def create(self, name: str, data: bytes) -> None:
+        path = self._path(name)
+        with _as_os_errors():
+            try:
+                self._filesystem.pipe_file(path, data, mode="create")
+            except OSError as error:  # s3fs reports a failed precondition as an invalid argument
+                if self._filesystem.exists(path):
+                    raise FileExistsError(path) from error
+                raise
+
+    def remove(self, name: str) -> None:
+        with contextlib.suppress(FileNotFoundError), _as_os_errors():
+            self._filesystem.rm_file(self._path(name))
+
+    def after_fork(self) -> None:
+        self._client = None
+
+    @property
+    def _filesystem(self) -> fsspec.AbstractFileSystem:
+        if self._client is None:
+            self._client = self._connect()
+        return self._client
+
+    def _path(self, name: str) -> str:
+        return f"{self._root}/{name}"
+
+    def _read(self, path: str, start: int, limit: int) -> bytes:
+        """It takes one request. Servers refuse a range that is empty, or beyond the end."""
+        with _as_os_errors():
+            try:
+                data = self._filesystem.cat_file(path, start=start, end=start + max(limit, 1))
+            except FileNotFoundError:
+                raise
+            except Exception:
+                if self._filesystem.size(path) > start:
+                    raise
+                return b""
+        return data[:limit]
+
+
+class LocalStore(FsspecStore):
+    """A directory. fsspec's local writes are visible before they finish, so these are our own."""
+
+    creates_exclusively = True
+
+    def write(self, name: str, data: bytes) -> None:
+        self._put(name, data, exclusive=False)
+
+    def create(self, name: str, data: bytes) -> None:
+        self._put(name, data, exclusive=True)
+
+    def _read(self, path: str, start: int, limit: int) -> bytes:
+        with _as_os_errors(), open(path, "rb") as file:
+            rest = max(0, os.fstat(file.fileno()).st_size - start)
+            file.seek(start)
+            return file.read(min(limit, rest))  # it allocates as much as it is asked for
+
+    def _put(self, name: str, data: bytes, exclusive: bool) -> None:
+        path = Path(self._path(name))
+        if not path.parent.is_dir():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            atomic.sync_folder(path.parent.parent)
+        with atomic.writing(path, exclusive=exclusive) as temporary:
+            temporary.write_bytes(data)
+
+
+class MemoryStore(FsspecStore):
+    """``memory://``, within one process.
+
+    Racers need a lock: fsspec checks and then writes, and fails to list a file as it is removed.
+    """
+
+    creates_exclusively = True
+    _lock = Mutex("a memory:// log", StreamError)
+
+    def list(self, folder: str) -> list[str]:
+        return self._lock.run(super().list, folder)
+
+    def create(self, name: str, data: bytes) -> None:
+        self._lock.run(self._create, name, data)
+
+    def remove(self, name: str) -> None:
+        self._lock.run(super().remove, name)
+
+    def after_fork(self) -> None:
+        def refuse() -> fsspec.AbstractFileSystem:
+            raise OSError("a memory:// log stays in the parent when a process forks")
+
+        self._client = None
+        self._connect = refuse
+
+    def _create(self, name: str, data: bytes) -> None:
+        """fsspec's own check goes through every file in memory."""
+        if self._filesystem.isfile(self._path(name)):
+            raise FileExistsError(self._path(name))
+        super().write(name, data)
+
+
+class WatchedStore:
+    """Another store, and a function that is called whenever it has answered.
+
+    With a ``timeout``, a call that takes longer raises. That suits readers only: a write that was
+    given up on might still land.
+    """
+
+    def __init__(
+        self, store: Store, on_answer: Callable[[], None], timeout: float | None = None
+    ) -> None:
+        self.timeout = timeout
+        self.url = store.url
+        self._store = store
+        self._on_answer = on_answer
+
+    @property
+    def creates_exclusively(self) -> bool:
+        return self._store.creates_exclusively
+
+    def list(self, folder: str) -> list[str]:
+        return self._ask(self._store.list, folder)
+
+    def read(self, name: str, limit: int) -> bytes:
+        return self._ask(self._store.read, name, limit)
+
+    def read_at(self, name: str, start: int, limit: int) -> bytes:
+        return self._ask(self._store.read_at, name, start, limit)
+
+    def stamp(self, name: str) -> str:
+        return self._ask(self._store.stamp, name)
+
+    def write(self, name: str, data: bytes) -> None:
+        self._ask(self._store.write, name, data)
+
+    def create(self, name: str, data: bytes) -> None:
+        self._ask(self._store.create, name, data)
+
+    def remove(self, name: str) -> None:
+        self._ask(self._store.remove, name)
+
+    def _ask(self, method: Callable[..., _T], *args: object) -> _T:
+        try:
+            if self.timeout is None:
+                return method(*args)
+            late = TimeoutError(f"the store has made no progress for {self.timeout:g} s")
+            return within(self.timeout, lambda: method(*args), late)
+        finally:
+            self._on_answer()
+
+
+class _StoreWithSecrets(WatchedStore):
+    """A store whose URL has a password or a signature, which its errors must not show."""
+
+    def __init__(self, store: Store, secret_url: str) -> None:
+        super().__init__(store, on_answer=lambda: None)
+        self._secret_url = secret_url
+
+    def _ask(self, method: Callable[..., _T], *args: object) -> _T:
+        with hiding_secrets_of(self._secret_url):
+            return method(*args)
+
+
+@contextlib.contextmanager
+def _as_os_errors() -> Iterator[None]:
+    """Each client library has errors of its own."""
+    try:
+        yield
+    except OSError:
+        raise
+    except Exception as error:
+        raise OSError(f"{type(error).__name__}: {error}") from error

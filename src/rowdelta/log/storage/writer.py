@@ -1,0 +1,101 @@
+"""Packs rows and dense tensors into a log's data files."""
+
+import contextlib
+import uuid
+
+from torch import Tensor
+
+from rowdelta.errors import StreamError
+from rowdelta.log.format import codec, safetensors_index
+from rowdelta.log.format.records import MAX_FILE_BYTES, DataFile, Extent, Index, checksum, data_name
+from rowdelta.log.storage.store import Store
+from rowdelta.types import TableRows
+
+FILE_BYTES = 32 << 20
+
+_HEADER_ROOM = 1 << 20
+
+
+def chunk_rows(dim: int, file_bytes: int) -> int:
+    """Rows per chunk. It depends on the table alone, so column shards get the same chunks."""
+    return max(1, int(file_bytes) // (4 * dim + 16))
+
+
+class PartWriter:
+    """Writes one rank's part of one commit, in files of about ``file_bytes``.
+
+    The files mean nothing until a record names them. A call that raised OSError can be repeated.
+    ``label`` becomes part of their names.
+    """
+
+    def __init__(
+        self, store: Store, header: codec.FileHeader, file_bytes: int = FILE_BYTES, label: str = ""
+    ) -> None:
+        self.is_finished = False
+        self._store = store
+        self._header = header
+        self._file_bytes = file_bytes
+        self._token = label + uuid.uuid4().hex[:12]  # tells it from other ranks and attempts
+        self._files: list[DataFile] = []
+        # The contents of the next file.
+        self._tables: dict[str, TableRows] = {}
+        self._dense: dict[str, Tensor] = {}
+        self._nbytes = 0
+
+    def write(self, table: str, rows: TableRows) -> None:
+        if table in self._tables or self._nbytes + rows.nbytes > self._file_bytes:
+            self._end_file()
+        self._tables[table] = rows
+        self._nbytes += rows.nbytes
+
+    def write_dense(self, name: str, tensor: Tensor) -> None:
+        if not safetensors_index.can_hold(tensor.dtype):
+            raise StreamError(f"the dense tensor {name!r} is {tensor.dtype}, which no log can hold")
+        if tensor.nbytes > MAX_FILE_BYTES - _HEADER_ROOM:
+            raise StreamError(f"the dense tensor {name!r} exceeds the 4 GiB limit of a data file")
+        if self._nbytes + tensor.nbytes > self._file_bytes:
+            self._end_file()
+        self._dense[name] = tensor
+        self._nbytes += tensor.nbytes
+
+    def finish(self) -> list[DataFile]:
+        """The part's files, once all are durable."""
+        self._end_file()
+        self.is_finished = True
+        return self._files
+
+    def discard(self) -> None:
+        """Delete the files of an unfinished part. A record may name those of a finished one."""
+        if not self.is_finished:
+            self.delete()
+
+    def delete(self) -> None:
+        """Delete its files, for a caller who knows that no record names them."""
+        with contextlib.suppress(OSError):  # retention deletes whatever stays
+            for file in self._files:
+                self._store.remove(data_name(file))
+
+    def _end_file(self) -> None:
+        if not self._tables and not self._dense:
+            return
+        data = codec.encode(self._header, self._tables, self._dense)
+        name = f"{self._header.seq:020d}-{self._token}-{len(self._files):05d}.safetensors"
+        index = self._index_of(data)
+        count = sum(extent.rows for extent in index.tables.values())
+        file = DataFile(name, len(data), checksum(data), count, index)
+        self._store.write(data_name(file), data)
+        self._files.append(file)
+        self._tables, self._dense, self._nbytes = {}, {}, 0
+
+    def _index_of(self, data: bytes) -> Index:
+        head = data[: safetensors_index.head_size(data)]
+        tables = {fqn: _extent(rows) for fqn, rows in self._tables.items() if len(rows.ids)}
+        dense = {name: tensor.nbytes for name, tensor in self._dense.items()}
+        return Index(len(head), checksum(head), tables, dense)
+
+
+def _extent(rows: TableRows) -> Extent:
+    """A row counts where its first column is."""
+    ids = rows.ids.numpy()
+    count = len(ids) if rows.has_first_column else 0
+    return Extent(count, rows.nbytes, int(ids.min()), int(ids.max()))

@@ -1,0 +1,162 @@
+"""Managed-collision maps, seen as one thing: which raw id owns each row."""
+
+import abc
+import functools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torchrec import JaggedTensor
+
+from rowdelta._compat import torch_nn, torchrec_modules
+from rowdelta.kernels.sorted_pairs import Pairs
+from rowdelta.model.storage import sorted_entries
+from rowdelta.specs import IdMapSpec, qualname
+
+
+class Footprint(NamedTuple):
+    """What a write changes: these rows of a tensor, or else all of it."""
+
+    tensor: Tensor
+    rows: Tensor | None = None
+
+
+class Assignment(NamedTuple):
+    """Gives rows their new owners, without a sync. It is safe to repeat, even if cut short."""
+
+    write: Callable[[], None]
+    footprints: Sequence[Footprint] = ()
+
+    def __call__(self) -> None:
+        self.write()
+
+
+class IdMap(abc.ABC):
+    """A view of a module's buffers, so it also works on the bare modules of a loaded program."""
+
+    UNOWNED: int
+
+    def __init__(self, module: nn.Module, row_offset: int) -> None:
+        self.module = module
+        self.row_offset = row_offset
+
+    @property
+    def in_graph(self) -> bool:
+        """Whether the module is bare, and an exported graph does its lookups."""
+        return not hasattr(self.module, "remap")
+
+    @property
+    @abc.abstractmethod
+    def device(self) -> torch.device: ...
+
+    @abc.abstractmethod
+    def owners(self) -> Tensor:
+        """The raw id of each local row, or ``UNOWNED``. Callers must not write to it."""
+
+    @abc.abstractmethod
+    def prepare(self, rows: Tensor, raw_ids: Tensor) -> Assignment:
+        """Get ready to give the local ``rows`` to ``raw_ids``, both on ``device``, without a sync.
+
+        It only reads, so lookups may run meanwhile. Nothing else may write to the map until the
+        result has been called.
+        """
+
+    def rows_of(self, ids: Tensor) -> Tensor:
+        """The local rows that these input ids own, padded with -1. It changes nothing."""
+        if preprocess := getattr(self.module, "preprocess", None):
+            one_bag = JaggedTensor(ids, lengths=ids.new_full([1], len(ids)))
+            ids = preprocess({"ids": one_bag})["ids"].values()
+        owners = self.owners()
+        if not len(ids):
+            return ids
+        ascending = ids.to(owners.device).sort().values  # torch.isin would sync
+        nearest = torch.searchsorted(ascending, owners.contiguous()).clamp(max=len(ids) - 1)
+        is_owned = (ascending[nearest] == owners) & (owners != self.UNOWNED)
+        return torch.where(is_owned, torch.arange(len(owners), device=owners.device), -1)
+
+
+class SortedIdMap(IdMap):
+    """MCH keeps raw ids sorted beside their rows, so an entry's position says nothing."""
+
+    UNOWNED = torch.iinfo(torch.int64).max
+
+    @property
+    def device(self) -> torch.device:
+        raw_ids, _ = torchrec_modules.mch_entries(self.module)
+        return raw_ids.device
+
+    def owners(self) -> Tensor:
+        raw_ids, rows = torchrec_modules.mch_entries(self.module)
+        if not raw_ids.is_cpu:
+            return torch.empty_like(raw_ids).index_copy_(0, rows - self.row_offset, raw_ids)
+        owners = sorted_entries.by_row(Pairs(raw_ids.numpy(), rows.numpy()), self.row_offset)
+        return torch.from_numpy(owners)
+
+    def prepare(self, rows: Tensor, raw_ids: Tensor) -> Assignment:
+        moved = self._rearrangement(rows + self.row_offset, raw_ids)
+        if moved is None:
+            return Assignment(lambda: None)
+        places = slice(moved.start, moved.start + len(moved.sources))
+        targets = [entries[places] for entries in torchrec_modules.mch_entries(self.module)]
+        values = [moved.raw_ids, moved.rows]
+        for statistic in torchrec_modules.mch_statistics(self.module):
+            if statistic.is_cpu and not statistic[places].numpy().any():  # it has never trained
+                continue
+            targets.append(statistic[places])
+            values.append(statistic.index_select(0, moved.sources))
+        # In one call: the map would be garbled for good if only some were written.
+        write = functools.partial(torch_nn.copy_all, targets, values)
+        return Assignment(write, [Footprint(target) for target in targets])
+
+    def _rearrangement(self, rows: Tensor, raw_ids: Tensor) -> sorted_entries.Rearrangement | None:
+        sorted_ids, sorted_rows = torchrec_modules.mch_entries(self.module)
+        if not sorted_ids.is_cpu:  # a GPU sorts sooner than it says what has changed
+            return sorted_entries.by_sorting(
+                sorted_ids, sorted_rows, self.row_offset, raw_ids, rows
+            )
+        entries = Pairs(sorted_ids.numpy(), sorted_rows.numpy())
+        return sorted_entries.on_host(
+            entries, self.row_offset, Pairs(raw_ids.numpy(), rows.numpy())
+        )
+
+
+class HashedIdMap(IdMap):
+    """HashZch is an open-addressing table whose slot is the row."""
+
+    UNOWNED = -1
+
+    @property
+    def device(self) -> torch.device:
+        return self.owners().device
+
+    def owners(self) -> Tensor:
+        return torchrec_modules.hash_identities(self.module).detach()[:, 0]
+
+    def prepare(self, rows: Tensor, raw_ids: Tensor) -> Assignment:
+        def assign() -> None:
+            self.owners()[rows] = raw_ids
+
+        return Assignment(assign, [Footprint(self.owners(), rows)])
+
+
+KINDS: dict[str, type[IdMap]] = {"sorted": SortedIdMap, "hashed": HashedIdMap}
+
+
+def describe(module: nn.Module) -> IdMapSpec | None:
+    if torchrec_modules.is_mch(module):
+        return IdMapSpec("sorted", qualname(type(module)))
+    if torchrec_modules.is_hash_zch(module):
+        return IdMapSpec("hashed", qualname(type(module)))
+    return None
+
+
+def locate(fqn: str) -> str | None:
+    """Where the managed-collision module of the table ``fqn`` is, if it has one."""
+    parts = fqn.split(".")
+    if len(parts) < 3:
+        return None
+    *wrapper, collection, _container, name = parts
+    if collection != torchrec_modules.MC_TABLES:
+        return None
+    return ".".join([*wrapper, torchrec_modules.MC_COLLECTION, torchrec_modules.MC_MODULES, name])

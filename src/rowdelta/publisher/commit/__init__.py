@@ -1,0 +1,1 @@
+"""Makes commits durable and visible, on background threads."""

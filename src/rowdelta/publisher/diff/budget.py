@@ -1,0 +1,38 @@
+"""Turns a Publisher's ``max_bytes`` into a budget for rows."""
+
+from dataclasses import replace
+
+from torch import nn
+
+from rowdelta.errors import ArgumentError
+from rowdelta.log.format import codec
+from rowdelta.log.format.records import Wire
+from rowdelta.model.view import ModelView
+from rowdelta.tracking.top_k import Selection
+
+# Upper bounds on what a data file's header spends, besides names: on itself, on each table, and on
+# each dense tensor.
+_HEADER_BYTES, _TABLE_HEADER_BYTES, _DENSE_HEADER_BYTES = 288, 512, 176
+
+
+def with_costs(selection: Selection, view: ModelView, tracked: list[str], wire: Wire) -> Selection:
+    """The selection, with each row's size, and its budget less what a delta needs besides."""
+    if selection.max_bytes is None:
+        return selection
+    row_bytes = {
+        fqn: codec.row_bytes(table.spec.dim, table.dtype.itemsize, wire, table.id_map is not None)
+        for fqn, table in view.tables.items()
+    }
+    header = _HEADER_BYTES + sum(len(fqn) + _TABLE_HEADER_BYTES for fqn in tracked)
+    fixed = header * view.num_ranks
+    for name, getter in view.dense.items():
+        tensor = getter()
+        is_frozen = isinstance(tensor, nn.Parameter) and not tensor.requires_grad
+        if not is_frozen:
+            fixed += tensor.nbytes + len(name) + _DENSE_HEADER_BYTES
+    if selection.max_bytes < fixed + max(row_bytes.values()):
+        raise ArgumentError(
+            f"max_bytes={selection.max_bytes} leaves no room for a row: dense state and "
+            f"headers take up to {fixed} bytes of each delta"
+        )
+    return replace(selection, max_bytes=selection.max_bytes - fixed, row_bytes=row_bytes)

@@ -1,0 +1,71 @@
+"""A replica for a process that is meant to stay up, and so waits for its log."""
+
+import logging
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from rowdelta._utils.redaction import redacted
+from rowdelta.errors import StreamError
+from rowdelta.replica.replica import Replica
+from rowdelta.replica.shared.folder import DeletedError
+
+logger = logging.getLogger(__name__)
+
+_RETRY_SECONDS = 2.0
+
+
+@dataclass(frozen=True)
+class Subscription:
+    """The arguments of ``Replica.open``, and the interval of ``follow``."""
+
+    url: str = field(repr=False)  # it may hold a password
+    program: str | None
+    device: str | None
+    shared: str | None
+    channel: str | None
+    timeout: float
+    allow_native: bool
+    allow_pickle: bool
+    interval: float
+    allow_ops: tuple[str, ...] = ()
+
+    @property
+    def waiting(self) -> str:
+        """What ``open`` is doing until it returns."""
+        commit = "a commit" if self.channel is None else f"a commit on channel {self.channel!r}"
+        return f"waiting for {commit} of {redacted(self.url)!r}, or applying it"
+
+    def open(self, num_runners: int, on_failure: Callable[[str], None]) -> Replica:
+        """It tries for as long as the log is empty or out of reach, and raises any other error."""
+        logger.info("%s", self.waiting)
+        reported = None
+        while True:
+            try:
+                return self._open(num_runners)
+            except StreamError as error:
+                reason = str(error)
+            if reason != reported:
+                logger.warning("%s; trying again", reason)
+            on_failure(reason)
+            reported = reason
+            time.sleep(_RETRY_SECONDS)
+
+    def _open(self, num_runners: int) -> Replica:
+        return Replica.open(
+            self.url,
+            self.program,
+            self.device,
+            self.shared,
+            self.channel,
+            self.timeout,
+            allow_native=self.allow_native,
+            allow_pickle=self.allow_pickle,
+            allow_ops=self.allow_ops,
+            num_runners=num_runners,
+        )
+
+
+def needs_reopening(replica: Replica) -> bool:
+    """Whether a follower has found its shared directory deleted."""
+    return isinstance(replica.status.last_error, DeletedError)

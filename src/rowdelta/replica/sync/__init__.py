@@ -1,0 +1,1 @@
+"""Brings a replica's model up to date with the log."""

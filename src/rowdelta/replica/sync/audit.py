@@ -1,0 +1,113 @@
+"""Compares a replica's target with the digests of the commit that it is at."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rowdelta._utils.ranks import Ranks
+from rowdelta.delta.binding import bind
+from rowdelta.delta.reading import fetch_tensors, visit_hashes
+from rowdelta.errors import AuditError
+from rowdelta.kernels import transfer
+from rowdelta.log.format import digests
+from rowdelta.log.format.records import Digest, Digests, digests_after
+from rowdelta.log.read.plan import Planner
+from rowdelta.log.storage.log import Log
+from rowdelta.model.storage.tables import Table
+from rowdelta.model.view import ModelView
+from rowdelta.replica.sync.served_model import Seat
+from rowdelta.types import dtype_name, dtype_named
+
+
+def differing_names(
+    log: Log, seat: Seat, ranks: Ranks, on_progress: Callable[[], None]
+) -> list[str]:
+    """The tables and dense tensors that differ on any rank. Nothing may write to them meanwhile."""
+    view, logged = ranks.everywhere(lambda: _view_and_digests(log, seat))
+    ranks.run(lambda: _check_auditable(view, logged))
+    view.flush_caches()
+    differing, shares = set(), {}
+    for fqn, share in _table_digests(view, on_progress).items():
+        if view.tables[fqn].sharded:
+            shares[fqn] = share
+        elif share.hash != logged.tables[fqn].hash:
+            differing.add(fqn)
+    dense = {name: getter().detach() for name, getter in view.dense.items()}
+    for name, tensor in transfer.run(fetch_tensors(dense)).items():
+        if not _matches(tensor, logged.dense[name]):
+            differing.add(name)
+
+    by_rank = ranks.gather((differing, Digests(shares, {})))
+    differing = differing.union(*(theirs for theirs, _ in by_rank))
+    for fqn, whole in digests.combine(shares for _, shares in by_rank).tables.items():
+        if whole.hash != logged.tables[fqn].hash:
+            differing.add(fqn)
+    return sorted(differing)
+
+
+def _view_and_digests(log: Log, seat: Seat) -> tuple[ModelView, Digests]:
+    """The digests have the target's names."""
+    position = seat.target.position
+    if position is None or seat.target.is_torn:
+        raise AuditError("the target cannot be audited before a commit is applied")
+    commit = seat.commit_at(position) or log.record(position.seq)
+    if commit.position != position:
+        raise AuditError(f"the target cannot be audited: the log does not hold {position}")
+    logged = seat.digests_at(position)
+    if logged is None and commit.digests is not None:  # a delta has only those that it changes
+        logged = digests_after(Planner(log, log.listing()).way_to(position.seq))
+    if logged is None:
+        raise AuditError(
+            f"the target cannot be audited: seq {position.seq} is in log format 1, which has "
+            "no digests. Upgrade the trainer."
+        )
+    view, projection = bind(log, commit, seat.target)
+    return view, projection.digests(logged)
+
+
+def _check_auditable(view: ModelView, logged: Digests) -> None:
+    missing = (view.tables.keys() - logged.tables.keys()) | (
+        view.dense.keys() - logged.dense.keys()
+    )
+    if missing:
+        raise AuditError(f"the target cannot be audited: the log has no digest of {min(missing)!r}")
+    for fqn, table in view.tables.items():
+        if table.is_quantized:
+            raise AuditError(f"the target cannot be audited: table {fqn!r} is quantized")
+        if table.shards:
+            _check_precision(f"table {fqn!r}", table.dtype, logged.tables[fqn])
+    for name, getter in view.dense.items():
+        _check_precision(f"tensor {name!r}", getter().dtype, logged.dense[name])
+
+
+def _check_precision(what: str, dtype: torch.dtype, logged: Digest) -> None:
+    theirs = dtype_named(logged.dtype)
+    same_kind = dtype.is_floating_point == theirs.is_floating_point
+    if dtype != theirs and not (same_kind and dtype.itemsize > theirs.itemsize):
+        raise AuditError(
+            f"the target cannot be audited: {what} is {dtype_name(dtype)}, which has too low a "
+            f"precision for the log's {logged.dtype}"
+        )
+
+
+def _table_digests(view: ModelView, on_progress: Callable[[], None]) -> dict[str, Digest]:
+    totals = dict.fromkeys(view.tables, 0)
+
+    def visit(table: Table, ids: np.ndarray, hashes: np.ndarray) -> None:
+        totals[table.fqn] += int(hashes.sum())
+        on_progress()
+
+    wanted = [(table, range(table.local_rows)) for table in view.tables.values()]
+    transfer.run(visit_hashes(wanted, visit))
+    return {fqn: digests.table_digest(view.tables[fqn].dtype, totals[fqn]) for fqn in totals}
+
+
+def _matches(tensor: Tensor, logged: Digest) -> bool:
+    as_logged = tensor.to(dtype_named(logged.dtype))
+    if as_logged.dtype != tensor.dtype:
+        survives_the_cast = (as_logged.to(tensor.dtype) == tensor) | tensor.isnan()
+        if not survives_the_cast.all():
+            return False
+    return digests.dense_digest(as_logged).hash == logged.hash

@@ -1,0 +1,98 @@
+"""Tells a replica's ``on_commit`` of every commit, in order, and at least once."""
+
+import logging
+from collections.abc import Callable
+
+from rowdelta.delta.apply import Target
+from rowdelta.delta.binding import bind
+from rowdelta.log.format.projection import Projection
+from rowdelta.log.format.records import Commit
+from rowdelta.log.read.downloads import download
+from rowdelta.log.read.feed import Feed, Source
+from rowdelta.log.read.plan import Planner
+from rowdelta.log.read.staging import StreamedCommit
+from rowdelta.log.storage.log import Log
+from rowdelta.types import Delta, Position
+
+logger = logging.getLogger(__name__)
+
+OnCommit = Callable[[Delta], object]
+
+
+class Listener:
+    """It has a position of its own, which is usually the target's.
+
+    If the callback raises, the target goes on without it, and a later sync reads what it has missed
+    from the log again. So a broken feed neither holds up serving nor gets a gap.
+
+    Args:
+        position: The target's, before its first sync.
+    """
+
+    def __init__(
+        self,
+        callback: OnCommit | None,
+        position: Position | None,
+        log: Log,
+        on_progress: Callable[[], None],
+    ) -> None:
+        self.is_calling = False  # the thread that syncs is inside the callback
+        self._callback = callback
+        self._position = position
+        self._log = log
+        self._feed = Feed(log, position, may_fetch=True)
+        self._on_progress = on_progress
+        self._error: Exception | None = None  # of the callback, in this sync
+
+    @property
+    def is_listening(self) -> bool:
+        return self._callback is not None
+
+    def tell(self, commit: Commit, source: Source, projection: Projection) -> None:
+        """Pass on a commit that has just become visible, unless it would come out of turn."""
+        is_next = commit.kind == "snapshot" or commit.follows(self._position)
+        if not self.is_listening or self._error is not None or not is_next:
+            return
+        try:
+            self._deliver(commit, source, projection)
+        except Exception as error:
+            logger.warning("%r: on_commit fails at seq %d: %r", self._log.url, commit.seq, error)
+            self._error = error
+
+    def settle(self, target: Target) -> None:
+        """At the end of a sync: raise what the callback has raised, or make up for the past."""
+        error, self._error = self._error, None
+        if error is not None:
+            raise error
+        goal, start = target.position, self._position
+        if not self.is_listening or goal is None or target.is_torn or goal == start:
+            return
+        if start is not None and start.seq >= goal.seq:
+            start = None
+        planner = Planner(self._log, self._log.listing())
+        plan = planner.plan(goal.seq, start)
+        if plan.obstacle is not None:
+            raise plan.obstacle
+        _, projection = bind(self._log, plan.commits[0], target)
+        downloads = download(self._log, plan.commits, projection.portion)
+        for commit, files in zip(plan.commits, downloads, strict=True):
+            source = StreamedCommit(self._log, commit, projection.source, projection.portion, files)
+            self._deliver(commit, source, projection)
+
+    def _deliver(self, commit: Commit, source: Source, projection: Projection) -> None:
+        if commit.kind == "snapshot":  # after a part of one, only a snapshot leads on
+            self._position = None
+        for delta in self._feed.deltas(commit, source, projection):
+            self._call(delta)
+            self._on_progress()
+        self._position = commit.position
+
+    def _call(self, delta: Delta) -> None:
+        assert self._callback is not None
+        try:
+            self.is_calling = True
+            self._callback(delta)
+            self.is_calling = False
+        except BaseException:
+            self.is_calling = False
+            raise

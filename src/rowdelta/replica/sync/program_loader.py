@@ -1,0 +1,114 @@
+"""Turns the programs in a log into blank targets, for a replica that was opened from a URL."""
+
+import functools
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+from rowdelta.delta.apply import Target
+from rowdelta.delta.naming import Naming
+from rowdelta.errors import ArgumentError, FormatError, RowDeltaError, StreamError
+from rowdelta.ir.deploy.builder import Builder
+from rowdelta.ir.runtime.program import Program
+from rowdelta.log.format.records import Commit, ProgramFile, program_name
+from rowdelta.log.storage import programs
+from rowdelta.log.storage.log import Log
+
+_RETRY_SECONDS = 60  # the cause may have been a lack of memory
+
+
+class _Failure(NamedTuple):
+    """Why a program did not load. It holds no exception, whose frames would hold tables."""
+
+    file: ProgramFile
+    stamp: str | None
+    time: float
+    kind: type[RowDeltaError]
+    message: str
+
+
+class Workshop:
+    """It loads each program once, and does not try one that has failed again at every poll.
+
+    Args:
+        name: Of the program to serve. None means the only one, or the default.
+        load: Makes a Builder of a file's bytes and its description.
+    """
+
+    def __init__(self, log: Log, name: str | None, load: Callable[[bytes, str], Builder]) -> None:
+        self._log = log
+        self._name = name
+        self._load = load
+        self._picked: str | None = None  # while the choice was clear
+        self._loaded: tuple[ProgramFile, Builder] | None = None
+        self._failure: _Failure | None = None
+
+    def named_by(self, commit: Commit) -> ProgramFile | None:
+        """The program that serves a commit's state. None if the commit has none to offer."""
+        if self._name is not None:
+            return commit.programs.get(self._name)
+        if len(commit.programs) == 1:
+            (self._picked,) = commit.programs
+        elif self._picked not in commit.programs and programs.DEFAULT in commit.programs:
+            self._picked = programs.DEFAULT
+        return None if self._picked is None else commit.programs.get(self._picked)
+
+    def required_by(self, commit: Commit) -> ProgramFile:
+        """The same, but it raises where there is none."""
+        file = self.named_by(commit)
+        if file is not None:
+            return file
+        where = f"seq {commit.seq} of {self._log.url!r}"
+        if not commit.programs:
+            raise FormatError(
+                f"{where} has no program. Pass program= to the Publisher, or bring a target to "
+                "Replica(target, url)."
+            )
+        names = sorted(commit.programs)
+        if self._name is None:
+            raise ArgumentError(f"{where} has the programs {names}; pick one with program=")
+        raise ArgumentError(f"{where} has no program {self._name!r}; it has {names}")
+
+    def build(
+        self, file: ProgramFile, furnish: Callable[[Builder], Program] = Builder.build
+    ) -> Target:
+        """A target that refuses requests until it is filled. ``furnish`` gives it its memory."""
+        self._check_failure(file)
+        stamp = self._log.stamp(program_name(file))
+        try:
+            read = functools.partial(programs.read, self._log, file)
+            builder = self.builder(file, read, self._log.describe(program_name(file)))
+            return target_of(furnish(builder), file)
+        except StreamError:
+            raise
+        except Exception as error:
+            kind, message = _as_ours(error)
+            self._failure = _Failure(file, stamp, time.monotonic(), kind, message)
+            raise kind(message) from error
+
+    def builder(self, file: ProgramFile, read: Callable[[], bytes], source: str) -> Builder:
+        """``read`` is called unless it was the last one to be loaded."""
+        loaded = self._loaded
+        if loaded is None or loaded[0] != file:
+            loaded = self._loaded = file, self._load(read(), source)
+        return loaded[1]
+
+    def _check_failure(self, file: ProgramFile) -> None:
+        failure = self._failure
+        if failure is None or failure.file != file:
+            return
+        is_recent = time.monotonic() - failure.time < _RETRY_SECONDS
+        if is_recent and self._log.stamp(program_name(file)) == failure.stamp:
+            raise failure.kind(failure.message)
+
+
+def target_of(program: Program, file: ProgramFile) -> Target:
+    prefix = f"{file.prefix.rstrip('.')}."
+    rename = {prefix: ""} if file.prefix else None
+    return Target(program, Naming.of(rename, subset=True), file)
+
+
+def _as_ours(error: Exception) -> tuple[type[RowDeltaError], str]:
+    if isinstance(error, RowDeltaError):
+        return type(error), str(error)
+    return FormatError, f"{type(error).__name__}: {error}"

@@ -1,0 +1,1 @@
+"""Inference on a replica, independent of the transport."""

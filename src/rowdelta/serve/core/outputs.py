@@ -1,0 +1,78 @@
+"""Names what a program returns as flat tensors.
+
+A lone tensor is ``output``. Otherwise each is named by its path, and a KeyedTensor gives one for
+each key of its columns.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torchrec import KeyedTensor
+
+from rowdelta._compat.torch_export import pytree
+from rowdelta._compat.torchrec_keyed import key_dim_in
+from rowdelta.errors import ExportError
+from rowdelta.ir.inputs import naming
+from rowdelta.ir.inputs.signature import Slot
+from rowdelta.kernels import transfer
+from rowdelta.serve.core.inputs import NUMBER
+
+_ROOT = "output"
+
+
+class _Part(NamedTuple):
+    """A leaf of the result, or some of its columns."""
+
+    slot: Slot
+    leaf: int
+    columns: slice | None = None
+
+
+class Outputs:
+    """``slots`` has them by name. Constants are left out."""
+
+    def __init__(self, spec: pytree.TreeSpec, slots: Sequence[Slot]) -> None:
+        has_own_names = spec.type is KeyedTensor or naming.has_named_children(spec)
+        self._parts: dict[str, _Part] = {}
+        for name, part in _parts(spec, "" if has_own_names else _ROOT, enumerate(slots)):
+            if name in self._parts:
+                raise ExportError(f"the program has several outputs that are called {name!r}")
+            self._parts[name] = part
+        self.slots = {name: part.slot for name, part in self._parts.items()}
+
+    def tensors(self, result: Any) -> dict[str, Tensor]:
+        """Copies on the host. A result may be a view of a table, which the next commit changes."""
+        leaves, tensors = pytree.tree_leaves(result), []
+        for slot, index, columns in self._parts.values():
+            if slot is NUMBER:
+                tensors.append(torch.tensor([leaves[index]], dtype=torch.float64, device="cpu"))
+                continue
+            tensor = leaves[index] if columns is None else leaves[index][:, columns]
+            tensors.append(tensor.clone() if tensor.is_cpu else tensor)
+        return dict(zip(self._parts, transfer.to_host(tensors), strict=True))
+
+
+def _parts(
+    spec: pytree.TreeSpec, name: str, slots: Iterator[tuple[int, Slot]]
+) -> Iterator[tuple[str, _Part]]:
+    if spec.type is KeyedTensor:
+        (index, slot), (keys, widths) = next(slots), spec.context[:2]
+        has_their_width = slot.sizes[1:] == ((sum(widths), sum(widths)),)
+        if key_dim_in(spec.context) != 1 or not has_their_width:  # older files have no key_dim
+            yield naming.below(name, "values"), _Part(slot, index)
+            return
+        start = 0
+        for key, width in zip(keys, widths, strict=True):
+            its_slot = replace(slot, sizes=(slot.sizes[0], (width, width)))
+            yield naming.below(name, key), _Part(its_slot, index, slice(start, start + width))
+            start += width
+    elif spec.is_leaf():
+        index, slot = next(slots)
+        if slot.symbolic or slot.dtype is not None:
+            yield name, _Part(NUMBER if slot.symbolic else slot, index)
+    else:
+        for child, path in zip(spec.children(), naming.paths_of(spec, name), strict=True):
+            yield from _parts(child, path, slots)

@@ -1,0 +1,198 @@
+"""Adds marks and patched methods to a model, and takes them away again."""
+
+from collections.abc import Container, Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from torch import fx, nn
+
+from rowdelta._compat import torch_nn
+from rowdelta.errors import TrackingError
+from rowdelta.model.adapters.collection import Site
+from rowdelta.model.storage.scratch import CHILD, scratch_child
+from rowdelta.model.storage.tables import Table
+from rowdelta.model.view import ModelView
+from rowdelta.specs import CollectionSpec, join
+from rowdelta.tracking.hooks import ddp, patched_methods, wrappers
+from rowdelta.tracking.pending.marks import Marks, Owner, RawIdPairs, Scratch
+
+# Each description names this many other tables, so that a program can tell when it has lost one.
+# If it named them all, the descriptions would grow with the square of their number.
+_NUM_NEIGHBOURS = 64
+
+
+class MarkedSite(NamedTuple):
+    """A site with its marks, and the path of its collection."""
+
+    path: str
+    site: Site
+    marks: Marks
+
+    def fqns(self) -> list[str]:
+        """Of the tables, in the order of the marks."""
+        return [join(self.path, table.key) for table in self.marks.spec.tables]
+
+
+def attach(view: ModelView, skipped: Container[str] | None) -> list[MarkedSite]:
+    """Make every site capture, except for the ``skipped`` fqns.
+
+    With ``skipped=None``, a site that captures already keeps its marks, whatever they leave out.
+    """
+    for path, collection in view.collections.items():
+        if not collection.sees_rows:
+            raise TrackingError(
+                f"{path!r} is quantized, has managed collision and overrides forward; it can "
+                "receive deltas, but cannot be tracked or exported"
+            )
+    declared = view.declared_features()
+    paths, neighbours = _paths_by_module(view), _neighbours(view, skipped or ())
+    attached: dict[nn.Module, Marks] = {}  # a module that stands at two paths is attached once
+    marked = []
+    for path, collection in view.collections.items():
+        if skipped is None and path in view.dropped_names:  # an export would find nothing there
+            continue
+        for site in collection.sites:
+            if site.module not in attached:
+                if collection.description is not None:
+                    modules = _with_twins(view, site.module)
+                    attached[site.module] = _adopt(modules, collection.description)
+                else:
+                    spec = replace(
+                        site.spec,
+                        path=path,
+                        declared=declared,
+                        paths=tuple(paths[view.modules[path]]),
+                        neighbours=neighbours[path],
+                    )
+                    attached[site.module] = _patch(site, spec, skipped)
+            marked.append(MarkedSite(path, site, attached[site.module]))
+    for fqn, table in view.tables.items():
+        if skipped is None or fqn not in skipped:
+            _attach_raw_ids(view, table)
+    ddp.note_new_marks()
+    return marked
+
+
+def detach(module: nn.Module) -> None:
+    """Restore one module. An exported graph keeps its capture ops, and so their buffers."""
+    scratch = scratch_child(module)
+    if not isinstance(scratch, Scratch) or scratch.in_graph:
+        return
+    methods = ["forward"] if isinstance(scratch, Marks) else ["remap", "evict"]
+    if patched_methods.is_installed(module, "input_dist"):
+        methods = ["input_dist"]
+    removed = [patched_methods.remove(module, name) for name in methods]
+    if all(removed):
+        delattr(module, CHILD)
+
+
+def patch_once(module: nn.Module, name: str, patch: patched_methods.Method) -> None:
+    """A copy of a tracked model has it already, and a GraphModule could not be pickled with it."""
+    if not isinstance(module, fx.GraphModule) and not patched_methods.is_installed(module, name):
+        patched_methods.install(module, name, patch)
+
+
+def hide_buffers(model: nn.Module) -> None:
+    """Leave the marks out of ``buffers()``, which code like AveragedModel zips with a copy's."""
+    for module in model.modules():
+        below = (part for part in module.modules() if part is not module)
+        if any(isinstance(part, Scratch) and not part.in_graph for part in below):
+            patch_once(module, "buffers", patched_methods.own_buffers)
+    wrappers.watch_new()
+
+
+def show_buffers(model: nn.Module) -> None:
+    for module in model.modules():
+        patched_methods.remove(module, "buffers")
+    wrappers.restore()
+
+
+def capturing_modules(view: ModelView) -> Iterator[nn.Module]:
+    """Every module that holds, or would hold, marks or raw-id pairs."""
+    for collection in view.collections.values():
+        for site in collection.sites:
+            yield from _with_twins(view, site.module)
+    for table in view.tables.values():
+        if table.id_map is not None:
+            yield from _with_twins(view, table.id_map.module)
+
+
+def owners(view: ModelView) -> Iterator[tuple[str, Owner]]:
+    """The trackers that read the model's marks, each with the path at which it knows them."""
+    for module in capturing_modules(view):
+        marks = scratch_child(module)
+        if isinstance(marks, Marks) and marks.owner.value is not None:
+            yield marks.spec.path, marks.owner.value
+
+
+def _with_twins(view: ModelView, module: nn.Module) -> list[nn.Module]:
+    return [module, *view.twins.get(module, ())]
+
+
+def _paths_by_module(view: ModelView) -> dict[nn.Module, list[str]]:
+    paths: dict[nn.Module, list[str]] = {}
+    for path in view.collections:
+        paths.setdefault(view.modules[path], []).append(path)
+    return paths
+
+
+def _neighbours(view: ModelView, skipped: Container[str]) -> dict[str, tuple[str, ...]]:
+    """For each collection, the tracked tables that follow it. After the last comes the first."""
+    fqns: list[str] = []
+    spans = {}
+    for path, collection in view.collections.items():
+        own = [join(path, table.key) for table in collection.spec.tables]
+        start = len(fqns)
+        fqns += [fqn for fqn in own if fqn not in skipped]
+        spans[path] = start, len(fqns)
+    twice, neighbours = fqns + fqns, {}
+    for path, (start, end) in spans.items():
+        stop = min(end + _NUM_NEIGHBOURS, start + len(fqns))
+        neighbours[path] = tuple(twice[end:stop])
+    return neighbours
+
+
+def _adopt(twins: Sequence[nn.Module], description: CollectionSpec) -> Marks:
+    """The graph captures already, but into buffers that all modules of its program share."""
+    children = [child for child in map(scratch_child, twins) if child is not None]
+    marks = next((child for child in children if isinstance(child, Marks)), None)
+    if marks is None:
+        marks = Marks(description, children[0].get_buffer("marks").device, in_graph=True)
+    for module in twins:
+        module.add_module(CHILD, marks)
+    return marks
+
+
+def _patch(site: Site, spec: CollectionSpec, skipped: Container[str] | None) -> Marks:
+    path, tables = spec.path, []
+    for table in spec.tables:
+        is_skipped = skipped is not None and join(path, table.key) in skipped
+        tables.append(replace(table, tracked=not is_skipped))
+    spec = replace(spec, tables=tuple(tables))
+
+    marks = scratch_child(site.module)
+    if not isinstance(marks, Marks) or site.kind.method not in vars(site.module):
+        torch_nn.own_children(site.module)  # a shallow copy of it needs marks of its own
+        patched_methods.install(site.module, site.kind.method, patched_methods.FORWARDS[site.kind])
+    elif skipped is None or marks.spec == spec:
+        return marks
+    elif marks.loan.is_borrowed:
+        raise TrackingError(
+            f"{path or 'the model'!r} is in shared memory, and another process tracks it with "
+            "another skip list; pass the same one, or do not call track here"
+        )
+    marks = Marks(spec, site.shards[0].weight().device)
+    site.module.add_module(CHILD, marks)
+    return marks
+
+
+def _attach_raw_ids(view: ModelView, table: Table) -> None:
+    id_map = table.id_map
+    if id_map is None or isinstance(scratch_child(id_map.module), RawIdPairs):
+        return
+    pairs = RawIdPairs(table.local_rows, table.row_offset, table.device, id_map.in_graph)
+    for module in _with_twins(view, id_map.module):
+        module.add_module(CHILD, pairs)
+    if not id_map.in_graph:
+        patched_methods.install(id_map.module, "remap", patched_methods.collision_remap)
+        patched_methods.install(id_map.module, "evict", patched_methods.collision_evict)

@@ -1,0 +1,367 @@
+"""The methods that tracking puts in front of a module's own.
+
+Each is installed as a ``functools.partial`` on the instance. A pre-hook would miss direct calls of
+``forward``, a closure breaks ``deepcopy``, a bound method breaks pickle, and TorchRec leaves a
+subclass unsharded. Pickles of tracked models name these functions.
+"""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from fbgemm_gpu.split_table_batched_embeddings_ops_training import (
+    SplitTableBatchedEmbeddingBagsCodegen,
+)
+from torch import Tensor, nn
+from torchrec import JaggedTensor, KeyedJaggedTensor
+from torchrec.sparse.tensor_dict import maybe_td_to_kjt
+
+from rowdelta._compat import torch_nn, torchrec_modules
+from rowdelta.kernels import transfer
+from rowdelta.model.adapters.collection import SiteKind
+from rowdelta.model.adapters.inference import InferenceKernel
+from rowdelta.model.adapters.training import Kernel
+from rowdelta.model.storage.scratch import CHILD, scratch_child
+from rowdelta.tracking.hooks import ddp
+from rowdelta.tracking.pending.marks import (
+    Local,
+    Marks,
+    RawIdPairs,
+    Scratch,
+    Writer,
+    bag_lengths,
+    ids_between,
+)
+
+_T = TypeVar("_T")
+
+Method = Callable[..., Any]
+
+
+def install(module: nn.Module, name: str, patch: Method, *extra: object) -> None:
+    """``patch`` gets the module, its own method, ``extra``, and the arguments of the call."""
+    inner = vars(module).get(name) or functools.partial(getattr(type(module), name), module)
+    setattr(module, name, functools.partial(patch, module, inner, *extra))
+
+
+def is_installed(module: nn.Module, name: str) -> bool:
+    """Whether a patch is the method's outermost layer."""
+    patched = vars(module).get(name)
+    return isinstance(patched, functools.partial) and patched.func.__module__ == __name__
+
+
+def remove(module: nn.Module, name: str) -> bool:
+    """Undo ``install``. Returns False if something else has been put on top since."""
+    if not is_installed(module, name):
+        return False
+    patched = vars(module)[name]
+    inner = patched.args[1]
+    # The class may have been swapped for a subclass meanwhile, as fully_shard does.
+    class_methods = [getattr(cls, name) for cls in type(module).__mro__ if name in vars(cls)]
+    if getattr(inner, "func", None) in class_methods:
+        delattr(module, name)
+    else:
+        setattr(module, name, inner)
+    return True
+
+
+def _shallow_copy(module: nn.Module) -> nn.Module:
+    """``copy.copy`` for any module. The patched methods of the copy run the copy.
+
+    They are attributes of the instance, so the default would leave them bound to the original.
+    """
+    clone = torch_nn.default_copy(module)
+    for name in list(vars(module)):
+        if is_installed(module, name):
+            vars(clone)[name] = _rebound(vars(module)[name], module, clone)
+    if CHILD in torch_nn.children(module):  # it keeps its marks if the original is detached
+        torch_nn.own_children(clone)
+    return clone
+
+
+def _rebound(method: Any, original: nn.Module, clone: nn.Module) -> Any:
+    if not isinstance(method, functools.partial):
+        return clone if method is original else method
+    args = (_rebound(argument, original, clone) for argument in method.args)
+    return functools.partial(method.func, *args, **method.keywords)
+
+
+nn.Module.__copy__ = _shallow_copy  # type: ignore[attr-defined]
+
+
+@torch.fx.node.has_side_effect
+def _capture_features(marks: Marks, features: KeyedJaggedTensor) -> None:
+    if not isinstance(features, KeyedJaggedTensor):
+        features = maybe_td_to_kjt(features, None)
+    ddp.shield_active()
+    keys = features.keys()
+    marks.capture(features.values(), bag_lengths(features), marks.routes_for(keys), len(keys))
+
+
+@torch.fx.node.has_side_effect
+def _capture_ids(marks: Marks, ids: Tensor) -> None:
+    ddp.shield_active()
+    ids = ids.values() if ids.is_nested else ids
+    marks.capture(ids, None, marks.routes_at([0] * len(marks.inputs)), 1)
+
+
+@torch.fx.node.has_side_effect
+def _capture_undistributed(marks: Marks, features: KeyedJaggedTensor) -> None:
+    keys = features.keys()
+    ids, lengths = _beside(marks, features.values(), bag_lengths(features))
+    marks.capture(ids, lengths, marks.routes_for(keys), len(keys))
+
+
+@torch.fx.node.has_side_effect
+def _capture_bags(marks: Marks, indices: Tensor, offsets: Tensor, table_of_key: list[int]) -> None:
+    ddp.shield_active()
+    ids, lengths = _beside(marks, indices, offsets.diff())
+    marks.capture(ids, lengths, _routes_by_position(marks, table_of_key), len(table_of_key))
+
+
+torch.fx.wrap("_capture_features")
+torch.fx.wrap("_capture_ids")
+torch.fx.wrap("_capture_undistributed")
+torch.fx.wrap("_capture_bags")
+
+
+def _beside(marks: Marks, ids: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+    """For a module that takes a batch on any device, and moves it to its tables itself."""
+    device = marks.marks.device
+    if device.type == "meta" or ids.device == lengths.device == device:
+        return ids, lengths
+    non_blocking = device.type != "cpu"
+    return ids.to(device, non_blocking=non_blocking), lengths.to(device, non_blocking=non_blocking)
+
+
+def _routes_by_position(marks: Marks, table_of_key: list[int]) -> list[int]:
+    """For a kernel. The marks' inputs are ordered by table."""
+    keys = sorted(range(len(table_of_key)), key=lambda key: table_of_key[key])
+    return marks.routes_at([key for key in keys if marks.spec.tables[table_of_key[key]].tracked])
+
+
+def collection_forward(module: nn.Module, inner: Method, features: KeyedJaggedTensor) -> Any:
+    marks: Marks = getattr(module, CHILD)
+    _capture_features(marks, features)
+    return _look_up(marks, inner, features)
+
+
+def remapping_forward(module: nn.Module, inner: Method, features: KeyedJaggedTensor) -> Any:
+    """A quantized collection with managed collision, whose rows are known only afterwards."""
+    marks: Marks = getattr(module, CHILD)
+    output = _look_up(marks, inner, features)
+    _capture_features(marks, output[1])
+    return output
+
+
+def _look_up(marks: Marks, inner: Method, features: KeyedJaggedTensor) -> Any:
+    if marks.stand_in is not None and torch.compiler.is_exporting():
+        return marks.stand_in(features)
+    return inner(features)
+
+
+def input_dist(module: nn.Module, inner: Method, ctx: object, features: KeyedJaggedTensor) -> Any:
+    """A collection that is sharded for inference. A pipeline calls this, and not ``forward``."""
+    _capture_undistributed(getattr(module, CHILD), features)
+    return inner(ctx, features)
+
+
+def embedding_forward(module: nn.Embedding, inner: Method, input: Tensor) -> Tensor:
+    return _plain_forward(module, inner, input)
+
+
+def embedding_bag_forward(
+    module: nn.EmbeddingBag,
+    inner: Method,
+    input: Tensor,
+    offsets: Tensor | None = None,
+    per_sample_weights: Tensor | None = None,
+) -> Tensor:
+    return _plain_forward(module, inner, input, offsets, per_sample_weights)
+
+
+def _plain_forward(
+    module: nn.Embedding | nn.EmbeddingBag, inner: Method, ids: Tensor, *args: Tensor | None
+) -> Tensor:
+    marks: Marks = getattr(module, CHILD)
+    _capture_ids(marks, ids)
+    if module.max_norm is None or not marks.inputs:
+        return inner(ids, *args)
+    if torch.compiler.is_compiling():
+        if not torch_nn.is_exporting():
+            marks.graph_rescales_rows = True
+        return inner(ids, *args)
+    if marks.before_change.value is not None:  # max_norm rescales the rows that it looks up
+        rows = ids.long().cpu().numpy()
+        marks.before_change([(0, rows[(rows >= 0) & (rows < module.num_embeddings)])])
+    mark = functools.partial(marks.mark_rows, 0, ids)
+    return _write(marks.writer, mark, functools.partial(inner, ids, *args))
+
+
+def _write(writer: Local[Writer], mark: Callable[[], None], action: Callable[[], _T]) -> _T:
+    if writer.value is not None:
+        return writer.value.run(mark, action)
+    result = action()
+    mark()
+    return result
+
+
+def kernel_forward(
+    module: Kernel,
+    inner: Method,
+    indices: Tensor,
+    offsets: Tensor,
+    *args: Any,
+    **kwargs: Any,
+) -> Tensor:
+    """FBGEMM's table-batched kernels, which identify features by position."""
+    marks: Marks = getattr(module, CHILD)
+    tables = marks.spec.tables
+    is_fused = isinstance(module, SplitTableBatchedEmbeddingBagsCodegen)
+    if is_fused:
+        table_of_key = module.feature_table_map
+    else:  # a dense kernel does not keep the map, and TorchRec orders its keys by table
+        table_of_key = [index for index, table in enumerate(tables) for _ in table.features]
+    num_keys = len(table_of_key)
+
+    batch_sizes = args[2] if len(args) > 2 else kwargs.get("batch_size_per_feature_per_rank")
+    lengths = _ids_per_key(offsets, num_keys, batch_sizes)
+    routes = _routes_by_position(marks, table_of_key)
+    ddp.shield_active()
+    marks.capture(indices, lengths, routes, num_keys)
+
+    output = inner(indices, offsets, *args, **kwargs)
+    if is_fused and output.grad_fn is not None and indices.numel():
+        # A fused kernel updates its rows inside backward, and no optimizer hook fires.
+        update = _FusedUpdate(marks, indices, lengths, routes)
+        output.grad_fn.register_prehook(update.before)
+        output.grad_fn.register_hook(update.after)
+    return output
+
+
+def inference_kernel_forward(
+    module: InferenceKernel,
+    inner: Method,
+    indices: Tensor,
+    offsets: Tensor,
+    per_sample_weights: Tensor | None = None,
+) -> Tensor:
+    """FBGEMM's quantized kernel. It overwrites ids that are out of range, so it runs second."""
+    _capture_bags(getattr(module, CHILD), indices, offsets, module.feature_table_map)
+    return inner(indices, offsets, per_sample_weights)
+
+
+class _FusedUpdate:
+    """The hooks around the backward of one batch."""
+
+    def __init__(self, marks: Marks, indices: Tensor, lengths: Tensor, routes: list[int]) -> None:
+        self._writer = marks.writer
+        self._batch = (marks, indices, lengths, routes)
+        self._mark: Callable[[], None] = functools.partial(_after_update, *self._batch)
+        self._end: Callable[[], None] = self._mark
+
+    def before(self, *_: object) -> None:
+        _before_update(*self._batch)
+        if self._writer.value is not None:
+            self._end = self._writer.value.begin_in_backward(self._mark)
+
+    def after(self, *_: object) -> None:
+        self._end()
+
+
+def _ids_per_key(offsets: Tensor, num_keys: int, batch_sizes: list[list[int]] | None) -> Tensor:
+    """``batch_sizes``, if keys have their own, holds each key's number of bags from each rank."""
+    if batch_sizes is None:
+        batch_size = max(1, (len(offsets) - 1) // num_keys)
+        return offsets[::batch_size].diff()
+    return ids_between(offsets, [sum(by_rank) for by_rank in batch_sizes])
+
+
+def _before_update(marks: Marks, indices: Tensor, lengths: Tensor, routes: list[int]) -> None:
+    if marks.before_change.value is None:
+        return
+    indices, lengths = transfer.to_host([indices, lengths])
+    bounds = [0, *itertools.accumulate(lengths.tolist())]
+    on_host = indices.long().numpy()
+    largest = int(on_host.view(np.uint64).max())  # a negative id turns into a huge one
+    batches = []
+    for source, key in zip(marks.inputs, routes[::3], strict=True):
+        ids = on_host[bounds[key] : bounds[key + 1]]
+        if largest >= source.rows:
+            ids = np.where(ids.view(np.uint64) < source.rows, ids, 0)
+        batches.append((source.table, ids))
+    marks.before_change(batches)
+
+
+def _after_update(marks: Marks, indices: Tensor, lengths: Tensor, routes: list[int]) -> None:
+    marks.mark(indices, lengths, routes, len(lengths), strays_mark_row_0=True)
+
+
+def convert(module: nn.Module, inner: Method, *args: Any, **kwargs: Any) -> nn.Module:
+    """Stands before ``to`` and the like, so that a mere move does not pass for new weights."""
+    marks = scratch_child(module)
+    if isinstance(marks, Marks) and marks.writer.value is not None:
+        return marks.writer.value.convert(functools.partial(inner, *args, **kwargs))
+    return inner(*args, **kwargs)
+
+
+def own_buffers(module: nn.Module, inner: Method, recurse: bool = True) -> Iterator[Tensor]:
+    """``buffers()`` as they were before tracking. Tracers get the marks too: they lift them."""
+    if torch.compiler.is_compiling() or torch_nn.is_inside_export():
+        return inner(recurse)
+    scratch = {
+        id(buffer)
+        for part in module.modules()
+        if isinstance(part, Scratch)
+        for buffer in part.buffers()
+    }
+    return (buffer for buffer in inner(recurse) if id(buffer) not in scratch)
+
+
+def collision_remap(
+    module: nn.Module, inner: Method, features: dict[str, JaggedTensor], *args: Any, **kwargs: Any
+) -> dict[str, JaggedTensor]:
+    pairs: RawIdPairs = getattr(module, CHILD)
+    raw_ids = {name: feature.values() for name, feature in features.items()}
+    if torch.compiler.is_compiling():
+        # FBGEMM's fake hash kernel returns its input, which a tracer then takes for the output.
+        raw_ids = {name: raw.clone() for name, raw in raw_ids.items()}
+    remapped = inner(features, *args, **kwargs)
+    ddp.shield_active()
+    for name, raw in raw_ids.items():
+        rows = remapped[name].values()
+        if torchrec_modules.drops_misses(module):
+            raw = torchrec_modules.hash_identities(module)[rows - pairs.row_offset, 0]
+        pairs.capture(raw, rows)
+    return remapped
+
+
+def collision_evict(module: nn.Module, inner: Method) -> Tensor | None:
+    rows = inner()
+    if rows is not None:
+        getattr(module, CHILD).on_evict(rows)
+    return rows
+
+
+def collision_reset(
+    module: nn.Module, inner: Method, writer: Local[Writer], evicted: dict[str, Tensor | None]
+) -> None:
+    """A sharded wrapper resets the rows that ``collision_evict`` has marked."""
+    if all(rows is None for rows in evicted.values()):
+        inner(evicted)
+    else:
+        _write(writer, lambda: None, functools.partial(inner, evicted))
+
+
+FORWARDS: dict[SiteKind, Method] = {
+    SiteKind.COLLECTION: collection_forward,
+    SiteKind.EMBEDDING: embedding_forward,
+    SiteKind.EMBEDDING_BAG: embedding_bag_forward,
+    SiteKind.KERNEL: kernel_forward,
+    SiteKind.INFERENCE_KERNEL: inference_kernel_forward,
+    SiteKind.REMAPPING_COLLECTION: remapping_forward,
+    SiteKind.INPUT_DIST: input_dist,
+}

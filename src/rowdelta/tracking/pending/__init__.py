@@ -1,0 +1,1 @@
+"""The rows that have changed, and that each consumer has yet to read."""

@@ -1,0 +1,51 @@
+"""Refuses what FSDP and DTensor have split over ranks: rowdelta could not read its rows."""
+
+from collections.abc import Callable, Mapping
+
+from torch import Tensor, nn
+
+from rowdelta._compat import torch_fsdp, torch_nn
+from rowdelta.errors import TrackingError
+from rowdelta.model.storage.tables import Table
+
+
+def check_model(model: nn.Module) -> None:
+    """Raise if any of its ``nn.Embedding`` or ``nn.EmbeddingBag`` modules is split."""
+    for path, module in model.named_modules():
+        if _is_split_table(module):
+            raise TrackingError(_refusal(path))
+
+
+def refusal_of(table: Table) -> str | None:
+    """Why a table cannot be tracked any longer, if it has been split since ``track``."""
+    if table.loader is not None and _is_split_table(table.loader.module):
+        return _refusal(table.fqn)
+    return None
+
+
+def _is_split_table(module: nn.Module) -> bool:
+    if not isinstance(module, nn.Embedding | nn.EmbeddingBag):
+        return False
+    weight = torch_nn.parameters(module).get("weight", vars(module).get("weight"))
+    if weight is None:  # it is computed, as by a parametrization
+        return False
+    return torch_fsdp.is_managed(module) or torch_fsdp.is_split_over_ranks(weight)
+
+
+def _refusal(fqn: str) -> str:
+    return (
+        f"table {fqn!r} is sharded by FSDP (fully_shard) or is a DTensor, which rowdelta cannot "
+        "track. Shard tables with TorchRec's DistributedModelParallel, or replicate the model "
+        "with DistributedDataParallel, and then call rowdelta.track."
+    )
+
+
+def check_dense(dense: Mapping[str, Callable[[], Tensor]]) -> None:
+    """For readers that ship the dense state. Others do not mind how it is held."""
+    for name, tensor in dense.items():
+        if torch_fsdp.is_split_over_ranks(tensor()):
+            raise TrackingError(
+                f"{name!r} is sharded by FSDP (fully_shard) or is a DTensor, so no delta can hold "
+                "it. Replicate the dense layers with DistributedDataParallel, or track only the "
+                "module that holds the tables."
+            )

@@ -1,0 +1,86 @@
+"""Canaries: ``sync(to=)``, channels, and the history that retention keeps for them."""
+
+import shutil
+
+import pytest
+
+import rowdelta
+from rowdelta.log.storage.log import Log
+from tests.support.models.recommenders import Small
+from tests.support.models.trainer import Trainer, synced
+from tests.support.oracles import same_state
+
+
+def test_sync_goes_to_any_seq_and_shows_no_state_on_the_way_back(url):
+    (trainer := Trainer(url, snapshot_every=3, keep_snapshots=None)).publish(6)
+    seen = []
+    replica = rowdelta.Replica(Small(), url, on_commit=lambda _: seen.append(replica.position.seq))
+    for seq in (2, 5, 5, 3, 1, 6, 4):
+        before = replica.position
+        seen.clear()
+        assert replica.sync(to=seq) == seq and trainer.is_served_by(replica)
+        assert replica.status.lag == 6 - seq and replica.audit() == []
+        if before is not None and before.seq > seq:
+            assert set(seen) == {seq}
+    assert replica.sync() == 6 and trainer.is_served_by(replica)
+    with pytest.raises(rowdelta.ArgumentError, match="holds 1 to 6"):
+        replica.sync(to=7)
+    with replica.follow(), pytest.raises(rowdelta.ArgumentError, match="would not stay"):
+        replica.sync(to=2)
+
+
+def test_a_canary_gets_a_commit_before_the_fleet(url):
+    (first := Trainer(url)).publish(3)
+    fleet, canary = (rowdelta.Replica(Small(), url, channel=name) for name in ("stable", "é/.."))
+    assert fleet.sync() == 0 and "has no channel 'stable'" in str(fleet.status.last_error)
+    (second := Trainer(url)).publish(2)
+    states = first.states | second.states
+    for stable, trial in [(1, 2), (2, 5), (4, 3), (2, 2), (5, 1)]:
+        rowdelta.promote(url, stable)
+        rowdelta.promote(url, trial, channel="é/..")
+        for replica, seq in [(fleet, stable), (canary, trial)]:
+            assert replica.sync() == seq and same_state(replica.target, states[seq])
+            assert (replica.status.lag, replica.status.last_error) == (0, None)
+    with pytest.raises(rowdelta.ArgumentError, match="beyond channel"):
+        canary.sync(to=2)
+    rowdelta.drop_channel(url, "stable")
+    with pytest.raises(rowdelta.FormatError, match=r"no channel 'stable'; it has \['é/..'\]"):
+        fleet.sync()
+
+
+def test_retention_keeps_what_a_channel_needs_and_then_lets_go(url):
+    (trainer := Trainer(url, snapshot_every=2, keep_snapshots=1)).publish(2)
+    rowdelta.promote(url, 2)
+    trainer.publish(8)
+    rowdelta.compact(url)
+    assert Log.at(url).listing().commits == [1, 2, 10] and not rowdelta.verify(url).problems
+    replica = synced(url, channel="stable")
+    assert replica.position.seq == 2 and trainer.is_served_by(replica)
+    with pytest.raises(rowdelta.ArgumentError, match="with gaps"):
+        rowdelta.promote(url, 5)
+
+    rowdelta.promote(url, 10)
+    rowdelta.compact(url)
+    assert Log.at(url).listing().commits == [10]
+    assert replica.sync() == 10 and trainer.is_served_by(replica)
+
+
+def test_a_pointer_that_is_damaged_or_of_another_log_moves_nobody(tmp_path):
+    (trainer := Trainer(tmp_path)).publish(3)
+    rowdelta.promote(tmp_path, 2)
+    replica, pointer = synced(tmp_path, channel="stable"), tmp_path / "channels" / "stable.json"
+    good = pointer.read_text()
+    pointer.write_text(good.replace('"seq":2', '"seq":3'))
+    with pytest.raises(rowdelta.FormatError, match="fails its checksum"):
+        replica.sync()
+    assert "channel 'stable'" in rowdelta.verify(tmp_path).problems[0]
+
+    pointer.write_text(good)
+    shutil.rmtree(tmp_path / "commits")
+    Trainer(tmp_path).publish(3)
+    with pytest.raises(rowdelta.FormatError, match="promote another seq"):
+        replica.sync()
+    assert replica.position.seq == 2 and trainer.is_served_by(replica)
+    for name in ("", "a\n", "x" * 65, 1):
+        with pytest.raises(rowdelta.ArgumentError, match="channel"):
+            rowdelta.Replica(Small(), tmp_path, channel=name)

@@ -1,0 +1,111 @@
+"""A poll costs the same in a long log, and the hint that makes it so can mislead nobody."""
+
+import shutil
+
+import pytest
+
+import rowdelta
+from rowdelta.log.format.records import HINT, record_name
+from rowdelta.log.read import poller
+from rowdelta.log.storage.log import Log
+from tests.support.models.recommenders import Small
+from tests.support.models.towers import data_bytes, fetched
+from tests.support.models.trainer import Trainer, synced
+from tests.support.stores import CALLS, intercept
+
+
+@pytest.fixture(autouse=True)
+def every_log_is_long(monkeypatch):
+    monkeypatch.setattr("rowdelta.log.storage.log.SHORT", 0)
+    monkeypatch.setattr(poller, "SHORT", 0)
+    monkeypatch.setattr(poller, "_SURVEY_SECONDS", float("inf"))
+
+
+@pytest.fixture
+def calls_of(monkeypatch):
+    def count(url, action):
+        calls = []
+        with monkeypatch.context() as patch:
+            for kind in CALLS:
+                intercept(patch, url, [kind], lambda call, *_, k=kind: calls.append(k) or call())
+            action()
+        return calls
+
+    return count
+
+
+def test_an_idle_poll_takes_three_reads_and_no_listing(url, calls_of):
+    (trainer := Trainer(url)).publish(3)
+    rowdelta.promote(url, 2)
+    replica, held = synced(url), synced(url, channel="stable")
+    assert calls_of(url, replica.sync) == ["read"] * 3
+    assert calls_of(url, held.sync) == ["read"] * 2
+    trainer.publish()
+    assert calls_of(url, replica.sync) == ["read"] * 4  # with the data file
+    assert replica.position.seq == 4 and trainer.is_served_by(replica)
+
+
+@pytest.mark.parametrize("hint", [None, b"junk", b"1", b"7", b"200", b"9" * 20])
+def test_a_wrong_hint(hint, tmp_path, calls_of):
+    (trainer := Trainer(tmp_path)).publish(2)
+    replica = synced(tmp_path)
+    for count in (3, 1, 10):
+        seq = trainer.publish(count)
+        (tmp_path / HINT).unlink()
+        if hint is not None:
+            (tmp_path / HINT).write_bytes(hint)
+        assert replica.sync() == seq and trainer.is_served_by(replica)
+        assert replica.status.lag == 0 and len(calls_of(tmp_path, replica.sync)) == 3
+
+
+def test_a_glance_notices_what_a_listing_would(tmp_path):
+    (trainer := Trainer(tmp_path, snapshot_every=2, keep_snapshots=1)).publish(2)
+    replica = synced(tmp_path)
+    trainer.publish(5)  # retention passes the replica
+    assert replica.sync() == 7 and trainer.is_served_by(replica)
+    for length in (7, 3, 5):  # the log is started anew
+        shutil.rmtree(tmp_path)
+        (trainer := Trainer(tmp_path)).publish(length)
+        assert replica.sync() == length and trainer.is_served_by(replica)
+    (tmp_path / record_name("commits", 5)).unlink()
+    with pytest.raises(rowdelta.FormatError, match="commits have vanished"):
+        replica.sync()
+
+
+def test_a_leap_that_left_no_hint_is_found_by_the_next_survey(tmp_path, monkeypatch):
+    Trainer(tmp_path).publish(2)
+    replica = synced(tmp_path)
+    (trainer := Trainer(tmp_path)).publish(2)
+    rowdelta.rollback(tmp_path, 3)
+    for seq in (3, 4):
+        (tmp_path / record_name("commits", seq)).unlink()
+    Log.at(tmp_path).write_seq(HINT, 2)
+    assert replica.sync() == 2
+    monkeypatch.setattr(poller, "_SURVEY_SECONDS", -1)
+    trainer.states[5] = trainer.states[3]
+    assert replica.sync() == 5 and trainer.is_served_by(replica)
+
+
+def test_a_replica_that_is_far_behind_takes_the_snapshot(tmp_path, monkeypatch):
+    (trainer := Trainer(tmp_path, snapshot_every=9)).publish()
+    replica = synced(tmp_path)
+    trainer.publish(9)
+    reads = fetched(monkeypatch, tmp_path)
+    assert replica.sync() == 10 and trainer.is_served_by(replica)
+    checkpoint = rowdelta.inspect(tmp_path)["commits"][-1]
+    assert checkpoint["kind"] == "checkpoint" and data_bytes(reads) == checkpoint["bytes"]
+
+
+def test_a_stuck_replica_reads_each_record_once(tmp_path, calls_of):
+    Trainer(tmp_path).publish()
+    replica = synced(tmp_path)
+    (trainer := Trainer(tmp_path, model=Small(rows=60))).publish(6)
+
+    def poll():
+        with pytest.raises(rowdelta.DeltaError):
+            replica.sync()
+
+    for _ in range(2):
+        trainer.publish()
+        calls = calls_of(tmp_path, poll)
+    assert calls.count("read") == 1
