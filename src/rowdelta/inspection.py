@@ -42,7 +42,9 @@ def inspect(path: Url, storage_options: StorageOptions = None, *, seq: int | Non
         data = _read(path, records.MAX_FILE_BYTES, storage_options)
         facts = _data_file(codec.decode(data, shown))
     elif path.endswith(".json"):
-        commit = records.unseal(_read(path, records.MAX_RECORD_BYTES, storage_options), shown)
+        commit = records.decode_record(
+            _read(path, records.MAX_RECORD_BYTES, storage_options), shown
+        )
         facts = {"type": "log", "head": commit.seq, "commits": [_commit(commit)]}
         facts |= {"model": None, "channels": {}}
     elif _is_program(file := urls.File(path, storage_options)):

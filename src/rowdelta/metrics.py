@@ -43,7 +43,7 @@ class ReplicaStatus(_Fields):
         return f"{super().__repr__().removesuffix(')')}, metadata={self.metadata!r})"
 
 
-# MERGED: The figures that ``Replica.metrics`` and ``Publisher.metrics`` return, and their counters.
+# MERGED: The figures that ``Replica.metrics`` and ``Publisher.metrics`` return, and their counts.
 
 # In seconds. Their number and order are part of the layout in ir/shared.md.
 BUCKETS = (
@@ -140,7 +140,7 @@ class PublisherMetrics:
     features: dict[str, dict[str, FeatureStats]]
 
 
-class Tallies:
+class Counters:
     """Counters that only grow. Any thread may add to them."""
 
     def __init__(self) -> None:
@@ -168,8 +168,8 @@ class Tallies:
 class Timing:
     """A block that counts as one call. It begins with a wait, which may take all of it."""
 
-    def __init__(self, tallies: Tallies) -> None:
-        self._tallies = tallies
+    def __init__(self, counters: Counters) -> None:
+        self._counters = counters
         self._started = time.perf_counter()
         self._admitted: float | None = None
 
@@ -185,29 +185,29 @@ class Timing:
         bucket = FIRST_BUCKET + bisect.bisect_left(BUCKETS, seconds)
         indices = bucket, CALL_MICROSECONDS, WAIT_MICROSECONDS, FAILED_CALLS
         amounts = 1, round(seconds * 1e6), round(waited * 1e6), int(kind is not None)
-        self._tallies.add(indices, amounts)
+        self._counters.add(indices, amounts)
 
 
 def of_replica(
-    status: ReplicaStatus, tallies: Tallies, features: dict[str, dict[str, FeatureStats]]
+    status: ReplicaStatus, counters: Counters, features: dict[str, dict[str, FeatureStats]]
 ) -> ReplicaMetrics:
-    counters = tallies.read()
+    counts = counters.read()
     return ReplicaMetrics(
         status.position,
         status.lag,
         status.age,
         is_failing=status.last_error is not None,
-        commits_applied=counters[COMMITS],
-        rows_applied=counters[ROWS],
-        bytes_applied=counters[BYTES],
-        sync_errors=counters[ERRORS],
-        request_errors=counters[FAILED_CALLS],
-        lock_wait_seconds=counters[WAIT_MICROSECONDS] / 1e6,
-        requests=latency_in(counters),
+        commits_applied=counts[COMMITS],
+        rows_applied=counts[ROWS],
+        bytes_applied=counts[BYTES],
+        sync_errors=counts[ERRORS],
+        request_errors=counts[FAILED_CALLS],
+        lock_wait_seconds=counts[WAIT_MICROSECONDS] / 1e6,
+        requests=latency_in(counts),
         features=features,
     )
 
 
-def latency_in(counters: Sequence[int]) -> Latency:
-    at_most = itertools.accumulate(counters[FIRST_BUCKET:])
-    return Latency(dict(zip(BUCKETS, at_most, strict=True)), counters[CALL_MICROSECONDS] / 1e6)
+def latency_in(counts: Sequence[int]) -> Latency:
+    at_most = itertools.accumulate(counts[FIRST_BUCKET:])
+    return Latency(dict(zip(BUCKETS, at_most, strict=True)), counts[CALL_MICROSECONDS] / 1e6)

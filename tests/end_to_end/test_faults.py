@@ -13,7 +13,7 @@ import torch
 
 import rowdelta
 from rowdelta.log.format import codec
-from rowdelta.log.format.records import DataFile, checksum, record_name, seal
+from rowdelta.log.format.records import DataFile, checksum, encode_record, record_name
 from rowdelta.log.storage.log import Log
 from rowdelta.log.storage.store import open_store
 from tests.support.models.batches import ROWS
@@ -204,7 +204,7 @@ def test_forged_files_with_good_checksums(forge, size, message, tmp_path):
     path = tmp_path / "data" / commit.files[0].name
     path.write_bytes(data := forge(path.read_bytes()))
     forged = replace(commit, files=[DataFile(path.name, size or len(data), checksum(data), 0)])
-    (tmp_path / record_name("commits", 2)).write_bytes(seal(forged))
+    (tmp_path / record_name("commits", 2)).write_bytes(encode_record(forged))
     replica = rowdelta.Replica(Small(), tmp_path)
     with pytest.raises(rowdelta.RowDeltaError, match=message):
         replica.sync()

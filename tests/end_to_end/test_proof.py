@@ -67,7 +67,7 @@ def test_a_fold_says_what_it_has_lost(wire, tmp_path):
 @pytest.mark.parametrize("row", [0, 17, ROWS - 1])
 @pytest.mark.parametrize("fqn", [USER, ITEM])
 def test_an_unseen_write_is_found_by_the_slices_alone(fqn, row, wire, tmp_path, monkeypatch):
-    monkeypatch.setattr("rowdelta.publisher.publisher._RECHECK_PERIOD", 7)
+    monkeypatch.setattr("rowdelta.publisher.publisher._SCAN_PERIOD", 7)
     treat_as_large(monkeypatch)
     trainer = Trainer(tmp_path, "embedding", snapshot_every=None, top_percentage=0.5, wire=wire)
     trainer.publish(3, full=True)

@@ -50,7 +50,7 @@ def call_each_op():
     marks, counts = torch.zeros(size, dtype=torch.uint8), torch.zeros(2, dtype=torch.int64)
     ids, table = torch.arange(3), torch.zeros(9, 4)
     capture.op(marks, counts, ids, torch.ones(1 << 18, dtype=torch.int32), [0, 0, 9], 1, "")
-    capture.run(marks, None, ids.int(), None, [0, 0, 9], 1, strays_mark_row_0=True)
+    capture.run(marks, None, ids.int(), None, [0, 0, 9], 1, out_of_range_marks_row_0=True)
     drain.op(marks, [9], ids, counts)
     rows.gather_op([table], [ids], [table[:3]])
     rows.patch_op([table[:, 1:].half()], [ids], [table[:3, 1:].half()])

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import rowdelta
 from rowdelta.kernels.cpu import hashes as cpu_hashes
 from rowdelta.log.format import codec, digests
-from rowdelta.log.format.records import CHECKPOINTS, COMMITS, checksum, record_name, seal
+from rowdelta.log.format.records import CHECKPOINTS, COMMITS, checksum, encode_record, record_name
 from rowdelta.log.storage.log import Log
 from rowdelta.types import TableRows
 from tests.support.models.recommenders import ITEM, USER
@@ -103,7 +103,7 @@ def rewrite(folder, seq, edit, where=COMMITS):
     edit(contents)
     path.write_bytes(data := codec.encode(contents.header, contents.tables, contents.dense))
     forged = replace(commit, files=[replace(file, size=len(data), checksum=checksum(data))])
-    (folder / record_name(where, seq)).write_bytes(seal(forged))
+    (folder / record_name(where, seq)).write_bytes(encode_record(forged))
 
 
 def drop_a_row(contents):

@@ -6,7 +6,7 @@ import uuid
 import pytest
 
 import rowdelta
-from rowdelta.log.format.records import Commit, DataFile, new_run_id, record_name, seal
+from rowdelta.log.format.records import Commit, DataFile, encode_record, new_run_id, record_name
 from rowdelta.log.read.plan import Planner
 from rowdelta.log.storage.log import Log
 from rowdelta.types import Position
@@ -21,7 +21,7 @@ def put(log, kind, run, seq, folder="commits", size=None, resumes=None):
     size = size or {"snapshot": 1_000_000, "delta": 10}[kind]
     file = DataFile(f"{seq:020d}-a.safetensors", size, "", 1)
     commit = Commit(kind, run, seq, "model", [file], resumes=resumes)
-    log.store.write(record_name(folder, seq), seal(commit))
+    log.store.write(record_name(folder, seq), encode_record(commit))
     return commit
 
 

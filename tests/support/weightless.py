@@ -3,15 +3,15 @@
 import torch
 
 from rowdelta.ir.deploy.builder import Builder
-from rowdelta.ir.deploy.weightless import blueprint_of
+from rowdelta.ir.deploy.weightless import weightless_program_of
 from rowdelta.ir.pt2.allowed_ops import LoadPermissions
 from rowdelta.model.walk import view_of
 
 SOURCE = "the program of commit 7"
 
 
-def blueprint(program, trainer, **options):
-    return blueprint_of(program, view_of(trainer), **options)
+def weightless_program(program, trainer, **options):
+    return weightless_program_of(program, view_of(trainer), **options)
 
 
 def builder(data, allow_pickle=False, allow_native=False, **options):

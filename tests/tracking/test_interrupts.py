@@ -10,7 +10,7 @@ import rowdelta
 from rowdelta._utils.ranks import Ranks
 from rowdelta.kernels import backend
 from rowdelta.kernels.cpu import marks
-from rowdelta.tracking.consumer import Claim
+from rowdelta.tracking.consumer import ReadTransaction
 from rowdelta.tracking.top_k import Selection
 from tests.support.interrupts import (
     first_and_last_visits,
@@ -169,7 +169,7 @@ def test_claims_are_given_back_however_often_that_is_cut_short():
     expected = everything(trained("embedding"))
     for line in itertools.count():
         tracker = trained("embedding")
-        claims = [Claim(tracker._consumers["default"]) for _ in range(2)]
+        claims = [ReadTransaction(tracker._consumers["default"]) for _ in range(2)]
         for claim in claims:
             claim.take(Selection(0.5), Ranks())
             assert len(claim.ids[USER])

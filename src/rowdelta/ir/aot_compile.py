@@ -17,7 +17,7 @@ from rowdelta.errors import ArgumentError, ExportError, RowDeltaWarning
 from rowdelta.ir import arguments
 from rowdelta.ir.analysis import reach, unread
 from rowdelta.ir.aoti import compiler, constant_map, groups, package
-from rowdelta.ir.aoti.constant_map import Holdings
+from rowdelta.ir.aoti.constant_map import ConstantMap
 from rowdelta.ir.aoti.entry_points import MODULES
 from rowdelta.ir.aoti.package import CompiledSpec, Constant, Source
 from rowdelta.ir.export import export
@@ -153,7 +153,7 @@ def _checked_configs(configs: Mapping[str, Any] | None) -> dict[str, Any]:
     return checked
 
 
-def _can_have_entry_points(layout: groups.Layout) -> bool:
+def _can_have_entry_points(layout: groups.TableGroups) -> bool:
     if len(layout.devices) == 1:
         return True
     why = "its tables are on several devices" if layout.devices else "no output reads a table"
@@ -170,7 +170,7 @@ def _main_device(tensors: Sequence[Tensor]) -> torch.device:
     return next((tensor.device for tensor in tensors if not tensor.is_cpu), torch.device("cpu"))
 
 
-def _weights(state: nn.Module, held: Holdings) -> list[str]:
+def _weights(state: nn.Module, held: ConstantMap) -> list[str]:
     """The constants of the ``state_dict``, less the id maps: a delta can only amend a sound one."""
     maps = [table.id_map.module for table in view_of(state).tables.values() if table.id_map]
     kept = {id(tensor) for module in maps for tensor in constant_map.named_tensors(module).values()}

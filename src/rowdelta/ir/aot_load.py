@@ -174,6 +174,6 @@ def _state_of(contents: Contents, tensors: dict[str, Tensor]) -> nn.Module:
 
 def _blanks(
     spec: CompiledSpec, state: nn.Module, code: NativeCode
-) -> unfilled_constants.Blanks | None:
+) -> unfilled_constants.UnfilledConstants | None:
     blank = set(spec.constants_from("host")).intersection(code.constant_names())
-    return unfilled_constants.Blanks(state, spec.places, blank) if blank else None
+    return unfilled_constants.UnfilledConstants(state, spec.places, blank) if blank else None

@@ -34,7 +34,7 @@ def capture(
     values: Tensor,
     lengths: Tensor | None,
     routes: Tensor,
-    strays_mark_row_0: bool = False,
+    out_of_range_marks_row_0: bool = False,
 ) -> None:
     """``routes`` holds the result of ``layers``."""
     scratch, summary = marks.shape[0] - 1, geometry.summary_start(marks.shape[0])
@@ -46,7 +46,7 @@ def capture(
         route, base, rows = layer[key_of_id].unbind(1)
         in_range = (ids >= 0) & (ids < rows)
         is_marked, byte = in_range, base + ids
-        if strays_mark_row_0:
+        if out_of_range_marks_row_0:
             is_marked, byte = rows > 0, torch.where(in_range, byte, base)
         marks.index_put_((torch.where(is_marked, byte, scratch),), one)
         marks.index_put_((torch.where(is_marked, summary + byte // geometry.BLOCK, scratch),), one)

@@ -30,7 +30,7 @@ def run(
     lengths: Tensor | None,
     routes: Sequence[int],
     num_keys: int,
-    strays_mark_row_0: bool = False,
+    out_of_range_marks_row_0: bool = False,
 ) -> None:
     """What the op does, outside the dispatcher and deaf to ``mute``.
 
@@ -58,14 +58,14 @@ def run(
     kind = backend.of(device)
     if kind is Backend.TRITON:
         kernels.triton.marks.capture(
-            marks, counts, values, lengths, table, num_keys, strays_mark_row_0
+            marks, counts, values, lengths, table, num_keys, out_of_range_marks_row_0
         )
     elif kind is Backend.NUMBA:
         kernels.cpu.marks.capture(
-            marks, counts, values, lengths, table, num_keys, strays_mark_row_0
+            marks, counts, values, lengths, table, num_keys, out_of_range_marks_row_0
         )
     else:
-        reference(marks, counts, values, lengths, table, num_keys, strays_mark_row_0)
+        reference(marks, counts, values, lengths, table, num_keys, out_of_range_marks_row_0)
 
 
 def reference(
@@ -75,12 +75,12 @@ def reference(
     lengths: Tensor | None,
     routes: np.ndarray,
     num_keys: int,
-    strays_mark_row_0: bool = False,
+    out_of_range_marks_row_0: bool = False,
 ) -> None:
     layers = _layers_of(routes.tobytes(), num_keys)
     on_device = transfer.constant(marks.device, layers).to(marks.device, non_blocking=True)
     on_device = on_device.view(-1, num_keys + 1, 3)
-    aten.capture(marks, counts, values, lengths, on_device, strays_mark_row_0)
+    aten.capture(marks, counts, values, lengths, on_device, out_of_range_marks_row_0)
 
 
 @functools.lru_cache(maxsize=1024)

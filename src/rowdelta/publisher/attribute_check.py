@@ -37,10 +37,10 @@ class AttributeCheck:
         have to keep the values that they have now.
         """
         self._built_in, self._large = [], {}
-        for file, _, blueprint in programs.values():
+        for file, _, weightless_program in programs.values():
             prefix = file.prefix.removesuffix(".")
-            digests = {join(prefix, name): d for name, d in blueprint.built_in.items()}
-            if not blueprint.knows_attributes:
+            digests = {join(prefix, name): d for name, d in weightless_program.built_in.items()}
+            if not weightless_program.knows_attributes:
                 settings = self._settings().items()
                 inside = {name: value for name, value in settings if is_within(name, prefix)}
                 digests = transfer.run(attributes.digests_of(inside)) | digests

@@ -17,17 +17,17 @@ from rowdelta.log.storage.log import Log
 from rowdelta.model.walk import refreshed
 from rowdelta.publisher.attribute_check import AttributeCheck
 from rowdelta.publisher.commit.committer import Committer
-from rowdelta.publisher.commit.in_flight import Backlog
-from rowdelta.publisher.commit.pending import Draft
+from rowdelta.publisher.commit.in_flight import InFlightCommits
+from rowdelta.publisher.commit.pending import PendingCommit
 from rowdelta.publisher.commit.schedule import Due
 from rowdelta.publisher.commit.sink import CommitSink
 from rowdelta.publisher.diff.budget import with_costs
 from rowdelta.publisher.diff.comparison import compare_with_head
-from rowdelta.publisher.diff.published_hashes import Ledger
+from rowdelta.publisher.diff.published_hashes import PublishedHashes
 from rowdelta.publisher.diff.rollback_guard import RollbackGuard
-from rowdelta.publisher.diff.untracked_writes import Ids, Recheck, union, without
+from rowdelta.publisher.diff.untracked_writes import Ids, UntrackedWriteScanner, union, without
 from rowdelta.publisher.sender import Sender
-from rowdelta.tracking.consumer import Claim, Consumer
+from rowdelta.tracking.consumer import Consumer, ReadTransaction
 from rowdelta.tracking.top_k import Selection
 
 logger = logging.getLogger(__name__)
@@ -46,11 +46,11 @@ class Policy:
     limits: Selection
     wire: Wire
     allow_nonfinite: bool
-    recheck_period: int
+    scan_period: int
     override_rollback: bool
 
 
-class Drafter:
+class CommitBuilder:
     """Its methods are collective, and need a ``call`` of ``ranks`` on the training thread.
 
     Args:
@@ -66,7 +66,7 @@ class Drafter:
         ranks: Ranks,
         sink: CommitSink,
         committer: Committer,
-        backlog: Backlog,
+        in_flight: InFlightCommits,
         attribute_check: AttributeCheck,
         on_progress: Callable[[], None],
     ) -> None:
@@ -76,13 +76,15 @@ class Drafter:
         self._ranks = ranks
         self._sink = sink
         self._committer = committer
-        self._backlog = backlog
+        self._in_flight = in_flight
         self._attribute_check = attribute_check
         self._on_progress = on_progress
         is_first_rank = ranks.rank == 0  # it sends what all ranks hold alike
         tables = [t for t in consumer.view.tables.values() if t.sharded or is_first_rank]
-        self._ledger = Ledger(tables, policy.wire, on_progress)
-        self._recheck = Recheck(self._ledger, consumer, ranks, policy.recheck_period)
+        self._published_hashes = PublishedHashes(tables, policy.wire, on_progress)
+        self._scanner = UntrackedWriteScanner(
+            self._published_hashes, consumer, ranks, policy.scan_period
+        )
         self._selection = policy.limits
         self._sender: Sender | None = None
         self._rollback_guard = RollbackGuard(log, consumer, ranks, self._hash_model)
@@ -90,41 +92,45 @@ class Drafter:
     @property
     def compares_all_rows(self) -> bool:
         """Whether each publish finds every unseen write, since the model is small."""
-        return self._recheck.compares_all
+        return self._scanner.compares_all
 
     def check_rollback(self) -> None:
         """Raise FencedError if the first commit would undo a rollback."""
         if not self._policy.override_rollback:
             self._rollback_guard.check()
 
-    def draft(self, full: bool, snapshot: bool, metadata: Metadata) -> Draft:
+    def pending_commit(self, full: bool, snapshot: bool, metadata: Metadata) -> PendingCommit:
         """Consume the pending rows, and queue this rank's part of a commit."""
         due = self._recover()
         sender = self._checked_sender()
-        position, schema = self._backlog.next_position, sender.view.schema
+        position, schema = self._in_flight.next_position, sender.view.schema
         if position is None:
             return self._first_of_run(sender, snapshot, metadata)
-        claim = Claim(self._consumer, wants_rows=False)
+        transaction = ReadTransaction(self._consumer, wants_rows=False)
         if snapshot or due is Due.SNAPSHOT:
-            return self._snapshot(Draft("snapshot", position, schema, claim, metadata), sender)
+            return self._snapshot(
+                PendingCommit("snapshot", position, schema, transaction, metadata), sender
+            )
 
-        draft = Draft("delta", position, schema, claim, metadata)
-        draft.wants_checkpoint = due is Due.CHECKPOINT
-        self._backlog.add(draft)
-        selection = Selection() if full or draft.wants_checkpoint else self._selection
-        wire = "exact" if draft.wants_checkpoint else self._policy.wire
-        draft.part = sender.send_delta(draft, self._claim_rows(draft, sender, selection), wire)
-        return draft
+        pending_commit = PendingCommit("delta", position, schema, transaction, metadata)
+        pending_commit.wants_checkpoint = due is Due.CHECKPOINT
+        self._in_flight.add(pending_commit)
+        selection = Selection() if full or pending_commit.wants_checkpoint else self._selection
+        wire = "exact" if pending_commit.wants_checkpoint else self._policy.wire
+        pending_commit.part = sender.send_delta(
+            pending_commit, self._claim_rows(pending_commit, sender, selection), wire
+        )
+        return pending_commit
 
     def audit(self) -> collections.Counter[str]:
         """As ``Publisher.audit``."""
         self._recover()
-        if self._backlog.next_position is None:  # the next commit looks at everything
+        if self._in_flight.next_position is None:  # the next commit looks at everything
             return collections.Counter()
         self._consumer.pending_ids()  # raises if the model has changed under its tracker
         self._consumer.view.flush_caches()
-        found, counts = self._recheck.audit(known=self._backlog.audited)
-        self._backlog.audited = union(self._backlog.audited, found)
+        found, counts = self._scanner.audit(known=self._in_flight.audited)
+        self._in_flight.audited = union(self._in_flight.audited, found)
         return counts
 
     def has_unpublished_changes(self) -> bool:
@@ -133,18 +139,18 @@ class Drafter:
         It hashes all tracked tables. The next commit holds the rows that it finds written unseen.
         """
         self._recover()
-        if self._backlog.next_position is None:  # the next commit begins a run
+        if self._in_flight.next_position is None:  # the next commit begins a run
             return self._committer.has_committed or self._has_used_the_model()
         sender, consumer = self._checked_sender(), self._consumer
         pending = self._pending_ids()
         consumer.view.flush_caches()
-        changed = self._recheck.changed_rows(consumer.fqns)
-        self._backlog.audited = union(self._backlog.audited, without(changed, pending))
+        changed = self._scanner.changed_rows(consumer.fqns)
+        self._in_flight.audited = union(self._in_flight.audited, without(changed, pending))
         transfer.run(self._attribute_check.run(is_thorough=True))
         differences = [
-            bool(self._backlog.audited),
+            bool(self._in_flight.audited),
             any(not self._selection.limits(fqn) for fqn in changed),
-            sender.dense_digests() != self._ledger.dense,
+            sender.dense_digests() != self._published_hashes.dense,
             self._ranks.rank == 0 and sender.extra_state() != self._committer.newest_extra_state,
         ]
         return any(self._ranks.gather(any(differences)))
@@ -160,27 +166,27 @@ class Drafter:
         """It fills the ledger, so it is only for the time before the first commit."""
         sender = self._checked_sender()
         self._consumer.view.flush_caches()
-        self._ledger.begin_run()
-        transfer.run(self._ledger.adopt_model())
-        ours = Digests(self._ledger.digests().tables, sender.dense_digests())
+        self._published_hashes.begin_run()
+        transfer.run(self._published_hashes.adopt_model())
+        ours = Digests(self._published_hashes.digests().tables, sender.dense_digests())
         return digests.combine(self._ranks.gather(ours))
 
     def _recover(self) -> Due:
         """Undo what has failed on any rank. Returns what the schedule asks of the next commit."""
-        backlog = self._backlog
-        outlooks = self._ranks.gather((backlog.needs_recovery, backlog.due))
+        in_flight = self._in_flight
+        outlooks = self._ranks.gather((in_flight.needs_recovery, in_flight.due))
         if any(needs_recovery for needs_recovery, _ in outlooks):
-            backlog.recover(self._ranks)
-            return max(self._ranks.gather(backlog.due))
+            in_flight.recover(self._ranks)
+            return max(self._ranks.gather(in_flight.due))
         return max(due for _, due in outlooks)
 
     def _checked_sender(self) -> Sender:
         """The names and shapes of the dense state are those that the first publish finds."""
-        has_published = self._backlog.next_position is not None or self._committer.has_committed
+        has_published = self._in_flight.next_position is not None or self._committer.has_committed
         if self._sender is None or not has_published:
             view, policy = refreshed(self._consumer.view), self._policy
             self._selection = with_costs(policy.limits, view, self._consumer.fqns, policy.wire)
-            parts = (self._ledger, self._sink, self._ranks, self._attribute_check)
+            parts = (self._published_hashes, self._sink, self._ranks, self._attribute_check)
             self._sender = Sender(view, *parts, policy.allow_nonfinite, self._on_progress)
         name = self._sender.view.changed_tensor()
         if name is not None and self._sender.view.replaced() is None:  # or the tracker says more
@@ -196,25 +202,29 @@ class Drafter:
             )
         return self._sender
 
-    def _claim_rows(self, draft: Draft, sender: Sender, selection: Selection) -> Ids:
+    def _claim_rows(
+        self, pending_commit: PendingCommit, sender: Sender, selection: Selection
+    ) -> Ids:
         """The rows that replicas may lack. Before a checkpoint, that means lack exactly."""
-        claim, is_exact = draft.claim, draft.wants_checkpoint
-        claim.take_rows(selection)
-        pending = union(claim.ids, draft.audited)  # before the limits leave some out
+        transaction, is_exact = pending_commit.transaction, pending_commit.wants_checkpoint
+        transaction.take_rows(selection)
+        pending = union(transaction.ids, pending_commit.audited)  # before the limits leave some out
         tasks: list[Task[Any]] = [  # they share a sync
-            claim.narrow(selection, self._ranks),
-            self._recheck.compare_some(draft.position.seq, is_wide=is_exact),
+            transaction.narrow(selection, self._ranks),
+            self._scanner.compare_some(pending_commit.position.seq, is_wide=is_exact),
             sender.stale_aliases(),
         ]
         _, compared, aliased = transfer.run(transfer.together(tasks))
-        draft.unseen = self._recheck.unseen(compared, pending)
-        ids = union(union(claim.ids, draft.audited), union(draft.unseen, aliased))
+        pending_commit.unseen = self._scanner.unseen(compared, pending)
+        ids = union(
+            union(transaction.ids, pending_commit.audited), union(pending_commit.unseen, aliased)
+        )
         if is_exact:
-            skipped = {fqn: d.stale for fqn, d in compared.items() if fqn not in claim.ids}
-            ids = union(union(ids, skipped), self._ledger.inexact_rows())
+            skipped = {fqn: d.stale for fqn, d in compared.items() if fqn not in transaction.ids}
+            ids = union(union(ids, skipped), self._published_hashes.inexact_rows())
         return ids
 
-    def _first_of_run(self, sender: Sender, snapshot: bool, metadata: Metadata) -> Draft:
+    def _first_of_run(self, sender: Sender, snapshot: bool, metadata: Metadata) -> PendingCommit:
         schema = sender.view.schema
         start = self._ranks.from_first(lambda: self._committer.start_of_run(schema, snapshot))
         if start.takeover is not None:  # after the start, which notices any later rollback itself
@@ -223,25 +233,29 @@ class Drafter:
             stale = self._compare(start.resumption, sender)
             if stale is not None:
                 return self._resume(start.resumption, stale, sender, metadata)
-        self._ledger.begin_run()
-        claim = Claim(self._consumer, wants_rows=False)
-        draft = Draft("snapshot", start.position, schema, claim, metadata, True, start.takeover)
-        return self._snapshot(draft, sender)
+        self._published_hashes.begin_run()
+        transaction = ReadTransaction(self._consumer, wants_rows=False)
+        pending_commit = PendingCommit(
+            "snapshot", start.position, schema, transaction, metadata, True, start.takeover
+        )
+        return self._snapshot(pending_commit, sender)
 
-    def _snapshot(self, draft: Draft, sender: Sender) -> Draft:
-        self._backlog.add(draft)
-        draft.claim.take(Selection(), self._ranks)
-        draft.part = sender.send_snapshot(draft)
-        return draft
+    def _snapshot(self, pending_commit: PendingCommit, sender: Sender) -> PendingCommit:
+        self._in_flight.add(pending_commit)
+        pending_commit.transaction.take(Selection(), self._ranks)
+        pending_commit.part = sender.send_snapshot(pending_commit)
+        return pending_commit
 
     def _compare(self, resumption: Resumption, sender: Sender) -> Ids | None:
         """The rows that differ from the head, or None if damage keeps that from being known."""
         self._consumer.pending_ids()  # raises if the model has changed under its tracker
         self._consumer.view.flush_caches()
-        self._ledger.begin_run()
+        self._published_hashes.begin_run()
         stale, dense = None, sender.dense.keys()
         try:
-            stale = compare_with_head(self._log, resumption, self._ledger, dense, self._ranks)
+            stale = compare_with_head(
+                self._log, resumption, self._published_hashes, dense, self._ranks
+            )
         except (FormatError, DeltaError) as error:
             logger.warning("%r cannot be resumed: %s", self._log.url, error)
         self._ranks.from_first(lambda: self._committer.check_still_head(resumption))
@@ -249,15 +263,21 @@ class Drafter:
 
     def _resume(
         self, resumption: Resumption, stale: Ids, sender: Sender, metadata: Metadata
-    ) -> Draft:
+    ) -> PendingCommit:
         """The delta is exact, as a snapshot would be."""
         position = self._ranks.from_first(resumption.next_position)
-        claim = Claim(self._consumer, wants_rows=False)
-        draft = Draft("delta", position, sender.view.schema, claim, metadata, True, resumption)
-        schedule = self._backlog.schedule
+        transaction = ReadTransaction(self._consumer, wants_rows=False)
+        pending_commit = PendingCommit(
+            "delta", position, sender.view.schema, transaction, metadata, True, resumption
+        )
+        schedule = self._in_flight.schedule
         schedule.start_at(resumption.snapshot.seq)
-        draft.wants_checkpoint = schedule.due_at(position.seq) is not Due.NOTHING
-        self._backlog.add(draft)
-        claim.take(Selection(), self._ranks)  # some may have been written since they were hashed
-        draft.part = sender.send_delta(draft, union(stale, claim.ids), "exact")
-        return draft
+        pending_commit.wants_checkpoint = schedule.due_at(position.seq) is not Due.NOTHING
+        self._in_flight.add(pending_commit)
+        transaction.take(
+            Selection(), self._ranks
+        )  # some may have been written since they were hashed
+        pending_commit.part = sender.send_delta(
+            pending_commit, union(stale, transaction.ids), "exact"
+        )
+        return pending_commit

@@ -44,8 +44,8 @@ from rowdelta.publisher.attribute_check import AttributeCheck
 from rowdelta.publisher.commit.checkpointer import Checkpointer
 from rowdelta.publisher.commit.committer import Committer
 from rowdelta.publisher.commit.delivery import DeliveryQueue, retrying
-from rowdelta.publisher.commit.in_flight import Backlog
-from rowdelta.publisher.commit.pending import Draft
+from rowdelta.publisher.commit.in_flight import InFlightCommits
+from rowdelta.publisher.commit.pending import PendingCommit
 from rowdelta.publisher.commit.program_files import (
     Prefixes,
     Programs,
@@ -56,7 +56,7 @@ from rowdelta.publisher.commit.program_files import (
 from rowdelta.publisher.commit.runs import Runs
 from rowdelta.publisher.commit.schedule import Due, Schedule
 from rowdelta.publisher.commit.sink import CommitSink
-from rowdelta.publisher.commit_builder import Drafter, Policy
+from rowdelta.publisher.commit_builder import CommitBuilder, Policy
 from rowdelta.publisher.diff.budget import with_costs
 from rowdelta.publisher.diff.untracked_writes import Ids
 from rowdelta.publisher.metadata import checked_metadata
@@ -67,7 +67,7 @@ logger = logging.getLogger(__name__)
 
 _T = TypeVar("_T")
 
-_RECHECK_PERIOD = 1000  # in publishes, where snapshot_every does not give it
+_SCAN_PERIOD = 1000  # in publishes, where snapshot_every does not give it
 
 
 class Publisher:
@@ -161,11 +161,11 @@ class Publisher:
         allow_changed = checked_names("allow_changed", allow_changed)
         retry = retrying(retries, backoff)
         limits = Selection(top_percentage, per_table_percentage or {}, max_bytes, max_age)
-        period = snapshot_every or _RECHECK_PERIOD
+        period = snapshot_every or _SCAN_PERIOD
         policy = Policy(limits, wire, allow_nonfinite, period, override_rollback)
         self._pid = os.getpid()
         self._tracker = tracker
-        self._tallies = metrics.Tallies()
+        self._counters = metrics.Counters()
         self._closed = False
         self._metadata: dict[str, Any] | None = None  # of the last publish
         self._refusal: str | None = None  # why the last publish raised, if the model was at fault
@@ -214,15 +214,17 @@ class Publisher:
             raise
 
         sink = CommitSink(store, queue, file_bytes)
-        self._backlog = Backlog(self._committer, self._checkpointer, sink, Schedule(snapshot_every))
-        self._drafter = Drafter(
+        self._in_flight = InFlightCommits(
+            self._committer, self._checkpointer, sink, Schedule(snapshot_every)
+        )
+        self._commit_builder = CommitBuilder(
             consumer,
             policy,
             Log(timed_store),
             self._ranks,
             sink,
             self._committer,
-            self._backlog,
+            self._in_flight,
             self._attribute_check,
             self._note_progress,
         )
@@ -230,7 +232,7 @@ class Publisher:
         self._releases.append(exits.call_at_exit(self._flush_at_exit))
         # A model that has a rollback's weights now may be trained before its first publish.
         with contextlib.suppress(RowDeltaError):  # that publish raises it, if it still holds
-            self._ranks.call(self._drafter.check_rollback)
+            self._ranks.call(self._commit_builder.check_rollback)
 
     @property
     def rows_published(self) -> int:
@@ -260,22 +262,22 @@ class Publisher:
         check_flag("full", full)
         check_flag("snapshot", snapshot)
         self._check_open()
-        with self._tallies.timing():
-            draft = self._publish(full, snapshot, metadata)
-        self._metadata = draft.metadata
-        self._backlog.warn()
-        self._warn_of(draft.unseen)
-        return draft.position.seq
+        with self._counters.timing():
+            pending_commit = self._publish(full, snapshot, metadata)
+        self._metadata = pending_commit.metadata
+        self._in_flight.warn()
+        self._warn_of(pending_commit.unseen)
+        return pending_commit.position.seq
 
     def metrics(self) -> PublisherMetrics:
         """Its figures, for monitoring. Any thread may call it, and it is not collective."""
-        committer, counters, features = self._committer, self._tallies.read(), {}
+        committer, counters, features = self._committer, self._counters.read(), {}
         with contextlib.suppress(TrackingError):  # the tracker was detached
             features = self._tracker.feature_stats()
         newest = committer.newest
         return PublisherMetrics(
             position=None if newest is None else newest.position,
-            lag=self._backlog.num_in_flight,
+            lag=self._in_flight.num_in_flight,
             age=None if newest is None else time.time() - newest.time,
             is_failing=committer.failure is not None,
             commits_published=committer.commits,
@@ -295,7 +297,7 @@ class Publisher:
         next ``publish`` sends them. It reads the whole model, skipped tables too.
         """
         self._check_open()
-        return self._ranks.call(self._drafter.audit)
+        return self._ranks.call(self._commit_builder.audit)
 
     def flush(self, timeout: float | None = None) -> None:
         """Wait until every publish is durable and visible. Raises what went wrong.
@@ -309,8 +311,8 @@ class Publisher:
             return
         self._check_open()
         self._ranks.settle()
-        self._backlog.flush(timeout)
-        self._backlog.warn()
+        self._in_flight.flush(timeout)
+        self._in_flight.warn()
 
     def close(self, *, publish: bool = True) -> None:
         """Bring the log level with the model, and release the consumer and the threads.
@@ -360,7 +362,7 @@ class Publisher:
         """It does not raise again what the last publish has just raised about the model."""
         reported = self._refusal
         try:
-            if self._ranks.call(self._drafter.has_unpublished_changes):
+            if self._ranks.call(self._commit_builder.has_unpublished_changes):
                 self.publish(metadata=self._metadata)
                 self.flush()
         except RowDeltaError as error:
@@ -388,8 +390,8 @@ class Publisher:
         self._ranks.settle()
         self._committer.wait()
         self._checkpointer.wait()
-        if self._backlog.has_unreported_failure:
-            self._backlog.flush()
+        if self._in_flight.has_unreported_failure:
+            self._in_flight.flush()
 
     def _note_progress(self) -> None:
         self._note_waiting()
@@ -400,41 +402,45 @@ class Publisher:
         self._progress.note()
         self._ranks.keep_alive()
 
-    def _publish(self, full: bool, snapshot: bool, metadata: dict[str, Any] | None) -> Draft:
-        self._backlog.make_room()
+    def _publish(
+        self, full: bool, snapshot: bool, metadata: dict[str, Any] | None
+    ) -> PendingCommit:
+        self._in_flight.make_room()
         try:
-            draft = self._attempt(full, snapshot, metadata)
+            pending_commit = self._attempt(full, snapshot, metadata)
         except OutrunError:  # this time, the writer before is fenced first
-            draft = self._attempt(full, snapshot, metadata)
-        if draft.way_in is not None and self._backlog.due is Due.SNAPSHOT:
+            pending_commit = self._attempt(full, snapshot, metadata)
+        if pending_commit.way_in is not None and self._in_flight.due is Due.SNAPSHOT:
             # What it has resumed cannot be folded, and a crash loop gets to no later publish.
-            draft = self._attempt(full, True, metadata)
-            self._backlog.flush()
-        return draft
+            pending_commit = self._attempt(full, True, metadata)
+            self._in_flight.flush()
+        return pending_commit
 
-    def _attempt(self, full: bool, snapshot: bool, metadata: dict[str, Any] | None) -> Draft:
-        def prepare() -> Draft:  # inside the call, so that all ranks refuse what one does
-            return self._drafter.draft(full, snapshot, checked_metadata(metadata))
+    def _attempt(
+        self, full: bool, snapshot: bool, metadata: dict[str, Any] | None
+    ) -> PendingCommit:
+        def prepare() -> PendingCommit:  # inside the call, so that all ranks refuse what one does
+            return self._commit_builder.pending_commit(full, snapshot, checked_metadata(metadata))
 
         self._refusal = None
         try:
-            draft = self._ranks.call(prepare, self._committer.submit)
+            pending_commit = self._ranks.call(prepare, self._committer.submit)
         except RowDeltaError as error:
             if not isinstance(error, StreamError):
                 self._refusal = str(error)
             # A store that is down fails this publish and those in flight alike.
-            self._backlog.tidy(is_reported=isinstance(error, StreamError))
+            self._in_flight.tidy(is_reported=isinstance(error, StreamError))
             raise
-        if draft.way_in is not None:
-            self._backlog.flush()
-        draft.is_complete = True
-        return draft
+        if pending_commit.way_in is not None:
+            self._in_flight.flush()
+        pending_commit.is_complete = True
+        return pending_commit
 
     def _warn_of(self, unseen: Ids) -> None:
         """A small model is hashed whole at each publish, so there such writes cost nothing."""
         for fqn, ids in unseen.items():
             logger.info("table %r: found %d rows that were written unseen", fqn, len(ids))
-            if fqn not in self._warned and not self._drafter.compares_all_rows:
+            if fqn not in self._warned and not self._commit_builder.compares_all_rows:
                 self._warned.add(fqn)
                 warnings.warn(
                     f"table {fqn!r} was written in a way that tracking cannot see, such as through "

@@ -11,21 +11,23 @@ from rowdelta.errors import ArgumentError, FormatError, RowDeltaError, StreamErr
 from rowdelta.ir import arguments
 from rowdelta.log.format.records import Commit
 from rowdelta.log.read.plan import Planner
-from rowdelta.log.read.poller import Lookout
+from rowdelta.log.read.poller import LogPoller
 from rowdelta.log.storage.log import Log
 from rowdelta.replica.shared.control import Identity
 from rowdelta.replica.shared.host import Host
-from rowdelta.replica.shared.served_model import SharedSeat
-from rowdelta.replica.sync.program_loader import Workshop
-from rowdelta.replica.sync.served_model import Seat
+from rowdelta.replica.shared.served_model import SharedServedModel
+from rowdelta.replica.sync.program_loader import ProgramLoader
+from rowdelta.replica.sync.served_model import ServedModel
 from rowdelta.types import PathLike, Position
 
 _POLL_SECONDS = 0.2
 _WAIT_FOR_A_SYNC = 5.0  # seconds. A restarted worker serves while another fetches a snapshot.
 
 
-def private_seat(log: Log, workshop: Workshop, channel: str | None, timeout: float) -> Seat:
-    return Seat(_blank_target(log, workshop, channel, timeout), timeout)
+def private_served_model(
+    log: Log, program_loader: ProgramLoader, channel: str | None, timeout: float
+) -> ServedModel:
+    return ServedModel(_blank_target(log, program_loader, channel, timeout), timeout)
 
 
 def check_shareable(shared: PathLike, device: torch.device | str | None) -> None:
@@ -40,24 +42,26 @@ def check_shareable(shared: PathLike, device: torch.device | str | None) -> None
         )
 
 
-def shared_seat(
-    log: Log, workshop: Workshop, shared: PathLike, identity: Identity, timeout: float
-) -> tuple[Seat, bool]:
+def shared_served_model(
+    log: Log, program_loader: ProgramLoader, shared: PathLike, identity: Identity, timeout: float
+) -> tuple[ServedModel, bool]:
     """Also returns whether to sync before serving."""
 
     def placeholder() -> Target:
-        blank = _blank_target(log, workshop, identity.channel, timeout)
+        blank = _blank_target(log, program_loader, identity.channel, timeout)
         blank.program = None  # so that a rollout does not fill it: its memory is private
         return blank
 
-    seat = SharedSeat(Host(shared, identity, timeout), workshop, timeout, placeholder)
-    position = seat.position
-    if position is None or not seat.is_attached:
-        return seat, True
+    served_model = SharedServedModel(
+        Host(shared, identity, timeout), program_loader, timeout, placeholder
+    )
+    position = served_model.position
+    if position is None or not served_model.is_attached:
+        return served_model, True
     if _contradicts(log, position):
-        seat.distrust(position)
-        return seat, True
-    return seat, seat.wait_for_writer(_WAIT_FOR_A_SYNC)
+        served_model.distrust(position)
+        return served_model, True
+    return served_model, served_model.wait_for_writer(_WAIT_FOR_A_SYNC)
 
 
 def _contradicts(log: Log, position: Position) -> bool:
@@ -71,14 +75,16 @@ def _contradicts(log: Log, position: Position) -> bool:
     return record.position != position
 
 
-def _blank_target(log: Log, workshop: Workshop, channel: str | None, timeout: float) -> Target:
-    return workshop.build(workshop.required_by(_first_commit(log, channel, timeout)))
+def _blank_target(
+    log: Log, program_loader: ProgramLoader, channel: str | None, timeout: float
+) -> Target:
+    return program_loader.build(program_loader.required_by(_first_commit(log, channel, timeout)))
 
 
 def _first_commit(log: Log, channel: str | None, timeout: float) -> Commit:
     """The newest that can be reached. It waits for a trainer to start, or for a promotion."""
-    lookout, deadline = Lookout(log, channel), monotonic() + timeout
-    while not (sighting := lookout.survey()).goal:
+    poller, deadline = LogPoller(log, channel), monotonic() + timeout
+    while not (sighting := poller.survey()).goal:
         remaining = deadline - monotonic()
         if remaining <= 0:
             absence = sighting.complaint or f"{log.url!r} has no commit"

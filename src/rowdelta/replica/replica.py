@@ -52,12 +52,12 @@ from rowdelta.replica import opening
 from rowdelta.replica.shared.control import Identity
 from rowdelta.replica.sync import audit
 from rowdelta.replica.sync.catch_up import CatchUp
-from rowdelta.replica.sync.commit_reader import Intake
+from rowdelta.replica.sync.commit_reader import CommitReader
 from rowdelta.replica.sync.follower import Follower
 from rowdelta.replica.sync.listener import Listener, OnCommit
-from rowdelta.replica.sync.program_loader import Workshop
+from rowdelta.replica.sync.program_loader import ProgramLoader
 from rowdelta.replica.sync.rollout import Rollout
-from rowdelta.replica.sync.served_model import Seat
+from rowdelta.replica.sync.served_model import ServedModel
 from rowdelta.tracking.pending.modes import ModeName
 from rowdelta.tracking.tracker import DEFAULT_CONSUMER, tracker_of
 from rowdelta.types import FeatureStats, PathLike, Position
@@ -119,9 +119,9 @@ class Replica:
         self._log = Log(WatchedStore(store, self._note_progress, timeout))
         self._ranks = Ranks.beside(first.view.group, timeout, self._progress.note)
         self._syncing = Mutex("this replica's sync", StreamError, timeout)
-        self._intake = Intake(self._log, self._ranks, staging_dir, self._note_progress)
+        self._commit_reader = CommitReader(self._log, self._ranks, staging_dir, self._note_progress)
         self._on_commit = on_commit
-        self._take_seat(Seat(first, timeout), first.position)
+        self._take_served_model(ServedModel(first, timeout), first.position)
         self._is_syncing = False
         self._last_error: Exception | None = None
         self._serves_initial_weights = serve_initial_weights
@@ -192,14 +192,19 @@ class Replica:
             num_runners=num_runners,
         )
         log = Log(WatchedStore(open_store(url, storage_options), lambda: None, timeout))
-        workshop = Workshop(log, program, load)
+        program_loader = ProgramLoader(log, program, load)
         if shared is None:
-            seat, must_sync = opening.private_seat(log, workshop, channel, timeout), True
+            served_model, must_sync = (
+                opening.private_served_model(log, program_loader, channel, timeout),
+                True,
+            )
         else:
             identity = Identity(address_of(url), channel, program)
-            seat, must_sync = opening.shared_seat(log, workshop, shared, identity, timeout)
+            served_model, must_sync = opening.shared_served_model(
+                log, program_loader, shared, identity, timeout
+            )
         replica = cls(
-            seat.target.module,
+            served_model.target.module,
             url,
             channel=channel,
             on_commit=on_commit,
@@ -207,13 +212,13 @@ class Replica:
             timeout=timeout,
             storage_options=storage_options,
         )
-        replica._start(seat, workshop, must_sync)
+        replica._start(served_model, program_loader, must_sync)
         return replica
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Serve one request: call the target, while no commit is being written."""
         self._settle_in()
-        with self._seat.tallies.timing() as timing:
+        with self._served_model.counters.timing() as timing:
             return self._serving.read(self._serve, timing, args, kwargs)
 
     @contextlib.contextmanager
@@ -223,7 +228,7 @@ class Replica:
         Commits wait for it, and other requests do not.
         """
         self._settle_in()
-        with self._seat.tallies.timing() as timing, self._serving.reading():
+        with self._served_model.counters.timing() as timing, self._serving.reading():
             timing.end_wait()
             yield self._ready_target().module
 
@@ -238,14 +243,14 @@ class Replica:
         A replica from ``open`` replaces its target by itself, so do not keep it.
         """
         self._try_to_settle_in()
-        return self._seat.latest_target().module
+        return self._served_model.latest_target().module
 
     @target.setter
     def target(self, module: nn.Module) -> None:
         self._check_outside_requests("the target cannot be replaced")
         if self._catch_up.rollout is not None:
             raise ArgumentError("a replica from Replica.open takes its targets from the log")
-        target = Target(module, self._seat.target.naming)
+        target = Target(module, self._served_model.target.naming)
         if target.view.num_ranks != self._ranks.size:
             raise ArgumentError(
                 f"the new target is on {target.view.num_ranks} ranks, and this Replica on "
@@ -257,14 +262,14 @@ class Replica:
     def position(self) -> Position | None:
         """That of the served state, or None before the first commit is applied."""
         self._try_to_settle_in()
-        return self._seat.position
+        return self._served_model.position
 
     @property
     def status(self) -> ReplicaStatus:
         """How fresh the replica is. It does not touch the log."""
         self._try_to_settle_in()
-        position, committed, metadata = self._seat.served or (None, None, None)
-        lag = max(0, self._seat.goal - (0 if position is None else position.seq))
+        position, committed, metadata = self._served_model.served or (None, None, None)
+        lag = max(0, self._served_model.goal - (0 if position is None else position.seq))
         age = None if committed is None else time.time() - committed
         status = ReplicaStatus(position, lag, age, self._trouble())
         status.metadata = copy.deepcopy(metadata)
@@ -275,7 +280,7 @@ class Replica:
         features = {}
         with contextlib.suppress(RowDeltaError):  # the others tell what is wrong
             features = self._serving.read(self._feature_stats)
-        return metrics.of_replica(self.status, self._seat.tallies, features)
+        return metrics.of_replica(self.status, self._served_model.counters, features)
 
     def sync(self, to: int | None = None) -> int:
         """Apply what is new, and return the seq reached: 0 on a log that has had no commit yet.
@@ -306,7 +311,7 @@ class Replica:
         """
         self._check_outside_requests("audit cannot be called")
         self._settle_in()
-        return self._syncing.run(self._seat.exclusively, self._audit, self._progress.note)
+        return self._syncing.run(self._served_model.exclusively, self._audit, self._progress.note)
 
     def follow(self, interval: float = 0.2) -> Self:
         """Sync every ``interval`` seconds in the background, until ``close``. See ``status``.
@@ -343,25 +348,29 @@ class Replica:
         self._is_new_fork = True
         self._is_syncing = False
 
-    def _take_seat(self, seat: Seat, listener_position: Position | None) -> None:
-        self._seat = seat
-        self._serving = seat.lock
+    def _take_served_model(
+        self, served_model: ServedModel, listener_position: Position | None
+    ) -> None:
+        self._served_model = served_model
+        self._serving = served_model.lock
         log, on_commit = self._log, self._on_commit
         self._listener = Listener(on_commit, listener_position, log, self._note_progress)
         self._catch_up = CatchUp(
-            log, self._channel, self._ranks, seat, self._intake, self._listener
+            log, self._channel, self._ranks, served_model, self._commit_reader, self._listener
         )
 
-    def _start(self, seat: Seat, workshop: Workshop, must_sync: bool) -> None:
+    def _start(
+        self, served_model: ServedModel, program_loader: ProgramLoader, must_sync: bool
+    ) -> None:
         """A replica that has got somewhere is of use, and its status tells the rest."""
-        self._take_seat(seat, None)
+        self._take_served_model(served_model, None)
         self._catch_up.rollout = Rollout(
-            self._log.url, workshop, self._seat, self._intake, self._listener
+            self._log.url, program_loader, self._served_model, self._commit_reader, self._listener
         )
         with contextlib.suppress(RowDeltaError):  # retention may have overtaken the download
             if must_sync:
                 self.sync()
-        if self.position is None or seat.target.is_unfilled:
+        if self.position is None or served_model.target.is_unfilled:
             self.sync()
         if self.position is None:
             raise StreamError(f"{self._catch_up.absence} any more")
@@ -378,34 +387,34 @@ class Replica:
     def _follow(self, interval: float | None) -> None:
         if self._is_new_fork:
             self._check_forkable()
-            self._seat.rejoin()
+            self._served_model.rejoin()
             if interval is None and self._follower is not None:
                 interval = self._follower.interval
             self._follower = None
             self._is_new_fork = False
         if interval is not None and (self._follower is None or self._follower.is_stopping):
             is_eager = self._is_local and self._channel is None and interval < _EAGER_BELOW_SECONDS
-            has_news = self._seat.news_test(self._catch_up.has_news if is_eager else None)
+            has_news = self._served_model.news_test(self._catch_up.has_news if is_eager else None)
             step = functools.partial(self._follow_once, interval)
-            on_stop = self._seat.stop_following
+            on_stop = self._served_model.stop_following
             self._follower = Follower(step, interval, self._log.url, has_news, on_stop)
 
     def _follow_once(self, interval: float) -> None:
-        if not self._seat.leads(interval):
+        if not self._served_model.leads(interval):
             self._syncing.run(self._sync, self._stand_by)
             return
         try:
             self.sync()
         except Exception:
-            self._seat.step_down()
+            self._served_model.step_down()
             raise
 
     def _stand_by(self) -> None:
-        self._seat.stand_by()
-        self._listener.settle(self._seat.target)
+        self._served_model.stand_by()
+        self._listener.settle(self._served_model.target)
 
     def _check_forkable(self) -> None:
-        shared = self._seat.target.shared_tensor()
+        shared = self._served_model.target.shared_tensor()
         if self._ranks.size > 1:
             why = "its connection to the other ranks stays with the parent"
         elif shared is not None:
@@ -417,23 +426,23 @@ class Replica:
 
     def _swap(self, target: Target) -> None:
         self._check_outside_on_commit("the target cannot be replaced")
-        if target.position == self._seat.target.position:  # it may be a copy
-            target.damaged = self._seat.target.damaged
-        self._intake.quarantine.release_all()
-        self._seat.swap(target)
+        if target.position == self._served_model.target.position:  # it may be a copy
+            target.damaged = self._served_model.target.damaged
+        self._commit_reader.quarantine.release_all()
+        self._served_model.swap(target)
 
     def _serve(self, timing: Timing, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         timing.end_wait()
         return self._ready_target().module(*args, **kwargs)
 
     def _feature_stats(self) -> dict[str, dict[str, FeatureStats]]:
-        module = self._seat.ready_target().module
+        module = self._served_model.ready_target().module
         tracker = module.tracker if isinstance(module, Program) else tracker_of(module)
         return {} if tracker is None else tracker.feature_stats()
 
     def _ready_target(self) -> Target:
-        target = self._seat.ready_target()
-        if target.is_torn or self._seat.is_split:
+        target = self._served_model.ready_target()
+        if target.is_torn or self._served_model.is_split:
             raise StreamError(
                 "the target holds part of a commit that could not be written, and serves nothing "
                 "until a sync has succeeded"
@@ -459,7 +468,7 @@ class Replica:
 
     def _note_progress(self) -> None:
         self._progress.note()
-        self._seat.note_progress()
+        self._served_model.note_progress()
         self._ranks.keep_alive()
 
     def _trouble(self) -> Exception | None:
@@ -467,8 +476,8 @@ class Replica:
             return StreamError(
                 f"a sync with {self._log.url!r} has made no progress for {self._timeout:g} s"
             )
-        error = self._last_error or self._seat.outcome
-        if error is None and (damaged := self._seat.damaged):
+        error = self._last_error or self._served_model.outcome
+        if error is None and (damaged := self._served_model.damaged):
             return DeltaError(f"{sorted(damaged)} differ from the log's digests")
         return error
 
@@ -476,7 +485,7 @@ class Replica:
         absence = self._catch_up.absence
         if absence is not None and self._channel is not None:
             return FormatError(absence)
-        if absence is not None and self._seat.target.position is not None:
+        if absence is not None and self._served_model.target.position is not None:
             return FormatError(f"{absence}, and cannot vouch for the target")
         return None
 
@@ -492,7 +501,7 @@ class Replica:
             self._last_error = StreamError("a sync was interrupted")
             if isinstance(error, Exception):
                 self._last_error = error
-            self._seat.tallies.note_error()
+            self._served_model.counters.note_error()
             raise
         self._last_error = None
         position = self.position
@@ -500,29 +509,33 @@ class Replica:
 
     def _catch_up_and_tell(self, to: int | None) -> None:
         try:
-            self._seat.exclusively(lambda: self._catch_up_and_report(to), self._progress.note)
+            self._served_model.exclusively(
+                lambda: self._catch_up_and_report(to), self._progress.note
+            )
         except RowDeltaError:
             with contextlib.suppress(Exception):  # the replica's own trouble comes first
-                self._listener.settle(self._seat.target)
+                self._listener.settle(self._served_model.target)
             raise
-        self._listener.settle(self._seat.target)
+        self._listener.settle(self._served_model.target)
 
     def _catch_up_and_report(self, to: int | None) -> None:
         try:
             self._ranks.call(lambda: self._catch_up.run(to))
         except Exception as error:
-            self._seat.note_outcome(error)
+            self._served_model.note_outcome(error)
             raise
-        self._seat.note_outcome(self._absence())
+        self._served_model.note_outcome(self._absence())
 
     def _audit(self) -> list[str]:
-        self._seat.latest_target()
+        self._served_model.latest_target()
         if self._ranks.size > 1:  # the ranks are in the middle of another exchange
             self._check_outside_on_commit("a sharded replica cannot be audited")
         names = self._ranks.call(
-            lambda: audit.differing_names(self._log, self._seat, self._ranks, self._note_progress)
+            lambda: audit.differing_names(
+                self._log, self._served_model, self._ranks, self._note_progress
+            )
         )
-        self._seat.note_damage(names)
+        self._served_model.note_damage(names)
         if names:
             logger.error("%r: %s differ from the log's digests", self._log.url, names)
         return names

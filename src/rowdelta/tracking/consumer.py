@@ -103,9 +103,9 @@ class Consumer:
 
     def pending_ids(self) -> dict[str, np.ndarray]:
         """The local ids that are pending in each tracked table. They stay so."""
-        claim = Claim(self, peek=True)
-        self.lock.run(claim.take_ids)
-        return claim.ids
+        transaction = ReadTransaction(self, peek=True)
+        self.lock.run(transaction.take_ids)
+        return transaction.ids
 
     def check(self, selection: Selection) -> None:
         """Raise unless a claim can select like this."""
@@ -139,7 +139,7 @@ class Consumer:
         self.is_closed = True
 
 
-class Claim:
+class ReadTransaction:
     """What one read has consumed. ``give_back`` undoes it if that never arrives.
 
     It starts empty, and notes each thing before it removes it from the consumer. So whoever made it

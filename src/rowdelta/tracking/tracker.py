@@ -22,7 +22,7 @@ from rowdelta.model.walk import refreshed, view_of
 from rowdelta.ops.library import mute
 from rowdelta.tracking import arguments, stats
 from rowdelta.tracking.arguments import tracked_fqns
-from rowdelta.tracking.consumer import Claim, Consumer
+from rowdelta.tracking.consumer import Consumer, ReadTransaction
 from rowdelta.tracking.draining import Drainer
 from rowdelta.tracking.hooks import attach
 from rowdelta.tracking.hooks.connect import Hooks
@@ -177,11 +177,11 @@ class Tracker:
 
         The consumer's next ``get_delta`` holds these rows all the same.
         """
-        claim = self._claim(consumer, peek)
+        transaction = self._transaction(consumer, peek)
         try:
-            return self._lock.run(self._read_ids, claim)
+            return self._lock.run(self._read_ids, transaction)
         except BaseException:
-            claim.give_back()
+            transaction.give_back()
             raise
 
     def get_unique(
@@ -200,11 +200,11 @@ class Tracker:
         that ``max_age`` reads have left out comes with the next.
         """
         selection = arguments.selection(top_percentage, per_table_percentage, max_age)
-        claim = self._claim(consumer, peek)
+        transaction = self._transaction(consumer, peek)
         try:
-            return self._lock.run(self._read_unique, claim, selection)
+            return self._lock.run(self._read_unique, transaction, selection)
         except BaseException:
-            claim.give_back()
+            transaction.give_back()
             raise
 
     def get_delta(
@@ -222,20 +222,20 @@ class Tracker:
         table's columns are spread over ranks, all ranks must make the call, to choose alike.
         """
         selection = arguments.selection(top_percentage, per_table_percentage, max_age)
-        claim = self._claim(consumer, for_delta=True)
+        transaction = self._transaction(consumer, for_delta=True)
         try:
-            return self._lock.run(self._read_delta, claim, selection)
+            return self._lock.run(self._read_delta, transaction, selection)
         except BaseException:
-            claim.give_back()
+            transaction.give_back()
             raise
 
     def get_raw_ids(self, consumer: str | None = None, peek: bool = False) -> dict[str, RawIds]:
         """The raw ids and evictions of each managed-collision table. Leaves the rows pending."""
-        claim = self._claim(consumer, peek)
+        transaction = self._transaction(consumer, peek)
         try:
-            return self._lock.run(claim.take_raw_ids)
+            return self._lock.run(transaction.take_raw_ids)
         except BaseException:
-            claim.give_back()
+            transaction.give_back()
             raise
 
     def feature_stats(self, reset: bool = False) -> dict[str, dict[str, FeatureStats]]:
@@ -281,11 +281,11 @@ class Tracker:
 
     def clear(self, consumer: str | None = None) -> None:
         """Drop what is pending for one consumer, and what its next delta would hold."""
-        claim = self._claim(consumer, for_delta=True)
+        transaction = self._transaction(consumer, for_delta=True)
         try:
-            self._lock.run(claim.take_all)
+            self._lock.run(transaction.take_all)
         except BaseException:
-            claim.give_back()
+            transaction.give_back()
             raise
 
     @contextlib.contextmanager
@@ -325,51 +325,57 @@ class Tracker:
         clone = tracker_of(model) or Tracker(model, self.mode, self.consumers, self._skip)
         for name, consumer in self._consumers.items():
             twin = clone._consumers[name]  # noqa: SLF001
-            claim = Claim(consumer, peek=True, for_delta=False)
-            claim.take(Selection(), Ranks())
-            for fqn, rows in claim.rows.items():
+            transaction = ReadTransaction(consumer, peek=True, for_delta=False)
+            transaction.take(Selection(), Ranks())
+            for fqn, rows in transaction.rows.items():
                 twin.put_back(fqn, [rows])
                 twin.pending[fqn].unshipped.add(*consumer.pending[fqn].unshipped.ids())
             for fqn, inbox in twin.inboxes.items():
                 inbox.former_owners = consumer.inboxes[fqn].former_owners
         return clone
 
-    def _read_ids(self, claim: Claim) -> dict[str, Tensor]:
-        claim.take_ids()
-        return self._global_ids(claim)
+    def _read_ids(self, transaction: ReadTransaction) -> dict[str, Tensor]:
+        transaction.take_ids()
+        return self._global_ids(transaction)
 
-    def _read_unique(self, claim: Claim, selection: Selection) -> dict[str, UniqueRows]:
-        claim.take(selection, Ranks())
+    def _read_unique(
+        self, transaction: ReadTransaction, selection: Selection
+    ) -> dict[str, UniqueRows]:
+        transaction.take(selection, Ranks())
         result = {}
-        for fqn, ids in self._global_ids(claim).items():
-            rows = claim.rows[fqn]
+        for fqn, ids in self._global_ids(transaction).items():
+            rows = transaction.rows[fqn]
             result[fqn] = UniqueRows(ids, self._tables[fqn].meter.states(rows.ids, rows.earlier))
         return result
 
-    def _read_delta(self, claim: Claim, selection: Selection) -> Delta:
+    def _read_delta(self, transaction: ReadTransaction, selection: Selection) -> Delta:
         view = self._latest_view = refreshed(self._latest_view)
         ranks = self._ranks_that_select(selection)
-        ranks.call(lambda: claim.take(selection, ranks))
+        ranks.call(lambda: transaction.take(selection, ranks))
         _check_shippable(view)
-        evictions = claim.evictions()
+        evictions = transaction.evictions()
         # Those that the evictions go with. Another thread may have changed a map since.
-        owners = {view.tables[fqn].id_map: claim.consumer.history(fqn).owners for fqn in evictions}
-        wanted = [(view.tables[fqn], ids) for fqn, ids in claim.ids.items()]
+        owners = {
+            view.tables[fqn].id_map: transaction.consumer.history(fqn).owners for fqn in evictions
+        }
+        wanted = [(view.tables[fqn], ids) for fqn, ids in transaction.ids.items()]
         copies = access.read_rows(wanted, owners.__getitem__)
         tables = {
             fqn: replace(rows, ids=ids)
-            for (fqn, ids), rows in zip(self._global_ids(claim).items(), copies, strict=True)
+            for (fqn, ids), rows in zip(self._global_ids(transaction).items(), copies, strict=True)
         }
         held = [name for name in view.dense if name not in view.absent]
         dense = {name: view.dense[name]().detach().clone() for name in held}
         extra_state = copy.deepcopy(view.read_extra_state())
-        base, position = claim.take_position()
+        base, position = transaction.take_position()
         delta = Delta(view.schema.fingerprint, base, position, tables, dense, view.schema)
         return replace(delta, evictions=evictions, extra_state=extra_state)
 
-    def _global_ids(self, claim: Claim) -> dict[str, Tensor]:
-        local_ids = [(self._tables[fqn].table, claim.id_tensors[fqn]) for fqn in claim.ids]
-        return dict(zip(claim.ids, access.global_ids(local_ids), strict=True))
+    def _global_ids(self, transaction: ReadTransaction) -> dict[str, Tensor]:
+        local_ids = [
+            (self._tables[fqn].table, transaction.id_tensors[fqn]) for fqn in transaction.ids
+        ]
+        return dict(zip(transaction.ids, access.global_ids(local_ids), strict=True))
 
     def _ranks_that_select(self, selection: Selection) -> Ranks:
         """Never on the training group, whose own collectives may be under way on another thread."""
@@ -446,14 +452,18 @@ class Tracker:
         self._open(consumer)
         self._consumers[name] = consumer
 
-    def _claim(self, name: str | None, peek: bool = False, for_delta: bool = False) -> Claim:
+    def _transaction(
+        self, name: str | None, peek: bool = False, for_delta: bool = False
+    ) -> ReadTransaction:
         if name is None:
             name = DEFAULT_CONSUMER
         if not isinstance(name, str) or name not in self._consumers:
             raise ArgumentError(f"consumer {name!r} is not one of {self.consumers}")
         check_flag("peek", peek)
         self._check_attached()
-        return Claim(self._consumers[name], peek, wants_rows=not for_delta, for_delta=for_delta)
+        return ReadTransaction(
+            self._consumers[name], peek, wants_rows=not for_delta, for_delta=for_delta
+        )
 
 
 def _check_shippable(view: ModelView) -> None:

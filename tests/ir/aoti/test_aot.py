@@ -25,7 +25,7 @@ from tests.support.oracles import looked_up, read, same_state, train
 from tests.support.packages import check_cpp_host
 from tests.support.processes import run_python
 from tests.support.shared_host import check_shared_host
-from tests.support.weightless import blueprint, builder, filled
+from tests.support.weightless import builder, filled, weightless_program
 
 pytestmark = pytest.mark.host_only("it compiles for the CPU; see test_aot_cuda.py")
 
@@ -308,7 +308,7 @@ def test_tensors_outlive_their_program_and_can_be_saved_apart(packages):
 def test_a_log_takes_a_package_with_weights_and_replicas_drop_what_is_unread(packages):
     (frozen, path), model = packages["ops"], Strided().eval()
     with pytest.warns(rowdelta.RowDeltaWarning, match="weights=False"):
-        stored = blueprint(path, nn.ModuleDict({"model": model}))
+        stored = weightless_program(path, nn.ModuleDict({"model": model}))
     assert (stored.is_compiled, stored.prefix) == (True, "model.")
     model.wide, model.windows = frozen.wide, frozen.windows  # no log carries these
     recipe, (inputs, bags) = builder(stored.data, allow_native=True), inputs_of(model, 1)

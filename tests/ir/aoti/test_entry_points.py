@@ -17,7 +17,7 @@ from tests.support.models import collisions
 from tests.support.oracles import read
 from tests.support.packages import MANAGED, RAW_IDS, Host, exported_state, mixed, mixed_request
 from tests.support.processes import in_a_fork
-from tests.support.weightless import blueprint, builder
+from tests.support.weightless import builder, weightless_program
 
 pytestmark = pytest.mark.host_only("it compiles for the CPU")
 
@@ -149,7 +149,7 @@ def test_a_snapshot_fills_it_and_a_delta_does_not(path, tmp_path):
 
     with rowdelta.Publisher(tracker, tmp_path / "log") as publisher:
         publisher.publish()
-    data = blueprint(path, trainer).data
+    data = weightless_program(path, trainer).data
     with pytest.raises(rowdelta.FormatError, match="allow_native=True"):
         builder(data, allow_pickle=True)
     for program in (rowdelta.aot_load(path), builder(data, allow_native=True).build()):

@@ -16,7 +16,7 @@ from tests.support.models.batches import one
 from tests.support.models.recommenders import ITEM, USER, Small, bag
 from tests.support.oracles import read, same_state
 from tests.support.processes import on_this_device
-from tests.support.weightless import blueprint, builder, filled
+from tests.support.weightless import builder, filled, weightless_program
 
 
 class Squashed(Small):
@@ -40,7 +40,7 @@ class Reshaped(nn.Module):
 def builders():
     models = {cls: cls() for cls in (Small, Squashed, Reshaped)}
     return {
-        cls: builder(blueprint(rowdelta.export(model, (one([1]),)), model).data)
+        cls: builder(weightless_program(rowdelta.export(model, (one([1]),)), model).data)
         for cls, model in models.items()
     }
 
@@ -108,7 +108,7 @@ def test_id_maps_and_raw_ids_are_passed_on():
     for step in range(4):
         model(collisions.features(collisions.traffic(step)))
     batch = collisions.features(collisions.traffic(3))
-    recipe = builder(blueprint(rowdelta.export(model.eval(), (batch,)), model).data)
+    recipe = builder(weightless_program(rowdelta.export(model.eval(), (batch,)), model).data)
     old, new = filled(recipe.build(), model), recipe.build()
     assert len(old(batch).unique(dim=0)) > 1
     assert copy_state(old, new) and not any(read(new.tracker).values())

@@ -21,7 +21,7 @@ from tests.support.models.recommenders import MODELS, TABLES, Small, bag, quanti
 from tests.support.oracles import looked_up, read, same_state, train
 from tests.support.processes import run_ranks
 from tests.support.sharding import shard
-from tests.support.weightless import SOURCE, blueprint, builder, filled
+from tests.support.weightless import SOURCE, builder, filled, weightless_program
 
 UNFILLED = "has not been filled"
 
@@ -49,9 +49,9 @@ def test_each_build_is_a_new_program_that_a_log_fills(tmp_path):
     trainer = MODELS["dlrm"]().eval()
     exported = rowdelta.export(trainer, request(0)[0])
     graph = str(exported.graph)
-    stored = blueprint(exported, trainer)
+    stored = weightless_program(exported, trainer)
     assert (stored.is_compiled, stored.prefix) == (False, "") and str(exported.graph) == graph
-    assert blueprint(exported, DLRMTrain(trainer)).prefix == "model."
+    assert weightless_program(exported, DLRMTrain(trainer)).prefix == "model."
     assert not any(holds(stored.data, p) for p in trainer.parameters() if p.numel() >= 8)
 
     recipe = builder(stored.data, consumers=["a", "b"])
@@ -73,27 +73,27 @@ def test_the_bytes_depend_on_neither_weights_nor_history():
     rowdelta.track(trained)
     train(trained, torch.optim.SGD(trained.parameters(), 0.1), *example)
     exported = rowdelta.export(trained, example)
-    data = blueprint(exported, trained).data
+    data = weightless_program(exported, trained).data
     assert torch.equal(filled(builder(data).build(), trained)(*example), trained(*example))
     with torch.device("meta"):
         empty = MODELS["processed"]().eval()
     rowdelta.save(rowdelta.export(empty, example), "memory://empty.pt2")
-    assert blueprint("memory://empty.pt2", trained).data == data
+    assert weightless_program("memory://empty.pt2", trained).data == data
 
 
 def export_again(rank, data):
     model = Small()
-    assert blueprint(rowdelta.export(model, (one([1]),)), model).data == data
+    assert weightless_program(rowdelta.export(model, (one([1]),)), model).data == data
 
 
 def test_another_process_gets_the_same_bytes(small, tmp_path):
-    run_ranks(export_again, tmp_path, blueprint(small, Small()).data, ranks=1)
+    run_ranks(export_again, tmp_path, weightless_program(small, Small()).data, ranks=1)
 
 
 def test_a_file_of_the_first_release():
     path = golden.RELEASES[0] / "model.pt2"
     whole = rowdelta.load(path, torch.get_default_device())
-    program = filled(builder(blueprint(path, whole).data).build(), whole)
+    program = filled(builder(weightless_program(path, whole).data).build(), whole)
     assert same_state(program, whole)
     assert rowdelta.accessed_inputs(program) == rowdelta.accessed_inputs(path)
 
@@ -118,10 +118,10 @@ class Scaled(nn.Module):
 def test_ties_and_constants_survive(tmp_path):
     model, trainer, ids = Scaled(), Scaled(), torch.tensor([1, 2])
     exported = rowdelta.export(model, (ids,))
-    data = blueprint(exported, trainer).data
+    data = weightless_program(exported, trainer).data
     assert not holds(data, model.items.weight) and not holds(data, model.spare)
     rowdelta.save(exported, tmp_path / "m.pt2")
-    assert blueprint(tmp_path / "m.pt2", trainer).data == data
+    assert weightless_program(tmp_path / "m.pt2", trainer).data == data
     program = builder(data).build()
     assert torch.equal(follows(program, trainer, tmp_path / "log")(ids), trainer(ids))
     assert len({parameter.data_ptr() for parameter in program.parameters()}) == 1
@@ -131,7 +131,7 @@ def test_a_view_of_a_weight_is_refused():
     model = Scaled()
     model.shift = model.items.weight.detach()[3]
     with pytest.raises(rowdelta.ExportError, match=r"'shift' is a view of"):
-        blueprint(rowdelta.export(model, (torch.tensor([1, 2]),)), model)
+        weightless_program(rowdelta.export(model, (torch.tensor([1, 2]),)), model)
 
 
 def test_managed_collision(tmp_path):
@@ -139,7 +139,7 @@ def test_managed_collision(tmp_path):
     for step in range(4):
         trainer(collisions.features(collisions.traffic(step)))
     batch = collisions.features(collisions.traffic(3))
-    data = blueprint(rowdelta.export(trainer.eval(), (batch,)), trainer).data
+    data = weightless_program(rowdelta.export(trainer.eval(), (batch,)), trainer).data
     assert not holds(data, trainer.get_submodule(collisions.MAP)._mch_sorted_raw_ids)
     assert len(trainer(batch).unique(dim=0)) > 1
     assert torch.equal(follows(builder(data).build(), trainer, tmp_path)(batch), trainer(batch))
@@ -148,7 +148,9 @@ def test_managed_collision(tmp_path):
 @pytest.mark.host_only("FBGEMM quantizes on the host")
 def test_a_quantized_program_fits_a_float_trainer(tmp_path):
     trainer, batch = Small(), one([1], [2, 3])
-    data = blueprint(rowdelta.export(quantized(Small(), torch.qint8), (batch,)), trainer).data
+    data = weightless_program(
+        rowdelta.export(quantized(Small(), torch.qint8), (batch,)), trainer
+    ).data
     replica = follows(builder(data).build(), trainer, tmp_path)
     assert torch.equal(replica(batch), quantized(trainer, torch.qint8)(batch))
 
@@ -165,7 +167,7 @@ class Towers(nn.Module):
 
 def test_what_the_graph_never_reads_is_dropped():
     model, batch = Towers(), one([1], [2])
-    stored = blueprint(rowdelta.export(model, (batch,), method="query"), model)
+    stored = weightless_program(rowdelta.export(model, (batch,), method="query"), model)
     program = filled(builder(stored.data).build(), model)
     assert set(program.state_dict()) == {f"query.{key}" for key in model.query.state_dict()}
     assert stored.prefix == "" and torch.equal(program(batch), model.query(batch))
@@ -174,29 +176,31 @@ def test_what_the_graph_never_reads_is_dropped():
         "query.ebc.embedding_bags.item": [2],
     }
     grown = Towers(item_rows=70)
-    assert blueprint(rowdelta.export(grown, (batch,), method="query"), model) == stored
+    assert weightless_program(rowdelta.export(grown, (batch,), method="query"), model) == stored
 
 
 def test_the_prefix_is_found_by_fit_or_by_shared_memory(tmp_path):
     model, path = Towers(), tmp_path / "m.pt2"
     exported = rowdelta.export(model.item, (one([1]),))
     rowdelta.save(exported, path)
-    assert blueprint(exported, model).prefix == "item."
-    assert blueprint(path, Towers(item_rows=70)).prefix == "query."
-    assert blueprint(path, nn.ModuleDict({"a": model.item, "b": model.item})).prefix == "a."
+    assert weightless_program(exported, model).prefix == "item."
+    assert weightless_program(path, Towers(item_rows=70)).prefix == "query."
+    assert (
+        weightless_program(path, nn.ModuleDict({"a": model.item, "b": model.item})).prefix == "a."
+    )
     with pytest.raises(rowdelta.ArgumentError, match=r"\['item.', 'query.'\].*program_prefix="):
-        blueprint(path, model)
+        weightless_program(path, model)
     for prefix in ("item", "item."):
-        assert blueprint(path, model, prefix=prefix).prefix == "item."
+        assert weightless_program(path, model, prefix=prefix).prefix == "item."
     with pytest.raises(rowdelta.ArgumentError, match=r"no table 'user\.ebc"):
-        blueprint(path, model, prefix="user.")
+        weightless_program(path, model, prefix="user.")
     with pytest.raises(rowdelta.ArgumentError, match="program_prefix"):
-        blueprint(path, model, prefix=1)
+        weightless_program(path, model, prefix=1)
 
 
 def test_a_model_inside_a_sharded_trainer(small, one_rank):
     trainer = shard(nn.ModuleDict({"model": Small()}), "row_wise")
-    assert blueprint(small, trainer).prefix == "model."
+    assert weightless_program(small, trainer).prefix == "model."
 
 
 def test_a_program_that_does_not_fit_is_refused(small):
@@ -212,27 +216,27 @@ def test_a_program_that_does_not_fit_is_refused(small):
         (wider, r"tensor 'head\."),
     ]:
         with pytest.raises(rowdelta.ArgumentError, match=f"does not fit.*{fault}"):
-            blueprint(small, trainer)
+            weightless_program(small, trainer)
 
 
 def test_what_is_no_program(small, tmp_path):
     (tmp_path / "cut.pt2").write_bytes(small.read_bytes()[:-100])
     with pytest.raises(rowdelta.FormatError, match=r"cut\.pt2' is damaged"):
-        blueprint(tmp_path / "cut.pt2", Small())
+        weightless_program(tmp_path / "cut.pt2", Small())
     with pytest.raises(rowdelta.FormatError, match="cannot read"):
-        blueprint(tmp_path / "absent.pt2", Small())
+        weightless_program(tmp_path / "absent.pt2", Small())
     with pytest.raises(rowdelta.ArgumentError, match="an ExportedProgram or the path"):
-        blueprint(Small(), Small())
+        weightless_program(Small(), Small())
     model = Small()
     with pytest.raises(rowdelta.ArgumentError, match="reads no embedding table"):
-        blueprint(rowdelta.export(model, (torch.ones(2, 24),), method="head"), model)
+        weightless_program(rowdelta.export(model, (torch.ones(2, 24),), method="head"), model)
 
 
 def test_the_size_limit(small, monkeypatch):
-    data = blueprint(small, Small()).data
+    data = weightless_program(small, Small()).data
     monkeypatch.setattr(stripping, "MAX_BYTES", 1000)
     with pytest.raises(rowdelta.ArgumentError, match="at most 1,000"):
-        blueprint(small, Small())
+        weightless_program(small, Small())
     with pytest.raises(rowdelta.FormatError, match="the limit is 1,000"):
         builder(data)
 
@@ -247,7 +251,7 @@ def with_entry(data, name, contents):
 
 
 def test_a_builder_takes_the_checks_of_load(small):
-    data = blueprint(small, Small()).data
+    data = weightless_program(small, Small()).data
     pickled = with_entry(data, "data/sample_inputs/model.pt", pickle.dumps(range(3), 2))
     native = with_entry(data, "data/aotinductor/model/model.so", b"")
     for bad, options, fault in [
@@ -268,7 +272,7 @@ def test_the_example_of_a_plain_export_is_left_behind(tmp_path):
     model, batch = Small(), one([1], [2])
     rowdelta.track(model)
     torch.export.save(torch.export.export(model, (batch,)), tmp_path / "m.pt2")
-    program = builder(blueprint(tmp_path / "m.pt2", model).data).build()
+    program = builder(weightless_program(tmp_path / "m.pt2", model).data).build()
     assert torch.equal(filled(program, model)(batch), model(batch))
 
 
@@ -276,7 +280,9 @@ def test_a_build_writes_to_no_table():
     """Memory that nothing has written to is not resident."""
     tables = EmbeddingBagCollection([bag("t", ["user"], 2**18, 2**10)], device=torch.device("meta"))
     model = nn.Sequential(tables)
-    recipe = builder(blueprint(rowdelta.export(model, (one([1]),)), model).data, device="cpu")
+    recipe = builder(
+        weightless_program(rowdelta.export(model, (one([1]),)), model).data, device="cpu"
+    )
     before = resident_bytes()
     program = recipe.build()
     weight = next(program.parameters())

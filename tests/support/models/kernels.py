@@ -34,7 +34,7 @@ def random_case(seed):
     return size, torch.tensor(values, dtype=dtype), lengths, routes, num_keys
 
 
-def expected(size, values, lengths, routes, num_keys, strays_mark_row_0):
+def expected(size, values, lengths, routes, num_keys, out_of_range_marks_row_0):
     marks, counts, values = [0] * size, [], values.tolist()
     ends = [0]
     for bags in lengths.view(num_keys, -1).tolist():
@@ -43,7 +43,7 @@ def expected(size, values, lengths, routes, num_keys, strays_mark_row_0):
         ids = values[ends[key] : ends[key + 1]] if key >= 0 else []
         in_range = [i for i in ids if 0 <= i < num_rows]
         strays = len(ids) - len(in_range)
-        for row in in_range + [0] * (strays_mark_row_0 and strays > 0):
+        for row in in_range + [0] * (out_of_range_marks_row_0 and strays > 0):
             marks[base + row] = marks[geometry.summary_start(size) + (base + row) // 512] = 1
         counts.append([len(ids), strays])
     return marks[:-1], counts
@@ -51,15 +51,15 @@ def expected(size, values, lengths, routes, num_keys, strays_mark_row_0):
 
 def check_capture(seed, device, counts_malformed):
     size, values, lengths, routes, num_keys = case = random_case(seed)
-    strays_mark_row_0 = seed % 3 == 0
+    out_of_range_marks_row_0 = seed % 3 == 0
     marks = torch.zeros(size, dtype=torch.uint8, device=device)
     counts = torch.zeros(len(routes) // 3, 2, dtype=torch.int64, device=device)
     # The ids lie between others, which a kernel that left them would mark.
     padded = torch.nn.functional.pad(values, (5, 5), value=0).to(device)
     batch = (padded[5:-5], lengths.to(device), routes, num_keys)
-    want_marks, want_counts = expected(*case, strays_mark_row_0)
-    if strays_mark_row_0:
-        capture.run(marks, None, *batch, strays_mark_row_0=True)
+    want_marks, want_counts = expected(*case, out_of_range_marks_row_0)
+    if out_of_range_marks_row_0:
+        capture.run(marks, None, *batch, out_of_range_marks_row_0=True)
     else:
         capture.op(marks, counts, *batch, "")
         is_malformed = min(lengths.tolist()) < 0 or sum(lengths.tolist()) != len(values)

@@ -20,7 +20,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 import rowdelta
 from rowdelta._compat import torch_nn
 from rowdelta._utils.ranks import Ranks
-from rowdelta.tracking.consumer import Claim
+from rowdelta.tracking.consumer import ReadTransaction
 from rowdelta.tracking.top_k import Selection
 from tests.support.models import collisions
 from tests.support.models.batches import DIM, ROWS, one
@@ -414,7 +414,7 @@ def test_a_write_that_recurs_starves_no_row():
 def test_rewritten_rows_rank_first_after_they_are_given_back(share):
     tracker = rowdelta.track(model := Small(), "embedding")
     double(model)
-    claim = Claim(tracker._consumers["default"])
+    claim = ReadTransaction(tracker._consumers["default"])
     if share is None:
         claim.consumer.lock.run(claim.take_ids)
     else:

@@ -18,7 +18,7 @@ from rowdelta._compat.torch_export import Compiled
 from rowdelta.errors import ExportError, RowDeltaError
 from rowdelta.ir.aoti import arena_lookup
 from rowdelta.ir.aoti.arena_lookup import Slice
-from rowdelta.ir.aoti.constant_map import Holdings
+from rowdelta.ir.aoti.constant_map import ConstantMap
 from rowdelta.ir.aoti.entry_points import EXAMPLE_ROWS, EntryPoint
 from rowdelta.ir.aoti.runner import with_constants
 from rowdelta.ir.inputs import inverse_indices, lengths, malformed, offsets
@@ -52,7 +52,7 @@ class CompiledModel(NamedTuple):
 
 
 def compile_model(
-    held: Holdings,
+    held: ConstantMap,
     runner: GraphRunner,
     inputs: Sequence[Tensor],
     lowering: str,
@@ -76,7 +76,7 @@ def compile_model(
     return CompiledModel(code, trace.outputs, _guards_of(lowered, runner.signature.slots))
 
 
-def _capture_lowerings(held: Holdings) -> dict[Any, Callable[..., object]]:
+def _capture_lowerings(held: ConstantMap) -> dict[Any, Callable[..., object]]:
     """The Triton kernels, if all capture buffers are on a GPU. Inductor needs Triton there too."""
     if all(held.constants[name].is_cuda for name in held.scratch):
         return {
@@ -87,7 +87,7 @@ def _capture_lowerings(held: Holdings) -> dict[Any, Callable[..., object]]:
 
 
 def compile_entry_point(
-    name: str, module: EntryPoint, held: Holdings, configs: Mapping[str, Any]
+    name: str, module: EntryPoint, held: ConstantMap, configs: Mapping[str, Any]
 ) -> list[str]:
     """The files of ``delta`` or ``patch``."""
     inputs, shapes = module.example([held.constants[name] for name in module.layout.state])
@@ -161,7 +161,7 @@ class _Trace:
 class _FlatProgram(nn.Module):
     """The program as a function from tensors to tensors, which any runtime can call."""
 
-    def __init__(self, held: Holdings, runner: GraphRunner, trace: _Trace) -> None:
+    def __init__(self, held: ConstantMap, runner: GraphRunner, trace: _Trace) -> None:
         super().__init__()
         self._places = [held.places[name] for name in runner.state_names]
         for name in dict.fromkeys(place.constant for place in self._places):

@@ -52,7 +52,7 @@ class Place:
 
 
 @dataclass(frozen=True)
-class Holdings:
+class ConstantMap:
     """The constants by name, and the place of each tensor of the state."""
 
     constants: dict[str, Tensor]
@@ -69,7 +69,7 @@ def named_tensors(module: nn.Module) -> dict[str, Tensor]:
     return {**parameters, **dict(module.named_buffers(remove_duplicate=False))}
 
 
-def arrange(state: nn.Module, described: Manifest) -> Holdings:
+def arrange(state: nn.Module, described: Manifest) -> ConstantMap:
     """Give each tensor one place, however many names it has. Tables are copied to their arenas."""
     named = named_tensors(state)
     tables = [
@@ -87,7 +87,7 @@ def arrange(state: nn.Module, described: Manifest) -> Holdings:
             held[constant] = layouts.compact(tensor)
             by_identity[identity] = Place(constant)
         places[name] = by_identity[identity]
-    return Holdings(held, places)
+    return ConstantMap(held, places)
 
 
 def _arenas(tables: Iterable[Tensor]) -> tuple[dict[str, Tensor], dict[Hashable, Place]]:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.export import Dim
 
 from rowdelta._compat import torch_export
-from rowdelta.ir.aoti.groups import LEFT_OUT, Group, Layout
+from rowdelta.ir.aoti.groups import LEFT_OUT, Group, TableGroups
 from rowdelta.kernels import geometry
 
 State = dict[str, Tensor]  # constants by name
@@ -33,7 +33,7 @@ class Part(NamedTuple):
 class EntryPoint(nn.Module):
     """A function of flat tensors, which begin with the constants that ``layout.state`` names."""
 
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, layout: TableGroups) -> None:
         super().__init__()
         self.layout = layout
         (self._device,) = layout.devices

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from rowdelta._compat import torchrec_modules
-from rowdelta.ir.aoti.constant_map import Holdings, named_tensors
+from rowdelta.ir.aoti.constant_map import ConstantMap, named_tensors
 from rowdelta.ir.pt2.manifest import Manifest
 from rowdelta.kernels import geometry
 from rowdelta.model.storage.id_maps import IdMap, SortedIdMap
@@ -61,7 +61,7 @@ class GroupedTable:
 
 
 @dataclass
-class Layout:
+class TableGroups:
     """All that ``delta`` and ``patch`` know of a model.
 
     Attributes:
@@ -107,9 +107,11 @@ class Layout:
             yield f"tables.{number}.group", table.group
 
 
-def lay_out(state: nn.Module, described: Manifest, held: Holdings, used: Collection[str]) -> Layout:
+def lay_out(
+    state: nn.Module, described: Manifest, held: ConstantMap, used: Collection[str]
+) -> TableGroups:
     """The layout of the tables in the constants that the model's code has ``used``."""
-    layout, marks_start = Layout(), 0
+    layout, marks_start = TableGroups(), 0
     views = view_of(state).tables
     constant_of = {
         id(tensor): held.places[name].constant for name, tensor in named_tensors(state).items()

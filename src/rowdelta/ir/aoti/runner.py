@@ -10,7 +10,7 @@ from rowdelta._compat.torch_export import pytree
 from rowdelta.errors import ArgumentError, ExportError
 from rowdelta.ir.aoti.package import CompiledSpec
 from rowdelta.ir.aoti.runner_pool import RunnerPool
-from rowdelta.ir.aoti.unfilled_constants import Blanks
+from rowdelta.ir.aoti.unfilled_constants import UnfilledConstants
 from rowdelta.ir.inputs import jagged
 from rowdelta.ir.inputs.fast_path import PlainRequests
 from rowdelta.ir.inputs.guards import Guards
@@ -28,7 +28,9 @@ def with_constants(tensors: Sequence[Tensor], slots: Sequence[Slot]) -> list[Any
 class CompiledRunner:
     """Compiled code that is bound to the addresses of one program's tensors."""
 
-    def __init__(self, runners: RunnerPool, spec: CompiledSpec, blanks: Blanks | None) -> None:
+    def __init__(
+        self, runners: RunnerPool, spec: CompiledSpec, blanks: UnfilledConstants | None
+    ) -> None:
         in_spec = pytree.treespec_loads(spec.in_spec)
         out_spec = pytree.treespec_loads(spec.out_spec)
         self.signature = Signature(spec.names, in_spec, out_spec, spec.inputs, Guards(spec.guards))

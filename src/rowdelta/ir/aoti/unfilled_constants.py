@@ -34,7 +34,7 @@ def _as_one_row(tensor: Tensor) -> Tensor:
     return tensor.as_strided((1, tensor.numel()), (tensor.numel(), 1))
 
 
-class Blanks:
+class UnfilledConstants:
     """The tables and tensors that may not have been filled yet.
 
     Args:

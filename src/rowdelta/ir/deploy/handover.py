@@ -18,7 +18,7 @@ from rowdelta.kernels import transfer
 from rowdelta.model.view import ModelView
 from rowdelta.model.walk import view_of
 from rowdelta.specs import TableSpec, join
-from rowdelta.tracking.consumer import Claim, Consumer
+from rowdelta.tracking.consumer import Consumer, ReadTransaction
 from rowdelta.tracking.tracker import Tracker
 
 
@@ -112,7 +112,7 @@ def _consumers(tracker: Tracker) -> dict[str, Consumer]:
 
 def _add_unread(source: Consumer, target: Consumer) -> None:
     """``source`` keeps what it has yet to read."""
-    claim = Claim(source, peek=True, for_delta=False)
+    claim = ReadTransaction(source, peek=True, for_delta=False)
     source.lock.run(claim.take_ids)
     traffic = {fqn: inbox.traffic for fqn, inbox in source.inboxes.items()}
 

@@ -21,7 +21,7 @@ from rowdelta.types import PathLike
 
 
 @dataclass(frozen=True)
-class Blueprint:
+class WeightlessProgram:
     """A program without its weights.
 
     Attributes:
@@ -43,13 +43,13 @@ class Blueprint:
     custom_ops: tuple[str, ...] = ()
 
 
-def blueprint_of(
+def weightless_program_of(
     program: ExportedProgram | PathLike | urls.File,
     trainer: ModelView,
     *,
     prefix: str | None = None,
     storage_options: urls.StorageOptions = None,
-) -> Blueprint:
+) -> WeightlessProgram:
     """Raises unless the program fits the trainer. Of a file, nothing is unpickled or run.
 
     Args:
@@ -84,7 +84,7 @@ def _of_graph(
     tensors: Mapping[str, Tensor],
     trainer: ModelView,
     prefix: str | None,
-) -> Blueprint:
+) -> WeightlessProgram:
     prefix = fitting.find_prefix(stripped.read, stripped.whole, tensors, trainer, prefix)
     with archive.open_archive(archive.InMemory(stripped.data, source)) as opened:
         needs = opened.permission_needed()
@@ -92,7 +92,7 @@ def _of_graph(
     if needs is not None:
         _warn(f"{source} {needs.reason}, so replicas will open it only with {needs.argument}")
     built_in = _built_in(stripped.described)
-    return Blueprint(stripped.data, False, prefix, *built_in, is_pickled, custom_ops)
+    return WeightlessProgram(stripped.data, False, prefix, *built_in, is_pickled, custom_ops)
 
 
 def _built_in(described: Manifest) -> tuple[dict[str, str], bool]:
@@ -100,7 +100,9 @@ def _built_in(described: Manifest) -> tuple[dict[str, str], bool]:
     return (described.attributes or {}) | described.constants, described.attributes is not None
 
 
-def _of_package(data: bytes, source: str, trainer: ModelView, prefix: str | None) -> Blueprint:
+def _of_package(
+    data: bytes, source: str, trainer: ModelView, prefix: str | None
+) -> WeightlessProgram:
     with archive.open_archive(archive.InMemory(data, source)) as opened:
         contents = package.read(opened)
         whole = view_of(aot_load.outline(contents))
@@ -112,7 +114,7 @@ def _of_package(data: bytes, source: str, trainer: ModelView, prefix: str | None
             "it, and replicas download weights that they then overwrite; compile it with "
             "weights=False"
         )
-    return Blueprint(data, True, prefix, *_built_in(contents.manifest))
+    return WeightlessProgram(data, True, prefix, *_built_in(contents.manifest))
 
 
 def _warn(message: str) -> None:

@@ -42,7 +42,7 @@ def of_node(node: fx.Node) -> list[Use]:
     """The jagged tensors that the node indexes."""
     if node.target is rebuilt_calls.call_rebuilt:
         args: Any = node.args
-        return list(among(args[1], rebuilt_calls.layout_of(args[2]).in_spec))
+        return list(among(args[1], rebuilt_calls.structure_of(args[2]).in_spec))
     name = torch_export.op_name(node)
     if name is None:
         return []

@@ -30,7 +30,7 @@ class _Description:
     outputs: list[Slot]
 
 
-class Layout(NamedTuple):
+class CallStructure(NamedTuple):
     """How a call's flat inputs and outputs nest, and what each output must be."""
 
     name: str
@@ -40,20 +40,20 @@ class Layout(NamedTuple):
 
 
 # By description. torch.compile can read a dict, but would trace the parser behind an lru_cache.
-_layouts: dict[str, Layout] = {}
+_structures: dict[str, CallStructure] = {}
 
 
 def describe(recorded: ModuleCall, outputs: list[Slot]) -> str:
     return specs.encode(_Description(recorded.path, recorded.in_spec, recorded.out_spec, outputs))
 
 
-def layout_of(description: str) -> Layout:
-    if description not in _layouts:
+def structure_of(description: str) -> CallStructure:
+    if description not in _structures:
         call = msgspec.json.decode(description, type=_Description)
         in_spec, out_spec = map(pytree.treespec_loads, (call.in_spec, call.out_spec))
         name = f"the output of {call.path!r}"
-        _layouts[description] = Layout(name, in_spec, out_spec, call.outputs)
-    return _layouts[description]
+        _structures[description] = CallStructure(name, in_spec, out_spec, call.outputs)
+    return _structures[description]
 
 
 def call_rebuilt(module: nn.Module, inputs: list[Any], description: str) -> list[Any]:
@@ -61,12 +61,12 @@ def call_rebuilt(module: nn.Module, inputs: list[Any], description: str) -> list
     if isinstance(module, fx.Proxy):  # unpickling traces the graph again
         arguments = (module, inputs, description)
         return module.tracer.create_proxy("call_function", call_rebuilt, arguments, {})
-    layout = layout_of(description)
-    args, kwargs = pytree.tree_unflatten(list(inputs), layout.in_spec)
+    structure = structure_of(description)
+    args, kwargs = pytree.tree_unflatten(list(inputs), structure.in_spec)
     if isinstance(module, _QUANTIZED) and not args and "features" in kwargs:
         args = (kwargs.pop("features"),)  # its pre-hooks, which quantizing moved, see no keywords
     if isinstance(module, ShardedQuantEmbeddingBagCollection):  # sharding has dropped the hook
         args = request_hooks.fit_batch_sizes(module, args) or args
-    flat = Flattener(layout.outputs, trusted=True)
-    flat.add(module(*args, **kwargs), layout.out_spec, layout.name)
+    flat = Flattener(structure.outputs, trusted=True)
+    flat.add(module(*args, **kwargs), structure.out_spec, structure.name)
     return flat.leaves

@@ -38,7 +38,7 @@ def capture(
     lengths: Tensor | None,
     routes: np.ndarray,
     num_keys: int,
-    strays_mark_row_0: bool = False,
+    out_of_range_marks_row_0: bool = False,
 ) -> None:
     """It goes by addresses, since making arrays would take as long as a small batch does."""
     has_bags = lengths is None or lengths.data_ptr() or not lengths.numel()
@@ -56,7 +56,7 @@ def capture(
         0 if lengths is None else lengths.numel() // num_keys,
         routes,
         num_keys,
-        strays_mark_row_0,
+        out_of_range_marks_row_0,
     )
 
 
@@ -73,7 +73,7 @@ def _capture(
     stride: int,
     routes: np.ndarray,
     num_keys: int,
-    strays_mark_row_0: bool,
+    out_of_range_marks_row_0: bool,
 ) -> None:
     """``length_size`` is 0 if all ids belong to one key, and ``counts`` if nobody wants them."""
     bounds = np.empty(num_keys + 1, np.int64)
@@ -83,7 +83,7 @@ def _capture(
             total += min(max(load_integer(lengths, bag, length_size), 0), num_ids)
         bounds[key + 1] = total = min(total, num_ids) if length_size else num_ids
 
-    tallies = carray(pointer_to(counts), 2 * len(routes), np.int64)
+    counters = carray(pointer_to(counts), 2 * len(routes), np.int64)
     for route in range(len(routes)):
         key, base, rows = routes[route, 0], routes[route, 1], routes[route, 2]
         if key < 0:
@@ -91,10 +91,10 @@ def _capture(
         ids, count = values + id_size * bounds[key], bounds[key + 1] - bounds[key]
         out_of_range = mark_ids(marks, summary, base, rows, ids, id_size, count)
         if counts:
-            atomic_add(tallies, 2 * route, count)
+            atomic_add(counters, 2 * route, count)
         if counts and out_of_range:
-            atomic_add(tallies, 2 * route + 1, out_of_range)
-        if strays_mark_row_0 and out_of_range:
+            atomic_add(counters, 2 * route + 1, out_of_range)
+        if out_of_range_marks_row_0 and out_of_range:
             mark_ids(marks, summary, base, rows, bounds.ctypes.data, 8, 1)  # bounds[0] is 0
 
 

@@ -31,7 +31,7 @@ def capture(
     lengths: Tensor | None,
     routes: np.ndarray,
     num_keys: int,
-    strays_mark_row_0: bool = False,
+    out_of_range_marks_row_0: bool = False,
 ) -> None:
     """One launch, or two for a large batch."""
     device, num_ids = marks.device, values.shape[0]
@@ -55,7 +55,7 @@ def capture(
         num_ids,
         num_keys,
         stride,
-        strays_mark_row_0,
+        out_of_range_marks_row_0,
     )
 
 
@@ -94,7 +94,7 @@ def capture_kernel(
     num_ids,
     num_keys,
     stride,
-    STRAYS_MARK_ROW_0: tl.constexpr,
+    OUT_OF_RANGE_MARKS_ROW_0: tl.constexpr,
 ):
     route = tl.program_id(0)
     capture_route(
@@ -108,7 +108,7 @@ def capture_kernel(
         num_ids,
         num_keys,
         stride,
-        STRAYS_MARK_ROW_0,
+        OUT_OF_RANGE_MARKS_ROW_0,
     )
 
 
@@ -124,7 +124,7 @@ def capture_route(
     num_ids,
     num_keys,
     stride,
-    STRAYS_MARK_ROW_0: tl.constexpr,
+    OUT_OF_RANGE_MARKS_ROW_0: tl.constexpr,
 ):
     """The programs along the grid's second axis share the route's ids."""
     is_first = tl.program_id(1) == 0
@@ -154,7 +154,7 @@ def capture_route(
         ids = tl.load(values + index, mask=present, other=0).to(tl.int64)
         is_marked = present & (ids >= 0) & (ids < rows)
         out_of_range += (present & ~is_marked).to(tl.int64)
-        if STRAYS_MARK_ROW_0:
+        if OUT_OF_RANGE_MARKS_ROW_0:
             ids = tl.where(is_marked, ids, 0)
             is_marked = present & (rows > 0)
         tl.store(marks + base + ids, one, mask=is_marked)

@@ -133,7 +133,7 @@ def _place(log: Log, delta: Commit) -> bool:
     """Whether the delta has become the head."""
     name = record_name(COMMITS, delta.seq)
     with contextlib.suppress(FileExistsError):  # it may be there from an attempt that timed out
-        log.store.create(name, records.seal(delta))
+        log.store.create(name, records.encode_record(delta))
     try:
         if log.record_if_present(delta.seq) != delta:
             return False

@@ -93,7 +93,7 @@ class Takeover:
                 digests = digests_after([head], digests)
                 delta = empty_delta(head, digests)
                 with contextlib.suppress(FileExistsError):
-                    log.store.create(record_name(COMMITS, delta.seq), records.seal(delta))
+                    log.store.create(record_name(COMMITS, delta.seq), records.encode_record(delta))
                     return
 
 
@@ -138,7 +138,7 @@ def _place(log: Log, snapshot: Commit, first_seq: int) -> Commit | None:
     for seq in (first_seq + step for step in _STEPS):
         commit = replace(snapshot, seq=seq, skips_seqs=seq > taken + 1)
         try:
-            log.store.create(record_name(COMMITS, seq), records.seal(commit))
+            log.store.create(record_name(COMMITS, seq), records.encode_record(commit))
         except FileExistsError:
             taken = seq
             continue

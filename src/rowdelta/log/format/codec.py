@@ -10,7 +10,7 @@ from rowdelta import specs
 from rowdelta.errors import FormatError
 from rowdelta.log.format import safetensors_index
 from rowdelta.log.format.records import LOG_FORMAT, Wire
-from rowdelta.log.format.safetensors_index import Fetch, Layout
+from rowdelta.log.format.safetensors_index import Fetch, SafetensorsIndex
 from rowdelta.types import TableRows, dtype_name, dtype_named
 
 _METADATA_KEY = "rowdelta"
@@ -105,14 +105,18 @@ def encode(
 
 def decode(data: bytes, source: str) -> Contents:
     """A whole file."""
-    stored = Layout(data, len(data), source)
+    stored = SafetensorsIndex(data, len(data), source)
     header = _header_of(stored, source)
     tensors = stored.tensors(stored.keys, lambda start, size: memoryview(data)[start:][:size])
     return _contents(header, tensors, header.tables, header.dense, source)
 
 
 def decode_part(
-    stored: Layout, fetch: Fetch, tables: Collection[str], dense: Collection[str], source: str
+    stored: SafetensorsIndex,
+    fetch: Fetch,
+    tables: Collection[str],
+    dense: Collection[str],
+    source: str,
 ) -> Contents:
     """Those of a file's tables and dense tensors that have these names. It fetches no others."""
     header = _header_of(stored, source)
@@ -127,7 +131,7 @@ def decode_part(
     return _contents(header, tensors, tables, dense, source)
 
 
-def _header_of(stored: Layout, source: str) -> FileHeader:
+def _header_of(stored: SafetensorsIndex, source: str) -> FileHeader:
     if _METADATA_KEY not in stored.metadata:
         raise FormatError(f"{source} is damaged, or is not a rowdelta data file")
     return specs.decode(stored.metadata[_METADATA_KEY], FileHeader, source)

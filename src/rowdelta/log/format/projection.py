@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from rowdelta._utils import extra_state
 from rowdelta.log.format.records import Commit, Digests
-from rowdelta.log.format.table_subset import Portion
+from rowdelta.log.format.table_subset import TableSubset
 from rowdelta.specs import Schema
 from rowdelta.types import TableRows
 
@@ -44,12 +44,12 @@ class Projection:
         )
 
     @functools.cached_property
-    def portion(self) -> Portion | None:
+    def table_subset(self) -> TableSubset | None:
         """What to fetch of each commit, or None for all of it."""
         source = self.source
         if len(self.tables) == len(source.tables) and len(self.dense) == len(source.dense):
             return None
-        return Portion.of(source, self.tables.keys() | self.dense.keys())
+        return TableSubset.of(source, self.tables.keys() | self.dense.keys())
 
     def narrowed(self, names: Set[str]) -> "Projection":
         """Only what the reader has one of these names for."""

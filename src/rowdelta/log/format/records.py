@@ -270,12 +270,12 @@ class _Sealed(msgspec.Struct):
     commit: msgspec.Raw
 
 
-def seal(commit: Commit) -> bytes:
+def encode_record(commit: Commit) -> bytes:
     body = msgspec.json.encode(commit)
     return b'{"checksum":"%s","commit":%s}\n' % (checksum(body).encode(), body)
 
 
-def unseal(data: bytes, source: str) -> Commit:
+def decode_record(data: bytes, source: str) -> Commit:
     try:
         sealed = msgspec.json.decode(data, type=_Sealed)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:

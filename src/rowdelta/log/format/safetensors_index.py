@@ -89,7 +89,7 @@ def _bytes_of(tensor: Tensor) -> memoryview:
     return packed.as_strided([packed.numel()], [1]).view(torch.uint8).numpy().data
 
 
-class Layout:
+class SafetensorsIndex:
     """The head of a file of ``file_size`` bytes. ``data`` must begin with all of it."""
 
     def __init__(self, data: bytes, file_size: int, source: str) -> None:

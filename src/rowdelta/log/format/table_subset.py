@@ -9,19 +9,19 @@ from rowdelta.types import TableRows
 
 
 @dataclass(frozen=True)
-class Portion:
+class TableSubset:
     """A range of rows of some tables, by fqn, and some dense tensors."""
 
     tables: Mapping[str, range]
     dense: Set[str]
 
     @staticmethod
-    def of(schema: Schema, names: Set[str] | None = None) -> "Portion":
+    def of(schema: Schema, names: Set[str] | None = None) -> "TableSubset":
         """The whole tables and the dense tensors that have these names. By default, all."""
         if names is None:
             names = schema.tables.keys() | schema.dense.keys()
         tables = {fqn: range(rows) for fqn, (rows, _) in schema.tables.items() if fqn in names}
-        return Portion(tables, schema.dense.keys() & names)
+        return TableSubset(tables, schema.dense.keys() & names)
 
     def tables_in(self, index: Index) -> list[str]:
         """The tables of which a file may hold rows that are wanted."""
@@ -53,8 +53,8 @@ class Portion:
         return rows.select((rows.ids >= wanted.start) & (rows.ids < wanted.stop))
 
 
-def bytes_of(commit: Commit, portion: Portion | None = None) -> int:
+def bytes_of(commit: Commit, table_subset: TableSubset | None = None) -> int:
     """What has to be fetched of a commit's data files."""
-    if portion is None:
+    if table_subset is None:
         return commit.size
-    return sum(map(portion.bytes_in, commit.files))
+    return sum(map(table_subset.bytes_in, commit.files))

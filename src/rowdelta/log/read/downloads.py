@@ -8,8 +8,8 @@ from rowdelta._utils.worker import ahead
 from rowdelta.errors import FormatError, VersionError
 from rowdelta.log.format import codec
 from rowdelta.log.format.records import Commit, DataFile, Index, checksum, data_name
-from rowdelta.log.format.safetensors_index import Layout
-from rowdelta.log.format.table_subset import Portion
+from rowdelta.log.format.safetensors_index import SafetensorsIndex
+from rowdelta.log.format.table_subset import TableSubset
 from rowdelta.log.storage.log import Log
 
 Files = Iterator[codec.Contents]
@@ -24,7 +24,9 @@ class BadFileError(FormatError):
     file: DataFile | None = None
 
 
-def download(log: Log, commits: Sequence[Commit], only: Portion | None = None) -> Iterator[Files]:
+def download(
+    log: Log, commits: Sequence[Commit], only: TableSubset | None = None
+) -> Iterator[Files]:
     """The files of each commit. Go through all of one commit's before asking for the next.
 
     Of a file that has an index, only the tables and tensors of ``only`` are fetched.
@@ -42,7 +44,7 @@ def download(log: Log, commits: Sequence[Commit], only: Portion | None = None) -
         yield itertools.islice(contents, len(files))
 
 
-def _needed(commit: Commit, only: Portion | None) -> list[DataFile]:
+def _needed(commit: Commit, only: TableSubset | None) -> list[DataFile]:
     """In an order that keeps the column shards of the same rows close together."""
     files = [file for file in commit.files if only is None or only.bytes_in(file)]
     return sorted(files, key=_first_rows)
@@ -57,7 +59,7 @@ def _first_rows(file: DataFile) -> tuple[str, int]:
     return fqn, extents[fqn].first
 
 
-def _fetch(log: Log, file: DataFile, only: Portion | None) -> codec.Contents:
+def _fetch(log: Log, file: DataFile, only: TableSubset | None) -> codec.Contents:
     try:
         if only is None or file.index is None or only.bytes_in(file) == file.size:
             return _whole(log, file)
@@ -81,7 +83,7 @@ def _whole(log: Log, file: DataFile) -> codec.Contents:
     return codec.decode(data, source)
 
 
-def _part(log: Log, file: DataFile, index: Index, only: Portion) -> codec.Contents:
+def _part(log: Log, file: DataFile, index: Index, only: TableSubset) -> codec.Contents:
     name = data_name(file)
     source = log.describe(name)
     head = log.read(name, index.head_size)
@@ -89,4 +91,6 @@ def _part(log: Log, file: DataFile, index: Index, only: Portion) -> codec.Conten
         raise FormatError(f"{source} is damaged: it fails its checksum")
     fetch = functools.partial(log.read_at, name)
     tables, dense = set(only.tables_in(index)), set(only.dense_in(index))
-    return codec.decode_part(Layout(head, file.size, source), fetch, tables, dense, source)
+    return codec.decode_part(
+        SafetensorsIndex(head, file.size, source), fetch, tables, dense, source
+    )

@@ -11,7 +11,7 @@ from rowdelta.errors import DeltaError, FormatError
 from rowdelta.log.format.codec import Contents, FileHeader
 from rowdelta.log.format.digests import Tally
 from rowdelta.log.format.records import Commit, DataFile, Digests, Wire, digests_after, lossiest
-from rowdelta.log.format.table_subset import Portion
+from rowdelta.log.format.table_subset import TableSubset
 from rowdelta.log.read import staging
 from rowdelta.log.read.changes import Changes
 from rowdelta.log.read.downloads import Files, download
@@ -61,14 +61,14 @@ class Folded:
 
 
 def whole_rows(
-    log: Log, commits: Sequence[Commit], schema: Schema, only: Portion | None = None
+    log: Log, commits: Sequence[Commit], schema: Schema, only: TableSubset | None = None
 ) -> Files:
     """The checked files of one commit after another, with their column shards joined."""
     for commit, files in zip(commits, download(log, commits, only), strict=True):
         yield from joined(checked_contents(log, commit, schema, only, files), schema)
 
 
-def folded_files(log: Log, commits: Sequence[Commit], only: Portion | None = None) -> Files:
+def folded_files(log: Log, commits: Sequence[Commit], only: TableSubset | None = None) -> Files:
     """The files of a plan's snapshot, with the values that they have after its deltas.
 
     Each file is read once, and few are in memory at a time. Damage may show only at the end.

@@ -109,7 +109,7 @@ class _History:
 
     def _read(self, commits: Sequence[Commit]) -> Iterator[Delta]:
         projection = self._projection(self._planner.schema_for(commits[0]))
-        only = projection.portion
+        only = projection.table_subset
         for commit, files in zip(commits, download(self._log, commits, only), strict=True):
             try:
                 source = StreamedCommit(self._log, commit, projection.source, only, files)

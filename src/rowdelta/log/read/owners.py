@@ -7,7 +7,7 @@ import torch
 
 from rowdelta.errors import DeltaError, FormatError
 from rowdelta.log.format.records import FLOOR, Commit
-from rowdelta.log.format.table_subset import Portion
+from rowdelta.log.format.table_subset import TableSubset
 from rowdelta.log.read.downloads import download
 from rowdelta.log.read.fold import schema_of
 from rowdelta.log.read.plan import Planner
@@ -53,7 +53,7 @@ class Owners:
             return owners
         commits = planner.way_to(seq)
         schema = schema_of(commits[0])
-        only = Portion.of(schema, _followed(schema, tables))
+        only = TableSubset.of(schema, _followed(schema, tables))
         if not only.tables:
             return owners
         for commit, files in zip(commits, download(log, commits, only), strict=True):

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from rowdelta._utils.worker import ahead
 from rowdelta.errors import FormatError, RowDeltaError, StreamError
 from rowdelta.log.format.records import CHECKPOINTS, COMMITS, Commit, Listing, line_of
-from rowdelta.log.format.table_subset import Portion, bytes_of
+from rowdelta.log.format.table_subset import TableSubset, bytes_of
 from rowdelta.log.storage.log import Log
 from rowdelta.specs import Schema
 from rowdelta.types import Position
@@ -59,7 +59,9 @@ class Planner:
         self.records: Records = dict(known or {})  # all that have been read
         self._rejected: list[tuple[Commit, RowDeltaError]] = []
 
-    def plan(self, goal: int, start: Position | None = None, only: Portion | None = None) -> Plan:
+    def plan(
+        self, goal: int, start: Position | None = None, only: TableSubset | None = None
+    ) -> Plan:
         """The way to the seq ``goal``, for a reader at ``start`` or with no state yet.
 
         ``only`` is what the reader is going to fetch of each commit.
@@ -191,7 +193,7 @@ class Planner:
             return Plan(commits)
         return Plan(commits, self._obstacle(commits[-1].position, goal))
 
-    def _shortcut(self, goal: int, start: Position, only: Portion | None) -> Plan | None:
+    def _shortcut(self, goal: int, start: Position, only: TableSubset | None) -> Plan | None:
         """A plan that begins with a checkpoint, if that saves bytes."""
         seqs = [seq for seq in self.listing.checkpoints if start.seq + 1 < seq <= goal]
         checkpoint = self._usable(seqs[-1], CHECKPOINTS) if seqs else None

@@ -32,7 +32,7 @@ class Sighting(NamedTuple):
     complaint: str | None = None
 
 
-class Lookout:
+class LogPoller:
     """Watches the head of a log, or one of its channels.
 
     A glance takes the hint's word for what the log holds. Every record is still checked as it is
@@ -61,7 +61,7 @@ class Lookout:
             return Sighting(listing, listing.head, {})
         return Sighting(listing, 0 if pointer is None else pointer.seq, {}, pointer, complaint)
 
-    def glance(self, position: Position | None) -> Sighting | None:
+    def poll(self, position: Position | None) -> Sighting | None:
         """It takes two calls if nothing is new. None means that a survey is needed."""
         if position is None or time.monotonic() - self._surveyed > _SURVEY_SECONDS:
             return None

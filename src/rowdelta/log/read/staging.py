@@ -11,7 +11,7 @@ from torch import Tensor
 from rowdelta.errors import DeltaError, StreamError
 from rowdelta.log.format import codec
 from rowdelta.log.format.records import Commit, Wire, checksum, lossiest
-from rowdelta.log.format.table_subset import Portion
+from rowdelta.log.format.table_subset import TableSubset
 from rowdelta.log.read.downloads import Files, download
 from rowdelta.log.storage.log import Log
 from rowdelta.specs import Schema
@@ -24,7 +24,7 @@ def checked_contents(
     log: Log,
     commit: Commit,
     schema: Schema,
-    only: Portion | None = None,
+    only: TableSubset | None = None,
     files: Files | None = None,
 ) -> Files:
     """The commit's files, one at a time. Raises unless they are intact and fit ``schema``.
@@ -60,20 +60,20 @@ def checked_contents(
         if sorted(found) != list(range(dim)):
             raise DeltaError(f"table {fqn!r}: some rows come with only some of their columns")
     if commit.kind == "snapshot" or commit.format_version == 1:
-        wanted = only or Portion.of(schema)
+        wanted = only or TableSubset.of(schema)
         if commit.kind == "snapshot":
             _check_all_rows(cells, wanted, schema)
         check_all_dense(dense | (schema.dense.keys() - wanted.dense), schema)
 
 
-def _check_all_rows(cells: Mapping[str, int], wanted: Portion, schema: Schema) -> None:
+def _check_all_rows(cells: Mapping[str, int], wanted: TableSubset, schema: Schema) -> None:
     for fqn, rows in wanted.tables.items():
         _, dim = schema.tables[fqn]
         if cells[fqn] != (rows.stop - rows.start) * dim:
             raise DeltaError(f"table {fqn!r}: the snapshot does not hold each row once")
 
 
-def _trimmed(contents: codec.Contents, only: Portion, schema: Schema) -> codec.Contents:
+def _trimmed(contents: codec.Contents, only: TableSubset, schema: Schema) -> codec.Contents:
     tables = {}
     for fqn, rows in contents.tables.items():
         if fqn not in only.tables:
@@ -115,7 +115,7 @@ class StreamedCommit:
     """
 
     def __init__(
-        self, log: Log, commit: Commit, schema: Schema, only: Portion | None, files: Files
+        self, log: Log, commit: Commit, schema: Schema, only: TableSubset | None, files: Files
     ) -> None:
         self.dense: dict[str, Tensor] = {}  # complete once all rows are through
         self._files = joined(checked_contents(log, commit, schema, only, files), schema)
@@ -147,7 +147,7 @@ class StagedCommit:
         commit: Commit,
         schema: Schema,
         folder: PathLike | None = None,
-        only: Portion | None = None,
+        only: TableSubset | None = None,
         files: Files | None = None,
     ) -> None:
         self.dense: dict[str, Tensor] = {}

@@ -104,7 +104,7 @@ class Log:
 
     def add_checkpoint(self, snapshot: Commit) -> None:
         """Put a snapshot beside the commit that has its seq."""
-        self.store.write(record_name(CHECKPOINTS, snapshot.seq), records.seal(snapshot))
+        self.store.write(record_name(CHECKPOINTS, snapshot.seq), records.encode_record(snapshot))
 
     def _extend(self, commit: Commit) -> bool:
         """Append a delta without a listing, if all is as usual.
@@ -118,7 +118,7 @@ class Log:
         if base is None or base.kind != "delta" or base.run_id != commit.base.run_id:
             return False
         try:
-            self.store.create(record_name(COMMITS, commit.seq), records.seal(commit))
+            self.store.create(record_name(COMMITS, commit.seq), records.encode_record(commit))
         except FileExistsError:
             return False
         return True
@@ -134,7 +134,7 @@ class Log:
             raise FormatError(f"{missing} is missing, so no delta can follow it")
         if head < commit.seq:
             with contextlib.suppress(FileExistsError):
-                self.store.create(record_name(COMMITS, commit.seq), records.seal(commit))
+                self.store.create(record_name(COMMITS, commit.seq), records.encode_record(commit))
                 return
         rival = self._rival(commit.seq, head)
         if rival == commit:
@@ -155,7 +155,7 @@ class Log:
         """None if the commit's record is damaged, or gone."""
         name = record_name(COMMITS, seq)
         try:
-            return records.unseal(self.store.read(name, records.MAX_RECORD_BYTES), name)
+            return records.decode_record(self.store.read(name, records.MAX_RECORD_BYTES), name)
         except (FileNotFoundError, FormatError):
             return None
 
@@ -170,7 +170,7 @@ class Log:
             return None
 
     def _unsealed(self, data: bytes, seq: int, name: str) -> Commit:
-        commit = records.unseal(data, self.describe(name))
+        commit = records.decode_record(data, self.describe(name))
         if commit.seq != seq:
             raise FormatError(f"{self.describe(name)} is a duplicate of seq {commit.seq}")
         return commit

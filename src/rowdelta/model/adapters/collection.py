@@ -33,7 +33,7 @@ class SiteKind(enum.Enum):
 
 
 @dataclass(frozen=True)
-class Site:
+class LookupSite:
     """A module that ids pass through. ``shards[i]`` is what it holds of ``spec.tables[i]``."""
 
     module: nn.Module
@@ -66,7 +66,7 @@ class Collection:
     """
 
     spec: CollectionSpec
-    sites: tuple[Site, ...]
+    sites: tuple[LookupSite, ...]
     table_state: tuple[str, ...] | None
     caches: tuple[RowCache, ...] = ()
     sharding: Sharding | None = None

@@ -8,7 +8,7 @@ from torchrec import EmbeddingBagCollection, EmbeddingCollection
 
 from rowdelta._compat import torch_nn
 from rowdelta.model.adapters import configs
-from rowdelta.model.adapters.collection import Collection, Site, SiteKind
+from rowdelta.model.adapters.collection import Collection, LookupSite, SiteKind
 from rowdelta.model.adapters.configs import FloatCollection
 from rowdelta.model.storage.tables import Shard, attribute
 from rowdelta.specs import CollectionSpec, FeatureType, TableSpec, qualname
@@ -33,7 +33,7 @@ def collection(module: FloatCollection) -> Collection | None:
     pairs = zip(spec.tables, tables, strict=True)
     spec = replace(spec, tables=tuple(_as_built(configured, table) for configured, table in pairs))
     shards = tuple(whole_shard(module, table) for table in spec.tables)
-    return Collection(spec, (Site(module, SiteKind.COLLECTION, spec, shards),), (container,))
+    return Collection(spec, (LookupSite(module, SiteKind.COLLECTION, spec, shards),), (container,))
 
 
 def configured_tables(module: FloatCollection) -> Configured:
@@ -61,7 +61,7 @@ def plain_table(module: PlainTable, configured: Configured) -> Collection | None
 
     table = _as_built(table, module)
     spec = CollectionSpec(qualname(type(module)), feature_type, (table,), keyed=False)
-    site = Site(module, kind, spec, (whole_shard(module, table),))
+    site = LookupSite(module, kind, spec, (whole_shard(module, table),))
     return Collection(spec, (site,), ("weight",))
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import fx, nn
 
 from rowdelta.model.adapters import eager, quantized
-from rowdelta.model.adapters.collection import Collection, Site, SiteKind
+from rowdelta.model.adapters.collection import Collection, LookupSite, SiteKind
 from rowdelta.model.storage.tables import attribute
 from rowdelta.ops import calls
 from rowdelta.specs import CollectionSpec
@@ -32,6 +32,6 @@ def collection(module: nn.Module, spec: CollectionSpec) -> Collection:
         else:
             buffer = attribute(module, table.packed.buffer)
             shards.append(quantized.packed_shard(buffer, table, table.packed))
-    site = Site(module, SiteKind.GRAPH, spec, tuple(shards))
+    site = LookupSite(module, SiteKind.GRAPH, spec, tuple(shards))
     table_state = tuple(table.tensor_name for table in spec.tables)
     return Collection(spec, (site,), table_state, description=spec)

@@ -17,7 +17,7 @@ from torchrec.distributed.quant_embedding_kernel import (
 )
 
 from rowdelta.model.adapters import configs
-from rowdelta.model.adapters.collection import Collection, Site, SiteKind
+from rowdelta.model.adapters.collection import Collection, LookupSite, SiteKind
 from rowdelta.model.storage import packing
 from rowdelta.model.storage.caches import RowCache
 from rowdelta.model.storage.tables import QuantizedShard
@@ -79,7 +79,9 @@ def bare_kernel(kernel: InferenceKernel) -> Collection:
         tables.append(replace(table, packed=stored[index].packed))
     feature_type = FeatureType.SEQUENCE if pooling == "none" else FeatureType.ID_LIST
     spec = CollectionSpec(qualname(type(kernel)), feature_type, tuple(tables))
-    site = Site(kernel, SiteKind.INFERENCE_KERNEL, spec, tuple(table.shard for table in stored))
+    site = LookupSite(
+        kernel, SiteKind.INFERENCE_KERNEL, spec, tuple(table.shard for table in stored)
+    )
     return Collection(spec, (site,), table_state=None, caches=caches_of([kernel]))
 
 

@@ -16,7 +16,7 @@ from torchrec.quant import embedding_modules as quant
 from rowdelta._compat import torchrec_modules
 from rowdelta.errors import TrackingError
 from rowdelta.model.adapters import configs, inference
-from rowdelta.model.adapters.collection import Collection, Site, SiteKind
+from rowdelta.model.adapters.collection import Collection, LookupSite, SiteKind
 from rowdelta.model.storage.tables import QuantizedShard, Shard, attribute
 from rowdelta.specs import PackedSpec, TableSpec, join
 
@@ -66,7 +66,7 @@ def collection(module: QuantizedCollection) -> Collection:
             shards.append(shard)
 
     spec = replace(configs.describe(module, []), tables=tuple(tables), renamed=renamed)
-    site = Site(module, kind, spec, tuple(shards))
+    site = LookupSite(module, kind, spec, tuple(shards))
     table_state = (configs.container_name(module), "tbes")
     return Collection(spec, (site,), table_state, sees_rows=sees_rows)
 
@@ -90,7 +90,7 @@ def sharded_collection(module: ShardedCollection) -> Collection:
         grids[table.key] = tuple(grid)
 
     spec = replace(spec, tables=tuple(tables))
-    site = Site(module, SiteKind.INPUT_DIST, spec, tuple(grid[0] for grid in grids.values()))
+    site = LookupSite(module, SiteKind.INPUT_DIST, spec, tuple(grid[0] for grid in grids.values()))
     caches = inference.caches_of(list(module.tbes_configs()))
     return Collection(spec, (site,), table_state=None, caches=caches, grids=grids, dense=dense)
 

@@ -21,7 +21,7 @@ from torchrec.modules.fused_embedding_modules import (
 from rowdelta._compat import torchrec_modules
 from rowdelta.errors import TrackingError
 from rowdelta.model.adapters import configs
-from rowdelta.model.adapters.collection import Collection, Sharding, Site, SiteKind
+from rowdelta.model.adapters.collection import Collection, LookupSite, Sharding, SiteKind
 from rowdelta.model.storage.caches import RowCache
 from rowdelta.model.storage.tables import FusedOptimizer, Shard, attribute
 from rowdelta.specs import CollectionSpec, FeatureType, TableSpec, qualname
@@ -123,7 +123,7 @@ def _sharding(module: ShardedEmbeddingBagCollection | ShardedEmbeddingCollection
 
 def _kernel_site(
     kernel: Kernel, spec: CollectionSpec, offsets: Sequence[Sequence[int]], cache: RowCache | None
-) -> Site:
+) -> LookupSite:
     """``spec`` has the kernel's tables at their local sizes, and ``offsets`` their corners."""
     first = spec.tables[0].name
     kinds = (SplitTableBatchedEmbeddingBagsCodegen, DenseTableBatchedEmbeddingBagsCodegen)
@@ -140,7 +140,7 @@ def _kernel_site(
     for index, (table, (row, col)) in enumerate(zip(spec.tables, offsets, strict=True)):
         weight = functools.partial(weights.of_table, index)
         shards.append(Shard(weight, table.rows, table.dim, row, col, optimizers[index], cache))
-    return Site(kernel, SiteKind.KERNEL, spec, tuple(shards))
+    return LookupSite(kernel, SiteKind.KERNEL, spec, tuple(shards))
 
 
 def _fused_optimizers(kernel: Kernel, spec: CollectionSpec) -> Sequence[FusedOptimizer | None]:

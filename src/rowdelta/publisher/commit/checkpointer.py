@@ -18,7 +18,7 @@ from rowdelta.log.admin.upkeep import add_checkpoint
 from rowdelta.log.format import digests
 from rowdelta.log.format.codec import FileHeader
 from rowdelta.log.format.records import Commit, DataFile, Digests, digests_after
-from rowdelta.log.format.table_subset import Portion
+from rowdelta.log.format.table_subset import TableSubset
 from rowdelta.log.read.fold import as_snapshot, check_digests, folded_files
 from rowdelta.log.read.plan import Planner
 from rowdelta.log.storage.log import Log
@@ -85,13 +85,13 @@ class Checkpointer:
         self._ranks = Ranks.beside(view.group, timeout, self._progress.note)
         self._worker = Worker("rowdelta-upkeep", f"upkeep of {store.url!r}", self._progress)
 
-    def submit(self, commit: Commit, schema: Schema, portion: Portion) -> None:
+    def submit(self, commit: Commit, schema: Schema, table_subset: TableSubset) -> None:
         """``commit`` has landed: a snapshot, or a delta that leads to the model's exact state.
 
         All ranks must submit the same commits, and their portions must make up the model.
         """
         self._submitted += 1
-        self._worker.submit(lambda: self._run(commit, schema, portion))
+        self._worker.submit(lambda: self._run(commit, schema, table_subset))
 
     def wait(self, timeout: float | None = None) -> None:
         if not self._worker.drain(timeout):
@@ -105,13 +105,13 @@ class Checkpointer:
         self._progress.note()
         self._ranks.keep_alive()
 
-    def _run(self, commit: Commit, schema: Schema, portion: Portion) -> None:
+    def _run(self, commit: Commit, schema: Schema, table_subset: TableSubset) -> None:
         self._begun += 1
         result = Result.FAILED if commit.kind == "delta" else Result.NEEDLESS
         caution = None
         try:
             if commit.kind == "delta":
-                result = self._ranks.call(lambda: self._checkpoint(commit, schema, portion))
+                result = self._ranks.call(lambda: self._checkpoint(commit, schema, table_subset))
             if commit.kind == "snapshot" or result is Result.LANDED:
                 self._ranks.call(lambda: self._ranks.from_first(lambda: self._prune(commit)))
         except Exception as error:  # the commit itself stands
@@ -119,7 +119,7 @@ class Checkpointer:
             caution = f"upkeep of {self._log.url!r} failed: {error}"
         self.outcomes.append(Outcome(commit.seq, result, caution))
 
-    def _checkpoint(self, delta: Commit, schema: Schema, portion: Portion) -> Result:
+    def _checkpoint(self, delta: Commit, schema: Schema, table_subset: TableSubset) -> Result:
         if self._ranks.from_first(lambda: self._is_far_behind(schema)):
             return Result.NEEDLESS
         tried: Sequence[Commit] = ()
@@ -136,7 +136,7 @@ class Checkpointer:
             if commits == tried:
                 return self._damaged(delta, damage)
             try:
-                checkpoint = self._fold(commits, schema, portion)
+                checkpoint = self._fold(commits, schema, table_subset)
             except (FormatError, DeltaError) as error:
                 tried, damage = commits, error
             else:
@@ -164,7 +164,7 @@ class Checkpointer:
         )
         return Result.DAMAGED
 
-    def _fold(self, commits: Sequence[Commit], schema: Schema, portion: Portion) -> Commit:
+    def _fold(self, commits: Sequence[Commit], schema: Schema, table_subset: TableSubset) -> Commit:
         """The record of all ranks' files, once they are durable and have the recorded digests."""
         delta, recorded = commits[-1], digests_after(commits)
         if recorded is None:
@@ -172,7 +172,7 @@ class Checkpointer:
         header = FileHeader(schema.fingerprint, *delta.position, "exact")
         writer = PartWriter(self._log.store, header, self._file_bytes)
         try:
-            by_rank = self._ranks.run(lambda: self._write(commits, portion, recorded, writer))
+            by_rank = self._ranks.run(lambda: self._write(commits, table_subset, recorded, writer))
             check_digests(delta.seq, recorded, digests.combine(share for _, share in by_rank))
         except Exception:
             writer.delete()
@@ -181,10 +181,14 @@ class Checkpointer:
         return as_snapshot(commits, schema, files, recorded, "exact")
 
     def _write(
-        self, commits: Sequence[Commit], portion: Portion, recorded: Digests, writer: PartWriter
+        self,
+        commits: Sequence[Commit],
+        table_subset: TableSubset,
+        recorded: Digests,
+        writer: PartWriter,
     ) -> tuple[list[DataFile], Digests]:
-        tally = digests.Tally(portion.tables)
-        for file in folded_files(self._log, commits, portion):
+        tally = digests.Tally(table_subset.tables)
+        for file in folded_files(self._log, commits, table_subset):
             for fqn, rows in file.tables.items():
                 dtype = dtype_named(recorded.tables[fqn].dtype)  # a restart may have narrowed it
                 rows = replace(rows, values=rows.values.to(dtype))

@@ -12,7 +12,7 @@ from rowdelta.log.admin.resumption import Resumption
 from rowdelta.log.format import digests
 from rowdelta.log.format.records import Commit, DataFile, Digests
 from rowdelta.publisher.commit.checkpointer import Checkpointer
-from rowdelta.publisher.commit.pending import Draft, Part
+from rowdelta.publisher.commit.pending import Part, PendingCommit
 from rowdelta.publisher.commit.runs import Runs, Start
 from rowdelta.specs import Schema
 from rowdelta.types import Position
@@ -63,8 +63,8 @@ class Committer:
         """For rank 0."""
         self._worker.run(lambda: self._runs.check_still_head(resumption))
 
-    def submit(self, draft: Draft) -> None:
-        self._worker.submit(lambda: self._commit(draft))
+    def submit(self, pending_commit: PendingCommit) -> None:
+        self._worker.submit(lambda: self._commit(pending_commit))
 
     def wait(self, timeout: float | None = None) -> None:
         """Wait until every commit has landed or failed."""
@@ -92,15 +92,17 @@ class Committer:
     def close(self) -> None:
         self._worker.stop()
 
-    def _commit(self, draft: Draft) -> None:
-        part = draft.part
+    def _commit(self, pending_commit: PendingCommit) -> None:
+        part = pending_commit.part
         if self.failure is not None or part is None:
             return
         try:
-            commit, cautions = self._ranks.call(lambda: self._land(draft, part))
+            commit, cautions = self._ranks.call(lambda: self._land(pending_commit, part))
         except Exception as error:
             level = logging.ERROR if isinstance(error, FencedError) else logging.WARNING
-            logger.log(level, "%r: seq %d failed: %s", self._url, draft.position.seq, error)
+            logger.log(
+                level, "%r: seq %d failed: %s", self._url, pending_commit.position.seq, error
+            )
             self.failures += 1
             self.failure = error
             return
@@ -111,38 +113,47 @@ class Committer:
         self.newest = commit
         facts = (self._url, commit.seq, commit.kind, rows, nbytes)
         logger.info("%r: committed seq %d, a %s of %d rows in %d bytes", *facts)
-        if draft.leads_to_snapshot:
-            self._checkpointer.submit(commit, draft.schema, part.portion)
-        draft.position = commit.position
-        draft.has_upkeep = True
-        draft.cautions += cautions
+        if pending_commit.leads_to_snapshot:
+            self._checkpointer.submit(commit, pending_commit.schema, part.table_subset)
+        pending_commit.position = commit.position
+        pending_commit.has_upkeep = True
+        pending_commit.cautions += cautions
         self._highest_seq = commit.seq
         self.durable = commit.position  # last, since it tells other threads that all is done
 
-    def _land(self, draft: Draft, part: Part) -> tuple[Commit, list[str]]:
+    def _land(self, pending_commit: PendingCommit, part: Part) -> tuple[Commit, list[str]]:
         by_rank = self._ranks.run(lambda: (part.files(), part.digests))
-        return self._ranks.from_first(lambda: self._write(draft, part, by_rank))
+        return self._ranks.from_first(lambda: self._write(pending_commit, part, by_rank))
 
     def _write(
-        self, draft: Draft, part: Part, by_rank: list[tuple[list[DataFile], Digests]]
+        self,
+        pending_commit: PendingCommit,
+        part: Part,
+        by_rank: list[tuple[list[DataFile], Digests]],
     ) -> tuple[Commit, list[str]]:
         """The record names all ranks' files. A delta's has the digests that have changed."""
         combined = digests.combine(share for _, share in by_rank)
-        of_state = recorded = replace(combined, attributes=draft.attributes)
-        if draft.kind == "delta" and not draft.begins_run and self._digests is not None:
+        of_state = recorded = replace(combined, attributes=pending_commit.attributes)
+        if (
+            pending_commit.kind == "delta"
+            and not pending_commit.begins_run
+            and self._digests is not None
+        ):
             recorded = of_state.changed_since(self._digests)
         commit = Commit(
-            draft.kind,
-            *draft.position,
-            draft.schema.fingerprint,
+            pending_commit.kind,
+            *pending_commit.position,
+            pending_commit.schema.fingerprint,
             files=[file for files, _ in by_rank for file in files],
-            model=draft.schema if draft.kind == "snapshot" else None,
+            model=pending_commit.schema if pending_commit.kind == "snapshot" else None,
             digests=recorded,
             wire=part.wire,
-            resumes=draft.way_in.head.run_id if isinstance(draft.way_in, Resumption) else None,
-            metadata=draft.metadata,
-            extra_state=draft.extra_state,
+            resumes=pending_commit.way_in.head.run_id
+            if isinstance(pending_commit.way_in, Resumption)
+            else None,
+            metadata=pending_commit.metadata,
+            extra_state=pending_commit.extra_state,
         )
-        landed = self._runs.append(commit, draft.way_in)
+        landed = self._runs.append(commit, pending_commit.way_in)
         self._digests = of_state
         return landed

@@ -9,7 +9,7 @@ from rowdelta._utils.ranks import Ranks
 from rowdelta.errors import FencedError, RowDeltaWarning, StreamError
 from rowdelta.publisher.commit.checkpointer import Checkpointer, Result
 from rowdelta.publisher.commit.committer import Committer
-from rowdelta.publisher.commit.pending import Draft
+from rowdelta.publisher.commit.pending import PendingCommit
 from rowdelta.publisher.commit.schedule import Due, Schedule
 from rowdelta.publisher.commit.sink import CommitSink
 from rowdelta.publisher.diff.untracked_writes import Ids, union
@@ -18,7 +18,7 @@ from rowdelta.types import Position
 _MAX_IN_FLIGHT = 16
 
 
-class Backlog:
+class InFlightCommits:
     """The drafts that have been begun, and neither retired nor undone, oldest first.
 
     Nothing is undone at the moment of a failure or an interrupt. The drafts stay here until the
@@ -34,22 +34,27 @@ class Backlog:
         self._committer = committer
         self._checkpointer = checkpointer
         self._sink = sink
-        self._drafts: collections.deque[Draft] = collections.deque()
+        self._pending_commits: collections.deque[PendingCommit] = collections.deque()
         self._cautions: collections.deque[str] = collections.deque()
         self._reported: Exception | None = None
 
     @property
     def next_position(self) -> Position | None:
         """None if the next commit has to begin a run."""
-        last = self._drafts[-1].position if self._drafts else self._committer.durable
+        last = (
+            self._pending_commits[-1].position if self._pending_commits else self._committer.durable
+        )
         return None if last is None else Position(last.run_id, last.seq + 1)
 
     @property
     def num_in_flight(self) -> int:
         """The publishes that are not durable yet. Any thread may ask."""
         durable = self._committer.durable
-        drafts = self._drafts.copy()
-        return sum(draft.is_complete and not draft.is_covered_by(durable) for draft in drafts)
+        pending_commits = self._pending_commits.copy()
+        return sum(
+            pending_commit.is_complete and not pending_commit.is_covered_by(durable)
+            for pending_commit in pending_commits
+        )
 
     @property
     def due(self) -> Due:
@@ -58,39 +63,41 @@ class Backlog:
 
     @property
     def needs_recovery(self) -> bool:
-        is_cut_short = bool(self._drafts) and not self._drafts[-1].is_complete
+        is_cut_short = bool(self._pending_commits) and not self._pending_commits[-1].is_complete
         return is_cut_short or self._committer.failure is not None
 
     @property
     def has_unreported_failure(self) -> bool:
         return self._committer.failure not in (None, self._reported)
 
-    def add(self, draft: Draft) -> None:
+    def add(self, pending_commit: PendingCommit) -> None:
         """Call it before the draft consumes anything. It takes the audited rows."""
-        self._drafts.append(draft)
-        draft.audited = self.audited
+        self._pending_commits.append(pending_commit)
+        pending_commit.audited = self.audited
         self.audited = {}
-        if draft.leads_to_snapshot:
-            self.schedule.begun(draft.position.seq)
+        if pending_commit.leads_to_snapshot:
+            self.schedule.begun(pending_commit.position.seq)
 
     def make_room(self) -> None:
         """Retire what has landed, and wait while too much is in flight."""
         self.retire()
-        if len(self._drafts) >= _MAX_IN_FLIGHT and not self.needs_recovery:
-            oldest = self._drafts[0]
+        if len(self._pending_commits) >= _MAX_IN_FLIGHT and not self.needs_recovery:
+            oldest = self._pending_commits[0]
             self._committer.wait_until(lambda: oldest.is_covered_by(self._committer.durable))
             self.retire()
 
     def retire(self) -> None:
         """Forget the drafts that have landed, and take in what upkeep has come to."""
-        while self._drafts and self._drafts[0].is_covered_by(self._committer.durable):
-            draft = self._drafts[0]
-            if draft.kind == "snapshot":
-                self.schedule.landed(draft.position.seq)
-            elif draft.wants_checkpoint and not draft.has_upkeep:
-                self.schedule.failed(draft.position.seq)
-            self._drafts.popleft()
-            self._cautions += draft.cautions
+        while self._pending_commits and self._pending_commits[0].is_covered_by(
+            self._committer.durable
+        ):
+            pending_commit = self._pending_commits[0]
+            if pending_commit.kind == "snapshot":
+                self.schedule.landed(pending_commit.position.seq)
+            elif pending_commit.wants_checkpoint and not pending_commit.has_upkeep:
+                self.schedule.failed(pending_commit.position.seq)
+            self._pending_commits.popleft()
+            self._cautions += pending_commit.cautions
         outcomes = self._checkpointer.outcomes
         while outcomes:
             seq, result, caution = outcomes[0]
@@ -132,13 +139,13 @@ class Backlog:
         self._check()
         self._sink.restart()
         durable = ranks.from_first(self._committer.find_durable)
-        while self._drafts and not self._drafts[-1].is_covered_by(durable):
-            draft = self._drafts[-1]
-            draft.undo()
-            self.audited = union(self.audited, draft.audited)
-            if draft.leads_to_snapshot:
-                self.schedule.failed(draft.position.seq)
-            self._drafts.pop()
+        while self._pending_commits and not self._pending_commits[-1].is_covered_by(durable):
+            pending_commit = self._pending_commits[-1]
+            pending_commit.undo()
+            self.audited = union(self.audited, pending_commit.audited)
+            if pending_commit.leads_to_snapshot:
+                self.schedule.failed(pending_commit.position.seq)
+            self._pending_commits.pop()
         self._committer.resume(durable)
         self.retire()
 

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 from rowdelta.log.admin.resumption import Resumption
 from rowdelta.log.admin.takeover import Takeover
 from rowdelta.log.format.records import DataFile, Digests, Kind, Wire
-from rowdelta.log.format.table_subset import Portion
+from rowdelta.log.format.table_subset import TableSubset
 from rowdelta.publisher.diff.published_hashes import Undo
 from rowdelta.publisher.diff.untracked_writes import Ids
 from rowdelta.specs import Schema
-from rowdelta.tracking.consumer import Claim
+from rowdelta.tracking.consumer import ReadTransaction
 from rowdelta.types import Position
 
 
@@ -21,11 +21,11 @@ class Part(NamedTuple):
     files: Callable[[], list[DataFile]]  # waits until they are durable
     digests: Digests
     wire: Wire
-    portion: Portion  # its share of a checkpoint
+    table_subset: TableSubset  # its share of a checkpoint
 
 
 @dataclass(eq=False)
-class Draft:
+class PendingCommit:
     """A publish notes each step here before it takes it, so it can be undone from any point.
 
     Attributes:
@@ -49,7 +49,7 @@ class Draft:
     kind: Kind
     position: Position
     schema: Schema
-    claim: Claim
+    transaction: ReadTransaction
     metadata: dict[str, Any] | None
     begins_run: bool = False
     way_in: Takeover | Resumption | None = None
@@ -58,7 +58,7 @@ class Draft:
     attributes: dict[str, str] = field(default_factory=dict)
     audited: Ids = field(default_factory=dict)
     unseen: Ids = field(default_factory=dict)
-    undo_ledger: Undo = field(default_factory=list)
+    undo_hashes: Undo = field(default_factory=list)
     part: Part | None = None
     is_complete: bool = False
     has_upkeep: bool = False
@@ -75,6 +75,6 @@ class Draft:
 
     def undo(self) -> None:
         """Safe to repeat. Undo several drafts newest first."""
-        for step in reversed(self.undo_ledger):
+        for step in reversed(self.undo_hashes):
             step()
-        self.claim.give_back()
+        self.transaction.give_back()

@@ -7,7 +7,7 @@ from torch.export import ExportedProgram
 
 from rowdelta._utils.arguments import check_type
 from rowdelta.errors import ArgumentError, FormatError
-from rowdelta.ir.deploy.weightless import Blueprint, blueprint_of
+from rowdelta.ir.deploy.weightless import WeightlessProgram, weightless_program_of
 from rowdelta.ir.pt2.archive import InMemory
 from rowdelta.log.format.records import Commit, ProgramFile, checksum, program_name
 from rowdelta.log.storage import programs
@@ -30,7 +30,7 @@ class StoredProgram(NamedTuple):
 
     file: ProgramFile
     data: bytes
-    blueprint: Blueprint
+    weightless_program: WeightlessProgram
 
 
 def stored_programs(
@@ -55,7 +55,7 @@ def stored_programs(
     stored = {}
     for name, one in by_name.items():
         try:
-            made = blueprint_of(
+            made = weightless_program_of(
                 one, trainer, prefix=prefixes.get(name), storage_options=storage_options
             )
         except ArgumentError as error:
@@ -77,8 +77,8 @@ def inherited_programs(log: Log, head: Commit, trainer: ModelView) -> dict[str, 
         try:
             data = programs.read(log, file)
             source = InMemory(data, log.describe(program_name(file)))
-            blueprint = blueprint_of(source, trainer, prefix=file.prefix)
-            stored[name] = StoredProgram(file, data, blueprint)
+            weightless_program = weightless_program_of(source, trainer, prefix=file.prefix)
+            stored[name] = StoredProgram(file, data, weightless_program)
         except (ArgumentError, FormatError) as error:
             raise type(error)(
                 f"cannot inherit the program {name!r}: {error}. Pass program= instead."

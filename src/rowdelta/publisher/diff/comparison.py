@@ -11,17 +11,21 @@ from rowdelta.kernels import transfer
 from rowdelta.log.admin.resumption import Resumption
 from rowdelta.log.format import digests
 from rowdelta.log.format.records import Digest, Digests
-from rowdelta.log.format.table_subset import Portion
+from rowdelta.log.format.table_subset import TableSubset
 from rowdelta.log.read.fold import check_digests, schema_of, whole_rows
 from rowdelta.log.storage.log import Log
 from rowdelta.model.storage.tables import Table
-from rowdelta.publisher.diff.published_hashes import Ledger, hashes_of
+from rowdelta.publisher.diff.published_hashes import PublishedHashes, hashes_of
 from rowdelta.publisher.diff.untracked_writes import Ids
 from rowdelta.types import TableRows
 
 
 def compare_with_head(
-    log: Log, resumption: Resumption, ledger: Ledger, dense: Set[str], ranks: Ranks
+    log: Log,
+    resumption: Resumption,
+    published_hashes: PublishedHashes,
+    dense: Set[str],
+    ranks: Ranks,
 ) -> Ids:
     """Fill a new ledger with the state at the head. Returns the local rows that differ from it.
 
@@ -32,19 +36,25 @@ def compare_with_head(
         dense: The names of the tensors that this rank sends.
     """
     recorded = resumption.digests
-    transfer.run(ledger.adopt_model())
-    ours = digests.combine(ranks.gather(ledger.digests()))
+    transfer.run(published_hashes.adopt_model())
+    ours = digests.combine(ranks.gather(published_hashes.digests()))
     if recorded is None:
         differing, unknown_dense = set(ours.tables), dense
     else:
         differing, unknown_dense = set(ours.differing(Digests(recorded.tables, {}))), frozenset()
-        ledger.record_dense({name: d for name, d in recorded.dense.items() if name in dense}, None)
+        published_hashes.record_dense(
+            {name: d for name, d in recorded.dense.items() if name in dense}, None
+        )
 
-    tables = {fqn: t for fqn, t in ledger.tables.items() if fqn in differing and t.local_rows}
+    tables = {
+        fqn: t for fqn, t in published_hashes.tables.items() if fqn in differing and t.local_rows
+    }
     logged, found = ranks.everywhere(lambda: _hash_log(log, resumption, tables, unknown_dense))
-    ledger.record_dense(found, None)
-    stale = {fqn: ledger.adopt(fqn, hashes) for fqn, hashes in logged.items()}
-    check_digests(resumption.head.seq, recorded, digests.combine(ranks.gather(ledger.digests())))
+    published_hashes.record_dense(found, None)
+    stale = {fqn: published_hashes.adopt(fqn, hashes) for fqn, hashes in logged.items()}
+    check_digests(
+        resumption.head.seq, recorded, digests.combine(ranks.gather(published_hashes.digests()))
+    )
     return stale
 
 
@@ -58,7 +68,7 @@ def _hash_log(
         return hashes, found
     spans = {fqn: range(t.row_offset, t.row_offset + t.local_rows) for fqn, t in tables.items()}
     schema = schema_of(resumption.snapshot)
-    for file in whole_rows(log, resumption.commits, schema, Portion(spans, dense)):
+    for file in whole_rows(log, resumption.commits, schema, TableSubset(spans, dense)):
         found.update((name, digests.dense_digest(tensor)) for name, tensor in file.dense.items())
         for fqn, rows in file.tables.items():
             table = tables[fqn]

@@ -66,7 +66,7 @@ class Entry(NamedTuple):
         return Entry(self.ids[differs], rows, self.hashes[differs])
 
 
-class Ledger:
+class PublishedHashes:
     """The hashes as of the last publish, whether or not its commit has landed yet.
 
     Args:

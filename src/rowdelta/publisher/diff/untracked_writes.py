@@ -10,7 +10,7 @@ from rowdelta._utils.ranks import Ranks
 from rowdelta.kernels import transfer
 from rowdelta.kernels.transfer import Task
 from rowdelta.model.view import ModelView
-from rowdelta.publisher.diff.published_hashes import NO_IDS, Differences, Ledger
+from rowdelta.publisher.diff.published_hashes import NO_IDS, Differences, PublishedHashes
 from rowdelta.tracking.consumer import Consumer
 from rowdelta.tracking.spot_check import sample_ids
 
@@ -44,7 +44,7 @@ def with_other_columns(rows: Ids, view: ModelView, ranks: Ranks) -> Ids:
     return rows
 
 
-class Recheck:
+class UntrackedWriteScanner:
     """Compares rows with the ledger: some at each publish, or all of them.
 
     A publish compares a sample of every table, which shows a broad write at once, and a slice of
@@ -57,11 +57,15 @@ class Recheck:
         period: The most slices that it may take to cover the tracked tables.
     """
 
-    def __init__(self, ledger: Ledger, consumer: Consumer, ranks: Ranks, period: int) -> None:
-        self._ledger = ledger
+    def __init__(
+        self, published_hashes: PublishedHashes, consumer: Consumer, ranks: Ranks, period: int
+    ) -> None:
+        self._published_hashes = published_hashes
         self._consumer = consumer
         self._ranks = ranks
-        tables = [ledger.tables[fqn] for fqn in consumer.fqns if fqn in ledger.tables]
+        tables = [
+            published_hashes.tables[fqn] for fqn in consumer.fqns if fqn in published_hashes.tables
+        ]
         self._sizes = {t.fqn: (t.local_rows, t.spec.dim) for t in tables if t.spec.dim}
         self._num_values = sum(rows * dim for rows, dim in self._sizes.values())
         self._period = max(1, min(period, math.ceil(self._num_values / _SLICE_VALUES)))
@@ -83,10 +87,12 @@ class Recheck:
         A wide slice is all of most models. It also has the whole of each skipped table.
         """
         spans = self._spans(seq % self._period, _WIDE_VALUES if is_wide else 0)
-        spans |= self._ledger.all_rows(self._written)
+        spans |= self._published_hashes.all_rows(self._written)
         if is_wide:
             tracked = self._consumer.tables
-            spans |= self._ledger.all_rows(fqn for fqn in self._ledger.tables if fqn not in tracked)
+            spans |= self._published_hashes.all_rows(
+                fqn for fqn in self._published_hashes.tables if fqn not in tracked
+            )
         samples, self._compared_whole = {}, set()
         for fqn, (rows, _) in self._sizes.items():
             span = spans.get(fqn, range(0))
@@ -95,7 +101,7 @@ class Recheck:
             else:
                 ids = sample_ids(rows, seed=seq)
                 samples[fqn] = ids[(ids < span.start) | (ids >= span.stop)]
-        return self._ledger.compare(spans, samples)
+        return self._published_hashes.compare(spans, samples)
 
     def unseen(self, compared: Mapping[str, Differences], pending: Ids) -> Ids:
         """The rows that nobody saw change, of each tracked table in which ``compared`` has one.
@@ -111,8 +117,10 @@ class Recheck:
 
     def changed_rows(self, fqns: Iterable[str]) -> Ids:
         """All local rows of these tables that differ from the ledger."""
-        held = self._ledger.all_rows(fqn for fqn in fqns if fqn in self._ledger.tables)
-        compared = transfer.run(self._ledger.compare(held))
+        held = self._published_hashes.all_rows(
+            fqn for fqn in fqns if fqn in self._published_hashes.tables
+        )
+        compared = transfer.run(self._published_hashes.compare(held))
         return {fqn: found.changed for fqn, found in compared.items() if len(found.changed)}
 
     def audit(self, known: Ids) -> tuple[Ids, collections.Counter[str]]:
@@ -120,7 +128,7 @@ class Recheck:
 
         Returns this rank's, and how many there are on all ranks.
         """
-        changed = self.changed_rows(self._ledger.tables)
+        changed = self.changed_rows(self._published_hashes.tables)
         unseen = with_other_columns(self._not_pending(changed, known), self._view, self._ranks)
         ours: collections.Counter[str] = collections.Counter()
         for fqn, ids in unseen.items():

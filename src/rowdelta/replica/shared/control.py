@@ -14,7 +14,7 @@ import xxhash
 from rowdelta import kernels
 from rowdelta.errors import ArgumentError, StreamError, VersionError
 from rowdelta.log.format.records import ProgramFile
-from rowdelta.metrics import NUM_COUNTERS, Tallies
+from rowdelta.metrics import NUM_COUNTERS, Counters
 from rowdelta.replica.shared.byte_locks import LockFile
 from rowdelta.replica.shared.folder import DeletedError, Folder
 from rowdelta.types import Position
@@ -112,7 +112,7 @@ class Control:
             self._bytes = mmap.mmap(descriptor, _SIZE)
         self.words = memoryview(self._bytes)[:_COUNTERS_AT].cast("q")
         counters = np.frombuffer(self._bytes, np.int64, NUM_COUNTERS, _COUNTERS_AT)
-        self.tallies = _SharedTallies(counters)
+        self.counters = _SharedTallies(counters)
         self._last_read: tuple[int, State | None] = -1, None
 
     def identity(self) -> Identity | None:
@@ -145,7 +145,7 @@ class Control:
         """For a cold start: no checksum covers these, so give them values that make sense."""
         self.words[SIDE], self.words[UPCOMING], self.words[GOAL] = 0, 0, goal
         self.words[GENERATIONS] = self._highest_generation()
-        if min(self.tallies.read()) < 0:
+        if min(self.counters.read()) < 0:
             self._bytes[_COUNTERS_AT:_NOTES_AT] = bytes(_NOTES_AT - _COUNTERS_AT)
 
     def check_still_there(self) -> None:
@@ -230,7 +230,7 @@ class Control:
         self._bytes[start : start + len(sealed)] = sealed
 
 
-class _SharedTallies(Tallies):
+class _SharedTallies(Counters):
     """Any process may add to them."""
 
     def __init__(self, counters: np.ndarray) -> None:

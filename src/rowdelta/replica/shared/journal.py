@@ -98,17 +98,17 @@ class Journal:
 
     def _replace(self, head: Head, numbers: np.ndarray) -> None:
         """Nothing is flushed: it must outlast processes, and the checksum covers a power cut."""
-        draft = self._path.with_suffix(".draft")
-        draft.unlink(missing_ok=True)
+        temporary = self._path.with_suffix(".draft")
+        temporary.unlink(missing_ok=True)
         with self._folder.writing(_size_with(len(numbers))):
             try:
-                with open(self._folder.open(draft), "wb") as file:
+                with open(self._folder.open(temporary), "wb") as file:
                     file.write(_HEAD.pack(*head) + numbers.tobytes())
                     for start in range(0, len(numbers), _PIECE):
                         file.write(self._blocks.take(numbers[start : start + _PIECE], axis=0).data)
-                draft.replace(self._path)
+                temporary.replace(self._path)
             finally:
-                draft.unlink(missing_ok=True)
+                temporary.unlink(missing_ok=True)
 
     def _blocks_under(self, footprint: Footprint) -> np.ndarray:
         tensor, rows = footprint

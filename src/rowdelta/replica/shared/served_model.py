@@ -27,8 +27,8 @@ from rowdelta.replica.shared.control import GOAL, UPCOMING, WRITER, Details, Sta
 from rowdelta.replica.shared.generation import Generation
 from rowdelta.replica.shared.host import Host
 from rowdelta.replica.shared.roles import Roles
-from rowdelta.replica.sync.program_loader import Workshop, target_of
-from rowdelta.replica.sync.served_model import NewsTest, Seat, Served, program_of, retire
+from rowdelta.replica.sync.program_loader import ProgramLoader, target_of
+from rowdelta.replica.sync.served_model import NewsTest, Served, ServedModel, program_of, retire
 from rowdelta.types import Position
 
 logger = logging.getLogger(__name__)
@@ -46,7 +46,7 @@ class _Attached(NamedTuple):
     target: Target
 
 
-class SharedSeat(Seat):
+class SharedServedModel(ServedModel):
     """Each process has a target of its own around the same memory.
 
     What is served is whatever the control file says. A process catches up with that under the lock,
@@ -58,11 +58,15 @@ class SharedSeat(Seat):
     """
 
     def __init__(
-        self, host: Host, workshop: Workshop, timeout: float, placeholder: Callable[[], Target]
+        self,
+        host: Host,
+        program_loader: ProgramLoader,
+        timeout: float,
+        placeholder: Callable[[], Target],
     ) -> None:
         self._host = host
         self._control = host.control
-        self._workshop = workshop
+        self._program_loader = program_loader
         self._roles = Roles(host)
         self._attaching = Mutex("the shared tables", StreamError, timeout)
         self._generation: Generation | None = None  # that of ``target``
@@ -78,7 +82,7 @@ class SharedSeat(Seat):
         super().__init__(placeholder() if first is None else first.target, timeout)
         self._generation = None if first is None else first.generation
         self.lock = host.lock
-        self.tallies = host.control.tallies
+        self.counters = host.control.counters
 
     # What is served
 
@@ -265,7 +269,7 @@ class SharedSeat(Seat):
     def _attach(self, state: State) -> _Attached:
         generation, file = self._host.generation(state.generation), state.details.program
         data = generation.program(file)  # even if it is loaded, since the next process needs it
-        builder = self._workshop.builder(file, lambda: data, generation.program_name)
+        builder = self._program_loader.builder(file, lambda: data, generation.program_name)
         memory = Memory(generation.tensors(builder.outline()), is_blank=False)
         return _Attached(generation, target_of(builder.build(memory), file))
 

@@ -17,15 +17,15 @@ from rowdelta.log.read.plan import Planner
 from rowdelta.log.storage.log import Log
 from rowdelta.model.storage.tables import Table
 from rowdelta.model.view import ModelView
-from rowdelta.replica.sync.served_model import Seat
+from rowdelta.replica.sync.served_model import ServedModel
 from rowdelta.types import dtype_name, dtype_named
 
 
 def differing_names(
-    log: Log, seat: Seat, ranks: Ranks, on_progress: Callable[[], None]
+    log: Log, served_model: ServedModel, ranks: Ranks, on_progress: Callable[[], None]
 ) -> list[str]:
     """The tables and dense tensors that differ on any rank. Nothing may write to them meanwhile."""
-    view, logged = ranks.everywhere(lambda: _view_and_digests(log, seat))
+    view, logged = ranks.everywhere(lambda: _view_and_digests(log, served_model))
     ranks.run(lambda: _check_auditable(view, logged))
     view.flush_caches()
     differing, shares = set(), {}
@@ -47,15 +47,15 @@ def differing_names(
     return sorted(differing)
 
 
-def _view_and_digests(log: Log, seat: Seat) -> tuple[ModelView, Digests]:
+def _view_and_digests(log: Log, served_model: ServedModel) -> tuple[ModelView, Digests]:
     """The digests have the target's names."""
-    position = seat.target.position
-    if position is None or seat.target.is_torn:
+    position = served_model.target.position
+    if position is None or served_model.target.is_torn:
         raise AuditError("the target cannot be audited before a commit is applied")
-    commit = seat.commit_at(position) or log.record(position.seq)
+    commit = served_model.commit_at(position) or log.record(position.seq)
     if commit.position != position:
         raise AuditError(f"the target cannot be audited: the log does not hold {position}")
-    logged = seat.digests_at(position)
+    logged = served_model.digests_at(position)
     if logged is None and commit.digests is not None:  # a delta has only those that it changes
         logged = digests_after(Planner(log, log.listing()).way_to(position.seq))
     if logged is None:
@@ -63,7 +63,7 @@ def _view_and_digests(log: Log, seat: Seat) -> tuple[ModelView, Digests]:
             f"the target cannot be audited: seq {position.seq} is in log format 1, which has "
             "no digests. Upgrade the trainer."
         )
-    view, projection = bind(log, commit, seat.target)
+    view, projection = bind(log, commit, served_model.target)
     return view, projection.digests(logged)
 
 

@@ -13,13 +13,13 @@ from rowdelta.log.format.records import COMMITS, Commit, line_of, record_name
 from rowdelta.log.read.downloads import Files
 from rowdelta.log.read.fold import Folded
 from rowdelta.log.read.plan import Plan, Planner
-from rowdelta.log.read.poller import Lookout, Sighting
+from rowdelta.log.read.poller import LogPoller, Sighting
 from rowdelta.log.read.staging import StagedCommit
 from rowdelta.log.storage.log import Log
-from rowdelta.replica.sync.commit_reader import Intake, Unusable
+from rowdelta.replica.sync.commit_reader import CommitReader, UnusableCommitError
 from rowdelta.replica.sync.listener import Listener
 from rowdelta.replica.sync.rollout import Rollout
-from rowdelta.replica.sync.served_model import Seat
+from rowdelta.replica.sync.served_model import ServedModel
 from rowdelta.types import Position
 
 logger = logging.getLogger(__name__)
@@ -40,8 +40,8 @@ class CatchUp:
         log: Log,
         channel: str | None,
         ranks: Ranks,
-        seat: Seat,
-        intake: Intake,
+        served_model: ServedModel,
+        commit_reader: CommitReader,
         listener: Listener,
     ) -> None:
         self.absence: str | None = None
@@ -49,10 +49,10 @@ class CatchUp:
         self._log = log
         self._channel = channel
         self._ranks = ranks
-        self._seat = seat
-        self._intake = intake
+        self._served_model = served_model
+        self._commit_reader = commit_reader
         self._listener = listener
-        self._lookout = Lookout(log, channel)
+        self._poller = LogPoller(log, channel)
         self._is_stuck = False
         self._served: Position | None = None  # the last, even if the target has lost it since
 
@@ -65,8 +65,8 @@ class CatchUp:
             self._note_served()
 
     def _run(self, to: int | None) -> None:
-        self._seat.begin_sync(to)
-        path = self._seat.target.view.replaced()
+        self._served_model.begin_sync(to)
+        path = self._served_model.target.view.replaced()
         if path is not None:
             raise DeltaError(
                 f"{path!r} was replaced or resized after the Replica was made; make a new one"
@@ -78,7 +78,7 @@ class CatchUp:
                     self._pursue(sighting, sighting.goal)
                     return
         self._is_stuck = True
-        sighting = self._ranks.from_first(self._lookout.survey)
+        sighting = self._ranks.from_first(self._poller.survey)
         if to is not None:
             self._check_reachable(sighting, to)
         if sighting.goal:
@@ -90,18 +90,18 @@ class CatchUp:
     def has_news(self) -> bool:
         """Whether the commit after the head has landed. It takes one call of the store."""
         try:
-            return self._log.stamp(record_name(COMMITS, self._seat.goal + 1)) is not None
+            return self._log.stamp(record_name(COMMITS, self._served_model.goal + 1)) is not None
         except RowDeltaError:  # a sync will report it
             return True
 
     def _note_served(self) -> None:
-        self._served = self._seat.position or self._served
+        self._served = self._served_model.position or self._served
 
     def _glance(self) -> Sighting | None:
-        target = self._seat.target
+        target = self._served_model.target
         if self._is_stuck or target.is_torn or target.damaged:
             return None
-        return self._lookout.glance(target.position)
+        return self._poller.poll(target.position)
 
     def _check_reachable(self, sighting: Sighting, to: int) -> None:
         if sighting.complaint is not None:
@@ -114,15 +114,15 @@ class CatchUp:
 
     def _note_absence(self, sighting: Sighting) -> None:
         self.absence = sighting.complaint or f"{self._log.url!r} has no commit"
-        if self._seat.goal and sighting.listing.head:
+        if self._served_model.goal and sighting.listing.head:
             raise FormatError(self.absence)
-        if self._seat.goal:
+        if self._served_model.goal:
             raise FormatError(f"the log {self._log.url!r} has vanished: it holds no commit")
 
     def _pursue(self, sighting: Sighting, goal: int) -> None:
-        self._seat.aim_at(sighting.goal)
+        self._served_model.aim_at(sighting.goal)
         self.absence = None
-        quarantine = self._intake.quarantine
+        quarantine = self._commit_reader.quarantine
         known = quarantine.known_records(sighting.goal) | sighting.records
         planner = Planner(self._log, sighting.listing, known)
         is_the_head = self._channel is None and goal == sighting.goal
@@ -135,9 +135,11 @@ class CatchUp:
             quarantine.keep_records(planner.records)
             raise
         quarantine.forget_records()
-        if self._seat.commit_at(record.position) is None:  # the target came with this position
-            self._seat.expect([record])
-        if any(self._ranks.gather(bool(self._seat.target.damaged))):
+        if (
+            self._served_model.commit_at(record.position) is None
+        ):  # the target came with this position
+            self._served_model.expect([record])
+        if any(self._ranks.gather(bool(self._served_model.target.damaged))):
             self._until_usable(planner, functools.partial(self._repair, planner))
 
     def _check_pointer(self, planner: Planner, sighting: Sighting) -> None:
@@ -151,7 +153,7 @@ class CatchUp:
 
     def _record_of_arrival(self, planner: Planner, goal: int) -> Commit:
         """A plan can be empty for a target that is ahead of the log, or of another run."""
-        position = self._seat.target.position
+        position = self._served_model.target.position
         assert position is not None
         if position.seq > goal:
             raise self._vanished(goal, position)
@@ -169,14 +171,14 @@ class CatchUp:
         while True:  # each round ends the work, or rejects one more commit
             try:
                 return attempt()
-            except Unusable as unusable:
+            except UnusableCommitError as unusable:
                 planner.reject(unusable.commit, unusable.error)
 
     def _agree_on_start(self) -> Position | None:
         """An interrupt can leave ranks one commit apart. Applying that one again does no harm."""
-        target = self._seat.target
+        target = self._served_model.target
         positions = set(self._ranks.gather(None if target.is_torn else target.position))
-        self._seat.is_split = len(positions) > 1
+        self._served_model.is_split = len(positions) > 1
         known = [position for position in positions if position is not None]
         if len(known) < len(positions):
             return None
@@ -186,11 +188,13 @@ class CatchUp:
     def _advance(self, planner: Planner, goal: int, is_the_head: bool) -> None:
         start = self._agree_on_start()
         served = self._last_served() if start is None else start
-        furthest = 0 if served is None else served.seq + int(self._seat.is_split and bool(start))
+        furthest = (
+            0 if served is None else served.seq + int(self._served_model.is_split and bool(start))
+        )
         if furthest > goal and not is_the_head:
             self._go_back(planner, goal)
             return
-        plan = self._intake.plan(planner, goal, start, self._seat.target)
+        plan = self._commit_reader.plan(planner, goal, start, self._served_model.target)
         commits, num_hidden = plan.commits, self._num_up_to(served, plan) if start is None else 0
         if self.rollout is not None:
             span = self.rollout.span(commits, num_hidden)
@@ -199,7 +203,10 @@ class CatchUp:
                 self.rollout.replace(planner, commits[span])
             self._apply_all(commits[span.stop :])
         elif num_hidden > 1:
-            self._apply(commits[:num_hidden], self._intake.bind(commits[0], self._seat.target))
+            self._apply(
+                commits[:num_hidden],
+                self._commit_reader.bind(commits[0], self._served_model.target),
+            )
             self._apply_all(commits[num_hidden:])
         else:
             self._apply_all(commits)
@@ -233,16 +240,16 @@ class CatchUp:
     def _apply_all(self, commits: Sequence[Commit]) -> None:
         if not commits:
             return
-        binding = self._intake.bind(commits[0], self._seat.target)
-        downloads = self._intake.download(commits, binding.projection)
+        binding = self._commit_reader.bind(commits[0], self._served_model.target)
+        downloads = self._commit_reader.download(commits, binding.projection)
         for commit, files in zip(commits, downloads, strict=True):
             self._apply([commit], binding, files)
 
     def _go_back(self, planner: Planner, goal: int) -> None:
         """It goes there in one step, so that no request sees the snapshot on the way."""
-        commits = self._intake.way_to(planner, goal)
+        commits = self._commit_reader.way_to(planner, goal)
         if self.rollout is None:
-            self._apply(commits, self._intake.bind(commits[0], self._seat.target))
+            self._apply(commits, self._commit_reader.bind(commits[0], self._served_model.target))
         else:
             self.rollout.replace(planner, commits)
 
@@ -250,44 +257,46 @@ class CatchUp:
         self, commits: Sequence[Commit], binding: Binding, files: Files | None = None
     ) -> None:
         """In one write: a single commit, or a snapshot and its deltas."""
-        seat, projection = self._seat, binding.projection
+        served_model, projection = self._served_model, binding.projection
         first, last = commits[0], commits[-1]
         commit = dataclasses.replace(last, kind=first.kind, model=first.model, files=first.files)
         self._note_served()
-        self._intake.check_attributes(commits, seat.target)
+        self._commit_reader.check_attributes(commits, served_model.target)
         source: StagedCommit | Folded
         if len(commits) == 1:
-            source = self._intake.stage(commit, projection, files)
+            source = self._commit_reader.stage(commit, projection, files)
         else:
-            source = self._intake.fold(commits, projection)
+            source = self._commit_reader.fold(commits, projection)
         with source:
-            was_split = seat.is_split
-            seat.is_split = self._ranks.size > 1  # now another rank may write, and this one not
+            was_split = served_model.is_split
+            served_model.is_split = (
+                self._ranks.size > 1
+            )  # now another rank may write, and this one not
             try:
-                update = self._intake.update(last, source, binding)
-            except (Unusable, RowDeltaError):
-                seat.is_split = was_split
+                update = self._commit_reader.update(last, source, binding)
+            except (UnusableCommitError, RowDeltaError):
+                served_model.is_split = was_split
                 raise
-            seat.expect(commits)
-            seat.write(update, commit.position, projection)
-            seat.tallies.note_commits(commits)
+            served_model.expect(commits)
+            served_model.write(update, commit.position, projection)
+            served_model.counters.note_commits(commits)
             if commit.kind == "snapshot":
-                seat.target.damaged = frozenset()
+                served_model.target.damaged = frozenset()
             self._agree_on_start()
             logger.info("%r: applied seq %d, a %s", self._log.url, commit.seq, commit.kind)
             self._listener.tell(commit, source, projection)
 
     def _repair(self, planner: Planner) -> None:
         """It writes the target's state in one go, so that no request sees an older one."""
-        target = self._seat.target
+        target = self._served_model.target
         position = target.position
         assert position is not None
         names = frozenset().union(*self._ranks.gather(target.damaged))
-        commits = self._intake.way_to(planner, position.seq)
-        view, projection = self._intake.bind(commits[0], target)
+        commits = self._commit_reader.way_to(planner, position.seq)
+        view, projection = self._commit_reader.bind(commits[0], target)
         damaged = projection.narrowed(names)
-        with self._intake.fold(commits, damaged) as state:
-            update = self._intake.update(commits[-1], state, Binding(view, damaged))
-            self._seat.write(update, position, projection)
+        with self._commit_reader.fold(commits, damaged) as state:
+            update = self._commit_reader.update(commits[-1], state, Binding(view, damaged))
+            self._served_model.write(update, position, projection)
         target.damaged = frozenset()
         logger.warning("%r: restored %s at seq %d", self._log.url, sorted(names), position.seq)

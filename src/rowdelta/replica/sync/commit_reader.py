@@ -27,7 +27,7 @@ logger = logging.getLogger(__name__)
 _T = TypeVar("_T")
 
 
-class Unusable(Exception):
+class UnusableCommitError(Exception):
     """A commit of the plan cannot be applied, so another plan is needed."""
 
     def __init__(self, commit: Commit, error: RowDeltaError) -> None:
@@ -35,7 +35,7 @@ class Unusable(Exception):
         self.error = error
 
 
-class Intake:
+class CommitReader:
     """Its methods are collective, and raise ``Unusable`` for a commit that is to blame.
 
     Args:
@@ -53,7 +53,7 @@ class Intake:
 
     def plan(self, planner: Planner, goal: int, start: Position | None, target: Target) -> Plan:
         """Rank 0 plans, so that all ranks take the same steps."""
-        only = None if target.projection is None else target.projection.portion
+        only = None if target.projection is None else target.projection.table_subset
         return self._ranks.from_first(lambda: planner.plan(goal, start, only))
 
     def way_to(self, planner: Planner, seq: int) -> tuple[Commit, ...]:
@@ -73,14 +73,14 @@ class Intake:
     def download(self, commits: Sequence[Commit], projection: Projection) -> Iterator[Files | None]:
         """The files of each, fetched ahead. From one in quarantine on, nothing is."""
         clean = list(itertools.takewhile(lambda commit: commit not in self.quarantine, commits))
-        yield from download(self._log, clean, projection.portion)
+        yield from download(self._log, clean, projection.table_subset)
         yield from itertools.repeat(None, len(commits) - len(clean))
 
     def stage(
         self, commit: Commit, projection: Projection, files: Files | None = None
     ) -> StagedCommit:
         """Read and check all of it."""
-        schema, only, folder = projection.source, projection.portion, self._staging_dir
+        schema, only, folder = projection.source, projection.table_subset, self._staging_dir
         return self._read(
             commit, lambda: StagedCommit(self._log, commit, schema, folder, only, files)
         )
@@ -116,7 +116,7 @@ class Intake:
         schema = projection.source
 
         def write_all() -> None:
-            checked = checked_contents(self._log, commit, schema, projection.portion, files)
+            checked = checked_contents(self._log, commit, schema, projection.table_subset, files)
             filling = Filling(view)
             for contents in joined(checked, schema):
                 tables = dict(projection.rows(contents.tables.items()))
@@ -142,7 +142,7 @@ class Intake:
         try:
             return self._ranks.everywhere(action)
         except FormatError as error:
-            raise Unusable(commit, error) from error
+            raise UnusableCommitError(commit, error) from error
         except DeltaError as error:
             named = DeltaError(f"seq {commit.seq} of {self._log.url!r}: {error}")
-            raise Unusable(commit, named) from error
+            raise UnusableCommitError(commit, named) from error

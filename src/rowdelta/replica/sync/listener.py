@@ -74,9 +74,11 @@ class Listener:
         if plan.obstacle is not None:
             raise plan.obstacle
         _, projection = bind(self._log, plan.commits[0], target)
-        downloads = download(self._log, plan.commits, projection.portion)
+        downloads = download(self._log, plan.commits, projection.table_subset)
         for commit, files in zip(plan.commits, downloads, strict=True):
-            source = StreamedCommit(self._log, commit, projection.source, projection.portion, files)
+            source = StreamedCommit(
+                self._log, commit, projection.source, projection.table_subset, files
+            )
             self._deliver(commit, source, projection)
 
     def _deliver(self, commit: Commit, source: Source, projection: Projection) -> None:

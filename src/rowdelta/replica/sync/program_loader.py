@@ -27,7 +27,7 @@ class _Failure(NamedTuple):
     message: str
 
 
-class Workshop:
+class ProgramLoader:
     """It loads each program once, and does not try one that has failed again at every poll.
 
     Args:

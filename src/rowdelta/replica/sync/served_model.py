@@ -12,7 +12,7 @@ from rowdelta.ir.deploy.builder import Builder
 from rowdelta.ir.runtime.program import Program
 from rowdelta.log.format.projection import Projection
 from rowdelta.log.format.records import Commit, Digests, digests_after
-from rowdelta.metrics import Tallies
+from rowdelta.metrics import Counters
 from rowdelta.types import Position
 
 _P = ParamSpec("_P")
@@ -49,7 +49,7 @@ class _State(NamedTuple):
     digests: Digests | None  # of all of it, where the records that were read tell
 
 
-class Seat:
+class ServedModel:
     """Requests read ``target`` under ``lock``. One thread at a time may change anything here.
 
     This one has its target to itself. ``SharedSeat`` has other processes beside it, and the methods
@@ -63,7 +63,7 @@ class Seat:
         self.target = target
         self.timeout = timeout
         self.lock: Lock = ReadWriteLock(timeout)
-        self.tallies = Tallies()
+        self.counters = Counters()
         self.is_split = False
         self._states: dict[Position | None, _State] = {}  # the present one, and the next
         self._goal = 0

@@ -8,7 +8,7 @@ from torch import fx, nn
 
 from rowdelta._compat import torch_nn
 from rowdelta.errors import TrackingError
-from rowdelta.model.adapters.collection import Site
+from rowdelta.model.adapters.collection import LookupSite
 from rowdelta.model.storage.scratch import CHILD, scratch_child
 from rowdelta.model.storage.tables import Table
 from rowdelta.model.view import ModelView
@@ -25,7 +25,7 @@ class MarkedSite(NamedTuple):
     """A site with its marks, and the path of its collection."""
 
     path: str
-    site: Site
+    site: LookupSite
     marks: Marks
 
     def fqns(self) -> list[str]:
@@ -163,7 +163,7 @@ def _adopt(twins: Sequence[nn.Module], description: CollectionSpec) -> Marks:
     return marks
 
 
-def _patch(site: Site, spec: CollectionSpec, skipped: Container[str] | None) -> Marks:
+def _patch(site: LookupSite, spec: CollectionSpec, skipped: Container[str] | None) -> Marks:
     path, tables = spec.path, []
     for table in spec.tables:
         is_skipped = skipped is not None and join(path, table.key) in skipped

@@ -297,7 +297,7 @@ def _before_update(marks: Marks, indices: Tensor, lengths: Tensor, routes: list[
 
 
 def _after_update(marks: Marks, indices: Tensor, lengths: Tensor, routes: list[int]) -> None:
-    marks.mark(indices, lengths, routes, len(lengths), strays_mark_row_0=True)
+    marks.mark(indices, lengths, routes, len(lengths), out_of_range_marks_row_0=True)
 
 
 def convert(module: nn.Module, inner: Method, *args: Any, **kwargs: Any) -> nn.Module:

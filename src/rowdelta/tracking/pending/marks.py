@@ -219,7 +219,7 @@ class Marks(Scratch):
         lengths: Tensor | None,
         routes: list[int],
         keys: int,
-        strays_mark_row_0: bool = False,
+        out_of_range_marks_row_0: bool = False,
     ) -> None:
         """Mark rows even while paused, and leave the counts alone."""
         marks = self.marks
@@ -227,7 +227,7 @@ class Marks(Scratch):
             (ids,) = transfer.to_device([ids], marks.device)
         elif not ids.device == lengths.device == marks.device:
             ids, lengths = transfer.to_device([ids, lengths], marks.device)
-        capture.run(marks, None, ids, lengths, routes, keys, strays_mark_row_0)
+        capture.run(marks, None, ids, lengths, routes, keys, out_of_range_marks_row_0)
 
     def mark_tables(self, ids_by_table: Sequence[tuple[int, Tensor]]) -> None:
         """``mark_rows`` for each table's index and vector of ids, mostly in one kernel call."""

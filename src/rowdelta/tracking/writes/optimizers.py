@@ -22,7 +22,7 @@ from rowdelta.tracking.pending.tracked_table import TrackedTable
 from rowdelta.tracking.writes import changes, steps
 from rowdelta.tracking.writes.changes import Change
 from rowdelta.tracking.writes.excess import ExcessWatch
-from rowdelta.tracking.writes.versions import Seal
+from rowdelta.tracking.writes.versions import TableVersion
 from rowdelta.tracking.writes.watch import Write, WriteWatch
 
 
@@ -74,7 +74,7 @@ class _Contents(NamedTuple):
     """What a parameter holds of the tables, and the seals that a write to it may break."""
 
     slices: list[_Slice]
-    seals: frozenset[Seal]
+    seals: frozenset[TableVersion]
 
 
 _Owned = tuple[dict[str, Any], Tensor, _Contents]  # a parameter, after its group
@@ -209,7 +209,7 @@ class OptimizerWatch:
             )
 
 
-def _slices_of(parameter: Tensor, seals: list[Seal]) -> list[_Slice]:
+def _slices_of(parameter: Tensor, seals: list[TableVersion]) -> list[_Slice]:
     """Matches by address, as a sharded dense kernel hands out views of one flat parameter.
 
     ``seals`` are those on the parameter's storage, in the order of their addresses.
@@ -229,7 +229,7 @@ def _slices_of(parameter: Tensor, seals: list[Seal]) -> list[_Slice]:
     return slices
 
 
-def _address(seal: Seal) -> int:
+def _address(seal: TableVersion) -> int:
     return seal.shard.weight().data_ptr()
 
 

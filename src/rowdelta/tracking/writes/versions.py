@@ -39,7 +39,7 @@ class Place:
         )
 
 
-class Seal:
+class TableVersion:
     """A shard's place and version, as of the last write that is accounted for.
 
     Attributes:
@@ -94,7 +94,7 @@ class Seal:
 Parameters = Callable[[], Iterable[Tensor]]
 
 
-class SealIndex:
+class VersionIndex:
     """Seals by the storage of their weights, of which it keeps none alive. The caller locks it.
 
     Nothing announces that a table has got another storage. A seal is filed anew when it is asked
@@ -104,36 +104,36 @@ class SealIndex:
         parameters: Lists those of the model. Knowing them spares each of many optimizers a search.
     """
 
-    def __init__(self, seals: Sequence[Seal], parameters: Parameters) -> None:
+    def __init__(self, seals: Sequence[TableVersion], parameters: Parameters) -> None:
         self._seals = seals
         self._parameters = parameters
-        self._by_storage: weakref.WeakKeyDictionary[UntypedStorage, set[Seal]]
+        self._by_storage: weakref.WeakKeyDictionary[UntypedStorage, set[TableVersion]]
         self._by_storage = weakref.WeakKeyDictionary()
-        self._filed_in: dict[Seal, set[Seal]] = {}
+        self._filed_in: dict[TableVersion, set[TableVersion]] = {}
         for seal in seals:
             self.file(seal)
 
-    def on(self, tensors: Sequence[Tensor]) -> list[frozenset[Seal]]:
+    def on(self, tensors: Sequence[Tensor]) -> list[frozenset[TableVersion]]:
         """For each tensor, the seals on its storage. Tensors on one storage get the same set."""
         storages = [_storage_of(tensor) for tensor in tensors]
         if any(storage is not None and storage not in self._by_storage for storage in storages):
             self._file_all()
-        found: dict[UntypedStorage | None, frozenset[Seal]] = {None: frozenset()}
+        found: dict[UntypedStorage | None, frozenset[TableVersion]] = {None: frozenset()}
         for storage in storages:
             if storage is not None and storage not in found:
                 found[storage] = frozenset(self._by_storage.get(storage, ()))
         return [found[storage] for storage in storages]
 
-    def around(self, seals: Iterable[Seal]) -> set[Seal]:
+    def around(self, seals: Iterable[TableVersion]) -> set[TableVersion]:
         """These seals, and all others on their storages."""
-        found: set[Seal] = set()
+        found: set[TableVersion] = set()
         for seal in seals:
             if seal not in found:
                 self.file(seal)
                 found |= self._filed_in[seal]
         return found
 
-    def file(self, seal: Seal) -> None:
+    def file(self, seal: TableVersion) -> None:
         """Follow it to its present storage. If it has moved, its neighbours may have too."""
         before = self._filed_in.get(seal, set())
         self._move(seal)
@@ -141,7 +141,7 @@ class SealIndex:
             for neighbour in list(before):
                 self._move(neighbour)
 
-    def _move(self, seal: Seal) -> None:
+    def _move(self, seal: TableVersion) -> None:
         before = self._filed_in.get(seal, set())
         now = self._by_storage.setdefault(seal.shard.weight().untyped_storage(), set())
         if now is not before:

@@ -22,7 +22,7 @@ from rowdelta.errors import TrackingError
 from rowdelta.model.storage.tables import QuantizedShard
 from rowdelta.tracking.pending.tracked_table import TrackedTable
 from rowdelta.tracking.writes import fsdp
-from rowdelta.tracking.writes.versions import Parameters, Seal, SealIndex
+from rowdelta.tracking.writes.versions import Parameters, TableVersion, VersionIndex
 
 _T = TypeVar("_T")
 
@@ -39,7 +39,7 @@ class Write:
         caller: The source file of a function that is on the stack for as long as it lasts.
     """
 
-    seals: Collection[Seal]
+    seals: Collection[TableVersion]
     mark: Callable[[], None]
     caller: str
     thread: int = field(default_factory=threading.get_ident)
@@ -79,22 +79,22 @@ class WriteWatch:
     def __init__(self, tables: Iterable[TrackedTable], parameters: Parameters) -> None:
         self.replacements = 0
         self._refusal: str | None = None
-        self._seals: dict[TrackedTable, list[Seal]] = {}
+        self._seals: dict[TrackedTable, list[TableVersion]] = {}
         for tracked in tables:
             shards = [s for s in tracked.table.shards if not isinstance(s, QuantizedShard)]
-            self._seals[tracked] = [Seal(tracked, shard) for shard in shards]
+            self._seals[tracked] = [TableVersion(tracked, shard) for shard in shards]
         self._all = [seal for seals in self._seals.values() for seal in seals]
-        self._index = SealIndex(self._all, parameters)
-        self._neighbours: dict[tuple[TrackedTable, ...], set[Seal]] = {}
+        self._index = VersionIndex(self._all, parameters)
+        self._neighbours: dict[tuple[TrackedTable, ...], set[TableVersion]] = {}
         self._under_way: list[Write] = []
         # Not the tracker's lock, which would make each step wait for a read to copy its rows.
         self._lock = Mutex("the tracker's record of writes", TrackingError)
 
-    def seals_on(self, tensors: Sequence[Tensor]) -> list[frozenset[Seal]]:
+    def seals_on(self, tensors: Sequence[Tensor]) -> list[frozenset[TableVersion]]:
         """For each tensor, those that a write to it may break."""
         return self._lock.run(self._index.on, tensors)
 
-    def seals_around(self, tables: tuple[TrackedTable, ...]) -> Collection[Seal]:
+    def seals_around(self, tables: tuple[TrackedTable, ...]) -> Collection[TableVersion]:
         """Those that a write to ``tables`` may break."""
         seals = self._neighbours.get(tables)
         if seals is None:
@@ -142,7 +142,7 @@ class WriteWatch:
                 seal.tracked.rewritten()
                 seal.dtype = seal.place.dtype
 
-    def _check(self, seals: Collection[Seal]) -> None:
+    def _check(self, seals: Collection[TableVersion]) -> None:
         if self._under_way:
             self._give_up_abandoned()
             busy = {seal for write in self._under_way for seal in write.seals}
@@ -156,19 +156,19 @@ class WriteWatch:
                     seal.tracked.rewritten()
                 seal.version = version
 
-    def _follow(self, seal: Seal, weight: Tensor) -> None:
+    def _follow(self, seal: TableVersion, weight: Tensor) -> None:
         if self._refusal is None:  # the next read raises it: a step or a load is not at fault
             self._refusal = fsdp.refusal_of(seal.tracked.table)
         self._note_replacement([seal])
         seal.tracked.rewritten()
         seal.renew(weight)
 
-    def _carry_over(self, samples: dict[Seal, Tensor | None]) -> None:
+    def _carry_over(self, samples: dict[TableVersion, Tensor | None]) -> None:
         self._note_replacement(samples)
         for seal, sample in samples.items():
             seal.carry_over(sample)
 
-    def _note_replacement(self, seals: Iterable[Seal]) -> None:
+    def _note_replacement(self, seals: Iterable[TableVersion]) -> None:
         for seal in seals:
             self._index.file(seal)
         self._neighbours = {}

@@ -24,7 +24,7 @@ def test_both_ways():
     assert safetensors_index.head_size(data) % 8 == 0
 
     data = safetensors.torch.save(tensors)
-    stored = safetensors_index.Layout(data, len(data), "a file")
+    stored = safetensors_index.SafetensorsIndex(data, len(data), "a file")
     read = stored.tensors(stored.keys, lambda start, size: data[start : start + size])
     assert described(read) == described(tensors)
 
