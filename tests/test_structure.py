@@ -27,7 +27,7 @@ def test_private_names_of_dependencies_stand_in_one_package():
     """ruff finds attribute access. This finds imports, and names in strings."""
     found = []
     for path, tree in parsed(PACKAGE).items():
-        if path.parent.name == "_compat":
+        if path.parent.name == "_compat" or path.name == "_moved.py":
             continue
         for name in imported_names(tree):
             if "._" in name and not name.startswith("rowdelta"):
@@ -38,6 +38,31 @@ def test_private_names_of_dependencies_stand_in_one_package():
             if re.fullmatch(r"_(?!rowdelta|packed_)[a-z]\w*", text):
                 found.append((path.name, text))
     assert found == []
+
+
+def test_only_one_file_patches_torch():
+    """No other assigns to anything that it has imported from torch, TorchRec or FBGEMM."""
+    found = set()
+    for path, tree in parsed(PACKAGE).items():
+        foreign = {"pytree"} | {
+            alias.asname or alias.name.partition(".")[0]
+            for node in ast.walk(tree)
+            if isinstance(node, ast.Import | ast.ImportFrom)
+            for alias in node.names
+            if getattr(node, "module", alias.name).startswith(("torch", "fbgemm"))
+        }
+        for target in assigned_objects(tree):
+            if re.match(r"\w*", ast.unparse(target))[0] in foreign:
+                found.add(path.name)
+    assert found == {"patches.py"}
+
+
+def assigned_objects(tree):
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Attribute | ast.Subscript) and isinstance(node.ctx, ast.Store):
+            yield node.value
+        if isinstance(node, ast.Call) and ast.unparse(node.func) in ("setattr", "assign"):
+            yield from node.args[:1]
 
 
 def test_every_class_and_module_says_what_it_is_for():

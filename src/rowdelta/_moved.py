@@ -28,7 +28,7 @@ MOVED = {
     "ir.request_hooks": {
         "check_jagged": "ir.serializers.request_hooks:check_jagged",
         "check_offsets": "ir.serializers.request_hooks:check_offsets",
-        "fit_batch_sizes": "ir.serializers.request_hooks:fit_batch_sizes",
+        "fit_batch_sizes": "ir.inputs.collection_inputs:fit_batch_sizes",
         "validate_loaded_state": "ir.serializers.request_hooks:validate_loaded_state",
     },
     "ir.signature": {

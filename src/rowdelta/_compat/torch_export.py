@@ -168,17 +168,6 @@ def read_program(stream: IO[bytes]) -> ExportedProgram:
         return _READING.run(load_pt2, stream).exported_programs["model"]
 
 
-@functools.cache
-def name_return_types() -> None:
-    """Let what ``topk``, ``max`` and the like return be saved. torch gives those types no name."""
-    for cls in torch.return_types.all_return_types:
-        known = pytree.SUPPORTED_SERIALIZED_TYPES[cls]
-        if known.serialized_type_name == pytree.NO_SERIALIZED_TYPE_NAME_FOUND:
-            name = f"torch.return_types.{cls.__name__}"
-            pytree.SUPPORTED_SERIALIZED_TYPES[cls] = known._replace(serialized_type_name=name)
-            pytree.SERIALIZED_TYPE_TO_PYTHON_TYPE[name] = cls
-
-
 def fake_mode() -> AbstractContextManager[object]:
     """Tensors made under it claim any device, and have no memory."""
     return FakeTensorMode()

@@ -2,8 +2,7 @@
 
 import contextlib
 import functools
-import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from traceback import FrameSummary
 from types import FrameType, SimpleNamespace
@@ -14,7 +13,7 @@ import torch
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.export import ExportedProgram, exported_program
 
-from rowdelta._compat import require
+from rowdelta._compat import patches, require
 
 _TORCH = Path(torch.__file__).parent
 # The parts of torch that work out an op's result. They run below the node that records the op.
@@ -95,43 +94,35 @@ def branches() -> Iterator[list[SizeBranch]]:
     The tracer's own list leaves out a test whose answer it had assumed already. It takes each size
     to be positive, so it answers a comparison with 0 before that even becomes a condition.
     """
-    taken: list[SizeBranch] = []
-    originals = {name: vars(torch.SymInt)[name] for name in _COMPARISONS}
-    to_bool = torch.SymBool.__bool__
+    recorder = _BranchRecorder()
+    with patches.reporting_size_tests(recorder):
+        yield recorder.taken
 
-    def note(condition: sympy.Basic, frame: FrameType) -> None:
+
+class _BranchRecorder:
+    """Turns the tests of sizes that it is told of into conditions."""
+
+    def __init__(self) -> None:
+        self.taken: list[SizeBranch] = []
+
+    def on_test(self, test: torch.SymBool, frame: FrameType) -> None:
+        if test.node.hint is not None and test.node.expr.free_symbols:
+            self._record(test.node.expr if test.node.hint else sympy.Not(test.node.expr), frame)
+
+    def on_comparison(
+        self, method: str, size: torch.SymInt, other: Any, result: Any, frame: FrameType
+    ) -> None:
+        answer = _expression_of(result)
+        if answer in (True, False) and isinstance(other, int | torch.SymInt):
+            relation = _COMPARISONS[method][0 if answer else 1]
+            sides = _expression_of(size), _expression_of(other)
+            self._record(relation(*sides, evaluate=False), frame)
+
+    def _record(self, condition: sympy.Basic, frame: FrameType) -> None:
         while frame.f_globals.get("__name__") == "torch" and frame.f_back:  # as in SymInt.__bool__
             frame = frame.f_back
         if not _is_below_an_op(frame.f_code.co_filename):
-            taken.append(SizeBranch(condition, frame.f_globals.get("__name__", "")))
-
-    def note_test(test: torch.SymBool) -> Callable[[], bool]:
-        if test.node.hint is not None and test.node.expr.free_symbols:
-            note(test.node.expr if test.node.hint else sympy.Not(test.node.expr), sys._getframe(1))
-        return functools.partial(to_bool, test)
-
-    def noting(name: str) -> Callable[[torch.SymInt, Any], Any]:
-        def compare(size: torch.SymInt, other: Any) -> Any:
-            result = originals[name](size, other)
-            answer = _expression_of(result)
-            if answer in (True, False) and isinstance(other, int | torch.SymInt):
-                relation = _COMPARISONS[name][0 if answer else 1]
-                sides = _expression_of(size), _expression_of(other)
-                note(relation(*sides, evaluate=False), sys._getframe(1))
-            return result
-
-        return compare
-
-    # A property has returned by the time of the test, so the tracer still sees who made that.
-    torch.SymBool.__bool__ = property(note_test)  # type: ignore[method-assign, assignment]
-    for name in _COMPARISONS:
-        setattr(torch.SymInt, name, noting(name))
-    try:
-        yield taken
-    finally:
-        torch.SymBool.__bool__ = to_bool  # type: ignore[method-assign]
-        for name, original in originals.items():
-            setattr(torch.SymInt, name, original)
+            self.taken.append(SizeBranch(condition, frame.f_globals.get("__name__", "")))
 
 
 def _expression_of(value: Any) -> Any:

@@ -27,6 +27,7 @@ from rowdelta.ir.serializers import (
     request_hooks,
 )
 from rowdelta.ir.trace import (
+    batch_size_hooks,
     example,
     frozen_sizes,
     meta_tracing,
@@ -41,6 +42,9 @@ from rowdelta.ir.trace.example import Example, Freedom
 from rowdelta.model import eval_mode
 from rowdelta.model.view import ModelView
 from rowdelta.model.walk import view_of
+
+# The forward hooks that rowdelta adds, and that are no part of the model.
+_OWN_HOOKS = (*request_hooks.HOOKS, *batch_size_hooks.HOOKS)
 
 
 def export(
@@ -214,7 +218,7 @@ def _with_settings(
 ) -> ModuleRecord:
     """A module whose settings cannot be stored still runs in the program; only a rebuild fails."""
     hooks = [hook for inner in module.modules() for hook in torch_nn.forward_hooks(inner)]
-    if any(hook not in request_hooks.HOOKS for hook in hooks):
+    if any(hook not in _OWN_HOOKS for hook in hooks):
         return replace(record, problem="it has forward hooks, which a file cannot hold")
     try:
         settings = serializer.serialize(module)

@@ -14,7 +14,7 @@ from torch import fx
 from torch.export import ExportedProgram
 
 from rowdelta import specs
-from rowdelta._compat import torch_export
+from rowdelta._compat import patches, torch_export
 from rowdelta._compat.torch_export import pytree
 from rowdelta._utils import urls
 from rowdelta._utils.arguments import check_path, check_type
@@ -68,7 +68,7 @@ def save(
 
 def checked_skeleton(program: ExportedProgram, described: Manifest, name: str) -> archive.Archive:
     """What ``payloads.fill`` completes. Raises unless ``load`` could then open it."""
-    torch_export.name_return_types()
+    patches.name_return_types()
     try:
         data = _skeleton(program, described)
     except Exception as error:

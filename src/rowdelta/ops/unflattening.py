@@ -10,7 +10,7 @@ from collections import defaultdict
 import torch
 from torch import fx
 
-from rowdelta._compat import torch_unflatten
+from rowdelta._compat import patches
 from rowdelta.ops import calls
 
 _STACK = "nn_module_stack"
@@ -59,4 +59,4 @@ def _mend(graph: fx.Graph) -> None:
     _restore_module_paths(graph)
 
 
-torch_unflatten.add_pass(_mend)
+patches.add_unflatten_pass(_mend)

@@ -14,7 +14,7 @@ from torch.export.graph_signature import InputKind
 from torchrec import JaggedTensor, KeyedJaggedTensor, KeyedTensor
 from torchrec.distributed.types import Awaitable
 
-from rowdelta._compat import torch_export, torchrec_jagged, torchrec_keyed
+from rowdelta._compat import patches, torch_export, torchrec_jagged
 from rowdelta._compat.torch_export import pytree
 from rowdelta.errors import ArgumentError
 from rowdelta.ir.inputs import batch_sizes, inverse_indices, jagged, naming
@@ -263,7 +263,7 @@ def _children(value: Any, spec: pytree.TreeSpec, name: str) -> list[Any]:
         return _fields(value, spec, name)
     if spec.type is not KeyedTensor:
         return pytree.SUPPORTED_NODES[spec.type].flatten_fn(value)[0]
-    keys, key_dim = list(spec.context[0]), torchrec_keyed.key_dim_in(spec.context)
+    keys, key_dim = list(spec.context[0]), patches.key_dim_in(spec.context)
     if value.key_dim() != key_dim:
         raise ArgumentError(f"{name} had key_dim={key_dim} at export, not {value.key_dim()}")
     if value.keys() == keys:

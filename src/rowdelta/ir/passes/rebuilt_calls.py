@@ -13,9 +13,9 @@ from torchrec.quant import embedding_modules as quant
 
 from rowdelta import specs
 from rowdelta._compat.torch_export import pytree
+from rowdelta.ir.inputs.collection_inputs import fit_batch_sizes
 from rowdelta.ir.inputs.signature import Flattener, Slot
 from rowdelta.ir.pt2.boundaries import ModuleCall
-from rowdelta.ir.serializers import request_hooks
 
 _QUANTIZED = quant.EmbeddingBagCollection | ShardedQuantEmbeddingBagCollection
 
@@ -66,7 +66,7 @@ def call_rebuilt(module: nn.Module, inputs: list[Any], description: str) -> list
     if isinstance(module, _QUANTIZED) and not args and "features" in kwargs:
         args = (kwargs.pop("features"),)  # its pre-hooks, which quantizing moved, see no keywords
     if isinstance(module, ShardedQuantEmbeddingBagCollection):  # sharding has dropped the hook
-        args = request_hooks.fit_batch_sizes(module, args) or args
+        args = fit_batch_sizes(module, args) or args
     flat = Flattener(structure.outputs, trusted=True)
     flat.add(module(*args, **kwargs), structure.out_spec, structure.name)
     return flat.leaves

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torchrec import KeyedTensor
 
-from rowdelta._compat import torch_export, torchrec_keyed
+from rowdelta._compat import patches
 from rowdelta._compat.torch_export import pytree
 
 # DLRMTrain and TorchRec's pipelines take this dataclass, but TorchRec does not register it.
@@ -15,7 +16,7 @@ _BATCH_MODULE, _BATCH = "torchrec.datasets.utils", "torchrec.datasets.utils.Batc
 
 _uses_stand_ins = False
 
-torchrec_keyed.keep_key_dim()
+patches.keep_key_dim(KeyedTensor)
 
 
 @dataclass
@@ -43,7 +44,7 @@ def use_stand_ins() -> None:
 
 def register_known(names: Iterable[str]) -> list[str]:
     """Register TorchRec's ``Batch`` if it is among ``names``. Returns those that stay unknown."""
-    torch_export.name_return_types()
+    patches.name_return_types()
     unknown = set(names) - pytree.SERIALIZED_TYPE_TO_PYTHON_TYPE.keys()
     if _BATCH in unknown:
         batch = importlib.import_module(_BATCH_MODULE).Batch

@@ -5,14 +5,13 @@ import dis
 import enum
 import numbers
 import sys
-import threading
 from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
 from torch import Tensor, nn
 
-from rowdelta._compat import torch_nn
+from rowdelta._compat import patches, torch_nn
 from rowdelta.ir.pt2 import constants, layouts, manifest
 from rowdelta.kernels import transfer
 from rowdelta.model import attributes
@@ -33,7 +32,6 @@ class AttributeReads:
     def __init__(self, view: ModelView, training: bool) -> None:
         self._view = view
         self._ignored_in_torch = frozenset() if training else attributes.FOR_TRAINING
-        self._thread = threading.get_ident()
         self._paths = {id(module): path for path, module in reversed(list(view.modules.items()))}
         self._read: set[str] = set()
         self._assigned: set[str] = set()
@@ -74,31 +72,20 @@ class AttributeReads:
         return digests
 
     def _watch_type(self, cls: type) -> None:
-        if any(issubclass(cls, watched) for watched in self._watched_types):
-            return
-        self._watched_types.add(cls)
-        get: Any = cls.__getattribute__
-        assign: Any = cls.__setattr__
+        if not any(issubclass(cls, watched) for watched in self._watched_types):
+            self._watched_types.add(cls)
+            self._undo.enter_context(patches.reporting_attributes(cls, self))
 
-        def noting_get(owner: object, name: str) -> Any:
-            if id(owner) in self._paths and not name.startswith("__"):
-                self._note_read(owner, name, sys._getframe(1))  # noqa: SLF001
-            return get(owner, name)
+    @property
+    def watched(self) -> dict[int, str]:
+        """The path of each module and config object that is watched, by its id."""
+        return self._paths
 
-        def noting_assign(owner: object, name: str, value: object) -> None:
-            if id(owner) in self._paths and threading.get_ident() == self._thread:
-                self._assigned.add(join(self._paths[id(owner)], name))
-            assign(owner, name, value)
+    def on_assignment(self, owner: object, name: str) -> None:
+        self._assigned.add(join(self._paths[id(owner)], name))
 
-        for name, patch in (("__getattribute__", noting_get), ("__setattr__", noting_assign)):
-            if name in vars(cls):
-                self._undo.callback(setattr, cls, name, vars(cls)[name])
-            else:
-                self._undo.callback(delattr, cls, name)
-            setattr(cls, name, patch)
-
-    def _note_read(self, owner: object, name: str, frame: FrameType) -> None:
-        if threading.get_ident() != self._thread or not self._counts(owner, name, frame):
+    def on_read(self, owner: object, name: str, frame: FrameType) -> None:
+        if not self._counts(owner, name, frame):
             return
         if isinstance(owner, nn.Module) and torch_nn.tensors(owner).get(name) is not None:
             return  # the graph takes it as an input

@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from torchrec import JaggedTensor, KeyedJaggedTensor
 from torchrec.sparse.tensor_dict import maybe_td_to_kjt
 
-from rowdelta._compat import torch_nn, torchrec_modules
+from rowdelta._compat import patches, torch_nn, torchrec_modules
 from rowdelta.kernels import transfer
 from rowdelta.model.adapters.collection import SiteKind
 from rowdelta.model.adapters.inference import InferenceKernel
@@ -89,7 +89,7 @@ def _rebound(method: Any, original: nn.Module, clone: nn.Module) -> Any:
     return functools.partial(method.func, *args, **method.keywords)
 
 
-nn.Module.__copy__ = _shallow_copy  # type: ignore[attr-defined]
+patches.copy_modules_with(_shallow_copy)
 
 
 @torch.fx.node.has_side_effect
