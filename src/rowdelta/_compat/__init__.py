@@ -10,7 +10,7 @@ from rowdelta.errors import InstallError
 
 
 def require(owner: object, name: str) -> Any:
-    """``owner.name``, or an error that says why rowdelta cannot go on without it."""
+    """Return ``owner.name``, or raise an InstallError that names it."""
     try:
         return getattr(owner, name)
     except AttributeError:

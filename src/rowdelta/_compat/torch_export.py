@@ -48,7 +48,7 @@ def is_functional_wrapper(node: fx.Node) -> bool:
 
 
 def is_embedding_bag(node: fx.Node) -> bool:
-    """In any of the forms that export leaves it in. All name their arguments alike."""
+    """Whether the node calls any variant of ``embedding_bag``. All name their arguments alike."""
     aten = torch.ops.aten
     forms = (aten.embedding_bag, aten._embedding_bag, aten._embedding_bag_forward_only)
     return isinstance(node.target, OpOverload) and node.target.overloadpacket in forms
@@ -63,18 +63,18 @@ def argument_names(op: OpOverload) -> list[str]:
 
 
 def named_arguments(node: fx.Node) -> dict[str, Any]:
-    """What a call of an op was given. Arguments left at their defaults may be missing."""
+    """Return the arguments of an op's call by name. Those at their defaults may be missing."""
     op: Any = node.target
     return dict(zip(argument_names(op), node.args, strict=False)) | dict(node.kwargs)
 
 
 def op_name(node: fx.Node) -> str | None:
-    """Such as ``aten::view``, if the node calls an op."""
+    """Return the name of the node's op, such as ``aten::view``, or None if it calls no op."""
     return node.target._schema.name if isinstance(node.target, OpOverload) else None
 
 
 def parameters_of(target: str) -> list[tuple[str, str]] | None:
-    """The name and type of each argument and result of the op that a saved graph calls so.
+    """Return the name and type of each argument and result of an op, given its saved name.
 
     A type is that of the items, if it is a list or optional. Returns None for any other target.
     """
@@ -91,7 +91,7 @@ def parameters_of(target: str) -> list[tuple[str, str]] | None:
 
 @functools.cache
 def size_functions() -> frozenset[str]:
-    """The targets by which a saved graph does arithmetic on sizes, such as ``_operator.add``."""
+    """Return the targets of a saved graph that do arithmetic on sizes, as ``_operator.add``."""
     from torch._export.serde import serialize  # slow to import
 
     ops = require(serialize, "_SYM_OPS")
@@ -99,14 +99,14 @@ def size_functions() -> frozenset[str]:
 
 
 def dtype_numbered(number: int) -> torch.dtype:
-    """The dtype that a ``.pt2`` means by this number."""
+    """Return the dtype that a ``.pt2`` stores as this number."""
     from torch._export.serde import serialize
 
     return serialize.deserialize_scalar_type(serialize.ScalarType(number))
 
 
 def is_tracepoint(node: fx.Node) -> bool:
-    """Whether it marks where a preserved module's inputs or outputs were."""
+    """Whether the node marks where a preserved module's inputs or outputs were."""
     return getattr(node.target, "__name__", None) == "_export_tracepoint"
 
 
@@ -118,7 +118,7 @@ def writes_data(node: fx.Node) -> bool:
 
 
 def written_arguments(node: fx.Node) -> list[Any]:
-    """The arguments whose elements the node's op may change."""
+    """Return the arguments whose elements the node's op may change."""
     if not writes_data(node):
         return []
     op: Any = node.target
@@ -145,7 +145,7 @@ def assert_in_graph(condition: Tensor, message: str) -> None:
 
 
 def size_oblivious() -> AbstractContextManager[None]:
-    """Keeps sizes 0 and 1 inside the range of a dynamic dimension."""
+    """Return a context in which the range of a dynamic dimension includes 0 and 1."""
     return require(torch.fx.experimental._config, "patch")(backed_size_oblivious=True)
 
 
@@ -154,7 +154,7 @@ def guard_expressions(program: ExportedProgram) -> list[str]:
 
 
 def with_parts(program: ExportedProgram, **parts: object) -> ExportedProgram:
-    """A shallow copy of ``program``, with other values for these properties."""
+    """Return a shallow copy of ``program``, with other values for these properties."""
     copied = copy.copy(program)
     for name, value in parts.items():
         assign(copied, f"_{name}", value)
@@ -162,14 +162,14 @@ def with_parts(program: ExportedProgram, **parts: object) -> ExportedProgram:
 
 
 def read_program(stream: IO[bytes]) -> ExportedProgram:
-    """``torch.export.load``, which logs the reason for a failure and raises another error."""
+    """Read a program as ``torch.export.load`` does, but raise the real cause of a failure."""
     # torch stages the weights in tensors that it expects to be on the CPU by default.
     with torch.inference_mode(False), torch.device("cpu"):
         return _READING.run(load_pt2, stream).exported_programs["model"]
 
 
 def fake_mode() -> AbstractContextManager[object]:
-    """Tensors made under it claim any device, and have no memory."""
+    """Return a context whose new tensors claim any device, and have no memory."""
     return FakeTensorMode()
 
 
@@ -178,7 +178,7 @@ def is_fake(value: object) -> bool:
 
 
 def storage_identity(tensor: Tensor) -> Hashable:
-    """Equal for tensors on one storage, even for fake ones, which have no address."""
+    """Return a key that is equal for tensors on one storage, even for fake tensors."""
     return tensor.untyped_storage()._cdata
 
 
@@ -227,7 +227,7 @@ _INPUT_CHECK = re.compile(
 
 
 def constant_strides(source: str) -> dict[str, list[int]]:
-    """The strides with which compiled code reads each of its constants, by fqn."""
+    """Return the strides with which compiled code reads each of its constants, by fqn."""
     strides = dict(_CONSTANT_STRIDES.findall(source))
     return {
         name: [int(stride) for stride in re.findall(r"\d+", strides[number])]
@@ -243,7 +243,7 @@ class InputLayout(NamedTuple):
 
 
 def input_layouts(source: str) -> dict[int, InputLayout]:
-    """By the position of the input."""
+    """Return the layout that compiled code expects of each input, by the input's position."""
     layouts: dict[int, InputLayout] = defaultdict(lambda: InputLayout({}, {}))
     for position, kind, dim, value in _INPUT_CHECK.findall(source):
         layout = layouts[int(position)]
@@ -258,7 +258,7 @@ class Code(Protocol):
     def get_constant_names_to_original_fqns(self) -> dict[str, str]: ...
 
     def extract_constants_map(self, use_inactive: bool, /) -> dict[str, Tensor]:
-        """By fqn. The tensors do not keep their memory alive."""
+        """Return the constants by fqn. The tensors do not keep their memory alive."""
 
     def update_constant_buffer(
         self,
@@ -277,7 +277,7 @@ class Code(Protocol):
 
 
 def load_code(library: Path, device: torch.device, num_runners: int) -> Code:
-    """``library`` lies among the other files of its entry point."""
+    """Load a shared library, which must be in the folder of its entry point's other files."""
     runner = require(torch._C._aoti, f"AOTIModelContainerRunner{device.type.capitalize()}")
     if device.type in ("cpu", "mps"):
         return runner(str(library), num_runners)

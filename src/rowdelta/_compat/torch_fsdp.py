@@ -7,7 +7,7 @@ from torch.distributed.tensor import DTensor
 
 
 def is_split_over_ranks(tensor: Tensor) -> bool:
-    """Whether it is a DTensor, as ``fully_shard`` makes, or lies in the first FSDP's flat one."""
+    """Whether the tensor is a DTensor, as in FSDP2, or part of an FSDP1 flat parameter."""
     if isinstance(tensor, DTensor | FlatParameter) or isinstance(tensor._base, FlatParameter):
         return True
     return _is_fsdp_flattened(tensor)

@@ -17,10 +17,10 @@ _PLAIN_KEYS = DispatchKeySet(DispatchKey.BackendSelect).add(DispatchKey.ADInplac
 
 
 def same_layout_as(tensors: Sequence[Tensor], num_fixed: int) -> Callable[..., bool]:
-    """A test for as many tensors with the same classes, devices, dtypes and dimensions.
+    """Return a test that other tensors match these in class, device, dtype and dimensions.
 
-    The first ``num_fixed`` must have the same sizes and strides too. It holds no tensor, and takes
-    a quarter of the time that Python would. It also fails where inference mode or autocast differs.
+    The first ``num_fixed`` must have the same sizes and strides too. The test holds no tensor, and
+    is faster than one in Python. It also fails where inference mode or autocast differs.
     """
     sizes: Any = [[*tensor.shape] for tensor in tensors[:num_fixed]]
     strides: Any = [[*tensor.stride()] for tensor in tensors[:num_fixed]]
@@ -43,5 +43,5 @@ is_dynamo_active: Callable[[], object] = get_eval_frame_callback
 
 
 def outside_dynamo(function: Callable[_P, _R]) -> Callable[_P, _R]:
-    """For code that passes addresses to a kernel. Dynamo is imported only at the first call."""
+    """Keep Dynamo from tracing ``function``, and import Dynamo only at its first call."""
     return torch._disable_dynamo(function)

@@ -30,17 +30,17 @@ def buffers(module: nn.Module) -> MutableMapping[str, Tensor | None]:
 
 
 def tensors(module: nn.Module) -> dict[str, Tensor | None]:
-    """A new dict of its parameters and buffers."""
+    """Return a new dict of the module's own parameters and buffers."""
     return {**module._parameters, **module._buffers}
 
 
 def transient_buffers(module: nn.Module) -> set[str]:
-    """The names of the buffers that ``state_dict`` leaves out."""
+    """Return the names of the buffers that ``state_dict`` leaves out."""
     return module._non_persistent_buffers_set
 
 
 def default_copy(module: nn.Module) -> nn.Module:
-    """What ``copy.copy`` makes of a module whose class has no ``__copy__``."""
+    """Copy a module as ``copy.copy`` would if its class had no ``__copy__``."""
     return require(copy, "_reconstruct")(module, None, *module.__reduce_ex__(4))
 
 
@@ -50,7 +50,7 @@ def own_children(module: nn.Module) -> None:
 
 
 def fetch(root: nn.Module, path: Sequence[str]) -> Tensor | nn.Module:
-    """The tensor or module at ``path``."""
+    """Return the tensor or module at ``path``."""
     module: Any = root
     for name in path[:-1]:
         module = module._modules[name]
@@ -58,9 +58,9 @@ def fetch(root: nn.Module, path: Sequence[str]) -> Tensor | nn.Module:
 
 
 class Fetcher:
-    """``fetch`` for many paths, again and again, with no loop in Python.
+    """Fetches the same paths on every request, with no loop in Python.
 
-    It keeps the dicts that the paths lead through, and holds no tensor but through them.
+    It keeps the modules' dicts, not the tensors, so it sees a tensor that has been replaced.
     """
 
     def __init__(self, root: nn.Module, paths: Sequence[tuple[str, ...]]) -> None:
@@ -77,7 +77,7 @@ class Fetcher:
         self._names = [path[-1] for path in (*inner, *paths)]
 
     def __call__(self, root: nn.Module) -> list[Tensor | nn.Module] | None:
-        """None if it is for another root, or a module on a path has been replaced."""
+        """Return what is at each path, or None if ``root`` or a module on a path is a new one."""
         try:
             found = list(map(operator.getitem, self._stores, self._names))
         except KeyError:
@@ -94,18 +94,18 @@ def _store_of(module: nn.Module, name: str) -> Mapping[str, Any]:
 
 
 def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
-    """``copy_`` for each pair, in one native call, which no signal handler can come between."""
+    """Copy each source to its target in one native call, which no signal handler can split."""
     if targets:
         require(torch, "_foreach_copy_")(targets, sources)
 
 
 def add_all(tensors: list[Tensor], numbers: list[int]) -> list[Tensor]:
-    """Each tensor plus its number, with far fewer launches on a GPU than there are tensors."""
+    """Return each tensor plus its number. On a GPU, many tensors share one launch."""
     return list(require(torch, "_foreach_add")(tensors, numbers)) if tensors else []
 
 
 def version(tensor: Tensor) -> int | None:
-    """The number of in-place ops on it and its views. An inference tensor does not count them."""
+    """Count the in-place ops on a tensor and its views. Returns None for an inference tensor."""
     try:
         return tensor._version
     except RuntimeError:
@@ -113,12 +113,12 @@ def version(tensor: Tensor) -> int | None:
 
 
 def forward_hooks(module: nn.Module) -> list[Callable[..., Any]]:
-    """What runs around the module's ``forward``, and so is part of a trace of it."""
+    """Return the hooks that run before and after the module's ``forward``."""
     return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
 
 
 def wrapped_by(module: nn.Module) -> nn.Module | None:
-    """The module inside ``torch.compile`` or an activation checkpoint, if ``module`` is one."""
+    """Return the module inside a ``torch.compile`` or checkpoint wrapper, or else None."""
     if isinstance(module, torch._dynamo.OptimizedModule):
         return require(module, "_orig_mod")
     if isinstance(module, ActivationWrapper):
@@ -127,7 +127,7 @@ def wrapped_by(module: nn.Module) -> nn.Module | None:
 
 
 def is_wrapper(module: nn.Module) -> bool:
-    """Whether it is one of torch's modules that stand in for the model inside them."""
+    """Whether the module is torch's data-parallel, compile or checkpoint wrapper."""
     parallel = isinstance(module, DistributedDataParallel | nn.DataParallel)
     return parallel or isinstance(module, torch._dynamo.OptimizedModule | ActivationWrapper)
 
@@ -158,19 +158,19 @@ require(torch.compiler, "_is_exporting_flag")
 
 
 def is_exporting() -> bool:
-    """Under ``torch.compile``, torch 2.11 takes ``torch.compiler.is_exporting()`` to be true."""
+    """Whether an export is tracing. torch 2.11's public test is also true in ``torch.compile``."""
     return torch.compiler._is_exporting_flag
 
 
 def is_inside_export() -> bool:
-    """Unlike ``is_exporting()``, it also holds between the stages of a strict export."""
+    """Whether an export is under way, even between the tracing stages of a strict one."""
     from torch.export import _trace  # slow to import
 
     return require(_trace, "_EXPORT_FLAGS") is not None
 
 
 def sparse_indices(tensor: Tensor) -> Tensor:
-    """``indices()``, without coalescing the tensor first."""
+    """Return a sparse tensor's indices without coalescing it first."""
     return tensor._indices()
 
 
@@ -179,7 +179,7 @@ _DDP_IGNORED = "_ddp_params_and_buffers_to_ignore"
 
 
 def ignored_by_ddp(model: nn.Module) -> list[str]:
-    """The tensors that a later wrapper of ``model`` will leave alone."""
+    """Return the names of the tensors that DistributedDataParallel will not synchronize."""
     return list(getattr(model, _DDP_IGNORED, ()))  # most models set no such list
 
 
@@ -198,18 +198,18 @@ def stop_broadcasting(wrapper: DistributedDataParallel, buffer_names: Iterable[s
 
 
 def running_ddp() -> DistributedDataParallel | None:
-    """The wrapper whose forward is under way."""
+    """Return the DistributedDataParallel whose forward is running, if any."""
     return DistributedDataParallel._get_active_ddp_module()
 
 
 def parameters_to_broadcast(wrapper: DistributedDataParallel, module: nn.Module) -> list[Tensor]:
-    """For a wrapper that is just being given its ``module``."""
+    """Return the parameters of ``module`` that the wrapper's constructor will broadcast."""
     ignored = wrapper.parameters_to_ignore
     return [tensor for name, tensor in module.named_parameters() if name not in ignored]
 
 
 def call_after_broadcast(wrapper: DistributedDataParallel, hook: Callable[[], None]) -> None:
-    """Have the wrapper's constructor, which is running, call ``hook`` once the ranks agree."""
+    """Make the wrapper's running constructor call ``hook`` after it has broadcast weights."""
     if require(wrapper, "_delay_all_reduce_params"):  # the constructor may then return early
         return
     next_stage = require(wrapper, "_ddp_init_helper")
@@ -226,21 +226,21 @@ _OUR_HOOK = -1  # a key that torch never gives to a hook
 
 
 def call_after_pre_hooks(optimizer: Optimizer, hook: Callable[..., None]) -> None:
-    """From a global step pre-hook: have ``hook`` run after all other pre-hooks."""
+    """Run ``hook`` after the step's other pre-hooks. Call it from a global pre-hook."""
     hooks = require(optimizer, "_optimizer_step_pre_hooks")
     hooks[_OUR_HOOK] = hook
     hooks.move_to_end(_OUR_HOOK)
 
 
 def call_before_post_hooks(optimizer: Optimizer, hook: Callable[..., None]) -> None:
-    """From a global step pre-hook: have ``hook`` run before all other post-hooks."""
+    """Run ``hook`` before the step's other post-hooks. Call it from a global pre-hook."""
     hooks = require(optimizer, "_optimizer_step_post_hooks")
     hooks[_OUR_HOOK] = hook
     hooks.move_to_end(_OUR_HOOK, last=False)
 
 
 def forget_step_calls(optimizer: Optimizer) -> None:
-    """From a global step post-hook: undo the two functions above."""
+    """Remove the hooks that the two functions above added. Call it from a global post-hook."""
     optimizer._optimizer_step_pre_hooks.pop(_OUR_HOOK, None)
     optimizer._optimizer_step_post_hooks.pop(_OUR_HOOK, None)
 
@@ -254,11 +254,8 @@ def apply_optimizer_in_backward(
     _apply_optimizer_in_backward(cls, tables, dict(settings))
 
 
-# MERGED: The private parts of how torch calls a module.
-
-
 def without_hooks(module: nn.Module, keep: Container[object]) -> dict[str, object]:
-    """The attributes that make a call of the module run no forward hook but those in ``keep``."""
+    """Return replacements for the module's hook dicts that hold only the hooks in ``keep``."""
     attributes: dict[str, object] = {}
     for name in ("_forward_pre_hooks", "_forward_hooks"):
         hooks = require(module, name)

@@ -53,7 +53,7 @@ class Guard(NamedTuple):
 
 
 def guards(program: ExportedProgram) -> list[Guard]:
-    """Of a program that has just been traced."""
+    """Return the guards of a program that has just been traced."""
     shape_env = _shape_env(program)
     found = []
     for guard in [] if shape_env is None else shape_env.guards:
@@ -89,7 +89,7 @@ class SizeBranch(NamedTuple):
 
 @contextlib.contextmanager
 def branches() -> Iterator[list[SizeBranch]]:
-    """Collects the tests of sizes that Python code outside the ops makes.
+    """Collect the tests of sizes that Python code outside the ops makes.
 
     The tracer's own list leaves out a test whose answer it had assumed already. It takes each size
     to be positive, so it answers a comparison with 0 before that even becomes a condition.
@@ -130,7 +130,7 @@ def _expression_of(value: Any) -> Any:
 
 
 def unreplaced(size: torch.SymInt) -> sympy.Basic:
-    """The size as guards name it. ``size.node.expr`` is a number once the size is frozen."""
+    """Return the size's symbol as guards name it, even if the size has become a constant."""
     return require(size.node, "_expr")
 
 

@@ -31,5 +31,5 @@ def run_on_each(threads: int, function: Callable[[Any], None], argument: object)
 
 @functools.cache
 def _function(name: str) -> Callable[..., int] | None:
-    """None if torch was built without OpenMP. A library's handle finds those that it links, too."""
+    """Find a function of the OpenMP runtime that torch links. Returns None without OpenMP."""
     return getattr(ctypes.CDLL(torch._C.__file__), name, None)

@@ -24,19 +24,19 @@ NO_EXTRAS = (None,) * len(_EXTRAS)
 
 
 def strides(features: KeyedJaggedTensor) -> Tensor | None:
-    """``stride_per_key_per_rank``, as the tensor that it is kept in, if the batch has one."""
+    """Return ``stride_per_key_per_rank`` as a tensor, or None if the batch has none."""
     if not features.variable_stride_per_key():
         return None
     return require(features, "_stride_per_key_per_rank")
 
 
 def stride_per_key_or_none(features: KeyedJaggedTensor) -> list[int] | None:
-    """``stride_per_key``, if it is cached."""
+    """Return ``stride_per_key`` if it is cached."""
     return require(features, "_stride_per_key")
 
 
 def has_only_stride(features: KeyedJaggedTensor, stride: int) -> bool:
-    """Whether all keys have this batch size, by all that it was given and has cached."""
+    """Whether every given or cached field agrees that all keys have this batch size."""
     if features._stride_per_key_per_rank is not None or features.variable_stride_per_key():
         return False
     if features._inverse_indices is not None or features._stride not in (None, stride):
@@ -46,7 +46,7 @@ def has_only_stride(features: KeyedJaggedTensor, stride: int) -> bool:
 
 
 def mended_guard(expression: str) -> str:
-    """TorchRec tells torch that the inverse indices are this attribute, but that is a pair."""
+    """Point a guard at the inverse indices' tensor. TorchRec names the (keys, tensor) pair."""
     return expression.replace("._inverse_indices.", "._inverse_indices[1].")
 
 

@@ -34,6 +34,8 @@ MC_RESET = "_evict"  # the method of a sharded wrapper that resets the rows of e
 FP_TABLES = "_embedding_bag_collection"
 FP_PROCESSORS = "_feature_processors"
 
+KERNEL_LOOKUP = "_forward_impl"  # the method of an inference kernel that its forward calls
+
 # The state of managed-collision modules. The bare modules of a loaded program have it too.
 _MCH_RAW_IDS = "_mch_sorted_raw_ids"
 _MCH_ROWS = "_mch_remapped_ids_mapping"
@@ -42,17 +44,17 @@ _HASH_IDENTITIES = "_hash_zch_identities"
 
 
 def setting(owner: object, name: str) -> Any:
-    """The constructor argument ``name``, which TorchRec keeps under a leading underscore."""
+    """Return the constructor argument ``name``, which TorchRec keeps under a leading underscore."""
     return require(owner, f"_{name}")
 
 
 def takes_argument(cls: type, name: str) -> bool:
-    """Whether this release's constructor has the argument, and so keeps it as a ``setting``."""
+    """Whether the installed TorchRec's constructor of ``cls`` has this argument."""
     return name in inspect.signature(cls).parameters
 
 
 def output_names(collection: EmbeddingBagCollection) -> list[str]:
-    """The keys of the collection's output."""
+    """Return the keys of the collection's output."""
     return require(collection, "_embedding_names")
 
 
@@ -65,7 +67,7 @@ def sharded_configs(sharded: nn.Module) -> list[BaseEmbeddingConfig]:
 
 
 def sharded_kernels(sharded: nn.Module) -> Iterator[tuple[nn.Module, list[ShardedEmbeddingTable]]]:
-    """This rank's FBGEMM kernels, each with the configs of the shards that it holds."""
+    """Yield this rank's FBGEMM kernels, each with the configs of the shards that it holds."""
     for lookup in require(sharded, "_lookups"):
         while isinstance(lookup, DistributedDataParallel):
             lookup = lookup.module
@@ -74,13 +76,13 @@ def sharded_kernels(sharded: nn.Module) -> Iterator[tuple[nn.Module, list[Sharde
 
 
 def fused_kernels(fused: nn.Module) -> Iterator[tuple[Any, list[BaseEmbeddingConfig]]]:
-    """The FBGEMM kernels of an unsharded fused collection, each with the configs of its tables."""
+    """Yield the FBGEMM kernels of an unsharded fused collection, with their tables' configs."""
     for lookup in require(fused, "_emb_modules"):
         yield require(lookup, "_emb_module"), require(lookup, "_embedding_tables")
 
 
 def num_tower_hosts(towers: nn.Module) -> int:
-    """The number of hosts that TorchRec could have put a sharded tower on."""
+    """Return the number of hosts that TorchRec could have put a sharded tower on."""
     return dist.get_world_size(require(towers, "_cross_pg"))
 
 
@@ -95,7 +97,7 @@ def is_jagged_pool(module: nn.Module) -> bool:
 
 
 def refresh_jagged_pool(pool: nn.Module) -> None:
-    """Work out again where each entry's ids and its padding end, which is not part of the state."""
+    """Recompute a jagged pool's lengths and offsets, which its ``state_dict`` lacks."""
     lookup = require(pool, "_lookup")
     if isinstance(lookup, KeyedJaggedTensorPoolLookup):
         lengths, offsets = require(lookup, "_infer_jagged_lengths_inclusive_offsets")()
@@ -110,7 +112,10 @@ def refresh_jagged_pool(pool: nn.Module) -> None:
 
 
 def check_collision_wrapper(module: nn.Module) -> None:
-    """Id maps are found by these children's names. Without them, rows would ship with no owners."""
+    """Raise unless a managed-collision wrapper has the children by which its id maps are found.
+
+    Without the maps, rows would be published without their raw ids.
+    """
     wrappers = (
         BaseManagedCollisionEmbeddingCollection,
         BaseShardedManagedCollisionEmbeddingCollection,
@@ -140,24 +145,24 @@ def is_hash_zch(module: nn.Module) -> bool:
 
 
 def mch_entries(module: nn.Module) -> tuple[Tensor, Tensor]:
-    """The sorted raw ids, and the row of each."""
+    """Return an MCH map's sorted raw ids, and the row of each."""
     return require(module, _MCH_RAW_IDS), require(module, _MCH_ROWS)
 
 
 def mch_statistics(module: nn.Module) -> list[Tensor]:
-    """The eviction policy's buffers, which are kept in the order of the sorted raw ids."""
+    """Return the eviction policy's buffers, which are in the order of the sorted raw ids."""
     if not isinstance(module, MCHManagedCollisionModule):  # it has no policy to ask
         return [tensor for name, tensor in module.named_buffers() if name in _MCH_STATISTICS]
     return [require(module, f"_mch_{name}") for name in require(module, "_mch_metadata")]
 
 
 def hash_identities(module: nn.Module) -> Tensor:
-    """``[rows, 1]``: the raw id in each slot."""
+    """Return the raw id in each slot of a HashZch map, with shape ``[rows, 1]``."""
     return require(module, _HASH_IDENTITIES)
 
 
 def hash_eviction_policy(module: HashZchManagedCollisionModule) -> HashZchEvictionPolicyName | None:
-    """The policy that it was built with, which read-only mode hides."""
+    """Return the eviction policy that the map was built with, which read-only mode hides."""
     return require(module, "_eviction_policy_name_copy")
 
 
@@ -169,7 +174,7 @@ def drops_misses(module: nn.Module) -> bool:
 
 
 def read_only_attributes(module: nn.Module) -> dict[str, object]:
-    """The attributes that make a managed-collision module look ids up without admitting any."""
+    """Return the attributes that make an id map look ids up without admitting new ones."""
     attributes: dict[str, object] = {"training": False}
     if isinstance(module, HashZchManagedCollisionModule):
         for name in ("_eviction_module", "_eviction_policy_name"):
@@ -192,15 +197,12 @@ def refresh_after_fill(module: nn.Module, device: torch.device) -> None:
             metadata[name] = require(module, f"_mch_{name}")
 
 
-# MERGED: Settings that TorchRec's modules keep out of the way. All hold from TorchRec 1.6 to 1.9.
-
-
 def is_multi_device(module: KTRegroupAsDict) -> bool:
     return require(require(module, "_permute_pooled_embs_impl"), "_multi_device")
 
 
 def output_segments(module: MCHManagedCollisionModule) -> list[int]:
-    """Those that it was built with. The tensor that holds them is padded with -1."""
+    """Return the ``output_segments`` that the map was built with, without their padding."""
     segments = require(module, "_init_output_segments_tensor")
     return [] if segments.is_meta else [start for start in segments.tolist() if start >= 0]
 
@@ -209,9 +211,6 @@ def replace_load_hook(module: nn.Module, hook: Callable[..., None]) -> None:
     """Put ``hook`` in place of the one that a managed-collision module runs after loading."""
     hooks = require(module, "_load_state_dict_post_hooks")
     hooks[next(iter(hooks))] = hook  # the base class registers its own first
-
-
-# MERGED: What TorchRec's constructors put in the state of a managed-collision module.
 
 
 def make_empty(module: nn.Module, unowned: int) -> None:
@@ -233,26 +232,20 @@ def make_empty(module: nn.Module, unowned: int) -> None:
     segments[0], segments[1] = 0, len(rows)
 
 
-# MERGED: The private parts of TorchRec's quantized modules. All of them hold from TorchRec
-# MERGED: 1.6 to 1.9.
-
-KERNEL_LOOKUP = "_forward_impl"  # the method of an inference kernel that its forward calls
-
-
 def quantized_kernels(collection: nn.Module) -> list[tuple[nn.Module, list[BaseEmbeddingConfig]]]:
-    """A quantized collection's FBGEMM kernels, each with the configs of its tables."""
+    """Return a quantized collection's FBGEMM kernels, each with its tables' configs."""
     kernels = require(collection, "_emb_modules")
     configs = require(collection, "_key_to_tables").values()
     return list(zip(kernels, configs, strict=True))
 
 
 def names_by_kernel(collection: nn.Module) -> list[list[str]]:
-    """The keys of a quantized EmbeddingCollection's output, for each of its kernels."""
+    """Return the keys of a quantized EmbeddingCollection's output, for each of its kernels."""
     return list(require(collection, "_embedding_names_by_batched_tables").values())
 
 
 def before_first_batch(id_maps: nn.Module) -> dict[str, object]:
-    """The attributes of a ManagedCollisionCollection that has cached no order of keys yet."""
+    """Return the attributes that make a ManagedCollisionCollection forget its key order."""
     attributes: dict[str, object] = {"_created_feature_order": [False], "_features_order": []}
     for name in attributes:
         require(id_maps, name)
