@@ -40,6 +40,9 @@ def test_a_header_gives_the_order_of_the_columns(tmp_path):
         ("1,2,3\nuser,item,rating\n1,2,3\n", "line 2: the user id 'user'"),
         ("user,item,rating,time\n1,2,3,\n1,2,3,4\n", "line 2: expected 4 fields, found 3"),
         ("user,item,rating,note\n1,2,3,a,b\n", "line 2: expected 4 fields, found 5"),
+        ('user,item,rating,note\n1,2,3,"a\nb"\n1,x,3\n', "line 4: the item id 'x'"),
+        ('user,item,rating,note\n1,2,3,a\n1,2,3,"open\n4,5,6,b\n', "line 3: check its quotes"),
+        ('user,item,rating,note\n1,2,3,"open\n4,5,6,"b"\n', "line 2: check its quotes"),
         ("Title\n" * 21 + "user,item,rating\n1,2,3\n", "line 1: expected user"),
     ],
 )
@@ -61,10 +64,13 @@ def test_a_bad_line_is_reported_by_number(text, message, tmp_path):
         "user,item,rating,note\n1,2,3,\n4,5,1.5,s\xfc\xdf\n",
         "user,item,rating,timestamp\n1,2,3,\n4,5,1.5,\n",
         "1,2,3,\n4,5,1.5,\n",
+        'user,item,rating,note\n1,2,3,"seen twice:\n7,8,2,again"\n4,5,1.5,"a\n\n# b"\n',
+        'note;user;item;rating\n"a\n7;8;9;2\n";1;2;3\n"#2";4;5;1,5\n',
+        '"Ratings" of 2024\n"user" , "item" , "rating" \n"1" , "2" , "3"\n# c\n4,5,1.5\n',
     ],
 )
 @pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
-def test_titles_and_empty_last_columns(text, encoding, tmp_path):
+def test_titles_quotes_and_empty_last_columns(text, encoding, tmp_path):
     (tmp_path / "r").write_text(text, encoding)
     assert [c.tolist() for c in ratings.read(str(tmp_path / "r"))] == [[1, 4], [2, 5], [3, 1.5]]
 

@@ -2,11 +2,12 @@
 
 import csv
 import datetime
+import itertools
 import math
 import re
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -26,10 +27,11 @@ _REQUIRED = ("user", "item", "rating")
 _NUMERIC = re.compile(r"[-+]?[0-9.,]+")
 _INTEGER = re.compile(r"([-+]?[0-9]+)(?:\.0*)?")
 _AMBIGUOUS = re.compile(r"[0-9]{1,3}[.,][0-9]{3}")
+_SPACES_AFTER_A_QUOTE = re.compile(r'" +(?=[,;\t]|$)')
 
 
 class Ratings(NamedTuple):
-    """In time order. ``users`` and ``items`` are the file's own ids."""
+    """Ratings in time order. ``users`` and ``items`` are the file's own ids."""
 
     users: np.ndarray
     items: np.ndarray
@@ -37,145 +39,159 @@ class Ratings(NamedTuple):
 
 
 def generate(events: int, seed: int = 0) -> Ratings:
-    """Zipf-distributed users and items, where what a user likes depends on both."""
+    """Generate ratings by Zipf-distributed users of such items. Each depends on both ids."""
     rng = np.random.default_rng(seed)
     users, items = ((rng.zipf(1.15, events) - 1) % size for size in (50_000, 100_000))
     taste = rng.normal(size=50_000)[users] + rng.normal(size=100_000)[items]
     return Ratings(users, items, np.clip(np.round(3.5 + taste + rng.normal(0, 0.5, events)), 1, 5))
 
 
-class _Line(NamedTuple):
-    """A line that is neither blank nor a comment."""
+class _Record(NamedTuple):
+    """One row of a table, without the empty fields at its end, and the line where it begins."""
 
-    number: int
-    text: str
-
-
-@dataclass(frozen=True)
-class _Layout:
-    """How a file's table is written."""
-
-    separator: str
-    columns: dict[str, int]  # the index of each column that matters
-    width: int  # the number of columns, not counting empty and unnamed ones at the end
-    start: int  # the index of the first line of ratings
+    line: int
+    fields: list[str]
 
 
 def read(path: str, encoding: str = "utf-8-sig") -> Ratings:
-    """Lines of user, item, rating and an optional time.
+    """Read a table of user, item, rating and an optional time.
 
     A header may name the columns in any order, among others, and a title may stand above it.
+
+    Raises:
+        FormatError: The file is unreadable, too large or malformed. The message names the line.
     """
-    lines = _lines(path, encoding)
-    if not lines:
+    lines = _read_lines(path, encoding)
+    start, separator = _find_table(path, lines)
+    records = list(_parse(path, lines, start, separator))
+    columns, width = _take_columns(records)
+    if not records:
         raise FormatError(f"{path!r} holds no ratings")
-    layout = _layout_by_header(lines) or _layout_by_position(path, lines)
+
     times, users, items, ratings = [], [], [], []
-    for line in lines[layout.start :]:
+    for line, fields in records:
         try:
-            cells = _cells(line, layout)
-            users.append(_id("user", cells["user"]))
-            items.append(_id("item", cells["item"]))
-            ratings.append(_number("rating", cells["rating"]))
-            times.append(_time(cells["time"]) if "time" in cells else 0.0)
-        except (ValueError, csv.Error) as error:
-            raise FormatError(f"{path!r}, line {line.number}: {error}") from None
-    if not ratings:
-        raise FormatError(f"{path!r} holds no ratings")
+            if not max(columns.values()) < len(fields) <= width:
+                raise ValueError(f"expected {width} fields, found {len(fields)}")
+            users.append(_id("user", fields[columns["user"]]))
+            items.append(_id("item", fields[columns["item"]]))
+            ratings.append(_number("rating", fields[columns["rating"]]))
+            times.append(_time(fields[columns["time"]]) if "time" in columns else 0.0)
+        except ValueError as error:
+            raise FormatError(f"{path!r}, line {line}: {error}") from None
     order = np.argsort(times, kind="stable")
     return Ratings(np.array(users)[order], np.array(items)[order], np.array(ratings)[order])
 
 
-def _lines(path: str, encoding: str) -> list[_Line]:
+def _read_lines(path: str, encoding: str) -> list[str]:
     try:
         if Path(path).stat().st_size > MAX_FILE_BYTES:
             raise FormatError(f"{path!r} is over the demo's limit of 1 GiB")
-        # Ratings are ASCII, so a stray byte in a title or in another column does no harm.
-        text = Path(path).read_text(encoding, errors="replace")
+        # Ratings are ASCII, so a bad byte in a title or in another column does no harm.
+        with open(path, encoding=encoding, errors="replace") as file:
+            return file.readlines()
     except OSError as error:
         raise FormatError(f"cannot read {path!r}: {error.strerror}") from error
     except LookupError:
         raise ArgumentError(f"{encoding!r} is not a text encoding") from None
     except UnicodeError as error:
         raise FormatError(f"{path!r} is not {encoding} text: {error}") from None
-    lines = []
-    for number, line in enumerate(text.split("\n"), start=1):
-        is_blank = not line.strip(' \t,;"\x1a')
-        if not is_blank and not line.lstrip().startswith(("#", "sep=")):
-            lines.append(_Line(number, line))
-    return lines
 
 
-def _layout_by_header(lines: list[_Line]) -> _Layout | None:
-    """Whatever stands above a header is a title, unless it looks like a rating."""
-    for index, line in enumerate(lines[: MAX_TITLE_LINES + 1]):
-        separator = _separator(line)
-        if separator is None:
-            continue
-        fields = _fields(line, separator)
+def _parse(path: str, lines: list[str], start: int, separator: str) -> Iterator[_Record]:
+    """Yield the records from ``lines[start]`` on. A quoted field may span lines."""
+    reader, line = _reader(lines[start:], separator, strict=True), start + 1
+    try:
+        for row in reader:
+            if not _is_blank("".join(row)) and not _is_comment(lines[line - 1]):
+                yield _Record(line, _trimmed(row))
+            line = start + reader.line_num + 1
+    except csv.Error as error:
+        raise FormatError(f"{path!r}, line {line}: check its quotes ({error})") from None
+
+
+def _reader(lines: Iterable[str], separator: str, strict: bool) -> Any:
+    """Return a ``csv.reader``. A strict one refuses a quote that is never closed."""
+    if separator == "::":  # csv takes a single character
+        lines, separator = (line.replace("::", "\t") for line in lines), "\t"
+    unpadded = (_SPACES_AFTER_A_QUOTE.sub('"', line) for line in lines)
+    return csv.reader(unpadded, delimiter=separator, skipinitialspace=True, strict=strict)
+
+
+def _find_table(path: str, lines: list[str]) -> tuple[int, str]:
+    """Return the index of the table's first line, below any title, and its separator."""
+    indices = (i for i, line in enumerate(lines) if not _is_blank(line) and not _is_comment(line))
+    top = {i: _guess_separator(lines[i]) for i in itertools.islice(indices, MAX_TITLE_LINES + 1)}
+    if not top:
+        raise FormatError(f"{path!r} holds no ratings")
+
+    # Whatever stands above a header is a title, unless it looks like a rating.
+    for index, (separator, fields) in top.items():
         if _count_numbers(fields) >= 2:
-            return None
-        columns, width = _named_columns(fields), len(fields)
-        if not all(column in columns for column in _REQUIRED):
-            continue
-        time_is_last = columns.get("time") == width - 1
-        if time_is_last and all(
-            _lacks_last(below, separator, width) for below in lines[index + 1 :]
-        ):
-            del columns["time"]
-            width -= 1
-        return _Layout(separator, columns, width, index + 1)
-    return None
-
-
-def _layout_by_position(path: str, lines: list[_Line]) -> _Layout:
-    """Without a header, only words that are not split into columns count as a title."""
-    for index, line in enumerate(lines[: MAX_TITLE_LINES + 1]):
-        separator = _separator(line)
-        if separator is None:
-            if any(character.isalpha() for character in line.text):
-                continue
             break
-        fields = _fields(line, separator)
+        if not _missing_columns(fields):
+            return index, separator
+
+    # Without a header, only words that are not split into columns count as a title.
+    for index, (separator, fields) in top.items():
         if _count_numbers(fields):
-            columns = dict(zip(_COLUMNS, range(len(fields)), strict=False))
-            return _Layout(separator, columns, len(fields), index)
-        missing = [column for column in _REQUIRED if column not in _named_columns(fields)]
-        raise FormatError(
-            f"{path!r}, line {line.number}: the header {fields} has no column named "
-            + " or ".join(missing)
-        )
+            return index, separator
+        if fields:
+            raise FormatError(
+                f"{path!r}, line {index + 1}: the header {fields} has no column named "
+                + " or ".join(_missing_columns(fields))
+            )
+        if not any(character.isalpha() for character in lines[index]):
+            break
+    first = min(top)
     raise FormatError(
-        f"{path!r}, line {lines[0].number}: expected user, item and rating, separated by commas, "
-        f"tabs, semicolons or '::', not {lines[0].text[:40]!r}. "
+        f"{path!r}, line {first + 1}: expected user, item and rating, separated by commas, "
+        f"tabs, semicolons or '::', not {lines[first].rstrip()[:40]!r}. "
         "If the file is not UTF-8, pass --encoding."
     )
 
 
-def _separator(line: _Line) -> str | None:
-    """The first that splits the line into three or more fields, if it is text at all."""
-    if "\0" in line.text or len(line.text) > csv.field_size_limit():
-        return None
-    for separator in _SEPARATORS:
-        if len(_fields(line, separator)) >= 3:
-            return separator
-    return None
+def _guess_separator(line: str) -> tuple[str, list[str]]:
+    """Return the first separator that gives three or more fields, and those; or no fields."""
+    if "\0" not in line and len(line) <= csv.field_size_limit():
+        for separator in _SEPARATORS:
+            fields = _trimmed(next(_reader([line], separator, strict=False)))
+            if len(fields) >= 3:
+                return separator, fields
+    return "", []
 
 
-def _fields(line: _Line, separator: str) -> list[str]:
-    """Without the empty ones at the end."""
-    text = line.text
-    if separator == "::":  # csv takes a single character
-        text, separator = text.replace("::", "\t"), "\t"
-    row = next(csv.reader([text], delimiter=separator, skipinitialspace=True))
+def _take_columns(records: list[_Record]) -> tuple[dict[str, int], int]:
+    """Remove the header, if any. Return the index of each known column, and the table's width."""
+    width = len(records[0].fields)
+    if _missing_columns(records[0].fields):
+        return dict(zip(_COLUMNS, range(width), strict=False)), width
+    columns = _named_columns(records.pop(0).fields)
+    time_is_last = columns.get("time") == width - 1
+    if time_is_last and all(len(record.fields) == width - 1 for record in records):
+        del columns["time"]  # the column is empty
+        width -= 1
+    return columns, width
+
+
+def _is_blank(text: str) -> bool:
+    return not text.strip(' \t\n,;"\x1a')
+
+
+def _is_comment(line: str) -> bool:
+    return line.lstrip().startswith(("#", "sep="))  # the second is a hint for spreadsheets
+
+
+def _trimmed(row: list[str]) -> list[str]:
     fields = [field.strip() for field in row]
     while fields and not fields[-1]:
         fields.pop()
     return fields
 
 
-def _lacks_last(line: _Line, separator: str, width: int) -> bool:
-    return _separator(line) == separator and len(_fields(line, separator)) == width - 1
+def _missing_columns(fields: list[str]) -> list[str]:
+    named = _named_columns(fields)
+    return [column for column in _REQUIRED if column not in named]
 
 
 def _count_numbers(fields: list[str]) -> int:
@@ -190,14 +206,6 @@ def _named_columns(fields: list[str]) -> dict[str, int]:
             if name in spellings:
                 columns[column] = index
     return columns
-
-
-def _cells(line: _Line, layout: _Layout) -> dict[str, str]:
-    """The line's text in each column that matters. Those after them may be empty."""
-    fields = _fields(line, layout.separator)
-    if not max(layout.columns.values()) < len(fields) <= layout.width:
-        raise ValueError(f"expected {layout.width} fields, found {len(fields)}")
-    return {column: fields[index] for column, index in layout.columns.items()}
 
 
 def _id(name: str, text: str) -> int:
