@@ -15,14 +15,16 @@ fi
 failed=()
 stage() { # name, seconds, command
     echo "== $1"
-    timeout --signal INT --kill-after 10 "$2" "${@:3}" || failed+=("$1")
+    timeout --signal INT --kill-after 10 "$2" "${@:3}" && echo "== $1 passed" || failed+=("$1")
 }
 workers="$(($(nproc) < 12 ? $(nproc) : 12))"
-stage tests 330 python -m pytest --device "$device" --quiet -rfEs --tb short --disable-warnings \
-    --numprocesses "$workers" --maxschedchunk 1 \
-    tests/{ir,model,ops,stream,tracking} tests/serve/test_model.py \
-    tests/test_{budgets,cuda,simulated_device}.py
-stage benchmark 240 python scripts/benchmark.py --device "$device" --repeats 3 --only \
+pytest=(python -m pytest --device "$device" --quiet -rfEs --tb short --disable-warnings
+    --numprocesses "$workers" --maxschedchunk 1)
+# The kernels come first, so that a timeout later cannot lose the verdict on them.
+stage kernels 120 "${pytest[@]}" tests/{kernels,ops} tests/test_cuda.py
+stage tests 240 "${pytest[@]}" tests/{delta,end_to_end,ir,model,publisher,replica,tracking} \
+    tests/serve/test_model.py tests/test_{budgets,simulated_device}.py
+stage benchmark 210 python scripts/benchmark.py --device "$device" --repeats 3 --only \
     delta_store record_and_read capture_kernels sparse_read dense_step apply_delta \
     publish_to_visible loaded_program sequence_lookup fused_lookup fused_step "$@"
 

@@ -67,7 +67,7 @@ def test_a_schema_refuses_a_wrong_type():
 def test_programs_and_logs_have_separate_versions(tmp_path):
     """A newer log format must not make new programs unreadable for old replicas."""
     package = shutil.copytree(Path(rowdelta.__file__).parent, tmp_path / "rowdelta")
-    records = package / "log" / "records.py"
+    records = package / "log" / "format" / "records.py"
     records.write_text(re.sub(r"LOG_FORMAT = \d+", "LOG_FORMAT = 99", records.read_text()))
     code = """
 import rowdelta, torch

@@ -2,27 +2,40 @@
 
 import gc
 import os
+import re
 import typing
 
 import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 from torch._export.serde import schema
 from torch._inductor import config as inductor
+from torch._inductor import cpp_builder
 
 from tests.support.processes import STARTUP
 
 
-def pytest_configure():
+def pytest_configure(config):
     paths = [str(STARTUP), os.environ.get("PYTHONPATH")]
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
-    # The wrapper only calls the kernels, which are optimized as usual.
-    inductor.aot_inductor.compile_wrapper_opt_level = "O0"
+    if not config.getoption("slow") and config.getoption("device") == "cpu":
+        _compile_without_optimizing()
     # Inductor would compile a probe for each instruction set of this CPU, here and in children.
     inductor.cpp.vec_isa_ok = True
     os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "1"
     # No test cuts the power. Those that watch the calls, or make them fail, put in their own.
     os.fsync = _check_descriptor
     _remember_hints_of_the_export_schema()
+
+
+def _compile_without_optimizing():
+    """That saves the C++ compiler a third of its time. The golden packages hold optimized code."""
+    usual = cpp_builder._get_optimization_cflags
+
+    def flags(*args, **kwargs):
+        compiler, linker = usual(*args, **kwargs)
+        return [re.sub(r"^O\d$", "O0", flag) for flag in compiler if flag != "g1"], linker
+
+    cpp_builder._get_optimization_cflags = flags
 
 
 def _check_descriptor(descriptor):
