@@ -54,11 +54,11 @@ def test_entries_end_up_as_a_sort_would_leave_them():
         module = filled(entries, offset)
         addresses = [buffer.data_ptr() for buffer in buffers(module)]
         id_map = SortedIdMap(module, offset)
-        assign = id_map.prepare(torch.tensor(rows), torch.tensor(list(assigned.values())))
+        assignment = id_map.prepare(torch.tensor(rows), torch.tensor(list(assigned.values())))
         assert entries_of(module) == entries
         expected = sorted((assigned.get(e[1] - offset, e[0]), *e[1:]) for e in entries)
         for _ in range(2):
-            assign()
+            assignment.write()
             assert entries_of(module) == expected
         assert id_map.owners().tolist() == list((dict(sorted(owners.items())) | assigned).values())
         assert addresses == [buffer.data_ptr() for buffer in buffers(module)]
@@ -68,10 +68,10 @@ def test_entries_end_up_as_a_sort_would_leave_them():
 def test_only_the_entries_between_two_places_are_written(monkeypatch):
     monkeypatch.delattr(sorted_entries, "by_sorting")
     module = filled([(10 * row, row, row, 0) for row in range(ROWS)], 0)
-    assign = SortedIdMap(module, 0).prepare(torch.tensor([7, 9, 7]), torch.tensor([5, 90, 105]))
+    assignment = SortedIdMap(module, 0).prepare(torch.tensor([7, 9, 7]), torch.tensor([5, 90, 105]))
     for buffer in buffers(module):
         buffer.fill_(-1)
-    assign()
+    assignment.write()
     written = [entry[:3] for entry in entries_of(module) if entry[0] != -1]
     assert written == [(80, 8, 8), (90, 9, 9), (100, 10, 10), (105, 7, 7)]
 

@@ -1,10 +1,11 @@
-"""Fits the model of a log to a replica's target, or says what would make it fit."""
+"""Matches the schema in a log to a replica's target, or says what would make it match."""
 
+import contextlib
 import itertools
 from typing import NamedTuple
 
 from rowdelta.delta.apply import Target
-from rowdelta.delta.naming import Naming, guesses
+from rowdelta.delta.naming import Naming, candidates
 from rowdelta.errors import DeltaError
 from rowdelta.log.format.projection import Projection
 from rowdelta.log.format.records import Commit
@@ -13,30 +14,33 @@ from rowdelta.log.storage.log import Log
 from rowdelta.model.view import ModelView
 from rowdelta.specs import Schema
 
-_MAX_GUESSES = 32
+_MAX_CANDIDATES = 32
 
 
 class Binding(NamedTuple):
-    """What a target takes of a commit, and the view that it is written through."""
+    """How a commit is written into a target: through which view, and which of its state."""
 
     view: ModelView
     projection: Projection
 
 
 def bind(log: Log, commit: Commit, target: Target) -> Binding:
-    """It holds for the deltas after ``commit`` too. Raises DeltaError for another model."""
-    known = target.projection
+    """Match the commit's schema to the target. The result holds for the deltas after it too.
+
+    Raises:
+        DeltaError: The commit is of another model. The message names arguments that would fit.
+    """
     if commit.model is not None:
-        binding = _bind_or_suggest(commit.model, commit.fingerprint, target)
-    elif known is not None and known.source.fingerprint == commit.fingerprint:
-        binding = Binding(target.view_for(known.schema.fingerprint, None), known)
-    elif target.naming.is_plain:
+        return _bind_or_suggest(commit.model, commit.fingerprint, target)
+    known = target.projection
+    if known is not None and known.source.fingerprint == commit.fingerprint:
+        return Binding(target.view_for(known.schema.fingerprint, None), known)
+    if target.naming.is_plain:
         view = target.view_for(commit.fingerprint, None)
-        binding = Binding(view, Projection.whole(view.schema))
-    else:  # it came with a position, and only a snapshot has the log's names
-        schema = Planner(log, log.listing()).schema_for(commit)
-        binding = _bind_or_suggest(schema, commit.fingerprint, target)
-    return binding
+        return Binding(view, Projection.whole(view.schema))
+    # The target was opened at a position, and only an earlier snapshot has the log's names.
+    schema = Planner(log, log.listing()).schema_for(commit)
+    return _bind_or_suggest(schema, commit.fingerprint, target)
 
 
 def _bind_or_suggest(schema: Schema, fingerprint: str, target: Target) -> Binding:
@@ -50,17 +54,17 @@ def _bind_or_suggest(schema: Schema, fingerprint: str, target: Target) -> Bindin
 
 def _bind(schema: Schema, target: Target, naming: Naming) -> Binding:
     projection = naming.project(schema, target.own_schema())
-    view = target.view_for(projection.schema.fingerprint, projection.schema)
-    return Binding(view, projection)
+    return Binding(target.view_for(projection.schema.fingerprint, projection.schema), projection)
 
 
 def _advice(schema: Schema, target: Target) -> str:
-    """It names all that fit equally well, such as the renames for two towers of one shape."""
+    """Suggest every ``rename`` and ``subset`` that fits equally well, as for two equal towers."""
     fitting: list[Naming] = []
-    for naming in itertools.islice(guesses(schema, target.own_schema()), _MAX_GUESSES):
+    for naming in itertools.islice(candidates(schema, target.own_schema()), _MAX_CANDIDATES):
         if fitting and (not fitting[0].rename or naming.subset != fitting[0].subset):
             break
-        if _fits(schema, target, naming):
+        with contextlib.suppress(DeltaError):
+            _bind(schema, target, naming)
             fitting.append(naming)
     if fitting and fitting[0].is_plain:
         return ". It fits without rename."
@@ -68,11 +72,3 @@ def _advice(schema: Schema, target: Target) -> str:
         return f". It fits with {', or with '.join(naming.as_arguments() for naming in fitting)}."
     prefix = target.naming.unused_prefix(schema)
     return "" if prefix is None else f". No name in the log begins with rename's {prefix!r}."
-
-
-def _fits(schema: Schema, target: Target, naming: Naming) -> bool:
-    try:
-        _bind(schema, target, naming)
-    except DeltaError:
-        return False
-    return True

@@ -1,4 +1,4 @@
-"""``rename`` and ``subset``: how the names in a log become a target's."""
+"""Maps the names in a log to a target's names, by a replica's ``rename`` and ``subset``."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from rowdelta.specs import Schema, join
 
 @dataclass(frozen=True)
 class Naming:
-    """A replica's ``rename``, with the longest prefix first, and its ``subset``."""
+    """A replica's ``rename``, as (old, new) prefixes with the longest first, and its ``subset``."""
 
     rename: tuple[tuple[str, str], ...] = ()
     subset: bool = False
@@ -32,7 +32,7 @@ class Naming:
         return not self.rename and not self.subset
 
     def project(self, source: Schema, target: Schema) -> Projection:
-        """It does not check that the result fits ``target``."""
+        """Choose and rename the log's tables and tensors, without checking that they fit."""
         tables, dense = self.apply(source.tables), self.apply(source.dense)
         if self.subset:
             tables = {fqn: ours for fqn, ours in tables.items() if _has_table(target, ours)}
@@ -40,10 +40,10 @@ class Naming:
         return Projection(source, tables, dense, self.apply(source.extra_state))
 
     def unused_prefix(self, source: Schema) -> str | None:
-        """One that no name of the log begins with."""
+        """Return a prefix in ``rename`` that no name of the log begins with, if any."""
         names = [*source.tables, *source.dense]
         for old, _ in self.rename:
-            if not any(_dotted(name).startswith(old) for name in names):
+            if not any(_with_dot(name).startswith(old) for name in names):
                 return old
         return None
 
@@ -56,9 +56,10 @@ class Naming:
         return " and ".join(arguments)
 
     def apply(self, names: Iterable[str]) -> dict[str, str]:
-        """For each of the log's names, the target's.
+        """Return the target's name for each of the log's names.
 
-        Under ``subset``, a name that was renamed hides one that had its new name already.
+        If ``a.w`` is renamed to ``b.w`` and the log has a ``b.w`` too, that is a DeltaError, except
+        that under ``subset`` the log's own ``b.w`` is left out.
         """
         theirs: dict[str, str] = {}  # by the target's name
         untouched = []
@@ -75,13 +76,13 @@ class Naming:
 
     def _renamed(self, name: str) -> str | None:
         for old, new in self.rename:
-            if _dotted(name).startswith(old):
-                return (new + _dotted(name).removeprefix(old)).strip(".")
+            if _with_dot(name).startswith(old):
+                return (new + _with_dot(name).removeprefix(old)).strip(".")
         return None
 
 
-def guesses(source: Schema, target: Schema) -> Iterator[Naming]:
-    """Namings that might make the two fit, the simplest first."""
+def candidates(source: Schema, target: Schema) -> Iterator[Naming]:
+    """Yield mappings that might fit the log to the target, the simplest first."""
     fqn = next(iter(target.tables))
     renames = []
     for theirs, shape in source.tables.items():
@@ -94,23 +95,23 @@ def guesses(source: Schema, target: Schema) -> Iterator[Naming]:
 
 
 def _prefix_pairs(theirs: str, ours: str) -> list[tuple[str, str]]:
-    """What the two names have in front of the end that they share, if they share one."""
-    old, new = _dotted(theirs).split(".")[:-1], _dotted(ours).split(".")[:-1]
+    """Return the rename that turns one name into the other, if they differ only in a prefix."""
+    old, new = _with_dot(theirs).split(".")[:-1], _with_dot(ours).split(".")[:-1]
     if old == new or (old and new and old[-1] != new[-1]):
         return []
     while old and new and old[-1] == new[-1]:
         old.pop()
         new.pop()
-    return [(_dotted(join(*old)), _dotted(join(*new)))]
+    return [(_with_dot(join(*old)), _with_dot(join(*new)))]
 
 
-def _dotted(name: str) -> str:
-    """So that the prefix ``model.`` also covers a table that is ``model`` itself."""
+def _with_dot(name: str) -> str:
+    """Append a dot, so that the prefix ``model.`` also matches a table named ``model``."""
     return f"{name}." if name else ""
 
 
 def _has_table(target: Schema, fqn: str) -> bool:
-    """A plain export holds a table that forward never calls as an ordinary parameter."""
+    """Look in the dense state too, where a plain export keeps a table that forward never calls."""
     return fqn in target.tables or join(fqn, "weight") in target.dense
 
 

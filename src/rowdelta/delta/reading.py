@@ -17,17 +17,17 @@ from rowdelta.kernels.transfer import Task
 from rowdelta.log.format import digests
 from rowdelta.log.storage.writer import chunk_rows
 from rowdelta.model.storage import access
-from rowdelta.model.storage.access import Wanted
+from rowdelta.model.storage.access import LocalRows
 from rowdelta.model.storage.tables import Table
 from rowdelta.types import TableRows
 
-SCAN_BYTES = 4 << 20  # of rows that are handled together on a CPU, where they stay in the cache
-DEVICE_BATCH_BYTES = 128 << 20  # of rows that share one copy to or from a device
-_SMALL_BYTES = 256 << 10  # of rows that cost less to copy than to hash by themselves
+SCAN_BYTES = 4 << 20  # a batch of rows on a CPU: small enough to stay in its cache
+DEVICE_BATCH_BYTES = 128 << 20  # a batch of rows that share one copy to or from a device
+_SMALL_CHUNK_BYTES = 256 << 10  # smaller chunks are cheaper to join than to hash one by one
 
-Spans = Iterable[tuple[Table, np.ndarray | range]]  # local rows
+Spans = Iterable[tuple[Table, np.ndarray | range]]  # tables, each with local ids
 _T = TypeVar("_T")
-Visitor: TypeAlias = Callable[[Table, np.ndarray, _T], None]  # takes a chunk, with its local ids
+ChunkVisitor: TypeAlias = Callable[[Table, np.ndarray, _T], None]  # gets a chunk and its local ids
 
 
 class _Chunk(NamedTuple):
@@ -39,38 +39,41 @@ class _Chunk(NamedTuple):
 
 
 def visit_rows(
-    wanted: Spans, chunk_bytes: int, visit: Visitor[TableRows], *, keeps_rows: bool = True
+    wanted: Spans, chunk_bytes: int, visit: ChunkVisitor[TableRows], *, keeps_rows: bool = True
 ) -> Task[None]:
-    """Call ``visit`` with each chunk of rows: a copy, if it keeps them. Each batch is one sync."""
+    """Call ``visit`` with each chunk of rows, on the host. Each batch of chunks takes one sync.
+
+    Unless ``keeps_rows`` is set, a chunk may be the table's own memory rather than a copy.
+    """
     for batch in _read_batches(wanted, chunk_bytes, keeps_rows):
         on_host = yield from transfer.together(_rows_to_host(rows) for _, _, rows in batch)
         for (table, ids, _), rows in zip(batch, on_host, strict=True):
             visit(table, ids, rows)
 
 
-def visit_hashes(wanted: Spans, visit: Visitor[np.ndarray]) -> Task[None]:
+def visit_hashes(wanted: Spans, visit: ChunkVisitor[np.ndarray]) -> Task[None]:
     """Call ``visit`` with the hashes of each chunk. Only 8 bytes of a row leave its device."""
 
-    def finish(places: list[Wanted], global_ids: Tensor, sums: Tensor) -> None:
+    def finish(parts: list[LocalRows], global_ids: Tensor, sums: Tensor) -> None:
         hashes, start = digests.hashes_from(global_ids, sums), 0
-        for table, ids in places:
+        for table, ids in parts:
             visit(table, ids, hashes[start : start + len(ids)])
             start += len(ids)
 
-    def fetch_and_finish(places: list[Wanted], global_ids: Tensor, sums: Tensor) -> Task[None]:
+    def fetch_and_finish(parts: list[LocalRows], global_ids: Tensor, sums: Tensor) -> Task[None]:
         (on_host,) = yield [sums]
-        finish(places, global_ids, on_host)
+        finish(parts, global_ids, on_host)
 
     waiting, nbytes = [], 0
     for batch in _read_batches(wanted, SCAN_BYTES, needs_copies=False):
-        for chunks in _alike(batch):
-            places = [(chunk.table, chunk.ids) for chunk in chunks]
-            rows = _joined([chunk.rows for chunk in chunks])
+        for chunks in _hash_groups(batch):
+            parts = [(chunk.table, chunk.ids) for chunk in chunks]
+            rows = _concatenated([chunk.rows for chunk in chunks])
             sums = digests.row_sums(rows, kernels.cpu.hashes.weighted_sums)
             if sums.is_cpu:
-                finish(places, rows.ids, sums)
+                finish(parts, rows.ids, sums)
             else:
-                waiting.append(fetch_and_finish(places, rows.ids, sums))
+                waiting.append(fetch_and_finish(parts, rows.ids, sums))
                 nbytes += sums.nbytes
         if nbytes >= DEVICE_BATCH_BYTES:
             yield from transfer.together(waiting)
@@ -79,7 +82,7 @@ def visit_hashes(wanted: Spans, visit: Visitor[np.ndarray]) -> Task[None]:
 
 
 def fetch_tensors(tensors: Mapping[str, Tensor]) -> Task[dict[str, Tensor]]:
-    """The tensors on the host. Those that are there already are not copied."""
+    """Bring the tensors to the host. Those that are there already are not copied."""
     batches: list[list[str]] = [[]]
     nbytes = 0
     for name, tensor in tensors.items():
@@ -97,7 +100,7 @@ def fetch_tensors(tensors: Mapping[str, Tensor]) -> Task[dict[str, Tensor]]:
 
 
 def batch_bytes(table: Table) -> int:
-    """The size at which a batch with rows of this table is full."""
+    """Return the size at which a batch with rows of this table is full."""
     return SCAN_BYTES if table.device.type == "cpu" else DEVICE_BATCH_BYTES
 
 
@@ -109,13 +112,13 @@ def _rows_to_host(rows: TableRows) -> Task[TableRows]:
     return replace(rows, values=values, raw_ids=raw_ids)
 
 
-def _alike(chunks: Iterable[_Chunk]) -> Iterator[list[_Chunk]]:
-    """Groups of small chunks that can be hashed as one, and each large chunk by itself."""
+def _hash_groups(chunks: Iterable[_Chunk]) -> Iterator[list[_Chunk]]:
+    """Group small chunks that can be hashed as one. Each large chunk is a group by itself."""
     groups: dict[Hashable, list[_Chunk]] = {}
     nbytes: collections.Counter[Hashable] = collections.Counter()
     for chunk in chunks:
         rows, values = chunk.rows, chunk.rows.values
-        if values.nbytes > _SMALL_BYTES:
+        if values.nbytes > _SMALL_CHUNK_BYTES:
             yield [chunk]
             continue
         columns = values.shape[1] if rows.columns is None else tuple(rows.columns.tolist())
@@ -128,7 +131,7 @@ def _alike(chunks: Iterable[_Chunk]) -> Iterator[list[_Chunk]]:
     yield from groups.values()
 
 
-def _joined(parts: list[TableRows]) -> TableRows:
+def _concatenated(parts: list[TableRows]) -> TableRows:
     if len(parts) == 1:
         return parts[0]
     raw_ids = [rows.raw_ids for rows in parts if rows.raw_ids is not None]
@@ -148,7 +151,7 @@ def _read_batches(wanted: Spans, chunk_bytes: int, needs_copies: bool) -> Iterat
         yield [_Chunk(table, ids, rows) for (table, ids), rows in zip(batch, chunks, strict=True)]
 
 
-def _chunks(wanted: Spans, nbytes: int) -> Iterator[Wanted]:
+def _chunks(wanted: Spans, nbytes: int) -> Iterator[LocalRows]:
     for table, ids in wanted:
         if not len(ids):
             continue
@@ -158,8 +161,8 @@ def _chunks(wanted: Spans, nbytes: int) -> Iterator[Wanted]:
             yield table, np.arange(some.start, some.stop) if isinstance(some, range) else some
 
 
-def _batches(chunks: Iterable[Wanted]) -> Iterator[list[Wanted]]:
-    batch: list[Wanted] = []
+def _batches(chunks: Iterable[LocalRows]) -> Iterator[list[LocalRows]]:
+    batch: list[LocalRows] = []
     nbytes, limit = 0, 0
     for table, ids in chunks:
         size = len(ids) * (table.spec.dim * table.dtype.itemsize + 8)

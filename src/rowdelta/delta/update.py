@@ -1,4 +1,4 @@
-"""New rows and dense state for a model: made ready while it serves, and written while it waits."""
+"""Writes rows and dense state into a model, in two phases so that requests wait only briefly."""
 
 import copy
 import itertools
@@ -16,21 +16,19 @@ from rowdelta.delta.reading import DEVICE_BATCH_BYTES, batch_bytes
 from rowdelta.errors import DeltaError
 from rowdelta.kernels import transfer
 from rowdelta.kernels.addresses import require_memory
-from rowdelta.model.storage import access, packing
+from rowdelta.model.storage import access, id_maps, packing
 from rowdelta.model.storage.access import ShardRows
-from rowdelta.model.storage.id_maps import Assignment, Footprint, HashedIdMap, IdMap, SortedIdMap
+from rowdelta.model.storage.id_maps import Footprint, IdMap, RawIdAssignment
 from rowdelta.model.view import ModelView
-from rowdelta.specs import join
 from rowdelta.tracking.writes import known
 from rowdelta.types import TableRows
 
-# Gives chunks of rows, each with its table's fqn, and gives the same again if called twice.
-# Their ids are on the host.
+# Yields (fqn, rows) with ids on the host. Each call starts over, and yields the same chunks.
 Chunks = Callable[[], Iterable[tuple[str, TableRows]]]
 
 
-class _Owners(NamedTuple):
-    """The raw ids of some local rows."""
+class _RawIds(NamedTuple):
+    """The new raw ids of some local rows of an id map."""
 
     id_map: IdMap
     rows: Tensor
@@ -39,25 +37,26 @@ class _Owners(NamedTuple):
 
 @dataclass
 class _Batch:
-    """What shares one copy to each device."""
+    """Chunks that are moved together, with one copy to each device."""
 
     rows: list[ShardRows] = field(default_factory=list)
-    owners: list[_Owners] = field(default_factory=list)
+    owners: list[_RawIds] = field(default_factory=list)
     dense: dict[str, Tensor] = field(default_factory=dict)
     local_ids: list[tuple[str, np.ndarray]] = field(default_factory=list)  # they stay on the host
     may_overflow: bool = False
     num_chunks: int = 0
-    is_full: bool = False
+    is_full: bool = False  # it reached its size limit, so more chunks may follow
 
 
 class Update:
-    """Data that was checked against ``view``. Making one changes nothing in the model.
+    """A prepared write of data that has been checked against ``view``.
 
-    The first batch of rows, which for most deltas is all of them, is cast or quantized and sent to
-    the devices at once, with the dense state. The others follow in ``write``, one at a time.
+    Making one changes nothing in the model, so requests may run meanwhile. It casts or quantizes
+    the first batch of rows, which for most deltas is all of them, and moves it to the devices with
+    the dense state. ``write`` needs the model to itself, and handles further batches one by one.
 
-    The new entries of MCH maps are worked out at once too, from the present ones. So write an
-    update, or drop it, before making the next one for the same model.
+    The new entries of MCH maps are prepared too, from the present ones. So write an update, or
+    drop it, before making the next one for the same model.
 
     Raises:
         DeltaError: A value does not fit the dtype that the model holds it in.
@@ -74,64 +73,60 @@ class Update:
         self._extra_state = extra_state or {}
         self._chunks = chunks
         _check_writable(view)
-        self._copies = _further_copies(view)
-        self._devices = {s.weight().device for table in view.tables.values() for s in table.shards}
-        self._devices.update(getter().device for getter in view.dense.values())
-        self._devices.update(getter().device for _, getter in self._copies)
+        self._devices = _devices_of(view)
         unread = iter(chunks())
         self._first = self._next_batch(unread, DEVICE_BATCH_BYTES)
         self._unread: Iterator[tuple[str, TableRows]] | None = unread  # until a write takes it
-        self._check_later_casts()
-        for name, values in dense.items():
-            target, what = view.dense[name](), f"tensor {name!r}"
-            require_memory(target, what)
-            checked_cast(values, target.dtype, what)
+        self._check_later_batches()
+        _check_dense_fits(view, dense)
         self._first.dense.update(dense)
-        has_sorted_map = any(isinstance(t.id_map, SortedIdMap) for t in view.tables.values())
-        self._has_read_ahead = self._first.is_full and has_sorted_map
-        if self._has_read_ahead:  # to read the chunks twice takes less than requests would wait
-            self._first.owners = _owners_in(view, chunks())
-        self._send(self._first)
-        self._assignments = _assignments(self._first.owners)
+        has_mch = any(isinstance(t.id_map, id_maps.SortedIdMap) for t in view.tables.values())
+        self._has_all_raw_ids = self._first.is_full and has_mch
+        if self._has_all_raw_ids:  # read the chunks twice, so as not to sort while requests wait
+            self._first.owners = _raw_ids_in(view, chunks())
+        self._move_to_devices(self._first)
+        self._assignments = _prepare_id_maps(self._first.owners)
         self._first.owners = []
         transfer.wait_for_copies(self._devices)
 
-    def write(self, tells_tracker: bool = False) -> None:
-        """It is safe to repeat. It takes two syncs: requests may have queued work on any stream.
+    def write(self, notify_tracker: bool = False) -> None:
+        """Write everything into the model. It is safe to repeat after an exception.
+
+        It syncs before and after, since requests may queue work on any stream.
 
         Args:
-            tells_tracker: If the model is tracked, have its own next deltas hold these rows.
+            notify_tracker: If the model is tracked, have its own next deltas include these rows.
         """
         transfer.wait_for(self._devices)
-        self._write(tells_tracker)
+        self._write(notify_tracker)
         transfer.wait_for(self._devices)
 
     def footprints(self) -> Iterator[Footprint]:
-        """All that ``write`` changes in a program on the CPU. It reads the chunks once more."""
+        """Yield all memory that ``write`` changes in a CPU program. It reads the chunks again."""
         for fqn, rows in self._chunks():
             table = self.view.tables[fqn]
             for shard in table.shards:
-                yield Footprint(shard.weight(), rows.ids)
-            if isinstance(table.id_map, HashedIdMap) and rows.raw_ids is not None:
+                yield shard.write_region(rows.ids)
+            if isinstance(table.id_map, id_maps.HashedIdMap) and rows.raw_ids is not None:
                 yield from table.id_map.prepare(rows.ids, rows.raw_ids).footprints
-        for assignment in self._assignments:  # with all that moves in an MCH map
+        for assignment in self._assignments:  # these cover every entry that moves in an MCH map
             yield from assignment.footprints
         for name in self._first.dense:
             yield Footprint(self.view.dense[name]())
-        for name, getter in self._copies:
+        for name, getter in self.view.dense_copies:
             if name in self._first.dense:
                 yield Footprint(getter())
 
     @torch.inference_mode()  # also admits tensors that were made in inference mode
-    def _write(self, tells_tracker: bool) -> None:
+    def _write(self, notify_tracker: bool) -> None:
         self.view.flush_caches()
-        for assign in self._assignments:
-            assign()
+        for assignment in self._assignments:
+            assignment.write()
         for batch in self._batches():
             access.write(batch.rows)
-            for assign in _assignments(batch.owners):
-                assign()
-            if tells_tracker:
+            for assignment in _prepare_id_maps(batch.owners):
+                assignment.write()
+            if notify_tracker:
                 known.note_applied(self.view, batch.local_ids)
         self._write_dense(self._first.dense)
         for path in self._extra_state.keys() & self.view.extra_state.keys():
@@ -149,17 +144,17 @@ class Update:
             targets.append(target)
             sources.append(values)
         torch_nn.copy_all(targets, sources)
-        for name, getter in self._copies:
+        for name, getter in self.view.dense_copies:
             if name in dense:
                 getter().data.copy_(dense[name])
 
-    def _check_later_casts(self) -> None:
-        """Read ahead, since an overflow in ``write`` would leave the model half written."""
+    def _check_later_batches(self) -> None:
+        """Encode the later chunks as a trial: an overflow in ``write`` would tear the model."""
         is_narrow = any(table.may_overflow(torch.float32) for table in self.view.tables.values())
         if self._first.is_full and (is_narrow or self._first.may_overflow):
             for fqn, rows in itertools.islice(self._chunks(), self._first.num_chunks, None):
                 table = self.view.tables[fqn]
-                access.by_shard(table, table.localize(rows))
+                access.encode(table, table.localize(rows))
 
     def _batches(self) -> Iterator[_Batch]:
         batch = self._first
@@ -172,9 +167,9 @@ class Update:
         limit = max(map(batch_bytes, self.view.tables.values()))
         while batch.is_full:
             batch = self._next_batch(rest, limit)
-            if self._has_read_ahead:
+            if self._has_all_raw_ids:
                 batch.owners = []
-            self._send(batch)
+            self._move_to_devices(batch)
             yield batch
 
     def _next_batch(self, chunks: Iterator[tuple[str, TableRows]], limit: int) -> _Batch:
@@ -185,59 +180,59 @@ class Update:
             rows = table.localize(rows)
             if not len(rows.ids):
                 continue
-            batch.rows += access.by_shard(table, rows)
+            batch.rows += access.encode(table, rows)
             batch.local_ids.append((fqn, rows.ids.numpy()))
             batch.may_overflow |= table.may_overflow(rows.values.dtype)
             if table.id_map is not None and rows.raw_ids is not None:
-                batch.owners.append(_Owners(table.id_map, rows.ids, rows.raw_ids))
+                batch.owners.append(_RawIds(table.id_map, rows.ids, rows.raw_ids))
             nbytes += rows.nbytes
             if nbytes >= limit:
                 batch.is_full = True
                 break
         return batch
 
-    def _send(self, batch: _Batch) -> None:
+    def _move_to_devices(self, batch: _Batch) -> None:
         """Replace each tensor of the batch with one on the device that it is written to."""
         moves: list[tuple[Tensor, torch.device]] = []
         for shard, ids, values in batch.rows:
-            device = shard.weight().device
+            device = shard.device
             moves += [(ids, device), (values, device)]
         for id_map, rows, raw_ids in batch.owners:
             moves += [(rows, id_map.device), (raw_ids, id_map.device)]
         moves += [(values, self.view.dense[name]().device) for name, values in batch.dense.items()]
         sent = iter(transfer.to_devices([t for t, _ in moves], [device for _, device in moves]))
         batch.rows = [ShardRows(part.shard, next(sent), next(sent)) for part in batch.rows]
-        batch.owners = [_Owners(part.id_map, next(sent), next(sent)) for part in batch.owners]
+        batch.owners = [_RawIds(part.id_map, next(sent), next(sent)) for part in batch.owners]
         batch.dense = {name: next(sent) for name in batch.dense}
 
 
 class Filling:
-    """Writes file after file into a model that nobody uses until ``finish``.
+    """Loads file after file into a model that nobody uses until ``finish``.
 
-    Raw ids are held back until then, since each change to an MCH map goes through all of it.
+    Raw ids are held back until then, since each change to an MCH map takes a pass over all of it.
     """
 
     def __init__(self, view: ModelView) -> None:
         self._view = view
-        self._owners: list[_Owners] = []
+        self._owners: list[_RawIds] = []
 
     def add(self, tables: Mapping[str, TableRows], dense: Mapping[str, Tensor]) -> None:
-        self._owners += _owners_in(self._view, tables.items())
-        ownerless = {fqn: replace(rows, raw_ids=None) for fqn, rows in tables.items()}
-        Update(self._view, ownerless.items, dense).write()
+        self._owners += _raw_ids_in(self._view, tables.items())
+        without_raw_ids = {fqn: replace(rows, raw_ids=None) for fqn, rows in tables.items()}
+        Update(self._view, without_raw_ids.items, dense).write()
 
     @torch.inference_mode()
     def finish(self) -> None:
         sent = [
-            _Owners(id_map, rows.to(id_map.device), raw_ids.to(id_map.device))
+            _RawIds(id_map, rows.to(id_map.device), raw_ids.to(id_map.device))
             for id_map, rows, raw_ids in self._owners
         ]
-        for assign in _assignments(sent):
-            assign()
+        for assignment in _prepare_id_maps(sent):
+            assignment.write()
         transfer.wait_for({part.id_map.device for part in sent})
 
 
-def _owners_in(view: ModelView, chunks: Iterable[tuple[str, TableRows]]) -> list[_Owners]:
+def _raw_ids_in(view: ModelView, chunks: Iterable[tuple[str, TableRows]]) -> list[_RawIds]:
     owners = []
     for fqn, chunk in chunks:
         table = view.tables[fqn]
@@ -246,13 +241,13 @@ def _owners_in(view: ModelView, chunks: Iterable[tuple[str, TableRows]]) -> list
         rows = table.localize(replace(chunk, values=chunk.values[:, :0]))
         assert rows.raw_ids is not None
         if len(rows.ids):  # copies, or they would keep the memory of the whole chunk
-            owners.append(_Owners(table.id_map, rows.ids.clone(), rows.raw_ids.clone()))
+            owners.append(_RawIds(table.id_map, rows.ids.clone(), rows.raw_ids.clone()))
     return owners
 
 
-def _assignments(owners: Iterable[_Owners]) -> list[Assignment]:
-    """One for each map, also if several tables share it."""
-    by_module: dict[nn.Module, list[_Owners]] = {}
+def _prepare_id_maps(owners: Iterable[_RawIds]) -> list[RawIdAssignment]:
+    """Prepare one assignment for each id map, even if several tables share the map."""
+    by_module: dict[nn.Module, list[_RawIds]] = {}
     for part in owners:
         by_module.setdefault(part.id_map.module, []).append(part)
     assignments = []
@@ -269,11 +264,13 @@ def _check_writable(view: ModelView) -> None:
             raise DeltaError(f"table {fqn!r} is {table.spec.dtype}, which rows cannot be cast to")
 
 
-def _further_copies(view: ModelView) -> list[tuple[str, Callable[[], Tensor]]]:
-    """Dense tensors that several devices hold, by name. ``view.dense`` has the first of each."""
-    return [
-        (join(path, name), getter)
-        for path, collection in view.collections.items()
-        for name, getters in collection.dense.items()
-        for getter in getters[1:]
-    ]
+def _check_dense_fits(view: ModelView, dense: Mapping[str, Tensor]) -> None:
+    for name, values in dense.items():
+        target, what = view.dense[name](), f"tensor {name!r}"
+        require_memory(target, what)
+        checked_cast(values, target.dtype, what)
+
+
+def _devices_of(view: ModelView) -> set[torch.device]:
+    devices = {shard.device for table in view.tables.values() for shard in table.shards}
+    return devices | {getter().device for _, getter in (*view.dense.items(), *view.dense_copies)}

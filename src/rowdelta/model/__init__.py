@@ -1,4 +1,5 @@
-"""A model as tables and dense state, whose rows can be read and written.
+"""Presents any model as tables and dense state, whose rows can be read and written.
 
-It knows nothing of tracking, and looking at a model never changes the model or an existing view.
+Start with ``view`` and ``walk``. Nothing here knows of tracking, and making a view changes neither
+the model nor an earlier view.
 """

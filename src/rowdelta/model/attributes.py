@@ -1,10 +1,10 @@
 """Digests of what a model holds outside its ``state_dict``: numbers, flags and plain tensors.
 
-No log carries these values, and a program has them built in. So both sides keep a digest of each,
-which tells when a program no longer computes what its trainer does.
+No log carries these values, and an exported program has them built in. So trainer and program each
+keep a digest of every one, and a mismatch shows that the two no longer compute the same function.
 
 An attribute is named by a dotted path, such as ``head.temperature`` or ``config.scales.0``. A
-digest is a hash, after a dtype and a colon if the value is a tensor.
+digest is a hash, or ``dtype:hash`` for a tensor.
 """
 
 import argparse
@@ -31,7 +31,7 @@ from rowdelta.model.view import ModelView, paths_to, unwrap
 from rowdelta.specs import join
 from rowdelta.types import dtype_name, dtype_named
 
-SMALL_BYTES = 64 << 10  # of a tensor that is cheap enough to hash at every publish
+_MAX_TENSOR_BYTES = 64 << 10  # the largest tensor that is hashed at every publish
 TABLE_SETTINGS = ("padding_idx", "max_norm")  # what a lookup depends on, besides the pooling
 MISSING = object()
 
@@ -39,8 +39,8 @@ TORCH_LAYERS = "torch.nn.modules."
 # Attributes of torch's layers that are passed on in eval mode too, and change no output there.
 FOR_TRAINING = frozenset(["p", "dropout", "momentum", "sparse", "scale_grad_by_freq", "inplace"])
 
-_MOST_NUMBERS = 1024  # in a list that counts as a setting, or a dict whose items do
-_MOST_LEVELS = 3  # of configs inside configs
+_MAX_ITEMS = 1024  # the longest list or dict that is searched for settings
+_MAX_DEPTH = 3  # how deeply configs may be nested
 _NAMESPACES = (types.SimpleNamespace, argparse.Namespace)
 _CONTAINERS = (
     *(Mapping, list, tuple, collections.deque, *_NAMESPACES),
@@ -50,14 +50,14 @@ _LIBRARIES = ("torch", "torchrec", "fbgemm_gpu", "rowdelta")
 
 
 def is_from_a_library(module_name: str) -> bool:
-    """Whether a Python module belongs to torch, TorchRec, FBGEMM or rowdelta."""
+    """Return whether a Python module belongs to torch, TorchRec, FBGEMM or rowdelta."""
     return module_name.partition(".")[0] in _LIBRARIES
 
 
 def settings_of(view: ModelView) -> dict[str, Any]:
-    """The numbers and small tensors of the user's modules, and the settings of torch's layers.
+    """Return the numbers and small tensors of the user's modules, and torch's layers' settings.
 
-    It leaves out strings, which may be secret, and what a ``train`` of the user's may set.
+    It leaves out strings, which may be secret, and whatever the user's ``train`` methods may set.
     """
     found: dict[str, Any] = {}
     set_by_mode = _names_in_train(view)
@@ -66,7 +66,7 @@ def settings_of(view: ModelView) -> dict[str, Any]:
         if not is_from_a_library(library):
             for name, value in _own_attributes(module).items():
                 if name not in set_by_mode:
-                    found |= _settings_in(join(path, name), value, _MOST_LEVELS)
+                    found |= _settings_in(join(path, name), value, _MAX_DEPTH)
         elif library.startswith(TORCH_LAYERS):
             floats = [name for name, value in vars(module).items() if type(value) is float]
             found |= {join(path, n): vars(module)[n] for n in floats if n not in FOR_TRAINING}
@@ -76,26 +76,26 @@ def settings_of(view: ModelView) -> dict[str, Any]:
 
 
 def _names_in_train(view: ModelView) -> set[str]:
-    """Every attribute name that the user's ``train`` methods mention."""
+    """Return every attribute name that the user's ``train`` methods mention."""
     trains = {type(module).train for module in view.modules.values() if overrides_train(module)}
     return {name for train in trains for name in inspect.unwrap(train).__code__.co_names}
 
 
-def _settings_in(name: str, value: Any, levels: int) -> dict[str, Any]:
-    """The value if it is a setting, or else those among its fields."""
+def _settings_in(name: str, value: Any, depth: int) -> dict[str, Any]:
+    """Return the value by name if it is a setting, or else the settings among its fields."""
     if is_setting(value):
         return {name: value}
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         value = {field.name: member(value, field.name) for field in dataclasses.fields(value)}
     found: dict[str, Any] = {}
-    if levels and has_fields(value):
+    if depth and has_fields(value):
         for step, item in items_of(value):
-            found |= _settings_in(join(name, step), item, levels - 1)
+            found |= _settings_in(join(name, step), item, depth - 1)
     return found
 
 
 def table_modules(view: ModelView) -> Iterator[tuple[str, nn.Embedding | nn.EmbeddingBag]]:
-    """The tables that are one of torch's own modules, each with its fqn."""
+    """Yield the fqn and module of each table that is an ``nn.Embedding`` or ``nn.EmbeddingBag``."""
     for fqn in view.tables:
         module = view.bags[fqn].module if fqn in view.bags else find(view, fqn)
         if isinstance(module, nn.Embedding | nn.EmbeddingBag):
@@ -103,7 +103,7 @@ def table_modules(view: ModelView) -> Iterator[tuple[str, nn.Embedding | nn.Embe
 
 
 def find(view: ModelView, name: str) -> Any:
-    """The model's value of an attribute, or ``MISSING``. It runs no property."""
+    """Return the model's attribute of this dotted name, or ``MISSING``. It runs no property."""
     start = next(path for path in reversed(paths_to(name)) if path in view.modules)
     value = view.modules[start]
     for step in filter(None, name.removeprefix(start).split(".")):
@@ -112,7 +112,7 @@ def find(view: ModelView, name: str) -> Any:
 
 
 def member(owner: object, name: str) -> Any:
-    """An item of a container or an attribute of any other object, or ``MISSING``."""
+    """Return an item of a container or an attribute of any other object, or else ``MISSING``."""
     if isinstance(owner, nn.Module):
         for store in (torch_nn.buffers, torch_nn.parameters, torch_nn.children):
             if name in store(owner):
@@ -128,14 +128,14 @@ def is_container(value: object) -> bool:
 
 
 def has_fields(value: object) -> bool:
-    """Whether it is a small dict or a namespace. Each of its items has a digest of its own."""
+    """Return whether the value is a small dict or a namespace, which is digested by item."""
     if isinstance(value, Mapping):
-        return len(value) <= _MOST_NUMBERS
+        return len(value) <= _MAX_ITEMS
     return isinstance(value, _NAMESPACES)
 
 
 def items_of(container: Any) -> Iterable[tuple[str, Any]]:
-    """Each item of a container, with its step in a dotted name."""
+    """Return each item of a container, with the key or index that a dotted name uses for it."""
     if isinstance(container, _NAMESPACES):
         container = vars(container)
     elif isinstance(container, functools.partial):
@@ -149,7 +149,7 @@ def items_of(container: Any) -> Iterable[tuple[str, Any]]:
 def digests_of(
     values: Mapping[str, Any], like: Mapping[str, str] | None = None
 ) -> Task[dict[str, str]]:
-    """The digest of each value. It takes one sync, if a tensor is on a device.
+    """Compute the digest of each value, with one sync if any tensor is on a device.
 
     Args:
         like: Digests to compare the result with. A tensor is cast to the dtype of its entry, since
@@ -171,12 +171,12 @@ def digests_of(
 
 
 def dtype_in(digest: str) -> str:
-    """The name of a tensor's dtype. It is empty in the digest of any other value."""
+    """Return the name of the dtype in a tensor's digest, or an empty string for another digest."""
     return digest.rpartition(":")[0]
 
 
 def has_values(value: object) -> bool:
-    """False for a tensor on the meta device, a sparse or quantized one, and a subclass."""
+    """Return False for ``MISSING``, a meta, sparse or quantized tensor, or a tensor subclass."""
     if not isinstance(value, Tensor):
         return value is not MISSING
     is_plain = type(value) in (Tensor, nn.Parameter) and value.layout == torch.strided
@@ -190,16 +190,16 @@ def _own_attributes(module: nn.Module) -> dict[str, Any]:
 
 
 def is_setting(value: object) -> bool:
-    """Whether it is None, a number, a short list of numbers or a small tensor."""
+    """Return whether the value is None, a number, a short list of numbers or a small tensor."""
     if isinstance(value, Tensor):
-        return has_values(value) and value.nbytes <= SMALL_BYTES
+        return has_values(value) and value.nbytes <= _MAX_TENSOR_BYTES
     if isinstance(value, list | tuple):
-        return len(value) <= _MOST_NUMBERS and all(isinstance(v, numbers.Real) for v in value)
+        return len(value) <= _MAX_ITEMS and all(isinstance(v, numbers.Real) for v in value)
     return value is None or isinstance(value, numbers.Real)
 
 
 def _text_of(value: Any) -> str:
-    """Text that is the same for equal values, in any process. Other objects count by their kind."""
+    """Return text that equal values share in any process. Of unknown objects, only names count."""
     if value is None or isinstance(value, bool | str | bytes | enum.Enum | range | slice):
         return repr(value)
     if isinstance(value, numbers.Real):

@@ -14,8 +14,8 @@ def enter(view: ModelView) -> None:
     """Call ``eval()`` on the model.
 
     Raises:
-        ArgumentError: That has changed a weight, as it does in a layer that merges an adapter into
-            its weight. A log holds the trainer's weights, which are not merged.
+        ArgumentError: ``eval()`` changed a weight, as in a layer that merges an adapter into its
+            weight. The model would misread a log, which holds the trainer's unmerged weights.
     """
     has_own_train = any(map(overrides_train, view.modules.values()))
     tensors = view.dense.items() if has_own_train else ()
@@ -32,7 +32,7 @@ def enter(view: ModelView) -> None:
 
 @contextlib.contextmanager
 def entered(view: ModelView) -> Iterator[None]:
-    """A block in eval mode, after which each module has the mode that it had before."""
+    """Run a block in eval mode, and then give each module back the mode that it had."""
     modes = [(module, module.training) for module in view.root.modules()]
     try:
         enter(view)
@@ -44,13 +44,13 @@ def entered(view: ModelView) -> Iterator[None]:
 
 
 def overrides_train(module: nn.Module) -> bool:
-    """Whether a change of mode runs code of the user's, which may change more than a flag."""
+    """Return whether the user has overridden ``train``, which may then change more than a flag."""
     train = type(module).train
     return train is not nn.Module.train and not train.__module__.startswith("rowdelta.")
 
 
 def set_mode(module: nn.Module, training: bool) -> None:
-    """``module.train(training)``, for any module."""
+    """Call ``module.train(training)``, or set the flags directly if the module refuses."""
     try:
         module.train(training)
     except NotImplementedError:  # it holds the module of an ExportedProgram, which has no modes

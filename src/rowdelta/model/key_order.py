@@ -1,6 +1,6 @@
-"""Keeps TorchRec's inference and sharded modules from misreading a batch in another order of keys.
+"""Keeps TorchRec's quantized and sharded modules from misreading a batch with reordered keys.
 
-They remember where their first batch had each feature, and take later batches on trust.
+They cache the position of each feature in their first batch, and don't check later batches.
 """
 
 from collections.abc import Iterable
@@ -17,7 +17,7 @@ _FIRST_KEYS = "_rowdelta_first_keys"
 
 
 def guard(modules: Iterable[nn.Module]) -> None:
-    """A quantized collection can match features by name. A sharded one has to refuse."""
+    """Make quantized collections match features by name, and sharded ones refuse another order."""
     for module in modules:
         if vars(module).get(MODULE_ATTR_CACHE_FEATURES_ORDER):
             setattr(module, MODULE_ATTR_CACHE_FEATURES_ORDER, False)
@@ -27,7 +27,7 @@ def guard(modules: Iterable[nn.Module]) -> None:
 
 
 def _check_keys(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], _: Any) -> None:
-    """It runs after the call, so that a batch which has raised does not count as the first."""
+    """Compare the keys with those of the first batch that succeeded, hence a hook after forward."""
     features = next(iter([*args, *kwargs.values()]), None)
     if not isinstance(features, KeyedJaggedTensor):
         return

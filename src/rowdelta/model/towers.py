@@ -1,12 +1,12 @@
-"""TorchRec's sharded towers, under the names that their parts have in the unsharded model.
+"""Finds the parts of TorchRec's sharded towers, under the names that they have when unsharded.
 
-A tower lives on the ranks of one host, and the others keep no trace of it. Yet all ranks must agree
-on the model's tables and tensors. So at the first look they tell each other what they hold.
+A tower lives on the ranks of one host, and the other ranks keep no trace of it. Yet all ranks must
+agree on the model's tables and tensors, so in the first walk they tell each other what they hold.
 """
 
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple, TypeAlias
 
 import torch
@@ -28,7 +28,7 @@ from rowdelta.specs import CollectionSpec, join
 Towers: TypeAlias = ShardedEmbeddingTower | ShardedEmbeddingTowerCollection
 
 
-class _Outline(NamedTuple):
+class _PartSummary(NamedTuple):
     """What one rank tells the others of a part. The keys are relative to the part."""
 
     collections: dict[str, tuple[CollectionSpec, frozenset[str]]]  # with its split_columns
@@ -36,27 +36,27 @@ class _Outline(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Part:
+class TowerPart:
     """A tower's ``embedding`` or ``interaction``.
 
     Attributes:
         name: Its path within the unsharded module.
         first_rank: The lowest of the ranks that hold it.
-        collections: On the other ranks, its collections by relative path, with no rows.
-        dense: On the other ranks, stand-ins for its tensors, which take what a replica writes.
+        collections: If this rank does not hold it, its collections by relative path, with no rows.
+        dense: If this rank does not hold it, placeholder tensors that take what a replica writes.
     """
 
     name: str
     first_rank: int
-    collections: dict[str, Collection]
-    dense: dict[str, Tensor]
+    collections: dict[str, Collection] = field(default_factory=dict)
+    dense: dict[str, Tensor] = field(default_factory=dict)
 
 
-_known: weakref.WeakKeyDictionary[nn.Module, list[Part]] = weakref.WeakKeyDictionary()
+_parts_cache: weakref.WeakKeyDictionary[nn.Module, list[TowerPart]] = weakref.WeakKeyDictionary()
 
 
 def local_parts(towers: Towers) -> dict[str, nn.Module]:
-    """Those that this rank holds, by name."""
+    """Return the parts that this rank holds, by name."""
     if isinstance(towers, ShardedEmbeddingTower):
         parts = {"embedding": towers.embedding, "interaction": towers.interaction}
         return {name: part for name, part in parts.items() if part is not None}
@@ -67,32 +67,32 @@ def local_parts(towers: Towers) -> dict[str, nn.Module]:
     return found
 
 
-def all_parts(towers: Towers, look: Callable[[nn.Module], ModelView]) -> list[Part]:
-    """In the same order on all ranks. If there are several hosts, the first call is collective."""
+def all_parts(towers: Towers, view_of: Callable[[nn.Module], ModelView]) -> list[TowerPart]:
+    """List all ranks' parts, in one order. With several hosts, the first call is collective."""
     if torchrec_modules.num_tower_hosts(towers) == 1:
-        return [Part(name, 0, {}, {}) for name in local_parts(towers)]
-    if towers not in _known:
-        _known[towers] = _exchange(towers, look)
-    return _known[towers]
+        return [TowerPart(name, 0) for name in local_parts(towers)]
+    if towers not in _parts_cache:
+        _parts_cache[towers] = _exchange(towers, view_of)
+    return _parts_cache[towers]
 
 
-def among_all_ranks(collection: Collection) -> Collection:
-    """A tower's tables are sharded over its host, but published along with all the others."""
+def with_world_group(collection: Collection) -> Collection:
+    """Put a tower's collection in the world group, since all ranks publish together."""
     if collection.sharding is None:
         return collection
     return replace(collection, sharding=replace(collection.sharding, group=_world()))
 
 
-def _exchange(towers: Towers, look: Callable[[nn.Module], ModelView]) -> list[Part]:
+def _exchange(towers: Towers, view_of: Callable[[nn.Module], ModelView]) -> list[TowerPart]:
     local = local_parts(towers)
 
-    def outlines() -> dict[str, _Outline]:
-        return {name: _outline(name, look(part)) for name, part in local.items()}
+    def summaries() -> dict[str, _PartSummary]:
+        return {name: _summarize(name, view_of(part)) for name, part in local.items()}
 
     try:
         ranks = Ranks.beside(_world(), DEFAULT_TIMEOUT)
         try:
-            by_rank = ranks.call(lambda: ranks.run(outlines))
+            by_rank = ranks.call(lambda: ranks.run(summaries))
         finally:
             ranks.close()
     except StreamError as error:
@@ -101,18 +101,17 @@ def _exchange(towers: Towers, look: Callable[[nn.Module], ModelView]) -> list[Pa
             f"rowdelta on it: {error}"
         ) from error
 
-    parts: dict[str, Part] = {}
+    parts: dict[str, TowerPart] = {}
     for rank, theirs in enumerate(by_rank):
-        for name, outline in theirs.items():
-            if name in parts:
-                continue
-            parts[name] = (
-                Part(name, rank, {}, {}) if name in local else _absent(name, rank, outline)
-            )
+        for name, summary in theirs.items():
+            if name in local:
+                parts.setdefault(name, TowerPart(name, rank))
+            elif name not in parts:
+                parts[name] = _absent_part(name, rank, summary)
     return list(parts.values())
 
 
-def _outline(name: str, view: ModelView) -> _Outline:
+def _summarize(name: str, view: ModelView) -> _PartSummary:
     collections = {}
     for path, collection in view.collections.items():
         sharding = collection.sharding
@@ -124,23 +123,23 @@ def _outline(name: str, view: ModelView) -> _Outline:
             )
         collections[path] = (collection.spec, sharding.split_columns)
     dense = {key: (shape, view.dense[key]().dtype) for key, shape in view.schema.dense.items()}
-    return _Outline(collections, dense)
+    return _PartSummary(collections, dense)
 
 
-def _absent(name: str, first_rank: int, outline: _Outline) -> Part:
+def _absent_part(name: str, first_rank: int, summary: _PartSummary) -> TowerPart:
     collections = {}
-    for path, (spec, split_columns) in outline.collections.items():
+    for path, (spec, split_columns) in summary.collections.items():
         sharding = Sharding(_world(), frozenset(), split_columns)
         collections[path] = Collection(spec, sites=(), table_state=None, sharding=sharding)
     dense = {
         key: torch.zeros(shape, dtype=dtype, device="cpu")
-        for key, (shape, dtype) in outline.dense.items()
+        for key, (shape, dtype) in summary.dense.items()
     }
-    return Part(name, first_rank, collections, dense)
+    return TowerPart(name, first_rank, collections, dense)
 
 
 def _world() -> dist.ProcessGroup:
-    """TorchRec spreads towers over all ranks, whichever group the model was sharded with."""
+    """Return the world group, which TorchRec spreads towers over even if given another."""
     world = dist.group.WORLD
     if world is None:
         raise TrackingError("the process group of the sharded towers has been destroyed")

@@ -1,8 +1,14 @@
-"""A model as rowdelta sees it: tables and dense state, under names that no wrapper changes."""
+"""``ModelView``: a model as tables and dense state. ``walk.view_of`` makes one.
+
+A *table* is an embedding matrix, of which a delta carries only the changed rows. *Dense state* is
+every other persistent tensor, which is sent whole. Both are named as in the ``state_dict`` of the
+plain float model, so a sharded, quantized or exported form of it has the same names. A table's
+*fqn* is that name without ``.weight``, such as ``sparse.ebc.embedding_bags.user``.
+"""
 
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
@@ -13,18 +19,17 @@ from torchrec.distributed.train_pipeline.postproc import PipelinedPostproc
 
 from rowdelta._compat import torch_nn, torchrec_modules
 from rowdelta.errors import ArgumentError, TrackingError
-from rowdelta.model import programs
+from rowdelta.model import program_index
 from rowdelta.model.adapters import training
 from rowdelta.model.adapters.collection import Collection
 from rowdelta.model.storage import caches
-from rowdelta.model.storage.caches import RowCache
 from rowdelta.model.storage.scratch import CHILD, UNFILLED
-from rowdelta.model.storage.tables import QuantizedShard, Shard, Table
+from rowdelta.model.storage.tables import Shard, Table
 from rowdelta.specs import AccessedFeatures, FeatureType, Pooling, Schema, TableSpec, join
 from rowdelta.types import dtype_name
 
 
-class Branch(NamedTuple):
+class ModuleChildren(NamedTuple):
     """A module, and the children that it had when the view was made."""
 
     path: str
@@ -32,7 +37,7 @@ class Branch(NamedTuple):
     children: Mapping[str, nn.Module | None]
 
 
-class Holder(NamedTuple):
+class ModuleShapes(NamedTuple):
     """A module, and the shapes that its own tensors had when the view was made."""
 
     path: str
@@ -50,55 +55,45 @@ class BagSettings(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class ModelView:
-    """The result of one walk over a model; ``view_of`` makes it. It never changes afterwards.
+    """A model's tables and dense state. Only the walk that makes a view may change its fields.
 
-    It holds no copy of any tensor, only ways to fetch them, so it follows ``to`` and
-    ``load_state_dict``. It does not follow a change of structure, which ``replaced``,
-    ``changed_tensor`` and ``repooled`` find.
-
-    Attributes:
-        root: The model, without its wrappers.
-        modules: Every module outside the tables, by path.
-        collections: The embedding modules, by path.
-        tables: Their tables, by fqn.
-        dense: A getter for every other persistent tensor, by name.
-        caveats: What a user should be warned of.
-        omissions: The caveats that name tables which an exported program has lost.
-        twins: In an exported program, the other modules that stand for one of ``modules``.
-        dropped_names: Second paths of collections, at which an exported program has no module.
-        senders: The rank that publishes a dense tensor, where that is not rank 0.
-        absent: The dense tensors that only other ranks hold. Their getters give stand-ins.
-        scattered: The tensors outside tables of which each rank holds a part.
-        bags: The tables that are an ``nn.EmbeddingBag``, by fqn.
-        extra_state: The modules that have ``get_extra_state`` and ``set_extra_state``, by path.
-        mislabelled: The fused collections that give their outputs the wrong keys.
+    A view holds getters rather than tensors, so it follows ``to`` and ``load_state_dict``. It does
+    not follow a change of structure: ``replaced`` and the methods after it detect one.
     """
 
-    root: nn.Module
-    modules: Mapping[str, nn.Module]
-    collections: Mapping[str, Collection]
-    tables: Mapping[str, Table]
-    dense: Mapping[str, Callable[[], Tensor]]
-    caveats: tuple[str, ...]
-    branches: tuple[Branch, ...]
-    holders: tuple[Holder, ...]
-    omissions: tuple[str, ...]
+    root: nn.Module  # the model, without wrappers such as DDP
+    # For an exported program (see ``program_index``): the duplicates of each module, and the second
+    # paths of collections, at which strict export has left no module.
     twins: Mapping[nn.Module, Sequence[nn.Module]]
     dropped_names: frozenset[str]
-    senders: Mapping[str, int]
-    absent: frozenset[str]
-    scattered: tuple[str, ...]
-    bags: Mapping[str, BagSettings]
-    extra_state: Mapping[str, nn.Module]
-    mislabelled: tuple[str, ...]
+
+    # The contents, each by path or name. ``modules`` leaves out the modules inside tables.
+    modules: dict[str, nn.Module] = field(default_factory=dict)
+    collections: dict[str, Collection] = field(default_factory=dict)
+    tables: dict[str, Table] = field(default_factory=dict)
+    dense: dict[str, Callable[[], Tensor]] = field(default_factory=dict)
+    extra_state: dict[str, nn.Module] = field(default_factory=dict)  # with get/set_extra_state
+
+    # For a sharded model: the copies of dense tensors on further devices, the rank that publishes
+    # a dense tensor if not rank 0, and the dense tensors that are only placeholders on this rank.
+    dense_copies: list[tuple[str, Callable[[], Tensor]]] = field(default_factory=list)
+    senders: dict[str, int] = field(default_factory=dict)
+    absent: set[str] = field(default_factory=set)
+
+    # Messages for the user. ``caveats`` has all of them, including the other two lists.
+    caveats: list[str] = field(default_factory=list)
+    omissions: list[str] = field(default_factory=list)  # tables that an export has lost
+    delta_errors: list[str] = field(default_factory=list)  # reasons why no delta can be made
+
+    # The structure at the time of the walk, kept in order to detect changes.
+    branches: list[ModuleChildren] = field(default_factory=list)
+    module_shapes: list[ModuleShapes] = field(default_factory=list)
+    bags: dict[str, BagSettings] = field(default_factory=dict)
 
     @functools.cached_property
     def group(self) -> dist.ProcessGroup | None:
-        """The process group that the tables are sharded over."""
-        for collection in self.collections.values():
-            if collection.sharding is not None:
-                return collection.sharding.group
-        return None
+        """The process group that the tables are sharded over, if they are sharded."""
+        return next((c.sharding.group for c in self.collections.values() if c.sharding), None)
 
     @property
     def num_ranks(self) -> int:
@@ -106,62 +101,41 @@ class ModelView:
 
     @functools.cached_property
     def schema(self) -> Schema:
-        """Worked out at first use, since a lazy module has no shapes until it has run."""
+        """The names and shapes of all state, as of first use: a lazy module has none at first."""
         for name, tensor in self.dense.items():
             if nn.parameter.is_lazy(tensor()):
                 raise TrackingError(f"{name!r} is lazy, and has no shape yet; run the model once")
+        id_maps = {fqn: table.spec.id_map for fqn, table in self.tables.items() if table.id_map}
         return Schema(
             tables={fqn: (table.spec.rows, table.spec.dim) for fqn, table in self.tables.items()},
             dense={name: tuple(tensor().shape) for name, tensor in self.dense.items()},
-            id_maps={fqn: self.num_ranks for fqn, table in self.tables.items() if table.id_map},
+            id_maps=dict.fromkeys(id_maps, self.num_ranks),
             pooling=dict(self._pooling()),
-            id_map_kinds={
-                fqn: t.spec.id_map.kind
-                for fqn, t in self.tables.items()
-                if t.id_map and t.spec.id_map
-            },
+            id_map_kinds={fqn: spec.kind for fqn, spec in id_maps.items() if spec},
             extra_state=tuple(self.extra_state),
         )
-
-    def _pooling(self) -> Iterator[tuple[str, Pooling]]:
-        for path, collection in self.collections.items():
-            spec = collection.spec
-            is_weighted = spec.feature_type == FeatureType.WEIGHTED_ID_LIST
-            for table in spec.tables:
-                if table.pooling != "none":
-                    fqn, weighted = join(path, table.key), is_weighted if spec.keyed else None
-                    yield fqn, Pooling(table.pooling, weighted, self._padding_of(fqn))
-
-    def _padding_of(self, fqn: str) -> int | None:
-        """As ``Pooling.padding_idx``."""
-        if fqn not in self.bags:
-            return None
-        index = self.bags[fqn].padding_idx
-        return -1 if index is None else index % self.tables[fqn].spec.rows
 
     def read_extra_state(self) -> dict[str, Any]:
         return {path: module.get_extra_state() for path, module in self.extra_state.items()}
 
     def dense_sent_by(self, rank: int) -> dict[str, Callable[[], Tensor]]:
-        """Each tensor is published by the first rank that holds it."""
+        """Return the dense tensors that ``rank`` publishes: those that no lower rank holds."""
         return {name: get for name, get in self.dense.items() if self.senders.get(name, 0) == rank}
 
     def check_shippable(self) -> None:
-        """Raise unless a delta can hold all that a replica needs in order to answer alike."""
-        if self.scattered:
-            raise TrackingError(scattered_message(self.scattered[0]))
-        if self.mislabelled:
-            raise TrackingError(mislabelled_message(self.mislabelled[0]))
+        """Raise TrackingError if no delta could make a replica answer as this model does."""
+        if self.delta_errors:
+            raise TrackingError(self.delta_errors[0])
 
     def unfilled_program(self) -> str | None:
-        """The path of a program without weights, if its memory could pass for some by now."""
+        """Return the path of a program whose weights are allocated but not yet filled, if any."""
         for path, module in self.modules.items():
             if UNFILLED in vars(module) and vars(module)[UNFILLED].has_memory:
                 return path
         return None
 
     def declared_features(self) -> dict[str, list[AccessedFeatures]]:
-        """What modules report through ``get_accessed_features()``, and exported ones did."""
+        """Return each module's ``get_accessed_features()``, or what it gave before its export."""
         declared: dict[str, list[AccessedFeatures]] = {}
         for path, collection in self.collections.items():
             if collection.description is not None:
@@ -173,32 +147,31 @@ class ModelView:
         return declared
 
     def replaced(self) -> str | None:
-        """The path of a module or table that has been swapped, added or resized since the walk."""
+        """Return the path of a module or table that was swapped, added or resized, if any."""
         return _first_replaced(self.branches, self.tables.values())
 
     def replaced_around(self, fqn: str) -> str | None:
-        """``replaced``, for only one table and the modules that it lies in."""
-        branches = [self._branch_at[path] for path in paths_to(fqn) if path in self._branch_at]
-        return _first_replaced(branches, [self.tables[fqn]])
+        """Do as ``replaced`` does, for only one table and the modules that contain it."""
+        parents = [self._children_at[path] for path in paths_to(fqn) if path in self._children_at]
+        return _first_replaced(parents, [self.tables[fqn]])
 
     def changed_tensor(self) -> str | None:
-        """The name of a tensor that has appeared, gone or changed shape since the walk."""
-        for path, module, before in self.holders:
+        """Return the name of a tensor that has appeared, gone or changed shape, if any."""
+        for path, module, before in self.module_shapes:
             now = own_shapes(module)
             if now != before:
-                changed = before.items() ^ now.items()
-                return join(path, min(name for name, _ in changed))
+                return join(path, min(name for name, _ in before.items() ^ now.items()))
         return None
 
     def repooled(self) -> str | None:
-        """The fqn of a table whose ``mode`` or ``padding_idx`` has changed since the walk."""
+        """Return the fqn of a table whose ``mode`` or ``padding_idx`` has changed, if any."""
         for fqn, (module, mode, padding_idx) in self.bags.items():
             if (module.mode, module.padding_idx) != (mode, padding_idx):
                 return fqn
         return None
 
     def with_tables(self, fqns: Iterable[str]) -> "ModelView":
-        """Another view, in which the dense matrix ``<fqn>.weight`` is a table for each fqn."""
+        """Return a view in which the dense matrix ``<fqn>.weight`` is a table, for each fqn."""
         tables, dense = dict(self.tables), dict(self.dense)
         for fqn in fqns:
             weight = dense.pop(join(fqn, "weight"))
@@ -207,24 +180,53 @@ class ModelView:
             tables[fqn] = Table(fqn, spec, (Shard(weight, rows, dim),))
         return replace(self, tables=tables, dense=dense)
 
+    def with_unpruned_sizes(self, trainer: Schema) -> "ModelView":
+        """Return a view whose pruned tables have their full size, where the trainer's still do.
+
+        Quantizing under ``set_pruning_data`` keeps only a table's first rows. With its full size,
+        the table counts as partly held here, and so takes only its own rows of a delta.
+        """
+        unpruned = {}
+        for fqn, table in self.tables.items():
+            rows = table.spec.unpruned_rows
+            if rows is not None and trainer.tables.get(fqn) == (rows, table.spec.dim):
+                unpruned[fqn] = replace(table, spec=replace(table.spec, rows=rows))
+        return replace(self, tables=self.tables | unpruned) if unpruned else self
+
     def flush_caches(self) -> None:
         """Write cached rows back to their tables. Call it before reading or writing rows."""
         caches.flush(self._caches)
 
     def drop_caches(self) -> None:
-        """Forget whatever was copied or derived from the state. Call it after writing to that."""
+        """Discard or refresh whatever modules have copied from the state. Call it after a write."""
         for cache in self._caches:
             cache.drop()
-        programs.retie(self.twins)
+        program_index.retie(self.twins)
         for refresh in self._refreshers:
             refresh()
 
-    @functools.cached_property
-    def _branch_at(self) -> dict[str, Branch]:
-        return {branch.path: branch for branch in self.branches}
+    def _pooling(self) -> Iterator[tuple[str, Pooling]]:
+        for path, collection in self.collections.items():
+            spec = collection.spec
+            is_weighted = spec.feature_type == FeatureType.WEIGHTED_ID_LIST if spec.keyed else None
+            for table in spec.tables:
+                if table.pooling != "none":
+                    fqn = join(path, table.key)
+                    yield fqn, Pooling(table.pooling, is_weighted, self._padding_idx(fqn))
+
+    def _padding_idx(self, fqn: str) -> int | None:
+        """Return the row that the table's bags leave out: -1 for none, or None if unknown."""
+        if fqn not in self.bags:
+            return None
+        index = self.bags[fqn].padding_idx
+        return -1 if index is None else index % self.tables[fqn].spec.rows
 
     @functools.cached_property
-    def _caches(self) -> list[RowCache]:
+    def _children_at(self) -> dict[str, ModuleChildren]:
+        return {entry.path: entry for entry in self.branches}
+
+    @functools.cached_property
+    def _caches(self) -> list[caches.RowCache]:
         return [cache for collection in self.collections.values() for cache in collection.caches]
 
     @functools.cached_property
@@ -234,12 +236,12 @@ class ModelView:
             if torchrec_modules.is_jagged_pool(module):
                 refreshers.append(functools.partial(torchrec_modules.refresh_jagged_pool, module))
             elif isinstance(module, training.FusedCollection):
-                refreshers.append(functools.partial(training.show_kernel_rows, module))
+                refreshers.append(functools.partial(training.retie_parameters, module))
         return refreshers
 
 
 def unwrap(module: nn.Module) -> nn.Module:
-    """The module inside any number of wrappers that leave ``state_dict`` keys as they are."""
+    """Return the module inside any wrappers, such as DDP, that add nothing to rowdelta's names."""
     if isinstance(module, DistributedModelParallel | DistributedDataParallel):
         return unwrap(module.module)
     if isinstance(module, PipelinedPostproc):  # a train pipeline wraps modules as it starts
@@ -249,29 +251,13 @@ def unwrap(module: nn.Module) -> nn.Module:
 
 
 def paths_to(name: str) -> list[str]:
-    """``["", "a", "a.b"]`` for ``a.b``."""
+    """Return the paths from the root down to ``name``: ``["", "a", "a.b"]`` for ``a.b``."""
     parts = name.split(".")
     return [".".join(parts[:end]) for end in range(len(parts) + 1)]
 
 
-def scattered_message(name: str) -> str:
-    return (
-        f"{name!r} is split over ranks, and is no table that rowdelta knows, so ids can be read "
-        "but no delta can hold it. Leave its module unsharded, keep its rows in an "
-        "EmbeddingCollection, or track only the module that holds the tables."
-    )
-
-
-def mislabelled_message(path: str) -> str:
-    return (
-        f"{path or 'the model'!r} gives its outputs the wrong keys, so a plain collection with the "
-        "same rows would answer differently, and no delta is made of it. List its tables so that "
-        "those with the same pooling and data_type stand together."
-    )
-
-
 def own_state(module: nn.Module) -> dict[str, Tensor | None]:
-    """The module's own parameters and persistent buffers."""
+    """Return the module's parameters and persistent buffers, without those of its children."""
     transient = torch_nn.transient_buffers(module)
     tensors = torch_nn.tensors(module)
     if not transient:
@@ -280,7 +266,7 @@ def own_state(module: nn.Module) -> dict[str, Tensor | None]:
 
 
 def own_shapes(module: nn.Module) -> dict[str, tuple[int, ...] | None]:
-    """Of ``own_state``. A lazy tensor has none yet."""
+    """Return the shape of each tensor in ``own_state``, with None for a lazy one."""
     return {
         name: None if nn.parameter.is_lazy(tensor) else tuple(tensor.shape)
         for name, tensor in own_state(module).items()
@@ -288,8 +274,8 @@ def own_shapes(module: nn.Module) -> dict[str, tuple[int, ...] | None]:
     }
 
 
-def _first_replaced(branches: Iterable[Branch], tables: Iterable[Table]) -> str | None:
-    for path, module, before in branches:
+def _first_replaced(parents: Iterable[ModuleChildren], tables: Iterable[Table]) -> str | None:
+    for path, module, before in parents:
         now = torch_nn.children(module)
         if now == before:
             continue
@@ -298,19 +284,14 @@ def _first_replaced(branches: Iterable[Branch], tables: Iterable[Table]) -> str 
             if old is not new and _changes_state(old, new):
                 return join(path, name)
     for table in tables:
-        if any(map(_is_resized, table.shards)):
-            return table.fqn
+        for shard in table.shards:
+            if shard.is_resized():
+                return table.fqn
     return None
 
 
-def _is_resized(shard: Shard) -> bool:
-    if isinstance(shard, QuantizedShard):  # its columns are bytes
-        return len(shard.weight()) != shard.rows
-    return shard.weight().shape != (shard.rows, shard.cols)
-
-
 def _changes_state(before: nn.Module | None, now: nn.Module | None) -> bool:
-    """Whether putting one child in place of the other gives the model other tensors."""
+    """Return whether putting one child in place of the other gives the model other tensors."""
     present = [unwrap(module) for module in (before, now) if module is not None]
     if len(present) == 2 and present[0] is present[1]:
         return False
@@ -318,12 +299,9 @@ def _changes_state(before: nn.Module | None, now: nn.Module | None) -> bool:
 
 
 def _as_features(reported: object, path: str) -> list[AccessedFeatures]:
-    if isinstance(reported, AccessedFeatures):
-        return [reported]
-    if isinstance(reported, list | tuple):
-        features = list(reported)
-        if all(isinstance(entry, AccessedFeatures) for entry in features):
-            return features
+    entries = [reported] if isinstance(reported, AccessedFeatures) else reported
+    if isinstance(entries, list | tuple) and all(isinstance(e, AccessedFeatures) for e in entries):
+        return list(entries)
     raise ArgumentError(
         f"get_accessed_features() of {path or 'the model'!r} must return a list "
         f"of rowdelta.AccessedFeatures, not {reported!r}"

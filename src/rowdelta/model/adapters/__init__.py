@@ -1,4 +1,4 @@
-"""One adapter for each kind of embedding module: what its tables are, and where its ids pass."""
+"""Adapters, which describe each kind of embedding module as a ``Collection``."""
 
 import torch
 from fbgemm_gpu.split_table_batched_embeddings_ops_training import (
@@ -18,10 +18,10 @@ from rowdelta.model.adapters.collection import Collection
 from rowdelta.model.adapters.configs import FloatCollection
 
 
-def adapt(module: nn.Module, configured: eager.Configured) -> Collection | None:
-    """The module's tables, or None if its children should be looked at instead.
+def adapt(module: nn.Module, configured: eager.ConfiguredTables) -> Collection | None:
+    """Describe the module as a collection, or return None if no adapter recognises it.
 
-    ``configured`` comes from the collection that the module is a table of, if there is one.
+    ``configured`` has the tables of the TorchRec collection around the module, if there is one.
     """
     if isinstance(module, nn.Embedding | nn.EmbeddingBag):
         return eager.plain_table(module, configured)
@@ -32,12 +32,12 @@ def adapt(module: nn.Module, configured: eager.Configured) -> Collection | None:
     if isinstance(module, ShardedEmbeddingBagCollection | ShardedEmbeddingCollection):
         return training.sharded_collection(module)
     if isinstance(module, SplitTableBatchedEmbeddingBagsCodegen):
-        return training.bare_kernel(module)
+        return training.standalone_kernel(module)
     return quantized.adapt(module)
 
 
 def is_unsupported_embedding(module: nn.Module) -> bool:
-    """Whether a module that no adapter took looks like it holds embedding tables itself."""
+    """Return whether a module that no adapter recognised seems to hold embedding tables itself."""
     if isinstance(module, FloatCollection):
         return False
     kinds = (

@@ -1,4 +1,4 @@
-"""What an adapter makes of an embedding module."""
+"""``Collection`` and ``LookupSite``: what an adapter says about an embedding module."""
 
 import enum
 import functools
@@ -10,12 +10,12 @@ from torch import Tensor, nn
 
 from rowdelta.errors import TrackingError
 from rowdelta.model.storage.caches import RowCache
-from rowdelta.model.storage.tables import Loader, Shard, Table
+from rowdelta.model.storage.tables import Shard, StateDictLoader, Table
 from rowdelta.specs import CollectionSpec, TableSpec
 
 
 class SiteKind(enum.Enum):
-    """How ids reach a site."""
+    """How ids reach a lookup site."""
 
     COLLECTION = enum.auto()  # forward(KeyedJaggedTensor)
     EMBEDDING = enum.auto()  # forward(input)
@@ -24,7 +24,7 @@ class SiteKind(enum.Enum):
     INFERENCE_KERNEL = enum.auto()  # the same, of its quantized kernel
     REMAPPING_COLLECTION = enum.auto()  # forward takes raw ids, and returns their rows as well
     INPUT_DIST = enum.auto()  # input_dist(context, KeyedJaggedTensor), before ids go to shards
-    GRAPH = enum.auto()  # the module is bare, and an exported graph looks its tables up
+    GRAPH = enum.auto()  # an exported graph does the lookups; the module only holds tensors
 
     @property
     def method(self) -> str:
@@ -34,7 +34,12 @@ class SiteKind(enum.Enum):
 
 @dataclass(frozen=True)
 class LookupSite:
-    """A module that ids pass through. ``shards[i]`` is what it holds of ``spec.tables[i]``."""
+    """A module whose input is the ids to look up, and so the place where tracking captures them.
+
+    An unsharded ``EmbeddingBagCollection`` or ``nn.Embedding`` is its own site. A collection that
+    is fused, or sharded for training, has a site for each FBGEMM kernel in it. ``shards[i]`` is
+    what the site holds of ``spec.tables[i]``.
+    """
 
     module: nn.Module
     kind: SiteKind
@@ -53,16 +58,16 @@ class Sharding:
 
 @dataclass(frozen=True)
 class Collection:
-    """A module's tables, and the sites where they are looked up.
+    """An embedding module of any kind: its tables, and the sites where they are looked up.
 
     Attributes:
-        table_state: The module's children and tensors that make up its tables. The rest is dense
-            state. None if there is no rest.
-        description: For a bare module of an exported program, its spec as the graph has it.
-        sees_rows: False if the sites get raw ids, and no module gets to see the rows.
-        grids: If the one site stands before several shards of a table, then all of them, by the
-            table's key. The site itself lists the first.
-        dense: Dense state that a walk would not find, by name: a getter for each of its copies.
+        table_state: The names of the module's children and tensors that make up its tables. The
+            rest is dense state. None if the walk should not look inside the module.
+        description: For a module of an exported program, the spec in its capture op.
+        sees_rows: False if the site gets raw ids and does not return the rows that they map to.
+        shard_grids: For a sharded quantized collection, all shards of each table, by the table's
+            key. Its one site lists only the first.
+        dense: Dense state that the walk would not find, by name: a getter for each device's copy.
     """
 
     spec: CollectionSpec
@@ -72,19 +77,19 @@ class Collection:
     sharding: Sharding | None = None
     description: CollectionSpec | None = None
     sees_rows: bool = True
-    grids: Mapping[str, tuple[Shard, ...]] = field(default_factory=dict)
+    shard_grids: Mapping[str, tuple[Shard, ...]] = field(default_factory=dict)
     dense: Mapping[str, Sequence[Callable[[], Tensor]]] = field(default_factory=dict)
 
     @functools.cached_property
     def is_quantized(self) -> bool:
-        return bool(self.grids) or any(table.packed for table in self.spec.tables)
+        return bool(self.shard_grids) or any(table.packed for table in self.spec.tables)
 
     @property
     def runs_training_kernels(self) -> bool:
         return self.sharding is not None or (bool(self.caches) and not self.is_quantized)
 
     def table(self, module: nn.Module, fqn: str, spec: TableSpec) -> Table:
-        """One of the tables. ``module`` is the collection's own."""
+        """Make the ``Table`` for one of the collection's specs. ``module`` is the collection's."""
         table = Table(fqn, spec, self._local_shards(fqn, spec), self._loader(module, spec))
         if self.sharding is None:
             return table
@@ -95,9 +100,9 @@ class Collection:
         )
 
     def _local_shards(self, fqn: str, spec: TableSpec) -> tuple[Shard, ...]:
-        """What this process holds of a table, from its first column to its last."""
-        if self.grids:
-            return self.grids[spec.key]
+        """Return this process's shards of a table, from its first column to its last."""
+        if self.shard_grids:
+            return self.shard_grids[spec.key]
         shards = self._shards_by_key.get(spec.key, [])
         if len({(shard.row_offset, shard.rows) for shard in shards}) > 1:
             raise TrackingError(f"table {fqn!r} has several row ranges on one rank")
@@ -112,11 +117,11 @@ class Collection:
                     by_key.setdefault(local.key, []).append(shard)
         return by_key
 
-    def _loader(self, module: nn.Module, spec: TableSpec) -> Loader | None:
+    def _loader(self, module: nn.Module, spec: TableSpec) -> StateDictLoader | None:
         if self.sharding is not None:
-            return Loader(module, spec.tensor_name)
+            return StateDictLoader(module, spec.tensor_name)
         if self.runs_training_kernels:
-            return Loader(module, key=None)
-        if spec.packed is None and not self.grids:
-            return Loader(module.get_submodule(spec.key), "weight")
+            return StateDictLoader(module, key=None)
+        if spec.packed is None and not self.shard_grids:
+            return StateDictLoader(module.get_submodule(spec.key), "weight")
         return None

@@ -1,4 +1,4 @@
-"""The table configs of a TorchRec collection, be it pooled or not, float, quantized or sharded."""
+"""Reads the table configs of any TorchRec collection: pooled or not, quantized or sharded."""
 
 from collections.abc import Sequence
 from typing import TypeAlias
@@ -23,7 +23,7 @@ _SHARDED_BAGS = ShardedEmbeddingBagCollection | ShardedQuantEmbeddingBagCollecti
 
 
 def dtype_of(data_type: str) -> str:
-    """A table's dtype, from the name of TorchRec's ``DataType`` or of FBGEMM's ``SparseType``."""
+    """Return the dtype for a name in TorchRec's ``DataType`` or FBGEMM's ``SparseType``."""
     return _DTYPES.get(data_type, data_type.lower())
 
 
@@ -32,7 +32,7 @@ def is_pooled(collection: nn.Module) -> bool:
 
 
 def container_name(collection: nn.Module) -> str:
-    """The name of the child that holds the tables."""
+    """Return the name of the collection's child that holds the tables."""
     return "embedding_bags" if is_pooled(collection) else "embeddings"
 
 
@@ -47,7 +47,7 @@ def table_configs(
 def describe(
     collection: nn.Module, configs: Sequence[BaseEmbeddingConfig], prefix: str = ""
 ) -> CollectionSpec:
-    """The collection as its configs describe it. ``prefix`` goes before each table's key."""
+    """Make a collection's spec from these configs. ``prefix`` goes before each table's key."""
     tables = tuple(
         TableSpec(
             name=config.name,
@@ -74,7 +74,7 @@ def _feature_type(collection: nn.Module) -> FeatureType:
 
 
 def altered_table(collection: FloatCollection) -> str | None:
-    """The name of a table that would compute something else if built anew from its config."""
+    """Return the name of a table that would compute something else if rebuilt from its config."""
     tables = getattr(collection, container_name(collection))
     for config in table_configs(collection):
         table = tables[config.name]

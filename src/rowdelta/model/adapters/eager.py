@@ -1,4 +1,4 @@
-"""Float tables that are ordinary parameters: TorchRec's collections, and torch's own modules."""
+"""Adapts float tables that are ordinary parameters: TorchRec's collections and torch's modules."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -15,12 +15,15 @@ from rowdelta.specs import CollectionSpec, FeatureType, TableSpec, qualname
 from rowdelta.types import dtype_name
 
 PlainTable = nn.Embedding | nn.EmbeddingBag
-# What a collection's configs say of the modules of its tables.
-Configured = Mapping[nn.Module, tuple[TableSpec, FeatureType]]
+# The module of each table of a TorchRec collection, and what the collection's config says of it.
+ConfiguredTables = Mapping[nn.Module, tuple[TableSpec, FeatureType]]
 
 
 def collection(module: FloatCollection) -> Collection | None:
-    """None if the module may transform its ids or rows. Its tables are then taken one by one."""
+    """Adapt a collection, or return None if it may transform its ids or rows.
+
+    The walk then goes on into the collection, and adapts each table as a ``plain_table``.
+    """
     if not _keeps_forward(module, EmbeddingBagCollection, EmbeddingCollection):
         return None
     container = configs.container_name(module)
@@ -36,8 +39,8 @@ def collection(module: FloatCollection) -> Collection | None:
     return Collection(spec, (LookupSite(module, SiteKind.COLLECTION, spec, shards),), (container,))
 
 
-def configured_tables(module: FloatCollection) -> Configured:
-    """For a collection whose tables are taken one by one."""
+def configured_tables(module: FloatCollection) -> ConfiguredTables:
+    """Return the configs of a collection whose tables are adapted one by one."""
     spec = configs.describe(module, configs.table_configs(module))
     return {
         module.get_submodule(table.key): (replace(table, key=""), spec.feature_type)
@@ -45,8 +48,8 @@ def configured_tables(module: FloatCollection) -> Configured:
     }
 
 
-def plain_table(module: PlainTable, configured: Configured) -> Collection | None:
-    """The table has no name or features yet, unless it is among the ``configured`` ones."""
+def plain_table(module: PlainTable, configured: ConfiguredTables) -> Collection | None:
+    """Adapt one of torch's modules. Unless it is ``configured``, the walk names its table later."""
     if not _keeps_forward(module, nn.Embedding, nn.EmbeddingBag):
         return None
     if "weight" not in torch_nn.parameters(module):  # it is computed, as by a parametrization
@@ -70,7 +73,7 @@ def whole_shard(module: nn.Module, table: TableSpec) -> Shard:
 
 
 def _as_built(spec: TableSpec, table: PlainTable) -> TableSpec:
-    """A table may have been cast, resized or repooled since it was built from its config."""
+    """Update a spec from its module, which may have been cast, resized or given another mode."""
     rows, dim = table.weight.shape
     pooling = table.mode if isinstance(table, nn.EmbeddingBag) else "none"
     return replace(spec, rows=rows, dim=dim, dtype=dtype_name(table.weight), pooling=pooling)

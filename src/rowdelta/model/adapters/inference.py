@@ -1,4 +1,4 @@
-"""FBGEMM's inference kernel: on its own, or as a part of a quantized collection."""
+"""Adapts FBGEMM's inference kernel, on its own or as part of a quantized collection."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -42,21 +42,20 @@ class StoredTable(NamedTuple):
 
 
 class _ReadOnlyCache(RowCache):
-    """An inference kernel never changes a cached row, so it has nothing to write back."""
+    """The cache of an inference kernel, which changes no row and so has nothing to write back."""
 
     def flush(self) -> None:
-        """Does nothing."""
+        pass
 
     def drop(self) -> None:
-        """Forget the cached rows. Call it after writing rows."""
         self._kernel.reset_cache_states()
 
 
 def is_plain_kernel(module: nn.Module) -> bool:
-    """Whether it is an inference kernel that looks rows up in its own buffers, as given.
+    """Return whether the module is an inference kernel whose rows rowdelta can track and write.
 
-    Under an ``index_remapping``, ids are not rows. Only rows that begin with an fp16 scale and bias
-    can be written.
+    The kernel must keep rows in its own buffers, use ids as rows (no ``index_remapping``), and
+    begin each row with an fp16 scale and bias.
     """
     forwards = (InferenceKernel.forward, IntNBitTableBatchedEmbeddingBagsCodegenWithLength.forward)
     if type(module).forward not in forwards:
@@ -67,8 +66,8 @@ def is_plain_kernel(module: nn.Module) -> bool:
     return kernel.scale_bias_size_in_bytes == packing.SCALE_BIAS_BYTES
 
 
-def bare_kernel(kernel: InferenceKernel) -> Collection:
-    """Its tables are named as those of a training kernel are, so that it can follow one."""
+def standalone_kernel(kernel: InferenceKernel) -> Collection:
+    """Adapt a kernel. Its tables are named like a training kernel's, whose deltas it can take."""
     pooling = PoolingMode(kernel.pooling_mode).name.lower()
     stored = stored_tables(kernel, number=0)
     tables = []
@@ -79,14 +78,13 @@ def bare_kernel(kernel: InferenceKernel) -> Collection:
         tables.append(replace(table, packed=stored[index].packed))
     feature_type = FeatureType.SEQUENCE if pooling == "none" else FeatureType.ID_LIST
     spec = CollectionSpec(qualname(type(kernel)), feature_type, tuple(tables))
-    site = LookupSite(
-        kernel, SiteKind.INFERENCE_KERNEL, spec, tuple(table.shard for table in stored)
-    )
+    shards = tuple(table.shard for table in stored)
+    site = LookupSite(kernel, SiteKind.INFERENCE_KERNEL, spec, shards)
     return Collection(spec, (site,), table_state=None, caches=caches_of([kernel]))
 
 
 def stored_tables(kernel: InferenceKernel, number: int) -> list[StoredTable]:
-    """The tables of a collection's n-th kernel, whether or not it has allocated them yet."""
+    """Return the tables of a collection's n-th kernel, even if it has not allocated them yet."""
     buffers, tables = buffer_names(kernel), []
     for index, (_, rows, dim, weight_type, _) in enumerate(kernel.embedding_specs):
         row_bytes = rounded_row_size_in_bytes(dim, weight_type, kernel.row_alignment)
@@ -99,23 +97,23 @@ def stored_tables(kernel: InferenceKernel, number: int) -> list[StoredTable]:
 
 
 def packed_rows(buffer: Callable[[], Tensor], rows: int, packed: PackedSpec) -> Tensor:
-    """A table's matrix of bytes, as a view of its kernel's flat buffer."""
+    """Return a table's matrix of bytes, as a view of its kernel's flat buffer."""
     end = packed.offset + rows * packed.row_bytes
     return buffer()[packed.offset : end].view(rows, packed.row_bytes)
 
 
 def buffer_names(kernel: InferenceKernel) -> list[str]:
-    """For each table, the kernel's attribute that holds it."""
+    """Return, for each table, the name of the kernel's buffer that holds it."""
     return [_BUFFERS[EmbeddingLocation(place)] for place in kernel.weights_physical_placements]
 
 
 def exported_buffer_name(number: int) -> str:
-    """What an exported program calls the byte buffer of a collection's n-th kernel."""
+    """Return an exported program's name for the byte buffer of a collection's n-th kernel."""
     return f"_packed_{number}"
 
 
 def caches_of(kernels: Sequence[InferenceKernel]) -> tuple[RowCache, ...]:
-    """Of those kernels that keep rows of host memory on the GPU."""
+    """Return the caches of those kernels that cache rows of host memory on the GPU."""
     return tuple(_ReadOnlyCache(kernel) for kernel in kernels if kernel.lxu_cache_weights.numel())
 
 
@@ -123,7 +121,7 @@ def _live_rows(kernel: InferenceKernel, index: int, buffer: str, packed: PackedS
     rows = kernel.embedding_specs[index][1]
     if kernel.weight_initialized:
         return packed_rows(functools.partial(getattr, kernel, buffer), rows, packed)
-    # Any byte can tell the shape and device. It must be the table's own, or tables would seem tied.
+    # Expand one byte, for the shape and device. Each table has its own, or they would seem tied.
     return kernel.weights_tys[index].expand(rows, packed.row_bytes)
 
 
@@ -134,7 +132,7 @@ def _allocate(kernel: InferenceKernel) -> None:
 
 
 def _table_names(kernel: InferenceKernel) -> list[str]:
-    """A kernel does not need its names to differ. If they do not, all tables go by number."""
+    """Return the tables' names. A kernel allows duplicates; then all tables go by number."""
     numbered = [f"table_{index}" for index in range(len(kernel.embedding_specs))]
     names = [spec[0] or name for spec, name in zip(kernel.embedding_specs, numbered, strict=True)]
     return names if len(set(names)) == len(names) else numbered

@@ -1,6 +1,5 @@
-"""TorchRec's quantized collections, sharded or not, whose rows lie in inference kernels."""
+"""Adapts TorchRec's quantized collections, sharded or not, whose rows lie in inference kernels."""
 
-import functools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TypeAlias
@@ -17,8 +16,8 @@ from rowdelta._compat import torchrec_modules
 from rowdelta.errors import TrackingError
 from rowdelta.model.adapters import configs, inference
 from rowdelta.model.adapters.collection import Collection, LookupSite, SiteKind
-from rowdelta.model.storage.tables import QuantizedShard, Shard, attribute
-from rowdelta.specs import PackedSpec, TableSpec, join
+from rowdelta.model.storage.tables import Shard, attribute
+from rowdelta.specs import TableSpec, join
 
 QuantizedCollection: TypeAlias = quant.EmbeddingBagCollection | quant.EmbeddingCollection
 ShardedCollection: TypeAlias = ShardedQuantEmbeddingBagCollection | ShardedQuantEmbeddingCollection
@@ -30,11 +29,10 @@ _RETURN_THEIR_ROWS = (
 
 
 def adapt(module: nn.Module) -> Collection | None:
-    """The module's tables, if it is of a quantized kind. Key-value kernels have no such rows."""
-    if type(module).forward is inference.InferenceKernel.forward and inference.is_plain_kernel(
-        module
-    ):
-        return inference.bare_kernel(module)
+    """Adapt a quantized module, or return None for any other, or for a key-value kernel."""
+    is_kernel = type(module).forward is inference.InferenceKernel.forward
+    if is_kernel and inference.is_plain_kernel(module):
+        return inference.standalone_kernel(module)
     if isinstance(module, QuantizedCollection):
         kernels = [kernel for kernel, _ in torchrec_modules.quantized_kernels(module)]
         if all(map(inference.is_plain_kernel, kernels)):
@@ -47,7 +45,7 @@ def adapt(module: nn.Module) -> Collection | None:
 
 
 def collection(module: QuantizedCollection) -> Collection:
-    """Its tables keep the fqns that they had in the float model, inside whichever wrapper."""
+    """Adapt an unsharded collection. Its tables keep the fqns that they had in the float model."""
     kind, prefix, renamed, sees_rows = SiteKind.COLLECTION, "", {}, True
     if isinstance(module, quant.FeatureProcessedEmbeddingBagCollection):
         prefix = torchrec_modules.FP_TABLES
@@ -58,8 +56,8 @@ def collection(module: QuantizedCollection) -> Collection:
 
     kernels = torchrec_modules.quantized_kernels(module)
     tables, shards = [], []
-    for number, (kernel, its_configs) in enumerate(kernels):
-        configured = configs.describe(module, its_configs, prefix).tables
+    for number, (kernel, kernel_configs) in enumerate(kernels):
+        configured = configs.describe(module, kernel_configs, prefix).tables
         stored = inference.stored_tables(kernel, number)
         for table, (shard, packed) in zip(configured, stored, strict=True):
             tables.append(replace(_with_rows(table, shard.rows), packed=packed))
@@ -72,9 +70,10 @@ def collection(module: QuantizedCollection) -> Collection:
 
 
 def sharded_collection(module: ShardedCollection) -> Collection:
-    """One process holds every shard, so the module gets the ids of whole tables, and is the site.
+    """Adapt a sharded collection, all of whose shards are in this process.
 
-    Below it, ids are local to a row shard, and are repeated for each column shard.
+    The module itself is the site, since it gets global ids. Its kernels get ids that are local to
+    a row shard, and repeated for each column shard.
     """
     prefix, dense = "", {}
     if isinstance(module, ShardedQuantFeatureProcessedEmbeddingBagCollection):
@@ -92,13 +91,9 @@ def sharded_collection(module: ShardedCollection) -> Collection:
     spec = replace(spec, tables=tuple(tables))
     site = LookupSite(module, SiteKind.INPUT_DIST, spec, tuple(grid[0] for grid in grids.values()))
     caches = inference.caches_of(list(module.tbes_configs()))
-    return Collection(spec, (site,), table_state=None, caches=caches, grids=grids, dense=dense)
-
-
-def packed_shard(buffer: Callable[[], Tensor], table: TableSpec, packed: PackedSpec) -> Shard:
-    """A whole table that lies in ``buffer``."""
-    weight = functools.partial(inference.packed_rows, buffer, table.rows, packed)
-    return QuantizedShard(weight, table.rows, table.dim)
+    return Collection(
+        spec, (site,), table_state=None, caches=caches, shard_grids=grids, dense=dense
+    )
 
 
 def _with_rows(configured: TableSpec, rows: int) -> TableSpec:
@@ -120,7 +115,7 @@ def _shards_by_name(module: ShardedCollection) -> dict[str, list[Shard]]:
 
 
 def _check_grid(table: TableSpec, grid: Sequence[Shard]) -> None:
-    """TorchRec plans from the ``state_dict``, where a row may include scale, bias and padding."""
+    """Raise unless the shards tile the table. TorchRec may count scale and padding as columns."""
     width = max(shard.col_offset + shard.cols for shard in grid)
     cells = sum(shard.rows * shard.cols for shard in grid)
     if width != table.dim or cells != table.rows * table.dim:
@@ -134,7 +129,7 @@ def _check_grid(table: TableSpec, grid: Sequence[Shard]) -> None:
 def _processor_state(
     module: ShardedQuantFeatureProcessedEmbeddingBagCollection,
 ) -> dict[str, list[Callable[[], Tensor]]]:
-    """The tensors of the feature processor, of which each device has a copy."""
+    """Return getters of the feature processor's tensors, of which each device has a copy."""
     copies = list(module.feature_processors_per_rank)
     return {
         join(torchrec_modules.FP_PROCESSORS, name): [attribute(copy, name) for copy in copies]

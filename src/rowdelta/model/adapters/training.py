@@ -1,4 +1,4 @@
-"""FBGEMM's training kernels: on their own, in a fused collection, or in a sharded one."""
+"""Adapts FBGEMM's training kernels: on their own, in a fused collection, or in a sharded one."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -35,7 +35,7 @@ _STATELESS = ("SGD", "EXACT_SGD")
 _OUTSIDE_BACKWARD = ("NONE", "ENSEMBLE_ROWWISE_ADAGRAD", "EMAINPLACE_ROWWISE_ADAGRAD")
 
 
-def bare_kernel(kernel: SplitTableBatchedEmbeddingBagsCodegen) -> Collection:
+def standalone_kernel(kernel: SplitTableBatchedEmbeddingBagsCodegen) -> Collection:
     weights = kernel.split_embedding_weights()
     names = kernel.table_names or [f"table_{index}" for index in range(len(weights))]
     pooling = kernel.pooling_mode.name.lower()
@@ -53,34 +53,34 @@ def bare_kernel(kernel: SplitTableBatchedEmbeddingBagsCodegen) -> Collection:
 
 
 def fused_collection(module: FusedCollection) -> Collection:
-    """Its tables have the fqns of a plain collection's. Their rows are those of the kernels."""
+    """Adapt a fused collection. Its tables have a plain one's fqns, but lie in its kernels."""
     sites, caches = [], []
-    for kernel, its_configs in torchrec_modules.fused_kernels(module):
-        spec = configs.describe(module, its_configs)
+    for kernel, kernel_configs in torchrec_modules.fused_kernels(module):
+        spec = configs.describe(module, kernel_configs)
         dtype = dtype_name(kernel.split_embedding_weights()[0])  # it ignores the configs' data_type
         spec = replace(spec, tables=tuple(replace(table, dtype=dtype) for table in spec.tables))
         caches.append(RowCache(kernel))
-        sites.append(_kernel_site(kernel, spec, [(0, 0)] * len(its_configs), caches[-1]))
+        sites.append(_kernel_site(kernel, spec, [(0, 0)] * len(kernel_configs), caches[-1]))
     by_name = {table.name: table for site in sites for table in site.spec.tables}
     tables = tuple(by_name[config.name] for config in configs.table_configs(module))
     spec = replace(configs.describe(module, []), tables=tables)
     return Collection(spec, tuple(sites), (configs.container_name(module),), tuple(caches))
 
 
-def show_kernel_rows(module: FusedCollection) -> None:
-    """Make its parameters views of the kernels' rows again. A deep copy's are tensors apart."""
+def retie_parameters(module: FusedCollection) -> None:
+    """Make the parameters views of the kernels' rows again, which a deep copy's are not."""
     tables = module.get_submodule(configs.container_name(module))
-    for kernel, its_configs in torchrec_modules.fused_kernels(module):
-        for config, rows in zip(its_configs, kernel.split_embedding_weights(), strict=True):
+    for kernel, kernel_configs in torchrec_modules.fused_kernels(module):
+        for config, rows in zip(kernel_configs, kernel.split_embedding_weights(), strict=True):
             weight = attribute(tables, f"{config.name}.weight")()
             if weight.device == rows.device and weight.data_ptr() != rows.data_ptr():
                 weight.data = rows
 
 
 def mislabels_outputs(module: FusedCollection) -> bool:
-    """TorchRec joins the pooled outputs kernel by kernel, but names them table by table."""
+    """Return whether outputs get wrong keys: TorchRec joins them by kernel, but names by table."""
     kernels = torchrec_modules.fused_kernels(module)
-    by_kernel = [config.name for _, its_configs in kernels for config in its_configs]
+    by_kernel = [config.name for _, kernel_configs in kernels for config in kernel_configs]
     listed = [config.name for config in configs.table_configs(module)]
     return configs.is_pooled(module) and by_kernel != listed
 
@@ -124,7 +124,7 @@ def _sharding(module: ShardedEmbeddingBagCollection | ShardedEmbeddingCollection
 def _kernel_site(
     kernel: Kernel, spec: CollectionSpec, offsets: Sequence[Sequence[int]], cache: RowCache | None
 ) -> LookupSite:
-    """``spec`` has the kernel's tables at their local sizes, and ``offsets`` their corners."""
+    """Make a kernel's site. ``spec`` has its shards' sizes, and ``offsets`` their (row, column)."""
     first = spec.tables[0].name
     kinds = (SplitTableBatchedEmbeddingBagsCodegen, DenseTableBatchedEmbeddingBagsCodegen)
     if not isinstance(kernel, kinds):
@@ -144,7 +144,7 @@ def _kernel_site(
 
 
 def _fused_optimizers(kernel: Kernel, spec: CollectionSpec) -> Sequence[FusedOptimizer | None]:
-    """One for each table."""
+    """Return the fused optimizer of each table, or None for each if the kernel has none."""
     count = len(spec.tables)
     if not isinstance(kernel, SplitTableBatchedEmbeddingBagsCodegen):
         return [None] * count
@@ -161,7 +161,7 @@ def _fused_optimizers(kernel: Kernel, spec: CollectionSpec) -> Sequence[FusedOpt
 
 
 class _TableViews:
-    """FBGEMM makes the views of all its tables at once, so they are kept until the kernel moves."""
+    """Caches a kernel's view of each table until its buffers move. FBGEMM makes all at once."""
 
     def __init__(self, kernel: Kernel, split: Callable[[], Sequence[Tensor]]) -> None:
         self._split = split
@@ -169,21 +169,21 @@ class _TableViews:
         if isinstance(kernel, SplitTableBatchedEmbeddingBagsCodegen):
             names = ["weights_host", "weights_dev", "weights_uvm"]
         self._buffers = [attribute(kernel, name) for name in names]
-        self._places: list[tuple[Callable[[], Tensor], int, UntypedStorage]] = []
+        self._sources: list[tuple[Callable[[], Tensor], int, UntypedStorage]] = []
         self._views: Sequence[Tensor] = []
 
     def of_table(self, index: int) -> Tensor:
         if self._has_moved():
             buffers = [(getter, getter()) for getter in self._buffers]
             in_use = [pair for pair in buffers if pair[1].numel()] or buffers
-            places = [(getter, id(buffer), buffer.untyped_storage()) for getter, buffer in in_use]
-            self._views, self._places = self._split(), places
+            sources = [(getter, id(buffer), buffer.untyped_storage()) for getter, buffer in in_use]
+            self._views, self._sources = self._split(), sources
         return self._views[index]
 
     def _has_moved(self) -> bool:
-        """It runs several times for each table and step. Mostly one buffer is in use."""
-        for getter, identity, storage in self._places:
+        """Check only the buffers in use, mostly one: this runs several times per table and step."""
+        for getter, identity, storage in self._sources:
             buffer = getter()
             if id(buffer) != identity or buffer.untyped_storage() is not storage:
                 return True
-        return not self._places
+        return not self._sources

@@ -12,15 +12,23 @@ from rowdelta._utils.casts import checked_cast
 from rowdelta.kernels import transfer
 from rowdelta.model.storage import packing
 from rowdelta.model.storage.id_maps import IdMap
-from rowdelta.model.storage.tables import Shard, Table, within
+from rowdelta.model.storage.tables import Shard, Table, rows_in_range
 from rowdelta.ops import rows as row_ops
 from rowdelta.types import TableRows
 
-Wanted = tuple[Table, np.ndarray]  # some local rows of a table
+LocalRows = tuple[Table, np.ndarray]  # a table, and local ids in it
+
+
+class ShardRows(NamedTuple):
+    """New rows for a shard, in the form that it stores them, with ids local to the shard."""
+
+    shard: Shard
+    ids: Tensor
+    values: Tensor
 
 
 def gather(requests: Sequence[tuple[Sequence[Tensor], np.ndarray]]) -> list[Tensor]:
-    """For each request, a copy of those rows of its matrices, side by side on their device."""
+    """Copy rows. A request is matrices and ids; its result has their rows side by side."""
     all_ids = transfer.to_devices(
         [torch.from_numpy(ids) for _, ids in requests],
         [matrices[0].device for matrices, _ in requests],
@@ -36,7 +44,7 @@ def gather(requests: Sequence[tuple[Sequence[Tensor], np.ndarray]]) -> list[Tens
         for matrix, part in zip(matrices, parts, strict=True):
             if matrix.is_meta:
                 continue
-            if matrix.is_sparse or matrix.dtype != part.dtype:  # an optimizer's state may be
+            if matrix.is_sparse or matrix.dtype != part.dtype:  # possible for optimizer state
                 part.copy_(matrix.index_select(0, ids).to_dense())
             else:
                 sources.append(matrix)
@@ -48,11 +56,12 @@ def gather(requests: Sequence[tuple[Sequence[Tensor], np.ndarray]]) -> list[Tens
 
 
 def read_rows(
-    wanted: Sequence[Wanted], owners_of: Callable[[IdMap], Tensor] | None = None
+    wanted: Sequence[LocalRows], owners_of: Callable[[IdMap], Tensor] | None = None
 ) -> list[TableRows]:
-    """The rows, ready to ship. Their ids are on the host, and the rest on each table's device.
+    """Copy the rows for a delta. Their global ids are on the host, and the rest on their device.
 
-    ``owners_of`` can save working out an id map's owners again.
+    Args:
+        owners_of: Replaces ``IdMap.owners``, so that a caller can cache its result.
     """
     requests = []
     for table, ids in wanted:
@@ -68,8 +77,8 @@ def read_rows(
     return results
 
 
-def peek_rows(wanted: Sequence[Wanted], owners_of: Callable[[IdMap], Tensor]) -> list[TableRows]:
-    """As ``read_rows``, of sorted ids, but the values may be the table's own memory."""
+def peek_rows(wanted: Sequence[LocalRows], owners_of: Callable[[IdMap], Tensor]) -> list[TableRows]:
+    """Do as ``read_rows`` does for sorted ids, but return the table's own memory where possible."""
     are_blocks = [_is_one_block(table, ids) for table, ids in wanted]
     scattered = [some for some, is_block in zip(wanted, are_blocks, strict=True) if not is_block]
     copies, results = iter(read_rows(scattered, owners_of)), []
@@ -91,11 +100,11 @@ def _is_one_block(table: Table, ids: np.ndarray) -> bool:
 
 
 def global_ids(local_ids: Sequence[tuple[Table, Tensor]]) -> list[Tensor]:
-    """The ids as a read returns them: global, and on each table's device."""
+    """Convert local ids to global ones on each table's device, as a tracker returns them."""
     devices = [table.device for table, _ in local_ids]
     devices = [transfer.HOST if device.type == "meta" else device for device in devices]
     results = transfer.to_devices([ids for _, ids in local_ids], devices)
-    # Those on a device are views of one buffer, and a pickle of each would hold all of it.
+    # On a device, add even 0: that copies the ids out of a buffer that a pickle would hold whole.
     offsets = {
         position: table.row_offset
         for position, (table, _) in enumerate(local_ids)
@@ -111,21 +120,16 @@ def _global_on_host(table: Table, ids: np.ndarray) -> Tensor:
     return torch.from_numpy(ids + table.row_offset if table.row_offset else ids)
 
 
-class ShardRows(NamedTuple):
-    """New rows for a shard, in the form that it stores. The ids are local."""
+def encode(table: Table, rows: TableRows) -> list[ShardRows]:
+    """Split rows among the table's shards, and cast or quantize them to the stored form.
 
-    shard: Shard
-    ids: Tensor
-    values: Tensor
+    ``rows`` must have local ids, and every column that is held here.
 
-
-def by_shard(table: Table, rows: TableRows) -> list[ShardRows]:
-    """``rows`` are localized, and have every column that is held here.
-
-    Raises DeltaError for a value that the table's dtype cannot hold.
+    Raises:
+        DeltaError: A value does not fit the table's dtype.
     """
     if table.is_quantized:
-        return _by_quantized_shard(table, rows)
+        return _encode_quantized(table, rows)
     parts = []
     for shard in table.shards:
         start = shard.col_offset
@@ -134,29 +138,29 @@ def by_shard(table: Table, rows: TableRows) -> list[ShardRows]:
         values = rows.values
         if values.shape[1] != shard.cols:
             values = values[:, start : start + shard.cols]
-        cast = checked_cast(values.detach(), shard.weight().dtype, f"table {table.fqn!r}")
+        cast = checked_cast(values.detach(), shard.dtype, f"table {table.fqn!r}")
         parts.append(ShardRows(shard, rows.ids, cast))
     return parts
 
 
-def _by_quantized_shard(table: Table, rows: TableRows) -> list[ShardRows]:
-    """The process holds all of such a table. Scale and bias depend on every column of a row."""
+def _encode_quantized(table: Table, rows: TableRows) -> list[ShardRows]:
+    """Quantize whole rows before splitting them, since scale and bias depend on every column."""
     dtype = table.spec.dtype
     packed = TableRows(rows.ids, packing.pack(rows.values.detach(), dtype, f"table {table.fqn!r}"))
     parts = []
     for shard in table.shards:
-        its_rows = packed
+        shard_rows = packed
         if shard.rows != table.local_rows:
-            its_rows = within(packed, shard.row_offset, shard.rows)
-        values = its_rows.values
+            shard_rows = rows_in_range(packed, shard.row_offset, shard.rows)
+        values = shard_rows.values
         if shard.cols != table.spec.dim:
             values = packing.columns(values, dtype, shard.col_offset, shard.cols)
-        parts.append(ShardRows(shard, its_rows.ids, values))
+        parts.append(ShardRows(shard, shard_rows.ids, values))
     return parts
 
 
 def write(parts: Sequence[ShardRows]) -> None:
-    """Store rows that are on their shards' devices. No tracker sees it."""
+    """Write rows that are already on their shards' devices. No tracker sees the write."""
     if parts:
         weights = [part.shard.writable(part.values.shape[1]) for part in parts]
         row_ops.patch_op(weights, [part.ids for part in parts], [part.values for part in parts])

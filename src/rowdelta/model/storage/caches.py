@@ -1,4 +1,4 @@
-"""The cache that an FBGEMM training kernel may keep on the GPU, of tables in host memory (UVM)."""
+"""The GPU cache that an FBGEMM training kernel may keep for tables in host memory (UVM)."""
 
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -21,9 +21,10 @@ class RowCache:
         self._between_prefetches(self._kernel.reset_cache_states)
 
     def _between_prefetches(self, action: Callable[[], None]) -> None:
-        """A prefetch fills a line before it retags it, so a flush beside it would garble a row.
+        """Run ``action`` on the kernel's prefetch stream, so that it never overlaps a prefetch.
 
-        Only the prefetch stream's own order keeps out one that another thread is just queueing.
+        A prefetch fills a cache line before it retags it, so a concurrent flush would corrupt a
+        row. Waiting for that stream would miss a prefetch that another thread is just queueing.
         """
         prefetching = self._kernel.prefetch_stream
         if prefetching is None:
@@ -37,7 +38,7 @@ class RowCache:
 
 
 def flush(caches: Iterable[RowCache | None]) -> None:
-    """Each of them once."""
+    """Flush each distinct cache once."""
     for cache in dict.fromkeys(caches):
         if cache is not None:
             cache.flush()

@@ -1,4 +1,7 @@
-"""Managed-collision maps, seen as one thing: which raw id owns each row."""
+"""One interface to TorchRec's managed-collision modules, which map raw ids to rows.
+
+A row's *owner* is the raw id that is mapped to it.
+"""
 
 import abc
 import functools
@@ -16,24 +19,21 @@ from rowdelta.specs import IdMapSpec, qualname
 
 
 class Footprint(NamedTuple):
-    """What a write changes: these rows of a tensor, or else all of it."""
+    """The memory that a write changes: these rows of a tensor, or all of it if ``rows`` is None."""
 
     tensor: Tensor
     rows: Tensor | None = None
 
 
-class Assignment(NamedTuple):
-    """Gives rows their new owners, without a sync. It is safe to repeat, even if cut short."""
+class RawIdAssignment(NamedTuple):
+    """A prepared change of owners. ``write`` needs no sync, and is safe to repeat."""
 
     write: Callable[[], None]
     footprints: Sequence[Footprint] = ()
 
-    def __call__(self) -> None:
-        self.write()
-
 
 class IdMap(abc.ABC):
-    """A view of a module's buffers, so it also works on the bare modules of a loaded program."""
+    """One table's map. It needs only a module's buffers, so it works in a loaded program too."""
 
     UNOWNED: int
 
@@ -43,7 +43,7 @@ class IdMap(abc.ABC):
 
     @property
     def in_graph(self) -> bool:
-        """Whether the module is bare, and an exported graph does its lookups."""
+        """Whether an exported graph does the lookups, and the module only holds the buffers."""
         return not hasattr(self.module, "remap")
 
     @property
@@ -52,18 +52,18 @@ class IdMap(abc.ABC):
 
     @abc.abstractmethod
     def owners(self) -> Tensor:
-        """The raw id of each local row, or ``UNOWNED``. Callers must not write to it."""
+        """Return the raw id of each local row, or ``UNOWNED``. Callers must not write to it."""
 
     @abc.abstractmethod
-    def prepare(self, rows: Tensor, raw_ids: Tensor) -> Assignment:
-        """Get ready to give the local ``rows`` to ``raw_ids``, both on ``device``, without a sync.
+    def prepare(self, rows: Tensor, raw_ids: Tensor) -> RawIdAssignment:
+        """Prepare to give the local ``rows`` to ``raw_ids``, both on ``device``, without a sync.
 
         It only reads, so lookups may run meanwhile. Nothing else may write to the map until the
-        result has been called.
+        result has been written.
         """
 
     def rows_of(self, ids: Tensor) -> Tensor:
-        """The local rows that these input ids own, padded with -1. It changes nothing."""
+        """Return the local rows that these input ids own, padded with -1. It changes nothing."""
         if preprocess := getattr(self.module, "preprocess", None):
             one_bag = JaggedTensor(ids, lengths=ids.new_full([1], len(ids)))
             ids = preprocess({"ids": one_bag})["ids"].values()
@@ -77,7 +77,7 @@ class IdMap(abc.ABC):
 
 
 class SortedIdMap(IdMap):
-    """MCH keeps raw ids sorted beside their rows, so an entry's position says nothing."""
+    """MCH's map: (raw id, row) entries sorted by raw id, so an entry's position is not its row."""
 
     UNOWNED = torch.iinfo(torch.int64).max
 
@@ -93,25 +93,25 @@ class SortedIdMap(IdMap):
         owners = sorted_entries.by_row(Pairs(raw_ids.numpy(), rows.numpy()), self.row_offset)
         return torch.from_numpy(owners)
 
-    def prepare(self, rows: Tensor, raw_ids: Tensor) -> Assignment:
+    def prepare(self, rows: Tensor, raw_ids: Tensor) -> RawIdAssignment:
         moved = self._rearrangement(rows + self.row_offset, raw_ids)
         if moved is None:
-            return Assignment(lambda: None)
-        places = slice(moved.start, moved.start + len(moved.sources))
-        targets = [entries[places] for entries in torchrec_modules.mch_entries(self.module)]
+            return RawIdAssignment(lambda: None)
+        positions = slice(moved.start, moved.start + len(moved.sources))
+        targets = [entries[positions] for entries in torchrec_modules.mch_entries(self.module)]
         values = [moved.raw_ids, moved.rows]
         for statistic in torchrec_modules.mch_statistics(self.module):
-            if statistic.is_cpu and not statistic[places].numpy().any():  # it has never trained
+            if statistic.is_cpu and not statistic[positions].numpy().any():  # it has never trained
                 continue
-            targets.append(statistic[places])
+            targets.append(statistic[positions])
             values.append(statistic.index_select(0, moved.sources))
-        # In one call: the map would be garbled for good if only some were written.
+        # One call, since an interrupt between two copies would corrupt the map for good.
         write = functools.partial(torch_nn.copy_all, targets, values)
-        return Assignment(write, [Footprint(target) for target in targets])
+        return RawIdAssignment(write, [Footprint(target) for target in targets])
 
     def _rearrangement(self, rows: Tensor, raw_ids: Tensor) -> sorted_entries.Rearrangement | None:
         sorted_ids, sorted_rows = torchrec_modules.mch_entries(self.module)
-        if not sorted_ids.is_cpu:  # a GPU sorts sooner than it says what has changed
+        if not sorted_ids.is_cpu:  # on a GPU, a full sort is faster than a sync to find the changes
             return sorted_entries.by_sorting(
                 sorted_ids, sorted_rows, self.row_offset, raw_ids, rows
             )
@@ -122,7 +122,7 @@ class SortedIdMap(IdMap):
 
 
 class HashedIdMap(IdMap):
-    """HashZch is an open-addressing table whose slot is the row."""
+    """HashZch's map: an open-addressing hash table in which a raw id's slot is its row."""
 
     UNOWNED = -1
 
@@ -133,11 +133,11 @@ class HashedIdMap(IdMap):
     def owners(self) -> Tensor:
         return torchrec_modules.hash_identities(self.module).detach()[:, 0]
 
-    def prepare(self, rows: Tensor, raw_ids: Tensor) -> Assignment:
+    def prepare(self, rows: Tensor, raw_ids: Tensor) -> RawIdAssignment:
         def assign() -> None:
             self.owners()[rows] = raw_ids
 
-        return Assignment(assign, [Footprint(self.owners(), rows)])
+        return RawIdAssignment(assign, [Footprint(self.owners(), rows)])
 
 
 KINDS: dict[str, type[IdMap]] = {"sorted": SortedIdMap, "hashed": HashedIdMap}
@@ -152,7 +152,7 @@ def describe(module: nn.Module) -> IdMapSpec | None:
 
 
 def locate(fqn: str) -> str | None:
-    """Where the managed-collision module of the table ``fqn`` is, if it has one."""
+    """Return the path at which the table's managed-collision module would be, or None."""
     parts = fqn.split(".")
     if len(parts) < 3:
         return None

@@ -13,12 +13,12 @@ _FLOATS = {"float16": torch.float16, "float32": torch.float32}
 
 
 def can_pack(dtype: str) -> bool:
-    """Whether ``pack`` knows the dtype. That of FP8 does not say how many bits its exponent has."""
+    """Return whether ``pack`` supports the dtype. FP8's name omits the size of its exponent."""
     return dtype in _CODE_BITS or dtype in _FLOATS
 
 
 def pack(values: Tensor, dtype: str, what: str) -> Tensor:
-    """Whole rows as bytes on the host, without padding. Raises, naming ``what``, on an overflow."""
+    """Convert whole rows to unpadded bytes on the host. On overflow, DeltaError names ``what``."""
     values = values.cpu().contiguous()
     if dtype in _FLOATS:
         return checked_cast(values, _FLOATS[dtype], what).view(torch.uint8)
@@ -32,7 +32,7 @@ def pack(values: Tensor, dtype: str, what: str) -> Tensor:
 
 
 def columns(packed: Tensor, dtype: str, start: int, count: int) -> Tensor:
-    """Some columns of packed rows. They keep the scale and bias of the whole row.
+    """Select columns of packed rows, keeping the scale and bias of the whole row.
 
     That is how TorchRec loads a quantized table into column shards, so outputs do not depend on
     how a table is sharded.

@@ -1,4 +1,8 @@
-"""Where capture buffers live in a model. They are scratch: no part of the model's state."""
+"""The names of what rowdelta adds to a model, none of which is part of the model's state.
+
+*Scratch* buffers, such as marks, are those that capture writes to. They are held by a scratch
+module, which tracking adds as a child of each lookup site and id map.
+"""
 
 import abc
 from collections.abc import Iterator
@@ -8,13 +12,13 @@ from torch import nn
 from rowdelta._compat import torch_nn
 from rowdelta.specs import CollectionSpec
 
-CHILD = "_rowdelta"  # the child of a collection, kernel or id map that holds its capture buffers
+CHILD = "_rowdelta"  # the name of the scratch module in its parent
 UNFILLED = "_rowdelta_unfilled"  # the attribute of a program that has yet to be given weights
-FETCHER = "_rowdelta_fetcher"  # where a program keeps the way to the state that its graph takes
+FETCHER = "_rowdelta_fetcher"  # the attribute of a program that fetches its graph's state
 
 
 class ScratchModule(torch_nn.ConvertingModule, abc.ABC):
-    """All that a view needs to know of such a child."""
+    """The base class of scratch modules, with all that a view needs to know of them."""
 
     @property
     @abc.abstractmethod
@@ -24,7 +28,7 @@ class ScratchModule(torch_nn.ConvertingModule, abc.ABC):
     def named_modules(
         self, memo: set[nn.Module] | None = None, prefix: str = "", remove_duplicate: bool = True
     ) -> Iterator[tuple[str, nn.Module]]:
-        """Listed once, even in a module with two names.
+        """List this module only once, even if its parent has two names.
 
         ``run_decompositions`` fails on a graph that gets one buffer twice, and mutates it.
         """
@@ -36,10 +40,10 @@ def scratch_child(module: nn.Module) -> nn.Module | None:
 
 
 def is_scratch(name: str) -> bool:
-    """Whether a dotted tensor name is that of a capture buffer."""
+    """Return whether a dotted tensor name is that of a scratch buffer."""
     return CHILD in name.split(".")[:-1]
 
 
 def collection_path(marks_name: str) -> str:
-    """``sparse.ebc`` for ``sparse.ebc._rowdelta.marks``."""
+    """Return the path of the marks' collection: ``a.ebc`` for ``a.ebc._rowdelta.marks``."""
     return ".".join(marks_name.split(".")[:-2])

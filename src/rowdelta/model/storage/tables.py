@@ -1,4 +1,7 @@
-"""Where and how a table stores its rows. ``access`` reads and writes them."""
+"""``Table`` and ``Shard``: which rows this process holds, and how it stores them.
+
+A *global* id counts from a table's first row, and a *local* id from the first row held here.
+"""
 
 import functools
 from collections.abc import Callable
@@ -14,20 +17,20 @@ from rowdelta._utils import casts
 from rowdelta.errors import TrackingError
 from rowdelta.kernels import transfer
 from rowdelta.model.storage.caches import RowCache
-from rowdelta.model.storage.id_maps import IdMap
+from rowdelta.model.storage.id_maps import Footprint, IdMap
 from rowdelta.specs import TableSpec
 from rowdelta.types import TableRows
 
 
 def attribute(module: nn.Module, name: str) -> Callable[[], Tensor]:
-    """A getter of the tensor with this dotted name."""
+    """Return a getter of the tensor with this dotted name."""
     return functools.partial(_fetch, module, tuple(name.split(".")))
 
 
 def _fetch(module: nn.Module, path: tuple[str, ...]) -> Tensor:
     try:
         tensor = torch_nn.fetch(module, path)  # several times faster than getattr
-    except KeyError:
+    except KeyError:  # a plain attribute, as unflatten makes of some tensors
         tensor = functools.reduce(getattr, path, module)
     return tensor  # type: ignore[return-value]
 
@@ -39,7 +42,7 @@ class FusedOptimizer(NamedTuple):
     state: Callable[[], Tensor] | None  # gets its first state tensor for one shard, if it has any
 
 
-class Loader(NamedTuple):
+class StateDictLoader(NamedTuple):
     """The module whose ``load_state_dict`` fills a table."""
 
     module: nn.Module
@@ -48,12 +51,13 @@ class Loader(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Shard:
-    """A rectangle of a table that this process holds.
+    """A rectangle of a table, which this process holds.
 
-    ``weight`` is looked up anew each time, since ``.to()`` and ``load_state_dict`` may replace it.
+    ``access`` and ``delta`` reach the rows only through the methods, never through ``weight``, so
+    a subclass decides how rows are stored.
     """
 
-    weight: Callable[[], Tensor]
+    weight: Callable[[], Tensor]  # a getter, since ``to`` and ``load_state_dict`` replace tensors
     rows: int
     cols: int
     row_offset: int = 0
@@ -61,19 +65,42 @@ class Shard:
     fused_optimizer: FusedOptimizer | None = None
     cache: RowCache | None = None
 
+    @property
+    def device(self) -> torch.device:
+        return self.weight().device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.weight().dtype
+
+    def is_shared(self) -> bool:
+        """Return whether the rows are in shared or GPU memory, which a fork does not copy."""
+        return self.weight().is_shared()
+
+    def is_resized(self) -> bool:
+        return self.weight().shape != (self.rows, self.cols)
+
     def readable(self) -> Tensor:
+        """Return the matrix to gather rows from."""
         return self.weight().detach()
 
     def writable(self, width: int) -> Tensor:
-        """The matrix that takes rows of this width, in the form that the shard stores."""
+        """Return the matrix to write rows to, which are ``width`` wide in their stored form."""
         return self.weight().data  # it has a version counter of its own, so no tracker sees a write
+
+    def write_region(self, ids: Tensor) -> Footprint:
+        """Return the memory that writing these rows changes."""
+        return Footprint(self.weight(), ids)
 
 
 @dataclass(frozen=True, eq=False)
 class QuantizedShard(Shard):
-    """Rows of bytes, as ``packing`` makes them, and padded."""
+    """A shard whose rows are bytes in the layout of ``packing``, followed by padding."""
 
     allocate: Callable[[], None] | None = None  # gives a kernel its memory, unless it has it
+
+    def is_resized(self) -> bool:
+        return len(self.weight()) != self.rows  # the matrix's columns are bytes
 
     def readable(self) -> Tensor:
         raise TrackingError("a quantized table can receive deltas, but cannot be read for one")
@@ -94,10 +121,10 @@ class Table:
     fqn: str
     spec: TableSpec
     shards: tuple[Shard, ...]
-    loader: Loader | None = None
+    loader: StateDictLoader | None = None
     id_map: IdMap | None = None
     sharded: bool = False  # ranks hold different parts of it
-    split_columns: bool = False  # its rows are spread over several ranks
+    split_columns: bool = False  # each row's columns are spread over several ranks
 
     @property
     def local_rows(self) -> int:
@@ -112,11 +139,11 @@ class Table:
 
     @property
     def device(self) -> torch.device:
-        return self.shards[0].weight().device if self.shards else torch.device("cpu")
+        return self.shards[0].device if self.shards else torch.device("cpu")
 
     @property
     def dtype(self) -> torch.dtype:
-        return self.shards[0].weight().dtype if self.shards else getattr(torch, self.spec.dtype)
+        return self.shards[0].dtype if self.shards else getattr(torch, self.spec.dtype)
 
     @property
     def columns(self) -> Tensor | None:
@@ -129,32 +156,32 @@ class Table:
 
     @property
     def is_quantized(self) -> bool:
-        return any(isinstance(shard, QuantizedShard) for shard in self.shards)
+        return bool(self.shards) and isinstance(self.shards[0], QuantizedShard)
 
     def may_overflow(self, dtype: torch.dtype) -> bool:
-        """Whether rows of this dtype can have a finite value that the table cannot hold."""
+        """Return whether rows of this dtype can have a finite value that the table cannot hold."""
         return self.is_quantized or casts.may_overflow(dtype, self.dtype)
 
     def matrices(self) -> list[Tensor]:
-        """The local rows, as matrices that lie side by side."""
+        """Return the local rows, as one matrix for each column shard."""
         if not self.shards:
             return [torch.empty(0, self.spec.dim, dtype=self.dtype, device=transfer.HOST)]
         return [shard.readable() for shard in self.shards]
 
     def local_ids(self, global_ids: np.ndarray) -> np.ndarray:
-        """Those of the rows that are held here, as local ids."""
+        """Return the local ids of those of the rows that are held here."""
         ids = global_ids - self.row_offset
         return ids[(ids >= 0) & (ids < self.local_rows)]
 
     def localize(self, rows: TableRows) -> TableRows:
-        """The part of ``rows`` that is held here, with local ids. The ids are on the host."""
+        """Return the part of ``rows`` held here, with local ids. Its ids must be on the host."""
         if self.local_rows == self.spec.rows:
             return rows
-        return within(rows, self.row_offset, self.local_rows)
+        return rows_in_range(rows, self.row_offset, self.local_rows)
 
 
-def within(rows: TableRows, start: int, count: int) -> TableRows:
-    """Those of ``rows`` that lie in a range, with ids from its start. The ids are on the host."""
+def rows_in_range(rows: TableRows, start: int, count: int) -> TableRows:
+    """Select the rows in a range, and number them from its start. Ids must be on the host."""
     ids = rows.ids - start
     here = ((ids >= 0) & (ids < count)).nonzero().view(-1)
 

@@ -1,12 +1,14 @@
-"""Finds the collections of an exported program, and which of its modules stand for the same one.
+"""Finds the collections of an exported program, and the modules that are duplicates of another.
 
-A program's modules are bare: only the descriptions in its capture ops say what they were. And one
-module of the model can come back as several, which are called *twins* here:
+Export erases the classes of modules, so only the description (a ``CollectionSpec``) in a capture op
+says that a module was a collection. And one module of the model can come back as several:
 
 - ``unflatten`` makes a module for each call: ``items``, ``items@1``. Where the call signature is
   preserved, it hides them in a dispatcher.
 - A module that the model holds under two names comes back under both. Strict export may leave its
   weights under one and its marks under the other, or drop one of the names.
+
+The one that holds the weights is *canonical*. The walk visits it in place of its *duplicates*.
 """
 
 import re
@@ -24,54 +26,52 @@ from rowdelta.model.storage.scratch import (
     is_scratch,
     scratch_child,
 )
+from rowdelta.model.storage.tables import attribute
 from rowdelta.ops import calls
 from rowdelta.specs import CollectionSpec, is_within, join
 
 _LATER_CALL = re.compile(r"(.+)@\d+")
 
 
-class Survey:
-    """What a model's graphs say about its modules. For an eager model, that is nothing.
-
-    Args:
-        unwrap: Takes the wrappers off a module.
+class ProgramIndex:
+    """What the exported graphs in a model say about its modules. For an eager model it is empty.
 
     Attributes:
-        descriptions: Of each collection that a graph looks up.
-        twins: For a module that the walk visits, the others that stand for it.
-        dropped_names: The second names of collections, which strict export has left out.
+        descriptions: The spec of each canonical module that is a collection.
+        duplicates: The duplicates of each canonical module.
+        dropped_names: The collections whose second name strict export has left out, by that name.
     """
 
     def __init__(self, root: nn.Module, unwrap: Callable[[nn.Module], nn.Module]) -> None:
         self.descriptions: dict[nn.Module, CollectionSpec] = {}
-        self.twins: dict[nn.Module, list[nn.Module]] = {}
+        self.duplicates: dict[nn.Module, list[nn.Module]] = {}
         self.dropped_names: dict[str, nn.Module] = {}
         self._unwrap = unwrap
-        self._at: dict[str, list[nn.Module]] = defaultdict(list)  # paths have no call numbers
-        self._paths: dict[nn.Module, str] = {}  # the first of each
-        self._visited_for: dict[nn.Module, nn.Module] = {}
+        self._modules_at: dict[str, list[nn.Module]] = defaultdict(list)  # paths without @1
+        self._paths: dict[nn.Module, str] = {}  # each module's first path
+        self._canonical: dict[nn.Module, nn.Module] = {}
         self._from_graphs: dict[str, CollectionSpec] = {}
-        self._strays: list[CollectionSpec] = []  # of the capture ops that lead to no tables
+        self._unmatched: list[CollectionSpec] = []  # descriptions whose tensors are missing
 
-        self._index(root, "")
-        for modules in self._at.values():
-            self._join(modules[0], modules)
-            self._visited_for.update(dict.fromkeys(modules, modules[0]))
+        self._add_paths(root, "")
+        for modules in self._modules_at.values():
+            self._add_duplicates(modules[0], modules)
+            self._canonical.update(dict.fromkeys(modules, modules[0]))
         self._read_graphs()
         self._described = self._from_graphs | dict(self._from_marks())
         for path, spec in self._described.items():
-            self._describe(path, spec)
+            self._match(path, spec)
 
-    def visited_for(self, module: nn.Module) -> nn.Module:
-        """Of the module and its twins, the one that holds their state."""
-        first = self._visited_for.get(module, module)
-        return self._visited_for.get(first, first)
+    def canonical(self, module: nn.Module) -> nn.Module:
+        """Return the module that holds this module's state: itself, unless it is a duplicate."""
+        first = self._canonical.get(module, module)
+        return self._canonical.get(first, first)
 
     def omissions(self, tables: Collection[str], dense: Collection[str]) -> Iterator[str]:
-        """Name what was tracked before the export, and is not among the ``tables`` now."""
+        """Yield warnings about tables that were tracked before the export, and are lost now."""
         lost = set()
         for path, spec in self._described.items():
-            for fqn in relocated(spec, path, spec.neighbours):
+            for fqn in _relocated(spec, path, spec.neighbours):
                 # A loaded program lists its own tables, and may be meant to hold only some.
                 if path in self._from_graphs or join(fqn, "weight") in dense:
                     lost.add(fqn)
@@ -82,29 +82,29 @@ class Survey:
                 "tracked. Export leaves out the capture op of a module that forward never calls. "
                 "rowdelta.export and rowdelta.load keep every table."
             )
-        for path in self._with_idle_marks():
+        for path in self._with_undescribed_marks():
             if not any(is_within(fqn, path) for fqn in lost):
                 yield (
                     f"{path or 'the model'!r} was tracked before the export, but no capture op "
                     "describes it, so its tables are not tracked"
                 )
         found = {spec.tables for spec in self.descriptions.values()}
-        strays = [spec for spec in self._strays if spec.tables not in found]
-        if strays:
-            names = {join(spec.path, table.key) for spec in strays for table in spec.tables}
+        unmatched = [spec for spec in self._unmatched if spec.tables not in found]
+        if unmatched:
+            names = {join(spec.path, table.key) for spec in unmatched for table in spec.tables}
             yield (
                 f"the program has capture ops for {sorted(names)}, but not the weights and marks "
                 "that go with them, so those tables are not tracked"
             )
 
-    def _index(self, module: nn.Module, path: str) -> None:
+    def _add_paths(self, module: nn.Module, path: str) -> None:
         modules = [module]
         if isinstance(module, InterpreterModuleDispatcher):
             modules = [*module.call_modules(), module]
         for each in modules:
-            if each in self._at[path]:
+            if each in self._modules_at[path]:
                 continue
-            self._at[path].append(each)
+            self._modules_at[path].append(each)
             self._paths.setdefault(each, path)
             later_calls = []
             for name, child in torch_nn.children(each).items():
@@ -112,16 +112,16 @@ class Survey:
                     continue
                 first_name = first_call(each, name)
                 if first_name is None:
-                    self._index(self._unwrap(child), join(path, name))
+                    self._add_paths(self._unwrap(child), join(path, name))
                 else:
                     later_calls.append((child, join(path, first_name)))
             for child, child_path in later_calls:
-                self._index(child, child_path)
+                self._add_paths(child, child_path)
 
-    def _join(self, visited: nn.Module, modules: Iterable[nn.Module]) -> None:
+    def _add_duplicates(self, canonical: nn.Module, modules: Iterable[nn.Module]) -> None:
         for module in modules:
-            if module is not visited and module not in self.twins.get(visited, ()):
-                self.twins.setdefault(visited, []).append(module)
+            if module is not canonical and module not in self.duplicates.get(canonical, ()):
+                self.duplicates.setdefault(canonical, []).append(module)
 
     def _read_graphs(self) -> None:
         for module, path in self._paths.items():
@@ -130,12 +130,12 @@ class Survey:
                 continue
             for marks, spec in calls.described_marks(graph):
                 if marks.op == "get_attr" and is_scratch(str(marks.target)):
-                    holder = module.get_submodule(collection_path(str(marks.target)))
-                    self._from_graphs[self._paths[holder]] = spec
+                    collection = module.get_submodule(collection_path(str(marks.target)))
+                    self._from_graphs[self._paths[collection]] = spec
                 elif isinstance(module, InterpreterModule) and _has_weights(module, spec):
                     self._from_graphs[path] = spec  # its caller passes the marks in
                 else:
-                    self._strays.append(spec)
+                    self._unmatched.append(spec)
 
     def _from_marks(self) -> Iterator[tuple[str, CollectionSpec]]:
         for module, path in self._paths.items():
@@ -143,27 +143,28 @@ class Survey:
             if isinstance(child, ScratchModule) and child.exported_spec is not None:
                 yield path, child.exported_spec
 
-    def _describe(self, path: str, spec: CollectionSpec) -> None:
-        all_names = relocated(spec, path, spec.paths)
-        present = [name for name in all_names if name in self._at]
+    def _match(self, path: str, spec: CollectionSpec) -> None:
+        """Find the modules that a description is of, and choose the canonical one."""
+        all_names = _relocated(spec, path, spec.paths)
+        present = [name for name in all_names if name in self._modules_at]
         names = [name for name in present if self._is_same_module(path, name, spec)] or [path]
-        modules = [module for name in names for module in self._at[name]]
-        holding = [name for name in names if _has_weights(self._at[name][0], spec)]
+        modules = [module for name in names for module in self._modules_at[name]]
+        holding = [name for name in names if _has_weights(self._modules_at[name][0], spec)]
         if not holding or all(scratch_child(module) is None for module in modules):
-            self._strays.append(spec)
+            self._unmatched.append(spec)
             return
-        visited = self._at[holding[0]][0]
-        self.descriptions[visited] = spec
+        canonical = self._modules_at[holding[0]][0]
+        self.descriptions[canonical] = spec
         for name in names:
-            self._visited_for[self._at[name][0]] = visited
+            self._canonical[self._modules_at[name][0]] = canonical
             if name != holding[0]:
-                self._join_trees(holding[0], name)
+                self._add_duplicate_tree(holding[0], name)
         if path in self._from_graphs:
-            self.dropped_names |= {name: visited for name in all_names if name not in present}
+            self.dropped_names |= {name: canonical for name in all_names if name not in present}
 
     def _is_same_module(self, first: str, second: str, spec: CollectionSpec) -> bool:
-        """The description says so, but either may have been replaced after tracking began."""
-        ours, theirs = self._at[first][0], self._at[second][0]
+        """Check that two of ``spec.paths`` are still one module: a user may have replaced one."""
+        ours, theirs = self._modules_at[first][0], self._modules_at[second][0]
         our_marks, their_marks = scratch_child(ours), scratch_child(theirs)
         if isinstance(our_marks, ScratchModule) and isinstance(their_marks, ScratchModule):
             return our_marks is their_marks
@@ -171,24 +172,24 @@ class Survey:
         our_weight, their_weight = _tensor(ours, name), _tensor(theirs, name)
         return our_weight is None or their_weight is None or _is_same(our_weight, their_weight)
 
-    def _join_trees(self, visited: str, other: str) -> None:
-        for path, modules in self._at.items():
+    def _add_duplicate_tree(self, canonical: str, other: str) -> None:
+        for path, modules in self._modules_at.items():
             if is_within(path, other):
-                counterparts = self._at.get(visited + path.removeprefix(other))
+                counterparts = self._modules_at.get(canonical + path.removeprefix(other))
                 if counterparts:
-                    self._join(counterparts[0], modules)
+                    self._add_duplicates(counterparts[0], modules)
 
-    def _with_idle_marks(self) -> Iterator[str]:
-        for path, modules in self._at.items():
+    def _with_undescribed_marks(self) -> Iterator[str]:
+        for path, modules in self._modules_at.items():
             child = scratch_child(modules[0])
             if child is None or isinstance(child, ScratchModule) or not hasattr(child, "marks"):
                 continue
-            if self.visited_for(modules[0]) not in self.descriptions:
+            if self.canonical(modules[0]) not in self.descriptions:
                 yield path
 
 
 def first_call(parent: nn.Module, name: str) -> str | None:
-    """``items``, if the child ``items@1`` is a later call of that sibling."""
+    """Return ``items`` if the child ``items@1`` is a later call of that sibling, or else None."""
     match = _LATER_CALL.fullmatch(name)
     if match is None:
         return None
@@ -200,7 +201,8 @@ def first_call(parent: nn.Module, name: str) -> str | None:
         return match[1]
     if type(later) is not nn.Module:
         return None
-    # An unflattened module was exported again, or else this is a name that a user chose.
+    # Either an unflattened module was exported again, and the two share their tensors, or a user
+    # chose the name.
     for key, tensor in later.state_dict(keep_vars=True).items():
         counterpart = _tensor(first, key)
         if counterpart is not None and not _is_same(tensor, counterpart):
@@ -208,8 +210,8 @@ def first_call(parent: nn.Module, name: str) -> str | None:
     return match[1]
 
 
-def relocated(spec: CollectionSpec, path: str, names: Sequence[str]) -> list[str]:
-    """``names`` from the tracked model, for a model in which the collection stands at ``path``.
+def _relocated(spec: CollectionSpec, path: str, names: Sequence[str]) -> list[str]:
+    """Translate ``names`` from the tracked model to one that has the collection at ``path``.
 
     What was exported may be a part of the tracked model, or have it as a part. Names outside the
     part that the two have in common are left out.
@@ -222,14 +224,14 @@ def relocated(spec: CollectionSpec, path: str, names: Sequence[str]) -> list[str
     return [join(here, name.removeprefix(there).removeprefix(".")) for name in inside]
 
 
-def retie(twins: Mapping[nn.Module, Sequence[nn.Module]]) -> None:
-    """Give the twins their module's tensors again. ``to`` leaves each with a copy of its own."""
-    for module, others in twins.items():
+def retie(duplicates: Mapping[nn.Module, Sequence[nn.Module]]) -> None:
+    """Make duplicates share their canonical module's tensors again, which ``to`` undoes."""
+    for module, others in duplicates.items():
         for name, tensor in torch_nn.tensors(module).items():
-            for twin in others:
-                theirs = torch_nn.tensors(twin).get(name)
+            for duplicate in others:
+                theirs = torch_nn.tensors(duplicate).get(name)
                 if tensor is not None and theirs is not None and not _is_same(tensor, theirs):
-                    setattr(twin, name, tensor)
+                    setattr(duplicate, name, tensor)
 
 
 def _without_common_end(first: str, second: str) -> tuple[str, str]:
@@ -245,13 +247,10 @@ def _has_weights(module: nn.Module, spec: CollectionSpec) -> bool:
 
 
 def _tensor(module: nn.Module, name: str) -> Tensor | None:
-    path = name.split(".")
     try:
-        found = torch_nn.fetch(module, path)
-    except KeyError:  # unflatten keeps some as plain attributes
-        found = module
-        for part in path:
-            found = getattr(found, part, None)  # type: ignore[assignment]
+        found = attribute(module, name)()
+    except AttributeError:
+        return None
     return found if isinstance(found, Tensor) else None
 
 

@@ -1,8 +1,8 @@
-"""Finds the dense tensors that look like tables. Each delta carries them whole."""
+"""Warns of dense tensors that look like tables, since every delta carries them whole."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 
-from torch import Tensor, fx, nn
+from torch import fx, nn
 from torch.export.unflatten import InterpreterModule, UnflattenedModule
 from torch.nn.utils.parametrize import ParametrizationList
 from torchrec.modules.mc_modules import ManagedCollisionModule
@@ -10,12 +10,13 @@ from torchrec.modules.object_pool import ObjectPool
 
 from rowdelta._compat import torch_fsdp
 from rowdelta.model import adapters
+from rowdelta.model.view import ModelView, paths_to
 from rowdelta.specs import qualname
 
 _MIB = 1 << 20
 _MIN_BYTES = _MIB  # nothing smaller is worth a warning
 _MIN_ROWS = 10_000  # a hand-written layer, a mask or a positional encoding has fewer
-_BYTES_OF_ANY_SHAPE = 32 * _MIB
+_BYTES_OF_ANY_SHAPE = 32 * _MIB  # from this size on, a tensor with few rows gets a warning too
 
 _CONTAINERS = (
     nn.Module,
@@ -26,21 +27,19 @@ _CONTAINERS = (
     nn.Sequential,
     ParametrizationList,
 )
-_HOMES_OF_DENSE_LAYERS = ("torch.nn.modules.", "torch.ao.nn.", "torchrec.modules.crossnet")
+_DENSE_LAYER_PACKAGES = ("torch.nn.modules.", "torch.ao.nn.", "torchrec.modules.crossnet")
 
 
-def caveats(
-    modules: Mapping[str, nn.Module], dense: Mapping[str, Callable[[], Tensor]]
-) -> Iterator[str]:
-    """One for each large tensor of a module that may read only a few of its rows."""
-    for name, getter in dense.items():
+def caveats(view: ModelView) -> Iterator[str]:
+    """Yield a warning for each large dense tensor whose module may read only a few of its rows."""
+    for name, getter in view.dense.items():
         tensor = getter()
         if nn.parameter.is_lazy(tensor) or torch_fsdp.is_split_over_ranks(tensor):
             continue
         nbytes = tensor.numel() * tensor.element_size()
-        if nbytes < _MIN_BYTES:
+        if nbytes < _MIN_BYTES or name in view.absent:
             continue
-        owner = _owner(modules, name)
+        owner = _owner(view.modules, name)
         is_large = tensor.shape[0] >= _MIN_ROWS or nbytes >= _BYTES_OF_ANY_SHAPE
         if isinstance(owner, ObjectPool) or (is_large and _may_be_indexed(owner)):
             yield (
@@ -53,13 +52,9 @@ def caveats(
 
 
 def _owner(modules: Mapping[str, nn.Module], name: str) -> nn.Module:
-    """The nearest module around the tensor that is more than a container, or else the model."""
-    path = name
-    while path:
-        path = path.rpartition(".")[0]
-        if path in modules and type(modules[path]) not in _CONTAINERS:
-            break
-    return modules[path]
+    """Return the innermost module around a tensor that is no mere container, or else the model."""
+    around = [modules[path] for path in reversed(paths_to(name)[:-1]) if path in modules]
+    return next((module for module in around if type(module) not in _CONTAINERS), modules[""])
 
 
 def _may_be_indexed(module: nn.Module) -> bool:
@@ -73,4 +68,4 @@ def _may_be_indexed(module: nn.Module) -> bool:
 
 
 def _is_dense_layer(cls: type) -> bool:
-    return issubclass(cls, nn.Module) and cls.__module__.startswith(_HOMES_OF_DENSE_LAYERS)
+    return issubclass(cls, nn.Module) and cls.__module__.startswith(_DENSE_LAYER_PACKAGES)
