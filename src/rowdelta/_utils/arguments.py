@@ -18,9 +18,8 @@ def check_type(name: str, value: object, kind: Any, expected: str) -> None:
         raise ArgumentError(f"{name} must be {expected}, not {type(value).__name__}")
 
 
-def check_path(name: str, value: object, expected: str = "a string or a path") -> None:
-    if not isinstance(value, str | os.PathLike):
-        raise ArgumentError(f"{name} must be {expected}, not {type(value).__name__}")
+def check_path(name: str, value: Any, expected: str = "a string or a path") -> None:
+    check_type(name, value, str | os.PathLike, expected)
     text = os.fspath(value)
     if not isinstance(text, str) or "\0" in text:
         raise ArgumentError(f"{name} must be {expected}, not {text!r}")

@@ -11,7 +11,7 @@ byte, and its number of rows.
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
@@ -41,6 +41,10 @@ def allocate(table_rows: Sequence[int]) -> tuple[list[int], int]:
         bases.append(blocks * BLOCK)
         blocks += num_blocks(rows)
     return bases, blocks * (BLOCK + 1) + 1
+
+
+def triples(numbers: Sequence[int]) -> Iterator[tuple[int, int, int]]:
+    return zip(numbers[::3], numbers[1::3], numbers[2::3], strict=True)
 
 
 def require_marks(marks: Tensor) -> None:

@@ -1,7 +1,7 @@
 """What the lookup kernels know of a call, apart from addresses and the size of the batch."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -80,16 +80,12 @@ class Launcher(Protocol):
         """
 
 
-def triples(numbers: Sequence[int]) -> Iterator[tuple[int, int, int]]:
-    return zip(numbers[::3], numbers[1::3], numbers[2::3], strict=True)
-
-
 @functools.lru_cache(maxsize=1024)
 def check(lookups: tuple[int, ...], num_keys: int, num_tables: int, modes: tuple[int, ...]) -> None:
     """Raise unless ``lookups`` holds triples (key, table, mode) that fit."""
     if not lookups or len(lookups) % 3:
         raise ArgumentError(f"routes must hold triples, but has {len(lookups)} entries")
-    for key, table, mode in triples(lookups):
+    for key, table, mode in geometry.triples(lookups):
         if not (0 <= key < num_keys and 0 <= table < num_tables and mode in modes):
             raise ArgumentError(
                 f"route {(key, table, mode)} does not fit {num_keys} keys and {num_tables} tables"
@@ -97,7 +93,7 @@ def check(lookups: tuple[int, ...], num_keys: int, num_tables: int, modes: tuple
 
 
 def plan(
-    operands: Operands, routes: tuple[int, ...], lookups: tuple[int, ...], num_keys: int
+    operands: Operands, routes: tuple[int, ...], lookups: Sequence[int], num_keys: int
 ) -> Plan | None:
     """For lookups that have passed ``check``. None if only aten can take these tensors."""
     weights, buffers, values, lengths, scales = operands
@@ -138,7 +134,7 @@ def plan(
 def _jobs(weights: Sequence[Tensor], lookups: Sequence[int]) -> tuple[np.ndarray, int]:
     """With the sum of their widths."""
     jobs, column = [], 0
-    for number, (key, table, mode) in enumerate(triples(lookups)):
+    for number, (key, table, mode) in enumerate(geometry.triples(lookups)):
         weight = weights[table]
         stride = weight.stride(0) * weight.element_size()
         place = (number, 0) if mode == UNPOOLED else (0, column)

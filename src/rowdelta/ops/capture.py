@@ -12,15 +12,12 @@ from rowdelta._compat.torch_guards import outside_dynamo
 from rowdelta.errors import ArgumentError
 from rowdelta.kernels import backend, geometry, transfer
 from rowdelta.kernels.backend import Backend
-from rowdelta.ops import aten, bags
-from rowdelta.ops.library import LIBRARY, is_muted
+from rowdelta.ops import bags, library
 
-LIBRARY.define(
+op = library.define(
     "capture(Tensor(a!) marks, Tensor(b!) counts, Tensor values, Tensor? lengths, "
-    "int[] routes, int num_keys, str description) -> ()",
-    tags=(torch.Tag.pt2_compliant_tag,),
+    "int[] routes, int num_keys, str description) -> ()"
 )
-op = torch.ops.rowdelta.capture.default
 
 
 def run(
@@ -57,36 +54,38 @@ def run(
 
     kind = backend.of(device)
     if kind is Backend.TRITON:
-        kernels.triton.marks.capture(
-            marks, counts, values, lengths, table, num_keys, out_of_range_marks_row_0
-        )
-    elif kind is Backend.NUMBA:
-        kernels.cpu.marks.capture(
-            marks, counts, values, lengths, table, num_keys, out_of_range_marks_row_0
-        )
+        kernel = kernels.triton.marks.capture
     else:
-        reference(marks, counts, values, lengths, table, num_keys, out_of_range_marks_row_0)
+        kernel = kernels.cpu.marks.capture if kind is Backend.NUMBA else _reference
+    kernel(marks, counts, values, lengths, table, num_keys, out_of_range_marks_row_0)
 
 
-def reference(
+def lower(
     marks: Tensor,
-    counts: Tensor | None,
+    counts: Tensor,
     values: Tensor,
     lengths: Tensor | None,
-    routes: np.ndarray,
+    routes: list[int],
     num_keys: int,
-    out_of_range_marks_row_0: bool = False,
+    description: str,
 ) -> None:
-    layers = _layers_of(routes.tobytes(), num_keys)
-    on_device = transfer.constant(marks.device, layers).to(marks.device, non_blocking=True)
-    on_device = on_device.view(-1, num_keys + 1, 3)
-    aten.capture(marks, counts, values, lengths, on_device, out_of_range_marks_row_0)
+    """The op in traceable aten, for runtimes without Python."""
+    if routes:
+        layers = torch.tensor(_layers(routes, num_keys), device=marks.device)
+        _capture_in_aten(marks, counts, values.reshape(-1), lengths, layers)
 
 
-@functools.lru_cache(maxsize=1024)
-def _layers_of(routes: bytes, num_keys: int) -> bytes:
-    triples = np.frombuffer(routes, dtype=np.int64).reshape(-1, 3).tolist()
-    return np.array(aten.layers(triples, num_keys), dtype=np.int64).tobytes()
+def _capture(
+    marks: Tensor,
+    counts: Tensor,
+    values: Tensor,
+    lengths: Tensor | None,
+    routes: list[int],
+    num_keys: int,
+    description: str,
+) -> None:
+    if not library.is_muted(marks):
+        run(marks, counts, values, lengths, routes, num_keys)
 
 
 def _as_ids(name: str, tensor: Tensor, device: torch.device) -> Tensor:
@@ -101,35 +100,84 @@ def _as_ids(name: str, tensor: Tensor, device: torch.device) -> Tensor:
     return tensor.contiguous() if tensor.dim() == 1 else tensor.contiguous().view(-1)
 
 
-def _capture(
+def _reference(
     marks: Tensor,
-    counts: Tensor,
+    counts: Tensor | None,
     values: Tensor,
     lengths: Tensor | None,
-    routes: list[int],
+    routes: np.ndarray,
     num_keys: int,
-    description: str,
+    out_of_range_marks_row_0: bool = False,
 ) -> None:
-    if not is_muted(marks):
-        run(marks, counts, values, lengths, routes, num_keys)
+    on_host = transfer.constant(marks.device, _layers_as_bytes(routes.tobytes(), num_keys))
+    layers = on_host.to(marks.device, non_blocking=True).view(-1, num_keys + 1, 3)
+    _capture_in_aten(marks, counts, values, lengths, layers, out_of_range_marks_row_0)
 
 
-def lower(
+@functools.lru_cache(maxsize=1024)
+def _layers_as_bytes(routes: bytes, num_keys: int) -> bytes:
+    return np.array(_layers(np.frombuffer(routes, np.int64).tolist(), num_keys), np.int64).tobytes()
+
+
+def _layers(routes: list[int], num_keys: int) -> list[list[list[int]]]:
+    """Deal the routes into layers that hold at most one ``[route, base, rows]`` for each key.
+
+    A layer's extra last entry catches the ids beyond the last key. There is at least one layer.
+    """
+
+    def no_routes() -> list[list[int]]:
+        return [[-1, 0, 0] for _ in range(num_keys + 1)]
+
+    layers = [no_routes()]
+    depth = [0] * num_keys
+    for route, (key, base, rows) in enumerate(geometry.triples(routes)):
+        if key < 0:
+            continue
+        if depth[key] == len(layers):
+            layers.append(no_routes())
+        layers[depth[key]][key] = [route, base, rows]
+        depth[key] += 1
+    return layers
+
+
+def _capture_in_aten(
     marks: Tensor,
-    counts: Tensor,
+    counts: Tensor | None,
     values: Tensor,
     lengths: Tensor | None,
-    routes: list[int],
-    num_keys: int,
-    description: str,
+    layers: Tensor,
+    out_of_range_marks_row_0: bool = False,
 ) -> None:
-    """The op in traceable aten, for runtimes without Python."""
-    if not routes:
-        return
-    triples = [routes[i : i + 3] for i in range(0, len(routes), 3)]
-    layers = torch.tensor(aten.layers(triples, num_keys), device=marks.device)
-    aten.capture(marks, counts, values.reshape(-1), lengths, layers)
+    """``routes`` holds the result of ``layers``."""
+    scratch, summary = marks.shape[0] - 1, geometry.summary_start(marks.shape[0])
+    ids = values.long()
+    key_of_id = _key_of_each_id(ids, lengths, layers.shape[1] - 1)
+    one = marks.new_ones(())
+
+    for layer in layers.unbind():
+        route, base, rows = layer[key_of_id].unbind(1)
+        in_range = (ids >= 0) & (ids < rows)
+        is_marked, byte = in_range, base + ids
+        if out_of_range_marks_row_0:
+            is_marked, byte = rows > 0, torch.where(in_range, byte, base)
+        marks.index_put_((torch.where(is_marked, byte, scratch),), one)
+        marks.index_put_((torch.where(is_marked, summary + byte // geometry.BLOCK, scratch),), one)
+        if counts is not None:
+            routed = route >= 0
+            increments = torch.stack([routed, routed & ~in_range], dim=1).long()
+            counts.view(-1, 2).index_put_((route.clamp(min=0),), increments, accumulate=True)
+    if counts is not None and lengths is not None:
+        bags.count_malformed(counts, bags.is_malformed(lengths, ids.shape[0]))
 
 
-LIBRARY.impl("capture", outside_dynamo(_capture), "CompositeExplicitAutograd")
-torch.library.register_fake(op, lambda *args, **kwargs: None, lib=LIBRARY)
+def _key_of_each_id(ids: Tensor, lengths: Tensor | None, num_keys: int) -> Tensor:
+    """The key of each id, or ``num_keys`` for one that the lengths do not reach."""
+    if lengths is None:
+        return torch.zeros_like(ids)
+    size = ids.shape[0]
+    by_key = lengths.long().clamp(0, size).view(num_keys, lengths.shape[0] // num_keys)
+    ends = by_key.sum(1).cumsum(0)
+    return torch.bucketize(torch.arange(size, device=ids.device), ends, right=True)
+
+
+library.implement(op, outside_dynamo(_capture), lambda *args, **kwargs: None)

@@ -12,16 +12,28 @@ from rowdelta import kernels
 from rowdelta.errors import ArgumentError
 from rowdelta.kernels import backend, geometry, transfer
 from rowdelta.kernels.backend import Backend
-from rowdelta.ops.library import LIBRARY, writes_nothing
+from rowdelta.ops import library
 
-LIBRARY.define(
-    "drain(Tensor(a!) marks, int[] rows, Tensor(b!) ids, Tensor(c!) counts) -> ()",
-    tags=(torch.Tag.pt2_compliant_tag,),
-)
-op = torch.ops.rowdelta.drain.default
+op = library.define("drain(Tensor(a!) marks, int[] rows, Tensor(b!) ids, Tensor(c!) counts) -> ()")
 
 
-def reference(marks: Tensor, bounds: np.ndarray, ids: Tensor, counts: Tensor) -> None:
+def _drain(marks: Tensor, rows: list[int], ids: Tensor, counts: Tensor) -> None:
+    geometry.require_marks(marks)
+    geometry.require_integers(ids, "ids", marks.device)
+    geometry.require_integers(counts, "counts", marks.device)
+    if ids.dim() != 1 or counts.shape != (len(rows) + 1,):
+        raise ArgumentError(f"ids must be a vector, and counts one of {len(rows) + 1} entries")
+    bounds = geometry.table_bounds(tuple(rows), marks.numel())
+    kind = backend.of(marks.device)
+    if kind is Backend.TRITON:
+        kernels.triton.marks.drain(marks, bounds, ids, counts)
+    elif kind is Backend.NUMBA:
+        kernels.cpu.marks.drain(marks, bounds, ids, counts)
+    else:
+        _reference(marks, bounds, ids, counts)
+
+
+def _reference(marks: Tensor, bounds: np.ndarray, ids: Tensor, counts: Tensor) -> None:
     """In aten. It scans every row, as a GPU may reorder a capture's stores to the two levels."""
     end, device = int(bounds[-1]), marks.device
     is_marked = marks[:end] != 0  # nonzero corrupts the heap if its input changes
@@ -40,21 +52,4 @@ def reference(marks: Tensor, bounds: np.ndarray, ids: Tensor, counts: Tensor) ->
     marks.index_fill_(0, found, 0)  # last, so that an exception leaves the marks
 
 
-def _drain(marks: Tensor, rows: list[int], ids: Tensor, counts: Tensor) -> None:
-    geometry.require_marks(marks)
-    geometry.require_integers(ids, "ids", marks.device)
-    geometry.require_integers(counts, "counts", marks.device)
-    if ids.dim() != 1 or counts.shape != (len(rows) + 1,):
-        raise ArgumentError(f"ids must be a vector, and counts one of {len(rows) + 1} entries")
-    bounds = geometry.table_bounds(tuple(rows), marks.numel())
-    kind = backend.of(marks.device)
-    if kind is Backend.TRITON:
-        kernels.triton.marks.drain(marks, bounds, ids, counts)
-    elif kind is Backend.NUMBA:
-        kernels.cpu.marks.drain(marks, bounds, ids, counts)
-    else:
-        reference(marks, bounds, ids, counts)
-
-
-LIBRARY.impl("drain", _drain, "CompositeExplicitAutograd")
-torch.library.register_fake(op, writes_nothing, lib=LIBRARY)
+library.implement(op, _drain, library.writes_nothing)

@@ -2,15 +2,29 @@
 
 import contextlib
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import torch
 from torch import Tensor
 
+from rowdelta._compat.torch_export import OpOverload
 from rowdelta.errors import ArgumentError
 
 # Library.define dispatches in 3 us, where torch.library.custom_op takes 25.
 LIBRARY = torch.library.Library("rowdelta", "DEF")
+
+
+def define(schema: str, cudagraph_unsafe: bool = False) -> OpOverload:
+    """Declare an op in ``torch.ops.rowdelta``, and return it."""
+    extra_tags = (torch.Tag.cudagraph_unsafe,) if cudagraph_unsafe else ()
+    name = LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag, *extra_tags))
+    return getattr(torch.ops.rowdelta, name).default
+
+
+def implement(op: OpOverload, kernel: Callable[..., object], fake: Callable[..., object]) -> None:
+    """Register the kernel that runs ``op`` on every device, and the one that tracing uses."""
+    LIBRARY.impl(op, kernel, "CompositeExplicitAutograd")
+    torch.library.register_fake(op, fake, lib=LIBRARY)
 
 
 def writes_nothing(*arguments: object) -> None:

@@ -15,9 +15,9 @@ from rowdelta._compat import torch_export
 from rowdelta._compat.torch_guards import outside_dynamo
 from rowdelta.errors import ArgumentError
 from rowdelta.kernels import lookup_plan
-from rowdelta.kernels.lookup_plan import MEAN, triples
-from rowdelta.ops import bags
-from rowdelta.ops.library import LIBRARY
+from rowdelta.kernels.geometry import triples
+from rowdelta.kernels.lookup_plan import MEAN
+from rowdelta.ops import bags, library
 from rowdelta.ops.native_lookup import NativeLookup
 
 # Saved programs pass ``lookups`` by the name "routes", so the schema cannot change it.
@@ -26,11 +26,12 @@ _ARGUMENTS = (
     "int[] routes, int num_keys"
 )
 # In aten they read each key's number of ids, which a CUDA graph cannot do.
-_TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.cudagraph_unsafe)
-LIBRARY.define(f"pooled_lookup({_ARGUMENTS}) -> Tensor", tags=_TAGS)
-LIBRARY.define(f"pooled_lookup_backward(Tensor grad, {_ARGUMENTS}) -> Tensor[]", tags=_TAGS)
-op = torch.ops.rowdelta.pooled_lookup.default
-backward_op = torch.ops.rowdelta.pooled_lookup_backward.default
+op = library.define(f"pooled_lookup({_ARGUMENTS}) -> Tensor", cudagraph_unsafe=True)
+backward_op = library.define(
+    f"pooled_lookup_backward(Tensor grad, {_ARGUMENTS}) -> Tensor[]", cudagraph_unsafe=True
+)
+
+_native_for = functools.lru_cache(maxsize=1024)(NativeLookup)
 
 
 def by_key(lengths: Tensor, num_keys: int) -> Tensor:
@@ -58,6 +59,50 @@ def lower(
     """The op in traceable aten. ``split`` refuses lengths that do not add up to the ids."""
     lengths = by_key(lengths.clamp(0, values.shape[0]), num_keys)
     return _pool(weights, values, lengths, ids_per_key(lengths), per_sample_weights, lookups)
+
+
+def reference(
+    weights: list[Tensor],
+    values: Tensor,
+    lengths: Tensor,
+    per_sample_weights: Tensor | None,
+    lookups: list[int],
+    num_keys: int,
+) -> Tensor:
+    """The op in aten, with an ``embedding_bag`` for each lookup. It has no gradient."""
+    lengths, sizes = _checked(weights, values, lengths, per_sample_weights, lookups, num_keys)
+    # Detached weights select embedding_bag's forward-only kernel.
+    weights = [weight.detach() for weight in weights]
+    ids = values if values.numel() else values.long()
+    scales = None if per_sample_weights is None else per_sample_weights.detach()
+    return _pool(weights, ids, lengths, sizes, scales, lookups)
+
+
+def fake(
+    weights: list[Tensor],
+    values: Tensor,
+    lengths: Tensor,
+    per_sample_weights: Tensor | None,
+    lookups: list[int],
+    num_keys: int,
+) -> Tensor:
+    width = sum(weights[table].shape[1] for table in lookups[1::3])
+    return weights[0].new_empty(lengths.shape[0] // num_keys, width, dtype=torch.float32)
+
+
+def _forward(
+    weights: list[Tensor],
+    values: Tensor,
+    lengths: Tensor,
+    per_sample_weights: Tensor | None,
+    lookups: list[int],
+    num_keys: int,
+) -> Tensor:
+    native = _native_for((), tuple(lookups), num_keys, len(weights))
+    _, pooled = native.pooled((), weights, values, lengths, per_sample_weights)
+    if pooled is None:
+        pooled = reference(weights, values, lengths, per_sample_weights, lookups, num_keys)
+    return bags.nan_if_malformed(pooled, lengths, values.shape[0])
 
 
 def _pool(
@@ -109,42 +154,6 @@ def _checked(
     return lengths, ids_per_key(lengths)
 
 
-def _forward(
-    weights: list[Tensor],
-    values: Tensor,
-    lengths: Tensor,
-    per_sample_weights: Tensor | None,
-    lookups: list[int],
-    num_keys: int,
-) -> Tensor:
-    lookup_plan.check(tuple(lookups), num_keys, len(weights), lookup_plan.POOLED)
-    native = _native((), tuple(lookups), num_keys, len(weights))
-    _, pooled = native.pooled((), weights, values, lengths, per_sample_weights)
-    if pooled is None:
-        pooled = reference(weights, values, lengths, per_sample_weights, lookups, num_keys)
-    return bags.nan_if_malformed(pooled, lengths, values.shape[0])
-
-
-_native = functools.lru_cache(maxsize=1024)(NativeLookup)
-
-
-def reference(
-    weights: list[Tensor],
-    values: Tensor,
-    lengths: Tensor,
-    per_sample_weights: Tensor | None,
-    lookups: list[int],
-    num_keys: int,
-) -> Tensor:
-    """The op in aten, with an ``embedding_bag`` for each lookup. It has no gradient."""
-    lengths, sizes = _checked(weights, values, lengths, per_sample_weights, lookups, num_keys)
-    # Detached weights select embedding_bag's forward-only kernel.
-    weights = [weight.detach() for weight in weights]
-    ids = values if values.numel() else values.long()
-    scales = None if per_sample_weights is None else per_sample_weights.detach()
-    return _pool(weights, ids, lengths, sizes, scales, lookups)
-
-
 def _backward_kernel(
     grad: Tensor,
     weights: list[Tensor],
@@ -177,28 +186,10 @@ def _backward_kernel(
     return grads
 
 
-def fake(
-    weights: list[Tensor],
-    values: Tensor,
-    lengths: Tensor,
-    per_sample_weights: Tensor | None,
-    lookups: list[int],
-    num_keys: int,
-) -> Tensor:
-    width = sum(weights[table].shape[1] for table in lookups[1::3])
-    return weights[0].new_empty(lengths.shape[0] // num_keys, width, dtype=torch.float32)
-
-
 def _fake_backward(
-    grad: Tensor,
-    weights: list[Tensor],
-    values: Tensor,
-    lengths: Tensor,
-    per_sample_weights: Tensor | None,
-    lookups: list[int],
-    num_keys: int,
+    grad: Tensor, weights: list[Tensor], values: Tensor, lengths: Tensor, scales: Any, *_: object
 ) -> list[Tensor]:
-    return [torch.empty_like(t) for t in (*weights, per_sample_weights) if t is not None]
+    return [torch.empty_like(tensor) for tensor in (*weights, scales) if tensor is not None]
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -215,8 +206,6 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
     return grads[: len(weights)], None, None, scale_grad, None, None
 
 
-LIBRARY.impl("pooled_lookup", outside_dynamo(_forward), "CompositeExplicitAutograd")
-LIBRARY.impl("pooled_lookup_backward", _backward_kernel, "CompositeExplicitAutograd")
-torch.library.register_fake(op, fake, lib=LIBRARY)
-torch.library.register_fake(backward_op, _fake_backward, lib=LIBRARY)
-torch.library.register_autograd(op, _backward, setup_context=_save, lib=LIBRARY)
+library.implement(op, outside_dynamo(_forward), fake)
+library.implement(backward_op, _backward_kernel, _fake_backward)
+torch.library.register_autograd(op, _backward, setup_context=_save, lib=library.LIBRARY)

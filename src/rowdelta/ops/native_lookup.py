@@ -37,10 +37,16 @@ class NativeLookup:
     """
 
     def __init__(
-        self, routes: tuple[int, ...], lookups: tuple[int, ...], num_keys: int, num_tables: int
+        self,
+        routes: Sequence[int],
+        lookups: Sequence[int],
+        num_keys: int,
+        num_tables: int,
+        modes: tuple[int, ...] = lookup_plan.POOLED,
     ) -> None:
-        self._routes = routes
-        self._lookups = lookups
+        lookup_plan.check(tuple(lookups), num_keys, num_tables, modes)
+        self._routes = list(routes)
+        self._lookups = list(lookups)
         self._num_keys = num_keys
         self._num_tables = num_tables
         self._layouts: tuple[_Layout, ...] = ()
@@ -91,7 +97,7 @@ class NativeLookup:
         if kind is Backend.ATEN:
             return None
         operands = Operands.of(tensors, self._num_tables, num_buffers)
-        plan = lookup_plan.plan(operands, self._routes, self._lookups, self._num_keys)
+        plan = lookup_plan.plan(operands, tuple(self._routes), self._lookups, self._num_keys)
         if plan is None:
             return None
         module = kernels.triton.lookup if kind is Backend.TRITON else kernels.cpu.lookup

@@ -20,13 +20,13 @@ from rowdelta.kernels import backend, geometry, nonzero
 from rowdelta.kernels.backend import Backend
 from rowdelta.kernels.geometry import MIX, POSITIVE, PROBES, ROW_MIX
 from rowdelta.kernels.transfer import Task
-from rowdelta.ops.library import LIBRARY, is_muted
+from rowdelta.ops import library
 
-LIBRARY.define(
-    "capture_raw(Tensor(a!) pairs, Tensor(b!) dropped, Tensor raw_ids, Tensor rows) -> ()",
-    tags=(torch.Tag.pt2_compliant_tag,),
+op = library.define(
+    "capture_raw(Tensor(a!) pairs, Tensor(b!) dropped, Tensor raw_ids, Tensor rows) -> ()"
 )
-op = torch.ops.rowdelta.capture_raw.default
+
+Drained = tuple[np.ndarray, int]  # ``[n, 2]`` (raw id, row) pairs, and the number dropped
 
 # Unlike a mark, a pair is two words. The kernels claim a slot first, which aten cannot do, and on
 # the CPU ``dropped`` is not atomic.
@@ -36,6 +36,30 @@ _lock = Mutex("the captured raw ids", TrackingError)
 def num_slots(rows: int) -> int:
     """Room for every resident id of a table, and for as many unknown ones again."""
     return max(4 * rows, 4096)
+
+
+def drain(
+    pairs: Tensor, dropped: Tensor, keep: Callable[[Drained], None] | None = None
+) -> Task[Drained]:
+    """Empty the set, and return what it held. It takes two syncs. Inserts may run meanwhile.
+
+    An exception can take the result with it. So the set is emptied if, and only if, ``keep`` gets
+    the result as well, which it may get twice.
+    """
+    tags = pairs[:-1, 1]
+    used = yield from nonzero.positions(_lock.run(torch.gt, tags, 0))
+    seen = dropped.clone()
+    on_host, lost = yield [pairs.index_select(0, used), seen]
+    drained = on_host.numpy() - np.array([0, 1]), int(lost)
+
+    def hand_over(dropped_since: Tensor) -> None:
+        if keep is not None:
+            keep(drained)
+        tags.index_fill_(0, used, 0)  # not the raw ids: a new pair may be moving in already
+        dropped.copy_(dropped_since)
+
+    _lock.run(lambda: complete(functools.partial(hand_over, dropped - seen)))
+    return drained
 
 
 def lower(pairs: Tensor, dropped: Tensor, raw_ids: Tensor, rows: Tensor) -> None:
@@ -69,7 +93,7 @@ def _capture_raw(pairs: Tensor, dropped: Tensor, raw_ids: Tensor, rows: Tensor) 
         raise ArgumentError("dropped must be int64[1]")
     if raw_ids.device != pairs.device or rows.device != pairs.device:
         raise ArgumentError(f"raw_ids and rows must be on {pairs.device}, as the pairs are")
-    if is_muted(pairs) or not len(rows):
+    if library.is_muted(pairs) or not len(rows):
         return
     raw_ids, rows = raw_ids.long().contiguous(), rows.long().contiguous()
     kind = backend.of(pairs.device)
@@ -86,32 +110,4 @@ def _insert_on_cpu(pairs: Tensor, dropped: Tensor, raw_ids: Tensor, rows: Tensor
     dropped.numpy()[...] += lost
 
 
-Drained = tuple[np.ndarray, int]  # ``[n, 2]`` (raw id, row) pairs, and the number dropped
-
-
-def drain(
-    pairs: Tensor, dropped: Tensor, keep: Callable[[Drained], None] | None = None
-) -> Task[Drained]:
-    """Empty the set, and return what it held. It takes two syncs. Inserts may run meanwhile.
-
-    An exception can take the result with it. So the set is emptied if, and only if, ``keep`` gets
-    the result as well, which it may get twice.
-    """
-    tags = pairs[:-1, 1]
-    used = yield from nonzero.positions(_lock.run(torch.gt, tags, 0))
-    seen = dropped.clone()
-    on_host, lost = yield [pairs.index_select(0, used), seen]
-    drained = on_host.numpy() - np.array([0, 1]), int(lost)
-
-    def hand_over(dropped_since: Tensor) -> None:
-        if keep is not None:
-            keep(drained)
-        tags.index_fill_(0, used, 0)  # not the raw ids: a new pair may be moving in already
-        dropped.copy_(dropped_since)
-
-    _lock.run(lambda: complete(functools.partial(hand_over, dropped - seen)))
-    return drained
-
-
-LIBRARY.impl("capture_raw", _capture_raw, "CompositeExplicitAutograd")
-torch.library.register_fake(op, lambda *args, **kwargs: None, lib=LIBRARY)
+library.implement(op, _capture_raw, lambda *args, **kwargs: None)

@@ -4,7 +4,7 @@ The kernels move bytes, and find each table by its address. So one call serves t
 and dtypes, quantized ones too. ir/ops.md is the contract.
 """
 
-from collections.abc import Callable, Sequence
+import functools
 
 import numpy as np
 import torch
@@ -15,66 +15,32 @@ from rowdelta.errors import ArgumentError
 from rowdelta.kernels import backend
 from rowdelta.kernels.addresses import Job, require_memory
 from rowdelta.kernels.backend import Backend
-from rowdelta.ops.library import LIBRARY, writes_nothing
+from rowdelta.ops import library
 
 # Each call sends the addresses to the device anew, which a CUDA graph would not repeat.
-_TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.cudagraph_unsafe)
-LIBRARY.define("gather(Tensor[] weights, Tensor[] ids, Tensor(a!)[] rows) -> ()", tags=_TAGS)
-LIBRARY.define("patch(Tensor(a!)[] weights, Tensor[] ids, Tensor[] rows) -> ()", tags=_TAGS)
-gather_op = torch.ops.rowdelta.gather.default
-patch_op = torch.ops.rowdelta.patch.default
+gather_op = library.define(
+    "gather(Tensor[] weights, Tensor[] ids, Tensor(a!)[] rows) -> ()", cudagraph_unsafe=True
+)
+patch_op = library.define(
+    "patch(Tensor(a!)[] weights, Tensor[] ids, Tensor[] rows) -> ()", cudagraph_unsafe=True
+)
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
-def gather_reference(weight: Tensor, ids: Tensor, rows: Tensor) -> None:
-    """One table's ``gather``, in aten."""
-    if not weight.shape[0]:
-        rows.zero_()
-        return
-    nearest = ids.clamp(0, weight.shape[0] - 1)
-    rows.copy_(weight.index_select(0, nearest).masked_fill_((nearest != ids).unsqueeze(1), 0))
+def as_bits(tensor: Tensor) -> Tensor:
+    """A view as integers, which aten can index, and which are equal if their bits are."""
+    return tensor.detach().view(_INTEGERS.get(tensor.element_size(), tensor.dtype))
 
 
-def patch_reference(weight: Tensor, ids: Tensor, rows: Tensor) -> None:
-    """One table's ``patch``, in aten.
-
-    Leaving out the ids that are out of range would take a sync. So each repeats a write that is in
-    range; and if there is none, they write a row's own values back.
-    """
-    if not weight.shape[0]:
-        return
-    nearest = ids.clamp(0, weight.shape[0] - 1)
-    in_range = nearest == ids
-    stand_in = in_range.to(torch.uint8).argmax(0, keepdim=True)
-    sources = torch.where(in_range, torch.arange(ids.shape[0], device=ids.device), stand_in)
-    targets = nearest[sources]
-    weight.index_copy_(0, targets, torch.where(in_range.any(), rows[sources], weight[targets]))
-
-
-def _gather(weights: list[Tensor], ids: list[Tensor], rows: list[Tensor]) -> None:
-    _copy(weights, ids, rows, gather_reference, into_weights=False)
-    torch.autograd.graph.increment_version(rows)
-
-
-def _patch(weights: list[Tensor], ids: list[Tensor], rows: list[Tensor]) -> None:
-    _copy(weights, ids, rows, patch_reference, into_weights=True)
-    torch.autograd.graph.increment_version(weights)
-
-
-def _copy(
-    weights: Sequence[Tensor],
-    ids: Sequence[Tensor],
-    rows: Sequence[Tensor],
-    reference: Callable[[Tensor, Tensor, Tensor], None],
-    into_weights: bool,
-) -> None:
+def _copy(weights: list[Tensor], ids: list[Tensor], rows: list[Tensor], into_weights: bool) -> None:
     if not len(weights) == len(ids) == len(rows):
         raise ArgumentError("weights, ids and rows must be lists of one length")
     tables = list(zip(weights, ids, rows, strict=True))
     for number, table in enumerate(tables):
         _check(number, *table)
 
+    reference = _patch_reference if into_weights else _gather_reference
     jobs: dict[torch.device, list[Job]] = {}
     for weight, its_ids, its_rows in tables:
         if not its_rows.numel():
@@ -90,6 +56,7 @@ def _copy(
             kernels.triton.rows.copy_rows(np.array(its_jobs, np.int64), into_weights, device)
         else:
             kernels.cpu.rows.copy_rows(np.array(its_jobs, np.int64), into_weights)
+    torch.autograd.graph.increment_version(weights if into_weights else rows)
 
 
 def _check(number: int, weight: Tensor, ids: Tensor, rows: Tensor) -> None:
@@ -104,11 +71,6 @@ def _check(number: int, weight: Tensor, ids: Tensor, rows: Tensor) -> None:
     if not weight.device == ids.device == rows.device:
         raise ArgumentError(f"table {number}: ids and rows must be on {weight.device}, as it is")
     require_memory(weight)
-
-
-def as_bits(tensor: Tensor) -> Tensor:
-    """A view as integers, which aten can index, and which are equal if their bits are."""
-    return tensor.detach().view(_INTEGERS.get(tensor.element_size(), tensor.dtype))
 
 
 def _job(weight: Tensor, ids: Tensor, rows: Tensor) -> Job | None:
@@ -129,7 +91,30 @@ def _job(weight: Tensor, ids: Tensor, rows: Tensor) -> Job | None:
     )
 
 
-LIBRARY.impl("gather", _gather, "CompositeExplicitAutograd")
-LIBRARY.impl("patch", _patch, "CompositeExplicitAutograd")
-torch.library.register_fake(gather_op, writes_nothing, lib=LIBRARY)
-torch.library.register_fake(patch_op, writes_nothing, lib=LIBRARY)
+def _gather_reference(weight: Tensor, ids: Tensor, rows: Tensor) -> None:
+    """One table's ``gather``, in aten."""
+    if not weight.shape[0]:
+        rows.zero_()
+        return
+    nearest = ids.clamp(0, weight.shape[0] - 1)
+    rows.copy_(weight.index_select(0, nearest).masked_fill_((nearest != ids).unsqueeze(1), 0))
+
+
+def _patch_reference(weight: Tensor, ids: Tensor, rows: Tensor) -> None:
+    """One table's ``patch``, in aten.
+
+    Leaving out the ids that are out of range would take a sync. So each repeats a write that is in
+    range; and if there is none, they write a row's own values back.
+    """
+    if not weight.shape[0]:
+        return
+    nearest = ids.clamp(0, weight.shape[0] - 1)
+    in_range = nearest == ids
+    stand_in = in_range.to(torch.uint8).argmax(0, keepdim=True)
+    sources = torch.where(in_range, torch.arange(ids.shape[0], device=ids.device), stand_in)
+    targets = nearest[sources]
+    weight.index_copy_(0, targets, torch.where(in_range.any(), rows[sources], weight[targets]))
+
+
+library.implement(gather_op, functools.partial(_copy, into_weights=False), library.writes_nothing)
+library.implement(patch_op, functools.partial(_copy, into_weights=True), library.writes_nothing)

@@ -15,19 +15,17 @@ from torch import Tensor
 from rowdelta._compat import torch_export
 from rowdelta.errors import ArgumentError
 from rowdelta.kernels import transfer
-from rowdelta.ops import bags
-from rowdelta.ops.library import LIBRARY
+from rowdelta.ops import bags, library
 
 # The sizes of their results depend on the strides, which a CUDA graph would not read again.
-_TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.cudagraph_unsafe)
-LIBRARY.define("pad_bags(Tensor lengths, Tensor strides, int num_keys) -> Tensor", tags=_TAGS)
-LIBRARY.define(
+pad_op = library.define(
+    "pad_bags(Tensor lengths, Tensor strides, int num_keys) -> Tensor", cudagraph_unsafe=True
+)
+example_op = library.define(
     "example_bags(Tensor lengths, Tensor? strides, Tensor? inverse_indices, int[] keys, "
     "int num_keys) -> Tensor",
-    tags=_TAGS,
+    cudagraph_unsafe=True,
 )
-pad_op = torch.ops.rowdelta.pad_bags.default
-example_op = torch.ops.rowdelta.example_bags.default
 
 _NAME = "the batch"
 
@@ -97,15 +95,33 @@ def safe_indices(
     return clamped
 
 
-def _clamped(indices: Tensor, sizes: Tensor) -> Tensor:
-    return torch.minimum(indices, sizes.unsqueeze(1) - 1).clamp(min=0)
+def lower_pad(lengths: Tensor, strides: Tensor, num_keys: int) -> Tensor:
+    """``pad_bags`` in traceable aten, which may pad more than it must."""
+    sizes = _traced_sizes(lengths, strides)
+    width = _size(sizes.max(), least=2)  # Inductor cannot sum over a size that it guesses is 1
+    sizes = sizes.to(lengths.device)
+    return _padded(lengths, sizes.cumsum(0) - sizes, sizes, width)
 
 
-def _padded(lengths: Tensor, starts: Tensor, sizes: Tensor, width: int) -> Tensor:
-    bag = torch.arange(width, device=lengths.device)
-    empty_bag = lengths.shape[0]
-    source = torch.where(bag < sizes.unsqueeze(1), starts.unsqueeze(1) + bag, empty_bag)
-    return torch.nn.functional.pad(lengths, (0, 1))[source]
+def lower_example(
+    lengths: Tensor,
+    strides: Tensor | None,
+    inverse_indices: Tensor | None,
+    keys: list[int],
+    num_keys: int,
+) -> Tensor:
+    """``example_bags`` in traceable aten."""
+    if strides is None:
+        sizes = lengths.new_full([len(keys)], lengths.shape[0] // num_keys, dtype=torch.int64)
+    else:
+        sizes = _traced_sizes(lengths, strides)[transfer.integers(keys, strides.device)]
+    if inverse_indices is None:
+        _require((sizes == sizes[0]).all(), "needs inverse_indices, as its batch sizes differ")
+        return _own_bags(_size(sizes.min()), len(keys), lengths.device)
+    rows = inverse_indices[transfer.integers(keys, lengths.device)].long()
+    sizes = sizes.to(lengths.device)
+    _require(((rows >= 0) & (rows < sizes.unsqueeze(1))).all(), "has inverse_indices out of range")
+    return _clamped(rows, sizes).T.contiguous()
 
 
 def _pad(lengths: Tensor, strides: Tensor, num_keys: int) -> Tensor:
@@ -139,37 +155,19 @@ def _example_bags(
     return safe_indices(rows, sizes, keys, _NAME).T.contiguous()
 
 
+def _clamped(indices: Tensor, sizes: Tensor) -> Tensor:
+    return torch.minimum(indices, sizes.unsqueeze(1) - 1).clamp(min=0)
+
+
+def _padded(lengths: Tensor, starts: Tensor, sizes: Tensor, width: int) -> Tensor:
+    bag = torch.arange(width, device=lengths.device)
+    empty_bag = lengths.shape[0]
+    source = torch.where(bag < sizes.unsqueeze(1), starts.unsqueeze(1) + bag, empty_bag)
+    return torch.nn.functional.pad(lengths, (0, 1))[source]
+
+
 def _own_bags(num_examples: int, num_columns: int, device: torch.device) -> Tensor:
     return torch.arange(num_examples, device=device).unsqueeze(1).repeat(1, num_columns)
-
-
-def lower_pad(lengths: Tensor, strides: Tensor, num_keys: int) -> Tensor:
-    """``pad_bags`` in traceable aten, which may pad more than it must."""
-    sizes = _traced_sizes(lengths, strides)
-    width = _size(sizes.max(), least=2)  # Inductor cannot sum over a size that it guesses is 1
-    sizes = sizes.to(lengths.device)
-    return _padded(lengths, sizes.cumsum(0) - sizes, sizes, width)
-
-
-def lower_example(
-    lengths: Tensor,
-    strides: Tensor | None,
-    inverse_indices: Tensor | None,
-    keys: list[int],
-    num_keys: int,
-) -> Tensor:
-    """``example_bags`` in traceable aten."""
-    if strides is None:
-        sizes = lengths.new_full([len(keys)], lengths.shape[0] // num_keys, dtype=torch.int64)
-    else:
-        sizes = _traced_sizes(lengths, strides)[transfer.integers(keys, strides.device)]
-    if inverse_indices is None:
-        _require((sizes == sizes[0]).all(), "needs inverse_indices, as its batch sizes differ")
-        return _own_bags(_size(sizes.min()), len(keys), lengths.device)
-    rows = inverse_indices[transfer.integers(keys, lengths.device)].long()
-    sizes = sizes.to(lengths.device)
-    _require(((rows >= 0) & (rows < sizes.unsqueeze(1))).all(), "has inverse_indices out of range")
-    return _clamped(rows, sizes).T.contiguous()
 
 
 def _traced_sizes(lengths: Tensor, strides: Tensor) -> Tensor:
@@ -194,11 +192,7 @@ def _fake_pad(lengths: Tensor, strides: Tensor, num_keys: int) -> Tensor:
 
 
 def _fake_example(
-    lengths: Tensor,
-    strides: Tensor | None,
-    inverse_indices: Tensor | None,
-    keys: list[int],
-    num_keys: int,
+    lengths: Tensor, strides: object, inverse_indices: Tensor | None, keys: list[int], *_: object
 ) -> Tensor:
     if inverse_indices is None:
         size = torch.library.get_ctx().new_dynamic_size()
@@ -206,7 +200,5 @@ def _fake_example(
     return lengths.new_empty(inverse_indices.shape[1], len(keys), dtype=torch.int64)
 
 
-LIBRARY.impl("pad_bags", _pad, "CompositeExplicitAutograd")
-LIBRARY.impl("example_bags", _example_bags, "CompositeExplicitAutograd")
-torch.library.register_fake(pad_op, _fake_pad, lib=LIBRARY)
-torch.library.register_fake(example_op, _fake_example, lib=LIBRARY)
+library.implement(pad_op, _pad, _fake_pad)
+library.implement(example_op, _example_bags, _fake_example)

@@ -8,41 +8,31 @@ graph calls the objects here, which go through it only for something that watche
 
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from rowdelta._compat.torch_guards import are_ops_watched, outside_dynamo
 from rowdelta.errors import ArgumentError
-from rowdelta.kernels import lookup_plan, transfer
-from rowdelta.ops import bags, capture, lookup
-from rowdelta.ops.library import LIBRARY
+from rowdelta.kernels import transfer
+from rowdelta.kernels.lookup_plan import UNPOOLED
+from rowdelta.ops import bags, capture, library, lookup
 from rowdelta.ops.native_lookup import NativeLookup
 
 _SHARED = "Tensor(a!) marks, Tensor(b!) counts, Tensor[] weights, Tensor values"
-_TAGS = (torch.Tag.pt2_compliant_tag,)
-LIBRARY.define(
+pooling_op = library.define(
     f"tracked_pooling({_SHARED}, Tensor lengths, Tensor? per_sample_weights, "
-    "int[] routes, int[] lookups, int num_keys) -> Tensor",
-    tags=_TAGS,
+    "int[] routes, int[] lookups, int num_keys) -> Tensor"
 )
-LIBRARY.define(
+sequences_op = library.define(
     f"tracked_sequences({_SHARED}, SymInt[] sizes, int[] routes, int[] lookups) -> Tensor",
-    tags=(*_TAGS, torch.Tag.cudagraph_unsafe),  # each call sends its sizes to the device
+    cudagraph_unsafe=True,  # each call sends its sizes to the device
 )
-pooling_op = torch.ops.rowdelta.tracked_pooling.default
-sequences_op = torch.ops.rowdelta.tracked_sequences.default
 
 
-class Pooling:
+class Pooling(NativeLookup):
     """``capture``, and then ``pooled_lookup``, with these constant arguments."""
-
-    def __init__(
-        self, routes: Sequence[int], lookups: Sequence[int], num_keys: int, num_tables: int
-    ) -> None:
-        lookup_plan.check(tuple(lookups), num_keys, num_tables, lookup_plan.POOLED)
-        self._routes, self._lookups, self._num_keys = list(routes), list(lookups), num_keys
-        self._native = NativeLookup(tuple(routes), tuple(lookups), num_keys, num_tables)
 
     def call(
         self,
@@ -73,7 +63,7 @@ class Pooling:
     ) -> Tensor:
         """What the op does."""
         buffers = (marks, counts)
-        is_captured, pooled = self._native.pooled(buffers, weights, values, lengths, scales)
+        is_captured, pooled = self.pooled(buffers, weights, values, lengths, scales)
         if pooled is not None:
             return pooled
         if not is_captured:
@@ -81,7 +71,7 @@ class Pooling:
         return lookup.reference(weights, values, lengths, scales, self._lookups, self._num_keys)
 
 
-class Sequences:
+class Sequences(NativeLookup):
     """``capture``, and then an ``embedding`` for each pair (key, table) of ``lookups``."""
 
     def __init__(
@@ -89,11 +79,10 @@ class Sequences:
     ) -> None:
         if len(lookups) % 2:
             raise ArgumentError(f"lookups must hold pairs, but has {len(lookups)} entries")
-        self._routes, self._lookups = list(routes), list(lookups)
+        self._flat_pairs = list(lookups)
         self._pairs = list(zip(lookups[::2], lookups[1::2], strict=True))
-        triples = tuple(n for pair in self._pairs for n in (*pair, lookup_plan.UNPOOLED))
-        lookup_plan.check(triples, num_keys, num_tables, (lookup_plan.UNPOOLED,))
-        self._native = NativeLookup(tuple(routes), triples, num_keys, num_tables)
+        triples = [number for pair in self._pairs for number in (*pair, UNPOOLED)]
+        super().__init__(routes, triples, num_keys, num_tables, modes=(UNPOOLED,))
 
     def call(
         self, marks: Tensor, counts: Tensor, weights: list[Tensor], values: Tensor, sizes: list[int]
@@ -104,7 +93,7 @@ class Sequences:
             return self._reference(weights, values, sizes)
         if not are_ops_watched():
             return self.run(marks, counts, weights, values, sizes)
-        flat = sequences_op(marks, counts, weights, values, sizes, self._routes, self._lookups)
+        flat = sequences_op(marks, counts, weights, values, sizes, self._routes, self._flat_pairs)
         shapes = [(sizes[key], weights[table].shape[1]) for key, table in self._pairs]
         parts = flat.split([rows * width for rows, width in shapes])
         return [part.view(shape).clone() for part, shape in zip(parts, shapes, strict=True)]
@@ -113,7 +102,7 @@ class Sequences:
         self, marks: Tensor, counts: Tensor, weights: list[Tensor], values: Tensor, sizes: list[int]
     ) -> list[Tensor]:
         """What the op does, before it joins the results: a traced op cannot return a list."""
-        is_captured, rows = self._native.sequences((marks, counts), weights, values, sizes)
+        is_captured, rows = self.sequences((marks, counts), weights, values, sizes)
         if rows is not None:
             return rows
         if not is_captured:
@@ -167,35 +156,17 @@ def _sequences(
     return torch.cat([rows.view(-1) for rows in results])
 
 
-def _fake_pooling(
-    marks: Tensor,
-    counts: Tensor,
-    weights: list[Tensor],
-    values: Tensor,
-    lengths: Tensor,
-    per_sample_weights: Tensor | None,
-    routes: list[int],
-    lookups: list[int],
-    num_keys: int,
-) -> Tensor:
+def _fake_pooling(marks: Tensor, counts: Tensor, *arguments: Any) -> Tensor:
+    weights, values, lengths, per_sample_weights, _, lookups, num_keys = arguments
     return lookup.fake(weights, values, lengths, per_sample_weights, lookups, num_keys)
 
 
-def _fake_sequences(
-    marks: Tensor,
-    counts: Tensor,
-    weights: list[Tensor],
-    values: Tensor,
-    sizes: list[int],
-    routes: list[int],
-    lookups: list[int],
-) -> Tensor:
+def _fake_sequences(marks: Tensor, counts: Tensor, *arguments: Any) -> Tensor:
+    weights, values, sizes, _, lookups = arguments
     pairs = zip(lookups[::2], lookups[1::2], strict=True)
     size = sum(sizes[key] * weights[table].shape[1] for key, table in pairs)
     return values.new_empty(size, dtype=torch.float32)
 
 
-LIBRARY.impl("tracked_pooling", outside_dynamo(_pooling), "CompositeExplicitAutograd")
-LIBRARY.impl("tracked_sequences", outside_dynamo(_sequences), "CompositeExplicitAutograd")
-torch.library.register_fake(pooling_op, _fake_pooling, lib=LIBRARY)
-torch.library.register_fake(sequences_op, _fake_sequences, lib=LIBRARY)
+library.implement(pooling_op, outside_dynamo(_pooling), _fake_pooling)
+library.implement(sequences_op, outside_dynamo(_sequences), _fake_sequences)

@@ -17,6 +17,11 @@ _STACK = "nn_module_stack"
 _THROUGH_A_PATCH = re.compile(r"\.(forward|remap|evict)(\.args\[\d\])+")
 
 
+def _repair(graph: fx.Graph) -> None:
+    _capture_in_place(graph)
+    _restore_module_paths(graph)
+
+
 def _capture_in_place(graph: fx.Graph) -> None:
     """After ``run_decompositions``, each capture hands a new copy of the marks to the next.
 
@@ -54,9 +59,4 @@ def _restore_module_paths(graph: fx.Graph) -> None:
             node.meta[_STACK][key] = path, cls
 
 
-def _mend(graph: fx.Graph) -> None:
-    _capture_in_place(graph)
-    _restore_module_paths(graph)
-
-
-patches.add_unflatten_pass(_mend)
+patches.add_unflatten_pass(_repair)

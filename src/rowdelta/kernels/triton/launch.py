@@ -1,16 +1,13 @@
 """What the Triton kernels have in common."""
 
 import inspect
-import math
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-
-_WORDS = {1: tl.int8, 2: tl.int16, 4: tl.int32, 8: tl.int64}
 
 _binaries: dict[Hashable, Any] = {}
 
@@ -50,15 +47,6 @@ def _kind(argument: Any) -> Hashable:
 
 def _current(device: torch.device) -> torch.cuda.device:
     return torch.cuda.device(device.index if device.type == "cuda" else -1)  # -1: the interpreter
-
-
-def word_size(sizes: Iterable[int]) -> int:
-    """The bytes of the widest integer that all these addresses and sizes are multiples of."""
-    return math.gcd(8, *sizes)
-
-
-def word_type(size: int) -> tl.dtype:
-    return _WORDS[size]
 
 
 @triton.jit

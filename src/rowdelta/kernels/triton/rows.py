@@ -5,6 +5,7 @@ Each gets a matrix of jobs, which holds the addresses and sizes of one table in 
 
 # mypy: disable-error-code="no-untyped-def"
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -15,8 +16,9 @@ from torch import Tensor
 
 from rowdelta.kernels import transfer
 from rowdelta.kernels.addresses import Job
-from rowdelta.kernels.triton.launch import launch, word_size, word_type
+from rowdelta.kernels.triton.launch import launch
 
+_WORD_TYPES = {1: tl.int8, 2: tl.int16, 4: tl.int32, 8: tl.int64}
 _WORDS_TILE = tl.constexpr(1024)
 _ROWS_TILE = tl.constexpr(64)
 _MAX_COLUMNS_TILE = 64
@@ -26,11 +28,11 @@ _MAX_PROGRAMS = 2048  # for each table
 def copy_rows(jobs: np.ndarray, into_weights: bool, device: torch.device) -> None:
     """Each row of ``jobs`` is a ``rows.Job``."""
     all_jobs = Job(*jobs.T)
-    size = word_size(jobs[:, :5].ravel().tolist())
+    size = math.gcd(8, *jobs[:, :5].ravel().tolist())
     most_words = int(np.max(all_jobs.width * all_jobs.num_ids)) // size
     grid = (len(jobs), min(triton.cdiv(most_words, _WORDS_TILE.value), _MAX_PROGRAMS))
     on_device = transfer.integers(jobs, device)
-    launch(copy_rows_kernel, grid, device, on_device, into_weights, word_type(size), size)
+    launch(copy_rows_kernel, grid, device, on_device, into_weights, _WORD_TYPES[size], size)
 
 
 @triton.jit
@@ -69,12 +71,12 @@ def nonzero_rows(matrices: Sequence[Tensor]) -> Sequence[Tensor]:
     widths = [matrix.shape[1] * matrix.element_size() for matrix in matrices]
     if not any(heights):
         return results
-    size = word_size(addresses + widths)
+    size = math.gcd(8, *addresses, *widths)
     jobs = list(zip(addresses, widths, heights, (ids.data_ptr() for ids in results), strict=True))
     grid = (len(jobs), min(triton.cdiv(max(heights), _ROWS_TILE.value), _MAX_PROGRAMS))
     columns = min(triton.next_power_of_2(max(size, *widths) // size), _MAX_COLUMNS_TILE)
     on_device = transfer.integers(jobs, device)
-    launch(nonzero_rows_kernel, grid, device, on_device, word_type(size), size, columns)
+    launch(nonzero_rows_kernel, grid, device, on_device, _WORD_TYPES[size], size, columns)
     return results
 
 
