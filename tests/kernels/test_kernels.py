@@ -36,7 +36,7 @@ def test_the_triton_kernels_in_the_interpreter():
         "from tests.support.models.kernels import check_all, check_capture, torch\n"
         "from tests.support.models.lookups import check_clamping, check_lookups\n"
         "backend.of = lambda device: backend.Backend.TRITON\n"
-        "launch.try_out(torch.device('cpu'))\n"
+        "launch.check_usable(torch.device('cpu'))\n"
         "check_all(range(12), 'cpu')\n"
         "check_lookups(range(3), 'cpu', exact=False), check_clamping('cpu')\n"
         "marks.MAX_LENGTHS = 2\n"
@@ -57,7 +57,7 @@ def call_each_op():
     rows.patch_op([table[:, 1:].half()], [ids], [table[:3, 1:].half()])
     nonzero.rows([table])
     raw_ids.op(torch.zeros(9, 2, dtype=torch.int64), counts[:1], ids, ids)
-    kernels.triton.launch.try_out(marks.device)
+    kernels.triton.launch.check_usable(marks.device)
     tracked_lookup.pooling_op(*Case(1, KINDS[2]).pooling_arguments())
     tracked_lookup.sequences_op(*Case(1, KINDS[1]).sequence_arguments())
 
@@ -99,6 +99,6 @@ def test_a_gpu_on_which_triton_fails_gets_the_aten_kernels_and_a_warning(monkeyp
     def without_compiler(device):
         raise RuntimeError("Failed to find C compiler")
 
-    monkeypatch.setattr(kernels.triton.launch, "try_out", without_compiler)
+    monkeypatch.setattr(kernels.triton.launch, "check_usable", without_compiler)
     with pytest.warns(RowDeltaWarning, match="needs a C compiler.*Failed to find"):
         assert backend.of.__wrapped__(torch.device("cuda", 0)) is Backend.ATEN

@@ -1,4 +1,4 @@
-"""The CPU's kernel that captures and looks up. test_kernels.py has the other two backends."""
+"""The CPU's kernel that captures and looks up. tests/kernels has the other two backends."""
 
 import threading
 
@@ -83,10 +83,10 @@ def test_requests_overlap_and_lose_no_count():
     case.check_captured()
 
 
-@pytest.mark.parametrize("stray", [-1, 2000, 2**40, -(2**63)])
-def test_an_id_out_of_range_is_counted_and_raises_torchs_error(stray):
+@pytest.mark.parametrize("out_of_range", [-1, 2000, 2**40, -(2**63)])
+def test_an_id_out_of_range_is_counted_and_raises_torchs_error(out_of_range):
     case = Case(1, Kind(), batch=19)
-    case.values[::5] = stray
+    case.values[::5] = out_of_range
     with pytest.raises((RuntimeError, IndexError)) as wanted:
         case.pooled_by_torch()
     with pytest.raises(wanted.type, match=r"out of|in the range|valid range"):

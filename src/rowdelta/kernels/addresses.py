@@ -1,4 +1,4 @@
-"""Checks that a tensor has its memory, before a kernel is given its address.
+"""Checks that a tensor still has its storage, before a kernel is given its address.
 
 Offloading frees a tensor's storage and keeps its shape. torch's own ops raise for such a tensor.
 """
@@ -13,7 +13,7 @@ from rowdelta.errors import ArgumentError
 
 
 def span_of(tensor: Tensor) -> int:
-    """The bytes from its first element to the end of its last."""
+    """Return the number of bytes from the tensor's first element to the end of its last."""
     if not tensor.numel():
         return 0
     steps = zip(tensor.shape, tensor.stride(), strict=True)
@@ -22,7 +22,7 @@ def span_of(tensor: Tensor) -> int:
 
 
 def has_memory(tensor: Tensor) -> bool:
-    """Whether its storage reaches to its last element."""
+    """Tell whether the tensor's storage is large enough to hold its last element."""
     if not tensor.numel() or tensor.layout != torch.strided:
         return True
     start = tensor.storage_offset() * tensor.element_size()
@@ -37,7 +37,7 @@ def require_memory(tensor: Tensor, name: str = "a table") -> None:
 
 
 class CheckedAddresses:
-    """Gives the addresses of the same tensors call after call, and checks them when one moves."""
+    """Returns the addresses of the same tensors on each call, and checks storage if one moves."""
 
     def __init__(self) -> None:
         self._checked: list[int] = []
@@ -51,10 +51,10 @@ class CheckedAddresses:
         return addresses
 
 
-class Job(NamedTuple):
-    """One table's share of a call, which the kernels read by position.
+class CopyJob(NamedTuple):
+    """One table's part of a ``gather`` or ``patch``. The kernels read its fields by position.
 
-    The first five are in bytes: addresses, the distances between rows, and the width of a row.
+    ``weight``, ``rows`` and ``ids`` are addresses. The strides and ``width`` are in bytes.
     """
 
     weight: int

@@ -23,7 +23,7 @@ BLOCK_SHIFT = 9  # 64- to 256-row blocks drain sparse marks sooner, but slow eve
 BLOCK = 1 << BLOCK_SHIFT
 WORDS_PER_BLOCK = BLOCK // 64  # once its rows are packed into bits
 
-# The hash set of (raw id, row) pairs that ``capture_raw`` fills.
+# All three kernels of ``capture_raw`` hash a (raw id, row) pair with these, and so find its slot.
 PROBES = 16
 MIX = -7046029254386353131  # 2**64 / golden ratio, as an int64
 ROW_MIX = 40503  # 2**16 / golden ratio
@@ -35,7 +35,7 @@ def num_blocks(rows: int) -> int:
 
 
 def allocate(table_rows: Sequence[int]) -> tuple[list[int], int]:
-    """The first byte of each table, and the size of the buffer."""
+    """Lay out a marks buffer, and return the first byte of each table and the buffer's size."""
     bases, blocks = [], 0
     for rows in table_rows:
         bases.append(blocks * BLOCK)
@@ -52,20 +52,20 @@ def require_marks(marks: Tensor) -> None:
         raise ArgumentError("marks must be a contiguous uint8 vector")
 
 
-def require_integers(tensor: Tensor, name: str, device: torch.device) -> None:
-    """For the buffers that a kernel writes beside the marks."""
+def require_int64(tensor: Tensor, name: str, device: torch.device) -> None:
+    """Raise unless a kernel on ``device`` can write int64 values at the tensor's address."""
     if tensor.dtype != torch.int64 or not tensor.is_contiguous() or tensor.device != device:
         raise ArgumentError(f"{name} must be contiguous int64, on {device}")
 
 
 def summary_start(size: int) -> int:
-    """Where the per-block bytes begin in a buffer of ``size`` bytes."""
+    """Return where the per-block bytes begin in a marks buffer of ``size`` bytes."""
     return (size - 1) // (BLOCK + 1) * BLOCK
 
 
 @functools.lru_cache(maxsize=1024)
 def table_bounds(table_rows: tuple[int, ...], size: int) -> np.ndarray:
-    """The first byte of each table, and the end of the last, checked against the buffer's size."""
+    """Return each table's first byte and the last table's end. Raise unless they match ``size``."""
     bases, needed = allocate(table_rows)
     if min(table_rows, default=0) < 0 or needed != size:
         raise ArgumentError(f"tables of {list(table_rows)} rows do not have {size} bytes of marks")
@@ -75,11 +75,11 @@ def table_bounds(table_rows: tuple[int, ...], size: int) -> np.ndarray:
 def checked_routes(
     marks: Tensor, counts: Tensor | None, routes: tuple[int, ...], num_keys: int
 ) -> np.ndarray:
-    """``route_table``, after checking the buffers that a capture writes."""
+    """Check the buffers that a capture writes, and return its ``route_table``."""
     require_marks(marks)
     table = route_table(routes, num_keys, marks.numel())
     if counts is not None:
-        require_integers(counts, "counts", marks.device)
+        require_int64(counts, "counts", marks.device)
         if counts.numel() != 2 * len(table):
             raise ArgumentError(f"{len(table)} routes do not go with {counts.numel()} counts")
     return table
@@ -87,7 +87,7 @@ def checked_routes(
 
 @functools.lru_cache(maxsize=1024)
 def route_table(routes: tuple[int, ...], num_keys: int, size: int) -> np.ndarray:
-    """``routes`` as an ``[n, 3]`` array, checked so that no kernel can leave its buffers."""
+    """Return ``routes`` as an ``[n, 3]`` array. Raise if one would lead outside the buffers."""
     if len(routes) % 3:
         raise ArgumentError(f"routes must hold triples, but has {len(routes)} entries")
     table = np.array(routes, dtype=np.int64).reshape(-1, 3)

@@ -1,7 +1,4 @@
-"""Large tensors on the host, in huge pages.
-
-Those spare scattered accesses their TLB misses, and new memory most of its page faults.
-"""
+"""Allocates large host tensors in huge pages, which cut TLB misses and page faults."""
 
 import math
 from collections.abc import Sequence
@@ -16,7 +13,7 @@ MIN_BYTES = 1 << 22  # from this size on, NumPy asks the kernel for huge pages
 
 
 def empty(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    """As torch's, but the storage of a large one cannot be resized."""
+    """Allocate a tensor as ``torch.empty`` does. A large one's storage cannot be resized."""
     num_bytes = math.prod(shape) * dtype.itemsize
     if num_bytes < MIN_BYTES:
         return torch.empty(shape, dtype=dtype, device=HOST)

@@ -1,4 +1,4 @@
-"""What the lookup kernels know of a call, apart from addresses and the size of the batch."""
+"""Describes a collection's lookups to the Numba and Triton kernels, once for many calls."""
 
 import functools
 from collections.abc import Sequence
@@ -11,34 +11,36 @@ from torch import Tensor, nn
 from rowdelta.errors import ArgumentError
 from rowdelta.kernels import geometry
 
-SUM, MEAN, UNPOOLED = 0, 1, 2  # a lookup's mode
-FLOAT32, FLOAT16, BFLOAT16 = 0, 1, 2  # a table's kind
-DONE, MALFORMED, OUT_OF_RANGE = 0, 1, 2  # how a launch went
+SUM, MEAN, UNPOOLED = 0, 1, 2  # the modes of a lookup
+FLOAT32, FLOAT16, BFLOAT16 = 0, 1, 2  # the codes by which kernels know a table's dtype
+DONE, MALFORMED, OUT_OF_RANGE = 0, 1, 2  # the status that a launch returns
 POOLED = (SUM, MEAN)
 
-_KINDS = {torch.float32: FLOAT32, torch.float16: FLOAT16, torch.bfloat16: BFLOAT16}
+_DTYPE_CODES = {torch.float32: FLOAT32, torch.float16: FLOAT16, torch.bfloat16: BFLOAT16}
 
 
-def record(*names: str) -> np.dtype[Any]:
-    """A struct of int64 fields."""
+def int64_struct(*names: str) -> np.dtype[Any]:
     return np.dtype([(name, np.int64) for name in names], align=True)
 
 
-# One lookup. ``stride`` is the bytes from row to row; it writes from ``column`` of ``output`` on.
-JOB = record("key", "table", "mode", "kind", "rows", "width", "stride", "output", "column")
+# One lookup. ``stride`` is the distance between the table's rows, in bytes. The result goes to
+# output number ``output``, starting at ``column``.
+LOOKUP_JOB = int64_struct(
+    "key", "table", "mode", "dtype", "rows", "width", "stride", "output", "column"
+)
 
 
 class Operands(NamedTuple):
-    """The tensors of a call, which launchers get as one flat list in this order.
+    """The input tensors of a lookup. Launchers get them as one flat list, in this order.
 
-    ``buffers`` are the marks and the counts, or nothing. The last three are contiguous.
+    ``buffers`` holds the marks and the counts, or is empty. The last three tensors are contiguous.
     """
 
     weights: Sequence[Tensor]
     buffers: Sequence[Tensor]
     values: Tensor
     lengths: Tensor
-    scales: Tensor | None = None  # float32
+    scales: Tensor | None = None  # the per-sample weights, as float32
 
     @staticmethod
     def of(tensors: Sequence[Tensor], num_tables: int, num_buffers: int) -> "Operands":
@@ -46,14 +48,14 @@ class Operands(NamedTuple):
         return Operands(tensors[:num_tables], tensors[num_tables:batch], *tensors[batch:])
 
 
-class Plan(NamedTuple):
-    """It holds for any call with the same dtypes, and tables of the same shapes and strides.
+class LookupPlan(NamedTuple):
+    """What stays the same between calls whose dtypes, table shapes and table strides are the same.
 
     Attributes:
-        jobs: A ``JOB`` for each lookup. All that pool write to output 0; each other has its own.
-        routes: As ``geometry.route_table`` gives them, or none without buffers.
+        jobs: A ``LOOKUP_JOB`` for each lookup. Pooled ones share output 0; others each have one.
+        routes: The ``geometry.route_table``, which is empty if there are no marks.
         summary: Where the marks' per-block bytes begin.
-        width: That of each output.
+        width: The number of columns of each output.
     """
 
     device: torch.device
@@ -69,20 +71,21 @@ class Plan(NamedTuple):
     width: int
 
 
-class Launcher(Protocol):
-    """Runs the kernel of one backend, for one plan."""
+class LookupLauncher(Protocol):
+    """Runs one backend's lookup kernel for one plan."""
 
     def __call__(self, tensors: Sequence[Tensor], outputs: Sequence[Tensor], captures: bool) -> int:
-        """Returns the status.
+        """Run the lookups into ``outputs``, and mark the ids as well if ``captures``.
 
-        After ``MALFORMED`` lengths nothing has been written, and after an id ``OUT_OF_RANGE`` only
-        the capture is complete.
+        Returns:
+            ``DONE``; ``MALFORMED`` for bad lengths, with nothing written; or ``OUT_OF_RANGE`` for
+            a bad id, with only the capture complete.
         """
 
 
 @functools.lru_cache(maxsize=1024)
 def check(lookups: tuple[int, ...], num_keys: int, num_tables: int, modes: tuple[int, ...]) -> None:
-    """Raise unless ``lookups`` holds triples (key, table, mode) that fit."""
+    """Raise unless ``lookups`` holds triples (key, table, mode) that are all in range."""
     if not lookups or len(lookups) % 3:
         raise ArgumentError(f"routes must hold triples, but has {len(lookups)} entries")
     for key, table, mode in geometry.triples(lookups):
@@ -92,15 +95,15 @@ def check(lookups: tuple[int, ...], num_keys: int, num_tables: int, modes: tuple
             )
 
 
-def plan(
+def make_plan(
     operands: Operands, routes: tuple[int, ...], lookups: Sequence[int], num_keys: int
-) -> Plan | None:
-    """For lookups that have passed ``check``. None if only aten can take these tensors."""
+) -> LookupPlan | None:
+    """Plan lookups that have passed ``check``. Return None if only aten can take these tensors."""
     weights, buffers, values, lengths, scales = operands
     batch = [values, lengths] if scales is None else [values, lengths, scales]
-    if not all(_is_in_memory(tensor, values.device) for tensor in (*weights, *buffers, *batch)):
+    if not all(_is_addressable(tensor, values.device) for tensor in (*weights, *buffers, *batch)):
         return None
-    if not all(map(_has_plain_rows, weights)) or not _is_index(values) or not _is_index(lengths):
+    if not all(map(_is_supported, weights)) or not _is_index(values) or not _is_index(lengths):
         return None
 
     jobs, width = _jobs(weights, lookups)
@@ -108,7 +111,7 @@ def plan(
         width = int(jobs["width"][0])
         if (jobs["width"] != width).any():
             return None
-    if scales is not None and MEAN in jobs["mode"]:  # torch refuses it
+    if scales is not None and MEAN in jobs["mode"]:  # torch refuses a weighted mean
         return None
 
     table, summary = np.empty((0, 3), np.int64), 0
@@ -116,7 +119,7 @@ def plan(
         marks, counts = buffers
         table = geometry.checked_routes(marks, counts, routes, num_keys)
         summary = geometry.summary_start(marks.numel())
-    return Plan(
+    return LookupPlan(
         device=values.device,
         num_keys=num_keys,
         num_tables=len(weights),
@@ -132,19 +135,19 @@ def plan(
 
 
 def _jobs(weights: Sequence[Tensor], lookups: Sequence[int]) -> tuple[np.ndarray, int]:
-    """With the sum of their widths."""
+    """Return a ``LOOKUP_JOB`` for each lookup, and the sum of their widths."""
     jobs, column = [], 0
     for number, (key, table, mode) in enumerate(geometry.triples(lookups)):
         weight = weights[table]
         stride = weight.stride(0) * weight.element_size()
         place = (number, 0) if mode == UNPOOLED else (0, column)
-        jobs.append((key, table, mode, _KINDS[weight.dtype], *weight.shape, stride, *place))
+        jobs.append((key, table, mode, _DTYPE_CODES[weight.dtype], *weight.shape, stride, *place))
         column += weight.shape[1]
-    return np.array(jobs, JOB), column
+    return np.array(jobs, LOOKUP_JOB), column
 
 
-def _is_in_memory(tensor: Tensor, device: torch.device) -> bool:
-    """Whether a kernel on ``device`` finds its values at its address."""
+def _is_addressable(tensor: Tensor, device: torch.device) -> bool:
+    """Tell whether a kernel on ``device`` can read the tensor's values at its address."""
     if type(tensor) not in (Tensor, nn.Parameter) or tensor.device != device:
         return False
     return tensor.layout == torch.strided and not tensor.is_nested and not tensor.is_neg()
@@ -154,8 +157,8 @@ def _is_index(tensor: Tensor) -> bool:
     return tensor.dim() == 1 and tensor.dtype in (torch.int64, torch.int32)
 
 
-def _has_plain_rows(weight: Tensor) -> bool:
-    if weight.dtype not in _KINDS or weight.dim() != 2:
+def _is_supported(weight: Tensor) -> bool:
+    if weight.dtype not in _DTYPE_CODES or weight.dim() != 2:
         return False
     if weight.is_cpu and weight.dtype != torch.float32 and not _is_modern_x86():
         return False
@@ -163,5 +166,5 @@ def _has_plain_rows(weight: Tensor) -> bool:
 
 
 def _is_modern_x86() -> bool:
-    """Elsewhere torch rounds 16-bit sums in another way, and float16 may have no instructions."""
+    """Tell whether the CPU has AVX2. Others round 16-bit sums differently, or lack float16."""
     return torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")

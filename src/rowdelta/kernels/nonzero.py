@@ -1,4 +1,4 @@
-"""Finds what is not zero, with as few syncs as the answer allows."""
+"""Finds nonzero entries and rows, with as few syncs as possible."""
 
 import itertools
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ from rowdelta.kernels.transfer import Task
 
 
 def positions(mask: Tensor) -> Task[Tensor]:
-    """Where a vector that nobody writes to is true. The result stays on its device."""
+    """Return the indices at which a vector is true, on its device. It must not change meanwhile."""
     if mask.is_cpu:
         return mask.nonzero().view(-1)
     (count,) = yield [mask.sum()]
@@ -23,9 +23,9 @@ def positions(mask: Tensor) -> Task[Tensor]:
 
 
 def rows(matrices: Sequence[Tensor]) -> list[Tensor]:
-    """For each gradient or optimizer state, ids that cover its rows that are not all zero.
+    """Return, for each gradient or optimizer state, ids that include all of its nonzero rows.
 
-    They may repeat. On accelerators they are padded with -1, which avoids a sync.
+    Ids may repeat. On accelerators they are padded with -1, which avoids a sync.
     """
     found: dict[int, Tensor] = {}
     for_triton: dict[torch.device, dict[int, Tensor]] = {}
@@ -52,9 +52,9 @@ def rows(matrices: Sequence[Tensor]) -> list[Tensor]:
 
 
 def count(found: Sequence[Tensor]) -> Sequence[Tensor]:
-    """How many ids, without the padding, each of some results of ``rows`` has.
+    """Count the ids, without the padding, in each result that ``rows`` gave for a dense matrix.
 
-    They are on one device, where the counts stay, and are those of dense matrices.
+    The results must be on one device, and the counts stay there.
     """
     device = found[0].device
     if backend.of(device) is Backend.NUMBA:

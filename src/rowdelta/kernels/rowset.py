@@ -9,7 +9,7 @@ _NO_IDS = np.empty(0, np.int64)
 
 
 class RowSet:
-    """One bit per row. Every operation costs O(rows involved), not O(rows of the table).
+    """A bitset of row ids. Every operation costs O(rows involved), not O(rows of the table).
 
     Ids must be int64 and in range. The caller provides the locking.
     """
@@ -17,9 +17,9 @@ class RowSet:
     def __init__(self, rows: int) -> None:
         padded = geometry.num_blocks(rows) * geometry.BLOCK  # a drain reads whole blocks
         self._words = np.zeros(padded // 64, np.uint64)
-        self._dirty = np.zeros(-(-len(self._words) // 64), np.uint64)  # one bit per word
+        self._dirty = np.zeros(-(-len(self._words) // 64), np.uint64)  # one bit per used word
         self._has_bits = False
-        self._adopted = _NO_IDS  # members that have no bit yet
+        self._adopted = _NO_IDS  # members whose bits are not set yet
 
     @property
     def nbytes(self) -> int:
@@ -39,30 +39,31 @@ class RowSet:
         return new[:count].copy()
 
     def contains(self, ids: np.ndarray) -> np.ndarray:
-        """For each id, whether it is a member."""
+        """Return a mask of the ids that are members."""
         bits = self._words.view(np.int64)[ids >> 6] >> (ids & 63)
         is_adopted = self._adopted.searchsorted(ids) < self._adopted.searchsorted(ids, "right")
         return (bits & 1).astype(bool) | is_adopted
 
     def addresses(self) -> tuple[int, int]:
-        """For a kernel that calls ``add_rows``, each time after ``expect_members``."""
+        """Return the addresses of the two bitmaps, for a kernel that calls ``add_rows`` on them."""
         return self._words.ctypes.data, self._dirty.ctypes.data
 
     def expect_members(self) -> None:
+        """Note that a kernel is about to add members through ``addresses``. Call it each time."""
         self._has_bits = True
 
     def adopt(self, ids: np.ndarray) -> None:
-        """Add sorted, unique ids, whose array the caller gives up.
+        """Add sorted, unique ids without copying them. The caller gives up the array.
 
-        It is for a set that is about to be listed and cleared. If they are its only members,
-        ``ids`` returns that very array, and no bit is ever set.
+        This is the fast path for a set that is about to be listed and cleared. If these are its
+        only members, ``ids`` returns the same array, and no bit is ever set.
         """
         if len(ids):
             self.settle()
             self._adopted = ids
 
     def ids(self) -> np.ndarray:
-        """The members, sorted."""
+        """Return the members in ascending order."""
         if not self._has_bits:
             return self._adopted
         self.settle()
@@ -78,6 +79,6 @@ class RowSet:
             self._has_bits = False
 
     def settle(self) -> None:
-        """Let go of the adopted array, and keep its members."""
+        """Set the bits of the adopted ids, and drop the reference to their array."""
         self.add(self._adopted)
         self._adopted = _NO_IDS

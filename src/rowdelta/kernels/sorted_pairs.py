@@ -1,6 +1,6 @@
-"""Pairs of int64 on the host, in order of their key and then of their value.
+"""Arrays of int64 (key, value) pairs on the host, sorted by key and then by value.
 
-NumPy releases the GIL in every step here that takes long.
+NumPy releases the GIL in every slow step here.
 """
 
 from typing import NamedTuple
@@ -9,7 +9,7 @@ import numpy as np
 
 
 class Pairs(NamedTuple):
-    """``keys[i]`` goes with ``values[i]``. The methods that search need them to be in order."""
+    """The pairs ``(keys[i], values[i])``. The methods that search require them to be sorted."""
 
     keys: np.ndarray
     values: np.ndarray
@@ -27,7 +27,7 @@ class Pairs(NamedTuple):
         return bool(((keys[:-1] < keys[1:]) | is_tie_in_order).all())
 
     def order(self) -> np.ndarray:
-        """The positions that put them in order. Few keys repeat, so it beats ``np.lexsort``."""
+        """Return the indices that sort the pairs. Few keys repeat, so this beats ``np.lexsort``."""
         order = self.keys.argsort()
         keys = self.keys[order]
         repeats = np.flatnonzero(keys[:-1] == keys[1:])
@@ -38,14 +38,14 @@ class Pairs(NamedTuple):
         return order
 
     def distinct(self) -> "Pairs":
-        """Each pair once, in order."""
+        """Return the pairs sorted, without duplicates."""
         keys, values = pairs = self.select(self.order())
         is_first = np.ones(self.size, bool)
         is_first[1:] = (keys[:-1] != keys[1:]) | (values[:-1] != values[1:])
         return pairs.select(is_first)
 
     def places(self, others: "Pairs") -> np.ndarray:
-        """For each of ``others``, the number of these pairs that come before it."""
+        """Count, for each of ``others``, the pairs here that sort before it."""
         low = self.keys.searchsorted(others.keys)
         if not self.size:
             return low
@@ -61,16 +61,16 @@ class Pairs(NamedTuple):
         return low
 
     def has(self, others: "Pairs") -> np.ndarray:
-        """Whether each of ``others`` is among these, of which there is at least one."""
+        """Return a mask of the ``others`` that occur here. There must be at least one pair here."""
         nearest = self.select(self.places(others).clip(max=self.size - 1))
         return (nearest.keys == others.keys) & (nearest.values == others.values)
 
     def has_keys(self, keys: np.ndarray) -> np.ndarray:
-        """Whether each key is among these, of which there is at least one."""
+        """Return a mask of the ``keys`` that occur here. There must be at least one pair here."""
         return self.keys.take(self.keys.searchsorted(keys), mode="clip") == keys
 
     def merged(self, others: "Pairs") -> "Pairs":
-        """These and ``others``, which are in order too."""
+        """Merge these pairs with ``others``, which must be sorted too."""
         theirs = self.places(others) + np.arange(others.size)
         is_ours = np.ones(self.size + others.size, bool)
         is_ours[theirs] = False

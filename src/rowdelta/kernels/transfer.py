@@ -28,12 +28,12 @@ HOST = torch.device("cpu")
 
 _MAX_PINNED_BYTES = 512 << 20  # torch never gives pinned memory back
 
-# None is ever freed, since a kernel that is queued, or a CUDA graph, may hold its address.
+# These are never freed, because a queued kernel or a CUDA graph may hold the address of one.
 _constants: dict[tuple[torch.device, bytes], Tensor] = {}
 
 
 def run(task: Task[_T]) -> _T:
-    """Drive ``task`` to its end, with one sync for each of its steps and devices."""
+    """Run ``task`` and return its result, with one sync for each of its steps and devices."""
     reply: Any = None
     try:
         while True:
@@ -43,7 +43,7 @@ def run(task: Task[_T]) -> _T:
 
 
 def together(tasks: Iterable[Task[_T]]) -> Task[list[_T]]:
-    """One task that takes a step of each of ``tasks`` at a time, and returns their results."""
+    """Combine tasks into one that advances them in lockstep, and returns all their results."""
     running = dict(enumerate(tasks))
     results: list[Any] = [None] * len(running)
     replies: dict[int, Any] = dict.fromkeys(running)
@@ -61,7 +61,7 @@ def together(tasks: Iterable[Task[_T]]) -> Task[list[_T]]:
 
 
 def to_host(tensors: Sequence[Tensor]) -> list[Tensor]:
-    """Copies of the tensors that are on a device. Those on the host stand for themselves."""
+    """Copy tensors to the host, with one sync for each device. Host tensors are not copied."""
     by_device: dict[torch.device, list[int]] = {}
     for position, tensor in enumerate(tensors):
         if not tensor.is_cpu:
@@ -77,7 +77,7 @@ def to_host(tensors: Sequence[Tensor]) -> list[Tensor]:
 
 
 def to_device(tensors: Sequence[Tensor], device: torch.device) -> list[Tensor]:
-    """The tensors on ``device``, without a sync. Those that are there stand for themselves."""
+    """Copy tensors to ``device``, without a sync. Those that are already there are not copied."""
     if device.type == "cpu":
         return to_host(tensors)
     results = list(tensors)
@@ -97,7 +97,7 @@ def to_device(tensors: Sequence[Tensor], device: torch.device) -> list[Tensor]:
 
 
 def to_devices(tensors: Sequence[Tensor], devices: Sequence[torch.device]) -> list[Tensor]:
-    """Each tensor on its own device, with one copy for each device."""
+    """Copy ``tensors[i]`` to ``devices[i]``, with one transfer for each device."""
     by_device: dict[torch.device, list[int]] = {}
     for position, device in enumerate(devices):
         by_device.setdefault(device, []).append(position)
@@ -110,7 +110,7 @@ def to_devices(tensors: Sequence[Tensor], devices: Sequence[torch.device]) -> li
 
 
 def integers(values: Sequence[Any] | np.ndarray, device: torch.device) -> Tensor:
-    """``torch.tensor(values, device=device)`` without its sync."""
+    """Make an int64 tensor on ``device``, without the sync that ``torch.tensor`` causes."""
     if torch.compiler.is_compiling():  # the values may be symbolic
         return torch.tensor(values, dtype=torch.int64, device=device)
     on_host = torch.from_numpy(np.array(values, dtype=np.int64))
@@ -120,10 +120,10 @@ def integers(values: Sequence[Any] | np.ndarray, device: torch.device) -> Tensor
 
 
 def constant(device: torch.device, data: bytes) -> Tensor:
-    """An int64 vector that stays on the host, where a kernel on ``device`` can read it.
+    """Return ``data`` as a cached int64 host vector, which a kernel on ``device`` can read.
 
-    A copy on the device would not do. If it is made while ``torch.compile`` warms up, it lies in
-    a CUDA graph's private memory; and other streams could read it before it has arrived.
+    A copy on the device would not be safe. If it is made while ``torch.compile`` warms up, it lies
+    in a CUDA graph's private memory; and other streams could read it before it has arrived.
     """
     known = _constants.get((device, data))
     if known is not None:
@@ -131,18 +131,18 @@ def constant(device: torch.device, data: bytes) -> Tensor:
     on_host = torch.from_numpy(np.frombuffer(data, dtype=np.int64).copy())
     if device.type == "cuda":
         on_host = on_host.pin_memory()
-    return _constants.setdefault((device, data), on_host)  # another thread may have been sooner
+    return _constants.setdefault((device, data), on_host)  # another thread may have added it
 
 
 def wait_for(devices: Iterable[torch.device]) -> None:
-    """Wait until all streams of these GPUs have run dry."""
+    """Wait until all streams of these GPUs are idle."""
     for device in set(devices):
         if device.type == "cuda":
             torch.cuda.synchronize(device)
 
 
 def wait_for_copies(devices: Iterable[torch.device]) -> None:
-    """Wait until what this thread has sent to these GPUs has arrived."""
+    """Wait until the copies that this thread has queued for these GPUs are done."""
     for device in set(devices):
         if device.type == "cuda":
             torch.cuda.current_stream(device).synchronize()
@@ -160,7 +160,7 @@ def _flat(tensor: Tensor) -> Tensor:
 
 
 class _Packing:
-    """Where the tensors at some positions lie in a buffer of bytes.
+    """The layout of the tensors at ``positions`` in one buffer of bytes.
 
     They are grouped by dtype, the widest first, so that each is aligned without any padding.
     """
@@ -175,7 +175,7 @@ class _Packing:
         self.nbytes = sum(self._group_bytes)
 
     def packed(self) -> Tensor:
-        """The buffer, on the device of the tensors."""
+        """Pack the tensors into a buffer on their own device."""
         _, group = self._groups[0]
         first = self._tensors[group[0]].detach()
         if first.nbytes == self.nbytes and first.is_contiguous():  # it is the whole buffer

@@ -1,4 +1,4 @@
-"""``torch.ops.rowdelta.*`` and the kernels behind them. Needs no TorchRec."""
+"""The definitions of ``torch.ops.rowdelta.*``, which ir/ops.md specifies. They need no TorchRec."""
 
 from rowdelta.ops import (
     capture,

@@ -1,8 +1,8 @@
-"""Makes sure that lengths and offsets describe the ids that they come with.
+"""Checks that a batch's lengths and offsets match its ids.
 
 torch's and FBGEMM's kernels index with both unchecked. On a CPU, a malformed batch raises. On
-another device, looking at it would make the host wait, so there it is clamped and counted, and
-its result is NaN.
+another device, reading it would take a sync, so there it is clamped and counted, and its result is
+NaN.
 """
 
 import numpy as np
@@ -16,7 +16,7 @@ _INDEX_TYPES = (torch.int64, torch.int32)
 
 
 def require_indices(tensor: Tensor, name: str) -> None:
-    """An empty vector may have any dtype, as ``torch.tensor([])`` is float."""
+    """Raise unless ``tensor`` is a vector of int32 or int64, or an empty one of any dtype."""
     if tensor.dim() != 1:
         raise ArgumentError(f"{name} must have 1 dimension, not {tensor.dim()}")
     if tensor.dtype not in _INDEX_TYPES and tensor.numel():
@@ -24,7 +24,7 @@ def require_indices(tensor: Tensor, name: str) -> None:
 
 
 def require_batch(num_bags: int, num_keys: int, num_ids: int, name: str) -> None:
-    """Raise unless the bags can be dealt evenly to the keys, and the ids have a bag to be in."""
+    """Raise unless the bags divide evenly among the keys, and any ids have a bag to be in."""
     if num_bags != num_bags // max(num_keys, 1) * num_keys:
         raise ArgumentError(f"{name} has {num_bags} bags, which {num_keys} keys cannot share")
     if num_bags == 0 and num_ids != 0:
@@ -32,7 +32,7 @@ def require_batch(num_bags: int, num_keys: int, num_ids: int, name: str) -> None
 
 
 def check_lengths(lengths: Tensor, num_keys: int, num_ids: int, name: str) -> list[int]:
-    """Each key's number of ids, from lengths on the CPU that have passed ``require_batch``."""
+    """Check CPU lengths that have passed ``require_batch``, and return each key's number of ids."""
     if not lengths.numel():
         return [0] * num_keys
     array = lengths.contiguous().numpy()
@@ -45,7 +45,7 @@ def check_lengths(lengths: Tensor, num_keys: int, num_ids: int, name: str) -> li
 
 
 def add_up_to(lengths: Tensor, num_ids: int) -> bool:
-    """Whether a vector of int32 or int64 has lengths, which ``check_lengths`` would pass."""
+    """Tell quickly whether int32 or int64 lengths are not empty, and pass ``check_lengths``."""
     lengths, sum_lengths = lengths.contiguous(), kernels.cpu.bags.sum_lengths_from_python()
     address = lengths.data_ptr()
     if not address:  # it is empty, or a tracer's
@@ -67,7 +67,7 @@ def check_offsets(offsets: Tensor, num_ids: int, name: str, *, closed: bool = Tr
 
 
 def are_offsets_of(offsets: Tensor, lengths: Tensor) -> bool:
-    """Of two integer vectors on the CPU: whether the first is the running sum of the second."""
+    """Tell whether ``offsets`` is the running sum of ``lengths``. Both are CPU integer vectors."""
     if offsets.numel() != lengths.numel() + 1:
         return False
     arrays = offsets.contiguous().numpy(), lengths.contiguous().numpy()
@@ -75,7 +75,7 @@ def are_offsets_of(offsets: Tensor, lengths: Tensor) -> bool:
 
 
 def clamp_lengths(lengths: Tensor, num_ids: int) -> Tensor:
-    """Lengths of 0 or more that add up to ``num_ids``. Those that did already are unchanged."""
+    """Return lengths of 0 or more that add up to ``num_ids``. Valid lengths stay the same."""
     ends = lengths.long().clamp(0, num_ids).cumsum(0).clamp(max=num_ids)
     position = torch.arange(ends.shape[0], device=ends.device)  # Inductor fails on ends[-1:]
     ends = torch.where(position == ends.shape[0] - 1, num_ids, ends)
@@ -83,7 +83,7 @@ def clamp_lengths(lengths: Tensor, num_ids: int) -> Tensor:
 
 
 def clamp_offsets(offsets: Tensor, num_ids: int, *, closed: bool) -> Tensor:
-    """Offsets that would pass ``check_offsets``. Those that did already are unchanged."""
+    """Return offsets that would pass ``check_offsets``. Valid offsets stay the same."""
     position = torch.arange(offsets.shape[0], device=offsets.device)
     clamped = offsets.long().clamp(0, num_ids) * (position > 0)
     if closed:
@@ -92,13 +92,13 @@ def clamp_offsets(offsets: Tensor, num_ids: int, *, closed: bool) -> Tensor:
 
 
 def is_malformed(lengths: Tensor, num_ids: int) -> Tensor:
-    """What ``check_lengths`` would raise for, as a flag that stays on the device."""
+    """Return a flag, on the lengths' device, that is set if ``check_lengths`` would raise."""
     lengths = lengths.long()
     return (lengths.clamp(0, num_ids) != lengths).any() | (lengths.sum() != num_ids)
 
 
 def nan_if_malformed(pooled: Tensor, lengths: Tensor, num_ids: int) -> Tensor:
-    """Fill a lookup's new result with NaN if its lengths had to be clamped, which no CPU's are."""
+    """Fill ``pooled`` with NaN if its lengths were clamped. On a CPU, bad lengths raise instead."""
     if lengths.is_cpu:
         return pooled
     return pooled.masked_fill_(is_malformed(lengths, num_ids), torch.nan)

@@ -16,7 +16,7 @@ from rowdelta.ops import capture, raw_ids
 CAPTURE_OPS = (capture.op, raw_ids.op)
 
 
-class Call(NamedTuple):
+class CaptureCall(NamedTuple):
     """A call of a capture op, with its arguments by name."""
 
     node: fx.Node
@@ -25,20 +25,20 @@ class Call(NamedTuple):
 
 
 def graph_modules(module: nn.Module) -> Iterator[fx.GraphModule]:
-    """Autocast and grad-mode regions are graphs of their own."""
+    """Yield ``module``'s graphs, including the subgraphs of autocast and grad-mode regions."""
     return (part for part in module.modules() if isinstance(part, fx.GraphModule))
 
 
-def capture_calls(graph: fx.Graph) -> Iterator[Call]:
-    """Direct calls, and those that ``run_decompositions`` wrapped to make them functional."""
+def capture_calls(graph: fx.Graph) -> Iterator[CaptureCall]:
+    """Yield the calls of capture ops, both direct and wrapped by ``run_decompositions``."""
     for node in graph.nodes:
         op = node.args[0] if torch_export.is_functional_wrapper(node) else node.target
         if op in CAPTURE_OPS:
-            yield Call(node, op, _arguments(node, op))
+            yield CaptureCall(node, op, _arguments(node, op))
 
 
 def described_marks(graph: fx.Graph) -> Iterator[tuple[fx.Node, specs.CollectionSpec]]:
-    """For each call of ``capture``: the node that brings its marks in, and its description.
+    """Yield, for each call of ``capture``, the node that supplies its marks, and its description.
 
     That includes the calls in subgraphs, such as a ``no_grad`` region or a branch of ``cond``.
     """
@@ -54,7 +54,7 @@ def described_marks(graph: fx.Graph) -> Iterator[tuple[fx.Node, specs.Collection
 
 
 def described_buffers(program: ExportedProgram) -> list[tuple[str, specs.CollectionSpec]]:
-    """The name of each buffer of marks that the program captures into, and its description."""
+    """List the name and description of each marks buffer that the program captures into."""
     buffers = program.graph_signature.inputs_to_buffers
     captures = list(described_marks(program.graph))
     found = [(buffers[marks.name], spec) for marks, spec in captures if marks.name in buffers]
@@ -73,7 +73,7 @@ def make_in_place(graph: fx.Graph) -> None:
     for node, op, _ in list(capture_calls(graph)):
         if node.target is op:
             continue
-        arguments = _arguments(node, op)  # earlier rounds may have replaced them
+        arguments = _arguments(node, op)  # earlier iterations may have replaced them
         with graph.inserting_before(node):
             direct = graph.call_function(op, tuple(arguments.values()))
         direct.meta = {**node.meta, "val": None}
@@ -96,7 +96,7 @@ def _arguments(node: fx.Node, op: OpOverload) -> dict[str, Any]:
 
 
 def _subgraphs(node: fx.Node) -> Iterator[tuple[fx.Graph, dict[fx.Node, Any]]]:
-    """The graphs that a higher-order op runs, each with what the op gives to its inputs."""
+    """Yield each graph that a higher-order op runs, with a map from its inputs to the operands."""
     if node.op != "call_function":
         return
     arguments = _flat_arguments(node)
@@ -118,7 +118,7 @@ def _flat_arguments(node: fx.Node) -> list[Any]:
 
 
 def _origin(buffer: fx.Node) -> fx.Node:
-    """The node behind a buffer that earlier functional capture calls have passed on."""
+    """Follow a buffer back through functionalized capture calls, to the node that supplied it."""
     while buffer.target is operator.getitem:
         if not torch_export.is_functional_wrapper(buffer.all_input_nodes[0]):
             break
@@ -127,7 +127,7 @@ def _origin(buffer: fx.Node) -> fx.Node:
 
 
 def _before_mutation(result: fx.Node) -> fx.Node:
-    """The input of a functional wrapper whose new value is this item of the wrapper's results."""
+    """Find the input of a functional wrapper whose new value is the wrapper's output ``result``."""
     item: Any = result.args
     wrapper, index = item
     if torch_export.BASES in wrapper.kwargs:

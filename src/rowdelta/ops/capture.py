@@ -29,11 +29,11 @@ def run(
     num_keys: int,
     out_of_range_marks_row_0: bool = False,
 ) -> None:
-    """What the op does, outside the dispatcher and deaf to ``mute``.
+    """Capture a batch as the op does, but without the dispatcher, and even if muted.
 
     Args:
-        counts: None if nobody wants them.
-        strays_mark_row_0: Let an id out of range stand for row 0, which FBGEMM trains in its place.
+        counts: None to skip the counting.
+        out_of_range_marks_row_0: Mark row 0 for an id out of range, since FBGEMM trains that row.
     """
     device = marks.device
     table = geometry.checked_routes(marks, counts, tuple(routes), num_keys)
@@ -55,8 +55,10 @@ def run(
     kind = backend.of(device)
     if kind is Backend.TRITON:
         kernel = kernels.triton.marks.capture
+    elif kind is Backend.NUMBA:
+        kernel = kernels.cpu.marks.capture
     else:
-        kernel = kernels.cpu.marks.capture if kind is Backend.NUMBA else _reference
+        kernel = _reference
     kernel(marks, counts, values, lengths, table, num_keys, out_of_range_marks_row_0)
 
 
@@ -69,7 +71,7 @@ def lower(
     num_keys: int,
     description: str,
 ) -> None:
-    """The op in traceable aten, for runtimes without Python."""
+    """Express the op in traceable aten, for runtimes without Python."""
     if routes:
         layers = torch.tensor(_layers(routes, num_keys), device=marks.device)
         _capture_in_aten(marks, counts, values.reshape(-1), lengths, layers)
@@ -95,7 +97,7 @@ def _as_ids(name: str, tensor: Tensor, device: torch.device) -> Tensor:
         if tensor.is_floating_point():
             raise ArgumentError(f"{name} must be integers, not {tensor.dtype}")
         tensor = tensor.long()
-    if type(tensor) is not Tensor and device.type == "cpu":  # it may have no memory of its own
+    if type(tensor) is not Tensor and device.type == "cpu":  # a subclass may have no storage
         tensor = torch.from_numpy(tensor.numpy())
     return tensor.contiguous() if tensor.dim() == 1 else tensor.contiguous().view(-1)
 
@@ -116,11 +118,12 @@ def _reference(
 
 @functools.lru_cache(maxsize=1024)
 def _layers_as_bytes(routes: bytes, num_keys: int) -> bytes:
-    return np.array(_layers(np.frombuffer(routes, np.int64).tolist(), num_keys), np.int64).tobytes()
+    layers = _layers(np.frombuffer(routes, np.int64).tolist(), num_keys)
+    return np.array(layers, np.int64).tobytes()
 
 
 def _layers(routes: list[int], num_keys: int) -> list[list[list[int]]]:
-    """Deal the routes into layers that hold at most one ``[route, base, rows]`` for each key.
+    """Sort the routes into layers that hold at most one ``[route, base, rows]`` for each key.
 
     A layer's extra last entry catches the ids beyond the last key. There is at least one layer.
     """
@@ -148,7 +151,7 @@ def _capture_in_aten(
     layers: Tensor,
     out_of_range_marks_row_0: bool = False,
 ) -> None:
-    """``routes`` holds the result of ``layers``."""
+    """Mark the ids one of ``_layers`` at a time, with no data-dependent shape and no sync."""
     scratch, summary = marks.shape[0] - 1, geometry.summary_start(marks.shape[0])
     ids = values.long()
     key_of_id = _key_of_each_id(ids, lengths, layers.shape[1] - 1)
@@ -171,7 +174,7 @@ def _capture_in_aten(
 
 
 def _key_of_each_id(ids: Tensor, lengths: Tensor | None, num_keys: int) -> Tensor:
-    """The key of each id, or ``num_keys`` for one that the lengths do not reach."""
+    """Return the key of each id, or ``num_keys`` for an id that the lengths do not reach."""
     if lengths is None:
         return torch.zeros_like(ids)
     size = ids.shape[0]

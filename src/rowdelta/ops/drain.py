@@ -1,7 +1,7 @@
 """``torch.ops.rowdelta.drain``: turn a collection's marks into ids. ir/ops.md is the contract.
 
-It writes into buffers of the caller's. So it needs no sync, and an exception that is raised as it
-returns cannot take the ids with it.
+The op writes into the caller's buffers. So it needs no sync, and an exception that is raised as it
+returns cannot lose the ids.
 """
 
 import numpy as np
@@ -19,8 +19,8 @@ op = library.define("drain(Tensor(a!) marks, int[] rows, Tensor(b!) ids, Tensor(
 
 def _drain(marks: Tensor, rows: list[int], ids: Tensor, counts: Tensor) -> None:
     geometry.require_marks(marks)
-    geometry.require_integers(ids, "ids", marks.device)
-    geometry.require_integers(counts, "counts", marks.device)
+    geometry.require_int64(ids, "ids", marks.device)
+    geometry.require_int64(counts, "counts", marks.device)
     if ids.dim() != 1 or counts.shape != (len(rows) + 1,):
         raise ArgumentError(f"ids must be a vector, and counts one of {len(rows) + 1} entries")
     bounds = geometry.table_bounds(tuple(rows), marks.numel())
@@ -34,7 +34,7 @@ def _drain(marks: Tensor, rows: list[int], ids: Tensor, counts: Tensor) -> None:
 
 
 def _reference(marks: Tensor, bounds: np.ndarray, ids: Tensor, counts: Tensor) -> None:
-    """In aten. It scans every row, as a GPU may reorder a capture's stores to the two levels."""
+    """Drain in aten. It scans every row, as a GPU may reorder a capture's row and block stores."""
     end, device = int(bounds[-1]), marks.device
     is_marked = marks[:end] != 0  # nonzero corrupts the heap if its input changes
     # In two steps, since a sum first casts all of its input.

@@ -1,4 +1,4 @@
-"""The ``rowdelta`` op namespace, and the per-thread switch that mutes its capture ops."""
+"""Registers the ops of the ``rowdelta`` namespace, and lets a thread mute the capture ops."""
 
 import contextlib
 import threading
@@ -28,9 +28,9 @@ def implement(op: OpOverload, kernel: Callable[..., object], fake: Callable[...,
 
 
 def writes_nothing(*arguments: object) -> None:
-    """The fake kernel of an op that returns nothing.
+    """Act as the fake kernel of an op that returns nothing, and refuse a partly real call.
 
-    One meta tensor is enough to bring a call here, which must not pass for a real one.
+    One meta tensor is enough to dispatch a call here. Its caller must not believe that it ran.
     """
     lists = (argument if isinstance(argument, list) else [argument] for argument in arguments)
     tensors = [item for items in lists for item in items if isinstance(item, Tensor)]

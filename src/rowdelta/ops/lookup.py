@@ -25,7 +25,7 @@ _ARGUMENTS = (
     "Tensor[] weights, Tensor values, Tensor lengths, Tensor? per_sample_weights, "
     "int[] routes, int num_keys"
 )
-# In aten they read each key's number of ids, which a CUDA graph cannot do.
+# In aten, both ops read each key's number of ids, which a CUDA graph cannot do.
 op = library.define(f"pooled_lookup({_ARGUMENTS}) -> Tensor", cudagraph_unsafe=True)
 backward_op = library.define(
     f"pooled_lookup_backward(Tensor grad, {_ARGUMENTS}) -> Tensor[]", cudagraph_unsafe=True
@@ -35,12 +35,12 @@ _native_for = functools.lru_cache(maxsize=1024)(NativeLookup)
 
 
 def by_key(lengths: Tensor, num_keys: int) -> Tensor:
-    """``lengths`` as ``[keys, batch]``."""
+    """View ``lengths`` as ``[keys, batch]``."""
     return lengths.view(num_keys, lengths.shape[0] // num_keys)
 
 
 def ids_per_key(lengths: Tensor) -> list[int]:
-    """The row sums of ``[keys, batch]`` lengths, in a form that export can trace."""
+    """Sum the rows of ``[keys, batch]`` lengths, in a form that export can trace."""
     sizes = lengths.sum(1).tolist()
     if sizes and isinstance(sizes[0], torch.SymInt):
         for size in sizes:
@@ -56,7 +56,7 @@ def lower(
     lookups: Sequence[int],
     num_keys: int,
 ) -> Tensor:
-    """The op in traceable aten. ``split`` refuses lengths that do not add up to the ids."""
+    """Express the op in traceable aten. ``split`` refuses lengths that do not add up to the ids."""
     lengths = by_key(lengths.clamp(0, values.shape[0]), num_keys)
     return _pool(weights, values, lengths, ids_per_key(lengths), per_sample_weights, lookups)
 
@@ -69,8 +69,10 @@ def reference(
     lookups: list[int],
     num_keys: int,
 ) -> Tensor:
-    """The op in aten, with an ``embedding_bag`` for each lookup. It has no gradient."""
-    lengths, sizes = _checked(weights, values, lengths, per_sample_weights, lookups, num_keys)
+    """Run the op in aten, with an ``embedding_bag`` for each lookup and no gradient."""
+    lengths, sizes = _checked_lengths(
+        weights, values, lengths, per_sample_weights, lookups, num_keys
+    )
     # Detached weights select embedding_bag's forward-only kernel.
     weights = [weight.detach() for weight in weights]
     ids = values if values.numel() else values.long()
@@ -113,7 +115,7 @@ def _pool(
     per_sample_weights: Tensor | None,
     lookups: Sequence[int],
 ) -> Tensor:
-    """``lengths`` is ``[keys, batch]``, and ``sizes`` holds its row sums."""
+    """Pool and concatenate. ``lengths`` is ``[keys, batch]``, and ``sizes`` holds its row sums."""
     offsets = torch.nn.functional.pad(lengths.cumsum(1, dtype=values.dtype), (1, 0)).unbind()
     ids = values.split(sizes)
     scales = [None] * len(sizes) if per_sample_weights is None else per_sample_weights.split(sizes)
@@ -126,7 +128,7 @@ def _pool(
     return torch.cat(pooled, dim=1)
 
 
-def _checked(
+def _checked_lengths(
     weights: list[Tensor],
     values: Tensor,
     lengths: Tensor,
@@ -134,7 +136,7 @@ def _checked(
     lookups: list[int],
     num_keys: int,
 ) -> tuple[Tensor, list[int]]:
-    """Lengths as ``[keys, batch]`` that are safe to index with, and their row sums."""
+    """Check the op's arguments, and return safe ``[keys, batch]`` lengths and their row sums."""
     lookup_plan.check(tuple(lookups), num_keys, len(weights), lookup_plan.POOLED)
     if set(map(Tensor.dim, weights)) != {2}:
         raise ArgumentError("each of weights must have 2 dimensions")
@@ -163,8 +165,10 @@ def _backward_kernel(
     lookups: list[int],
     num_keys: int,
 ) -> list[Tensor]:
-    """The gradient of each table, then that of ``per_sample_weights`` if there are any."""
-    lengths, sizes = _checked(weights, values, lengths, per_sample_weights, lookups, num_keys)
+    """Return the gradient of each table, then that of ``per_sample_weights`` if there are any."""
+    lengths, sizes = _checked_lengths(
+        weights, values, lengths, per_sample_weights, lookups, num_keys
+    )
     widths = [weights[table].shape[1] for table in lookups[1::3]]
     if grad.shape != (lengths.shape[1], sum(widths)):
         raise ArgumentError(f"grad must be {(lengths.shape[1], sum(widths))}, as the output is")
@@ -192,7 +196,7 @@ def _fake_backward(
     return [torch.empty_like(tensor) for tensor in (*weights, scales) if tensor is not None]
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     weights, values, lengths, per_sample_weights, ctx.lookups, ctx.num_keys = inputs
     ctx.save_for_backward(values, lengths, per_sample_weights, *weights)
 
@@ -208,4 +212,4 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
 
 library.implement(op, outside_dynamo(_forward), fake)
 library.implement(backward_op, _backward_kernel, _fake_backward)
-torch.library.register_autograd(op, _backward, setup_context=_save, lib=library.LIBRARY)
+torch.library.register_autograd(op, _backward, setup_context=_setup_context, lib=library.LIBRARY)

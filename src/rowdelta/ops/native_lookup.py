@@ -1,4 +1,4 @@
-"""Hands a collection's lookups to the CPU's or Triton's kernel, where one of them can take them."""
+"""Runs a collection's lookups in the Numba or the Triton kernel, if it can take the tensors."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -11,29 +11,30 @@ from rowdelta import kernels
 from rowdelta._compat import torch_guards
 from rowdelta.kernels import backend, lookup_plan, transfer
 from rowdelta.kernels.backend import Backend
-from rowdelta.kernels.lookup_plan import DONE, MALFORMED, SUM, Launcher, Operands, Plan
+from rowdelta.kernels.lookup_plan import DONE, MALFORMED, SUM, LookupLauncher, LookupPlan, Operands
 from rowdelta.ops import bags
 from rowdelta.ops.library import is_muted
 
-_MAX_LAYOUTS = 8  # inference mode, autocast and the dtypes of a batch each make another
+_MAX_PLANS = 8  # inference mode, autocast and the dtypes of a batch each need another plan
 
 
-class _Layout(NamedTuple):
-    """A plan, what runs it, and a test for the tensors that it holds for."""
+class _CachedPlan(NamedTuple):
+    """A plan with its launcher. ``fits`` tests whether the plan is valid for a call's tensors."""
 
     num_tensors: int
     fits: Callable[..., bool]
-    plan: Plan
+    plan: LookupPlan
     backend: Backend
-    launch: Launcher
+    launch: LookupLauncher
     new_output: Callable[[int, int], Tensor]
 
 
 class NativeLookup:
-    """Each method returns whether the capture is done, and the result or else None.
+    """One collection's lookups, with a plan for each kind of tensors that they have been given.
 
-    What is not done is left to aten, which then also raises for all that is wrong. ``buffers`` are
-    the marks and the counts, or nothing. It keeps no tensor that it is given, and no address.
+    ``pooled`` and ``sequences`` return whether the capture is done, and the result or None. The
+    caller does the rest in aten, which also raises for bad input. ``buffers`` holds the marks and
+    the counts, or is empty. No tensor is kept between calls, and each call takes their addresses.
     """
 
     def __init__(
@@ -49,7 +50,7 @@ class NativeLookup:
         self._lookups = list(lookups)
         self._num_keys = num_keys
         self._num_tables = num_tables
-        self._layouts: tuple[_Layout, ...] = ()
+        self._plans: tuple[_CachedPlan, ...] = ()
 
     def pooled(
         self,
@@ -59,19 +60,19 @@ class NativeLookup:
         lengths: Tensor,
         scales: Tensor | None,
     ) -> tuple[bool, Tensor | None]:
-        batch_size, odd_bags = divmod(lengths.numel(), self._num_keys)
-        if odd_bags or not batch_size:
+        batch_size, extra_bags = divmod(lengths.numel(), self._num_keys)
+        if extra_bags or not batch_size:
             return False, None
         tensors = [*weights, *buffers, values.contiguous(), lengths.contiguous()]
         if scales is not None:
             if scales.shape != values.shape:
                 return False, None
             tensors.append(scales.float().contiguous())
-        layout = self._layout(tensors, len(buffers))
-        if layout is None:
+        cached = self._plan_for(tensors, len(buffers))
+        if cached is None:
             return False, None
-        output = layout.new_output(batch_size, layout.plan.width)
-        status = layout.launch(tensors, (output,), _captures(buffers))
+        output = cached.new_output(batch_size, cached.plan.width)
+        status = cached.launch(tensors, (output,), _should_capture(buffers))
         return status != MALFORMED, output if status == DONE else None
 
     def sequences(
@@ -80,37 +81,40 @@ class NativeLookup:
         if min(sizes) < 0 or sum(sizes) != values.numel():
             return False, None
         tensors = [*weights, *buffers, values.contiguous(), transfer.integers(sizes, values.device)]
-        layout = self._layout(tensors, len(buffers))
-        if layout is None:
+        cached = self._plan_for(tensors, len(buffers))
+        if cached is None:
             return False, None
-        outputs = [layout.new_output(sizes[key], layout.plan.width) for key in self._lookups[::3]]
-        status = layout.launch(tensors, outputs, _captures(buffers))
+        outputs = [cached.new_output(sizes[key], cached.plan.width) for key in self._lookups[::3]]
+        status = cached.launch(tensors, outputs, _should_capture(buffers))
         return True, outputs if status == DONE else None
 
-    def _layout(self, tensors: list[Tensor], num_buffers: int) -> _Layout | None:
-        for layout in self._layouts:
-            fits = layout.num_tensors == len(tensors) and layout.fits(*tensors)
-            if fits and layout.backend is backend.of(layout.plan.device):
-                return layout
+    def _plan_for(self, tensors: list[Tensor], num_buffers: int) -> _CachedPlan | None:
+        for cached in self._plans:
+            fits = cached.num_tensors == len(tensors) and cached.fits(*tensors)
+            if fits and cached.backend is backend.of(cached.plan.device):
+                return cached
 
         kind = backend.of(tensors[0].device)
         if kind is Backend.ATEN:
             return None
         operands = Operands.of(tensors, self._num_tables, num_buffers)
-        plan = lookup_plan.plan(operands, tuple(self._routes), self._lookups, self._num_keys)
+        plan = lookup_plan.make_plan(operands, tuple(self._routes), self._lookups, self._num_keys)
         if plan is None:
             return None
-        module = kernels.triton.lookup if kind is Backend.TRITON else kernels.cpu.lookup
+        if kind is Backend.TRITON:
+            launch: LookupLauncher = kernels.triton.lookup.TritonLauncher(plan)
+        else:
+            launch = kernels.cpu.lookup.NumbaLauncher(plan)
         fits_again = torch_guards.same_layout_as(tensors, self._num_tables + num_buffers)
         new_output = torch.empty(0, dtype=torch.float32, device=plan.device).new_empty
-        layout = _Layout(len(tensors), fits_again, plan, kind, module.Launcher(plan), new_output)
-        self._layouts = (layout, *self._layouts[: _MAX_LAYOUTS - 1])
-        return layout
+        cached = _CachedPlan(len(tensors), fits_again, plan, kind, launch, new_output)
+        self._plans = (cached, *self._plans[: _MAX_PLANS - 1])
+        return cached
 
 
 @functools.cache
 def compile_for(width: int, dtype: torch.dtype, id_dtype: torch.dtype, is_weighted: bool) -> None:
-    """Have ready what a request for such a table takes on a CPU, by looking up one row."""
+    """Compile the CPU kernels that a request for such a table needs, by looking up one row."""
     weight = torch.zeros(1, width, dtype=dtype, device=transfer.HOST)
     values, lengths = weight.new_zeros(1, dtype=id_dtype), weight.new_ones(1, dtype=torch.int64)
     bags.add_up_to(lengths, 1)
@@ -118,5 +122,5 @@ def compile_for(width: int, dtype: torch.dtype, id_dtype: torch.dtype, is_weight
     NativeLookup((), (0, 0, SUM), 1, 1).pooled((), [weight], values, lengths, scales)
 
 
-def _captures(buffers: Sequence[Tensor]) -> bool:
+def _should_capture(buffers: Sequence[Tensor]) -> bool:
     return bool(buffers) and not is_muted(buffers[0])

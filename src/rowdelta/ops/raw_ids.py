@@ -28,23 +28,23 @@ op = library.define(
 
 Drained = tuple[np.ndarray, int]  # ``[n, 2]`` (raw id, row) pairs, and the number dropped
 
-# Unlike a mark, a pair is two words. The kernels claim a slot first, which aten cannot do, and on
-# the CPU ``dropped`` is not atomic.
+# A pair takes two stores. The native kernels reserve its slot atomically first, but aten cannot,
+# and the CPU's update of ``dropped`` is not atomic. So those two paths hold this lock.
 _lock = Mutex("the captured raw ids", TrackingError)
 
 
 def num_slots(rows: int) -> int:
-    """Room for every resident id of a table, and for as many unknown ones again."""
+    """Size the hash set for every resident id of a table, and as many unknown ids again."""
     return max(4 * rows, 4096)
 
 
 def drain(
     pairs: Tensor, dropped: Tensor, keep: Callable[[Drained], None] | None = None
 ) -> Task[Drained]:
-    """Empty the set, and return what it held. It takes two syncs. Inserts may run meanwhile.
+    """Empty the set and return what it held, in two syncs. Inserts may run meanwhile.
 
-    An exception can take the result with it. So the set is emptied if, and only if, ``keep`` gets
-    the result as well, which it may get twice.
+    An exception can lose the return value. So the set is emptied if, and only if, the result is
+    also passed to ``keep``, which may be called twice.
     """
     tags = pairs[:-1, 1]
     used = yield from nonzero.positions(_lock.run(torch.gt, tags, 0))
@@ -52,18 +52,18 @@ def drain(
     on_host, lost = yield [pairs.index_select(0, used), seen]
     drained = on_host.numpy() - np.array([0, 1]), int(lost)
 
-    def hand_over(dropped_since: Tensor) -> None:
+    def finish(dropped_since: Tensor) -> None:
         if keep is not None:
             keep(drained)
-        tags.index_fill_(0, used, 0)  # not the raw ids: a new pair may be moving in already
+        tags.index_fill_(0, used, 0)  # only the tags: a new pair may reuse the slot at once
         dropped.copy_(dropped_since)
 
-    _lock.run(lambda: complete(functools.partial(hand_over, dropped - seen)))
+    _lock.run(lambda: complete(functools.partial(finish, dropped - seen)))
     return drained
 
 
 def lower(pairs: Tensor, dropped: Tensor, raw_ids: Tensor, rows: Tensor) -> None:
-    """The op in traceable aten, for any device and without a sync."""
+    """Express the op in traceable aten, for any device and without a sync."""
     slots = pairs.shape[0] - 1
     new = torch.stack([raw_ids.long(), rows.long() + 1], dim=1)
     mixed = (new[:, 0] + new[:, 1] * ROW_MIX) * MIX
@@ -87,8 +87,8 @@ def _capture_raw(pairs: Tensor, dropped: Tensor, raw_ids: Tensor, rows: Tensor) 
         raise ArgumentError("raw_ids and rows must be vectors of one length")
     if len(rows) and (raw_ids.is_floating_point() or rows.is_floating_point()):
         raise ArgumentError("raw_ids and rows must be integers")
-    geometry.require_integers(pairs, "pairs", pairs.device)
-    geometry.require_integers(dropped, "dropped", pairs.device)
+    geometry.require_int64(pairs, "pairs", pairs.device)
+    geometry.require_int64(dropped, "dropped", pairs.device)
     if dropped.numel() != 1:
         raise ArgumentError("dropped must be int64[1]")
     if raw_ids.device != pairs.device or rows.device != pairs.device:

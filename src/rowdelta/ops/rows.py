@@ -13,7 +13,7 @@ from torch import Tensor
 from rowdelta import kernels
 from rowdelta.errors import ArgumentError
 from rowdelta.kernels import backend
-from rowdelta.kernels.addresses import Job, require_memory
+from rowdelta.kernels.addresses import CopyJob, require_memory
 from rowdelta.kernels.backend import Backend
 from rowdelta.ops import library
 
@@ -29,7 +29,7 @@ _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def as_bits(tensor: Tensor) -> Tensor:
-    """A view as integers, which aten can index, and which are equal if their bits are."""
+    """View a tensor of any dtype as integers, which aten can index and compare bit for bit."""
     return tensor.detach().view(_INTEGERS.get(tensor.element_size(), tensor.dtype))
 
 
@@ -41,12 +41,12 @@ def _copy(weights: list[Tensor], ids: list[Tensor], rows: list[Tensor], into_wei
         _check(number, *table)
 
     reference = _patch_reference if into_weights else _gather_reference
-    jobs: dict[torch.device, list[Job]] = {}
+    jobs: dict[torch.device, list[CopyJob]] = {}
     for weight, its_ids, its_rows in tables:
         if not its_rows.numel():
             continue
         device = weight.device
-        job = None if backend.of(device) is Backend.ATEN else _job(weight, its_ids, its_rows)
+        job = None if backend.of(device) is Backend.ATEN else _copy_job(weight, its_ids, its_rows)
         if job is None:
             reference(as_bits(weight), its_ids, as_bits(its_rows))
         else:
@@ -73,13 +73,13 @@ def _check(number: int, weight: Tensor, ids: Tensor, rows: Tensor) -> None:
     require_memory(weight)
 
 
-def _job(weight: Tensor, ids: Tensor, rows: Tensor) -> Job | None:
-    """None unless each row, and the ids, lie in one piece."""
+def _copy_job(weight: Tensor, ids: Tensor, rows: Tensor) -> CopyJob | None:
+    """Describe a copy to the kernels. Return None unless each row, and the ids, are contiguous."""
     (weight_stride, weight_step), (rows_stride, rows_step) = weight.stride(), rows.stride()
     (table_rows, columns), size = weight.shape, weight.element_size()
     if not ids.is_contiguous() or (columns > 1 and (weight_step, rows_step) != (1, 1)):
         return None
-    return Job(
+    return CopyJob(
         weight.data_ptr(),
         weight_stride * size,
         rows.data_ptr(),
@@ -92,7 +92,6 @@ def _job(weight: Tensor, ids: Tensor, rows: Tensor) -> Job | None:
 
 
 def _gather_reference(weight: Tensor, ids: Tensor, rows: Tensor) -> None:
-    """One table's ``gather``, in aten."""
     if not weight.shape[0]:
         rows.zero_()
         return
@@ -101,17 +100,17 @@ def _gather_reference(weight: Tensor, ids: Tensor, rows: Tensor) -> None:
 
 
 def _patch_reference(weight: Tensor, ids: Tensor, rows: Tensor) -> None:
-    """One table's ``patch``, in aten.
+    """Patch one table in aten.
 
-    Leaving out the ids that are out of range would take a sync. So each repeats a write that is in
+    Dropping the ids that are out of range would take a sync. So each repeats a write that is in
     range; and if there is none, they write a row's own values back.
     """
     if not weight.shape[0]:
         return
     nearest = ids.clamp(0, weight.shape[0] - 1)
     in_range = nearest == ids
-    stand_in = in_range.to(torch.uint8).argmax(0, keepdim=True)
-    sources = torch.where(in_range, torch.arange(ids.shape[0], device=ids.device), stand_in)
+    fallback = in_range.to(torch.uint8).argmax(0, keepdim=True)
+    sources = torch.where(in_range, torch.arange(ids.shape[0], device=ids.device), fallback)
     targets = nearest[sources]
     weight.index_copy_(0, targets, torch.where(in_range.any(), rows[sources], weight[targets]))
 

@@ -1,9 +1,9 @@
 """The ops for batches whose keys each have their own number of bags. ir/ops.md is the contract.
 
-``pad_bags`` gives every key the same number, by adding empty bags, so the other ops take the batch
-as they take any. ``example_bags`` then says which pooled bag each example gets.
+``pad_bags`` gives every key the same number, by adding empty bags, so that the other ops can take
+the batch like any other. ``example_bags`` then says which pooled bag each example gets.
 
-``strides`` is ``[keys, ranks]``. TorchRec keeps it on the host, so reading it is no sync.
+``strides`` is ``[keys, ranks]``. TorchRec keeps it on the host, so reading it takes no sync.
 """
 
 import itertools
@@ -17,7 +17,7 @@ from rowdelta.errors import ArgumentError
 from rowdelta.kernels import transfer
 from rowdelta.ops import bags, library
 
-# The sizes of their results depend on the strides, which a CUDA graph would not read again.
+# The sizes of both results depend on the strides, which a CUDA graph would not read again.
 pad_op = library.define(
     "pad_bags(Tensor lengths, Tensor strides, int num_keys) -> Tensor", cudagraph_unsafe=True
 )
@@ -42,7 +42,7 @@ def require_matrix(tensor: Tensor, num_keys: int, name: str) -> None:
 
 
 def bags_per_key(strides: Tensor | None, num_keys: int, num_bags: int, name: str) -> list[int]:
-    """Raises unless the keys share out exactly ``num_bags``. Without strides, they do so evenly."""
+    """Return each key's number of bags, equal without strides. They must sum to ``num_bags``."""
     if strides is None:
         bags.require_batch(num_bags, num_keys, 0, name)
         return [num_bags // max(num_keys, 1)] * num_keys
@@ -57,7 +57,7 @@ def bags_per_key(strides: Tensor | None, num_keys: int, num_bags: int, name: str
 
 
 def common_size(sizes: Sequence[int], name: str) -> int:
-    """The batch size of keys that have these numbers of bags, and no inverse indices."""
+    """Return the batch size that keys without inverse indices share, or raise if theirs differ."""
     if len(set(sizes)) > 1:
         raise ArgumentError(
             f"{name} needs inverse_indices, as features that are pooled together have the "
@@ -69,13 +69,13 @@ def common_size(sizes: Sequence[int], name: str) -> int:
 def safe_indices(
     indices: Tensor, sizes: Sequence[int], keys: Sequence[object], name: str
 ) -> Tensor:
-    """Inverse indices that are safe to index with. Off the CPU, they are clamped and not checked.
+    """Return inverse indices that are safe to index with: checked on a CPU, clamped elsewhere.
 
     Args:
         indices: A row for each of ``keys``.
-        sizes: The number of bags of each.
-        keys: What an error calls them.
-        name: What an error calls the batch.
+        sizes: Each key's number of bags.
+        keys: The keys' names, for errors.
+        name: The batch's name, for errors.
     """
     num_examples = indices.shape[1]
     for key, size in zip(keys, sizes, strict=True):
@@ -96,9 +96,11 @@ def safe_indices(
 
 
 def lower_pad(lengths: Tensor, strides: Tensor, num_keys: int) -> Tensor:
-    """``pad_bags`` in traceable aten, which may pad more than it must."""
+    """Express ``pad_bags`` in traceable aten, which may pad more than it must."""
     sizes = _traced_sizes(lengths, strides)
-    width = _size(sizes.max(), least=2)  # Inductor cannot sum over a size that it guesses is 1
+    width = _symbolic_size(
+        sizes.max(), least=2
+    )  # Inductor cannot sum over a size that it guesses is 1
     sizes = sizes.to(lengths.device)
     return _padded(lengths, sizes.cumsum(0) - sizes, sizes, width)
 
@@ -110,17 +112,21 @@ def lower_example(
     keys: list[int],
     num_keys: int,
 ) -> Tensor:
-    """``example_bags`` in traceable aten."""
+    """Express ``example_bags`` in traceable aten."""
     if strides is None:
         sizes = lengths.new_full([len(keys)], lengths.shape[0] // num_keys, dtype=torch.int64)
     else:
         sizes = _traced_sizes(lengths, strides)[transfer.integers(keys, strides.device)]
     if inverse_indices is None:
-        _require((sizes == sizes[0]).all(), "needs inverse_indices, as its batch sizes differ")
-        return _own_bags(_size(sizes.min()), len(keys), lengths.device)
+        _assert_on_cpu(
+            (sizes == sizes[0]).all(), "needs inverse_indices, as its batch sizes differ"
+        )
+        return _identity_bags(_symbolic_size(sizes.min()), len(keys), lengths.device)
     rows = inverse_indices[transfer.integers(keys, lengths.device)].long()
     sizes = sizes.to(lengths.device)
-    _require(((rows >= 0) & (rows < sizes.unsqueeze(1))).all(), "has inverse_indices out of range")
+    _assert_on_cpu(
+        ((rows >= 0) & (rows < sizes.unsqueeze(1))).all(), "has inverse_indices out of range"
+    )
     return _clamped(rows, sizes).T.contiguous()
 
 
@@ -145,7 +151,7 @@ def _example_bags(
     all_sizes = bags_per_key(strides, num_keys, len(lengths), _NAME)
     sizes = [all_sizes[key] for key in keys]
     if inverse_indices is None:
-        return _own_bags(common_size(sizes, _NAME), len(keys), lengths.device)
+        return _identity_bags(common_size(sizes, _NAME), len(keys), lengths.device)
     require_matrix(inverse_indices, num_keys, "inverse_indices")
     if inverse_indices.device != lengths.device:
         raise ArgumentError(
@@ -166,23 +172,23 @@ def _padded(lengths: Tensor, starts: Tensor, sizes: Tensor, width: int) -> Tenso
     return torch.nn.functional.pad(lengths, (0, 1))[source]
 
 
-def _own_bags(num_examples: int, num_columns: int, device: torch.device) -> Tensor:
+def _identity_bags(num_examples: int, num_columns: int, device: torch.device) -> Tensor:
     return torch.arange(num_examples, device=device).unsqueeze(1).repeat(1, num_columns)
 
 
 def _traced_sizes(lengths: Tensor, strides: Tensor) -> Tensor:
     num_bags = lengths.shape[0]
-    _require(~bags.is_malformed(strides, num_bags), "has strides that do not fit its bags")
+    _assert_on_cpu(~bags.is_malformed(strides, num_bags), "has strides that do not fit its bags")
     return bags.clamp_lengths(strides.sum(1), num_bags)
 
 
-def _size(number: Tensor, least: int = 0) -> int:
+def _symbolic_size(number: Tensor, least: int = 0) -> int:
     size: int = number.clamp(min=least).item()  # type: ignore[assignment]
     torch_export.assume(size >= least)
     return size
 
 
-def _require(condition: Tensor, fault: str) -> None:
+def _assert_on_cpu(condition: Tensor, fault: str) -> None:
     if condition.is_cpu:
         torch_export.assert_in_graph(condition, f"{ArgumentError.__name__}: {_NAME} {fault}")
 

@@ -2,8 +2,8 @@
 
 A loaded program calls them in place of the nodes that it was saved with. ir/ops.md is the contract.
 
-The dispatcher would take longer over their lists than the kernel takes over a small request. So a
-graph calls the objects here, which go through it only for something that watches ops.
+Dispatching their list arguments takes longer than the kernel takes for a small request. So a graph
+calls the objects here, which use the dispatcher only while a profiler or tracer watches ops.
 """
 
 import functools
@@ -32,7 +32,7 @@ sequences_op = library.define(
 
 
 class Pooling(NativeLookup):
-    """``capture``, and then ``pooled_lookup``, with these constant arguments."""
+    """A ``capture`` followed by a ``pooled_lookup``, with their constant arguments bound."""
 
     def call(
         self,
@@ -43,7 +43,7 @@ class Pooling(NativeLookup):
         lengths: Tensor,
         scales: Tensor | None,
     ) -> Tensor:
-        """What a graph calls. Unlike the op, it has a gradient."""
+        """Capture and pool, as the target of a graph node. Unlike the op, this has a gradient."""
         if torch.is_grad_enabled() and _need_gradients(*weights, scales):
             capture.op(marks, counts, values, lengths, self._routes, self._num_keys, "")
             return lookup.op(weights, values, lengths, scales, self._lookups, self._num_keys)
@@ -61,7 +61,7 @@ class Pooling(NativeLookup):
         lengths: Tensor,
         scales: Tensor | None,
     ) -> Tensor:
-        """What the op does."""
+        """Capture and pool, as the op's kernel."""
         buffers = (marks, counts)
         is_captured, pooled = self.pooled(buffers, weights, values, lengths, scales)
         if pooled is not None:
@@ -72,7 +72,7 @@ class Pooling(NativeLookup):
 
 
 class Sequences(NativeLookup):
-    """``capture``, and then an ``embedding`` for each pair (key, table) of ``lookups``."""
+    """A ``capture`` followed by an ``embedding`` for each pair (key, table) of ``lookups``."""
 
     def __init__(
         self, routes: Sequence[int], lookups: Sequence[int], num_keys: int, num_tables: int
@@ -87,7 +87,7 @@ class Sequences(NativeLookup):
     def call(
         self, marks: Tensor, counts: Tensor, weights: list[Tensor], values: Tensor, sizes: list[int]
     ) -> list[Tensor]:
-        """What a graph calls. Unlike the op, it has a gradient."""
+        """Capture and look up, as a graph node's target. Unlike the op, this has a gradient."""
         if torch.is_grad_enabled() and _need_gradients(*weights):
             self._capture(marks, counts, values, sizes)
             return self._reference(weights, values, sizes)
@@ -101,7 +101,7 @@ class Sequences(NativeLookup):
     def run(
         self, marks: Tensor, counts: Tensor, weights: list[Tensor], values: Tensor, sizes: list[int]
     ) -> list[Tensor]:
-        """What the op does, before it joins the results: a traced op cannot return a list."""
+        """Capture and look up. The op joins these results, as a traced op cannot return a list."""
         is_captured, rows = self.sequences((marks, counts), weights, values, sizes)
         if rows is not None:
             return rows

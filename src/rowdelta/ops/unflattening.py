@@ -1,7 +1,7 @@
-"""Mends the two things in a tracked program that ``torch.export.unflatten`` would raise on.
+"""Repairs two things in a tracked program that make ``torch.export.unflatten`` raise.
 
-Both come with a module that is called twice. torch offers no hook for this, so importing this
-module adds a pass to ``unflatten``. It edits a copy of the graph, and only a tracked program's.
+Both occur when a module is called twice. torch offers no hook for this, so importing this module
+adds a pass to ``unflatten``. The pass edits a copy of the graph, and only a tracked program's.
 """
 
 import re
@@ -23,9 +23,9 @@ def _repair(graph: fx.Graph) -> None:
 
 
 def _capture_in_place(graph: fx.Graph) -> None:
-    """After ``run_decompositions``, each capture hands a new copy of the marks to the next.
+    """Make captures mutate the marks again, where ``run_decompositions`` has each copy them.
 
-    torch cannot pass that copy between the calls of a module whose signature is preserved.
+    torch cannot pass such a copy between the calls of a module whose signature is preserved.
     """
     if all(call.node.target is call.op for call in calls.capture_calls(graph)):
         return
@@ -38,10 +38,10 @@ def _capture_in_place(graph: fx.Graph) -> None:
 
 
 def _restore_module_paths(graph: fx.Graph) -> None:
-    """Strict export names a module by the way that it last reached it.
+    """Correct the module paths that strict export has recorded through a patched method.
 
-    From the second call on, that may be a patched method: ``tables.a.forward.args[0]``. The calls
-    of each name are counted apart, so they are numbered anew.
+    Export names a module by the way it last reached it, which from the second call on may be
+    ``tables.a.forward.args[0]``. It numbers the calls under each name apart, so renumber them.
     """
     stacks = {node: node.meta[_STACK] for node in graph.nodes if node.meta.get(_STACK)}
     paths = {path for stack in stacks.values() for path, _ in stack.values()}

@@ -12,24 +12,24 @@ from rowdelta.kernels.cpu.jit import callback, kernel, subroutine
 
 @subroutine
 def sum_lengths(address: int, size: int, first: int, end: int, num_ids: int) -> int:
-    """Of some integers of ``size`` bytes; -1 if one is negative or more than ``num_ids``."""
-    total, stray = 0, False  # without a stray, the sum cannot overflow
+    """Sum a range of ``size``-byte lengths. Return -1 if one is negative or above ``num_ids``."""
+    total, out_of_range = 0, False  # lengths that are in range cannot overflow the sum
     for bag in range(first, end):
         length = load_integer(address, bag, size)
-        stray |= bool(np.uint64(length) > np.uint64(num_ids))
+        out_of_range |= bool(np.uint64(length) > np.uint64(num_ids))
         total += length
-    return -1 if stray else total
+    return -1 if out_of_range else total
 
 
 @functools.cache
 def sum_lengths_from_python() -> Callable[[int, int, int, int, int], int]:
-    """As a C function, which needs no array: making one takes longer than a small request's sum."""
+    """Return ``sum_lengths`` as a C function. Making an array would outlast a small batch's sum."""
     return callback(inspect.unwrap(sum_lengths), "int64(int64, int64, int64, int64, int64)").ctypes
 
 
 @kernel
 def sum_by_key(lengths: np.ndarray, num_ids: int, totals: np.ndarray) -> bool:
-    """Fill in each key's total. Returns whether the lengths share out exactly ``num_ids`` ids."""
+    """Fill ``totals`` with each key's number of ids, and tell whether the lengths are valid."""
     address, stride = lengths.ctypes.data, len(lengths) // len(totals)
     rest = num_ids
     for key in range(len(totals)):
@@ -52,7 +52,7 @@ def is_sorted(offsets: np.ndarray) -> bool:
 
 @kernel
 def are_offsets_of(offsets: np.ndarray, lengths: np.ndarray) -> bool:
-    """There must be one more offset than lengths."""
+    """Tell whether ``offsets``, which has one more entry, is the running sum of ``lengths``."""
     differs = offsets[0] != 0
     for i in range(len(lengths)):
         differs |= np.int64(offsets[i + 1]) - np.int64(offsets[i]) != lengths[i]

@@ -1,4 +1,4 @@
-"""Numba kernels for the hashes of ``log.digests``."""
+"""Numba kernels for the row hashes of ``log.format.digests``."""
 
 import numpy as np
 
@@ -9,7 +9,7 @@ _BYTES_AHEAD = 4096
 
 
 def weighted_sums(words: np.ndarray, keys: np.ndarray) -> np.ndarray:
-    """``words @ keys``, modulo 2**64."""
+    """Compute ``words @ keys``, modulo 2**64."""
     sums = np.empty(len(words), np.int64)
     _weighted_sums(words, keys, sums)
     return sums
@@ -26,9 +26,10 @@ def _weighted_sums(words: np.ndarray, keys: np.ndarray, sums: np.ndarray) -> Non
 
 @kernel
 def hash_rows(words: np.ndarray, keys: np.ndarray, ids: np.ndarray, hashes: np.ndarray) -> int:
-    """All of each hash, for the bits of float32 rows.
+    """Fill ``hashes`` with the hashes of float32 rows, whose bits are in ``words``.
 
-    It reads each value anyway, so it returns the bits of the largest magnitude. NaN is the largest.
+    Returns:
+        The bits of the largest magnitude, which spares the caller a pass. NaN is the largest.
     """
     largest, row_size = np.int32(0), 4 * len(keys)
     for row in range(len(words)):

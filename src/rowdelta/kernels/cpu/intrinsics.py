@@ -1,4 +1,4 @@
-"""Machine operations that Numba has no spelling for."""
+"""LLVM operations that Numba does not expose: prefetches, atomics and access by address."""
 
 from typing import Any
 
@@ -7,11 +7,11 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-_LINE = 64
+_CACHE_LINE = 64
 
 
 def _address(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-    """``&array[index]`` for a call whose first two arguments are a contiguous array and index."""
+    """Emit ``&array[index]``, for a call whose first arguments are a contiguous array and index."""
     array = context.make_array(signature.args[0])(context, builder, args[0])
     return builder.gep(array.data, [args[1]])
 
@@ -44,12 +44,12 @@ def prefetch_address(typing_context: Any, address: Any) -> Any:
 
 @intrinsic
 def prefetch_row(typing_context: Any, address: Any, size: Any) -> Any:
-    """Start loading ``size`` bytes. It leaves them in the caches of other cores."""
+    """Start loading ``size`` bytes for reading, which leaves them in other cores' caches too."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
         address, size = args
         end = builder.add(address, size)
-        with cgutils.for_range_slice(builder, address, end, address.type(_LINE)) as (line, _):
+        with cgutils.for_range_slice(builder, address, end, address.type(_CACHE_LINE)) as (line, _):
             _prefetch(builder, builder.inttoptr(line, cgutils.voidptr_t), to_write=False)
 
     return types.void(types.int64, types.int64), generate
@@ -57,7 +57,7 @@ def prefetch_row(typing_context: Any, address: Any, size: Any) -> Any:
 
 @intrinsic
 def call_function(typing_context: Any, function: Any, argument: Any) -> Any:
-    """Call the ``jit.callback`` at one address with another."""
+    """Call the ``jit.callback`` at the address ``function`` with the address ``argument``."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
         kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t])
@@ -69,7 +69,7 @@ def call_function(typing_context: Any, function: Any, argument: Any) -> Any:
 
 @intrinsic
 def pointer_to(typing_context: Any, address: Any) -> Any:
-    """What ``carray`` takes."""
+    """Turn an address into the pointer that ``carray`` takes."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return builder.inttoptr(args[0], cgutils.voidptr_t)
@@ -79,7 +79,7 @@ def pointer_to(typing_context: Any, address: Any) -> Any:
 
 @intrinsic
 def load_integer(typing_context: Any, address: Any, index: Any, size: Any) -> Any:
-    """An item of the vector at ``address``, whose integers have ``size`` bytes: 4 or 8."""
+    """Load item ``index`` of the vector at ``address``, whose integers have 4 or 8 bytes."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         address, index, size = args
@@ -117,7 +117,7 @@ def load_int64(typing_context: Any, address: Any) -> Any:
 
 @intrinsic
 def copy_bytes(typing_context: Any, target: Any, source: Any, size: Any) -> Any:
-    """``memmove``, between two addresses."""
+    """Copy ``size`` bytes between two addresses, as ``memmove`` does."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
         to, start = (builder.inttoptr(address, cgutils.voidptr_t) for address in args[:2])
@@ -135,8 +135,8 @@ def zero_bytes(typing_context: Any, address: Any, size: Any) -> Any:
 
 
 @intrinsic
-def set_after(typing_context: Any, array: Any, index: Any) -> Any:
-    """``array[index] = 1``, visible to other threads only after this thread's earlier stores."""
+def store_release(typing_context: Any, array: Any, index: Any) -> Any:
+    """Set ``array[index]`` to 1. Other threads see that only after this thread's earlier stores."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
         address = _address(context, builder, signature, args)
@@ -147,7 +147,7 @@ def set_after(typing_context: Any, array: Any, index: Any) -> Any:
 
 @intrinsic
 def atomic_add(typing_context: Any, array: Any, index: Any, value: Any) -> Any:
-    """Returns the value from before."""
+    """Add ``value`` to ``array[index]``, and return the previous value."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         address = _address(context, builder, signature, args)
@@ -157,8 +157,8 @@ def atomic_add(typing_context: Any, array: Any, index: Any, value: Any) -> Any:
 
 
 @intrinsic
-def swap_if(typing_context: Any, array: Any, index: Any, expected: Any, value: Any) -> Any:
-    """Set ``array.flat[index]`` if it is as expected, in one step. Returns whether it was."""
+def compare_and_swap(typing_context: Any, array: Any, index: Any, expected: Any, value: Any) -> Any:
+    """Atomically set ``array.flat[index]`` if it equals ``expected``, and tell whether it did."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         address = _address(context, builder, signature, args)
@@ -177,7 +177,7 @@ def fence(typing_context: Any) -> Any:
 
 @intrinsic
 def trailing_zeros(typing_context: Any, word: Any) -> Any:
-    """The position of the lowest set bit, or 64 if there is none."""
+    """Return the position of the lowest set bit, or 64 if there is none."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return builder.cttz(args[0], ir.IntType(1)(0))
@@ -195,7 +195,7 @@ def popcount(typing_context: Any, word: Any) -> Any:
 
 @intrinsic
 def nonzero_bytes(typing_context: Any, array: Any, index: Any) -> Any:
-    """A word whose bit ``i`` says whether ``array[index + i]`` is set, from one 64-byte load."""
+    """Load 64 bytes, and return a word whose bit ``i`` tells if ``array[index + i]`` is set."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         vector = ir.VectorType(ir.IntType(8), 64)

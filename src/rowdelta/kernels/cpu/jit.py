@@ -1,4 +1,4 @@
-"""How the CPU kernels are compiled."""
+"""Decorators that compile the CPU kernels with Numba."""
 
 import logging
 from collections.abc import Callable
@@ -30,11 +30,11 @@ class Callback(Protocol):
     """A C function, which any thread can run."""
 
     address: int
-    ctypes: Callable[..., Any]  # it releases the GIL, and is quicker to call than a kernel
+    ctypes: Callable[..., Any]  # releases the GIL, and is quicker to call than a ``kernel``
 
 
 def callback(function: Callable[..., Any], signature: str = "void(voidptr)") -> Callback:
-    """Compile ``function`` now, or load it from the cache. Never call this during an import."""
+    """Compile ``function`` to a C function now, or load it from the cache. Not during an import."""
 
     def build(cache: bool) -> Callback:
         return cfunc(signature, cache=cache, error_model="numpy")(function)
@@ -43,12 +43,12 @@ def callback(function: Callable[..., Any], signature: str = "void(voidptr)") -> 
 
 
 def subroutine(function: Callable[_P, _R]) -> Callable[_P, _R]:
-    """A function that only kernels call. It is cached as a part of them."""
+    """Compile a function that only kernels call. It is cached as a part of them."""
     return njit(function, no_cpython_wrapper=True, no_cfunc_wrapper=True, error_model="numpy")
 
 
 def inlined(function: Callable[_P, _R]) -> Callable[_P, _R]:
-    """A function that is compiled into the kernels that call it."""
+    """Compile a function into each kernel that calls it."""
     return njit(function, inline="always")
 
 

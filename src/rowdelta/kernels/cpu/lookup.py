@@ -20,25 +20,25 @@ from rowdelta.kernels.cpu.bags import sum_lengths
 from rowdelta.kernels.cpu.intrinsics import atomic_add, call_function, load_integer, pointer_to
 from rowdelta.kernels.cpu.jit import callback
 from rowdelta.kernels.cpu.marks import mark_ids
-from rowdelta.kernels.cpu.pooling import CALL, SHARE, loop_for
-from rowdelta.kernels.lookup_plan import JOB, MALFORMED, UNPOOLED, Plan
+from rowdelta.kernels.cpu.pooling import CALL, CHUNK, loop_for
+from rowdelta.kernels.lookup_plan import LOOKUP_JOB, MALFORMED, UNPOOLED, LookupPlan
 
-_CALL_WORDS, _JOB_SIZE = CALL.itemsize // 8, JOB.itemsize
-_NEXT_TASK, _STATUS = 0, 1  # among those words
-_VARYING_WORDS = 4  # the last ones, which differ from call to call
+_CALL_WORDS, _JOB_SIZE = CALL.itemsize // 8, LOOKUP_JOB.itemsize
+_NEXT_TASK, _STATUS = 0, 1  # positions of two fields of ``CALL``
+_VARYING_WORDS = 4  # the last fields of ``CALL``, which differ from call to call
 _VARYING_START = 8 * (_CALL_WORDS - _VARYING_WORDS)
 
-_MIN_SHARED_WORK = 4096  # ids and bags; fewer are done before another thread has woken
+_MIN_PARALLEL_WORK = 4096  # ids and bags; fewer are done before another thread has woken
 _TASKS_PER_THREAD = 4
 
 
-class Launcher:
-    """Calls the kernel for one plan. Making it compiles what that takes."""
+class NumbaLauncher:
+    """The CPU's ``LookupLauncher``. Creating one compiles the loops that its plan needs."""
 
-    def __init__(self, plan: Plan) -> None:
-        tables = plan.jobs[["width", "kind"]].tolist()
+    def __init__(self, plan: LookupPlan) -> None:
+        tables = plan.jobs[["width", "dtype"]].tolist()
         batch = (plan.id_size, plan.is_weighted)
-        loops = [loop_for(width, kind, *batch).address for width, kind in tables]
+        loops = [loop_for(width, dtype, *batch).address for width, dtype in tables]
         self._plan, self._loops = plan, np.array(loops, np.int64)  # the kernel reads their memory
         self._work = _compiled()
         self._addresses = CheckedAddresses()
@@ -53,17 +53,16 @@ class Launcher:
         call["first_of_batch"], call["first_output"] = self._first_of_batch, first_output
         for name in ("num_keys", "summary", "width", "id_size", "length_size"):
             call[name] = getattr(plan, name)
-        self._blank_call = call.tobytes() + bytes(8 * num_addresses)
+        self._call_template = call.tobytes() + bytes(8 * num_addresses)
         self._copy = (ctypes.c_int64 * (_CALL_WORDS + num_addresses)).from_buffer_copy
         self._fill = struct.Struct(f"{_VARYING_WORDS + num_addresses}q").pack_into
 
     def __call__(self, tensors: Sequence[Tensor], outputs: Sequence[Tensor], captures: bool) -> int:
-        """See ``lookup_plan.Launcher``."""
         num_ids = tensors[self._first_of_batch].numel()
         num_bags = tensors[self._first_of_batch + 1].numel()
-        threads = torch.get_num_threads() if num_ids + num_bags >= _MIN_SHARED_WORK else 1
+        threads = torch.get_num_threads() if num_ids + num_bags >= _MIN_PARALLEL_WORK else 1
         parts = 1 if threads == 1 else -(-threads * _TASKS_PER_THREAD // len(self._loops))
-        call = self._copy(self._blank_call)
+        call = self._copy(self._call_template)
         state = self._addresses.of(tensors[: self._first_of_batch])
         batch = map(Tensor.data_ptr, (*tensors[self._first_of_batch :], *outputs))
         self._fill(call, _VARYING_START, captures, parts, num_ids, num_bags, *state, *batch)
@@ -80,10 +79,10 @@ def _compiled() -> Callable[[object], None]:
 
 
 def _work(shared: Any) -> None:
-    """Check the lengths, and then take tasks until none is left.
+    """Check the lengths, and then take tasks until none is left. Every thread runs this.
 
-    A task is all marks of a route, so that threads do not write to the same cache lines, or else
-    one of the ``parts`` of a job. Marking inside the pooling loop is no faster.
+    A task is either one route's capture, so that threads do not write to the same cache lines, or
+    one of the ``parts`` chunks of a lookup. Marking inside the pooling loop is no faster.
     """
     call = carray(shared, 1, CALL)[0]
     words = carray(shared, _CALL_WORDS + call.first_output + 1, np.int64)
@@ -113,31 +112,31 @@ def _work(shared: Any) -> None:
         key, base, rows = routes[task, 0], routes[task, 1], routes[task, 2]
         if key >= 0:
             ids, count = values + call.id_size * bounds[key], bounds[key + 1] - bounds[key]
-            strays = mark_ids(marks, call.summary, base, rows, ids, call.id_size, count)
+            out_of_range = mark_ids(marks, call.summary, base, rows, ids, call.id_size, count)
             atomic_add(counts, 2 * task, count)
-            if strays:
-                atomic_add(counts, 2 * task + 1, strays)
+            if out_of_range:
+                atomic_add(counts, 2 * task + 1, out_of_range)
         task = atomic_add(words, _NEXT_TASK, 1)
 
-    shares = np.empty(1, SHARE)
-    share = shares[0]
-    share.call, share.values, share.lengths = words.ctypes.data, values, lengths
-    share.scales = addresses[call.first_of_batch + 2]  # only a weighted loop looks at it
+    chunks = np.empty(1, CHUNK)
+    chunk = chunks[0]
+    chunk.call, chunk.values, chunk.lengths = words.ctypes.data, values, lengths
+    chunk.scales = addresses[call.first_of_batch + 2]  # only a weighted loop looks at it
     while task < num_routes + call.num_jobs * call.parts:
         number, part = (task - num_routes) // call.parts, (task - num_routes) % call.parts
-        share.job = call.jobs + number * _JOB_SIZE
-        job = carray(pointer_to(share.job), 1, JOB)[0]
+        chunk.job = call.jobs + number * _JOB_SIZE
+        job = carray(pointer_to(chunk.job), 1, LOOKUP_JOB)[0]
         start, end = bounds[job.key], bounds[job.key + 1]
-        bags = end - start if job.mode == UNPOOLED else bags_per_key  # there, each id is a bag
+        bags = end - start if job.mode == UNPOOLED else bags_per_key  # unpooled: an id is a bag
         skipped, before = bags * part // call.parts, job.key * bags
-        share.first_bag, share.end_bag = before + skipped, before + bags * (part + 1) // call.parts
+        chunk.first_bag, chunk.end_bag = before + skipped, before + bags * (part + 1) // call.parts
         if job.mode == UNPOOLED:
             start += skipped
         else:
-            start += max(sum_lengths(lengths, size, before, share.first_bag, num_ids), 0)
-        share.first_id, share.end_id = start, end
-        share.table = addresses[job.table]
-        share.output = addresses[call.first_output + job.output]
-        share.output += 4 * (skipped * call.width + job.column)
-        call_function(load_integer(call.loops, number, 8), shares.ctypes.data)
+            start += max(sum_lengths(lengths, size, before, chunk.first_bag, num_ids), 0)
+        chunk.first_id, chunk.end_id = start, end
+        chunk.table = addresses[job.table]
+        chunk.output = addresses[call.first_output + job.output]
+        chunk.output += 4 * (skipped * call.width + job.column)
+        call_function(load_integer(call.loops, number, 8), chunks.ctypes.data)
         task = atomic_add(words, _NEXT_TASK, 1)

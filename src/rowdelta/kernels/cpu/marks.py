@@ -18,7 +18,7 @@ from rowdelta.kernels.cpu.intrinsics import (
     pointer_to,
     popcount,
     prefetch,
-    set_after,
+    store_release,
     trailing_zeros,
 )
 from rowdelta.kernels.cpu.jit import inlined, kernel, subroutine
@@ -40,7 +40,7 @@ def capture(
     num_keys: int,
     out_of_range_marks_row_0: bool = False,
 ) -> None:
-    """It goes by addresses, since making arrays would take as long as a small batch does."""
+    """Mark a batch's ids. It passes addresses, as making arrays takes as long as a small batch."""
     has_bags = lengths is None or lengths.data_ptr() or not lengths.numel()
     if not (marks.data_ptr() and values.data_ptr() and has_bags):
         raise ArgumentError("the marks or the ids have no memory, as fake tensors have none")
@@ -75,7 +75,7 @@ def _capture(
     num_keys: int,
     out_of_range_marks_row_0: bool,
 ) -> None:
-    """``length_size`` is 0 if all ids belong to one key, and ``counts`` if nobody wants them."""
+    """Mark every route. ``length_size`` is 0 without lengths, and ``counts`` is 0 if unwanted."""
     bounds = np.empty(num_keys + 1, np.int64)
     bounds[0] = total = 0
     for key in range(num_keys):
@@ -102,9 +102,9 @@ def _capture(
 def mark_ids(
     address: int, summary: int, base: int, rows: int, ids: int, id_size: int, num_ids: int
 ) -> int:
-    """Mark one route. Returns how many ids were out of range.
+    """Mark one route's ids, and return how many were out of range.
 
-    ``address`` is that of the marks, and ``ids`` that of integers of ``id_size`` bytes.
+    ``address`` points to the marks, and ``ids`` to integers of ``id_size`` bytes.
     """
     marks = carray(pointer_to(address), summary, np.uint8)
     out_of_range = 0
@@ -116,7 +116,7 @@ def mark_ids(
         row = load_integer(ids, i, id_size)
         if np.uint64(row) < np.uint64(rows):
             marks[np.uint64(base + row)] = 1
-            set_after(marks, summary + ((base + row) >> BLOCK_SHIFT))
+            store_release(marks, summary + ((base + row) >> BLOCK_SHIFT))
         else:
             out_of_range += 1
     return out_of_range
@@ -193,7 +193,7 @@ def _list_blocks(summary: np.ndarray, blocks: np.ndarray) -> int:
 def nonzero_rows(words: np.ndarray, width: int, rows: np.ndarray) -> int:
     """List the rows, of ``width`` words each, that have any bit set, and return their number.
 
-    It is built for input that is mostly zero.
+    The loop is tuned for input that is mostly zero.
     """
     count = 0
     step = max(1, 512 // (width * words.itemsize))

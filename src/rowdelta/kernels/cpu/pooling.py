@@ -1,7 +1,7 @@
 """The Numba loop that pools bags of one table. It rounds as ``torch.embedding_bag`` does on x86.
 
-It goes through a row in vectors of one of ``_LANES``, and is compiled for each when a table first
-needs it. So any number of widths takes at most six compilations for a dtype.
+The loop reads a row in SIMD vectors of one of the sizes in ``_LANES``, and is compiled for a size
+when a table first needs it. So any number of widths takes at most six compilations for a dtype.
 """
 
 import functools
@@ -13,16 +13,23 @@ from numba import carray
 from rowdelta.kernels.cpu import vectors
 from rowdelta.kernels.cpu.intrinsics import load_float32, load_integer, pointer_to, prefetch_row
 from rowdelta.kernels.cpu.jit import Callback, callback
-from rowdelta.kernels.lookup_plan import FLOAT32, JOB, MEAN, OUT_OF_RANGE, UNPOOLED, record
+from rowdelta.kernels.lookup_plan import (
+    FLOAT32,
+    LOOKUP_JOB,
+    MEAN,
+    OUT_OF_RANGE,
+    UNPOOLED,
+    int64_struct,
+)
 
-# What the threads of one call share. The addresses of its ``Operands`` follow, then of the outputs.
-CALL = record(
+# The state that one call's threads share. The addresses of its ``Operands`` and outputs follow it.
+CALL = int64_struct(
     *("next_task", "status", "jobs", "num_jobs", "routes", "num_routes", "num_keys", "loops"),
     *("first_buffer", "first_of_batch", "first_output", "summary", "width", "id_size"),
     *("length_size", "captures", "parts", "num_ids", "num_bags"),
 )
-# What a loop is given: addresses, its bags, its first id, and the end of its key's ids.
-SHARE = record(
+# The argument of a loop: addresses, its range of bags, its first id, and the end of its key's ids.
+CHUNK = int64_struct(
     *("call", "job", "table", "output", "values", "lengths", "scales"),
     *("first_bag", "end_bag", "first_id", "end_id"),
 )
@@ -32,39 +39,39 @@ _IDS_AHEAD = 16  # from 8 to 64 makes no difference that can be measured
 _BAGS_AHEAD = 4
 
 
-def loop_for(width: int, kind: int, id_size: int, is_weighted: bool) -> Callback:
-    """A function of the address of a ``SHARE``."""
+def loop_for(width: int, dtype: int, id_size: int, is_weighted: bool) -> Callback:
+    """Return the compiled loop for such a table. The loop takes the address of a ``CHUNK``."""
     lanes = next(lanes for lanes in _LANES if lanes <= width)
-    return _loop(lanes, kind, id_size, is_weighted)
+    return _loop(lanes, dtype, id_size, is_weighted)
 
 
 @functools.cache
-def _loop(lanes: int, kind: int, id_size: int, is_weighted: bool) -> Callback:
-    item_size = 4 if kind == FLOAT32 else 2
+def _loop(lanes: int, dtype: int, id_size: int, is_weighted: bool) -> Callback:
+    item_size = 4 if dtype == FLOAT32 else 2
 
     def pool(address: Any) -> None:
-        share = carray(address, 1, SHARE)[0]
-        call = carray(pointer_to(share.call), 1, CALL)[0]
-        job = carray(pointer_to(share.job), 1, JOB)[0]
+        chunk = carray(address, 1, CHUNK)[0]
+        call = carray(pointer_to(chunk.call), 1, CALL)[0]
+        job = carray(pointer_to(chunk.job), 1, LOOKUP_JOB)[0]
         # Local copies, since LLVM would load a field again after every store.
         rows, stride, width, mode = job.rows, job.stride, job.width, job.mode
-        values, scales, output_stride = share.values, share.scales, 4 * call.width
-        start, last_id, output = share.first_id, share.end_id - 1, share.output
+        values, scales, output_stride = chunk.values, chunk.scales, 4 * call.width
+        start, last_id, output = chunk.first_id, chunk.end_id - 1, chunk.output
         # Adding a negative zero leaves every value as it is.
         zero = vectors.full(lanes, np.float32(-0.0 if mode == UNPOOLED else 0.0))
 
-        for i in range(start, min(start + _IDS_AHEAD, share.end_id)):
-            prefetch_row(share.table + load_integer(values, i, id_size) * stride, lanes * item_size)
-        for bag in range(share.first_bag, share.end_bag):
-            length = 1 if mode == UNPOOLED else load_integer(share.lengths, bag, call.length_size)
+        for i in range(start, min(start + _IDS_AHEAD, chunk.end_id)):
+            prefetch_row(chunk.table + load_integer(values, i, id_size) * stride, lanes * item_size)
+        for bag in range(chunk.first_bag, chunk.end_bag):
+            length = 1 if mode == UNPOOLED else load_integer(chunk.lengths, bag, call.length_size)
             end = start + length
-            if not start <= end <= share.end_id:  # the lengths have changed since their check
+            if not start <= end <= chunk.end_id:  # the lengths have changed since their check
                 call.status = OUT_OF_RANGE
                 return
             done = 0
             while done < width:
                 column = min(done, width - lanes)  # the last vector may repeat some columns
-                table = share.table + column * item_size
+                table = chunk.table + column * item_size
                 prefetch_row(output + _BAGS_AHEAD * output_stride + 4 * column, 4 * lanes)
                 total = zero
                 for i in range(start, end):
@@ -76,18 +83,18 @@ def _loop(lanes: int, kind: int, id_size: int, is_weighted: bool) -> Callback:
                         return
                     scale = np.float32(1)
                     if is_weighted:
-                        scale = vectors.nearest(load_float32(scales + 4 * i), kind)
-                    found = vectors.load(lanes, table + row * stride, kind)
+                        scale = vectors.nearest(load_float32(scales + 4 * i), dtype)
+                    found = vectors.load(lanes, table + row * stride, dtype)
                     total = vectors.multiply_add(found, vectors.full(lanes, scale), total)
-                total = vectors.nearest_away(total, kind)
+                total = vectors.nearest_away(total, dtype)
                 if mode == MEAN and length > 1:
-                    divisor = vectors.full(lanes, vectors.nearest(np.float32(length), kind))
-                    total = vectors.nearest(vectors.divide(total, divisor), kind)
+                    divisor = vectors.full(lanes, vectors.nearest(np.float32(length), dtype))
+                    total = vectors.nearest(vectors.divide(total, divisor), dtype)
                 vectors.store(output + 4 * column, total)
                 done += lanes
             start = end
             output += output_stride
 
     # Numba names cache files after the function, and processes that share a name can mix them up.
-    pool.__qualname__ = f"pool_{lanes}_{kind}_{id_size}_{is_weighted}"
+    pool.__qualname__ = f"pool_{lanes}_{dtype}_{id_size}_{is_weighted}"
     return callback(pool)

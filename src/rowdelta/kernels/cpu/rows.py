@@ -13,13 +13,13 @@ from rowdelta.kernels.cpu.intrinsics import (
 from rowdelta.kernels.cpu.jit import kernel, subroutine
 from rowdelta.kernels.cpu.sets import add_rows
 
-_BYTES_AHEAD = 4096  # of rows that are on their way from memory
-_LINE = 64
+_BYTES_AHEAD = 4096  # how far ahead of the copy rows are prefetched
+_CACHE_LINE = 64
 
 
 @kernel
 def copy_rows(jobs: np.ndarray, into_weights: bool) -> None:
-    """Each row of ``jobs`` is a ``rows.Job``."""
+    """Copy rows out of, or into, many tables. Each row of ``jobs`` is a ``CopyJob``."""
     for job in jobs:
         weight, weight_stride, rows, rows_stride, width, ids, num_ids, table_rows = job
         _copy(
@@ -29,12 +29,15 @@ def copy_rows(jobs: np.ndarray, into_weights: bool) -> None:
 
 @kernel
 def save_rows(jobs: np.ndarray, ids: np.ndarray) -> None:
-    """See ``tracking.slabs``. Each job takes the next of ``ids``, which are in range."""
+    """Append to each job's buffer the table rows that its ``RowSet`` lacks, and add them to it.
+
+    Each job takes the next ``num_ids`` of ``ids``, which must be in range.
+    """
     start = 0
     for job in jobs:
-        num_ids, weight, stride, width, table_rows, words, dirty, slab_ids, slab, counter = job
-        count = carray(pointer_to(counter), 1, np.int64)
-        new_ids, new_rows = slab_ids + 8 * count[0], slab + width * count[0]
+        num_ids, weight, stride, width, table_rows, words, dirty, saved_ids, saved, count_at = job
+        count = carray(pointer_to(count_at), 1, np.int64)
+        new_ids, new_rows = saved_ids + 8 * count[0], saved + width * count[0]
         num_new = add_rows(
             carray(pointer_to(words), table_rows // 64 + 1, np.uint64),
             carray(pointer_to(dirty), table_rows // 4096 + 1, np.uint64),
@@ -58,11 +61,11 @@ def _copy(
     table_rows: int,
     into_weights: bool,
 ) -> None:
-    rows_ahead = _BYTES_AHEAD // max(width, _LINE) + 1
+    rows_ahead = _BYTES_AHEAD // max(width, _CACHE_LINE) + 1
     for i in range(num_ids):
         if i + rows_ahead < num_ids:
             later = weight + load_int64(ids + 8 * (i + rows_ahead)) * weight_stride
-            for offset in range(0, min(width, _BYTES_AHEAD), _LINE):
+            for offset in range(0, min(width, _BYTES_AHEAD), _CACHE_LINE):
                 prefetch_address(later + offset)
         row = load_int64(ids + 8 * i)
         in_table, in_rows = weight + row * weight_stride, rows + i * rows_stride

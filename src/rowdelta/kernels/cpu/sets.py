@@ -1,21 +1,21 @@
-"""Numba kernels for the two kinds of set: a ``RowSet``'s bits, and the hash set of raw ids.
+"""Numba kernels for the bitset of a ``RowSet``, and for the hash set of raw ids.
 
-Like those of ``cpu``, they return no array.
+None of them returns an array, for the reason that ``kernels.cpu.marks`` gives.
 """
 
 import numpy as np
 
-from rowdelta.kernels.cpu.intrinsics import popcount, swap_if, trailing_zeros
+from rowdelta.kernels.cpu.intrinsics import compare_and_swap, popcount, trailing_zeros
 from rowdelta.kernels.cpu.jit import kernel
 from rowdelta.kernels.geometry import MIX, POSITIVE, PROBES, ROW_MIX
 
 UNROLL = 4
-_FILLING = -1  # in place of a slot's tag
+_FILLING = -1  # replaces a slot's tag (its row plus one) while its raw id is being written
 
 
 @kernel
 def add_rows(words: np.ndarray, dirty: np.ndarray, ids: np.ndarray, new: np.ndarray) -> int:
-    """Writes the ids that were not yet members to ``new``, and returns their number."""
+    """Add ``ids``, write those that were not yet members to ``new``, and return their number."""
     count = 0
     for row in ids:
         bit = np.uint64(1) << np.uint64(row & 63)
@@ -55,9 +55,9 @@ def count_rows(words: np.ndarray, dirty: np.ndarray) -> int:
 
 @kernel
 def list_rows(words: np.ndarray, dirty: np.ndarray, out: np.ndarray) -> None:
-    """``out`` needs ``UNROLL`` spare entries at its end.
+    """Write the members to ``out`` in ascending order. It needs ``UNROLL`` spare entries.
 
-    Writing that many ids at a time, wanted or not, saves most words a mispredicted branch.
+    Always writing that many ids at a time saves most words a mispredicted branch.
     """
     count = 0
     for group, flags in enumerate(dirty):
@@ -76,7 +76,7 @@ def list_rows(words: np.ndarray, dirty: np.ndarray, out: np.ndarray) -> None:
 
 @kernel
 def insert_pairs(pairs: np.ndarray, raw_ids: np.ndarray, rows: np.ndarray) -> int:
-    """Returns the number of pairs that found no slot. Other processes may insert meanwhile."""
+    """Insert pairs, and return how many found no slot. Other processes may insert meanwhile."""
     slots, dropped = len(pairs) - 1, 0
     for i in range(len(rows)):
         raw, tag = raw_ids[i], rows[i] + 1
@@ -86,9 +86,9 @@ def insert_pairs(pairs: np.ndarray, raw_ids: np.ndarray, rows: np.ndarray) -> in
         home = ((mixed ^ (mixed >> 32)) & POSITIVE) % slots
         for probe in range(PROBES):
             slot = (home + probe * probe) % slots
-            if pairs[slot, 1] == 0 and swap_if(pairs, 2 * slot + 1, 0, _FILLING):
+            if pairs[slot, 1] == 0 and compare_and_swap(pairs, 2 * slot + 1, 0, _FILLING):
                 pairs[slot, 0] = raw
-                swap_if(pairs, 2 * slot + 1, _FILLING, tag)
+                compare_and_swap(pairs, 2 * slot + 1, _FILLING, tag)
                 break
             if pairs[slot, 1] == tag and pairs[slot, 0] == raw:
                 break

@@ -14,7 +14,7 @@ from numba.extending import intrinsic, models, register_model
 from rowdelta.kernels.lookup_plan import BFLOAT16, FLOAT16
 
 _FLOAT, _HALF, _I16, _I32 = ir.FloatType(), ir.HalfType(), ir.IntType(16), ir.IntType(32)
-_HALF_A_STEP = 0x8000  # between two bfloat16 values, in the bits of a float32
+_HALF_A_STEP = 0x8000  # half the gap between two bfloat16 values, in the bits of a float32
 
 
 class Vector(types.Type):
@@ -27,7 +27,7 @@ class Vector(types.Type):
 
 @register_model(Vector)
 class _VectorModel(models.PrimitiveModel):
-    """It is one LLVM value."""
+    """Represents a ``Vector`` as one LLVM value."""
 
     def __init__(self, manager: Any, vector: Vector) -> None:
         super().__init__(manager, vector, ir.VectorType(_FLOAT, vector.lanes))
@@ -35,7 +35,7 @@ class _VectorModel(models.PrimitiveModel):
 
 @intrinsic(prefer_literal=True)
 def full(typing_context: Any, lanes: Any, value: Any) -> Any:
-    """``lanes`` must be a constant."""
+    """Make a vector with ``value`` in every lane. ``lanes`` must be a compile-time constant."""
     vector = Vector(lanes.literal_value)
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
@@ -46,12 +46,12 @@ def full(typing_context: Any, lanes: Any, value: Any) -> Any:
 
 
 @intrinsic(prefer_literal=True)
-def load(typing_context: Any, lanes: Any, address: Any, kind: Any) -> Any:
-    """Values that are stored as ``kind``, at an address of any alignment."""
+def load(typing_context: Any, lanes: Any, address: Any, dtype: Any) -> Any:
+    """Load values of ``dtype`` from an address of any alignment, and widen them to float32."""
     vector = Vector(lanes.literal_value)
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        like, (_, address, kind) = context.get_value_type(vector)(None), args
+        like, (_, address, dtype) = context.get_value_type(vector)(None), args
 
         def read(element: ir.Type) -> Any:
             stored = _like(like, element)
@@ -64,7 +64,7 @@ def load(typing_context: Any, lanes: Any, address: Any, kind: Any) -> Any:
         def from_float16() -> Any:
             return builder.fpext(read(_HALF), like.type)
 
-        return _by_kind(builder, kind, lambda: read(_FLOAT), from_float16, from_bfloat16)
+        return _by_dtype(builder, dtype, lambda: read(_FLOAT), from_float16, from_bfloat16)
 
     return vector(lanes, types.int64, types.int64), generate
 
@@ -79,11 +79,12 @@ def store(typing_context: Any, address: Any, vector: Any) -> Any:
 
 @intrinsic
 def multiply_add(typing_context: Any, left: Any, right: Any, addend: Any) -> Any:
-    """With one rounding."""
+    """Compute ``left * right + addend`` with one rounding."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        kind = ir.FunctionType(args[0].type, [args[0].type] * 3)
-        fma = cgutils.get_or_insert_function(builder.module, kind, f"llvm.fma.v{left.lanes}f32")
+        function_type = ir.FunctionType(args[0].type, [args[0].type] * 3)
+        name = f"llvm.fma.v{left.lanes}f32"
+        fma = cgutils.get_or_insert_function(builder.module, function_type, name)
         return builder.call(fma, args)
 
     return left(left, right, addend), generate
@@ -98,8 +99,8 @@ def divide(typing_context: Any, left: Any, right: Any) -> Any:
 
 
 @intrinsic
-def nearest(typing_context: Any, values: Any, kind: Any) -> Any:
-    """The nearest that ``kind`` can hold, to a vector or to one float32. Ties go to even."""
+def nearest(typing_context: Any, values: Any, dtype: Any) -> Any:
+    """Round a vector or one float32 to the precision of ``dtype``. Ties go to even."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return _rounded(builder, args[0], args[1], ties_to_even=True)
@@ -108,8 +109,8 @@ def nearest(typing_context: Any, values: Any, kind: Any) -> Any:
 
 
 @intrinsic
-def nearest_away(typing_context: Any, values: Any, kind: Any) -> Any:
-    """As ``nearest``, but a tie in bfloat16 goes away from zero, as in FBGEMM's sums."""
+def nearest_away(typing_context: Any, values: Any, dtype: Any) -> Any:
+    """Round like ``nearest``, except that bfloat16 ties go away from zero, as in FBGEMM's sums."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return _rounded(builder, args[0], args[1], ties_to_even=False)
@@ -117,7 +118,7 @@ def nearest_away(typing_context: Any, values: Any, kind: Any) -> Any:
     return values(values, types.int64), generate
 
 
-def _rounded(builder: Any, values: Any, kind: Any, ties_to_even: bool) -> Any:
+def _rounded(builder: Any, values: Any, dtype: Any, ties_to_even: bool) -> Any:
     def to_bfloat16() -> Any:
         bits = builder.bitcast(values, _like(values, _I32))
         bias = _splat(bits, _HALF_A_STEP)
@@ -131,7 +132,7 @@ def _rounded(builder: Any, values: Any, kind: Any, ties_to_even: bool) -> Any:
     def to_float16() -> Any:
         return builder.fpext(builder.fptrunc(values, _like(values, _HALF)), values.type)
 
-    return _by_kind(builder, kind, lambda: values, to_float16, to_bfloat16)
+    return _by_dtype(builder, dtype, lambda: values, to_float16, to_bfloat16)
 
 
 def _like(values: Any, element: ir.Type) -> ir.Type:
@@ -146,19 +147,19 @@ def _splat(like: Any, value: int) -> ir.Constant:
     return like.type(value)
 
 
-def _by_kind(
+def _by_dtype(
     builder: Any,
-    kind: Any,
+    dtype: Any,
     float32: Callable[[], Any],
     float16: Callable[[], Any],
     bfloat16: Callable[[], Any],
 ) -> Any:
-    """A branch, which is always predicted, in place of three copies of each kernel."""
+    """Emit a switch on ``dtype``. It is always predicted, and saves compiling a kernel thrice."""
     blocks = {make: builder.append_basic_block() for make in (float32, float16, bfloat16)}
     joined = builder.append_basic_block()
-    switch = builder.switch(kind, blocks[float32])
-    switch.add_case(kind.type(FLOAT16), blocks[float16])
-    switch.add_case(kind.type(BFLOAT16), blocks[bfloat16])
+    switch = builder.switch(dtype, blocks[float32])
+    switch.add_case(dtype.type(FLOAT16), blocks[float16])
+    switch.add_case(dtype.type(BFLOAT16), blocks[bfloat16])
     results = {}
     for make, block in blocks.items():
         builder.position_at_end(block)

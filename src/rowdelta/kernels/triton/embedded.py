@@ -1,6 +1,6 @@
 """The Triton capture kernels, in a form that AOTInductor embeds in a package.
 
-Inductor sees through a ``triton_op``, so these ops are in no saved graph and no compiled code. A
+Inductor inlines a ``triton_op``, so these ops appear in no saved graph and no compiled code. A
 trace cannot branch on the size of a batch, so the launches are those that suit a large one.
 """
 
@@ -67,7 +67,7 @@ def capture(
     num_keys: int,
     description: str,
 ) -> None:
-    """What to trace in place of ``torch.ops.rowdelta.capture``."""
+    """Replace ``torch.ops.rowdelta.capture`` in a graph that is being compiled."""
     if not routes:
         return
     table = torch.tensor(routes, dtype=torch.int64, device=marks.device).view(-1, 3)
@@ -76,5 +76,5 @@ def capture(
 
 
 def capture_raw(pairs: Tensor, dropped: Tensor, raw_ids: Tensor, rows: Tensor) -> None:
-    """What to trace in place of ``torch.ops.rowdelta.capture_raw``."""
+    """Replace ``torch.ops.rowdelta.capture_raw`` in a graph that is being compiled."""
     _capture_raw(pairs, dropped, raw_ids.contiguous(), rows.contiguous())

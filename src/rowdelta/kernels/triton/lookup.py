@@ -1,7 +1,7 @@
 """The Triton kernel that marks a batch's ids and looks them up, in one launch and with no sync.
 
-It adds a bag's rows in order, and rounds once, as ``torch.embedding_bag`` does on CUDA. Triton
-reads a kernel's annotations as its own types, so kernels have no others.
+It adds a bag's rows in order, and rounds once, as ``torch.embedding_bag`` does on CUDA. Kernels
+have no Python type annotations, because Triton would read them as its own types.
 """
 
 # mypy: disable-error-code="no-untyped-def"
@@ -16,23 +16,23 @@ from torch import Tensor
 
 from rowdelta.kernels import lookup_plan, transfer
 from rowdelta.kernels.addresses import CheckedAddresses
-from rowdelta.kernels.lookup_plan import DONE, JOB, Operands, Plan
-from rowdelta.kernels.triton.launch import launch_often, unspecialized
+from rowdelta.kernels.lookup_plan import DONE, LOOKUP_JOB, LookupPlan, Operands
+from rowdelta.kernels.triton.launch import launch_cached, unspecialized
 from rowdelta.kernels.triton.marks import capture_route, sum_lengths
 
 _MEAN = tl.constexpr(lookup_plan.MEAN)
 _FLOAT16, _BFLOAT16 = tl.constexpr(lookup_plan.FLOAT16), tl.constexpr(lookup_plan.BFLOAT16)
-_JOB_WORDS = tl.constexpr(JOB.itemsize // 8)
+_JOB_WORDS = tl.constexpr(LOOKUP_JOB.itemsize // 8)
 _BAGS_TILE = tl.constexpr(16)
 _COLUMNS_TILE = tl.constexpr(64)
 
-_MAX_PROGRAMS = 1024  # for all jobs together; each adds up the lengths before its own
+_MAX_PROGRAMS = 1024  # for all jobs together; each program sums the lengths before its own
 
 
-class Launcher:
-    """Launches the kernel for one plan."""
+class TritonLauncher:
+    """The GPU's ``LookupLauncher``. It clamps bad lengths, and asserts that ids are in range."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: LookupPlan) -> None:
         self._plan = plan
         self._addresses = CheckedAddresses()
         self._is_pooled = plan.jobs["mode"][0] != lookup_plan.UNPOOLED
@@ -42,35 +42,34 @@ class Launcher:
             self._routes = transfer.constant(plan.device, plan.routes.tobytes())
 
     def __call__(self, tensors: Sequence[Tensor], outputs: Sequence[Tensor], captures: bool) -> int:
-        """See ``lookup_plan.Launcher``. Lengths are clamped, and a stray id fails an assertion."""
         plan = self._plan
         operands = Operands.of(tensors, plan.num_tables, plan.num_buffers)
         weights, buffers, values, lengths, scales = operands
         num_ids, stride = values.shape[0], lengths.shape[0] // plan.num_keys
         if self._is_pooled:
-            bags, output, places = stride, outputs[0], None
+            bags, output, addresses = stride, outputs[0], None
         else:
             bags, output = max(len(rows) for rows in outputs), None
-            places = transfer.integers([rows.data_ptr() for rows in outputs], plan.device)
+            addresses = transfer.integers([rows.data_ptr() for rows in outputs], plan.device)
         marks, counts, routes = None, None, None
         if captures and self._routes is not None:
             (marks, counts), routes = buffers, self._routes
         tables = np.array(self._addresses.of(weights), np.int64)
         tasks = len(plan.jobs) + (0 if routes is None else len(plan.routes))
         programs = min(bags // _BAGS_TILE.value, _MAX_PROGRAMS // len(plan.jobs)) + 1
-        launch_often(
+        launch_cached(
             lookup_kernel,
             (tasks, programs),
             plan.device,
             *(marks, counts, routes, plan.summary),
             *(self._jobs, len(plan.jobs), transfer.constant(plan.device, tables.tobytes())),
             *(values, num_ids, lengths, plan.num_keys, stride, scales),
-            *(output, places, plan.width),
+            *(output, addresses, plan.width),
         )
         return DONE
 
 
-@functools.partial(unspecialized, debug=True)  # or else it would have no assertions
+@functools.partial(unspecialized, debug=True)  # Triton drops assertions without ``debug``
 def lookup_kernel(
     marks,
     counts,
@@ -86,12 +85,12 @@ def lookup_kernel(
     stride,
     scales,
     output,
-    places,
+    addresses,
     output_width,
 ):
-    """The first ``num_jobs`` rows of the grid look up, and each further one captures a route.
+    """Run one lookup in each of the grid's first ``num_jobs`` rows, and one capture in each other.
 
-    It pools into ``output``, or else writes each job's rows to its address in ``places``.
+    Pooled lookups write to ``output``. Unpooled ones each write to their entry of ``addresses``.
     """
     task = tl.program_id(0)
     if task < num_jobs:
@@ -110,7 +109,7 @@ def lookup_kernel(
                 output_width,
             )
         else:
-            rows = tl.load(places + task).to(tl.pointer_type(tl.float32))
+            rows = tl.load(addresses + task).to(tl.pointer_type(tl.float32))
             _copy(job, tables, values, num_ids, lengths, rows)
     elif marks is not None:
         route = task - num_jobs
@@ -120,17 +119,18 @@ def lookup_kernel(
 
 
 @triton.jit
-def _fields(job, tables):
-    """Those of a ``JOB``, with the address of its table."""
+def _load_job(job, tables):
+    """Load the fields of a ``LOOKUP_JOB``, with the table's address in place of its number."""
     key, table = tl.load(job), tl.load(tables + tl.load(job + 1))
-    mode, kind, rows, width = tl.load(job + 2), tl.load(job + 3), tl.load(job + 4), tl.load(job + 5)
-    return key, table, mode, kind, rows, width, tl.load(job + 6), tl.load(job + 8)
+    mode, dtype = tl.load(job + 2), tl.load(job + 3)
+    rows, width = tl.load(job + 4), tl.load(job + 5)
+    return key, table, mode, dtype, rows, width, tl.load(job + 6), tl.load(job + 8)
 
 
 @triton.jit
 def _pool(job, tables, values, num_ids, lengths, num_keys, stride, scales, output, output_width):
-    """This program's run of the key's bags. Lengths are clamped as by ``bags.clamp_lengths``."""
-    key, table, mode, kind, rows, width, row_stride, first_column = _fields(job, tables)
+    """Pool this program's range of the key's bags. Clamp lengths as ``clamp_lengths`` does."""
+    key, table, mode, dtype, rows, width, row_stride, first_column = _load_job(job, tables)
     zero = tl.zeros([], tl.int64)
     bag = (zero + stride) * tl.program_id(1) // tl.num_programs(1)
     end_bag = (zero + stride) * (tl.program_id(1) + 1) // tl.num_programs(1)
@@ -156,17 +156,17 @@ def _pool(job, tables, values, num_ids, lengths, num_keys, stride, scales, outpu
             while step < longest:
                 has_id = step < sizes
                 ids = tl.load(values + starts + step, mask=has_id, other=0).to(tl.int64)
-                found = _rows(table, kind, rows, width, row_stride, ids, has_id, columns)
+                found = _load_rows(table, dtype, rows, width, row_stride, ids, has_id, columns)
                 if scales is not None:
                     scale = tl.load(scales + starts + step, mask=has_id, other=0)
-                    found *= _nearest(scale, kind)[:, None]
+                    found *= _round_to(scale, dtype)[:, None]
                 total += found
                 step += 1
             if mode == _MEAN:
                 total = tl.div_rn(total, tl.maximum(sizes, 1).to(tl.float32)[:, None])
             target = output + bags[:, None] * output_width + first_column + columns[None, :]
             tl.store(
-                target, _nearest(total, kind), mask=present[:, None] & (columns < width)[None, :]
+                target, _round_to(total, dtype), mask=present[:, None] & (columns < width)[None, :]
             )
             column += _COLUMNS_TILE
         bag += _BAGS_TILE
@@ -174,8 +174,8 @@ def _pool(job, tables, values, num_ids, lengths, num_keys, stride, scales, outpu
 
 @triton.jit
 def _copy(job, tables, values, num_ids, sizes, output):
-    """This program's tiles of the key's ids. ``sizes`` holds each key's number, which are right."""
-    key, table, _, kind, rows, width, row_stride, _ = _fields(job, tables)
+    """Copy the rows of this program's ids. ``sizes`` holds each key's number of ids, checked."""
+    key, table, _, dtype, rows, width, row_stride, _ = _load_job(job, tables)
     zero = tl.zeros([], tl.int64)
     first, _ = sum_lengths(sizes, zero, key, num_ids)
     size = tl.load(sizes + key)
@@ -187,7 +187,7 @@ def _copy(job, tables, values, num_ids, sizes, output):
         column = zero
         while column < width:
             columns = column + tl.arange(0, _COLUMNS_TILE)
-            found = _rows(table, kind, rows, width, row_stride, ids, present, columns)
+            found = _load_rows(table, dtype, rows, width, row_stride, ids, present, columns)
             target = output + index[:, None] * width + columns[None, :]
             tl.store(target, found, mask=present[:, None] & (columns < width)[None, :])
             column += _COLUMNS_TILE
@@ -195,15 +195,15 @@ def _copy(job, tables, values, num_ids, sizes, output):
 
 
 @triton.jit
-def _rows(table, kind, rows, width, row_stride, ids, present, columns):
-    """Some columns of the rows of ``ids``, as float32. An absent one is zero."""
+def _load_rows(table, dtype, rows, width, row_stride, ids, present, columns):
+    """Load some columns of the rows of ``ids`` as float32, with zeros where not ``present``."""
     in_range = (ids >= 0) & (ids < rows)
     tl.device_assert(in_range | ~present, "an id is out of range")
     mask = (present & in_range)[:, None] & (columns < width)[None, :]
-    if kind == _FLOAT16:
+    if dtype == _FLOAT16:
         halves = table.to(tl.pointer_type(tl.float16)) + ids[:, None] * (row_stride // 2)
         found = tl.load(halves + columns[None, :], mask=mask, other=0).to(tl.float32)
-    elif kind == _BFLOAT16:
+    elif dtype == _BFLOAT16:
         shorts = table.to(tl.pointer_type(tl.int16)) + ids[:, None] * (row_stride // 2)
         bits = tl.load(shorts + columns[None, :], mask=mask, other=0).to(tl.int32) << 16
         found = bits.to(tl.float32, bitcast=True)
@@ -214,10 +214,10 @@ def _rows(table, kind, rows, width, row_stride, ids, present, columns):
 
 
 @triton.jit
-def _nearest(values, kind):
-    """The nearest values that ``kind`` can hold."""
-    if kind == _FLOAT16:
+def _round_to(values, dtype):
+    """Round float32 values to the precision of ``dtype``."""
+    if dtype == _FLOAT16:
         values = values.to(tl.float16).to(tl.float32)
-    elif kind == _BFLOAT16:
+    elif dtype == _BFLOAT16:
         values = values.to(tl.bfloat16).to(tl.float32)
     return values

@@ -1,6 +1,6 @@
 """Triton kernels for marks. They find their bounds on the device, so none syncs with the host.
 
-Triton reads a kernel's annotations as its own types, so kernels have no others.
+Kernels have no Python type annotations, because Triton would read them as its own types.
 """
 
 # mypy: disable-error-code="no-untyped-def"
@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from rowdelta.kernels import geometry, transfer
-from rowdelta.kernels.triton.launch import launch, launch_often, unspecialized
+from rowdelta.kernels.triton.launch import launch, launch_cached, unspecialized
 
 _BLOCK_SHIFT = tl.constexpr(geometry.BLOCK_SHIFT)
 _IDS_TILE = tl.constexpr(1024)
@@ -20,7 +20,7 @@ _LENGTHS_TILE = tl.constexpr(4096)
 _MARKS_TILE = tl.constexpr(4096)
 
 _MAX_PROGRAMS = 4096  # for all routes together
-# Each program of a capture adds up all lengths, which up to here is cheaper than another launch.
+# Each program of a capture sums all lengths. Up to this many, that is cheaper than another launch.
 MAX_LENGTHS = 1 << 17
 
 
@@ -33,7 +33,7 @@ def capture(
     num_keys: int,
     out_of_range_marks_row_0: bool = False,
 ) -> None:
-    """One launch, or two for a large batch."""
+    """Mark a batch's ids in one launch, or in two if it has over ``MAX_LENGTHS`` lengths."""
     device, num_ids = marks.device, values.shape[0]
     stride = 0 if lengths is None else lengths.shape[0] // num_keys
     if lengths is not None and stride * num_keys > MAX_LENGTHS:
@@ -42,7 +42,7 @@ def capture(
         lengths, stride = by_key, 2
     tiles_per_key = -(-num_ids // (num_keys * _IDS_TILE.value))  # triton.cdiv takes microseconds
     programs = min(tiles_per_key, _MAX_PROGRAMS // len(routes) + 1)
-    launch_often(
+    launch_cached(
         capture_kernel,
         (len(routes), programs),
         device,
@@ -61,26 +61,26 @@ def capture(
 
 @triton.jit
 def sum_lengths(lengths, start, end, num_ids):
-    """The sum of the lengths once they are clamped, and the number that had to be."""
+    """Return the sum of the lengths after clamping, and how many of them were out of range."""
     total = tl.zeros([_LENGTHS_TILE], tl.int64)
-    strays = tl.zeros([_LENGTHS_TILE], tl.int32)
+    out_of_range = tl.zeros([_LENGTHS_TILE], tl.int32)
     while start < end:
         index = start + tl.arange(0, _LENGTHS_TILE)
         given = tl.load(lengths + index, mask=index < end, other=0).to(tl.int64)
         clamped = tl.minimum(tl.maximum(given, 0), num_ids)
         total += clamped
-        strays += (clamped != given).to(tl.int32)
+        out_of_range += (clamped != given).to(tl.int32)
         start += _LENGTHS_TILE
-    return tl.sum(total), tl.sum(strays)
+    return tl.sum(total), tl.sum(out_of_range)
 
 
 @triton.jit(do_not_specialize=["stride", "num_ids"])
 def sum_lengths_kernel(lengths, by_key, stride, num_ids):
-    """Two lengths for each key, which mean what its own do. The second is -1 if those are wrong."""
+    """Reduce each key's lengths to two: their sum, and 0, or -1 if one was out of range."""
     key = tl.program_id(0).to(tl.int64)
-    total, strays = sum_lengths(lengths, key * stride, (key + 1) * stride, num_ids)
+    total, out_of_range = sum_lengths(lengths, key * stride, (key + 1) * stride, num_ids)
     tl.store(by_key + 2 * key, total)
-    tl.store(by_key + 2 * key + 1, tl.where(strays > 0, -1, 0))
+    tl.store(by_key + 2 * key + 1, tl.where(out_of_range > 0, -1, 0))
 
 
 @unspecialized
@@ -126,7 +126,7 @@ def capture_route(
     stride,
     OUT_OF_RANGE_MARKS_ROW_0: tl.constexpr,
 ):
-    """The programs along the grid's second axis share the route's ids."""
+    """Mark one route's ids, which the programs along the grid's second axis share."""
     is_first = tl.program_id(1) == 0
     key = tl.load(routes + 3 * route)
     base = tl.load(routes + 3 * route + 1)
@@ -136,13 +136,13 @@ def capture_route(
     first, end = zero, tl.where(key < 0, zero, zero + num_ids)
     if lengths is not None:
         own_start, own_end = tl.maximum(key, 0) * stride, (key + 1) * stride
-        before, strays_before = sum_lengths(lengths, zero, own_start, num_ids)
-        own, own_strays = sum_lengths(lengths, own_start, own_end, num_ids)
+        before, bad_before = sum_lengths(lengths, zero, own_start, num_ids)
+        own, bad_own = sum_lengths(lengths, own_start, own_end, num_ids)
         first, end = tl.minimum(before, num_ids), tl.minimum(before + own, num_ids)
         if counts is not None:  # noqa: SIM102  (this one is decided at compile time)
             if is_first:
-                after, strays = sum_lengths(lengths, own_end, (zero + num_keys) * stride, num_ids)
-                if (strays_before + own_strays + strays > 0) | (before + own + after != num_ids):
+                after, bad = sum_lengths(lengths, own_end, (zero + num_keys) * stride, num_ids)
+                if (bad_before + bad_own + bad > 0) | (before + own + after != num_ids):
                     tl.atomic_add(counts + 2 * route + 1, 1, sem="relaxed")
 
     one = tl.full([_IDS_TILE], 1, tl.uint8)
@@ -168,7 +168,7 @@ def capture_route(
 
 
 def drain(marks: Tensor, bounds: np.ndarray, ids: Tensor, counts: Tensor) -> None:
-    """It reads each mark once, and clears only those that it reports.
+    """Move marks into ``ids``, reading each mark once and clearing only those that are reported.
 
     So a capture on another stream loses nothing: a mark that it sets is either reported or kept.
     The per-block bytes are of no use here, as a GPU may reorder a capture's two stores.

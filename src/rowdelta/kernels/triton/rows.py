@@ -15,7 +15,7 @@ import triton.language as tl
 from torch import Tensor
 
 from rowdelta.kernels import transfer
-from rowdelta.kernels.addresses import Job
+from rowdelta.kernels.addresses import CopyJob
 from rowdelta.kernels.triton.launch import launch
 
 _WORD_TYPES = {1: tl.int8, 2: tl.int16, 4: tl.int32, 8: tl.int64}
@@ -26,9 +26,9 @@ _MAX_PROGRAMS = 2048  # for each table
 
 
 def copy_rows(jobs: np.ndarray, into_weights: bool, device: torch.device) -> None:
-    """Each row of ``jobs`` is a ``rows.Job``."""
-    all_jobs = Job(*jobs.T)
-    size = math.gcd(8, *jobs[:, :5].ravel().tolist())
+    """Copy rows out of, or into, many tables. Each row of ``jobs`` is a ``CopyJob``."""
+    all_jobs = CopyJob(*jobs.T)
+    size = math.gcd(8, *jobs[:, :5].ravel().tolist())  # the widest word that is always aligned
     most_words = int(np.max(all_jobs.width * all_jobs.num_ids)) // size
     grid = (len(jobs), min(triton.cdiv(most_words, _WORDS_TILE.value), _MAX_PROGRAMS))
     on_device = transfer.integers(jobs, device)
@@ -64,7 +64,7 @@ def copy_rows_kernel(jobs, INTO_WEIGHTS: tl.constexpr, WORD: tl.constexpr, SIZE:
 
 
 def nonzero_rows(matrices: Sequence[Tensor]) -> Sequence[Tensor]:
-    """For contiguous matrices on one device: each row's id if it has a bit set, and else -1."""
+    """Return, for contiguous matrices on one device, each row's id, or -1 if it has no bit set."""
     device, heights = matrices[0].device, [len(matrix) for matrix in matrices]
     results = torch.empty(sum(heights), dtype=torch.int64, device=device).split(heights)
     addresses = [matrix.data_ptr() for matrix in matrices]

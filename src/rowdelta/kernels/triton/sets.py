@@ -14,7 +14,7 @@ _PROBES = tl.constexpr(geometry.PROBES)
 _MIX = tl.constexpr(geometry.MIX)
 _ROW_MIX = tl.constexpr(geometry.ROW_MIX)
 _POSITIVE = tl.constexpr(geometry.POSITIVE)
-# Values of a slot's second word, which else holds a row plus one.
+# Special values of a slot's second word, which otherwise holds a row plus one.
 _FREE = tl.constexpr(0)
 _BUSY = tl.constexpr(-1)
 _NEVER = tl.constexpr(-2)
@@ -28,9 +28,9 @@ def insert_pairs(pairs: Tensor, dropped: Tensor, raw: Tensor, rows: Tensor) -> N
 
 @triton.jit(do_not_specialize=["count", "slots"])
 def insert_pairs_kernel(pairs, dropped, raw_ids, rows, count, slots):
-    """A pair takes a free slot by making it busy, writes its raw id, and then its row.
+    """Insert pairs. Each marks a free slot as busy, and writes its raw id and then its row.
 
-    One that finds a slot busy looks again in the next round. That cannot deadlock, since whoever
+    A pair that finds a slot busy looks again in the next round. That cannot deadlock, since whoever
     takes a slot fills it within the same round.
     """
     index = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)
