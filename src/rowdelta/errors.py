@@ -1,4 +1,4 @@
-"""Everything rowdelta raises or warns. Each message names the table, file or argument at fault."""
+"""The errors and the warning of rowdelta. A message names the table, file or argument at fault."""
 
 
 class RowDeltaError(Exception):

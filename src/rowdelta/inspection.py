@@ -25,11 +25,18 @@ Facts = dict[str, Any]
 
 
 def inspect(path: Url, storage_options: StorageOptions = None, *, seq: int | None = None) -> Facts:
-    """Describe a ``.pt2``, a log, or one of a log's files, as ``inspect --json`` does.
+    """Describe a ``.pt2``, a log, or one of a log's files, as ``rowdelta inspect --json`` does.
 
-    The key ``type`` is ``program``, ``log`` or ``data``. Of a ``.pt2`` it reads the manifest alone:
-    no weights, and no pickle. Of a log it reads the records alone, or only those of ``seq``. Each
-    commit has its ``metadata`` and ``programs``, and the bytes of its ``tables`` and ``dense``.
+    It reads only the manifest of a ``.pt2``, so no weights and no pickle, and only the records of a
+    log. ``seq`` limits a log's description to that commit.
+
+    Returns:
+        JSON data whose ``type`` is ``program``, ``log`` or ``data``. Each commit of a log has its
+        ``metadata`` and ``programs``, and the bytes of its ``tables`` and ``dense`` tensors.
+
+    Raises:
+        FormatError: There is no such file or log, or it is damaged.
+        StreamError: The log cannot be reached.
     """
     check_path("path", path)
     path = os.fspath(path)
@@ -55,7 +62,7 @@ def inspect(path: Url, storage_options: StorageOptions = None, *, seq: int | Non
 
 
 def _is_program(file: urls.File) -> bool:
-    """Where nothing is found, the name tells which error will help more."""
+    """Tell a program from a log. If nothing is there, guess by the name, for the better error."""
     kind = file.kind()
     if kind is None:
         return "://" not in file.name or file.name.endswith(".pt2")
@@ -134,7 +141,7 @@ def _commit(commit: Commit) -> Facts:
 
 
 def _contents(commit: Commit) -> Facts:
-    """Where its bytes went, the most first. The records of format 1 do not say."""
+    """List the bytes of each table and dense tensor, largest first. Format 1 records lack them."""
     sizes: collections.Counter[str] = collections.Counter()
     rows: collections.Counter[str] = collections.Counter()
     dense: collections.Counter[str] = collections.Counter()
@@ -152,7 +159,7 @@ def _contents(commit: Commit) -> Facts:
 
 
 def _channels(log: Log) -> dict[str, int | None]:
-    """The seq of each, or None if its file is damaged."""
+    """Return the seq of each channel, or None for one whose file is damaged."""
     seqs: dict[str, int | None] = {}
     for channel in channels.names(log):
         try:

@@ -1,4 +1,4 @@
-"""Static descriptions of tables and collections. These are stored as JSON; see ir/."""
+"""Static descriptions of tables and collections, and their JSON form. ir/ has the schemas."""
 
 import enum
 import functools
@@ -11,7 +11,7 @@ import xxhash
 
 from rowdelta.errors import ArgumentError, FormatError, VersionError
 
-PROGRAM_FORMAT = 1  # of what a .pt2 holds. A log has a version of its own.
+PROGRAM_FORMAT = 1  # the version of what rowdelta stores in a .pt2; a log has its own
 
 Count = Annotated[int, msgspec.Meta(ge=0)]
 IdMapKind = Literal["sorted", "hashed"]  # MCH and HashZch
@@ -28,7 +28,11 @@ class FeatureType(enum.StrEnum):
 
 @dataclass(frozen=True)
 class AccessedFeatures:
-    """Features of one type that a table or module reads."""
+    """The names of the features of one type that a table or module reads.
+
+    Raises:
+        ArgumentError: The type is unknown, or the names are not a list of strings.
+    """
 
     feature_type: FeatureType
     feature_names: list[str]
@@ -47,9 +51,10 @@ class AccessedFeatures:
 
 @dataclass(frozen=True)
 class AccessedInputs:
-    """What becomes of a program's inputs. Each is named as a caller would write it.
+    """Which inputs of a program reach which tables, and which are never read.
 
-    A tensor is one input, such as ``x['seq']``, and so is each feature of a KeyedJaggedTensor.
+    Inputs are named as a caller would write them. A tensor is one input, such as ``x['seq']``, and
+    so is each feature of a KeyedJaggedTensor.
 
     Attributes:
         tables: For each table's fqn, the inputs whose values can decide what it looks up.
@@ -79,7 +84,7 @@ class PackedSpec:
 
 @dataclass(frozen=True)
 class TableSpec:
-    """One table. ``key`` is its fqn relative to its collection."""
+    """The description of one table. ``key`` is its fqn relative to its collection."""
 
     name: str
     key: str
@@ -95,13 +100,13 @@ class TableSpec:
 
     @property
     def tensor_name(self) -> str:
-        """Of the tensor that holds the rows, within the collection. If packed, once exported."""
+        """The name in the collection of the tensor with the rows (if packed: once exported)."""
         return self.packed.buffer if self.packed else join(self.key, "weight")
 
 
 @dataclass(frozen=True)
 class CollectionSpec:
-    """The description that a capture op carries."""
+    """The description of an embedding collection, which its capture op carries in a graph."""
 
     qualname: str
     feature_type: FeatureType
@@ -110,16 +115,16 @@ class CollectionSpec:
     keyed: bool = True
     # Children that are named differently in the float model: name here -> name there.
     renamed: dict[str, str] = field(default_factory=dict)
-    # Where the collection stood in the tracked model, and what that model's modules declared.
+    # The collection's path in the tracked model, and the features declared by that model's modules.
     path: str = ""
     declared: dict[str, list[AccessedFeatures]] = field(default_factory=dict)
     format_version: int = PROGRAM_FORMAT
-    # Every path at which it stood, and the fqns of some tracked tables that came after it.
+    # All paths of the collection, and some tracked tables after it, so that lost ones are noticed.
     paths: tuple[str, ...] = ()
     neighbours: tuple[str, ...] = ()
 
     def declared_at(self, path: str) -> dict[str, list[AccessedFeatures]]:
-        """``declared``, keyed for a model in which this collection stands at ``path``."""
+        """Return ``declared``, keyed for a model that has this collection at ``path``."""
         own = max((p for p in self.paths if path.endswith(p)), key=len, default=self.path)
         prefix = path.removesuffix(own).rstrip(".")
         return {join(prefix, module): features for module, features in self.declared.items()}
@@ -160,7 +165,7 @@ class Schema:
     # Older snapshots lack the fields from here on, so the fingerprint omits them.
     pooling: dict[str, Pooling] | None = None  # for each table that pools
     id_map_kinds: dict[str, IdMapKind] | None = None
-    extra_state: tuple[str, ...] = ()  # the paths of the modules that have some
+    extra_state: tuple[str, ...] = ()  # the paths of the modules that have extra state
 
     @functools.cached_property
     def fingerprint(self) -> str:
@@ -168,7 +173,7 @@ class Schema:
         return xxhash.xxh3_128_hexdigest(msgspec.json.encode(parts))
 
     def difference(self, target: "Schema") -> str:
-        """Words for the first way in which ``target`` differs."""
+        """Describe the first way in which ``target`` differs, for an error message."""
         if words := _first_difference("table", self.tables, target.tables):
             return words
         if words := _first_difference("tensor", self.dense, target.dense):
@@ -176,7 +181,7 @@ class Schema:
         return f"only one side maps raw ids for {sorted(self.id_maps ^ target.id_maps.keys())}"
 
     def lookup_conflict(self, target: "Schema") -> str | None:
-        """Words for the first table that the two pool, or map raw ids for, in different ways."""
+        """Describe the first table whose pooling or raw id map differs in ``target``, if any."""
         for fqn, kind in (self.id_map_kinds or {}).items():
             if (target.id_map_kinds or {}).get(fqn, kind) != kind:
                 return f"table {fqn!r} has another kind of managed collision in the target"
@@ -210,7 +215,7 @@ def join(*parts: str) -> str:
 
 
 def is_within(path: str, root: str) -> bool:
-    """Whether the dotted name ``path`` is ``root``, or lies inside it."""
+    """Tell whether the dotted name ``path`` is ``root``, or lies inside it."""
     return not root or path == root or path.startswith(f"{root}.")
 
 
@@ -229,7 +234,11 @@ def encode(value: object) -> str:
 
 
 def decode(text: str | bytes, cls: type[_D], source: str) -> _D:
-    """Parse and validate a versioned JSON document. ``source`` names it in errors."""
+    """Parse and validate a versioned JSON document. ``source`` names it in errors.
+
+    Raises:
+        FormatError: The document is damaged, or is too new, which is a VersionError.
+    """
     newest = vars(cls)["format_version"]
     try:
         document = msgspec.json.decode(text, type=dict)

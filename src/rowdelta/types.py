@@ -1,4 +1,4 @@
-"""The values that reads return and deltas are made of."""
+"""Deltas, the values that a tracker's reads return, and the checks that a delta fits a model."""
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
@@ -20,7 +20,7 @@ def dtype_name(of: Tensor | torch.dtype) -> str:
 
 
 def dtype_named(name: str) -> torch.dtype:
-    """The inverse of ``dtype_name``, for a name from a file."""
+    """Return the dtype for a ``dtype_name`` read from a file. An unknown one raises FormatError."""
     dtype = vars(torch).get(name)
     if not isinstance(dtype, torch.dtype):
         raise FormatError(f"{name!r} is not a dtype")
@@ -28,14 +28,14 @@ def dtype_named(name: str) -> torch.dtype:
 
 
 class Position(NamedTuple):
-    """A point in the history of one training run."""
+    """A point in the history of one training run: the run's id and a sequence number."""
 
     run_id: str
     seq: int
 
 
 class UniqueRows(NamedTuple):
-    """Sorted row ids, and what the tracking mode keeps for each (None in ``id_only``)."""
+    """Sorted row ids, and the state that the tracking mode keeps for each (None in ``id_only``)."""
 
     ids: Tensor
     states: Tensor | None
@@ -52,7 +52,7 @@ class FeatureStats(NamedTuple):
 
 
 class RawIds(NamedTuple):
-    """The traffic of one managed-collision table since a consumer last asked.
+    """The lookups and evictions of one managed-collision table since a consumer last read them.
 
     ``raw_ids[i]`` was mapped to ``rows[i]``, and ``evicted_raw_ids[i]`` lost ``evicted_rows[i]``.
     ``dropped`` counts the lookups and evictions that the tracker had no room for.
@@ -68,9 +68,9 @@ class RawIds(NamedTuple):
 class Evictions(NamedTuple):
     """The raw ids that have lost a row of one managed-collision table since a delta's base.
 
-    ``raw_ids[i]`` had ``rows[i]``, and both are on the host. One that has got a row again may be
-    listed too, and is then among the delta's rows. ``unowned`` is what those have in place of a raw
-    id where they have no owner.
+    ``raw_ids[i]`` had the row ``rows[i]``, and both tensors are on the host. A raw id that has
+    since got a row again may be listed too; that row is then in the delta. ``unowned`` is the value
+    that the delta's ``TableRows.raw_ids`` holds for a row that no raw id owns.
     """
 
     raw_ids: Tensor
@@ -82,8 +82,9 @@ class Evictions(NamedTuple):
 class TableRows:
     """Rows of one table: ``values[i]`` is the row ``ids[i]``.
 
-    ``raw_ids`` holds each row's owner in a managed-collision table. ``columns`` lists the columns
-    in ``values`` where a rank holds only some of them, and is None for whole rows.
+    Attributes:
+        raw_ids: The raw id that owns each row, if the table has managed collision.
+        columns: Which columns ``values`` has, if a rank holds only some. None for whole rows.
     """
 
     ids: Tensor
@@ -93,25 +94,25 @@ class TableRows:
 
     @property
     def nbytes(self) -> int:
-        """The size of the ids, values and raw ids."""
+        """The size of the ids, values and raw ids, in bytes."""
         return sum(t.nbytes for t in (self.ids, self.values, self.raw_ids) if t is not None)
 
     @property
     def has_first_column(self) -> bool:
-        """Whether these rows count as being here, if other ranks hold other columns of them.
+        """Whether column 0 is here. A row that is split by columns counts in that shard alone.
 
         :meta private:
         """
         return self.columns is None or 0 in self.columns
 
     def select(self, index: Tensor | slice) -> "TableRows":
-        """Some of the rows, by position or by mask."""
+        """Return some of the rows, chosen by positions, a slice or a mask."""
         raw_ids = None if self.raw_ids is None else self.raw_ids[index]
         return TableRows(self.ids[index], self.values[index], raw_ids, self.columns)
 
     @staticmethod
     def stack(parts: Sequence["TableRows"]) -> "TableRows":
-        """Concatenate whole rows, sorted by id. Of equal ids, the last one wins."""
+        """Concatenate whole rows and sort them by id. If an id repeats, its last row wins."""
         raw_ids = [part.raw_ids for part in parts if part.raw_ids is not None]
         ids, order = torch.cat([part.ids for part in parts]).sort(stable=True)
         last = torch.ones_like(ids, dtype=torch.bool)
@@ -122,7 +123,11 @@ class TableRows:
 
     @staticmethod
     def join_columns(fqn: str, parts: Sequence["TableRows"], dim: int) -> "TableRows":
-        """Make whole rows of the column shards that several ranks hold of the same ids."""
+        """Join the column shards that several ranks hold of the same ids into whole rows.
+
+        Raises:
+            DeltaError: The shards differ in their ids, or don't cover the ``dim`` columns once.
+        """
         columns = torch.cat([part.columns for part in parts if part.columns is not None])
         complete = torch.equal(columns.cpu().sort().values, torch.arange(dim, device="cpu"))
         if not complete or any(not torch.equal(part.ids, parts[0].ids) for part in parts):
@@ -138,18 +143,19 @@ class TableRows:
 class Delta:
     """The current values of some rows and of dense state. A Delta owns its tensors.
 
-    It takes a model with this ``fingerprint`` from ``base`` to ``position``. ``schema`` is what the
-    fingerprint was made from, where known. Most other fields are for one that comes from a log.
+    Applying it takes a model with this ``fingerprint`` from ``base`` to ``position``. Most of the
+    attributes below matter only for a delta that was read from a log.
 
     Attributes:
-        is_snapshot: It is a chunk of a snapshot, which replaces all that came before it.
-        chunk: Its place among the snapshot's chunks, from 0.
-        is_last: No more of its commit follows, so ``position`` is reached.
-        has_all_dense: If not, ``dense`` has only the tensors that have changed. A snapshot's come
-            with its last chunk.
+        schema: The names and shapes that the fingerprint was computed from, if known.
+        is_snapshot: Whether this is a chunk of a snapshot, which replaces all earlier state.
+        chunk: The index of this chunk within its snapshot, from 0.
+        is_last: Whether this is the last chunk of its commit, which reaches ``position``.
+        has_all_dense: If False, ``dense`` has only the tensors that have changed. A snapshot's
+            dense tensors come with its last chunk.
         metadata: What the trainer passed to ``publish``.
         evictions: For each managed-collision table, the raw ids that have lost their rows, or None
-            if that is not known. A snapshot's come with its last chunk.
+            if that is not known. A snapshot's evictions come with its last chunk.
         extra_state: What ``get_extra_state`` returned, by the path of each module that has it.
     """
 
@@ -174,15 +180,19 @@ class Delta:
 
     @property
     def nbytes(self) -> int:
-        """The size of the rows and the dense state."""
+        """The size of the rows and the dense state, in bytes."""
         rows = sum(part.nbytes for part in self.tables.values())
         return rows + sum(tensor.nbytes for tensor in self.dense.values())
 
     @staticmethod
     def merge(parts: Sequence["Delta"]) -> "Delta":
-        """Combine what the ranks of a sharded model returned for one read, in rank order.
+        """Combine the deltas that the ranks of a sharded model got from one read, in rank order.
 
         Each table's rows end up on the device of the first rank that has any.
+
+        Raises:
+            ArgumentError: ``parts`` is not a list of deltas.
+            DeltaError: They are not from one ``get_delta`` of one model, or columns are missing.
         """
         if not isinstance(parts, Sequence) or not all(isinstance(part, Delta) for part in parts):
             raise ArgumentError("Delta.merge takes a list of deltas")
@@ -264,7 +274,7 @@ def check_rows(fqn: str, rows: TableRows, schema: Schema) -> None:
 
 
 def check_dense(dense: Mapping[str, Tensor], schema: Schema) -> None:
-    """Raise unless the model has each of these tensors, in its shape."""
+    """Raise unless the schema has a tensor of the same name and shape for each of ``dense``."""
     for name, tensor in dense.items():
         shape = tuple(tensor.shape)
         if schema.dense.get(name) != shape:

@@ -1,4 +1,4 @@
-"""Checks of arguments, for the public functions. Each error names the argument."""
+"""Checks the arguments of the public functions. Each raises an ArgumentError that names one."""
 
 import math
 import numbers
@@ -13,7 +13,7 @@ from rowdelta.errors import ArgumentError
 
 
 def check_type(name: str, value: object, kind: Any, expected: str) -> None:
-    """``kind`` is as ``isinstance`` takes it, and ``expected`` says it in words."""
+    """Raise unless ``isinstance(value, kind)``. ``expected`` describes ``kind`` in the error."""
     if not isinstance(value, kind):
         raise ArgumentError(f"{name} must be {expected}, not {type(value).__name__}")
 
@@ -26,14 +26,14 @@ def check_path(name: str, value: Any, expected: str = "a string or a path") -> N
 
 
 def check_flag(name: str, value: object) -> None:
-    """It takes what commonly stands for a bool: None, an integer, or a tensor of one."""
+    """Accept a bool, or what commonly stands for one: None, an integer, or a one-element tensor."""
     is_one_element = hasattr(value, "shape") and math.prod(value.shape) == 1
     if not (value is None or is_one_element or isinstance(value, int)):
         raise ArgumentError(f"{name} must be True or False, not {value!r}")
 
 
 def checked_count(name: str, value: Any, least: int = 1) -> int:
-    """``value`` as an int. It may be a whole float, or a tensor of one integer."""
+    """Return ``value`` as an int. A whole float, or a tensor of one integer, is accepted too."""
     try:
         count = int(value) if isinstance(value, float) and value.is_integer() else index(value)
     except TypeError:
@@ -44,7 +44,7 @@ def checked_count(name: str, value: Any, least: int = 1) -> int:
 
 
 def checked_timeout(value: float | None) -> float:
-    """None stands for no limit."""
+    """Return a timeout in seconds, which is infinite for None."""
     if value is None:
         return math.inf
     check_seconds("timeout", value)
@@ -52,7 +52,7 @@ def checked_timeout(value: float | None) -> float:
 
 
 def check_size(name: str, value: object) -> None:
-    """A number of bytes. It may be a float, such as 1e9."""
+    """Accept a positive number of bytes. It may be a float, such as 1e9."""
     if not isinstance(value, numbers.Real) or not float(value) >= 1:
         raise ArgumentError(f"{name} must be a positive number of bytes, not {value!r}")
 

@@ -19,9 +19,9 @@ def writing(path: Path, *, exclusive: bool = False, name: str | None = None) -> 
 
     Args:
         path: The file to make. Its folder must exist.
-        exclusive: Raise FileExistsError where ``path`` exists, instead of replacing it.
-        name: What to call the temporary file, for writers that care. It then gets a folder to
-            itself, where the block may leave other files.
+        exclusive: Raise FileExistsError if ``path`` exists, instead of replacing it.
+        name: The temporary file's name, for writers that depend on it. The file then gets a
+            temporary folder to itself, where the block may leave other files.
     """
     token = uuid.uuid4().hex
     with contextlib.ExitStack() as cleanup:
@@ -43,7 +43,7 @@ def writing(path: Path, *, exclusive: bool = False, name: str | None = None) -> 
 
 @contextlib.contextmanager
 def output_file(path: PathLike, name: str) -> Iterator[Path]:
-    """``writing``, for a path that the user gave: a failure is a FormatError that names it."""
+    """Write a file that the user named, as ``writing`` does. An OSError becomes a FormatError."""
     try:
         with writing(Path(path), name=name) as temporary:
             yield temporary

@@ -11,15 +11,15 @@ from rowdelta.types import dtype_name
 
 @functools.cache
 def may_overflow(source: torch.dtype, target: torch.dtype) -> bool:
-    """Whether ``source`` has a finite value beyond the range of ``target``."""
+    """Tell whether ``source`` has a finite value beyond the range of ``target``."""
     (low, high), (target_low, target_high) = _range_of(source), _range_of(target)
     return low < target_low or high > target_high
 
 
 def checked_cast(values: Tensor, dtype: torch.dtype, what: str) -> Tensor:
-    """``values.to(dtype)``. Raises DeltaError, naming ``what``, if a finite value does not fit.
+    """Cast ``values``, or raise a DeltaError that names ``what`` if a finite one does not fit.
 
-    It reads the values only if they may overflow, and should then get them on the host.
+    Values that may overflow are read, so pass those on the host to avoid a sync.
     """
     cast = values.to(dtype)
     if not values.numel() or not may_overflow(values.dtype, dtype):

@@ -13,7 +13,7 @@ _T = TypeVar("_T")
 
 
 def call_at_exit(action: Callable[[], None]) -> Callable[[], None]:
-    """Call ``action`` when the process ends normally. Returns a function that cancels that."""
+    """Call ``action`` when the process ends normally, and return a function that cancels that."""
     atexit.register(action)
     finalizer = multiprocessing.util.Finalize(None, action, exitpriority=0)  # a child skips atexit
 

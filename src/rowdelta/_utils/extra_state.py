@@ -1,7 +1,7 @@
 """Turns what a module's ``get_extra_state`` returns into JSON data and back, without a pickle.
 
-None, booleans, integers, finite floats, strings and lists stand for themselves. Any other value is
-an object with one key, which says its kind. ir/log.md has the encoding.
+None, booleans, integers, finite floats, strings and lists are stored as they are. Any other value
+becomes an object whose one key names its type. ir/log.md specifies the encoding.
 """
 
 import base64
@@ -21,10 +21,10 @@ MAX_DEPTH = 32
 
 
 def encode(states: Mapping[str, object]) -> dict[str, Any]:
-    """Encode the extra state of each module, by its path.
+    """Encode the extra state of each module, keyed by the module's path.
 
     Raises:
-        TrackingError: A value is of a kind that only a pickle could hold, or they are too large.
+        TrackingError: Only a pickle could hold some value, or the total is over ``MAX_BYTES``.
     """
     encoded, size = {}, 0
     for path, state in states.items():
@@ -44,7 +44,7 @@ def encode(states: Mapping[str, object]) -> dict[str, Any]:
 
 
 def decode(encoded: Mapping[str, Any]) -> dict[str, Any]:
-    """The inverse of ``encode``. Tensors are on the CPU. Raises FormatError."""
+    """Reverse ``encode``, with tensors on the CPU. Damaged data raises FormatError."""
     try:
         return {path: _decode(value) for path, value in encoded.items()}
     except Exception as error:

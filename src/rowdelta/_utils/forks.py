@@ -6,20 +6,20 @@ from typing import Protocol
 
 
 class ForkAware(Protocol):
-    """Has state that belongs to a thread, or to the process."""
+    """An object with state that belongs to a thread or a process, which a child must reset."""
 
     def after_fork(self) -> None:
-        """Called in the child, before the fork returns. It must not wait, or start a thread."""
+        """Reset that state in the child, before the fork returns. Don't wait or start a thread."""
 
 
 class Pausable(Protocol):
-    """Guards work that a child must not inherit half done."""
+    """An object that guards work which a child must not inherit half done."""
 
     def pause(self) -> None:
         """Wait for such work to end, and let no more begin."""
 
     def resume(self) -> None:
-        """Called in both processes."""
+        """Let the work go on. Both the parent and the child call this."""
 
 
 _watched: weakref.WeakSet[ForkAware] = weakref.WeakSet()
@@ -27,7 +27,7 @@ _paused: weakref.WeakSet[Pausable] = weakref.WeakSet()
 
 
 def watch(owner: ForkAware) -> None:
-    """Call ``owner.after_fork`` in each child, for as long as it lives."""
+    """Call ``owner.after_fork`` in each child, for as long as ``owner`` lives."""
     _watched.add(owner)
 
 

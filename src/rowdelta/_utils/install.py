@@ -35,7 +35,7 @@ def require_server() -> None:
 
 
 def repair_command(torch_version: str, has_gpu: bool) -> str:
-    """The command that installs the FBGEMM and TorchRec that go with this torch."""
+    """Return the command that installs the FBGEMM and TorchRec that go with this torch."""
     release = ".".join(torch_version.split(".")[:2])
     if release not in _MATCHED:
         return _FROM_CHECKOUT

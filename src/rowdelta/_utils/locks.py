@@ -1,8 +1,9 @@
-"""Locks that have a timeout, and that neither an interrupt nor a fork leaves held.
+"""Locks, and all-or-nothing steps, that stay correct when an interrupt or a fork cuts in.
 
 A signal handler can raise between any two lines, also inside ``threading.Condition`` or just before
-a ``finally`` block releases a lock. So these take the work as a function, release on both ways out
-with a call that is safe to repeat, and change their state only in single steps of C code.
+a ``finally`` block releases a lock. So these locks take the work as a function, release on both
+ways out with a call that is safe to repeat, and change their state only in single steps of C code.
+Every wait has a timeout.
 """
 
 import contextlib
@@ -19,44 +20,44 @@ _P = ParamSpec("_P")
 _T = TypeVar("_T")
 
 DEFAULT_TIMEOUT = 300.0
-LONGEST_TIMEOUT = 1e6  # stands in for a longer one, which native waits would overflow on
-FIRST_PATIENCE = 0.1  # how long a writer holds new readers back at its first attempt
+LONGEST_TIMEOUT = 1e6  # the cap on a timeout, since native waits overflow on longer ones
+FIRST_PATIENCE = 0.1  # how long a writer blocks new readers at its first attempt, in seconds
 
 _RECHECK_SECONDS = 0.5  # how long a waiter can be delayed by a notify that was interrupted
 
 
 class Signal:
-    """Wakes the threads that wait for some state to change. It has no lock to leave held."""
+    """A condition variable without a lock, so that an interrupt cannot leave one held."""
 
     def __init__(self) -> None:
         self._bells: set[queue.SimpleQueue[None]] = set()
 
     def wait(self, condition: Callable[[], object], timeout: float) -> bool:
-        """Whether ``condition`` came true in time."""
+        """Wait for ``condition`` to come true, and tell whether it did within ``timeout``."""
         deadline = time.monotonic() + timeout
-        bell: queue.SimpleQueue[None] = queue.SimpleQueue()
+        waiter: queue.SimpleQueue[None] = queue.SimpleQueue()
         while True:
-            self._bells.add(bell)  # before looking, so that no change goes unheard
+            self._bells.add(waiter)  # before the test, so that no notify is missed
             is_met = bool(condition())
             remaining = deadline - time.monotonic()
             if is_met or remaining <= 0:
-                self._bells.discard(bell)
+                self._bells.discard(waiter)
                 return is_met
             with contextlib.suppress(queue.Empty):
-                bell.get(timeout=min(remaining, _RECHECK_SECONDS))
+                waiter.get(timeout=min(remaining, _RECHECK_SECONDS))
 
     def notify(self) -> None:
-        """Call it after the change."""
-        for bell in list(self._bells):
-            self._bells.discard(bell)
-            bell.put(None)
+        """Wake all waiters. Call this after changing the state that they wait for."""
+        for waiter in list(self._bells):
+            self._bells.discard(waiter)
+            waiter.put(None)
 
 
 class Mutex:
-    """For one thread at a time. The thread that holds it may take it again.
+    """A reentrant lock with a timeout.
 
     Args:
-        name: What it guards, for the error after a timeout.
+        name: What the lock guards, for the error after a timeout.
         error: The class of that error.
     """
 
@@ -66,7 +67,7 @@ class Mutex:
         self._name = name
         self._error = error
         self._timeout = timeout
-        self._lock = threading.RLock()  # taken once at most; it knows who may release it
+        self._lock = threading.RLock()  # never nested; an RLock lets only its owner release it
         self._holder: int | None = None
         forks.watch(self)
 
@@ -97,19 +98,19 @@ class Mutex:
 
 
 class ReadWriteLock:
-    """For any number of readers, or one writer. Writers take turns by some other means.
+    """A lock for any number of readers, or one writer. The caller must keep writers apart.
 
-    A waiting writer holds new readers back, but only for a moment. Then it lets them in, waits for
-    the slow ones to leave, and tries again with twice the patience. So one long reader costs the
-    others little, and a stream of long readers does not starve the writer.
+    A waiting writer blocks new readers, but only briefly. Then it lets them in, waits for the slow
+    ones to leave, and tries again for twice as long. So one long reader delays the others little,
+    and a stream of long readers does not starve the writer.
 
     A fork waits for the writer, so that a child never sees half of its work.
     """
 
     def __init__(self, timeout: float) -> None:
         self._timeout = timeout
-        self._readers: dict[object, int] = {}  # a ticket for each read, and its thread
-        self._is_closed = False  # to new readers
+        self._readers: dict[object, int] = {}  # a token for each read -> its thread
+        self._blocks_readers = False
         self._changed = Signal()
         forks.pause_for_forks(self)
         forks.watch(self)
@@ -120,27 +121,27 @@ class ReadWriteLock:
         return threading.get_ident() in list(self._readers.values())
 
     def read(self, action: Callable[_P, _T], /, *args: _P.args, **kwargs: _P.kwargs) -> _T:
-        """Call ``action`` while nobody writes. A reader may read again."""
-        ticket = object()
+        """Call ``action`` while nobody writes. Reads may be nested."""
+        token = object()
         try:
-            self._enter(ticket)
+            self._enter(token)
             result = action(*args, **kwargs)
-            self._leave(ticket)
+            self._leave(token)
             return result
         except BaseException:
-            self._leave(ticket)
+            self._leave(token)
             raise
 
     @contextlib.contextmanager
     def reading(self) -> Iterator[None]:
-        """``read`` as a block. If an interrupt skips its exit, closing the generator releases."""
-        ticket = object()
+        """Hold a read lock in a block. If an interrupt skips the exit, finalization releases it."""
+        token = object()
         try:
-            self._enter(ticket)
+            self._enter(token)
             yield
-            self._leave(ticket)
+            self._leave(token)
         except BaseException:
-            self._leave(ticket)
+            self._leave(token)
             raise
 
     def write(self, action: Callable[_P, None], /, *args: _P.args, **kwargs: _P.kwargs) -> None:
@@ -161,33 +162,33 @@ class ReadWriteLock:
 
     def after_fork(self) -> None:
         here = threading.get_ident()
-        self._readers = {ticket: here for ticket, thread in self._readers.items() if thread == here}
-        self._is_closed = False
+        self._readers = {token: here for token, thread in self._readers.items() if thread == here}
+        self._blocks_readers = False
 
-    def _enter(self, ticket: object) -> None:
-        # A reader signs in and then looks at the door; the writer closes it and then looks at the
-        # readers. So at least one of them sees the other.
+    def _enter(self, token: object) -> None:
+        # A reader registers and then tests ``_blocks_readers``; the writer sets that flag and then
+        # tests for readers. So at least one of them sees the other.
         thread = threading.get_ident()
         while True:
-            self._readers[ticket] = thread
-            if not self._is_closed:
+            self._readers[token] = thread
+            if not self._blocks_readers:
                 return
             is_reading_already = list(self._readers.values()).count(thread) > 1
             if is_reading_already:
                 return
-            self._leave(ticket)
-            if not self._changed.wait(lambda: not self._is_closed, self._timeout):
+            self._leave(token)
+            if not self._changed.wait(lambda: not self._blocks_readers, self._timeout):
                 raise StreamError(f"a commit is still being written after {self._timeout:g} s")
 
-    def _leave(self, ticket: object) -> None:
-        self._readers.pop(ticket, None)
+    def _leave(self, token: object) -> None:
+        self._readers.pop(token, None)
         self._changed.notify()
 
     def _exclude_readers(self) -> None:
         deadline = time.monotonic() + self._timeout
         patience = FIRST_PATIENCE
         while True:
-            self._is_closed = True
+            self._blocks_readers = True
             if self._changed.wait(lambda: not self._readers, min(patience, self._timeout / 2)):
                 return
             slow = set(self._readers)
@@ -199,20 +200,16 @@ class ReadWriteLock:
                 )
             patience *= 2
 
-    def _wait_until_gone(self, tickets: set[object], timeout: float) -> None:
-        self._changed.wait(lambda: tickets.isdisjoint(list(self._readers)), timeout)
+    def _wait_until_gone(self, tokens: set[object], timeout: float) -> None:
+        self._changed.wait(lambda: tokens.isdisjoint(list(self._readers)), timeout)
 
     def _admit_readers(self) -> None:
-        self._is_closed = False
+        self._blocks_readers = False
         self._changed.notify()
 
 
-# MERGED: Makes a change of several steps all or nothing, when a signal handler can raise
-# MERGED: between them.
-
-
 def complete(action: Callable[[], None]) -> None:
-    """Call ``action``, and once more if it is cut short. It must be safe to repeat."""
+    """Call ``action``, and once more if an exception cuts it short. It must be safe to repeat."""
     try:
         action()
     except BaseException:

@@ -1,4 +1,4 @@
-"""The ranks of a sharded model. With one process, each collective is a plain call."""
+"""Collectives among the ranks of a sharded model. With one process, each is a plain call."""
 
 import contextlib
 import datetime
@@ -19,7 +19,7 @@ from rowdelta.errors import RowDeltaError, StreamError
 
 _T = TypeVar("_T")
 
-_BEATS_PER_TIMEOUT = 10
+_HEARTBEATS_PER_TIMEOUT = 10
 
 
 def _nothing() -> None:
@@ -29,7 +29,7 @@ def _nothing() -> None:
 class Ranks:
     """Lets the ranks of a process group exchange small objects, and fail together.
 
-    The methods up to ``call`` are collective: all ranks must call them, in the same order.
+    ``gather`` to ``call`` are collectives: all ranks must call them, in the same order.
     """
 
     def __init__(self, group: dist.ProcessGroup | None = None) -> None:
@@ -41,29 +41,29 @@ class Ranks:
     def beside(
         group: dist.ProcessGroup | None, timeout: float, on_wait: Callable[[], None] = _nothing
     ) -> "Ranks":
-        """The same ranks, as ``SideRanks``."""
+        """Connect the group's ranks as ``BackgroundRanks``. A single rank needs no connection."""
         if group is None or group.size() == 1:
             return Ranks()
-        return SideRanks(group, timeout, on_wait)
+        return BackgroundRanks(group, timeout, on_wait)
 
     def gather(self, value: _T) -> list[_T]:
-        """Every rank's ``value``, in rank order."""
+        """Return every rank's ``value``, in rank order."""
         if self.size == 1:
             return [value]
         values: list[Any] = [None] * self.size
         try:
             dist.all_gather_object(values, value, group=self._group)
         except RuntimeError as error:
-            raise _lost(error) from error
+            raise _lost_rank_error(error) from error
         return values
 
     def run(self, action: Callable[[], _T]) -> list[_T]:
-        """Every rank's result of ``action``. If it raises on any rank, all of them raise."""
+        """Return every rank's result of ``action``. If it raises on any rank, all of them raise."""
         try:
             result = action()
         except Exception as error:
             with contextlib.suppress(RowDeltaError):
-                self.gather((None, self._for_the_others(error)))
+                self.gather((None, self._error_for_peers(error)))
             raise
         outcomes: list[tuple[_T, RowDeltaError | None]] = self.gather((result, None))
         for _, failure in outcomes:
@@ -72,7 +72,7 @@ class Ranks:
         return [result for result, _ in outcomes]
 
     def everywhere(self, action: Callable[[], _T]) -> _T:
-        """This rank's result of ``action``, which stays here. It raises on all ranks or none."""
+        """Run ``action`` and return only this rank's result. If any rank raises, all of them do."""
         results: list[_T] = []
         self.run(lambda: results.append(action()))
         return results[0]
@@ -90,44 +90,44 @@ class Ranks:
         return result
 
     def keep_alive(self) -> None:
-        """Tell the ranks that wait for this one that it is getting on. Any thread may call it."""
+        """Reset the timeout of the ranks that wait for this one. Any thread may call this."""
 
     def settle(self) -> None:
         """Wait for what an interrupted ``call`` has left running."""
 
     def close(self) -> None:
-        """Release what ``beside`` has made."""
+        """Release the ranks' own connection and thread, if they have any."""
 
-    def _for_the_others(self, error: BaseException) -> RowDeltaError:
+    def _error_for_peers(self, error: BaseException) -> RowDeltaError:
         if isinstance(error, RowDeltaError):
             return type(error)(f"rank {self.rank}: {error}")
         return StreamError(f"rank {self.rank}: {type(error).__name__}: {error}")
 
 
-class _Says(enum.Enum):
-    """What a rank brings to a round."""
+class _MessageKind(enum.Enum):
+    """What a rank reports in one round of all-gather."""
 
     VALUE = enum.auto()
-    BUSY = enum.auto()  # it has nothing yet, so the others say the same again in the next round
-    FAILED = enum.auto()  # it has left the call, which ends it for all
+    BUSY = enum.auto()  # the rank has no value yet, so the others resend theirs in the next round
+    FAILED = enum.auto()  # the rank has left the call, which ends the call for all
 
 
-class _Message(NamedTuple):
-    """One rank's share of a round."""
+class _RankMessage(NamedTuple):
+    """One rank's contribution to a round."""
 
-    says: _Says
+    kind: _MessageKind
     payload: Any = None
 
 
-class SideRanks(Ranks):
-    """The ranks on a connection of their own, apart from training's. Collectives need a ``call``.
+class BackgroundRanks(Ranks):
+    """Ranks with their own connection and thread. Their collectives work only inside ``call``.
 
     An exception anywhere in a call, on any rank, ends the call on all ranks and leaves them in step
     for the next. ``then`` runs on all of them or on none. Both hold for an interrupt too, since
-    only a background thread talks to the other ranks.
+    only the background thread talks to the other ranks.
 
-    A rank waits ``timeout`` seconds for another, and starts over at each of its ``keep_alive``.
-    Then ``on_wait`` is called.
+    A rank waits ``timeout`` seconds for another. Each ``keep_alive`` of the other restarts that
+    wait, and calls the waiting rank's ``on_wait``.
     """
 
     def __init__(
@@ -140,15 +140,15 @@ class SideRanks(Ranks):
         self._progress = Progress(2 * timeout)  # gloo gives up first
         self._worker = Worker("rowdelta-ranks", "the exchange between ranks", self._progress)
         weakref.finalize(self, self._worker.stop).atexit = False
-        self._last_beat = 0.0
+        self._last_heartbeat = 0.0
         self._in_call = False  # only the worker changes it
 
     def gather(self, value: _T) -> list[_T]:
-        return self._worker.run(lambda: self._exchange(_Message(_Says.VALUE, value)))
+        return self._worker.run(lambda: self._exchange(_RankMessage(_MessageKind.VALUE, value)))
 
     def call(self, body: Callable[[], _T], then: Callable[[_T], object] | None = None) -> _T:
         def finish() -> None:
-            self._exchange(_Message(_Says.VALUE))
+            self._exchange(_RankMessage(_MessageKind.VALUE))
             self._in_call = False
             if then is not None:
                 then(result)
@@ -159,7 +159,7 @@ class SideRanks(Ranks):
             self._worker.run(finish)
             return result
         except BaseException as error:
-            failure = self._for_the_others(error)
+            failure = self._error_for_peers(error)
             self._worker.submit(lambda: self._leave(failure))
             if isinstance(error, Exception):  # Ctrl-C does not wait for the others
                 self.settle()
@@ -167,9 +167,9 @@ class SideRanks(Ranks):
 
     def keep_alive(self) -> None:
         now = time.monotonic()
-        if self._in_call and now - self._last_beat > self._timeout / _BEATS_PER_TIMEOUT:
-            self._last_beat = now
-            self._worker.submit(self._beat)
+        if self._in_call and now - self._last_heartbeat > self._timeout / _HEARTBEATS_PER_TIMEOUT:
+            self._last_heartbeat = now
+            self._worker.submit(self._heartbeat)
 
     def settle(self) -> None:
         self._worker.drain()
@@ -180,31 +180,31 @@ class SideRanks(Ranks):
         self._connection = None
 
     def _begin(self) -> None:
-        self._leave(StreamError(f"rank {self.rank} was interrupted"))  # twice, in the last call
+        self._leave(StreamError(f"rank {self.rank} was interrupted"))  # if the last call never left
         self._in_call = True
 
     def _leave(self, failure: RowDeltaError) -> None:
         if self._in_call:
             with contextlib.suppress(RowDeltaError):
-                self._exchange(_Message(_Says.FAILED, failure))
+                self._exchange(_RankMessage(_MessageKind.FAILED, failure))
 
-    def _beat(self) -> None:
+    def _heartbeat(self) -> None:
         if self._in_call:
-            self._round(_Message(_Says.BUSY))
+            self._round(_RankMessage(_MessageKind.BUSY))
 
-    def _exchange(self, message: _Message) -> list[Any]:
+    def _exchange(self, message: _RankMessage) -> list[Any]:
         if not self._in_call:
             raise StreamError("another rank has died or did not answer in time, or has failed")
         messages = self._round(message)
-        while any(says is _Says.BUSY for says, _ in messages):
+        while any(kind is _MessageKind.BUSY for kind, _ in messages):
             messages = self._round(message)
-        for says, failure in messages:
-            if says is _Says.FAILED:
+        for kind, failure in messages:
+            if kind is _MessageKind.FAILED:
                 self._in_call = False
                 raise failure
         return [payload for _, payload in messages]
 
-    def _round(self, message: _Message) -> list[_Message]:
+    def _round(self, message: _RankMessage) -> list[_RankMessage]:
         data = torch.frombuffer(bytearray(pickle.dumps(message)), dtype=torch.uint8)
         try:
             size = torch.tensor([len(data)], device="cpu")
@@ -212,11 +212,11 @@ class SideRanks(Ranks):
             padded = self._all_gather(torch.nn.functional.pad(data, (0, longest - len(data))))
         except RuntimeError as error:
             self._in_call = False
-            raise _lost(error) from error
+            raise _lost_rank_error(error) from error
         messages = [pickle.loads(theirs.numpy().tobytes()) for theirs in padded]
         self._progress.note()
         others = messages[: self.rank] + messages[self.rank + 1 :]
-        if any(says is _Says.BUSY for says, _ in others):
+        if any(kind is _MessageKind.BUSY for kind, _ in others):
             self._on_wait()
         return messages
 
@@ -227,19 +227,19 @@ class SideRanks(Ranks):
 
 
 def _connect(group: dist.ProcessGroup, timeout: float) -> Any:
-    """A gloo connection among the group's ranks, which needs no word from any other rank.
+    """Open a gloo connection among the group's ranks, without involving ranks outside the group.
 
     ``new_group`` would not do: on a subset of ranks it reads stale addresses when called twice.
     """
     store = group.get_group_store()
     number = store.add(f"rowdelta/connections/{group.rank()}", 1)
-    meeting_point = dist.PrefixStore(f"rowdelta/{number}/", store)
+    rendezvous = dist.PrefixStore(f"rowdelta/{number}/", store)
     limit = datetime.timedelta(seconds=min(timeout, LONGEST_TIMEOUT))
     try:
-        return dist.ProcessGroupGloo(meeting_point, group.rank(), group.size(), limit)
+        return dist.ProcessGroupGloo(rendezvous, group.rank(), group.size(), limit)
     except RuntimeError as error:
-        raise _lost(error) from error
+        raise _lost_rank_error(error) from error
 
 
-def _lost(error: RuntimeError) -> StreamError:
+def _lost_rank_error(error: RuntimeError) -> StreamError:
     return StreamError(f"another rank has died or did not answer in time: {error}")

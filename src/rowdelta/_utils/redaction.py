@@ -21,7 +21,7 @@ _QUOTED_SECRETS = re.compile(r"(?<=://)\S*(?=@)|(?<=\?)\S*=[^\s'\"]*")
 
 
 def redacted(url: str) -> str:
-    """The URL with a mask in place of its password and its query. A plain path is unchanged."""
+    """Mask the password and the query of a URL. A plain path is returned unchanged."""
     spans = sorted(match.span("secret") for p in _SECRET_PARTS if (match := p.search(url)))
     shown, end_of_last = "", 0
     for start, end in spans:  # an "@" in a query makes them overlap
@@ -55,7 +55,7 @@ def hiding_secrets_of(url: str) -> Iterator[None]:
 
 
 def _secrets_in(url: str) -> list[str]:
-    """Each secret as it is written, and as a client may escape it. The longest come first."""
+    """List each secret as it is written and as a client may escape it, the longest first."""
     forms = set()
     for pattern in _SECRET_PARTS:
         if match := pattern.search(url):
@@ -65,5 +65,5 @@ def _secrets_in(url: str) -> list[str]:
 
 
 def _plain_class_of(error: Exception) -> type[Exception]:
-    """Its nearest class that takes only a message. A client library's own may need more."""
+    """Find the error's nearest built-in or rowdelta class, which takes only a message."""
     return next(c for c in type(error).__mro__ if c.__module__ in ("builtins", errors.__name__))

@@ -1,4 +1,4 @@
-"""Single files that a user names by a path or by an fsspec URL."""
+"""Reads and writes single files that a user names by a path or by an fsspec URL."""
 
 import contextlib
 import os
@@ -23,7 +23,7 @@ _BLOCK_BYTES = 8 << 20
 
 
 def resolve(url: str, settings: Mapping[str, Any]) -> tuple[fsspec.AbstractFileSystem, str]:
-    """The file system of a URL, and the path there. Nothing is read or written yet."""
+    """Return a URL's file system and its path there, without reading or writing anything."""
     with hiding_secrets_of(url):
         try:
             filesystem, path = fsspec.core.url_to_fs(url, **settings)
@@ -45,7 +45,7 @@ class File:
         self._url = self._path = os.fspath(where)
         self.name = redacted(self._url)
         self._remote: fsspec.AbstractFileSystem | None = None
-        if "://" in self.name:  # a plain path stays text: fsspec would read "::" as a chain
+        if "://" in self.name:  # a plain path bypasses fsspec, which reads "::" as a chain
             # A file system of its own, since a transaction covers all of an instance's writes.
             settings = {"use_listings_cache": False, "skip_instance_cache": True, **(options or {})}
             filesystem, self._path = resolve(self._url, settings)
@@ -56,8 +56,8 @@ class File:
         return repr(self.name)
 
     def kind(self) -> str | None:
-        """``file`` or ``directory``, or None if there is neither."""
-        with self._blamed("read"):
+        """Return ``"file"`` or ``"directory"``, or None if nothing is there."""
+        with self._as_format_error("read"):
             if self._remote is None:
                 if not os.path.exists(self._path):
                     return None
@@ -68,22 +68,22 @@ class File:
                 return None
 
     def open(self) -> IO[bytes]:
-        """For reading. Of a remote file, only the parts that are read are fetched."""
-        with self._blamed("read"):
+        """Open the file for reading. Only the parts of a remote file that are read are fetched."""
+        with self._as_format_error("read"):
             if self._remote is None:
                 return open(self._path, "rb")
             return self._remote.open(self._path, "rb", block_size=1 << 16)
 
     @contextlib.contextmanager
     def fetched(self) -> Iterator["File"]:
-        """The file on a local disk, under the same name. A download lasts until the block ends."""
+        """Yield a local file of the same name and bytes. A download lasts until the block ends."""
         if self._remote is None:
             yield self
             return
         with tempfile.TemporaryDirectory() as folder:
             copy = File(Path(folder, "download"))
             with (
-                self._blamed("read"),
+                self._as_format_error("read"),
                 self._remote.open(self._path, "rb", block_size=_BLOCK_BYTES) as source,
                 open(copy.name, "wb") as out,
             ):
@@ -93,18 +93,22 @@ class File:
 
     @contextlib.contextmanager
     def written(self) -> Iterator[IO[bytes]]:
-        """A stream whose bytes become the file, but only if the block succeeds."""
+        """Yield a stream whose bytes become the file, but only if the block succeeds."""
         if self._remote is None:
             with self.staged("upload") as temporary, temporary.open("wb") as out:
                 yield out
             return
         remote = self._remote
-        with self._blamed("write"), remote.transaction, remote.open(self._path, "wb") as out:
+        with (
+            self._as_format_error("write"),
+            remote.transaction,
+            remote.open(self._path, "wb") as out,
+        ):
             yield out
 
     @contextlib.contextmanager
     def staged(self, name: str) -> Iterator[Path]:
-        """As ``written``, for a writer that needs a local path. Its folder is for scratch."""
+        """Yield a local path that becomes the file if the block succeeds. Its folder is scratch."""
         if self._remote is None:
             with atomic.output_file(self._path, name) as temporary:
                 yield temporary
@@ -116,11 +120,11 @@ class File:
                 shutil.copyfileobj(source, out, _BLOCK_BYTES)
 
     def hiding_secrets(self) -> contextlib.AbstractContextManager[None]:
-        """A block whose errors show no password or signature. Read ``open``'s stream in one."""
+        """Mask the URL's secrets in a block's errors. Read ``open``'s stream in such a block."""
         return hiding_secrets_of(self._url)
 
     @contextlib.contextmanager
-    def _blamed(self, verb: str) -> Iterator[None]:
+    def _as_format_error(self, verb: str) -> Iterator[None]:
         with self.hiding_secrets():
             try:
                 yield

@@ -1,7 +1,7 @@
-"""A background thread that runs jobs in order, and waits for it that end if it hangs.
+"""Runs work on background threads, with waits that time out if the work hangs.
 
-An interrupt in the calling thread cannot wedge it, as it can a ``ThreadPoolExecutor``: a job is
-handed over in one step, and a wait holds no lock.
+An interrupt in the calling thread cannot wedge a ``Worker``, as it can a ``ThreadPoolExecutor``: a
+job is handed over in one step, and a wait holds no lock.
 """
 
 import _thread
@@ -21,11 +21,11 @@ from rowdelta.errors import RowDeltaError, StreamError
 
 _T = TypeVar("_T")
 
-_LOOK_SECONDS = 0.5  # how often a waiter asks whether the work has stalled
+_POLL_SECONDS = 0.5  # how often a waiter asks whether the work has stalled
 
 
 class Progress:
-    """When some work last moved. It has stalled after ``timeout`` seconds without a ``note``.
+    """A watchdog timer. The work has stalled after ``timeout`` seconds without a ``note``.
 
     So slow work may take as long as it needs, while a wait for work that hangs still ends.
     """
@@ -43,7 +43,7 @@ class Progress:
 
 
 class Job(Generic[_T]):
-    """A call that a Worker has been given."""
+    """A call that runs on another thread, and its outcome."""
 
     def __init__(self, action: Callable[[], _T]) -> None:
         self.is_done = False
@@ -56,21 +56,21 @@ class Job(Generic[_T]):
             self._result = self._action()
         except BaseException as error:
             self._error = error
-        del self._action  # it may hold rows
+        del self._action  # the closure may keep large tensors alive
 
     def outcome(self) -> _T:
-        """What the finished call returned or raised."""
+        """Return the finished call's result, or raise its error."""
         if self._error is not None:
             raise self._error
         return cast(_T, self._result)
 
 
 class Worker:
-    """Runs jobs one at a time, in the order they were given.
+    """A thread that runs jobs one at a time, in the order they were submitted.
 
     Args:
-        name: Of the thread.
-        task: What its jobs do, for the error after a stall.
+        name: The thread's name.
+        task: What the jobs do, for error messages.
     """
 
     def __init__(self, name: str, task: str, progress: Progress) -> None:
@@ -79,7 +79,7 @@ class Worker:
         self._jobs: queue.SimpleQueue[Job[Any] | None] = queue.SimpleQueue()
         self._changed = Signal()
         self._is_working = False
-        self._why_gone: str | None = None
+        self._stop_reason: str | None = None
         self._thread = threading.Thread(target=self._work, name=name, daemon=True)
         self._thread.start()
         forks.watch(self)
@@ -97,15 +97,15 @@ class Worker:
         return job.outcome()
 
     def drain(self, timeout: float | None = None) -> bool:
-        """Wait for all jobs so far, as ``wait_until`` does."""
+        """Wait for all jobs submitted so far, and tell whether they finished in time."""
         last = self.submit(lambda: None)
         return self.wait_until(lambda: last.is_done, timeout)
 
     def wait_until(self, condition: Callable[[], object], timeout: float | None = None) -> bool:
-        """Whether the jobs made ``condition`` true within ``timeout``. Raises if they stall."""
+        """Tell whether the jobs make ``condition`` true within ``timeout``. Raise if they stall."""
         deadline = math.inf if timeout is None else time.monotonic() + timeout
         while True:
-            seconds = min(_LOOK_SECONDS, self._progress.timeout, deadline - time.monotonic())
+            seconds = min(_POLL_SECONDS, self._progress.timeout, deadline - time.monotonic())
             if self._changed.wait(condition, seconds):
                 return True
             if time.monotonic() >= deadline:
@@ -117,17 +117,17 @@ class Worker:
                 )
 
     def stop(self) -> None:
-        """End the thread after the jobs so far. It waits only for a thread that has none."""
+        """End the thread after the jobs submitted so far. Wait for that only if it is idle."""
         self._jobs.put(None)
-        if self._why_gone is None and not self._is_working:
-            self._thread.join(_LOOK_SECONDS)
+        if self._stop_reason is None and not self._is_working:
+            self._thread.join(_POLL_SECONDS)
 
     def after_fork(self) -> None:
-        self._why_gone = "its thread stayed in the parent when this process forked"
+        self._stop_reason = "its thread stayed in the parent when this process forked"
 
     def _check_alive(self) -> None:
-        if self._why_gone is not None:
-            raise StreamError(f"{self._task} cannot go on: {self._why_gone}")
+        if self._stop_reason is not None:
+            raise StreamError(f"{self._task} cannot go on: {self._stop_reason}")
 
     def _work(self) -> None:
         while (job := self._jobs.get()) is not None:
@@ -137,36 +137,36 @@ class Worker:
             self._is_working = False
             job.is_done = True
             self._changed.notify()
-        self._why_gone = "it has been closed"
+        self._stop_reason = "it has been closed"
 
 
 def shielded(task: str, action: Callable[[], _T]) -> _T:
     """Call ``action`` where no signal handler can raise inside it. Only the wait can be cut short.
 
-    It is for other people's code that an exception would leave broken for good.
+    Use this for third-party code that an exception would leave broken for good.
     """
     if threading.get_ident() != threading.main_thread().ident:
         return action()
     return within(DEFAULT_TIMEOUT, action, RowDeltaError(f"{task} does not finish"))
 
 
-def within(timeout: float, action: Callable[[], _T], otherwise: Exception) -> _T:
-    """Call ``action`` on a thread of its own, which is left behind if it takes too long."""
+def within(timeout: float, action: Callable[[], _T], timeout_error: Exception) -> _T:
+    """Call ``action`` on a new thread. After ``timeout``, abandon it and raise the given error."""
     job, finished = _start(action)
     try:
         finished.get(timeout=min(timeout, LONGEST_TIMEOUT))
     except queue.Empty:
-        raise otherwise from None
+        raise timeout_error from None
     return job.outcome()
 
 
 def ahead(
     actions: Iterable[tuple[Callable[[], _T], int]], width: int, max_bytes: float = math.inf
 ) -> Iterator[_T]:
-    """The outcome of each action in turn, while the next ones run on threads of their own.
+    """Yield each action's result in order, while the next actions already run on other threads.
 
-    Each comes with the bytes that its result takes. At most ``width`` of them, and ``max_bytes``
-    or one larger one, are under way or waiting. Those that nobody asks for are left to finish.
+    Each action comes with the size of its result. At most ``width`` results, and ``max_bytes`` (or
+    one larger result), are in progress or waiting. If the caller stops early, started ones finish.
     """
     started: collections.deque[tuple[Job[_T], queue.SimpleQueue[None], int]] = collections.deque()
 
@@ -186,7 +186,7 @@ def ahead(
 
 
 def _start(action: Callable[[], _T]) -> tuple[Job[_T], queue.SimpleQueue[None]]:
-    """Run it on a new thread. The queue gets an entry once the job is done."""
+    """Run ``action`` on a new thread. The returned queue gets an entry once the job is done."""
     job = Job(action)
     finished: queue.SimpleQueue[None] = queue.SimpleQueue()
 
