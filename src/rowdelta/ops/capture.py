@@ -12,15 +12,12 @@ from rowdelta._compat.torch_guards import outside_dynamo
 from rowdelta.errors import ArgumentError
 from rowdelta.kernels import backend, geometry, transfer
 from rowdelta.kernels.backend import Backend
-from rowdelta.ops import aten, bags
-from rowdelta.ops.library import LIBRARY, is_muted
+from rowdelta.ops import bags, library
 
-LIBRARY.define(
+op = library.define(
     "capture(Tensor(a!) marks, Tensor(b!) counts, Tensor values, Tensor? lengths, "
-    "int[] routes, int num_keys, str description) -> ()",
-    tags=(torch.Tag.pt2_compliant_tag,),
+    "int[] routes, int num_keys, str description) -> ()"
 )
-op = torch.ops.rowdelta.capture.default
 
 
 def run(
@@ -32,11 +29,11 @@ def run(
     num_keys: int,
     out_of_range_marks_row_0: bool = False,
 ) -> None:
-    """What the op does, outside the dispatcher and deaf to ``mute``.
+    """Capture a batch as the op does, but without the dispatcher, and even if muted.
 
     Args:
-        counts: None if nobody wants them.
-        strays_mark_row_0: Let an id out of range stand for row 0, which FBGEMM trains in its place.
+        counts: None to skip the counting.
+        out_of_range_marks_row_0: Mark row 0 for an id out of range, since FBGEMM trains that row.
     """
     device = marks.device
     table = geometry.checked_routes(marks, counts, tuple(routes), num_keys)
@@ -57,61 +54,12 @@ def run(
 
     kind = backend.of(device)
     if kind is Backend.TRITON:
-        kernels.triton.marks.capture(
-            marks, counts, values, lengths, table, num_keys, out_of_range_marks_row_0
-        )
+        kernel = kernels.triton.marks.capture
     elif kind is Backend.NUMBA:
-        kernels.cpu.marks.capture(
-            marks, counts, values, lengths, table, num_keys, out_of_range_marks_row_0
-        )
+        kernel = kernels.cpu.marks.capture
     else:
-        reference(marks, counts, values, lengths, table, num_keys, out_of_range_marks_row_0)
-
-
-def reference(
-    marks: Tensor,
-    counts: Tensor | None,
-    values: Tensor,
-    lengths: Tensor | None,
-    routes: np.ndarray,
-    num_keys: int,
-    out_of_range_marks_row_0: bool = False,
-) -> None:
-    layers = _layers_of(routes.tobytes(), num_keys)
-    on_device = transfer.constant(marks.device, layers).to(marks.device, non_blocking=True)
-    on_device = on_device.view(-1, num_keys + 1, 3)
-    aten.capture(marks, counts, values, lengths, on_device, out_of_range_marks_row_0)
-
-
-@functools.lru_cache(maxsize=1024)
-def _layers_of(routes: bytes, num_keys: int) -> bytes:
-    triples = np.frombuffer(routes, dtype=np.int64).reshape(-1, 3).tolist()
-    return np.array(aten.layers(triples, num_keys), dtype=np.int64).tobytes()
-
-
-def _as_ids(name: str, tensor: Tensor, device: torch.device) -> Tensor:
-    if tensor.device != device:
-        raise ArgumentError(f"{name} are on {tensor.device}, but the tables are on {device}")
-    if tensor.dtype != torch.int64 and tensor.dtype != torch.int32:
-        if tensor.is_floating_point():
-            raise ArgumentError(f"{name} must be integers, not {tensor.dtype}")
-        tensor = tensor.long()
-    if type(tensor) is not Tensor and device.type == "cpu":  # it may have no memory of its own
-        tensor = torch.from_numpy(tensor.numpy())
-    return tensor.contiguous() if tensor.dim() == 1 else tensor.contiguous().view(-1)
-
-
-def _capture(
-    marks: Tensor,
-    counts: Tensor,
-    values: Tensor,
-    lengths: Tensor | None,
-    routes: list[int],
-    num_keys: int,
-    description: str,
-) -> None:
-    if not is_muted(marks):
-        run(marks, counts, values, lengths, routes, num_keys)
+        kernel = _reference
+    kernel(marks, counts, values, lengths, table, num_keys, out_of_range_marks_row_0)
 
 
 def lower(
@@ -123,13 +71,116 @@ def lower(
     num_keys: int,
     description: str,
 ) -> None:
-    """The op in traceable aten, for runtimes without Python."""
-    if not routes:
-        return
-    triples = [routes[i : i + 3] for i in range(0, len(routes), 3)]
-    layers = torch.tensor(aten.layers(triples, num_keys), device=marks.device)
-    aten.capture(marks, counts, values.reshape(-1), lengths, layers)
+    """Express the op in traceable aten, for runtimes without Python."""
+    if routes:
+        layers = torch.tensor(_layers(routes, num_keys), device=marks.device)
+        _capture_in_aten(marks, counts, values.reshape(-1), lengths, layers)
 
 
-LIBRARY.impl("capture", outside_dynamo(_capture), "CompositeExplicitAutograd")
-torch.library.register_fake(op, lambda *args, **kwargs: None, lib=LIBRARY)
+def _capture(
+    marks: Tensor,
+    counts: Tensor,
+    values: Tensor,
+    lengths: Tensor | None,
+    routes: list[int],
+    num_keys: int,
+    description: str,
+) -> None:
+    if not library.is_muted(marks):
+        run(marks, counts, values, lengths, routes, num_keys)
+
+
+def _as_ids(name: str, tensor: Tensor, device: torch.device) -> Tensor:
+    if tensor.device != device:
+        raise ArgumentError(f"{name} are on {tensor.device}, but the tables are on {device}")
+    if tensor.dtype != torch.int64 and tensor.dtype != torch.int32:
+        if tensor.is_floating_point():
+            raise ArgumentError(f"{name} must be integers, not {tensor.dtype}")
+        tensor = tensor.long()
+    if type(tensor) is not Tensor and device.type == "cpu":  # a subclass may have no storage
+        tensor = torch.from_numpy(tensor.numpy())
+    return tensor.contiguous() if tensor.dim() == 1 else tensor.contiguous().view(-1)
+
+
+def _reference(
+    marks: Tensor,
+    counts: Tensor | None,
+    values: Tensor,
+    lengths: Tensor | None,
+    routes: np.ndarray,
+    num_keys: int,
+    out_of_range_marks_row_0: bool = False,
+) -> None:
+    on_host = transfer.constant(marks.device, _layers_as_bytes(routes.tobytes(), num_keys))
+    layers = on_host.to(marks.device, non_blocking=True).view(-1, num_keys + 1, 3)
+    _capture_in_aten(marks, counts, values, lengths, layers, out_of_range_marks_row_0)
+
+
+@functools.lru_cache(maxsize=1024)
+def _layers_as_bytes(routes: bytes, num_keys: int) -> bytes:
+    layers = _layers(np.frombuffer(routes, np.int64).tolist(), num_keys)
+    return np.array(layers, np.int64).tobytes()
+
+
+def _layers(routes: list[int], num_keys: int) -> list[list[list[int]]]:
+    """Sort the routes into layers that hold at most one ``[route, base, rows]`` for each key.
+
+    A layer's extra last entry catches the ids beyond the last key. There is at least one layer.
+    """
+
+    def no_routes() -> list[list[int]]:
+        return [[-1, 0, 0] for _ in range(num_keys + 1)]
+
+    layers = [no_routes()]
+    depth = [0] * num_keys
+    for route, (key, base, rows) in enumerate(geometry.triples(routes)):
+        if key < 0:
+            continue
+        if depth[key] == len(layers):
+            layers.append(no_routes())
+        layers[depth[key]][key] = [route, base, rows]
+        depth[key] += 1
+    return layers
+
+
+def _capture_in_aten(
+    marks: Tensor,
+    counts: Tensor | None,
+    values: Tensor,
+    lengths: Tensor | None,
+    layers: Tensor,
+    out_of_range_marks_row_0: bool = False,
+) -> None:
+    """Mark the ids one of ``_layers`` at a time, with no data-dependent shape and no sync."""
+    scratch, summary = marks.shape[0] - 1, geometry.summary_start(marks.shape[0])
+    ids = values.long()
+    key_of_id = _key_of_each_id(ids, lengths, layers.shape[1] - 1)
+    one = marks.new_ones(())
+
+    for layer in layers.unbind():
+        route, base, rows = layer[key_of_id].unbind(1)
+        in_range = (ids >= 0) & (ids < rows)
+        is_marked, byte = in_range, base + ids
+        if out_of_range_marks_row_0:
+            is_marked, byte = rows > 0, torch.where(in_range, byte, base)
+        marks.index_put_((torch.where(is_marked, byte, scratch),), one)
+        marks.index_put_((torch.where(is_marked, summary + byte // geometry.BLOCK, scratch),), one)
+        if counts is not None:
+            routed = route >= 0
+            increments = torch.stack([routed, routed & ~in_range], dim=1).long()
+            counts.view(-1, 2).index_put_((route.clamp(min=0),), increments, accumulate=True)
+    if counts is not None and lengths is not None:
+        bags.count_malformed(counts, bags.is_malformed(lengths, ids.shape[0]))
+
+
+def _key_of_each_id(ids: Tensor, lengths: Tensor | None, num_keys: int) -> Tensor:
+    """Return the key of each id, or ``num_keys`` for an id that the lengths do not reach."""
+    if lengths is None:
+        return torch.zeros_like(ids)
+    size = ids.shape[0]
+    by_key = lengths.long().clamp(0, size).view(num_keys, lengths.shape[0] // num_keys)
+    ends = by_key.sum(1).cumsum(0)
+    return torch.bucketize(torch.arange(size, device=ids.device), ends, right=True)
+
+
+library.implement(op, outside_dynamo(_capture), lambda *args, **kwargs: None)

@@ -1,7 +1,7 @@
 """``torch.ops.rowdelta.drain``: turn a collection's marks into ids. ir/ops.md is the contract.
 
-It writes into buffers of the caller's. So it needs no sync, and an exception that is raised as it
-returns cannot take the ids with it.
+The op writes into the caller's buffers. So it needs no sync, and an exception that is raised as it
+returns cannot lose the ids.
 """
 
 import numpy as np
@@ -12,17 +12,29 @@ from rowdelta import kernels
 from rowdelta.errors import ArgumentError
 from rowdelta.kernels import backend, geometry, transfer
 from rowdelta.kernels.backend import Backend
-from rowdelta.ops.library import LIBRARY, writes_nothing
+from rowdelta.ops import library
 
-LIBRARY.define(
-    "drain(Tensor(a!) marks, int[] rows, Tensor(b!) ids, Tensor(c!) counts) -> ()",
-    tags=(torch.Tag.pt2_compliant_tag,),
-)
-op = torch.ops.rowdelta.drain.default
+op = library.define("drain(Tensor(a!) marks, int[] rows, Tensor(b!) ids, Tensor(c!) counts) -> ()")
 
 
-def reference(marks: Tensor, bounds: np.ndarray, ids: Tensor, counts: Tensor) -> None:
-    """In aten. It scans every row, as a GPU may reorder a capture's stores to the two levels."""
+def _drain(marks: Tensor, rows: list[int], ids: Tensor, counts: Tensor) -> None:
+    geometry.require_marks(marks)
+    geometry.require_int64(ids, "ids", marks.device)
+    geometry.require_int64(counts, "counts", marks.device)
+    if ids.dim() != 1 or counts.shape != (len(rows) + 1,):
+        raise ArgumentError(f"ids must be a vector, and counts one of {len(rows) + 1} entries")
+    bounds = geometry.table_bounds(tuple(rows), marks.numel())
+    kind = backend.of(marks.device)
+    if kind is Backend.TRITON:
+        kernels.triton.marks.drain(marks, bounds, ids, counts)
+    elif kind is Backend.NUMBA:
+        kernels.cpu.marks.drain(marks, bounds, ids, counts)
+    else:
+        _reference(marks, bounds, ids, counts)
+
+
+def _reference(marks: Tensor, bounds: np.ndarray, ids: Tensor, counts: Tensor) -> None:
+    """Drain in aten. It scans every row, as a GPU may reorder a capture's row and block stores."""
     end, device = int(bounds[-1]), marks.device
     is_marked = marks[:end] != 0  # nonzero corrupts the heap if its input changes
     # In two steps, since a sum first casts all of its input.
@@ -40,21 +52,4 @@ def reference(marks: Tensor, bounds: np.ndarray, ids: Tensor, counts: Tensor) ->
     marks.index_fill_(0, found, 0)  # last, so that an exception leaves the marks
 
 
-def _drain(marks: Tensor, rows: list[int], ids: Tensor, counts: Tensor) -> None:
-    geometry.require_marks(marks)
-    geometry.require_integers(ids, "ids", marks.device)
-    geometry.require_integers(counts, "counts", marks.device)
-    if ids.dim() != 1 or counts.shape != (len(rows) + 1,):
-        raise ArgumentError(f"ids must be a vector, and counts one of {len(rows) + 1} entries")
-    bounds = geometry.table_bounds(tuple(rows), marks.numel())
-    kind = backend.of(marks.device)
-    if kind is Backend.TRITON:
-        kernels.triton.marks.drain(marks, bounds, ids, counts)
-    elif kind is Backend.NUMBA:
-        kernels.cpu.marks.drain(marks, bounds, ids, counts)
-    else:
-        reference(marks, bounds, ids, counts)
-
-
-LIBRARY.impl("drain", _drain, "CompositeExplicitAutograd")
-torch.library.register_fake(op, writes_nothing, lib=LIBRARY)
+library.implement(op, _drain, library.writes_nothing)

@@ -1,22 +1,36 @@
-"""The ``rowdelta`` op namespace, and the per-thread switch that mutes its capture ops."""
+"""Registers the ops of the ``rowdelta`` namespace, and lets a thread mute the capture ops."""
 
 import contextlib
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import torch
 from torch import Tensor
 
+from rowdelta._compat.torch_export import OpOverload
 from rowdelta.errors import ArgumentError
 
 # Library.define dispatches in 3 us, where torch.library.custom_op takes 25.
 LIBRARY = torch.library.Library("rowdelta", "DEF")
 
 
-def writes_nothing(*arguments: object) -> None:
-    """The fake kernel of an op that returns nothing.
+def define(schema: str, cudagraph_unsafe: bool = False) -> OpOverload:
+    """Declare an op in ``torch.ops.rowdelta``, and return it."""
+    extra_tags = (torch.Tag.cudagraph_unsafe,) if cudagraph_unsafe else ()
+    name = LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag, *extra_tags))
+    return getattr(torch.ops.rowdelta, name).default
 
-    One meta tensor is enough to bring a call here, which must not pass for a real one.
+
+def implement(op: OpOverload, kernel: Callable[..., object], fake: Callable[..., object]) -> None:
+    """Register the kernel that runs ``op`` on every device, and the one that tracing uses."""
+    LIBRARY.impl(op, kernel, "CompositeExplicitAutograd")
+    torch.library.register_fake(op, fake, lib=LIBRARY)
+
+
+def writes_nothing(*arguments: object) -> None:
+    """Act as the fake kernel of an op that returns nothing, and refuse a partly real call.
+
+    One meta tensor is enough to dispatch a call here. Its caller must not believe that it ran.
     """
     lists = (argument if isinstance(argument, list) else [argument] for argument in arguments)
     tensors = [item for items in lists for item in items if isinstance(item, Tensor)]
