@@ -21,12 +21,18 @@ from rowdelta.types import PathLike
 def accessed_features(
     source: nn.Module | ExportedProgram | PathLike, *, storage_options: StorageOptions = None
 ) -> dict[str, list[AccessedFeatures]]:
-    """Every feature that a model reads, by the fqn of the table or module that reads it."""
+    """Return every feature that a model reads, by the fqn of the table or module that reads it.
+
+    Args:
+        source: A model, an ExportedProgram, or the path or fsspec URL of a ``.pt2``.
+        storage_options: Passed to fsspec.
+    """
     if isinstance(source, ExportedProgram):
         return manifest.of_program(source).accessed_features()
     if not isinstance(source, nn.Module):
         check_path("source", source, "a model, an ExportedProgram or a path")
-        return archive.read_manifest(urls.File(source, storage_options)).accessed_features()
+        with archive.open_archive(urls.File(source, storage_options)) as opened:
+            return opened.manifest().accessed_features()
     view = view_of(source)
     collections = {path: collection.spec for path, collection in view.collections.items()}
     return Manifest(collections, view.declared_features()).accessed_features()
@@ -35,11 +41,14 @@ def accessed_features(
 def accessed_inputs(
     source: nn.Module | ExportedProgram | PathLike, *, storage_options: StorageOptions = None
 ) -> AccessedInputs:
-    """Which of a program's inputs reach each table, and which nothing reads.
+    """Return which of a program's inputs reach each table, and which nothing reads.
 
     Args:
         source: A loaded program, an ExportedProgram, or the path or fsspec URL of a ``.pt2``.
         storage_options: Passed to fsspec.
+
+    Raises:
+        ArgumentError: ``source`` is an eager model, which has no graph to follow.
     """
     if isinstance(source, ExportedProgram):
         inputs = reach.completed(manifest.of_program(source), source).inputs

@@ -1,13 +1,13 @@
-"""``rowdelta.save``."""
+"""``rowdelta.save``: writes a program to a ``.pt2`` that ``load`` is known to open."""
 
 import contextlib
 import io
+import itertools
 import warnings
 import zipfile
 from collections import OrderedDict
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import fx
@@ -23,13 +23,17 @@ from rowdelta.errors import ExportError, RowDeltaWarning
 from rowdelta.ir.analysis import reach
 from rowdelta.ir.inputs.signature import Signature
 from rowdelta.ir.passes import training_ops
-from rowdelta.ir.pt2 import archive, constants, manifest, names, payloads, storages
+from rowdelta.ir.pt2 import archive, constants, manifest, names, payloads
+from rowdelta.ir.pt2.archive import Archive
 from rowdelta.ir.pt2.manifest import Manifest
 from rowdelta.ir.runtime.graph import GraphRunner, editable_graph
 from rowdelta.ir.runtime.program import build_state
 from rowdelta.model.storage.scratch import is_scratch
 from rowdelta.ops import calls
 from rowdelta.types import PathLike
+
+# What each graph of a program goes through on its way into a file, in order.
+_GRAPH_REWRITES = (names.rename_getitems, names.escape_module_paths, names.drop_stack_traces)
 
 
 def save(
@@ -43,43 +47,38 @@ def save(
         program: From ``rowdelta.export``, or from ``torch.export.export`` of a tracked model.
         path: A path or an fsspec URL.
         storage_options: Passed to fsspec.
+
+    Raises:
+        ExportError: The program cannot be stored, or could not be loaded again.
+        FormatError: The program is not of a tracked model.
     """
     check_type("program", program, ExportedProgram, "the result of rowdelta.export")
     check_path("path", path)
     file = urls.File(path, storage_options)
+    described = check_storable(program)
+    program = _without_unused_data(program, described)
+    serialized = serialize(program, described, str(file))
+    if message := serialized.permission_warning("load"):
+        warnings.warn(message, RowDeltaWarning, stacklevel=2)
+    with file.written() as out:
+        payloads.fill(serialized, program.state_dict, program.constants, out)
+
+
+def check_storable(program: ExportedProgram) -> Manifest:
+    """Check that a stored copy of ``program`` could follow its trainer, and return its manifest.
+
+    This first edits the graph in place, so that it reads no weight through an alias.
+    """
     constants.rebind_aliases(program)
     constants.check_supplied(program)
     described = reach.completed(manifest.of_program(program), program)
-    described = replace(described, has_weights=constants.has_weights(program))
     constants.check_no_views(program)
     training_ops.check_intended(program, described)
-    program = torch_export.with_parts(
-        program,
-        state_dict=storages.trimmed(program.state_dict),
-        constants=storages.trimmed(_without_unread(program, described)),
-    )
-    skeleton = checked_skeleton(program, described, str(file))
-    if (needs := skeleton.permission_needed()) is not None:
-        message = f"{file} {needs.reason}, so load will open it only with {needs.argument}"
-        warnings.warn(message, RowDeltaWarning, stacklevel=2)
-    with file.written() as out:
-        payloads.fill(skeleton, program.state_dict, program.constants, out)
+    return replace(described, has_weights=constants.has_weights(program))
 
 
-def checked_skeleton(program: ExportedProgram, described: Manifest, name: str) -> archive.Archive:
-    """What ``payloads.fill`` completes. Raises unless ``load`` could then open it."""
-    patches.name_return_types()
-    try:
-        data = _skeleton(program, described)
-    except Exception as error:
-        raise ExportError(f"cannot save {name}: {error}") from error
-    skeleton = archive.Archive(zipfile.ZipFile(io.BytesIO(data)), name)
-    _check_loads(data, skeleton, program)
-    return skeleton
-
-
-def _without_unread(program: ExportedProgram, described: Manifest) -> dict[str, Any]:
-    """The constants, with no values for those that neither the graph nor a rebuilt module reads.
+def _without_unused_data(program: ExportedProgram, described: Manifest) -> ExportedProgram:
+    """Trim the storages, and empty the constants that neither the graph nor a rebuild reads.
 
     A buffer outside the ``state_dict`` may hold anything, such as the last batch.
     """
@@ -88,40 +87,55 @@ def _without_unread(program: ExportedProgram, described: Manifest) -> dict[str, 
         is_rebuilt = any(specs.is_within(name, path) for path in described.modules)
         if name not in read and not is_rebuilt and not is_scratch(name):
             kept[name] = constants.empty_like(tensor, "meta")
-    return kept
+    return torch_export.with_parts(
+        program, state_dict=payloads.trimmed(program.state_dict), constants=payloads.trimmed(kept)
+    )
 
 
-def _skeleton(program: ExportedProgram, described: Manifest) -> bytes:
-    """The archive, without the bytes of its tensors."""
-    renames = names.safe_names(program.graph)
+def serialize(program: ExportedProgram, described: Manifest, name: str) -> Archive:
+    """Return the program's archive without the data of its tensors, which ``payloads.fill`` adds.
+
+    Raises:
+        ExportError: torch cannot write the program, or ``load`` could not open it again.
+    """
+    patches.name_return_types()
+    try:
+        data = _write_without_data(program, described)
+    except Exception as error:
+        raise ExportError(f"cannot save {name}: {error}") from error
+    serialized = Archive(zipfile.ZipFile(io.BytesIO(data)), name)
+    _check_loads(data, serialized, program)
+    return serialized
+
+
+def _write_without_data(program: ExportedProgram, described: Manifest) -> bytes:
+    renames = names.safe_names(program.graph)  # as rename_getitems will choose them
     text = specs.encode(replace(described, calls=names.in_calls(described.calls, renames)))
-    outline = torch_export.with_parts(
+    on_meta = torch_export.with_parts(
         program,
-        state_dict=payloads.twins(program.state_dict),
-        constants=payloads.twins(program.constants),
+        state_dict=payloads.on_meta(program.state_dict),
+        constants=payloads.on_meta(program.constants),
         graph_signature=names.in_signature(program.graph_signature, renames),
         module_call_graph=names.in_call_graph(program.module_call_graph, renames),
     )
-    outline.example_inputs = None
+    on_meta.example_inputs = None
     out = io.BytesIO()
-    with _as_saved(program.graph_module, text):
-        torch.export.save(outline, out, extra_files={archive.MANIFEST: text})
+    with _rewritten(program.graph_module, text):
+        torch.export.save(on_meta, out, extra_files={archive.MANIFEST: text})
     return out.getvalue()
 
 
 @contextlib.contextmanager
-def _as_saved(module: fx.GraphModule, manifest_text: str) -> Iterator[None]:
-    """Give the graphs their saved form until the block ends. A copy would have other names."""
+def _rewritten(module: fx.GraphModule, manifest_text: str) -> Iterator[None]:
+    """Rewrite the graphs in place until the block ends. A copy would give the nodes other names."""
     graphs = [part.graph for part in calls.graph_modules(module)]
     before = {node: (node.name, node.meta) for graph in graphs for node in graph.nodes}
     own_meta = module.meta
     try:
-        for graph in graphs:
-            renames = names.safe_names(graph)
-            for node in graph.nodes:
-                node.name = renames.get(node.name, node.name)
-                node.meta = names.escaped(node.meta)
-                node.meta.pop("stack_trace", None)
+        for node in before:
+            node.meta = dict(node.meta)
+        for graph, rewrite in itertools.product(graphs, _GRAPH_REWRITES):
+            rewrite(graph)
         custom = own_meta.get("custom", {})
         if manifest.META_KEY in custom:
             module.meta = own_meta | {"custom": custom | {manifest.META_KEY: manifest_text}}
@@ -132,10 +146,10 @@ def _as_saved(module: fx.GraphModule, manifest_text: str) -> Iterator[None]:
             node.name, node.meta = name, meta
 
 
-def _check_loads(data: bytes, skeleton: archive.Archive, original: ExportedProgram) -> None:
-    """Take ``load``'s steps. torch writes some graphs that it cannot read."""
+def _check_loads(data: bytes, serialized: Archive, original: ExportedProgram) -> None:
+    """Run the steps of ``load``, since torch writes some graphs that it cannot read."""
     try:
-        program, described = torch_export.read_program(io.BytesIO(data)), skeleton.manifest()
+        program, described = torch_export.read_program(io.BytesIO(data)), serialized.manifest()
         build_state(program.state_dict, constants.tensor_constants(program), described)
         signature = Signature.of(program, described.guards)
         GraphRunner(program.graph_module, editable_graph(program), signature)
@@ -143,7 +157,7 @@ def _check_loads(data: bytes, skeleton: archive.Archive, original: ExportedProgr
             _check_keys(before, after)
     except Exception as error:
         raise ExportError(
-            f"{skeleton.source} was not written, as it could not be loaded again: {error}"
+            f"{serialized.source} was not written, as it could not be loaded again: {error}"
         ) from error
 
 

@@ -11,9 +11,8 @@ from torchrec import JaggedTensor, KeyedJaggedTensor
 
 from rowdelta._compat import torchrec_jagged
 from rowdelta._compat.torch_export import pytree
-from rowdelta.ir.analysis import flow
-from rowdelta.ir.analysis.flow_keys import lookup_sources
-from rowdelta.ir.analysis.sources import Flow, Source, Sources, of_parts, sources_in
+from rowdelta.ir.analysis.dataflow import follow, is_lookup, lookup_sources
+from rowdelta.ir.analysis.provenance import InputRef, InputRefs, Provenance, of_parts, sources_in
 from rowdelta.ir.inputs.signature import Signature, Slot
 from rowdelta.ir.pt2.constants import lacks_values
 from rowdelta.ir.pt2.manifest import Manifest
@@ -22,24 +21,24 @@ from rowdelta.model.storage.scratch import collection_path, is_scratch
 from rowdelta.ops import capture, lookup
 from rowdelta.specs import AccessedInputs, join
 
-_MOST_KEYS = 10_000  # a longer constant is no order of keys
+_MOST_KEYS = 10_000  # a longer constant is not taken for a permutation of keys
 
 
 def completed(described: Manifest, program: ExportedProgram) -> Manifest:
-    """The manifest, with its ``inputs`` worked out unless it has them."""
+    """Return the manifest with its ``inputs``, which are worked out from the graph if missing."""
     if described.inputs is not None:
         return described
-    inputs = _Inputs(Signature.of(program, []))
-    lookups = _Lookups(described)
+    inputs = _ProgramInputs(Signature.of(program, []))
+    lookups = _TableLookups(described)
     graph = editable_graph(program)  # its captures are plain calls, even after decomposition
     names = [node.meta[STATE] for node in graph.find_nodes(op="placeholder") if STATE in node.meta]
-    state = [_state_flow(name, program, lookups.weights) for name in names]
-    outputs = flow.follow(graph, program.graph_module, state + inputs.flows, lookups.visit)
+    state = [_of_state(name, program, lookups.weights) for name in names]
+    outputs = follow(graph, program.graph_module, state + inputs.leaves, lookups.visit)
 
     changed = [value for name, value in zip(names, state, strict=True) if not is_scratch(name)]
     read = sources_in([outputs, changed]).union(*lookups.sources.values())
     tables = {
-        fqn: inputs.names_of(inputs.without_bookkeeping(sources))
+        fqn: inputs.names_of(inputs.without_offsets(sources))
         for fqn, sources in sorted(lookups.sources.items())
     }
     read_names = set(inputs.names_of(read))
@@ -47,45 +46,45 @@ def completed(described: Manifest, program: ExportedProgram) -> Manifest:
     return replace(described, inputs=AccessedInputs(tables, unread))
 
 
-def _state_flow(name: str, program: ExportedProgram, weights: Container[str]) -> Flow:
+def _of_state(name: str, program: ExportedProgram, weights: Container[str]) -> Provenance:
     if name in weights:
-        return Flow(state=name, tables=frozenset([name]))
+        return Provenance(state=name, tables=frozenset([name]))
     constant = program.constants.get(name)
     if not isinstance(constant, Tensor) or lacks_values(constant) or is_scratch(name):
-        return Flow(state=name)
+        return Provenance(state=name)
     may_be_an_order = constant.dtype in (torch.int32, torch.int64) and constant.dim() == 1
     if may_be_an_order and len(constant) <= _MOST_KEYS:
-        return Flow(state=name, constant=constant.tolist())
-    return Flow(state=name)
+        return Provenance(state=name, constant=constant.tolist())
+    return Provenance(state=name)
 
 
-class _Inputs:
-    """What a caller calls each input, by its number, and a flow for each leaf of a call."""
+class _ProgramInputs:
+    """The name of each input, by its number, and the provenance of each leaf of a call."""
 
     def __init__(self, signature: Signature) -> None:
         self.names: list[str] = []
-        self.flows: list[Flow] = []
-        self._all_lengths: list[Sources] = []  # of each batch that has several keys
+        self.leaves: list[Provenance] = []
+        self._all_lengths: list[InputRefs] = []  # of each batch that has several keys
         leaf_names = signature.input_names()
         for spec in _leaves(signature.in_spec):
-            leaves = slice(len(self.flows), len(self.flows) + spec.num_leaves)
-            name, slots = leaf_names[leaves][0].removesuffix(".values()"), signature.slots[leaves]
+            span = slice(len(self.leaves), len(self.leaves) + spec.num_leaves)
+            name, slots = leaf_names[span][0].removesuffix(".values()"), signature.slots[span]
             if spec.type is KeyedJaggedTensor:
                 self._add_batch(name, spec.context, slots)
             elif slots[0].dtype is None and not slots[0].symbolic:
-                self.flows.append(Flow())
+                self.leaves.append(Provenance())
             else:
-                sources = frozenset([Source(len(self.names))])
+                sources = frozenset([InputRef(len(self.names))])
                 self.names.append(name)
-                self.flows += [Flow(sources) for _ in slots]
+                self.leaves += [Provenance(sources) for _ in slots]
 
-    def names_of(self, sources: Iterable[Source]) -> list[str]:
+    def names_of(self, sources: Iterable[InputRef]) -> list[str]:
         return [self.names[number] for number in sorted({source.number for source in sources})]
 
-    def without_bookkeeping(self, sources: set[Source]) -> set[Source]:
-        """To find one feature's bags, TorchRec may sum the lengths of every feature."""
+    def without_offsets(self, sources: set[InputRef]) -> set[InputRef]:
+        """Drop the lengths of a whole batch, which TorchRec sums to find one feature's bags."""
         for lengths in self._all_lengths:
-            has_values = any(Source(source.number) in sources for source in lengths)
+            has_values = any(InputRef(source.number) in sources for source in lengths)
             if has_values and lengths <= sources:
                 sources = sources - lengths
         return sources
@@ -97,14 +96,14 @@ class _Inputs:
         has_one_batch_size = fields.get("stride_per_key_per_rank", Slot()).dtype is None
         for field in fields:
             is_lengths = field not in ("values", "weights")
-            parts = [frozenset([Source(number, is_lengths)]) for number in numbers]
-            self.flows.append(of_parts(parts, field == "lengths" and has_one_batch_size))
+            parts = [frozenset([InputRef(number, is_lengths)]) for number in numbers]
+            self.leaves.append(of_parts(parts, field == "lengths" and has_one_batch_size))
         if len(keys) > 1:
-            self._all_lengths.append(frozenset(Source(number, True) for number in numbers))
+            self._all_lengths.append(frozenset(InputRef(number, True) for number in numbers))
 
 
 def _leaves(spec: pytree.TreeSpec) -> Iterator[pytree.TreeSpec]:
-    """With each jagged tensor as one."""
+    """Yield the leaves of a pytree spec, counting each jagged tensor as one."""
     if spec.is_leaf() or spec.type in (KeyedJaggedTensor, JaggedTensor):
         yield spec
         return
@@ -112,7 +111,7 @@ def _leaves(spec: pytree.TreeSpec) -> Iterator[pytree.TreeSpec]:
         yield from _leaves(child)
 
 
-class _Lookups:
+class _TableLookups:
     """Collects the sources of each table's lookups, by fqn.
 
     Attributes:
@@ -120,7 +119,7 @@ class _Lookups:
     """
 
     def __init__(self, described: Manifest) -> None:
-        self.sources: dict[str, set[Source]] = {}
+        self.sources: dict[str, set[InputRef]] = {}
         self.weights: dict[str, str] = {}
         self._collections = described.collections
         for path, spec in described.collections.items():
@@ -136,16 +135,16 @@ class _Lookups:
             routes = arguments["routes"]
             for key, index in zip(routes[::3], routes[1::3], strict=True):
                 self._looked_up(arguments["weights"][index], lookup_sources(arguments, key))
-        elif flow.is_lookup(node):
+        elif is_lookup(node):
             rows, *others = arguments.values()
             self._looked_up(rows, sources_in(others))
 
-    def _looked_up(self, rows: Flow, sources: Sources) -> None:
+    def _looked_up(self, rows: Provenance, sources: InputRefs) -> None:
         for name in rows.tables:
             self.sources[self.weights[name]] |= sources
 
     def _captured(self, arguments: dict[str, Any]) -> None:
-        """It tells of the tables whose lookups cannot be followed, such as quantized ones."""
+        """Record a capture, which covers lookups that cannot be followed, like quantized ones."""
         path = collection_path(arguments["marks"].state or "")
         spec = self._collections.get(path)
         if spec is None:

@@ -13,13 +13,13 @@ from rowdelta.specs import join
 
 
 def keys_of(view: ModelView, read: Iterable[str]) -> set[str]:
-    """The keys of a program's ``state_dict`` that it can do without.
+    """Return the keys of a program's ``state_dict`` that it can do without.
 
     A table stays or goes with all of its id map. A collection whose lookups are captured stays
     whole, since the graph has the layout of its marks built in.
 
     Args:
-        view: Of the program, or of its state.
+        view: A view of the program, or of its state.
         read: The names of the tensors that its graph takes, capture buffers included.
     """
     read = set(read)
@@ -42,7 +42,7 @@ def _keys(module: nn.Module, prefix: str = "") -> set[str]:
 
 
 def manifest_without(described: Manifest, keys: Collection[str]) -> Manifest:
-    """The manifest of the same program, once it has lost these keys."""
+    """Return the manifest that the program has once these keys are dropped from its state."""
     collections = {}
     for path, spec in described.collections.items():
         tables = tuple(table for table in spec.tables if join(path, table.tensor_name) not in keys)

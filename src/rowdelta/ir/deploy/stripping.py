@@ -1,6 +1,7 @@
 """Strips a program of its weights, its unread state, and all that differs between two exports.
 
-It edits the JSON of a ``.pt2``. torch reads none of the file, and the weights are never fetched.
+A log stores the result under its checksum, so one model must always give the same bytes. This
+module edits the JSON of a ``.pt2``: torch reads none of the file, and no weight is fetched.
 """
 
 import copy
@@ -16,16 +17,16 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.export import ExportedProgram
+from torch.export.pt2_archive import constants as paths
 
 from rowdelta import specs
 from rowdelta._compat import torch_export
 from rowdelta.errors import ArgumentError, ExportError, FormatError
 from rowdelta.ir import save
-from rowdelta.ir.analysis import reach, unread
-from rowdelta.ir.passes import training_ops
-from rowdelta.ir.pt2 import archive, constants, copies, documents, manifest, payloads, storages
-from rowdelta.ir.pt2.archive import Archive
-from rowdelta.ir.pt2.documents import JsonObject
+from rowdelta.ir.analysis import unread
+from rowdelta.ir.pt2 import archive, constants, copies, graph_json, manifest, payloads
+from rowdelta.ir.pt2.archive import CONSTANTS, WEIGHTS, Archive, PayloadDir
+from rowdelta.ir.pt2.graph_json import JsonObject
 from rowdelta.ir.pt2.manifest import Manifest
 from rowdelta.ir.runtime.program import build_state
 from rowdelta.model.storage.scratch import is_scratch
@@ -34,135 +35,112 @@ from rowdelta.model.walk import view_of
 
 MAX_BYTES = 1 << 30  # of a program in a log, which both ends hold in memory
 
-_FORMAT_ENTRIES = ("archive_format", "archive_version", ".data/version", "byteorder")
-_SAMPLE_INPUTS = "data/sample_inputs/model.pt"
+_FORMAT_ENTRIES = (
+    paths.ARCHIVE_FORMAT_PATH,
+    paths.ARCHIVE_VERSION_PATH,
+    ".data/version",
+    "byteorder",
+)
 
 
-class Stripped(NamedTuple):
-    """A program without weights.
+class StrippedProgram(NamedTuple):
+    """A program without weights. Its two states are on the meta device."""
 
-    Attributes:
-        data: Its ``.pt2``.
-        read: The shapes of the state that it has kept.
-        whole: The shapes of the state that it had.
-        described: Its manifest, with the digests of its constants.
-    """
-
-    data: bytes
-    read: ModelView
-    whole: ModelView
-    described: Manifest
+    data: bytes  # the .pt2
+    kept_state: ModelView  # what the graph reads
+    full_state: ModelView  # all that the program had before
+    manifest: Manifest  # with the digests of the constants
 
 
-def check_size(num_bytes: int, what: str, cure: str) -> None:
-    if num_bytes > MAX_BYTES:
-        raise ArgumentError(
-            f"{what} {num_bytes:,} bytes, and a log takes a program of at most {MAX_BYTES:,}; "
-            f"{cure}"
-        )
-
-
-def _check_constants(num_bytes: int, source: str) -> None:
-    what = f"without its state_dict, {source} takes"
-    check_size(num_bytes, what, "make its large constants persistent buffers")
-
-
-def of_program(program: ExportedProgram) -> Stripped:
+def of_program(program: ExportedProgram) -> StrippedProgram:
+    """Save ``program`` to memory, with only the data of its constants, and strip that file."""
     program = _own_copy(program)
-    constants.rebind_aliases(program)
-    constants.check_supplied(program)
-    constants.check_no_views(program)
+    described = save.check_storable(program)
     for name, tensor in program.state_dict.items():
         if not payloads.is_plain(tensor):
             raise ExportError(f"{name!r} is a subclass of Tensor, which no log can restore")
     tied = constants.ties({name: constants.identity(t) for name, t in program.state_dict.items()})
-    described = replace(reach.completed(manifest.of_program(program), program), tied=tied)
-    training_ops.check_intended(program, described)
-    program = torch_export.with_parts(program, constants=storages.trimmed(program.constants))
-    skeleton = save.checked_skeleton(program, described, "the program")
+    program = torch_export.with_parts(program, constants=payloads.trimmed(program.constants))
+    serialized = save.serialize(program, replace(described, tied=tied), "the program")
 
     read = constants.constants_read(program)
     kept = {name: tensor for name, tensor in read.items() if not is_scratch(name)}
     _check_constants(sum(t.untyped_storage().nbytes() for t in kept.values()), "the program")
     out = io.BytesIO()
-    weights = payloads.twins(program.state_dict)
-    payloads.fill(skeleton, weights, payloads.twins(program.constants) | kept, out)
+    weights = payloads.on_meta(program.state_dict)
+    payloads.fill(serialized, weights, payloads.on_meta(program.constants) | kept, out)
     return of_file(Archive(zipfile.ZipFile(out), "the program"))
 
 
 def _own_copy(program: ExportedProgram) -> ExportedProgram:
-    """With a graph that may be edited, and the same tensors."""
+    """Copy the program's graph, so that it may be edited, but not its tensors."""
     module = copy.deepcopy(program.graph_module)
     for ours, theirs in zip(module.graph.nodes, program.graph.nodes, strict=True):
         ours.name = theirs.name  # the signature goes by these, and a copy may choose others
     return torch_export.with_parts(program, graph_module=module)
 
 
-def of_file(file: Archive) -> Stripped:
-    model = json.loads(file.read(archive.MODEL))
-    weights, others = _index(file, payloads.WEIGHTS), _index(file, payloads.CONSTANTS)
-    for name, payload in weights.items():
-        if payload["use_pickle"]:
-            raise FormatError(f"{file.source} holds {name!r} as a pickle, which no log can restore")
-    if (copied := copies.first_in(file)) is not None:
-        raise ExportError(copies.refusal(copied))
-    described = _bare(file.manifest(), constants.ties(_identities(file, weights)))
-    whole = _outline(weights, described)
+def of_file(file: Archive) -> StrippedProgram:
+    """Strip a saved program that is not compiled."""
+    model = file.read_json(archive.MODEL)
+    weights, others = file.payloads(WEIGHTS), file.payloads(CONSTANTS)
+    _check_restorable(file, weights)
+    described = _stripped_manifest(file, weights)
+    full_state = _state_view(weights, described)
 
-    read = documents.state_read(model)
-    unread_keys = unread.keys_of(whole, read)
-    documents.drop_state(model, (weights.keys() & unread_keys) | (others.keys() - read))
+    read = graph_json.state_read(model)
+    unread_keys = unread.keys_of(full_state, read)
+    graph_json.drop_state(model, (weights.keys() & unread_keys) | (others.keys() - read))
     described = unread.manifest_without(described, unread_keys)
     weights = {name: payload for name, payload in weights.items() if name not in unread_keys}
     others = {name: others[name] for name in sorted(others.keys() & read)}
     text = specs.encode(described)
     _make_canonical(model, text)
 
-    values = _constants_in(file, {n: p for n, p in others.items() if not is_scratch(n)})
+    values = _read_constants(file, {n: p for n, p in others.items() if not is_scratch(n)})
     entries = {
-        **_folder(file, payloads.WEIGHTS, weights, kept={}),
-        **_folder(file, payloads.CONSTANTS, others, kept=values),
+        **_payload_entries(file, WEIGHTS, weights, kept={}),
+        **_payload_entries(file, CONSTANTS, others, kept=values),
         archive.MODEL: json.dumps(model).encode(),
-        _SAMPLE_INPUTS: b"",
-        f"extra/{archive.MANIFEST}": text.encode(),
+        paths.SAMPLE_INPUTS_FILENAME_FORMAT.format(archive.NAME): b"",
+        archive.MANIFEST_ENTRY: text.encode(),
         **{name: file.read(name) for name in _FORMAT_ENTRIES if name in file.entries},
     }
+    _check_constants(sum(map(len, entries.values())), file.source)
     described = replace(described, constants=constants.digests_of(values))
-    return Stripped(_zipped(entries, file.source), _outline(weights, described), whole, described)
+    return StrippedProgram(_zipped(entries), _state_view(weights, described), full_state, described)
 
 
-def _bare(described: Manifest, ties: dict[str, str]) -> Manifest:
-    """Without what only ``rebuild`` needs, which also tells of the modules that no request runs."""
-    tied = ties | described.tied
+def _check_restorable(file: Archive, weights: Mapping[str, JsonObject]) -> None:
+    for name, payload in weights.items():
+        if payload["use_pickle"]:
+            raise FormatError(f"{file.source} holds {name!r} as a pickle, which no log can restore")
+    if (copied := copies.first_in(file)) is not None:
+        raise ExportError(copies.refusal(copied))
+
+
+def _stripped_manifest(file: Archive, weights: Mapping[str, JsonObject]) -> Manifest:
+    """Record the ties, and drop what only a rebuild needs, which describes unread modules too."""
+    described = file.manifest()
+    identities: dict[str, Hashable] = {}  # like constants.identity, of the weights that have data
+    for name, payload in weights.items():
+        if file.entries[WEIGHTS.path + payload["path_name"]].file_size:
+            layout = [payload["tensor_meta"][key] for key in ("storage_offset", "sizes", "strides")]
+            identities[name] = payload["path_name"], json.dumps(layout)
+    tied = constants.ties(identities) | described.tied
     return replace(described, modules={}, calls=[], graph_digest="", has_weights=False, tied=tied)
 
 
-def _zipped(entries: Mapping[str, bytes], source: str) -> bytes:
-    """With no dates."""
-    _check_constants(sum(map(len, entries.values())), source)
+def _zipped(entries: Mapping[str, bytes]) -> bytes:
     out = io.BytesIO()
     with zipfile.ZipFile(out, "w") as zipped:
         for name, data in entries.items():
-            zipped.writestr(zipfile.ZipInfo(f"{payloads.TOP}/{name}"), data)
+            zipped.writestr(payloads.entry_info(name), data)
     return out.getvalue()
 
 
-def _index(file: Archive, folder: payloads.Folder) -> dict[str, JsonObject]:
-    return json.loads(file.read(folder.path + folder.listing))["config"]
-
-
-def _identities(file: Archive, weights: Mapping[str, JsonObject]) -> dict[str, Hashable]:
-    """As ``constants.identity``, for the weights that have values."""
-    identities: dict[str, Hashable] = {}
-    for name, payload in weights.items():
-        if file.entries[payloads.WEIGHTS.path + payload["path_name"]].file_size:
-            layout = [payload["tensor_meta"][key] for key in ("storage_offset", "sizes", "strides")]
-            identities[name] = payload["path_name"], json.dumps(layout)
-    return identities
-
-
-def _outline(weights: Mapping[str, JsonObject], described: Manifest) -> ModelView:
-    """A state on the meta device, with the right names and shapes."""
+def _state_view(weights: Mapping[str, JsonObject], described: Manifest) -> ModelView:
+    """Return a view of a state on the meta device that has the weights' names and shapes."""
     state = {}
     for name, payload in weights.items():
         shape = [size["as_int"] for size in payload["tensor_meta"]["sizes"]]
@@ -170,63 +148,74 @@ def _outline(weights: Mapping[str, JsonObject], described: Manifest) -> ModelVie
     return view_of(build_state(state, {}, described))
 
 
-def _constants_in(file: Archive, index: Mapping[str, JsonObject]) -> dict[str, Tensor]:
-    """The constants that are stored as plain bytes, without what else their storages held."""
-    paths = {
-        name: payloads.CONSTANTS.path + payload["path_name"] for name, payload in index.items()
-    }
-    _check_constants(sum(file.entries[path].file_size for path in set(paths.values())), file.source)
+def _read_constants(file: Archive, config: Mapping[str, JsonObject]) -> dict[str, Tensor]:
+    """Read the constants that are stored as raw bytes, and trim their storages."""
+    entry = {name: CONSTANTS.path + payload["path_name"] for name, payload in config.items()}
+    _check_constants(sum(file.entries[path].file_size for path in set(entry.values())), file.source)
     read = functools.cache(lambda path: np.frombuffer(bytearray(file.read(path)), np.uint8))
     storage_of = functools.cache(lambda path: torch.from_numpy(read(path)).untyped_storage())
     tensors = {}
-    for name, payload in index.items():
+    for name, payload in config.items():
         meta = payload["tensor_meta"]
-        if meta is None or payload["use_pickle"] or not file.entries[paths[name]].file_size:
+        if meta is None or payload["use_pickle"] or not file.entries[entry[name]].file_size:
             continue
         sizes, strides = ([size["as_int"] for size in meta[key]] for key in ("sizes", "strides"))
         tensor = torch.empty(0, dtype=torch_export.dtype_numbered(meta["dtype"]), device="cpu")
         offset = meta["storage_offset"]["as_int"]
-        tensors[name] = tensor.set_(storage_of(paths[name]), offset, sizes, strides)
-    return storages.trimmed(tensors)
+        tensors[name] = tensor.set_(storage_of(entry[name]), offset, sizes, strides)
+    return payloads.trimmed(tensors)
 
 
-def _folder(
-    file: Archive, folder: payloads.Folder, index: dict[str, JsonObject], kept: Mapping[str, Tensor]
+def _payload_entries(
+    file: Archive, directory: PayloadDir, config: dict[str, JsonObject], kept: Mapping[str, Tensor]
 ) -> dict[str, bytes]:
-    """The entries for the tensors of ``index``.
+    """Return the entries for the tensors of ``config``, which is updated to match and stored too.
 
-    Of the plain ones, only those ``kept`` have values. A constant that is a pickle is copied.
+    Only the tensors in ``kept`` get data, and the constants that are pickles, which are copied.
     """
     path_names: dict[Hashable, str] = {}  # by storage. Tensors that share an entry go on doing so.
     entries = {}
-    for number, (name, payload) in enumerate(index.items()):
+    for number, (name, payload) in enumerate(config.items()):
         meta = payload["tensor_meta"]
         if meta is None:
             raise FormatError(f"{file.source} holds {name!r}, which is not a tensor")
-        path_name, data = f"{folder.prefix}{number}", b""
+        path_name, data = f"{directory.prefix}{number}", b""
         if name in kept:
             tensor = kept[name]
             path_name = path_names.setdefault(torch_export.storage_identity(tensor), path_name)
-            data = b"".join(payloads.blocks(tensor, is_blank=False))
+            data = b"".join(payloads.blocks(tensor))
             meta["storage_offset"] = {"as_int": tensor.storage_offset()}
             meta["strides"] = [{"as_int": stride} for stride in tensor.stride()]
         elif payload["use_pickle"] and not is_scratch(name):
-            data = file.read(folder.path + payload["path_name"])
-        elif folder is payloads.WEIGHTS or is_scratch(name):
+            data = file.read(directory.path + payload["path_name"])
+        elif directory is WEIGHTS or is_scratch(name):
             payload["use_pickle"] = False
             meta.update(device={"type": "meta", "index": None}, storage_offset={"as_int": 0})
         payload["path_name"] = path_name
-        entries[folder.path + path_name] = data
-    documents.move_to_cpu(index)
-    return entries | {folder.path + folder.listing: json.dumps({"config": index}).encode()}
+        entries[directory.path + path_name] = data
+    graph_json.move_to_cpu(config)
+    return entries | {directory.config: json.dumps({"config": config}).encode()}
 
 
 def _make_canonical(model: JsonObject, manifest_text: str) -> None:
-    """Drop the notes on where each node came from. They hold paths, and addresses of objects."""
-    documents.move_to_cpu(model)
-    for graph in documents.graphs(model["graph_module"]["graph"]):
+    """Drop what differs between exports: devices, and metadata with paths and addresses."""
+    graph_json.move_to_cpu(model)
+    for graph in graph_json.graphs(model["graph_module"]["graph"]):
         for node in graph["nodes"]:
             node["metadata"] = {}
     model["graph_module"]["metadata"] = {"custom": json.dumps({manifest.META_KEY: manifest_text})}
     del model["graph_module"]["module_call_graph"][1:]  # the first is the program's own signature
     model["range_constraints"] = dict(sorted(model["range_constraints"].items()))
+
+
+def check_size(num_bytes: int, what: str, remedy: str) -> None:
+    if num_bytes > MAX_BYTES:
+        raise ArgumentError(
+            f"{what} {num_bytes:,} bytes, and a log takes a program of at most {MAX_BYTES:,}; "
+            f"{remedy}"
+        )
+
+
+def _check_constants(num_bytes: int, source: str) -> None:
+    what = f"without its state_dict, {source} takes"
+    check_size(num_bytes, what, "make its large constants persistent buffers")

@@ -12,7 +12,8 @@ from rowdelta._utils.arguments import check_path, check_type
 from rowdelta.errors import RowDeltaWarning
 from rowdelta.ir import aot_load
 from rowdelta.ir.aoti import package
-from rowdelta.ir.deploy import fitting, stripping
+from rowdelta.ir.deploy import stripping
+from rowdelta.ir.deploy.program_prefix import find_prefix
 from rowdelta.ir.pt2 import archive
 from rowdelta.ir.pt2.manifest import Manifest
 from rowdelta.model.view import ModelView
@@ -29,9 +30,9 @@ class WeightlessProgram:
             export of a model gives the same bytes, whatever its weights.
         prefix: What the trainer's names have in front of the program's, such as ``"model."``.
         is_pickled: Whether a replica needs ``allow_pickle``.
-        custom_ops: What it needs in ``allow_ops``.
+        custom_ops: What a replica needs in ``allow_ops``.
         built_in: The digest of each attribute and constant that the program has built in.
-        knows_attributes: False if ``built_in`` has only the constants, since no trace was watched.
+        knows_attributes: False if no attribute reads were recorded, so ``built_in`` lacks them.
     """
 
     data: bytes
@@ -50,7 +51,7 @@ def weightless_program_of(
     prefix: str | None = None,
     storage_options: urls.StorageOptions = None,
 ) -> WeightlessProgram:
-    """Raises unless the program fits the trainer. Of a file, nothing is unpickled or run.
+    """Strip a program, and check that it fits the trainer. A file is never unpickled or run.
 
     Args:
         program: An ExportedProgram, or the path or URL of a ``.pt2``, compiled or not.
@@ -79,24 +80,24 @@ def weightless_program_of(
 
 
 def _of_graph(
-    stripped: stripping.Stripped,
+    stripped: stripping.StrippedProgram,
     source: str,
     tensors: Mapping[str, Tensor],
     trainer: ModelView,
     prefix: str | None,
 ) -> WeightlessProgram:
-    prefix = fitting.find_prefix(stripped.read, stripped.whole, tensors, trainer, prefix)
+    prefix = find_prefix(stripped.kept_state, stripped.full_state, tensors, trainer, prefix)
     with archive.open_archive(archive.InMemory(stripped.data, source)) as opened:
-        needs = opened.permission_needed()
+        warning = opened.permission_warning("replicas")
         is_pickled, custom_ops = opened.code_to_run() is not None, tuple(opened.custom_ops())
-    if needs is not None:
-        _warn(f"{source} {needs.reason}, so replicas will open it only with {needs.argument}")
-    built_in = _built_in(stripped.described)
+    if warning is not None:
+        _warn(warning)
+    built_in = _built_in(stripped.manifest)
     return WeightlessProgram(stripped.data, False, prefix, *built_in, is_pickled, custom_ops)
 
 
 def _built_in(described: Manifest) -> tuple[dict[str, str], bool]:
-    """A constant may have been written to since the trace, so its own digest comes last."""
+    """Return ``built_in`` and ``knows_attributes``. A constant's digest is newer, so it wins."""
     return (described.attributes or {}) | described.constants, described.attributes is not None
 
 
@@ -105,9 +106,9 @@ def _of_package(
 ) -> WeightlessProgram:
     with archive.open_archive(archive.InMemory(data, source)) as opened:
         contents = package.read(opened)
-        whole = view_of(aot_load.outline(contents))
-        read = view_of(aot_load.outline(contents.without_unread()))
-    prefix = fitting.find_prefix(read, whole, {}, trainer, prefix)
+        full_state = view_of(aot_load.outline(contents))
+        kept_state = view_of(aot_load.outline(contents.without_unread()))
+    prefix = find_prefix(kept_state, full_state, {}, trainer, prefix)
     if not contents.spec.constants_from("host"):
         _warn(
             f"{source} was compiled with its weights, so the log stores all {len(data):,} bytes of "

@@ -1,4 +1,4 @@
-"""Which ops a stored graph may call unasked: those that touch nothing but their tensors.
+"""Decides which ops a stored graph may call by default: those that touch only their tensors.
 
 An op is allowed by a rule about its schema, or by name. Nothing is refused by name, so an op that a
 later torch adds, with a path or a handle among its arguments, is refused like any other.
@@ -39,7 +39,7 @@ _LISTED = {
 
 @dataclass(frozen=True)
 class LoadPermissions:
-    """What a reader lets a stored program do: its ``allow_`` arguments."""
+    """What a reader lets a stored program do, from the reader's ``allow_*`` arguments."""
 
     pickles: bool = False
     ops: frozenset[str] = frozenset()
@@ -55,12 +55,12 @@ class LoadPermissions:
         return LoadPermissions(bool(allow_pickle), frozenset(names), bool(allow_native))
 
     def refused(self, custom_ops: Iterable[str]) -> list[str]:
-        """Whoever allows pickles or native code runs any code of the file's already."""
+        """Return the ops that are not allowed. Allowing pickles or native code allows all."""
         return [] if self.pickles or self.native else sorted(set(custom_ops) - self.ops)
 
 
 def custom_among(targets: Iterable[str]) -> list[str]:
-    """The names, such as ``mylib::hash``, of the targets of a saved graph that are not allowed."""
+    """Return the names, such as ``mylib::hash``, of the targets that need ``allow_ops``."""
     return sorted({_name_of(target) for target in targets if not _is_allowed(target)})
 
 

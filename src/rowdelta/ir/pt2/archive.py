@@ -12,27 +12,47 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 import torch
+from torch.export.pt2_archive import constants as paths
 
 from rowdelta import specs
-from rowdelta._compat import torch_export
 from rowdelta._utils import urls
 from rowdelta.errors import FormatError, RowDeltaError
-from rowdelta.ir.pt2 import allowed_ops, documents, manifest
+from rowdelta.ir.pt2 import allowed_ops, graph_json, manifest
+from rowdelta.ir.pt2.graph_json import JsonObject
 from rowdelta.ir.pt2.manifest import Manifest
 
-FILE_NAME = "model.pt2"  # torch names an archive's top folder after the file that it writes
+
+class PayloadDir(NamedTuple):
+    """Where an archive keeps one kind of tensor."""
+
+    path: str
+    config: str  # the JSON entry that lists the tensors, each with its shape and its entry
+    prefix: str  # of the names of the tensors' entries, which end in a number
+
+
+NAME = "model"  # of the program in an archive, and of the top folder that rowdelta writes
+FILE_NAME = f"{NAME}.pt2"  # torch names an archive's top folder after the file that it writes
 MANIFEST = "rowdelta.json"
-COMPILED = "extra/rowdelta-compiled.json"
-CODE = "data/aotinductor/"
-MODEL_CODE = f"{CODE}model/"
-MODEL = "models/model.json"
-_TENSOR_FOLDERS = ("data/weights/", "data/constants/")
-_RAW_TENSOR = re.compile(r"(weight|tensor)_\d+")
-_CAPTURE = "torch.ops.rowdelta.capture.default"
+MANIFEST_ENTRY = paths.EXTRA_DIR + MANIFEST
+COMPILED = f"{paths.EXTRA_DIR}rowdelta-compiled.json"
+MODEL = paths.MODELS_FILENAME_FORMAT.format(NAME)
+MODEL_CODE = f"{paths.AOTINDUCTOR_DIR}{NAME}/"
+WEIGHTS = PayloadDir(
+    paths.WEIGHTS_DIR,
+    paths.WEIGHTS_CONFIG_FILENAME_FORMAT.format(NAME),
+    paths.WEIGHT_FILENAME_PREFIX,
+)
+CONSTANTS = PayloadDir(
+    paths.CONSTANTS_DIR,
+    paths.CONSTANTS_CONFIG_FILENAME_FORMAT.format(NAME),
+    paths.TENSOR_CONSTANT_FILENAME_PREFIX,
+)
+_PAYLOAD_DIRS = (WEIGHTS.path, CONSTANTS.path)
+_RAW_TENSOR = re.compile(rf"({WEIGHTS.prefix}|{CONSTANTS.prefix})\d+")
 
 
 class InMemory(urls.File):
-    """A file that has been read already. Errors call it ``name``."""
+    """A file whose bytes are in memory already. Errors call it ``name``."""
 
     def __init__(self, data: bytes, name: str) -> None:
         super().__init__(FILE_NAME)
@@ -46,13 +66,6 @@ class InMemory(urls.File):
         return io.BytesIO(self._data)
 
 
-class RequiredPermission(NamedTuple):
-    """Why a file does not open by default, and the argument that opens it."""
-
-    reason: str
-    argument: str
-
-
 class Archive:
     """An open ``.pt2``. Entry names leave out the archive's top folder."""
 
@@ -60,49 +73,39 @@ class Archive:
         self.file = file
         self.source = source
         self.entries = {info.filename.partition("/")[2]: info for info in file.infolist()}
-        self._parse = functools.cache(lambda name: json.loads(file.read(self.entries[name])))
+        self._parse = functools.cache(self.read_json)  # for documents that nothing edits
 
     def read(self, name: str) -> bytes:
         return self.file.read(self.entries[name])
 
+    def read_json(self, name: str) -> JsonObject:
+        return json.loads(self.read(name))
+
+    def payloads(self, directory: PayloadDir) -> dict[str, JsonObject]:
+        """Return the description of each tensor in ``directory``, by name, as a fresh copy."""
+        return self.read_json(directory.config)["config"]
+
     @property
     def is_compiled(self) -> bool:
-        """Whether it holds native code, or claims to."""
-        return COMPILED in self.entries or any(name.startswith(CODE) for name in self.entries)
+        """Whether the archive holds native code, or claims to."""
+        has_code = any(name.startswith(paths.AOTINDUCTOR_DIR) for name in self.entries)
+        return has_code or COMPILED in self.entries
 
     def manifest(self) -> Manifest:
-        if f"extra/{MANIFEST}" in self.entries:
-            return specs.decode(self.read(f"extra/{MANIFEST}"), Manifest, self.source)
+        """Return the stored manifest, or else one made from the graph's capture ops."""
+        if MANIFEST_ENTRY in self.entries:
+            return specs.decode(self.read(MANIFEST_ENTRY), Manifest, self.source)
         if MODEL not in self.entries:
             raise FormatError(f"{self.source} is not a saved torch.export program")
         module = self._parse(MODEL)["graph_module"]
         custom = json.loads(module.get("metadata", {}).get("custom", "{}"))
         if manifest.META_KEY in custom:
             return specs.decode(custom[manifest.META_KEY], Manifest, self.source)
-        return manifest.from_captures(self._captures(module), self.source)
-
-    def _captures(self, module: dict[str, Any]) -> Iterator[tuple[str, specs.CollectionSpec]]:
-        inputs = (spec["buffer"] for spec in module["signature"]["input_specs"] if "buffer" in spec)
-        buffers = {spec["arg"]["name"]: spec["buffer_name"] for spec in inputs}
-        return self._captures_in(module["graph"], buffers)
-
-    def _captures_in(
-        self, graph: dict[str, Any], buffers: dict[str, str]
-    ) -> Iterator[tuple[str, specs.CollectionSpec]]:
-        for node in graph["nodes"]:
-            for subgraph, its_buffers in documents.of_node(node, buffers):
-                yield from self._captures_in(subgraph, its_buffers)
-            arguments = {given["name"]: given["arg"] for given in node["inputs"]}
-            wrapped = [argument.get("as_operator") for argument in arguments.values()]
-            if _CAPTURE not in (node["target"], *wrapped):
-                continue
-            if "marks" in arguments:
-                marks = arguments["marks"]["as_tensor"]
-            else:  # the call was made functional
-                marks = arguments[torch_export.BASES]["as_tensors"][0]
-            if marks["name"] in buffers:
-                text = arguments["description"]["as_string"]
-                yield buffers[marks["name"]], specs.decode(text, specs.CollectionSpec, self.source)
+        captures = (
+            (marks_name, specs.decode(text, specs.CollectionSpec, self.source))
+            for marks_name, text in graph_json.captures(self._parse(MODEL))
+        )
+        return manifest.from_captures(captures, self.source)
 
     def verify(self) -> None:
         """Check every entry's CRC, which torch does not, and that torch will read these entries."""
@@ -114,40 +117,43 @@ class Archive:
             raise FormatError(f"{self.source} is damaged: {name!r} fails its checksum")
 
     def code_to_run(self) -> str | None:
-        """Words for something that would make torch unpickle, import or evaluate freely."""
+        """Describe the first thing that would make torch unpickle, import or evaluate, if any."""
         for name in self.entries:
-            if name.startswith(CODE):
+            if name.startswith(paths.AOTINDUCTOR_DIR):
                 return "compiled code"
-            if name.startswith(_TENSOR_FOLDERS) and self._has_pickles(name):
+            if name.startswith(_PAYLOAD_DIRS) and self._has_pickles(name):
                 return f"pickled objects ({name})"
-            if name.startswith("data/sample_inputs/") and not _is_plain(self.read(name)):
+            if name.startswith(paths.SAMPLE_INPUTS_DIR) and not _is_safe_pickle(self.read(name)):
                 return "pickled example inputs"
-            if name.startswith("models/"):
-                if documents.names_a_module(documents.tree_specs(self._parse(name))):
+            if name.startswith(paths.MODELS_DIR):
+                if graph_json.names_a_module(graph_json.tree_specs(self._parse(name))):
                     return "a reference to a Python module"
-                if documents.has_free_expression(self._parse(name)):
+                if graph_json.has_unsafe_expression(self._parse(name)):
                     return "a size expression that is not arithmetic"
-                if documents.has_free_name(self._parse(name)):
+                if graph_json.has_unsafe_name(self._parse(name)):
                     return "a name that is not an identifier"
         calls = self.manifest().calls
-        if documents.names_a_module(s for call in calls for s in (call.in_spec, call.out_spec)):
+        if graph_json.names_a_module(s for call in calls for s in (call.in_spec, call.out_spec)):
             return "a reference to a Python module"
         return None
 
     def custom_ops(self) -> list[str]:
-        """The ops that it calls, and that a reader has to allow by name."""
-        graphs = [self._parse(name) for name in self.entries if name.startswith("models/")]
-        return allowed_ops.custom_among(set().union(*map(documents.targets, graphs)))
+        """Return the ops that the program calls, and that a reader has to allow by name."""
+        graphs = [self._parse(name) for name in self.entries if name.startswith(paths.MODELS_DIR)]
+        return allowed_ops.custom_among(set().union(*map(graph_json.targets, graphs)))
 
-    def permission_needed(self) -> RequiredPermission | None:
-        """What a reader must be given in order to open it, if its defaults will not do."""
+    def permission_warning(self, reader: str) -> str | None:
+        """Return a warning if ``reader`` will need an ``allow_*`` argument to open the file."""
         if (code := self.code_to_run()) is not None:
-            return RequiredPermission(f"holds {code}", "allow_pickle=True")
-        ops = self.custom_ops()
-        return RequiredPermission("calls custom ops", f"allow_ops={ops}") if ops else None
+            reason, argument = f"holds {code}", "allow_pickle=True"
+        elif ops := self.custom_ops():
+            reason, argument = "calls custom ops", f"allow_ops={ops}"
+        else:
+            return None
+        return f"{self.source} {reason}, so {reader} will open it only with {argument}"
 
     def _has_pickles(self, name: str) -> bool:
-        """Whether an entry among the weights is a pickle, or is an index that lists one."""
+        """Return whether an entry among the tensors is a pickle, or a config that lists one."""
         if not name.endswith(".json"):
             return name.endswith(".pt")
         for payload in self._parse(name)["config"].values():
@@ -156,7 +162,7 @@ class Archive:
         return False
 
     def compiled_facts(self) -> dict[str, Any] | None:
-        """What ``inspect`` says of a package. It reads the JSON as it is, so needs no TorchRec."""
+        """Summarize a package for ``inspect``, without TorchRec. Return None for a graph."""
         if COMPILED not in self.entries:
             if MODEL not in self.entries:
                 raise FormatError(f"{self.source} is damaged: it has no {MODEL} and no {COMPILED}")
@@ -172,17 +178,17 @@ class Archive:
         }
 
     def container_types(self) -> list[str]:
-        """The names of the containers among the program's inputs and outputs."""
+        """Return the names of the container types among the program's inputs and outputs."""
         if COMPILED in self.entries:
             compiled = self._parse(COMPILED)
-            return documents.container_types([compiled["in_spec"], compiled["out_spec"]])
-        return documents.container_types(documents.tree_specs(self._parse(MODEL)))
+            return graph_json.container_types([compiled["in_spec"], compiled["out_spec"]])
+        return graph_json.container_types(graph_json.tree_specs(self._parse(MODEL)))
 
     def accelerators(self) -> set[str]:
-        """The devices besides the CPU that torch would allocate on while it loads the file."""
+        """Return the devices besides the CPU that torch would allocate on to load the file."""
         found = set()
         for name in filter(_names_devices, self.entries):
-            for device in documents.accelerators(self._parse(name)):
+            for device in graph_json.accelerators(self._parse(name)):
                 index = device.get("index")
                 found.add(device["type"] if index is None else f"{device['type']}:{index}")
         return found
@@ -192,8 +198,8 @@ class Archive:
         with zipfile.ZipFile(path, "w") as out:
             for name, info in self.entries.items():
                 if _names_devices(name):
-                    document = json.loads(self.read(name))
-                    documents.move_to_cpu(document)
+                    document = self.read_json(name)
+                    graph_json.move_to_cpu(document)
                     out.writestr(info.filename, json.dumps(document))
                     continue
                 with (
@@ -204,11 +210,11 @@ class Archive:
 
 
 def _names_devices(name: str) -> bool:
-    """Whether the entry is one of torch's documents, which say where each tensor goes."""
-    return name.startswith(("models/", *_TENSOR_FOLDERS)) and name.endswith(".json")
+    """Return whether the entry is one of torch's documents that say where each tensor goes."""
+    return name.startswith((paths.MODELS_DIR, *_PAYLOAD_DIRS)) and name.endswith(".json")
 
 
-def _is_plain(pickled: bytes) -> bool:
+def _is_safe_pickle(pickled: bytes) -> bool:
     try:
         if pickled:
             torch.load(io.BytesIO(pickled), map_location="cpu", weights_only=True)
@@ -219,6 +225,7 @@ def _is_plain(pickled: bytes) -> bool:
 
 @contextlib.contextmanager
 def open_archive(file: urls.File) -> Iterator[Archive]:
+    """Open a ``.pt2``, and turn any foreign error in the block into a ``FormatError``."""
     with file.hiding_secrets():
         try:
             with file.open() as stream, zipfile.ZipFile(stream) as zipped:
@@ -233,7 +240,7 @@ def open_archive(file: urls.File) -> Iterator[Archive]:
 
 @contextlib.contextmanager
 def blamed_on(file: urls.File) -> Iterator[None]:
-    """For assembling a program from a file, whose parts may each be valid and yet not fit."""
+    """Blame the file for an error in assembling its program: valid parts may not fit together."""
     with file.hiding_secrets():
         try:
             yield
@@ -241,8 +248,3 @@ def blamed_on(file: urls.File) -> Iterator[None]:
             raise
         except Exception as error:
             raise FormatError(f"cannot make a program of {file}: {error!r}") from error
-
-
-def read_manifest(file: urls.File) -> Manifest:
-    with open_archive(file) as archive:
-        return archive.manifest()

@@ -1,9 +1,9 @@
-"""Mends the constants of an ExportedProgram: its capture buffers, and copies of its state."""
+"""Checks and repairs a program's constants: the tensors that are not in its ``state_dict``."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 from torch.export import ExportedProgram
 
 from rowdelta._compat import torch_export
@@ -19,15 +19,20 @@ def tensor_constants(program: ExportedProgram) -> dict[str, Tensor]:
 
 
 def constants_read(program: ExportedProgram) -> dict[str, Tensor]:
-    """The tensor constants that the graph uses."""
-    placeholders = program.graph.find_nodes(op="placeholder")
-    inputs = zip(placeholders, program.graph_signature.input_specs, strict=True)
-    used = {spec.target for node, spec in inputs if node.users}
+    """Return the tensor constants that the graph uses."""
+    used = {target for node, target in _state_inputs(program) if node.users}
     return {name: tensor for name, tensor in tensor_constants(program).items() if name in used}
 
 
-def blank_marks(program: ExportedProgram) -> dict[str, Tensor]:
-    """Zeros to stand in for each of the program's capture buffers."""
+def _state_inputs(program: ExportedProgram) -> Iterator[tuple[fx.Node, str]]:
+    """Yield each placeholder that takes state or a constant, with the name of that tensor."""
+    placeholders = program.graph.find_nodes(op="placeholder")
+    inputs = zip(placeholders, program.graph_signature.input_specs, strict=True)
+    return ((node, spec.target) for node, spec in inputs if spec.target is not None)
+
+
+def zeroed_marks(program: ExportedProgram) -> dict[str, Tensor]:
+    """Return new zeros for each of the program's capture buffers."""
     with torch.inference_mode(False):
         return {
             name: torch.zeros_like(buffer)
@@ -41,7 +46,7 @@ def lacks_values(tensor: Tensor) -> bool:
 
 
 def empty_like(tensor: Tensor, device: torch.device | str) -> Tensor:
-    """Uninitialized, with the same strides, and a parameter if ``tensor`` is one."""
+    """Return an uninitialized tensor with the same strides, and a parameter for a parameter."""
     empty = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=device)
     return nn.Parameter(empty, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else empty
 
@@ -51,13 +56,13 @@ def has_weights(program: ExportedProgram) -> bool:
 
 
 def ties_without_values(program: ExportedProgram) -> dict[str, str]:
-    """For each later name of a tensor on the meta device, its first."""
+    """Return the ``ties`` among the weights that are on the meta device."""
     state = program.state_dict.items()
     return ties({name: identity(tensor) for name, tensor in state if lacks_values(tensor)})
 
 
 def ties(identities: Mapping[str, Hashable]) -> dict[str, str]:
-    """For each later name with some identity, the first."""
+    """Map each name that repeats an identity to the first name with that identity."""
     first: dict[Hashable, str] = {}
     tied = {}
     for name, its_identity in identities.items():
@@ -68,7 +73,7 @@ def ties(identities: Mapping[str, Hashable]) -> dict[str, str]:
 
 
 def check_supplied(program: ExportedProgram) -> None:
-    """Raise for a constant that has no values, and never will."""
+    """Raise for a constant that has no values, since no log can supply them."""
     for name, tensor in constants_read(program).items():
         if lacks_values(tensor) and not is_scratch(name):
             raise ExportError(
@@ -94,7 +99,7 @@ def check_no_views(program: ExportedProgram) -> None:
 
 
 def digests_of(constants: Mapping[str, Tensor]) -> dict[str, str]:
-    """The digest of each constant that has values, other than the capture buffers."""
+    """Return the digest of each constant that has values, other than the capture buffers."""
     kept = {
         name: tensor
         for name, tensor in constants.items()
@@ -112,24 +117,19 @@ def rebind_aliases(program: ExportedProgram) -> None:
     for name, tensor in (program.state_dict | tensor_constants(program)).items():
         if tensor.layout != torch.strided:
             raise ExportError(f"{name!r} is a sparse tensor, which a program cannot hold")
-    placeholders = program.graph.find_nodes(op="placeholder")
-    inputs = list(zip(placeholders, program.graph_signature.input_specs, strict=True))
-    state = {
-        identity(program.state_dict[spec.target]): node
-        for node, spec in inputs
-        if spec.target in program.state_dict
-    }
+    inputs, weights = list(_state_inputs(program)), program.state_dict
+    state = {identity(weights[target]): node for node, target in inputs if target in weights}
     constants = tensor_constants(program)
-    for node, spec in inputs:
-        if spec.target not in constants or not node.users:
+    for node, target in inputs:
+        if target not in constants or not node.users:
             continue
-        original = state.get(identity(constants[str(spec.target)]))
+        original = state.get(identity(constants[target]))
         if original is not None:
             node.replace_all_uses_with(original)
             program.graph_module.recompile()
 
 
 def identity(tensor: Tensor) -> Hashable:
-    """Equal for tensors that are the same elements in the same order."""
+    """Return a key that is equal for tensors that are the same memory in the same order."""
     storage = torch_export.storage_identity(tensor)
     return storage, tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype

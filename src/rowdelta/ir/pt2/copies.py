@@ -2,26 +2,25 @@
 
 A module may keep its parameters in a plain dict too, as PositionWeightedModuleCollection does.
 torch then lifts them a second time, as constants without a name. ``rowdelta.save`` undoes that, but
-``torch.export.save`` stores them apart, and only their equal bytes still tell.
+``torch.export.save`` stores them apart, so that only their equal bytes show that they were one.
 """
 
-import json
 import zipfile
 
 from rowdelta._compat import torch_export
-from rowdelta.ir.pt2 import archive, documents, payloads
+from rowdelta.ir.pt2 import archive, graph_json
 from rowdelta.ir.pt2.archive import Archive
 
 
 def first_in(file: Archive) -> str | None:
-    """The name of an unread parameter that has the bytes of a nameless constant which is read."""
-    constants = _entries(file, payloads.CONSTANTS)
+    """Return the first unread parameter whose bytes the graph reads as a nameless constant."""
+    constants = _entries(file, archive.CONSTANTS)
     nameless = [name for name in constants if torch_export.NAMELESS_CONSTANT in name]
     if not nameless:
         return None
-    read = documents.state_read(json.loads(file.read(archive.MODEL)))
+    read = graph_json.state_read(file.read_json(archive.MODEL))
     copies = {(constants[name].file_size, constants[name].CRC) for name in nameless if name in read}
-    weights = _entries(file, payloads.WEIGHTS)
+    weights = _entries(file, archive.WEIGHTS)
     read_entries = [weights[name] for name in weights if name in read]  # tied ones share an entry
     for name, entry in weights.items():
         if (entry.file_size, entry.CRC) in copies and entry not in read_entries:
@@ -36,10 +35,10 @@ def refusal(name: str) -> str:
     )
 
 
-def _entries(file: Archive, folder: payloads.Folder) -> dict[str, zipfile.ZipInfo]:
-    """The entry of each tensor that has bytes."""
-    if folder.path + folder.listing not in file.entries:
+def _entries(file: Archive, directory: archive.PayloadDir) -> dict[str, zipfile.ZipInfo]:
+    """Return the entry of each tensor that has data."""
+    if directory.config not in file.entries:
         return {}
-    index = json.loads(file.read(folder.path + folder.listing))["config"]
-    entries = {name: file.entries[folder.path + index[name]["path_name"]] for name in index}
+    config = file.payloads(directory)
+    entries = {name: file.entries[directory.path + config[name]["path_name"]] for name in config}
     return {name: entry for name, entry in entries.items() if entry.file_size}

@@ -1,4 +1,4 @@
-"""The container types in a program's signature, which ``torch.export`` must know by name."""
+"""Registers the container types in a program's signature, which torch must know by name."""
 
 import importlib
 from collections.abc import Iterable
@@ -14,20 +14,20 @@ from rowdelta._compat.torch_export import pytree
 # DLRMTrain and TorchRec's pipelines take this dataclass, but TorchRec does not register it.
 _BATCH_MODULE, _BATCH = "torchrec.datasets.utils", "torchrec.datasets.utils.Batch"
 
-_uses_stand_ins = False
+_accepts_unknown_types = False
 
 patches.keep_key_dim(KeyedTensor)
 
 
 @dataclass
-class _StandIn:
-    """Holds the items of a container whose class this process lacks. A graph never sees either."""
+class _UnknownContainer:
+    """Holds the items of a container whose class this process lacks. Graphs take only items."""
 
     rowdelta_items: list[Any]
     rowdelta_context: Any
 
     def __getattr__(self, field: str) -> Any:
-        """As a registered dataclass's: its context has the fields that are set, then the others."""
+        """Read a dataclass's field. Its context lists the fields that are set, then the others."""
         present, absent = self.rowdelta_context
         if field in absent:
             return None
@@ -37,13 +37,13 @@ class _StandIn:
 
 
 def use_stand_ins() -> None:
-    """For a process that has none of the model's code, and makes its calls from their signature."""
-    global _uses_stand_ins
-    _uses_stand_ins = True
+    """Accept any container type from now on, in a server that has none of the model's code."""
+    global _accepts_unknown_types
+    _accepts_unknown_types = True
 
 
 def register_known(names: Iterable[str]) -> list[str]:
-    """Register TorchRec's ``Batch`` if it is among ``names``. Returns those that stay unknown."""
+    """Register TorchRec's ``Batch`` if it is among ``names``. Return those that stay unknown."""
     patches.name_return_types()
     unknown = set(names) - pytree.SERIALIZED_TYPE_TO_PYTHON_TYPE.keys()
     if _BATCH in unknown:
@@ -51,13 +51,13 @@ def register_known(names: Iterable[str]) -> list[str]:
         if batch not in pytree.SUPPORTED_NODES:
             torch.export.register_dataclass(batch, serialized_type_name=_BATCH)
             unknown.remove(_BATCH)
-    while _uses_stand_ins and unknown:
-        _register_stand_in(unknown.pop())
+    while _accepts_unknown_types and unknown:
+        _register_unknown(unknown.pop())
     return sorted(unknown)
 
 
-def _register_stand_in(name: str) -> None:
-    cls = type("StandIn", (_StandIn,), {})
+def _register_unknown(name: str) -> None:
+    cls = type("UnknownContainer", (_UnknownContainer,), {})
     pytree.register_pytree_node(
         cls,
         lambda value: (value.rowdelta_items, value.rowdelta_context),

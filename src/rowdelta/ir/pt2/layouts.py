@@ -16,10 +16,10 @@ Device = torch.device | str
 
 
 def writable_strides(shape: Sequence[int], strides: Sequence[int]) -> list[int] | None:
-    """Strides that put each element where ``strides`` reads it, and no two in one place.
+    """Return strides that put each element where ``strides`` reads it, and no two in one place.
 
-    An expanded dimension gets room behind the others: the code reads only its first slice. Returns
-    None for any other overlap, as ``unfold`` makes.
+    An expanded dimension gets room behind the others: the code reads only its first slice. The
+    result is None for any other overlap, such as ``unfold`` makes.
     """
     result, extent = list(strides), 1
     dims = [dim for dim, size in enumerate(shape) if size > 1]
@@ -33,7 +33,7 @@ def writable_strides(shape: Sequence[int], strides: Sequence[int]) -> list[int] 
 
 
 def compact(tensor: Tensor) -> Tensor:
-    """The tensor, or a copy if it does not fill its storage, with each element once.
+    """Return the tensor if it fills its storage with each element once, or else a copy that does.
 
     Inductor stores all of a constant's storage, and elements that share memory cannot be patched.
     """
@@ -44,14 +44,14 @@ def compact(tensor: Tensor) -> Tensor:
 
 
 def copy_with_strides(tensor: Tensor, strides: Sequence[int], device: Device) -> Tensor:
-    """A copy with these strides. They may be 0 only along a dimension whose slices are equal."""
+    """Copy to these strides, which may be 0 only along a dimension whose slices are equal."""
     copy = torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device=device)
     overwrite(copy, tensor)
     return copy
 
 
 def overwrite(target: Tensor, values: Tensor) -> None:
-    """As ``copy_``, which refuses an expanded target. That takes the first slice of ``values``."""
+    """Copy ``values`` into ``target``. Unlike ``copy_``, give an expanded one the first slice."""
     for dim, stride in enumerate(target.stride()):
         if stride == 0 and target.shape[dim] > 1:
             target, values = target.narrow(dim, 0, 1), values.narrow(dim, 0, 1)
@@ -59,19 +59,15 @@ def overwrite(target: Tensor, values: Tensor) -> None:
 
 
 def share_memory(first: Tensor, second: Tensor) -> bool:
-    """Whether the bytes from the first to the last element of each have any in common."""
-    (start, end), (other_start, other_end) = _span(first), _span(second)
-    return first.device == second.device and max(start, other_start) < min(end, other_end)
-
-
-def _span(tensor: Tensor) -> tuple[int, int]:
-    if not tensor.numel():
-        return 0, 0
-    return tensor.data_ptr(), tensor.data_ptr() + span_of(tensor)
+    """Return whether two tensors overlap, counting the gaps between the elements of each."""
+    if first.device != second.device or not first.numel() or not second.numel():
+        return False
+    start, other_start = first.data_ptr(), second.data_ptr()
+    return start < other_start + span_of(second) and other_start < start + span_of(first)
 
 
 def is_contiguous(layout: InputLayout, num_dims: int) -> bool:
-    """Whether the strides that the code fixes for an input are those of a contiguous tensor."""
+    """Return whether the strides that the code fixes for an input are contiguous ones."""
     for dim, stride in layout.strides.items():
         inner = [layout.sizes.get(later) for later in range(dim + 1, num_dims)]
         if layout.sizes.get(dim) == 1 or 0 in layout.sizes.values():

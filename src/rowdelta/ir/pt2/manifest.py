@@ -1,22 +1,25 @@
-"""What a program says about itself. ir/manifest.schema.json is the schema."""
+"""The manifest, in which a program describes itself. Its schema is ir/manifest.schema.json."""
 
+import json
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from torch import nn
+import xxhash
+from torch import fx, nn
 from torch.export import ExportedProgram
+from torch.export.graph_signature import ArgumentSpec, ConstantArgument
 
 from rowdelta import specs
-from rowdelta.errors import FormatError
-from rowdelta.ir.pt2.boundaries import ModuleCall
+from rowdelta._compat.torch_export import OpOverload, pytree
+from rowdelta.errors import ExportError, FormatError
 from rowdelta.model.storage.scratch import collection_path
 from rowdelta.ops.calls import described_buffers
 from rowdelta.specs import AccessedFeatures, AccessedInputs, CollectionSpec, is_within, join
 
-META_KEY = "rowdelta"
-_INPUTS = "_rowdelta_inputs"  # the attribute of a loaded program that holds its manifest's
-_TRACE = "_rowdelta_trace"  # and the one that holds its ``TraceMetadata``
+META_KEY = "rowdelta"  # of the manifest, in a graph's custom metadata
+# The attributes in which a loaded program keeps its manifest's ``inputs``, and ``TraceMetadata``.
+_INPUTS, _TRACE = "_rowdelta_inputs", "_rowdelta_trace"
 
 
 @dataclass(frozen=True)
@@ -31,25 +34,44 @@ class ModuleRecord:
 
 
 @dataclass(frozen=True)
+class Leaf:
+    """An input or output of a module call: a graph node, by name, or else a constant."""
+
+    node: str | None = None
+    constant: Any = None
+
+
+@dataclass(frozen=True)
+class ModuleCall:
+    """One call of the module at ``path``: its flat inputs and outputs, and how they nest."""
+
+    path: str
+    in_spec: str
+    out_spec: str
+    inputs: list[Leaf]
+    outputs: list[Leaf]
+
+
+@dataclass(frozen=True)
 class Manifest:
-    """The mappings are keyed by module path. ``calls`` holds for the graph with this digest."""
+    """What a program records of its model and its trace. Modules are named by their paths."""
 
     collections: dict[str, CollectionSpec]
     declared: dict[str, list[AccessedFeatures]] = field(default_factory=dict)
     modules: dict[str, ModuleRecord] = field(default_factory=dict)
     calls: list[ModuleCall] = field(default_factory=list)
-    graph_digest: str = ""
+    graph_digest: str = ""  # of the graph whose nodes ``calls`` names
     # As of the export: decomposition adds guards against size 1 that the graph does not need.
     guards: list[str] | None = None
-    method: str = "forward"  # of the model, that the graph was traced from
-    inputs: AccessedInputs | None = None  # the first release did not record them
+    method: str = "forward"  # the model's method that was traced
+    inputs: AccessedInputs | None = None  # None in older files
     has_weights: bool = True  # False if some of the state_dict was on the meta device
-    # Keys without values that are one tensor, each with the first. torch's files do not tell.
+    # The first key of each tied weight that has no values. torch's files do not record such ties.
     tied: dict[str, str] = field(default_factory=dict)
     # The next two are None unless ``rowdelta.export`` has recorded them.
-    training: bool | None = None  # its argument of that name
+    training: bool | None = None  # the argument of ``export``
     attributes: dict[str, str] | None = None  # a digest of each attribute that the trace read
-    constants: dict[str, str] = field(default_factory=dict)  # in a package: those of its tensors
+    constants: dict[str, str] = field(default_factory=dict)  # in a package: a digest of each
     frozen_copy: str | None = None  # a parameter of which ``load`` finds that only a copy is read
     format_version: int = specs.PROGRAM_FORMAT
 
@@ -73,7 +95,7 @@ class Manifest:
 
 
 def outermost(paths: Sequence[str]) -> list[str]:
-    """Those of ``paths``, given in the order of a walk, that lie inside none of the others."""
+    """Return the paths that lie inside none of the others. ``paths`` must be in preorder."""
     found: list[str] = []
     for path in paths:
         if not found or not is_within(path, found[-1]):
@@ -82,7 +104,7 @@ def outermost(paths: Sequence[str]) -> list[str]:
 
 
 def from_captures(captures: Iterable[tuple[str, CollectionSpec]], source: str) -> Manifest:
-    """The manifest of a plain export, from each capture op's marks name and description."""
+    """Make a manifest for a plain export, from each capture op's marks name and description."""
     collections: dict[str, CollectionSpec] = {}
     declared: dict[str, list[AccessedFeatures]] = {}
     for marks_name, spec in captures:
@@ -99,9 +121,55 @@ def from_captures(captures: Iterable[tuple[str, CollectionSpec]], source: str) -
 
 
 def of_program(program: ExportedProgram, source: str = "the program") -> Manifest:
+    """Return the manifest that ``export`` recorded, or else one made from the capture ops."""
     if text := program.graph_module.meta.get("custom", {}).get(META_KEY):
         return specs.decode(text, Manifest, source)
     return from_captures(described_buffers(program), source)
+
+
+def take_module_calls(program: ExportedProgram) -> list[ModuleCall]:
+    """Remove the submodules' call signatures from ``program``, and return them for its manifest.
+
+    A rebuild needs them to call the real modules. Left in the program, they make ``unflatten``
+    permute every KeyedTensor, and break ``run_decompositions`` on an unused output.
+    """
+    calls = []
+    for entry in program.module_call_graph[1:]:
+        signature = entry.signature
+        if signature is None:
+            continue
+        entry.signature = None
+        path = entry.fqn.partition("@")[0]  # a second call is named path@1
+        try:
+            in_spec = pytree.treespec_dumps(signature.in_spec)
+            out_spec = pytree.treespec_dumps(signature.out_spec)
+        except NotImplementedError as error:
+            raise ExportError(
+                f"{path!r} takes or returns a type that cannot be saved: {error}"
+            ) from error
+        inputs = [_from_spec(argument) for argument in signature.inputs]
+        outputs = [_from_spec(argument) for argument in signature.outputs]
+        calls.append(ModuleCall(path, in_spec, out_spec, inputs, outputs))
+    return calls
+
+
+def _from_spec(argument: ArgumentSpec) -> Leaf:
+    if isinstance(argument, ConstantArgument):
+        return Leaf(constant=argument.value)
+    return Leaf(node=argument.name)
+
+
+def graph_digest(graph: fx.Graph) -> str:
+    """Return a hash of the graph's node names and ops.
+
+    Saving and loading keep it the same. A pass that could change what a name means changes it.
+    """
+    ops = [
+        (node.name, str(node.target))
+        for node in graph.nodes
+        if isinstance(node.target, OpOverload) and node.users
+    ]
+    return xxhash.xxh3_64_hexdigest(json.dumps(ops).encode())
 
 
 class TraceMetadata(NamedTuple):
@@ -119,7 +187,7 @@ def remember(program: nn.Module, described: Manifest) -> None:
 
 
 def remembered_trace(module: nn.Module) -> TraceMetadata | None:
-    """None for a module that is not a loaded program."""
+    """Return how a loaded program was traced, or None for any other module."""
     return TraceMetadata(*vars(module).get(_TRACE, ())) if _INPUTS in vars(module) else None
 
 

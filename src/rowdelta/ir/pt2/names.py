@@ -1,6 +1,8 @@
-"""Lets any module name through the text in which torch saves the modules around each node.
+"""Rewrites the names in a graph that torch would save, but could not load again.
 
-torch joins those paths with commas and semicolons, unescaped, and cannot load what they break.
+- Module paths: torch joins those of each node with commas and semicolons, unescaped.
+- Nodes called ``getitem``: for an op that returns a list inside a tuple, torch's loader adds such a
+  node under the next free name, and fails once it comes to a saved node of that name.
 """
 
 import copy
@@ -8,22 +10,43 @@ import functools
 import itertools
 import re
 from dataclasses import replace
-from typing import Any
 
 from torch import fx
 from torch.export import ExportGraphSignature, ModuleCallEntry
 from torch.export.graph_signature import ArgumentSpec
 
-from rowdelta.ir.pt2.boundaries import Leaf, ModuleCall
+from rowdelta.ir.pt2.manifest import Leaf, ModuleCall
+
+Renames = dict[str, str]  # the new name of a node, by its old one
 
 _STACK = "nn_module_stack"
 _BRACKETED = re.compile(r"[(\[][^()\[\];]*[)\]]")  # torch leaves the commas inside these alone
 _SYNTAX = re.compile(r"[,;()\[\]]")
 
 
+def rename_getitems(graph: fx.Graph) -> None:
+    renames = safe_names(graph)
+    for node in graph.nodes:
+        node.name = renames.get(node.name, node.name)
+
+
+def escape_module_paths(graph: fx.Graph) -> None:
+    for node in graph.nodes:
+        if stack := node.meta.get(_STACK):
+            node.meta[_STACK] = {
+                _escaped(key): (_escaped(path), cls) for key, (path, cls) in stack.items()
+            }
+
+
+def drop_stack_traces(graph: fx.Graph) -> None:
+    """Drop the nodes' stack traces, which name the user's files and quote their source."""
+    for node in graph.nodes:
+        node.meta.pop("stack_trace", None)
+
+
 @functools.lru_cache(maxsize=4096)
-def saved_form(path: str) -> str:
-    """``path``, escaped if torch could not read it back."""
+def _escaped(path: str) -> str:
+    """Escape ``path`` if torch could not read it back."""
     rest, removed = path, 1
     while removed:
         rest, removed = _BRACKETED.subn("", rest)
@@ -32,48 +55,31 @@ def saved_form(path: str) -> str:
     return _SYNTAX.sub(lambda match: f"%{ord(match[0]):02X}", path)
 
 
-def escaped(meta: dict[str, Any]) -> dict[str, Any]:
-    """A copy of a node's meta, whose stack has its saved form."""
-    if not meta.get(_STACK):
-        return dict(meta)
-    stack = meta[_STACK].items()
-    return meta | {_STACK: {saved_form(key): (saved_form(path), cls) for key, (path, cls) in stack}}
-
-
 def innermost(node: fx.Node) -> str:
-    """The path of the module that made the node."""
-    paths = [path for path, _ in node.meta.get(_STACK, {}).values()]
-    return paths[-1].partition("@")[0] if paths else ""
+    """Return the path of the module that made the node."""
+    paths = _module_paths(node)
+    return paths[-1] if paths else ""
 
 
 def was_traced_inside(node: fx.Node, paths: list[str]) -> bool:
-    """Whether one of the modules at ``paths`` made the node, saved since or not."""
+    """Return whether one of the modules at ``paths`` made the node, be it fresh or loaded."""
     if node.op != "call_function":
         return False
+    return not set(map(_escaped, _module_paths(node))).isdisjoint(map(_escaped, paths))
+
+
+def _module_paths(node: fx.Node) -> list[str]:
     stack = node.meta.get(_STACK, {}).values()
-    callers = {saved_form(path.partition("@")[0]) for path, _ in stack}  # a second call is path@1
-    return not callers.isdisjoint(map(saved_form, paths))
-
-
-# MERGED: Keeps a graph's nodes clear of the names that torch makes up while it loads the graph.
-#
-# MERGED: For an op that returns a list inside a tuple, the loader adds a ``getitem`` node
-# MERGED: under the next free
-# MERGED: name of that kind, and fails once it comes to a saved node that has the same name.
-
-Renames = dict[str, str]
+    return [path.partition("@")[0] for path, _ in stack]  # a second call is named path@1
 
 
 def safe_names(graph: fx.Graph) -> Renames:
-    """A new name for each node that is in the way."""
+    """Return a new name for each node whose name torch's loader might make up."""
     taken = {node.name for node in graph.nodes}
     candidates = (f"part_{number}" for number in itertools.count())
     free = (name for name in candidates if name not in taken)
-    return {node.name: next(free) for node in graph.nodes if _is_in_the_way(node)}
-
-
-def _is_in_the_way(node: fx.Node) -> bool:
-    return node.op != "placeholder" and node.name.startswith("getitem")
+    names = (node.name for node in graph.nodes if node.op != "placeholder")
+    return {name: next(free) for name in names if name.startswith("getitem")}
 
 
 def in_signature(signature: ExportGraphSignature, renames: Renames) -> ExportGraphSignature:

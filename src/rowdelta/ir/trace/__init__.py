@@ -1,1 +1,1 @@
-"""Prepares a model for ``torch.export``, and checks what the trace has fixed."""
+"""Prepares a model for ``torch.export``, and checks what the trace has built in."""

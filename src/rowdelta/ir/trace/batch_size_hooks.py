@@ -1,7 +1,6 @@
-"""The hooks that keep ``rowdelta.export`` from tracing per-feature batch sizes wrongly."""
+"""Forward hooks that keep ``export`` from tracing per-feature batch sizes wrongly."""
 
 import contextlib
-from collections.abc import Iterator
 from typing import Any
 
 from torch import nn
@@ -15,20 +14,19 @@ from rowdelta.ir.serializers import registry
 from rowdelta.model.view import ModelView
 
 
-@contextlib.contextmanager
-def installed(view: ModelView) -> Iterator[None]:
-    """Torch flattens what crosses the boundary of the model, or of a module with a serializer."""
-    with contextlib.ExitStack() as undo:
-        undo.enter_context(patches.accepting_traced_strides(KeyedJaggedTensor))
-        for module in set(view.modules.values()):
-            if module is view.root or registry.nearest(type(module)) is not None:
-                undo.enter_context(
-                    module.register_forward_pre_hook(_order_inputs, with_kwargs=True)
-                )
-                undo.enter_context(module.register_forward_hook(_order_output))
-            if isinstance(module, quant.EmbeddingBagCollection):
-                undo.enter_context(module.register_forward_pre_hook(_refuse, with_kwargs=True))
-        yield
+def install(undo: contextlib.ExitStack, view: ModelView) -> None:
+    """Add the hooks until ``undo`` closes.
+
+    torch flattens each batch that enters or leaves the model, or a module with a serializer. That
+    drops the keys of its inverse indices, so the hooks put those in the order of the batch's keys.
+    """
+    undo.enter_context(patches.accepting_traced_strides(KeyedJaggedTensor))
+    for module in set(view.modules.values()):
+        if module is view.root or registry.nearest(type(module)) is not None:
+            undo.enter_context(module.register_forward_pre_hook(_order_inputs, with_kwargs=True))
+            undo.enter_context(module.register_forward_hook(_order_output))
+        if isinstance(module, quant.EmbeddingBagCollection):
+            undo.enter_context(module.register_forward_pre_hook(_refuse, with_kwargs=True))
 
 
 def _order_inputs(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -1,10 +1,9 @@
-"""Finds the sizes of a program's inputs that were free to vary, and that the trace has fixed.
+"""Finds the sizes of a program's inputs that should be dynamic, but that the trace has frozen.
 
-The first size of a tensor is its batch, or its number of ids. A later size may well be fixed by a
-layer, so it counts only in a tensor of ids, and only where something else is known to have done it.
+The first size of a tensor is its batch, or its number of ids. A layer may well fix a later size, so
+that is reported only in a tensor of ids, and only if another cause is known.
 """
 
-import warnings
 from typing import Any
 
 import sympy
@@ -14,16 +13,30 @@ from torch.export import ExportedProgram
 
 from rowdelta._compat import torch_export, torch_shapes
 from rowdelta._compat.torch_shapes import Guard
-from rowdelta.errors import RowDeltaWarning
 from rowdelta.ir.inputs.signature import Signature
 from rowdelta.ir.runtime.graph import user_inputs
+from rowdelta.ir.trace.example import DynamicDims
 
 _RECURRENT = ("aten::gru", "aten::lstm", "aten::rnn_tanh", "aten::rnn_relu")
 _FAR_LARGER = 1 << 10  # a multiple of a size is divisible by whatever the size is
+_MOST_NAMED = 5
 
 
-def find(program: ExportedProgram, *, only_batch_was_free: bool) -> list[str]:
-    """Words for each. The program must have just been traced."""
+def warning_for(program: ExportedProgram, dims: DynamicDims) -> str | None:
+    """Return a warning that names the frozen sizes, if any. The program must be freshly traced."""
+    found = _find(program, dims)
+    if not found:
+        return None
+    more = f" and {len(found) - _MOST_NAMED} more" if len(found) > _MOST_NAMED else ""
+    return (
+        f"the export froze {', '.join(found[:_MOST_NAMED])}{more}, and the program will refuse any "
+        "other size. Give the example sizes of 2 or more, and use sizes in torch's ops only, not "
+        "in int(), range(), len() or NumPy. If a size is meant to be fixed, say so with "
+        "dynamic_shapes."
+    )
+
+
+def _find(program: ExportedProgram, dims: DynamicDims) -> list[str]:
     names = Signature.of(program, None).input_names()
     equalities = [g for g in torch_shapes.guards(program) if isinstance(g.condition, sympy.Eq)]
     unrolled = _unrolled_lengths(program.graph)
@@ -38,7 +51,7 @@ def find(program: ExportedProgram, *, only_batch_was_free: bool) -> list[str]:
             if isinstance(size, torch.SymInt):
                 cause = _cause(size, equalities, unrolled if dim else {})
                 size = size.node.hint
-            elif size > 1 and only_batch_was_free and not is_in_jagged:
+            elif size > 1 and dims is DynamicDims.BATCH and not is_in_jagged:
                 cause = " (the model could not be traced for any size)"
             else:
                 continue
@@ -48,7 +61,11 @@ def find(program: ExportedProgram, *, only_batch_was_free: bool) -> list[str]:
 
 
 def _cause(size: torch.SymInt, equalities: list[Guard], unrolled: dict[int, str]) -> str | None:
-    """None if the size can vary, and no words if it is only the shape that an op needed."""
+    """Explain why export fixed this size.
+
+    Returns:
+        Text for the warning, which is empty if an op needed the shape, or None if the size varies.
+    """
     symbols = torch_shapes.unreplaced(size).free_symbols | size.node.expr.free_symbols
     larger = dict.fromkeys(symbols, size.node.hint * _FAR_LARGER)
     fixing = [guard for guard in equalities if guard.condition.xreplace(larger) is sympy.false]
@@ -61,7 +78,7 @@ def _cause(size: torch.SymInt, equalities: list[Guard], unrolled: dict[int, str]
 
 
 def _unrolled_lengths(graph: fx.Graph) -> dict[int, str]:
-    """The sizes along which an op loops, with words for the op."""
+    """Return the sizes along which an op loops, each with text for the warning."""
     lengths = {}
     for node in graph.nodes:
         name = torch_export.op_name(node)
@@ -71,29 +88,3 @@ def _unrolled_lengths(graph: fx.Graph) -> dict[int, str]:
             length = given["input"].meta["val"].shape[int(given["batch_first"])]
             lengths[int(length)] = " (a recurrent layer is traced for one length)"
     return lengths
-
-
-# MERGED: Warns of what a trace has fixed for good, though its author will hardly have meant it to.
-
-
-_MOST_NAMED = 5
-
-
-def warn_of_frozen_sizes(program: ExportedProgram, *, only_batch_was_free: bool) -> None:
-    """For a program whose dynamic sizes were rowdelta's choice."""
-    found = find(program, only_batch_was_free=only_batch_was_free)
-    if found:
-        _warn(
-            f"the export froze {_listed(found)}, and the program will refuse any other size. "
-            "Give the example sizes of 2 or more, and use sizes in torch's ops only, not in int(), "
-            "range(), len() or NumPy. If a size is meant to be fixed, say so with dynamic_shapes."
-        )
-
-
-def _listed(items: list[str]) -> str:
-    more = f" and {len(items) - _MOST_NAMED} more" if len(items) > _MOST_NAMED else ""
-    return ", ".join(items[:_MOST_NAMED]) + more
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, RowDeltaWarning, stacklevel=4)

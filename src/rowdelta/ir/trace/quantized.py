@@ -5,10 +5,9 @@ and TorchRec's ``state_dict`` holds views of them that no lookup reads. So while
 it has one buffer for each kernel, and no other state of its tables.
 """
 
-import contextlib
 import functools
-from collections.abc import Callable, Iterator
-from typing import TypeAlias
+from collections.abc import Callable
+from contextlib import ExitStack
 
 import torch
 from fbgemm_gpu.split_embedding_configs import SparseType
@@ -18,7 +17,8 @@ from torchrec.quant.embedding_modules import MODULE_ATTR_CACHE_FEATURES_ORDER
 
 from rowdelta._compat import require, torch_nn, torchrec_modules
 from rowdelta.errors import ExportError
-from rowdelta.ir.trace.quantized_forwards import forward_of
+from rowdelta.ir.trace import export_forwards
+from rowdelta.ir.trace.overrides import override
 from rowdelta.model.adapters import configs
 from rowdelta.model.adapters.collection import SiteKind
 from rowdelta.model.adapters.inference import InferenceKernel, buffer_names, exported_buffer_name
@@ -27,12 +27,9 @@ from rowdelta.model.storage.scratch import CHILD
 from rowdelta.model.storage.tables import attribute
 from rowdelta.model.view import ModelView
 
-Shadow: TypeAlias = Callable[[nn.Module, str, object], None]  # hides an attribute for the export
 
-
-@contextlib.contextmanager
-def traceable(view: ModelView, device: torch.device, shadow: Shadow) -> Iterator[None]:
-    """Prepare each quantized module, once it has marks. Raises for one that cannot be exported.
+def make_traceable(undo: ExitStack, view: ModelView, device: torch.device) -> None:
+    """Prepare each quantized module until ``undo`` closes. The modules must have marks already.
 
     ``device`` is where tables on the meta device are traced.
     """
@@ -47,24 +44,23 @@ def traceable(view: ModelView, device: torch.device, shadow: Shadow) -> Iterator
             if site.kind is not SiteKind.GRAPH and any(table.packed for table in site.spec.tables):
                 paths.setdefault(site.module, path)
 
-    with contextlib.ExitStack() as undo:
-        for module, path in paths.items():
-            weights = _reroute_lookups(module, path, device, shadow)
-            if isinstance(module, QuantizedCollection):
-                undo.enter_context(_without_table_views(module, shadow))
-                shadow(module.get_submodule(CHILD), "stand_in", forward_of(module))
-            else:
-                undo.enter_context(_without_kernel_state(module, shadow))
-            for name, buffer in weights.items():
-                module.register_buffer(name, buffer)
-                undo.callback(delattr, module, name)
-        yield
+    for module, path in paths.items():
+        weights = _reroute_lookups(undo, module, path, device)
+        if isinstance(module, QuantizedCollection):
+            _hide_table_views(undo, module)
+            forward = export_forwards.for_quantized(module)
+            override(undo, module.get_submodule(CHILD), "stand_in", forward)
+        else:
+            _hide_kernel_state(undo, module)
+        for name, buffer in weights.items():
+            module.register_buffer(name, buffer)
+            undo.callback(delattr, module, name)
 
 
 def _reroute_lookups(
-    module: nn.Module, path: str, device: torch.device, shadow: Shadow
+    undo: ExitStack, module: nn.Module, path: str, device: torch.device
 ) -> dict[str, Tensor]:
-    """Make each kernel read a buffer of ``module``, and return what those buffers must be."""
+    """Make each kernel read a buffer of ``module``, and return those buffers by name."""
     kernels = [module]
     if isinstance(module, QuantizedCollection):
         kernels = [kernel for kernel, _ in torchrec_modules.quantized_kernels(module)]
@@ -73,10 +69,10 @@ def _reroute_lookups(
         _check_kernel(kernel, path)
         name = exported_buffer_name(number)
         buffer = weights[name] = getattr(kernel, buffer_names(kernel)[0])
-        twin = _twin(kernel, device if buffer.is_meta else buffer.device)
-        lookup = functools.partial(_lookup, twin, attribute(module, name))
+        copy = _weightless_copy(kernel, device if buffer.is_meta else buffer.device)
+        lookup = functools.partial(_lookup, copy, attribute(module, name))
         require(kernel, torchrec_modules.KERNEL_LOOKUP)
-        shadow(kernel, torchrec_modules.KERNEL_LOOKUP, lookup)
+        override(undo, kernel, torchrec_modules.KERNEL_LOOKUP, lookup)
     return weights
 
 
@@ -93,13 +89,13 @@ def _check_kernel(kernel: InferenceKernel, path: str) -> None:
         )
 
 
-def _twin(kernel: InferenceKernel, device: torch.device) -> InferenceKernel:
-    """The same kernel without weights. It is no part of the model, so tracing may change it.
+def _weightless_copy(kernel: InferenceKernel, device: torch.device) -> InferenceKernel:
+    """Build the same kernel without weights. It is no part of the model, so tracing may change it.
 
-    The tensors that describe its tables have values, even if the kernel is on the meta device.
+    The tensors that describe its tables have values, even if ``kernel`` is on the meta device.
     """
     location = EmbeddingLocation.HOST if device.type == "cpu" else EmbeddingLocation.DEVICE
-    twin = InferenceKernel(
+    copy = InferenceKernel(
         [(*table, location) for *table, _ in kernel.embedding_specs],
         kernel.feature_table_map,
         pooling_mode=kernel.pooling_mode,
@@ -110,49 +106,43 @@ def _twin(kernel: InferenceKernel, device: torch.device) -> InferenceKernel:
         fp8_exponent_bits=kernel.fp8_exponent_bits,
         fp8_exponent_bias=kernel.fp8_exponent_bias,
     )
-    twin.weights_physical_offsets = kernel.weights_physical_offsets
-    twin.initialize_logical_weights_placements_and_offsets()
-    twin.weight_initialized = True
-    return twin
+    copy.weights_physical_offsets = kernel.weights_physical_offsets
+    copy.initialize_logical_weights_placements_and_offsets()
+    copy.weight_initialized = True
+    return copy
 
 
 def _lookup(
-    twin: InferenceKernel,
+    copy: InferenceKernel,
     get_weights: Callable[[], Tensor],
     indices: Tensor,
     offsets: Tensor,
     per_sample_weights: Tensor | None = None,
 ) -> Tensor:
+    """Run the kernel's weightless copy on the buffer that the program knows by name."""
     weights = get_weights()
-    setattr(twin, buffer_names(twin)[0], weights)
+    setattr(copy, buffer_names(copy)[0], weights)
     # The bounds check counts into this. As a constant, all requests would write to the one tensor.
-    vars(twin)["bounds_check_warning"] = weights.new_zeros(1, dtype=torch.int64)
-    return twin.forward(indices, offsets, per_sample_weights)
+    vars(copy)["bounds_check_warning"] = weights.new_zeros(1, dtype=torch.int64)
+    return copy.forward(indices, offsets, per_sample_weights)
 
 
-@contextlib.contextmanager
-def _without_kernel_state(kernel: InferenceKernel, shadow: Shadow) -> Iterator[None]:
-    """Its buffers would pass for dense state, and export takes no object of a C++ class."""
+def _hide_kernel_state(undo: ExitStack, kernel: InferenceKernel) -> None:
+    """Hide the buffers, which would pass for dense state, and C++ objects, which export refuses."""
     for name, value in list(vars(kernel).items()):
         if isinstance(value, Tensor | torch.ScriptObject):
-            shadow(kernel, name, None)
-    buffers = dict(torch_nn.buffers(kernel))
-    torch_nn.buffers(kernel).clear()
-    try:
-        yield
-    finally:
-        torch_nn.buffers(kernel).update(buffers)
+            override(undo, kernel, name, None)
+    buffers = torch_nn.buffers(kernel)
+    undo.callback(buffers.update, dict(buffers))
+    buffers.clear()
 
 
-@contextlib.contextmanager
-def _without_table_views(collection: nn.Module, shadow: Shadow) -> Iterator[None]:
-    shadow(collection, "register_tbes", False)
-    # It would cache a traced tensor, or apply an earlier batch's order of keys to the example.
-    shadow(collection, MODULE_ATTR_CACHE_FEATURES_ORDER, False)
-    names = (configs.container_name(collection), "tbes")
-    hidden = {name: child for name, child in torch_nn.children(collection).items() if name in names}
-    torch_nn.children(collection).update({name: nn.Module() for name in hidden})
-    try:
-        yield
-    finally:
-        torch_nn.children(collection).update(hidden)
+def _hide_table_views(undo: ExitStack, collection: nn.Module) -> None:
+    """Hide the children that hold views of the kernels' weights."""
+    override(undo, collection, "register_tbes", False)
+    # The cache would keep a traced tensor, or apply an earlier batch's key order to the example.
+    override(undo, collection, MODULE_ATTR_CACHE_FEATURES_ORDER, False)
+    children = torch_nn.children(collection)
+    for name in children.keys() & {configs.container_name(collection), "tbes"}:
+        undo.callback(children.__setitem__, name, children[name])
+        children[name] = nn.Module()

@@ -4,7 +4,6 @@ FBGEMM's training kernel cannot be part of a program, which has no use for its o
 """
 
 import contextlib
-from collections.abc import Iterator
 from dataclasses import replace
 
 import torch
@@ -28,9 +27,12 @@ from rowdelta.tracking.hooks import attach
 from rowdelta.tracking.pending.marks import Marks
 
 
-@contextlib.contextmanager
-def as_plain(model: nn.Module, example: object) -> Iterator[nn.Module]:
-    """Yield the model with plain collections, on the same memory, in place of its fused ones."""
+def replace_fused(undo: contextlib.ExitStack, model: nn.Module, example: object) -> nn.Module:
+    """Replace each fused collection with a plain one on the same memory, until ``undo`` closes.
+
+    Returns:
+        ``model``, or its replacement if it is a fused collection itself.
+    """
     view = view_of(model)
     plain: dict[nn.Module, nn.Module] = {}
     for path in view.collections:
@@ -46,13 +48,12 @@ def as_plain(model: nn.Module, example: object) -> Iterator[nn.Module]:
             )
         view.flush_caches()
 
-    with contextlib.ExitStack() as undo:
-        for _, parent, children in view.branches:
-            for name, child in children.items():
-                if child is not None and unwrap(child) in plain:
-                    undo.callback(torch_nn.children(parent).__setitem__, name, child)
-                    torch_nn.children(parent)[name] = plain[unwrap(child)]
-        yield plain.get(view.root, model)
+    for _, parent, children in view.branches:
+        for name, child in children.items():
+            if child is not None and unwrap(child) in plain:
+                undo.callback(torch_nn.children(parent).__setitem__, name, child)
+                torch_nn.children(parent)[name] = plain[unwrap(child)]
+    return plain.get(view.root, model)
 
 
 def _check(module: training.FusedCollection, path: str) -> None:
@@ -92,12 +93,12 @@ def _plain_collection(view: ModelView, path: str) -> nn.Module:
 
 
 def _as_whole_storage(rows: Tensor) -> Tensor:
-    """The same memory. torch does not save slices reliably without the buffer that they are of."""
+    """Give ``rows`` a storage of their own, uncopied. torch does not save slices reliably."""
     return rows if rows.is_meta else torch.from_dlpack(rows)
 
 
 def _skipped_keys(view: ModelView, path: str) -> set[str]:
-    """Of the tables that the model's tracker leaves out, as the program's will."""
+    """Return the keys of the tables that the model's tracker skips, as the program's will too."""
     children = (scratch_child(site.module) for site in view.collections[path].sites)
     specs = [marks.spec for marks in children if isinstance(marks, Marks)]
     return {table.key for spec in specs for table in spec.tables if not table.tracked}

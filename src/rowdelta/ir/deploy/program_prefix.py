@@ -12,18 +12,21 @@ from rowdelta.specs import Schema, join
 
 def find_prefix(
     program: ModelView,
-    whole: ModelView,
+    full_state: ModelView,
     tensors: Mapping[str, Tensor],
     trainer: ModelView,
     prefix: str | None,
 ) -> str:
-    """What the trainer's names have in front of the program's. Raises unless there is one answer.
+    """Return what the trainer's names have in front of the program's, such as ``"model."``.
 
     Args:
-        program: The state that its graph reads.
-        whole: All of its state.
-        tensors: Its ``state_dict``, if that is in memory.
+        program: The state that the program's graph reads.
+        full_state: All of the program's state.
+        tensors: The program's ``state_dict``, if that is in memory.
         prefix: The user's answer, which is only checked.
+
+    Raises:
+        ArgumentError: The program fits under no prefix, or equally well under several.
     """
     if not program.tables:
         raise ArgumentError("the program reads no embedding table, so it cannot follow a log")
@@ -31,20 +34,20 @@ def find_prefix(
         candidates = _candidates(program, trainer.schema)
     else:
         candidates = [prefix.removesuffix(".")]
-    faults = {each: list(_differences(program, trainer.schema, each)) for each in candidates}
-    fitting = [each for each in candidates if not faults[each]]
-    if not fitting:
-        nearest = min(candidates, key=lambda each: len(faults[each]))
+    differences = {each: list(_differences(program, trainer.schema, each)) for each in candidates}
+    matches = [each for each in candidates if not differences[each]]
+    if not matches:
+        nearest = min(candidates, key=lambda each: len(differences[each]))
         where = f"the trainer's {nearest!r}" if nearest else "the trainer's model"
-        raise ArgumentError(f"the program does not fit {where}: {faults[nearest][0]}")
-    if len(fitting) > 1:
-        fitting = _likeliest(fitting, whole, tensors, trainer)
-    if len(fitting) > 1:
+        raise ArgumentError(f"the program does not fit {where}: {differences[nearest][0]}")
+    if len(matches) > 1:
+        matches = _likeliest(matches, full_state, tensors, trainer)
+    if len(matches) > 1:
         raise ArgumentError(
-            f"the program fits the trainer's model under each of {list(map(_as_prefix, fitting))}; "
+            f"the program fits the trainer's model under each of {list(map(_as_prefix, matches))}; "
             "say which it was exported from, with Publisher(program_prefix=...)"
         )
-    return _as_prefix(fitting[0])
+    return _as_prefix(matches[0])
 
 
 def _as_prefix(path: str) -> str:
@@ -52,7 +55,7 @@ def _as_prefix(path: str) -> str:
 
 
 def _candidates(program: ModelView, trainer: Schema) -> list[str]:
-    """The whole model, and each path under which the trainer has a table of the program's."""
+    """Return the root, and each path under which the trainer has a table of the program's."""
     found = {""}
     for fqn in trainer.tables:
         parts = fqn.split(".")
@@ -90,16 +93,16 @@ def _differences(program: ModelView, trainer: Schema, prefix: str) -> Iterator[s
 
 
 def _likeliest(
-    prefixes: list[str], whole: ModelView, tensors: Mapping[str, Tensor], trainer: ModelView
+    prefixes: list[str], full_state: ModelView, tensors: Mapping[str, Tensor], trainer: ModelView
 ) -> list[str]:
-    """Those that share the most memory, and of those, the ones that have the unread state too."""
+    """Keep the prefixes that share most memory, preferring those that fit the unread state too."""
     theirs = _local_tensors(trainer)
     shared = {}
     for prefix in prefixes:
         pairs = ((tensor, theirs.get(join(prefix, key))) for key, tensor in tensors.items())
         shared[prefix] = sum(_is_shared(ours, other) for ours, other in pairs)
     best = [prefix for prefix in prefixes if shared[prefix] == max(shared.values())]
-    complete = [each for each in best if not any(_differences(whole, trainer.schema, each))]
+    complete = [each for each in best if not any(_differences(full_state, trainer.schema, each))]
     best = complete or best
     first_names = {trainer.modules.get(prefix, prefix): prefix for prefix in reversed(best)}
     return sorted(first_names.values())  # a module with two names is as good under either

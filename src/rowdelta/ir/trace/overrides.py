@@ -1,4 +1,4 @@
-"""Has ``torch.export``, which only traces ``forward``, trace another method of the same model."""
+"""Overrides attributes of modules for the length of a trace, including the model's ``forward``."""
 
 import contextlib
 import functools
@@ -11,14 +11,23 @@ from rowdelta._compat import torch_nn
 from rowdelta._utils.arguments import check_type
 from rowdelta.errors import ArgumentError
 from rowdelta.ir.trace import batch_size_hooks
-from rowdelta.ir.trace.tracing import shadow
 from rowdelta.model.view import unwrap
 
 Method = Callable[..., Any]
 
 
-def find(model: nn.Module, name: str) -> Method | None:
-    """The method or submodule at this dotted name. None stands for the model's own call."""
+def override(undo: contextlib.ExitStack, module: nn.Module, name: str, value: object) -> None:
+    """Hide an attribute, method or child of ``module`` behind ``value``, until ``undo`` closes."""
+    attributes = vars(module)
+    if name in attributes:
+        undo.callback(attributes.__setitem__, name, attributes[name])
+    else:
+        undo.callback(attributes.pop, name, None)
+    attributes[name] = value
+
+
+def find_method(model: nn.Module, name: str) -> Method | None:
+    """Return the method or submodule at a dotted name, or None for the model's own call."""
     check_type("method", name, str, "the name of a method")
     if name == "forward":
         return None
@@ -29,24 +38,25 @@ def find(model: nn.Module, name: str) -> Method | None:
         raise ArgumentError(f"{type(model).__name__} has no method or submodule {name!r}")
     owner = getattr(found, "__self__", None)
     if isinstance(owner, nn.Module) and name.endswith(".forward"):
-        return owner  # only a call of the module itself is known to be one, and can be rebuilt
+        return owner  # a rebuild needs the module's call, which torch sees only through __call__
     return found
 
 
 @contextlib.contextmanager
 def as_forward(model: nn.Module, method: Method | None) -> Iterator[None]:
-    """Until the block ends, a call of the model is a call of ``method``, without the user's hooks.
+    """Make a call of the model run ``method``, without the user's hooks, until the block ends.
 
-    Inside the method the model is its usual self, so the method may call it.
+    ``torch.export`` traces only ``forward``. The override is lifted while the method runs, so the
+    method may call the model.
     """
     if method is None:
         yield
         return
 
-    def disguise() -> None:
-        shadow(undo, model, "forward", forward)
+    def redirect() -> None:
+        override(undo, model, "forward", forward)
         for name, hooks in torch_nn.without_hooks(model, keep=batch_size_hooks.HOOKS).items():
-            shadow(undo, model, name, hooks)
+            override(undo, model, name, hooks)
 
     @functools.wraps(method.forward if isinstance(method, nn.Module) else method, updated=())
     def forward(*args: Any, **kwargs: Any) -> Any:
@@ -54,8 +64,8 @@ def as_forward(model: nn.Module, method: Method | None) -> Iterator[None]:
         try:
             return method(*args, **kwargs)
         finally:
-            disguise()
+            redirect()
 
     with contextlib.ExitStack() as undo:
-        disguise()
+        redirect()
         yield

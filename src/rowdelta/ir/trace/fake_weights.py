@@ -6,7 +6,7 @@ that ``forward`` makes on the CPU. Fake tensors claim a real device, and have no
 
 import contextlib
 import itertools
-from collections.abc import Iterator, MutableMapping
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -16,37 +16,14 @@ from torch.export import ExportedProgram
 from rowdelta._compat import torch_export, torch_nn
 from rowdelta._compat.torch_export import pytree
 from rowdelta.ir.pt2 import constants
-from rowdelta.ir.trace.tracing import shadow
+from rowdelta.ir.trace.example import is_on_meta
+from rowdelta.ir.trace.overrides import override
 from rowdelta.ops import calls
 
 _BARE_ATTRIBUTES = vars(nn.Module()).keys()  # its dicts of children, tensors and hooks
 
 
-def device_for(model: nn.Module, example: object) -> torch.device:
-    """Where the example is, or else the weights that the model does have, or else the CPU."""
-    values = itertools.chain(pytree.tree_leaves(example), model.parameters(), model.buffers())
-    real = (value for value in values if isinstance(value, Tensor) and not value.is_meta)
-    return next((tensor.device for tensor in real), torch.device("cpu"))
-
-
-def real_example(example: Any, device: torch.device) -> Any:
-    """Zeros for each tensor on the meta device. A trace reads sizes only."""
-    if not any(map(_is_meta, pytree.tree_leaves(example))):
-        return example
-
-    def real(value: Any) -> Any:
-        return torch.zeros_like(value, device=device) if _is_meta(value) else value
-
-    return pytree.tree_map(real, example)
-
-
-def _is_meta(value: object) -> bool:
-    if isinstance(value, torch.device):
-        return value.type == "meta"
-    return isinstance(value, Tensor) and value.is_meta
-
-
-class Fakes:
+class FakeWeights:
     """A fake tensor on ``device`` for each of a model's tensors on the meta device."""
 
     def __init__(self, device: torch.device) -> None:
@@ -56,16 +33,16 @@ class Fakes:
         self._originals: dict[Tensor, Tensor] = {}
 
     @contextlib.contextmanager
-    def lent_to(self, model: nn.Module) -> Iterator[None]:
-        """The model holds the fakes until the block ends, and takes ``device`` for its own."""
-        has_meta = any(map(_is_meta, itertools.chain(model.parameters(), model.buffers())))
+    def installed(self, model: nn.Module) -> Iterator[None]:
+        """Give the model the fakes, and ``device`` as its own device, until the block ends."""
+        has_meta = any(map(is_on_meta, itertools.chain(model.parameters(), model.buffers())))
         with contextlib.ExitStack() as undo:
             if has_meta:
                 for module in model.modules():
-                    self._lend(module, undo)
+                    self._install(module, undo)
             yield
 
-    def take_back(self, program: ExportedProgram) -> None:
+    def remove_from(self, program: ExportedProgram) -> None:
         """Put the model's own tensors where the program has their fakes."""
         if self._originals:
             self._leave_meta(program.graph_module)
@@ -76,28 +53,25 @@ class Fakes:
                     store[name] = self._originals.get(value, value)
 
     def _leave_meta(self, module: fx.GraphModule) -> None:
-        """The model may keep its device where ``lent_to`` cannot see it, such as in a config."""
+        """Replace the meta device in the graph. ``installed`` misses one kept in a config, say."""
         for part in calls.graph_modules(module):
             for node in part.graph.nodes:
                 node.args = fx.node.map_aggregate(node.args, self._off_meta)
                 node.kwargs = fx.node.map_aggregate(node.kwargs, self._off_meta)
             part.recompile()
 
-    def _lend(self, module: nn.Module, undo: contextlib.ExitStack) -> None:
-        stores: list[MutableMapping[str, Any]] = [
-            torch_nn.parameters(module),
-            torch_nn.buffers(module),
-        ]
+    def _install(self, module: nn.Module, undo: contextlib.ExitStack) -> None:
+        stores: list[Any] = [torch_nn.parameters(module), torch_nn.buffers(module)]
         for store in stores:
             for name, tensor in store.items():
-                if _is_meta(tensor):
+                if is_on_meta(tensor):
                     undo.callback(store.__setitem__, name, tensor)
                     store[name] = self._fake(tensor)
         for name, value in list(vars(module).items()):
             if "dev" in name and isinstance(value, str) and value == "meta":
                 value = torch.device(value)
-            if name not in _BARE_ATTRIBUTES and any(map(_is_meta, pytree.tree_leaves(value))):
-                shadow(undo, module, name, pytree.tree_map(self._off_meta, value))
+            if name not in _BARE_ATTRIBUTES and any(map(is_on_meta, pytree.tree_leaves(value))):
+                override(undo, module, name, pytree.tree_map(self._off_meta, value))
 
     def _fake(self, tensor: Tensor) -> Tensor:
         if tensor not in self._fakes:
@@ -107,8 +81,11 @@ class Fakes:
         return self._fakes[tensor]
 
     def _off_meta(self, value: Any) -> Any:
-        """For a plain attribute. Export refuses a fake there, so it gets one element, expanded."""
-        if not _is_meta(value):
+        """Return a real device or tensor for one on the meta device, and any other value as it is.
+
+        Export refuses a fake tensor in a plain attribute, so the tensor is one zero, expanded.
+        """
+        if not is_on_meta(value):
             return value
         if isinstance(value, torch.device):
             return self._device

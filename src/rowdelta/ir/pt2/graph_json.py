@@ -1,26 +1,38 @@
-"""What the JSON inside a ``.pt2`` would make torch do, found by parsing it as torch does.
+"""Reads and edits a program as the JSON in its ``.pt2``, without letting torch load it.
 
-Names of features, tables and modules stand in the same documents, and may be any text.
+The checks parse the JSON as torch does, and do not search its text: the names of features, tables
+and modules stand in the same documents, and may be anything.
 """
 
 import contextlib
 import json
 import re
-from collections.abc import Collection, Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Collection, Iterable, Iterator
+from typing import Any
+
+from rowdelta._compat import torch_export
 
 JsonObject = dict[str, Any]
+Buffers = dict[str, str]  # the name of the buffer that each input of a graph takes
 
+_CAPTURE = "torch.ops.rowdelta.capture.default"
 # torch evaluates size expressions as Python. Real ones hold only calls, numbers and symbol names.
 _SIZE_ARITHMETIC = re.compile(
     r"(?:[A-Z]\w*+\(|[a-z]+=|True|False|'\w+'|'[-+.\de]+'|[-\d, )])*+", re.ASCII
 )
 # In the context of a container, an object with one of these keys names a module to import.
 _IMPORT_KEYS = {"__enum__", "default_factory_module"}
+# For each kind of input or output that is state, the field that has the tensor's name.
+_INPUT_NAMES = {
+    "parameter": "parameter_name",
+    "buffer": "buffer_name",
+    "tensor_constant": "tensor_constant_name",
+}
+_OUTPUT_NAMES = {"parameter_mutation": "parameter_name", "buffer_mutation": "buffer_name"}
 
 
-def objects(document: Any) -> Iterator[JsonObject]:
-    """Every object in a document, at any depth. Strings are not looked into."""
+def _objects(document: Any) -> Iterator[JsonObject]:
+    """Yield every object in a document, at any depth, without parsing its strings."""
     pending = [document]
     while pending:
         value = pending.pop()
@@ -31,9 +43,9 @@ def objects(document: Any) -> Iterator[JsonObject]:
             pending += value
 
 
-def has_free_expression(model: JsonObject) -> bool:
-    """Whether a size in a serialized program is anything but arithmetic."""
-    for parent in objects(model):
+def has_unsafe_expression(model: JsonObject) -> bool:
+    """Return whether a size in the program is anything but arithmetic."""
+    for parent in _objects(model):
         size = parent.get("as_expr")
         if isinstance(size, dict) and "expr_str" in size:
             text = size["expr_str"]
@@ -43,27 +55,24 @@ def has_free_expression(model: JsonObject) -> bool:
 
 
 def targets(model: JsonObject) -> set[str]:
-    """All that a serialized program calls, or passes to a higher-order op to be called."""
-    found = set()
-    for parent in objects(model["graph_module"]["graph"]):
-        for key in ("target", "as_operator"):
-            if isinstance(parent.get(key), str):
-                found.add(parent[key])
-    return found
+    """Return all that the program calls, or passes to a higher-order op to be called."""
+    return set(_strings(model, "target", "as_operator"))
 
 
-def has_free_name(model: JsonObject) -> bool:
-    """Whether a value or an argument is not named by an identifier. torch runs names as code."""
-    for parent in objects(model["graph_module"]["graph"]):
-        for key in ("name", "as_name"):
-            name = parent.get(key)
-            if isinstance(name, str) and name and not name.isidentifier():
-                return True
-    return False
+def has_unsafe_name(model: JsonObject) -> bool:
+    """Return whether a value or an argument is not named by an identifier. torch runs names."""
+    return any(name and not name.isidentifier() for name in _strings(model, "name", "as_name"))
+
+
+def _strings(model: JsonObject, *keys: str) -> Iterator[str]:
+    """Yield the strings under these keys, anywhere in the program's graph."""
+    parents = _objects(model["graph_module"]["graph"])
+    values = (parent.get(key) for parent in parents for key in keys)
+    return (value for value in values if isinstance(value, str))
 
 
 def tree_specs(model: JsonObject) -> Iterator[str]:
-    """How the inputs and outputs of a serialized program, and of its submodules, nest."""
+    """Yield the pytree specs of the inputs and outputs of the program and of its submodules."""
     for entry in model["graph_module"]["module_call_graph"]:
         if signature := entry.get("signature"):
             yield signature["in_spec"]
@@ -75,11 +84,11 @@ def container_types(specs: Iterable[str]) -> list[str]:
 
 
 def names_a_module(specs: Iterable[str]) -> bool:
-    """Whether loading one of these tree specs would import a module of its choosing."""
+    """Return whether loading one of these pytree specs would import a module of its choosing."""
     found: list[JsonObject] = []
     for node in _containers(specs):
         context = node["context"]
-        found += objects(context)
+        found += _objects(context)
         if isinstance(context, str):
             # torch imports as it parses, so the objects before a syntax error count too.
             with contextlib.suppress(ValueError):
@@ -98,8 +107,8 @@ def _containers(specs: Iterable[str]) -> Iterator[JsonObject]:
 
 
 def accelerators(document: Any) -> list[JsonObject]:
-    """The objects of a serialized program, or of an index of its tensors, that name one."""
-    devices = (parent.get(key) for parent in objects(document) for key in ("device", "as_device"))
+    """Return the objects in a program or a payload config that name an accelerator."""
+    devices = (parent.get(key) for parent in _objects(document) for key in ("device", "as_device"))
     # An input of the program may be called "device" too, and its entry has no type.
     named = [device for device in devices if isinstance(device, dict) and "type" in device]
     return [device for device in named if device["type"] not in ("cpu", "meta")]
@@ -111,7 +120,7 @@ def move_to_cpu(document: Any) -> None:
 
 
 def graphs(graph: JsonObject) -> Iterator[JsonObject]:
-    """A serialized graph, and all those that its nodes run."""
+    """Yield a graph, and all those that its nodes run."""
     yield graph
     for node in graph["nodes"]:
         for given in node["inputs"]:
@@ -119,37 +128,14 @@ def graphs(graph: JsonObject) -> Iterator[JsonObject]:
                 yield from graphs(given["arg"]["as_graph"]["graph"])
 
 
-# For each kind of input or output that is state, the field that has the tensor's name.
-_INPUT_NAMES = {
-    "parameter": "parameter_name",
-    "buffer": "buffer_name",
-    "tensor_constant": "tensor_constant_name",
-}
-_OUTPUT_NAMES = {"parameter_mutation": "parameter_name", "buffer_mutation": "buffer_name"}
-
-
-class _StateInput(NamedTuple):
-    """An input of a graph that takes a parameter, a buffer or a constant."""
-
-    tensor: str
-    node: str
-
-
-def _state_input(spec: JsonObject) -> _StateInput | None:
-    ((kind, about),) = spec.items()
-    if kind not in _INPUT_NAMES:
-        return None
-    return _StateInput(about[_INPUT_NAMES[kind]], about["arg"]["name"])
-
-
 def drop_state(model: JsonObject, names: Collection[str]) -> None:
     """Remove the inputs that take these tensors from a serialized program. No node may use them."""
     graph, signature = model["graph_module"]["graph"], model["graph_module"]["signature"]
     inputs, specs = [], []
     for given, spec in zip(graph["inputs"], signature["input_specs"], strict=True):
-        state = _state_input(spec)
-        if state is not None and state.tensor in names:
-            del graph["tensor_values"][state.node]
+        ((kind, about),) = spec.items()
+        if kind in _INPUT_NAMES and about[_INPUT_NAMES[kind]] in names:
+            del graph["tensor_values"][about["arg"]["name"]]
         else:
             inputs.append(given)
             specs.append(spec)
@@ -157,28 +143,47 @@ def drop_state(model: JsonObject, names: Collection[str]) -> None:
 
 
 def state_read(model: JsonObject) -> set[str]:
-    """The names of the parameters, buffers and constants that a serialized program uses."""
+    """Return the names of the parameters, buffers and constants that the program uses."""
     graph, signature = model["graph_module"]["graph"], model["graph_module"]["signature"]
     arguments = [given["arg"] for node in graph["nodes"] for given in node["inputs"]]
     arguments = [argument for argument in arguments if "as_graph" not in argument]
-    mentions = objects([arguments, graph["outputs"]])
+    mentions = _objects([arguments, graph["outputs"]])
     used = {mention["name"] for mention in mentions if isinstance(mention.get("name"), str)}
-    inputs = filter(None, map(_state_input, signature["input_specs"]))
-    read = {state.tensor for state in inputs if state.node in used}
-    for spec in signature["output_specs"]:
+    read = set()
+    for spec in (*signature["input_specs"], *signature["output_specs"]):
         ((kind, about),) = spec.items()
-        if kind in _OUTPUT_NAMES:
+        if kind in _INPUT_NAMES and about["arg"]["name"] in used:
+            read.add(about[_INPUT_NAMES[kind]])
+        elif kind in _OUTPUT_NAMES:
             read.add(about[_OUTPUT_NAMES[kind]])
     return read
 
 
-# MERGED: Follows buffers into the subgraphs of a saved program, such as its ``autocast`` regions.
+def captures(model: JsonObject) -> Iterator[tuple[str, str]]:
+    """Yield the name of the marks and the description of each capture op, in subgraphs too."""
+    graph, signature = model["graph_module"]["graph"], model["graph_module"]["signature"]
+    inputs = (spec["buffer"] for spec in signature["input_specs"] if "buffer" in spec)
+    return _captures_in(graph, {spec["arg"]["name"]: spec["buffer_name"] for spec in inputs})
 
-Json = dict[str, Any]
+
+def _captures_in(graph: JsonObject, buffers: Buffers) -> Iterator[tuple[str, str]]:
+    for node in graph["nodes"]:
+        for subgraph, its_buffers in _subgraphs(node, buffers):
+            yield from _captures_in(subgraph, its_buffers)
+        arguments = {given["name"]: given["arg"] for given in node["inputs"]}
+        wrapped = [argument.get("as_operator") for argument in arguments.values()]
+        if _CAPTURE not in (node["target"], *wrapped):
+            continue
+        if "marks" in arguments:
+            marks = arguments["marks"]["as_tensor"]
+        else:  # the call was made functional
+            marks = arguments[torch_export.BASES]["as_tensors"][0]
+        if marks["name"] in buffers:
+            yield buffers[marks["name"]], arguments["description"]["as_string"]
 
 
-def of_node(node: Json, buffers: Mapping[str, str]) -> Iterator[tuple[Json, dict[str, str]]]:
-    """The graphs that a node runs, each with its own ``buffers``: the buffer behind each input."""
+def _subgraphs(node: JsonObject, buffers: Buffers) -> Iterator[tuple[JsonObject, Buffers]]:
+    """Yield each graph that a node runs, such as an ``autocast`` region, with its buffers."""
     arguments = [given["arg"] for given in node["inputs"]]
     operands = [name for argument in arguments for name in _tensor_names(argument)]
     for argument in arguments:
@@ -190,7 +195,7 @@ def of_node(node: Json, buffers: Mapping[str, str]) -> Iterator[tuple[Json, dict
         yield graph, {inner: buffers[outer] for inner, outer in pairs if outer in buffers}
 
 
-def _tensor_names(argument: Json) -> list[str]:
+def _tensor_names(argument: JsonObject) -> list[str]:
     if "as_tensor" in argument:
         return [argument["as_tensor"]["name"]]
     if "as_tuple" in argument:

@@ -1,0 +1,124 @@
+"""Corrects a program's guards, so that it takes sizes 0 and 1 unless the model branched on them.
+
+The tracer records too many guards: ops such as ``matmul`` and ``gru`` ask whether a size is 1, to
+work out strides, but the graph holds the whole op, and so does not depend on the answer.
+
+It also records too few. When the model squeezes a dynamic size, the tracer keeps the dimension,
+and the graph drops it when it is 1. Python code that has read the shape of the result has then
+taken a branch, or a size, that does not hold for that request.
+"""
+
+import inspect
+import traceback
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import sympy
+import torch
+from torch import Tensor, fx
+from torch.export import ExportedProgram
+from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakTensorKeyDictionary
+
+from rowdelta._compat import torch_export, torch_shapes
+from rowdelta.model import attributes
+from rowdelta.ops import calls
+
+_SQUEEZES = (torch.squeeze, Tensor.squeeze)
+_SHAPE_READS = (
+    *(Tensor.dim, Tensor.ndimension, Tensor.size, Tensor.__len__),
+    *(Tensor.ndim.__get__, Tensor.shape.__get__),  # type: ignore[attr-defined]
+)
+_FORWARDING_FRAMES = ("__torch_function__", "handle_torch_function", "__len__")
+
+
+def match_branches(program: ExportedProgram, branches: list[torch_shapes.SizeBranch]) -> None:
+    """Drop the guards about strides, and add one for each size test in the model's own code.
+
+    torch and TorchRec test for size 0 only to save work, so their tests keep no such size out.
+    """
+    guards = torch_shapes.guards(program)
+    kept = [guard.condition for guard in guards if not _is_about_strides(guard)]
+    has_dropped_some = len(kept) < len(guards)
+    added = []
+    for condition, caller in branches:
+        is_the_models = not attributes.is_from_a_library(caller)
+        if is_the_models or (has_dropped_some and not _only_excludes_zero(condition)):
+            added.append(condition)
+    added = [condition for condition in added if condition.free_symbols]
+    if has_dropped_some or added:
+        torch_shapes.replace_guards(program, kept + added)
+
+
+def _is_about_strides(guard: torch_shapes.Guard) -> bool:
+    condition = guard.condition
+    if not guard.is_below_an_op or not isinstance(condition, sympy.Ne):
+        return False
+    return any(side.is_number for side in condition.args)
+
+
+def _only_excludes_zero(condition: sympy.Basic) -> bool:
+    """Return whether the condition holds for all positive sizes, which torch assumes unguarded."""
+    positive = {size: sympy.Dummy(positive=True, integer=True) for size in condition.free_symbols}
+    compares_with_zero = isinstance(condition, sympy.Ne | sympy.Gt) and condition.rhs == 0
+    return compares_with_zero or condition.xreplace(positive).doit() is sympy.true
+
+
+def has_dynamic_squeeze(module: fx.GraphModule) -> bool:
+    """Return whether the graph squeezes a dimension whose size may vary."""
+    graphs = [part.graph for part in calls.graph_modules(module)]
+    for node in (node for graph in graphs for node in graph.nodes):
+        if torch_export.op_name(node) == "aten::squeeze":
+            given = torch_export.named_arguments(node)
+            if _dynamic_sizes(given["self"].meta["val"], given.get("dim")):
+                return True
+    return False
+
+
+class SqueezeGuardMode(TorchFunctionMode):
+    """Guards against a squeezed size being 1, if the model reads the shape of the result."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._squeezed = WeakTensorKeyDictionary()  # for a tensor, the sizes its rank depends on
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        result = func(*args, **(kwargs or {}))
+        tensors = [argument for argument in args if isinstance(argument, Tensor)]
+        squeezed = [tensor for tensor in tensors if tensor in self._squeezed]
+        sizes = [size for tensor in squeezed for size in self._squeezed[tensor]]
+        if func in _SQUEEZES and tensors:
+            dims = args[1] if len(args) > 1 else (kwargs or {}).get("dim")
+            self._squeezed[result] = sizes + _dynamic_sizes(tensors[0], dims)
+        elif sizes and func in _SHAPE_READS and _is_called_by_the_model():
+            for size in sizes:
+                _rule_out_one(size)
+        elif sizes and isinstance(result, Tensor) and result.dim() == squeezed[0].dim():
+            self._squeezed[result] = sizes
+        return result
+
+
+def _dynamic_sizes(tensor: Tensor, dims: int | Sequence[int] | None) -> list[Any]:
+    sizes: Any = tensor.shape
+    if dims is not None and sizes:
+        sizes = [sizes[dim] for dim in ([dims] if isinstance(dims, int) else dims)]
+    symbolic = [size for size in sizes if isinstance(size, torch.SymInt)]
+    return [size for size in symbolic if size.node.has_hint() and not size.node.expr.is_number]
+
+
+def _rule_out_one(size: torch.SymInt) -> None:
+    if size == 1:  # the test itself records the guard
+        raise RuntimeError(
+            "the model squeezes a size that is 1 in the example, and then reads the shape; "
+            "give the example a size of 2 or more there"
+        )
+
+
+def _is_called_by_the_model() -> bool:
+    """Return whether the caller is the model, and not the tracer, which reads every shape."""
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        if frame.f_code.co_name not in _FORWARDING_FRAMES and frame.f_code.co_filename != __file__:
+            return not torch_shapes.is_in_torch(frame.f_code.co_filename)
+    return False
