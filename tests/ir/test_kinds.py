@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import pytest
 import torch
 from torch import nn
+from torch.utils import _pytree as pytree
 from torchrec import KeyedJaggedTensor
 from torchrec.inference.modules import quantize_inference_model
 from torchrec.modules.embedding_tower import EmbeddingTower, EmbeddingTowerCollection
@@ -119,3 +120,18 @@ def test_kind(name, stage, tmp_path):
         features, bags = kind.request(seed)
         torch.testing.assert_close(program(features), expected)
         assert read(tracker) == looked_up(tables_at(kind.path), bags)
+
+
+class TakesBatch(Small):
+    def forward(self, batch):
+        return super().forward(batch.sparse_features)
+
+
+@pytest.mark.host_only("FBGEMM's kernels are for the CPU")
+def test_a_fused_model_refuses_per_feature_batch_sizes_in_a_batch_that_is_new_to_torch():
+    batch_type = pytest.importorskip("torchrec.datasets.utils").Batch
+    if batch_type in pytree.SUPPORTED_NODES:  # export registers it again
+        pytree._deregister_pytree_node(batch_type)
+    batch = batch_type(torch.ones(4, 1), per_feature(0)[0], torch.ones(4))
+    with pytest.raises(rowdelta.ExportError, match="a fused collection ignores per-feature"):
+        rowdelta.export(fused(TakesBatch()), (batch,))
