@@ -10,7 +10,7 @@ from rowdelta.errors import ArgumentError
 
 
 def check_keywords(name: str, value: Any) -> None:
-    """None, or a mapping with strings as its keys."""
+    """Check that ``value`` is None, or a mapping with strings as its keys."""
     check_type(name, value, Mapping | None, "a dict")
     for key in value or ():
         check_type(f"each key of {name}", key, str, "a string")
@@ -22,7 +22,7 @@ def check_example(args: object, kwargs: object) -> None:
 
 
 def usable_device(device: Any) -> torch.device:
-    """``device``, with its index filled in."""
+    """Return ``device`` with its index filled in, or raise ArgumentError if it cannot be used."""
     try:
         return torch.empty(0, device=device).device
     except (TypeError, RuntimeError, AssertionError, ImportError) as error:

@@ -2,13 +2,12 @@
 
 import inspect
 from collections.abc import Mapping
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import torch
 from torch import nn
 from torchrec import DataType, EmbeddingBagCollection, EmbeddingCollection
 from torchrec.modules import mc_modules
-from torchrec.modules.embedding_configs import BaseEmbeddingConfig
 from torchrec.modules.feature_processor_ import (
     PositionWeightedModule,
     PositionWeightedModuleCollection,
@@ -27,6 +26,7 @@ from rowdelta._compat.torchrec_modules import setting
 from rowdelta.errors import ExportError
 from rowdelta.ir.serializers import request_hooks, table_settings
 from rowdelta.ir.serializers.registry import register_serializer
+from rowdelta.ir.serializers.table_settings import Settings
 from rowdelta.model.adapters.configs import (
     FloatCollection,
     altered_table,
@@ -35,7 +35,6 @@ from rowdelta.model.adapters.configs import (
     table_configs,
 )
 
-Settings = dict[str, Any]
 Children = Mapping[str, nn.Module]
 Managed: TypeAlias = ManagedCollisionEmbeddingBagCollection | ManagedCollisionEmbeddingCollection
 
@@ -66,31 +65,23 @@ _HASH_ARGUMENTS = (
 
 
 def _arguments(module: object, *names: str) -> Settings:
-    """Constructor arguments that the module kept, leaving out those that are None."""
+    """Return the constructor arguments that the module kept, leaving out those that are None."""
     values = {name: setting(module, name) for name in names}
     return {name: value for name, value in values.items() if value is not None}
 
 
 def _changed_arguments(module: object, cls: type, *names: str) -> Settings:
-    """Those of these arguments that this release's ``cls`` has, and that are not at their defaults.
+    """Return those of these arguments that ``cls`` has, and that are not at their defaults.
 
-    Leaving the others out lets a release that lacks them rebuild the module.
+    Leaving the others out lets a TorchRec that lacks them rebuild the module.
     """
     parameters = inspect.signature(cls).parameters
     values = _arguments(module, *(name for name in names if name in parameters))
     return {name: value for name, value in values.items() if value != parameters[name].default}
 
 
-def _dump_tables(configs: list[BaseEmbeddingConfig]) -> list[Settings]:
-    return [table_settings.dump(config) for config in configs]
-
-
-def _load_tables(tables: list[Settings]) -> list[BaseEmbeddingConfig]:
-    return [table_settings.load(table) for table in tables]
-
-
-def _below(children: Children, name: str) -> dict[str, nn.Module]:
-    """The members of the ModuleDict ``name``."""
+def _members(children: Children, name: str) -> dict[str, nn.Module]:
+    """Return the members of the ModuleDict ``name``."""
     prefix = f"{name}."
     return {key.removeprefix(prefix): m for key, m in children.items() if key.startswith(prefix)}
 
@@ -102,7 +93,7 @@ def _construct(cls: type, settings: Settings, children: Children) -> nn.Module:
 def _dump_collection(module: FloatCollection) -> Settings:
     if name := altered_table(module):
         raise ExportError(f"its table {name!r} no longer is what its config describes")
-    settings: Settings = {"tables": _dump_tables(table_configs(module))}
+    settings: Settings = {"tables": list(map(table_settings.dump, table_configs(module)))}
     tables = getattr(module, container_name(module))
     if sparse := [name for name, table in tables.items() if table.sparse]:
         settings["sparse"] = sparse
@@ -114,7 +105,7 @@ def _dump_collection(module: FloatCollection) -> Settings:
 
 
 def _load_collection(cls: type, settings: Settings, children: Children) -> nn.Module:
-    settings = settings | {"tables": _load_tables(settings["tables"])}
+    settings = settings | {"tables": list(map(table_settings.load, settings["tables"]))}
     sparse = settings.pop("sparse", [])
     module = cls(**settings, device=_META)
     for name in sparse:
@@ -126,7 +117,7 @@ def _load_processed(cls: type, settings: Settings, children: Children) -> nn.Mod
     tables, processors = children[torchrec_modules.FP_TABLES], torchrec_modules.FP_PROCESSORS
     if processors in children:  # one module for all features
         return cls(tables, children[processors])
-    return cls(tables, _below(children, processors))
+    return cls(tables, _members(children, processors))
 
 
 def _dump_regroup(module: KTRegroupAsDict) -> Settings:
@@ -153,19 +144,20 @@ def _dump_managed(module: Managed) -> Settings:
 def _load_managed(cls: type, settings: Settings, children: Children) -> nn.Module:
     tables = children[torchrec_modules.MC_TABLES]
     maps: mc_modules.ManagedCollisionCollection = children[torchrec_modules.MC_COLLECTION]
-    # TorchRec wants the very same config objects.
+    # TorchRec requires both modules to hold the same config objects.
     maps.embedding_configs()[:] = table_configs(tables)
     return cls(tables, maps, **settings)
 
 
 def _dump_maps(module: mc_modules.ManagedCollisionCollection) -> Settings:
-    tables = _dump_tables(module.embedding_configs())
+    tables = list(map(table_settings.dump, module.embedding_configs()))
     return {"tables": tables, "need_preprocess": module.need_preprocess}
 
 
 def _load_maps(cls: type, settings: Settings, children: Children) -> nn.Module:
-    modules = _below(children, torchrec_modules.MC_MODULES)
-    return cls(modules, _load_tables(settings["tables"]), settings["need_preprocess"])
+    modules = _members(children, torchrec_modules.MC_MODULES)
+    tables = list(map(table_settings.load, settings["tables"]))
+    return cls(modules, tables, settings["need_preprocess"])
 
 
 def _dump_mch(module: mc_modules.MCHManagedCollisionModule) -> Settings:
@@ -184,10 +176,8 @@ def _dump_mch(module: mc_modules.MCHManagedCollisionModule) -> Settings:
     settings |= _changed_arguments(
         module, mc_modules.MCHManagedCollisionModule, "output_global_offset"
     )
-    start, segments = (
-        settings.get("output_global_offset", 0),
-        torchrec_modules.output_segments(module),
-    )
+    start = settings.get("output_global_offset", 0)
+    segments = torchrec_modules.output_segments(module)
     if segments and segments != [start, start + settings["zch_size"]]:
         settings["output_segments"] = segments
     settings["buckets"] = module.buckets()
@@ -204,15 +194,10 @@ def _load_mch(cls: type, settings: Settings, children: Children) -> nn.Module:
 
 
 def _dump_hash(module: HashZchManagedCollisionModule) -> Settings:
-    names = [
-        name
-        for name in _HASH_ARGUMENTS
-        if torchrec_modules.takes_argument(HashZchManagedCollisionModule, name)
-    ]
+    cls = HashZchManagedCollisionModule
+    names = [name for name in _HASH_ARGUMENTS if torchrec_modules.takes_argument(cls, name)]
     settings = _arguments(module, *names)
-    settings |= _changed_arguments(
-        module, HashZchManagedCollisionModule, "tb_logging_frequency", "start_bucket"
-    )
+    settings |= _changed_arguments(module, cls, "tb_logging_frequency", "start_bucket")
     if setting(module, "end_bucket") != module.buckets():
         settings["end_bucket"] = setting(module, "end_bucket")
     settings["total_num_buckets"] = module.buckets()

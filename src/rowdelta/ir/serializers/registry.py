@@ -1,4 +1,4 @@
-"""Serializers, keyed by qualname. Nothing is ever imported because a file names it."""
+"""The registry of serializers, by qualname. Nothing is ever imported because a file names it."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -46,6 +46,9 @@ def register_serializer(
             parameters and buffers are put in afterwards. Leave both functions out to use those
             of the nearest registered base class.
         aliases: Qualnames (``module.Class``) that the class had in files written earlier.
+
+    Raises:
+        ArgumentError: A function is missing, or an alias belongs to another class.
     """
     if not (isinstance(cls, type) and issubclass(cls, nn.Module)):
         raise ArgumentError(f"cls must be a subclass of nn.Module, not {cls!r}")
@@ -68,7 +71,7 @@ def register_serializer(
 
 
 def nearest(cls: type) -> Serializer | None:
-    """The serializer of ``cls`` or of its nearest base. For writing only; see ``resolve``."""
+    """Return the serializer of ``cls`` or of its nearest base. Loading uses ``resolve``."""
     for base in cls.__mro__:
         if qualname(base) in _serializers:
             return _serializers[qualname(base)]
@@ -76,7 +79,7 @@ def nearest(cls: type) -> Serializer | None:
 
 
 def resolve(name: str) -> Serializer:
-    """The serializer for a name in a file: a qualname, an alias, or an unambiguous bare name."""
+    """Return the serializer for a name in a file: a qualname, an alias or a unique class name."""
     if name in _serializers:
         return _serializers[name]
     if name in _aliases:

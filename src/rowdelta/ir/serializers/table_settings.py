@@ -1,4 +1,4 @@
-"""A table's config as JSON data, with every attribute that it has.
+"""Converts a table's config to and from JSON data, with every attribute that it has.
 
 The fields that every config has come first. ``"class"`` names a subclass, and ``"more"`` holds the
 attributes that are not at TorchRec's defaults. In there, a value that JSON has no form for is a
@@ -47,7 +47,7 @@ _INITIALIZERS = {
 
 
 def dump(config: BaseEmbeddingConfig) -> Settings:
-    """Raises ExportError for an attribute that cannot be stored, other than ``init_fn``."""
+    """Convert a config. Raise ExportError if an attribute other than ``init_fn`` is not data."""
     table = {name: getattr(config, name) for name in _PLAIN_FIELDS}
     table["data_type"] = config.data_type.name
     if hasattr(config, "pooling"):
@@ -66,7 +66,7 @@ def dump(config: BaseEmbeddingConfig) -> Settings:
 
 
 def load(table: Settings) -> BaseEmbeddingConfig:
-    """The config that ``dump`` was given."""
+    """Return the config that ``dump`` was given."""
     attributes = {name: table[name] for name in _PLAIN_FIELDS}
     attributes["data_type"] = DataType[table["data_type"]]
     if "pooling" in table:
@@ -79,7 +79,7 @@ def load(table: Settings) -> BaseEmbeddingConfig:
 
 
 def _config_class(table: Settings) -> type:
-    """A subclass that adds no attribute can be done without."""
+    """Find the config's class. TorchRec's will do for a missing subclass that adds nothing."""
     base = EmbeddingBagConfig if "pooling" in table else EmbeddingConfig
     if "class" not in table:
         return base
@@ -96,7 +96,7 @@ def _config_class(table: Settings) -> type:
 
 
 def _attributes(record: Any) -> dict[str, Any]:
-    """Of a dataclass, less those that have the default that TorchRec gives them."""
+    """Return the attributes of a dataclass, except those that are at TorchRec's defaults."""
     attributes = {field.name: getattr(record, field.name) for field in dataclasses.fields(record)}
     attributes |= vars(record)
     nearest = next(cls for cls in type(record).__mro__ if cls in _RECORDS)
@@ -121,7 +121,7 @@ def _defaults(cls: type) -> dict[str, Any]:
 
 
 def _make(cls: type, attributes: dict[str, Any]) -> Any:
-    """Without its constructor, which has already had its say about these values."""
+    """Make a dataclass without its constructor, which has already processed these values."""
     record: Any = object.__new__(cls)
     for name, value in (_defaults(cls) | attributes).items():
         object.__setattr__(record, name, value)  # it may be frozen
@@ -174,22 +174,22 @@ def _load(stored: Any) -> Any:
 
 
 def _imported(name: str, bases: tuple[type, ...]) -> type | None:
-    """The class with this qualname that is, or derives from, one of ``bases``."""
-    found = [cls for base in bases for cls in _family(base) if qualname(cls) == name]
+    """Find the imported class with this qualname that is, or derives from, one of ``bases``."""
+    found = [cls for base in bases for cls in _with_subclasses(base) if qualname(cls) == name]
     return found[-1] if found else None  # the last, if it was defined again
 
 
-def _family(cls: type) -> Iterator[type]:
+def _with_subclasses(cls: type) -> Iterator[type]:
     yield cls
     subclasses: list[type] = type.__subclasses__(cls)
     for subclass in subclasses:
-        yield from _family(subclass)
+        yield from _with_subclasses(subclass)
 
 
 def _dump_initializer(config: BaseEmbeddingConfig) -> Settings | None:
-    """An ``init_fn`` from ``torch.nn.init``, unless it is the default. Any other one is code."""
-    given = _parts(config.init_fn)
-    if given is None or given == _parts(_default_initializer(config)):
+    """Convert an ``init_fn`` from ``torch.nn.init``. Return None for the default or other code."""
+    given = _name_and_keywords(config.init_fn)
+    if given is None or given == _name_and_keywords(_default_initializer(config)):
         return None
     name, keywords = given
     try:
@@ -198,7 +198,7 @@ def _dump_initializer(config: BaseEmbeddingConfig) -> Settings | None:
         return None
 
 
-def _parts(initializer: object) -> tuple[str, dict[str, Any]] | None:
+def _name_and_keywords(initializer: object) -> tuple[str, dict[str, Any]] | None:
     function, keywords = initializer, {}
     if isinstance(initializer, functools.partial) and not initializer.args:
         function, keywords = initializer.func, initializer.keywords
