@@ -58,7 +58,9 @@ def test_the_file_holds_no_paths_and_no_source(tmp_path):
     rowdelta.save(exported, tmp_path / "m.pt2")
     data = (tmp_path / "m.pt2").read_bytes()
     assert not any(text in data for text in (b".py", b"self.head(", str(tmp_path).encode()))
-    assert any("models.py" in node.meta.get("stack_trace", "") for node in exported.graph.nodes)
+    assert any(
+        "recommenders.py" in node.meta.get("stack_trace", "") for node in exported.graph.nodes
+    )
 
 
 def test_no_table_is_copied(tmp_path):
@@ -136,7 +138,7 @@ def test_urls(url, tmp_path, monkeypatch):
     exported = rowdelta.export(model, (one([1]),))
     rowdelta.save(exported, where)
 
-    def breaks_off(skeleton, weights, constants, out):
+    def breaks_off(serialized, weights, constants, out):
         out.write(b"half a file")
         raise OSError("the connection broke")
 

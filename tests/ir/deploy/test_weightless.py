@@ -90,7 +90,7 @@ def test_another_process_gets_the_same_bytes(small, tmp_path):
     run_ranks(export_again, tmp_path, weightless_program(small, Small()).data, ranks=1)
 
 
-def test_a_file_of_the_first_release():
+def test_a_file_of_format_1():
     path = golden.RELEASES[0] / "model.pt2"
     whole = rowdelta.load(path, torch.get_default_device())
     program = filled(builder(weightless_program(path, whole).data).build(), whole)

@@ -36,7 +36,7 @@ def export(function, **options):
         (lambda rows: rows + torch.ones(3, 1, 1), r"0 of x\['seq'\] at 3,"),
         (
             lambda rows: sum(rows[:, i] for i in range(rows.shape[1])),
-            r"1 of x\['seq'\] at 5 .*cautions",
+            r"1 of x\['seq'\] at 5 .*test_frozen_sizes",
         ),
     ],
 )
