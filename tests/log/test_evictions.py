@@ -8,7 +8,7 @@ from torch import nn
 
 import rowdelta
 from rowdelta.cli import main
-from rowdelta.log.read.owners import Owners
+from rowdelta.log.read.owners import RowOwners
 from rowdelta.log.read.plan import Planner
 from rowdelta.log.storage.log import Log
 from tests.support.models.batches import DIM
@@ -144,10 +144,10 @@ def test_owners_outlast_an_abandoned_commit_and_spare_an_id_that_has_another_row
     with rowdelta.Publisher(rowdelta.track(model), tmp_path) as publisher:
         publisher.publish(), publisher.publish()
     log = Log.at(tmp_path)
-    known = Owners.at(log, Planner(log, log.listing()), 1)
+    known = RowOwners.at(log, Planner(log, log.listing()), 1)
     for raw_ids in ([20, 10], [20, 21]):
         known.begin(log.record(2))
         rows = rowdelta.TableRows(torch.tensor([0, 1]), torch.zeros(2, DIM), torch.tensor(raw_ids))
-        known.note(TABLE, rows)
+        known.add_rows(TABLE, rows)
     evicted = known.finish()[TABLE]
     assert (evicted.raw_ids.tolist(), evicted.rows.tolist()) == ([10], [0])

@@ -125,7 +125,7 @@ def test_history_that_cannot_be_folded_is_followed_by_a_snapshot(damage, url):
 
 
 def test_a_fold_that_misses_the_digests_is_not_added(tmp_path, monkeypatch):
-    monkeypatch.setattr("rowdelta.log.read.changes.Changes.overwrite", lambda _, fqn, rows: rows)
+    monkeypatch.setattr("rowdelta.log.read.overlay.RowOverlay.overwrite", lambda _, fqn, rows: rows)
     (trainer := Trainer(tmp_path, snapshot_every=2)).publish(4)
     assert Log.at(tmp_path).listing().checkpoints == [] and trainer.is_served_by(synced(tmp_path))
     assert Log.at(tmp_path).record(4).kind == "snapshot" and not rowdelta.verify(tmp_path).strays

@@ -208,7 +208,7 @@ def test_a_restart_that_is_outrun_claims_the_log(moment, commits, tmp_path, monk
 
 
 def test_a_trainer_that_wins_every_race_is_replaced_by_a_snapshot(tmp_path, monkeypatch):
-    monkeypatch.setattr("rowdelta.log.admin.resumption._RACES", 2)
+    monkeypatch.setattr("rowdelta.log.admin.resumption._MAX_LOST_RACES", 2)
     (old := Trainer(tmp_path)).publish()
     new = old.restarted(tmp_path)
 

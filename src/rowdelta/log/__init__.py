@@ -1,4 +1,4 @@
-"""The log: its records, files and stores, the way through it, and its upkeep.
+"""The log: its format, its stores, and how it is read and maintained.
 
-It knows no model, and needs neither TorchRec nor Numba. ir/log.md specifies the format.
+This package knows no model, and needs neither TorchRec nor Numba. ir/log.md specifies the format.
 """

@@ -1,4 +1,4 @@
-"""Keeps a publisher from publishing weights for a program that its trainer has moved away from."""
+"""Refuses to publish once the trainer's attributes differ from those built into its programs."""
 
 import functools
 from collections.abc import Mapping, Sequence
@@ -31,16 +31,16 @@ class AttributeCheck:
         self._large: dict[str, tuple[int, int | None]] = {}  # address and version, when last hashed
 
     def expect(self, programs: Mapping[str, StoredProgram]) -> None:
-        """Hold the trainer to these programs from now on, and raise unless it agrees with them.
+        """Check the trainer against these programs, now and at every later ``run``.
 
         If it is not known which attributes a program has read, it may have read any. Those then
         have to keep the values that they have now.
         """
         self._built_in, self._large = [], {}
-        for file, _, weightless_program in programs.values():
+        for file, _, program in programs.values():
             prefix = file.prefix.removesuffix(".")
-            digests = {join(prefix, name): d for name, d in weightless_program.built_in.items()}
-            if not weightless_program.knows_attributes:
+            digests = {join(prefix, name): d for name, d in program.built_in.items()}
+            if not program.knows_attributes:
                 settings = self._settings().items()
                 inside = {name: value for name, value in settings if is_within(name, prefix)}
                 digests = transfer.run(attributes.digests_of(inside)) | digests
@@ -51,7 +51,7 @@ class AttributeCheck:
         """Raise ExportError for an attribute that has changed. It takes one sync.
 
         Args:
-            is_thorough: Hash the large tensors too in which torch reveals no write.
+            is_thorough: Also hash the large tensors whose version counters show no write.
 
         Returns:
             Digests of the trainer's settings, for replicas that bring a program of their own.
@@ -72,7 +72,7 @@ class AttributeCheck:
         return digests
 
     def _changed(self, built_in: Mapping[str, str], is_thorough: bool) -> Task[list[str]]:
-        """An attribute that the trainer lacks is one of the exported model's own."""
+        """Find the attributes that differ. Those that only the exported model has are skipped."""
         values = {name: attributes.find(self._view, name) for name in built_in}
         values = {name: value for name, value in values.items() if attributes.has_values(value)}
         stamps = {
@@ -95,7 +95,7 @@ class AttributeCheck:
         return {name: value for name, value in settings.items() if self._is_checked(name)}
 
     def _is_checked(self, name: str) -> bool:
-        """An id map's constants differ from shard to shard, and its tables carry the rest."""
+        """Exempt the allowed names, and id maps, whose constants differ from shard to shard."""
         return not any(is_within(name, outer) for outer in (*self._allowed, *self._id_maps))
 
     @functools.cached_property

@@ -15,11 +15,11 @@ _TOO_LARGE = f"metadata must take at most {MAX_BYTES} bytes as JSON"
 
 
 def checked_metadata(metadata: dict[str, Any] | None) -> dict[str, Any] | None:
-    """A copy, as every reader will get it. Raises unless JSON keeps it as it is."""
+    """Return a copy, as readers will get it. Raise ArgumentError if JSON would change it."""
     check_type("metadata", metadata, dict | None, "a dict")
     if metadata is None:
         return None
-    plain = _Copier().copy(metadata, "metadata", 0)
+    plain = _JsonCopier().copy(metadata, "metadata", 0)
     try:
         data = msgspec.json.encode(plain)
         copy = msgspec.json.decode(data)
@@ -32,8 +32,8 @@ def checked_metadata(metadata: dict[str, Any] | None) -> dict[str, Any] | None:
     return copy
 
 
-class _Copier:
-    """Turns a value into built-in types. It stops early at one that is far too large."""
+class _JsonCopier:
+    """Copies a value into built-in types, and stops early at one that is far too large."""
 
     def __init__(self) -> None:
         self._values = 0

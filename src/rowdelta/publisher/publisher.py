@@ -32,7 +32,8 @@ from rowdelta.errors import (
 )
 from rowdelta.log.admin.resumption import OutrunError
 from rowdelta.log.admin.retention import Retention
-from rowdelta.log.format.records import WIRES, Commit, Wire
+from rowdelta.log.format.codec import CODECS, WIRES
+from rowdelta.log.format.records import Commit, Wire
 from rowdelta.log.storage import fencing
 from rowdelta.log.storage.log import Log
 from rowdelta.log.storage.store import StorageOptions, Store, Url, WatchedStore, open_store
@@ -42,10 +43,10 @@ from rowdelta.model.view import ModelView
 from rowdelta.model.walk import refreshed
 from rowdelta.publisher.attribute_check import AttributeCheck
 from rowdelta.publisher.commit.checkpointer import Checkpointer
-from rowdelta.publisher.commit.committer import Committer
+from rowdelta.publisher.commit.committer import Committer, RecordWriter
 from rowdelta.publisher.commit.delivery import DeliveryQueue, retrying
 from rowdelta.publisher.commit.in_flight import InFlightCommits
-from rowdelta.publisher.commit.pending import PendingCommit
+from rowdelta.publisher.commit.pending import Metadata, PendingCommit
 from rowdelta.publisher.commit.program_files import (
     Prefixes,
     Programs,
@@ -53,13 +54,12 @@ from rowdelta.publisher.commit.program_files import (
     inherited_programs,
     stored_programs,
 )
-from rowdelta.publisher.commit.runs import Runs
-from rowdelta.publisher.commit.schedule import Due, Schedule
-from rowdelta.publisher.commit.sink import CommitSink
-from rowdelta.publisher.commit_builder import CommitBuilder, Policy
-from rowdelta.publisher.diff.budget import with_costs
-from rowdelta.publisher.diff.untracked_writes import Ids
+from rowdelta.publisher.commit.schedule import SnapshotDue
+from rowdelta.publisher.commit_builder import CommitBuilder
+from rowdelta.publisher.diff.budget import with_byte_budget
+from rowdelta.publisher.diff.row_ids import RowIds
 from rowdelta.publisher.metadata import checked_metadata
+from rowdelta.publisher.sender import StateCopier
 from rowdelta.tracking.top_k import Selection
 from rowdelta.tracking.tracker import Tracker
 
@@ -73,8 +73,8 @@ _SCAN_PERIOD = 1000  # in publishes, where snapshot_every does not give it
 class Publisher:
     """Appends a tracker's changes to the log at ``url``, a directory or an fsspec URL.
 
-    Its first commit begins a new run, which fences any earlier writer. That is a full snapshot,
-    unless it resumes. Call it from the training thread. On a sharded model, creating it,
+    The first commit begins a new run, and fences any earlier writer. It is a full snapshot, unless
+    ``resume`` is set. Use a publisher from the training thread. On a sharded model, creating it,
     ``publish``, ``audit`` and ``close`` are collective, and each rank writes its own rows. As a
     context manager, it closes on exit, and publishes no more if the block has raised.
 
@@ -86,26 +86,27 @@ class Publisher:
         program: What replicas serve, for ``Replica.open``: an ExportedProgram, the path of a
             ``.pt2`` (compiled or not), or a dict of those by name. The log stores each once,
             without weights. On a sharded model, only that of rank 0 counts.
-        program_prefix: The submodule that a program is of, if it fits several; or a dict of those.
+        program_prefix: The path of the submodule that a program was exported from, if it fits
+            several; or a dict of such paths by program name.
         inherit_programs: In place of ``program``, keep those of the log's head. This vouches that
             the model's code has not changed, which no check of its weights can show.
         allow_changed: Attributes, by dotted name, that may differ from what a program has built in,
             since no output depends on them. ``publish`` raises for any other that does.
         resume: Continue the log: the first commit holds only what differs from its head. On an
             empty log, a damaged one or another model's, it is a snapshot.
-        override_rollback: Begin on top of a rollback with other weights than it restored.
+        override_rollback: Publish after a rollback even if the model lacks the restored weights.
         top_percentage: The fraction of each table's pending rows to send, the most changed first.
-        per_table_percentage: The same, for single tables by fqn.
+        per_table_percentage: ``top_percentage`` for single tables, by fqn.
         max_bytes: A budget for each delta, filled with the most changed rows of all tables.
-        max_age: A row that this many deltas have left out goes with the next.
+        max_age: Always send a row that this many deltas have left out.
         wire: ``fp16`` and ``int8`` shrink the rows of deltas, and lose precision.
         snapshot_every: Fold a snapshot for late joiners, in the background, after this many
-            deltas; None for never. Every row is checked for unseen writes at least once in as many
-            publishes, or in 1000.
-        keep_snapshots: Keep the history from this many snapshots on. Restarts do not push out a
-            run that was longer than theirs.
-        keep_seconds: Also keep every state that has been the head within this time. What neither
-            limit asks for is deleted, unless both are None.
+            deltas; None for never. Every row is checked for untracked writes at least once in as
+            many publishes, or in 1000.
+        keep_snapshots: Keep this many of the newest snapshots or checkpoints, and all later
+            commits. Short restarts do not push out a longer run.
+        keep_seconds: Also keep every state that was the newest during this many seconds. What
+            neither limit asks for is deleted, unless both are None.
         allow_nonfinite: Publish NaN and infinite values, which are refused by default.
         allow_unfenced: Accept a store without conditional writes, if only one writer ever runs.
         max_queue_bytes: ``publish`` waits while this much is copied but not yet written.
@@ -148,7 +149,9 @@ class Publisher:
         _check_file_options(wire, file_bytes)
         if snapshot_every is not None:
             snapshot_every = checked_count("snapshot_every", snapshot_every)
-        retention = _checked_retention(keep_snapshots, keep_seconds)
+        if keep_snapshots is not None:
+            keep_snapshots = checked_count("keep_snapshots", keep_snapshots)
+        retention = Retention(keep_snapshots, keep_seconds, outlasts_restarts=True)
         timeout = checked_timeout(timeout)
         check_type("per_table_percentage", per_table_percentage, Mapping | None, "a dict")
         check_flag("allow_nonfinite", allow_nonfinite)
@@ -161,15 +164,15 @@ class Publisher:
         allow_changed = checked_names("allow_changed", allow_changed)
         retry = retrying(retries, backoff)
         limits = Selection(top_percentage, per_table_percentage or {}, max_bytes, max_age)
-        period = snapshot_every or _SCAN_PERIOD
-        policy = Policy(limits, wire, allow_nonfinite, period, override_rollback)
+        codec = CODECS[wire]
+
         self._pid = os.getpid()
         self._tracker = tracker
         self._counters = metrics.Counters()
         self._closed = False
-        self._metadata: dict[str, Any] | None = None  # of the last publish
-        self._refusal: str | None = None  # why the last publish raised, if the model was at fault
-        self._warned: set[str] = set()
+        self._metadata: Metadata = None  # of the last publish
+        self._last_refusal: str | None = None  # the last publish's error, if about the model
+        self._warned: set[str] = set()  # the tables whose untracked writes have been warned of
         self._releases: list[Callable[[], None]] = []  # each is safe to repeat
 
         bare_store = open_store(url, storage_options)
@@ -181,9 +184,8 @@ class Publisher:
             self._releases.append(consumer.close)
             view = refreshed(consumer.view)
             consumer.check(limits)
-            with_costs(limits, view, consumer.fqns, wire)  # raises if max_bytes is too small
+            with_byte_budget(limits, view, consumer.fqns, codec)  # raises if max_bytes is too small
 
-            # Commits run beside the trainer's own calls, so the two need separate connections.
             self._ranks = Ranks.beside(view.group, timeout)
             self._releases.append(self._ranks.close)
             programs = self._on_first_rank(
@@ -191,9 +193,12 @@ class Publisher:
             )
             self._attribute_check = AttributeCheck(view, allow_changed)
             self._on_first_rank(lambda: self._attribute_check.expect(programs or {}))
+
+            # Start the background threads. Commits run beside the trainer's own calls, so they need
+            # a connection between ranks of their own.
             self._commit_ranks = Ranks.beside(view.group, timeout, self._note_waiting)
             self._releases.append(self._commit_ranks.close)
-            # Among several ranks, the others time out first, and can tell more.
+            # With several ranks, their exchange should time out first: its error says more.
             self._progress = Progress(timeout if view.num_ranks == 1 else 2 * timeout)
             queue = self._queue = DeliveryQueue(max_queue_bytes, retry, self._progress)
             self._releases.append(queue.close)
@@ -202,75 +207,103 @@ class Publisher:
             )
             self._releases.append(self._checkpointer.close)
             inherit = functools.partial(self._inherit, view) if inherit_programs else None
-            runs = Runs(Log(store), retry, bool(resume), programs, inherit, allow_unfenced)
+            writer = RecordWriter(
+                Log(store), retry, bool(resume), programs, inherit, allow_unfenced
+            )
             timed_store = WatchedStore(bare_store, self._note_progress, timeout)
-            self._on_first_rank(lambda: _check_fencing_if_reachable(runs, timed_store))
+            self._on_first_rank(lambda: _check_fencing_if_reachable(writer, timed_store))
             self._committer = Committer(
-                store.url, runs, self._commit_ranks, self._checkpointer, self._progress
+                writer, self._commit_ranks, self._checkpointer, self._progress
             )
             self._releases.append(self._committer.close)
         except BaseException:
             self._release()
             raise
 
-        sink = CommitSink(store, queue, file_bytes)
         self._in_flight = InFlightCommits(
-            self._committer, self._checkpointer, sink, Schedule(snapshot_every)
+            self._committer, self._checkpointer, queue, snapshot_every
         )
-        self._commit_builder = CommitBuilder(
-            consumer,
-            policy,
-            Log(timed_store),
+        copier = StateCopier(
+            consumer.view.tables.values(),
+            codec,
+            file_bytes,
+            allow_nonfinite,
+            store,
+            queue,
             self._ranks,
-            sink,
-            self._committer,
-            self._in_flight,
             self._attribute_check,
             self._note_progress,
         )
+        self._builder = CommitBuilder(
+            consumer,
+            copier,
+            self._committer,
+            self._in_flight,
+            self._ranks,
+            Log(timed_store),
+            limits,
+            snapshot_every or _SCAN_PERIOD,
+            override_rollback,
+        )
 
         self._releases.append(exits.call_at_exit(self._flush_at_exit))
-        # A model that has a rollback's weights now may be trained before its first publish.
-        with contextlib.suppress(RowDeltaError):  # that publish raises it, if it still holds
-            self._ranks.call(self._commit_builder.check_rollback)
+        # Check now, since a model with a rollback's weights may be trained before it publishes.
+        with contextlib.suppress(RowDeltaError):  # the first publish raises it, if it still holds
+            self._ranks.call(self._builder.check_rollback)
 
     @property
     def rows_published(self) -> int:
-        """The rows of all durable commits and checkpoints so far, over all ranks."""
+        """The number of rows in all durable commits and checkpoints so far, over all ranks."""
         return self._committer.rows + self._checkpointer.rows
 
     @property
     def bytes_published(self) -> int:
-        """The size of their data files."""
+        """The size of the data files of all durable commits and checkpoints, over all ranks."""
         return self._committer.nbytes + self._checkpointer.nbytes
 
     def publish(
         self, *, full: bool = False, snapshot: bool = False, metadata: dict[str, Any] | None = None
     ) -> int:
-        """Copy the pending rows and the dense tensors that have changed, and return their seq.
+        """Copy the pending rows and the changed dense tensors, and return their commit's seq.
 
-        ``full`` sends every pending row, whatever the limits. ``snapshot`` sends the whole model,
-        exactly. If this publish or an earlier one has failed, it raises and the rows stay pending;
-        the next call carries on.
+        The commit is written in the background, and ``flush`` waits for it. Only the first publish
+        to a log that has commits waits, since its seq depends on the previous writer.
 
-        ``metadata`` is stored with the commit: a dict of JSON values, of at most 64 KiB. On a
-        sharded model it is that of rank 0.
+        If this publish or an earlier one fails, the rows stay pending for the next call.
 
-        The first publish to a log that has commits waits until it has landed. Only then is its seq
-        known, since the writer before may still be at work.
+        Args:
+            full: Send every pending row, whatever the limits.
+            snapshot: Send the whole model, exactly.
+            metadata: A dict of JSON values to store with the commit, of at most 64 KiB. On a
+                sharded model, that of rank 0 is stored.
+
+        Raises:
+            FencedError: Another writer or a rollback has taken over the log.
+            StreamError: The store or another rank has failed, or the publisher is closed.
+            DeltaError: A row or a dense tensor is NaN or infinite.
+            TrackingError: The model's tables or dense tensors have been replaced or reshaped.
+            ExportError: An attribute differs from the value that a program has built in.
         """
         check_flag("full", full)
         check_flag("snapshot", snapshot)
         self._check_open()
         with self._counters.timing():
-            pending_commit = self._publish(full, snapshot, metadata)
-        self._metadata = pending_commit.metadata
-        self._in_flight.warn()
-        self._warn_of(pending_commit.unseen)
-        return pending_commit.position.seq
+            self._in_flight.make_room()
+            try:
+                commit = self._build_and_submit(full, snapshot, metadata)
+            except OutrunError:  # a resume lost to the previous writer, which is now fenced first
+                commit = self._build_and_submit(full, snapshot, metadata)
+            if commit.restart is not None and self._in_flight.due is SnapshotDue.SNAPSHOT:
+                # The resumed history cannot be folded, and a crash loop never publishes again.
+                commit = self._build_and_submit(full, True, metadata)
+                self._in_flight.flush()
+        self._metadata = commit.metadata
+        self._in_flight.emit_warnings()
+        self._warn_of(commit.untracked)
+        return commit.position.seq
 
     def metrics(self) -> PublisherMetrics:
-        """Its figures, for monitoring. Any thread may call it, and it is not collective."""
+        """Return figures for monitoring. Any thread may call it, and it is not collective."""
         committer, counters, features = self._committer, self._counters.read(), {}
         with contextlib.suppress(TrackingError):  # the tracker was detached
             features = self._tracker.feature_stats()
@@ -293,17 +326,22 @@ class Publisher:
     def audit(self) -> collections.Counter[str]:
         """Hash every row, and count those that differ from the log and were not pending.
 
-        The result has an entry for each table with such rows, and is the same on all ranks. The
-        next ``publish`` sends them. It reads the whole model, skipped tables too.
+        It reads the whole model, skipped tables too. The next ``publish`` sends the rows found.
+
+        Returns:
+            The count for each table that has such rows. It is the same on all ranks.
         """
         self._check_open()
-        return self._ranks.call(self._commit_builder.audit)
+        return self._ranks.call(self._builder.audit)
 
     def flush(self, timeout: float | None = None) -> None:
-        """Wait until every publish is durable and visible. Raises what went wrong.
+        """Wait until every publish is durable and visible, and every checkpoint is written.
 
-        It waits for checkpoints too. Without a ``timeout``, it does so for as long as the writing
-        makes progress.
+        Without a ``timeout``, it waits for as long as the writing makes progress.
+
+        Raises:
+            FencedError: Another writer or a rollback has taken over the log.
+            StreamError: A commit has failed, or the wait has timed out.
         """
         if timeout is not None:
             check_seconds("timeout", timeout, allow_zero=True)
@@ -312,10 +350,10 @@ class Publisher:
         self._check_open()
         self._ranks.settle()
         self._in_flight.flush(timeout)
-        self._in_flight.warn()
+        self._in_flight.emit_warnings()
 
     def close(self, *, publish: bool = True) -> None:
-        """Bring the log level with the model, and release the consumer and the threads.
+        """Publish what is left, wait for it, and release the consumer and the threads.
 
         It hashes all tracked tables, and publishes once more if anything has changed that the
         limits do not hold back. That commit has the metadata of the one before. A publisher that
@@ -332,7 +370,7 @@ class Publisher:
         try:
             self.flush()
             if publish and not self._closed:
-                self._publish_the_rest()
+                self._publish_remaining_changes()
         except (RowDeltaError, RowDeltaWarning):
             self._release()
             raise
@@ -348,8 +386,28 @@ class Publisher:
             if kind is None:  # otherwise this failure would hide the block's own
                 raise
 
+    def _build_and_submit(self, full: bool, snapshot: bool, metadata: Metadata) -> PendingCommit:
+        """Copy this rank's part of a commit, and hand it to the Committer on all ranks or none."""
+
+        def build() -> PendingCommit:  # checked inside the call, so that all ranks fail together
+            return self._builder.build(full, snapshot, checked_metadata(metadata))
+
+        self._last_refusal = None
+        try:
+            commit = self._ranks.call(build, self._committer.submit)
+        except RowDeltaError as error:
+            if not isinstance(error, StreamError):
+                self._last_refusal = str(error)
+            # A store that is down fails this publish and those in flight alike.
+            self._in_flight.clean_up(is_reported=isinstance(error, StreamError))
+            raise
+        if commit.restart is not None:  # its seq is known only once it is in the log
+            self._in_flight.flush()
+        commit.is_complete = True
+        return commit
+
     def _on_first_rank(self, action: Callable[[], _T]) -> _T | None:
-        """Its result stays on rank 0, and its error goes to all ranks."""
+        """Run ``action`` on rank 0. Its result stays there, and its error goes to all ranks."""
         ranks = self._ranks
         return ranks.call(lambda: ranks.everywhere(lambda: action() if ranks.rank == 0 else None))
 
@@ -358,11 +416,11 @@ class Publisher:
         self._attribute_check.expect(programs)
         return programs
 
-    def _publish_the_rest(self) -> None:
-        """It does not raise again what the last publish has just raised about the model."""
-        reported = self._refusal
+    def _publish_remaining_changes(self) -> None:
+        """Publish any changes, without repeating the last publish's error about the model."""
+        reported = self._last_refusal
         try:
-            if self._ranks.call(self._commit_builder.has_unpublished_changes):
+            if self._ranks.call(self._builder.has_unpublished_changes):
                 self.publish(metadata=self._metadata)
                 self.flush()
         except RowDeltaError as error:
@@ -398,49 +456,15 @@ class Publisher:
         self._commit_ranks.keep_alive()
 
     def _note_waiting(self) -> None:
-        """A rank that waits for a slow one is not stuck itself."""
+        """Hold off the timeouts: a rank that waits for a slow one is not stuck itself."""
         self._progress.note()
         self._ranks.keep_alive()
 
-    def _publish(
-        self, full: bool, snapshot: bool, metadata: dict[str, Any] | None
-    ) -> PendingCommit:
-        self._in_flight.make_room()
-        try:
-            pending_commit = self._attempt(full, snapshot, metadata)
-        except OutrunError:  # this time, the writer before is fenced first
-            pending_commit = self._attempt(full, snapshot, metadata)
-        if pending_commit.way_in is not None and self._in_flight.due is Due.SNAPSHOT:
-            # What it has resumed cannot be folded, and a crash loop gets to no later publish.
-            pending_commit = self._attempt(full, True, metadata)
-            self._in_flight.flush()
-        return pending_commit
-
-    def _attempt(
-        self, full: bool, snapshot: bool, metadata: dict[str, Any] | None
-    ) -> PendingCommit:
-        def prepare() -> PendingCommit:  # inside the call, so that all ranks refuse what one does
-            return self._commit_builder.pending_commit(full, snapshot, checked_metadata(metadata))
-
-        self._refusal = None
-        try:
-            pending_commit = self._ranks.call(prepare, self._committer.submit)
-        except RowDeltaError as error:
-            if not isinstance(error, StreamError):
-                self._refusal = str(error)
-            # A store that is down fails this publish and those in flight alike.
-            self._in_flight.tidy(is_reported=isinstance(error, StreamError))
-            raise
-        if pending_commit.way_in is not None:
-            self._in_flight.flush()
-        pending_commit.is_complete = True
-        return pending_commit
-
-    def _warn_of(self, unseen: Ids) -> None:
-        """A small model is hashed whole at each publish, so there such writes cost nothing."""
-        for fqn, ids in unseen.items():
+    def _warn_of(self, untracked: RowIds) -> None:
+        """Warn of untracked writes once a table, unless each publish hashes every row anyway."""
+        for fqn, ids in untracked.items():
             logger.info("table %r: found %d rows that were written unseen", fqn, len(ids))
-            if fqn not in self._warned and not self._commit_builder.compares_all_rows:
+            if fqn not in self._warned and not self._builder.scanner.compares_all:
                 self._warned.add(fqn)
                 warnings.warn(
                     f"table {fqn!r} was written in a way that tracking cannot see, such as through "
@@ -452,17 +476,9 @@ class Publisher:
                 )
 
 
-def _check_fencing_if_reachable(runs: Runs, store: Store) -> None:
-    with contextlib.suppress(OSError):  # the first publish asks again, and raises that
-        runs.check_fencing(store)
-
-
-def _checked_retention(keep_snapshots: int | None, keep_seconds: float | None) -> Retention:
-    if keep_snapshots is not None:
-        keep_snapshots = checked_count("keep_snapshots", keep_snapshots)
-    if keep_seconds is not None:
-        check_seconds("keep_seconds", keep_seconds, allow_zero=True)
-    return Retention(keep_snapshots, keep_seconds, outlasts_restarts=True)
+def _check_fencing_if_reachable(writer: RecordWriter, store: Store) -> None:
+    with contextlib.suppress(OSError):  # the first publish checks again, and raises the error
+        writer.check_fencing(store)
 
 
 def _check_file_options(wire: Wire, file_bytes: int) -> None:

@@ -1,10 +1,10 @@
 """Copies rows and dense state out of a model, as one rank's part of a commit."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from rowdelta._utils import extra_state
@@ -15,157 +15,166 @@ from rowdelta.errors import TrackingError
 from rowdelta.kernels import transfer
 from rowdelta.kernels.transfer import Task
 from rowdelta.log.admin.takeover import Takeover
-from rowdelta.log.format import codec
+from rowdelta.log.format.codec import EXACT, FileHeader, WireCodec
 from rowdelta.log.format.digests import dense_digest
-from rowdelta.log.format.records import Digest, Wire
+from rowdelta.log.format.records import Digest
 from rowdelta.log.format.table_subset import TableSubset
+from rowdelta.log.storage.store import Store
+from rowdelta.log.storage.writer import DataFileWriter
 from rowdelta.model.storage.tables import Table
 from rowdelta.model.view import ModelView
 from rowdelta.publisher.attribute_check import AttributeCheck
-from rowdelta.publisher.commit.pending import Part, PendingCommit
-from rowdelta.publisher.commit.sink import CommitSink
-from rowdelta.publisher.diff.aliases import Aliases
+from rowdelta.publisher.commit.delivery import DeliveryQueue
+from rowdelta.publisher.commit.pending import PendingCommit, RankPart
+from rowdelta.publisher.diff.aliases import TiedWeights
 from rowdelta.publisher.diff.finite import FiniteCheck
-from rowdelta.publisher.diff.published_hashes import Entry, PublishedHashes
-from rowdelta.publisher.diff.untracked_writes import Ids, with_other_columns
+from rowdelta.publisher.diff.published_hashes import HashedRows, PublishedHashes
+from rowdelta.publisher.diff.row_ids import RowIds, with_other_columns
 from rowdelta.types import TableRows
 
 
-class Sender:
-    """Checks what it reads, enters it in the ledger, and queues it in the sink.
+class StateCopier:
+    """Copies state to the host, checks it, records its hashes, and queues it to be written.
 
-    All of that happens on the host, so that what replicas get does not depend on the device.
+    Packing and hashing happen on the host, so what replicas get does not depend on the device.
 
     Args:
-        view: The model, with the dense state that it has for good.
+        tables: All tables of the model.
+        wire: The form that deltas send rows in.
         on_progress: Called now and then during long work.
-
-    Attributes:
-        dense: The tensors that this rank sends.
-        portion: What this rank folds of a checkpoint: whole rows, where their first column is.
     """
 
     def __init__(
         self,
-        view: ModelView,
-        published_hashes: PublishedHashes,
-        sink: CommitSink,
+        tables: Iterable[Table],
+        wire: WireCodec,
+        file_bytes: int,
+        allow_nonfinite: bool,
+        store: Store,
+        queue: DeliveryQueue,
         ranks: Ranks,
         attribute_check: AttributeCheck,
-        allow_nonfinite: bool,
         on_progress: Callable[[], None],
     ) -> None:
+        ours = [t for t in tables if t.sharded or ranks.rank == 0]  # rank 0 sends replicated tables
+        self.published = PublishedHashes(ours, wire, on_progress)
+        self.wire = wire
+        self.attribute_check = attribute_check
+        self._file_bytes = file_bytes
+        self._allow_nonfinite = allow_nonfinite
+        self._store = store
+        self._queue = queue
+        self._ranks = ranks
+        self._on_progress = on_progress
+
+    def set_view(self, view: ModelView) -> None:
+        """Record the names and shapes of the dense state. Call this before any other method."""
         for fqn, table in view.tables.items():
             if table.device.type == "meta":
                 raise TrackingError(f"table {fqn!r} is on the meta device, and has no rows to send")
         self.view = view
+        self.dense = view.dense_sent_by(self._ranks.rank)
         self._fingerprint = view.schema.fingerprint
-        self.dense = view.dense_sent_by(ranks.rank)
-        self.table_subset = TableSubset(_leading_rows(published_hashes), set(self.dense))
-        self._published_hashes = published_hashes
-        self._aliases = Aliases(view, published_hashes.tables)
-        self._sink = sink
-        self._ranks = ranks
-        self._attribute_check = attribute_check
-        self._finite = None if allow_nonfinite else FiniteCheck(view)
-        self._on_progress = on_progress
+        rows = _rows_with_first_column(self.published)
+        self._checkpoint_share = TableSubset(rows, set(self.dense))
+        self._tied = TiedWeights(view, self.published.tables)
+        self._finite = None if self._allow_nonfinite else FiniteCheck(view)
 
-    def stale_aliases(self) -> Task[Ids]:
-        """The rows that each delta must hold, because they also go out as dense state."""
-        compared = yield from self._published_hashes.compare(
-            self._published_hashes.all_rows(self._aliases.also_dense)
-        )
+    def copy_snapshot(self, commit: PendingCommit) -> None:
+        """Queue all state that this rank holds."""
+        tables = self.published.tables.values()
+        self._copy(commit, [(table, range(table.local_rows)) for table in tables], EXACT)
+
+    def copy_delta(self, commit: PendingCommit, ids: RowIds, wire: WireCodec) -> None:
+        """Queue what replicas lack of these local rows, and of the dense state. Collective."""
+        tables = self.published.tables
+        ids = {fqn: some for fqn, some in self._tied.spread(ids).items() if fqn in tables}
+        split = {fqn: ids.pop(fqn) for fqn in list(ids) if tables[fqn].split_columns}
+        ids |= self._changed_on_any_rank(split, wire)
+        self._copy(commit, [(tables[fqn], ids[fqn]) for fqn in tables if fqn in ids], wire)
+
+    def stale_aliases(self) -> Task[RowIds]:
+        """Find the changed rows of tables tied to dense state, which every delta must hold."""
+        tied_rows = self.published.all_rows(self._tied.also_dense)
+        compared = yield from self.published.compare(tied_rows)
         return {fqn: differences.stale for fqn, differences in compared.items()}
 
     def dense_digests(self) -> dict[str, Digest]:
-        """Of the tensors that this rank sends, as they are now."""
+        """Hash the current values of the dense tensors that this rank sends."""
         return {name: dense_digest(t) for name, t in transfer.run(self._fetch_dense()).items()}
 
     def extra_state(self) -> dict[str, Any]:
-        """That of the model as it is now, encoded."""
+        """Return the model's current extra state, encoded for a record."""
         return extra_state.encode(self.view.read_extra_state())
 
-    def send_snapshot(self, pending_commit: PendingCommit) -> Part:
-        """Queue all that this rank holds."""
-        tables = self._published_hashes.tables.values()
-        return self._send(
-            pending_commit, [(table, range(table.local_rows)) for table in tables], "exact"
-        )
+    def _copy(self, commit: PendingCommit, wanted: Spans, wire: WireCodec) -> None:
+        """Queue the rows and the dense state, and then set ``commit.part``."""
+        label = commit.restart.label if isinstance(commit.restart, Takeover) else ""
+        header = FileHeader(self._fingerprint, *commit.position, wire.name)
+        writer = commit.writer = DataFileWriter(self._store, header, self._file_bytes, label)
+        undo = None if commit.begins_run else commit.undo_hashes  # a failed run is begun anew
 
-    def send_delta(self, pending_commit: PendingCommit, ids: Ids, wire: Wire) -> Part:
-        """Queue what replicas lack of these local rows, and of the dense state. Collective."""
-        tables = self._published_hashes.tables
-        ids = {fqn: some for fqn, some in self._aliases.spread(ids).items() if fqn in tables}
-        split = {fqn: ids.pop(fqn) for fqn in list(ids) if tables[fqn].split_columns}
-        ids |= self._changed_on_any_rank(split, wire)
-        return self._send(
-            pending_commit, [(tables[fqn], ids[fqn]) for fqn in tables if fqn in ids], wire
-        )
-
-    def _fetch_dense(self) -> Task[dict[str, Tensor]]:
-        return fetch_tensors({name: getter().detach() for name, getter in self.dense.items()})
-
-    def _changed_on_any_rank(self, split: Ids, wire: Wire) -> Ids:
-        """A row that is split by columns is sent by all its ranks or none, so they look first."""
-        changed = {}
-        for fqn, differences in transfer.run(self._published_hashes.compare(split)).items():
-            changed[fqn] = differences.stale if wire == "exact" else differences.changed
-        return with_other_columns(changed, self.view, self._ranks)
-
-    def _send(self, pending_commit: PendingCommit, wanted: Spans, wire: Wire) -> Part:
-        label = pending_commit.way_in.label if isinstance(pending_commit.way_in, Takeover) else ""
-        self._sink.begin(codec.FileHeader(self._fingerprint, *pending_commit.position, wire), label)
-        undo = (
-            None if pending_commit.begins_run else pending_commit.undo_hashes
-        )  # a failed run is begun anew
-
-        def send_rows(table: Table, local_ids: np.ndarray, rows: TableRows) -> None:
-            its_wire = "exact" if table.fqn in self._aliases.also_dense else wire
-            entry = Entry.of(local_ids, rows)
+        def queue_rows(table: Table, local_ids: np.ndarray, rows: TableRows) -> None:
+            table_wire = EXACT if table.fqn in self._tied.also_dense else wire
+            hashed = HashedRows.of(local_ids, rows)
             if self._finite is not None:
-                self._finite.rows(table.fqn, rows, its_wire, entry.largest)
-            elif its_wire == "fp16":  # an infinity may pass, but a finite value must not become one
-                checked_cast(rows.values, torch.float16, f"table {table.fqn!r}")
-            if pending_commit.kind != "snapshot" and not table.split_columns:
-                entry = self._published_hashes.news(table.fqn, entry, its_wire)
-            elif its_wire != "exact":
-                entry = Entry.of(local_ids, codec.pack(rows, its_wire))
-            if len(entry.ids):
-                self._published_hashes.record(table.fqn, entry, undo)
-                self._sink.write(table.fqn, entry.rows)
+                self._finite.check_rows(table.fqn, rows, table_wire, hashed.largest)
+            elif table_wire.range_dtype is not None:  # a finite value must not become infinite
+                checked_cast(rows.values, table_wire.range_dtype, f"table {table.fqn!r}")
+            if commit.kind != "snapshot" and not table.split_columns:
+                hashed = self.published.unpublished(table.fqn, hashed, table_wire)
+            elif table_wire.is_lossy:
+                hashed = HashedRows.of(local_ids, table_wire.pack(rows))
+            if len(hashed.ids):
+                self.published.record(table.fqn, hashed, undo)
+                write = functools.partial(writer.write, table.fqn, hashed.rows)
+                self._queue.submit(write, hashed.rows.nbytes)
             self._on_progress()
 
         tasks: list[Task[Any]] = [  # they share a sync
-            visit_rows(wanted, self._sink.file_bytes, send_rows),
+            visit_rows(wanted, self._file_bytes, queue_rows),
             self._fetch_dense(),
-            self._attribute_check.run(is_thorough=pending_commit.leads_to_snapshot),
+            self.attribute_check.run(is_thorough=commit.leads_to_snapshot),
         ]
-        _, dense, pending_commit.attributes = transfer.run(transfer.together(tasks))
-        pending_commit.extra_state = self.extra_state()
-        self._published_hashes.record_dense(
-            self._send_dense(dense, pending_commit.kind == "snapshot"), undo
-        )
-        return Part(self._sink.finish(), self._published_hashes.digests(), wire, self.table_subset)
+        _, dense, commit.attributes = transfer.run(transfer.together(tasks))
+        commit.extra_state = self.extra_state()
+        queued = self._queue_dense(dense, writer, sends_all=commit.kind == "snapshot")
+        self.published.record_dense(queued, undo)
+        files = functools.partial(self._queue.result, self._queue.submit(writer.finish))
+        commit.part = RankPart(files, self.published.digests(), wire.name, self._checkpoint_share)
 
-    def _send_dense(self, dense: dict[str, Tensor], sends_all: bool) -> dict[str, Digest]:
-        """Returns the digests of those that it has sent."""
+    def _queue_dense(
+        self, dense: dict[str, Tensor], writer: DataFileWriter, sends_all: bool
+    ) -> dict[str, Digest]:
+        """Queue the dense tensors that have changed, or all of them, and return their digests."""
         digests = {}
         for name, tensor in dense.items():
             digest = None if sends_all else dense_digest(tensor)
-            if digest is not None and digest == self._published_hashes.dense.get(name):
+            if digest is not None and digest == self.published.dense.get(name):
                 continue
             if self.dense[name]().is_cpu:  # fetching made no copy, and another thread may write
                 tensor, digest = tensor.clone(), None
             if self._finite is not None:
-                self._finite.dense(name, tensor)
+                self._finite.check_dense(name, tensor)
             digests[name] = digest or dense_digest(tensor)
-            self._sink.write_dense(name, tensor)
+            self._queue.submit(functools.partial(writer.write_dense, name, tensor), tensor.nbytes)
         return digests
 
+    def _fetch_dense(self) -> Task[dict[str, Tensor]]:
+        return fetch_tensors({name: getter().detach() for name, getter in self.dense.items()})
 
-def _leading_rows(published_hashes: PublishedHashes) -> dict[str, range]:
+    def _changed_on_any_rank(self, split: RowIds, wire: WireCodec) -> RowIds:
+        """Agree on which column-sharded rows have changed: all their ranks send them, or none."""
+        changed = {}
+        for fqn, differences in transfer.run(self.published.compare(split)).items():
+            changed[fqn] = differences.changed if wire.is_lossy else differences.stale
+        return with_other_columns(changed, self.view, self._ranks)
+
+
+def _rows_with_first_column(published: PublishedHashes) -> dict[str, range]:
+    """Return the global rows whose first column is here. This rank checkpoints them, whole."""
     rows = {}
-    for fqn, table in published_hashes.tables.items():
+    for fqn, table in published.tables.items():
         columns = table.columns
         if columns is None or 0 in columns:
             rows[fqn] = range(table.row_offset, table.row_offset + table.local_rows)

@@ -1,11 +1,13 @@
 """``RawEmbeddingStreamer``: hands embedding rows to a sink, in order, on a background thread."""
 
 import collections
+import functools
 import numbers
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from typing import NamedTuple, Self, TypeVar
+from dataclasses import replace
+from typing import Any, NamedTuple, Self, TypeVar
 
 import torch
 from torch import Tensor
@@ -15,7 +17,6 @@ from rowdelta._utils.arguments import check_seconds, check_type
 from rowdelta._utils.worker import Progress
 from rowdelta.errors import ArgumentError, RowDeltaError
 from rowdelta.publisher.commit.delivery import DeliveryQueue, Sink, retrying
-from rowdelta.publisher.commit.host_copy import HostCopy
 from rowdelta.types import TableRows
 
 _T = TypeVar("_T")
@@ -28,7 +29,7 @@ class RawEmbeddingStreamer:
     failure. It is closed at the end of a ``with`` block, or else when the process exits.
 
     Args:
-        table_names: What the sink is told, for each table.
+        table_names: The name under which the sink gets each table's rows.
         table_offsets: The first index of each table, among the indices of all.
         table_sizes: The number of indices that each table owns.
         sink: Where the rows go.
@@ -64,7 +65,7 @@ class RawEmbeddingStreamer:
 
     @property
     def queued_bytes(self) -> int:
-        """The size of what the sink has yet to take."""
+        """The size of the rows that are queued, and that the sink has yet to take."""
         return self._queue.nbytes
 
     def stream(
@@ -113,14 +114,22 @@ class RawEmbeddingStreamer:
         check_type("rows", rows, TableRows, "a TableRows")
         if table not in self._names:
             raise ArgumentError(f"table {table!r} is not one of {sorted(self._names)}")
-        self._queue.write(self._sink, table, rows)
+        tensors = {name: part for name, part in vars(rows).items() if isinstance(part, Tensor)}
+        copies = {name: _HostCopy(tensor) for name, tensor in tensors.items()}
+        dropped: dict[str, Any] = dict.fromkeys(copies)  # so the device's memory can be freed early
+        call = functools.partial(_write_copied, self._sink, table, replace(rows, **dropped), copies)
+        self._queue.submit(call, rows.nbytes)
 
     def submit(self, action: Callable[[], _T], nbytes: int = 0) -> Future[_T]:
         """Run ``action`` on the sink's thread, after all that is queued, with the same retries."""
         return self._queue.submit(action, nbytes)
 
     def flush(self, timeout: float | None = None) -> None:
-        """Wait until the sink has taken, and flushed, all that was queued. Raises its failure."""
+        """Wait until the sink has taken, and flushed, all that was queued.
+
+        Raises:
+            StreamError: The sink has failed for good, or the wait has timed out.
+        """
         if timeout is not None:
             check_seconds("timeout", timeout, allow_zero=True)
         self._queue.flush(getattr(self._sink, "flush", None), timeout)
@@ -162,7 +171,7 @@ class _IndexRange(NamedTuple):
 def _index_ranges(
     names: Sequence[str], offsets: Sequence[int], sizes: Sequence[int], dims: Sequence[int] | None
 ) -> list[_IndexRange]:
-    """In ascending order."""
+    """Check the tables' index ranges, and return them in ascending order."""
     needs = "each table needs a name of its own, an offset and a size"
     try:
         widths = [None] * len(names) if dims is None else dims
@@ -191,16 +200,16 @@ def _split(
     identities: Tensor | None = None,
     count: Tensor | None = None,
 ) -> list[tuple[str, TableRows]]:
-    """Copies of a batch's rows, table by table."""
+    """Split a batch into copies of each table's rows."""
     used = len(indices) if count is None else int(count)
     if not 0 <= used <= len(indices):
         raise ArgumentError(f"count is {used}, but there are {len(indices)} indices")
     indices = indices[:used].long()
     bounds = indices.new_tensor([bound for table in ranges for bound in (table.start, table.end)])
     buckets = torch.bucketize(indices, bounds, right=True)  # odd inside a table, even in a gap
-    strays = indices[buckets % 2 == 0]
-    if len(strays):
-        raise ArgumentError(f"index {int(strays[0])} lies in no table")
+    out_of_range = indices[buckets % 2 == 0]
+    if len(out_of_range):
+        raise ArgumentError(f"index {int(out_of_range[0])} lies in no table")
 
     tables, order = (buckets // 2).sort(stable=True)
     present, sizes = tables.unique_consecutive(return_counts=True)
@@ -220,14 +229,50 @@ class _DeviceBatch:
         self._ranges = ranges
         self._sink = sink
         # A clone on the caller's stream is quick, and frees the original for its next kernel.
-        self._copies = {name: HostCopy(tensor.detach().clone()) for name, tensor in batch.items()}
+        self._copies = {name: _HostCopy(tensor.detach().clone()) for name, tensor in batch.items()}
         self._unwritten: collections.deque[tuple[str, TableRows]] | None = None
 
     def write(self) -> None:
-        """A retry resumes at the table that failed."""
+        """Give each table's rows to the sink. A retry resumes at the table that failed."""
         if self._unwritten is None:
             on_host = {name: copy.wait() for name, copy in self._copies.items()}
             self._unwritten = collections.deque(_split(self._ranges, **on_host))
         while self._unwritten:
             self._sink.write(*self._unwritten[0])
             self._unwritten.popleft()
+
+
+class _HostCopy:
+    """A copy of a tensor to pinned memory, running on a side stream. A CPU tensor is not copied.
+
+    The caller gives the tensor up: nothing may write to it any more.
+    """
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._tensor = tensor
+        self._done: torch.Event | None = None
+        if tensor.is_cpu:
+            return
+        runtime = torch.get_device_module(tensor.device)  # torch.cuda
+        side = _side_stream(tensor.device)
+        side.wait_stream(runtime.current_stream(tensor.device))
+        self._tensor = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
+        with runtime.stream(side):
+            self._tensor.copy_(tensor, non_blocking=True)
+        tensor.record_stream(side)
+        self._done = side.record_event()
+
+    def wait(self) -> Tensor:
+        if self._done is not None:
+            self._done.synchronize()
+        return self._tensor
+
+
+@functools.cache
+def _side_stream(device: torch.device) -> torch.Stream:
+    return torch.get_device_module(device).Stream(device)
+
+
+def _write_copied(sink: Sink, table: str, rows: TableRows, copies: dict[str, _HostCopy]) -> None:
+    on_host: dict[str, Any] = {name: copy.wait() for name, copy in copies.items()}
+    sink.write(table, replace(rows, **on_host))

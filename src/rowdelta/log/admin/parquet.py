@@ -13,9 +13,8 @@ from rowdelta._utils import atomic
 from rowdelta._utils.arguments import check_flag, check_path, checked_count
 from rowdelta._utils.casts import checked_cast
 from rowdelta.errors import ArgumentError, DeltaError, FormatError, InstallError
-from rowdelta.log.format.records import Commit
-from rowdelta.log.read.fold import schema_of
-from rowdelta.log.read.owners import Owners, recorded_unowned, unowned_in
+from rowdelta.log.format.records import Commit, schema_of
+from rowdelta.log.read.owners import RowOwners, recorded_unowned, unowned_in
 from rowdelta.log.read.plan import Planner
 from rowdelta.log.read.staging import StagedCommit
 from rowdelta.log.storage.log import Log
@@ -23,8 +22,8 @@ from rowdelta.log.storage.store import StorageOptions, Url
 from rowdelta.types import Delta, Evictions, PathLike, Position, TableRows
 
 
-class _Lines(NamedTuple):
-    """Some rows of the file, all of one table."""
+class _ParquetBatch(NamedTuple):
+    """Some rows of the Parquet file, all of one table."""
 
     fqn: str
     row_ids: np.ndarray
@@ -40,31 +39,36 @@ def to_parquet(
     storage_options: StorageOptions = None,
     evictions: bool = False,
 ) -> int:
-    """Write a Delta, or a log's commit ``seq`` (its head by default). Returns the number of rows.
+    """Write a Delta, or one commit of a log, as a Parquet file, and return the number of rows.
 
     The columns are ``table``, ``row_id``, ``raw_id`` (null without managed collision, and for a row
     that has no owner), ``embedding`` (float32), ``run_id`` and ``seq``. Dense state is left out.
 
-    With ``evictions``, the file begins with a *tombstone* for each raw id that had a row before and
-    has none now: that row's id, the raw id, and a null embedding. For a log, that takes reading the
-    managed-collision tables as of the commit before.
+    Args:
+        source: A Delta, or a log's directory or fsspec URL.
+        path: The file to write.
+        seq: The log's commit. By default, its head.
+        storage_options: Passed to fsspec.
+        evictions: Begin the file with a tombstone for each evicted raw id: its former row's id, the
+            raw id, and a null embedding. For a log, this reads the managed-collision tables as of
+            the commit before.
     """
     check_path("path", path)
     check_flag("evictions", evictions)
     if seq is not None:
         seq = checked_count("seq", seq)
     if isinstance(source, Delta):
-        return _write(_lines_of_delta(source, evictions), source.position, path)
+        return _write(_batches_of_delta(source, evictions), source.position, path)
     if not isinstance(source, str | os.PathLike):
         raise ArgumentError(f"source must be a Delta or a log's url, not {type(source).__name__}")
     log = Log.at(source, storage_options)
     listing = log.nonempty_listing()
     commit = log.record(listing.head if seq is None else seq)
-    lines = _lines_of_commit(log, Planner(log, listing), commit, evictions)
-    return _write(lines, commit.position, path)
+    batches = _batches_of_commit(log, Planner(log, listing), commit, evictions)
+    return _write(batches, commit.position, path)
 
 
-def _lines_of_delta(delta: Delta, with_evictions: bool) -> Iterator[_Lines]:
+def _batches_of_delta(delta: Delta, with_evictions: bool) -> Iterator[_ParquetBatch]:
     known = delta.evictions or {}
     if with_evictions:
         is_managed = any(rows.raw_ids is not None for rows in delta.tables.values())
@@ -94,15 +98,15 @@ def _lines_of_delta(delta: Delta, with_evictions: bool) -> Iterator[_Lines]:
     yield from _rows(delta.tables.items(), unowned)
 
 
-def _lines_of_commit(
+def _batches_of_commit(
     log: Log, planner: Planner, commit: Commit, with_evictions: bool
-) -> Iterator[_Lines]:
+) -> Iterator[_ParquetBatch]:
     snapshot = _snapshot_for(commit, log, planner)
     schema = schema_of(snapshot)
 
     @functools.cache
     def in_snapshot(fqn: str) -> int:
-        return Owners.at(log, planner, snapshot.seq, {fqn}).unowned(fqn)
+        return RowOwners.at(log, planner, snapshot.seq, {fqn}).unowned(fqn)
 
     def unowned(fqn: str, rows: TableRows) -> int:
         size, _ = schema.tables[fqn]
@@ -113,16 +117,16 @@ def _lines_of_commit(
         if not (with_evictions and may_evict):
             yield from _rows(staged.rows(), unowned)
             return
-        owners = Owners.before(log, planner, commit)
+        owners = RowOwners.before(log, planner, commit)
         owners.begin(commit)
         for fqn, rows in staged.rows():
-            owners.note(fqn, rows)
+            owners.add_rows(fqn, rows)
         yield from _tombstones(owners.finish(), {})
         yield from _rows(staged.rows(), lambda fqn, _: owners.unowned(fqn))
 
 
 def _snapshot_for(commit: Commit, log: Log, planner: Planner) -> Commit:
-    """One with the same model. The nearest before it is preferred, for its kinds of id map."""
+    """Find a snapshot of a commit's model. The nearest earlier one has its kinds of id map."""
     earlier = planner.snapshots(up_to=commit.seq)
     later = planner.snapshots(up_to=planner.listing.head, above=commit.seq)
     for snapshot in itertools.chain(earlier, later):
@@ -132,14 +136,14 @@ def _snapshot_for(commit: Commit, log: Log, planner: Planner) -> Commit:
 
 
 def _replaces_a_state(commit: Commit, planner: Planner) -> bool:
-    """Whether it is a snapshot after a commit that is still there, and may have other tables."""
+    """Return whether this is a snapshot after a kept commit, which may have had other tables."""
     return commit.kind == "snapshot" and any(seq < commit.seq for seq in planner.listing.commits)
 
 
 def _tombstones(
     evictions: Mapping[str, Evictions], tables: Mapping[str, TableRows]
-) -> Iterator[_Lines]:
-    """Each raw id once, and none that ``tables`` give a row again."""
+) -> Iterator[_ParquetBatch]:
+    """Yield each evicted raw id once, except those that have a row again in ``tables``."""
     for fqn, evicted in evictions.items():
         raw_ids, first = np.unique(evicted.raw_ids.numpy(), return_index=True)
         row_ids = evicted.rows.numpy()[first]
@@ -148,24 +152,26 @@ def _tombstones(
             is_gone = ~np.isin(raw_ids, owners.cpu().numpy())
             raw_ids, row_ids = raw_ids[is_gone], row_ids[is_gone]
         if len(raw_ids):
-            yield _Lines(fqn, row_ids, raw_ids, None, None)
+            yield _ParquetBatch(fqn, row_ids, raw_ids, None, None)
 
 
 def _rows(
     chunks: Iterable[tuple[str, TableRows]], unowned: Callable[[str, TableRows], int]
-) -> Iterator[_Lines]:
+) -> Iterator[_ParquetBatch]:
     for fqn, rows in chunks:
         if len(rows.ids) and rows.columns is not None:
             raise DeltaError(f"table {fqn!r} has only one rank's columns; use Delta.merge first")
         row_ids = rows.ids.cpu().numpy()
         embeddings = checked_cast(rows.values.cpu(), torch.float32, f"table {fqn!r}").numpy()
         if rows.raw_ids is None:
-            yield _Lines(fqn, row_ids, None, None, embeddings)
+            yield _ParquetBatch(fqn, row_ids, None, None, embeddings)
         else:
-            yield _Lines(fqn, row_ids, rows.raw_ids.cpu().numpy(), unowned(fqn, rows), embeddings)
+            yield _ParquetBatch(
+                fqn, row_ids, rows.raw_ids.cpu().numpy(), unowned(fqn, rows), embeddings
+            )
 
 
-def _write(parts: Iterable[_Lines], position: Position, path: PathLike) -> int:
+def _write(batches: Iterable[_ParquetBatch], position: Position, path: PathLike) -> int:
     try:
         import pyarrow as pa
         import pyarrow.parquet as pq
@@ -186,7 +192,7 @@ def _write(parts: Iterable[_Lines], position: Position, path: PathLike) -> int:
         atomic.output_file(path, "rows.parquet") as temporary,
         pq.ParquetWriter(temporary, schema) as writer,
     ):
-        for fqn, row_ids, raw_ids, unowned, embeddings in parts:
+        for fqn, row_ids, raw_ids, unowned, embeddings in batches:
             count = len(row_ids)
             columns = {name: pa.nulls(count, schema.field(name).type) for name in schema.names}
             columns["table"] = pa.repeat(fqn, count)

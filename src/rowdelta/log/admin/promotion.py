@@ -7,13 +7,14 @@ from collections.abc import Iterator, Sequence
 from rowdelta._utils.arguments import check_flag, checked_count
 from rowdelta._utils.urls import StorageOptions
 from rowdelta.errors import ArgumentError, FormatError, StreamError
-from rowdelta.log.format.records import DATA, PROGRAMS, Commit, ProgramFile, data_name, program_name
+from rowdelta.log.format.records import PROGRAMS, Commit, ProgramFile, program_name
 from rowdelta.log.read import channels
 from rowdelta.log.read.downloads import BadFileError, download
 from rowdelta.log.read.plan import Planner
 from rowdelta.log.storage import programs
 from rowdelta.log.storage.log import Log
 from rowdelta.log.storage.store import Url
+from rowdelta.types import Position
 
 logger = logging.getLogger(__name__)
 
@@ -26,39 +27,44 @@ def promote(
     *,
     force: bool = False,
 ) -> int:
-    """Point a channel at ``seq``, which may lie before its present one. Returns ``seq``.
+    """Point a channel at ``seq``, which may lie before its present one, and return ``seq``.
 
-    The channel's replicas go to that seq and no further. Retention keeps what leads up to it.
-
-    It refuses a commit that they could not open: one with a missing or damaged file, or one that
-    asks more of them than the channel's present commit does. To find damage, it reads the files
-    that lead to ``seq`` and not to the present commit.
+    The channel's replicas go to that seq and no further. Retention keeps what leads up to it. To
+    find damage, this reads the files that lead to ``seq`` and not to the channel's present commit.
 
     Args:
         url: The log's directory or fsspec URL.
         seq: A commit that the log still holds.
         channel: Any text of up to 64 bytes. A channel is made by its first promotion.
         storage_options: Passed to fsspec.
-        force: The replicas are ready for a commit that lacks one of the present programs, needs
+        force: Promote even if the commit lacks one of the present programs, newly needs
             ``allow_native`` or the like, or has another model and no program.
+
+    Raises:
+        ArgumentError: The log does not hold ``seq``, or the commit needs ``force``.
+        FormatError: A file that a new replica would need is missing or damaged.
     """
     seq = checked_count("seq", seq)
     channels.check_name(channel)
     check_flag("force", force)
     log = Log.at(url, storage_options)
-    commit = _way_to(log, seq)[-1]
-    present = _way_to_channel(log, channel)
+    pointer = None
+    with contextlib.suppress(FormatError):  # a promotion is how a broken channel is mended
+        pointer = channels.position_of(log, channel)  # first, so that the listing has its seq
+    planner = Planner(log, log.nonempty_listing())
+    commit = _find_commit(log, planner, seq)
+    present = _path_to_channel(planner, pointer)
     if present and not force:
-        for obstacle in _new_demands(present[-1], commit):
+        for obstacle in _new_requirements(present[-1], commit):
             raise ArgumentError(
                 f"the replicas of channel {channel!r}, which is at seq {present[-1].seq}, could "
                 f"not open seq {seq}: {obstacle}. If they are ready for that, pass force=True."
             )
-    _check_intact(log, seq, present)
+    _check_intact(log, planner, seq, present)
     with log.writing():
         undo = channels.point(log, channel, commit.position)
         try:
-            _way_to(log, seq)
+            _find_commit(log, Planner(log, log.nonempty_listing()), seq)
         except (ArgumentError, FormatError) as error:
             undo()
             raise StreamError(f"retention deleted seq {seq} as it was being promoted") from error
@@ -66,38 +72,32 @@ def promote(
     return seq
 
 
-def _way_to(log: Log, seq: int) -> Sequence[Commit]:
-    """The commits that a new replica reads. Raises unless all of their files are there."""
-    listing = log.nonempty_listing()
-    listing.check_holds(seq)
-    commits = Planner(log, listing).way_to(seq)
-    needed = {data_name(file) for commit in commits for file in commit.files}
-    needed.update(map(program_name, commits[-1].programs.values()))
-    for folder in (DATA, PROGRAMS):
-        needed.difference_update(f"{folder}/{name}" for name in log.names(folder))
-    if needed:
-        raise FormatError(f"{log.describe(min(needed))} is missing, and seq {seq} needs it")
-    return commits
+def _find_commit(log: Log, planner: Planner, seq: int) -> Commit:
+    """Return the commit at ``seq``. Raise unless every file that a new replica reads is there."""
+    planner.listing.check_holds(seq)
+    commits = planner.way_to(seq)
+    missing = set(log.missing_data_files(commits))
+    stored = {f"{PROGRAMS}/{name}" for name in log.names(PROGRAMS)}
+    missing |= set(map(program_name, commits[-1].programs.values())) - stored
+    if missing:
+        raise FormatError(f"{log.describe(min(missing))} is missing, and seq {seq} needs it")
+    return commits[-1]
 
 
-def _way_to_channel(log: Log, channel: str) -> Sequence[Commit]:
-    """Empty if the channel is new or broken. A promotion is how a broken one is mended."""
+def _path_to_channel(planner: Planner, pointer: Position | None) -> Sequence[Commit]:
+    """Return the commits that lead to a channel's position, or none if it is new or broken."""
     with contextlib.suppress(FormatError):
-        if position := channels.position_of(log, channel):
-            commits = Planner(log, log.listing()).way_to(position.seq)
-            if commits[-1].position == position:
-                return commits
+        if pointer and (commits := planner.way_to(pointer.seq))[-1].position == pointer:
+            return commits
     return ()
 
 
-def _new_demands(present: Commit, commit: Commit) -> Iterator[str]:
-    """Words for each reason why a replica that serves ``present`` may refuse ``commit``."""
+def _new_requirements(present: Commit, commit: Commit) -> Iterator[str]:
+    """Yield each reason why a replica that serves ``present`` may refuse ``commit``."""
     if not present.programs and commit.fingerprint != present.fingerprint:
         yield "it has another model, which does not fit the targets that they have brought"
-    if (
-        len(present.programs) == 1 < len(commit.programs)
-        and programs.DEFAULT not in commit.programs
-    ):
+    has_more_programs = len(present.programs) == 1 < len(commit.programs)
+    if has_more_programs and programs.DEFAULT not in commit.programs:
         yield f"it has the programs {sorted(commit.programs)}, so they must pick one"
     for name, old in present.programs.items():
         if name not in commit.programs:
@@ -115,9 +115,9 @@ def _new_permission(old: ProgramFile, new: ProgramFile) -> str | None:
     return f"allow_ops={ops}" if ops and not (old.compiled or old.pickled) else None
 
 
-def _check_intact(log: Log, seq: int, proven: Sequence[Commit]) -> None:
-    """Raise unless a new replica finds an intact way to ``seq``. It does not read ``proven``."""
-    planner, intact = Planner(log, log.listing()), list(proven)
+def _check_intact(log: Log, planner: Planner, seq: int, proven: Sequence[Commit]) -> None:
+    """Raise unless a new replica finds an intact way to ``seq``. ``proven`` is not read again."""
+    intact = list(proven)
     while unread := [commit for commit in planner.way_to(seq) if commit not in intact]:
         for commit, files in zip(unread, download(log, unread), strict=True):
             try:

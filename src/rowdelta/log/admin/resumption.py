@@ -1,9 +1,9 @@
-"""How a restarted trainer begins a run with a delta, in a log that another writer may be using.
+"""Begins a restarted trainer's run with a delta, in a log that another writer may be using.
 
 The delta holds what differs from one position, so unlike a takeover's snapshot it cannot move to a
 later seq. It is created at the seq after that position, which fences the other writer. If that
-writer has got there first, an empty delta *claims* the log: it is quick enough to win the race, and
-leaves a head that stands still while the trainer compares again.
+writer has got there first, the trainer fences it with an empty delta. That is quick enough to win
+the race, and leaves a head that stands still while the trainer compares again.
 """
 
 import contextlib
@@ -11,10 +11,15 @@ import logging
 from dataclasses import dataclass
 
 from rowdelta.errors import FormatError, StreamError
-from rowdelta.log.admin.takeover import empty_delta, newest, position_after
-from rowdelta.log.format import records
-from rowdelta.log.format.records import COMMITS, DATA, Commit, Digests, digests_after, record_name
-from rowdelta.log.read.fold import schema_of
+from rowdelta.log.admin.takeover import empty_delta, newest_run_and_seq
+from rowdelta.log.format.records import (
+    COMMITS,
+    Commit,
+    Digests,
+    digests_after,
+    record_name,
+    schema_of,
+)
 from rowdelta.log.read.plan import Planner
 from rowdelta.log.storage.log import Log
 from rowdelta.specs import Schema
@@ -22,13 +27,13 @@ from rowdelta.types import Position
 
 logger = logging.getLogger(__name__)
 
-_LOOKS = 5  # at a log whose history is being deleted
-_RACES = 10  # that a claim may lose
-_MAX_CHASE = 10_000  # commits of the other writer that a claim follows
+_MAX_LISTINGS = 5  # of a log whose history is being deleted
+_MAX_LOST_RACES = 10  # before ``fence`` gives up
+_MAX_CHASE = 10_000  # commits of the other writer that ``fence`` follows
 
 
 class OutrunError(StreamError):
-    """The run that was to be resumed has gone on meanwhile."""
+    """The run that was to be resumed has committed again in the meantime."""
 
 
 @dataclass(frozen=True)
@@ -39,13 +44,13 @@ class Resumption:
 
     @staticmethod
     def begin(log: Log) -> "Resumption | None":
-        """None if the log is empty, or lacks a record or a file that its head needs."""
+        """Plan the way to the head. Return None if the log is empty, or lacks a needed file."""
         listing = log.listing()
-        for _ in range(_LOOKS):
+        for _ in range(_MAX_LISTINGS):
             if not listing.head:
                 return None
             try:
-                return Resumption(_checked(log, Planner(log, listing).way_to(listing.head)))
+                return Resumption(_check_complete(log, Planner(log, listing).way_to(listing.head)))
             except FormatError as error:
                 before, listing = listing, log.listing()
                 if listing == before:  # otherwise it may have been retention
@@ -63,23 +68,19 @@ class Resumption:
 
     @property
     def digests(self) -> Digests | None:
-        """Of the whole state at the head. Format 1 has none."""
+        """The digests of the whole state at the head. Format 1 has none."""
         return digests_after(self.commits)
 
     def fits(self, schema: Schema) -> bool:
-        """Whether a replica would take the log's model and this one for the same."""
+        """Return whether a replica would take the log's model and this one for the same."""
         logged = schema_of(self.snapshot)
         if logged.fingerprint != schema.fingerprint or logged.id_maps != schema.id_maps:
             return False
         return logged.extra_state == schema.extra_state and not logged.lookup_conflict(schema)
 
-    def next_position(self) -> Position:
-        """Of a new run's first commit."""
-        return position_after(self.head)
-
     def check_still_head(self, log: Log) -> None:
         """Raise OutrunError if the head's run has gone on, and StreamError if another has begun."""
-        run, seq = newest(log)
+        run, seq = newest_run_and_seq(log)
         if Position(run, seq) == self.head.position:
             return
         if run and run != self.head.run_id:
@@ -91,24 +92,24 @@ class Resumption:
 
     def commit(self, log: Log, delta: Commit) -> Commit:
         """Put ``delta`` after the head, or raise as ``check_still_head`` does. Safe to repeat."""
-        run, _ = newest(log)
+        run, _ = newest_run_and_seq(log)
         if run == delta.run_id:  # an earlier attempt went through
-            log.leave_hint(delta.seq)
+            log.write_hint(delta.seq)
             return delta
         self.check_still_head(log)
-        if not _place(log, delta):
+        if not _create_record(log, delta):
             self.check_still_head(log)
             raise _another_run(log)
         return delta
 
-    def claim(self, log: Log, writer: str) -> bool:
-        """Fence the head's writer with an empty delta. False if that writer is too fast."""
+    def fence(self, log: Log, writer: str) -> bool:
+        """Stop the head's writer with an empty delta. Return False if that writer is too fast."""
         head, digests, lost = self.head, self.digests, 0
         with contextlib.suppress(FormatError):
-            while lost < _RACES and head.seq < self.head.seq + _MAX_CHASE:
+            while lost < _MAX_LOST_RACES and head.seq < self.head.seq + _MAX_CHASE:
                 following = log.record_if_present(head.seq + 1)
                 if following is None:
-                    if _place(log, empty_delta(head, digests, writer)):
+                    if _create_record(log, empty_delta(head, digests, writer)):
                         return True
                     lost += 1
                 elif following.run_id == head.run_id:
@@ -118,34 +119,29 @@ class Resumption:
         return False
 
 
-def _checked(log: Log, commits: tuple[Commit, ...]) -> tuple[Commit, ...]:
-    """Equal digests spare a download, so at least see that the files are there."""
+def _check_complete(log: Log, commits: tuple[Commit, ...]) -> tuple[Commit, ...]:
+    """Check that the files exist, since a resume with equal digests downloads none of them."""
     schema_of(commits[0])
-    present = set(log.names(DATA))
-    for commit in commits:
-        for file in commit.files:
-            if file.name not in present:
-                raise FormatError(f"{log.describe(records.data_name(file))} is missing")
+    if missing := log.missing_data_files(commits):
+        raise FormatError(f"{log.describe(missing[0])} is missing")
     return commits
 
 
-def _place(log: Log, delta: Commit) -> bool:
-    """Whether the delta has become the head."""
-    name = record_name(COMMITS, delta.seq)
-    with contextlib.suppress(FileExistsError):  # it may be there from an attempt that timed out
-        log.store.create(name, records.encode_record(delta))
+def _create_record(log: Log, delta: Commit) -> bool:
+    """Create the delta's record, and return whether it has become the head."""
+    log.try_create(delta)  # the record may be there already, from an attempt that timed out
     try:
         if log.record_if_present(delta.seq) != delta:
             return False
     except FormatError:
         return False
-    run, _ = newest(log)
+    run, _ = newest_run_and_seq(log)
     if run == delta.resumes:  # the seq was free only because retention had passed it
-        log.store.remove(name)
+        log.store.remove(record_name(COMMITS, delta.seq))
         return False
     if run != delta.run_id:
         raise _another_run(log)
-    log.leave_hint(delta.seq)
+    log.write_hint(delta.seq)
     logger.info("%r: run %s resumes at seq %d", log.url, delta.run_id, delta.seq)
     return True
 

@@ -1,4 +1,4 @@
-"""Deletes the history that neither a policy nor a channel needs, and no file of anyone else's."""
+"""Deletes the history that neither the retention limits nor a channel need."""
 
 import itertools
 import logging
@@ -8,6 +8,7 @@ from bisect import bisect_left
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from rowdelta._utils.arguments import check_seconds
 from rowdelta.errors import FormatError
 from rowdelta.log.admin.takeover import label_for
 from rowdelta.log.format.records import (
@@ -32,11 +33,11 @@ _PROGRAM_NAME = re.compile(r"[0-9a-f]{32}\.pt2")
 
 @dataclass(frozen=True)
 class Retention:
-    """History is kept if either limit asks for it. With neither, all of it is.
+    """The limits on a log's history. What either asks for is kept, and with neither, all is.
 
     Attributes:
-        snapshots: Keep all from this many of the newest snapshots on.
-        seconds: Keep every state that has been the head within this time.
+        snapshots: Keep this many of the newest snapshots or checkpoints, and all later commits.
+        seconds: Keep every state that was the newest during this many seconds.
         outlasts_restarts: Also keep the runs that restarts would otherwise push out.
     """
 
@@ -44,25 +45,34 @@ class Retention:
     seconds: float | None = None
     outlasts_restarts: bool = False
 
+    def __post_init__(self) -> None:
+        if self.seconds is not None:
+            check_seconds("keep_seconds", self.seconds, allow_zero=True)
+
     @property
     def keeps_all(self) -> bool:
         return self.snapshots is None and self.seconds is None
 
 
 @dataclass
-class _Kept:
-    """What stays: all from the seq ``floor`` on, and some stretches below it."""
+class _KeptHistory:
+    """The seqs that stay: all from ``floor`` on, and some ranges below it."""
 
     floor: int
-    stretches: list[range] = field(default_factory=list)
-    files: set[str] = field(default_factory=set)  # a takeover's may have a seq below its own
+    ranges: list[range] = field(default_factory=list)
+    files: set[str] = field(default_factory=set)  # a takeover's may be named after a lower seq
 
     def has(self, seq: int) -> bool:
-        return seq >= self.floor or any(seq in stretch for stretch in self.stretches)
+        return seq >= self.floor or any(seq in seqs for seqs in self.ranges)
 
 
 def prune(log: Log, retention: Retention) -> None:
-    """Raises OSError, or FormatError for a channel of which nobody can tell what it needs."""
+    """Delete old records, data files and programs, and never a file that rowdelta did not name.
+
+    Raises:
+        FormatError: A channel is damaged, so what it needs is unknown.
+        OSError: The store has failed.
+    """
     if retention.keeps_all:
         return
     planner = Planner(log, log.listing())
@@ -70,27 +80,27 @@ def prune(log: Log, retention: Retention) -> None:
     if kept is None:
         return
     if retention.outlasts_restarts:
-        _keep_longer_lines(planner, kept)
+        _keep_longer_lineages(planner, kept)
     for channel in channels.names(log):
         position = channels.position_of(log, channel)
         if position is not None and position.seq < kept.floor:
             _keep_for_channel(planner, position.seq, kept)
-    if kept.stretches:
+    if kept.ranges:
         log.write_seq(FLOOR, max(kept.floor, log.read_seq(FLOOR) or 0))
 
-    under_way = label_for(planner.newest_run())
+    takeover_label = label_for(planner.newest_run())
     for folder in FOLDERS:
         for name in log.store.list(folder):
             seq = seq_of_own_file(folder, name)
             is_old = seq is not None and not kept.has(seq)
-            if is_old and name not in kept.files and under_way not in name:
+            if is_old and name not in kept.files and takeover_label not in name:
                 log.store.remove(f"{folder}/{name}")
     _prune_programs(log)
     logger.info("%r: deleted the history before seq %d", log.url, kept.floor)
 
 
-def _by_policy(planner: Planner, retention: Retention) -> _Kept | None:
-    """None if the log has nothing that is old enough."""
+def _by_policy(planner: Planner, retention: Retention) -> _KeptHistory | None:
+    """Return what the limits keep, or None if nothing is old enough to delete."""
     seqs: set[int] = set()
     files: set[str] = set()
     for snapshot in planner.snapshots(up_to=planner.listing.head):
@@ -98,12 +108,12 @@ def _by_policy(planner: Planner, retention: Retention) -> _Kept | None:
         files.update(file.name for file in snapshot.files)
         is_old = retention.seconds is None or snapshot.time <= time.time() - retention.seconds
         if is_old and len(seqs) >= (retention.snapshots or 1):
-            return _Kept(snapshot.seq, files=files)
+            return _KeptHistory(snapshot.seq, files=files)
     return None
 
 
-class _Line(NamedTuple):
-    """The commits from one restart's snapshot up to the next one's. Resumed runs belong to it."""
+class _Lineage(NamedTuple):
+    """The commits from one restart's snapshot up to the next one's, including resumed runs."""
 
     seqs: range
     snapshots: list[Commit]
@@ -114,57 +124,59 @@ class _Line(NamedTuple):
         return len(self.snapshots), self.num_commits
 
 
-def _keep_longer_lines(planner: Planner, kept: _Kept) -> None:
+def _keep_longer_lineages(planner: Planner, kept: _KeptHistory) -> None:
     """Keep a crash loop, which writes a snapshot at each start, from pushing out the trained model.
 
-    A line stays whole until a later one is longer, or until the newest meets the policy by itself.
-    Of several with the same length, only the first and the last stay, so the log does not grow.
+    A lineage stays whole until a later one is longer, or until the newest meets the limits by
+    itself. Of several with the same length, only the first and the last stay, so the log does not
+    grow.
     """
-    lines = _lines(planner)
-    if len(lines[-1].snapshots) > 1 and kept.floor in lines[-1].seqs:
+    lineages = _lineages(planner)
+    if len(lineages[-1].snapshots) > 1 and kept.floor in lineages[-1].seqs:
         return
-    longest_first: list[_Line] = []  # those that no later line is longer than
-    for line in lines:
-        while longest_first and longest_first[-1].length < line.length:
+    longest_first: list[_Lineage] = []  # those that no later lineage is longer than
+    for lineage in lineages:
+        while longest_first and longest_first[-1].length < lineage.length:
             longest_first.pop()
-        if len(longest_first) > 1 and longest_first[-2].length == line.length:
+        if len(longest_first) > 1 and longest_first[-2].length == lineage.length:
             longest_first.pop()
-        longest_first.append(line)
-    for line in longest_first:
-        if line.seqs.start < kept.floor:
-            # With the next line's snapshot, which tells this line's writer that it is fenced.
-            _keep_stretch(planner, line.seqs.start, line.seqs.stop, kept)
+        longest_first.append(lineage)
+    for lineage in longest_first:
+        if lineage.seqs.start < kept.floor:
+            # With the next lineage's snapshot, which tells this lineage's writer that it is fenced.
+            _keep_range(planner, lineage.seqs.start, lineage.seqs.stop, kept)
 
 
-def _lines(planner: Planner) -> list[_Line]:
-    """Oldest first."""
+def _lineages(planner: Planner) -> list[_Lineage]:
+    """Return the log's lineages, oldest first."""
     listing = planner.listing
     snapshots = reversed(list(planner.snapshots(up_to=listing.head)))
     groups = [list(group) for _, group in itertools.groupby(snapshots, lambda s: line_of(s.run_id))]
     starts = [group[0].seq for group in groups]
-    lines = []
+    lineages = []
     for group, start, stop in zip(groups, starts, [*starts[1:], listing.head + 1], strict=True):
         count = bisect_left(listing.commits, stop) - bisect_left(listing.commits, start)
-        lines.append(_Line(range(start, stop), group, count))
-    return lines
+        lineages.append(_Lineage(range(start, stop), group, count))
+    return lineages
 
 
-def _keep_for_channel(planner: Planner, seq: int, kept: _Kept) -> None:
-    last = _not_ending_a_run(planner, seq)
+def _keep_for_channel(planner: Planner, seq: int, kept: _KeptHistory) -> None:
+    last = _first_seq_within_a_run(planner, seq)
     first = next((snapshot.seq for snapshot in planner.snapshots(up_to=seq)), 0)
-    _keep_stretch(planner, first, last, kept)
+    _keep_range(planner, first, last, kept)
 
 
-def _keep_stretch(planner: Planner, first: int, last: int, kept: _Kept) -> None:
-    kept.stretches.append(range(first, last + 1))
+def _keep_range(planner: Planner, first: int, last: int, kept: _KeptHistory) -> None:
+    kept.ranges.append(range(first, last + 1))
     for snapshot in planner.snapshots(up_to=last, above=first - 1):
         kept.files.update(file.name for file in snapshot.files)
 
 
-def _not_ending_a_run(planner: Planner, seq: int) -> int:
-    """The first seq from this one on whose run goes on after it.
+def _first_seq_within_a_run(planner: Planner, seq: int) -> int:
+    """Return the first seq from ``seq`` on that is not the last of its run.
 
-    A fenced writer that found its last commit, and a free seq after it, would carry on.
+    A kept range must not end with a run: a fenced writer that found its last commit, and a free seq
+    after it, would carry on.
     """
     for following in planner.listing.commits:
         if following <= seq:
@@ -177,7 +189,7 @@ def _not_ending_a_run(planner: Planner, seq: int) -> int:
 
 
 def _prune_programs(log: Log) -> None:
-    """It usually reads one record, since the head names all programs that there are."""
+    """Delete the programs that no record names. Usually the head's record alone names all."""
     names = filter(_PROGRAM_NAME.fullmatch, log.store.list(PROGRAMS))
     unused = {f"{PROGRAMS}/{name}" for name in names}
     if not unused:
@@ -190,7 +202,7 @@ def _prune_programs(log: Log) -> None:
         unused.difference_update(map(program_name, commit.programs.values()))
         if not unused:
             return
-    if Planner(log, log.listing()).newest_run() == planner.newest_run():  # it has no new program
+    if Planner(log, log.listing()).newest_run() == planner.newest_run():  # no new run names one
         for name in unused:
             data = log.read_if_present(name, MAX_FILE_BYTES)
             if data is not None and checksum(data) in name:  # a user's file may be named alike

@@ -1,4 +1,4 @@
-"""How a restarted trainer or a rollback begins a run in a log that another writer may be using.
+"""Begins a run with a snapshot, for a restart or a rollback, while another writer may be active.
 
 A snapshot takes long to write, and the other writer's seqs and retention move on meanwhile. So the
 snapshot gets its seq last, and its files are labelled with the run that they are to replace:
@@ -18,14 +18,14 @@ from dataclasses import dataclass, replace
 
 from rowdelta.errors import FormatError, StreamError
 from rowdelta.log.format import records
-from rowdelta.log.format.records import COMMITS, DATA, Commit, Digests, digests_after, record_name
+from rowdelta.log.format.records import COMMITS, Commit, Digests, digests_after, record_name
 from rowdelta.log.read.plan import Planner
 from rowdelta.log.storage.log import Log
 from rowdelta.types import Position
 
 logger = logging.getLogger(__name__)
 
-_ROUNDS = 10
+_MAX_ATTEMPTS = 10
 # How far beyond the head to try. A writer that is faster than this one is overtaken by the leaps.
 _STEPS = (0, *(2**power for power in range(24)))
 
@@ -39,21 +39,21 @@ class Takeover:
 
     @staticmethod
     def begin(log: Log) -> "Takeover":
-        """Call it before writing any file."""
-        return Takeover(*newest(log))
+        """Note the run to replace. Call this before writing any file."""
+        return Takeover(*newest_run_and_seq(log))
 
     @property
     def label(self) -> str:
-        """For the names of its data files."""
+        """The label that the names of the snapshot's data files must carry."""
         return label_for(self.old_run)
 
     def commit(self, log: Log, snapshot: Commit) -> Commit:
         """Put ``snapshot`` at the head, at its own seq or a later one. Safe to repeat."""
-        for _ in range(_ROUNDS):
-            run, head = newest(log)
+        for _ in range(_MAX_ATTEMPTS):
+            run, head = newest_run_and_seq(log)
             if run == snapshot.run_id:  # an earlier attempt went through
                 self._close_gap(log, head)
-                log.leave_hint(head)
+                log.write_hint(head)
                 return replace(snapshot, seq=head)
             if run != self.old_run:
                 raise StreamError(
@@ -61,10 +61,10 @@ class Takeover:
                     "written. Trying again would replace that run."
                 )
             _check_files(log, snapshot)
-            placed = _place(log, snapshot, max(snapshot.seq, head + 1))
+            placed = _create_record(log, snapshot, max(snapshot.seq, head + 1))
             if placed is None:
                 continue
-            run, _ = newest(log)
+            run, _ = newest_run_and_seq(log)
             if run == self.old_run:
                 # The seq was free only because retention had passed it in the meantime.
                 log.store.remove(record_name(COMMITS, placed.seq))
@@ -72,7 +72,7 @@ class Takeover:
             _check_files(log, placed)
             if placed.skips_seqs:
                 self._close_gap(log, placed.seq)
-            log.leave_hint(placed.seq)
+            log.write_hint(placed.seq)
             logger.info("%r: run %s takes over at seq %d", log.url, placed.run_id, placed.seq)
             return placed
         raise StreamError(f"another writer keeps getting to the head of {log.url!r} first")
@@ -91,19 +91,17 @@ class Takeover:
                 if head.run_id != self.old_run:
                     return
                 digests = digests_after([head], digests)
-                delta = empty_delta(head, digests)
-                with contextlib.suppress(FileExistsError):
-                    log.store.create(record_name(COMMITS, delta.seq), records.encode_record(delta))
+                if log.try_create(empty_delta(head, digests)):
                     return
 
 
 def position_after(head: Commit) -> Position:
-    """Of a delta that follows ``head``, and begins a run."""
+    """Return the position for a delta that follows ``head`` and begins a new run."""
     return Position(records.new_run_id(head.run_id), head.seq + 1)
 
 
 def empty_delta(head: Commit, digests: Digests | None, writer: str | None = None) -> Commit:
-    """It ends the run of ``head``, whose state, ``digests``, programs and metadata it keeps."""
+    """Return a delta that ends the run of ``head``, and keeps its state, programs and metadata."""
     return Commit(
         "delta",
         *position_after(head),
@@ -123,8 +121,8 @@ def label_for(run: str) -> str:
     return f"after-{records.checksum(run.encode())[:8]}-"
 
 
-def newest(log: Log) -> tuple[str, int]:
-    """The newest run, or "" if no record can be read, and the head."""
+def newest_run_and_seq(log: Log) -> tuple[str, int]:
+    """Return the newest run, or "" if no record can be read, and the head's seq."""
     listing = log.listing()
     while not (run := Planner(log, listing).newest_run()):
         before, listing = listing, log.listing()
@@ -133,23 +131,23 @@ def newest(log: Log) -> tuple[str, int]:
     return run, listing.head
 
 
-def _place(log: Log, snapshot: Commit, first_seq: int) -> Commit | None:
+def _create_record(log: Log, snapshot: Commit, first_seq: int) -> Commit | None:
+    """Create the record at a free seq from ``first_seq`` on, or return None if none is found."""
     taken = first_seq - 1
     for seq in (first_seq + step for step in _STEPS):
         commit = replace(snapshot, seq=seq, skips_seqs=seq > taken + 1)
-        try:
-            log.store.create(record_name(COMMITS, seq), records.encode_record(commit))
-        except FileExistsError:
-            taken = seq
-            continue
-        return commit
+        if log.try_create(commit):
+            return commit
+        taken = seq
     return None
 
 
 def _check_files(log: Log, snapshot: Commit) -> None:
-    """The first release's retention knows no labels."""
-    present = set(log.names(DATA))
-    for file in snapshot.files:
-        if file.name not in present:
-            name = log.describe(records.data_name(file))
-            raise StreamError(f"{name} was deleted while its snapshot was being written; try again")
+    """Refuse to replace a live run with a snapshot that has lost a file.
+
+    Retention spares labelled files, but other cleanup does not: until the record exists, ``verify``
+    lists them as strays, and writers of format 1 know no labels.
+    """
+    if missing := log.missing_data_files([snapshot]):
+        name = log.describe(missing[0])
+        raise StreamError(f"{name} was deleted while its snapshot was being written; try again")

@@ -1,27 +1,25 @@
-"""What shortens or rewinds a log: ``compact`` and ``rollback``."""
+"""``compact`` and ``rollback``, which both fold a log's history into a new snapshot."""
 
 import logging
 import time
+from collections.abc import Sequence
 from dataclasses import replace
 
-from rowdelta._utils.arguments import check_flag, check_seconds, checked_count
+from rowdelta._utils.arguments import check_flag, checked_count
 from rowdelta.log.admin.retention import Retention, prune
 from rowdelta.log.admin.takeover import Takeover
-from rowdelta.log.format.digests import Tally
-from rowdelta.log.format.records import (
-    CHECKPOINTS,
-    COMMITS,
-    Commit,
-    data_name,
-    new_run_id,
-    record_name,
-)
-from rowdelta.log.read.fold import check_digests, fold, schema_of
+from rowdelta.log.format import records
+from rowdelta.log.format.codec import FileHeader, lossiest
+from rowdelta.log.format.digests import DigestBuilder
+from rowdelta.log.format.records import CHECKPOINTS, COMMITS, Commit, Wire, record_name, schema_of
+from rowdelta.log.read.downloads import download
+from rowdelta.log.read.fold import as_snapshot, write_fold
 from rowdelta.log.read.plan import Planner
 from rowdelta.log.read.staging import checked_contents
 from rowdelta.log.storage import fencing, programs
 from rowdelta.log.storage.log import Log
 from rowdelta.log.storage.store import StorageOptions, Url
+from rowdelta.log.storage.writer import DataFileWriter
 from rowdelta.types import Position
 
 logger = logging.getLogger(__name__)
@@ -36,42 +34,49 @@ def compact(
 ) -> int:
     """Fold the log into a snapshot of its head, delete older history, and return the head's seq.
 
-    It takes no new seq, so a live trainer and its replicas carry on undisturbed. Nothing is deleted
-    unless the snapshot matches the head's digests, and nothing that a channel needs.
+    It takes no new seq, so a live trainer and its replicas carry on undisturbed. What a channel
+    needs is never deleted.
 
     Args:
         url: The log's directory or fsspec URL.
-        keep_snapshots: History is kept from this many of the newest snapshots on.
+        keep_snapshots: Keep this many of the newest snapshots or checkpoints, and all later
+            commits.
         storage_options: Passed to fsspec.
-        keep_seconds: So is every state that has been the head within this time.
+        keep_seconds: Also keep every state that was the newest during this many seconds.
+
+    Raises:
+        FormatError: The head cannot be read, or does not match its digests. Nothing is deleted.
     """
-    keep_snapshots = checked_count("keep_snapshots", keep_snapshots)
-    if keep_seconds is not None:
-        check_seconds("keep_seconds", keep_seconds, allow_zero=True)
+    retention = Retention(checked_count("keep_snapshots", keep_snapshots), keep_seconds)
     log = Log.at(url, storage_options)
     listing = log.nonempty_listing()
     commits = Planner(log, listing).way_to(listing.head)
     with log.writing():
         if len(commits) > 1:
-            add_checkpoint(log, fold(log, commits, commits[-1].position))
+            add_checkpoint(log, _fold(log, commits, commits[-1].position))
         else:
             _check_snapshot(log, commits[0])
-        prune(log, Retention(keep_snapshots, keep_seconds))
+        prune(log, retention)
     return listing.head
 
 
 def rollback(
     url: Url, seq: int, storage_options: StorageOptions = None, *, allow_unfenced: bool = False
 ) -> int:
-    """Publish the state at ``seq`` again, as a new run. Returns its seq. Fences a live trainer.
+    """Publish the state at ``seq`` again as a new run, and return the new commit's seq.
 
-    The new commit has the programs and the metadata of the old one. No channel moves.
+    This fences a live trainer. The new commit has the programs and the metadata of the old one. No
+    channel moves.
 
     Args:
         url: The log's directory or fsspec URL.
         seq: A commit that the log still holds.
         storage_options: Passed to fsspec.
         allow_unfenced: Accept a store that cannot fence the trainer. Stop the trainer first.
+
+    Raises:
+        ArgumentError: The log does not hold ``seq``, or the store cannot fence.
+        FormatError: A file that the state needs is missing or damaged.
     """
     seq = checked_count("seq", seq)
     check_flag("allow_unfenced", allow_unfenced)
@@ -85,31 +90,60 @@ def rollback(
         if not allow_unfenced:
             fencing.check_client(log.store)
             fencing.check_server(log.store)
-        snapshot = fold(log, commits, Position(new_run_id(), takeover.head + 1), takeover.label)
+        position = Position(records.new_run_id(), takeover.head + 1)
+        snapshot = _fold(log, commits, position, takeover.label)
         snapshot = takeover.commit(log, replace(snapshot, rolls_back_to=seq, time=time.time()))
-        for file, data in its_programs.items():  # retention may have taken them meanwhile
+        for file, data in its_programs.items():  # retention may have deleted them meanwhile
             programs.ensure(log, file, data)
     logger.info("%r: seq %d holds the state of seq %d", log.url, snapshot.seq, seq)
     return snapshot.seq
 
 
 def add_checkpoint(log: Log, snapshot: Commit) -> bool:
-    """Put a fold beside its commit. False if that has gone while it was made. Safe to repeat."""
+    """Add a checkpoint, or return False if its commit has gone meanwhile. Safe to repeat."""
     commit = log.record_if_present(snapshot.seq)
     if commit is None or commit.position != snapshot.position:
         for file in snapshot.files:
-            log.store.remove(data_name(file))
+            log.store.remove(records.data_name(file))
         return False
     log.add_checkpoint(snapshot)
-    if log.stamp(record_name(COMMITS, snapshot.seq)) is None:  # retention takes its files too
+    if log.stamp(record_name(COMMITS, snapshot.seq)) is None:  # retention has just deleted it
         log.store.remove(record_name(CHECKPOINTS, snapshot.seq))
         return False
     return True
 
 
+def _fold(log: Log, commits: Sequence[Commit], position: Position, label: str = "") -> Commit:
+    """Write the state after ``commits`` to data files, and return a snapshot record for them.
+
+    The record is not in the log yet. Raises FormatError unless the state has the recorded digests.
+    """
+    schema = schema_of(commits[0])
+    wire = lossiest(_wire_of(log, commit) for commit in commits)
+    header = FileHeader(schema.fingerprint, *position, wire)
+    writer = DataFileWriter(log.store, header, label=label)
+    try:
+        found, recorded = write_fold(log, commits, writer), records.digests_after(commits)
+        records.check_digests(commits[-1].seq, recorded, found)
+    except Exception:
+        writer.discard()
+        raise
+    snapshot = as_snapshot(commits, schema, writer.finish(), recorded or found, wire)
+    return replace(snapshot, run_id=position.run_id, seq=position.seq)
+
+
+def _wire_of(log: Log, commit: Commit) -> Wire:
+    if commit.wire is not None:
+        return commit.wire
+    (files,) = download(log, [replace(commit, files=commit.files[:1])])  # format 1 has it there
+    return lossiest(file.header.wire for file in files)
+
+
 def _check_snapshot(log: Log, snapshot: Commit) -> None:
     schema = schema_of(snapshot)
-    tally = Tally(schema.tables)
-    for contents in checked_contents(log, snapshot, schema):
-        tally.add(contents.tables, contents.dense)
-    check_digests(snapshot.seq, snapshot.digests, tally.digests())
+    builder = DigestBuilder(schema.tables)
+    for file in checked_contents(log, snapshot, schema):
+        for fqn, rows in file.tables.items():
+            builder.add_rows(fqn, rows)
+        builder.add_dense(file.dense)
+    records.check_digests(snapshot.seq, snapshot.digests, builder.digests())

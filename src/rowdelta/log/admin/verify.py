@@ -1,28 +1,22 @@
-"""``verify``: reads every file of a log, and reports what a replica would trip over."""
+"""``verify``: reads every file of a log, and reports what is missing or damaged."""
 
 from dataclasses import dataclass, field
 
+import torch
+
 from rowdelta.errors import DeltaError, FormatError
-from rowdelta.log.admin.replay import Replay
-from rowdelta.log.format.records import (
-    FLOOR,
-    FOLDERS,
-    PROGRAMS,
-    Commit,
-    Digests,
-    ProgramFile,
-    data_name,
-    digests_after,
-    program_name,
-    record_name,
-)
+from rowdelta.log.format import records
+from rowdelta.log.format.digests import RowHashes, dense_digest, row_hashes
+from rowdelta.log.format.records import Commit, Digest, Digests, ProgramFile, digests_after
 from rowdelta.log.read import channels
 from rowdelta.log.read.downloads import download
 from rowdelta.log.read.plan import Planner
+from rowdelta.log.read.staging import check_row_counts, checked_contents, chunk_key
 from rowdelta.log.storage import programs
 from rowdelta.log.storage.log import Log
 from rowdelta.log.storage.store import StorageOptions, Url
 from rowdelta.specs import Schema
+from rowdelta.types import Position
 
 
 @dataclass
@@ -32,7 +26,7 @@ class Report:
     Attributes:
         head: The log's highest seq.
         files_checked: The number of records and data files read.
-        problems: One sentence for each. The log is intact if there is none.
+        problems: One sentence for each problem. The log is intact if there is none.
         strays: Files that no record names. They are harmless. Retention deletes rowdelta's own.
     """
 
@@ -43,9 +37,12 @@ class Report:
 
 
 def verify(url: Url, storage_options: StorageOptions = None) -> Report:
-    """Check every checksum and digest, that every row fits its table, and that no link is missing.
+    """Check a log's checksums and digests, that every row fits, and that no commit is missing.
 
-    It holds a few files at a time, and 8 bytes for each row of the model.
+    It holds a few files in memory at a time, and 8 bytes for each row of the model.
+
+    Raises:
+        FormatError: ``url`` is not a log, or has no commit. Damage is reported, and not raised.
     """
     log = Log.at(url, storage_options)
     listing = log.nonempty_listing()
@@ -56,28 +53,28 @@ def verify(url: Url, storage_options: StorageOptions = None) -> Report:
     _check_programs(log, used, report)
     _check_channels(log, planner, report)
 
-    named = {record_name(folder, seq) for seq, folder in listing.records()}
-    named.update(data_name(file) for commit in commits for file in commit.files)
-    named.update(map(program_name, used))
-    for folder in (*FOLDERS, PROGRAMS):
+    named = {records.record_name(folder, seq) for seq, folder in listing.records()}
+    named.update(records.data_name(file) for commit in commits for file in commit.files)
+    named.update(map(records.program_name, used))
+    for folder in (*records.FOLDERS, records.PROGRAMS):
         present = (f"{folder}/{name}" for name in log.names(folder))
         report.strays += [name for name in present if name not in named]
     return report
 
 
 def _check_commits(log: Log, planner: Planner, report: Report) -> None:
-    replay, records = Replay(log), planner.listing.as_written()
-    previous_seq, _ = records[0]
+    verifier, listed = _DigestVerifier(log), planner.listing.as_written()
+    previous_seq, _ = listed[0]
     previous: Commit | None = None
     digests: Digests | None = None  # after ``previous``
     schema: Schema | None = None
 
-    for seq, folder in records:
+    for seq, folder in listed:
         commit = planner.record(seq, folder)
-        if seq > previous_seq + 1 and not _may_follow_a_gap(log, planner, seq):
-            gap = f"from seq {previous_seq + 1} to {seq - 1}"
-            report.problems.append(f"the commits {gap} are missing")
         if seq > previous_seq + 1:
+            if not _may_follow_a_gap(log, planner, seq):
+                gap = f"from seq {previous_seq + 1} to {seq - 1}"
+                report.problems.append(f"the commits {gap} are missing")
             previous = schema = None
         previous_seq = seq
         if isinstance(commit, FormatError):
@@ -85,49 +82,39 @@ def _check_commits(log: Log, planner: Planner, report: Report) -> None:
             continue
         report.files_checked += 1 + len(commit.files)
 
-        # After a first problem, a broken chain would only be its echo.
+        # After a first problem, a broken chain would only report it again.
         start = None if previous is None else previous.position
         if not report.problems and planner.plan(seq, start).obstacle is not None:
-            report.problems.append(f"no snapshot or delta leads up to {record_name(folder, seq)}")
+            name = records.record_name(folder, seq)
+            report.problems.append(f"no snapshot or delta leads up to {name}")
         if commit.position == start and (names := _disagreement(digests, commit.digests)):
             report.problems.append(f"seq {seq}: its checkpoint has other values of {names}")
-        previous, digests = (
-            commit,
-            digests_after([commit], digests if commit.follows(start) else None),
-        )
+        previous = commit
+        digests = digests_after([commit], digests if commit.follows(start) else None)
         if commit.model is not None:
             schema = commit.model
         try:
-            _check_data(log, replay, commit, schema)
+            verifier.check(commit, schema)
         except (FormatError, DeltaError) as error:
             report.problems.append(f"seq {seq}: {error}")
 
 
 def _may_follow_a_gap(log: Log, planner: Planner, seq: int) -> bool:
-    """A takeover may leap, and retention leaves a gap after each older stretch that it keeps."""
+    """Return whether a takeover's leap, or retention, explains a gap before ``seq``."""
     commit = planner.record(seq)
     if isinstance(commit, Commit) and commit.skips_seqs:
         return True
     has_snapshot = any(planner.snapshots(up_to=seq, above=seq - 1))
-    return has_snapshot and seq <= (log.read_seq(FLOOR) or 0)
+    return has_snapshot and seq <= (log.read_seq(records.FLOOR) or 0)
 
 
 def _disagreement(first: Digests | None, second: Digests | None) -> list[str]:
-    """One position is one state: the names for which two accounts of it say otherwise."""
+    """Return the names on which two digests of the same position disagree."""
     return [] if first is None or second is None else first.differing(second)
 
 
-def _check_data(log: Log, replay: Replay, commit: Commit, schema: Schema | None) -> None:
-    if schema is not None:
-        replay.check(commit, schema)
-        return
-    (files,) = download(log, [commit])
-    for _ in files:  # with no model to hold it to, the checksums still count
-        pass
-
-
 def _check_programs(log: Log, files: set[ProgramFile], report: Report) -> None:
-    for file in sorted(files, key=program_name):
+    for file in sorted(files, key=records.program_name):
         report.files_checked += 1
         try:
             programs.read(log, file)
@@ -144,3 +131,57 @@ def _check_channels(log: Log, planner: Planner, report: Report) -> None:
                 raise FormatError(f"the log has another run at seq {position.seq}")
         except FormatError as error:
             report.problems.append(f"channel {channel!r}: {error}")
+
+
+class _DigestVerifier:
+    """Recomputes each state's digests from the data files, given the commits in log order."""
+
+    def __init__(self, log: Log) -> None:
+        self._log = log
+        self._position: Position | None = None  # whose state the hashes describe
+        self._tables: dict[str, RowHashes] = {}
+        self._dense: dict[str, Digest] = {}
+        self._recorded: Digests | None = None
+
+    def check(self, commit: Commit, schema: Schema | None) -> None:
+        """Raise unless the commit is intact, fits ``schema``, and leads to its digests.
+
+        The digests are checked only if an unbroken chain from a snapshot has been seen.
+        """
+        if schema is None:  # with no model to check it against, the checksums still count
+            (files,) = download(self._log, [commit])
+            for _ in files:
+                pass
+            return
+        is_known = commit.kind == "snapshot" or commit.follows(self._position)
+        self._position = None
+        if not is_known:
+            for _ in checked_contents(self._log, commit, schema):
+                pass
+            return
+        if commit.kind == "snapshot":
+            self._reset(commit, schema)
+        self._hash_files(commit, schema)
+        tables = {fqn: hashes.digest for fqn, hashes in self._tables.items()}
+        self._recorded = digests_after([commit], self._recorded)
+        records.check_digests(commit.seq, self._recorded, Digests(tables, self._dense))
+        self._position = commit.position
+
+    def _reset(self, snapshot: Commit, schema: Schema) -> None:
+        self._tables, self._dense = {}, {}
+        check_row_counts(snapshot, schema)
+        for fqn, (rows, _) in schema.tables.items():
+            self._tables[fqn] = RowHashes(rows, torch.float32)
+
+    def _hash_files(self, commit: Commit, schema: Schema) -> None:
+        begun: set[tuple[str, str]] = set()  # the chunks of which a column shard has been seen
+        for file in checked_contents(self._log, commit, schema):
+            self._dense.update((name, dense_digest(t)) for name, t in file.dense.items())
+            for fqn, rows in file.tables.items():
+                table, ids, hashes = self._tables[fqn], rows.ids.numpy(), row_hashes(rows)
+                if rows.columns is not None:
+                    chunk = chunk_key(fqn, rows)
+                    if chunk in begun:
+                        hashes += table.hashes[ids]
+                    begun.add(chunk)
+                table.update(ids, hashes)

@@ -1,6 +1,6 @@
-"""Data files: rows and dense tensors in safetensors. ir/log.md is the specification."""
+"""Encodes rows and dense tensors as data files, in each wire. ir/log.md is the specification."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -19,7 +19,7 @@ _FIELDS = ("ids", "values", "raw_ids", "columns", "scale_bias")
 
 @dataclass(frozen=True)
 class FileHeader:
-    """Tensor keys hold positions in ``tables`` and ``dense``, and never a user's names."""
+    """A data file's metadata. Tensor keys refer to ``tables`` and ``dense`` by position."""
 
     fingerprint: str
     run_id: str
@@ -46,35 +46,67 @@ class PackedRows(TableRows):
 
 @dataclass(frozen=True)
 class Contents:
-    """A decoded data file."""
+    """A decoded data file, or the part of one that was fetched."""
 
     header: FileHeader
     tables: dict[str, TableRows]
     dense: dict[str, Tensor]
 
 
-def row_bytes(dim: int, itemsize: int, wire: Wire, has_raw_id: bool) -> int:
-    values = {"exact": dim * itemsize, "fp16": dim * 2, "int8": dim + 8}[wire]
-    return values + (16 if has_raw_id else 8)
+@dataclass(frozen=True)
+class WireCodec:
+    """How one value of the ``wire`` option encodes rows.
+
+    Attributes:
+        pack: Converts rows to their stored form, on the device where they are.
+        value_bytes: Gives the stored size of one row's values, from its dim and itemsize.
+        range_dtype: The dtype that every value must fit, if the wire narrows the table's range.
+    """
+
+    name: Wire
+    pack: Callable[[TableRows], TableRows]
+    value_bytes: Callable[[int, int], int]
+    is_lossy: bool = True
+    range_dtype: torch.dtype | None = None
+
+    def row_bytes(self, dim: int, itemsize: int, has_raw_id: bool) -> int:
+        """Return the stored size of one row, with its id and any raw id."""
+        return self.value_bytes(dim, itemsize) + (16 if has_raw_id else 8)
 
 
-def pack(rows: TableRows, wire: Wire) -> TableRows:
-    """The rows as a file stores them, on the device where they are."""
-    if wire == "exact":
-        return rows
-    if wire == "fp16":
-        values, scale_bias = rows.values.half(), None
-    else:
-        floats = rows.values.float()
-        low, high = floats.amin(dim=1, keepdim=True), floats.amax(dim=1, keepdim=True)
-        scale = high / 255 - low / 255  # the difference itself could overflow
-        values = (floats - low).div_(scale).nan_to_num_(0).round_().clamp_(0, 255).to(torch.uint8)
-        scale_bias = torch.cat([scale, low], dim=1)
-    return PackedRows(rows.ids, values, rows.raw_ids, rows.columns, scale_bias, rows.values.dtype)
+def _pack_fp16(rows: TableRows) -> TableRows:
+    values = rows.values
+    return PackedRows(rows.ids, values.half(), rows.raw_ids, rows.columns, None, values.dtype)
+
+
+def _pack_int8(rows: TableRows) -> TableRows:
+    floats = rows.values.float()
+    low, high = floats.amin(dim=1, keepdim=True), floats.amax(dim=1, keepdim=True)
+    scale = high / 255 - low / 255  # the difference itself could overflow
+    codes = (floats - low).div_(scale).nan_to_num_(0).round_().clamp_(0, 255).to(torch.uint8)
+    scale_bias = torch.cat([scale, low], dim=1)
+    return PackedRows(rows.ids, codes, rows.raw_ids, rows.columns, scale_bias, rows.values.dtype)
+
+
+EXACT = WireCodec("exact", lambda rows: rows, lambda dim, itemsize: dim * itemsize, is_lossy=False)
+CODECS: dict[Wire, WireCodec] = {  # each loses more than the one before
+    "exact": EXACT,
+    "fp16": WireCodec("fp16", _pack_fp16, lambda dim, _: dim * 2, range_dtype=torch.float16),
+    "int8": WireCodec("int8", _pack_int8, lambda dim, _: dim + 8),
+}
+WIRES = tuple(CODECS)
+
+
+def lossiest(wires: Iterable[Wire]) -> Wire:
+    return max(wires, key=WIRES.index, default="exact")
 
 
 def unpack(rows: TableRows) -> TableRows:
-    """The rows as every reader gets them, bit for bit."""
+    """Undo any wire's ``pack``, giving the rows that every reader gets, bit for bit.
+
+    No wire is named, because the tensors show how they are packed. A header's ``wire`` does not: a
+    fold of int8 deltas holds floats.
+    """
     if not isinstance(rows, PackedRows):
         return rows
     values = rows.values
@@ -87,7 +119,7 @@ def unpack(rows: TableRows) -> TableRows:
 def encode(
     header: FileHeader, tables: Mapping[str, TableRows], dense: Mapping[str, Tensor]
 ) -> bytes:
-    """``tables`` may hold the results of ``pack``."""
+    """Return the bytes of a data file. ``tables`` may hold packed rows."""
     tensors = {f"dense.{index}": tensor for index, tensor in enumerate(dense.values())}
     dtypes = []
     for index, rows in enumerate(tables.values()):
@@ -100,11 +132,11 @@ def encode(
     header = replace(
         header, tables=list(tables), dense=list(dense), dtypes=dtypes, checksums=checksums
     )
-    return safetensors_index.file_of(on_host, {_METADATA_KEY: specs.encode(header)})
+    return safetensors_index.serialize(on_host, {_METADATA_KEY: specs.encode(header)})
 
 
 def decode(data: bytes, source: str) -> Contents:
-    """A whole file."""
+    """Decode a whole data file. ``source`` names it in a FormatError."""
     stored = SafetensorsIndex(data, len(data), source)
     header = _header_of(stored, source)
     tensors = stored.tensors(stored.keys, lambda start, size: memoryview(data)[start:][:size])
@@ -118,7 +150,7 @@ def decode_part(
     dense: Collection[str],
     source: str,
 ) -> Contents:
-    """Those of a file's tables and dense tensors that have these names. It fetches no others."""
+    """Fetch, check and decode only the named tables and dense tensors of a data file."""
     header = _header_of(stored, source)
     keys = [f"dense.{index}" for index, name in enumerate(header.dense) if name in dense]
     for index, fqn in enumerate(header.tables):

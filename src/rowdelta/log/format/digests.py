@@ -23,7 +23,7 @@ _GOLDEN = 0x9E3779B97F4A7C15  # 2**64 / golden ratio
 
 
 def _keys(numbers: np.ndarray) -> np.ndarray:
-    """The outputs of SplitMix64 from seed 0 that have these numbers, made odd. Both are int64."""
+    """Return these outputs of SplitMix64 from seed 0, made odd. Input and result are int64."""
     bits = (numbers + 1).view(np.uint64) * np.uint64(_GOLDEN)
     bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
@@ -45,7 +45,7 @@ def whole_row_keys(width: int) -> np.ndarray:
 
 
 def _words(values: Tensor) -> Tensor:
-    """An integer for each float. It depends on the value alone, whichever dtype holds it."""
+    """Map each float to an integer that depends on its value alone, and not on its dtype."""
     single = values.float().contiguous()
     words = single.view(torch.int32)
     if values.dtype != torch.float64:
@@ -59,15 +59,15 @@ def _weighted_sums(words: np.ndarray, keys: np.ndarray) -> np.ndarray:
 
 
 def row_hashes(rows: TableRows, weighted_sums: WeightedSums = _weighted_sums) -> np.ndarray:
-    """An int64 for each row, of rows on the host. The shares of column shards add up.
+    """Return an int64 hash for each row, on the host. The hashes of column shards add up.
 
-    A caller that has a compiler can bring a faster ``words @ keys``.
+    ``weighted_sums`` lets a caller that has a compiler bring a faster ``words @ keys``.
     """
     return hashes_from(rows.ids, row_sums(rows, weighted_sums))
 
 
 def row_sums(rows: TableRows, weighted_sums: WeightedSums) -> Tensor:
-    """The part of each hash that takes the values, on their device. It needs no sync."""
+    """Compute the part of each row's hash that reads the values, on their device, with no sync."""
     if rows.columns is None:
         keys = whole_row_keys(rows.values.shape[1])
     else:
@@ -83,12 +83,12 @@ def row_sums(rows: TableRows, weighted_sums: WeightedSums) -> Tensor:
 
 
 def hashes_from(ids: Tensor, sums: Tensor) -> np.ndarray:
-    """Finish ``row_sums`` on the host."""
+    """Turn the result of ``row_sums`` into row hashes, on the host."""
     return _keys(2 * ids.numpy()) * sums.numpy()
 
 
 def table_digest(dtype: torch.dtype, total: int) -> Digest:
-    """``total`` is the sum of the rows' hashes."""
+    """Return the digest of a table whose row hashes add up to ``total``."""
     return Digest(dtype_name(dtype), f"{total % 2**64:016x}")
 
 
@@ -97,14 +97,14 @@ def dense_digest(tensor: Tensor) -> Digest:
 
 
 def wider(first: torch.dtype, second: torch.dtype) -> torch.dtype:
-    """A float dtype that holds the values of both."""
+    """Return a float dtype that holds the values of both."""
     if first == second:
         return first
     return torch.float64 if torch.float64 in (first, second) else torch.float32
 
 
 def combine(by_rank: Iterable[Digests]) -> Digests:
-    """The digests of a model, from those of the parts that its ranks hold."""
+    """Add up the digests of each rank's part into those of the whole model."""
     tables: dict[str, Digest] = {}
     dense: dict[str, Digest] = {}
     for part in by_rank:
@@ -119,18 +119,13 @@ def _sum(first: Digest, second: Digest) -> Digest:
     return table_digest(dtype, int(first.hash, 16) + int(second.hash, 16))
 
 
-class Tally:
-    """Adds up the digests of a state, as each of its rows and dense tensors goes by once."""
+class DigestBuilder:
+    """Computes the digests of a state that is given each row and dense tensor exactly once."""
 
     def __init__(self, fqns: Iterable[str]) -> None:
         self._fqns = list(fqns)
         self._tables: dict[str, Digest] = {}
         self._dense: dict[str, Digest] = {}
-
-    def add(self, tables: Mapping[str, TableRows], dense: Mapping[str, Tensor]) -> None:
-        for fqn, rows in tables.items():
-            self.add_rows(fqn, rows)
-        self.add_dense(dense)
 
     def add_rows(self, fqn: str, rows: TableRows) -> None:
         share = table_digest(rows.values.dtype, int(row_hashes(rows).sum()))
@@ -145,7 +140,7 @@ class Tally:
 
 
 class RowHashes:
-    """The hash of each row of a table, and their sum. It begins as that of a table of zeros."""
+    """The hash of each row of a table, and their sum. A new one describes a table of zeros."""
 
     def __init__(self, rows: int, dtype: torch.dtype) -> None:
         self.hashes = np.zeros(rows, np.int64)
@@ -157,6 +152,6 @@ class RowHashes:
         return table_digest(self.dtype, self.total)
 
     def update(self, ids: np.ndarray, hashes: np.ndarray) -> None:
-        """``ids`` must not repeat."""
+        """Set the hashes of these rows. ``ids`` must not repeat."""
         self.total += int((hashes - self.hashes[ids]).sum())
         self.hashes[ids] = hashes

@@ -1,4 +1,4 @@
-"""What a reader takes of a log's model, and what it calls each table and tensor."""
+"""Selects and renames the tables and tensors that a reader takes from a log."""
 
 import functools
 from collections.abc import Iterable, Iterator, Mapping, Set
@@ -16,7 +16,7 @@ _T = TypeVar("_T")
 
 @dataclass(frozen=True)
 class Projection:
-    """For each table, dense tensor and extra state that a reader wants, the reader's name."""
+    """Maps the log's name of each wanted table, tensor and extra state to the reader's name."""
 
     source: Schema
     tables: Mapping[str, str]
@@ -25,7 +25,7 @@ class Projection:
 
     @staticmethod
     def whole(source: Schema) -> "Projection":
-        """Everything, under the log's names."""
+        """Return the projection that takes everything, under the log's names."""
         parts = source.tables, source.dense, source.extra_state
         return Projection(source, *({name: name for name in names} for names in parts))
 
@@ -45,14 +45,14 @@ class Projection:
 
     @functools.cached_property
     def table_subset(self) -> TableSubset | None:
-        """What to fetch of each commit, or None for all of it."""
+        """The part of each commit to fetch, or None for all of it."""
         source = self.source
         if len(self.tables) == len(source.tables) and len(self.dense) == len(source.dense):
             return None
         return TableSubset.of(source, self.tables.keys() | self.dense.keys())
 
     def narrowed(self, names: Set[str]) -> "Projection":
-        """Only what the reader has one of these names for."""
+        """Keep only the tables and tensors that the reader calls by one of ``names``."""
         tables = {fqn: ours for fqn, ours in self.tables.items() if ours in names}
         dense = {name: ours for name, ours in self.dense.items() if ours in names}
         return Projection(self.source, tables, dense)
@@ -66,7 +66,7 @@ class Projection:
         return _renamed(dense, self.dense)
 
     def extra_state_of(self, commit: Commit) -> dict[str, Any]:
-        """The decoded values, by the reader's paths."""
+        """Decode a commit's extra state, keyed by the reader's module paths."""
         return extra_state.decode(_renamed(commit.extra_state, self.extra_state))
 
     def digests(self, logged: Digests) -> Digests:

@@ -27,7 +27,6 @@ MAX_FILE_BYTES = 4 << 30
 
 Kind = Literal["snapshot", "delta"]
 Wire = Literal["exact", "fp16", "int8"]
-WIRES: tuple[Wire, ...] = ("exact", "fp16", "int8")  # each loses more than the one before
 
 _LATEST_TIME = 1e11  # beyond the year 5000
 _RECORD_NAME = re.compile(r"(\d{20})\.json")
@@ -38,12 +37,12 @@ _AFTER_THE_SEQ = {
     CHECKPOINTS: r"\.json",
     DATA: r"-(after-[0-9a-f]{8}-)?[0-9a-f]{12}-\d{5,}\.safetensors",
 }
-_LINE_LENGTH = 16
+_LINEAGE_LENGTH = 16
 
 
 @dataclass(frozen=True)
 class Extent:
-    """What a data file holds of one table. ``first`` and ``last`` are its lowest and highest id."""
+    """One table's rows in a data file. ``first`` and ``last`` are the lowest and highest id."""
 
     rows: Count
     size: Count
@@ -52,10 +51,10 @@ class Extent:
 
 
 @dataclass(frozen=True)
-class Index:
-    """What a data file holds, so that a reader can skip it, or fetch a part of it.
+class FileIndex:
+    """The contents of a data file, so that a reader can skip the file or fetch a part of it.
 
-    The *head* is all that comes before the tensors. ``dense`` gives each tensor's size.
+    The *head* is the bytes before the first tensor. ``dense`` gives each dense tensor's size.
     """
 
     head_size: Annotated[int, msgspec.Meta(ge=0, le=MAX_FILE_BYTES)]
@@ -72,12 +71,12 @@ class DataFile:
     size: Annotated[int, msgspec.Meta(ge=0, le=MAX_FILE_BYTES)]
     checksum: str
     rows: Count
-    index: Index | None = None
+    index: FileIndex | None = None
 
 
 @dataclass(frozen=True)
 class ProgramFile:
-    """A ``.pt2`` without weights. It is that of the module at ``prefix`` in the log's model.
+    """A stored ``.pt2`` without weights, exported from the submodule at ``prefix``.
 
     ``compiled``, ``pickled`` and ``custom_ops`` say what a replica must allow in order to open it.
     """
@@ -100,7 +99,7 @@ class Digest:
 
 @dataclass(frozen=True)
 class Digests:
-    """Of the state at a position, or of a part of it, by name.
+    """The digests of a model's tables and dense tensors, or of some of them, by name.
 
     ``attributes`` are the trainer's numbers and small tensors outside its ``state_dict``. No log
     holds their values, but a program that has one built in can tell when it is out of date.
@@ -111,7 +110,7 @@ class Digests:
     attributes: dict[str, str] = field(default_factory=dict)
 
     def differing(self, other: "Digests") -> list[str]:
-        """The names whose values are not the same in both."""
+        """Return the names of the tables and dense tensors that differ, or that one side lacks."""
         names = []
         for ours, theirs in ((self.tables, other.tables), (self.dense, other.dense)):
             for name in sorted(ours.keys() | theirs.keys()):
@@ -124,7 +123,7 @@ class Digests:
         return Digests(self.tables | newer.tables, self.dense | newer.dense, attributes)
 
     def changed_since(self, older: "Digests") -> "Digests":
-        """The entries that ``older`` has to be updated with."""
+        """Return the entries that are new or different since ``older``."""
         return Digests(
             {fqn: new for fqn, new in self.tables.items() if older.tables.get(fqn) != new},
             {name: new for name, new in self.dense.items() if older.dense.get(name) != new},
@@ -134,7 +133,7 @@ class Digests:
 
 @dataclass(frozen=True)
 class Commit:
-    """A snapshot holds the whole model, and a delta what has changed since ``seq - 1``.
+    """The record of a snapshot (the whole model) or a delta (the changes since ``seq - 1``).
 
     Format 1 has only the fields up to ``model``, and ``time``.
     """
@@ -172,7 +171,7 @@ class Commit:
 
     @property
     def size(self) -> int:
-        """The bytes of its data files."""
+        """The total size of the commit's data files, in bytes."""
         return sum(file.size for file in self.files)
 
     def follows(self, position: Position | None) -> bool:
@@ -180,7 +179,7 @@ class Commit:
 
 
 class Listing(NamedTuple):
-    """The seqs that have a commit, and those that also have a checkpoint, both ascending."""
+    """The seqs that have a commit and the seqs that have a checkpoint, both ascending."""
 
     commits: list[int]
     checkpoints: list[int]
@@ -199,28 +198,28 @@ class Listing(NamedTuple):
         raise ArgumentError(f"seq {seq} is not in the log, which {holds}{but}")
 
     def records(self) -> list[tuple[int, str]]:
-        """The seq and folder of every record, in order. A checkpoint precedes its seq's commit."""
+        """Return the seq and folder of every record, by seq, a checkpoint before its commit."""
         folders = {CHECKPOINTS: self.checkpoints, COMMITS: self.commits}
         return sorted((seq, folder) for folder, seqs in folders.items() for seq in seqs)
 
     def as_written(self) -> list[tuple[int, str]]:
-        """The same, but a checkpoint comes after its seq's commit."""
+        """Return the seq and folder of every record, by seq, a checkpoint after its commit."""
         return sorted(self.records(), key=lambda record: (record[0], record[1] == CHECKPOINTS))
 
 
 def new_run_id(resumes: str | None = None) -> str:
-    """A random id. That of a resumed run begins as the one that it resumes."""
+    """Return a random run id. A run that ``resumes`` another keeps that run's lineage."""
     random = uuid.uuid4().hex
-    return random if resumes is None else line_of(resumes) + random[_LINE_LENGTH:]
+    return random if resumes is None else line_of(resumes) + random[_LINEAGE_LENGTH:]
 
 
 def line_of(run_id: str) -> str:
-    """What a run has in common with all those that resume it, directly or not."""
-    return run_id[:_LINE_LENGTH]
+    """Return a run's lineage: the id prefix that it shares with all runs that resume it."""
+    return run_id[:_LINEAGE_LENGTH]
 
 
 def digests_after(commits: Iterable[Commit], before: Digests | None = None) -> Digests | None:
-    """Those of the whole state that the commits lead to, or None if the records do not tell."""
+    """Return the digests of the whole state after ``commits``, or None if the records lack them."""
     digests = before
     for commit in commits:
         has_all = commit.kind == "snapshot" or commit.resumes is not None
@@ -231,8 +230,16 @@ def digests_after(commits: Iterable[Commit], before: Digests | None = None) -> D
     return digests
 
 
-def lossiest(wires: Iterable[Wire]) -> Wire:
-    return max(wires, key=WIRES.index, default="exact")
+def schema_of(snapshot: Commit) -> Schema:
+    if snapshot.model is None:
+        raise FormatError(f"the snapshot at seq {snapshot.seq} does not describe its model")
+    return snapshot.model
+
+
+def check_digests(seq: int, recorded: Digests | None, found: Digests) -> None:
+    """Raise FormatError unless the digests ``found`` in the data files are the recorded ones."""
+    if recorded is not None and (names := recorded.differing(found)):
+        raise FormatError(f"the values of {names} at seq {seq} do not match their digests")
 
 
 def checksum(data: bytes) -> str:
@@ -252,18 +259,18 @@ def program_name(file: ProgramFile) -> str:
 
 
 def record_seqs(names: list[str]) -> list[int]:
-    """The seqs of those names in a folder that are records."""
+    """Return the seqs of the records among a folder's file names."""
     matches = map(_RECORD_NAME.fullmatch, names)
     return [int(match[1]) for match in matches if match]
 
 
 def seq_of_own_file(folder: str, name: str) -> int | None:
-    """The seq that a record, a data file or a leftover is named after. None for any other name."""
+    """Return the seq in a file's name, or None if rowdelta would not have given that name."""
     match = re.fullmatch(rf"(\d{{20}})({_AFTER_THE_SEQ[folder]})(\.[0-9a-f]{{32}}\.tmp)?", name)
     return int(match[1]) if match else None
 
 
-class _Sealed(msgspec.Struct):
+class _RecordEnvelope(msgspec.Struct):
     """A record as stored, with its body still in the bytes that the checksum covers."""
 
     checksum: str
@@ -277,10 +284,10 @@ def encode_record(commit: Commit) -> bytes:
 
 def decode_record(data: bytes, source: str) -> Commit:
     try:
-        sealed = msgspec.json.decode(data, type=_Sealed)
+        envelope = msgspec.json.decode(data, type=_RecordEnvelope)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise FormatError(f"{source} is damaged: {error}") from error
-    body = bytes(sealed.commit)
-    if checksum(body) != sealed.checksum:
+    body = bytes(envelope.commit)
+    if checksum(body) != envelope.checksum:
         raise FormatError(f"{source} is damaged: it fails its checksum")
     return specs.decode(body, Commit, source)

@@ -1,4 +1,4 @@
-"""Where the tensors of a safetensors file lie, how to write them, and how to read some of them.
+"""Writes safetensors files, and reads selected tensors from them.
 
 safetensors' own reader needs the whole file. Its reader and its writer also hold the GIL while they
 copy everything twice, which would keep requests and training steps waiting.
@@ -47,8 +47,8 @@ _DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 
 
 @dataclass(frozen=True)
-class _Entry:
-    """One tensor. Its offsets count from the end of the head."""
+class _TensorEntry:
+    """One tensor in a safetensors header. Its offsets count from the end of the head."""
 
     dtype: str
     shape: list[Count]
@@ -56,12 +56,12 @@ class _Entry:
 
 
 def head_size(data: bytes) -> int:
-    """The bytes before a file's first tensor."""
+    """Return the size of a file's head: the bytes before its first tensor."""
     return _LENGTH_BYTES + int.from_bytes(data[:_LENGTH_BYTES], "little")
 
 
 def tensor_checksum(tensor: Tensor) -> str:
-    """Of its bytes, as a file would hold them."""
+    """Hash a tensor's bytes, as a file would hold them."""
     return xxhash.xxh3_64_hexdigest(_bytes_of(tensor))
 
 
@@ -69,15 +69,15 @@ def can_hold(dtype: torch.dtype) -> bool:
     return dtype in _DTYPE_NAMES
 
 
-def file_of(tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> bytes:
-    """The widest dtypes come first, so that every tensor is aligned."""
+def serialize(tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> bytes:
+    """Return a safetensors file. The widest dtypes come first, so that every tensor is aligned."""
     keys = sorted(tensors, key=lambda key: (-tensors[key].element_size(), key))
     header: dict[str, object] = {"__metadata__": metadata}
     end = 0
     for key in keys:
         tensor = tensors[key]
         start, end = end, end + tensor.nbytes
-        header[key] = _Entry(_DTYPE_NAMES[tensor.dtype], list(tensor.shape), (start, end))
+        header[key] = _TensorEntry(_DTYPE_NAMES[tensor.dtype], list(tensor.shape), (start, end))
     text = msgspec.json.encode(header)
     text += b" " * (-len(text) % _LENGTH_BYTES)
     length = len(text).to_bytes(_LENGTH_BYTES, "little")
@@ -90,7 +90,7 @@ def _bytes_of(tensor: Tensor) -> memoryview:
 
 
 class SafetensorsIndex:
-    """The head of a file of ``file_size`` bytes. ``data`` must begin with all of it."""
+    """The parsed head of a file of ``file_size`` bytes. ``data`` must begin with the whole head."""
 
     def __init__(self, data: bytes, file_size: int, source: str) -> None:
         self._source = source
@@ -101,29 +101,29 @@ class SafetensorsIndex:
         try:
             header = msgspec.json.decode(data[_LENGTH_BYTES : self._start], type=dict)
             self.metadata = msgspec.convert(header.pop("__metadata__", {}), dict[str, str])
-            self._entries = msgspec.convert(header, dict[str, _Entry])
+            self._entries = msgspec.convert(header, dict[str, _TensorEntry])
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
             raise FormatError(f"{source} is damaged, or is not a rowdelta data file") from error
         self.keys = self._entries.keys()
         self._check(file_size)
 
     def tensors(self, keys: Iterable[str], fetch: Fetch) -> dict[str, Tensor]:
-        """Each with memory of its own. Neighbours share one ``fetch``."""
+        """Fetch tensors, each into memory of its own. Adjacent ones share one ``fetch``."""
         tensors = {}
-        for neighbours in self._stretches(keys):
-            first, _ = self._entries[neighbours[0]].data_offsets
-            _, last = self._entries[neighbours[-1]].data_offsets
+        for group in self._adjacent_groups(keys):
+            first, _ = self._entries[group[0]].data_offsets
+            _, last = self._entries[group[-1]].data_offsets
             data = fetch(self._start + first, last - first) if last > first else b""
             if len(data) != last - first:
                 raise FormatError(f"{self._source} is damaged: it ends too soon")
-            for key in neighbours:
+            for key in group:
                 start, stop = self._entries[key].data_offsets
-                its_bytes = np.frombuffer(data, np.uint8, stop - start, start - first)
-                tensors[key] = self._tensor(key, its_bytes)
+                tensor_bytes = np.frombuffer(data, np.uint8, stop - start, start - first)
+                tensors[key] = self._tensor(key, tensor_bytes)
         return tensors
 
     def _check(self, file_size: int) -> None:
-        """The tensors must fill the rest of the file, one after another."""
+        """Raise FormatError unless the tensors fill the rest of the file, without gaps."""
         end = 0
         for key in self._in_order(self.keys):
             entry = self._entries[key]
@@ -139,18 +139,18 @@ class SafetensorsIndex:
     def _in_order(self, keys: Iterable[str]) -> list[str]:
         return sorted(keys, key=lambda key: self._entries[key].data_offsets)
 
-    def _stretches(self, keys: Iterable[str]) -> Iterator[list[str]]:
-        neighbours: list[str] = []
+    def _adjacent_groups(self, keys: Iterable[str]) -> Iterator[list[str]]:
+        group: list[str] = []
         end = 0
         for key in self._in_order(keys):
             start, stop = self._entries[key].data_offsets
-            if neighbours and start != end:
-                yield neighbours
-                neighbours = []
-            neighbours.append(key)
+            if group and start != end:
+                yield group
+                group = []
+            group.append(key)
             end = stop
-        if neighbours:
-            yield neighbours
+        if group:
+            yield group
 
     def _tensor(self, key: str, data: np.ndarray) -> Tensor:
         entry = self._entries[key]

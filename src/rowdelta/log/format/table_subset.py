@@ -3,28 +3,28 @@
 from collections.abc import Mapping, Set
 from dataclasses import dataclass
 
-from rowdelta.log.format.records import Commit, DataFile, Index
+from rowdelta.log.format.records import Commit, DataFile, FileIndex
 from rowdelta.specs import Schema
 from rowdelta.types import TableRows
 
 
 @dataclass(frozen=True)
 class TableSubset:
-    """A range of rows of some tables, by fqn, and some dense tensors."""
+    """A range of rows for each wanted table, by fqn, and the names of the wanted dense tensors."""
 
     tables: Mapping[str, range]
     dense: Set[str]
 
     @staticmethod
     def of(schema: Schema, names: Set[str] | None = None) -> "TableSubset":
-        """The whole tables and the dense tensors that have these names. By default, all."""
+        """Select the named tables, whole, and the named dense tensors. By default, select all."""
         if names is None:
             names = schema.tables.keys() | schema.dense.keys()
         tables = {fqn: range(rows) for fqn, (rows, _) in schema.tables.items() if fqn in names}
         return TableSubset(tables, schema.dense.keys() & names)
 
-    def tables_in(self, index: Index) -> list[str]:
-        """The tables of which a file may hold rows that are wanted."""
+    def tables_in(self, index: FileIndex) -> list[str]:
+        """Return the tables of which a file may hold wanted rows."""
         fqns = []
         for fqn, extent in index.tables.items():
             rows = self.tables.get(fqn)
@@ -32,11 +32,11 @@ class TableSubset:
                 fqns.append(fqn)
         return fqns
 
-    def dense_in(self, index: Index) -> list[str]:
+    def dense_in(self, index: FileIndex) -> list[str]:
         return [name for name in index.dense if name in self.dense]
 
     def bytes_in(self, file: DataFile) -> int:
-        """What has to be fetched of a file."""
+        """Return how many bytes of a file have to be fetched."""
         index = file.index
         if index is None:
             return file.size
@@ -48,13 +48,13 @@ class TableSubset:
         return file.size if is_whole else index.head_size + sum(sizes)
 
     def trimmed(self, fqn: str, rows: TableRows) -> TableRows:
-        """Those of a table's rows that are wanted."""
+        """Drop the rows that lie outside the table's wanted range."""
         wanted = self.tables[fqn]
         return rows.select((rows.ids >= wanted.start) & (rows.ids < wanted.stop))
 
 
 def bytes_of(commit: Commit, table_subset: TableSubset | None = None) -> int:
-    """What has to be fetched of a commit's data files."""
+    """Return how many bytes of a commit's data files have to be fetched."""
     if table_subset is None:
         return commit.size
     return sum(map(table_subset.bytes_in, commit.files))

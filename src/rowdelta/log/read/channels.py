@@ -22,7 +22,7 @@ _MAX_FILE_BYTES = 4096
 
 @dataclass(frozen=True)
 class Pointer:
-    """A channel's file. ``checksum`` is the XXH3-128 of ``<run_id>/<seq>``."""
+    """The contents of a channel's file. ``checksum`` is the XXH3-128 of ``<run_id>/<seq>``."""
 
     run_id: str
     seq: Count
@@ -41,7 +41,13 @@ def point(log: Log, channel: str, position: Position) -> Callable[[], None]:
 
 
 def drop_channel(url: Url, channel: str, storage_options: StorageOptions = None) -> None:
-    """Delete a channel, so that retention can free what it has kept. Its replicas then say so."""
+    """Delete a channel, so that retention can free the history that it has kept.
+
+    Replicas that follow the channel then report that it is missing.
+
+    Raises:
+        ArgumentError: The log has no such channel.
+    """
     check_name(channel)
     log = Log.at(url, storage_options)
     if channel not in names(log):
@@ -68,7 +74,7 @@ def names(log: Log) -> list[str]:
 
 
 def position_of(log: Log, channel: str) -> Position | None:
-    """None if the log has no such channel."""
+    """Return the position that a channel points at, or None if the log has no such channel."""
     name = _file_name(channel)
     data = log.read_if_present(name, _MAX_FILE_BYTES)
     if data is None:
@@ -81,7 +87,7 @@ def position_of(log: Log, channel: str) -> Position | None:
 
 
 def missing(log: Log, channel: str) -> str:
-    """Words for a channel that does not exist."""
+    """Return the error message for a channel that does not exist."""
     others = names(log)
     hint = f"it has {others}" if others else "rowdelta promote makes one"
     return f"{log.url!r} has no channel {channel!r}; {hint}"

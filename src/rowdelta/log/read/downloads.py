@@ -7,14 +7,14 @@ from collections.abc import Iterator, Sequence
 from rowdelta._utils.worker import ahead
 from rowdelta.errors import FormatError, VersionError
 from rowdelta.log.format import codec
-from rowdelta.log.format.records import Commit, DataFile, Index, checksum, data_name
+from rowdelta.log.format.records import Commit, DataFile, FileIndex, checksum, data_name
 from rowdelta.log.format.safetensors_index import SafetensorsIndex
 from rowdelta.log.format.table_subset import TableSubset
 from rowdelta.log.storage.log import Log
 
 Files = Iterator[codec.Contents]
 
-_WIDTH = 8
+_WIDTH = 8  # files that are fetched at once
 _AHEAD_BYTES = 100 << 20
 
 
@@ -27,16 +27,16 @@ class BadFileError(FormatError):
 def download(
     log: Log, commits: Sequence[Commit], only: TableSubset | None = None
 ) -> Iterator[Files]:
-    """The files of each commit. Go through all of one commit's before asking for the next.
+    """Yield an iterator over each commit's files. Exhaust each before taking the next.
 
     Of a file that has an index, only the tables and tensors of ``only`` are fetched.
     """
-    needed = [_needed(commit, only) for commit in commits]
+    needed = [_needed_files(commit, only) for commit in commits]
     actions = [
         (functools.partial(_fetch, log, file, only), file.size)
         for file in itertools.chain.from_iterable(needed)
     ]
-    if len(actions) == 1:  # which is usual, and needs no thread
+    if len(actions) == 1:  # the usual case, which needs no thread
         contents: Files = (action() for action, _ in actions)
     else:
         contents = ahead(actions, _WIDTH, _AHEAD_BYTES)
@@ -44,14 +44,14 @@ def download(
         yield itertools.islice(contents, len(files))
 
 
-def _needed(commit: Commit, only: TableSubset | None) -> list[DataFile]:
-    """In an order that keeps the column shards of the same rows close together."""
+def _needed_files(commit: Commit, only: TableSubset | None) -> list[DataFile]:
+    """Return the files to fetch, sorted so that column shards of the same rows come together."""
     files = [file for file in commit.files if only is None or only.bytes_in(file)]
     return sorted(files, key=_first_rows)
 
 
 def _first_rows(file: DataFile) -> tuple[str, int]:
-    """Where the table that takes most of a file begins."""
+    """Return the fqn and the first id of the table that takes most of a file."""
     extents = {} if file.index is None else file.index.tables
     if not extents:
         return "", 0
@@ -62,8 +62,8 @@ def _first_rows(file: DataFile) -> tuple[str, int]:
 def _fetch(log: Log, file: DataFile, only: TableSubset | None) -> codec.Contents:
     try:
         if only is None or file.index is None or only.bytes_in(file) == file.size:
-            return _whole(log, file)
-        return _part(log, file, file.index, only)
+            return _fetch_whole(log, file)
+        return _fetch_part(log, file, file.index, only)
     except VersionError:
         raise
     except FormatError as error:
@@ -72,7 +72,7 @@ def _fetch(log: Log, file: DataFile, only: TableSubset | None) -> codec.Contents
         raise bad_file from error
 
 
-def _whole(log: Log, file: DataFile) -> codec.Contents:
+def _fetch_whole(log: Log, file: DataFile) -> codec.Contents:
     name = data_name(file)
     source = log.describe(name)
     data = log.read(name, file.size + 1)  # the extra byte shows a file that is too long
@@ -83,7 +83,7 @@ def _whole(log: Log, file: DataFile) -> codec.Contents:
     return codec.decode(data, source)
 
 
-def _part(log: Log, file: DataFile, index: Index, only: TableSubset) -> codec.Contents:
+def _fetch_part(log: Log, file: DataFile, index: FileIndex, only: TableSubset) -> codec.Contents:
     name = data_name(file)
     source = log.describe(name)
     head = log.read(name, index.head_size)

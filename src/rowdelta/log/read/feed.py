@@ -1,19 +1,19 @@
-"""Commits as ``Delta`` values, for whatever listens to a log: ``read_log`` and ``on_commit``."""
+"""Turns commits into the ``Delta`` values that ``read_log`` and ``on_commit`` deliver."""
 
 import copy
 import logging
 from collections.abc import Iterator, Mapping, Set
 from dataclasses import replace
-from typing import Protocol
 
 import torch
-from torch import Tensor
 
 from rowdelta.errors import DeltaError, FormatError
 from rowdelta.log.format.projection import Projection
 from rowdelta.log.format.records import Commit
-from rowdelta.log.read.owners import Owners
+from rowdelta.log.read.fold import Folded
+from rowdelta.log.read.owners import RowOwners
 from rowdelta.log.read.plan import Planner
+from rowdelta.log.read.staging import StreamedCommit
 from rowdelta.log.storage.log import Log
 from rowdelta.specs import Schema
 from rowdelta.types import Delta, Evictions, Position, TableRows
@@ -21,51 +21,41 @@ from rowdelta.types import Delta, Evictions, Position, TableRows
 logger = logging.getLogger(__name__)
 
 _Rows = Iterator[tuple[str, TableRows]]
-
-
-class Source(Protocol):
-    """The data of a commit, under the log's names."""
-
-    @property
-    def dense(self) -> Mapping[str, Tensor]:
-        """It may be complete only once all rows have been gone through."""
-
-    def rows(self) -> _Rows:
-        """Chunks of whole rows, each with its table's fqn."""
+Source = StreamedCommit | Folded  # the rows and dense tensors of a commit, under the log's names
 
 
 class Feed:
-    """Makes Deltas for one reader, and keeps the owners of its rows, to tell it of evictions.
+    """Makes Deltas for one reader, and follows the owners of its rows to report evictions.
 
     Args:
-        position: That of the state which the reader holds, or None if it holds nothing.
-        may_fetch: Whether to download that state's owners. If not, or if it is gone, evictions
-            are unknown until after a snapshot.
+        position: The position of the reader's state, or None if it has no state.
+        may_fetch: Whether to download that state's owners. If not, or if that state is gone,
+            evictions are unknown until after a snapshot.
     """
 
     def __init__(self, log: Log, position: Position | None, may_fetch: bool) -> None:
         self._log = log
         self._may_fetch = may_fetch
-        self._owners = Owners() if position is None else None
+        self._owners = RowOwners() if position is None else None
         self._owners_at = position
-        self._evictions: dict[str, Evictions] | None = None  # of the commit that led there
+        self._evictions: dict[str, Evictions] | None = None  # of the commit at ``_owners_at``
         self._undelivered: set[Position] = set()  # the reader may hold a part of each
 
     def deltas(self, commit: Commit, source: Source, projection: Projection) -> Iterator[Delta]:
-        """A commit counts as delivered once the caller asks for more than its last Delta."""
+        """Yield a commit's Deltas. It counts as delivered once the iterator is exhausted."""
         is_repeat = commit.position == self._owners_at
         has_other_rows = bool(self._undelivered - {commit.position})
         managed = projection.source.id_maps.keys() & projection.tables.keys()
         known = None if is_repeat or has_other_rows else self._owners_before(commit, managed)
         owners = known
         if known is None and not is_repeat and commit.kind == "snapshot":
-            owners = Owners()
+            owners = RowOwners()
         if owners is not None:
             owners.begin(commit, managed)
 
-        for delta in _deltas(commit, _noted(source.rows(), owners), source, projection):
+        for delta in _deltas(commit, _observed(source.rows(), owners), source, projection):
             if delta.is_last and not is_repeat:
-                self._owners = None  # for good, if the next step is interrupted
+                self._owners = None  # so they stay unknown if the next step is interrupted
                 evictions = None if owners is None else owners.finish()
                 self._evictions = None if known is None else evictions
                 self._owners, self._owners_at = owners, commit.position
@@ -73,26 +63,26 @@ class Feed:
             yield replace(delta, evictions=self._evictions_in(delta, projection))
         self._undelivered.clear()
 
-    def _owners_before(self, commit: Commit, managed: Set[str]) -> Owners | None:
+    def _owners_before(self, commit: Commit, managed: Set[str]) -> RowOwners | None:
         owners, position = self._owners, self._owners_at
         if owners is not None and (commit.kind == "snapshot" or owners.tables == managed):
             return owners
         if not managed:
-            return Owners()
+            return RowOwners()
         if position is None or not self._may_fetch:
             return None
         planner = Planner(self._log, self._log.listing())
         try:
             if planner.way_to(position.seq)[-1].position != position:
                 return None
-            self._owners = Owners.at(self._log, planner, position.seq, managed)
+            self._owners = RowOwners.at(self._log, planner, position.seq, managed)
         except (FormatError, DeltaError) as error:
             logger.warning("%r: seq %d has unknown evictions: %s", self._log.url, commit.seq, error)
             return None
         return self._owners
 
     def _evictions_in(self, delta: Delta, projection: Projection) -> dict[str, Evictions] | None:
-        """A table that the model no longer has keeps the log's name."""
+        """Return a Delta's evictions. A table that the model has lost keeps the log's name."""
         if not delta.is_last:
             return {}
         if self._evictions is None:
@@ -101,17 +91,17 @@ class Feed:
         return {names.get(fqn, fqn): evicted for fqn, evicted in self._evictions.items()}
 
 
-def _noted(rows: _Rows, owners: Owners | None) -> _Rows:
+def _observed(rows: _Rows, owners: RowOwners | None) -> _Rows:
     for fqn, chunk in rows:
         if owners is not None:
-            owners.note(fqn, chunk)
+            owners.add_rows(fqn, chunk)
         yield fqn, chunk
 
 
 def _deltas(
     commit: Commit, chunks: _Rows, source: Source, projection: Projection
 ) -> Iterator[Delta]:
-    """One Delta, or for a snapshot, chunks of about the size of its data files."""
+    """Yield one Delta, or for a snapshot, chunks of about the size of its data files."""
     is_snapshot = commit.kind == "snapshot"
     limit = max((file.size for file in commit.files), default=0)
     empty = Delta(

@@ -6,12 +6,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from rowdelta._utils.arguments import check_flag, check_type, checked_count
 from rowdelta.errors import ArgumentError, DeltaError, FormatError, VersionError
 from rowdelta.log.format.projection import Projection
-from rowdelta.log.format.records import Commit
-from rowdelta.log.read.downloads import download
+from rowdelta.log.format.records import Commit, schema_of
 from rowdelta.log.read.feed import Feed
-from rowdelta.log.read.fold import schema_of
 from rowdelta.log.read.plan import Planner
-from rowdelta.log.read.staging import StreamedCommit
+from rowdelta.log.read.staging import stream_commits
 from rowdelta.log.storage.log import Log
 from rowdelta.log.storage.store import StorageOptions, Url
 from rowdelta.specs import Schema
@@ -27,19 +25,23 @@ def read_log(
     storage_options: StorageOptions = None,
     evictions: bool = False,
 ) -> Iterator[Delta]:
-    """The commits after ``since``, in order, up to the head as it is now.
+    """Iterate over the commits after ``since``, in order, up to the head as it is now.
 
-    A delta commit is one ``Delta``, and a snapshot one for each chunk. Where commits have been
-    deleted or are damaged, the next snapshot stands in for them. If there is none, it raises.
+    A delta commit gives one ``Delta``, and a snapshot one for each chunk. Commits that have been
+    deleted or are damaged are replaced by the next snapshot.
 
     Args:
         url: The log's directory or fsspec URL.
-        since: The seq that the caller has reached, or 0. Given the position instead, it also
-            notices that a log was started anew.
+        since: The seq that the caller has reached, or 0. Pass its ``Position`` instead to also
+            notice that the log was started anew.
         tables: Fetch only the tables with these fqns, and no dense tensor.
         storage_options: Passed to fsspec.
-        evictions: Download the managed-collision tables as of ``since``, so that each Delta can
-            say which raw ids it evicts. Otherwise only those from 0, or after a snapshot, do.
+        evictions: Download the managed-collision tables as of ``since``, so that each Delta can say
+            which raw ids it evicts. Otherwise that is known only when reading from 0, or after a
+            snapshot.
+
+    Raises:
+        FormatError: The log is empty, or no snapshot follows a missing or damaged commit.
     """
     check_flag("evictions", evictions)
     if not isinstance(since, Position):
@@ -47,9 +49,9 @@ def read_log(
     wanted = _checked_tables(tables)
     log = Log.at(url, storage_options)
     planner = Planner(log, log.nonempty_listing())
-    start = _start(log, planner, since)
-    feed = Feed(log, _held(planner, since, start), evictions)
-    return _History(log, planner, wanted, feed).after(start)
+    start = _start_position(log, planner, since)
+    feed = Feed(log, _callers_position(planner, since, start), evictions)
+    return _read_from(start, log, planner, wanted, feed)
 
 
 def _checked_tables(tables: Sequence[str] | None) -> frozenset[str] | None:
@@ -63,8 +65,8 @@ def _checked_tables(tables: Sequence[str] | None) -> frozenset[str] | None:
     return frozenset(fqns)
 
 
-def _start(log: Log, planner: Planner, since: int | Position) -> Position:
-    """A position that no delta follows, unless the log has one that goes on from ``since``."""
+def _start_position(log: Log, planner: Planner, since: int | Position) -> Position:
+    """Return the position to read on from. Its run is "" if only a snapshot can come next."""
     head = planner.listing.head
     if isinstance(since, Position):
         record = planner.record(since.seq)
@@ -78,8 +80,8 @@ def _start(log: Log, planner: Planner, since: int | Position) -> Position:
     return Position("", since)
 
 
-def _held(planner: Planner, since: int | Position, start: Position) -> Position | None:
-    """The position of the caller's state, if it has one."""
+def _callers_position(planner: Planner, since: int | Position, start: Position) -> Position | None:
+    """Return the position of the caller's state, or None if it has no state."""
     if isinstance(since, Position):
         return since if since.seq else None
     if not since:
@@ -88,51 +90,39 @@ def _held(planner: Planner, since: int | Position, start: Position) -> Position 
     return record.position if isinstance(record, Commit) else start
 
 
-class _History:
-    """Goes through a log commit by commit, where a replica would take the shortest way."""
-
-    def __init__(
-        self, log: Log, planner: Planner, tables: frozenset[str] | None, feed: Feed
-    ) -> None:
-        self._log = log
-        self._planner = planner
-        self._tables = tables
-        self._feed = feed
-        self._position = Position("", 0)
-
-    def after(self, start: Position) -> Iterator[Delta]:
-        self._position = start
-        head = self._planner.listing.head
-        while self._position.seq < head:  # each round gets further, or rejects a commit
-            commits = self._planner.next_stretch(self._position, head)
-            yield from self._read(commits)
-
-    def _read(self, commits: Sequence[Commit]) -> Iterator[Delta]:
-        projection = self._projection(self._planner.schema_for(commits[0]))
-        only = projection.table_subset
-        for commit, files in zip(commits, download(self._log, commits, only), strict=True):
+def _read_from(
+    position: Position, log: Log, planner: Planner, tables: frozenset[str] | None, feed: Feed
+) -> Iterator[Delta]:
+    """Yield every commit after ``position``, where a replica would take the shortest path."""
+    head = planner.listing.head
+    while position.seq < head:  # each round gets further, or rejects a commit
+        commits = planner.next_commits(position, head)
+        projection = _projection(log, planner, planner.schema_for(commits[0]), tables)
+        for reader in stream_commits(log, commits, projection.source, projection.table_subset):
+            commit = reader.commit
             try:
-                source = StreamedCommit(self._log, commit, projection.source, only, files)
-                yield from self._feed.deltas(commit, source, projection)
+                yield from feed.deltas(commit, reader, projection)
             except VersionError:
                 raise
             except (FormatError, DeltaError) as error:
-                logger.warning("%r: seq %d is unusable: %s", self._log.url, commit.seq, error)
-                self._planner.reject(commit, error)
+                logger.warning("%r: seq %d is unusable: %s", log.url, commit.seq, error)
+                planner.reject(commit, error)
                 if commit.kind == "snapshot":  # the caller may hold a part of it
-                    self._position = Position("", self._position.seq)
-                return
-            self._position = commit.position
+                    position = Position("", position.seq)
+                break
+            position = commit.position
 
-    def _projection(self, schema: Schema) -> Projection:
-        """A table may be missing from the models before the newest: it was added later."""
-        if self._tables is None:
-            return Projection.whole(schema)
-        if unknown := self._tables - schema.tables.keys():
-            newest = schema_of(self._planner.way_to(self._planner.listing.head)[0])
-            if unknown := unknown - newest.tables.keys():
-                raise ArgumentError(
-                    f"{self._log.url!r} has no table {min(unknown)!r}; it has "
-                    f"{sorted(newest.tables)}"
-                )
-        return Projection(schema, {fqn: fqn for fqn in schema.tables if fqn in self._tables}, {})
+
+def _projection(
+    log: Log, planner: Planner, schema: Schema, tables: frozenset[str] | None
+) -> Projection:
+    """Select ``tables`` of a model. An older model may lack a table that the newest one has."""
+    if tables is None:
+        return Projection.whole(schema)
+    if unknown := tables - schema.tables.keys():
+        newest = schema_of(planner.way_to(planner.listing.head)[0])
+        if unknown := unknown - newest.tables.keys():
+            raise ArgumentError(
+                f"{log.url!r} has no table {min(unknown)!r}; it has {sorted(newest.tables)}"
+            )
+    return Projection(schema, {fqn: fqn for fqn in schema.tables if fqn in tables}, {})

@@ -6,12 +6,10 @@ import numpy as np
 import torch
 
 from rowdelta.errors import DeltaError, FormatError
-from rowdelta.log.format.records import FLOOR, Commit
+from rowdelta.log.format.records import FLOOR, Commit, schema_of
 from rowdelta.log.format.table_subset import TableSubset
-from rowdelta.log.read.downloads import download
-from rowdelta.log.read.fold import schema_of
 from rowdelta.log.read.plan import Planner
-from rowdelta.log.read.staging import checked_contents
+from rowdelta.log.read.staging import stream_commits
 from rowdelta.log.storage.log import Log
 from rowdelta.specs import Schema
 from rowdelta.types import Evictions, TableRows
@@ -27,28 +25,27 @@ _MIX = np.uint64(0x9E3779B97F4A7C15)  # 2**64 / golden ratio
 _Owned = tuple[np.ndarray, np.ndarray]  # rows, and the raw id of each
 
 
-class Owners:
-    """The raw id of each row of a log's managed-collision tables, in 8 bytes for each row.
+class RowOwners:
+    """The raw id that owns each row of a log's managed-collision tables, in 8 bytes a row.
 
-    A new one knows none, as before a log's first commit.
-
-    For each commit in turn, call ``begin``, then ``note`` with each chunk of its rows, and then
-    ``finish``. Only that last step changes the owners, so a commit may be abandoned.
+    A new instance is empty, as before a log's first commit. For each commit in turn, call
+    ``begin``, then ``add_rows`` with each chunk, and then ``finish``. Only ``finish`` changes the
+    owners, so a commit may be abandoned.
     """
 
     def __init__(self) -> None:
         self._owners: dict[str, np.ndarray] = {}
         self._unowned: dict[str, int] = {}
         self._snapshot: Schema | None = None  # the model of the commit under way, if it is one
-        self._noted: dict[str, list[_Owned]] = {}
+        self._buffered: dict[str, list[_Owned]] = {}
 
     @staticmethod
-    def at(log: Log, planner: Planner, seq: int, tables: Set[str] | None = None) -> "Owners":
-        """As of ``seq``, or of none if that is 0. Raises if no snapshot and deltas lead there.
+    def at(log: Log, planner: Planner, seq: int, tables: Set[str] | None = None) -> "RowOwners":
+        """Read the owners as of ``seq``, which may be 0. Raises if no commits lead there.
 
-        It fetches the managed-collision tables of those, and nothing if there are none.
+        Only managed-collision tables are fetched, and of those only ``tables``, if given.
         """
-        owners = Owners()
+        owners = RowOwners()
         if not seq:
             return owners
         commits = planner.way_to(seq)
@@ -56,19 +53,18 @@ class Owners:
         only = TableSubset.of(schema, _followed(schema, tables))
         if not only.tables:
             return owners
-        for commit, files in zip(commits, download(log, commits, only), strict=True):
-            owners.begin(commit, tables)
-            for contents in checked_contents(log, commit, schema, only, files):
-                for fqn, rows in contents.tables.items():
-                    owners.note(fqn, rows)
-            owners._take_noted()
+        for reader in stream_commits(log, commits, schema, only):
+            owners.begin(reader.commit, tables)
+            for fqn, rows in reader.rows():
+                owners.add_rows(fqn, rows)
+            owners._apply_buffered()
         return owners
 
     @staticmethod
-    def before(log: Log, planner: Planner, commit: Commit) -> "Owners":
-        """As of the commit that came before this one. Raises if that has been deleted."""
+    def before(log: Log, planner: Planner, commit: Commit) -> "RowOwners":
+        """Read the owners as they were before ``commit``. Raises if that history is gone."""
         try:
-            return Owners.at(log, planner, _seq_before(log, planner, commit))
+            return RowOwners.at(log, planner, _seq_before(log, planner, commit))
         except FormatError as error:
             raise FormatError(
                 f"the evictions of seq {commit.seq} follow from the state before it, which cannot "
@@ -80,34 +76,34 @@ class Owners:
         return self._owners.keys()
 
     def unowned(self, fqn: str) -> int:
-        """What stands for no owner in this table."""
+        """Return the raw id that marks a row without an owner in this table."""
         return self._unowned[fqn]
 
     def begin(self, commit: Commit, tables: Set[str] | None = None) -> None:
-        """``commit`` is the delta that follows the last one finished, or a snapshot.
+        """Start on a snapshot, or on the delta that follows the last finished commit.
 
-        From a snapshot on, it follows only ``tables``, if they are given.
+        From a snapshot on, only ``tables`` are followed, if they are given.
         """
         self._snapshot = schema_of(commit) if commit.kind == "snapshot" else None
         followed = self._owners if self._snapshot is None else _followed(self._snapshot, tables)
-        self._noted = {fqn: [] for fqn in followed}
+        self._buffered = {fqn: [] for fqn in followed}
 
-    def note(self, fqn: str, rows: TableRows) -> None:
-        """Take checked rows of any table, under the log's name for it. It keeps copies."""
-        if fqn in self._noted and rows.raw_ids is not None:
-            self._noted[fqn].append((rows.ids.numpy().copy(), rows.raw_ids.numpy().copy()))
+    def add_rows(self, fqn: str, rows: TableRows) -> None:
+        """Buffer a copy of the raw ids of checked rows. ``fqn`` is the log's name of any table."""
+        if fqn in self._buffered and rows.raw_ids is not None:
+            self._buffered[fqn].append((rows.ids.numpy().copy(), rows.raw_ids.numpy().copy()))
 
     def finish(self) -> dict[str, Evictions]:
-        """For each table, the raw ids that had a row before the commit and have none after it.
+        """Apply the commit, and return the raw ids that had a row before it and have none now.
 
         That includes the tables that a snapshot no longer has. A table is scanned once if any of
-        its rows has changed hands.
+        its rows has a new owner.
         """
         unowned_before = dict(self._unowned)
-        handed_over = self._take_noted()
+        reassigned = self._apply_buffered()
         evictions = {}
         for fqn, unowned in (unowned_before | self._unowned).items():
-            rows, raw_ids = handed_over.get(fqn, _nothing())
+            rows, raw_ids = reassigned.get(fqn, _no_rows())
             is_evicted = raw_ids != unowned_before.get(fqn, unowned)
             if is_evicted.any() and fqn in self._owners:
                 is_evicted &= (raw_ids == unowned) | ~_is_among(raw_ids, self._owners[fqn])
@@ -115,50 +111,50 @@ class Owners:
             evictions[fqn] = Evictions(torch.from_numpy(raw_ids), torch.from_numpy(rows), unowned)
         return evictions
 
-    def _take_noted(self) -> dict[str, _Owned]:
-        """Returns the rows that may have changed hands, and who had them."""
-        noted = {fqn: _joined(parts) for fqn, parts in self._noted.items()}
-        self._noted = {}
+    def _apply_buffered(self) -> dict[str, _Owned]:
+        """Update the owners. Return the rows that may have a new one, with their former owners."""
+        buffered = {fqn: _concatenated(parts) for fqn, parts in self._buffered.items()}
+        self._buffered = {}
         if self._snapshot is not None:
-            return self._replace_all(noted, self._snapshot)
-        handed_over = {}
-        for fqn, (rows, raw_ids) in noted.items():
+            return self._replace_all(buffered, self._snapshot)
+        reassigned = {}
+        for fqn, (rows, raw_ids) in buffered.items():
             before = self._owners[fqn][rows]
             self._owners[fqn][rows] = raw_ids
-            handed_over[fqn] = rows[before != raw_ids], before[before != raw_ids]
-        return handed_over
+            reassigned[fqn] = rows[before != raw_ids], before[before != raw_ids]
+        return reassigned
 
-    def _replace_all(self, noted: dict[str, _Owned], schema: Schema) -> dict[str, _Owned]:
+    def _replace_all(self, buffered: dict[str, _Owned], schema: Schema) -> dict[str, _Owned]:
         owners, unowned = {}, {}
-        for fqn, (rows, raw_ids) in noted.items():
+        for fqn, (rows, raw_ids) in buffered.items():
             size, _ = schema.tables[fqn]
             if len(rows) != size or not np.bincount(rows, minlength=size).all():
                 raise DeltaError(f"table {fqn!r}: the snapshot does not hold each row once")
             owners[fqn] = np.empty(size, np.int64)
             owners[fqn][rows] = raw_ids
             unowned[fqn] = recorded_unowned(schema, fqn) or _unowned_of_whole(raw_ids)
-        handed_over = {}
+        reassigned = {}
         for fqn, before in self._owners.items():
             is_same_kind = unowned.get(fqn) == self._unowned[fqn]
             if is_same_kind and len(owners[fqn]) == len(before):
                 rows = np.flatnonzero(before != owners[fqn])
             else:
                 rows = np.arange(len(before))
-            handed_over[fqn] = rows, before[rows]
+            reassigned[fqn] = rows, before[rows]
         self._owners, self._unowned = owners, unowned
-        return handed_over
+        return reassigned
 
 
 def recorded_unowned(schema: Schema, fqn: str) -> int | None:
-    """What stands for no owner in a table, if the schema names its kind of map."""
+    """Return a table's no-owner raw id, or None if the schema does not name its kind of map."""
     kind = (schema.id_map_kinds or {}).get(fqn)
     return None if kind is None else {"sorted": MCH_UNOWNED, "hashed": HASH_ZCH_UNOWNED}[kind]
 
 
 def unowned_in(rows: TableRows, size: int | None) -> int | None:
-    """What stands for no owner among these rows of a table of ``size``, if they alone tell.
+    """Infer the no-owner raw id from some rows of a table of ``size``, or return None.
 
-    A raw id has only one row, and MCH never gives its last row away.
+    A real raw id has only one row, and MCH never gives its last row away.
     """
     assert rows.raw_ids is not None
     raw_ids = rows.raw_ids.cpu().numpy()
@@ -178,7 +174,7 @@ def _followed(schema: Schema, tables: Set[str] | None) -> set[str]:
 
 
 def _unowned_of_whole(raw_ids: np.ndarray) -> int:
-    """An MCH map always has a row without an owner."""
+    """Infer the no-owner raw id from a whole table. MCH always has a row without an owner."""
     may_be_mch = np.count_nonzero(raw_ids == HASH_ZCH_UNOWNED) <= 1
     return MCH_UNOWNED if may_be_mch and MCH_UNOWNED in raw_ids else HASH_ZCH_UNOWNED
 
@@ -192,7 +188,7 @@ def _seq_before(log: Log, planner: Planner, commit: Commit) -> int:
 
 
 def _is_among(raw_ids: np.ndarray, owners: np.ndarray) -> np.ndarray:
-    """``np.isin``, which would sort all owners, of those few that share a hash with a raw id."""
+    """Compute ``np.isin`` behind a hash filter, so that only a few owners have to be sorted."""
     is_possible = np.zeros(1 << _FILTER_BITS, bool)
     is_possible[_hashes(raw_ids)] = True
     return np.isin(raw_ids, owners[is_possible[_hashes(owners)]])
@@ -202,10 +198,10 @@ def _hashes(raw_ids: np.ndarray) -> np.ndarray:
     return ((raw_ids.view(np.uint64) * _MIX) >> np.uint64(64 - _FILTER_BITS)).view(np.int64)
 
 
-def _nothing() -> _Owned:
+def _no_rows() -> _Owned:
     return np.empty(0, np.int64), np.empty(0, np.int64)
 
 
-def _joined(parts: list[_Owned]) -> _Owned:
-    rows, raw_ids = zip(_nothing(), *parts, strict=True)
+def _concatenated(parts: list[_Owned]) -> _Owned:
+    rows, raw_ids = zip(_no_rows(), *parts, strict=True)
     return np.concatenate(rows), np.concatenate(raw_ids)

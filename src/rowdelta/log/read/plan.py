@@ -1,4 +1,4 @@
-"""Which records lead to a seq. Replicas, ``verify``, ``compact`` and ``rollback`` all ask here."""
+"""Plans which commits lead a reader to a given seq."""
 
 import bisect
 import contextlib
@@ -15,12 +15,12 @@ from rowdelta.log.storage.log import Log
 from rowdelta.specs import Schema
 from rowdelta.types import Position
 
-# By seq and folder: a record, or what is wrong with it.
+# By seq and folder: a record, or the error from reading it.
 Records = dict[tuple[int, str], Commit | FormatError]
 
-_RECORD_BYTES = 1024  # roughly, so that a long row of tiny deltas has its price
-_WIDTH = 16  # records that are read at once
-_STRETCH = 256
+_RECORD_BYTES = 1024  # roughly; counted so that a long chain of tiny deltas is not free
+_READ_AHEAD = 16  # records that are read at once
+_MAX_BATCH = 256  # deltas that ``next_commits`` returns at once
 
 
 @dataclass(frozen=True)
@@ -34,11 +34,11 @@ class Plan:
     4. If deltas alone lead from the start to the goal, the plan is those deltas, unless several of
        them have more bytes than the newest checkpoint that would replace them. Otherwise it begins
        at the newest snapshot that gets further than they do, if there is one.
-    5. If the goal belongs to another line than the start, or the log has another run at the start's
+    5. If the goal is of another lineage than the start, or the log has another run at the start's
        seq, then seqs say nothing about progress: the log may have been started anew. Any snapshot
-       of the goal's line gets further then, and no other snapshot does.
+       of the goal's lineage gets further then, and no other snapshot does.
     6. ``obstacle`` is None exactly if the plan reaches the goal, and otherwise says why it stops.
-       A start that is past the goal, and not known to be off its line, has reached it.
+       A start that is past the goal, and not known to be off its lineage, has reached it.
     """
 
     commits: tuple[Commit, ...]
@@ -49,8 +49,8 @@ class Planner:
     """Makes plans for one listing of a log. It reads each record at most once, and no data file.
 
     So a plan may hold a commit whose data turns out to be unusable. ``reject`` it, and plan again.
-    A store that is down raises StreamError. If it goes down among the deltas from the start, those
-    found so far are the plan, and the error is its obstacle.
+    A store that is down raises StreamError. If it goes down while the deltas after the start are
+    being read, those found so far are the plan, and the error is its obstacle.
     """
 
     def __init__(self, log: Log, listing: Listing, known: Records | None = None) -> None:
@@ -62,16 +62,17 @@ class Planner:
     def plan(
         self, goal: int, start: Position | None = None, only: TableSubset | None = None
     ) -> Plan:
-        """The way to the seq ``goal``, for a reader at ``start`` or with no state yet.
+        """Plan the way to the seq ``goal``, for a reader at ``start`` or with no state yet.
 
-        ``only`` is what the reader is going to fetch of each commit.
+        ``only`` is the part of each commit that the reader will fetch, which decides what is
+        cheaper.
         """
-        new_line = self._other_line(goal, start)
+        new_lineage = self._other_lineage(goal, start)
         deltas: list[Commit] = []
         reached = 0
-        if start is not None and new_line is None:
+        if start is not None and new_lineage is None:
             with contextlib.suppress(StreamError):
-                if shortcut := self._shortcut(goal, start, only):
+                if shortcut := self._from_checkpoint(goal, start, only):
                     return shortcut
             try:
                 for delta in self._deltas(start, goal):
@@ -83,28 +84,28 @@ class Planner:
                 return Plan(tuple(deltas))
 
         for snapshot in self.snapshots(up_to=goal, above=reached):
-            if new_line is None or line_of(snapshot.run_id) == new_line:
-                return self._from(snapshot, goal)
+            if new_lineage is None or line_of(snapshot.run_id) == new_lineage:
+                return self._from_snapshot(snapshot, goal)
 
         if start is None:
             return Plan((), self._obstacle(None, goal))
-        if new_line is not None:  # the old run can go on, but only a snapshot leads to the goal
+        if new_lineage is not None:  # the old run can go on, but only a snapshot leads to the goal
             return Plan(tuple(self._deltas(start, goal)), self._obstacle(None, goal))
         return Plan(tuple(deltas), self._obstacle(deltas[-1].position if deltas else start, goal))
 
     def way_to(self, seq: int) -> tuple[Commit, ...]:
-        """A snapshot, and the deltas that lead from it to ``seq``. Raises if there are none."""
+        """Return a snapshot and the deltas that lead from it to ``seq``, or raise the obstacle."""
         plan = self.plan(seq)
         if plan.obstacle is not None:
             raise plan.obstacle
         return plan.commits
 
-    def next_stretch(self, start: Position, goal: int) -> tuple[Commit, ...]:
-        """For a reader that wants every commit: the deltas from ``start``, or the next snapshot.
+    def next_commits(self, start: Position, goal: int) -> tuple[Commit, ...]:
+        """Return some deltas that follow ``start``, or else the next snapshot, or raise.
 
-        Raises if neither is there.
+        This is for a reader that wants every commit, and not the shortest way.
         """
-        deltas = tuple(itertools.islice(self._deltas(start, goal), _STRETCH))
+        deltas = tuple(itertools.islice(self._deltas(start, goal), _MAX_BATCH))
         if deltas:
             return deltas
         first = bisect.bisect_right(self._listed, start.seq, key=lambda record: record[0])
@@ -115,14 +116,14 @@ class Planner:
         raise self._obstacle(start if start.run_id else None, goal)
 
     def schema_for(self, commit: Commit) -> Schema:
-        """The model that a commit was made for. A delta has only its fingerprint."""
+        """Find the model that a commit was made for. A delta records only its fingerprint."""
         checkpoints = (self._usable(seq, CHECKPOINTS) for seq in self.listing.checkpoints[::-1])
         oldest = (self._usable(seq) for seq in self.listing.commits[:1])
         for other in itertools.chain([commit], checkpoints, oldest, self.snapshots(commit.seq)):
             if other is None or other.model is None:
                 continue
-            is_kin = line_of(other.run_id) == line_of(commit.run_id)
-            if is_kin and other.fingerprint == commit.fingerprint:
+            is_same_lineage = line_of(other.run_id) == line_of(commit.run_id)
+            if is_same_lineage and other.fingerprint == commit.fingerprint:
                 return other.model
         raise FormatError(f"no snapshot in {self._log.url!r} has the model of seq {commit.seq}")
 
@@ -131,13 +132,13 @@ class Planner:
         self._rejected.append((commit, error))
 
     def record(self, seq: int, folder: str = COMMITS) -> Commit | FormatError:
-        """The record, or what is wrong with it."""
+        """Return a record, or the error that says why it cannot be read."""
         if (seq, folder) not in self.records:
             self.records[seq, folder] = self._read(seq, folder)
         return self.records[seq, folder]
 
     def snapshots(self, up_to: int, above: int = 0) -> Iterator[Commit]:
-        """The usable snapshots and checkpoints in this range of seqs, newest first."""
+        """Yield the usable snapshots and checkpoints in this range of seqs, newest first."""
         for seq, folder in self._newest_first(up_to):
             if seq <= above:
                 return
@@ -148,7 +149,7 @@ class Planner:
                 yield commit
 
     def newest_run(self) -> str:
-        """The run of the newest record that can be read, or "" if there is none."""
+        """Return the run of the newest readable record, or "" if there is none."""
         for seq, folder in self._newest_first(self.listing.head):
             commit = self.record(seq, folder)
             if not isinstance(commit, FormatError):
@@ -172,29 +173,29 @@ class Planner:
             return None
         return commit
 
-    def _other_line(self, goal: int, start: Position | None) -> str | None:
-        """The goal's line, if it is known and the start is known not to be on it."""
+    def _other_lineage(self, goal: int, start: Position | None) -> str | None:
+        """Return the goal's lineage if the start is known not to be on it, and otherwise None."""
         if start is None:
             return None
         commit = self.record(goal)
         if isinstance(commit, FormatError):
             return None
-        line = line_of(commit.run_id)
-        if line != line_of(start.run_id):
-            return line
+        lineage = line_of(commit.run_id)
+        if lineage != line_of(start.run_id):
+            return lineage
         if commit.run_id == start.run_id:
             return None
         ours = self.record(start.seq)  # a run may have been resumed after its end was lost
-        return line if isinstance(ours, Commit) and ours.position != start else None
+        return lineage if isinstance(ours, Commit) and ours.position != start else None
 
-    def _from(self, snapshot: Commit, goal: int) -> Plan:
+    def _from_snapshot(self, snapshot: Commit, goal: int) -> Plan:
         commits = (snapshot, *self._deltas(snapshot.position, goal))
         if commits[-1].seq == goal:
             return Plan(commits)
         return Plan(commits, self._obstacle(commits[-1].position, goal))
 
-    def _shortcut(self, goal: int, start: Position, only: TableSubset | None) -> Plan | None:
-        """A plan that begins with a checkpoint, if that saves bytes."""
+    def _from_checkpoint(self, goal: int, start: Position, only: TableSubset | None) -> Plan | None:
+        """Return a plan that begins with a checkpoint, if that saves bytes."""
         seqs = [seq for seq in self.listing.checkpoints if start.seq + 1 < seq <= goal]
         checkpoint = self._usable(seqs[-1], CHECKPOINTS) if seqs else None
         if checkpoint is None or checkpoint.kind != "snapshot":
@@ -203,15 +204,15 @@ class Planner:
         for delta in self._deltas(start, checkpoint.seq):
             saved += bytes_of(delta, only) + _RECORD_BYTES
             if saved > 0:
-                plan = self._from(checkpoint, goal)
+                plan = self._from_snapshot(checkpoint, goal)
                 return plan if plan.obstacle is None else None
         return None
 
     def _deltas(self, position: Position, goal: int) -> Iterator[Commit]:
-        """The unbroken chain of deltas from ``position``, as far as the goal at most."""
+        """Yield the unbroken chain of deltas from ``position``, as far as the goal at most."""
         while position.seq < goal:
             if (position.seq + 1, COMMITS) not in self.records:
-                self._read_ahead(range(position.seq + 1, min(goal, position.seq + _WIDTH) + 1))
+                self._read_ahead(range(position.seq + 1, min(goal, position.seq + _READ_AHEAD) + 1))
             commit = self._usable(position.seq + 1)
             if commit is None or not commit.follows(position):
                 return
@@ -219,19 +220,19 @@ class Planner:
             position = commit.position
 
     def _seqs_below(self, seq: int, above: int) -> range:
-        """The next that a search for a snapshot will read, from ``seq`` down to a checkpoint."""
+        """Return the seqs that a search for a snapshot reads next, down to any checkpoint."""
         checkpoints = [other for other in self.listing.checkpoints if other < seq]
-        lowest = max(seq - _WIDTH, above, self.listing.commits[0] - 1, *checkpoints[-1:])
+        lowest = max(seq - _READ_AHEAD, above, self.listing.commits[0] - 1, *checkpoints[-1:])
         return range(seq, lowest, -1)
 
     def _read_ahead(self, seqs: range) -> None:
-        """A record that the store fails to give now is asked for again when its turn comes."""
+        """Read records in parallel. One that the store fails to give is read again when needed."""
         unread = [seq for seq in seqs if (seq, COMMITS) not in self.records]
         if len(unread) < 2:
             return
         reads = [(functools.partial(self._read, seq, COMMITS), 0) for seq in unread]
         with contextlib.suppress(StreamError):
-            for seq, record in zip(unread, ahead(reads, _WIDTH), strict=True):
+            for seq, record in zip(unread, ahead(reads, _READ_AHEAD), strict=True):
                 self.records[seq, COMMITS] = record
 
     def _read(self, seq: int, folder: str) -> Commit | FormatError:
@@ -241,7 +242,7 @@ class Planner:
             return error
 
     def _obstacle(self, end: Position | None, goal: int) -> RowDeltaError:
-        """The most telling reason why nothing leads on from ``end``, or no snapshot is there."""
+        """Explain why no commit follows ``end``, or, if that is None, why no snapshot serves."""
         if self._rejected:
             _, error = self._rejected[0]
             return error

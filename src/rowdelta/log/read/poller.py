@@ -15,14 +15,14 @@ _SURVEY_SECONDS = 300  # a takeover that has leapt ahead may have died before it
 
 
 class Sighting(NamedTuple):
-    """What one look at a log has found.
+    """What a LogPoller has found in a log.
 
     Attributes:
-        listing: After a glance, only the seqs from the reader's position on, as they should be.
+        listing: After ``poll``, only the seqs from the reader's position on, assumed to exist.
         goal: The head, or the channel's seq. It is 0 if there is none yet.
-        records: Those that were read on the way.
+        records: The records that were read on the way.
         pointer: The channel's position.
-        complaint: Words for a channel that does not exist.
+        complaint: The error message, if the channel does not exist.
     """
 
     listing: Listing
@@ -35,26 +35,26 @@ class Sighting(NamedTuple):
 class LogPoller:
     """Watches the head of a log, or one of its channels.
 
-    A glance takes the hint's word for what the log holds. Every record is still checked as it is
-    used, so a wrong hint leads to an error and never to a wrong state. Then ask for a survey.
+    ``poll`` trusts the hint about what the log holds. Every record is still checked as it is used,
+    so a wrong hint leads to an error and never to a wrong state. After an error, call ``list_all``.
     """
 
     def __init__(self, log: Log, channel: str | None) -> None:
         self._log = log
         self._channel = channel
-        self._surveyed = time.monotonic()
-        self._hint: int | None = None  # as of the last glance
-        self._false_hint: int | None = None
+        self._last_listed = time.monotonic()
+        self._hint: int | None = None  # as of the last poll
+        self._false_hint: int | None = None  # one that a listing has shown to be wrong
 
     def survey(self) -> Sighting:
-        """List the whole log."""
+        """Find the commit to sync to by listing the whole log."""
         pointer = complaint = None
         if self._channel is not None:  # before the listing, which then has the channel's seq
             pointer = channels.position_of(self._log, self._channel)
             if pointer is None:
                 complaint = channels.missing(self._log, self._channel)
         listing = self._log.listing()
-        self._surveyed = time.monotonic()
+        self._last_listed = time.monotonic()
         if self._hint is not None and self._hint > listing.head:
             self._false_hint = self._hint
         if self._channel is None:
@@ -62,8 +62,12 @@ class LogPoller:
         return Sighting(listing, 0 if pointer is None else pointer.seq, {}, pointer, complaint)
 
     def poll(self, position: Position | None) -> Sighting | None:
-        """It takes two calls if nothing is new. None means that a survey is needed."""
-        if position is None or time.monotonic() - self._surveyed > _SURVEY_SECONDS:
+        """Find the commit to sync to without listing the log, in two calls if nothing is new.
+
+        Returns:
+            None if ``list_all`` is needed.
+        """
+        if position is None or time.monotonic() - self._last_listed > _SURVEY_SECONDS:
             return None
         if self._channel is not None:
             pointer = channels.position_of(self._log, self._channel)

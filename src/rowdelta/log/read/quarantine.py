@@ -1,4 +1,4 @@
-"""Remembers what was unusable, so that a stuck reader does not fetch it again at each poll."""
+"""Remembers unusable commits, so that a stuck reader does not fetch them again at each poll."""
 
 import contextlib
 import time
@@ -14,8 +14,8 @@ _RETRY_SECONDS = 600  # the damage may have happened on the way, and not in the 
 _MAX_ENTRIES = 64
 
 
-class _Entry(NamedTuple):
-    """Why a commit was unusable. It holds no exception, whose frames would hold rows."""
+class _QuarantinedCommit(NamedTuple):
+    """An unusable commit and why. It keeps no exception, whose frames would keep rows alive."""
 
     commit: Commit
     kind: type[RowDeltaError]
@@ -26,13 +26,13 @@ class _Entry(NamedTuple):
 
 
 class Quarantine:
-    """A commit stays in it until the file at fault changes, and for ten minutes at most."""
+    """Holds each unusable commit until the file at fault changes, or for ten minutes at most."""
 
     def __init__(self, log: Log) -> None:
         self._log = log
-        self._entries: list[_Entry] = []
+        self._entries: list[_QuarantinedCommit] = []
         self._records: Records = {}
-        self._stamps: dict[str, str] = {}  # of the damaged ones among them
+        self._stamps: dict[str, str] = {}  # of the damaged records, by name
         self._records_time = 0.0
 
     def add(self, commit: Commit, error: FormatError | DeltaError) -> None:
@@ -40,7 +40,7 @@ class Quarantine:
         if isinstance(error, BadFileError) and error.file is not None:
             file = data_name(error.file)
             stamp = self._log.stamp(file)
-        entry = _Entry(commit, type(error), str(error), file, stamp, time.monotonic())
+        entry = _QuarantinedCommit(commit, type(error), str(error), file, stamp, time.monotonic())
         self._entries = [entry, *self._entries][:_MAX_ENTRIES]
 
     def release_all(self) -> None:
@@ -48,11 +48,11 @@ class Quarantine:
         self._entries = []
 
     def __contains__(self, commit: Commit) -> bool:
-        """Whether it has been unusable. It may have been mended since."""
+        """Return whether the commit has been found unusable. It may have been mended since."""
         return any(entry.commit == commit for entry in self._entries)
 
     def check(self, commit: Commit) -> None:
-        """Raise what reading the commit would raise again."""
+        """Raise the commit's earlier error, unless it is worth reading again."""
         entry = next((entry for entry in self._entries if entry.commit == commit), None)
         if entry is None or time.monotonic() - entry.time > _RETRY_SECONDS:
             return
@@ -60,7 +60,7 @@ class Quarantine:
             raise entry.kind(entry.message)
 
     def keep_records(self, records: Records) -> None:
-        """Keep what a reader has read before it got stuck."""
+        """Cache the records that a reader has read before it got stuck."""
         if not self._records:
             self._records_time = time.monotonic()
         for (seq, folder), record in records.items():
@@ -78,7 +78,7 @@ class Quarantine:
         self._records, self._stamps = {}, {}
 
     def known_records(self, head: int) -> Records:
-        """Those kept, unless a damaged one has changed or the head is of a new run."""
+        """Return the cached records, unless a damaged one has changed or a new run has begun."""
         is_fresh = time.monotonic() - self._records_time <= _RETRY_SECONDS
         is_same = all(self._log.stamp(name) == stamp for name, stamp in self._stamps.items())
         if not (is_fresh and is_same):
@@ -93,7 +93,7 @@ class Quarantine:
         return known
 
     def _check_run(self, head: int) -> None:
-        """The log may have been started anew, with other records at the same seqs."""
+        """Drop the cache if the head is of an unknown run: the log may have been started anew."""
         runs = {record.run_id for record in self._records.values() if isinstance(record, Commit)}
         with contextlib.suppress(FormatError):
             newest = self._log.record(head)

@@ -1,16 +1,16 @@
-"""Reads and checks a whole commit before any of it is used."""
+"""Reads commits, and checks that they are intact and fit their model."""
 
 import collections
 import contextlib
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import IO, NamedTuple, Self
 
 from torch import Tensor
 
 from rowdelta.errors import DeltaError, StreamError
 from rowdelta.log.format import codec
-from rowdelta.log.format.records import Commit, Wire, checksum, lossiest
+from rowdelta.log.format.records import Commit, checksum
 from rowdelta.log.format.table_subset import TableSubset
 from rowdelta.log.read.downloads import Files, download
 from rowdelta.log.storage.log import Log
@@ -20,6 +20,118 @@ from rowdelta.types import PathLike, TableRows, check_all_dense, check_dense, ch
 IN_MEMORY_BYTES = 128 << 20
 
 
+class StreamedCommit:
+    """Reads a commit once, checking each file as it arrives, so damage can show after some rows.
+
+    The arguments are those of ``checked_contents``.
+
+    Attributes:
+        dense: The commit's dense tensors. It is complete only once ``rows`` is exhausted.
+    """
+
+    def __init__(
+        self,
+        log: Log,
+        commit: Commit,
+        schema: Schema,
+        only: TableSubset | None,
+        files: Files | None,
+    ) -> None:
+        self.commit = commit
+        self.dense: dict[str, Tensor] = {}
+        self._files = joined(checked_contents(log, commit, schema, only, files), schema)
+
+    def rows(self) -> Iterator[tuple[str, TableRows]]:
+        """Yield chunks of whole rows, each with its table's fqn."""
+        for file in self._files:
+            self.dense |= file.dense
+            yield from file.tables.items()
+
+    def close(self) -> None:
+        """Free what the reader holds. A streamed commit holds nothing."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+def stream_commits(
+    log: Log, commits: Sequence[Commit], schema: Schema, only: TableSubset | None
+) -> Iterator[StreamedCommit]:
+    """Yield a reader for each commit, downloading ahead. Exhaust each before taking the next."""
+    for commit, files in zip(commits, download(log, commits, only), strict=True):
+        yield StreamedCommit(log, commit, schema, only, files)
+
+
+class _SpilledChunk(NamedTuple):
+    """The place of a chunk of rows in a StagedCommit's temporary file."""
+
+    start: int
+    size: int
+
+
+class StagedCommit(StreamedCommit):
+    """Reads and checks a whole commit up front, so that using it cannot fail halfway.
+
+    ``rows`` can be iterated many times. Rows beyond ``IN_MEMORY_BYTES`` wait in a temporary file in
+    ``folder``, so a snapshot needs no second copy of the tables in memory. Close it after use.
+    """
+
+    def __init__(
+        self,
+        log: Log,
+        commit: Commit,
+        schema: Schema,
+        folder: PathLike | None = None,
+        only: TableSubset | None = None,
+        files: Files | None = None,
+    ) -> None:
+        super().__init__(log, commit, schema, only, files)
+        self._folder = folder
+        self._spill_file: IO[bytes] | None = None
+        self._nbytes = 0
+        self._chunks: list[tuple[str, TableRows | _SpilledChunk]] = []
+        try:
+            for fqn, rows in super().rows():
+                self._chunks.append((fqn, self._keep(rows)))
+        except BaseException:
+            self.close()
+            raise
+
+    def rows(self) -> Iterator[tuple[str, TableRows]]:
+        for fqn, chunk in self._chunks:
+            yield fqn, chunk if isinstance(chunk, TableRows) else self._read_back(chunk)
+
+    def close(self) -> None:
+        self._chunks = []
+        if self._spill_file is not None:
+            with contextlib.suppress(OSError):
+                self._spill_file.close()
+
+    def _keep(self, rows: TableRows) -> TableRows | _SpilledChunk:
+        self._nbytes += rows.nbytes
+        if self._nbytes <= IN_MEMORY_BYTES:
+            return rows
+        data = codec.encode(codec.FileHeader("", "", 0), {"": rows}, {})
+        try:
+            if self._spill_file is None:
+                self._spill_file = tempfile.TemporaryFile(dir=self._folder)  # noqa: SIM115
+            start = self._spill_file.tell()
+            self._spill_file.write(data)
+            self._spill_file.flush()
+        except OSError as error:
+            seq = self.commit.seq
+            raise StreamError(f"cannot stage seq {seq} in staging_dir: {error}") from error
+        return _SpilledChunk(start, len(data))
+
+    def _read_back(self, chunk: _SpilledChunk) -> TableRows:
+        assert self._spill_file is not None
+        self._spill_file.seek(chunk.start)
+        return codec.decode(self._spill_file.read(chunk.size), "the staging file").tables[""]
+
+
 def checked_contents(
     log: Log,
     commit: Commit,
@@ -27,13 +139,15 @@ def checked_contents(
     only: TableSubset | None = None,
     files: Files | None = None,
 ) -> Files:
-    """The commit's files, one at a time. Raises unless they are intact and fit ``schema``.
-
-    What is missing from all of them raises only after the last.
+    """Yield a commit's decoded files, checking each against ``schema``.
 
     Args:
-        only: Leave out all else.
-        files: The commit's, from ``download``, if they are on their way already.
+        only: The part of the commit to read. By default, all of it.
+        files: The commit's files from ``download``, if that has been started already.
+
+    Raises:
+        FormatError: A file is missing or damaged.
+        DeltaError: The commit does not fit ``schema``. Missing rows show only after the last file.
     """
     if commit.fingerprint != schema.fingerprint:
         raise DeltaError("it was made for another model than the snapshot before it")
@@ -42,18 +156,18 @@ def checked_contents(
     cells: collections.Counter[str] = collections.Counter()
     columns: dict[tuple[str, str], list[int]] = {}
     dense: set[str] = set()
-    for contents in files:
-        check_dense(contents.dense, schema)
-        for fqn, rows in contents.tables.items():
+    for file in files:
+        check_dense(file.dense, schema)
+        for fqn, rows in file.tables.items():
             check_rows(fqn, rows, schema)
         if only is not None:
-            contents = _trimmed(contents, only, schema)
-        dense.update(contents.dense)
-        for fqn, rows in contents.tables.items():
+            file = _trimmed(file, only, schema)
+        dense.update(file.dense)
+        for fqn, rows in file.tables.items():
             cells[fqn] += rows.values.numel()
             if rows.columns is not None:
-                columns.setdefault(same_rows(fqn, rows), []).extend(rows.columns.tolist())
-        yield contents
+                columns.setdefault(chunk_key(fqn, rows), []).extend(rows.columns.tolist())
+        yield file
 
     for (fqn, _), found in columns.items():
         _, dim = schema.tables[fqn]
@@ -73,9 +187,9 @@ def _check_all_rows(cells: Mapping[str, int], wanted: TableSubset, schema: Schem
             raise DeltaError(f"table {fqn!r}: the snapshot does not hold each row once")
 
 
-def _trimmed(contents: codec.Contents, only: TableSubset, schema: Schema) -> codec.Contents:
+def _trimmed(file: codec.Contents, only: TableSubset, schema: Schema) -> codec.Contents:
     tables = {}
-    for fqn, rows in contents.tables.items():
+    for fqn, rows in file.tables.items():
         if fqn not in only.tables:
             continue
         size, _ = schema.tables[fqn]
@@ -83,141 +197,37 @@ def _trimmed(contents: codec.Contents, only: TableSubset, schema: Schema) -> cod
             rows = only.trimmed(fqn, rows)
         if len(rows.ids):
             tables[fqn] = rows
-    dense = {name: tensor for name, tensor in contents.dense.items() if name in only.dense}
-    return codec.Contents(contents.header, tables, dense)
+    dense = {name: tensor for name, tensor in file.dense.items() if name in only.dense}
+    return codec.Contents(file.header, tables, dense)
 
 
 def joined(files: Files, schema: Schema) -> Files:
-    """Checked files, with whole rows. Column shards wait for the file that has the last of them."""
+    """Join column shards into whole rows, which come with the file that has their last shard."""
     waiting: dict[tuple[str, str], list[TableRows]] = {}
-    for contents in files:
+    for file in files:
         tables = {}
-        for fqn, rows in contents.tables.items():
+        for fqn, rows in file.tables.items():
             if rows.columns is None:
                 tables[fqn] = rows
                 continue
-            key, (_, dim) = same_rows(fqn, rows), schema.tables[fqn]
+            key, (_, dim) = chunk_key(fqn, rows), schema.tables[fqn]
             waiting.setdefault(key, []).append(rows)
             if sum(shard.values.shape[1] for shard in waiting[key]) == dim:
                 tables[fqn] = TableRows.join_columns(fqn, waiting.pop(key), dim)
-        yield codec.Contents(contents.header, tables, contents.dense)
+        yield codec.Contents(file.header, tables, file.dense)
 
 
-def same_rows(fqn: str, rows: TableRows) -> tuple[str, str]:
-    """A key that the column shards of the same rows have in common."""
+def chunk_key(fqn: str, rows: TableRows) -> tuple[str, str]:
+    """Return a key that the column shards of the same rows have in common."""
     return fqn, checksum(rows.ids.numpy().tobytes())
 
 
-class StreamedCommit:
-    """A commit that is read once, as its files come. Damage may show only after some rows.
+def check_row_counts(snapshot: Commit, schema: Schema) -> None:
+    """Raise DeltaError if a table has more rows than the snapshot has bytes.
 
-    The arguments are those of ``checked_contents``.
+    Call it before allocating memory for each row, so that a damaged record cannot exhaust memory.
     """
-
-    def __init__(
-        self, log: Log, commit: Commit, schema: Schema, only: TableSubset | None, files: Files
-    ) -> None:
-        self.dense: dict[str, Tensor] = {}  # complete once all rows are through
-        self._files = joined(checked_contents(log, commit, schema, only, files), schema)
-
-    def rows(self) -> Iterator[tuple[str, TableRows]]:
-        for contents in self._files:
-            self.dense |= contents.dense
-            yield from contents.tables.items()
-
-
-class _Spooled(NamedTuple):
-    """Where some rows wait in the temporary file."""
-
-    start: int
-    size: int
-
-
-class StagedCommit:
-    """A commit that is intact and fits ``schema``, and that no longer depends on the store.
-
-    Beyond ``IN_MEMORY_BYTES`` it waits in a temporary file in ``folder``, so a snapshot needs no
-    second copy of the tables in memory. Use it as a context manager. ``only`` and ``files``
-    are as for ``checked_contents``.
-    """
-
-    def __init__(
-        self,
-        log: Log,
-        commit: Commit,
-        schema: Schema,
-        folder: PathLike | None = None,
-        only: TableSubset | None = None,
-        files: Files | None = None,
-    ) -> None:
-        self.dense: dict[str, Tensor] = {}
-        self.wire: Wire = "exact"  # the lossiest of its files'
-        self._seq = commit.seq
-        self._schema = schema
-        self._folder = folder
-        self._spool: IO[bytes] | None = None
-        self._nbytes = 0
-        # For each chunk of rows, its table and its column shards. Whole rows are one shard.
-        self._chunks: list[tuple[str, list[TableRows | _Spooled]]] = []
-        try:
-            self._read(checked_contents(log, commit, schema, only, files))
-        except BaseException:
-            self.close()
-            raise
-
-    def rows(self) -> Iterator[tuple[str, TableRows]]:
-        """Chunks of whole rows, each with its table's fqn. They can be gone through again."""
-        for fqn, shards in self._chunks:
-            parts = [self._fetch(shard) for shard in shards]
-            if parts[0].columns is None:
-                yield fqn, parts[0]
-            else:
-                _, dim = self._schema.tables[fqn]
-                yield fqn, TableRows.join_columns(fqn, parts, dim)
-
-    def close(self) -> None:
-        self._chunks = []
-        if self._spool is not None:
-            with contextlib.suppress(OSError):
-                self._spool.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
-
-    def _read(self, files: Files) -> None:
-        shards: dict[tuple[str, str], list[TableRows | _Spooled]] = {}
-        for contents in files:
-            self.dense |= contents.dense
-            self.wire = lossiest([self.wire, contents.header.wire])
-            for fqn, rows in contents.tables.items():
-                held = self._hold(rows)
-                if rows.columns is None:
-                    self._chunks.append((fqn, [held]))
-                else:
-                    shards.setdefault(same_rows(fqn, rows), []).append(held)
-        self._chunks += [(fqn, group) for (fqn, _), group in shards.items()]
-
-    def _hold(self, rows: TableRows) -> TableRows | _Spooled:
-        self._nbytes += rows.nbytes
-        if self._nbytes <= IN_MEMORY_BYTES:
-            return rows
-        data = codec.encode(codec.FileHeader("", "", 0), {"": rows}, {})
-        try:
-            if self._spool is None:
-                self._spool = tempfile.TemporaryFile(dir=self._folder)  # noqa: SIM115
-            start = self._spool.tell()
-            self._spool.write(data)
-            self._spool.flush()
-        except OSError as error:
-            raise StreamError(f"cannot stage seq {self._seq} in staging_dir: {error}") from error
-        return _Spooled(start, len(data))
-
-    def _fetch(self, shard: TableRows | _Spooled) -> TableRows:
-        if isinstance(shard, TableRows):
-            return shard
-        assert self._spool is not None
-        self._spool.seek(shard.start)
-        return codec.decode(self._spool.read(shard.size), "the staging file").tables[""]
+    nbytes = snapshot.size
+    for fqn, (rows, _) in schema.tables.items():
+        if rows > nbytes:
+            raise DeltaError(f"table {fqn!r}: the snapshot does not hold each row once")

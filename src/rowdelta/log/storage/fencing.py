@@ -9,15 +9,16 @@ from rowdelta.log.storage.store import Store
 
 
 def check_client(store: Store) -> None:
-    """Raise unless the store's client asks for exclusive creation. It calls no server."""
+    """Raise ArgumentError unless the client asks for exclusive creation. No server is called."""
     if not store.creates_exclusively:
         raise _unfenced(store, "cannot create a file exclusively")
 
 
 def check_server(store: Store) -> None:
-    """Raise if the server ignores that condition, as some do. It creates a file twice to find out.
+    """Create a file twice, and raise ArgumentError if the server allows that, as some do.
 
-    Raises OSError if the store cannot be written to.
+    Raises:
+        OSError: The store cannot be written to.
     """
     name = f"{COMMITS}/{'9' * 20}-{uuid.uuid4().hex}.probe"  # under a seq that retention spares
     try:

@@ -2,7 +2,7 @@
 
 import contextlib
 import logging
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterable, Iterator
 
 from rowdelta.errors import FencedError, FormatError, StreamError, VersionError
 from rowdelta.log.format import records
@@ -11,7 +11,7 @@ from rowdelta.log.storage.store import StorageOptions, Store, Url, open_store
 
 logger = logging.getLogger(__name__)
 
-SHORT = 16  # up to this seq, listing the commits costs no more than reading one, and tells more
+SHORT = 16  # up to this seq, listing the commits costs no more than reading one, so no hint is used
 
 
 class Log:
@@ -30,7 +30,7 @@ class Log:
         return cls(open_store(url, storage_options))
 
     def describe(self, name: str) -> str:
-        """A file's full name, quoted for a message."""
+        """Return a file's full name, quoted for a message."""
         return repr(f"{self.url.rstrip('/')}/{name}")
 
     def names(self, folder: str) -> list[str]:
@@ -51,7 +51,7 @@ class Log:
         return None
 
     def stamp(self, name: str) -> str | None:
-        """Text that changes when the file does, or None if it is missing."""
+        """Return text that changes when the file does, like an ETag, or None if it is missing."""
         with self._reading(name), contextlib.suppress(FileNotFoundError):
             return self.store.stamp(name)
         return None
@@ -68,23 +68,29 @@ class Log:
 
     def record(self, seq: int, folder: str = COMMITS) -> Commit:
         name = record_name(folder, seq)
-        return self._unsealed(self.read(name, records.MAX_RECORD_BYTES), seq, name)
+        return self._decode(self.read(name, records.MAX_RECORD_BYTES), seq, name)
 
     def record_if_present(self, seq: int) -> Commit | None:
         name = record_name(COMMITS, seq)
         data = self.read_if_present(name, records.MAX_RECORD_BYTES)
-        return None if data is None else self._unsealed(data, seq, name)
+        return None if data is None else self._decode(data, seq, name)
+
+    def missing_data_files(self, commits: Iterable[Commit]) -> list[str]:
+        """Return the names of the commits' data files that the store does not list."""
+        present = set(self.names(records.DATA))
+        files = (file for commit in commits for file in commit.files)
+        return [records.data_name(file) for file in files if file.name not in present]
 
     def read_seq(self, name: str) -> int | None:
-        """The seq that a small file holds, or None if it is missing or damaged."""
+        """Return the seq in the hint or floor file, or None if the file is missing or damaged."""
         text = (self.read_if_present(name, 21) or b"").strip()
         return int(text) if text.isdigit() else None
 
     def write_seq(self, name: str, seq: int) -> None:
         self.store.write(name, b"%020d\n" % seq)
 
-    def leave_hint(self, seq: int) -> None:
-        """Tell readers where the head is. No state that they reach depends on its being true."""
+    def write_hint(self, seq: int) -> None:
+        """Tell readers where the head is. A wrong hint never leads them to a wrong state."""
         if seq <= SHORT:
             return
         try:
@@ -93,53 +99,61 @@ class Log:
             logger.warning("cannot write %s: %s", self.describe(HINT), error)
 
     def append(self, commit: Commit, known_runs: Container[str] | None = None) -> None:
-        """Make a seq visible, unless another writer got there first. Safe to repeat.
+        """Make a commit visible, unless another writer got there first. Safe to repeat.
 
-        A head that is of none of the ``known_runs`` is another writer's too, whatever its seq: the
-        log may have been started anew.
+        Raises:
+            FencedError: Another writer has this seq or a later one, or the head is of none of the
+                ``known_runs``, as after the log was started anew.
+            FormatError: The commit cannot follow what the log holds, so a new run must begin.
         """
-        if not self._extend(commit):
-            self._append_to_listed(commit, known_runs)
-        self.leave_hint(commit.seq)
+        if not self._append_without_listing(commit):
+            self._append_after_listing(commit, known_runs)
+        self.write_hint(commit.seq)
 
-    def add_checkpoint(self, snapshot: Commit) -> None:
-        """Put a snapshot beside the commit that has its seq."""
-        self.store.write(record_name(CHECKPOINTS, snapshot.seq), records.encode_record(snapshot))
-
-    def _extend(self, commit: Commit) -> bool:
-        """Append a delta without a listing, if all is as usual.
-
-        Retention never keeps the last delta of a run without the commit after it. So while a delta
-        follows a delta that is there, its own seq is free only if no other writer has had it.
-        """
-        if commit.kind != "delta" or commit.seq <= SHORT:
-            return False
-        base = self._readable(commit.seq - 1)
-        if base is None or base.kind != "delta" or base.run_id != commit.base.run_id:
-            return False
+    def try_create(self, commit: Commit) -> bool:
+        """Create a commit's record, with no further check. Return False if its seq is taken."""
         try:
             self.store.create(record_name(COMMITS, commit.seq), records.encode_record(commit))
         except FileExistsError:
             return False
         return True
 
-    def _append_to_listed(self, commit: Commit, known_runs: Container[str] | None) -> None:
+    def add_checkpoint(self, snapshot: Commit) -> None:
+        """Put a snapshot beside the commit that has its seq."""
+        self.store.write(record_name(CHECKPOINTS, snapshot.seq), records.encode_record(snapshot))
+
+    def _append_without_listing(self, commit: Commit) -> bool:
+        """Append a delta that follows a delta of its run. Return False if a listing is needed.
+
+        Retention never keeps the last delta of a run without the commit after it. So while the
+        previous delta is there, this seq is free only if no other writer has ever had it.
+        """
+        if commit.kind != "delta" or commit.seq <= SHORT:
+            return False
+        base = self._record_if_intact(commit.seq - 1)
+        if base is None or base.kind != "delta" or base.run_id != commit.base.run_id:
+            return False
+        return self.try_create(commit)
+
+    def _append_after_listing(self, commit: Commit, known_runs: Container[str] | None) -> None:
         head = max(records.record_seqs(self.store.list(COMMITS)), default=0)
         if known_runs is not None and 0 < head < commit.seq:
-            newest = self._readable(head)
+            newest = self._record_if_intact(head)
             if newest is not None and newest.run_id not in known_runs:
                 raise self._fenced(head)
         if commit.kind == "delta" and head < commit.seq - 1:
             missing = self.describe(record_name(COMMITS, commit.seq - 1))
             raise FormatError(f"{missing} is missing, so no delta can follow it")
-        if head < commit.seq:
-            with contextlib.suppress(FileExistsError):
-                self.store.create(record_name(COMMITS, commit.seq), records.encode_record(commit))
-                return
-        rival = self._rival(commit.seq, head)
-        if rival == commit:
+        if head < commit.seq and self.try_create(commit):
+            return
+        competing = self._competing_commit(commit.seq, head)
+        if competing == commit:
             return  # an earlier attempt went through, though it reported a failure
-        if rival is not None and rival.writer is not None and rival.writer == commit.writer:
+        if (
+            competing is not None
+            and competing.writer is not None
+            and competing.writer == commit.writer
+        ):
             raise FormatError(
                 f"a write to seq {commit.seq} of {self.url!r} that had failed has landed late, "
                 "so the next commit begins a new run"
@@ -151,16 +165,16 @@ class Log:
             f"another writer has taken over {self.url!r} at seq {seq}; a log has one writer"
         )
 
-    def _readable(self, seq: int) -> Commit | None:
-        """None if the commit's record is damaged, or gone."""
+    def _record_if_intact(self, seq: int) -> Commit | None:
+        """Return a commit's record, or None if it is damaged or gone. Raises OSError."""
         name = record_name(COMMITS, seq)
         try:
             return records.decode_record(self.store.read(name, records.MAX_RECORD_BYTES), name)
         except (FileNotFoundError, FormatError):
             return None
 
-    def _rival(self, seq: int, head: int) -> Commit | None:
-        """The commit that stands at ``seq``, if it can be read. Raises if only debris is there."""
+    def _competing_commit(self, seq: int, head: int) -> Commit | None:
+        """Return the commit at ``seq`` if it is readable. Raise if the head is unreadable too."""
         try:
             return self.record(seq)
         except VersionError:
@@ -169,7 +183,7 @@ class Log:
             self.record(max(head, seq))
             return None
 
-    def _unsealed(self, data: bytes, seq: int, name: str) -> Commit:
+    def _decode(self, data: bytes, seq: int, name: str) -> Commit:
         commit = records.decode_record(data, self.describe(name))
         if commit.seq != seq:
             raise FormatError(f"{self.describe(name)} is a duplicate of seq {commit.seq}")
@@ -177,7 +191,7 @@ class Log:
 
     @contextlib.contextmanager
     def writing(self) -> Iterator[None]:
-        """For a caller that does not retry: in this block, a failed write is a StreamError."""
+        """Turn the block's OSErrors into StreamErrors, for a caller that does not retry."""
         try:
             yield
         except OSError as error:

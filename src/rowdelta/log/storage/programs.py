@@ -1,4 +1,4 @@
-"""The programs in a log. Each is stored once, under its checksum."""
+"""Reads and writes the programs in a log. Each is stored once, under its checksum."""
 
 from rowdelta.errors import FormatError
 from rowdelta.log.format.records import ProgramFile, checksum, program_name
@@ -18,8 +18,8 @@ def read(log: Log, file: ProgramFile) -> bytes:
 def ensure(log: Log, file: ProgramFile, data: bytes) -> None:
     """Store a program, unless it is there and intact. Raises OSError.
 
-    Call it before a run's first record is created, and again after: until then, retention sees no
-    use for the file.
+    Call it both before and after creating a run's first record: until that record exists, retention
+    may delete the file as unused.
     """
     name = program_name(file)
     try:

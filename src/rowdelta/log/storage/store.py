@@ -33,11 +33,11 @@ _CONDITIONAL_WRITERS = {"s3fs", "gcsfs", "adlfs"}
 
 
 class Store(Protocol):
-    """Files under names such as ``folder/file``. tests/log/test_store.py holds a store to this.
+    """A file store with names such as ``folder/file``. Each must pass tests/log/test_store.py.
 
-    A file is visible whole or not at all, and is durable and visible to every client once the
-    call that wrote it has returned. Every failure is an OSError. A write that raises may still
-    have happened. ``url`` is for messages, and has a mask in place of any secret.
+    A file is visible whole or not at all, and is durable and visible to every client once the call
+    that wrote it has returned. Every failure is an OSError. A write that raises may still have
+    happened. ``url`` is for messages, and has a mask in place of any secret.
     """
 
     url: str
@@ -47,16 +47,16 @@ class Store(Protocol):
         """Whether ``create`` can be trusted to pick one of several callers."""
 
     def list(self, folder: str) -> list[str]:
-        """The names in ``folder``, sorted. A folder that does not exist is empty."""
+        """Return the names in ``folder``, sorted. A folder that does not exist is empty."""
 
     def read(self, name: str, limit: int) -> bytes:
-        """The file, or its first ``limit`` bytes. Raises FileNotFoundError."""
+        """Return the file, or its first ``limit`` bytes. Raises FileNotFoundError."""
 
     def read_at(self, name: str, start: int, limit: int) -> bytes:
-        """The same, from the byte ``start`` on."""
+        """Return up to ``limit`` bytes from the offset ``start``. Raises FileNotFoundError."""
 
     def stamp(self, name: str) -> str:
-        """Text that changes when the file does. Raises FileNotFoundError."""
+        """Return text that changes when the file does, like an ETag. Raises FileNotFoundError."""
 
     def write(self, name: str, data: bytes) -> None:
         """Make the file, or replace it."""
@@ -69,7 +69,7 @@ class Store(Protocol):
 
 
 def open_store(url: Url, options: StorageOptions = None) -> Store:
-    """The store of a directory or an fsspec URL. Nothing is read or written yet."""
+    """Return the store for a directory or an fsspec URL. Nothing is read or written yet."""
     check_path("url", url)
     check_type("storage_options", options, Mapping | None, "a dict")
     url = os.fspath(url)
@@ -87,7 +87,7 @@ def open_store(url: Url, options: StorageOptions = None) -> Store:
 
 
 def address_of(url: Url) -> str:
-    """The same text for the usual spellings of one log's URL. It shows no secret."""
+    """Normalize a log's URL, so that its usual spellings give one text, without secrets."""
     url = os.fspath(url).removeprefix("file://")
     if "://" in url:
         return redacted(url).rstrip("/")
@@ -95,7 +95,7 @@ def address_of(url: Url) -> str:
 
 
 def _connect(url: str, options: Mapping[str, Any]) -> tuple[fsspec.AbstractFileSystem, str]:
-    """The file system that holds the log, with no cache in between, and the log's path there.
+    """Return the file system that holds the log, with no cache in between, and the log's path.
 
     A log's files and listings change. Of the layers that a chained URL can put in front of a store,
     only ``dir::`` passes that on: a cache or an archive goes on showing what it saw first.
@@ -196,7 +196,7 @@ class FsspecStore:
         return f"{self._root}/{name}"
 
     def _read(self, path: str, start: int, limit: int) -> bytes:
-        """It takes one request. Servers refuse a range that is empty, or beyond the end."""
+        """Read in one request. Servers refuse a range that is empty or beyond the end."""
         with _as_os_errors():
             try:
                 data = self._filesystem.cat_file(path, start=start, end=start + max(limit, 1))
@@ -210,7 +210,7 @@ class FsspecStore:
 
 
 class LocalStore(FsspecStore):
-    """A directory. fsspec's local writes are visible before they finish, so these are our own."""
+    """A local directory. It writes by itself, since fsspec's writes show before they finish."""
 
     creates_exclusively = True
 
@@ -236,9 +236,9 @@ class LocalStore(FsspecStore):
 
 
 class MemoryStore(FsspecStore):
-    """``memory://``, within one process.
+    """A ``memory://`` store, visible within one process.
 
-    Racers need a lock: fsspec checks and then writes, and fails to list a file as it is removed.
+    It needs a lock: fsspec checks and then writes, and fails to list a file as it is removed.
     """
 
     creates_exclusively = True
@@ -261,17 +261,17 @@ class MemoryStore(FsspecStore):
         self._connect = refuse
 
     def _create(self, name: str, data: bytes) -> None:
-        """fsspec's own check goes through every file in memory."""
+        """Create a file, without fsspec's own check, which goes through every file in memory."""
         if self._filesystem.isfile(self._path(name)):
             raise FileExistsError(self._path(name))
         super().write(name, data)
 
 
 class WatchedStore:
-    """Another store, and a function that is called whenever it has answered.
+    """Wraps a store, and calls ``on_answer`` whenever one of its calls has ended.
 
     With a ``timeout``, a call that takes longer raises. That suits readers only: a write that was
-    given up on might still land.
+    given up on might still succeed.
     """
 
     def __init__(
@@ -287,27 +287,27 @@ class WatchedStore:
         return self._store.creates_exclusively
 
     def list(self, folder: str) -> list[str]:
-        return self._ask(self._store.list, folder)
+        return self._call(self._store.list, folder)
 
     def read(self, name: str, limit: int) -> bytes:
-        return self._ask(self._store.read, name, limit)
+        return self._call(self._store.read, name, limit)
 
     def read_at(self, name: str, start: int, limit: int) -> bytes:
-        return self._ask(self._store.read_at, name, start, limit)
+        return self._call(self._store.read_at, name, start, limit)
 
     def stamp(self, name: str) -> str:
-        return self._ask(self._store.stamp, name)
+        return self._call(self._store.stamp, name)
 
     def write(self, name: str, data: bytes) -> None:
-        self._ask(self._store.write, name, data)
+        self._call(self._store.write, name, data)
 
     def create(self, name: str, data: bytes) -> None:
-        self._ask(self._store.create, name, data)
+        self._call(self._store.create, name, data)
 
     def remove(self, name: str) -> None:
-        self._ask(self._store.remove, name)
+        self._call(self._store.remove, name)
 
-    def _ask(self, method: Callable[..., _T], *args: object) -> _T:
+    def _call(self, method: Callable[..., _T], *args: object) -> _T:
         try:
             if self.timeout is None:
                 return method(*args)
@@ -324,14 +324,14 @@ class _StoreWithSecrets(WatchedStore):
         super().__init__(store, on_answer=lambda: None)
         self._secret_url = secret_url
 
-    def _ask(self, method: Callable[..., _T], *args: object) -> _T:
+    def _call(self, method: Callable[..., _T], *args: object) -> _T:
         with hiding_secrets_of(self._secret_url):
             return method(*args)
 
 
 @contextlib.contextmanager
 def _as_os_errors() -> Iterator[None]:
-    """Each client library has errors of its own."""
+    """Turn the errors of any client library into OSErrors."""
     try:
         yield
     except OSError:

@@ -7,7 +7,14 @@ from torch import Tensor
 
 from rowdelta.errors import StreamError
 from rowdelta.log.format import codec, safetensors_index
-from rowdelta.log.format.records import MAX_FILE_BYTES, DataFile, Extent, Index, checksum, data_name
+from rowdelta.log.format.records import (
+    MAX_FILE_BYTES,
+    DataFile,
+    Extent,
+    FileIndex,
+    checksum,
+    data_name,
+)
 from rowdelta.log.storage.store import Store
 from rowdelta.types import TableRows
 
@@ -17,11 +24,11 @@ _HEADER_ROOM = 1 << 20
 
 
 def chunk_rows(dim: int, file_bytes: int) -> int:
-    """Rows per chunk. It depends on the table alone, so column shards get the same chunks."""
+    """Return the rows per chunk. It depends on the table alone, so column shards chunk alike."""
     return max(1, int(file_bytes) // (4 * dim + 16))
 
 
-class PartWriter:
+class DataFileWriter:
     """Writes one rank's part of one commit, in files of about ``file_bytes``.
 
     The files mean nothing until a record names them. A call that raised OSError can be repeated.
@@ -35,7 +42,7 @@ class PartWriter:
         self._store = store
         self._header = header
         self._file_bytes = file_bytes
-        self._token = label + uuid.uuid4().hex[:12]  # tells it from other ranks and attempts
+        self._token = label + uuid.uuid4().hex[:12]  # unique among ranks and attempts
         self._files: list[DataFile] = []
         # The contents of the next file.
         self._tables: dict[str, TableRows] = {}
@@ -59,18 +66,18 @@ class PartWriter:
         self._nbytes += tensor.nbytes
 
     def finish(self) -> list[DataFile]:
-        """The part's files, once all are durable."""
+        """Write the last file, and return all files, which are now durable."""
         self._end_file()
         self.is_finished = True
         return self._files
 
     def discard(self) -> None:
-        """Delete the files of an unfinished part. A record may name those of a finished one."""
+        """Delete the files unless ``finish`` has run, after which a record may name them."""
         if not self.is_finished:
             self.delete()
 
     def delete(self) -> None:
-        """Delete its files, for a caller who knows that no record names them."""
+        """Delete the files. The caller must know that no record names them."""
         with contextlib.suppress(OSError):  # retention deletes whatever stays
             for file in self._files:
                 self._store.remove(data_name(file))
@@ -87,15 +94,15 @@ class PartWriter:
         self._files.append(file)
         self._tables, self._dense, self._nbytes = {}, {}, 0
 
-    def _index_of(self, data: bytes) -> Index:
+    def _index_of(self, data: bytes) -> FileIndex:
         head = data[: safetensors_index.head_size(data)]
         tables = {fqn: _extent(rows) for fqn, rows in self._tables.items() if len(rows.ids)}
         dense = {name: tensor.nbytes for name, tensor in self._dense.items()}
-        return Index(len(head), checksum(head), tables, dense)
+        return FileIndex(len(head), checksum(head), tables, dense)
 
 
 def _extent(rows: TableRows) -> Extent:
-    """A row counts where its first column is."""
+    """Describe rows for a file's index. Only the shard with the first column counts a row."""
     ids = rows.ids.numpy()
     count = len(ids) if rows.has_first_column else 0
     return Extent(count, rows.nbytes, int(ids.min()), int(ids.max()))

@@ -1,10 +1,8 @@
-"""A publisher's upkeep of its log: folds checkpoints, and then applies retention."""
+"""Maintains a publisher's log in the background: folds checkpoints, and applies retention."""
 
 import collections
-import enum
 import logging
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 import tenacity
@@ -13,53 +11,45 @@ from rowdelta._utils.ranks import Ranks
 from rowdelta._utils.worker import Progress, Worker
 from rowdelta.errors import DeltaError, FormatError, StreamError
 from rowdelta.log.admin.retention import Retention, prune
-from rowdelta.log.admin.takeover import newest
+from rowdelta.log.admin.takeover import newest_run_and_seq
 from rowdelta.log.admin.upkeep import add_checkpoint
 from rowdelta.log.format import digests
 from rowdelta.log.format.codec import FileHeader
-from rowdelta.log.format.records import Commit, DataFile, Digests, digests_after
+from rowdelta.log.format.records import Commit, DataFile, Digests, check_digests, digests_after
 from rowdelta.log.format.table_subset import TableSubset
-from rowdelta.log.read.fold import as_snapshot, check_digests, folded_files
+from rowdelta.log.read.fold import as_snapshot, write_fold
 from rowdelta.log.read.plan import Planner
 from rowdelta.log.storage.log import Log
 from rowdelta.log.storage.store import Store, WatchedStore
-from rowdelta.log.storage.writer import PartWriter
+from rowdelta.log.storage.writer import DataFileWriter
 from rowdelta.model.view import ModelView
+from rowdelta.publisher.commit.schedule import SnapshotStatus
 from rowdelta.specs import Schema
-from rowdelta.types import dtype_named
 
 logger = logging.getLogger(__name__)
 
-# A fold is left out if more than this waits behind it, so that upkeep keeps up with any schedule.
+# A fold is skipped if more than this waits behind it, so the thread keeps up with any schedule.
 _MAX_WAITING = 16
 _MAX_WAITING_VALUES = 1 << 26
 
 
-class Result(enum.Enum):
-    """What has become of a checkpoint."""
-
-    LANDED = enum.auto()
-    NEEDLESS = enum.auto()  # the commit is a snapshot, or a later one stands in for it
-    FAILED = enum.auto()
-    DAMAGED = enum.auto()  # the history cannot be folded
-
-
-class Outcome(NamedTuple):
-    """The same on all ranks."""
+class CheckpointOutcome(NamedTuple):
+    """The result of one ``Checkpointer.submit``, which is the same on all ranks."""
 
     seq: int
-    result: Result
-    caution: str | None = None
+    status: SnapshotStatus
+    warning: str | None = None
 
 
 class Checkpointer:
-    """It has a thread and a connection between ranks of its own, so no commit waits for it.
+    """Folds checkpoints from the log, never from the model, and then deletes old history.
 
-    It reads the log, and never the model. Making one is collective.
+    It has its own thread and connection between ranks, so no commit waits for it. Creating one is
+    collective.
 
     Attributes:
-        outcomes: One for each ``submit`` that is through, oldest first, for its owner to take.
-        rows: Of the checkpoints that have landed, over all ranks.
+        outcomes: One for each finished ``submit``, oldest first, for the owner to take.
+        rows: The rows of the checkpoints that have been written, over all ranks.
         nbytes: The size of their data files.
     """
 
@@ -72,7 +62,7 @@ class Checkpointer:
         file_bytes: int,
         timeout: float,
     ) -> None:
-        self.outcomes: collections.deque[Outcome] = collections.deque()
+        self.outcomes: collections.deque[CheckpointOutcome] = collections.deque()
         self.rows = 0
         self.nbytes = 0
         self._log = Log(WatchedStore(store, self._note_progress))
@@ -85,13 +75,13 @@ class Checkpointer:
         self._ranks = Ranks.beside(view.group, timeout, self._progress.note)
         self._worker = Worker("rowdelta-upkeep", f"upkeep of {store.url!r}", self._progress)
 
-    def submit(self, commit: Commit, schema: Schema, table_subset: TableSubset) -> None:
-        """``commit`` has landed: a snapshot, or a delta that leads to the model's exact state.
+    def submit(self, commit: Commit, schema: Schema, share: TableSubset) -> None:
+        """Queue retention after a visible snapshot, or a checkpoint first after an exact delta.
 
-        All ranks must submit the same commits, and their portions must make up the model.
+        All ranks must submit the same commits, and their shares must make up the model.
         """
         self._submitted += 1
-        self._worker.submit(lambda: self._run(commit, schema, table_subset))
+        self._worker.submit(lambda: self._run(commit, schema, share))
 
     def wait(self, timeout: float | None = None) -> None:
         if not self._worker.drain(timeout):
@@ -105,23 +95,23 @@ class Checkpointer:
         self._progress.note()
         self._ranks.keep_alive()
 
-    def _run(self, commit: Commit, schema: Schema, table_subset: TableSubset) -> None:
+    def _run(self, commit: Commit, schema: Schema, share: TableSubset) -> None:
         self._begun += 1
-        result = Result.FAILED if commit.kind == "delta" else Result.NEEDLESS
-        caution = None
+        status = SnapshotStatus.FAILED if commit.kind == "delta" else SnapshotStatus.SKIPPED
+        warning = None
         try:
             if commit.kind == "delta":
-                result = self._ranks.call(lambda: self._checkpoint(commit, schema, table_subset))
-            if commit.kind == "snapshot" or result is Result.LANDED:
+                status = self._ranks.call(lambda: self._checkpoint(commit, schema, share))
+            if commit.kind == "snapshot" or status is SnapshotStatus.WRITTEN:
                 self._ranks.call(lambda: self._ranks.from_first(lambda: self._prune(commit)))
         except Exception as error:  # the commit itself stands
             logger.warning("%r: upkeep failed: %s", self._log.url, error)
-            caution = f"upkeep of {self._log.url!r} failed: {error}"
-        self.outcomes.append(Outcome(commit.seq, result, caution))
+            warning = f"upkeep of {self._log.url!r} failed: {error}"
+        self.outcomes.append(CheckpointOutcome(commit.seq, status, warning))
 
-    def _checkpoint(self, delta: Commit, schema: Schema, table_subset: TableSubset) -> Result:
+    def _checkpoint(self, delta: Commit, schema: Schema, share: TableSubset) -> SnapshotStatus:
         if self._ranks.from_first(lambda: self._is_far_behind(schema)):
-            return Result.NEEDLESS
+            return SnapshotStatus.SKIPPED
         tried: Sequence[Commit] = ()
         damage: Exception | None = None
         while True:  # `compact` may delete a plan's files, but then there is a shorter plan
@@ -130,13 +120,13 @@ class Checkpointer:
             except FormatError as error:
                 return self._damaged(delta, error)
             if not commits:
-                return Result.NEEDLESS
+                return SnapshotStatus.SKIPPED
             if len(commits) == 1:
-                return Result.LANDED
+                return SnapshotStatus.WRITTEN
             if commits == tried:
                 return self._damaged(delta, damage)
             try:
-                checkpoint = self._fold(commits, schema, table_subset)
+                checkpoint = self._fold(commits, schema, share)
             except (FormatError, DeltaError) as error:
                 tried, damage = commits, error
             else:
@@ -148,7 +138,7 @@ class Checkpointer:
         return waiting > _MAX_WAITING or waiting * values > _MAX_WAITING_VALUES
 
     def _history(self, delta: Commit) -> Sequence[Commit]:
-        """The way to ``delta``. It is empty if the log has moved on, and has no use for that."""
+        """Return the commits that lead to ``delta``, or none if the log has left it behind."""
         planner = Planner(self._log, self._log.listing())
         plan = planner.plan(delta.seq)
         if plan.obstacle is None:
@@ -157,62 +147,49 @@ class Checkpointer:
             return ()
         raise plan.obstacle
 
-    def _damaged(self, delta: Commit, error: Exception | None) -> Result:
+    def _damaged(self, delta: Commit, error: Exception | None) -> SnapshotStatus:
         logger.warning(
             "%r: seq %d cannot be folded, so a snapshot of the model follows: %s",
             *(self._log.url, delta.seq, error),
         )
-        return Result.DAMAGED
+        return SnapshotStatus.DAMAGED
 
-    def _fold(self, commits: Sequence[Commit], schema: Schema, table_subset: TableSubset) -> Commit:
-        """The record of all ranks' files, once they are durable and have the recorded digests."""
+    def _fold(self, commits: Sequence[Commit], schema: Schema, share: TableSubset) -> Commit:
+        """Write all ranks' files, check their digests, and return the checkpoint's record."""
         delta, recorded = commits[-1], digests_after(commits)
         if recorded is None:
             raise FormatError(f"the records that lead to seq {delta.seq} lack its digests")
         header = FileHeader(schema.fingerprint, *delta.position, "exact")
-        writer = PartWriter(self._log.store, header, self._file_bytes)
+        writer = DataFileWriter(self._log.store, header, self._file_bytes)
+
+        def write_share() -> tuple[list[DataFile], Digests]:
+            # The tables get their recorded dtypes, which a restart may have narrowed.
+            found = write_fold(self._log, commits, writer, share, recorded, self._retry)
+            return self._retry(writer.finish), found
+
         try:
-            by_rank = self._ranks.run(lambda: self._write(commits, table_subset, recorded, writer))
-            check_digests(delta.seq, recorded, digests.combine(share for _, share in by_rank))
+            by_rank = self._ranks.run(write_share)
+            check_digests(delta.seq, recorded, digests.combine(found for _, found in by_rank))
         except Exception:
             writer.delete()
             raise
-        files = [file for its_files, _ in by_rank for file in its_files]
+        files = [file for rank_files, _ in by_rank for file in rank_files]
         return as_snapshot(commits, schema, files, recorded, "exact")
 
-    def _write(
-        self,
-        commits: Sequence[Commit],
-        table_subset: TableSubset,
-        recorded: Digests,
-        writer: PartWriter,
-    ) -> tuple[list[DataFile], Digests]:
-        tally = digests.Tally(table_subset.tables)
-        for file in folded_files(self._log, commits, table_subset):
-            for fqn, rows in file.tables.items():
-                dtype = dtype_named(recorded.tables[fqn].dtype)  # a restart may have narrowed it
-                rows = replace(rows, values=rows.values.to(dtype))
-                tally.add_rows(fqn, rows)
-                self._retry(writer.write, fqn, rows)
-            tally.add_dense(file.dense)
-            for name, tensor in file.dense.items():
-                self._retry(writer.write_dense, name, tensor)
-        return self._retry(writer.finish), tally.digests()
-
-    def _add(self, checkpoint: Commit) -> Result:
+    def _add(self, checkpoint: Commit) -> SnapshotStatus:
         if not self._ranks.from_first(lambda: self._retry(add_checkpoint, self._log, checkpoint)):
-            return Result.NEEDLESS
+            return SnapshotStatus.SKIPPED
         rows, nbytes = checkpoint.rows, checkpoint.size
         self.rows += rows
         self.nbytes += nbytes
         facts = (self._log.url, checkpoint.seq, rows, nbytes)
         logger.info("%r: added a checkpoint at seq %d, of %d rows in %d bytes", *facts)
-        return Result.LANDED
+        return SnapshotStatus.WRITTEN
 
     def _prune(self, commit: Commit) -> None:
-        """A writer that has been fenced leaves the history to the policy of the next."""
+        """Apply retention, unless this writer is fenced: then its successor's limits count."""
         if self._retention.keeps_all:
             return
-        run, _ = newest(self._log)
+        run, _ = newest_run_and_seq(self._log)
         if run == commit.run_id:
             prune(self._log, self._retention)

@@ -1,20 +1,17 @@
-"""The queue that runs a sink's calls in order, on a background thread."""
+"""The queue that runs the writes of a Publisher or a streamer in order, on a background thread."""
 
 import functools
 import logging
 from collections.abc import Callable
 from concurrent.futures import Future
-from dataclasses import replace
 from typing import Any, Protocol, TypeVar
 
 import tenacity
-from torch import Tensor
 
 from rowdelta._utils.arguments import check_seconds, check_size, checked_count
 from rowdelta._utils.locks import Mutex
 from rowdelta._utils.worker import Progress, Worker
 from rowdelta.errors import StreamError
-from rowdelta.publisher.commit.host_copy import HostCopy
 from rowdelta.types import TableRows
 
 logger = logging.getLogger(__name__)
@@ -24,14 +21,14 @@ _CALL_OVERHEAD = 1024  # bytes counted for each queued call, so that empty ones 
 
 
 class Sink(Protocol):
-    """Where rows go. It is called from one thread, and may also define ``flush()``."""
+    """Receives a streamer's rows. It is called from one thread, and may also define ``flush()``."""
 
     def write(self, table: str, rows: TableRows) -> None:
         """Take ownership of some rows, on the CPU. After an OSError the call is repeated."""
 
 
 def retrying(retries: int, backoff: float) -> tenacity.Retrying:
-    """Repeats a call after an OSError, waiting ``backoff`` seconds and then twice as long."""
+    """Return a caller that retries after an OSError, waiting ``backoff`` seconds and doubling."""
     retries = checked_count("retries", retries, least=0)
     check_seconds("backoff", backoff, allow_zero=True)
 
@@ -64,7 +61,7 @@ class DeliveryQueue:
         # first, the two agree again once the queue has run dry.
         self._bytes_in = 0
         self._bytes_out = 0
-        self._closed = False
+        self.is_closed = False
         self._failure: BaseException | None = None
         self._submitting = Mutex("the queue of rows", StreamError, 2 * progress.timeout)
         self._worker = Worker("rowdelta-streamer", "writing rows", progress)
@@ -76,14 +73,6 @@ class DeliveryQueue:
     def submit(self, action: Callable[[], _T], nbytes: int = 0) -> Future[_T]:
         """Queue ``action``, which keeps ``nbytes`` alive until it has run."""
         return self._submitting.run(self._append, action, nbytes + _CALL_OVERHEAD)
-
-    def write(self, sink: Sink, table: str, rows: TableRows) -> None:
-        """Queue ``sink.write`` of rows that the caller gives up, on whichever device they are."""
-        tensors = {name: part for name, part in vars(rows).items() if isinstance(part, Tensor)}
-        copies = {name: HostCopy(tensor) for name, tensor in tensors.items()}
-        on_their_way: dict[str, Any] = dict.fromkeys(copies)  # the device's memory can go meanwhile
-        call = functools.partial(_write_copied, sink, table, replace(rows, **on_their_way), copies)
-        self.submit(call, rows.nbytes)
 
     def result(self, outcome: Future[_T]) -> _T:
         """Wait for a call. Not for the main thread: an interrupt can leave a Future locked."""
@@ -101,23 +90,19 @@ class DeliveryQueue:
             raise self._error()
 
     def restart(self) -> None:
-        """Let the queue run dry, and forget any failure."""
+        """Wait until the queue is empty, and clear any failure."""
         self._worker.drain()
         self._failure = None
 
     def close(self) -> None:
         """Take no more calls, and end the thread after those that are queued."""
-        self._closed = True
+        self.is_closed = True
         self._worker.stop()
-
-    @property
-    def is_closed(self) -> bool:
-        return self._closed
 
     def _check_usable(self) -> None:
         if self._failure is not None:
             raise self._error()
-        if self._closed:
+        if self.is_closed:
             raise StreamError("the streamer is closed")
 
     def _append(self, action: Callable[[], _T], nbytes: int) -> Future[_T]:
@@ -149,8 +134,3 @@ class DeliveryQueue:
         error = StreamError(f"the sink failed: {type(self._failure).__name__}: {self._failure}")
         error.__cause__ = self._failure
         return error
-
-
-def _write_copied(sink: Sink, table: str, rows: TableRows, copies: dict[str, HostCopy]) -> None:
-    on_host: dict[str, Any] = {name: copy.wait() for name, copy in copies.items()}
-    sink.write(table, replace(rows, **on_host))

@@ -1,4 +1,4 @@
-"""The publishes whose outcome a Publisher has yet to take in."""
+"""Keeps a Publisher's unfinished publishes, and undoes those that fail."""
 
 import collections
 import contextlib
@@ -7,153 +7,159 @@ import warnings
 
 from rowdelta._utils.ranks import Ranks
 from rowdelta.errors import FencedError, RowDeltaWarning, StreamError
-from rowdelta.publisher.commit.checkpointer import Checkpointer, Result
+from rowdelta.publisher.commit.checkpointer import Checkpointer
 from rowdelta.publisher.commit.committer import Committer
+from rowdelta.publisher.commit.delivery import DeliveryQueue
 from rowdelta.publisher.commit.pending import PendingCommit
-from rowdelta.publisher.commit.schedule import Due, Schedule
-from rowdelta.publisher.commit.sink import CommitSink
-from rowdelta.publisher.diff.untracked_writes import Ids, union
+from rowdelta.publisher.commit.schedule import SnapshotDue, SnapshotSchedule, SnapshotStatus
+from rowdelta.publisher.diff.row_ids import RowIds, union
 from rowdelta.types import Position
 
 _MAX_IN_FLIGHT = 16
 
 
 class InFlightCommits:
-    """The drafts that have been begun, and neither retired nor undone, oldest first.
+    """The commits that have been begun, and neither retired nor undone, oldest first.
 
-    Nothing is undone at the moment of a failure or an interrupt. The drafts stay here until the
+    Nothing is undone at the moment of a failure or an interrupt. The commits stay here until the
     next call finds them, and each step of ``recover`` is safe to repeat. So it does not matter
     where an exception is raised, or how many are.
     """
 
     def __init__(
-        self, committer: Committer, checkpointer: Checkpointer, sink: CommitSink, schedule: Schedule
+        self,
+        committer: Committer,
+        checkpointer: Checkpointer,
+        queue: DeliveryQueue,
+        snapshot_every: int | None,
     ) -> None:
-        self.audited: Ids = {}  # rows that an audit has found, and that no draft has taken
-        self.schedule = schedule
+        self.audited: RowIds = {}  # rows that an audit has found, and that no commit has taken
+        self.schedule = SnapshotSchedule(snapshot_every)
         self._committer = committer
         self._checkpointer = checkpointer
-        self._sink = sink
-        self._pending_commits: collections.deque[PendingCommit] = collections.deque()
-        self._cautions: collections.deque[str] = collections.deque()
-        self._reported: Exception | None = None
+        self._queue = queue
+        self._commits: collections.deque[PendingCommit] = collections.deque()
+        self._warnings: collections.deque[str] = collections.deque()
+        self._reported: Exception | None = None  # the last failure that the user has been told of
 
     @property
     def next_position(self) -> Position | None:
-        """None if the next commit has to begin a run."""
-        last = (
-            self._pending_commits[-1].position if self._pending_commits else self._committer.durable
-        )
+        """The position of the next commit, or None if that commit has to begin a run."""
+        last = self._commits[-1].position if self._commits else self._committer.durable
         return None if last is None else Position(last.run_id, last.seq + 1)
 
     @property
     def num_in_flight(self) -> int:
-        """The publishes that are not durable yet. Any thread may ask."""
+        """The number of publishes that are not durable yet. Any thread may read it."""
         durable = self._committer.durable
-        pending_commits = self._pending_commits.copy()
-        return sum(
-            pending_commit.is_complete and not pending_commit.is_covered_by(durable)
-            for pending_commit in pending_commits
-        )
+        commits = self._commits.copy()
+        return sum(commit.is_complete and not commit.is_covered_by(durable) for commit in commits)
 
     @property
-    def due(self) -> Due:
+    def due(self) -> SnapshotDue:
         position = self.next_position
-        return Due.NOTHING if position is None else self.schedule.due_at(position.seq)
+        return SnapshotDue.NOTHING if position is None else self.schedule.due_at(position.seq)
 
     @property
     def needs_recovery(self) -> bool:
-        is_cut_short = bool(self._pending_commits) and not self._pending_commits[-1].is_complete
+        is_cut_short = bool(self._commits) and not self._commits[-1].is_complete
         return is_cut_short or self._committer.failure is not None
 
     @property
     def has_unreported_failure(self) -> bool:
         return self._committer.failure not in (None, self._reported)
 
-    def add(self, pending_commit: PendingCommit) -> None:
-        """Call it before the draft consumes anything. It takes the audited rows."""
-        self._pending_commits.append(pending_commit)
-        pending_commit.audited = self.audited
+    def add(self, commit: PendingCommit) -> None:
+        """Register a commit before it consumes anything, and hand it the audited rows."""
+        self._commits.append(commit)
+        commit.audited = self.audited
         self.audited = {}
-        if pending_commit.leads_to_snapshot:
-            self.schedule.begun(pending_commit.position.seq)
+        if commit.leads_to_snapshot:
+            self.schedule.begin(commit.position.seq)
 
     def make_room(self) -> None:
-        """Retire what has landed, and wait while too much is in flight."""
-        self.retire()
-        if len(self._pending_commits) >= _MAX_IN_FLIGHT and not self.needs_recovery:
-            oldest = self._pending_commits[0]
+        """Retire finished commits, and wait while too many are in flight."""
+        self._retire()
+        if len(self._commits) >= _MAX_IN_FLIGHT and not self.needs_recovery:
+            oldest = self._commits[0]
             self._committer.wait_until(lambda: oldest.is_covered_by(self._committer.durable))
-            self.retire()
+            self._retire()
 
-    def retire(self) -> None:
-        """Forget the drafts that have landed, and take in what upkeep has come to."""
-        while self._pending_commits and self._pending_commits[0].is_covered_by(
-            self._committer.durable
-        ):
-            pending_commit = self._pending_commits[0]
-            if pending_commit.kind == "snapshot":
-                self.schedule.landed(pending_commit.position.seq)
-            elif pending_commit.wants_checkpoint and not pending_commit.has_upkeep:
-                self.schedule.failed(pending_commit.position.seq)
-            self._pending_commits.popleft()
-            self._cautions += pending_commit.cautions
-        outcomes = self._checkpointer.outcomes
-        while outcomes:
-            seq, result, caution = outcomes[0]
-            if result is Result.LANDED:
-                self.schedule.landed(seq)
-            elif result is Result.FAILED:
-                self.schedule.failed(seq)
-            elif result is Result.DAMAGED:
-                self.schedule.found_damage(seq)
-            outcomes.popleft()
-            if caution is not None:
-                self._cautions.append(caution)
-
-    def warn(self) -> None:
-        """Of all that ``retire`` has found. A filter may turn each warning into an exception."""
-        while self._cautions:
-            warnings.warn(self._cautions.popleft(), RowDeltaWarning, stacklevel=3)
+    def emit_warnings(self) -> None:
+        """Issue the background threads' warnings. A filter may turn each into an exception."""
+        while self._warnings:
+            warnings.warn(self._warnings.popleft(), RowDeltaWarning, stacklevel=3)
 
     def flush(self, timeout: float | None = None) -> None:
-        """Wait for all that is in flight, and for its upkeep. Then raise as ``_check`` does."""
+        """Wait for all commits, checkpoints and retention, and raise if a commit has failed."""
         started = time.monotonic()
         self._committer.wait(timeout)
         if timeout is not None:
             timeout = max(0, started + timeout - time.monotonic())
         self._checkpointer.wait(timeout)
-        self._check()
+        self._raise_or_retire()
 
-    def tidy(self, is_reported: bool) -> None:
-        """After an error: delete the files of unfinished parts, if the store allows."""
+    def clean_up(self, is_reported: bool) -> None:
+        """Delete unfinished data files after an error, if the store allows.
+
+        Args:
+            is_reported: Whether that error also tells the user of the Committer's failure.
+        """
         with contextlib.suppress(StreamError):
             self._committer.wait()
             if is_reported:
                 self._reported = self._committer.failure
-            self._sink.restart()
+            self._discard_unfinished_files()
 
     def recover(self, ranks: Ranks) -> None:
-        """Undo the drafts that have not landed, so that their rows are pending. Collective."""
+        """Undo the commits that are not in the log, so that their rows are pending. Collective."""
         self._committer.wait()
-        self._check()
-        self._sink.restart()
+        self._raise_or_retire()
+        self._discard_unfinished_files()
         durable = ranks.from_first(self._committer.find_durable)
-        while self._pending_commits and not self._pending_commits[-1].is_covered_by(durable):
-            pending_commit = self._pending_commits[-1]
-            pending_commit.undo()
-            self.audited = union(self.audited, pending_commit.audited)
-            if pending_commit.leads_to_snapshot:
-                self.schedule.failed(pending_commit.position.seq)
-            self._pending_commits.pop()
-        self._committer.resume(durable)
-        self.retire()
+        while self._commits and not self._commits[-1].is_covered_by(durable):
+            commit = self._commits[-1]
+            commit.undo()
+            self.audited = union(self.audited, commit.audited)
+            if commit.leads_to_snapshot:
+                self.schedule.record(commit.position.seq, SnapshotStatus.FAILED)
+            self._commits.pop()
+        self._committer.continue_from(durable)
+        self._retire()
 
-    def _check(self) -> None:
-        """With nothing in flight: raise a failure once, and a fence every time."""
+    def _retire(self) -> None:
+        """Forget the durable commits, and tell the schedule how snapshots and checkpoints went."""
+        while self._commits and self._commits[0].is_covered_by(self._committer.durable):
+            commit = self._commits[0]
+            if commit.kind == "snapshot":
+                self.schedule.record(commit.position.seq, SnapshotStatus.WRITTEN)
+            elif commit.wants_checkpoint and not commit.is_confirmed:
+                self.schedule.record(commit.position.seq, SnapshotStatus.FAILED)
+            self._commits.popleft()
+            self._warnings += commit.warnings
+        outcomes = self._checkpointer.outcomes
+        while outcomes:
+            seq, status, warning = outcomes[0]
+            self.schedule.record(seq, status)
+            outcomes.popleft()
+            if warning is not None:
+                self._warnings.append(warning)
+
+    def _raise_or_retire(self) -> None:
+        """Raise the idle Committer's failure once, or every time if it is a FencedError."""
         failure = self._committer.failure
         if isinstance(failure, FencedError) or self.has_unreported_failure:
             assert failure is not None
-            self.tidy(is_reported=True)
+            self.clean_up(is_reported=True)
             raise failure
-        self.retire()
+        self._retire()
+
+    def _discard_unfinished_files(self) -> None:
+        """Drain the queue, clear its failure, and delete the files of unfinished writers."""
+        self._queue.restart()
+        for commit in self._commits:
+            if commit.writer is not None:
+                self._queue.submit(commit.writer.discard)
+        self._queue.flush()
+        for commit in self._commits:
+            commit.writer = None

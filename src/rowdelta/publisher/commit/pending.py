@@ -1,4 +1,4 @@
-"""A publish, from its first step until it has landed or has been undone."""
+"""The state of one publish, from its first step until it is committed or undone."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -8,73 +8,76 @@ from rowdelta.log.admin.resumption import Resumption
 from rowdelta.log.admin.takeover import Takeover
 from rowdelta.log.format.records import DataFile, Digests, Kind, Wire
 from rowdelta.log.format.table_subset import TableSubset
-from rowdelta.publisher.diff.published_hashes import Undo
-from rowdelta.publisher.diff.untracked_writes import Ids
+from rowdelta.log.storage.writer import DataFileWriter
+from rowdelta.publisher.diff.published_hashes import UndoSteps
+from rowdelta.publisher.diff.row_ids import RowIds
 from rowdelta.specs import Schema
 from rowdelta.tracking.consumer import ReadTransaction
 from rowdelta.types import Position
 
+Metadata = dict[str, Any] | None
+Restart = Takeover | Resumption | None  # how a run enters a log that another writer may be using
 
-class Part(NamedTuple):
-    """One rank's share of a commit."""
+
+class RankPart(NamedTuple):
+    """What one rank has queued for a commit."""
 
     files: Callable[[], list[DataFile]]  # waits until they are durable
     digests: Digests
     wire: Wire
-    table_subset: TableSubset  # its share of a checkpoint
+    checkpoint_share: TableSubset  # what this rank folds if a checkpoint follows
 
 
 @dataclass(eq=False)
 class PendingCommit:
-    """A publish notes each step here before it takes it, so it can be undone from any point.
+    """A publish in progress. Each step is noted here before it is taken, so it can be undone.
 
     Attributes:
-        position: A takeover may land at a later seq, and then changes it.
-        claim: The rows that it has consumed.
-        metadata: The user's, checked and copied.
-        begins_run: Whether it is the first commit of a run.
-        way_in: Set if another writer may be using the log.
-        wants_checkpoint: Whether it is an exact delta, to be folded once it has landed.
-        extra_state: The model's, encoded.
+        position: Updated if a takeover ends up at a later seq.
+        transaction: The pending rows that the publish has consumed.
+        metadata: The user's metadata, checked and copied.
+        restart: Set for the first commit to a log that has commits already.
+        wants_checkpoint: Whether it is an exact delta, which a checkpoint is to follow.
         attributes: Digests of the model's settings outside its ``state_dict``.
-        audited: The rows from an audit that it has consumed.
-        unseen: The rows that it has found to have been written unseen.
-        undo_ledger: The way back from the hashes that it has changed.
-        part: What this rank has queued.
+        audited: The rows that an audit had found, and that the publish has consumed.
+        untracked: The rows in which the publish has found untracked writes.
+        undo_hashes: The steps that restore the published hashes.
         is_complete: Whether ``publish`` got to its end. If not, it may still have been submitted.
-        has_upkeep: Whether it was known to land at the time, so that upkeep has heard of it.
-        cautions: What to warn of once it has landed.
+        is_confirmed: Whether the Committer saw it succeed, and so has told the Checkpointer. A
+            write that reported a failure can turn out later to have succeeded.
+        warnings: What to warn of once it is committed.
     """
 
     kind: Kind
     position: Position
     schema: Schema
     transaction: ReadTransaction
-    metadata: dict[str, Any] | None
+    metadata: Metadata
     begins_run: bool = False
-    way_in: Takeover | Resumption | None = None
+    restart: Restart = None
     wants_checkpoint: bool = False
     extra_state: dict[str, Any] = field(default_factory=dict)
     attributes: dict[str, str] = field(default_factory=dict)
-    audited: Ids = field(default_factory=dict)
-    unseen: Ids = field(default_factory=dict)
-    undo_hashes: Undo = field(default_factory=list)
-    part: Part | None = None
+    audited: RowIds = field(default_factory=dict)
+    untracked: RowIds = field(default_factory=dict)
+    undo_hashes: UndoSteps = field(default_factory=list)
+    writer: DataFileWriter | None = None
+    part: RankPart | None = None
     is_complete: bool = False
-    has_upkeep: bool = False
-    cautions: list[str] = field(default_factory=list)
+    is_confirmed: bool = False
+    warnings: list[str] = field(default_factory=list)
 
     @property
     def leads_to_snapshot(self) -> bool:
         return self.kind == "snapshot" or self.wants_checkpoint
 
     def is_covered_by(self, durable: Position | None) -> bool:
-        """Whether it has landed, given the last position of its writer that has."""
+        """Return whether this is committed, given its writer's last committed position."""
         run_id, seq = self.position
         return durable is not None and run_id == durable.run_id and seq <= durable.seq
 
     def undo(self) -> None:
-        """Safe to repeat. Undo several drafts newest first."""
+        """Restore the hashes and the pending rows. Safe to repeat. Undo newer commits first."""
         for step in reversed(self.undo_hashes):
             step()
         self.transaction.give_back()

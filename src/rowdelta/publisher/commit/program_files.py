@@ -12,7 +12,6 @@ from rowdelta.ir.pt2.archive import InMemory
 from rowdelta.log.format.records import Commit, ProgramFile, checksum, program_name
 from rowdelta.log.storage import programs
 from rowdelta.log.storage.log import Log
-from rowdelta.log.storage.programs import DEFAULT
 from rowdelta.log.storage.store import StorageOptions
 from rowdelta.model.view import ModelView
 from rowdelta.types import PathLike
@@ -20,7 +19,7 @@ from rowdelta.types import PathLike
 Programs = ExportedProgram | PathLike | Mapping[str, ExportedProgram | PathLike]
 Prefixes = str | Mapping[str, str]
 
-# Each record names all programs.
+# Limited because each record names all programs.
 MAX_PROGRAMS = 32
 MAX_NAME_LENGTH = 100
 
@@ -30,7 +29,7 @@ class StoredProgram(NamedTuple):
 
     file: ProgramFile
     data: bytes
-    weightless_program: WeightlessProgram
+    weightless: WeightlessProgram
 
 
 def stored_programs(
@@ -39,13 +38,13 @@ def stored_programs(
     trainer: ModelView,
     storage_options: StorageOptions,
 ) -> dict[str, StoredProgram] | None:
-    """By name. Raises unless each of them fits the trainer."""
+    """Strip the user's programs of weights, by name. Raises unless each fits the trainer."""
     check_type("program_prefix", prefix, str | Mapping | None, "a dotted path or a dict of them")
     if program is None:
         if prefix is not None:
             raise ArgumentError("program_prefix needs a program")
         return None
-    by_name = program if isinstance(program, Mapping) else {DEFAULT: program}
+    by_name = program if isinstance(program, Mapping) else {programs.DEFAULT: program}
     _check_names(by_name)
     prefixes = prefix if isinstance(prefix, Mapping) else dict.fromkeys(by_name, prefix)
     unknown = [name for name in prefixes if name not in by_name]
@@ -62,23 +61,21 @@ def stored_programs(
             if by_name is not program:
                 raise
             raise ArgumentError(f"program[{name!r}]: {error}") from error
-        needs = made.is_pickled, made.custom_ops
-        file = ProgramFile(
-            checksum(made.data), len(made.data), made.is_compiled, made.prefix, *needs
-        )
-        stored[name] = StoredProgram(file, made.data, made)
+        data, needs = made.data, (made.is_pickled, made.custom_ops)
+        file = ProgramFile(checksum(data), len(data), made.is_compiled, made.prefix, *needs)
+        stored[name] = StoredProgram(file, data, made)
     return stored
 
 
 def inherited_programs(log: Log, head: Commit, trainer: ModelView) -> dict[str, StoredProgram]:
-    """The head's programs, byte for byte. Raises unless each is intact and fits the trainer."""
+    """Read the head's programs, byte for byte. Raises unless each is intact and fits."""
     stored = {}
     for name, file in head.programs.items():
         try:
             data = programs.read(log, file)
             source = InMemory(data, log.describe(program_name(file)))
-            weightless_program = weightless_program_of(source, trainer, prefix=file.prefix)
-            stored[name] = StoredProgram(file, data, weightless_program)
+            weightless = weightless_program_of(source, trainer, prefix=file.prefix)
+            stored[name] = StoredProgram(file, data, weightless)
         except (ArgumentError, FormatError) as error:
             raise type(error)(
                 f"cannot inherit the program {name!r}: {error}. Pass program= instead."

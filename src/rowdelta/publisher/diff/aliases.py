@@ -1,4 +1,4 @@
-"""Weights that a model holds under several names.
+"""Finds the weights that a model holds under several names.
 
 The log has values for each name, and a replica with the same ties keeps whichever it wrote last. So
 every commit must leave all names of a weight equal.
@@ -12,10 +12,10 @@ from torch import Tensor
 from rowdelta.ir.pt2.layouts import share_memory
 from rowdelta.model.storage.tables import Table
 from rowdelta.model.view import ModelView
-from rowdelta.publisher.diff.untracked_writes import Ids
+from rowdelta.publisher.diff.row_ids import RowIds
 
 
-class Aliases:
+class TiedWeights:
     """The ties among one rank's ``tables``, and between them and the dense state.
 
     Attributes:
@@ -39,8 +39,8 @@ class Aliases:
                 self.also_dense.add(fqn)
         self._groups = [fqns for fqns in by_weight.values() if len(fqns) > 1]
 
-    def spread(self, ids: Ids) -> Ids:
-        """Give each table the rows of those that are tied to it."""
+    def spread(self, ids: RowIds) -> RowIds:
+        """Add to each table's ids those of the tables that are tied to it."""
         spread = dict(ids)
         for fqns in self._groups:
             parts = [ids[fqn] for fqn in fqns if fqn in ids]
@@ -51,5 +51,5 @@ class Aliases:
 
 
 def _memory(tensor: Tensor) -> Hashable:
-    """Where its storage begins. Not every device lets the storage itself tell."""
+    """Return a key for a tensor's storage. Not every device lets the storage tell its address."""
     return tensor.device, tensor.data_ptr() - tensor.storage_offset() * tensor.element_size()

@@ -5,8 +5,7 @@ from dataclasses import replace
 from torch import nn
 
 from rowdelta.errors import ArgumentError
-from rowdelta.log.format import codec
-from rowdelta.log.format.records import Wire
+from rowdelta.log.format.codec import WireCodec
 from rowdelta.model.view import ModelView
 from rowdelta.tracking.top_k import Selection
 
@@ -15,12 +14,14 @@ from rowdelta.tracking.top_k import Selection
 _HEADER_BYTES, _TABLE_HEADER_BYTES, _DENSE_HEADER_BYTES = 288, 512, 176
 
 
-def with_costs(selection: Selection, view: ModelView, tracked: list[str], wire: Wire) -> Selection:
-    """The selection, with each row's size, and its budget less what a delta needs besides."""
+def with_byte_budget(
+    selection: Selection, view: ModelView, tracked: list[str], wire: WireCodec
+) -> Selection:
+    """Give a selection each table's row size, and take a delta's fixed bytes off its budget."""
     if selection.max_bytes is None:
         return selection
     row_bytes = {
-        fqn: codec.row_bytes(table.spec.dim, table.dtype.itemsize, wire, table.id_map is not None)
+        fqn: wire.row_bytes(table.spec.dim, table.dtype.itemsize, table.id_map is not None)
         for fqn, table in view.tables.items()
     }
     header = _HEADER_BYTES + sum(len(fqn) + _TABLE_HEADER_BYTES for fqn in tracked)

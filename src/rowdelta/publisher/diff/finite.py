@@ -1,10 +1,10 @@
-"""Keeps a diverged model away from replicas."""
+"""Refuses NaN and infinite values, so that a diverged model does not reach replicas."""
 
 import torch
 from torch import Tensor, nn
 
 from rowdelta.errors import DeltaError
-from rowdelta.log.format.records import Wire
+from rowdelta.log.format.codec import WireCodec
 from rowdelta.model.view import ModelView
 from rowdelta.types import TableRows
 
@@ -25,22 +25,25 @@ class FiniteCheck:
             if isinstance(tensor, nn.Parameter) and (tensor.requires_grad or not _has_inf(tensor)):
                 self._finite_tensors.add(name)
 
-    def rows(self, fqn: str, rows: TableRows, wire: Wire, largest: float) -> None:
-        """``largest`` is their greatest magnitude, or NaN if that is not known."""
-        limit = torch.finfo(torch.float16 if wire == "fp16" else rows.values.dtype).max
+    def check_rows(self, fqn: str, rows: TableRows, wire: WireCodec, largest: float) -> None:
+        """Raise DeltaError for a value that is NaN, or infinite in the table or on the wire.
+
+        ``largest`` is the greatest magnitude among the rows, or NaN if that is not known.
+        """
+        limit = torch.finfo(wire.range_dtype or rows.values.dtype).max
         if largest <= limit or not rows.values.numel():
             return
         low, high = map(float, torch.aminmax(rows.values))
         if -limit <= low and high <= limit:  # false for NaN too
             return
         is_finite = (rows.values.double().abs() <= limit).all(dim=1)
-        where = " in fp16" if wire == "fp16" else ""
+        where = "" if wire.range_dtype is None else f" in {wire.name}"
         raise DeltaError(
             f"table {fqn!r}: row {int(rows.ids[~is_finite][0])} is NaN or infinite{where}, "
             + _ADVICE.format("rows")
         )
 
-    def dense(self, name: str, tensor: Tensor) -> None:
+    def check_dense(self, name: str, tensor: Tensor) -> None:
         if tensor.isnan().any():
             fault = "NaN"
         elif name in self._finite_tensors and _has_inf(tensor):

@@ -14,8 +14,8 @@ from rowdelta.types import Position
 class RollbackGuard:
     """Lets a run begin on top of a rollback only from the weights that the rollback restored.
 
-    The model must have them when the Publisher is made, or else at its first publish. In between
-    it may be trained, but not loaded. The methods are collective, and need a ``call`` of ``ranks``.
+    The model must have them when the Publisher is made, or else at its first publish. In between it
+    may be trained, but not loaded. ``check`` is collective, and must run inside ``ranks.call``.
 
     Args:
         hash_model: Returns the digests of the whole model. It is collective too.
@@ -28,7 +28,7 @@ class RollbackGuard:
         self._consumer = consumer
         self._ranks = ranks
         self._hash_model = hash_model
-        self._cleared: tuple[Position, int] | None = None  # a rollback, and the loads until then
+        self._cleared: tuple[Position, int] | None = None  # a passed rollback, and the load count
 
     def check(self) -> None:
         """Raise FencedError if the log's state is a rollback's, and the model has another."""
@@ -51,7 +51,7 @@ class RollbackGuard:
         self._cleared = state
 
     def _rollback_at_head(self) -> Commit | None:
-        """It looks past the deltas that change nothing, such as that of a resume."""
+        """Return the rollback at the head, if any, looking past deltas that change nothing."""
         listing = self._log.listing()
         planner = Planner(self._log, listing)
         for seq, folder in reversed(listing.as_written()):

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import rowdelta
-from rowdelta.log.read.changes import Changes
+from rowdelta.log.read.overlay import RowOverlay
 
 
 @pytest.mark.parametrize("max_bytes", [0, 3000, math.inf])
@@ -32,18 +32,18 @@ def test_the_newest_value_of_each_row_wins(seed, max_bytes):
     expected, found = {}, {}
     for fqn, chunk in snapshot + deltas:
         expected |= as_dict(fqn, chunk)
-    with contextlib.closing(Changes(max_bytes)) as changes:
+    with contextlib.closing(RowOverlay(max_bytes)) as overlay:
         for fqn, chunk in reversed(deltas):
-            changes.add_older(fqn, chunk)
+            overlay.add_older(fqn, chunk)
         for fqn, chunk in snapshot:
-            found |= as_dict(fqn, changes.overwrite(fqn, chunk))
+            found |= as_dict(fqn, overlay.overwrite(fqn, chunk))
     assert found == expected
 
 
 def test_only_rows_beyond_the_limit_need_a_temporary_folder(tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "absent"))
-    changes, rows = Changes(2000), rowdelta.TableRows(torch.arange(5), torch.ones(5, 2))
+    overlay, rows = RowOverlay(2000), rowdelta.TableRows(torch.arange(5), torch.ones(5, 2))
     for _ in range(3):
-        changes.add_older("a", rows)
+        overlay.add_older("a", rows)
     with pytest.raises(rowdelta.StreamError, match="TMPDIR"):
-        changes.add_older("b", rows)
+        overlay.add_older("b", rows)

@@ -1,4 +1,4 @@
-"""The newest value of each row that some deltas hold, to be laid over the snapshot before them."""
+"""Keeps the newest value of each row in some deltas, to lay over the snapshot before them."""
 
 import contextlib
 import math
@@ -14,11 +14,11 @@ from rowdelta.errors import StreamError
 from rowdelta.log.format.digests import wider
 from rowdelta.types import TableRows
 
-_PART_OVERHEAD = 1024  # the bytes of Python's and torch's objects, for each part that is held
+_CHUNK_OVERHEAD = 1024  # the bytes of Python's and torch's objects, for each chunk that is held
 
 
-class _Spilled(NamedTuple):
-    """Sorted rows of one table, whose values lie in the temporary file from the byte ``start``."""
+class _SpilledRows(NamedTuple):
+    """Sorted rows of one table, whose values lie in the temporary file at offset ``start``."""
 
     ids: Tensor
     raw_ids: Tensor | None
@@ -26,10 +26,10 @@ class _Spilled(NamedTuple):
     start: int
 
 
-class Changes:
-    """Give it the deltas' rows, newest first, and then ``overwrite`` the snapshot's.
+class RowOverlay:
+    """Collects the rows of deltas, newest first, and then overwrites a snapshot's with them.
 
-    It keeps each row once. Beyond ``max_bytes`` the values wait in a temporary file, and what stays
+    Each row is kept once. Beyond ``max_bytes`` the values wait in a temporary file, and what stays
     in memory is a byte for each row of a table, and the ids of those that have changed.
     """
 
@@ -39,11 +39,11 @@ class Changes:
         self._dtypes: dict[str, torch.dtype] = {}
         self._held: dict[str, list[TableRows]] = {}
         self._held_bytes = 0
-        self._spilled: dict[str, list[_Spilled]] = {}
+        self._spilled: dict[str, list[_SpilledRows]] = {}
         self._file: IO[bytes] | None = None
 
     def add_older(self, fqn: str, rows: TableRows) -> None:
-        """Keep those of these whole rows that no earlier call has brought."""
+        """Keep those of these whole rows that no earlier call has added."""
         ids = rows.ids.numpy()
         if not len(ids):
             return
@@ -57,12 +57,12 @@ class Changes:
         dtype = rows.values.dtype
         self._dtypes[fqn] = wider(self._dtypes.get(fqn, dtype), dtype)
         self._held.setdefault(fqn, []).append(rows)
-        self._held_bytes += rows.nbytes + _PART_OVERHEAD
+        self._held_bytes += rows.nbytes + _CHUNK_OVERHEAD
         if self._held_bytes > self._max_bytes:
             self._spill()
 
     def overwrite(self, fqn: str, rows: TableRows) -> TableRows:
-        """A chunk of the snapshot, changed in place where the deltas have the same ids."""
+        """Return a chunk of the snapshot with the deltas' values. It may be changed in place."""
         if fqn not in self._dtypes or not len(rows.ids):
             return rows
         dtype = wider(rows.values.dtype, self._dtypes[fqn])  # the trainer may have been cast
@@ -91,11 +91,11 @@ class Changes:
         return seen
 
     def _sorted(self, fqn: str) -> TableRows:
-        parts = self._held[fqn]
-        if len(parts) > 1 or not (parts[0].ids[1:] > parts[0].ids[:-1]).all():
+        chunks = self._held[fqn]
+        if len(chunks) > 1 or not (chunks[0].ids[1:] > chunks[0].ids[:-1]).all():
             dtype = self._dtypes[fqn]
-            parts[:] = [TableRows.stack([replace(p, values=p.values.to(dtype)) for p in parts])]
-        return parts[0]
+            chunks[:] = [TableRows.stack([replace(p, values=p.values.to(dtype)) for p in chunks])]
+        return chunks[0]
 
     def _spill(self) -> None:
         try:
@@ -103,7 +103,7 @@ class Changes:
                 self._file = tempfile.TemporaryFile()  # noqa: SIM115
             for fqn in list(self._held):
                 rows = self._sorted(fqn)
-                spilled = _Spilled(rows.ids, rows.raw_ids, rows.values.dtype, self._file.tell())
+                spilled = _SpilledRows(rows.ids, rows.raw_ids, rows.values.dtype, self._file.tell())
                 self._file.write(_bytes_of(rows.values.contiguous()).data)
                 self._spilled.setdefault(fqn, []).append(spilled)
                 del self._held[fqn]
@@ -112,7 +112,7 @@ class Changes:
             raise StreamError(f"cannot keep the rows of a fold in TMPDIR: {error}") from error
         self._held_bytes = 0
 
-    def _read(self, spilled: _Spilled, some: slice, dim: int) -> TableRows:
+    def _read(self, spilled: _SpilledRows, some: slice, dim: int) -> TableRows:
         assert self._file is not None
         ids = spilled.ids[some]
         values = torch.empty(len(ids), dim, dtype=spilled.dtype, device="cpu")
@@ -128,7 +128,10 @@ def _between(ascending: Tensor, first: int, last: int) -> slice:
 
 
 def _copy(newer: TableRows, rows: TableRows, ascending: Tensor, order: Tensor) -> None:
-    """``ascending`` and ``order`` come from sorting the ids of ``rows``, which span the others."""
+    """Copy the matching rows of ``newer`` into ``rows``, whose id range must span them.
+
+    ``ascending`` and ``order`` are the result of sorting ``rows.ids``.
+    """
     if not len(newer.ids):
         return
     place = torch.searchsorted(ascending, newer.ids)
