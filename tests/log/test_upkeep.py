@@ -6,6 +6,7 @@ from rowdelta.log.storage.log import Log
 from tests.support.models.recommenders import Small
 from tests.support.models.trainer import Trainer
 from tests.support.oracles import same_state
+from tests.support.stores import intercept
 
 
 def test_retention_late_joiners_and_stragglers(url):
@@ -45,3 +46,11 @@ def test_retention_spares_a_rollback_that_raced_a_live_trainer(tmp_path, monkeyp
     assert rowdelta.rollback(tmp_path, 2) == rowdelta.compact(tmp_path) == 6
     replica = rowdelta.Replica(Small(), tmp_path)
     assert replica.sync() == 6 and same_state(replica.target, trainer.states[2])
+
+
+def test_promote_lists_the_log_once_before_and_once_after(tmp_path, monkeypatch):
+    Trainer(tmp_path).publish(3)
+    rowdelta.promote(tmp_path, 2)
+    listed = []
+    intercept(monkeypatch, tmp_path, ["list"], lambda call, name: listed.append(name) or call())
+    assert rowdelta.promote(tmp_path, 3) == 3 and listed.count("commits") == 2
