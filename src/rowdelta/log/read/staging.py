@@ -2,9 +2,11 @@
 
 import collections
 import contextlib
+import functools
+import os
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
-from typing import IO, NamedTuple, Self
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import IO, Self
 
 from torch import Tensor
 
@@ -18,6 +20,12 @@ from rowdelta.specs import Schema
 from rowdelta.types import PathLike, TableRows, check_all_dense, check_dense, check_rows
 
 IN_MEMORY_BYTES = 128 << 20
+
+_KeptRows = Callable[[], TableRows]  # returns rows that are waiting in memory or in a file
+
+
+def _keep_in_memory(rows: TableRows) -> _KeptRows:
+    return lambda: rows
 
 
 class StreamedCommit:
@@ -39,11 +47,15 @@ class StreamedCommit:
     ) -> None:
         self.commit = commit
         self.dense: dict[str, Tensor] = {}
-        self._files = joined(checked_contents(log, commit, schema, only, files), schema)
+        self._files = checked_contents(log, commit, schema, only, files)
+        self._schema = schema
 
     def rows(self) -> Iterator[tuple[str, TableRows]]:
         """Yield chunks of whole rows, each with its table's fqn."""
-        for file in self._files:
+        return self._read(_keep_in_memory)
+
+    def _read(self, keep: Callable[[TableRows], _KeptRows]) -> Iterator[tuple[str, TableRows]]:
+        for file in joined(self._files, self._schema, keep):
             self.dense |= file.dense
             yield from file.tables.items()
 
@@ -63,13 +75,6 @@ def stream_commits(
     """Yield a reader for each commit, downloading ahead. Exhaust each before taking the next."""
     for commit, files in zip(commits, download(log, commits, only), strict=True):
         yield StreamedCommit(log, commit, schema, only, files)
-
-
-class _SpilledChunk(NamedTuple):
-    """The place of a chunk of rows in a StagedCommit's temporary file."""
-
-    start: int
-    size: int
 
 
 class StagedCommit(StreamedCommit):
@@ -92,17 +97,17 @@ class StagedCommit(StreamedCommit):
         self._folder = folder
         self._spill_file: IO[bytes] | None = None
         self._nbytes = 0
-        self._chunks: list[tuple[str, TableRows | _SpilledChunk]] = []
+        self._chunks: list[tuple[str, _KeptRows]] = []
         try:
-            for fqn, rows in super().rows():
+            for fqn, rows in self._read(self._keep):
                 self._chunks.append((fqn, self._keep(rows)))
         except BaseException:
             self.close()
             raise
 
     def rows(self) -> Iterator[tuple[str, TableRows]]:
-        for fqn, chunk in self._chunks:
-            yield fqn, chunk if isinstance(chunk, TableRows) else self._read_back(chunk)
+        for fqn, get_rows in self._chunks:
+            yield fqn, get_rows()
 
     def close(self) -> None:
         self._chunks = []
@@ -110,26 +115,26 @@ class StagedCommit(StreamedCommit):
             with contextlib.suppress(OSError):
                 self._spill_file.close()
 
-    def _keep(self, rows: TableRows) -> TableRows | _SpilledChunk:
+    def _keep(self, rows: TableRows) -> _KeptRows:
         self._nbytes += rows.nbytes
         if self._nbytes <= IN_MEMORY_BYTES:
-            return rows
+            return _keep_in_memory(rows)
         data = codec.encode(codec.FileHeader("", "", 0), {"": rows}, {})
         try:
             if self._spill_file is None:
                 self._spill_file = tempfile.TemporaryFile(dir=self._folder)  # noqa: SIM115
-            start = self._spill_file.tell()
+            start = self._spill_file.seek(0, os.SEEK_END)
             self._spill_file.write(data)
             self._spill_file.flush()
         except OSError as error:
             seq = self.commit.seq
             raise StreamError(f"cannot stage seq {seq} in staging_dir: {error}") from error
-        return _SpilledChunk(start, len(data))
+        return functools.partial(self._read_back, start, len(data))
 
-    def _read_back(self, chunk: _SpilledChunk) -> TableRows:
+    def _read_back(self, start: int, size: int) -> TableRows:
         assert self._spill_file is not None
-        self._spill_file.seek(chunk.start)
-        return codec.decode(self._spill_file.read(chunk.size), "the staging file").tables[""]
+        self._spill_file.seek(start)
+        return codec.decode(self._spill_file.read(size), "the staging file").tables[""]
 
 
 def checked_contents(
@@ -201,9 +206,15 @@ def _trimmed(file: codec.Contents, only: TableSubset, schema: Schema) -> codec.C
     return codec.Contents(file.header, tables, dense)
 
 
-def joined(files: Files, schema: Schema) -> Files:
-    """Join column shards into whole rows, which come with the file that has their last shard."""
-    waiting: dict[tuple[str, str], list[TableRows]] = {}
+def joined(
+    files: Files, schema: Schema, keep: Callable[[TableRows], _KeptRows] = _keep_in_memory
+) -> Files:
+    """Join column shards into whole rows, which come with the file that has their last shard.
+
+    ``keep`` stores each shard until then.
+    """
+    waiting: dict[tuple[str, str], list[_KeptRows]] = {}
+    widths: collections.Counter[tuple[str, str]] = collections.Counter()
     for file in files:
         tables = {}
         for fqn, rows in file.tables.items():
@@ -211,9 +222,11 @@ def joined(files: Files, schema: Schema) -> Files:
                 tables[fqn] = rows
                 continue
             key, (_, dim) = chunk_key(fqn, rows), schema.tables[fqn]
-            waiting.setdefault(key, []).append(rows)
-            if sum(shard.values.shape[1] for shard in waiting[key]) == dim:
-                tables[fqn] = TableRows.join_columns(fqn, waiting.pop(key), dim)
+            waiting.setdefault(key, []).append(keep(rows))
+            widths[key] += rows.values.shape[1]
+            if widths[key] == dim:
+                shards = [get_rows() for get_rows in waiting.pop(key)]
+                tables[fqn] = TableRows.join_columns(fqn, shards, widths.pop(key))
         yield codec.Contents(file.header, tables, file.dense)
 
 
