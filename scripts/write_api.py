@@ -1,4 +1,4 @@
-"""Write docs/api.md from the docstrings and signatures of the public names."""
+"""Write docs/reference/api.md from the docstrings and signatures of the public names."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -6,13 +6,13 @@ from pathlib import Path
 import griffe
 
 ROOT = Path(__file__).resolve().parent.parent
-PAGE = ROOT / "docs" / "api.md"
+PAGE = ROOT / "docs" / "reference" / "api.md"
 
 INTRODUCTION = """\
 # API reference
 
 Every name is an attribute of `rowdelta`, except `Report`, which `verify` returns, and `Collector`,
-which is in `rowdelta.serve`. `rowdelta.ops` registers [the ops](../ir/ops.md).
+which is in `rowdelta.serve`. `rowdelta.ops` registers [the ops](../../ir/ops.md).
 `scripts/write_api.py` generates this page from the docstrings.
 """
 SECTIONS = {
