@@ -64,24 +64,25 @@ SECTIONS = {
 # Names that signatures use, but that users need not import.
 SHORTHANDS = [
     "types.PathLike",
-    "log.store.Url",
-    "urls.StorageOptions",
-    "log.codec.Wire",
-    "log.writer.FILE_BYTES",
-    "tracking.modes.ModeName",
+    "log.storage.store.Url",
+    "_utils.urls.StorageOptions",
+    "log.format.records.Wire",
+    "log.storage.writer.FILE_BYTES",
+    "tracking.pending.modes.ModeName",
     "tracking.tracker.DEFAULT_CONSUMER",
-    "ir.registry.Serialize",
-    "ir.registry.Deserialize",
+    "ir.serializers.registry.Serialize",
+    "ir.serializers.registry.Deserialize",
     "inspection.Facts",
 ]
 _LINE_LENGTH = 100
+_PLAIN_RETURNS = {"returns_multiple_items": False, "returns_named_value": False}
 
 
 def render() -> str:
     package = griffe.load("rowdelta", search_paths=[ROOT / "src"], docstring_parser="google")
     public = {str(name): package[str(name)] for name in package.exports}
-    public["Report"] = package["log.verify.Report"]
-    public["Collector"] = package["serve.collector.Collector"]
+    public["Report"] = package["log.admin.verify.Report"]
+    public["Collector"] = package["serve.core.collector.Collector"]
     public["inspect"] = package["inspect"]
     del public["ops"]
 
@@ -164,9 +165,15 @@ def _signature(name: str, function: griffe.Function) -> str:
 def _docstring(entry: griffe.Object) -> Iterator[str]:
     if entry.docstring is None:
         raise SystemExit(f"{entry.path} is public, and has no docstring")
-    for section in entry.docstring.parse(warnings=False):
+    for section in entry.docstring.parse(warnings=False, **_PLAIN_RETURNS):
         if isinstance(section.value, str):
             yield _markdown(section.value)
+        elif section.kind.value in ("returns", "yields"):
+            text = " ".join(_one_line(item.description) for item in section.value)
+            yield f"{section.kind.value.capitalize()}: {text}"
+        elif section.kind.value == "raises":
+            for item in section.value:
+                yield f"Raises `{item.annotation}`: {_one_line(item.description)}"
         else:  # arguments or attributes
             items = (f"- `{item.name}`: {_one_line(item.description)}" for item in section.value)
             yield "\n".join(items)

@@ -1,6 +1,6 @@
 """What rowdelta may cost on a device: host syncs, launches and copies, whatever the tables' number.
 
-The figures are those of docs/gpu.md. An untracked twin tells what a step costs without rowdelta.
+The figures are those of docs/reference/gpu.md. An untracked twin tells what a step costs without rowdelta.
 """
 
 import copy

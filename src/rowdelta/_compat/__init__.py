@@ -17,7 +17,7 @@ def require(owner: object, name: str) -> Any:
         label = getattr(owner, "__name__", type(owner).__name__)
         raise InstallError(
             f"{label} has no {name!r}, which rowdelta relies on. Use a torch and a TorchRec "
-            "that rowdelta supports; docs/install.md lists them."
+            "that rowdelta supports; docs/guide/install.md lists them."
         ) from None
 
 
