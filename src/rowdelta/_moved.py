@@ -13,22 +13,22 @@ from types import ModuleType
 MOVED = {
     "ir.graph": {
         "GraphRunner": "ir.runtime.graph:GraphRunner",
-        "_overwrite": "ir.runtime.graph:_overwrite",
+        "_overwrite": "ir.passes.in_place:_overwrite",
     },
     "ir.guards": {"Guards": "ir.inputs.guards:Guards"},
-    "ir.inverse_indices": {"counted": "ir.inputs.inverse_indices:counted"},
-    "ir.lengths": {"checked": "ir.inputs.lengths:checked"},
-    "ir.offsets": {"checked": "ir.inputs.offsets:checked"},
+    "ir.inverse_indices": {"counted": "ir.inputs.graph_checks:check_inverse"},
+    "ir.lengths": {"checked": "ir.inputs.graph_checks:check_lengths"},
+    "ir.offsets": {"checked": "ir.inputs.graph_checks:check_offsets"},
     "ir.program": {
         "Program": "ir.runtime.program:Program",
         "_Declared": "ir.runtime.program:_Declared",
     },
     "ir.rebuilt_calls": {"call_rebuilt": "ir.passes.rebuilt_calls:call_rebuilt"},
-    "ir.rebuilt_root": {"_blank": "ir.serializers.rebuilt_root:_blank"},
+    "ir.rebuilt_root": {"_blank": "ir.serializers.rebuilt_root:_new_root"},
     "ir.request_hooks": {
         "check_jagged": "ir.serializers.request_hooks:check_jagged",
         "check_offsets": "ir.serializers.request_hooks:check_offsets",
-        "fit_batch_sizes": "ir.inputs.collection_inputs:fit_batch_sizes",
+        "fit_batch_sizes": "ir.inputs.batch_sizes:fit_batch_sizes",
         "validate_loaded_state": "ir.serializers.request_hooks:validate_loaded_state",
     },
     "ir.signature": {

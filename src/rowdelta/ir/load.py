@@ -18,13 +18,14 @@ from rowdelta.errors import ArgumentError, FormatError
 from rowdelta.ir import arguments
 from rowdelta.ir.analysis import reach
 from rowdelta.ir.inputs.signature import Signature
+from rowdelta.ir.passes.rebuilt_calls import call_modules
 from rowdelta.ir.pt2 import archive, constants, copies, input_types, manifest
 from rowdelta.ir.pt2.allowed_ops import LoadPermissions
 from rowdelta.ir.pt2.manifest import Manifest
 from rowdelta.ir.runtime import memory, unfilled
 from rowdelta.ir.runtime.graph import GraphRunner, editable_graph, traced_device
 from rowdelta.ir.runtime.program import Program, TrackingOptions, build_state, container
-from rowdelta.ir.serializers.rebuild import call_modules, rebuild_modules
+from rowdelta.ir.serializers.rebuild import rebuild_modules
 from rowdelta.ir.serializers.rebuilt_root import as_program
 from rowdelta.tracking.pending.modes import ModeName
 from rowdelta.tracking.tracker import DEFAULT_CONSUMER

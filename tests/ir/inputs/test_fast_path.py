@@ -82,7 +82,7 @@ def test_both_ways_agree(weighted):
         damage(batch, rng)
         scale = rng.choice([2] * 9 + [3])
         args, kwargs = rng.choice([((batch, scale), {}), ((), {"scale": scale, "batch": batch})])
-        quick = runner.plain_requests.leaves(args, kwargs)
+        quick = runner.fast_path.leaves(args, kwargs)
         try:
             thorough = runner.signature.flatten(args, kwargs).leaves
         except ArgumentError:
@@ -100,4 +100,4 @@ def test_what_torchrec_has_cached_leaves_a_request_plain():
     batch = request(1, False)
     features: KeyedJaggedTensor = batch["ids"]
     features.to_dict(), features.offsets(), features.stride_per_key()
-    assert program._runner.plain_requests.leaves((batch,), {}) is not None
+    assert program._runner.fast_path.leaves((batch,), {}) is not None

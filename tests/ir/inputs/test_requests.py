@@ -16,9 +16,8 @@ from torchrec.inference.modules import quantize_embeddings
 
 import rowdelta
 from fuzzing.requests import Bags, bags_example
-from rowdelta.ir.inputs import jagged, malformed, offsets
-from rowdelta.ir.inputs import lengths as length_checks
-from rowdelta.ir.passes import jagged_checks
+from rowdelta.ir.inputs import graph_checks, jagged, malformed
+from rowdelta.ir.passes import pipelines
 from tests.support.models.batches import DIM, ROWS, kjt, one, random_bags
 from tests.support.models.recommenders import Small, collection
 
@@ -215,7 +214,7 @@ def test_offsets_stay_checked_in_every_form_of_a_program(tmp_path):
 def test_an_unpickled_program_checks_offsets(with_checks, monkeypatch):
     with monkeypatch.context() as patch:
         if not with_checks:
-            patch.setattr(offsets, "needs_check", lambda _: False)
+            patch.setattr(pipelines, "FOR_LOAD", ())
         pickled = pickle.dumps(rowdelta.load(rowdelta.export(Bags(), bags_example())))
     with pytest.raises(rowdelta.ArgumentError, match="decrease"):
         pickle.loads(pickled)(torch.arange(3), torch.tensor([0, -(10**8), 1, 3]))
@@ -233,7 +232,7 @@ def test_checks_off_the_cpu_read_nothing():
     assert batch.malformed.is_meta and batch.values.shape == (3,)
     counts = torch.zeros(1, 2, dtype=torch.int64, device="meta")
     assert in_a_request(
-        offsets.checked, request.values(), request.offsets(), None, True, counts
+        graph_checks.check_offsets, request.values(), request.offsets(), None, True, counts
     ).is_meta
     with pytest.raises(rowdelta.ArgumentError, match="length_per_key"):
         jagged.checked(features(device="meta", length_per_key=[1, 2, 10**7]), "x")
@@ -298,7 +297,7 @@ RAW = torch.arange(7), torch.tensor([1, 2, 1, 0, 2, 1])
 
 
 def checks_in(program):
-    checks = (length_checks.checked, offsets.checked)
+    checks = (graph_checks.check_lengths, graph_checks.check_offsets)
     return [node for node in program.traced_module.graph.nodes if node.target in checks]
 
 
@@ -338,7 +337,7 @@ def test_on_a_device_a_jagged_tensor_made_in_forward_is_clamped(kind):
 @pytest.mark.host_only("a device clamps what only the CPU can read")
 def test_a_program_pickled_without_checks_of_lengths_gets_them(monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(jagged_checks, "needs_checks", lambda *_: False)
+        patch.setattr(pipelines, "FOR_LOAD", ())
         pickled = pickle.dumps(rowdelta.load(rowdelta.export(Inside("permuted"), RAW)))
     with pytest.raises(rowdelta.ArgumentError, match="negative length"):
         pickle.loads(pickled)(RAW[0], -RAW[1])
@@ -360,7 +359,9 @@ def test_a_checked_request_is_not_checked_again(programs):
 def test_lengths_are_clamped_off_the_cpu_without_being_read():
     values, sizes = (tensor.to("meta") for tensor in RAW)
     counts = torch.zeros(1, 2, dtype=torch.int64, device="meta")
-    assert in_a_request(length_checks.checked, values, sizes.view(3, 2), None, 3, counts).shape == (
+    assert in_a_request(
+        graph_checks.check_lengths, values, sizes.view(3, 2), None, 3, counts
+    ).shape == (
         3,
         2,
     )
@@ -371,10 +372,11 @@ def test_clamped_lengths_reach_a_permute_and_are_counted():
     """The path that a GPU takes, on a CPU."""
 
     def clamp(values, sizes, weights, num_keys, counts):
-        return length_checks._clamped(values, sizes, counts)
+        return graph_checks._clamp_lengths(values, sizes, counts)
 
     program = rowdelta.load(rowdelta.export(Inside("permuted"), RAW))
-    program._runner = program._runner.lowered({length_checks.checked: clamp})
+    always_clamp = pipelines.replace_calls({graph_checks.check_lengths: clamp})
+    program._runner = program._runner.rewritten([always_clamp])
     for start in ([1, 10**7], [-(10**7), 3], [0, 0]):
         assert program(RAW[0], torch.tensor([*start, 1, 0, 2, 1])).isnan().all()
         stats = program.tracker.feature_stats(reset=True).values()

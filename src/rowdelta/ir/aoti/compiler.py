@@ -3,7 +3,7 @@
 import contextlib
 import json
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,7 +12,6 @@ import torch
 from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
 
-from rowdelta import kernels
 from rowdelta._compat import torch_export, torch_nn
 from rowdelta._compat.torch_export import Compiled
 from rowdelta.errors import ExportError, RowDeltaError
@@ -21,17 +20,12 @@ from rowdelta.ir.aoti.arena_lookup import Slice
 from rowdelta.ir.aoti.constant_map import ConstantMap
 from rowdelta.ir.aoti.entry_points import EXAMPLE_ROWS, EntryPoint
 from rowdelta.ir.aoti.runner import with_constants
-from rowdelta.ir.inputs import inverse_indices, lengths, malformed, offsets
+from rowdelta.ir.inputs import malformed
 from rowdelta.ir.inputs.signature import Slot
+from rowdelta.ir.passes import pipelines
 from rowdelta.ir.runtime.graph import GraphRunner
 from rowdelta.ir.runtime.program import container
-from rowdelta.ops import capture, lookup, raw_ids, strides
 
-_CHECKS: dict[Any, Callable[..., object]] = {
-    lengths.checked: lengths.lower,
-    offsets.checked: offsets.lower,
-    inverse_indices.counted: inverse_indices.lower_counted,
-}
 _CONFIGS = {
     # Inductor would otherwise bake small tensors, such as biases, into the code.
     "always_keep_tensor_constants": True,
@@ -58,14 +52,10 @@ def compile_model(
     lowering: str,
     configs: Mapping[str, Any],
 ) -> CompiledModel:
-    trace, lowerings = _Trace(), dict(_CHECKS)
-    if lowering == "aten":
-        lowerings |= _capture_lowerings(held)
-        lowerings[lookup.op] = arena_lookup.lowering(trace.slices)
-        lowerings |= {strides.pad_op: strides.lower_pad, strides.example_op: strides.lower_example}
-    else:
-        runner = runner.fused()
-    flat = _FlatProgram(held, runner.lowered(lowerings), trace)
+    trace = _Trace()
+    on_gpu = all(held.constants[name].is_cuda for name in held.scratch)
+    passes = pipelines.for_compile(lowering, arena_lookup.lowering(trace.slices), on_gpu)
+    flat = _FlatProgram(held, runner.rewritten(passes), trace)
     shapes = [
         {dim: Dim.AUTO for dim, (least, most) in enumerate(slot.sizes) if least != most}
         for slot in runner.signature.slots
@@ -74,16 +64,6 @@ def compile_model(
     with _compiling("the program"):
         lowered, code = _compile(flat, inputs, shapes, configs)
     return CompiledModel(code, trace.outputs, _guards_of(lowered, runner.signature.slots))
-
-
-def _capture_lowerings(held: ConstantMap) -> dict[Any, Callable[..., object]]:
-    """The Triton kernels, if all capture buffers are on a GPU. Inductor needs Triton there too."""
-    if all(held.constants[name].is_cuda for name in held.scratch):
-        return {
-            capture.op: kernels.triton.embedded.capture,
-            raw_ids.op: kernels.triton.embedded.capture_raw,
-        }
-    return {capture.op: capture.lower, raw_ids.op: raw_ids.lower}
 
 
 def compile_entry_point(

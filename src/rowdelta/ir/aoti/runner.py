@@ -12,7 +12,7 @@ from rowdelta.ir.aoti.package import CompiledSpec
 from rowdelta.ir.aoti.runner_pool import RunnerPool
 from rowdelta.ir.aoti.unfilled_constants import UnfilledConstants
 from rowdelta.ir.inputs import jagged
-from rowdelta.ir.inputs.fast_path import PlainRequests
+from rowdelta.ir.inputs.fast_path import FastPath
 from rowdelta.ir.inputs.guards import Guards
 from rowdelta.ir.inputs.signature import Signature, Slot
 
@@ -34,7 +34,7 @@ class CompiledRunner:
         in_spec = pytree.treespec_loads(spec.in_spec)
         out_spec = pytree.treespec_loads(spec.out_spec)
         self.signature = Signature(spec.names, in_spec, out_spec, spec.inputs, Guards(spec.guards))
-        self.plain_requests = PlainRequests(self.signature)
+        self.fast_path = FastPath(self.signature)
         self.can_pause = spec.lowering == "ops"
         self._runners = runners
         self._input_devices = spec.input_devices

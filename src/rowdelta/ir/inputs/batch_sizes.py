@@ -1,22 +1,26 @@
-"""Fits a batch, with or without per-feature batch sizes, to the form that its reader takes."""
+"""Converts a batch with or without per-feature batch sizes to the form that its reader takes."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
-from torch import Tensor
-from torchrec import KeyedJaggedTensor
+from torch import Tensor, nn
+from torchrec import EmbeddingBagCollection, KeyedJaggedTensor
 
 from rowdelta.errors import ArgumentError
-from rowdelta.ir.inputs import inverse_indices
-from rowdelta.ir.inputs.jagged import Batch
+from rowdelta.ir.inputs import inverse_indices, jagged, malformed
+from rowdelta.ir.inputs.jagged import JaggedBatch
 from rowdelta.kernels import transfer
+from rowdelta.model.adapters.configs import table_configs
+from rowdelta.model.storage.scratch import scratch_child
 from rowdelta.ops import strides
+from rowdelta.tracking.pending.marks import Marks
 
 
-def with_strides(batch: Batch, num_ranks: int | None) -> Batch:
-    """The batch, with strides on the host for that many ranks, or for any number."""
+def with_strides(batch: JaggedBatch, num_ranks: int | None) -> JaggedBatch:
+    """Give the batch strides on the host, for ``num_ranks`` ranks. None allows any number."""
     given = batch.strides
     if given is None:
         size = batch.lengths.shape[0] // batch.num_keys
@@ -27,8 +31,8 @@ def with_strides(batch: Batch, num_ranks: int | None) -> Batch:
     return replace(batch, strides=given)
 
 
-def without_strides(batch: Batch, name: str) -> Batch:
-    """The batch, if its keys have one batch size all the same."""
+def without_strides(batch: JaggedBatch, name: str) -> JaggedBatch:
+    """Drop the batch's strides. Raise unless all of its keys have one batch size."""
     if torch.compiler.is_compiling() or len(set(batch.bags_per_key())) > 1:
         raise ArgumentError(
             f"{name} has per-feature batch sizes, but the program was exported without them; "
@@ -37,8 +41,10 @@ def without_strides(batch: Batch, name: str) -> Batch:
     return replace(batch, strides=None)
 
 
-def with_inverse(batch: Batch, keys: Sequence[str], read: Sequence[int], name: str) -> Batch:
-    """The batch, with a row of inverse indices for each key. Those at ``read`` are safe to use."""
+def with_inverse(
+    batch: JaggedBatch, keys: Sequence[str], read: Sequence[int], name: str
+) -> JaggedBatch:
+    """Give the batch a row of inverse indices for each key, safe to use for those at ``read``."""
     if batch.inverse is None:
         own_bags = torch.arange(_batch_size(batch, read, name), device=batch.lengths.device)
         return replace(batch, inverse=(keys, own_bags.repeat(len(keys), 1)))
@@ -50,19 +56,19 @@ def with_inverse(batch: Batch, keys: Sequence[str], read: Sequence[int], name: s
             f"{name}.inverse_indices() lacks the features {missing}; "
             f"it has {list(batch.inverse[0])}"
         )
-    rows, malformed = inverse_indices.take_rows(batch.inverse[1], numbers), batch.malformed
+    rows, flag = inverse_indices.take_rows(batch.inverse[1], numbers), batch.malformed
     if not torch.compiler.is_compiling():
         given, sizes = rows, batch.bags_per_key()
         rows = strides.safe_indices(given, [sizes[position] for position in read], keys_read, name)
-        if malformed is not None:
-            malformed = malformed | (rows != given).any()
+        if flag is not None:
+            flag = flag | (rows != given).any()
     row_of_key = {position: row for row, position in enumerate(read)}
     rows = inverse_indices.take_rows(rows, [row_of_key.get(at) for at in range(len(keys))])
-    return replace(batch, inverse=(keys, rows), malformed=malformed)
+    return replace(batch, inverse=(keys, rows), malformed=flag)
 
 
-def _batch_size(batch: Batch, read: Sequence[int], name: str) -> int:
-    """Of a batch without inverse indices, in which bag ``i`` of each key is example ``i``'s."""
+def _batch_size(batch: JaggedBatch, read: Sequence[int], name: str) -> int:
+    """Return the size of a batch without inverse indices, whose bag ``i`` is example ``i``'s."""
     if batch.strides is None:
         return batch.lengths.shape[0] // batch.num_keys
     if not read:
@@ -76,8 +82,36 @@ def _batch_size(batch: Batch, read: Sequence[int], name: str) -> int:
     return strides.common_size([sizes[position] for position in read], name)
 
 
-def as_features(batch: Batch, keys: Sequence[str], read: Sequence[int]) -> KeyedJaggedTensor:
-    """A result of ``with_inverse``, as TorchRec's float collections take it."""
+def fit_batch_sizes(
+    module: nn.Module, args: tuple[Any, ...], kwargs: Mapping[str, Any] | None = None
+) -> Any:
+    """Check and convert per-feature batch sizes, in a rebuilt EmbeddingBagCollection's pre-hook."""
+    features = args[0] if args else (kwargs or {}).get("features")
+    if torch.compiler.is_compiling() or not jagged.has_batch_sizes(features):
+        return None
+    fitted = _fitted(module, features, "features")
+    if kwargs is None:
+        return (fitted, *args[1:])
+    if args:
+        return (fitted, *args[1:]), kwargs
+    return args, {**kwargs, "features": fitted}
+
+
+def _fitted(module: nn.Module, features: KeyedJaggedTensor, name: str) -> KeyedJaggedTensor:
+    batch, keys = jagged.checked(features, name), features.keys()
+    wanted = [feature for config in table_configs(module) for feature in config.feature_names]
+    read = sorted(set(jagged.positions_of(wanted, keys, name)))
+    batch = with_inverse(batch, keys, read, name)
+    marks = scratch_child(module)
+    if batch.malformed is not None:
+        malformed.report(batch.malformed, marks.counts if isinstance(marks, Marks) else None)
+    if isinstance(module, EmbeddingBagCollection):
+        return _as_features(batch, keys, read)
+    return _expanded(batch, keys, read)  # a quantized collection ignores the batch sizes
+
+
+def _as_features(batch: JaggedBatch, keys: Sequence[str], read: Sequence[int]) -> KeyedJaggedTensor:
+    """Convert a result of ``with_inverse`` to what TorchRec's float collections take."""
     assert batch.inverse is not None
     rows: dict[str, Tensor] = {}
     for position in read:
@@ -95,8 +129,8 @@ def as_features(batch: Batch, keys: Sequence[str], read: Sequence[int]) -> Keyed
     )
 
 
-def written_out(batch: Batch, keys: Sequence[str], read: Sequence[int]) -> KeyedJaggedTensor:
-    """The keys at ``read`` of a result of ``with_inverse``, with a copy of each example's bag."""
+def _expanded(batch: JaggedBatch, keys: Sequence[str], read: Sequence[int]) -> KeyedJaggedTensor:
+    """Apply the inverse indices of the keys at ``read``, so that each example has its own bag."""
     assert batch.inverse is not None
     by_key = batch.lengths_by_key()
     starts = _starts(by_key.flatten()).view_as(by_key)

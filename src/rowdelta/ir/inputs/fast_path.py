@@ -1,7 +1,7 @@
-"""A quick way in for the usual request: on the CPU, and built just as the example was.
+"""The fast path for the usual request: one that is on the CPU, and built just like the example.
 
-It takes nothing that ``Signature.flatten`` would refuse. Whatever it does not know for sound, it
-leaves to that method, which converts what it can and explains the rest.
+It accepts nothing that ``Signature.flatten`` would refuse. It repeats that method's rules as quick
+yes-or-no tests, and leaves any other request to it, to be converted or refused with a reason.
 """
 
 import itertools
@@ -15,29 +15,29 @@ from torchrec import JaggedTensor, KeyedJaggedTensor
 from rowdelta._compat import torchrec_jagged
 from rowdelta._compat.torch_export import pytree
 from rowdelta.errors import ArgumentError
-from rowdelta.ir.inputs import jagged
+from rowdelta.ir.inputs import jagged, naming
 from rowdelta.ir.inputs.signature import Signature, Slot
 from rowdelta.ops import bags
 
 _Test = Callable[[Any], bool]
-_Reader = Callable[[Any, list[Any]], bool]  # adds a value's leaves to a list, if it is plain
-_Builder = Callable[[Iterator[Any]], Any]
+_Reader = Callable[[Any, list[Any]], bool]  # appends a value's leaves; False if it is unusual
+_Unflattener = Callable[[Iterator[Any]], Any]
 
 _INDEX_TYPES = ("int32", "int64")
 
 
-class PlainRequests:
-    """All that depends only on the signature is worked out once."""
+class FastPath:
+    """Flattens requests and unflattens results, with functions made once for a signature."""
 
     def __init__(self, signature: Signature) -> None:
         slots = iter(signature.slots)
         self._names = signature.names
         self._readers = [_reader(spec, slots) for _, spec in signature.arguments()]
         self._guards = signature.guards
-        self._build = _builder(signature.out_spec)
+        self._unflatten = _unflattener(signature.out_spec)
 
     def leaves(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any] | None:
-        """The graph's inputs, or None unless the request is plain."""
+        """Return the graph's inputs, or None if the request needs ``Signature.flatten``."""
         if len(args) + len(kwargs) != len(self._names):
             return None
         if kwargs:
@@ -57,18 +57,18 @@ class PlainRequests:
         return leaves
 
     def result(self, outputs: Sequence[Any]) -> Any:
-        """``tree_unflatten``, for any request."""
-        return self._build(iter(outputs))
+        """Unflatten the graph's outputs, for any request, faster than ``tree_unflatten``."""
+        return self._unflatten(iter(outputs))
 
 
-def _builder(spec: pytree.TreeSpec) -> _Builder:
+def _unflattener(spec: pytree.TreeSpec) -> _Unflattener:
     if spec.is_leaf():
         return next
     unflatten, context = pytree.SUPPORTED_NODES[spec.type].unflatten_fn, spec.context
     if all(child.is_leaf() for child in spec.children()):
         count = spec.num_children
         return lambda leaves: unflatten(list(itertools.islice(leaves, count)), context)
-    children = [_builder(child) for child in spec.children()]
+    children = [_unflattener(child) for child in spec.children()]
     return lambda leaves: unflatten([build(leaves) for build in children], context)
 
 
@@ -76,7 +76,7 @@ def _reader(spec: pytree.TreeSpec, slots: Iterator[Slot]) -> _Reader:
     if spec.is_leaf():
         return _leaf_reader(_test_for(next(slots)))
     if spec.type is KeyedJaggedTensor:
-        fields = torchrec_jagged.JAGGED_FIELDS[spec.type][: spec.num_children]
+        fields = naming.jagged_fields(spec)
         return _FeatureReader(spec.context, {field: next(slots) for field in fields})
     children = [_reader(child, slots) for child in spec.children()]
     cls, context = spec.type, spec.context
@@ -124,7 +124,7 @@ def _test_for(slot: Slot) -> _Test:
 
 
 class _FeatureReader:
-    """For a KeyedJaggedTensor with lengths, the example's keys, and one batch size for them all."""
+    """Reads a KeyedJaggedTensor that has lengths, the example's keys, and one batch size."""
 
     def __init__(self, keys: list[str], slots: Mapping[str, Slot]) -> None:
         values, weights, lengths, offsets, *others = slots.values()

@@ -30,7 +30,7 @@ class _Arguments(dict[str, Any]):
     """A call's arguments, by the names that guards use."""
 
     def __missing__(self, name: str) -> Any:
-        """``*name``, whose items export calls ``name_0`` and so on, or else ``**name``."""
+        """Return ``*name``, whose items export calls ``name_0`` and so on, or else ``**name``."""
         pattern = re.compile(rf"{re.escape(name)}_\d+")
         return [value for key, value in self.items() if pattern.fullmatch(key)] or self
 

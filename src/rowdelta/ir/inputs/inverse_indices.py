@@ -1,4 +1,4 @@
-"""Keeps each row of a KeyedJaggedTensor's inverse indices with its key. Pickles name this module.
+"""Keeps each row of a KeyedJaggedTensor's inverse indices with its key.
 
 Inverse indices have keys of their own, in any order. Flattening drops those, and unflattening gives
 them the batch's. So wherever torch flattens a batch, its rows must be in the order of its keys.
@@ -14,7 +14,6 @@ from torchrec import KeyedJaggedTensor
 
 from rowdelta._compat import torch_export, torchrec_jagged
 from rowdelta._compat.torch_export import pytree
-from rowdelta.ir.inputs import malformed
 from rowdelta.ops import strides
 
 Inverse: TypeAlias = tuple[Sequence[str], Tensor]
@@ -23,23 +22,23 @@ _READ_NO_ROW = ("aten::sym_size", "aten::sym_numel")
 
 
 def name_of_row(key: str) -> str:
-    """TorchRec gives the feature ``a@b`` the inverse indices of ``a``."""
+    """Return the key of a feature's row: TorchRec gives ``a@b`` the inverse indices of ``a``."""
     return key.partition("@")[0]
 
 
 def row_numbers(inverse: Inverse, keys: Sequence[str]) -> list[int | None]:
-    """The row that holds each key's indices, if any does."""
+    """Return the number of the row that holds each key's indices, or None if no row does."""
     row = {name: number for number, name in enumerate(inverse[0])}
     return [row.get(name_of_row(key), row.get(key)) for key in keys]
 
 
 def rows_for(inverse: Inverse, keys: Sequence[str]) -> Tensor:
-    """The indices, with one row for each of ``keys``."""
+    """Return the indices with one row for each of ``keys``, in that order."""
     return take_rows(inverse[1], row_numbers(inverse, keys))
 
 
 def take_rows(indices: Tensor, numbers: list[int | None]) -> Tensor:
-    """The rows with these numbers. None gives a row that every lookup refuses."""
+    """Return the rows with these numbers. None gives a row of -1, which every lookup refuses."""
     if numbers == list(range(indices.shape[0])):
         return indices
     if not numbers:
@@ -49,7 +48,7 @@ def take_rows(indices: Tensor, numbers: list[int | None]) -> Tensor:
 
 
 def rows_read(node: fx.Node) -> tuple[int, ...] | None:
-    """The rows of this input that its graph reads, or None if it may read any."""
+    """Return the rows of this input that its graph reads, or None if it may read any."""
     rows = set()
     for user in node.users:
         if user.target is strides.example_op:
@@ -64,7 +63,7 @@ def rows_read(node: fx.Node) -> tuple[int, ...] | None:
 
 
 def ordered(tree: Any) -> Any:
-    """``tree``, with the rows of each KeyedJaggedTensor in it in order."""
+    """Return ``tree`` with each KeyedJaggedTensor's inverse indices in the order of its keys."""
     leaves, spec = pytree.tree_flatten(tree, lambda leaf: isinstance(leaf, KeyedJaggedTensor))
     if not any(map(_is_out_of_order, leaves)):
         return tree
@@ -82,30 +81,3 @@ def _in_order(features: KeyedJaggedTensor) -> KeyedJaggedTensor:
     result, keys = copy.copy(features), features.keys()
     torchrec_jagged.set_inverse_indices(result, keys, rows_for(features.inverse_indices(), keys))
     return result
-
-
-def counted(chosen: Tensor, given: Tensor, keys: list[int], counts: Tensor) -> Tensor:
-    """A node of a graph, for indices made in ``forward``: counts those that were clamped.
-
-    Args:
-        chosen: The result of ``example_bags``, which this returns.
-        given: The inverse indices that the op took.
-        keys: The keys that it took.
-        counts: Where a malformed batch is counted.
-    """
-    if isinstance(chosen, fx.Proxy):  # unpickling traces the graph again
-        return chosen.tracer.create_proxy(
-            "call_function", counted, (chosen, given, keys, counts), {}
-        )
-    if torch.compiler.is_compiling():
-        return chosen
-    return lower_counted(chosen, given, keys, counts)
-
-
-def lower_counted(chosen: Tensor, given: Tensor, keys: list[int], counts: Tensor) -> Tensor:
-    """``counted`` in traceable aten."""
-    if not chosen.is_cpu:
-        rows = given.unbind()
-        unclamped = torch.stack([rows[key] for key in keys], dim=1)
-        malformed.note((chosen != unclamped).any(), counts)
-    return chosen

@@ -21,14 +21,14 @@ Jagged: TypeAlias = JaggedTensor | KeyedJaggedTensor
 
 
 @dataclass(frozen=True)
-class Batch:
-    """The tensors of a jagged tensor. A JaggedTensor has one key.
+class JaggedBatch:
+    """The tensors of a KeyedJaggedTensor, or of a JaggedTensor, which counts as one key.
 
     Attributes:
         sizes: Each key's number of values, if the host knows it.
-        malformed: Set where the lengths were clamped instead of checked: whether that changed them.
+        malformed: Whether clamping changed the lengths. None if they were checked instead.
         strides: Each key's number of bags from each rank, if the keys do not share them evenly.
-        inverse: Some keys, and for each the bag of every example.
+        inverse: The inverse indices: some keys, and for each the bag of every example.
     """
 
     values: Tensor
@@ -42,7 +42,7 @@ class Batch:
     inverse: Inverse | None = None
 
     def field(self, name: str) -> Tensor | None:
-        """What TorchRec's accessor of this name would return."""
+        """Return what TorchRec's accessor of this name would return."""
         if name == "offsets" and self.offsets is None:
             return torch.nn.functional.pad(self.lengths.cumsum(0, dtype=self.lengths.dtype), (1, 0))
         if name == "stride_per_key_per_rank":
@@ -57,7 +57,7 @@ class Batch:
         return lookup.ids_per_key(self.strides)
 
     def lengths_by_key(self) -> Tensor:
-        """``[keys, bags]``, in which a key that has fewer bags than another ends in empty ones."""
+        """Return the lengths as ``[keys, bags]``, padding shorter keys with empty bags."""
         if self.strides is None:
             return lookup.by_key(self.lengths, self.num_keys)
         return strides.pad_op(self.lengths, self.strides, self.num_keys)
@@ -73,14 +73,14 @@ def is_jagged(value: object) -> bool:
 
 
 def has_batch_sizes(value: object) -> bool:
-    """Whether it is a KeyedJaggedTensor with per-feature batch sizes, or with inverse indices."""
+    """Return whether it is a KeyedJaggedTensor with per-feature batch sizes or inverse indices."""
     if not isinstance(value, KeyedJaggedTensor):
         return False
     return value.variable_stride_per_key() or value.inverse_indices_or_none() is not None
 
 
 def positions_of(wanted: Sequence[str], keys: Sequence[str], name: str) -> list[int]:
-    """Where each of ``wanted`` is among the ``keys`` of the value called ``name``."""
+    """Find each of ``wanted`` among the ``keys`` of the value called ``name``, or raise."""
     position = {key: index for index, key in enumerate(keys)}
     if missing := [key for key in wanted if key not in position]:
         raise ArgumentError(f"{name} lacks the features {missing}; it has {list(keys)}")
@@ -94,29 +94,36 @@ def require_dense(tensor: object, name: str) -> None:
         raise ArgumentError(f"{name} must be a dense tensor, not a sparse or nested one")
 
 
-def unchecked(value: Jagged) -> Batch:
-    """The batch of a jagged tensor that a module made, or that is being traced."""
+def require_weights(values: Tensor, weights: Tensor, name: str) -> None:
+    if weights.shape[:1] != values.shape[:1]:
+        shape = tuple(weights.shape)
+        raise ArgumentError(f"{name} has {len(values)} values, but weights of shape {shape}")
+
+
+def unchecked(value: Jagged) -> JaggedBatch:
+    """Return the batch of a trusted jagged tensor: one that a module made, or is being traced."""
     lengths, offsets = value.lengths_or_none(), value.offsets_or_none()
     if lengths is None:
         lengths = offsets.diff()
     tensors = value.values(), value.weights_or_none(), lengths, offsets
     if not isinstance(value, KeyedJaggedTensor):
-        return Batch(*tensors, 1)
+        return JaggedBatch(*tensors, 1)
     sizes, inverse = torchrec_jagged.strides(value), value.inverse_indices_or_none()
-    return Batch(*tensors, len(value.keys()), strides=sizes, inverse=inverse)
+    return JaggedBatch(*tensors, len(value.keys()), strides=sizes, inverse=inverse)
 
 
-def checked(value: Jagged, name: str) -> Batch:
-    """A batch that is safe to index with, but for the values of its inverse indices.
+def checked(value: Jagged, name: str) -> JaggedBatch:
+    """Return a batch that is safe to index with, except for the values of its inverse indices.
 
-    Raises for any other fault that the host can see.
+    Raises:
+        ArgumentError: The host can see a fault. Lengths on a device are clamped instead.
     """
     _check_shapes(value, name)
     batch = unchecked(value)
     num_ids = batch.values.shape[0]
     is_keyed = isinstance(value, KeyedJaggedTensor)
-    num_runs = batch.num_keys if batch.strides is None else 1
-    bags.require_batch(batch.lengths.shape[0], num_runs, num_ids, name)
+    num_totals = batch.num_keys if batch.strides is None else 1
+    bags.require_batch(batch.lengths.shape[0], num_totals, num_ids, name)
     if is_keyed:
         _check_keys(value.keys(), name)
         batch = _with_checked_strides(value, batch, name)
@@ -127,7 +134,7 @@ def checked(value: Jagged, name: str) -> Batch:
         return _clamped(replace(batch, sizes=cached))
     if batch.offsets is not None:
         bags.check_offsets(batch.offsets, num_ids, name)
-    sizes = bags.check_lengths(batch.lengths, num_runs, num_ids, name)
+    sizes = bags.check_lengths(batch.lengths, num_totals, num_ids, name)
     has_both = batch.offsets is not None and value.lengths_or_none() is not None
     if has_both and num_ids and _offsets_disagree(batch):
         raise ArgumentError(f"{name} has lengths and offsets that disagree")
@@ -139,14 +146,14 @@ def checked(value: Jagged, name: str) -> Batch:
     return replace(batch, sizes=sizes)
 
 
-def select_keys(batch: Batch, positions: Sequence[int]) -> Batch:
-    """The batch of the keys at these positions. Off the CPU, it waits unless it has ``sizes``."""
+def select_keys(batch: JaggedBatch, positions: Sequence[int]) -> JaggedBatch:
+    """Keep the keys at these positions. Off the CPU, this syncs unless the batch has ``sizes``."""
     sizes = lookup.ids_per_key(batch.lengths_by_key()) if batch.sizes is None else batch.sizes
 
     def pick(parts: Sequence[Tensor]) -> Tensor:
         return torch.cat([parts[position] for position in positions])
 
-    selected = Batch(
+    selected = JaggedBatch(
         pick(batch.values.split(sizes)),
         None if batch.weights is None else pick(batch.weights.split(sizes)),
         pick(batch.lengths_of_each_key()),
@@ -157,7 +164,7 @@ def select_keys(batch: Batch, positions: Sequence[int]) -> Batch:
         None if batch.strides is None else pick(batch.strides.split(1)),
         batch.inverse,
     )
-    # Off the CPU, nothing has compared cached sizes with the lengths.
+    # Off the CPU, nothing has compared the cached sizes with the lengths, so clamp again.
     return selected if batch.malformed is None else _clamped(selected)
 
 
@@ -178,10 +185,8 @@ def _check_shapes(value: Jagged, name: str) -> None:
             raise ArgumentError(f"{label} is on {tensor.device}, but the values on {values.device}")
         if field != "weights":
             bags.require_indices(tensor, label)
-    if weights is not None and weights.shape[:1] != values.shape[:1]:
-        raise ArgumentError(
-            f"{name} has {len(values)} values, but weights of shape {tuple(weights.shape)}"
-        )
+    if weights is not None:
+        require_weights(values, weights, name)
     if lengths is not None and offsets is not None and len(lengths) != max(len(offsets) - 1, 0):
         raise ArgumentError(f"{name} has {len(lengths)} lengths, but {len(offsets)} offsets")
 
@@ -194,7 +199,9 @@ def _check_keys(keys: Sequence[str], name: str) -> None:
         raise ArgumentError(f"{name} has the features {repeated} more than once")
 
 
-def _with_checked_strides(features: KeyedJaggedTensor, batch: Batch, name: str) -> Batch:
+def _with_checked_strides(
+    features: KeyedJaggedTensor, batch: JaggedBatch, name: str
+) -> JaggedBatch:
     num_bags, num_keys = batch.lengths.shape[0], batch.num_keys
     if batch.strides is None:
         given = features.stride_per_key()
@@ -214,7 +221,7 @@ def _with_checked_strides(features: KeyedJaggedTensor, batch: Batch, name: str) 
     return replace(batch, strides=on_host)
 
 
-def _check_inverse(batch: Batch, name: str) -> None:
+def _check_inverse(batch: JaggedBatch, name: str) -> None:
     if batch.inverse is None:
         return
     label, device = f"{name}.inverse_indices()", batch.values.device
@@ -224,7 +231,7 @@ def _check_inverse(batch: Batch, name: str) -> None:
 
 
 def require_inverse(inverse: object, name: str) -> None:
-    """Raise unless it has the form of inverse indices. It reads none of them."""
+    """Raise unless ``inverse`` has the form of inverse indices. Their values are not read."""
     if not isinstance(inverse, tuple | list) or len(inverse) != 2:
         raise ArgumentError(f"{name} must be a pair of keys and a tensor")
     keys, indices = inverse
@@ -236,7 +243,10 @@ def require_inverse(inverse: object, name: str) -> None:
 def cached_sizes(
     features: KeyedJaggedTensor, actual: list[int] | None, name: str
 ) -> list[int] | None:
-    """``length_per_key``, if it is cached. Raises if a cache is wrong, as far as can be told."""
+    """Check the cached sizes and offsets by key, and return ``length_per_key`` if it is cached.
+
+    Without the ``actual`` sizes, only their count, signs and total can be checked.
+    """
     sizes, starts = features.length_per_key_or_none(), features.offset_per_key_or_none()
     if sizes is not None:
         sizes = list(sizes)
@@ -255,12 +265,12 @@ def cached_sizes(
     return sizes
 
 
-def _offsets_disagree(batch: Batch) -> Tensor:
+def _offsets_disagree(batch: JaggedBatch) -> Tensor:
     assert batch.offsets is not None
     return (batch.offsets.diff() != batch.lengths).any()
 
 
-def _clamped(batch: Batch) -> Batch:
+def _clamped(batch: JaggedBatch) -> JaggedBatch:
     lengths = bags.clamp_lengths(batch.lengths, batch.values.shape[0])
     malformed = (lengths != batch.lengths).any()
     if batch.offsets is not None:

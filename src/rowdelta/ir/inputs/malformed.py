@@ -1,7 +1,7 @@
 """Keeps a malformed request from getting a plausible answer on a device, without a sync.
 
 Raising would make the host wait for the device. So a check there clamps what it finds, which is
-safe to index with, and leaves a flag on the device. The flags then spoil the request's outputs.
+safe to index with, and leaves a flag on the device. A set flag turns the outputs to NaN.
 """
 
 import contextvars
@@ -15,8 +15,8 @@ from torch import Tensor
 
 from rowdelta._compat import torch_export
 from rowdelta._compat.torch_export import pytree
-from rowdelta._compat.torchrec_jagged import JAGGED_FIELDS
 from rowdelta.errors import ArgumentError
+from rowdelta.ir.inputs import naming
 from rowdelta.ops import bags
 
 _MESSAGE = "the request has lengths, offsets or inverse indices that do not fit its values"
@@ -24,10 +24,10 @@ _MESSAGE = "the request has lengths, offsets or inverse indices that do not fit 
 _flags: contextvars.ContextVar[list[Tensor] | None] = contextvars.ContextVar("flags", default=None)
 
 
-def note(flag: Tensor, counts: Tensor | None = None) -> None:
-    """Report whether a check has clamped anything, and add that to a collection's ``counts``.
+def report(flag: Tensor, counts: Tensor | None = None) -> None:
+    """Record a flag that says whether a check has clamped anything, and add it to ``counts``.
 
-    Outside ``run`` there are no outputs to spoil, so it waits for the device, and raises.
+    Outside ``run`` there are no outputs to invalidate, so this waits for the device, and raises.
     """
     if counts is not None:
         bags.count_malformed(counts, flag)
@@ -41,10 +41,11 @@ def note(flag: Tensor, counts: Tensor | None = None) -> None:
 def run(
     out_spec: pytree.TreeSpec, compute: Callable[..., Sequence[Any]], *args: Any
 ) -> Sequence[Any]:
-    """The flat outputs of ``compute(*args)``, spoiled if a check inside it has clamped anything.
+    """Return the flat outputs of ``compute(*args)``, invalidated if a check has clamped anything.
 
     Floats become NaN, and signed integers their lowest value. The lengths and offsets of a jagged
-    output stay safe to index with. Other dtypes have no such value, so it waits and raises.
+    output stay safe to index with. Other dtypes have no such value, so for them this waits for the
+    device, and raises.
     """
     flags: list[Tensor] = []
     context = contextvars.copy_context()  # so that no interrupt can leave the list in place
@@ -53,11 +54,16 @@ def run(
     if not flags:
         return outputs
     flag = functools.reduce(lambda first, other: first | other.to(first.device), flags)
-    pairs = zip(outputs, _are_bounds(out_spec), strict=True)
-    return [output if is_bound else _spoiled(output, flag) for output, is_bound in pairs]
+    pairs = zip(outputs, _describe_bags(out_spec), strict=True)
+    return [output if is_kept else _invalidated(output, flag) for output, is_kept in pairs]
 
 
-def _spoiled(output: Any, flag: Tensor) -> Any:
+def assert_in_graph(condition: Tensor, message: str) -> None:
+    """Trace an assertion, whose failure a compiled program raises as an ArgumentError."""
+    torch_export.assert_in_graph(condition, f"{ArgumentError.__name__}: {message}")
+
+
+def _invalidated(output: Any, flag: Tensor) -> Any:
     if not isinstance(output, Tensor):
         return output
     if output.is_floating_point() or output.is_complex():
@@ -68,20 +74,19 @@ def _spoiled(output: Any, flag: Tensor) -> Any:
     return output
 
 
-def _are_bounds(spec: pytree.TreeSpec) -> Iterator[bool]:
-    """For each leaf, whether it says how the values of a jagged tensor are divided."""
+def _describe_bags(spec: pytree.TreeSpec) -> Iterator[bool]:
+    """Yield for each leaf whether it says how the values of a jagged tensor are divided."""
     if spec.is_leaf():
         yield False
-    elif spec.type in JAGGED_FIELDS:
-        fields = JAGGED_FIELDS[spec.type][: spec.num_children]
+    elif fields := naming.jagged_fields(spec):
         yield from (field not in ("values", "weights") for field in fields)
     else:
         for child in spec.children():
-            yield from _are_bounds(child)
+            yield from _describe_bags(child)
 
 
 def _raise_if(flag: Tensor) -> None:
     if torch.compiler.is_compiling():
-        torch_export.assert_in_graph(~flag, f"{ArgumentError.__name__}: {_MESSAGE}")
+        assert_in_graph(~flag, _MESSAGE)
     elif flag:
         raise ArgumentError(_MESSAGE)

@@ -17,7 +17,7 @@ _ACCESSORS = "|".join(sorted({field for fields in JAGGED_FIELDS.values() for fie
 
 
 def of_leaves(spec: pytree.TreeSpec, name: str) -> list[str]:
-    """A name for each leaf of the value called ``name``."""
+    """Name each leaf of the value called ``name``."""
     if spec.is_leaf():
         return [name]
     children = zip(spec.children(), of_children(spec, name), strict=True)
@@ -25,30 +25,34 @@ def of_leaves(spec: pytree.TreeSpec, name: str) -> list[str]:
 
 
 def of_children(spec: pytree.TreeSpec, name: str) -> list[str]:
-    """A name for each item of the container called ``name``."""
-    if spec.type in JAGGED_FIELDS:
-        return [f"{name}.{field}()" for field in JAGGED_FIELDS[spec.type][: spec.num_children]]
-    if spec.type is KeyedTensor:
-        return [f"{name}.values()"]
-    if spec.type is namedtuple:
-        return [f"{name}.{field}" for field in spec.context._fields]
-    if lists_fields(spec):
-        return [f"{name}.{field}" for field in spec.context[0]]
-    return [f"{name}[{key!r}]" for key in keys_of(spec)]
+    """Name each item of the container called ``name``, as in ``x['a']`` or ``x.values()``."""
+    fields = _field_names(spec)
+    if fields is None:
+        return [f"{name}[{key!r}]" for key in keys_of(spec)]
+    are_methods = spec.type in JAGGED_FIELDS or spec.type is KeyedTensor
+    return [f"{name}.{field}()" if are_methods else f"{name}.{field}" for field in fields]
 
 
 def paths_of(spec: pytree.TreeSpec, path: str) -> list[str]:
-    """A dotted path for each item of the container at ``path``, which may be empty."""
-    items: Sequence[Any] = keys_of(spec)
+    """Return a dotted path for each item of the container at ``path``, which may be empty."""
+    fields = _field_names(spec)
+    return [below(path, item) for item in (keys_of(spec) if fields is None else fields)]
+
+
+def jagged_fields(spec: pytree.TreeSpec) -> Sequence[str]:
+    """Return the name of each leaf of a jagged tensor, or nothing for any other type."""
+    return JAGGED_FIELDS[spec.type][: spec.num_children] if spec.type in JAGGED_FIELDS else ()
+
+
+def _field_names(spec: pytree.TreeSpec) -> Sequence[str] | None:
+    """Return the names of a container's fields, or None if its items are reached by index."""
     if spec.type in JAGGED_FIELDS:
-        items = JAGGED_FIELDS[spec.type][: spec.num_children]
-    elif spec.type is KeyedTensor:
-        items = ["values"]
-    elif spec.type is namedtuple:
-        items = spec.context._fields
-    elif lists_fields(spec):
-        items = spec.context[0]
-    return [below(path, item) for item in items]
+        return jagged_fields(spec)
+    if spec.type is KeyedTensor:
+        return ["values"]
+    if spec.type is namedtuple:
+        return spec.context._fields
+    return spec.context[0] if is_dataclass(spec) else None
 
 
 def below(path: str, item: object) -> str:
@@ -56,14 +60,14 @@ def below(path: str, item: object) -> str:
 
 
 def has_named_children(spec: pytree.TreeSpec) -> bool:
-    """Whether it is a container whose items go by more than their position."""
+    """Return whether ``spec`` is a container whose items have names, not only positions."""
     if spec.is_leaf() or spec.type in JAGGED_FIELDS:
         return False
     return not all(path.isdigit() for path in paths_of(spec, ""))
 
 
 def keys_of(spec: pytree.TreeSpec) -> Sequence[Any]:
-    """The keys of a mapping, or else the positions of the items."""
+    """Return the keys of a mapping, or else the positions of the items."""
     if spec.type is defaultdict:
         return spec.context[1]
     has_one_for_each = isinstance(spec.context, list) and len(spec.context) == spec.num_children
@@ -72,8 +76,8 @@ def keys_of(spec: pytree.TreeSpec) -> Sequence[Any]:
     return range(spec.num_children)
 
 
-def lists_fields(spec: pytree.TreeSpec) -> bool:
-    """Whether the context is ``register_dataclass``'s: the fields that are set, then the others."""
+def is_dataclass(spec: pytree.TreeSpec) -> bool:
+    """Return whether the context is ``register_dataclass``'s: the set fields, then the others."""
     context = spec.context
     if not isinstance(context, list) or len(context) != 2:
         return False
@@ -82,7 +86,7 @@ def lists_fields(spec: pytree.TreeSpec) -> bool:
 
 
 def in_guard(text: str, leaves: Sequence[str]) -> str:
-    """``text``, with these names of the leaves in place of those that torch's guards use."""
+    """Rewrite one of torch's guard expressions to use these names for the leaves."""
     text = re.sub(rf"\._({_ACCESSORS})\b", r".\1()", text)
 
     def argument(match: re.Match[str]) -> str:

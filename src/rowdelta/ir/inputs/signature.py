@@ -24,16 +24,17 @@ from rowdelta.types import dtype_name
 
 @dataclass(frozen=True)
 class Slot:
-    """A leaf of a call: a tensor with a (least, most) size for each dimension, or a constant."""
+    """One flat input or output: a constant, or a tensor with (least, most) for each size."""
 
     dtype: str | None = None
     sizes: tuple[tuple[int, int | None], ...] = ()
     constant: Any = None
     symbolic: bool = False  # a number that may differ from call to call
-    rows_read: tuple[int, ...] | None = None  # of inverse indices, unless any may be
+    rows_read: tuple[int, ...] | None = None  # for inverse indices; None if any may be read
 
     @staticmethod
     def of(example: Any, ranges: Mapping[Any, Any]) -> "Slot":
+        """Describe an example value. ``ranges`` holds the bounds of its symbolic sizes."""
         if isinstance(example, torch.SymInt | torch.SymFloat | torch.SymBool):
             return Slot(symbolic=True)
         if not isinstance(example, Tensor):
@@ -42,7 +43,7 @@ class Slot:
         return Slot(dtype_name(example), sizes)
 
     def accept(self, value: Any, name: str) -> Any:
-        """``value`` as the graph takes it. Raises, calling it ``name``, if it does not fit."""
+        """Return ``value`` as the graph takes it, or raise an error that calls it ``name``."""
         if self.dtype is None:
             is_array = isinstance(value, Tensor | np.ndarray)
             if not self.symbolic and (is_array or value != self.constant):
@@ -66,7 +67,7 @@ class Slot:
         return cast
 
     def check_dtype(self, tensor: Tensor, name: str) -> None:
-        """int32 and int64 stand in for each other, and an empty tensor may have any dtype."""
+        """Raise for a wrong dtype. int32 and int64 are interchangeable, and empty tensors pass."""
         dtype = getattr(torch, str(self.dtype))
         if tensor.dtype == dtype or {tensor.dtype, dtype} == {torch.int32, torch.int64}:
             return
@@ -74,7 +75,7 @@ class Slot:
             raise ArgumentError(f"{name} must be {dtype}, not {tensor.dtype}")
 
 
-_NONE = Slot()
+_NONE = Slot()  # of a leaf that was None at export
 
 
 def _size_range(size: Any, ranges: Mapping[Any, Any]) -> tuple[int, int | None]:
@@ -102,6 +103,7 @@ class Signature:
 
     @staticmethod
     def of(program: ExportedProgram, guards: Sequence[str] | None) -> "Signature":
+        """Read a program's signature. If ``guards`` is None, they are read from the program too."""
         call = program.module_call_graph[0].signature
         assert call is not None
         placeholders = program.graph.find_nodes(op="placeholder")
@@ -128,11 +130,15 @@ class Signature:
         return Signature(names, call.in_spec, call.out_spec, slots, Guards(guards))
 
     def input_names(self) -> list[str]:
-        """What a user would write for each slot, such as ``x['seq']`` or ``features.values()``."""
+        """Name each slot as a user would, such as ``x['seq']`` or ``features.values()``."""
         return [leaf for name, spec in self.arguments() for leaf in naming.of_leaves(spec, name)]
 
     def flatten(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> "Flattener":
-        """The graph's inputs for this call. Raises ArgumentError for one that it cannot serve."""
+        """Check a request, and convert it to the graph's inputs.
+
+        Raises:
+            ArgumentError: The program cannot serve the request.
+        """
         given = {**dict(zip(self.names, args)), **kwargs}  # noqa: B905
         if len(args) + len(kwargs) != len(self.names) or set(given) != set(self.names):
             raise ArgumentError(
@@ -147,7 +153,7 @@ class Signature:
         return flat
 
     def arguments(self) -> list[tuple[str, pytree.TreeSpec]]:
-        """The name and the structure of each."""
+        """Return the name and the structure of each argument."""
         positional, keywords = self.in_spec.children()
         return list(zip(self.names, [*positional.children(), *keywords.children()]))  # noqa: B905
 
@@ -161,9 +167,9 @@ class Signature:
 
 
 def _inverse_leaves(spec: pytree.TreeSpec, start: int = 0) -> Iterator[int]:
-    """The positions of the leaves that are for inverse indices."""
+    """Yield the positions of the leaves that hold inverse indices."""
     if spec.type is KeyedJaggedTensor:
-        fields = torchrec_jagged.JAGGED_FIELDS[spec.type][: spec.num_children]
+        fields = naming.jagged_fields(spec)
         if "inverse_indices" in fields:
             yield start + fields.index("inverse_indices")
         return
@@ -173,7 +179,7 @@ def _inverse_leaves(spec: pytree.TreeSpec, start: int = 0) -> Iterator[int]:
 
 
 class Flattener:
-    """Collects the leaves that values would have had, if built as they were at export.
+    """Flattens values to the leaves that they would have if they were built like the example.
 
     Args:
         slots: What each leaf must be.
@@ -190,6 +196,7 @@ class Flattener:
         self._trusted = trusted
 
     def add(self, value: Any, spec: pytree.TreeSpec, name: str) -> None:
+        """Append the leaves of ``value``, whose example had the structure ``spec``."""
         if spec.is_leaf():
             slot = self._slots[len(self.leaves)]
             if slot.symbolic and not self._trusted and not isinstance(value, numbers.Real):
@@ -212,13 +219,13 @@ class Flattener:
             self.add(child, child_spec, child_name)
 
     def _add_jagged(self, value: jagged.Jagged, spec: pytree.TreeSpec, name: str) -> None:
-        """Takes the tensors that the example had, and computes any that ``value`` lacks."""
-        fields = torchrec_jagged.JAGGED_FIELDS[spec.type][: spec.num_children]
-        slots = {field: self._slots[len(self.leaves) + at] for at, field in enumerate(fields)}
+        """Append the tensors that the example had, computing any that ``value`` lacks."""
+        fields = naming.jagged_fields(spec)
+        slots = dict(zip(fields, self._slots[len(self.leaves) :], strict=False))
         batch = jagged.unchecked(value) if self._trusted else jagged.checked(value, name)
         if spec.type is KeyedJaggedTensor:
             if value.keys() != spec.context:
-                # Before selecting, which may leave no value to judge by.
+                # Check now: selecting may leave no values, and an empty tensor passes as any dtype.
                 slots["values"].check_dtype(batch.values, f"{name}.values()")
                 positions = jagged.positions_of(spec.context, value.keys(), name)
                 batch = jagged.select_keys(batch, positions)
@@ -233,7 +240,7 @@ class Flattener:
                 self.leaves.append(slot.accept(batch.field(field), f"{name}.{field}()"))
 
 
-def _fit_strides(batch: jagged.Batch, slot: Slot, name: str) -> jagged.Batch:
+def _fit_strides(batch: jagged.JaggedBatch, slot: Slot, name: str) -> jagged.JaggedBatch:
     if slot.dtype is not None:
         least, most = slot.sizes[1]
         return batch_sizes.with_strides(batch, least if least == most else None)
@@ -242,7 +249,9 @@ def _fit_strides(batch: jagged.Batch, slot: Slot, name: str) -> jagged.Batch:
     return batch_sizes.without_strides(batch, name)
 
 
-def _fit_inverse(batch: jagged.Batch, slot: Slot, keys: list[str], name: str) -> jagged.Batch:
+def _fit_inverse(
+    batch: jagged.JaggedBatch, slot: Slot, keys: list[str], name: str
+) -> jagged.JaggedBatch:
     if slot.dtype is not None:
         read = range(len(keys)) if slot.rows_read is None else slot.rows_read
         return batch_sizes.with_inverse(batch, keys, read, name)
@@ -255,11 +264,12 @@ def _fit_inverse(batch: jagged.Batch, slot: Slot, keys: list[str], name: str) ->
 
 
 def _children(value: Any, spec: pytree.TreeSpec, name: str) -> list[Any]:
-    """The items of a container. Those that have names come in the example's order."""
+    """Return the items of a container. Those that have names come in the example's order."""
     if spec.type in naming.MAPPINGS:
-        jagged.positions_of(naming.keys_of(spec), list(value), name)
-        return [value[key] for key in naming.keys_of(spec)]
-    if naming.lists_fields(spec):
+        wanted = naming.keys_of(spec)
+        jagged.positions_of(wanted, list(value), name)
+        return [value[key] for key in wanted]
+    if naming.is_dataclass(spec):
         return _fields(value, spec, name)
     if spec.type is not KeyedTensor:
         return pytree.SUPPORTED_NODES[spec.type].flatten_fn(value)[0]
@@ -273,7 +283,7 @@ def _children(value: Any, spec: pytree.TreeSpec, name: str) -> list[Any]:
 
 
 def _fields(value: Any, spec: pytree.TreeSpec, name: str) -> list[Any]:
-    """Of a dataclass, whose fields that were None at export have no slots."""
+    """Return the fields of a dataclass, without those that were None at export."""
     present, absent = spec.context
     for field in absent:
         if getattr(value, field) is not None:

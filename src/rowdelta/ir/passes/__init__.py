@@ -1,1 +1,1 @@
-"""Rewrites of an exported graph."""
+"""Rewrites of an exported graph. ``pipelines`` lists them in order."""

@@ -1,7 +1,7 @@
 """Finds a collection's capture and lookups in a graph, and puts one call in their place.
 
-Files hold the two apart, so those of every release are fused alike. Lookups that a pattern here
-does not match stay as they are, which is only slower.
+Files keep the capture and the lookups separate, so the files of every release are fused alike.
+Lookups that match no pattern here stay as they are, which is only slower.
 """
 
 import operator
@@ -17,16 +17,23 @@ from rowdelta.ops import capture, lookup, native_lookup, tracked_lookup
 _aten = torch.ops.aten
 _METADATA_CHECK = "aten::_assert_tensor_metadata"
 _BATCH = ("values", "lengths", "num_keys")
-_REPEATED = ("aten::diff", "aten::view", "rowdelta::pad_bags")  # once for each of the two ops
+_REPEATED = ("aten::diff", "aten::view", "rowdelta::pad_bags")  # export repeats these for each op
 
 
-def fuse(graph: fx.Graph) -> None:
-    """For a graph that runs as it is. One that is traced again needs ``fuse_into_ops``."""
-    peepholes.drop_tracepoints(graph)
-    peepholes.read_sizes_at_once(graph)
-    fuse_into_ops(graph)
+def fuse_pooled(graph: fx.Graph) -> None:
+    """Replace each capture and its pooled lookup with one op, which can still be traced."""
+    for node in graph.find_nodes(op="call_function", target=capture.op):
+        _fuse_pooled(node)
+
+
+def fuse_sequences(graph: fx.Graph) -> None:
+    """Replace each capture and its sequence lookups with one Python call."""
     for node in graph.find_nodes(op="call_function", target=capture.op):
         _fuse_sequences(node)
+
+
+def bypass_dispatcher(graph: fx.Graph) -> None:
+    """Replace each op from ``fuse_pooled`` with a Python call that holds its constant arguments."""
     for node in list(graph.nodes):
         if node.target is tracked_lookup.pooling_op:
             arguments: Any = node.args
@@ -35,20 +42,14 @@ def fuse(graph: fx.Graph) -> None:
             node.args = tuple(tensors)
 
 
-def fuse_into_ops(graph: fx.Graph) -> None:
-    """For a graph that is compiled without gradients. Inductor does well with sequences."""
-    for node in graph.find_nodes(op="call_function", target=capture.op):
-        _fuse_pooled(node)
-
-
 def compile_kernels(graph: fx.Graph) -> None:
-    """Those that the graph's lookups need on a CPU."""
+    """Compile the kernels that the graph's lookups need on a CPU."""
     for node in graph.nodes:
         if node.target is lookup.op:
             given = named_arguments(node)
             for table in given["weights"]:
                 _compile_for(table, given["values"], given["per_sample_weights"] is not None)
-        elif sequence := _sequence(node):
+        elif sequence := _match_sequence(node):
             _compile_for(sequence.weight, sequence.split.all_input_nodes[0], is_weighted=False)
 
 
@@ -60,7 +61,7 @@ def _compile_for(table: fx.Node, ids: fx.Node, is_weighted: bool) -> None:
 
 def _fuse_pooled(capturing: fx.Node) -> None:
     graph, captured = capturing.graph, named_arguments(capturing)
-    for node in _undisturbed_after(capturing):
+    for node in _calls_before_next_write(capturing):
         if node.target is not lookup.op:
             continue
         given = named_arguments(node)
@@ -78,8 +79,8 @@ def _fuse_pooled(capturing: fx.Node) -> None:
         return
 
 
-class _Sequence(NamedTuple):
-    """``result`` is the rows of ``weight``, as float32, for one key's part of ``split``."""
+class _SequenceLookup(NamedTuple):
+    """One key's lookup: ``result`` is the float32 rows of ``weight`` for its part of ``split``."""
 
     embedding: fx.Node
     result: fx.Node
@@ -90,7 +91,7 @@ class _Sequence(NamedTuple):
 
 def _fuse_sequences(capturing: fx.Node) -> None:
     graph, captured = capturing.graph, named_arguments(capturing)
-    candidates = map(_sequence, _undisturbed_after(capturing))
+    candidates = map(_match_sequence, _calls_before_next_write(capturing))
     sequences = [sequence for sequence in candidates if sequence is not None]
     if not sequences:
         return
@@ -117,7 +118,7 @@ def _fuse_sequences(capturing: fx.Node) -> None:
     graph.erase_node(capturing)
 
 
-def _sequence(node: fx.Node) -> _Sequence | None:
+def _match_sequence(node: fx.Node) -> _SequenceLookup | None:
     if node.target is not _aten.embedding.default or len(node.args) != 2 or node.kwargs:
         return None
     weight, ids = node.all_input_nodes
@@ -129,9 +130,9 @@ def _sequence(node: fx.Node) -> _Sequence | None:
         return None
     users = [user for user in node.users if op_name(user) != _METADATA_CHECK]
     if len(users) == 1 and _is_cast_to_float32(users[0]):
-        return _Sequence(node, users[0], weight, split, key)
+        return _SequenceLookup(node, users[0], weight, split, key)
     if getattr(node.meta.get("val"), "dtype", None) == torch.float32:
-        return _Sequence(node, node, weight, split, key)
+        return _SequenceLookup(node, node, weight, split, key)
     return None
 
 
@@ -143,7 +144,7 @@ def _is_cast_to_float32(node: fx.Node) -> bool:
 
 
 def _sizes_by_key(split: fx.Node, captured: dict[str, Any]) -> fx.Node | None:
-    """The list of each key's number of ids, if ``split`` cuts the captured ids by just that."""
+    """Find the list of each key's number of ids, if ``split`` cuts the captured ids by it."""
     values, parts = split.args[:2]
     if values is not captured["values"] or not isinstance(parts, list):
         return None
@@ -162,8 +163,8 @@ def _sizes_by_key(split: fx.Node, captured: dict[str, Any]) -> fx.Node | None:
     return sizes if is_by_key and _are_equal(lengths, captured["lengths"]) else None
 
 
-def _undisturbed_after(node: fx.Node) -> list[fx.Node]:
-    """The calls that follow, up to the first that may write to a tensor."""
+def _calls_before_next_write(node: fx.Node) -> list[fx.Node]:
+    """Return the calls that follow ``node``, up to the first that may write to a tensor."""
     following = []
     while (node := node.next).op != "output":
         is_plain = isinstance(node.target, OpOverload) or node.target in peepholes.ARITHMETIC
@@ -174,7 +175,7 @@ def _undisturbed_after(node: fx.Node) -> list[fx.Node]:
 
 
 def _are_equal(left: Any, right: Any) -> bool:
-    """Whether two arguments are one, or come from the same ops. Export repeats some."""
+    """Return whether two arguments are the same, or come from the same ops on the same inputs."""
     if isinstance(left, list | tuple) and isinstance(right, list | tuple):
         return len(left) == len(right) and all(map(_are_equal, left, right))
     if not isinstance(left, fx.Node) or not isinstance(right, fx.Node) or left is right:

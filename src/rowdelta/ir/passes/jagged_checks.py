@@ -1,47 +1,51 @@
-"""Puts checks into a graph for the lengths and offsets that no check of the request covers."""
+"""Inserts ``inputs.graph_checks`` for the lengths and offsets that no check of the request covers.
+
+``in_spec`` describes a graph's last inputs if those are a checked request. A region has None.
+"""
 
 import operator
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch import fx
 
 from rowdelta._compat import torch_export
 from rowdelta._compat.torch_export import pytree
-from rowdelta.ir.inputs import inverse_indices, lengths, offsets
+from rowdelta.ir.inputs import graph_checks
 from rowdelta.ir.passes import jagged_uses
-from rowdelta.ir.passes.jagged_uses import VIEWS, Use
+from rowdelta.ir.passes.jagged_uses import VIEWS, JaggedUse
 from rowdelta.ops import calls, capture, strides
 
 _COPIES = ("aten::to", "aten::_to_copy", "aten::contiguous")
 _LENGTHS_TO_OFFSETS = "fbgemm::asynchronous_complete_cumsum"
 
 
-def needs_checks(graph: fx.Graph, in_spec: pytree.TreeSpec | None) -> bool:
-    """``in_spec`` describes the graph's last inputs, if those are a request that was checked."""
-    return any(True for _ in _unchecked(graph, in_spec)) or bool(_uncounted(graph, in_spec))
+def find_unchecked_bags(graph: fx.Graph, _: pytree.TreeSpec | None) -> Iterator[tuple[fx.Node]]:
+    """Yield each ``embedding_bag`` whose offsets could be anything."""
+    for node in filter(torch_export.is_embedding_bag, graph.nodes):
+        source = torch_export.named_arguments(node)["offsets"].target
+        made_for_rows_of_a_matrix = source is torch.ops.aten.arange.start_step
+        if source is not graph_checks.check_offsets and not made_for_rows_of_a_matrix:
+            yield (node,)
 
 
-def insert_checks(graph: fx.Graph, in_spec: pytree.TreeSpec | None) -> None:
-    """Check each jagged tensor once, and make all that follows read what the check returns."""
-    for node, use in _unchecked(graph, in_spec):
-        if use.lengths is not None:
-            _check_lengths(node, use, use.lengths)
-        if use.offsets is not None:
-            _check_offsets(node, use, use.offsets)
-    for node, counts in _uncounted(graph, in_spec):
-        _count_clamped(node, counts)
+def insert_bag_check(node: fx.Node) -> None:
+    given = torch_export.named_arguments(node)
+    ids, offsets = given["indices"], given["offsets"]
+    weights, closed = given.get("per_sample_weights"), given.get("include_last_offset", False)
+    arguments = (ids, offsets, weights, closed, _counts_of(ids))
+    with node.graph.inserting_before(node):
+        node.update_arg(2, node.graph.call_function(graph_checks.check_offsets, arguments))
 
 
-def _requested(graph: fx.Graph, in_spec: pytree.TreeSpec | None) -> list[Use]:
-    if in_spec is None:
-        return []
-    inputs = list(graph.find_nodes(op="placeholder"))
-    return list(jagged_uses.among(inputs[len(inputs) - in_spec.num_leaves :], in_spec))
+def find_unchecked_jagged(
+    graph: fx.Graph, in_spec: pytree.TreeSpec | None
+) -> Iterator[tuple[fx.Node, JaggedUse]]:
+    """Yield each node that trusts unchecked lengths or offsets, with a use that has only those.
 
-
-def _unchecked(graph: fx.Graph, in_spec: pytree.TreeSpec | None) -> Iterator[tuple[fx.Node, Use]]:
-    """Uses that have either lengths or offsets. Each is judged on the graph as it is by then."""
+    Each use is looked up afresh, so that a check inserted meanwhile is not inserted twice.
+    """
     requested = _requested(graph, in_spec)
     for node in list(graph.nodes):
         for index in range(len(jagged_uses.of_node(node))):
@@ -53,12 +57,58 @@ def _unchecked(graph: fx.Graph, in_spec: pytree.TreeSpec | None) -> Iterator[tup
                 yield node, use._replace(lengths=None)
 
 
-def _is_safe(use: Use, bounds: fx.Node, requested: list[Use]) -> bool:
-    """Whether ``bounds``, the lengths or the offsets of the use, are known to fit its values."""
+def insert_jagged_check(node: fx.Node, use: JaggedUse) -> None:
+    """Check the lengths or the offsets, and make all later nodes read what the check returns."""
+    if use.lengths is not None:
+        _insert_lengths_check(node, use, use.lengths)
+    if use.offsets is not None:
+        counts, name = _counts_after(node), graph_checks.JAGGED_NAME
+        arguments = (use.values, use.offsets, use.weights, True, counts, name)
+        with node.graph.inserting_before(node):
+            check = node.graph.call_function(graph_checks.check_offsets, arguments)
+        use.offsets.replace_all_uses_with(check, lambda user: user > check)
+
+
+def find_unchecked_inverse(
+    graph: fx.Graph, in_spec: pytree.TreeSpec | None
+) -> Iterator[tuple[fx.Node, fx.Node]]:
+    """Yield each ``example_bags`` that could clamp unnoticed, with its collection's counters."""
+    requested = [(use.lengths, use.inverse_indices) for use in _requested(graph, in_spec)]
+    counts = None
+    for node in list(graph.nodes):
+        if node.target is capture.op:
+            counts = torch_export.named_arguments(node)["counts"]
+        if node.target is not strides.example_op or counts is None or counts.op != "placeholder":
+            continue
+        given = torch_export.named_arguments(node)
+        is_requested = (given["lengths"], given["inverse_indices"]) in requested
+        is_checked = any(user.target is graph_checks.check_inverse for user in node.users)
+        if given["inverse_indices"] is not None and not is_requested and not is_checked:
+            yield node, counts
+
+
+def insert_inverse_check(node: fx.Node, counts: fx.Node) -> None:
+    given = torch_export.named_arguments(node)
+    arguments = (node, given["inverse_indices"], given["keys"], counts)
+    with node.graph.inserting_after(node):
+        check = node.graph.call_function(graph_checks.check_inverse, arguments)
+    node.replace_all_uses_with(check, lambda user: user is not check)
+
+
+def _requested(graph: fx.Graph, in_spec: pytree.TreeSpec | None) -> list[JaggedUse]:
+    """Return the jagged tensors of the request, which are checked before the graph runs."""
+    if in_spec is None:
+        return []
+    inputs = list(graph.find_nodes(op="placeholder"))
+    return list(jagged_uses.among(inputs[len(inputs) - in_spec.num_leaves :], in_spec))
+
+
+def _is_safe(use: JaggedUse, bounds: fx.Node, requested: list[JaggedUse]) -> bool:
+    """Return whether ``bounds``, the use's lengths or offsets, are known to fit its values."""
     source, are_offsets = _source(bounds), bounds is use.offsets
     if are_offsets and torch_export.op_name(source) == _LENGTHS_TO_OFFSETS:
         source, are_offsets = _source(source.all_input_nodes[0]), False
-    for known in [*requested, *_vouched_for_by(source)]:
+    for known in [*requested, *_made_safe_by(source)]:
         has_bounds = source is (known.offsets if are_offsets else known.lengths)
         has_weights = use.weights is None or _have_one_size(use.weights, known.weights)
         if has_bounds and has_weights and _have_one_size(use.values, known.values):
@@ -66,17 +116,17 @@ def _is_safe(use: Use, bounds: fx.Node, requested: list[Use]) -> bool:
     return False
 
 
-def _vouched_for_by(node: fx.Node) -> list[Use]:
-    """The jagged tensor of a node that is a check, or a result of a permute, which has one."""
+def _made_safe_by(node: fx.Node) -> list[JaggedUse]:
+    """Return the jagged tensor of a check, or of a permute's result, whose input is checked."""
     args: Any = node.args
-    if node.target is lengths.checked:
-        return [Use(args[0], args[2], lengths=node)]
-    if node.target is offsets.checked and args[3]:
-        return [Use(args[0], args[2], offsets=node)]
+    if node.target is graph_checks.check_lengths:
+        return [JaggedUse(args[0], args[2], lengths=node)]
+    if node.target is graph_checks.check_offsets and args[3]:
+        return [JaggedUse(args[0], args[2], offsets=node)]
     if node.target is operator.getitem and torch_export.op_name(args[0]) in jagged_uses.PERMUTES:
         results = {result.args[1]: result for result in args[0].users}
         if 1 in results:
-            return [Use(results[1], results.get(2), lengths=results.get(0))]
+            return [JaggedUse(results[1], results.get(2), lengths=results.get(0))]
     return []
 
 
@@ -90,8 +140,8 @@ def _have_one_size(node: fx.Node, other: fx.Node | None) -> bool:
     return other is not None and _source(node, _COPIES) is _source(other, _COPIES)
 
 
-def _check_lengths(node: fx.Node, use: Use, given: fx.Node) -> None:
-    """As early as can be: TorchRec sums the lengths first, and FBGEMM allocates by those sums."""
+def _insert_lengths_check(node: fx.Node, use: JaggedUse, given: fx.Node) -> None:
+    """Check as early as possible: TorchRec sums the lengths, and FBGEMM allocates by the sums."""
     graph = node.graph
     needed = [other for other in graph.nodes if other < node and _must_precede(other, use)]
     ready = max(needed)
@@ -99,52 +149,28 @@ def _check_lengths(node: fx.Node, use: Use, given: fx.Node) -> None:
         given = given.all_input_nodes[0]
     arguments = (use.values, given, use.weights, use.num_keys, _counts_after(node))
     with graph.inserting_after(max(ready, given)):
-        check = graph.call_function(lengths.checked, arguments)
+        check = graph.call_function(graph_checks.check_lengths, arguments)
     given.replace_all_uses_with(check, lambda user: user > check)
 
 
-def _check_offsets(node: fx.Node, use: Use, given: fx.Node) -> None:
-    arguments = (use.values, given, use.weights, True, _counts_after(node), lengths.NAME)
-    with node.graph.inserting_before(node):
-        check = node.graph.call_function(offsets.checked, arguments)
-    given.replace_all_uses_with(check, lambda user: user > check)
-
-
-def _uncounted(graph: fx.Graph, in_spec: pytree.TreeSpec | None) -> list[tuple[fx.Node, fx.Node]]:
-    """Calls of ``example_bags`` that may clamp unseen, each with its collection's counts."""
-    requested = [(use.lengths, use.inverse_indices) for use in _requested(graph, in_spec)]
-    found, counts = [], None
-    for node in graph.nodes:
-        if node.target is capture.op:
-            counts = torch_export.named_arguments(node)["counts"]
-        if node.target is not strides.example_op or counts is None or counts.op != "placeholder":
-            continue
-        given = torch_export.named_arguments(node)
-        is_requested = (given["lengths"], given["inverse_indices"]) in requested
-        is_counted = any(user.target is inverse_indices.counted for user in node.users)
-        if given["inverse_indices"] is not None and not is_requested and not is_counted:
-            found.append((node, counts))
-    return found
-
-
-def _count_clamped(node: fx.Node, counts: fx.Node) -> None:
-    given = torch_export.named_arguments(node)
-    arguments = (node, given["inverse_indices"], given["keys"], counts)
-    with node.graph.inserting_after(node):
-        count = node.graph.call_function(inverse_indices.counted, arguments)
-    node.replace_all_uses_with(count, lambda user: user is not count)
-
-
-def _must_precede(node: fx.Node, use: Use) -> bool:
-    """Whether a check reads this node, or the node could still be filling the lengths in."""
+def _must_precede(node: fx.Node, use: JaggedUse) -> bool:
+    """Return whether the check reads this node, or the node could still be writing the lengths."""
     if node.op == "placeholder" or node in (use.values, use.weights):
         return True
     runs_a_graph = any(argument.op == "get_attr" for argument in node.all_input_nodes)
     return runs_a_graph or (torch_export.writes_data(node) and node.target not in calls.CAPTURE_OPS)
 
 
+def _counts_of(ids: fx.Node) -> fx.Node | None:
+    """Find the counters of the capture that records these ids."""
+    for call in calls.capture_calls(ids.graph):
+        if call.op is capture.op and call.arguments["values"] is ids:
+            return call.arguments["counts"]
+    return None
+
+
 def _counts_after(node: fx.Node) -> fx.Node | None:
-    """The counts of the first capture that is this node, or that reads what it computes."""
+    """Find the counters of the first capture that is this node, or that reads its result."""
     downstream = {node}
     for other in node.graph.nodes:
         if not downstream.isdisjoint(other.all_input_nodes):

@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 from torch import fx
 from torchrec import KeyedJaggedTensor
 
-from rowdelta._compat import torch_export, torchrec_jagged
+from rowdelta._compat import torch_export
 from rowdelta._compat.torch_export import pytree
+from rowdelta.ir.inputs import naming
 from rowdelta.ir.passes import rebuilt_calls
 from rowdelta.ops import capture, strides
 
@@ -27,7 +28,7 @@ _TO_DENSE = ("fbgemm::jagged_1d_to_dense", "fbgemm::jagged_2d_to_dense")
 _NESTED_TO_DENSE = ("fbgemm::jagged_to_padded_dense", "fbgemm::jagged_to_padded_dense_forward")
 
 
-class Use(NamedTuple):
+class JaggedUse(NamedTuple):
     """The nodes that are read together as one jagged tensor."""
 
     values: fx.Node
@@ -38,8 +39,8 @@ class Use(NamedTuple):
     inverse_indices: fx.Node | None = None
 
 
-def of_node(node: fx.Node) -> list[Use]:
-    """The jagged tensors that the node indexes."""
+def of_node(node: fx.Node) -> list[JaggedUse]:
+    """Return the jagged tensors that the node indexes."""
     if node.target is rebuilt_calls.call_rebuilt:
         args: Any = node.args
         return list(among(args[1], rebuilt_calls.structure_of(args[2]).in_spec))
@@ -50,35 +51,35 @@ def of_node(node: fx.Node) -> list[Use]:
     if node.target is capture.op:
         return [_captured(given["values"], given["lengths"], given["num_keys"])]
     if name in PERMUTES:
-        return [Use(given["values"], given.get("weights"), lengths=given["lengths"])]
+        return [JaggedUse(given["values"], given.get("weights"), lengths=given["lengths"])]
     if name in _QUANTIZED_LOOKUPS:
         weights = given.get("indice_weights", given.get("weights"))
-        return [Use(given["indices"], weights, offsets=given["offsets"])]
+        return [JaggedUse(given["indices"], weights, offsets=given["offsets"])]
     if name in _TO_DENSE:
-        return [Use(given["values"], offsets=given["offsets"])]
+        return [JaggedUse(given["values"], offsets=given["offsets"])]
     if name in _NESTED_TO_DENSE and len(given["offsets"]) == 1:
-        return [Use(given["values"], offsets=given["offsets"][0])]
+        return [JaggedUse(given["values"], offsets=given["offsets"][0])]
     return []
 
 
-def _captured(values: fx.Node, lengths: fx.Node | None, num_keys: int) -> Use:
-    """With per-feature batch sizes, the lengths as they were before they were padded."""
+def _captured(values: fx.Node, lengths: fx.Node | None, num_keys: int) -> JaggedUse:
+    """Return a capture's jagged tensor, with the lengths as they were before any padding."""
     if lengths is not None and torch_export.op_name(lengths) in VIEWS:
         source = lengths.all_input_nodes[0]
         if source.target is strides.pad_op:
-            return Use(values, lengths=source.all_input_nodes[0])
-    return Use(values, lengths=lengths, num_keys=num_keys)
+            return JaggedUse(values, lengths=source.all_input_nodes[0])
+    return JaggedUse(values, lengths=lengths, num_keys=num_keys)
 
 
-def among(leaves: Sequence[Any], spec: pytree.TreeSpec) -> Iterator[Use]:
-    """The jagged tensors in a flattened tree of nodes."""
-    if spec.type in torchrec_jagged.JAGGED_FIELDS:
-        given = dict(zip(torchrec_jagged.JAGGED_FIELDS[spec.type], leaves, strict=False))
+def among(leaves: Sequence[Any], spec: pytree.TreeSpec) -> Iterator[JaggedUse]:
+    """Yield the jagged tensors in a flattened tree of nodes."""
+    if fields := naming.jagged_fields(spec):
+        given = dict(zip(fields, leaves, strict=False))
         is_keyed = spec.type is KeyedJaggedTensor
         has_one_batch_size = is_keyed and given.get("stride_per_key_per_rank") is None
         num_keys = len(spec.context) if has_one_batch_size else 1
         tensors = given["values"], given["weights"], given["lengths"], given["offsets"]
-        yield Use(*tensors, num_keys, given.get("inverse_indices"))
+        yield JaggedUse(*tensors, num_keys, given.get("inverse_indices"))
         return
     start = 0
     for child in spec.children():

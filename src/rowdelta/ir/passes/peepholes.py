@@ -20,6 +20,14 @@ ARITHMETIC = frozenset(
     for name in ("getitem", "add", "mul", "floordiv", "mod", "eq", "ge", "le")
 )
 
+_PURE = (
+    "aten::embedding",
+    "aten::slice",
+    "aten::split_with_sizes",
+    "aten::squeeze",
+    "aten::unbind",
+)
+
 # Python's own bindings, which take these ops' positional arguments in half the time.
 _BINDINGS: dict[Any, Any] = {
     _aten.addmm.default: torch.addmm,
@@ -37,7 +45,7 @@ _BINDINGS: dict[Any, Any] = {
 
 
 def use_bindings(graph: fx.Graph) -> None:
-    """It comes last, since other rewrites look for ops."""
+    """Call torch's Python bindings in place of common ops, which is faster."""
     for node in graph.nodes:
         if op_name(node) == "aten::_assert_scalar":
             node.target = _require
@@ -51,7 +59,7 @@ def _require(condition: object, message: str) -> None:
 
 
 def drop_tracepoints(graph: fx.Graph) -> None:
-    """Export leaves its marks of module boundaries in regions. Each returns its arguments."""
+    """Remove export's markers of module boundaries from regions. Each returns its arguments."""
     for node in list(graph.nodes):
         if not is_tracepoint(node) or any(u.target is not operator.getitem for u in node.users):
             continue
@@ -62,7 +70,7 @@ def drop_tracepoints(graph: fx.Graph) -> None:
 
 
 def _replace(node: fx.Node, value: Any) -> None:
-    """``value`` may be a constant, which ``replace_all_uses_with`` does not take."""
+    """Replace a node with ``value``, even a constant, which ``replace_all_uses_with`` refuses."""
     for user in list(node.users):
         user.args = fx.map_arg(user.args, lambda given: value if given is node else given)
         user.kwargs = fx.map_arg(user.kwargs, lambda given: value if given is node else given)
@@ -70,7 +78,7 @@ def _replace(node: fx.Node, value: Any) -> None:
 
 
 def read_sizes_at_once(graph: fx.Graph) -> None:
-    """Export turns ``sums.tolist()`` into an ``item`` for each, and on a GPU each is a sync."""
+    """Restore ``sums.tolist()``, which export splits into ``item`` calls that each sync a GPU."""
     lists: dict[fx.Node, fx.Node] = {}
     for node in list(graph.nodes):
         if op_name(node) not in ("aten::item", "aten::_local_scalar_dense"):
@@ -89,7 +97,7 @@ def read_sizes_at_once(graph: fx.Graph) -> None:
 
 
 def _element_of_sums(node: fx.Node) -> tuple[fx.Node, int] | None:
-    """The vector of sums that ``node`` is an element of, and its index."""
+    """Find the vector of sums that ``node`` is an element of, and its index there."""
     if not node.all_input_nodes:
         return None
     source = node.all_input_nodes[0]
@@ -113,7 +121,7 @@ def _is_vector_of_row_sums(sums: fx.Node) -> bool:
 
 
 def skip_regrouping(pooled: fx.Node) -> None:
-    """Many models cut a collection's output into its features, only to join them again."""
+    """Remove a split of a collection's output into its features that are only joined again."""
     if len(pooled.users) != 1:
         return
     (split,) = pooled.users
@@ -133,7 +141,7 @@ def skip_regrouping(pooled: fx.Node) -> None:
 
 
 def source_of_items(items: Sequence[Any]) -> fx.Node | None:
-    """The list that these are the first items of, in their order."""
+    """Find the list whose first items these are, in order."""
     source: Any = None
     for index, item in enumerate(items):
         if not isinstance(item, fx.Node) or item.target is not operator.getitem:
@@ -153,12 +161,3 @@ def erase_with_inputs(node: fx.Node) -> None:
         is_pure = source.target is operator.getitem or op_name(source) in _PURE
         if is_pure and not source.users:
             erase_with_inputs(source)
-
-
-_PURE = (
-    "aten::embedding",
-    "aten::slice",
-    "aten::split_with_sizes",
-    "aten::squeeze",
-    "aten::unbind",
-)

@@ -1,7 +1,7 @@
-"""The ops of a graph that were traced in training mode: dropout, batch norm and the like.
+"""Finds and switches off the ops that were traced in training mode, such as dropout and batch norm.
 
-``rowdelta.export`` records the mode that it traced in. Of a program from ``torch.export.export``,
-or from a release that did not record it, only these ops tell.
+``rowdelta.export`` records the mode that it traced in. For a program from ``torch.export.export``,
+or an older file, these ops are the only sign of the mode.
 """
 
 from torch import fx, nn
@@ -17,7 +17,7 @@ _FLAGS = ("train", "training", "use_input_stats")
 
 
 def first_in(traced: nn.Module) -> str | None:
-    """Words for the first such op in any graph of a module, such as ``dropout in 'head.1'``."""
+    """Describe the first op in training mode, as in ``dropout in 'head.1'``, if there is one."""
     for part in calls.graph_modules(traced):
         for node in part.graph.nodes:
             if (kind := _kind_of(node)) is not None:
@@ -34,16 +34,15 @@ def check_intended(program: ExportedProgram, described: Manifest) -> None:
         )
 
 
-def switch_off(node: fx.Node) -> None:
-    """Give such an op the arguments that its layer passes in eval mode."""
-    if _kind_of(node) is None:
-        return
-    given = torch_export.named_arguments(node)
-    for name, value in {**dict.fromkeys(_FLAGS, False), "dropout_p": 0.0}.items():
-        if name in node.kwargs:
-            node.update_kwarg(name, value)
-        elif name in given:
-            node.update_arg(list(given).index(name), value)
+def switch_off(graph: fx.Graph) -> None:
+    """Give each op in training mode the arguments that its layer passes in eval mode."""
+    for node in filter(_kind_of, graph.nodes):
+        given = torch_export.named_arguments(node)
+        for name, value in {**dict.fromkeys(_FLAGS, False), "dropout_p": 0.0}.items():
+            if name in node.kwargs:
+                node.update_kwarg(name, value)
+            elif name in given:
+                node.update_arg(list(given).index(name), value)
 
 
 def _kind_of(node: fx.Node) -> str | None:

@@ -11,7 +11,7 @@ from rowdelta._compat.torch_export import pytree
 from rowdelta._compat.torch_guards import is_dynamo_active
 from rowdelta.errors import FormatError
 from rowdelta.ir.inputs import malformed
-from rowdelta.ir.inputs.fast_path import PlainRequests
+from rowdelta.ir.inputs.fast_path import FastPath
 from rowdelta.ir.inputs.signature import Signature, Slot
 from rowdelta.ir.pt2 import constants, manifest
 from rowdelta.ir.pt2.manifest import Manifest
@@ -30,7 +30,7 @@ class Runner(Protocol):
     """Computes a program's flat outputs. It keeps no weights, so copies of a program share it."""
 
     signature: Signature
-    plain_requests: PlainRequests
+    fast_path: FastPath
     can_pause: bool
 
     @property
@@ -107,7 +107,7 @@ class Program(torch_nn.ConvertingModule):
             outputs = runner(self, self._leaves(args, kwargs))
             return pytree.tree_unflatten(outputs, runner.signature.out_spec)
         outputs = malformed.run(runner.signature.out_spec, self._run, args, kwargs)
-        return runner.plain_requests.result(outputs)
+        return runner.fast_path.result(outputs)
 
     def train(self, mode: bool = True) -> Self:
         """Set the mode of the rebuilt modules. The graph stays in the mode that it was traced in.
@@ -122,14 +122,14 @@ class Program(torch_nn.ConvertingModule):
 
     def _run(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Sequence[Any]:
         runner = self._runner
-        leaves = runner.plain_requests.leaves(args, kwargs)
+        leaves = runner.fast_path.leaves(args, kwargs)
         return runner(self, self._leaves(args, kwargs) if leaves is None else leaves)
 
     def _leaves(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
         request = self._runner.signature.flatten(args, kwargs)
         for flag in request.malformed:
             self._count(flag)
-            malformed.note(flag)
+            malformed.report(flag)
         return request.leaves
 
     def _count(self, flag: Tensor) -> None:

@@ -1,7 +1,7 @@
 """Gives a model that was rebuilt whole, and each copy of it, the tracker that a Program has.
 
 The model is an instance of its own class, so the methods that copying and pickling call are set on
-the instance. Pickles name this module.
+the instance.
 """
 
 import functools
@@ -14,7 +14,7 @@ from rowdelta.tracking.tracker import track, tracker_of
 
 
 def as_program(root: nn.Module, options: TrackingOptions) -> Program:
-    """``root``, recording from its next call."""
+    """Give ``root`` a ``tracker`` that records from its next call, and return it."""
     tracker = tracker_of(root)  # a shallow copy shares its original's
     if tracker is None or tracker.is_stale:
         tracker = track(root, **options)
@@ -27,12 +27,12 @@ def _reduce(root: nn.Module, options: TrackingOptions, protocol: int) -> tuple[A
     del state["__reduce_ex__"]
     tracker = state.pop("tracker")
     if not tracker.is_stale and tracker_of(root) is not tracker:  # it was detached
-        return _blank, (type(root), None), state
-    return _blank, (type(root), options | {"consumers": tracker.consumers}), state
+        return _new_root, (type(root), None), state
+    return _new_root, (type(root), options | {"consumers": tracker.consumers}), state
 
 
-def _blank(cls: type[nn.Module], options: TrackingOptions | None) -> nn.Module:
-    """The state refers to the model, so it can only be set once the model exists."""
+def _new_root(cls: type[nn.Module], options: TrackingOptions | None) -> nn.Module:
+    """Make an empty model for unpickling. Its state refers to it, and so is set afterwards."""
     root = cls.__new__(cls)
     if options is not None:
         vars(root)["__setstate__"] = functools.partial(_restore, root, options)

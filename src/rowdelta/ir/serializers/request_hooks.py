@@ -1,4 +1,4 @@
-"""Checks for the rebuilt modules that no graph stands in front of. Pickles name this module."""
+"""Hooks that make rebuilt modules check their inputs, as the graph did before the rebuild."""
 
 import functools
 import inspect
@@ -10,15 +10,18 @@ from torch import Tensor, nn
 from torchrec.modules.mc_modules import ManagedCollisionModule
 
 from rowdelta._compat.torch_export import pytree
-from rowdelta.ir.inputs import jagged, malformed, naming, offsets
-from rowdelta.ir.inputs.collection_inputs import fit_batch_sizes
+from rowdelta.ir.inputs import graph_checks, jagged, malformed, naming
+from rowdelta.ir.inputs.batch_sizes import fit_batch_sizes
 from rowdelta.ir.runtime import unfilled
 
 
 def check_jagged(
     module: nn.Module, args: tuple[Any, ...], kwargs: Mapping[str, Any] | None = None
 ) -> None:
-    """A pre-hook for a rebuilt model. Quantizing moves it over, and then passes no keywords."""
+    """Check the jagged tensors of a request, as the pre-hook of a model that was rebuilt whole.
+
+    Quantizing moves the hook to the new module, which calls it without ``kwargs``.
+    """
     unfilled.check(module)
     if torch.compiler.is_compiling():
         return
@@ -28,18 +31,18 @@ def check_jagged(
         for leaf, leaf_name in zip(leaves, naming.of_leaves(spec, name), strict=True):
             flag = jagged.checked(leaf, leaf_name).malformed if jagged.is_jagged(leaf) else None
             if flag is not None:
-                malformed.note(flag)
+                malformed.report(flag)
 
 
 def _names(module: nn.Module, count: int) -> list[str]:
-    """Of the first ``count`` positional arguments of the module."""
+    """Name the first ``count`` positional arguments of the module."""
     named, rest = _parameters(type(module).forward)
     return [*named[:count], *(f"{rest}[{index}]" for index in range(count - len(named)))]
 
 
 @functools.lru_cache(maxsize=64)
 def _parameters(forward: Callable[..., Any]) -> tuple[list[str], str]:
-    """The positional parameters after ``self``, and the name of ``*args``."""
+    """Return the positional parameters after ``self``, and the name of ``*args``."""
     spec = inspect.getfullargspec(inspect.unwrap(forward))
     return spec.args[1:], spec.varargs or "args"
 
@@ -47,16 +50,16 @@ def _parameters(forward: Callable[..., Any]) -> tuple[list[str], str]:
 def check_offsets(
     module: nn.EmbeddingBag, args: tuple[Any, ...], kwargs: Mapping[str, Any] | None = None
 ) -> None:
-    """A pre-hook for an nn.EmbeddingBag inside a rebuilt module."""
+    """Check the offsets, as the pre-hook of an nn.EmbeddingBag inside a rebuilt module."""
     names = ("input", "offsets", "per_sample_weights")
     given = dict(zip(names, args, strict=False)) | dict(kwargs or {})
     ids, starts, weights = map(given.get, names)
     if isinstance(ids, Tensor) and isinstance(starts, Tensor) and ids.dim() == 1:
-        offsets.checked(ids, starts, weights, module.include_last_offset, None)
+        graph_checks.check_offsets(ids, starts, weights, module.include_last_offset, None)
 
 
 def validate_loaded_state(module: ManagedCollisionModule, incompatible_keys: object) -> None:
-    """Stands for the hook that TorchRec gives an id map, which is local and cannot be pickled."""
+    """Replace TorchRec's load hook of an id map, which is local and so cannot be pickled."""
     module.validate_state()
 
 

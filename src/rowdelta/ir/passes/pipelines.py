@@ -1,0 +1,124 @@
+"""The rewrites of a graph, in order: when it is loaded, before it first runs, and to compile it.
+
+Loading starts from ``in_place.editable_graph``, to which ``rebuild=True`` first applies
+``rebuilt_calls.call_modules``. Each pipeline edits a copy, including the graphs of its regions.
+"""
+
+import copy
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, fx
+
+from rowdelta import kernels
+from rowdelta._compat.torch_export import pytree
+from rowdelta.ir.inputs import graph_checks
+from rowdelta.ir.passes import fusion, jagged_checks, peepholes
+from rowdelta.ops import calls, capture, lookup, raw_ids, strides
+
+Pass = Callable[[fx.Graph], None]
+_Replacements = Mapping[Any, Callable[..., object]]
+
+
+class _CheckPass(NamedTuple):
+    """A pass in two halves, so that a graph that lacks no check need not be copied."""
+
+    find: Callable[[fx.Graph, pytree.TreeSpec | None], Iterable[tuple[Any, ...]]]
+    insert: Callable[..., None]  # takes what ``find`` yields
+
+
+FOR_LOAD = (
+    _CheckPass(jagged_checks.find_unchecked_bags, jagged_checks.insert_bag_check),
+    _CheckPass(jagged_checks.find_unchecked_jagged, jagged_checks.insert_jagged_check),
+    _CheckPass(jagged_checks.find_unchecked_inverse, jagged_checks.insert_inverse_check),
+)
+
+# The result runs in Python, and cannot be traced again.
+FOR_RUN = (
+    peepholes.drop_tracepoints,
+    peepholes.read_sizes_at_once,
+    fusion.fuse_pooled,
+    fusion.fuse_sequences,
+    fusion.bypass_dispatcher,
+    peepholes.use_bindings,  # last, since the others look for ops
+)
+
+
+def for_compile(lowering: str, pooled_lookup: Callable[..., Tensor], on_gpu: bool) -> list[Pass]:
+    """Return the passes that prepare a graph for AOTInductor, which does well with sequences.
+
+    Args:
+        lowering: As for ``aot_compile``.
+        pooled_lookup: The lookup in traceable aten.
+        on_gpu: Whether all capture buffers are on a GPU, where Inductor needs Triton anyway.
+    """
+    checks: _Replacements = {
+        graph_checks.check_lengths: graph_checks.lower_check_lengths,
+        graph_checks.check_offsets: graph_checks.lower_check_offsets,
+        graph_checks.check_inverse: graph_checks.lower_check_inverse,
+    }
+    if lowering == "ops":
+        return [fusion.fuse_pooled, replace_calls(checks)]
+    ops: _Replacements = {
+        capture.op: kernels.triton.embedded.capture if on_gpu else capture.lower,
+        raw_ids.op: kernels.triton.embedded.capture_raw if on_gpu else raw_ids.lower,
+        lookup.op: pooled_lookup,
+        strides.pad_op: strides.lower_pad,
+        strides.example_op: strides.lower_example,
+    }
+    return [replace_calls(ops), replace_calls(checks)]
+
+
+def apply(module: fx.GraphModule, passes: Sequence[Pass]) -> fx.GraphModule:
+    """Return a copy of the module, with the passes applied to each of its graphs."""
+    module = copy.deepcopy(module)
+    for part in calls.graph_modules(module):
+        for rewrite in passes:
+            rewrite(part.graph)
+        part.recompile()
+    return module
+
+
+def add_checks(module: fx.GraphModule, in_spec: pytree.TreeSpec) -> fx.GraphModule:
+    """Apply ``FOR_LOAD`` to a copy of a module that takes ``in_spec``, if it lacks any check."""
+
+    def find(root: fx.GraphModule) -> Iterator[tuple[_CheckPass, tuple[Any, ...]]]:
+        for part in calls.graph_modules(root):
+            for check in FOR_LOAD:
+                for found in check.find(part.graph, in_spec if part is root else None):
+                    yield check, found
+
+    if next(find(module), None) is None:
+        return module
+    module = copy.deepcopy(module)
+    for check, found in find(module):
+        check.insert(*found)
+    for part in calls.graph_modules(module):
+        part.recompile()
+    return module
+
+
+def replace_calls(replacements: _Replacements) -> Pass:
+    """Make a pass that calls these functions in place of these ops and functions."""
+
+    def rewrite(graph: fx.Graph) -> None:
+        for node in graph.nodes:
+            if node.op == "call_function" and node.target in replacements:
+                node.target = replacements[node.target]
+
+    return rewrite
+
+
+def replace_devices(device: torch.device) -> Pass:
+    """Make a pass that puts ``device`` in place of every device that an op is given."""
+
+    def replace(value: Any) -> Any:
+        return device if isinstance(value, torch.device) else value
+
+    def rewrite(graph: fx.Graph) -> None:
+        for node in graph.nodes:
+            node.args = fx.node.map_aggregate(node.args, replace)
+            node.kwargs = fx.node.map_aggregate(node.kwargs, replace)
+
+    return rewrite
