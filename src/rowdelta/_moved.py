@@ -21,10 +21,10 @@ MOVED = {
     "ir.offsets": {"checked": "ir.inputs.graph_checks:check_offsets"},
     "ir.program": {
         "Program": "ir.runtime.program:Program",
-        "_Declared": "ir.runtime.program:_Declared",
+        "_Declared": "ir.runtime.program:_DeclaredFeatures",
     },
     "ir.rebuilt_calls": {"call_rebuilt": "ir.passes.rebuilt_calls:call_rebuilt"},
-    "ir.rebuilt_root": {"_blank": "ir.serializers.rebuilt_root:_new_root"},
+    "ir.rebuilt_root": {"_blank": "ir.serializers.rebuild:_new_root"},
     "ir.request_hooks": {
         "check_jagged": "ir.serializers.request_hooks:check_jagged",
         "check_offsets": "ir.serializers.request_hooks:check_offsets",
@@ -36,7 +36,7 @@ MOVED = {
         "Slot": "ir.inputs.signature:Slot",
     },
     "ir.unfilled": {
-        "Unfilled": "ir.runtime.unfilled:Unfilled",
+        "Unfilled": "ir.runtime.unfilled:MissingWeights",
         "_before_loading": "ir.runtime.unfilled:_before_loading",
         "_hide_garbage": "ir.runtime.unfilled:_hide_garbage",
     },

@@ -1,8 +1,9 @@
-"""``aot_compile``: AOTInductor packages that keep capturing, and take and apply deltas."""
+"""``rowdelta.aot_compile``: writes AOTInductor packages that keep tracking, and take deltas."""
 
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, Literal
 
 import torch
@@ -17,16 +18,16 @@ from rowdelta.errors import ArgumentError, ExportError, RowDeltaWarning
 from rowdelta.ir import arguments
 from rowdelta.ir.analysis import reach, unread
 from rowdelta.ir.aoti import compiler, constant_map, groups, package
-from rowdelta.ir.aoti.constant_map import ConstantMap
+from rowdelta.ir.aoti.compiler import CompiledModel
 from rowdelta.ir.aoti.entry_points import MODULES
-from rowdelta.ir.aoti.package import CompiledSpec, Constant, Source
+from rowdelta.ir.aoti.package import CompiledSpec, ConstantSource, ConstantSpec, Lowering
 from rowdelta.ir.export import export
 from rowdelta.ir.inputs.guards import Guards
-from rowdelta.ir.inputs.signature import Signature
 from rowdelta.ir.passes import training_ops
 from rowdelta.ir.pt2 import archive, constants, manifest
+from rowdelta.ir.pt2.manifest import Manifest
 from rowdelta.ir.runtime import unfilled
-from rowdelta.ir.runtime.graph import GraphRunner, editable_graph, traced_device
+from rowdelta.ir.runtime.graph import GraphRunner, traced_device
 from rowdelta.ir.runtime.program import build_state
 from rowdelta.model.walk import view_of
 from rowdelta.types import PathLike
@@ -55,12 +56,15 @@ def aot_compile(
         lowering: With ``"aten"`` the package runs, and captures, without rowdelta, TorchRec or
             Python. With ``"ops"`` it calls back into rowdelta's kernels, and can be paused.
         inductor_configs: Settings of Inductor, by name.
-        weights: Whether to store the ``state_dict``. Without it, the package must be filled
+        weights: Whether to store the ``state_dict``. Otherwise the package must be filled
             before it serves.
         entry_points: Whether to compile ``delta`` and ``patch``, which are for other runtimes.
             ``aot_load`` does not need them.
         method: As for ``export``.
         storage_options: Passed to fsspec.
+
+    Raises:
+        ExportError: The model cannot be exported, or AOTInductor cannot compile it.
     """
     check_type("model", model, nn.Module | ExportedProgram, "a module or an ExportedProgram")
     arguments.check_example(args, kwargs)
@@ -73,71 +77,108 @@ def aot_compile(
     destination = urls.File(path, storage_options)
 
     if not isinstance(model, ExportedProgram):
-        exported = export(model, args, kwargs, method=method)
-    elif method == "forward":
-        exported = model
-    else:
+        model = export(model, args, kwargs, method=method)
+    elif method != "forward":
         raise ArgumentError("method applies to a module, and an ExportedProgram is traced already")
+    writer = _PackageWriter(model, _describe(model, weights), weights, configs)
+    inputs = writer.example_tensors(args, kwargs or {})
+    with destination.staged(archive.FILE_NAME) as file:
+        compiled = writer.compile_model(inputs, lowering)
+        entry_point_names = writer.write_code(file, compiled, entry_points)
+        writer.write_description(file, compiled, entry_point_names)
+
+
+def _describe(exported: ExportedProgram, weights: bool) -> Manifest:
+    """Check that the program can be compiled, and return the package's manifest."""
     constants.rebind_aliases(exported)
     described = reach.completed(manifest.of_program(exported), exported)
-    _check_compilable(exported, weights)
+    constants.check_supplied(exported)
+    if weights and not constants.has_weights(exported):
+        raise ExportError("the model has weights on the meta device; pass weights=False")
+    constants.check_no_views(exported)
     training_ops.check_intended(exported, described)
-    described = replace(
-        described, constants=constants.digests_of(constants.constants_read(exported))
-    )
-    state = build_state(exported.state_dict, constants.tensor_constants(exported), described)
-    unfilled.Unfilled(set(), traced_device(exported)).allocate(state)  # the compiler needs memory
-    held = constant_map.arrange(state, described)
-    signature = Signature.of(exported, described.guards)
-    runner = GraphRunner(exported.graph_module, editable_graph(exported), signature)
-    inputs = [
-        leaf.clone(memory_format=torch.contiguous_format)
-        for leaf in signature.flatten(args, kwargs or {}).leaves
-        if isinstance(leaf, Tensor)
-    ]
-    in_code = bool(weights) and configs.get(compiler.WEIGHTS_IN_CODE, True)
-    configs[compiler.WEIGHTS_IN_CODE] = in_code
+    return replace(described, constants=constants.digests_of(constants.constants_read(exported)))
 
-    with destination.staged(archive.FILE_NAME) as file:
-        code, outputs, guards = compiler.compile_model(held, runner, inputs, lowering, configs)
-        metadata = {
-            "rowdelta.format": str(package.PACKAGE_FORMAT),
-            "rowdelta.inputs": str(len(inputs)),
-            "rowdelta.weights": "1" if in_code else "0",
+
+class _PackageWriter:
+    """The steps of writing a package, and the state and the graph that they share."""
+
+    def __init__(
+        self, exported: ExportedProgram, described: Manifest, weights: bool, configs: dict[str, Any]
+    ) -> None:
+        self._described = described
+        self._stores_weights = weights
+        self._weights_in_code = bool(weights) and configs.get(compiler.WEIGHTS_IN_CODE, True)
+        self._configs = configs | {compiler.WEIGHTS_IN_CODE: self._weights_in_code}
+        state = build_state(exported.state_dict, constants.tensor_constants(exported), described)
+        # The compiler needs real memory, even for a model without weights.
+        unfilled.MissingWeights(set(), traced_device(exported)).allocate(state)
+        self._state = state
+        self._mapping = constant_map.arrange(state, described)
+        self._runner = GraphRunner.of(exported, described.guards)
+
+    def example_tensors(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:
+        leaves = self._runner.signature.flatten(args, kwargs).leaves
+        tensors = (leaf for leaf in leaves if isinstance(leaf, Tensor))
+        return [tensor.clone(memory_format=torch.contiguous_format) for tensor in tensors]
+
+    def compile_model(self, inputs: list[Tensor], lowering: Lowering) -> CompiledModel:
+        return compiler.compile_model(self._mapping, self._runner, inputs, lowering, self._configs)
+
+    def write_code(self, file: Path, model: CompiledModel, entry_points: bool) -> list[str]:
+        """Write the model with ``delta`` and ``patch``, and return the entry points' names."""
+        metadata: dict[str, object] = {
+            "format": package.PACKAGE_FORMAT,
+            "inputs": len(model.inputs),
+            "weights": 1 if self._weights_in_code else 0,
         }
         files = {}
-        layout = groups.lay_out(state, described, held, code.constants)
+        layout = groups.lay_out(self._state, self._described, self._mapping, model.code.constants)
         if entry_points and _can_have_entry_points(layout):
-            metadata |= layout.metadata()
-            for name, module in MODULES.items():
-                files[name] = compiler.compile_entry_point(name, module(layout), held, configs)
-        files = {"model": compiler.with_metadata(code.files, metadata, file.parent), **files}
+            metadata.update(layout.metadata())
+            for name, cls in MODULES.items():
+                module = cls(layout)
+                files[name] = compiler.compile_entry_point(
+                    name, module, self._mapping, self._configs
+                )
+        files = {"model": compiler.with_metadata(model.code.files, metadata, file.parent), **files}
         torch_export.write_package(file, files)
+        return list(files)
 
-        tensors = code.constants | held.constants
-        sources: dict[str, Source] = dict.fromkeys(tensors, "file")
-        if in_code:
-            sources |= dict.fromkeys(code.constants, "code")
-        if not weights:
-            sources |= dict.fromkeys(_weights(state, held), "host")
-        sources |= dict.fromkeys(held.scratch, "zeros")
+    def write_description(self, file: Path, model: CompiledModel, entry_points: list[str]) -> None:
+        """Add the manifest, the ``CompiledSpec``, and the tensors that are not in the code."""
+        signature, tensors = self._runner.signature, model.code.constants | self._mapping.constants
+        sources: dict[str, ConstantSource] = dict.fromkeys(tensors, "file")
+        if self._weights_in_code:
+            sources |= dict.fromkeys(model.code.constants, "code")
+        if not self._stores_weights:
+            sources |= dict.fromkeys(self._weight_constants(), "host")
+        sources |= dict.fromkeys(self._mapping.scratch, "zeros")
         spec = CompiledSpec(
-            lowering,
-            str(_main_device([*inputs, *code.constants.values()])),
-            signature.names,
-            pytree.treespec_dumps(signature.in_spec),
-            pytree.treespec_dumps(signature.out_spec),
-            signature.slots,
-            outputs,
-            Guards(signature.guards.expressions + guards).expressions,
-            list(state.state_dict()),
-            {name: Constant.of(tensor, sources[name]) for name, tensor in tensors.items()},
-            held.places,
-            [tensor.device.type for tensor in inputs],
-            list(files),
-            sorted(unread.keys_of(view_of(state), runner.state_names)),
+            lowering=model.lowering,
+            device=str(_main_device([*model.inputs, *model.code.constants.values()])),
+            names=signature.names,
+            in_spec=pytree.treespec_dumps(signature.in_spec),
+            out_spec=pytree.treespec_dumps(signature.out_spec),
+            inputs=signature.slots,
+            outputs=model.outputs,
+            guards=Guards(signature.guards.expressions + model.guards).expressions,
+            persistent=list(self._state.state_dict()),
+            constants={name: ConstantSpec.of(t, sources[name]) for name, t in tensors.items()},
+            places=self._mapping.places,
+            input_devices=[tensor.device.type for tensor in model.inputs],
+            entry_points=entry_points,
+            unread=sorted(unread.keys_of(view_of(self._state), self._runner.state_names)),
         )
-        package.complete(file, described, spec, tensors)
+        package.complete(file, self._described, spec, tensors)
+
+    def _weight_constants(self) -> list[str]:
+        """Name the ``state_dict``'s constants, less the id maps, which deltas only update."""
+        tables = view_of(self._state).tables.values()
+        maps = [table.id_map.module for table in tables if table.id_map]
+        kept = {id(t) for module in maps for t in constant_map.named_tensors(module).values()}
+        persistent = self._state.state_dict(keep_vars=True).items()
+        return [self._mapping.places[name].constant for name, t in persistent if id(t) not in kept]
 
 
 def _checked_configs(configs: Mapping[str, Any] | None) -> dict[str, Any]:
@@ -160,26 +201,11 @@ def _can_have_entry_points(layout: groups.TableGroups) -> bool:
     warnings.warn(
         f"the package will hold no delta and no patch, as {why}; pass entry_points=False",
         RowDeltaWarning,
-        stacklevel=3,
+        stacklevel=4,  # the caller of aot_compile
     )
     return False
 
 
 def _main_device(tensors: Sequence[Tensor]) -> torch.device:
-    """A model on a GPU may keep some tensors on the host."""
+    """Return the first device other than the CPU: a model on a GPU may keep tensors on the host."""
     return next((tensor.device for tensor in tensors if not tensor.is_cpu), torch.device("cpu"))
-
-
-def _weights(state: nn.Module, held: ConstantMap) -> list[str]:
-    """The constants of the ``state_dict``, less the id maps: a delta can only amend a sound one."""
-    maps = [table.id_map.module for table in view_of(state).tables.values() if table.id_map]
-    kept = {id(tensor) for module in maps for tensor in constant_map.named_tensors(module).values()}
-    persistent = state.state_dict(keep_vars=True).items()
-    return [held.places[name].constant for name, tensor in persistent if id(tensor) not in kept]
-
-
-def _check_compilable(exported: ExportedProgram, weights: bool) -> None:
-    constants.check_supplied(exported)
-    if weights and not constants.has_weights(exported):
-        raise ExportError("the model has weights on the meta device; pass weights=False")
-    constants.check_no_views(exported)

@@ -1,4 +1,4 @@
-"""``rowdelta.load``."""
+"""``rowdelta.load``, and the checks that a file must pass before torch reads it."""
 
 import contextlib
 import tempfile
@@ -7,26 +7,21 @@ from dataclasses import replace
 from pathlib import Path
 
 import torch
-from torch import nn
 from torch.export import ExportedProgram
 
-from rowdelta._compat import torch_export, torch_nn
+from rowdelta._compat import torch_export
 from rowdelta._utils import urls
 from rowdelta._utils.arguments import check_flag, check_path
 from rowdelta._utils.urls import StorageOptions
 from rowdelta.errors import ArgumentError, FormatError
 from rowdelta.ir import arguments
-from rowdelta.ir.analysis import reach
-from rowdelta.ir.inputs.signature import Signature
-from rowdelta.ir.passes.rebuilt_calls import call_modules
+from rowdelta.ir.graph_recipe import GraphRecipe
 from rowdelta.ir.pt2 import archive, constants, copies, input_types, manifest
 from rowdelta.ir.pt2.allowed_ops import LoadPermissions
 from rowdelta.ir.pt2.manifest import Manifest
-from rowdelta.ir.runtime import memory, unfilled
-from rowdelta.ir.runtime.graph import GraphRunner, editable_graph, traced_device
-from rowdelta.ir.runtime.program import Program, TrackingOptions, build_state, container
-from rowdelta.ir.serializers.rebuild import rebuild_modules
-from rowdelta.ir.serializers.rebuilt_root import as_program
+from rowdelta.ir.runtime import memory
+from rowdelta.ir.runtime.graph import traced_device
+from rowdelta.ir.runtime.program import Program, TrackingOptions
 from rowdelta.tracking.pending.modes import ModeName
 from rowdelta.tracking.tracker import DEFAULT_CONSUMER
 from rowdelta.types import PathLike
@@ -43,10 +38,11 @@ def load(
     allow_ops: Sequence[str] = (),
     storage_options: StorageOptions = None,
 ) -> Program:
-    """Load a program that keeps recording, with nothing pending. It needs none of the model's code.
+    """Load an exported model as a Program, which tracks the ids that it looks up.
 
-    A program that was exported on the meta device refuses requests, and takes no memory, until a
-    ``Replica`` or ``load_state_dict`` fills it.
+    It needs none of the model's code, and starts with nothing pending. A program that was exported
+    on the meta device refuses requests, and takes no memory, until a ``Replica`` or
+    ``load_state_dict`` fills it.
 
     Args:
         source: The path or fsspec URL of a ``.pt2``, or an ExportedProgram, whose weights the
@@ -55,10 +51,14 @@ def load(
         rebuild: Make the collections real TorchRec modules again, to quantize or shard them.
         mode: The tracking mode of ``program.tracker``.
         consumers: The consumers of ``program.tracker``.
-        allow_pickle: Accept a file that makes torch run code of the file's choosing.
-        allow_ops: Ops that the file may call besides the built-in ones that touch only their
-            tensors, by name, such as ``"mylib::hash"``.
+        allow_pickle: Accept a file that holds pickles or other code, which loading it runs.
+        allow_ops: The names of further ops that the file may call, such as ``"mylib::hash"``.
+            Built-in ops that touch only their tensors are always allowed.
         storage_options: Passed to fsspec.
+
+    Raises:
+        FormatError: The file is unreadable or damaged, or needs ``allow_pickle`` or ``allow_ops``.
+        ExportError: With ``rebuild``, a module cannot be rebuilt.
     """
     check_flag("rebuild", rebuild)
     permissions = LoadPermissions.of(allow_pickle, allow_ops)
@@ -66,60 +66,37 @@ def load(
         device = arguments.usable_device(device)
     options = TrackingOptions(mode=mode, consumers=consumers)
     if isinstance(source, ExportedProgram):
-        described = manifest.of_program(source)
-        constants.rebind_aliases(source)
-        if device not in (None, traced_device(source)):
-            constants.check_no_views(source)
-        return _assemble(source, described, device, rebuild, options)
+        described = _prepare(source, device)
+        return _build(source, described, device, rebuild, options)
+
     check_path("source", source, "a path or an ExportedProgram")
     file = urls.File(source, storage_options)
     exported, described = read(file, device, permissions)
     with archive.blamed_on(file):
-        program = _assemble(exported, described, device, rebuild, options)
+        program = _build(exported, described, device, rebuild, options)
     memory.move_to_huge_pages(program.parameters())
     return program
 
 
-def _assemble(
+def _prepare(exported: ExportedProgram, device: torch.device | None) -> Manifest:
+    """Check a program that is in memory, as ``save`` would have, and return its manifest."""
+    described = manifest.of_program(exported)
+    constants.rebind_aliases(exported)
+    if device not in (None, traced_device(exported)):
+        constants.check_no_views(exported)
+    return described
+
+
+def _build(
     exported: ExportedProgram,
     described: Manifest,
     device: torch.device | None,
     rebuild: bool,
     options: TrackingOptions,
 ) -> Program:
-    constants.check_supplied(exported)
-    state = build_state(exported.state_dict, constants.tensor_constants(exported), described)
-    graph, traced_on = editable_graph(exported), traced_device(exported)
-    if device is not None:
-        move(state, device)
-    elif traced_on.type == "meta":
-        device = torch.device("cpu")
-
-    modules: dict[str, nn.Module] = {}
-    if rebuild:
-        options["skip"] = described.skipped_tables()
-        modules = rebuild_modules(state, described)
-    if "" in modules:  # the model itself has a serializer, and no graph is left to run
-        program = as_program(modules[""], options)
-    else:
-        if rebuild:
-            call_modules(graph, described)
-        for path, module in modules.items():
-            parent, _, name = path.rpartition(".")
-            torch_nn.children(container(state, parent))[name] = module
-        runner = GraphRunner(exported.graph_module, graph, Signature.of(exported, described.guards))
-        if device is not None and device != traced_on:
-            runner = runner.on(device)
-        program = Program(runner, state, options)
-    unfilled.expect(program, device or traced_on)
-    manifest.remember(program, reach.completed(described, exported))
-    return program
-
-
-def move(state: nn.Module, device: torch.device) -> None:
-    """As ``to``, which would fail on a tensor that has no values yet."""
-    convert = getattr(state, torch_nn.CONVERT)
-    convert(lambda tensor: tensor if tensor.is_meta else tensor.to(device))
+    recipe = GraphRecipe(exported, described, device)
+    state = recipe.state(exported.state_dict, constants.tensor_constants(exported))
+    return recipe.rebuild(state, options) if rebuild else recipe.build(state, options)
 
 
 def read(
@@ -135,7 +112,7 @@ def read(
             saved_on = opened.accelerators()
             if device is None:
                 _check_present(saved_on, opened.source)
-            elif saved_on - {str(device)}:  # those may be absent here, full, or someone else's
+            elif saved_on - {str(device)}:  # those GPUs may be absent, full or in use
                 copy = Path(stack.enter_context(tempfile.TemporaryDirectory()), archive.FILE_NAME)
                 opened.copy_for_cpu(copy)
                 local = urls.File(copy)

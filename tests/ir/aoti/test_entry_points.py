@@ -170,7 +170,7 @@ def test_a_hashed_id_map_travels_with_its_rows():
     marks, table, identities = tensors = [held.constants[name] for name in layout.state]
 
     ids, raw_ids = torch.tensor([9, 2]), torch.tensor([2**60, -5])
-    entry_points.Patch(layout)(*tensors, ids * 0, ids, torch.ones(2, 8), raw_ids)
+    entry_points.PatchEntryPoint(layout)(*tensors, ids * 0, ids, torch.ones(2, 8), raw_ids)
     assert identities[ids, 0].tolist() == [2**60, -5] and table[ids].eq(1).all()
     marks[ids] = 1
-    assert entry_points.Delta(layout)(*tensors)[3].tolist() == [-5, 2**60]
+    assert entry_points.DeltaEntryPoint(layout)(*tensors)[3].tolist() == [-5, 2**60]

@@ -15,11 +15,12 @@ from torch.export import Dim, ExportedProgram
 from rowdelta._compat import torch_export, torch_nn
 from rowdelta._compat.torch_export import Compiled
 from rowdelta.errors import ExportError, RowDeltaError
-from rowdelta.ir.aoti import arena_lookup
-from rowdelta.ir.aoti.arena_lookup import Slice
+from rowdelta.ir.aoti import stacked_lookup
 from rowdelta.ir.aoti.constant_map import ConstantMap
 from rowdelta.ir.aoti.entry_points import EXAMPLE_ROWS, EntryPoint
+from rowdelta.ir.aoti.package import Lowering
 from rowdelta.ir.aoti.runner import with_constants
+from rowdelta.ir.aoti.stacked_lookup import TableSlice
 from rowdelta.ir.inputs import malformed
 from rowdelta.ir.inputs.signature import Slot
 from rowdelta.ir.passes import pipelines
@@ -38,24 +39,26 @@ WEIGHTS_IN_CODE = "aot_inductor.package_constants_in_so"
 
 
 class CompiledModel(NamedTuple):
-    """The ``model`` entry point, with the slots of its outputs and what it assumes of sizes."""
+    """The ``model`` entry point, with its example, its outputs, and what it assumes of sizes."""
 
     code: Compiled
+    lowering: Lowering
+    inputs: Sequence[Tensor]
     outputs: list[Slot]
     guards: list[str]
 
 
 def compile_model(
-    held: ConstantMap,
+    mapping: ConstantMap,
     runner: GraphRunner,
     inputs: Sequence[Tensor],
-    lowering: str,
+    lowering: Lowering,
     configs: Mapping[str, Any],
 ) -> CompiledModel:
-    trace = _Trace()
-    on_gpu = all(held.constants[name].is_cuda for name in held.scratch)
-    passes = pipelines.for_compile(lowering, arena_lookup.lowering(trace.slices), on_gpu)
-    flat = _FlatProgram(held, runner.rewritten(passes), trace)
+    trace = _TraceResults()
+    on_gpu = all(mapping.constants[name].is_cuda for name in mapping.scratch)
+    passes = pipelines.for_compile(lowering, stacked_lookup.lowering(trace.slices), on_gpu)
+    flat = _FlatProgram(mapping, runner.rewritten(passes), trace)
     shapes = [
         {dim: Dim.AUTO for dim, (least, most) in enumerate(slot.sizes) if least != most}
         for slot in runner.signature.slots
@@ -63,14 +66,15 @@ def compile_model(
     ]
     with _compiling("the program"):
         lowered, code = _compile(flat, inputs, shapes, configs)
-    return CompiledModel(code, trace.outputs, _guards_of(lowered, runner.signature.slots))
+    guards = _guards_of(lowered, runner.signature.slots)
+    return CompiledModel(code, lowering, inputs, trace.outputs, guards)
 
 
 def compile_entry_point(
-    name: str, module: EntryPoint, held: ConstantMap, configs: Mapping[str, Any]
+    name: str, module: EntryPoint, mapping: ConstantMap, configs: Mapping[str, Any]
 ) -> list[str]:
-    """The files of ``delta`` or ``patch``."""
-    inputs, shapes = module.example([held.constants[name] for name in module.layout.state])
+    """Compile ``delta`` or ``patch``, and return its files."""
+    inputs, shapes = module.example([mapping.constants[name] for name in module.layout.state])
     own = {
         WEIGHTS_IN_CODE: True,  # its only constants are a few numbers for each table
         "aot_inductor.model_name_for_generated_files": None,  # or it would overwrite the model
@@ -105,12 +109,12 @@ def _compiling(what: str) -> Iterator[None]:
         raise ExportError(f"AOTInductor could not compile {what}: {error}") from error
 
 
-def with_metadata(files: Sequence[str], metadata: Mapping[str, str], folder: Path) -> list[str]:
-    """An entry point's files, with more metadata. Inductor's own are copied to ``folder``."""
-    result = []
+def with_metadata(files: Sequence[str], metadata: Mapping[str, object], folder: Path) -> list[str]:
+    """Add metadata to an entry point's files. The file that changes is copied to ``folder``."""
+    result, added = [], {f"rowdelta.{key}": str(value) for key, value in metadata.items()}
     for file in map(Path, files):
         if file.name.endswith(torch_export.METADATA_FILE):
-            text = json.dumps({**json.loads(file.read_text()), **metadata})
+            text = json.dumps({**json.loads(file.read_text()), **added})
             file = folder / file.name
             file.write_text(text)
         result.append(str(file))
@@ -118,7 +122,7 @@ def with_metadata(files: Sequence[str], metadata: Mapping[str, str], folder: Pat
 
 
 def _guards_of(lowered: ExportedProgram, slots: Sequence[Slot]) -> list[str]:
-    """What the code assumes about the sizes of its tensors, in terms of the program's leaves.
+    """Return what the code assumes about its tensors' sizes, in terms of the program's leaves.
 
     A graph raises for sizes that do not go together. Compiled code reads past the end instead.
     """
@@ -131,22 +135,22 @@ def _guards_of(lowered: ExportedProgram, slots: Sequence[Slot]) -> list[str]:
 
 
 @dataclass
-class _Trace:
-    """What a trace notes as it goes. Export undoes assignments to the module itself."""
+class _TraceResults:
+    """What ``_FlatProgram`` records while it is traced. Export undoes assignments to a module."""
 
-    slices: dict[int, Slice] = field(default_factory=dict)
+    slices: dict[int, TableSlice] = field(default_factory=dict)
     outputs: list[Slot] = field(default_factory=list)
 
 
 class _FlatProgram(nn.Module):
     """The program as a function from tensors to tensors, which any runtime can call."""
 
-    def __init__(self, held: ConstantMap, runner: GraphRunner, trace: _Trace) -> None:
+    def __init__(self, mapping: ConstantMap, runner: GraphRunner, trace: _TraceResults) -> None:
         super().__init__()
-        self._places = [held.places[name] for name in runner.state_names]
+        self._places = [mapping.places[name] for name in runner.state_names]
         for name in dict.fromkeys(place.constant for place in self._places):
             path, _, leaf = name.rpartition(".")
-            torch_nn.buffers(container(self, path))[leaf] = held.constants[name]
+            torch_nn.buffers(container(self, path))[leaf] = mapping.constants[name]
         self._runner = runner
         self._trace = trace
 
@@ -156,7 +160,7 @@ class _FlatProgram(nn.Module):
             constant: Any = torch_nn.fetch(self, place.constant.split("."))
             tensor = place.view(constant)
             if place.rows is not None:
-                self._trace.slices[id(tensor)] = Slice(tensor, constant, place.first_row)
+                self._trace.slices[id(tensor)] = TableSlice(tensor, constant, place.first_row)
             state.append(tensor)
         inputs = self._runner.signature.slots
         arguments = (*state, *with_constants(tensors, inputs))

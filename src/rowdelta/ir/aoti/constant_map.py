@@ -1,9 +1,9 @@
-"""How compiled code holds a program's state: as *constants*, with the tables in *arenas*.
+"""Maps a program's state to the *constants* of compiled code, with its tables stacked.
 
-An arena is one matrix that holds the rows of all tables of one width and dtype, table after table.
+A stack is one matrix that holds the rows of all tables of one width and dtype, table after table.
 ``delta`` and ``patch`` reach any row of it with one index, so their code, their launches and the
 time to compile them do not grow with the number of tables. With a tensor for each table, Inductor
-took over four minutes for a ``delta`` of 260 tables.
+takes minutes over a ``delta`` of a few hundred tables.
 """
 
 import re
@@ -24,7 +24,7 @@ _SAFE_NAME = re.compile(r"[\w.]+", re.ASCII)
 
 
 @dataclass(frozen=True)
-class Place:
+class TensorPlace:
     """Where a tensor of the state is: in these ``rows`` of a constant, or else in all of it."""
 
     constant: str
@@ -37,8 +37,8 @@ class Place:
     def view(self, constant: Tensor) -> Tensor:
         return constant if self.rows is None else constant[self.rows[0] : self.rows[1]]
 
-    def apart(self, constant: Tensor) -> Tensor:
-        """The same memory as ``view``, which torch takes for a storage of its own.
+    def as_own_storage(self, constant: Tensor) -> Tensor:
+        """Return the same memory as ``view``, but as a storage of its own.
 
         Views of one storage share a version counter, and are saved whole or not at all.
         """
@@ -56,7 +56,7 @@ class ConstantMap:
     """The constants by name, and the place of each tensor of the state."""
 
     constants: dict[str, Tensor]
-    places: dict[str, Place]
+    places: dict[str, TensorPlace]
 
     @property
     def scratch(self) -> list[str]:
@@ -70,7 +70,7 @@ def named_tensors(module: nn.Module) -> dict[str, Tensor]:
 
 
 def arrange(state: nn.Module, described: Manifest) -> ConstantMap:
-    """Give each tensor one place, however many names it has. Tables are copied to their arenas."""
+    """Give each tensor one place, however many names it has. Tables are copied into stacks."""
     named = named_tensors(state)
     tables = [
         named[join(path, table.tensor_name)]
@@ -78,34 +78,38 @@ def arrange(state: nn.Module, described: Manifest) -> ConstantMap:
         for table in spec.tables
         if table.packed is None  # quantized tables lie in one buffer already
     ]
-    held, by_identity = _arenas(tables)
+    tensors, by_identity = _stack_tables(tables)
     places = {}
     for name, tensor in named.items():
         identity = constants.identity(tensor)
         if identity not in by_identity:
-            constant = name if _SAFE_NAME.fullmatch(name) else f"_rowdelta_alias_{len(held)}"
-            held[constant] = layouts.compact(tensor)
-            by_identity[identity] = Place(constant)
+            constant = name if _SAFE_NAME.fullmatch(name) else f"_rowdelta_alias_{len(tensors)}"
+            tensors[constant] = layouts.compact(tensor)
+            by_identity[identity] = TensorPlace(constant)
         places[name] = by_identity[identity]
-    return ConstantMap(held, places)
+    return ConstantMap(tensors, places)
 
 
-def _arenas(tables: Iterable[Tensor]) -> tuple[dict[str, Tensor], dict[Hashable, Place]]:
-    """The arenas by name, and the place of each table by its identity."""
+def _stack_tables(
+    tables: Iterable[Tensor],
+) -> tuple[dict[str, Tensor], dict[Hashable, TensorPlace]]:
+    """Return the stacks by name, and the place of each table by its identity."""
     alike: dict[Hashable, dict[Hashable, Tensor]] = defaultdict(dict)
     for table in tables:
         alike[table.device, table.dtype, table.shape[1]][constants.identity(table)] = table.detach()
-    arenas, places = {}, {}
+    stacks, places = {}, {}
     for number, members in enumerate(alike.values()):
         name, start = f"_rowdelta_tables_{number}", 0
-        arenas[name] = torch.cat(list(members.values())).contiguous()
+        stacks[name] = torch.cat(list(members.values())).contiguous()
         for identity, table in members.items():
-            places[identity] = Place(name, (start, start + len(table)))
+            places[identity] = TensorPlace(name, (start, start + len(table)))
             start += len(table)
-    return arenas, places
+    return stacks, places
 
 
-def tensors_at(places: Mapping[str, Place], held: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """The state's tensors by name, sharing memory with the constants. Tied ones are one tensor."""
-    tensors = {place: place.apart(held[place.constant]) for place in set(places.values())}
-    return {name: tensors[place] for name, place in places.items()}
+def tensors_at(
+    places: Mapping[str, TensorPlace], tensors: Mapping[str, Tensor]
+) -> dict[str, Tensor]:
+    """Return the state by name, in the memory of the constants. Tied names get one tensor."""
+    views = {place: place.as_own_storage(tensors[place.constant]) for place in set(places.values())}
+    return {name: views[place] for name, place in places.items()}

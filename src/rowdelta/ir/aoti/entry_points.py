@@ -12,16 +12,22 @@ from torch import Tensor, nn
 from torch.export import Dim
 
 from rowdelta._compat import torch_export
-from rowdelta.ir.aoti.groups import LEFT_OUT, Group, TableGroups
+from rowdelta.ir.aoti.groups import LEFT_OUT, TableGroup, TableGroups
 from rowdelta.kernels import geometry
 
 State = dict[str, Tensor]  # constants by name
 
 EXAMPLE_ROWS = 8192  # Inductor tunes its kernels for this many
-_CHUNK = 64  # marks, which fill a cache line
+_CHUNK = 64  # as many marks as fill a cache line
+_FAULTS = (
+    "tensors of one group that differ in length",
+    "a table number that is not of its group",
+    "an id that is out of range",
+    "one id of a table twice",
+)
 
 
-class Part(NamedTuple):
+class GroupDelta(NamedTuple):
     """One group's share of a delta."""
 
     tables: Tensor
@@ -39,7 +45,7 @@ class EntryPoint(nn.Module):
         (self._device,) = layout.devices
 
     def example(self, state: Sequence[Tensor]) -> tuple[list[Tensor], list[object]]:
-        """Inputs to trace it with, and the dynamic dimensions of each."""
+        """Return inputs to trace it with, and the dynamic dimensions of each."""
         return list(state), [None] * len(state)
 
     def _state(self, tensors: Sequence[Tensor]) -> State:
@@ -48,8 +54,8 @@ class EntryPoint(nn.Module):
     def _vector(self, numbers: Sequence[int]) -> Tensor:
         return torch.tensor(numbers, dtype=torch.int64, device=self._device)
 
-    def _index(self, group: Group, tables: Tensor, ids: Tensor) -> Tensor:
-        """Where the rows are in the group's constant."""
+    def _index(self, group: TableGroup, tables: Tensor, ids: Tensor) -> Tensor:
+        """Return the index of these rows in the group's constant."""
         starts = self._vector([table.start for table in self.layout.tables])[tables]
         if not group.packed:
             return starts + ids
@@ -57,8 +63,8 @@ class EntryPoint(nn.Module):
         return first_bytes[:, None] + torch.arange(group.columns, device=ids.device)
 
 
-class Delta(EntryPoint):
-    """Takes the marked ids, and returns them with their rows."""
+class DeltaEntryPoint(EntryPoint):
+    """Clears the marks, and returns the marked ids with their rows."""
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         state = self._state(tensors)
@@ -80,10 +86,11 @@ class Delta(EntryPoint):
         return tuple(outputs)
 
     def _drain(self, state: State) -> tuple[Tensor, Tensor]:
-        """The table and the id of each mark. Requests may set more marks meanwhile.
+        """Clear the marks, and return the table and the id of each.
 
-        So only the bytes that were seen are cleared. The blocks' bytes stay set, which only says
-        that their rows may be: a graph has no fence with which to clear them safely.
+        Requests may set more marks meanwhile, so only those that were seen are cleared. Each
+        block's summary byte stays set, which only says that its rows may be marked: a graph has no
+        memory fence with which to clear it safely.
         """
         buffers = [state[name] for name in self.layout.marks]
         if not buffers:
@@ -101,7 +108,7 @@ class Delta(EntryPoint):
 
 
 def _find_marks(buffers: Sequence[Tensor]) -> Tensor:
-    """Where marks are set, with the buffers' row bytes laid end to end.
+    """Return the positions of the set marks, with the buffers' row marks laid end to end.
 
     ``nonzero`` is slow, so it gets only the chunks that have a mark. It also corrupts memory if
     its input changes, so it never gets the marks themselves.
@@ -112,7 +119,7 @@ def _find_marks(buffers: Sequence[Tensor]) -> Tensor:
     ]
     dirty = torch.cat([(chunks != 0).any(1) for chunks in chunked]).nonzero().view(-1)
     copied, start = chunked[0].new_zeros(()), 0
-    for chunks in chunked:  # each takes over from its first chunk on
+    for chunks in chunked:  # each buffer overrides the earlier ones from its first chunk on
         own = chunks[(dirty - start).clamp(0, len(chunks) - 1)]
         copied = torch.where((dirty >= start)[:, None], own, copied)
         start += len(chunks)
@@ -120,51 +127,52 @@ def _find_marks(buffers: Sequence[Tensor]) -> Tensor:
     return dirty[found // _CHUNK] * _CHUNK + found % _CHUNK
 
 
-class Patch(EntryPoint):
-    """Checks all of a delta, and then writes its rows. Returns how many those are."""
+class PatchEntryPoint(EntryPoint):
+    """Checks all of a delta, then writes its rows, and returns their number."""
 
     def example(self, state: Sequence[Tensor]) -> tuple[list[Tensor], list[object]]:
         tensors, shapes = super().example(state)
         for group in self.layout.groups:
-            part = [self._vector([0] * EXAMPLE_ROWS) for _ in range(3 if group.id_map else 2)]
-            part.insert(2, part[0].new_zeros(EXAMPLE_ROWS, group.columns, dtype=group.dtype))
-            tensors += part
-            shapes += [{0: Dim.DYNAMIC}] * len(part)
+            delta = [self._vector([0] * EXAMPLE_ROWS) for _ in range(3 if group.id_map else 2)]
+            delta.insert(2, delta[0].new_zeros(EXAMPLE_ROWS, group.columns, dtype=group.dtype))
+            tensors += delta
+            shapes += [{0: Dim.DYNAMIC}] * len(delta)
         return tensors, shapes
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor]:
-        state, parts = self._state(tensors), list(self._parts(tensors))
-        faults = [self._faults(number, part) for number, part in enumerate(parts)]
-        sizes = [part.ids.new_full((), _common_length(part)) for part in parts]
+        state, deltas = self._state(tensors), list(self._group_deltas(tensors))
+        faults = [self._count_faults(number, delta) for number, delta in enumerate(deltas)]
+        sizes = [delta.ids.new_full((), _common_length(delta)) for delta in deltas]
         # A failed assertion on a GPU would end the process's use of it, so the host decides.
         totals = torch.stack(faults).sum(0)
         on_host = torch.cat([totals, torch.stack(sizes) * (totals.sum() == 0)]).cpu()
         for index, fault in enumerate(_FAULTS):
             torch_export.assert_in_graph(on_host[index] == 0, f"patch was given {fault}")
 
-        # Inductor orders its kernels by their data alone. After a fault, these counts are zero.
+        # Inductor orders kernels by their data alone, so the writes depend on these counts, which
+        # are zero after a fault.
         counts = on_host[len(_FAULTS) :].tolist()
-        for group, part, count in zip(self.layout.groups, parts, counts, strict=True):
+        for group, delta, count in zip(self.layout.groups, deltas, counts, strict=True):
             torch_export.assume(count >= 0)
-            self._write(group, state, part, torch.arange(count, device=part.ids.device))
+            self._write(group, state, delta, torch.arange(count, device=delta.ids.device))
         return (on_host[len(_FAULTS) :].sum(),)
 
-    def _parts(self, tensors: Sequence[Tensor]) -> Iterator[Part]:
+    def _group_deltas(self, tensors: Sequence[Tensor]) -> Iterator[GroupDelta]:
         start = len(self.layout.state)
         for group in self.layout.groups:
             stop = start + (4 if group.id_map else 3)
-            yield Part(*tensors[start:stop])
+            yield GroupDelta(*tensors[start:stop])
             start = stop
 
-    def _faults(self, group: int, part: Part) -> Tensor:
-        """A count for each of ``_FAULTS``. It reads only what all of the part's tensors have."""
-        length, known = _common_length(part), self.layout.tables
-        excess = sum(tensor.shape[0] - length for tensor in part if tensor is not None)
-        each = torch.arange(length, device=part.ids.device)
-        given, ids = part.tables[each], part.ids[each]
+    def _count_faults(self, group: int, delta: GroupDelta) -> Tensor:
+        """Count each of ``_FAULTS``, reading no further than the delta's shortest tensor."""
+        length, known = _common_length(delta), self.layout.tables
+        excess = sum(tensor.shape[0] - length for tensor in delta if tensor is not None)
+        each = torch.arange(length, device=delta.ids.device)
+        given, ids = delta.tables[each], delta.ids[each]
         tables = given.clamp(0, len(known) - 1)
         is_foreign = (tables != given) | (self._vector([t.group for t in known])[tables] != group)
-        is_outside = (ids < 0) | (ids >= self._vector([t.rows for t in known])[tables])
+        is_outside = (ids < 0) | (ids >= self._vector([t.spec.rows for t in known])[tables])
         keys = (ids * len(known) + tables).sort().values
         is_repeated = (keys == keys[(each - 1).clamp(min=0)]) & (each > 0)
         return torch.stack(
@@ -176,33 +184,25 @@ class Patch(EntryPoint):
             ]
         )
 
-    def _write(self, group: Group, state: State, part: Part, each: Tensor) -> None:
-        ids = part.ids[each]
-        index = self._index(group, part.tables[each], ids)
-        state[group.constant].index_put_((index,), part.rows[each])
-        if part.raw_ids is not None:
-            _assign(group, state, ids, part.raw_ids[each])
+    def _write(self, group: TableGroup, state: State, delta: GroupDelta, each: Tensor) -> None:
+        ids = delta.ids[each]
+        index = self._index(group, delta.tables[each], ids)
+        state[group.constant].index_put_((index,), delta.rows[each])
+        if delta.raw_ids is not None:
+            _assign(group, state, ids, delta.raw_ids[each])
 
 
-_FAULTS = (
-    "tensors of one group that differ in length",
-    "a table number that is not of its group",
-    "an id that is out of range",
-    "one id of a table twice",
-)
-
-
-def _common_length(part: Part) -> int:
-    """Compiled code takes sizes on trust, so the trace must never learn that these are equal."""
-    length = part.ids.shape[0]
-    for tensor in (part.tables, part.rows, part.raw_ids):
+def _common_length(delta: GroupDelta) -> int:
+    """Return the shortest length. If the trace knew them equal, the code would not check that."""
+    length = delta.ids.shape[0]
+    for tensor in (delta.tables, delta.rows, delta.raw_ids):
         if tensor is not None:
             length = torch.sym_min(length, tensor.shape[0])
     return length
 
 
-def _owners(group: Group, state: State) -> Tensor:
-    """The raw id of each row, as ``IdMap.owners`` gives it."""
+def _owners(group: TableGroup, state: State) -> Tensor:
+    """Return the raw id of each row, as ``IdMap.owners`` does."""
     tensors = [state[name] for name in group.id_map]
     if not group.id_map_is_sorted:
         return tensors[0][:, 0]
@@ -210,7 +210,7 @@ def _owners(group: Group, state: State) -> Tensor:
     return torch.zeros_like(raw_ids).index_put((rows,), raw_ids)
 
 
-def _assign(group: Group, state: State, ids: Tensor, raw_ids: Tensor) -> None:
+def _assign(group: TableGroup, state: State, ids: Tensor, raw_ids: Tensor) -> None:
     """Give the rows to the raw ids, as an ``IdMap`` does."""
     tensors = [state[name] for name in group.id_map]
     if not group.id_map_is_sorted:
@@ -221,4 +221,4 @@ def _assign(group: Group, state: State, ids: Tensor, raw_ids: Tensor) -> None:
     tensors[1].copy_(order)
 
 
-MODULES: dict[str, type[EntryPoint]] = {"delta": Delta, "patch": Patch}
+MODULES: dict[str, type[EntryPoint]] = {"delta": DeltaEntryPoint, "patch": PatchEntryPoint}

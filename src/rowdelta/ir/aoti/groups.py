@@ -19,11 +19,11 @@ LEFT_OUT = -1  # for a table that is looked up, but that Inductor drops as no ou
 
 
 @dataclass(frozen=True)
-class Group:
+class TableGroup:
     """Tables whose rows are alike, and lie in one constant.
 
     Attributes:
-        constant: An arena, or the flat byte buffer of quantized tables.
+        constant: A stack of tables, or the flat byte buffer of quantized tables.
         dtype: Of the constant.
         columns: The number of its elements in a row.
         packed: Whether it is such a byte buffer.
@@ -44,8 +44,6 @@ class GroupedTable:
     """A table, as the entry points know it.
 
     Attributes:
-        fqn: Its name.
-        spec: Its description.
         group: The number of its group.
         start: The index of its first row in the group's constant.
     """
@@ -55,10 +53,6 @@ class GroupedTable:
     group: int
     start: int
 
-    @property
-    def rows(self) -> int:
-        return self.spec.rows
-
 
 @dataclass
 class TableGroups:
@@ -66,30 +60,27 @@ class TableGroups:
 
     Attributes:
         marks: The constants that hold marks.
-        regions: With the row bytes of those laid end to end: where each tracked table's begin, and
-            its number, or ``LEFT_OUT``.
+        regions: Each tracked table's number, or ``LEFT_OUT``, by where its marks begin when the
+            row marks of those constants are laid end to end.
         groups: The groups, by number.
         tables: The tables, by number.
-        devices: Those of the constants. The entry points work on one.
+        devices: The devices of the constants. The entry points need there to be just one.
     """
 
     marks: list[str] = field(default_factory=list)
     regions: dict[int, int] = field(default_factory=dict)
-    groups: list[Group] = field(default_factory=list)
+    groups: list[TableGroup] = field(default_factory=list)
     tables: list[GroupedTable] = field(default_factory=list)
     devices: set[torch.device] = field(default_factory=set)
 
     @property
     def state(self) -> list[str]:
-        """The constants that both take, in order."""
-        held = [name for group in self.groups for name in (group.constant, *group.id_map)]
-        return list(dict.fromkeys(self.marks + held))
+        """The names of the constants that both entry points take, in order."""
+        grouped = [name for group in self.groups for name in (group.constant, *group.id_map)]
+        return list(dict.fromkeys(self.marks + grouped))
 
-    def metadata(self) -> dict[str, str]:
-        """For a host, which gets it from torch's loader and needs no parser."""
-        return {f"rowdelta.{key}": str(value) for key, value in self._facts()}
-
-    def _facts(self) -> Iterator[tuple[str, object]]:
+    def metadata(self) -> Iterator[tuple[str, object]]:
+        """Yield the keys and values that describe the groups to a host; see ir/package.md."""
         yield "state", len(self.state)
         for number, name in enumerate(self.state):
             yield f"state.{number}", name
@@ -101,34 +92,34 @@ class TableGroups:
         yield "tables", len(self.tables)
         for number, table in enumerate(self.tables):
             yield f"tables.{number}.name", table.fqn
-            yield f"tables.{number}.rows", table.rows
+            yield f"tables.{number}.rows", table.spec.rows
             yield f"tables.{number}.dim", table.spec.dim
             yield f"tables.{number}.dtype", table.spec.dtype
             yield f"tables.{number}.group", table.group
 
 
 def lay_out(
-    state: nn.Module, described: Manifest, held: ConstantMap, used: Collection[str]
+    state: nn.Module, described: Manifest, mapping: ConstantMap, used: Collection[str]
 ) -> TableGroups:
-    """The layout of the tables in the constants that the model's code has ``used``."""
+    """Group the tables whose constants the model's code has ``used``."""
     layout, marks_start = TableGroups(), 0
     views = view_of(state).tables
     constant_of = {
-        id(tensor): held.places[name].constant for name, tensor in named_tensors(state).items()
+        id(tensor): mapping.places[name].constant for name, tensor in named_tensors(state).items()
     }
     for path, collection in described.collections.items():
-        marks = held.places[join(path, CHILD, "marks")].constant
+        marks = mapping.places[join(path, CHILD, "marks")].constant
         bases, size = geometry.allocate([t.rows if t.tracked else 0 for t in collection.tables])
         for spec, base in zip(collection.tables, bases, strict=True):
-            fqn, place = join(path, spec.key), held.places[join(path, spec.tensor_name)]
-            is_held = place.constant in used
+            fqn, place = join(path, spec.key), mapping.places[join(path, spec.tensor_name)]
+            is_used = place.constant in used
             if marks in used and spec.tracked and spec.rows:
-                layout.regions[marks_start + base] = len(layout.tables) if is_held else LEFT_OUT
-            if not is_held:
+                layout.regions[marks_start + base] = len(layout.tables) if is_used else LEFT_OUT
+            if not is_used:
                 continue
-            group = Group(
+            group = TableGroup(
                 place.constant,
-                held.constants[place.constant].dtype,
+                mapping.constants[place.constant].dtype,
                 spec.packed.row_bytes if spec.packed else spec.dim,
                 spec.packed is not None,
                 _id_map_constants(views[fqn].id_map, constant_of, used),
@@ -141,7 +132,7 @@ def lay_out(
         if marks in used and geometry.summary_start(size):
             layout.marks.append(marks)
             marks_start += geometry.summary_start(size)
-    layout.devices = {held.constants[name].device for name in layout.state}
+    layout.devices = {mapping.constants[name].device for name in layout.state}
     return layout
 
 

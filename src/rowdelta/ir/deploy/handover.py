@@ -23,9 +23,10 @@ from rowdelta.tracking.tracker import Tracker
 
 
 def copy_state(old: Program, new: Program) -> bool:
-    """Fill ``new``, which has served nothing, if ``old`` has all of its state in the same form.
+    """Copy the weights of ``old``, which may be serving, into ``new``, which has served nothing.
 
-    Otherwise it changes nothing, and returns False. Requests may run on ``old`` meanwhile.
+    Returns:
+        False, with nothing changed, unless ``old`` has all the state of ``new`` in the same form.
     """
     old_view, new_view = view_of(old), view_of(new)
     if unfilled.of(old) is not None or not _has_state_of(old_view, new_view):
@@ -37,7 +38,7 @@ def copy_state(old: Program, new: Program) -> bool:
     with torch.no_grad():
         for key in new.state_dict():
             target = targets[key]
-            layouts.overwrite(target.data, sources[key])  # no tracker sees a write to data
+            layouts.overwrite(target.data, sources[key])  # through .data, which no tracker sees
             devices.add(target.device)
     transfer.wait_for(devices)
     unfilled.mark_filled(new)
@@ -49,7 +50,7 @@ def copy_state(old: Program, new: Program) -> bool:
 
 def _has_state_of(old: ModelView, new: ModelView) -> bool:
     for fqn, table in new.tables.items():
-        if fqn not in old.tables or _storage(old.tables[fqn].spec) != _storage(table.spec):
+        if fqn not in old.tables or _row_format(old.tables[fqn].spec) != _row_format(table.spec):
             return False
     sources = old.root.state_dict()
     for key, tensor in new.root.state_dict().items():
@@ -59,35 +60,35 @@ def _has_state_of(old: ModelView, new: ModelView) -> bool:
     return True
 
 
-def _storage(spec: TableSpec) -> Hashable:
-    """Two buffers of quantized rows may have one size, and yet hold them in different ways."""
+def _row_format(spec: TableSpec) -> Hashable:
+    """Return how a table stores its rows. Quantized buffers of one size may differ in that."""
     return spec.rows, spec.dim, spec.dtype, spec.packed, spec.id_map
 
 
 def hand_over_tracking(old: Program, new: Program) -> None:
     """Make all that ``old`` has recorded pending in ``new``, for the tables that both have.
 
-    Call it once, when no request runs on ``old`` any more. Requests may run on ``new``, and do
-    not wait for it. ``old`` loses nothing.
+    Call this once, when no request runs on ``old`` any more. Requests may run on ``new`` meanwhile,
+    and do not wait. The tracker of ``old`` loses nothing.
     """
-    ours, theirs = new.tracker, old.tracker
-    witness = next(iter(_consumers(ours).values()), None)
-    for name in theirs.consumers:
-        if name not in ours.consumers:
-            ours.add_consumer(name)
-            if witness is not None:  # the newcomer has missed the first requests to ``new``
-                _add_unread(witness, _consumers(ours)[name])
-    for name, consumer in _consumers(theirs).items():
-        _add_unread(consumer, _consumers(ours)[name])
+    new_tracker, old_tracker = new.tracker, old.tracker
+    existing = next(iter(_consumers(new_tracker).values()), None)
+    for name in old_tracker.consumers:
+        if name not in new_tracker.consumers:
+            new_tracker.add_consumer(name)
+            if existing is not None:  # the added consumer missed the first requests to ``new``
+                _add_unread(existing, _consumers(new_tracker)[name])
+    for name, consumer in _consumers(old_tracker).items():
+        _add_unread(consumer, _consumers(new_tracker)[name])
     _continue_counts(old, new)
-    ours.steps += theirs.steps
+    new_tracker.steps += old_tracker.steps
 
 
 def release(old: Program) -> None:
-    """Free the memory of a program that ``Builder`` made, once no request runs on it.
+    """Free the memory of a program that a replica built, once no request runs on it.
 
-    It refuses requests from then on, and its tracker is detached. Otherwise the two, which refer to
-    each other, would keep the tables until a full garbage collection, which is rare.
+    The program refuses requests from then on, and its tracker is detached. The two refer to each
+    other, and would otherwise keep the tables until a full garbage collection, which is rare.
     """
     old.tracker.detach()
     runner = old._runner  # noqa: SLF001
@@ -111,14 +112,14 @@ def _consumers(tracker: Tracker) -> dict[str, Consumer]:
 
 
 def _add_unread(source: Consumer, target: Consumer) -> None:
-    """``source`` keeps what it has yet to read."""
-    claim = ReadTransaction(source, peek=True, for_delta=False)
-    source.lock.run(claim.take_ids)
+    """Add the unread rows and traffic of ``source`` to ``target``, without consuming them."""
+    read = ReadTransaction(source, peek=True, for_delta=False)
+    source.lock.run(read.take_ids)
     traffic = {fqn: inbox.traffic for fqn, inbox in source.inboxes.items()}
 
     def add() -> None:
-        for fqn in claim.ids.keys() & target.pending.keys():
-            ids = claim.ids[fqn]
+        for fqn in read.ids.keys() & target.pending.keys():
+            ids = read.ids[fqn]
             target.pending[fqn].rows.add(ids[ids < target.tables[fqn].table.local_rows])
         for fqn in traffic.keys() & target.inboxes.keys():
             if source.tables[fqn].table.local_rows <= target.tables[fqn].table.local_rows:
@@ -129,7 +130,7 @@ def _add_unread(source: Consumer, target: Consumer) -> None:
 
 
 def _continue_counts(old: Program, new: Program) -> None:
-    """Requests are adding to the counters, so the old counts go into what is taken off them."""
+    """Carry the counts over by lowering the baseline, since requests are writing the counters."""
     stats = old.tracker.feature_stats()
     view = view_of(new)
     for path, marks in placement.marks_by_path(view).items():

@@ -1,4 +1,4 @@
-"""For a program whose tensors lie in memory that its maker brings, such as mapped files."""
+"""Supports programs whose tensors lie in memory that the caller provides, such as mapped files."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -18,18 +18,18 @@ from rowdelta.tracking.pending.marks import Marks, RawIdPairs
 
 
 class Outline(NamedTuple):
-    """The tensors that a program needs, on the meta device, under the names that its code uses."""
+    """The tensors that a program needs, on the meta device, by the names that its code uses."""
 
     weights: dict[str, Tensor]
     scratch: dict[str, Tensor]  # the capture buffers
 
 
 class Memory(NamedTuple):
-    """A tensor for each name of an ``Outline``.
+    """A real tensor for each tensor that a program needs, by name.
 
     Attributes:
-        is_blank: They hold zeros, and nobody else uses them yet. Otherwise they hold a state that
-            other programs are serving, and building one more writes nothing to them.
+        is_blank: Whether they hold zeros, and nobody else uses them yet. If not, they hold a state
+            that other programs are serving, and building one more writes nothing to them.
     """
 
     tensors: Mapping[str, Tensor]
@@ -37,11 +37,12 @@ class Memory(NamedTuple):
 
 
 def scratch_of(module: nn.Module) -> dict[str, Tensor]:
+    """Return a module's capture buffers, by name."""
     return {name: t for name, t in constant_map.named_tensors(module).items() if is_scratch(name)}
 
 
 def use_scratch(program: Program, scratch: Mapping[str, Tensor]) -> None:
-    """Make these the program's capture buffers. Making its tracker would have drained them."""
+    """Make these the capture buffers of a built program. Building it on them would drain them."""
     for name, tensor in scratch.items():
         path, _, leaf = name.rpartition(".")
         torch_nn.buffers(container(program, path))[leaf] = tensor
@@ -55,17 +56,17 @@ def clear_damaged_scratch(program: Program) -> bool:
     exist would make a read index out of range.
     """
     view = view_of(program)
-    is_sound = all(map(_are_sound, marks_by_path(view).values()))
+    is_valid = all(map(_are_valid, marks_by_path(view).values()))
     for fqn, raw in _pairs_by_table(view).items():
         rows = raw.pairs[:-1, 1]  # each is a row plus one, or negative while it is filled
-        is_sound &= bool(rows.abs().max() <= view.tables[fqn].spec.rows and raw.dropped >= 0)
-    if not is_sound:
+        is_valid &= bool(rows.abs().max() <= view.tables[fqn].spec.rows and raw.dropped >= 0)
+    if not is_valid:
         for tensor in scratch_of(program).values():
             tensor.zero_()
-    return not is_sound
+    return not is_valid
 
 
-def _are_sound(marks: Marks) -> bool:
+def _are_valid(marks: Marks) -> bool:
     ends = [*marks.bases[1:], geometry.summary_start(len(marks.marks))]
     spans = zip(marks.bases, marks.table_rows, ends, strict=True)
     padding = [marks.marks[base + rows : end] for base, rows, end in spans]
@@ -74,14 +75,14 @@ def _are_sound(marks: Marks) -> bool:
 
 
 def leave_scratch(program: Program) -> None:
-    """Give a program that will not run again blank capture buffers, which nobody else reads."""
-    blank = {name: torch.zeros_like(tensor) for name, tensor in scratch_of(program).items()}
-    use_scratch(program, blank)
+    """Give a retired program capture buffers of its own, so that it drains no shared ones."""
+    zeros = {name: torch.zeros_like(tensor) for name, tensor in scratch_of(program).items()}
+    use_scratch(program, zeros)
 
 
 @torch.no_grad()
 def empty_id_maps(program: Program) -> None:
-    """A commit can amend an empty map, but not one of zeros."""
+    """Reset the id maps to empty. A commit can update an empty map, but not one of zeros."""
     for table in view_of(program).tables.values():
         if table.id_map is not None:
             torchrec_modules.make_empty(table.id_map.module, table.id_map.UNOWNED)
@@ -105,13 +106,13 @@ def copy_scratch(old: ModelView, new: ModelView) -> None:
 
 
 def marks_by_path(view: ModelView) -> dict[str, Marks]:
-    """Those of each collection that has any."""
+    """Return the marks of each collection that has any."""
     children = {path: scratch_child(view.modules[path]) for path in view.collections}
     return {path: child for path, child in children.items() if isinstance(child, Marks)}
 
 
 def _marks_by_table(view: ModelView) -> dict[str, tuple[Tensor, Tensor]]:
-    """The bytes of each table's rows, and those of its blocks."""
+    """Return each table's row marks, and the summary bytes of its blocks."""
     found = {}
     for path, marks in marks_by_path(view).items():
         summary = marks.marks[geometry.summary_start(len(marks.marks)) :]

@@ -1,8 +1,9 @@
 """Checks that run as nodes of a graph, on lengths, offsets and indices that the model computes.
 
 No check of the request covers such tensors, and torch and FBGEMM index with them unchecked. Each
-check returns the tensor to use in place of the one given. Its ``lower_`` counterpart does the same
-in traceable aten, for a compiled package.
+check returns the tensor to use from then on. On the CPU it raises for a fault. On another device it
+clamps the tensor, and adds the batch to ``counts``, the collection's counters; see ``malformed``.
+Its ``lower_`` counterpart does the same in traceable aten, for a compiled package.
 
 Pickled graphs call the checks by name, and unpickling traces them again with an ``fx.Proxy``.
 """
@@ -23,15 +24,7 @@ _BAG_NAME = "an EmbeddingBag's input"
 def check_lengths(
     values: Tensor, lengths: Tensor, weights: Tensor | None, num_keys: int, counts: Tensor | None
 ) -> Tensor:
-    """Return lengths that are safe to index with: checked on the CPU, and clamped elsewhere.
-
-    Args:
-        values: What the lengths divide into bags.
-        lengths: The size of each bag, in any shape.
-        weights: One for each value.
-        num_keys: The number of keys that share the bags evenly.
-        counts: The collection's counters, to which a clamped batch is added.
-    """
+    """Return lengths of any shape, whose bags ``num_keys`` keys share, safe to index with."""
     if isinstance(lengths, fx.Proxy):
         arguments = (values, lengths, weights, num_keys, counts)
         return lengths.tracer.create_proxy("call_function", check_lengths, arguments, {})
@@ -74,16 +67,7 @@ def check_offsets(
     counts: Tensor | None,
     name: str = _BAG_NAME,
 ) -> Tensor:
-    """Return offsets that are safe to index with: checked on the CPU, and clamped elsewhere.
-
-    Args:
-        ids: What the offsets point into.
-        offsets: Where each bag begins.
-        weights: One for each id.
-        closed: Whether the last offset is the end of the last bag.
-        counts: The collection's counters, to which a clamped batch is added.
-        name: What an error calls the batch.
-    """
+    """Return offsets that are safe to index with. If ``closed``, the last ends the last bag."""
     if isinstance(offsets, fx.Proxy):
         arguments = (ids, offsets, weights, closed, counts, name)
         return offsets.tracer.create_proxy("call_function", check_offsets, arguments, {})
@@ -128,14 +112,7 @@ def _clamp_offsets(ids: Tensor, offsets: Tensor, closed: bool, counts: Tensor | 
 
 
 def check_inverse(chosen: Tensor, given: Tensor, keys: list[int], counts: Tensor) -> Tensor:
-    """Report the batch as malformed if the op ``example_bags`` had to clamp its inverse indices.
-
-    Args:
-        chosen: The op's result, which this function returns.
-        given: The inverse indices that the op took.
-        keys: The keys that the op took.
-        counts: The collection's counters, to which a clamped batch is added.
-    """
+    """Report a malformed batch if ``example_bags`` clamped the ``given`` indices to ``chosen``."""
     if isinstance(chosen, fx.Proxy):
         arguments = (chosen, given, keys, counts)
         return chosen.tracer.create_proxy("call_function", check_inverse, arguments, {})

@@ -7,7 +7,7 @@ safe to index with, and leaves a flag on the device. A set flag turns the output
 import contextvars
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -20,6 +20,7 @@ from rowdelta.ir.inputs import naming
 from rowdelta.ops import bags
 
 _MESSAGE = "the request has lengths, offsets or inverse indices that do not fit its values"
+_DATA_FIELDS = (None, "values", "weights")  # the others say how values are divided into bags
 
 _flags: contextvars.ContextVar[list[Tensor] | None] = contextvars.ContextVar("flags", default=None)
 
@@ -54,8 +55,8 @@ def run(
     if not flags:
         return outputs
     flag = functools.reduce(lambda first, other: first | other.to(first.device), flags)
-    pairs = zip(outputs, _describe_bags(out_spec), strict=True)
-    return [output if is_kept else _invalidated(output, flag) for output, is_kept in pairs]
+    pairs = zip(outputs, naming.jagged_field_of_leaves(out_spec), strict=True)
+    return [_invalidated(out, flag) if field in _DATA_FIELDS else out for out, field in pairs]
 
 
 def assert_in_graph(condition: Tensor, message: str) -> None:
@@ -72,17 +73,6 @@ def _invalidated(output: Any, flag: Tensor) -> Any:
         return torch.where(flag.to(output.device), torch.iinfo(output.dtype).min, output)
     _raise_if(flag)
     return output
-
-
-def _describe_bags(spec: pytree.TreeSpec) -> Iterator[bool]:
-    """Yield for each leaf whether it says how the values of a jagged tensor are divided."""
-    if spec.is_leaf():
-        yield False
-    elif fields := naming.jagged_fields(spec):
-        yield from (field not in ("values", "weights") for field in fields)
-    else:
-        for child in spec.children():
-            yield from _describe_bags(child)
 
 
 def _raise_if(flag: Tensor) -> None:

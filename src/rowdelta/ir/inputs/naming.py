@@ -44,6 +44,14 @@ def jagged_fields(spec: pytree.TreeSpec) -> Sequence[str]:
     return JAGGED_FIELDS[spec.type][: spec.num_children] if spec.type in JAGGED_FIELDS else ()
 
 
+def jagged_field_of_leaves(spec: pytree.TreeSpec) -> Sequence[str | None]:
+    """Return for each leaf the field of a jagged tensor that it is, or else None."""
+    if spec.is_leaf():
+        return [None]
+    children = spec.children()
+    return jagged_fields(spec) or [f for child in children for f in jagged_field_of_leaves(child)]
+
+
 def _field_names(spec: pytree.TreeSpec) -> Sequence[str] | None:
     """Return the names of a container's fields, or None if its items are reached by index."""
     if spec.type in JAGGED_FIELDS:

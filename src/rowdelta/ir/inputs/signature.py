@@ -2,7 +2,7 @@
 
 import numbers
 from collections import namedtuple
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -113,8 +113,8 @@ class Signature:
             if spec.kind == InputKind.USER_INPUT
         ]
         slots = [Slot.of(example, program.range_constraints) for _, example in inputs]
-        for index in _inverse_leaves(call.in_spec):
-            if slots[index].dtype is not None:
+        for index, field in enumerate(naming.jagged_field_of_leaves(call.in_spec)):
+            if field == "inverse_indices" and slots[index].dtype is not None:
                 rows = inverse_indices.rows_read(inputs[index][0])
                 slots[index] = replace(slots[index], rows_read=rows)
         positional, keywords = call.in_spec.children()
@@ -164,18 +164,6 @@ class Signature:
             self.guards.check(dict(named, flat_args=leaves))
         except ArgumentError as error:
             raise ArgumentError(naming.in_guard(str(error), self.input_names())) from None
-
-
-def _inverse_leaves(spec: pytree.TreeSpec, start: int = 0) -> Iterator[int]:
-    """Yield the positions of the leaves that hold inverse indices."""
-    if spec.type is KeyedJaggedTensor:
-        fields = naming.jagged_fields(spec)
-        if "inverse_indices" in fields:
-            yield start + fields.index("inverse_indices")
-        return
-    for child in spec.children():
-        yield from _inverse_leaves(child, start)
-        start += child.num_leaves
 
 
 class Flattener:

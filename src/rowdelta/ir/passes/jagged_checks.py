@@ -4,21 +4,47 @@
 """
 
 import operator
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
+from torchrec import KeyedJaggedTensor
 
 from rowdelta._compat import torch_export
 from rowdelta._compat.torch_export import pytree
-from rowdelta.ir.inputs import graph_checks
-from rowdelta.ir.passes import jagged_uses
-from rowdelta.ir.passes.jagged_uses import VIEWS, JaggedUse
+from rowdelta.ir.inputs import graph_checks, naming
+from rowdelta.ir.passes import rebuilt_calls
 from rowdelta.ops import calls, capture, strides
+
+_VIEWS = ("aten::view", "aten::reshape")
+_PERMUTES = (
+    "fbgemm::permute_1D_sparse_data",
+    "fbgemm::permute_2D_sparse_data",
+    "fbgemm::permute_2D_sparse_data_input1D",
+    "fbgemm::permute_sparse_data",
+)
+_QUANTIZED_LOOKUPS = (
+    "fbgemm::bounds_check_indices",  # comes first, and would quietly repair the offsets
+    "fbgemm::int_nbit_split_embedding_codegen_lookup_function",
+    "fbgemm::int_nbit_split_embedding_uvm_caching_codegen_lookup_function",
+)
+_TO_DENSE = ("fbgemm::jagged_1d_to_dense", "fbgemm::jagged_2d_to_dense")
+_NESTED_TO_DENSE = ("fbgemm::jagged_to_padded_dense", "fbgemm::jagged_to_padded_dense_forward")
 
 _COPIES = ("aten::to", "aten::_to_copy", "aten::contiguous")
 _LENGTHS_TO_OFFSETS = "fbgemm::asynchronous_complete_cumsum"
+
+
+class JaggedUse(NamedTuple):
+    """The nodes that are read together as one jagged tensor."""
+
+    values: fx.Node
+    weights: fx.Node | None = None
+    lengths: fx.Node | None = None
+    offsets: fx.Node | None = None
+    num_keys: int = 1
+    inverse_indices: fx.Node | None = None
 
 
 def find_unchecked_bags(graph: fx.Graph, _: pytree.TreeSpec | None) -> Iterator[tuple[fx.Node]]:
@@ -48,11 +74,11 @@ def find_unchecked_jagged(
     """
     requested = _requested(graph, in_spec)
     for node in list(graph.nodes):
-        for index in range(len(jagged_uses.of_node(node))):
-            use = jagged_uses.of_node(node)[index]
+        for index in range(len(_uses_in(node))):
+            use = _uses_in(node)[index]
             if use.lengths is not None and not _is_safe(use, use.lengths, requested):
                 yield node, use._replace(offsets=None)
-            use = jagged_uses.of_node(node)[index]
+            use = _uses_in(node)[index]
             if use.offsets is not None and not _is_safe(use, use.offsets, requested):
                 yield node, use._replace(lengths=None)
 
@@ -100,7 +126,7 @@ def _requested(graph: fx.Graph, in_spec: pytree.TreeSpec | None) -> list[JaggedU
     if in_spec is None:
         return []
     inputs = list(graph.find_nodes(op="placeholder"))
-    return list(jagged_uses.among(inputs[len(inputs) - in_spec.num_leaves :], in_spec))
+    return list(_uses_among(inputs[len(inputs) - in_spec.num_leaves :], in_spec))
 
 
 def _is_safe(use: JaggedUse, bounds: fx.Node, requested: list[JaggedUse]) -> bool:
@@ -123,14 +149,14 @@ def _made_safe_by(node: fx.Node) -> list[JaggedUse]:
         return [JaggedUse(args[0], args[2], lengths=node)]
     if node.target is graph_checks.check_offsets and args[3]:
         return [JaggedUse(args[0], args[2], offsets=node)]
-    if node.target is operator.getitem and torch_export.op_name(args[0]) in jagged_uses.PERMUTES:
+    if node.target is operator.getitem and torch_export.op_name(args[0]) in _PERMUTES:
         results = {result.args[1]: result for result in args[0].users}
         if 1 in results:
             return [JaggedUse(results[1], results.get(2), lengths=results.get(0))]
     return []
 
 
-def _source(node: fx.Node, through: tuple[str, ...] = VIEWS + _COPIES) -> fx.Node:
+def _source(node: fx.Node, through: tuple[str, ...] = _VIEWS + _COPIES) -> fx.Node:
     while torch_export.op_name(node) in through:
         node = node.all_input_nodes[0]
     return node
@@ -145,7 +171,7 @@ def _insert_lengths_check(node: fx.Node, use: JaggedUse, given: fx.Node) -> None
     graph = node.graph
     needed = [other for other in graph.nodes if other < node and _must_precede(other, use)]
     ready = max(needed)
-    while torch_export.op_name(given) in VIEWS and given > ready:
+    while torch_export.op_name(given) in _VIEWS and given > ready:
         given = given.all_input_nodes[0]
     arguments = (use.values, given, use.weights, use.num_keys, _counts_after(node))
     with graph.inserting_after(max(ready, given)):
@@ -179,3 +205,51 @@ def _counts_after(node: fx.Node) -> fx.Node | None:
             counts = torch_export.named_arguments(other)["counts"]
             return counts if counts.op == "placeholder" else None
     return None
+
+
+def _uses_in(node: fx.Node) -> list[JaggedUse]:
+    """Return the jagged tensors that the node indexes."""
+    if node.target is rebuilt_calls.call_rebuilt:
+        args: Any = node.args
+        return list(_uses_among(args[1], rebuilt_calls.structure_of(args[2]).in_spec))
+    name = torch_export.op_name(node)
+    if name is None:
+        return []
+    given = torch_export.named_arguments(node)
+    if node.target is capture.op:
+        return [_captured(given["values"], given["lengths"], given["num_keys"])]
+    if name in _PERMUTES:
+        return [JaggedUse(given["values"], given.get("weights"), lengths=given["lengths"])]
+    if name in _QUANTIZED_LOOKUPS:
+        weights = given.get("indice_weights", given.get("weights"))
+        return [JaggedUse(given["indices"], weights, offsets=given["offsets"])]
+    if name in _TO_DENSE:
+        return [JaggedUse(given["values"], offsets=given["offsets"])]
+    if name in _NESTED_TO_DENSE and len(given["offsets"]) == 1:
+        return [JaggedUse(given["values"], offsets=given["offsets"][0])]
+    return []
+
+
+def _captured(values: fx.Node, lengths: fx.Node | None, num_keys: int) -> JaggedUse:
+    """Return a capture's jagged tensor, with the lengths as they were before any padding."""
+    if lengths is not None and torch_export.op_name(lengths) in _VIEWS:
+        source = lengths.all_input_nodes[0]
+        if source.target is strides.pad_op:
+            return JaggedUse(values, lengths=source.all_input_nodes[0])
+    return JaggedUse(values, lengths=lengths, num_keys=num_keys)
+
+
+def _uses_among(leaves: Sequence[Any], spec: pytree.TreeSpec) -> Iterator[JaggedUse]:
+    """Yield the jagged tensors in a flattened tree of nodes."""
+    if fields := naming.jagged_fields(spec):
+        given = dict(zip(fields, leaves, strict=False))
+        is_keyed = spec.type is KeyedJaggedTensor
+        has_one_batch_size = is_keyed and given.get("stride_per_key_per_rank") is None
+        num_keys = len(spec.context) if has_one_batch_size else 1
+        tensors = given["values"], given["weights"], given["lengths"], given["offsets"]
+        yield JaggedUse(*tensors, num_keys, given.get("inverse_indices"))
+        return
+    start = 0
+    for child in spec.children():
+        yield from _uses_among(leaves[start : start + child.num_leaves], child)
+        start += child.num_leaves

@@ -1,9 +1,9 @@
-"""Memory for a program's weights: in huge pages, and quick to free while another program serves.
+"""Allocates a program's weights in huge pages that are quick to free while another program serves.
 
-A third of a lookup's time can go to finding the rows' pages, unless those are huge.
+Without huge pages, a third of a lookup's time can go to finding the rows' pages.
 
-torch frees a storage that Python has seen while it holds the GIL, for about 0.1 s a gigabyte.
-Python's ``mmap`` lets go of the GIL.
+torch holds the GIL while it frees a storage that Python has seen, for about 0.1 s a gigabyte.
+Python's ``mmap`` releases the GIL, so large tensors are allocated with that.
 """
 
 import ctypes
@@ -24,9 +24,9 @@ _HUGE_PAGE_SETTING = Path("/sys/kernel/mm/transparent_hugepage/enabled")
 def empty_strided(
     shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, device: torch.device
 ) -> Tensor:
-    """As torch's, but the storage of a large one on the CPU cannot be resized."""
-    outline = torch.empty_strided(shape, strides, dtype=dtype, device="meta")
-    num_bytes = outline.untyped_storage().nbytes()
+    """Allocate like ``torch.empty_strided``. A large tensor on the CPU cannot be resized."""
+    meta = torch.empty_strided(shape, strides, dtype=dtype, device="meta")
+    num_bytes = meta.untyped_storage().nbytes()
     if device.type != "cpu" or num_bytes < MIN_MAPPED_BYTES:
         return torch.empty_strided(shape, strides, dtype=dtype, device=device)
     try:
@@ -40,7 +40,7 @@ def empty_strided(
 
 
 def move_to_huge_pages(tensors: Iterable[Tensor]) -> None:
-    """Have the system copy large tensors, which keep their addresses, as far as it can and will."""
+    """Ask Linux to move large tensors to huge pages, if it can. They keep their addresses."""
     if not _has_huge_pages():
         return
     madvise = ctypes.CDLL(None).madvise

@@ -39,7 +39,7 @@ class Runner(Protocol):
     def __call__(self, root: nn.Module, inputs: list[Any]) -> Sequence[Any]: ...
 
     def on(self, device: torch.device) -> "Runner":
-        """A runner for state that has moved to ``device``."""
+        """Return a runner for state that has moved to ``device``."""
 
 
 class TrackingOptions(TypedDict):
@@ -51,9 +51,10 @@ class TrackingOptions(TypedDict):
 
 
 class Program(torch_nn.ConvertingModule):
-    """What ``load`` and ``aot_load`` return: a module with the model's arguments and state keys.
+    """A loaded model, as ``load`` and ``aot_load`` return it.
 
-    Its graph stays in the mode that it was traced in: ``train()`` reaches only rebuilt modules.
+    It is a module with the original model's arguments and ``state_dict`` keys, and it records the
+    ids that it looks up in ``tracker``. Its graph stays in the mode that it was traced in.
     """
 
     _runner: Runner
@@ -62,14 +63,14 @@ class Program(torch_nn.ConvertingModule):
 
     def __init__(self, runner: Runner, state: nn.Module, options: TrackingOptions) -> None:
         super().__init__()
-        adopt_state(self, state)
-        # Set past nn.Module, which would refuse a name that one of the model's children has.
+        _adopt_state(self, state)
+        # Bypass nn.Module.__setattr__, which refuses a name that one of the model's children has.
         vars(self).update(_runner=runner, _tracking_options=options.copy(), _tracker=Local())
         vars(self)[FETCHER] = Local()
         self._start_tracking()
 
     def __getstate__(self) -> dict[str, Any]:
-        if self._tracker.value is not None:  # it may have gained consumers
+        if self._tracker.value is not None:  # the tracker may have gained consumers
             self._tracking_options["consumers"] = self._tracker.value.consumers
         return super().__getstate__()
 
@@ -80,7 +81,7 @@ class Program(torch_nn.ConvertingModule):
 
     @property
     def tracker(self) -> Tracker:
-        """The program's tracker. After its collections are quantized, this makes a new one."""
+        """The program's tracker. Quantizing its collections replaces it with a new one."""
         tracker = self._tracker.value
         if tracker is None or tracker.is_stale:
             return self._start_tracking()
@@ -93,14 +94,20 @@ class Program(torch_nn.ConvertingModule):
 
     @property
     def traced_module(self) -> nn.Module | None:
-        """The graph, unless it is compiled.
+        """The graph as a module, or None if the program is compiled.
 
         :meta private:
         """
         return getattr(self._runner, "module", None)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        """Check a request, match its features by name, and run the graph."""
+        """Check a request, match its features by name, and run the graph.
+
+        Raises:
+            ArgumentError: The request is malformed, or unlike the example. On a GPU, lengths that
+                do not fit their values give NaN instead.
+            RowDeltaError: The program has no weights yet.
+        """
         unfilled.check(self)
         runner = self._runner
         if torch.compiler.is_compiling() or is_dynamo_active():
@@ -128,12 +135,12 @@ class Program(torch_nn.ConvertingModule):
     def _leaves(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
         request = self._runner.signature.flatten(args, kwargs)
         for flag in request.malformed:
-            self._count(flag)
+            self._count_malformed(flag)
             malformed.report(flag)
         return request.leaves
 
-    def _count(self, flag: Tensor) -> None:
-        """The graph gets lengths that are clamped already, so its own ops would count nothing."""
+    def _count_malformed(self, flag: Tensor) -> None:
+        """Count a clamped request. The graph's ops cannot, since they get the clamped lengths."""
         for module in self.modules():
             if isinstance(module, Marks):
                 bags.count_malformed(module.counts, flag)
@@ -143,22 +150,22 @@ class Program(torch_nn.ConvertingModule):
         return tracker
 
     def _convert(self, convert: Callable[[Tensor], Tensor], recurse: bool) -> None:
-        waiting, some = unfilled.of(self), next(self.buffers(), None)
-        if some is not None:
-            before = some.device if waiting is None else waiting.device
-            device = convert(some.new_empty(0, device=before)).device
+        missing, buffer = unfilled.of(self), next(self.buffers(), None)
+        if buffer is not None:
+            before = buffer.device if missing is None else missing.device
+            device = convert(buffer.new_empty(0, device=before)).device
             if device != before:
                 vars(self).update(_runner=self._runner.on(device))
         super()._convert(unfilled.before_conversion(self, convert), recurse)
 
 
 def signature_of(program: Program) -> tuple[Signature, list[Slot]]:
-    """With a slot for each leaf of its result."""
+    """Return the program's signature, and each output's dtype and shape."""
     runner = program._runner  # noqa: SLF001
     return runner.signature, runner.output_slots
 
 
-def adopt_state(module: nn.Module, state: nn.Module) -> None:
+def _adopt_state(module: nn.Module, state: nn.Module) -> None:
     """Make ``module`` hold the children, parameters and buffers of ``state``."""
     torch_nn.children(module).update(torch_nn.children(state))
     torch_nn.parameters(module).update(torch_nn.parameters(state))
@@ -169,7 +176,7 @@ def adopt_state(module: nn.Module, state: nn.Module) -> None:
 
 
 def container(root: nn.Module, path: str) -> nn.Module:
-    """The module at ``path``, made along with its parents if need be."""
+    """Return the module at ``path``, creating it and its parents if they are missing."""
     if not path:
         return root
     parent, _, name = path.rpartition(".")
@@ -180,8 +187,8 @@ def container(root: nn.Module, path: str) -> nn.Module:
     return module
 
 
-class _Declared(list[AccessedFeatures]):
-    """Stands in for a module's ``get_accessed_features`` method. Pickles name this class."""
+class _DeclaredFeatures(list[AccessedFeatures]):
+    """Replaces a module's ``get_accessed_features`` method, and can be pickled."""
 
     def __call__(self) -> list[AccessedFeatures]:
         return list(self)
@@ -190,8 +197,14 @@ class _Declared(list[AccessedFeatures]):
 def build_state(
     persistent: Mapping[str, Tensor], transient: Mapping[str, Tensor], described: Manifest
 ) -> nn.Module:
-    """A tree of bare modules that holds the tensors, without copying, and blank marks."""
-    root = _module_tree(_apart(persistent, described.tied), transient)
+    """Build a tree of bare modules that holds these tensors, without copying, and empty marks.
+
+    Args:
+        persistent: The tensors of the ``state_dict``, by name.
+        transient: The other buffers and constants, by name.
+        described: The program's manifest.
+    """
+    root = _module_tree(_untie_meta(persistent, described.tied), transient)
     device = torch.device("cpu")
     for path, spec in described.collections.items():
         for weight in _table_weights(path, spec, persistent):
@@ -202,17 +215,17 @@ def build_state(
             pairs = RawIdPairs(table.spec.rows, 0, table.device, in_graph=True)
             table.id_map.module.add_module(CHILD, pairs)
     for path, features in described.declared.items():
-        vars(container(root, path))["get_accessed_features"] = _Declared(features)
+        vars(container(root, path))["get_accessed_features"] = _DeclaredFeatures(features)
     return root
 
 
-def _apart(state: Mapping[str, Tensor], tied: Mapping[str, str]) -> dict[str, Tensor]:
-    """Gives tensors without values a storage each. ``torch.export.save`` puts them all in one."""
-    apart = dict(state)
+def _untie_meta(state: Mapping[str, Tensor], tied: Mapping[str, str]) -> dict[str, Tensor]:
+    """Give each meta tensor its own storage, unless tied. ``torch.export.save`` puts all in one."""
+    separate = dict(state)
     for name, tensor in state.items():
         if tensor.is_meta:
-            apart[name] = constants.empty_like(tensor, device="meta")
-    return apart | {name: apart[first] for name, first in tied.items()}
+            separate[name] = constants.empty_like(tensor, device="meta")
+    return separate | {name: separate[first] for name, first in tied.items()}
 
 
 def _module_tree(persistent: Mapping[str, Tensor], transient: Mapping[str, Tensor]) -> nn.Module:
@@ -226,10 +239,10 @@ def _module_tree(persistent: Mapping[str, Tensor], transient: Mapping[str, Tenso
         path, _, leaf = name.rpartition(".")
         module = container(root, path)
         if isinstance(tensor, nn.Parameter):
-            place = constants.identity(tensor) if tensor.numel() else name
-            if place not in tied:
-                tied[place] = nn.Parameter(tensor.detach(), tensor.requires_grad)
-            torch_nn.parameters(module)[leaf] = tied[place]
+            identity = constants.identity(tensor) if tensor.numel() else name
+            if identity not in tied:
+                tied[identity] = nn.Parameter(tensor.detach(), tensor.requires_grad)
+            torch_nn.parameters(module)[leaf] = tied[identity]
         else:
             torch_nn.buffers(module)[leaf] = tensor.detach()
             if name not in persistent:
@@ -238,7 +251,7 @@ def _module_tree(persistent: Mapping[str, Tensor], transient: Mapping[str, Tenso
 
 
 def _table_weights(path: str, spec: CollectionSpec, state: Mapping[str, Tensor]) -> list[Tensor]:
-    """The tensors that hold a collection's tables. Raises unless they are as described."""
+    """Return the tensors that hold a collection's tables. Raise unless they match ``spec``."""
     weights = []
     for table in spec.tables:
         name = join(path, table.tensor_name)

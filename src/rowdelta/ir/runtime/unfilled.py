@@ -1,11 +1,17 @@
-"""A program that was exported without weights, from its load until it has been given them.
+"""Keeps a program without weights from serving until it has been filled.
 
-Its tensors stay on the meta device until then, so that it can be sharded first, or be looked at on
-a host that could not hold it. Pickles of such programs name this module.
+``check`` is the guard. It learns in one of two ways that a program is not filled:
+
+- ``MissingWeights`` lists the keys that neither ``load_state_dict`` nor a snapshot has supplied. A
+  graph's tensors stay on the meta device until then, so that it can be sharded first, or inspected
+  on a host that could not hold it.
+- ``aot_load`` fills a package's tensors with a poison byte, and requests scan for what is left of
+  it. Unlike a list of keys, that notices direct writes, and does not pass a skipped table or a load
+  that replaces the tensors to which the code is bound.
 """
 
 import functools
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Collection, Iterator, Mapping, MutableMapping
 from typing import Any
 
 import torch
@@ -14,22 +20,34 @@ from torch import Tensor, nn
 from rowdelta._compat import torch_nn, torchrec_modules
 from rowdelta.errors import RowDeltaError
 from rowdelta.ir.runtime import memory
-from rowdelta.model.storage.id_maps import IdMap
 from rowdelta.model.storage.scratch import UNFILLED, scratch_child
 from rowdelta.model.view import ModelView
 from rowdelta.model.walk import view_of
 from rowdelta.specs import join
 from rowdelta.tracking.pending.marks import Marks, Scratch
 
-_Slot = tuple[MutableMapping[str, Any], str]  # where a module keeps a tensor
+_SCAN = "_rowdelta_poison_scan"  # the attribute that holds what may still be poisoned
+_SCANNED_BYTES_PER_ROW = 8
+_SCANNED_BYTES_PER_TENSOR = 256
+
+_Entry = tuple[MutableMapping[str, Any], str]  # where a module keeps a tensor
 
 
-class Unfilled:
-    """What a program still lacks.
+def check(program: nn.Module) -> None:
+    """Raise if the program has yet to be filled. Every request starts with this."""
+    attributes = vars(program)
+    if UNFILLED in attributes:
+        attributes[UNFILLED].check()
+    if _SCAN in attributes:
+        _scan(attributes[_SCAN])
+
+
+class MissingWeights:
+    """The weights that a program still lacks.
 
     Attributes:
-        keys: Those of its ``state_dict`` that have no values yet.
-        device: Where their memory is to be.
+        keys: The keys of its ``state_dict`` that have no values yet.
+        device: Where to allocate them.
     """
 
     def __init__(self, keys: set[str], device: torch.device) -> None:
@@ -37,8 +55,8 @@ class Unfilled:
         self.device = device
         self.has_memory = False
 
-    def refuse(self) -> None:
-        """Raise, unless the program is being exported again, as it came."""
+    def check(self) -> None:
+        """Raise, unless the program is being exported again, still without memory."""
         if self.has_memory or not torch_nn.is_exporting():
             raise RowDeltaError(
                 f"the program was exported without weights, and {min(self.keys)!r} has not been "
@@ -46,30 +64,31 @@ class Unfilled:
             )
 
     def allocate(self, program: nn.Module) -> None:
-        """Give memory to the tensors that have none, and leave every row without an owner."""
-        tensors = {store[name] for store, name in _meta_slots(program)}
+        """Give memory to the tensors that have none, and empty their id maps."""
+        tensors = {store[name] for store, name in _meta_entries(program)}
         if tensors:
             with torch.inference_mode(False), torch.no_grad():
-                self._move_in(program, _with_memory(tensors, self.device))
+                self._replace_meta_tensors(program, _with_memory(tensors, self.device))
         self.has_memory = True
 
-    def _move_in(self, program: nn.Module, real: Mapping[Tensor, Tensor]) -> None:
+    def _replace_meta_tensors(self, program: nn.Module, real: Mapping[Tensor, Tensor]) -> None:
         def replace_within(module: nn.Module) -> None:
-            for store, name in list(_meta_slots(module)):
+            for store, name in list(_meta_entries(module)):
                 store[name] = real[store[name]]
 
-        id_maps = _id_maps_on_meta(view_of(program))
+        tables = view_of(program).tables.values()
+        id_maps = [t.id_map for t in tables if t.id_map and t.id_map.device.type == "meta"]
         for module in program.modules():
             marks = scratch_child(module)
             if isinstance(marks, Marks) and marks.writer.value is not None:
-                # Unannounced, the new tensors would make every row pending.
+                # Tell the tracker, or the new tensors would make every row pending.
                 marks.writer.value.convert(functools.partial(replace_within, module))
         replace_within(program)
         for module in program.modules():
             torchrec_modules.refresh_after_fill(module, self.device)
             if isinstance(module, Scratch):
                 module.follow(self.device)
-        for id_map in id_maps:  # a commit can amend an empty map, but not a garbled one
+        for id_map in id_maps:  # a commit can update an empty map, but not an uninitialized one
             torchrec_modules.make_empty(id_map.module, id_map.UNOWNED)
 
 
@@ -77,39 +96,33 @@ def expect(program: nn.Module, device: torch.device) -> None:
     """Make the program wait for the values of its tensors on the meta device, if it has any."""
     keys = {key for key, tensor in program.state_dict().items() if tensor.is_meta}
     if keys:
-        _wait(program, Unfilled(keys, device))
+        _install(program, MissingWeights(keys, device))
 
 
 def expect_all(program: nn.Module, device: torch.device) -> None:
     """Make a program that has its memory wait for the values of its whole ``state_dict``."""
-    waiting = Unfilled(set(program.state_dict()), device)
-    waiting.has_memory = True
-    _wait(program, waiting)
+    missing = MissingWeights(set(program.state_dict()), device)
+    missing.has_memory = True
+    _install(program, missing)
 
 
-def _wait(program: nn.Module, waiting: Unfilled) -> None:
-    vars(program)[UNFILLED] = waiting
+def _install(program: nn.Module, missing: MissingWeights) -> None:
+    vars(program)[UNFILLED] = missing
     program.register_load_state_dict_pre_hook(_before_loading)
     program.register_state_dict_post_hook(_hide_garbage)
 
 
-def of(program: nn.Module) -> Unfilled | None:
+def of(program: nn.Module) -> MissingWeights | None:
     return vars(program).get(UNFILLED)
 
 
-def check(program: nn.Module) -> None:
-    """Raise if the program has yet to be filled."""
-    if UNFILLED in vars(program):
-        vars(program)[UNFILLED].refuse()
-
-
 def within(view: ModelView) -> dict[str, nn.Module]:
-    """The programs in a model that have yet to be filled, by path."""
+    """Return the programs in a model that have ``MissingWeights``, by path."""
     return {path: module for path, module in view.modules.items() if of(module) is not None}
 
 
 def tables_within(view: ModelView) -> list[str]:
-    """The fqns of the tables that have yet to be filled."""
+    """Return the fqns of the tables that those programs lack."""
     keys = {
         join(path, key)
         for path, program in within(view).items()
@@ -124,8 +137,8 @@ def tables_within(view: ModelView) -> list[str]:
 
 
 def allocate(program: nn.Module) -> None:
-    if waiting := of(program):
-        waiting.allocate(program)
+    if missing := of(program):
+        missing.allocate(program)
 
 
 def mark_filled(program: nn.Module) -> None:
@@ -135,22 +148,22 @@ def mark_filled(program: nn.Module) -> None:
 def before_conversion(
     program: nn.Module, convert: Callable[[Tensor], Tensor]
 ) -> Callable[[Tensor], Tensor]:
-    """Give the program memory where ``convert`` would move it. Returns what to convert it with."""
-    waiting = of(program)
-    if waiting is None:
+    """Allocate the program where ``convert`` would move it, and return the conversion to apply."""
+    missing = of(program)
+    if missing is None:
         return convert
-    device = convert(torch.empty(0, device=waiting.device)).device
+    device = convert(torch.empty(0, device=missing.device)).device
     if device.type == "meta":
         return convert
-    waiting.device = device
-    waiting.allocate(program)
+    missing.device = device
+    missing.allocate(program)
     if _discards_values(convert):  # no log would restore the constants that came from the file
         return lambda tensor: tensor.to(device)
     return convert
 
 
 def _discards_values(convert: Callable[[Tensor], Tensor]) -> bool:
-    """Only ``to_empty`` gets a tensor off the meta device."""
+    """Return whether ``convert`` is ``to_empty``, which alone gets a tensor off the meta device."""
     try:
         return not convert(torch.empty(1, device="meta")).is_meta
     except RuntimeError:
@@ -158,31 +171,31 @@ def _discards_values(convert: Callable[[Tensor], Tensor]) -> bool:
 
 
 def _before_loading(program: nn.Module, state: Mapping[str, Any], prefix: str, *_: object) -> None:
-    waiting = of(program)
-    if waiting is None:
+    missing = of(program)
+    if missing is None:
         return
-    waiting.allocate(program)
+    missing.allocate(program)
     own = program.state_dict()
-    for key in list(waiting.keys):
+    for key in list(missing.keys):
         given: Any = state.get(prefix + key)
         has_values = isinstance(given, Tensor) and not given.is_meta
         if key not in own or (has_values and given.size() == own[key].size()):
-            waiting.keys.remove(key)
-    if not waiting.keys:
+            missing.keys.remove(key)
+    if not missing.keys:
         mark_filled(program)
 
 
 def _hide_garbage(program: nn.Module, state: dict[str, Any], prefix: str, *_: object) -> None:
-    """Memory that is not filled yet must not pass for weights, in a checkpoint or another model."""
-    waiting = of(program)
-    if waiting is None or not waiting.has_memory:
+    """Report unfilled tensors as meta tensors, so that no checkpoint takes them for weights."""
+    missing = of(program)
+    if missing is None or not missing.has_memory:
         return
-    for key in waiting.keys:
+    for key in missing.keys:
         if type(state.get(prefix + key)) in (Tensor, nn.Parameter):
             state[prefix + key] = state[prefix + key].detach().to("meta")
 
 
-def _meta_slots(program: nn.Module) -> Iterator[_Slot]:
+def _meta_entries(program: nn.Module) -> Iterator[_Entry]:
     for module in program.modules():
         if isinstance(module, Scratch):
             continue
@@ -193,9 +206,15 @@ def _meta_slots(program: nn.Module) -> Iterator[_Slot]:
 
 
 def _with_memory(tensors: set[Tensor], device: torch.device) -> dict[Tensor, Tensor]:
-    """For each tensor, the same on ``device``, uninitialized."""
+    """Map each tensor to an uninitialized one like it on ``device``."""
+
+    def allocated(tensor: Tensor) -> Tensor:
+        empty = memory.empty_strided(tensor.shape, tensor.stride(), tensor.dtype, device)
+        is_parameter = isinstance(tensor, nn.Parameter)
+        return nn.Parameter(empty, tensor.requires_grad) if is_parameter else empty
+
     try:
-        return {tensor: _twin(tensor, device) for tensor in tensors}
+        return {tensor: allocated(tensor) for tensor in tensors}
     except RuntimeError as error:
         raise RowDeltaError(
             f"the program's weights take {sum(each.nbytes for each in tensors):,} bytes, which "
@@ -203,11 +222,45 @@ def _with_memory(tensors: set[Tensor], device: torch.device) -> dict[Tensor, Ten
         ) from error
 
 
-def _twin(tensor: Tensor, device: torch.device) -> Tensor:
-    empty = memory.empty_strided(tensor.shape, tensor.stride(), tensor.dtype, device)
-    return nn.Parameter(empty, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else empty
+def poison(tensor: Tensor) -> None:
+    """Fill a tensor with a byte that shows that nothing has been written to it."""
+    _as_one_row(tensor).view(torch.uint8).fill_(_poison_byte(tensor.dtype))
 
 
-def _id_maps_on_meta(view: ModelView) -> list[IdMap]:
-    id_maps = [table.id_map for table in view.tables.values() if table.id_map is not None]
-    return [id_map for id_map in id_maps if id_map.device.type == "meta"]
+def expect_overwrite(program: nn.Module, poisoned: Collection[str]) -> None:
+    """Make the program refuse requests until the tensors with these names hold no poison."""
+    view, suspects = view_of(program), {}
+    for name, get in view.dense.items():
+        if name in poisoned:
+            suspects[name] = _as_one_row(get()), _SCANNED_BYTES_PER_TENSOR
+    for path, collection in view.collections.items():
+        for table in collection.spec.tables:
+            if join(path, table.tensor_name) in poisoned:
+                fqn = join(path, table.key)
+                suspects[fqn] = view.tables[fqn].shards[0].weight(), _SCANNED_BYTES_PER_ROW
+    vars(program)[_SCAN] = {
+        name: (rows.view(torch.uint8)[:, :num_bytes], _poison_byte(rows.dtype))
+        for name, (rows, num_bytes) in suspects.items()
+        if rows.numel()
+    }
+
+
+def _scan(suspects: dict[str, tuple[Tensor, int]]) -> None:
+    """Raise while any row starts with poison. A tensor that passes is not scanned again."""
+    for name, (rows, byte) in list(suspects.items()):
+        if (rows == byte).all(dim=1).any():
+            raise RowDeltaError(
+                f"the package was compiled without weights, and {name!r} has not been filled; "
+                "call load_state_dict on the program, or sync a Replica of it"
+            )
+        suspects.pop(name, None)
+
+
+def _poison_byte(dtype: torch.dtype) -> int:
+    """Pick 0xFF for floats, which makes NaN. In integers it would make the common -1."""
+    return 0xFF if dtype.is_floating_point else 0xA5
+
+
+def _as_one_row(tensor: Tensor) -> Tensor:
+    """View the elements in the order of their addresses. A package's tensors have no gaps."""
+    return tensor.as_strided((1, tensor.numel()), (tensor.numel(), 1))

@@ -1,8 +1,9 @@
 """Turns the recorded modules of a program back into real ones."""
 
+import functools
 import itertools
 from collections.abc import MutableMapping
-from typing import Any
+from typing import Any, cast
 
 from torch import nn
 from torchrec import EmbeddingBagCollection
@@ -11,9 +12,10 @@ from rowdelta._compat import torch_nn, torchrec_modules
 from rowdelta.errors import ExportError, RowDeltaError
 from rowdelta.ir.inputs.batch_sizes import fit_batch_sizes
 from rowdelta.ir.pt2.manifest import Manifest, outermost
-from rowdelta.ir.runtime.program import container
+from rowdelta.ir.runtime.program import Program, TrackingOptions, container
 from rowdelta.ir.serializers import registry, request_hooks
 from rowdelta.specs import is_within, join
+from rowdelta.tracking.tracker import track, tracker_of
 
 
 def rebuild_modules(state: nn.Module, manifest: Manifest) -> dict[str, nn.Module]:
@@ -106,3 +108,38 @@ def _fill(module: nn.Module, saved: nn.Module, path: str) -> None:
 def _check_complete(module: nn.Module, saved: nn.Module, name: str) -> None:
     if lost := sorted(saved.state_dict().keys() - module.state_dict().keys()):
         raise ExportError(f"{name} was rebuilt without {lost}; check its serializer")
+
+
+def as_program(root: nn.Module, options: TrackingOptions) -> Program:
+    """Give a model that was rebuilt whole, and each copy of it, a ``tracker`` like a Program's.
+
+    The model keeps its own class, so the methods for copying and pickling are set on the instance.
+    """
+    tracker = tracker_of(root)  # a shallow copy shares its original's
+    if tracker is None or tracker.is_stale:
+        tracker = track(root, **options)
+    vars(root).update(tracker=tracker, __reduce_ex__=functools.partial(_reduce, root, options))
+    return cast(Program, root)
+
+
+def _reduce(root: nn.Module, options: TrackingOptions, protocol: int) -> tuple[Any, ...]:
+    state = dict(root.__getstate__())
+    del state["__reduce_ex__"]
+    tracker = state.pop("tracker")
+    if not tracker.is_stale and tracker_of(root) is not tracker:  # it was detached
+        return _new_root, (type(root), None), state
+    return _new_root, (type(root), options | {"consumers": tracker.consumers}), state
+
+
+def _new_root(cls: type[nn.Module], options: TrackingOptions | None) -> nn.Module:
+    """Make an empty model for unpickling. Its state refers to it, and so is set afterwards."""
+    root = cls.__new__(cls)
+    if options is not None:
+        vars(root)["__setstate__"] = functools.partial(_restore, root, options)
+    return root
+
+
+def _restore(root: nn.Module, options: TrackingOptions, state: dict[str, Any]) -> None:
+    del vars(root)["__setstate__"]
+    root.__setstate__(state)
+    as_program(root, options)

@@ -6,23 +6,23 @@ import pytest
 import torch
 from torch.nn import functional
 
-from rowdelta.ir.aoti import arena_lookup
+from rowdelta.ir.aoti import stacked_lookup
 
 
-def tables_in_arenas(shapes):
-    arenas = {dim: torch.randn(100, dim) for _, dim in shapes}
-    slices, used = {}, dict.fromkeys(arenas, 0)
+def stacked_tables(shapes):
+    stacks = {dim: torch.randn(100, dim) for _, dim in shapes}
+    slices, used = {}, dict.fromkeys(stacks, 0)
     for rows, dim in shapes:
-        table = arenas[dim][used[dim] : used[dim] + rows]
-        slices[id(table)] = arena_lookup.Slice(table, arenas[dim], used[dim])
+        table = stacks[dim][used[dim] : used[dim] + rows]
+        slices[id(table)] = stacked_lookup.TableSlice(table, stacks[dim], used[dim])
         used[dim] += rows
-    return [one.table for one in slices.values()], arena_lookup.lowering(slices)
+    return [one.table for one in slices.values()], stacked_lookup.lowering(slices)
 
 
 @pytest.mark.parametrize("seed", range(20))
 def test_it_pools_as_a_table_by_itself_does(seed):
     rng = random.Random(seed)
-    tables, pool = tables_in_arenas([(rng.randint(5, 20), rng.choice([3, 8])) for _ in range(4)])
+    tables, pool = stacked_tables([(rng.randint(5, 20), rng.choice([3, 8])) for _ in range(4)])
     num_keys, batch, weighted = rng.randint(1, 4), rng.randint(1, 3), seed % 2
     lookups = [
         (rng.randrange(num_keys), rng.randrange(4), 0 if weighted else rng.randrange(2))
@@ -52,6 +52,6 @@ def test_it_pools_as_a_table_by_itself_does(seed):
     [([5, 0], [1, 1], "range"), ([0, -1], [1, 1], "range"), ([0, 0], [3, -1], "lengths")],
 )
 def test_no_id_reaches_a_neighbouring_table(values, lengths, fault):
-    tables, pool = tables_in_arenas([(5, 3), (9, 3)])
+    tables, pool = stacked_tables([(5, 3), (9, 3)])
     with pytest.raises(RuntimeError, match=fault):
         pool(tables, torch.tensor(values), torch.tensor(lengths), None, [0, 0, 0, 1, 1, 0], 2)
