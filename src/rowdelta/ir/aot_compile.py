@@ -19,7 +19,6 @@ from rowdelta.ir import arguments
 from rowdelta.ir.analysis import reach, unread
 from rowdelta.ir.aoti import compiler, constant_map, groups, package
 from rowdelta.ir.aoti.compiler import CompiledModel
-from rowdelta.ir.aoti.entry_points import MODULES
 from rowdelta.ir.aoti.package import CompiledSpec, ConstantSource, ConstantSpec, Lowering
 from rowdelta.ir.export import export
 from rowdelta.ir.inputs.guards import Guards
@@ -132,15 +131,11 @@ class _PackageWriter:
             "inputs": len(model.inputs),
             "weights": 1 if self._weights_in_code else 0,
         }
-        files = {}
+        files: dict[str, list[str]] = {}
         layout = groups.lay_out(self._state, self._described, self._mapping, model.code.constants)
         if entry_points and _can_have_entry_points(layout):
             metadata.update(layout.metadata())
-            for name, cls in MODULES.items():
-                module = cls(layout)
-                files[name] = compiler.compile_entry_point(
-                    name, module, self._mapping, self._configs
-                )
+            files = compiler.compile_entry_points(layout, self._mapping, self._configs)
         files = {"model": compiler.with_metadata(model.code.files, metadata, file.parent), **files}
         torch_export.write_package(file, files)
         return list(files)
@@ -173,7 +168,7 @@ class _PackageWriter:
         package.complete(file, self._described, spec, tensors)
 
     def _weight_constants(self) -> list[str]:
-        """Name the ``state_dict``'s constants, less the id maps, which deltas only update."""
+        """Name the ``state_dict``'s constants, less the id maps, which must start valid."""
         tables = view_of(self._state).tables.values()
         maps = [table.id_map.module for table in tables if table.id_map]
         kept = {id(t) for module in maps for t in constant_map.named_tensors(module).values()}

@@ -56,7 +56,7 @@ def aot_load(
             state = recipe.bind_new_state(file, runners.code, poison=True)
             program = recipe.build(runners, state, options)
             if poisoned := recipe.poisoned_names(runners.code):
-                unfilled.expect_overwrite(program, poisoned)
+                unfilled.expect_overwrite(program, state, poisoned)
     return program
 
 

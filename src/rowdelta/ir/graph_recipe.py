@@ -26,7 +26,7 @@ class GraphRecipe:
     ) -> None:
         constants.check_supplied(exported)
         self.manifest = reach.completed(described, exported)
-        self._exported = exported
+        self.exported = exported
         self._moves_state = device is not None
         self._traced_on = traced_device(exported)
         default = torch.device("cpu") if self._traced_on.type == "meta" else self._traced_on
@@ -51,7 +51,7 @@ class GraphRecipe:
 
     def rebuild(self, state: nn.Module, options: TrackingOptions) -> Program:
         """Build a program whose recorded modules are real ones again, which its graph calls."""
-        graph = in_place.editable_graph(self._exported)
+        graph = in_place.editable_graph(self.exported)
         options = options | {"skip": self.manifest.skipped_tables()}
         modules = rebuild_modules(state, self.manifest)
         if "" in modules:  # the model itself has a serializer, and no graph is left to run
@@ -63,7 +63,7 @@ class GraphRecipe:
         return self._finish(Program(self._new_runner(graph), state, options))
 
     def _new_runner(self, graph: fx.Graph | None = None) -> GraphRunner:
-        runner = GraphRunner.of(self._exported, self.manifest.guards, graph)
+        runner = GraphRunner.of(self.exported, self.manifest.guards, graph)
         return runner if self._device == self._traced_on else runner.on(self._device)
 
     def _finish(self, program: Program) -> Program:

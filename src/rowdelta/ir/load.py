@@ -67,13 +67,13 @@ def load(
     options = TrackingOptions(mode=mode, consumers=consumers)
     if isinstance(source, ExportedProgram):
         described = _prepare(source, device)
-        return _build(source, described, device, rebuild, options)
+        return _build(GraphRecipe(source, described, device), rebuild, options)
 
     check_path("source", source, "a path or an ExportedProgram")
     file = urls.File(source, storage_options)
     exported, described = read(file, device, permissions)
     with archive.blamed_on(file):
-        program = _build(exported, described, device, rebuild, options)
+        program = _build(GraphRecipe(exported, described, device), rebuild, options)
     memory.move_to_huge_pages(program.parameters())
     return program
 
@@ -87,14 +87,8 @@ def _prepare(exported: ExportedProgram, device: torch.device | None) -> Manifest
     return described
 
 
-def _build(
-    exported: ExportedProgram,
-    described: Manifest,
-    device: torch.device | None,
-    rebuild: bool,
-    options: TrackingOptions,
-) -> Program:
-    recipe = GraphRecipe(exported, described, device)
+def _build(recipe: GraphRecipe, rebuild: bool, options: TrackingOptions) -> Program:
+    exported = recipe.exported
     state = recipe.state(exported.state_dict, constants.tensor_constants(exported))
     return recipe.rebuild(state, options) if rebuild else recipe.build(state, options)
 

@@ -111,7 +111,8 @@ def new_constants(
 def state_in(data: PackageData, constants: Mapping[str, Tensor]) -> nn.Module:
     """Build the program's state in the memory of these constants, with new capture buffers."""
     places = {name: place for name, place in data.spec.places.items() if not is_scratch(name)}
-    return _state_of(data, constant_map.tensors_at(places, constants))
+    views = {place: place.as_own_storage(constants[place.constant]) for place in places.values()}
+    return _state_of(data, {name: views[place] for name, place in places.items()})
 
 
 def meta_state(data: PackageData) -> nn.Module:

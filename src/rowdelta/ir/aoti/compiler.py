@@ -17,7 +17,8 @@ from rowdelta._compat.torch_export import Compiled
 from rowdelta.errors import ExportError, RowDeltaError
 from rowdelta.ir.aoti import stacked_lookup
 from rowdelta.ir.aoti.constant_map import ConstantMap
-from rowdelta.ir.aoti.entry_points import EXAMPLE_ROWS, EntryPoint
+from rowdelta.ir.aoti.entry_points import EXAMPLE_ROWS, DeltaEntryPoint, PatchEntryPoint
+from rowdelta.ir.aoti.groups import TableGroups
 from rowdelta.ir.aoti.package import Lowering
 from rowdelta.ir.aoti.runner import with_constants
 from rowdelta.ir.aoti.stacked_lookup import TableSlice
@@ -70,19 +71,23 @@ def compile_model(
     return CompiledModel(code, lowering, inputs, trace.outputs, guards)
 
 
-def compile_entry_point(
-    name: str, module: EntryPoint, mapping: ConstantMap, configs: Mapping[str, Any]
-) -> list[str]:
-    """Compile ``delta`` or ``patch``, and return its files."""
-    inputs, shapes = module.example([mapping.constants[name] for name in module.layout.state])
+def compile_entry_points(
+    layout: TableGroups, mapping: ConstantMap, configs: Mapping[str, Any]
+) -> dict[str, list[str]]:
+    """Compile ``delta`` and ``patch``, and return the files of each."""
     own = {
-        WEIGHTS_IN_CODE: True,  # its only constants are a few numbers for each table
-        "aot_inductor.model_name_for_generated_files": None,  # or it would overwrite the model
+        WEIGHTS_IN_CODE: True,  # their only constants are a few numbers for each table
+        "aot_inductor.model_name_for_generated_files": None,  # or they would overwrite the model
         # Tuning runs a GPU's kernels, with this for each count that depends on data.
         "unbacked_symint_fallback": EXAMPLE_ROWS,
     }
-    with _compiling(f"the entry point {name!r}"):
-        return _compile(module, inputs, shapes, {**configs, **own})[1].files
+    files, state = {}, [mapping.constants[name] for name in layout.state]
+    for name, cls in (("delta", DeltaEntryPoint), ("patch", PatchEntryPoint)):
+        module = cls(layout)
+        inputs, shapes = module.example(state)
+        with _compiling(f"the entry point {name!r}"):
+            files[name] = _compile(module, inputs, shapes, {**configs, **own})[1].files
+    return files
 
 
 def _compile(

@@ -8,7 +8,7 @@ takes minutes over a ``delta`` of a few hundred tables.
 
 import re
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 
 import torch
@@ -105,11 +105,3 @@ def _stack_tables(
             places[identity] = TensorPlace(name, (start, start + len(table)))
             start += len(table)
     return stacks, places
-
-
-def tensors_at(
-    places: Mapping[str, TensorPlace], tensors: Mapping[str, Tensor]
-) -> dict[str, Tensor]:
-    """Return the state by name, in the memory of the constants. Tied names get one tensor."""
-    views = {place: place.as_own_storage(tensors[place.constant]) for place in set(places.values())}
-    return {name: views[place] for name, place in places.items()}

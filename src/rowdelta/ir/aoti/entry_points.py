@@ -193,7 +193,10 @@ class PatchEntryPoint(EntryPoint):
 
 
 def _common_length(delta: GroupDelta) -> int:
-    """Return the shortest length. If the trace knew them equal, the code would not check that."""
+    """Return the length of the delta's shortest tensor.
+
+    Compiled code takes sizes on trust, so the trace must never learn that the lengths are equal.
+    """
     length = delta.ids.shape[0]
     for tensor in (delta.tables, delta.rows, delta.raw_ids):
         if tensor is not None:
@@ -219,6 +222,3 @@ def _assign(group: TableGroup, state: State, ids: Tensor, raw_ids: Tensor) -> No
     owners, order = _owners(group, state).index_put((ids,), raw_ids).sort(stable=True)
     tensors[0].copy_(owners)
     tensors[1].copy_(order)
-
-
-MODULES: dict[str, type[EntryPoint]] = {"delta": DeltaEntryPoint, "patch": PatchEntryPoint}

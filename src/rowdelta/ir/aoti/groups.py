@@ -41,17 +41,12 @@ class TableGroup:
 
 @dataclass(frozen=True)
 class GroupedTable:
-    """A table, as the entry points know it.
-
-    Attributes:
-        group: The number of its group.
-        start: The index of its first row in the group's constant.
-    """
+    """A table, as the entry points know it."""
 
     fqn: str
     spec: TableSpec
-    group: int
-    start: int
+    group: int  # the number of its group
+    start: int  # the index of its first row in the group's constant
 
 
 @dataclass

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from rowdelta._compat import torch_export
+from rowdelta.kernels.transfer import integers
 from rowdelta.ops import bags, lookup
 
 
@@ -87,7 +88,7 @@ def _pool_all(batch: _KeyedIds, tables: Sequence[TableSlice], lookups: Sequence[
     if columns == sorted(columns):
         return output
     order = sorted(range(width), key=columns.__getitem__)
-    return output[:, _vector(order, output)]
+    return output[:, integers(order, output.device)]
 
 
 def _pool(batch: _KeyedIds, group: Sequence[_Lookup], mode: int) -> Tensor:
@@ -95,8 +96,8 @@ def _pool(batch: _KeyedIds, group: Sequence[_Lookup], mode: int) -> Tensor:
     stack = group[0].slice.stack
     ids, lengths, scales = _select(batch, [member.key for member in group])
     member_of_id = _segment_ids(ids.shape[0], lengths.sum(1))
-    rows = _vector([len(member.slice.table) for member in group], ids)[member_of_id]
-    first_rows = _vector([member.slice.first_row for member in group], ids)[member_of_id]
+    rows = integers([len(member.slice.table) for member in group], ids.device)[member_of_id]
+    first_rows = integers([member.slice.first_row for member in group], ids.device)[member_of_id]
     in_range = (ids >= 0) & (ids < rows)
     _require(in_range.all(), "an id that is out of range")
     ids = torch.where(in_range, first_rows + ids, len(stack))  # never a neighbour's row
@@ -112,7 +113,7 @@ def _select(batch: _KeyedIds, keys: list[int]) -> _KeyedIds:
     """Keep these keys, which may repeat. Unless they are all the keys in order, this syncs."""
     if keys == list(range(batch.lengths.shape[0])):
         return batch
-    chosen, sizes = _vector(keys, batch.ids), batch.lengths.sum(1)
+    chosen, sizes = integers(keys, batch.ids.device), batch.lengths.sum(1)
     new_sizes = sizes[chosen]
     num_ids = new_sizes.sum().item()
     torch_export.assume(num_ids >= 0)
@@ -128,7 +129,3 @@ def _segment_ids(num_ids: int, sizes: Tensor) -> Tensor:
     """Return the number of each id's segment, for consecutive segments of these sizes."""
     positions = torch.arange(num_ids, device=sizes.device)
     return torch.bucketize(positions, sizes.cumsum(0), right=True).clamp(max=len(sizes) - 1)
-
-
-def _vector(numbers: Sequence[int], beside: Tensor) -> Tensor:
-    return torch.tensor(numbers, dtype=torch.int64, device=beside.device)

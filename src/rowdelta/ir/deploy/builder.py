@@ -28,9 +28,7 @@ class Builder:
         source: What error messages call it.
         device: Where programs run. None means the CPU.
         permissions: What the program may do. A compiled package needs ``native``.
-        mode: The tracking mode of each program.
-        consumers: The consumers of each program's tracker.
-        num_runners: As for ``aot_load``.
+        mode, consumers, num_runners: As for ``aot_load``.
     """
 
     def __init__(

@@ -31,16 +31,6 @@ def with_strides(batch: JaggedBatch, num_ranks: int | None) -> JaggedBatch:
     return replace(batch, strides=given)
 
 
-def without_strides(batch: JaggedBatch, name: str) -> JaggedBatch:
-    """Drop the batch's strides. Raise unless all of its keys have one batch size."""
-    if torch.compiler.is_compiling() or len(set(batch.bags_per_key())) > 1:
-        raise ArgumentError(
-            f"{name} has per-feature batch sizes, but the program was exported without them; "
-            "export it with an example that has stride_per_key_per_rank"
-        )
-    return replace(batch, strides=None)
-
-
 def with_inverse(
     batch: JaggedBatch, keys: Sequence[str], read: Sequence[int], name: str
 ) -> JaggedBatch:

@@ -154,7 +154,9 @@ class _FeatureReader:
         if has_weights and not (self._fit_weights(weights) and weights.numel() == num_ids):
             return False
         has_offsets = offsets is not None or self._takes_offsets
-        if has_offsets and not self._are_offsets_of(offsets, lengths):
+        if has_offsets and not (
+            self._fit_offsets(offsets) and bags.are_offsets_of(offsets, lengths)
+        ):
             return False
         if torchrec_jagged.extras(features) != torchrec_jagged.NO_EXTRAS:
             if not torchrec_jagged.has_only_stride(features, batch_size):
@@ -163,6 +165,3 @@ class _FeatureReader:
         leaves += (values, weights, lengths, offsets if self._takes_offsets else None)
         leaves += self._others
         return True
-
-    def _are_offsets_of(self, offsets: Any, lengths: Tensor) -> bool:
-        return self._fit_offsets(offsets) and bags.are_offsets_of(offsets, lengths)

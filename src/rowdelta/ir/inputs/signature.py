@@ -234,7 +234,12 @@ def _fit_strides(batch: jagged.JaggedBatch, slot: Slot, name: str) -> jagged.Jag
         return batch_sizes.with_strides(batch, least if least == most else None)
     if batch.strides is None or slot.symbolic:
         return batch
-    return batch_sizes.without_strides(batch, name)
+    if torch.compiler.is_compiling() or len(set(batch.bags_per_key())) > 1:
+        raise ArgumentError(
+            f"{name} has per-feature batch sizes, but the program was exported without them; "
+            "export it with an example that has stride_per_key_per_rank"
+        )
+    return replace(batch, strides=None)  # all keys have one batch size after all
 
 
 def _fit_inverse(

@@ -152,14 +152,11 @@ def _sizes_by_key(split: fx.Node, captured: dict[str, Any]) -> fx.Node | None:
     if sizes is None or sizes.target != "tolist" or len(parts) != captured["num_keys"]:
         return None
     (sums,) = sizes.all_input_nodes
-    if sums.target is not _aten.sum.dim_IntList or sums.args[1:] != ([1],) or sums.kwargs:
+    if not peepholes.is_row_sums(sums):
         return None
-    (by_key,) = sums.all_input_nodes
-    if by_key.target is not _aten.view.default:
-        return None
-    viewed: Any = by_key.args
+    viewed: Any = sums.all_input_nodes[0].args
     lengths, shape = viewed
-    is_by_key = len(shape) == 2 and shape[0] == captured["num_keys"]
+    is_by_key = shape[0] == captured["num_keys"]
     return sizes if is_by_key and _are_equal(lengths, captured["lengths"]) else None
 
 

@@ -1,8 +1,11 @@
 """Inserts ``inputs.graph_checks`` for the lengths and offsets that no check of the request covers.
 
-``in_spec`` describes a graph's last inputs if those are a checked request. A region has None.
+Each pass yields a node just before it inserts a check for it. So a caller that stops at the first
+learns that a check is missing, and leaves the graph as it was. ``in_spec`` describes a graph's last
+inputs if those are a checked request. A region has None.
 """
 
+import functools
 import operator
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -14,6 +17,7 @@ from torchrec import KeyedJaggedTensor
 from rowdelta._compat import torch_export
 from rowdelta._compat.torch_export import pytree
 from rowdelta.ir.inputs import graph_checks, naming
+from rowdelta.ir.inputs.graph_checks import JAGGED_NAME
 from rowdelta.ir.passes import rebuilt_calls
 from rowdelta.ops import calls, capture, strides
 
@@ -47,58 +51,38 @@ class JaggedUse(NamedTuple):
     inverse_indices: fx.Node | None = None
 
 
-def find_unchecked_bags(graph: fx.Graph, _: pytree.TreeSpec | None) -> Iterator[tuple[fx.Node]]:
-    """Yield each ``embedding_bag`` whose offsets could be anything."""
+def check_bag_offsets(graph: fx.Graph, _: pytree.TreeSpec | None) -> Iterator[fx.Node]:
+    """Check the offsets of each ``embedding_bag``, unless they are known to be sound."""
     for node in filter(torch_export.is_embedding_bag, graph.nodes):
-        source = torch_export.named_arguments(node)["offsets"].target
-        made_for_rows_of_a_matrix = source is torch.ops.aten.arange.start_step
-        if source is not graph_checks.check_offsets and not made_for_rows_of_a_matrix:
-            yield (node,)
+        given = torch_export.named_arguments(node)
+        ids, offsets = given["indices"], given["offsets"]
+        made_for_rows_of_a_matrix = offsets.target is torch.ops.aten.arange.start_step
+        if offsets.target is graph_checks.check_offsets or made_for_rows_of_a_matrix:
+            continue
+        yield node
+        weights, closed = given.get("per_sample_weights"), given.get("include_last_offset", False)
+        arguments = (ids, offsets, weights, closed, _counts_of(ids))
+        with graph.inserting_before(node):
+            node.update_arg(2, graph.call_function(graph_checks.check_offsets, arguments))
 
 
-def insert_bag_check(node: fx.Node) -> None:
-    given = torch_export.named_arguments(node)
-    ids, offsets = given["indices"], given["offsets"]
-    weights, closed = given.get("per_sample_weights"), given.get("include_last_offset", False)
-    arguments = (ids, offsets, weights, closed, _counts_of(ids))
-    with node.graph.inserting_before(node):
-        node.update_arg(2, node.graph.call_function(graph_checks.check_offsets, arguments))
-
-
-def find_unchecked_jagged(
-    graph: fx.Graph, in_spec: pytree.TreeSpec | None
-) -> Iterator[tuple[fx.Node, JaggedUse]]:
-    """Yield each node that trusts unchecked lengths or offsets, with a use that has only those.
-
-    Each use is looked up afresh, so that a check inserted meanwhile is not inserted twice.
-    """
+def check_jagged_uses(graph: fx.Graph, in_spec: pytree.TreeSpec | None) -> Iterator[fx.Node]:
+    """Check each jagged tensor once, and make all later nodes read what the check returns."""
     requested = _requested(graph, in_spec)
     for node in list(graph.nodes):
         for index in range(len(_uses_in(node))):
             use = _uses_in(node)[index]
             if use.lengths is not None and not _is_safe(use, use.lengths, requested):
-                yield node, use._replace(offsets=None)
-            use = _uses_in(node)[index]
+                yield node
+                _insert_lengths_check(node, use, use.lengths)
+            use = _uses_in(node)[index]  # a new check may have replaced its nodes
             if use.offsets is not None and not _is_safe(use, use.offsets, requested):
-                yield node, use._replace(lengths=None)
+                yield node
+                _insert_offsets_check(node, use, use.offsets)
 
 
-def insert_jagged_check(node: fx.Node, use: JaggedUse) -> None:
-    """Check the lengths or the offsets, and make all later nodes read what the check returns."""
-    if use.lengths is not None:
-        _insert_lengths_check(node, use, use.lengths)
-    if use.offsets is not None:
-        counts, name = _counts_after(node), graph_checks.JAGGED_NAME
-        arguments = (use.values, use.offsets, use.weights, True, counts, name)
-        with node.graph.inserting_before(node):
-            check = node.graph.call_function(graph_checks.check_offsets, arguments)
-        use.offsets.replace_all_uses_with(check, lambda user: user > check)
-
-
-def find_unchecked_inverse(
-    graph: fx.Graph, in_spec: pytree.TreeSpec | None
-) -> Iterator[tuple[fx.Node, fx.Node]]:
-    """Yield each ``example_bags`` that could clamp unnoticed, with its collection's counters."""
+def check_inverse_indices(graph: fx.Graph, in_spec: pytree.TreeSpec | None) -> Iterator[fx.Node]:
+    """Make each ``example_bags`` that could clamp unnoticed report that to its collection."""
     requested = [(use.lengths, use.inverse_indices) for use in _requested(graph, in_spec)]
     counts = None
     for node in list(graph.nodes):
@@ -110,15 +94,11 @@ def find_unchecked_inverse(
         is_requested = (given["lengths"], given["inverse_indices"]) in requested
         is_checked = any(user.target is graph_checks.check_inverse for user in node.users)
         if given["inverse_indices"] is not None and not is_requested and not is_checked:
-            yield node, counts
-
-
-def insert_inverse_check(node: fx.Node, counts: fx.Node) -> None:
-    given = torch_export.named_arguments(node)
-    arguments = (node, given["inverse_indices"], given["keys"], counts)
-    with node.graph.inserting_after(node):
-        check = node.graph.call_function(graph_checks.check_inverse, arguments)
-    node.replace_all_uses_with(check, lambda user: user is not check)
+            yield node
+            arguments = (node, given["inverse_indices"], given["keys"], counts)
+            with graph.inserting_after(node):
+                check = graph.call_function(graph_checks.check_inverse, arguments)
+            node.replace_all_uses_with(check, functools.partial(operator.is_not, check))
 
 
 def _requested(graph: fx.Graph, in_spec: pytree.TreeSpec | None) -> list[JaggedUse]:
@@ -176,6 +156,13 @@ def _insert_lengths_check(node: fx.Node, use: JaggedUse, given: fx.Node) -> None
     arguments = (use.values, given, use.weights, use.num_keys, _counts_after(node))
     with graph.inserting_after(max(ready, given)):
         check = graph.call_function(graph_checks.check_lengths, arguments)
+    given.replace_all_uses_with(check, lambda user: user > check)
+
+
+def _insert_offsets_check(node: fx.Node, use: JaggedUse, given: fx.Node) -> None:
+    arguments = (use.values, given, use.weights, True, _counts_after(node), JAGGED_NAME)
+    with node.graph.inserting_before(node):
+        check = node.graph.call_function(graph_checks.check_offsets, arguments)
     given.replace_all_uses_with(check, lambda user: user > check)
 
 

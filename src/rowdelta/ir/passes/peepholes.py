@@ -109,15 +109,15 @@ def _element_of_sums(node: fx.Node) -> tuple[fx.Node, int] | None:
     else:
         return None
     sums = source.all_input_nodes[0]
-    if sums.target is not _aten.sum.dim_IntList or not isinstance(index, int):
-        return None
-    return (sums, index) if _is_vector_of_row_sums(sums) else None
+    return (sums, index) if isinstance(index, int) and is_row_sums(sums) else None
 
 
-def _is_vector_of_row_sums(sums: fx.Node) -> bool:
-    matrix: Any = sums.args[0]
-    is_matrix = matrix.target is _aten.view.default and len(matrix.args[1]) == 2
-    return is_matrix and sums.args[1:] == ([1],) and not sums.kwargs
+def is_row_sums(node: fx.Node) -> bool:
+    """Return whether the node is ``x.view(rows, columns).sum([1])``."""
+    if node.target is not _aten.sum.dim_IntList or node.args[1:] != ([1],) or node.kwargs:
+        return False
+    matrix: Any = node.args[0]
+    return matrix.target is _aten.view.default and len(matrix.args[1]) == 2
 
 
 def skip_regrouping(pooled: fx.Node) -> None:

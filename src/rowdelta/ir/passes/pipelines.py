@@ -5,8 +5,8 @@ Loading starts from ``in_place.editable_graph``, to which ``rebuild=True`` first
 """
 
 import copy
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, fx
@@ -20,18 +20,10 @@ from rowdelta.ops import calls, capture, lookup, raw_ids, strides
 Pass = Callable[[fx.Graph], None]
 _Replacements = Mapping[Any, Callable[..., object]]
 
-
-class _CheckPass(NamedTuple):
-    """A pass in two halves, so that a graph that lacks no check need not be copied."""
-
-    find: Callable[[fx.Graph, pytree.TreeSpec | None], Iterable[tuple[Any, ...]]]
-    insert: Callable[..., None]  # takes what ``find`` yields
-
-
 FOR_LOAD = (
-    _CheckPass(jagged_checks.find_unchecked_bags, jagged_checks.insert_bag_check),
-    _CheckPass(jagged_checks.find_unchecked_jagged, jagged_checks.insert_jagged_check),
-    _CheckPass(jagged_checks.find_unchecked_inverse, jagged_checks.insert_inverse_check),
+    jagged_checks.check_bag_offsets,
+    jagged_checks.check_jagged_uses,
+    jagged_checks.check_inverse_indices,
 )
 
 # The result runs in Python, and cannot be traced again.
@@ -46,7 +38,7 @@ FOR_RUN = (
 
 
 def for_compile(lowering: str, pooled_lookup: Callable[..., Tensor], on_gpu: bool) -> list[Pass]:
-    """Return the passes that prepare a graph for AOTInductor, which does well with sequences.
+    """Return the passes that prepare a graph for AOTInductor.
 
     Args:
         lowering: As for ``aot_compile``.
@@ -59,7 +51,7 @@ def for_compile(lowering: str, pooled_lookup: Callable[..., Tensor], on_gpu: boo
         graph_checks.check_inverse: graph_checks.lower_check_inverse,
     }
     if lowering == "ops":
-        return [fusion.fuse_pooled, replace_calls(checks)]
+        return [fusion.fuse_pooled, replace_calls(checks)]  # Inductor does well with sequences
     ops: _Replacements = {
         capture.op: kernels.triton.embedded.capture if on_gpu else capture.lower,
         raw_ids.op: kernels.triton.embedded.capture_raw if on_gpu else raw_ids.lower,
@@ -83,17 +75,15 @@ def apply(module: fx.GraphModule, passes: Sequence[Pass]) -> fx.GraphModule:
 def add_checks(module: fx.GraphModule, in_spec: pytree.TreeSpec) -> fx.GraphModule:
     """Apply ``FOR_LOAD`` to a copy of a module that takes ``in_spec``, if it lacks any check."""
 
-    def find(root: fx.GraphModule) -> Iterator[tuple[_CheckPass, tuple[Any, ...]]]:
+    def insertions(root: fx.GraphModule) -> Iterator[fx.Node]:
         for part in calls.graph_modules(root):
-            for check in FOR_LOAD:
-                for found in check.find(part.graph, in_spec if part is root else None):
-                    yield check, found
+            for insert_checks in FOR_LOAD:
+                yield from insert_checks(part.graph, in_spec if part is root else None)
 
-    if next(find(module), None) is None:
+    if next(insertions(module), None) is None:
         return module
     module = copy.deepcopy(module)
-    for check, found in find(module):
-        check.insert(*found)
+    list(insertions(module))  # runs the passes to their end
     for part in calls.graph_modules(module):
         part.recompile()
     return module

@@ -220,7 +220,7 @@ def build_state(
 
 
 def _untie_meta(state: Mapping[str, Tensor], tied: Mapping[str, str]) -> dict[str, Tensor]:
-    """Give each meta tensor its own storage, unless tied. ``torch.export.save`` puts all in one."""
+    """Give each untied meta tensor its own storage. ``torch.export.save`` puts them all in one."""
     separate = dict(state)
     for name, tensor in state.items():
         if tensor.is_meta:

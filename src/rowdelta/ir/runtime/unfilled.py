@@ -50,10 +50,10 @@ class MissingWeights:
         device: Where to allocate them.
     """
 
-    def __init__(self, keys: set[str], device: torch.device) -> None:
+    def __init__(self, keys: set[str], device: torch.device, has_memory: bool = False) -> None:
         self.keys = keys
         self.device = device
-        self.has_memory = False
+        self.has_memory = has_memory
 
     def check(self) -> None:
         """Raise, unless the program is being exported again, still without memory."""
@@ -101,9 +101,7 @@ def expect(program: nn.Module, device: torch.device) -> None:
 
 def expect_all(program: nn.Module, device: torch.device) -> None:
     """Make a program that has its memory wait for the values of its whole ``state_dict``."""
-    missing = MissingWeights(set(program.state_dict()), device)
-    missing.has_memory = True
-    _install(program, missing)
+    _install(program, MissingWeights(set(program.state_dict()), device, has_memory=True))
 
 
 def _install(program: nn.Module, missing: MissingWeights) -> None:
@@ -122,7 +120,7 @@ def within(view: ModelView) -> dict[str, nn.Module]:
 
 
 def tables_within(view: ModelView) -> list[str]:
-    """Return the fqns of the tables that those programs lack."""
+    """Return the fqns of the tables that the model's programs still lack."""
     keys = {
         join(path, key)
         for path, program in within(view).items()
@@ -227,9 +225,9 @@ def poison(tensor: Tensor) -> None:
     _as_one_row(tensor).view(torch.uint8).fill_(_poison_byte(tensor.dtype))
 
 
-def expect_overwrite(program: nn.Module, poisoned: Collection[str]) -> None:
-    """Make the program refuse requests until the tensors with these names hold no poison."""
-    view, suspects = view_of(program), {}
+def expect_overwrite(program: nn.Module, state: nn.Module, poisoned: Collection[str]) -> None:
+    """Make the program refuse requests until these tensors of its state hold no poison."""
+    view, suspects = view_of(state), {}
     for name, get in view.dense.items():
         if name in poisoned:
             suspects[name] = _as_one_row(get()), _SCANNED_BYTES_PER_TENSOR
@@ -257,7 +255,7 @@ def _scan(suspects: dict[str, tuple[Tensor, int]]) -> None:
 
 
 def _poison_byte(dtype: torch.dtype) -> int:
-    """Pick 0xFF for floats, which makes NaN. In integers it would make the common -1."""
+    """Pick 0xFF for floats, where it makes NaN, but not for integers, where -1 is common."""
     return 0xFF if dtype.is_floating_point else 0xA5
 
 

@@ -82,7 +82,8 @@ def _build(
     device = next(itertools.chain(state.parameters(), state.buffers())).device
     for inner in module.modules():
         torchrec_modules.refresh_after_fill(inner, device)
-    _check_complete(module, container(state, path), name)
+    if lost := sorted(container(state, path).state_dict().keys() - module.state_dict().keys()):
+        raise ExportError(f"{name} was rebuilt without {lost}; check its serializer")
     built[path] = module
     return module
 
@@ -103,11 +104,6 @@ def _fill(module: nn.Module, saved: nn.Module, path: str) -> None:
                     "which the rebuilt module needs"
                 )
             store[name] = tensor
-
-
-def _check_complete(module: nn.Module, saved: nn.Module, name: str) -> None:
-    if lost := sorted(saved.state_dict().keys() - module.state_dict().keys()):
-        raise ExportError(f"{name} was rebuilt without {lost}; check its serializer")
 
 
 def as_program(root: nn.Module, options: TrackingOptions) -> Program:
