@@ -1,37 +1,44 @@
-"""``ReplicaStatus``: how fresh a replica is."""
+"""The status and metrics of replicas and publishers, and the counters behind them."""
 
 import bisect
 import itertools
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 from rowdelta.log.format.records import Commit
 from rowdelta.types import FeatureStats, Position
 
+# The bounds of the latency histogram, in seconds. ir/shared.md fixes their number and order.
+BUCKETS = (
+    *(0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05),
+    *(0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, float("inf")),
+)
 
-class _Fields(NamedTuple):
-    """What a status unpacks to."""
-
-    position: Position | None
-    lag: int
-    age: float | None
-    last_error: Exception | None
+# The indices of ``Counters``.
+COMMITS, ROWS, BYTES, ERRORS, FAILED_CALLS, WAIT_MICROSECONDS, CALL_MICROSECONDS = range(7)
+FIRST_BUCKET = 7
+NUM_COUNTERS = FIRST_BUCKET + len(BUCKETS)
 
 
-class ReplicaStatus(_Fields):
-    """How fresh a replica is. It is a named tuple of the first four attributes.
+@dataclass(frozen=True)
+class ReplicaStatus:
+    """How fresh a replica is.
 
     Attributes:
-        position: That of the served state, or None before the first commit is applied.
-        lag: The commits not yet applied, up to the head or the channel, as of the last look.
-        age: The seconds since the served state was committed.
+        position: The position of the served state, or None before the first commit is applied.
+        lag: The commits not yet applied, up to the head or the channel, as of the last poll.
+        age: The seconds since the served state was committed, or None if that is not known.
         last_error: What the last sync raised, or None if it succeeded. A sync that hangs, a missing
             channel, and an audit that has found damage show here too.
         metadata: What the trainer passed to ``publish`` with the served state, or None.
     """
 
+    position: Position | None
+    lag: int
+    age: float | None
+    last_error: Exception | None
     metadata: dict[str, Any] | None = None
 
     @property
@@ -39,30 +46,15 @@ class ReplicaStatus(_Fields):
         """Whether the target holds a state that was published."""
         return self.position is not None
 
-    def __repr__(self) -> str:
-        return f"{super().__repr__().removesuffix(')')}, metadata={self.metadata!r})"
-
-
-# MERGED: The figures that ``Replica.metrics`` and ``Publisher.metrics`` return, and their counts.
-
-# In seconds. Their number and order are part of the layout in ir/shared.md.
-BUCKETS = (
-    *(0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05),
-    *(0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, float("inf")),
-)
-
-COMMITS, ROWS, BYTES, ERRORS, FAILED_CALLS, WAIT_MICROSECONDS, CALL_MICROSECONDS = range(7)
-FIRST_BUCKET = 7
-NUM_COUNTERS = FIRST_BUCKET + len(BUCKETS)
-
 
 @dataclass(frozen=True)
 class Latency:
     """A histogram of how long calls have taken.
 
     Attributes:
-        buckets: For each bound in seconds, how many took at most that long. The last is infinite.
-        seconds: The time that all have taken together.
+        buckets: For each bound in seconds, the calls that took at most that long. The last bound is
+            infinite.
+        seconds: The total time of all calls.
     """
 
     buckets: dict[float, int]
@@ -76,20 +68,20 @@ class Latency:
 
 @dataclass(frozen=True)
 class ReplicaMetrics:
-    """A replica's figures. With ``shared``, they cover the host, and outlast its processes.
+    """A replica's metrics. With ``shared``, they cover the host, and outlast its processes.
 
     Attributes:
-        position: As in ``ReplicaStatus``.
-        lag: As in ``ReplicaStatus``.
-        age: As in ``ReplicaStatus``.
+        position: The position of the served state, or None before the first commit is applied.
+        lag: The commits not yet applied, as of the last poll.
+        age: The seconds since the served state was committed.
         is_failing: Whether the status has a ``last_error``.
-        commits_applied: Snapshots count too.
+        commits_applied: The deltas and snapshots that have been applied.
         rows_applied: The rows of those commits.
-        bytes_applied: The size of their data files.
+        bytes_applied: The size of those commits' data files.
         sync_errors: The syncs that have raised.
         request_errors: The requests and ``pinned()`` blocks that have raised.
-        lock_wait_seconds: How long they have waited for commits, all together.
-        requests: How long they have taken, with that wait.
+        lock_wait_seconds: The total time that requests have waited for commits to be written.
+        requests: The latency of requests and ``pinned()`` blocks, including that wait.
         features: The ``feature_stats()`` of the target's tracker. It is empty if there is none.
     """
 
@@ -109,21 +101,21 @@ class ReplicaMetrics:
 
 @dataclass(frozen=True)
 class PublisherMetrics:
-    """A publisher's figures.
+    """A publisher's metrics.
 
     Attributes:
-        position: That of its last durable commit, or None before the first.
+        position: The position of the last durable commit, or None before the first.
         lag: The publishes that are not durable yet.
-        age: The seconds since that commit.
+        age: The seconds since the last durable commit.
         is_failing: Whether a commit has failed, and no ``publish`` has carried on since.
         commits_published: The durable commits.
-        rows_published: As on ``Publisher``.
-        bytes_published: As on ``Publisher``.
+        rows_published: The rows of durable commits and checkpoints.
+        bytes_published: The size of durable commits and checkpoints.
         commit_errors: The commits that have failed in the background.
         publish_errors: The calls of ``publish`` that have raised.
-        queued_bytes: What has been copied, and not yet written.
-        publishes: How long ``publish`` has held up training.
-        features: The ``feature_stats()`` of its tracker.
+        queued_bytes: The bytes that have been copied from the model, and not yet written.
+        publishes: How long each ``publish`` has held up training.
+        features: The ``feature_stats()`` of the publisher's tracker.
     """
 
     position: Position | None
@@ -161,12 +153,12 @@ class Counters:
     def note_error(self) -> None:
         self.add((ERRORS,), (1,))
 
-    def timing(self) -> "Timing":
-        return Timing(self)
+    def timing(self) -> "CallTimer":
+        return CallTimer(self)
 
 
-class Timing:
-    """A block that counts as one call. It begins with a wait, which may take all of it."""
+class CallTimer:
+    """A context manager that counts one call, its latency, and its wait until ``end_wait``."""
 
     def __init__(self, counters: Counters) -> None:
         self._counters = counters
@@ -186,26 +178,6 @@ class Timing:
         indices = bucket, CALL_MICROSECONDS, WAIT_MICROSECONDS, FAILED_CALLS
         amounts = 1, round(seconds * 1e6), round(waited * 1e6), int(kind is not None)
         self._counters.add(indices, amounts)
-
-
-def of_replica(
-    status: ReplicaStatus, counters: Counters, features: dict[str, dict[str, FeatureStats]]
-) -> ReplicaMetrics:
-    counts = counters.read()
-    return ReplicaMetrics(
-        status.position,
-        status.lag,
-        status.age,
-        is_failing=status.last_error is not None,
-        commits_applied=counts[COMMITS],
-        rows_applied=counts[ROWS],
-        bytes_applied=counts[BYTES],
-        sync_errors=counts[ERRORS],
-        request_errors=counts[FAILED_CALLS],
-        lock_wait_seconds=counts[WAIT_MICROSECONDS] / 1e6,
-        requests=latency_in(counts),
-        features=features,
-    )
 
 
 def latency_in(counts: Sequence[int]) -> Latency:

@@ -33,14 +33,14 @@ def test_no_answer_before_the_first_commit(tmp_path):
 
 def seqs_served_during(action, replica, monkeypatch):
     """Each commit is noted once it is visible."""
-    seen, note = [], type(replica._served_model.counters).note_commits
+    seen, note = [], type(replica._served.counters).note_commits
 
     def note_and_look(counters, commits):
         seen.append(replica.position.seq)
         note(counters, commits)
 
     with monkeypatch.context() as patch:
-        patch.setattr(type(replica._served_model.counters), "note_commits", note_and_look)
+        patch.setattr(type(replica._served.counters), "note_commits", note_and_look)
         action()
     return seen
 

@@ -1,5 +1,6 @@
 """A replica that is not ready, stale, stuck or cut off says so, and no wait lasts for ever."""
 
+import dataclasses
 import logging
 import threading
 import uuid
@@ -23,8 +24,10 @@ from tests.support.streaming import Recorder, streamer
 
 def test_ready(tmp_path):
     replica = rowdelta.Replica(Small(), tmp_path)
-    position, lag, age, last_error = replica.status
-    assert (position, lag, age, last_error, replica.status.ready) == (None, 0, None, None, False)
+    assert replica.status == rowdelta.ReplicaStatus(None, 0, None, None, None)
+    assert not replica.status.ready
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        replica.status.lag = 1
     assert replica.sync() == 0 and not replica.status.ready
     Trainer(tmp_path).publish()
     assert replica.sync() == 1 and replica.status.ready
@@ -33,7 +36,7 @@ def test_ready(tmp_path):
 
 
 def test_on_a_local_disk_a_commit_ends_the_interval(tmp_path, monkeypatch):
-    monkeypatch.setattr("rowdelta.replica.replica._EAGER_BELOW_SECONDS", float("inf"))
+    monkeypatch.setattr("rowdelta.replica.replica._WAKE_EARLY_BELOW_SECONDS", float("inf"))
     trainer = Trainer(tmp_path)
     with rowdelta.Replica(Small(), tmp_path).follow(3600) as replica:
         for seq in (1, 2, 3):

@@ -18,10 +18,9 @@ from tritonclient import http as triton
 from tritonclient.utils import InferenceServerException
 
 import rowdelta
-from rowdelta.replica.subscription import Subscription
-from rowdelta.serve.core.limits import Limits
-from rowdelta.serve.core.settings import Settings
-from rowdelta.serve.core.worker import Noticeboard
+from rowdelta.replica.config import ReplicaConfig
+from rowdelta.serve.core.settings import RequestLimits, ServerSettings
+from rowdelta.serve.core.worker import RuntimeDirectory
 from rowdelta.serve.http.app import create_app
 from tests.support.models.batches import FEATURES, kjt, random_bags, request
 from tests.support.models.inference_requests import INFER, dense, entry, samples, send, sparse
@@ -31,14 +30,14 @@ from tests.support.processes import wait_until
 from tests.support.rollouts import Narrow, trainer_of
 
 LENGTH = "Inference-Header-Content-Length"
-LIMITS = Limits(max_body=20_000, max_batch=64, max_ids=500, max_pending=3)
+LIMITS = RequestLimits(max_body=20_000, max_batch=64, max_ids=500, max_pending=3)
 
 
 @contextlib.contextmanager
 def running(folder, name="model"):
-    subscription = Subscription(str(folder / "log"), None, None, None, None, 60, False, False, 0.01)
-    settings = Settings(subscription, name, "127.0.0.1", 0, 1, 2, 5, False, LIMITS)
-    app = create_app(settings, Noticeboard(folder, os.getpid()))
+    config = ReplicaConfig(str(folder / "log"), None, None, None, None, 60, False, False, 0.01)
+    settings = ServerSettings(config, name, "127.0.0.1", 0, 1, 2, 5, False, LIMITS)
+    app = create_app(settings, RuntimeDirectory(folder, os.getpid()))
     server = uvicorn.Server(uvicorn.Config(app, log_config=None))
     with socket.create_server(("127.0.0.1", 0)) as listener:
         thread = threading.Thread(target=server.run, args=([listener],))

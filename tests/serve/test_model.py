@@ -9,8 +9,9 @@ from torch import nn
 from torchrec import JaggedTensor, KeyedJaggedTensor, KeyedTensor
 
 import rowdelta
-from rowdelta.serve.core.limits import Limits, Refusal
-from rowdelta.serve.core.model import Model
+from rowdelta.serve.core.errors import RequestError
+from rowdelta.serve.core.model import InferenceModel
+from rowdelta.serve.core.settings import RequestLimits
 from rowdelta.serve.http import protocol
 from tests.support.models import collisions
 from tests.support.models.batches import DIM, FEATURES, ROWS, kjt, random_bags, request
@@ -24,17 +25,19 @@ def serving(model, example, url, trusts_ids=False):
         program = rowdelta.export(model.eval(), example)
     Trainer(url, model=model, program=program).publish_as_is()
     replica = rowdelta.Replica.open(url, device=torch.get_default_device())
-    return Model("model", replica, trusts_ids)
+    return InferenceModel(replica, trusts_ids)
 
 
 def infer(served, inputs):
     header = protocol.read_header(json.dumps({"inputs": inputs}).encode(), 1 << 20)
-    outputs = json.loads(served.infer(header, b"").body)["outputs"]
+    reply = protocol.write_reply("model", header, *served.infer(protocol.read_tensors(header, b"")))
+    outputs = json.loads(reply.body)["outputs"]
     return {out["name"]: torch.tensor(out["data"]).view(out["shape"]) for out in outputs}
 
 
 def described(served, kind):
-    return {each["name"]: (each["datatype"], each["shape"]) for each in served.metadata()[kind]}
+    metadata = served.current_signature().metadata
+    return {each["name"]: (each["datatype"], each["shape"]) for each in metadata[kind]}
 
 
 @pytest.mark.parametrize("name", ["dlrm", "sequence"])
@@ -93,7 +96,7 @@ def test_nested_arguments_and_results_are_named_by_their_paths(tmp_path):
     assert described(served, "outputs")["pooled.item"] == ("FP32", [-1, DIM])
 
     inputs[-1] = entry("candidates.history.weights", [1.0] * 99, "FP32")
-    with pytest.raises(Refusal, match=r"'candidates\.history\.weights' must be as long"):
+    with pytest.raises(RequestError, match=r"'candidates\.history\.weights' must be as long"):
         infer(served, inputs)
 
 
@@ -117,9 +120,11 @@ def test_features_with_batch_sizes_of_their_own(tmp_path):
 
 def test_an_id_out_of_range_is_named_and_never_reaches_a_device(tmp_path):
     served = serving(Small(), (kjt(random_bags(0)),), tmp_path)
-    for stray in (ROWS, -1, 2**63 - 1):
-        with pytest.raises(Refusal, match=rf"'history\.values' has the id {stray}, .* 50 rows"):
-            infer(served, sparse({"user": [[1]], "item": [[2]], "history": [[3, stray]]}))
+    for bad_id in (ROWS, -1, 2**63 - 1):
+        with pytest.raises(
+            RequestError, match=rf"'history\.values' has the id {bad_id}, .* 50 rows"
+        ):
+            infer(served, sparse({"user": [[1]], "item": [[2]], "history": [[3, bad_id]]}))
 
 
 @pytest.mark.host_only("FBGEMM's quantized kernel")
@@ -128,8 +133,10 @@ def test_a_quantized_table_does_not_answer_with_row_0(maps_its_ids, tmp_path):
     model, bags = (Hashing if maps_its_ids else Small)(), {name: [[ROWS]] for name in FEATURES}
     program = rowdelta.export(quantized(model, torch.qint8), (kjt(random_bags(0)),))
     Trainer(tmp_path, model=model, program=program).publish_as_is()
-    served = Model("model", rowdelta.Replica.open(tmp_path), trusts_ids=False)
-    with contextlib.nullcontext() if maps_its_ids else pytest.raises(Refusal, match="the id 50"):
+    served = InferenceModel(rowdelta.Replica.open(tmp_path), trusts_ids=False)
+    with (
+        contextlib.nullcontext() if maps_its_ids else pytest.raises(RequestError, match="the id 50")
+    ):
         torch.testing.assert_close(
             infer(served, sparse(bags))["output"], model(kjt(bags)), atol=0.02, rtol=0
         )
@@ -151,9 +158,9 @@ def test_plain_ids_count_as_ids_and_other_keyed_tensors_stay_whole(tmp_path):
     inputs = [dense("ids", ids), dense("offsets", offsets)]
     torch.testing.assert_close(infer(served, inputs), {"values": model(ids, offsets).values()})
     header = protocol.read_header(json.dumps({"inputs": inputs}).encode(), 1000)
-    served.interface.check_sizes(header.inputs, Limits(1000, 10, 50, 1))
-    with pytest.raises(Refusal, match="ids up to input 'ids' is 40"):
-        served.interface.check_sizes(header.inputs, Limits(1000, 100, 39, 1))
+    served.signature.check_sizes(header.inputs, RequestLimits(1000, 10, 50, 1))
+    with pytest.raises(RequestError, match="ids up to input 'ids' is 40"):
+        served.signature.check_sizes(header.inputs, RequestLimits(1000, 100, 39, 1))
 
 
 class Hashing(Small):

@@ -12,17 +12,16 @@ from rowdelta._utils import install
 from rowdelta._utils.arguments import check_seconds
 from rowdelta.cli.text import printable
 from rowdelta.ir.pt2 import input_types
-from rowdelta.replica.subscription import Subscription, needs_reopening
+from rowdelta.replica.config import ReplicaConfig, needs_reopening
 
 
 def serve(args: argparse.Namespace) -> NoReturn:
     install.require_server()
     from rowdelta.serve import launch
-    from rowdelta.serve.core.limits import Limits
-    from rowdelta.serve.core.settings import Settings
+    from rowdelta.serve.core.settings import RequestLimits, ServerSettings
 
-    settings = Settings(
-        _subscription(args, args.device),
+    settings = ServerSettings(
+        _replica_config(args, args.device),
         args.name,
         args.host,
         args.port,
@@ -30,7 +29,7 @@ def serve(args: argparse.Namespace) -> NoReturn:
         args.threads,
         args.grace,
         args.trust_ids,
-        Limits(args.max_body, args.max_batch, args.max_ids, args.max_pending),
+        RequestLimits(args.max_body, args.max_batch, args.max_ids, args.max_pending),
     )
     set_up_process()
     launch.serve(settings, set_up_process)
@@ -38,39 +37,39 @@ def serve(args: argparse.Namespace) -> NoReturn:
 
 
 def follow(args: argparse.Namespace) -> NoReturn:
-    subscription = _subscription(args, device=None)
+    config = _replica_config(args, device=None)
     set_up_process()
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     while True:
-        with subscription.open(num_runners=1, on_failure=lambda _: None) as replica:
-            position = replica.follow(subscription.interval).position
+        with config.open_with_retries(num_runners=1, on_failure=lambda _: None) as replica:
+            position = replica.follow(config.interval).position
             print(f"following from seq {position and position.seq}", flush=True)
             while not needs_reopening(replica):
                 time.sleep(1)
 
 
 def set_up_process() -> None:
-    """For a process that has none of the model's code, and logs rowdelta's lines."""
+    """Set up logging, and let the process load programs without the model's code."""
     input_types.use_stand_ins()
     handler = logging.StreamHandler()
-    handler.setFormatter(_Printable("%(asctime)s %(levelname)s %(message)s"))
+    handler.setFormatter(_PrintableFormatter("%(asctime)s %(levelname)s %(message)s"))
     ours = logging.getLogger("rowdelta")
     ours.handlers, ours.propagate = [handler], False
     ours.setLevel(logging.INFO)
-    warnings.simplefilter("ignore", FutureWarning)  # torch's, of its own code
+    warnings.simplefilter("ignore", FutureWarning)  # torch warns about its own code
 
 
-class _Printable(logging.Formatter):
-    """A message may quote a log, or a request."""
+class _PrintableFormatter(logging.Formatter):
+    """Escapes control characters, since a message may quote a log or a request."""
 
     def formatMessage(self, record: logging.LogRecord) -> str:
         return printable(super().formatMessage(record))
 
 
-def _subscription(args: argparse.Namespace, device: str | None) -> Subscription:
+def _replica_config(args: argparse.Namespace, device: str | None) -> ReplicaConfig:
     check_seconds("--interval", args.interval)
     check_seconds("--timeout", args.timeout)
-    return Subscription(
+    return ReplicaConfig(
         args.log,
         args.program,
         device,

@@ -1,4 +1,4 @@
-"""The first target of ``Replica.open``: from a commit that names a program, or from a directory."""
+"""Makes the first target of ``Replica.open``, from the log's program or a shared directory."""
 
 import os
 from time import monotonic, sleep
@@ -13,28 +13,21 @@ from rowdelta.log.format.records import Commit
 from rowdelta.log.read.plan import Planner
 from rowdelta.log.read.poller import LogPoller
 from rowdelta.log.storage.log import Log
-from rowdelta.replica.shared.control import Identity
-from rowdelta.replica.shared.host import Host
+from rowdelta.replica.shared.control import DirectoryIdentity
+from rowdelta.replica.shared.directory import SharedDirectory
 from rowdelta.replica.shared.served_model import SharedServedModel
 from rowdelta.replica.sync.program_loader import ProgramLoader
-from rowdelta.replica.sync.served_model import ServedModel
 from rowdelta.types import PathLike, Position
 
 _POLL_SECONDS = 0.2
-_WAIT_FOR_A_SYNC = 5.0  # seconds. A restarted worker serves while another fetches a snapshot.
-
-
-def private_served_model(
-    log: Log, program_loader: ProgramLoader, channel: str | None, timeout: float
-) -> ServedModel:
-    return ServedModel(_blank_target(log, program_loader, channel, timeout), timeout)
+_WAIT_FOR_WRITER_SECONDS = 5.0  # then a restarted worker serves, while another fetches a snapshot
 
 
 def check_shareable(shared: PathLike, device: torch.device | str | None) -> None:
     check_path("shared", shared)
     if not os.fspath(shared):
         raise ArgumentError("shared must not be empty")
-    names_a_gpu = str(device).startswith("cuda")  # so that this is said also where there is none
+    names_a_gpu = str(device).startswith("cuda")  # give the same error on a host without one
     if names_a_gpu or (device is not None and arguments.usable_device(device).type != "cpu"):
         raise ArgumentError(
             f"shared is for tables in host memory, and device is {str(device)!r}. On a GPU, open "
@@ -42,30 +35,29 @@ def check_shareable(shared: PathLike, device: torch.device | str | None) -> None
         )
 
 
-def shared_served_model(
-    log: Log, program_loader: ProgramLoader, shared: PathLike, identity: Identity, timeout: float
-) -> tuple[ServedModel, bool]:
-    """Also returns whether to sync before serving."""
+def open_shared(
+    log: Log, loader: ProgramLoader, path: PathLike, identity: DirectoryIdentity, timeout: float
+) -> tuple[SharedServedModel, bool]:
+    """Join a shared directory. Return its model, and whether to sync before serving."""
 
     def placeholder() -> Target:
-        blank = _blank_target(log, program_loader, identity.channel, timeout)
-        blank.program = None  # so that a rollout does not fill it: its memory is private
-        return blank
+        target = empty_target(log, loader, identity.channel, timeout)
+        target.program = None  # so that a rollout does not fill it: its memory is private
+        return target
 
-    served_model = SharedServedModel(
-        Host(shared, identity, timeout), program_loader, timeout, placeholder
-    )
-    position = served_model.position
-    if position is None or not served_model.is_attached:
-        return served_model, True
+    directory = SharedDirectory(path, identity, timeout)
+    served = SharedServedModel(directory, loader, timeout, placeholder)
+    position = served.position
+    if position is None or not served.generation_number:
+        return served, True
     if _contradicts(log, position):
-        served_model.distrust(position)
-        return served_model, True
-    return served_model, served_model.wait_for_writer(_WAIT_FOR_A_SYNC)
+        served.distrusted = position
+        return served, True
+    return served, directory.wait_for_writer(_WAIT_FOR_WRITER_SECONDS)
 
 
 def _contradicts(log: Log, position: Position) -> bool:
-    """Whether another log has taken the URL. One that is empty or out of reach proves nothing."""
+    """Return whether another log has taken the URL. An empty or unreachable log proves nothing."""
     try:
         record = log.record_if_present(position.seq)
         if record is None:
@@ -75,27 +67,26 @@ def _contradicts(log: Log, position: Position) -> bool:
     return record.position != position
 
 
-def _blank_target(
-    log: Log, program_loader: ProgramLoader, channel: str | None, timeout: float
-) -> Target:
-    return program_loader.build(program_loader.required_by(_first_commit(log, channel, timeout)))
+def empty_target(log: Log, loader: ProgramLoader, channel: str | None, timeout: float) -> Target:
+    """Build the program of the newest commit, without its weights."""
+    return loader.build(loader.required_by(_wait_for_commit(log, channel, timeout)))
 
 
-def _first_commit(log: Log, channel: str | None, timeout: float) -> Commit:
-    """The newest that can be reached. It waits for a trainer to start, or for a promotion."""
+def _wait_for_commit(log: Log, channel: str | None, timeout: float) -> Commit:
+    """Return the newest reachable commit, once a trainer has started or the channel exists."""
     poller, deadline = LogPoller(log, channel), monotonic() + timeout
-    while not (sighting := poller.survey()).goal:
+    while not (found := poller.survey()).goal:
         remaining = deadline - monotonic()
         if remaining <= 0:
-            absence = sighting.complaint or f"{log.url!r} has no commit"
-            raise StreamError(f"after {timeout:g} s, {absence}")
+            reason = found.complaint or f"{log.url!r} has no commit"
+            raise StreamError(f"after {timeout:g} s, {reason}")
         sleep(min(_POLL_SECONDS, remaining))
 
-    planner = Planner(log, sighting.listing)
-    record = planner.record(sighting.goal)
+    planner = Planner(log, found.listing)
+    record = planner.record(found.goal)
     if not isinstance(record, FormatError):
         return record
-    commits = planner.plan(sighting.goal).commits
+    commits = planner.plan(found.goal).commits
     if not commits:
         raise record
     return commits[-1]

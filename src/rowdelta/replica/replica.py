@@ -30,7 +30,6 @@ from rowdelta.delta.naming import Naming
 from rowdelta.errors import (
     ArgumentError,
     DeltaError,
-    FormatError,
     RowDeltaError,
     StreamError,
 )
@@ -47,24 +46,25 @@ from rowdelta.log.storage.store import (
     address_of,
     open_store,
 )
-from rowdelta.metrics import ReplicaMetrics, ReplicaStatus, Timing
+from rowdelta.metrics import CallTimer, ReplicaMetrics, ReplicaStatus
 from rowdelta.replica import opening
-from rowdelta.replica.shared.control import Identity
+from rowdelta.replica.shared.control import DirectoryIdentity
+from rowdelta.replica.shared.election import SharedElection
 from rowdelta.replica.sync import audit
-from rowdelta.replica.sync.catch_up import CatchUp
 from rowdelta.replica.sync.commit_reader import CommitReader
-from rowdelta.replica.sync.follower import Follower
-from rowdelta.replica.sync.listener import Listener, OnCommit
+from rowdelta.replica.sync.follower import Follower, LeaderElection, PrivateElection
+from rowdelta.replica.sync.notifier import CommitNotifier, OnCommit
 from rowdelta.replica.sync.program_loader import ProgramLoader
 from rowdelta.replica.sync.rollout import Rollout
-from rowdelta.replica.sync.served_model import ServedModel
+from rowdelta.replica.sync.served_model import PrivateServedModel, ServedModel
+from rowdelta.replica.sync.syncer import Syncer
 from rowdelta.tracking.pending.modes import ModeName
 from rowdelta.tracking.tracker import DEFAULT_CONSUMER, tracker_of
 from rowdelta.types import FeatureStats, PathLike, Position
 
 logger = logging.getLogger(__name__)
 
-_EAGER_BELOW_SECONDS = 1.0  # a longer interval is there to space the commits out
+_WAKE_EARLY_BELOW_SECONDS = 1.0  # a longer interval is meant to space commits out
 
 
 class Replica:
@@ -74,18 +74,18 @@ class Replica:
     wait only while rows are written, and so see all of a commit or none. A request puts the
     target in eval mode; a sync alone does not.
 
-    For a sharded target, creating the replica, ``sync`` and ``audit`` are collective. As a context
-    manager, it stops following on exit. In a forked child it goes on with a copy of the target,
-    and follows if it did in the parent.
+    For a sharded target, all ranks must create the replica, and call ``sync`` and ``audit``
+    together. Leaving a ``with`` block stops following. In a forked child the replica goes on with a
+    copy of the target, and follows if it did in the parent.
 
     Args:
         target: An eager, sharded, loaded, rebuilt, compiled or quantized model.
         url: The log's directory or fsspec URL.
-        rename: For prefixes of the log's names, the target's, such as ``{"model.": ""}``.
+        rename: Maps prefixes of the log's names to the target's, such as ``{"model.": ""}``.
         subset: Let the target lack tables and tensors that the log has. They are not fetched.
         channel: Go to the seq that ``promote`` has given this channel, and no further.
-        on_commit: Gets each commit as a ``Delta``, once it is visible, while requests go on. A
-            snapshot comes in chunks. If it raises, so does ``sync``, and the next one tries again.
+        on_commit: Called with each commit as a ``Delta``, once it is visible, while requests go on.
+            A snapshot comes in chunks. If it raises, so does ``sync``, and the next sync retries.
         serve_initial_weights: Answer from the target's own weights until a commit is applied.
             Otherwise a request raises StreamError until then.
         staging_dir: Where a commit of over 128 MiB waits between being checked and written.
@@ -119,16 +119,16 @@ class Replica:
         self._log = Log(WatchedStore(store, self._note_progress, timeout))
         self._ranks = Ranks.beside(first.view.group, timeout, self._progress.note)
         self._syncing = Mutex("this replica's sync", StreamError, timeout)
-        self._commit_reader = CommitReader(self._log, self._ranks, staging_dir, self._note_progress)
+        self._reader = CommitReader(self._log, self._ranks, staging_dir, self._note_progress)
         self._on_commit = on_commit
-        self._take_served_model(ServedModel(first, timeout), first.position)
+        self._serve_from(PrivateServedModel(first, timeout), PrivateElection(), first.position)
         self._is_syncing = False
         self._last_error: Exception | None = None
         self._serves_initial_weights = serve_initial_weights
         self._following = Mutex("this replica's follower", StreamError, timeout)
         self._follower: Follower | None = None
         self._is_new_fork = False
-        self._torch_threads = _TorchThreads()
+        self._torch_threads = _TorchThreadPool()
         forks.watch(self)
 
     @classmethod
@@ -151,7 +151,7 @@ class Replica:
         staging_dir: PathLike | None = None,
         storage_options: StorageOptions = None,
     ) -> Self:
-        """Serve a program that the trainer has put in the log. Returns once the replica is ready.
+        """Open a replica of a program that the trainer has put in the log, and wait until ready.
 
         A new program, or a snapshot, is built beside the one in service and then swapped in, which
         takes the memory of both for a while. If it fails to load, the old one goes on serving, and
@@ -159,31 +159,35 @@ class Replica:
 
         Args:
             url: The log's directory or fsspec URL.
-            program: Its name, if the trainer has published several.
-            device: Where it runs. By default, on the CPU.
+            program: The program's name, if the trainer has published several.
+            device: Where the program runs. By default, on the CPU.
             shared: A directory on this host, for a replica on the CPU under Linux. All processes
                 that name it serve from one copy of the weights, at one position, and share their
                 marks and metrics. Of those that follow, one does the work, and another takes over
                 if it dies. The directory outlasts them, so a restart fetches only what is new.
-            channel: As for ``Replica``.
-            timeout: As for ``Replica``, and how long to wait for a first commit or promotion.
+            channel: See ``Replica``.
+            timeout: See ``Replica``. It also limits the wait for a first commit or promotion.
             allow_native: Accept a compiled package. Whoever can write to the log then runs code
                 in this process.
-            allow_pickle: As for ``load``, and with the same risk.
-            allow_ops: As for ``load``.
-            on_commit: As for ``Replica``.
+            allow_pickle: Accept pickles, as ``load`` does. The risk is that of ``allow_native``.
+            allow_ops: Further ops that the program may call. See ``load``.
+            on_commit: See ``Replica``.
             mode: The tracking mode of the program's tracker.
-            consumers: Its consumers. What they have not read outlasts a swap.
-            num_runners: As for ``aot_load``.
-            staging_dir: As for ``Replica``.
+            consumers: The tracker's consumers. Rows that they have not read survive a swap.
+            num_runners: How many requests a compiled package runs at once. See ``aot_load``.
+            staging_dir: See ``Replica``.
             storage_options: Passed to fsspec.
+
+        Raises:
+            StreamError: The log is out of reach, or has no commit within ``timeout``.
+            FormatError: The log has no program, or no state that can be loaded.
         """
         timeout = checked_timeout(timeout)
         check_type("program", program, str | None, "the name of a program in the log")
         _check_options(channel, on_commit, staging_dir)
         if shared is not None:
             opening.check_shareable(shared, device)
-        load = functools.partial(
+        parse = functools.partial(
             Builder,
             device=device,
             permissions=LoadPermissions.of(allow_pickle, allow_ops, allow_native),
@@ -192,19 +196,19 @@ class Replica:
             num_runners=num_runners,
         )
         log = Log(WatchedStore(open_store(url, storage_options), lambda: None, timeout))
-        program_loader = ProgramLoader(log, program, load)
+        loader = ProgramLoader(log, program, parse)
+        served: ServedModel
+        election: LeaderElection
         if shared is None:
-            served_model, must_sync = (
-                opening.private_served_model(log, program_loader, channel, timeout),
-                True,
-            )
+            target = opening.empty_target(log, loader, channel, timeout)
+            served, must_sync = PrivateServedModel(target, timeout), True
+            election = PrivateElection()
         else:
-            identity = Identity(address_of(url), channel, program)
-            served_model, must_sync = opening.shared_served_model(
-                log, program_loader, shared, identity, timeout
-            )
+            identity = DirectoryIdentity(address_of(url), channel, program)
+            served, must_sync = opening.open_shared(log, loader, shared, identity, timeout)
+            election = SharedElection(served)
         replica = cls(
-            served_model.target.module,
+            served.target.module,
             url,
             channel=channel,
             on_commit=on_commit,
@@ -212,45 +216,50 @@ class Replica:
             timeout=timeout,
             storage_options=storage_options,
         )
-        replica._start(served_model, program_loader, must_sync)
+        replica._serve_from(served, election, None, loader)
+        replica._sync_until_ready(must_sync)
         return replica
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        """Serve one request: call the target, while no commit is being written."""
-        self._settle_in()
-        with self._served_model.counters.timing() as timing:
-            return self._serving.read(self._serve, timing, args, kwargs)
+        """Serve one request: call the target, while no commit is being written.
+
+        Raises:
+            StreamError: The target holds no published state. See ``status.ready``.
+        """
+        self._resume_after_fork()
+        with self._served.counters.timing() as timer:
+            return self._serving.read(self._serve, timer, args, kwargs)
 
     @contextlib.contextmanager
     def pinned(self) -> Iterator[nn.Module]:
-        """A block that holds the target at one position for several calls, and yields it.
+        """Hold the target at one position for several calls, and yield it.
 
-        Commits wait for it, and other requests do not.
+        Commits wait for the block to end. Other requests do not.
         """
-        self._settle_in()
-        with self._served_model.counters.timing() as timing, self._serving.reading():
-            timing.end_wait()
-            yield self._ready_target().module
+        self._resume_after_fork()
+        with self._served.counters.timing() as timer, self._serving.reading():
+            timer.end_wait()
+            yield self._servable_target().module
 
     @property
     def target(self) -> nn.Module:
         """The model being served.
 
-        Assigning another swaps it in between two requests. The next ``sync`` goes on from that
-        model's own position, and requests raise while it has none. It must be on as many ranks as
-        the old one.
+        Assigning another model swaps it in between two requests. The next ``sync`` goes on from
+        that model's own position, and requests raise while it has none. It must be on as many ranks
+        as the old one.
 
-        A replica from ``open`` replaces its target by itself, so do not keep it.
+        A replica from ``open`` replaces its target by itself, so do not keep a reference to that.
         """
-        self._try_to_settle_in()
-        return self._served_model.latest_target().module
+        self._try_to_resume_after_fork()
+        return self._served.current_target().module
 
     @target.setter
     def target(self, module: nn.Module) -> None:
         self._check_outside_requests("the target cannot be replaced")
-        if self._catch_up.rollout is not None:
+        if self._syncer.rollout is not None:
             raise ArgumentError("a replica from Replica.open takes its targets from the log")
-        target = Target(module, self._served_model.target.naming)
+        target = Target(module, self._served.target.naming)
         if target.view.num_ranks != self._ranks.size:
             raise ArgumentError(
                 f"the new target is on {target.view.num_ranks} ranks, and this Replica on "
@@ -260,39 +269,56 @@ class Replica:
 
     @property
     def position(self) -> Position | None:
-        """That of the served state, or None before the first commit is applied."""
-        self._try_to_settle_in()
-        return self._served_model.position
+        """The position of the served state, or None before the first commit is applied."""
+        self._try_to_resume_after_fork()
+        return self._served.position
 
     @property
     def status(self) -> ReplicaStatus:
-        """How fresh the replica is. It does not touch the log."""
-        self._try_to_settle_in()
-        position, committed, metadata = self._served_model.served or (None, None, None)
-        lag = max(0, self._served_model.goal - (0 if position is None else position.seq))
+        """How fresh the replica is. Reading this does not touch the log."""
+        self._try_to_resume_after_fork()
+        position, committed, metadata = self._served.state or (None, None, None)
+        lag = max(0, self._served.latest_seq - (0 if position is None else position.seq))
         age = None if committed is None else time.time() - committed
-        status = ReplicaStatus(position, lag, age, self._trouble())
-        status.metadata = copy.deepcopy(metadata)
-        return status
+        return ReplicaStatus(position, lag, age, self._current_error(), copy.deepcopy(metadata))
 
     def metrics(self) -> ReplicaMetrics:
-        """The figures that ``rowdelta serve`` exports. It does not touch the log."""
+        """Return the metrics that ``rowdelta serve`` exports, without touching the log."""
         features = {}
-        with contextlib.suppress(RowDeltaError):  # the others tell what is wrong
+        with contextlib.suppress(RowDeltaError):  # the other metrics show what is wrong
             features = self._serving.read(self._feature_stats)
-        return metrics.of_replica(self.status, self._served_model.counters, features)
+        status, counts = self.status, self._served.counters.read()
+        return ReplicaMetrics(
+            status.position,
+            status.lag,
+            status.age,
+            is_failing=status.last_error is not None,
+            commits_applied=counts[metrics.COMMITS],
+            rows_applied=counts[metrics.ROWS],
+            bytes_applied=counts[metrics.BYTES],
+            sync_errors=counts[metrics.ERRORS],
+            request_errors=counts[metrics.FAILED_CALLS],
+            lock_wait_seconds=counts[metrics.WAIT_MICROSECONDS] / 1e6,
+            requests=metrics.latency_in(counts),
+            features=features,
+        )
 
     def sync(self, to: int | None = None) -> int:
-        """Apply what is new, and return the seq reached: 0 on a log that has had no commit yet.
+        """Apply the new commits, and return the seq reached, or 0 if the log has had no commit.
 
-        It gets past damage by way of a later snapshot. Where there is none, it stops at the last
-        good state and raises. If it is interrupted while it writes a commit, it finishes that.
+        A damaged commit is skipped by way of a later snapshot. If there is none, the replica stops
+        at the last good state and raises. An interrupted write of a commit is finished first.
 
         Args:
             to: Go to this seq, which may lie behind the replica, but not beyond its channel.
+
+        Raises:
+            StreamError: The log is out of reach, or a wait has exceeded ``timeout``.
+            FormatError: A commit or a program that is needed is damaged or missing.
+            DeltaError: A commit does not fit the target.
         """
         self._check_outside_requests("sync cannot be called")
-        self._settle_in()
+        self._resume_after_fork()
         if to is not None:
             to = checked_count("to", to)
             if self._follower is not None:
@@ -300,34 +326,38 @@ class Replica:
                     f"a replica that follows would not stay at seq {to}; close() it first, or give "
                     "it a channel"
                 )
-        return self._syncing.run(self._sync, functools.partial(self._catch_up_and_tell, to))
+        return self._syncing.run(self._run_sync, lambda: self._syncer.sync(to, self._progress.note))
 
     def audit(self) -> list[str]:
-        """The tables and dense tensors whose values differ from the digests in the log.
+        """Return the tables and dense tensors whose values differ from the log's digests.
 
         It hashes the whole target, at the position that it serves. Requests go on meanwhile, and
-        commits wait. The next ``sync`` restores what differs. Raises AuditError for a target that
-        is quantized, or has a lower precision than the trainer.
+        commits wait. The next ``sync`` restores what differs.
+
+        Raises:
+            AuditError: The target is quantized, has a lower precision than the trainer, or is at no
+                position that the log has digests for.
         """
         self._check_outside_requests("audit cannot be called")
-        self._settle_in()
-        return self._syncing.run(self._served_model.exclusively, self._audit, self._progress.note)
+        self._resume_after_fork()
+        return self._syncing.run(self._served.run_as_writer, self._audit, self._progress.note)
 
     def follow(self, interval: float = 0.2) -> Self:
-        """Sync every ``interval`` seconds in the background, until ``close``. See ``status``.
+        """Sync every ``interval`` seconds in the background until ``close``, and return ``self``.
 
-        On a local disk, an interval of under a second ends as soon as a commit lands.
+        Errors show in ``status``. With a log on a local disk, an interval of under a second ends as
+        soon as a commit lands.
         """
         if self._ranks.size > 1:
             raise ArgumentError(
                 "a sharded replica cannot follow in the background: call sync() on all ranks"
             )
         check_seconds("interval", interval)
-        self._following.run(self._follow, interval)
+        self._following.run(self._start_following, interval)
         return self
 
     def close(self) -> None:
-        """Stop following. The replica still serves and syncs."""
+        """Stop following. The replica can still serve and sync."""
         follower = self._follower
         if follower is not None and not self._is_new_fork:
             # Inside a request, the follower may be waiting for this very thread.
@@ -341,80 +371,77 @@ class Replica:
         self.close()
 
     def after_fork(self) -> None:
-        """A child that never uses the replica, such as a data loader, must not start following.
+        """Note the fork, but do not follow yet: a child such as a data loader never serves.
 
         :meta private:
         """
         self._is_new_fork = True
         self._is_syncing = False
 
-    def _take_served_model(
-        self, served_model: ServedModel, listener_position: Position | None
-    ) -> None:
-        self._served_model = served_model
-        self._serving = served_model.lock
-        log, on_commit = self._log, self._on_commit
-        self._listener = Listener(on_commit, listener_position, log, self._note_progress)
-        self._catch_up = CatchUp(
-            log, self._channel, self._ranks, served_model, self._commit_reader, self._listener
-        )
+    # Starting
 
-    def _start(
-        self, served_model: ServedModel, program_loader: ProgramLoader, must_sync: bool
+    def _serve_from(
+        self,
+        served: ServedModel,
+        election: LeaderElection,
+        position: Position | None,
+        loader: ProgramLoader | None = None,
     ) -> None:
-        """A replica that has got somewhere is of use, and its status tells the rest."""
-        self._take_served_model(served_model, None)
-        self._catch_up.rollout = Rollout(
-            self._log.url, program_loader, self._served_model, self._commit_reader, self._listener
-        )
+        """Set up syncing for a model. ``on_commit`` gets the commits that follow ``position``."""
+        log, reader = self._log, self._reader
+        self._served = served
+        self._serving = served.lock
+        self._election = election
+        self._notifier = CommitNotifier(self._on_commit, position, log, self._note_progress)
+        self._syncer = Syncer(log, self._channel, self._ranks, served, reader, self._notifier)
+        if loader is not None:
+            self._syncer.rollout = Rollout(log.url, loader, served, reader, self._notifier)
+
+    def _sync_until_ready(self, must_sync: bool) -> None:
+        """Run the first sync. If it fails once there is a state, leave the error to ``status``."""
         with contextlib.suppress(RowDeltaError):  # retention may have overtaken the download
             if must_sync:
                 self.sync()
-        if self.position is None or served_model.target.is_unfilled:
+        if self.position is None or self._served.target.is_unfilled:
             self.sync()
         if self.position is None:
-            raise StreamError(f"{self._catch_up.absence} any more")
+            raise StreamError(f"{self._syncer.empty_reason} any more")
 
-    def _settle_in(self) -> None:
-        """At the first use in a forked child, follow again if the parent did."""
+    # Following, and forks
+
+    def _resume_after_fork(self) -> None:
+        """Follow again at the first use in a forked child, if the parent was following."""
         if self._is_new_fork:
-            self._following.run(self._follow, None)
+            self._following.run(self._start_following, None)
 
-    def _try_to_settle_in(self) -> None:
+    def _try_to_resume_after_fork(self) -> None:
         with contextlib.suppress(StreamError):  # it is kept as the last error
-            self._settle_in()
+            self._resume_after_fork()
 
-    def _follow(self, interval: float | None) -> None:
+    def _start_following(self, interval: float | None) -> None:
+        """Start a follower unless one runs. None stands for the parent's interval, after a fork."""
         if self._is_new_fork:
             self._check_forkable()
-            self._served_model.rejoin()
+            self._election.rejoin()
             if interval is None and self._follower is not None:
                 interval = self._follower.interval
             self._follower = None
             self._is_new_fork = False
         if interval is not None and (self._follower is None or self._follower.is_stopping):
-            is_eager = self._is_local and self._channel is None and interval < _EAGER_BELOW_SECONDS
-            has_news = self._served_model.news_test(self._catch_up.has_news if is_eager else None)
-            step = functools.partial(self._follow_once, interval)
-            on_stop = self._served_model.stop_following
-            self._follower = Follower(step, interval, self._log.url, has_news, on_stop)
+            is_cheap_to_check = self._is_local and self._channel is None
+            wakes_early = is_cheap_to_check and interval < _WAKE_EARLY_BELOW_SECONDS
+            has_new_commit = self._syncer.has_new_commit if wakes_early else None
+            stand_by = functools.partial(self._syncing.run, self._run_sync, self._track_leader)
+            self._follower = Follower(
+                self.sync, stand_by, self._election, interval, self._log.url, has_new_commit
+            )
 
-    def _follow_once(self, interval: float) -> None:
-        if not self._served_model.leads(interval):
-            self._syncing.run(self._sync, self._stand_by)
-            return
-        try:
-            self.sync()
-        except Exception:
-            self._served_model.step_down()
-            raise
-
-    def _stand_by(self) -> None:
-        self._served_model.stand_by()
-        self._listener.settle(self._served_model.target)
+    def _track_leader(self) -> None:
+        self._election.track_leader()
+        self._notifier.flush(self._served.target)
 
     def _check_forkable(self) -> None:
-        shared = self._served_model.target.shared_tensor()
+        shared = self._served.target.shared_tensor()
         if self._ranks.size > 1:
             why = "its connection to the other ranks stays with the parent"
         elif shared is not None:
@@ -424,30 +451,26 @@ class Replica:
         self._last_error = StreamError(f"this Replica cannot cross a fork: {why}")
         raise self._last_error
 
-    def _swap(self, target: Target) -> None:
-        self._check_outside_on_commit("the target cannot be replaced")
-        if target.position == self._served_model.target.position:  # it may be a copy
-            target.damaged = self._served_model.target.damaged
-        self._commit_reader.quarantine.release_all()
-        self._served_model.swap(target)
+    # Requests
 
-    def _serve(self, timing: Timing, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        timing.end_wait()
-        return self._ready_target().module(*args, **kwargs)
+    def _serve(self, timer: CallTimer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        timer.end_wait()
+        return self._servable_target().module(*args, **kwargs)
 
     def _feature_stats(self) -> dict[str, dict[str, FeatureStats]]:
-        module = self._served_model.ready_target().module
+        module = self._served.locked_target().module
         tracker = module.tracker if isinstance(module, Program) else tracker_of(module)
         return {} if tracker is None else tracker.feature_stats()
 
-    def _ready_target(self) -> Target:
-        target = self._served_model.ready_target()
-        if target.is_torn or self._served_model.is_split:
+    def _servable_target(self) -> Target:
+        target = self._served.locked_target()
+        if target.is_torn or self._syncer.ranks_may_differ:
             raise StreamError(
                 "the target holds part of a commit that could not be written, and serves nothing "
                 "until a sync has succeeded"
             )
-        lacks_commit = target.position is None and not target.is_unfilled  # or it refuses itself
+        # An unfilled program raises its own error.
+        lacks_commit = target.position is None and not target.is_unfilled
         if lacks_commit and not self._serves_initial_weights:
             raise StreamError(
                 f"no commit of {self._log.url!r} has been applied, so the target has weights that "
@@ -457,39 +480,34 @@ class Replica:
         target.prepare_for_requests()
         return target
 
-    def _check_outside_requests(self, refusal: str) -> None:
+    def _check_outside_requests(self, problem: str) -> None:
         if self._serving.is_reader:  # it would wait for itself
-            raise ArgumentError(f"{refusal} inside a request or a pinned() block")
+            raise ArgumentError(f"{problem} inside a request or a pinned() block")
 
-    def _check_outside_on_commit(self, refusal: str) -> None:
-        """For a thread that holds the sync's lock."""
-        if self._listener.is_calling:
-            raise ArgumentError(f"{refusal} inside on_commit")
+    # Syncing, swapping and auditing
+
+    def _check_outside_on_commit(self, problem: str) -> None:
+        """Raise if called from ``on_commit``. The caller must hold the sync's lock."""
+        if self._notifier.is_calling:
+            raise ArgumentError(f"{problem} inside on_commit")
 
     def _note_progress(self) -> None:
         self._progress.note()
-        self._served_model.note_progress()
+        self._election.heartbeat()
         self._ranks.keep_alive()
 
-    def _trouble(self) -> Exception | None:
+    def _current_error(self) -> Exception | None:
         if self._is_syncing and self._progress.has_stalled:
             return StreamError(
                 f"a sync with {self._log.url!r} has made no progress for {self._timeout:g} s"
             )
-        error = self._last_error or self._served_model.outcome
-        if error is None and (damaged := self._served_model.damaged):
+        error = self._last_error or self._served.sync_error
+        if error is None and (damaged := self._served.damaged):
             return DeltaError(f"{sorted(damaged)} differ from the log's digests")
         return error
 
-    def _absence(self) -> Exception | None:
-        absence = self._catch_up.absence
-        if absence is not None and self._channel is not None:
-            return FormatError(absence)
-        if absence is not None and self._served_model.target.position is not None:
-            return FormatError(f"{absence}, and cannot vouch for the target")
-        return None
-
-    def _sync(self, work: Callable[[], None]) -> int:
+    def _run_sync(self, work: Callable[[], None]) -> int:
+        """Call ``work`` and keep its outcome for ``status``. Return the seq reached."""
         self._check_outside_on_commit("sync cannot be called")
         try:
             self._progress.note()
@@ -501,48 +519,37 @@ class Replica:
             self._last_error = StreamError("a sync was interrupted")
             if isinstance(error, Exception):
                 self._last_error = error
-            self._served_model.counters.note_error()
+            self._served.counters.note_error()
             raise
         self._last_error = None
         position = self.position
         return 0 if position is None else position.seq
 
-    def _catch_up_and_tell(self, to: int | None) -> None:
-        try:
-            self._served_model.exclusively(
-                lambda: self._catch_up_and_report(to), self._progress.note
-            )
-        except RowDeltaError:
-            with contextlib.suppress(Exception):  # the replica's own trouble comes first
-                self._listener.settle(self._served_model.target)
-            raise
-        self._listener.settle(self._served_model.target)
-
-    def _catch_up_and_report(self, to: int | None) -> None:
-        try:
-            self._ranks.call(lambda: self._catch_up.run(to))
-        except Exception as error:
-            self._served_model.note_outcome(error)
-            raise
-        self._served_model.note_outcome(self._absence())
+    def _swap(self, target: Target) -> None:
+        self._check_outside_on_commit("the target cannot be replaced")
+        if target.position == self._served.target.position:  # it may be a copy, with the damage
+            target.damaged = self._served.target.damaged
+        self._reader.quarantine.release_all()
+        self._serving.write(setattr, self._served, "target", target)
 
     def _audit(self) -> list[str]:
-        self._served_model.latest_target()
+        self._served.current_target()
         if self._ranks.size > 1:  # the ranks are in the middle of another exchange
             self._check_outside_on_commit("a sharded replica cannot be audited")
         names = self._ranks.call(
-            lambda: audit.differing_names(
-                self._log, self._served_model, self._ranks, self._note_progress
-            )
+            lambda: audit.differing_names(self._log, self._served, self._ranks, self._note_progress)
         )
-        self._served_model.note_damage(names)
+        self._served.damaged = frozenset(names)
         if names:
             logger.error("%r: %s differ from the log's digests", self._log.url, names)
         return names
 
 
-class _TorchThreads:
-    """Filling a target starts them. A child that is forked later would hang without them."""
+class _TorchThreadPool:
+    """Stops torch's thread pool before a fork, since a child would hang on the missing threads.
+
+    Filling a target is enough to start that pool.
+    """
 
     def __init__(self) -> None:
         forks.pause_for_forks(self)
@@ -551,7 +558,7 @@ class _TorchThreads:
         torch_threads.release_pool()
 
     def resume(self) -> None:
-        """They start again by themselves."""
+        """Do nothing: torch restarts the pool when it needs it."""
 
 
 def _check_options(

@@ -20,39 +20,41 @@ import uvicorn
 
 from rowdelta.errors import ArgumentError, RowDeltaError
 from rowdelta.replica.opening import check_shareable
-from rowdelta.serve.core.settings import Settings
-from rowdelta.serve.core.worker import Noticeboard
+from rowdelta.serve.core.settings import ServerSettings
+from rowdelta.serve.core.worker import RuntimeDirectory
 from rowdelta.serve.http.app import create_app
 from rowdelta.serve.supervisor import STOP_SIGNALS, Supervisor
 
 _BACKLOG = 2048
-_KEEP_ALIVE_SECONDS = 75  # longer than load balancers keep theirs, or they would meet a closed one
+_KEEP_ALIVE_SECONDS = 75  # above the idle timeout of load balancers, so that they close first
 _EXITING_SECONDS = 2  # beyond the grace, after which a worker is killed
 
 
-def serve(settings: Settings, set_up_process: Callable[[], None]) -> None:
-    """Returns after SIGTERM, once the requests under way are answered."""
+def serve(settings: ServerSettings, set_up_process: Callable[[], None]) -> None:
+    """Run the server until SIGTERM, and return once the requests under way are answered."""
     if not settings.name or "/" in settings.name:
         raise ArgumentError(f"--name must be one segment of a path, not {settings.name!r}")
     with tempfile.TemporaryDirectory(prefix="rowdelta-serve-") as folder:
-        board = Noticeboard(Path(folder), os.getpid())
-        subscription = settings.subscription
-        if settings.workers > 1 and subscription.shared is None:
-            subscription = replace(subscription, shared=str(board.folder / "shared"))
-        if subscription.shared is not None:
-            check_shareable(subscription.shared, subscription.device)
-        settings = replace(settings, subscription=subscription)
+        runtime_dir = RuntimeDirectory(Path(folder), os.getpid())
+        replica = settings.replica
+        if settings.workers > 1 and replica.shared is None:
+            replica = replace(replica, shared=str(runtime_dir.path / "shared"))
+        if replica.shared is not None:
+            check_shareable(replica.shared, replica.device)
+        settings = replace(settings, replica=replica)
         with _listen(settings.host, settings.port) as listener:
             if settings.workers == 1:
-                _run_alone(settings, board, listener)
+                server = _create_server(settings, runtime_dir)
+                _announce(listener)
+                server.run([listener])
             else:
-                _supervise(settings, board, listener, set_up_process)
-        if (failure := board.failure) is not None:
+                _supervise(settings, runtime_dir, listener, set_up_process)
+        if (failure := runtime_dir.failure) is not None:
             raise RowDeltaError(failure)
 
 
 def exit_now(code: int) -> NoReturn:
-    """Python's own exit aborts if a thread is inside torch, as one that loads or syncs may be."""
+    """Exit at once. A normal exit aborts if a thread that loads or syncs is inside torch."""
     sys.stdout.flush()
     sys.stderr.flush()
     os._exit(code)
@@ -69,26 +71,20 @@ def _listen(host: str, port: int) -> socket.socket:
 
 
 def _announce(listener: socket.socket) -> None:
-    """Call it once signals are handled, as whoever reads the line may send one."""
+    """Print the address. Call this once signals are handled: whoever reads it may send one."""
     host, port, *_ = listener.getsockname()
     address = f"[{host}]" if ":" in host else host
     print(f"listening on http://{address}:{port}", flush=True)
 
 
-def _run_alone(settings: Settings, board: Noticeboard, listener: socket.socket) -> None:
-    server = _server(settings, board)
-    _announce(listener)
-    server.run([listener])
-
-
 def _supervise(
-    settings: Settings,
-    board: Noticeboard,
+    settings: ServerSettings,
+    runtime_dir: RuntimeDirectory,
     listener: socket.socket,
     set_up_process: Callable[[], None],
 ) -> None:
-    os.environ["PROMETHEUS_MULTIPROC_DIR"] = str(board.folder)  # read as the workers import it
-    work = functools.partial(_work, settings, board, listener, set_up_process)
+    os.environ["PROMETHEUS_MULTIPROC_DIR"] = str(runtime_dir.path)  # read as the workers import it
+    work = functools.partial(_run_worker, settings, runtime_dir, listener, set_up_process)
     supervisor = Supervisor(work, settings.workers)
     _announce(listener)
     try:
@@ -98,17 +94,17 @@ def _supervise(
         supervisor.stop(settings.grace + _EXITING_SECONDS)
 
 
-def _work(
-    settings: Settings,
-    board: Noticeboard,
+def _run_worker(
+    settings: ServerSettings,
+    runtime_dir: RuntimeDirectory,
     listener: socket.socket,
     set_up_process: Callable[[], None],
 ) -> NoReturn:
-    """It ends with its supervisor, and then tidies up in its place."""
+    """Run one of several workers. If the supervisor dies, stop, and clean up in its place."""
     supervisor = multiprocessing.parent_process()
     assert supervisor is not None
     set_up_process()
-    server = _server(settings, board)
+    server = _create_server(settings, runtime_dir)
 
     def stop_once_orphaned() -> None:
         supervisor.join()
@@ -117,15 +113,15 @@ def _work(
     threading.Thread(target=stop_once_orphaned, name="rowdelta-orphan", daemon=True).start()
     server.run([listener])
     if not supervisor.is_alive():
-        shutil.rmtree(board.folder, ignore_errors=True)
+        shutil.rmtree(runtime_dir.path, ignore_errors=True)
     exit_now(0)
 
 
-def _server(settings: Settings, board: Noticeboard) -> uvicorn.Server:
+def _create_server(settings: ServerSettings, runtime_dir: RuntimeDirectory) -> uvicorn.Server:
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(max(1, torch.get_num_threads() // settings.workers))
     config = uvicorn.Config(
-        create_app(settings, board),
+        create_app(settings, runtime_dir),
         lifespan="on",
         ws="none",
         log_level="warning",

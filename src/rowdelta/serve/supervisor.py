@@ -19,7 +19,7 @@ _TICK_SECONDS = 0.2
 
 
 class Supervisor:
-    """It handles the signals from when it is made.
+    """Starts workers, and replaces those that exit. Creating it installs its signal handlers.
 
     Args:
         work: What each worker runs, in a new interpreter. It ends after SIGTERM.
@@ -34,7 +34,7 @@ class Supervisor:
             signal.signal(number, self._note_signal)
 
     def run(self) -> None:
-        """Returns at the first signal."""
+        """Keep the workers running, and return at the first stop signal."""
         while not self._is_stopping:
             while len(self._workers) < self._num_workers:
                 self._workers.append(self._start())
@@ -55,9 +55,9 @@ class Supervisor:
             worker.join()
 
     def _start(self) -> BaseProcess:
-        """A worker inherits a blocked Ctrl-C, and so hears of it once, from here."""
+        """Start a worker with SIGINT blocked, so that Ctrl-C stops it only through ``stop``."""
         worker = multiprocessing.get_context("spawn").Process(target=self._work)
-        resource_tracker.ensure_running()  # which would unblock it
+        resource_tracker.ensure_running()  # or starting it later would unblock SIGINT
         before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
         try:
             worker.start()

@@ -103,7 +103,7 @@ def test_a_restart_after_a_kill_needs_no_snapshot(trainer, tmp_path):
     for change in itertools.count():
         seq = trainer.publish()
         was_killed = killed_at(change, replica.sync, tmp_path / "shared")
-        replica._served_model._host.holder.close()
+        replica._served.directory.owner.close()
         replica = opened(tmp_path)
         assert replica.position.seq == seq and is_whole(replica, trainer)
         if not was_killed:
@@ -124,7 +124,7 @@ def test_whoever_undoes_a_write_may_be_killed_too(trainer, tmp_path):
     trainer.publish()
     for change in itertools.count():
         die_in_a_write(replica)
-        assert not same_state(replica._served_model.target.module, trainer.states[1])
+        assert not same_state(replica._served.target.module, trainer.states[1])
         was_killed = killed_at(change, lambda: replica(batch()), tmp_path / "shared")
         assert is_whole(replica, trainer) and replica.position.seq == 1
         if not was_killed:
@@ -168,7 +168,8 @@ def test_a_standby_takes_over(fate, trainer, tmp_path):
     trainer.publish()
     pid = fork(leader)
     try:
-        wait_until(lambda: replica.position.seq == 2 and replica._served_model.wait_for_writer(0))
+        directory = replica._served.directory
+        wait_until(lambda: replica.position.seq == 2 and directory.wait_for_writer(0))
         os.kill(pid, fate)
         with replica.follow(0.01):
             trainer.publish()

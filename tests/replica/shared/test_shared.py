@@ -14,8 +14,8 @@ import rowdelta
 from rowdelta.log.format.records import data_name
 from rowdelta.log.storage.log import Log
 from rowdelta.log.storage.store import address_of
-from rowdelta.replica.shared.control import Identity
-from rowdelta.replica.shared.host import Host
+from rowdelta.replica.shared.control import DirectoryIdentity
+from rowdelta.replica.shared.directory import SharedDirectory
 from tests.support.models import collisions
 from tests.support.models.batches import kjt, random_bags
 from tests.support.models.recommenders import ITEM, USER, Small, quantized, tables_at
@@ -68,7 +68,7 @@ def test_what_one_applies_the_other_serves(trainer, log, shared, monkeypatch):
         assert not serves(reader, trainer) and writer.sync() == seq
         assert reader.position.seq == seq and reader.status.metadata == {"é": seq - 2}
         assert trainer.is_served_by(reader) and serves(reader, trainer) and reader.audit() == []
-    assert first.status[:2] == second.status[:2]
+    assert (first.status.position, first.status.lag) == (second.status.position, second.status.lag)
 
     first.target.get_parameter(f"{USER}.weight").data[0] = 7
     assert (second.target.get_parameter(f"{USER}.weight")[0] == 7).all()
@@ -224,8 +224,8 @@ def test_a_restart_offers_no_damaged_file_to_a_host_that_does_not_check_it(
 ):
     leave(log, shared)
     DAMAGE[damage](shared)
-    host = Host(shared, Identity(address_of(log), None, None), timeout=30)
-    assert host.control.state() is None
+    directory = SharedDirectory(shared, DirectoryIdentity(address_of(log), None, None), timeout=30)
+    assert directory.control.state() is None
 
 
 def test_an_audit_by_one_is_repaired_by_another(trainer, log, shared):
@@ -290,7 +290,7 @@ def test_what_cannot_be_shared_is_refused(trainer, log, shared, monkeypatch):
 
 def test_two_hosts_cannot_use_one_directory_at_once(trainer, log, shared, monkeypatch):
     replica = rowdelta.Replica.open(log, shared=shared)
-    monkeypatch.setattr("rowdelta.replica.shared.host._boot_id", lambda: 7)
+    monkeypatch.setattr("rowdelta.replica.shared.directory._boot_id", lambda: 7)
     with pytest.raises(rowdelta.ArgumentError, match="another host is using"):
         rowdelta.Replica.open(log, shared=shared)
     before = generation(shared)
@@ -308,7 +308,8 @@ def test_a_full_disk_leaves_the_old_state_serving(trainer, log, shared, monkeypa
     with monkeypatch.context() as patch, pytest.raises(rowdelta.StreamError, match="no room for"):
         patch.setattr(os, "posix_fallocate", no_room)
         first.sync()
-    assert second.status[:2] == (second.position, 1) and trainer.is_served_by(second)
+    assert (second.status.position, second.status.lag) == (second.position, 1)
+    assert trainer.is_served_by(second)
     assert "no room" in str(second.status.last_error) and generation(shared)
     assert second.sync() == 3 and second.metrics().sync_errors == 1
 

@@ -1,4 +1,4 @@
-"""Locks on single bytes of a file, which the kernel releases when their holder dies.
+"""Locks on single bytes of a file, which the kernel releases when their owner dies.
 
 They are Linux's open file description locks. ``flock`` has only one lock for each file, and POSIX
 locks belong to a process, which loses them all when any thread closes the file. A mutex in shared
@@ -23,8 +23,8 @@ _FLOCK = struct.Struct("hhqqi4x")  # type, whence, start, length, pid
 _FIRST_SLEEP = 0.00005
 
 
-class Holder:
-    """An open file description. Its locks conflict with those of every other, in any process."""
+class LockOwner:
+    """An open file description, whose locks conflict with those of every other, in any process."""
 
     def __init__(self, descriptor: int) -> None:
         self._descriptor = descriptor
@@ -32,11 +32,11 @@ class Holder:
         self._close.atexit = False  # other threads may be using it
 
     def share(self, byte: int) -> None:
-        """For a byte that nobody ever takes exclusively."""
+        """Take a shared lock. It cannot fail, so use it only on a byte that is never exclusive."""
         self._call(fcntl.F_OFD_SETLK, fcntl.F_RDLCK, byte, 1)
 
     def try_take(self, byte: int) -> bool:
-        """Take it exclusively, unless another has it."""
+        """Take an exclusive lock, and return False if another owner holds the byte."""
         try:
             self._call(fcntl.F_OFD_SETLK, fcntl.F_WRLCK, byte, 1)
         except BlockingIOError:
@@ -44,12 +44,12 @@ class Holder:
         return True
 
     def release(self, first: int, count: int = 1) -> None:
-        """It is safe to repeat, and does nothing in a child that was forked since."""
+        """Unlock these bytes. It is safe to repeat, and does nothing in a child forked since."""
         if self._close.alive:
             self._call(fcntl.F_OFD_SETLK, fcntl.F_UNLCK, first, count)
 
     def others_hold(self, first: int, count: int = 1) -> bool:
-        """Whether another holder has any of these bytes."""
+        """Return whether another owner holds any of these bytes."""
         kind, *_ = _FLOCK.unpack(self._call(fcntl.F_OFD_GETLK, fcntl.F_WRLCK, first, count))
         return kind != fcntl.F_UNLCK
 
@@ -62,24 +62,24 @@ class Holder:
 
 
 class LockFile:
-    """Makes holders for an open file, which it owns from then on.
+    """Makes lock owners for an open file, whose descriptor it takes over.
 
-    A forked child closes all that it inherits. Otherwise it would keep a dead parent's locks.
+    A forked child closes the owners that it inherits, or it would keep a dead parent's locks.
     """
 
     def __init__(self, descriptor: int) -> None:
-        self._anchor = Holder(descriptor)  # it takes no lock, so a child may keep it
-        self._path = f"/proc/self/fd/{descriptor}"  # which outlasts a rename of the file
-        self._holders: weakref.WeakSet[Holder] = weakref.WeakSet()
-        self._opening = threading.RLock()  # no fork comes between opening one and listing it
+        self._anchor = LockOwner(descriptor)  # it takes no lock, so a child may keep it
+        self._path = f"/proc/self/fd/{descriptor}"  # valid even if the file is renamed
+        self._owners: weakref.WeakSet[LockOwner] = weakref.WeakSet()
+        self._opening = threading.RLock()  # no fork may come between opening and registering
         forks.pause_for_forks(self)
         forks.watch(self)
 
-    def holder(self) -> Holder:
+    def new_owner(self) -> LockOwner:
         with self._opening:
-            holder = Holder(os.open(self._path, os.O_RDWR))
-            self._holders.add(holder)
-        return holder
+            owner = LockOwner(os.open(self._path, os.O_RDWR))
+            self._owners.add(owner)
+        return owner
 
     def pause(self) -> None:
         self._opening.acquire()
@@ -88,12 +88,12 @@ class LockFile:
         self._opening.release()
 
     def after_fork(self) -> None:
-        for holder in list(self._holders):
-            holder.close()
+        for owner in list(self._owners):
+            owner.close()
 
 
 def poll(condition: Callable[[], object], timeout: float, longest_sleep: float = 0.0005) -> bool:
-    """Whether ``condition`` came true in time."""
+    """Sleep until ``condition`` is true, and return False if ``timeout`` passes first."""
     deadline, sleep = time.monotonic() + timeout, _FIRST_SLEEP
     while not condition():
         if time.monotonic() >= deadline:

@@ -11,39 +11,39 @@ from torch import Tensor
 from rowdelta.ir.deploy.placement import Outline
 from rowdelta.kernels.addresses import span_of
 from rowdelta.log.format.records import ProgramFile, checksum
-from rowdelta.replica.shared.folder import Folder
+from rowdelta.replica.shared.files import DirectoryFiles
 from rowdelta.types import dtype_name
 
-BLOCK_BYTES = 256  # each tensor starts on one, and a journal saves whole ones
+BLOCK_BYTES = 256  # each tensor starts on a block, and the journal saves whole blocks
 
 _PROGRAM, _LAYOUT, _WEIGHTS, _SCRATCH = "program.pt2", "layout", "weights", "scratch"
 
 
-class _Place(NamedTuple):
-    """Where a tensor is."""
+class _TensorLocation(NamedTuple):
+    """The file and offset of a tensor. ``outline`` has its dtype, shape and strides."""
 
     file: str
     offset: int
     outline: Tensor
 
 
-class _Layout:
-    """It follows from the program alone."""
+class _GenerationLayout:
+    """The location of each tensor and the size of each file, which follow from the program."""
 
     def __init__(self, outline: Outline) -> None:
-        self.places: dict[str, _Place] = {}
+        self.locations: dict[str, _TensorLocation] = {}
         self.sizes: dict[str, int] = {}
         for file, tensors in ((_WEIGHTS, outline.weights), (_SCRATCH, outline.scratch)):
             offset = 0
             for name, tensor in sorted(tensors.items()):
-                self.places[name] = _Place(file, offset, tensor)
+                self.locations[name] = _TensorLocation(file, offset, tensor)
                 offset += -(-span_of(tensor) // BLOCK_BYTES) * BLOCK_BYTES
             self.sizes[file] = max(offset, BLOCK_BYTES)  # an empty file cannot be mapped
 
     def encode(self) -> bytes:
-        """For hosts in other languages."""
+        """Return the text of the ``layout`` file, which readers in other languages need."""
         lines = []
-        for name, (file, offset, tensor) in self.places.items():
+        for name, (file, offset, tensor) in self.locations.items():
             quoted = '"' + name.replace("\\", "\\\\").replace('"', '\\"') + '"'
             shape = tensor.dim(), *tensor.shape, *tensor.stride()
             lines.append(" ".join(map(str, [quoted, file, offset, dtype_name(tensor), *shape])))
@@ -51,30 +51,32 @@ class _Layout:
 
 
 class Generation:
-    """Maps the files of one. Its memory stays mapped for as long as any of its tensors lives.
+    """The mapped files of one generation. They stay mapped while any of their tensors lives.
 
     Attributes:
         blocks: The file of weights, as ``int32[blocks, 64]``.
     """
 
-    def __init__(self, folder: Folder, number: int) -> None:
-        self.folder = folder
+    def __init__(self, files: DirectoryFiles, number: int) -> None:
+        self.files = files
         self.number = number
-        self.path = folder.generation(number)
+        self.path = files.generation_path(number)
         self._maps = {file: self._map(file) for file in (_WEIGHTS, _SCRATCH)}
         self.blocks = np.frombuffer(self._maps[_WEIGHTS], np.int32).reshape(-1, BLOCK_BYTES // 4)
 
     @staticmethod
-    def create(folder: Folder, number: int, program: bytes, outline: Outline) -> "Generation":
-        """One whose tensors are zeros."""
-        path, layout = folder.generation(number), _Layout(outline)
-        with folder.writing(len(program) + sum(layout.sizes.values())):
-            folder.make_generation(number)
-            folder.write(path / _PROGRAM, program)
-            folder.write(path / _LAYOUT, layout.encode())
+    def create(
+        files: DirectoryFiles, number: int, program: bytes, outline: Outline
+    ) -> "Generation":
+        """Write the files of a new generation, whose tensors are zeros."""
+        path, layout = files.generation_path(number), _GenerationLayout(outline)
+        with files.writing(len(program) + sum(layout.sizes.values())):
+            files.make_generation(number)
+            files.write(path / _PROGRAM, program)
+            files.write(path / _LAYOUT, layout.encode())
             for file, size in layout.sizes.items():
-                folder.reserve(path / file, size)
-        return Generation(folder, number)
+                files.reserve(path / file, size)
+        return Generation(files, number)
 
     @property
     def program_name(self) -> str:
@@ -84,22 +86,22 @@ class Generation:
     def layout_checksum(self) -> str:
         return checksum(self._read(_LAYOUT))
 
-    def program(self, file: ProgramFile) -> bytes:
+    def read_program(self, file: ProgramFile) -> bytes:
         data = self._read(_PROGRAM)
         if checksum(data) != file.checksum:
-            raise self.folder.damage(f"{self.path.name}/{_PROGRAM} fails its checksum")
+            raise self.files.damage_error(f"{self.path.name}/{_PROGRAM} fails its checksum")
         return data
 
     def tensors(self, outline: Outline) -> dict[str, Tensor]:
-        layout = _Layout(outline)
+        layout = _GenerationLayout(outline)
         sizes = {file: len(mapped) for file, mapped in self._maps.items()}
         if self._read(_LAYOUT) != layout.encode() or sizes != layout.sizes:
-            raise self.folder.damage(f"the files of {self.path.name} do not fit its program")
+            raise self.files.damage_error(f"the files of {self.path.name} do not fit its program")
         with torch.inference_mode(False):
-            return {name: self._tensor_at(place) for name, place in layout.places.items()}
+            return {name: self._tensor_at(location) for name, location in layout.locations.items()}
 
-    def _tensor_at(self, place: _Place) -> Tensor:
-        file, offset, outline = place
+    def _tensor_at(self, location: _TensorLocation) -> Tensor:
+        file, offset, outline = location
         count = span_of(outline) // outline.element_size()
         if not count:
             return torch.empty_like(outline, device="cpu")
@@ -110,12 +112,12 @@ class Generation:
         try:
             return (self.path / file).read_bytes()
         except FileNotFoundError as error:
-            raise self.folder.damage(f"{self.path.name}/{file} is missing") from error
+            raise self.files.damage_error(f"{self.path.name}/{file} is missing") from error
 
     def _map(self, file: str) -> mmap.mmap:
         path = self.path / file
         size = path.stat().st_size if path.is_file() else 0
         if not size or size % BLOCK_BYTES:
-            raise self.folder.damage(f"{self.path.name}/{file} is missing, or cut short")
+            raise self.files.damage_error(f"{self.path.name}/{file} is missing, or cut short")
         with path.open("r+b") as opened:
             return mmap.mmap(opened.fileno(), size)

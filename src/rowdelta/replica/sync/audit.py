@@ -22,10 +22,10 @@ from rowdelta.types import dtype_name, dtype_named
 
 
 def differing_names(
-    log: Log, served_model: ServedModel, ranks: Ranks, on_progress: Callable[[], None]
+    log: Log, served: ServedModel, ranks: Ranks, on_progress: Callable[[], None]
 ) -> list[str]:
-    """The tables and dense tensors that differ on any rank. Nothing may write to them meanwhile."""
-    view, logged = ranks.everywhere(lambda: _view_and_digests(log, served_model))
+    """Return the tables and dense tensors that differ on any rank. Nothing may write meanwhile."""
+    view, logged = ranks.everywhere(lambda: _view_and_digests(log, served))
     ranks.run(lambda: _check_auditable(view, logged))
     view.flush_caches()
     differing, shares = set(), {}
@@ -47,15 +47,15 @@ def differing_names(
     return sorted(differing)
 
 
-def _view_and_digests(log: Log, served_model: ServedModel) -> tuple[ModelView, Digests]:
-    """The digests have the target's names."""
-    position = served_model.target.position
-    if position is None or served_model.target.is_torn:
+def _view_and_digests(log: Log, served: ServedModel) -> tuple[ModelView, Digests]:
+    """Return a view of the target, and the log's digests of its state under the target's names."""
+    position = served.target.position
+    if position is None or served.target.is_torn:
         raise AuditError("the target cannot be audited before a commit is applied")
-    commit = served_model.commit_at(position) or log.record(position.seq)
+    commit, logged = served.record_at(position)
+    commit = commit or log.record(position.seq)
     if commit.position != position:
         raise AuditError(f"the target cannot be audited: the log does not hold {position}")
-    logged = served_model.digests_at(position)
     if logged is None and commit.digests is not None:  # a delta has only those that it changes
         logged = digests_after(Planner(log, log.listing()).way_to(position.seq))
     if logged is None:
@@ -63,7 +63,7 @@ def _view_and_digests(log: Log, served_model: ServedModel) -> tuple[ModelView, D
             f"the target cannot be audited: seq {position.seq} is in log format 1, which has "
             "no digests. Upgrade the trainer."
         )
-    view, projection = bind(log, commit, served_model.target)
+    view, projection = bind(log, commit, served.target)
     return view, projection.digests(logged)
 
 

@@ -16,11 +16,11 @@ from rowdelta.log.format.records import Commit
 from rowdelta.log.read.downloads import Files, download
 from rowdelta.log.read.feed import Source
 from rowdelta.log.read.fold import Folded
-from rowdelta.log.read.plan import Plan, Planner
+from rowdelta.log.read.plan import Planner
 from rowdelta.log.read.quarantine import Quarantine
 from rowdelta.log.read.staging import StagedCommit, checked_contents, joined
 from rowdelta.log.storage.log import Log
-from rowdelta.types import PathLike, Position, TableRows
+from rowdelta.types import PathLike, TableRows
 
 logger = logging.getLogger(__name__)
 
@@ -28,7 +28,7 @@ _T = TypeVar("_T")
 
 
 class UnusableCommitError(Exception):
-    """A commit of the plan cannot be applied, so another plan is needed."""
+    """A commit is damaged or does not fit the target, so the sync needs another plan."""
 
     def __init__(self, commit: Commit, error: RowDeltaError) -> None:
         self.commit = commit
@@ -36,7 +36,9 @@ class UnusableCommitError(Exception):
 
 
 class CommitReader:
-    """Its methods are collective, and raise ``Unusable`` for a commit that is to blame.
+    """Downloads and validates commits. All ranks must call each method.
+
+    A method raises ``UnusableCommitError`` on all ranks if a commit is damaged or does not fit.
 
     Args:
         on_progress: Called now and then during long work.
@@ -51,27 +53,22 @@ class CommitReader:
         self._staging_dir = staging_dir
         self._on_progress = on_progress
 
-    def plan(self, planner: Planner, goal: int, start: Position | None, target: Target) -> Plan:
-        """Rank 0 plans, so that all ranks take the same steps."""
-        only = None if target.projection is None else target.projection.table_subset
-        return self._ranks.from_first(lambda: planner.plan(goal, start, only))
-
     def way_to(self, planner: Planner, seq: int) -> tuple[Commit, ...]:
-        """A snapshot and deltas, none of which is known to be unusable."""
+        """Return a snapshot and the deltas up to ``seq``, none of which is known to be unusable."""
         commits = self._ranks.from_first(lambda: planner.way_to(seq))
-        self.check(commits)
+        self.check_quarantine(commits)
         return commits
 
-    def check(self, commits: Sequence[Commit]) -> None:
-        """Raise what reading them would raise again."""
+    def check_quarantine(self, commits: Sequence[Commit]) -> None:
+        """Raise the remembered error of any of these commits that is in quarantine."""
         for commit in commits:
-            self._or_reject(commit, functools.partial(self.quarantine.check, commit))
+            self._on_all_ranks(commit, functools.partial(self.quarantine.check, commit))
 
     def bind(self, commit: Commit, target: Target) -> Binding:
-        return self._or_reject(commit, lambda: bind(self._log, commit, target))
+        return self._on_all_ranks(commit, lambda: bind(self._log, commit, target))
 
     def download(self, commits: Sequence[Commit], projection: Projection) -> Iterator[Files | None]:
-        """The files of each, fetched ahead. From one in quarantine on, nothing is."""
+        """Yield each commit's files, fetched ahead. From the first in quarantine on, yield None."""
         clean = list(itertools.takewhile(lambda commit: commit not in self.quarantine, commits))
         yield from download(self._log, clean, projection.table_subset)
         yield from itertools.repeat(None, len(commits) - len(clean))
@@ -79,7 +76,7 @@ class CommitReader:
     def stage(
         self, commit: Commit, projection: Projection, files: Files | None = None
     ) -> StagedCommit:
-        """Read and check all of it."""
+        """Read and check a whole commit, and hold it until it is written."""
         schema, only, folder = projection.source, projection.table_subset, self._staging_dir
         return self._read(
             commit, lambda: StagedCommit(self._log, commit, schema, folder, only, files)
@@ -93,10 +90,10 @@ class CommitReader:
         logged: dict[str, str] = {}
         for commit in commits:
             logged |= {} if commit.digests is None else commit.digests.attributes
-        self._or_reject(commits[-1], lambda: target.check_attributes(logged))
+        self._on_all_ranks(commits[-1], lambda: target.check_attributes(logged))
 
-    def update(self, commit: Commit, source: Source, binding: Binding) -> Update:
-        """``source`` is staged or folded, and leads to ``commit``."""
+    def prepare_update(self, commit: Commit, source: Source, binding: Binding) -> Update:
+        """Check a staged or folded state that ends at ``commit``, and prepare its write."""
         view, projection = binding
 
         def chunks() -> Iterator[tuple[str, TableRows]]:
@@ -110,8 +107,8 @@ class CommitReader:
 
         return self._read(commit, prepare)
 
-    def pour(self, commit: Commit, binding: Binding, files: Files | None) -> None:
-        """Write each file as it comes, into a model that nobody uses until all are through."""
+    def stream_into(self, commit: Commit, binding: Binding, files: Files | None) -> None:
+        """Write a commit's files as they arrive, into a model that is not being served yet."""
         view, projection = binding
         schema = projection.source
 
@@ -127,6 +124,8 @@ class CommitReader:
         self._read(commit, write_all)
 
     def _read(self, commit: Commit, action: Callable[[], _T]) -> _T:
+        """Run ``action`` unless the commit is in quarantine, and quarantine it on failure."""
+
         def unless_in_quarantine() -> _T:
             self.quarantine.check(commit)
             try:
@@ -136,9 +135,9 @@ class CommitReader:
                 self.quarantine.add(commit, error)
                 raise
 
-        return self._or_reject(commit, unless_in_quarantine)
+        return self._on_all_ranks(commit, unless_in_quarantine)
 
-    def _or_reject(self, commit: Commit, action: Callable[[], _T]) -> _T:
+    def _on_all_ranks(self, commit: Commit, action: Callable[[], _T]) -> _T:
         try:
             return self._ranks.everywhere(action)
         except FormatError as error:

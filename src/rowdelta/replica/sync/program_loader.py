@@ -1,4 +1,4 @@
-"""Turns the programs in a log into blank targets, for a replica that was opened from a URL."""
+"""Turns the programs in a log into empty targets, for a replica from ``Replica.open``."""
 
 import functools
 import time
@@ -17,7 +17,7 @@ from rowdelta.log.storage.log import Log
 _RETRY_SECONDS = 60  # the cause may have been a lack of memory
 
 
-class _Failure(NamedTuple):
+class _LoadFailure(NamedTuple):
     """Why a program did not load. It holds no exception, whose frames would hold tables."""
 
     file: ProgramFile
@@ -28,23 +28,25 @@ class _Failure(NamedTuple):
 
 
 class ProgramLoader:
-    """It loads each program once, and does not try one that has failed again at every poll.
+    """Builds empty targets from a log's programs, and keeps the last program loaded.
+
+    A program that failed to load is retried after 60 seconds, or when its file changes.
 
     Args:
-        name: Of the program to serve. None means the only one, or the default.
-        load: Makes a Builder of a file's bytes and its description.
+        name: The program to serve. None means the only one, or the default.
+        parse: Makes a ``Builder`` from a file's bytes, and a description of it for errors.
     """
 
-    def __init__(self, log: Log, name: str | None, load: Callable[[bytes, str], Builder]) -> None:
+    def __init__(self, log: Log, name: str | None, parse: Callable[[bytes, str], Builder]) -> None:
         self._log = log
         self._name = name
-        self._load = load
-        self._picked: str | None = None  # while the choice was clear
+        self._parse = parse
+        self._picked: str | None = None  # the name from the last commit that left no doubt
         self._loaded: tuple[ProgramFile, Builder] | None = None
-        self._failure: _Failure | None = None
+        self._failure: _LoadFailure | None = None
 
     def named_by(self, commit: Commit) -> ProgramFile | None:
-        """The program that serves a commit's state. None if the commit has none to offer."""
+        """Return the program to serve a commit with, or None if it names no suitable one."""
         if self._name is not None:
             return commit.programs.get(self._name)
         if len(commit.programs) == 1:
@@ -54,7 +56,7 @@ class ProgramLoader:
         return None if self._picked is None else commit.programs.get(self._picked)
 
     def required_by(self, commit: Commit) -> ProgramFile:
-        """The same, but it raises where there is none."""
+        """Return the program to serve a commit with, or raise if it names no suitable one."""
         file = self.named_by(commit)
         if file is not None:
             return file
@@ -70,27 +72,27 @@ class ProgramLoader:
         raise ArgumentError(f"{where} has no program {self._name!r}; it has {names}")
 
     def build(
-        self, file: ProgramFile, furnish: Callable[[Builder], Program] = Builder.build
+        self, file: ProgramFile, allocate: Callable[[Builder], Program] = Builder.build
     ) -> Target:
-        """A target that refuses requests until it is filled. ``furnish`` gives it its memory."""
+        """Build a target in memory from ``allocate``. It refuses requests until it is filled."""
         self._check_failure(file)
         stamp = self._log.stamp(program_name(file))
         try:
             read = functools.partial(programs.read, self._log, file)
-            builder = self.builder(file, read, self._log.describe(program_name(file)))
-            return target_of(furnish(builder), file)
+            builder = self.load(file, read, self._log.describe(program_name(file)))
+            return target_of(allocate(builder), file)
         except StreamError:
             raise
         except Exception as error:
-            kind, message = _as_ours(error)
-            self._failure = _Failure(file, stamp, time.monotonic(), kind, message)
+            kind, message = _as_rowdelta_error(error)
+            self._failure = _LoadFailure(file, stamp, time.monotonic(), kind, message)
             raise kind(message) from error
 
-    def builder(self, file: ProgramFile, read: Callable[[], bytes], source: str) -> Builder:
-        """``read`` is called unless it was the last one to be loaded."""
+    def load(self, file: ProgramFile, read: Callable[[], bytes], source: str) -> Builder:
+        """Return a program's builder. ``read`` is called unless that program was loaded last."""
         loaded = self._loaded
         if loaded is None or loaded[0] != file:
-            loaded = self._loaded = file, self._load(read(), source)
+            loaded = self._loaded = file, self._parse(read(), source)
         return loaded[1]
 
     def _check_failure(self, file: ProgramFile) -> None:
@@ -108,7 +110,7 @@ def target_of(program: Program, file: ProgramFile) -> Target:
     return Target(program, Naming.of(rename, subset=True), file)
 
 
-def _as_ours(error: Exception) -> tuple[type[RowDeltaError], str]:
+def _as_rowdelta_error(error: Exception) -> tuple[type[RowDeltaError], str]:
     if isinstance(error, RowDeltaError):
         return type(error), str(error)
     return FormatError, f"{type(error).__name__}: {error}"

@@ -1,7 +1,8 @@
-"""The target that a replica serves from, and what the log says of the state that it holds."""
+"""The model that a replica serves from: the interface, and its implementation for one process."""
 
+import abc
 import contextlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, ParamSpec, Protocol, TypeVar
 
 from rowdelta._utils.locks import ReadWriteLock
@@ -18,11 +19,9 @@ from rowdelta.types import Position
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
 
-NewsTest = Callable[[], bool]
 
-
-class Lock(Protocol):
-    """For any number of requests, or one write. ``ReadWriteLock`` says what each method does."""
+class RequestLock(Protocol):
+    """A lock for any number of requests, or one write. ``ReadWriteLock`` documents the methods."""
 
     @property
     def is_reader(self) -> bool: ...
@@ -34,164 +33,139 @@ class Lock(Protocol):
     def write(self, action: Callable[_P, None], /, *args: _P.args, **kwargs: _P.kwargs) -> None: ...
 
 
-class Served(NamedTuple):
-    """The state that requests see. Its time is None until its record has been read."""
+class ServedState(NamedTuple):
+    """The commit that requests see. Its time and metadata are None until its record is read."""
 
     position: Position
     time: float | None
     metadata: dict[str, Any] | None
 
 
-class _State(NamedTuple):
-    """What the log says of one position."""
+class ServedModel(abc.ABC):
+    """The target that requests read under ``lock``, and what is known about its state.
 
-    commit: Commit
-    digests: Digests | None  # of all of it, where the records that were read tell
-
-
-class ServedModel:
-    """Requests read ``target`` under ``lock``. One thread at a time may change anything here.
-
-    This one has its target to itself. ``SharedSeat`` has other processes beside it, and the methods
-    that do nothing here are where it deals with them.
+    One thread at a time may change it, inside ``run_as_writer``.
 
     Attributes:
-        is_split: The ranks of a sharded target may be at different positions.
+        latest_seq: The log's highest seq, or the channel's, as of the last poll.
+        sync_error: What went wrong in the last sync, if anything.
+        damaged: The tables and tensors that failed an audit. The next sync restores them.
     """
 
-    def __init__(self, target: Target, timeout: float) -> None:
-        self.target = target
-        self.timeout = timeout
-        self.lock: Lock = ReadWriteLock(timeout)
-        self.counters = Counters()
-        self.is_split = False
-        self._states: dict[Position | None, _State] = {}  # the present one, and the next
-        self._goal = 0
-        self._outcome: Exception | None = None
+    latest_seq: int
+    sync_error: Exception | None
+    damaged: frozenset[str]
 
-    # What is served
+    def __init__(self, target: Target, lock: RequestLock, counters: Counters) -> None:
+        self.target = target
+        self.lock = lock
+        self.counters = counters
+        # For the current position and the next: its record, and all of its digests if known.
+        self._records: dict[Position | None, tuple[Commit, Digests | None]] = {}
 
     @property
-    def served(self) -> Served | None:
+    @abc.abstractmethod
+    def state(self) -> ServedState | None:
+        """The served commit, or None if the target holds no published state."""
+
+    @abc.abstractmethod
+    def locked_target(self) -> Target:
+        """Return the up-to-date target, to a caller that holds the read lock."""
+
+    @abc.abstractmethod
+    def current_target(self) -> Target:
+        """Return the up-to-date target, to a caller that need not hold the read lock."""
+
+    @abc.abstractmethod
+    def run_as_writer(self, action: Callable[[], _T], on_wait: Callable[[], None]) -> _T:
+        """Call ``action`` while no other process writes. Call ``on_wait`` while one still does."""
+
+    @abc.abstractmethod
+    def begin_sync(self, to: int | None) -> None:
+        """Give the target the position that a sync to ``to`` must start from."""
+
+    @abc.abstractmethod
+    def write(self, update: Update, position: Position, projection: Projection) -> None:
+        """Write ``update`` into the target, between two requests."""
+
+    @abc.abstractmethod
+    def build_program(self, builder: Builder) -> Program:
+        """Allocate an empty program, to be filled and then passed to ``replace``."""
+
+    @abc.abstractmethod
+    def replace(self, new: Target) -> None:
+        """Swap in a filled program between two requests. It takes over the old one's tracking."""
+
+    def discard(self, unused: Target) -> None:
+        """Free a program from ``build_program``, unless it has become the target."""
+        if unused is not self.target:
+            handover.release(program_of(unused))
+
+    @property
+    def position(self) -> Position | None:
+        state = self.state
+        return None if state is None else state.position
+
+    def remember(self, commits: Sequence[Commit]) -> None:
+        """Keep the last commit's record. Call this before applying it, so ``state`` never lags."""
+        last, current = commits[-1], self.target.position
+        digests = digests_after(commits, self.record_at(commits[0].base)[1])
+        kept = {current: self._records[current]} if current in self._records else {}
+        self._records = kept | {last.position: (last, digests)}
+
+    def record_at(self, position: Position | None) -> tuple[Commit | None, Digests | None]:
+        """Return the remembered commit at ``position``, and the digests of its whole state."""
+        return self._records.get(position, (None, None))
+
+
+class PrivateServedModel(ServedModel):
+    """A target in this process's own memory, which no other process reads or writes."""
+
+    def __init__(self, target: Target, timeout: float) -> None:
+        super().__init__(target, ReadWriteLock(timeout), Counters())
+        self.latest_seq = 0
+        self.sync_error = None
+
+    @property
+    def state(self) -> ServedState | None:
         target = self.target
         position = target.position
         if position is None or target.is_torn:
             return None
-        commit = self.commit_at(position)
+        commit, _ = self.record_at(position)
         if commit is None:
-            return Served(position, None, None)
-        return Served(position, commit.time, commit.metadata)
-
-    @property
-    def position(self) -> Position | None:
-        served = self.served
-        return None if served is None else served.position
-
-    @property
-    def goal(self) -> int:
-        """The log's highest seq, or the channel's, as of the last look."""
-        return self._goal
-
-    def aim_at(self, goal: int) -> None:
-        self._goal = goal
-
-    def ready_target(self) -> Target:
-        """For a request, which holds the lock."""
-        return self.target
-
-    def latest_target(self) -> Target:
-        """For a caller that may not hold the lock."""
-        return self.target
-
-    def commit_at(self, position: Position | None) -> Commit | None:
-        state = self._states.get(position)
-        return None if state is None else state.commit
-
-    def digests_at(self, position: Position) -> Digests | None:
-        state = self._states.get(position)
-        return None if state is None else state.digests
-
-    def rejoin(self) -> None:
-        """Call it in a forked child, before anything else."""
-
-    # Trouble
-
-    @property
-    def outcome(self) -> Exception | None:
-        """What was wrong at the last sync."""
-        return self._outcome
-
-    def note_outcome(self, error: Exception | None) -> None:
-        self._outcome = error
+            return ServedState(position, None, None)
+        return ServedState(position, commit.time, commit.metadata)
 
     @property
     def damaged(self) -> frozenset[str]:
-        """The names that an audit has found to differ, and that the next sync restores."""
         return self.target.damaged
 
-    def note_damage(self, names: Iterable[str]) -> None:
-        self.target.damaged = frozenset(names)
+    @damaged.setter
+    def damaged(self, names: frozenset[str]) -> None:
+        self.target.damaged = names
 
-    # Writing
+    def locked_target(self) -> Target:
+        return self.target
 
-    def exclusively(self, action: Callable[[], _T], on_wait: Callable[[], None]) -> _T:
-        """Call ``action`` while no other process writes. All that changes the seat runs in one."""
+    current_target = locked_target
+
+    def run_as_writer(self, action: Callable[[], _T], on_wait: Callable[[], None]) -> _T:
         return action()
 
-    def note_progress(self) -> None:
-        """Call it now and then during long work."""
-
     def begin_sync(self, to: int | None) -> None:
-        """Afterwards, the target's position is the one to go on from."""
-
-    def expect(self, commits: Sequence[Commit]) -> None:
-        """Call it before the target gets to the last of them, so that ``status`` never lags."""
-        last, present = commits[-1], self.target.position
-        digests = digests_after(commits, self.digests_at(commits[0].base))
-        states = {present: self._states[present]} if present in self._states else {}
-        self._states = states | {last.position: _State(last, digests)}
+        """Do nothing: only this process moves the target."""
 
     def write(self, update: Update, position: Position, projection: Projection) -> None:
-        """Between two requests."""
         self.lock.write(self.target.write, update, position, projection)
 
-    def swap(self, target: Target) -> None:
-        """Between two requests."""
-        self.lock.write(setattr, self, "target", target)
-
-    def furnish(self, builder: Builder) -> Program:
-        """A blank program, which is to ``replace`` the target once it is filled."""
+    def build_program(self, builder: Builder) -> Program:
         return builder.build()
 
     def replace(self, new: Target) -> None:
-        """Swap one program of the log for another, which takes over its tracking."""
         old = self.target
-        self.swap(new)
+        self.lock.write(setattr, self, "target", new)
         retire(old, new)
-
-    def discard(self, unused: Target) -> None:
-        """Free a program that has not come to replace the target."""
-        if unused is not self.target:
-            handover.release(program_of(unused))
-
-    # Following
-
-    def leads(self, interval: float) -> bool:
-        """Whether a follower is to sync now, or else to ``stand_by``."""
-        return True
-
-    def stand_by(self) -> None:
-        """Keep up with what another process writes."""
-
-    def step_down(self) -> None:
-        """Let another process lead."""
-
-    def stop_following(self) -> None:
-        """Call it last on a follower's thread."""
-
-    def news_test(self, of_the_log: NewsTest | None) -> NewsTest | None:
-        """What ends a follower's interval early."""
-        return of_the_log
 
 
 def program_of(target: Target) -> Program:
@@ -200,6 +174,6 @@ def program_of(target: Target) -> Program:
 
 
 def retire(old: Target, new: Target) -> None:
-    """Once no request runs on ``old`` any more."""
+    """Move the tracking of ``old`` to ``new``, and free ``old``. No request may still run on it."""
     handover.hand_over_tracking(program_of(old), program_of(new))
     handover.release(program_of(old))

@@ -1,4 +1,4 @@
-"""Names a program's arguments as flat tensors, and builds a call of tensors with those names.
+"""Names a program's arguments as flat tensors, and builds its arguments from such tensors.
 
 A tensor is named by its path, such as ``dense`` or ``batch.context.0``. A sparse feature is
 ``NAME.values`` and ``NAME.lengths``, so no client depends on the order of a KeyedJaggedTensor.
@@ -18,7 +18,7 @@ from rowdelta._compat.torchrec_jagged import JAGGED_FIELDS
 from rowdelta.errors import ExportError
 from rowdelta.ir.inputs import naming
 from rowdelta.ir.inputs.signature import Signature, Slot
-from rowdelta.serve.core.limits import Refusal
+from rowdelta.serve.core.errors import RequestError
 
 Tensors = Mapping[str, Tensor]
 _Maker = Callable[[Tensors, torch.device], Any]
@@ -28,12 +28,12 @@ _INDICES = Slot("int64", (_ANY_SIZE,))
 NUMBER = Slot("float64", ((1, 1),))  # stands for a Python number, as an input or an output
 
 
-class Field(NamedTuple):
-    """One input of the server.
+class InputField(NamedTuple):
+    """One named input of the server.
 
     Attributes:
-        source: What ``accessed_inputs`` calls it.
-        feature: The name of the sparse feature whose values it holds, if it does.
+        source: The input's name in ``accessed_inputs``.
+        feature: The sparse feature whose values it holds, if any.
         is_jagged: Its first dimension counts ids, and not examples.
     """
 
@@ -43,32 +43,38 @@ class Field(NamedTuple):
     is_jagged: bool = False
 
 
-class Inputs:
-    """``fields`` has them by name, in the order of the program's arguments."""
+class InputMapping:
+    """Maps named tensors to a program's arguments.
+
+    Attributes:
+        fields: The inputs by name, in the order of the program's arguments.
+    """
 
     def __init__(self, signature: Signature) -> None:
         self._signature = signature
-        if self._describe(qualifies_features=False):  # two arguments have the same feature
-            clashes = self._describe(qualifies_features=True)
+        if self._name_fields(qualifies_features=False):  # two arguments have the same feature
+            clashes = self._name_fields(qualifies_features=True)
             if clashes:
                 raise ExportError(f"the program has several inputs that are called {clashes[0]!r}")
 
-    def call(self, given: Tensors, device: torch.device) -> dict[str, Any]:
-        """The program's arguments, by name. Raises Refusal or ArgumentError."""
+    def to_arguments(self, given: Tensors, device: torch.device) -> dict[str, Any]:
+        """Build the program's keyword arguments. Raises RequestError or ArgumentError."""
         self._check_names(given)
         accepted = {}
         for name, field in self.fields.items():
             tensor = given[name]
-            if field.slot is not NUMBER:  # which may be of any kind
+            if field.slot is not NUMBER:  # a number may come in any dtype
                 tensor = field.slot.accept(tensor, f"input {name!r}")
             accepted[name] = tensor
         return {name: make(accepted, device) for name, make in self._makers.items()}
 
     def _check_names(self, given: Tensors) -> None:
-        """Whole features that the program does not read may come too, as during a rollout."""
+        """Raise for a missing or unknown input. Unread whole features are fine, for rollouts."""
         for name in self.fields:
             if name not in given:
-                raise Refusal(f"input {name!r} is missing; the model takes {list(self.fields)}")
+                raise RequestError(
+                    f"input {name!r} is missing; the model takes {list(self.fields)}"
+                )
         for name in given:
             if name in self.fields:
                 continue
@@ -76,23 +82,25 @@ class Inputs:
             values, lengths = f"{feature}.values", f"{feature}.lengths"
             is_another_feature = values in given and lengths in given and values not in self.fields
             if not is_another_feature or part not in ("values", "lengths", "weights"):
-                raise Refusal(f"input {name!r} is unknown; the model takes {list(self.fields)}")
+                raise RequestError(
+                    f"input {name!r} is unknown; the model takes {list(self.fields)}"
+                )
 
-    def _describe(self, qualifies_features: bool) -> list[str]:
-        """Returns the names that would stand for several inputs."""
-        walk = _Walk(iter(self._signature.slots), qualifies_features)
+    def _name_fields(self, qualifies_features: bool) -> list[str]:
+        """Name the inputs, and return the names that stand for more than one."""
+        walker = _ArgumentWalker(iter(self._signature.slots), qualifies_features)
         arguments = self._signature.arguments()
-        self._makers = {name: walk.maker(spec, name, name) for name, spec in arguments}
-        self.fields = dict(walk.fields)
-        uses = collections.Counter(name for name, _ in walk.fields)
+        self._makers = {name: walker.maker(spec, name, name) for name, spec in arguments}
+        self.fields = dict(walker.fields)
+        uses = collections.Counter(name for name, _ in walker.fields)
         return [name for name, count in uses.items() if count > 1]
 
 
-class _Walk:
-    """Goes through the arguments once, in the order of their slots."""
+class _ArgumentWalker:
+    """Visits each argument once, to collect its fields and make the function that builds it."""
 
     def __init__(self, slots: Iterator[Slot], qualifies_features: bool) -> None:
-        self.fields: list[tuple[str, Field]] = []
+        self.fields: list[tuple[str, InputField]] = []
         self._slots = slots
         self._qualifies_features = qualifies_features
 
@@ -103,7 +111,7 @@ class _Walk:
             return self._keyed_jagged(spec, name, source)
         if spec.type is JaggedTensor:
             weights = self._jagged_fields(self._take_slots(spec), name, f"{source}.values()", None)
-            return _Jagged([name], weights).single
+            return _JaggedBuilder([name], weights).single
         children = zip(
             spec.children(),
             naming.paths_of(spec, name),
@@ -112,16 +120,16 @@ class _Walk:
         )
         makers = [self.maker(*child) for child in children]
         unflatten = pytree.SUPPORTED_NODES[spec.type].unflatten_fn
-        return lambda *where: unflatten([make(*where) for make in makers], spec.context)
+        return lambda *args: unflatten([make(*args) for make in makers], spec.context)
 
     def _leaf(self, name: str, source: str) -> _Maker:
         slot = next(self._slots)
         if slot.symbolic:
-            self.fields.append((name, Field(NUMBER)))
+            self.fields.append((name, InputField(NUMBER)))
             return lambda tensors, _: _number(tensors[name], name)
         if slot.dtype is None:
             return lambda *_: slot.constant
-        self.fields.append((name, Field(slot, source)))
+        self.fields.append((name, InputField(slot, source)))
         return lambda tensors, device: tensors[name].to(device)
 
     def _keyed_jagged(self, spec: pytree.TreeSpec, name: str, source: str) -> _Maker:
@@ -132,9 +140,9 @@ class _Walk:
         for key, its_name in zip(keys, names, strict=True):
             self._jagged_fields(slots, its_name, f"{source}[{key!r}]", key)
             if has_inverse:
-                self.fields.append((f"{its_name}.inverse_indices", Field(_INDICES)))
+                self.fields.append((f"{its_name}.inverse_indices", InputField(_INDICES)))
         has_weights = slots["weights"].dtype is not None
-        return _Jagged(names, has_weights, keys, has_strides, has_inverse).keyed
+        return _JaggedBuilder(names, has_weights, keys, has_strides, has_inverse).keyed
 
     def _take_slots(self, spec: pytree.TreeSpec) -> dict[str, Slot]:
         return {field: next(self._slots) for field in JAGGED_FIELDS[spec.type][: spec.num_children]}
@@ -142,24 +150,24 @@ class _Walk:
     def _jagged_fields(
         self, slots: Mapping[str, Slot], name: str, source: str, feature: str | None
     ) -> bool:
-        """Returns whether it has weights."""
+        """Add the fields of one jagged tensor, and return whether it has weights."""
         bags = slots["lengths"] if slots["lengths"].dtype else slots["offsets"]
-        values = Field(_of_any_length(slots["values"]), source, feature, is_jagged=True)
+        values = InputField(_of_any_length(slots["values"]), source, feature, is_jagged=True)
         self.fields += [
             (f"{name}.values", values),
-            (f"{name}.lengths", Field(_of_any_length(bags))),
+            (f"{name}.lengths", InputField(_of_any_length(bags))),
         ]
         if slots["weights"].dtype is None:
             return False
-        weights = Field(_of_any_length(slots["weights"]), is_jagged=True)
+        weights = InputField(_of_any_length(slots["weights"]), is_jagged=True)
         self.fields.append((f"{name}.weights", weights))
         return True
 
 
-class _Jagged(NamedTuple):
-    """Makes a jagged tensor of some features. It checks each by itself, so as to name it.
+class _JaggedBuilder(NamedTuple):
+    """Joins features into a jagged tensor, and checks each by itself, so that errors can name it.
 
-    Lengths that only add up over all features would give the ids of one to another.
+    Lengths that only add up over all features would give the ids of one feature to another.
     """
 
     names: Sequence[str]
@@ -192,20 +200,22 @@ class _Jagged(NamedTuple):
     def _check_feature(self, tensors: Tensors, name: str) -> None:
         lengths, num_ids = tensors[f"{name}.lengths"].tolist(), tensors[f"{name}.values"].shape[0]
         if min(lengths, default=0) < 0:
-            raise Refusal(f"input {name + '.lengths'!r} has a negative length, {min(lengths)}")
+            raise RequestError(f"input {name + '.lengths'!r} has a negative length, {min(lengths)}")
         if sum(lengths) != num_ids:
-            raise Refusal(
+            raise RequestError(
                 f"input {name + '.lengths'!r} adds up to {sum(lengths):,}, but "
                 f"{name + '.values'!r} has {num_ids:,}"
             )
         if self.has_weights and tensors[f"{name}.weights"].shape[0] != num_ids:
-            raise Refusal(f"input {name + '.weights'!r} must be as long as {name + '.values'!r}")
+            raise RequestError(
+                f"input {name + '.weights'!r} must be as long as {name + '.values'!r}"
+            )
 
     def _check_same_size(self, tensors: Tensors, field: str) -> None:
         first, *others = (f"{name}.{field}" for name in self.names)
         for other in others:
             if tensors[other].shape != tensors[first].shape:
-                raise Refusal(
+                raise RequestError(
                     f"input {other!r} is for a batch of {len(tensors[other]):,}, but {first!r} for "
                     f"one of {len(tensors[first]):,}"
                 )
@@ -215,11 +225,13 @@ class _Jagged(NamedTuple):
 
 
 def _of_any_length(slot: Slot) -> Slot:
-    """One feature's share of a tensor. The program checks the size of the whole."""
+    """Return the slot of one feature's share of a tensor. The program checks the total size."""
     return replace(slot, sizes=(_ANY_SIZE, *slot.sizes[1:]))
 
 
 def _number(tensor: Tensor, name: str) -> float:
     if tensor.numel() != 1:
-        raise Refusal(f"input {name!r} must be one number, and has the shape {list(tensor.shape)}")
+        raise RequestError(
+            f"input {name!r} must be one number, and has the shape {list(tensor.shape)}"
+        )
     return tensor.item()

@@ -1,9 +1,8 @@
-"""A replica, as the model of an inference server. Its methods block, so threads run them."""
+"""Runs requests of named tensors on a replica."""
 
 import logging
 import weakref
-from http import HTTPStatus
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
@@ -12,10 +11,9 @@ from rowdelta.errors import ArgumentError, ExportError, RowDeltaError
 from rowdelta.ir.runtime.program import Program
 from rowdelta.model.walk import view_of
 from rowdelta.replica.replica import Replica
-from rowdelta.serve.core.interface import Interface
-from rowdelta.serve.core.limits import Refusal
-from rowdelta.serve.http import protocol
-from rowdelta.serve.http.protocol import Header, Reply
+from rowdelta.serve.core.errors import RequestError, UnavailableError
+from rowdelta.serve.core.signature import ServingSignature
+from rowdelta.types import Position
 
 logger = logging.getLogger(__name__)
 
@@ -23,88 +21,96 @@ logger = logging.getLogger(__name__)
 _BAD_INPUT = (RuntimeError, IndexError, AssertionError, ValueError)
 
 
-class Model:
-    """The program may change between two requests, and its interface with it.
+class InferenceModel:
+    """A replica that takes and returns named tensors. Its methods block, so call them on threads.
+
+    The program may change between two requests, and its signature with it.
 
     Args:
-        trusts_ids: On a GPU, leave out the check that keeps an id out of range from the device,
-            which would not recover. On the CPU, the program is run first.
+        trusts_ids: On a GPU, skip the check that keeps an out-of-range id from the device, which
+            would not recover from one. On the CPU, ids are checked only after the program fails.
 
     Attributes:
-        interface: That of the last request.
+        signature: The signature as of the last request.
         is_broken: The device has failed, and only a new process can use it again.
-        misfit: Why the protocol cannot present the program, if the last request has found so.
+        signature_error: Why the program has no signature, if the last request found none.
     """
 
-    def __init__(self, name: str, replica: Replica, trusts_ids: bool) -> None:
-        self.name = name
+    def __init__(self, replica: Replica, trusts_ids: bool) -> None:
         self.replica = replica
         self.is_broken = False
-        self.misfit: str | None = None
-        self._interfaces: weakref.WeakKeyDictionary[nn.Module, Interface]
-        self._interfaces = weakref.WeakKeyDictionary()
+        self.signature_error: str | None = None
+        self._signatures: weakref.WeakKeyDictionary[nn.Module, ServingSignature]
+        self._signatures = weakref.WeakKeyDictionary()
         program = replica.target
-        self.interface = self._interface_of(program)
+        self.signature = self._signature_of(program)
         self._device = next(iter(view_of(program).tables.values())).device
         self._checks_ids = self._device.type != "cpu" and not trusts_ids
 
-    def metadata(self) -> dict[str, Any]:
+    def current_signature(self) -> ServingSignature:
+        """Return the signature of the program that is being served now."""
         with self.replica.pinned() as program:
-            interface = self._interface_of(program)
-        about = {"name": self.name, "versions": [protocol.MODEL_VERSION], "platform": "rowdelta"}
-        return about | interface.metadata
+            return self._signature_of(program)
 
-    def infer(self, header: Header, binary: bytes) -> Reply:
-        tensors = protocol.read_tensors(header, binary)
+    def infer(
+        self, tensors: dict[str, Tensor], wanted: Sequence[str] = ()
+    ) -> tuple[dict[str, Tensor], Position]:
+        """Run one request. Return all outputs, on the host, and the position that gave them.
+
+        Raises:
+            RequestError: The inputs do not fit the program, or it lacks an output in ``wanted``.
+            RowDeltaError: The replica cannot serve now.
+        """
         try:
             with self.replica.pinned() as program:
-                outputs, position = self._run(program, header, tensors), self.replica.position
+                outputs, position = self._run(program, tensors, wanted), self.replica.position
         except ArgumentError as error:
-            raise Refusal(str(error)) from error
+            raise RequestError(str(error)) from error
         assert position is not None
-        return protocol.write_reply(self.name, header, outputs, position)
+        return outputs, position
 
     @torch.inference_mode()
     def _run(
-        self, program: nn.Module, header: Header, tensors: dict[str, Tensor]
+        self, program: nn.Module, tensors: dict[str, Tensor], wanted: Sequence[str]
     ) -> dict[str, Tensor]:
-        interface = self._interface_of(program)
-        interface.check_outputs([output.name for output in header.outputs or ()])
-        arguments = interface.inputs.call(tensors, self._device)
+        signature = self._signature_of(program)
+        signature.check_outputs(wanted)
+        arguments = signature.inputs.to_arguments(tensors, self._device)
         if self._checks_ids:
-            interface.check_ids(tensors)
+            signature.check_ids(tensors)
         try:
-            outputs = interface.outputs.tensors(program(**arguments))
-        except ArgumentError as error:  # it speaks of the program's arguments
-            raise Refusal(f"{error}; the inputs are {_shapes(tensors)}") from error
+            outputs = signature.outputs.to_tensors(program(**arguments))
+        except ArgumentError as error:  # its message names arguments, not inputs
+            raise RequestError(f"{error}; the inputs are {_shapes(tensors)}") from error
         except RowDeltaError:
             raise
         except torch.OutOfMemoryError as error:
-            raise Refusal(f"out of memory: {error}", HTTPStatus.SERVICE_UNAVAILABLE) from error
+            raise UnavailableError(f"out of memory: {error}") from error
         except torch.AcceleratorError:
             self.is_broken = True
             raise
         except _BAD_INPUT as error:
-            interface.check_ids(tensors)
+            signature.check_ids(tensors)
             cause = str(error).partition("\n")[0]
-            raise Refusal(f"the model fails: {cause}; the inputs are {_shapes(tensors)}") from error
+            message = f"the model fails: {cause}; the inputs are {_shapes(tensors)}"
+            raise RequestError(message) from error
         assert isinstance(program, Program)
-        interface.check_quantized_ids(tensors, program)
+        signature.check_quantized_ids(tensors, program)
         return outputs
 
-    def _interface_of(self, program: nn.Module) -> Interface:
-        interface = self._interfaces.get(program)
-        if interface is None:
+    def _signature_of(self, program: nn.Module) -> ServingSignature:
+        signature = self._signatures.get(program)
+        if signature is None:
             assert isinstance(program, Program)
             try:
-                interface = self._interfaces[program] = Interface(program)
+                signature = self._signatures[program] = ServingSignature(program)
             except ExportError as error:
-                if self.misfit != str(error):
+                if self.signature_error != str(error):
                     logger.error("the program cannot be served: %s", error)
-                self.misfit = str(error)
+                self.signature_error = str(error)
                 raise
-        self.interface, self.misfit = interface, None
-        return interface
+        self.signature, self.signature_error = signature, None
+        return signature
 
 
 def _shapes(tensors: dict[str, Tensor]) -> str:

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 from torchrec import KeyedTensor
 
+from rowdelta._compat.patches import key_dim_in
 from rowdelta._compat.torch_export import pytree
-from rowdelta._compat.torchrec_keyed import key_dim_in
 from rowdelta.errors import ExportError
 from rowdelta.ir.inputs import naming
 from rowdelta.ir.inputs.signature import Slot
@@ -23,56 +23,63 @@ from rowdelta.serve.core.inputs import NUMBER
 _ROOT = "output"
 
 
-class _Part(NamedTuple):
-    """A leaf of the result, or some of its columns."""
+class _OutputSource(NamedTuple):
+    """Where a named output comes from: a leaf of the result, or some of its columns."""
 
     slot: Slot
     leaf: int
     columns: slice | None = None
 
 
-class Outputs:
-    """``slots`` has them by name. Constants are left out."""
+class OutputMapping:
+    """Maps a program's result to named tensors. Constants are left out.
+
+    Attributes:
+        slots: The dtype and sizes of each output, by name.
+    """
 
     def __init__(self, spec: pytree.TreeSpec, slots: Sequence[Slot]) -> None:
         has_own_names = spec.type is KeyedTensor or naming.has_named_children(spec)
-        self._parts: dict[str, _Part] = {}
-        for name, part in _parts(spec, "" if has_own_names else _ROOT, enumerate(slots)):
-            if name in self._parts:
+        self._sources: dict[str, _OutputSource] = {}
+        for name, source in _sources_in(spec, "" if has_own_names else _ROOT, enumerate(slots)):
+            if name in self._sources:
                 raise ExportError(f"the program has several outputs that are called {name!r}")
-            self._parts[name] = part
-        self.slots = {name: part.slot for name, part in self._parts.items()}
+            self._sources[name] = source
+        self.slots = {name: source.slot for name, source in self._sources.items()}
 
-    def tensors(self, result: Any) -> dict[str, Tensor]:
-        """Copies on the host. A result may be a view of a table, which the next commit changes."""
+    def to_tensors(self, result: Any) -> dict[str, Tensor]:
+        """Copy the outputs to the host. A view of a table would change with the next commit."""
         leaves, tensors = pytree.tree_leaves(result), []
-        for slot, index, columns in self._parts.values():
+        for slot, index, columns in self._sources.values():
             if slot is NUMBER:
                 tensors.append(torch.tensor([leaves[index]], dtype=torch.float64, device="cpu"))
                 continue
             tensor = leaves[index] if columns is None else leaves[index][:, columns]
             tensors.append(tensor.clone() if tensor.is_cpu else tensor)
-        return dict(zip(self._parts, transfer.to_host(tensors), strict=True))
+        return dict(zip(self._sources, transfer.to_host(tensors), strict=True))
 
 
-def _parts(
+def _sources_in(
     spec: pytree.TreeSpec, name: str, slots: Iterator[tuple[int, Slot]]
-) -> Iterator[tuple[str, _Part]]:
+) -> Iterator[tuple[str, _OutputSource]]:
     if spec.type is KeyedTensor:
         (index, slot), (keys, widths) = next(slots), spec.context[:2]
         has_their_width = slot.sizes[1:] == ((sum(widths), sum(widths)),)
         if key_dim_in(spec.context) != 1 or not has_their_width:  # older files have no key_dim
-            yield naming.below(name, "values"), _Part(slot, index)
+            yield naming.below(name, "values"), _OutputSource(slot, index)
             return
         start = 0
         for key, width in zip(keys, widths, strict=True):
             its_slot = replace(slot, sizes=(slot.sizes[0], (width, width)))
-            yield naming.below(name, key), _Part(its_slot, index, slice(start, start + width))
+            yield (
+                naming.below(name, key),
+                _OutputSource(its_slot, index, slice(start, start + width)),
+            )
             start += width
     elif spec.is_leaf():
         index, slot = next(slots)
         if slot.symbolic or slot.dtype is not None:
-            yield name, _Part(NUMBER if slot.symbolic else slot, index)
+            yield name, _OutputSource(NUMBER if slot.symbolic else slot, index)
     else:
         for child, path in zip(spec.children(), naming.paths_of(spec, name), strict=True):
-            yield from _parts(child, path, slots)
+            yield from _sources_in(child, path, slots)

@@ -11,9 +11,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rowdelta.errors import RowDeltaError
-from rowdelta.replica.subscription import needs_reopening
-from rowdelta.serve.core.model import Model
-from rowdelta.serve.core.settings import Settings
+from rowdelta.replica.config import needs_reopening
+from rowdelta.serve.core.model import InferenceModel
+from rowdelta.serve.core.settings import ServerSettings
 
 logger = logging.getLogger(__name__)
 
@@ -23,48 +23,49 @@ _POLL_SECONDS = 0.02
 
 
 @dataclass(frozen=True)
-class Noticeboard:
-    """What a server's workers tell each other and their supervisor, in its temporary folder."""
+class RuntimeDirectory:
+    """A server's temporary folder, through whose files its workers and supervisor share state."""
 
-    folder: Path
-    supervisor: int  # its pid
+    path: Path
+    supervisor_pid: int
 
     @property
     def has_been_ready(self) -> bool:
-        return (self.folder / "ready").exists()
+        return (self.path / "ready").exists()
 
     def note_ready(self) -> None:
-        with contextlib.suppress(OSError):  # a cleaner of temporary files has been
-            (self.folder / "ready").touch()
+        with contextlib.suppress(OSError):  # a cleaner of temporary files may have deleted it
+            (self.path / "ready").touch()
 
     @property
     def failure(self) -> str | None:
-        path = self.folder / "failure"
+        path = self.path / "failure"
         return path.read_text() if path.exists() else None
 
     def give_up(self, reason: str) -> None:
-        """Stop the whole server."""
-        (self.folder / "failure").write_text(reason, errors="backslashreplace")
-        os.kill(self.supervisor, signal.SIGTERM)
+        """Stop the whole server, and leave ``reason`` for the supervisor to report."""
+        (self.path / "failure").write_text(reason, errors="backslashreplace")
+        os.kill(self.supervisor_pid, signal.SIGTERM)
 
 
-class Worker:
-    """A server listens from the start, so that probes can tell "not ready yet" from "dead".
+class ServerWorker:
+    """Opens one process's replica in the background, and opens it again when that is needed.
 
-    But once any of its workers has been ready, the others must not turn requests away: one that is
-    still loading makes them wait, and a replacement takes none until it has loaded.
+    A server listens from the start, so that probes can tell "not ready yet" from "dead". But once
+    any worker has been ready, the others must not turn requests away: one that is still loading
+    makes them wait, and a replacement takes none until it has loaded.
 
     Attributes:
-        model: None until it is ready.
-        absence: Why it is not.
+        model: None until the worker is ready.
+        unready_reason: Why it is not ready.
     """
 
-    def __init__(self, settings: Settings, board: Noticeboard) -> None:
-        self.model: Model | None = None
-        self.absence = settings.subscription.waiting
+    def __init__(self, settings: ServerSettings, runtime_dir: RuntimeDirectory) -> None:
+        self.model: InferenceModel | None = None
+        self.unready_reason = settings.replica.waiting_message
         self._settings = settings
-        self._board = board
-        self._is_left_behind = False  # it has failed where another worker has not
+        self._runtime_dir = runtime_dir
+        self._has_failed_alone = False  # it has failed where another worker has not
         self._stopping = threading.Event()
 
     @contextlib.asynccontextmanager
@@ -76,8 +77,10 @@ class Worker:
         if self.model is not None:  # without waiting: a sync may be cut short at any point
             threading.Thread(target=self.model.replica.close, daemon=True).start()
 
-    async def ready_model(self) -> Model | None:
-        while self.model is None and self._board.has_been_ready and not self._is_left_behind:
+    async def ready_model(self) -> InferenceModel | None:
+        """Return the model, if any. Wait for it to load once another worker has been ready."""
+        runtime_dir = self._runtime_dir
+        while self.model is None and runtime_dir.has_been_ready and not self._has_failed_alone:
             await asyncio.sleep(_POLL_SECONDS)
         return self.model
 
@@ -92,24 +95,25 @@ class Worker:
 
     def _open(self) -> None:
         settings, old = self._settings, self.model
-        replica = settings.subscription.open(settings.threads, self._note_failure)
-        model = Model(settings.name, replica, settings.trusts_ids)
-        replica.follow(settings.subscription.interval)
-        self._board.note_ready()  # first, so that no worker refuses once one has said "ready"
+        replica = settings.replica.open_with_retries(settings.threads, self._note_failure)
+        model = InferenceModel(replica, settings.trusts_ids)
+        replica.follow(settings.replica.interval)
+        self._runtime_dir.note_ready()  # first, so that no worker refuses once one has said "ready"
         self.model = model
         logger.info("worker %d is ready at %s", os.getpid(), replica.position)
         if old is not None:
             old.replica.close()
 
     def _fail(self, error: Exception) -> None:
+        """Stop the server if no worker has ever been ready. Otherwise wait, to try again."""
         self._note_failure(str(error) if isinstance(error, RowDeltaError) else repr(error))
-        if self.model is None and not self._board.has_been_ready:
+        if self.model is None and not self._runtime_dir.has_been_ready:
             self._stopping.set()
-            self._board.give_up(self.absence)
+            self._runtime_dir.give_up(self.unready_reason)
             return
-        logger.error("this worker cannot open its replica: %s", self.absence)  # the others go on
+        logger.error("this worker cannot open its replica: %s", self.unready_reason)
         self._stopping.wait(_RETRY_SECONDS)
 
     def _note_failure(self, reason: str) -> None:
-        self.absence = reason
-        self._is_left_behind = self._board.has_been_ready
+        self.unready_reason = reason
+        self._has_failed_alone = self._runtime_dir.has_been_ready

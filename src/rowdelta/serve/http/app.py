@@ -1,4 +1,4 @@
-"""The routes of the Open Inference Protocol, and ``/metrics``."""
+"""The routes of the Open Inference Protocol and ``/metrics``, and the status of each error."""
 
 import asyncio
 import contextlib
@@ -21,22 +21,27 @@ import rowdelta
 from rowdelta.errors import RowDeltaError
 from rowdelta.metrics import BUCKETS
 from rowdelta.serve.core import collector
-from rowdelta.serve.core.limits import Refusal, too_large
-from rowdelta.serve.core.model import Model
-from rowdelta.serve.core.settings import Settings
-from rowdelta.serve.core.worker import Noticeboard, Worker
+from rowdelta.serve.core.errors import RequestError, TooLargeError, UnavailableError
+from rowdelta.serve.core.model import InferenceModel
+from rowdelta.serve.core.settings import ServerSettings
+from rowdelta.serve.core.worker import RuntimeDirectory, ServerWorker
 from rowdelta.serve.http import protocol
-from rowdelta.serve.http.body import Body, size_in
-from rowdelta.serve.http.protocol import HEADER_LENGTH, MODEL_VERSION, Header
+from rowdelta.serve.http.body import BodyReader, size_in
+from rowdelta.serve.http.protocol import (
+    HEADER_LENGTH,
+    MODEL_VERSION,
+    EncodedReply,
+    HttpError,
+    RequestHeader,
+)
 
-_RECEIVING_SECONDS = 30  # so that stalled uploads cannot fill all places
+_RECEIVING_SECONDS = 30  # so that stalled uploads cannot use up --max-pending
 _MAX_MESSAGE = 2000  # it may quote the request
-_UNAVAILABLE = HTTPStatus.SERVICE_UNAVAILABLE
 
 
-def create_app(settings: Settings, board: Noticeboard) -> Starlette:
-    worker = Worker(settings, board)
-    endpoints = _Endpoints(settings, worker, _HttpMetrics(settings, board, worker))
+def create_app(settings: ServerSettings, runtime_dir: RuntimeDirectory) -> Starlette:
+    worker = ServerWorker(settings, runtime_dir)
+    endpoints = _Endpoints(settings, worker, _HttpMetrics(settings, runtime_dir, worker))
     routes = [
         Route("/v2", endpoints.server_metadata),
         Route("/v2/health/live", endpoints.live),
@@ -47,20 +52,22 @@ def create_app(settings: Settings, board: Noticeboard) -> Starlette:
         routes.append(Route(f"{model}/infer", endpoints.infer, methods=["POST"]))
         routes.append(Route(f"{model}/ready", endpoints.ready))
         routes.append(Route(model, endpoints.model_metadata))
-    handlers: Any = dict.fromkeys((Refusal, RowDeltaError, HTTPException, Exception), _error)
+    handlers: Any = dict.fromkeys((RequestError, RowDeltaError, HTTPException, Exception), _error)
     return Starlette(routes=routes, exception_handlers=handlers, lifespan=worker.lifespan)
 
 
 class _HttpMetrics:
-    """Those of several workers go through prometheus-client's files."""
+    """The server's metrics. With several workers, prometheus-client adds them up through files."""
 
-    def __init__(self, settings: Settings, board: Noticeboard, worker: Worker) -> None:
+    def __init__(
+        self, settings: ServerSettings, runtime_dir: RuntimeDirectory, worker: ServerWorker
+    ) -> None:
         self._worker = worker
         self.registry = CollectorRegistry()
         self.registry.register(self)  # type: ignore[arg-type]
         own = self.registry if settings.workers == 1 else None
         if own is None:
-            MultiProcessCollector(self.registry, str(board.folder))
+            MultiProcessCollector(self.registry, str(runtime_dir.path))
         self._replies = Counter(
             "rowdelta_http_requests", "Replies to infer, by status", ["code"], registry=own
         )
@@ -81,9 +88,11 @@ class _HttpMetrics:
 
 
 class _Endpoints:
-    """Whatever may wait for the replica's lock runs on a thread, so that probes are answered."""
+    """The route handlers. What may wait for the replica runs on threads, so probes get answers."""
 
-    def __init__(self, settings: Settings, worker: Worker, metrics: _HttpMetrics) -> None:
+    def __init__(
+        self, settings: ServerSettings, worker: ServerWorker, metrics: _HttpMetrics
+    ) -> None:
         self._name = settings.name
         self._limits = settings.limits
         self._worker = worker
@@ -100,24 +109,26 @@ class _Endpoints:
     async def live(self, _: Request) -> Response:
         model = self._worker.model
         if model is not None and model.is_broken:
-            raise Refusal("the device has failed; restart the server")
+            raise RequestError("the device has failed; restart the server")
         return _json({"live": True})
 
     async def ready(self, request: Request) -> Response:
-        """The protocol has a 4xx stand for "no"."""
-        model = await self._model(request, HTTPStatus.BAD_REQUEST)
-        if model.misfit is not None:  # another program may have come since
+        """Answer a readiness probe. In this protocol, a 4xx status means "not ready"."""
+        model = await self._model(request, unless_ready=RequestError)
+        if model.signature_error is not None:  # another program may have come since
             with contextlib.suppress(RowDeltaError):
-                await asyncio.to_thread(model.metadata)
-        if model.misfit is not None:
-            raise Refusal(f"not ready: {model.misfit}")
+                await asyncio.to_thread(model.current_signature)
+        if model.signature_error is not None:
+            raise RequestError(f"not ready: {model.signature_error}")
         if model.is_broken or model.replica.position is None:
-            raise Refusal(f"not ready: {model.replica.status.last_error or 'it has no state'}")
+            raise RequestError(f"not ready: {model.replica.status.last_error or 'it has no state'}")
         return _json({"name": self._name, "ready": True})
 
     async def model_metadata(self, request: Request) -> Response:
-        model = await self._model(request, _UNAVAILABLE)
-        return _json(await asyncio.to_thread(model.metadata))
+        model = await self._model(request, unless_ready=UnavailableError)
+        signature = await asyncio.to_thread(model.current_signature)
+        about = {"name": self._name, "versions": [MODEL_VERSION], "platform": "rowdelta"}
+        return _json(about | signature.metadata)
 
     async def metrics(self, request: Request) -> Response:
         await self._worker.ready_model()
@@ -132,12 +143,12 @@ class _Endpoints:
             response = await self._infer(request)
             status = response.status_code
             return response
-        except (Refusal, RowDeltaError) as error:
+        except (RequestError, RowDeltaError) as error:
             status = _status_of(error)
             raise
         except asyncio.CancelledError as error:
-            status = _UNAVAILABLE
-            raise Refusal("the server is stopping, and --grace is over", _UNAVAILABLE) from error
+            status = HTTPStatus.SERVICE_UNAVAILABLE
+            raise UnavailableError("the server is stopping, and --grace is over") from error
         finally:
             self._pending -= 1
             self._metrics.note(status, time.perf_counter() - started)
@@ -145,54 +156,68 @@ class _Endpoints:
     async def _infer(self, request: Request) -> Response:
         if self._pending > self._limits.max_pending:
             limit = self._limits.max_pending
-            raise Refusal(f"this worker has {limit} requests already (--max-pending)", _UNAVAILABLE)
-        model = await self._model(request, _UNAVAILABLE)
+            raise UnavailableError(f"this worker has {limit} requests already (--max-pending)")
+        model = await self._model(request, unless_ready=UnavailableError)
         try:
             async with asyncio.timeout(_RECEIVING_SECONDS):
                 header, binary = await self._receive(request, model)
         except (TimeoutError, ClientDisconnect) as error:
             message = f"the body was not complete within {_RECEIVING_SECONDS} s"
-            raise Refusal(message, HTTPStatus.REQUEST_TIMEOUT) from error
+            raise HttpError(message, HTTPStatus.REQUEST_TIMEOUT) from error
         loop = asyncio.get_running_loop()
-        reply = await loop.run_in_executor(self._threads, model.infer, header, binary)
+        reply = await loop.run_in_executor(self._threads, self._answer, model, header, binary)
         if reply.header_length is None:
             return Response(reply.body, media_type="application/json")
         headers = {HEADER_LENGTH: str(reply.header_length)}
         return Response(reply.body, headers=headers, media_type="application/octet-stream")
 
-    async def _receive(self, request: Request, model: Model) -> tuple[Header, bytes]:
+    async def _receive(
+        self, request: Request, model: InferenceModel
+    ) -> tuple[RequestHeader, bytes]:
         max_body, length = self._limits.max_body, size_in(request, HEADER_LENGTH)
-        body = Body(request, max_body)
+        body = BodyReader(request, max_body)
         if length is not None and length > max_body:
-            raise too_large(HEADER_LENGTH, length, max_body, "--max-body")
+            raise TooLargeError(HEADER_LENGTH, length, max_body, "--max-body")
         text = await body.read(length)
         if length is not None and len(text) < length:
-            raise Refusal(f"{HEADER_LENGTH} is {length:,}, but the body has {len(text):,} bytes")
+            message = f"{HEADER_LENGTH} is {length:,}, but the body has {len(text):,} bytes"
+            raise RequestError(message)
         header = protocol.read_header(text, max_body)
-        model.interface.check_sizes(header.inputs, self._limits)
+        model.signature.check_sizes(header.inputs, self._limits)
         return header, await body.read()
 
-    async def _model(self, request: Request, unless_ready: HTTPStatus) -> Model:
+    def _answer(self, model: InferenceModel, header: RequestHeader, binary: bytes) -> EncodedReply:
+        tensors = protocol.read_tensors(header, binary)
+        outputs, position = model.infer(tensors, [output.name for output in header.outputs or ()])
+        return protocol.write_reply(self._name, header, outputs, position)
+
+    async def _model(self, request: Request, unless_ready: type[RequestError]) -> InferenceModel:
         name = request.path_params.get("name", self._name)
         version = request.path_params.get("version", MODEL_VERSION)
         if (name, version) != (self._name, MODEL_VERSION):
-            raise Refusal(
+            raise HttpError(
                 f"there is no model {name!r} of version {version!r}; this server has "
                 f"{self._name!r}, of version {MODEL_VERSION!r}",
                 HTTPStatus.NOT_FOUND,
             )
         model = await self._worker.ready_model()
         if model is None:
-            raise Refusal(f"not ready: {self._worker.absence}", unless_ready)
+            raise unless_ready(f"not ready: {self._worker.unready_reason}")
         return model
 
 
 def _status_of(error: Exception) -> int:
-    if isinstance(error, Refusal):
+    if isinstance(error, HttpError):
         return error.status
     if isinstance(error, HTTPException):
         return error.status_code
-    return _UNAVAILABLE if isinstance(error, RowDeltaError) else HTTPStatus.INTERNAL_SERVER_ERROR
+    if isinstance(error, TooLargeError):
+        return HTTPStatus.REQUEST_ENTITY_TOO_LARGE
+    if isinstance(error, UnavailableError | RowDeltaError):
+        return HTTPStatus.SERVICE_UNAVAILABLE
+    if isinstance(error, RequestError):
+        return HTTPStatus.BAD_REQUEST
+    return HTTPStatus.INTERNAL_SERVER_ERROR
 
 
 async def _error(request: Request, error: Exception) -> Response:

@@ -1,11 +1,12 @@
-"""Reads the body of a request piece by piece, so that one over a limit is never held."""
+"""Reads a request's body in chunks, so that a body over the limit is never held in memory."""
 
 import zlib
 from http import HTTPStatus
 
 from starlette.requests import Request
 
-from rowdelta.serve.core.limits import Refusal, too_large
+from rowdelta.serve.core.errors import RequestError, TooLargeError
+from rowdelta.serve.http.protocol import HttpError
 
 _GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
 _MAX_DIGITS = 18
@@ -16,12 +17,12 @@ def size_in(request: Request, header: str) -> int | None:
     if text is None:
         return None
     if not (text.isascii() and text.isdigit() and len(text) <= _MAX_DIGITS):
-        raise Refusal(f"{header} must be a number of bytes, not {text!r}")
+        raise RequestError(f"{header} must be a number of bytes, not {text!r}")
     return int(text)
 
 
-class Body:
-    """Making one refuses what the headers already tell to be too large."""
+class BodyReader:
+    """Reads and decompresses a body. It raises at once if ``Content-Length`` exceeds the limit."""
 
     def __init__(self, request: Request, limit: int) -> None:
         self._limit = limit
@@ -29,19 +30,19 @@ class Body:
         encoding = request.headers.get("Content-Encoding", "identity").lower()
         if encoding not in ("identity", "gzip", "deflate"):
             message = f"Content-Encoding must be gzip or deflate, not {encoding!r}"
-            raise Refusal(message, HTTPStatus.UNSUPPORTED_MEDIA_TYPE)
+            raise HttpError(message, HTTPStatus.UNSUPPORTED_MEDIA_TYPE)
         self._inflater = None if encoding == "identity" else zlib.decompressobj(_GZIP_OR_ZLIB)
         self._chunks = request.stream()
         self._unread = bytearray()
         self._received = self._inflated = 0
 
     async def read(self, count: int | None = None) -> bytes:
-        """The next so many bytes, or all the rest. It gives fewer if the body ends first."""
+        """Return the next ``count`` bytes, or all the rest. Return fewer if the body ends first."""
         while count is None or len(self._unread) < count:
             chunk = await anext(self._chunks, None)
             if chunk is None:
                 if self._inflater is not None and not self._inflater.eof:
-                    raise Refusal("the body ends inside its Content-Encoding")
+                    raise RequestError("the body ends inside its Content-Encoding")
                 break
             self._unread += self._decoded(chunk)
         data = bytes(memoryview(self._unread)[:count])
@@ -56,11 +57,11 @@ class Body:
         try:
             data = self._inflater.decompress(chunk, self._limit - self._inflated + 1)
         except zlib.error as error:
-            raise Refusal(f"the body does not have its Content-Encoding: {error}") from error
+            raise RequestError(f"the body does not have its Content-Encoding: {error}") from error
         self._inflated += len(data)
         self._check("the size of the decompressed body so far", self._inflated)
         return data
 
     def _check(self, what: str, size: int) -> None:
         if size > self._limit:
-            raise too_large(what, size, self._limit, "--max-body")
+            raise TooLargeError(what, size, self._limit, "--max-body")

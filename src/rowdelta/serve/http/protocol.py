@@ -7,34 +7,35 @@ Nothing here knows the program.
 import functools
 import math
 from collections.abc import Mapping
+from http import HTTPStatus
 from typing import Annotated, Any, NamedTuple
 
 import msgspec
 import torch
 from torch import Tensor
 
-from rowdelta.serve.core.limits import Refusal, too_large
+from rowdelta.serve.core.errors import RequestError, TooLargeError
+from rowdelta.serve.core.signature import DATATYPES, DTYPES
 from rowdelta.types import Position
 
 HEADER_LENGTH = "Inference-Header-Content-Length"
 MODEL_VERSION = "1"  # the position says which weights have answered
 
-DTYPES = {
-    "BOOL": torch.bool,
-    **{f"INT{bits}": getattr(torch, f"int{bits}") for bits in (8, 16, 32, 64)},
-    **{f"UINT{bits}": getattr(torch, f"uint{bits}") for bits in (8, 16, 32, 64)},
-    **{f"FP{bits}": getattr(torch, f"float{bits}") for bits in (16, 32, 64)},
-    "BF16": torch.bfloat16,
-}
-DATATYPES = {dtype: name for name, dtype in DTYPES.items()}
-
 _MAX_RANK = 16
-_MAX_NUMBERS_IN_JSON = 1 << 22  # of a reply: each takes some 50 bytes on its way out
+_MAX_NUMBERS_IN_JSON = 1 << 22  # in a reply: each takes some 50 bytes while it is encoded
 _Size = Annotated[int, msgspec.Meta(ge=0, le=1 << 40)]
 
 
+class HttpError(RequestError):
+    """A refusal that only HTTP has, and the status to answer it with."""
+
+    def __init__(self, message: str, status: HTTPStatus) -> None:
+        super().__init__(message)
+        self.status = status
+
+
 class Parameters(msgspec.Struct):
-    """Of a request, an input or an output. Any others are ignored."""
+    """The ``parameters`` of a request, an input or an output. Unknown ones are ignored."""
 
     binary_data_size: _Size | None = None
     binary_data: bool | None = None
@@ -44,7 +45,7 @@ class Parameters(msgspec.Struct):
 
 
 class _Parameterized(msgspec.Struct, kw_only=True):
-    """Some clients send null for what they leave out."""
+    """An object with optional ``parameters``, which some clients send as null."""
 
     given_parameters: Parameters | None = msgspec.field(default=None, name="parameters")
 
@@ -56,8 +57,8 @@ class _Parameterized(msgspec.Struct, kw_only=True):
 _DEFAULTS = Parameters()
 
 
-class Input(_Parameterized):
-    """Its ``data`` stays text until the shapes have passed the limits."""
+class RequestInput(_Parameterized):
+    """One input of a request. Its ``data`` is not decoded until the shapes pass the limits."""
 
     name: str
     shape: Annotated[list[_Size], msgspec.Meta(max_length=_MAX_RANK)]
@@ -65,44 +66,44 @@ class Input(_Parameterized):
     data: msgspec.Raw = msgspec.Raw()
 
 
-class Output(_Parameterized):
-    """One that the client asks for."""
+class RequestedOutput(_Parameterized):
+    """An output that the client asks for."""
 
     name: str
 
 
-class Header(_Parameterized):
-    """The JSON of a request."""
+class RequestHeader(_Parameterized):
+    """The JSON part of a request."""
 
-    inputs: list[Input]
+    inputs: list[RequestInput]
     id: str | None = None
-    outputs: list[Output] | None = None
+    outputs: list[RequestedOutput] | None = None
 
 
-class Reply(NamedTuple):
-    """``header_length`` is None if all of the body is JSON."""
+class EncodedReply(NamedTuple):
+    """The body of a reply, and the length of its JSON if binary tensors follow that."""
 
     body: bytes
     header_length: int | None
 
 
-_decode_header = msgspec.json.Decoder(Header).decode
+_decode_header = msgspec.json.Decoder(RequestHeader).decode
 
 
-def read_header(text: bytes, max_body: int) -> Header:
-    """Checks all that can be told without the data."""
+def read_header(text: bytes, max_body: int) -> RequestHeader:
+    """Decode a request's JSON, and check all that does not need the tensors' data."""
     try:
         header = _decode_header(text)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise Refusal(f"the request is not valid: {error}") from error
+        raise RequestError(f"the request is not valid: {error}") from error
     for kind, tensors in (("input", header.inputs), ("output", header.outputs or [])):
         names = set()
         for tensor in tensors:
             if tensor.name in names:
-                raise Refusal(f"{kind} {tensor.name!r} is given twice")
+                raise RequestError(f"{kind} {tensor.name!r} is given twice")
             names.add(tensor.name)
             if tensor.parameters.classification or tensor.parameters.shared_memory_region:
-                raise Refusal(
+                raise RequestError(
                     f"{kind} {tensor.name!r} asks for classification or shared memory, which this "
                     "server does not have"
                 )
@@ -111,25 +112,25 @@ def read_header(text: bytes, max_body: int) -> Header:
     return header
 
 
-def _check_input(given: Input, max_body: int) -> None:
+def _check_input(given: RequestInput, max_body: int) -> None:
     name, size = f"input {given.name!r}", given.parameters.binary_data_size
     if given.datatype not in DTYPES:
-        raise Refusal(f"{name} has the datatype {given.datatype!r}; use one of {list(DTYPES)}")
+        raise RequestError(f"{name} has the datatype {given.datatype!r}; use one of {list(DTYPES)}")
     extent = math.prod(filter(None, given.shape))  # an empty tensor can ask for much, too
     if extent > max_body:
-        raise too_large(f"the size of {name}", extent, max_body, "--max-body")
+        raise TooLargeError(f"the size of {name}", extent, max_body, "--max-body")
     if (size is None) == (len(given.data) == 0):
-        raise Refusal(f"{name} must have either data or a binary_data_size")
+        raise RequestError(f"{name} must have either data or a binary_data_size")
     expected = math.prod(given.shape) * DTYPES[given.datatype].itemsize
     if size not in (None, expected):
-        raise Refusal(
+        raise RequestError(
             f"{name} has a binary_data_size of {size:,}, but {given.datatype} {given.shape} takes "
             f"{expected:,} bytes"
         )
 
 
-def read_tensors(header: Header, binary: bytes) -> dict[str, Tensor]:
-    """The inputs by name, on the host. ``binary`` is what follows the header."""
+def read_tensors(header: RequestHeader, binary: bytes) -> dict[str, Tensor]:
+    """Decode the inputs into host tensors, by name. ``binary`` is what follows the header."""
     tensors, start = {}, 0
     for given in header.inputs:
         size = given.parameters.binary_data_size
@@ -137,15 +138,16 @@ def read_tensors(header: Header, binary: bytes) -> dict[str, Tensor]:
             tensors[given.name] = _from_json(given)
             continue
         if start + size > len(binary):
-            raise Refusal(f"the body ends inside input {given.name!r}; see {HEADER_LENGTH}")
+            raise RequestError(f"the body ends inside input {given.name!r}; see {HEADER_LENGTH}")
         tensors[given.name] = _from_bytes(given, memoryview(binary)[start : start + size])
         start += size
     if start < len(binary):
-        raise Refusal(f"the body has {len(binary) - start:,} bytes that no binary_data_size covers")
+        excess = len(binary) - start
+        raise RequestError(f"the body has {excess:,} bytes that no binary_data_size covers")
     return tensors
 
 
-def _from_bytes(given: Input, data: memoryview) -> Tensor:
+def _from_bytes(given: RequestInput, data: memoryview) -> Tensor:
     dtype = DTYPES[given.datatype]
     if not data:
         return torch.empty(given.shape, dtype=dtype, device="cpu")
@@ -155,18 +157,18 @@ def _from_bytes(given: Input, data: memoryview) -> Tensor:
     return torch.frombuffer(aligned, dtype=dtype).view(given.shape)
 
 
-def _from_json(given: Input) -> Tensor:
-    """The data may be flat, or nested as the shape says."""
+def _from_json(given: RequestInput) -> Tensor:
+    """Decode an input's ``data``, which may be flat, or nested as its shape says."""
     dtype, name = DTYPES[given.datatype], f"the data of input {given.name!r}"
     is_nested = len(given.shape) > 1 and b"[" in bytes(given.data)[1:]
     depth = len(given.shape) if is_nested else 1
     try:
         tensor = torch.tensor(_decoder(dtype, depth).decode(given.data), dtype=dtype, device="cpu")
     except (msgspec.DecodeError, ValueError, RuntimeError) as error:
-        raise Refusal(f"{name} is not {given.datatype} {given.shape}: {error}") from error
-    is_folded_otherwise = is_nested and tensor.numel() and list(tensor.shape) != given.shape
-    if tensor.numel() != math.prod(given.shape) or is_folded_otherwise:
-        raise Refusal(f"{name} has the shape {list(tensor.shape)}, and not {given.shape}")
+        raise RequestError(f"{name} is not {given.datatype} {given.shape}: {error}") from error
+    is_nested_otherwise = is_nested and tensor.numel() and list(tensor.shape) != given.shape
+    if tensor.numel() != math.prod(given.shape) or is_nested_otherwise:
+        raise RequestError(f"{name} has the shape {list(tensor.shape)}, and not {given.shape}")
     return tensor.view(given.shape)
 
 
@@ -182,12 +184,12 @@ def _decoder(dtype: torch.dtype, depth: int) -> msgspec.json.Decoder:
 
 
 def write_reply(
-    model: str, header: Header, outputs: Mapping[str, Tensor], position: Position
-) -> Reply:
-    """With the outputs that were asked for, or else all. They are on the host."""
+    model: str, header: RequestHeader, outputs: Mapping[str, Tensor], position: Position
+) -> EncodedReply:
+    """Encode the outputs that the request asks for, or else all. They must be on the host."""
     are_binary = header.parameters.binary_data_output
     described, parts, num_numbers = [], [], 0
-    for wanted in header.outputs or map(Output, outputs):
+    for wanted in header.outputs or map(RequestedOutput, outputs):
         tensor, is_binary = outputs[wanted.name], wanted.parameters.binary_data
         entry: dict[str, Any] = {"name": wanted.name, "datatype": DATATYPES[tensor.dtype]}
         entry["shape"] = list(tensor.shape)
@@ -198,7 +200,7 @@ def write_reply(
         else:
             num_numbers += len(flat)
             if num_numbers > _MAX_NUMBERS_IN_JSON:
-                raise Refusal(
+                raise RequestError(
                     f"with output {wanted.name!r}, the reply has over {_MAX_NUMBERS_IN_JSON:,} "
                     "numbers; ask for binary_data"
                 )
@@ -209,4 +211,4 @@ def write_reply(
         reply["id"] = header.id
     reply["parameters"] = {"run_id": position.run_id, "seq": position.seq}
     text = msgspec.json.encode(reply | {"outputs": described})
-    return Reply(b"".join([text, *parts]), len(text) if parts else None)
+    return EncodedReply(b"".join([text, *parts]), len(text) if parts else None)

@@ -1,4 +1,4 @@
-"""The directory that a host shares: who may use it, and how files are made in it."""
+"""The files of a shared directory: who may use them, and how they are made and deleted."""
 
 import contextlib
 import errno
@@ -24,11 +24,11 @@ class DeletedError(StreamError):
     """The directory is gone, and only a replica that is opened anew gets further commits."""
 
 
-class Folder:
-    """Makes the directory if need be. It touches no file there that is not rowdelta's.
+class DirectoryFiles:
+    """Creates a shared directory if need be, and rowdelta's files in it. It touches no others.
 
-    Whoever can write to it decides what is served, and may bring native code. So it must be this
-    user's own, unless its setgid bit hands it to a group.
+    Whoever can write to the directory decides what is served, and may bring native code. So it
+    must be this user's own, unless its setgid bit hands it to a group.
     """
 
     def __init__(self, path: PathLike) -> None:
@@ -50,7 +50,7 @@ class Folder:
         return f"the shared directory {str(self.path)!r}"
 
     def open(self, path: Path) -> int:
-        """A descriptor for reading and writing. It makes the file if there is none."""
+        """Open or create a file for reading and writing, and return its descriptor."""
         descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
         if self._is_for_a_group and os.fstat(descriptor).st_uid == os.geteuid():
             os.fchmod(descriptor, 0o660)  # whatever the umask
@@ -61,31 +61,31 @@ class Folder:
             file.write(data)
 
     def reserve(self, path: Path, size: int) -> None:
-        """Make a file of zeros. With holes in it, a full disk would kill whoever writes to one."""
+        """Allocate a file of zeros. In a sparse file, a full disk would kill a writer (SIGBUS)."""
         with open(self.open(path), "wb") as file:
             os.posix_fallocate(file.fileno(), 0, size)
 
-    def generation(self, number: int) -> Path:
+    def generation_path(self, number: int) -> Path:
         return self.path / f"rowdelta-generation-{number}"
 
     def make_generation(self, number: int) -> None:
-        self.generation(number).mkdir(0o700)
+        self.generation_path(number).mkdir(0o700)
         if self._is_for_a_group:
-            self.generation(number).chmod(0o2770)
+            self.generation_path(number).chmod(0o2770)
 
-    def generations(self) -> list[int]:
+    def generation_numbers(self) -> list[int]:
         matches = map(_GENERATION.fullmatch, os.listdir(self.path))
         return [int(match[1]) for match in matches if match]
 
-    def sweep(self, kept: int | None) -> None:
-        """Delete the other generations. Their memory is freed once nobody maps it."""
-        for number in self.generations():
-            if number != kept:
-                shutil.rmtree(self.generation(number), ignore_errors=True)
+    def delete_generations(self, keep: int | None) -> None:
+        """Delete all generations but one. Their memory is freed once nobody maps it."""
+        for number in self.generation_numbers():
+            if number != keep:
+                shutil.rmtree(self.generation_path(number), ignore_errors=True)
 
     @contextlib.contextmanager
     def writing(self, nbytes: int) -> Iterator[None]:
-        """A block that adds so much to the directory, and whose failures name it."""
+        """Turn an OSError of a block that writes ``nbytes`` into an error naming the directory."""
         try:
             yield
         except OSError as error:
@@ -93,5 +93,5 @@ class Folder:
                 raise StreamError(f"{self} has no room for {nbytes:,} more bytes") from error
             raise StreamError(f"cannot write to {self}: {error}") from error
 
-    def damage(self, why: str) -> DamageError:
+    def damage_error(self, why: str) -> DamageError:
         return DamageError(f"{self} is damaged: {why}")

@@ -1,4 +1,4 @@
-"""Tells a replica's ``on_commit`` of every commit, in order, and at least once."""
+"""Calls a replica's ``on_commit`` for every commit, in order, and at least once."""
 
 import logging
 from collections.abc import Callable
@@ -19,14 +19,14 @@ logger = logging.getLogger(__name__)
 OnCommit = Callable[[Delta], object]
 
 
-class Listener:
-    """It has a position of its own, which is usually the target's.
+class CommitNotifier:
+    """Passes commits to the ``on_commit`` callback, and keeps the position that it has reached.
 
-    If the callback raises, the target goes on without it, and a later sync reads what it has missed
-    from the log again. So a broken feed neither holds up serving nor gets a gap.
+    If the callback raises, the target moves on without it, and a later sync reads the missed
+    commits from the log again. So a broken callback neither holds up serving nor sees a gap.
 
     Args:
-        position: The target's, before its first sync.
+        position: The target's position before its first sync.
     """
 
     def __init__(
@@ -42,16 +42,16 @@ class Listener:
         self._log = log
         self._feed = Feed(log, position, may_fetch=True)
         self._on_progress = on_progress
-        self._error: Exception | None = None  # of the callback, in this sync
+        self._error: Exception | None = None  # what the callback has raised in this sync
 
     @property
-    def is_listening(self) -> bool:
+    def has_callback(self) -> bool:
         return self._callback is not None
 
-    def tell(self, commit: Commit, source: Source, projection: Projection) -> None:
-        """Pass on a commit that has just become visible, unless it would come out of turn."""
+    def notify(self, commit: Commit, source: Source, projection: Projection) -> None:
+        """Pass on a commit that has just become visible, unless the callback has fallen behind."""
         is_next = commit.kind == "snapshot" or commit.follows(self._position)
-        if not self.is_listening or self._error is not None or not is_next:
+        if not self.has_callback or self._error is not None or not is_next:
             return
         try:
             self._deliver(commit, source, projection)
@@ -59,18 +59,18 @@ class Listener:
             logger.warning("%r: on_commit fails at seq %d: %r", self._log.url, commit.seq, error)
             self._error = error
 
-    def settle(self, target: Target) -> None:
-        """At the end of a sync: raise what the callback has raised, or make up for the past."""
+    def flush(self, target: Target) -> None:
+        """End a sync: raise the callback's error if it had one, or else pass on missed commits."""
         error, self._error = self._error, None
         if error is not None:
             raise error
-        goal, start = target.position, self._position
-        if not self.is_listening or goal is None or target.is_torn or goal == start:
+        end, start = target.position, self._position
+        if not self.has_callback or end is None or target.is_torn or end == start:
             return
-        if start is not None and start.seq >= goal.seq:
+        if start is not None and start.seq >= end.seq:
             start = None
         planner = Planner(self._log, self._log.listing())
-        plan = planner.plan(goal.seq, start)
+        plan = planner.plan(end.seq, start)
         if plan.obstacle is not None:
             raise plan.obstacle
         _, projection = bind(self._log, plan.commits[0], target)
@@ -82,7 +82,7 @@ class Listener:
             self._deliver(commit, source, projection)
 
     def _deliver(self, commit: Commit, source: Source, projection: Projection) -> None:
-        if commit.kind == "snapshot":  # after a part of one, only a snapshot leads on
+        if commit.kind == "snapshot":  # if it is cut short, only another snapshot can follow
             self._position = None
         for delta in self._feed.deltas(commit, source, projection):
             self._call(delta)

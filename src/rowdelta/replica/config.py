@@ -1,4 +1,4 @@
-"""A replica for a process that is meant to stay up, and so waits for its log."""
+"""How a long-running command opens its replica: the options, and waiting for the log."""
 
 import logging
 import time
@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from rowdelta._utils.redaction import redacted
 from rowdelta.errors import StreamError
 from rowdelta.replica.replica import Replica
-from rowdelta.replica.shared.folder import DeletedError
+from rowdelta.replica.shared.files import DeletedError
 
 logger = logging.getLogger(__name__)
 
@@ -16,7 +16,7 @@ _RETRY_SECONDS = 2.0
 
 
 @dataclass(frozen=True)
-class Subscription:
+class ReplicaConfig:
     """The arguments of ``Replica.open``, and the interval of ``follow``."""
 
     url: str = field(repr=False)  # it may hold a password
@@ -31,18 +31,29 @@ class Subscription:
     allow_ops: tuple[str, ...] = ()
 
     @property
-    def waiting(self) -> str:
-        """What ``open`` is doing until it returns."""
+    def waiting_message(self) -> str:
+        """A description of what ``open_with_retries`` is doing until it returns."""
         commit = "a commit" if self.channel is None else f"a commit on channel {self.channel!r}"
         return f"waiting for {commit} of {redacted(self.url)!r}, or applying it"
 
-    def open(self, num_runners: int, on_failure: Callable[[str], None]) -> Replica:
-        """It tries for as long as the log is empty or out of reach, and raises any other error."""
-        logger.info("%s", self.waiting)
+    def open_with_retries(self, num_runners: int, on_failure: Callable[[str], None]) -> Replica:
+        """Open the replica. Retry while the log is empty or out of reach; raise other errors."""
+        logger.info("%s", self.waiting_message)
         reported = None
         while True:
             try:
-                return self._open(num_runners)
+                return Replica.open(
+                    self.url,
+                    self.program,
+                    self.device,
+                    self.shared,
+                    self.channel,
+                    self.timeout,
+                    allow_native=self.allow_native,
+                    allow_pickle=self.allow_pickle,
+                    allow_ops=self.allow_ops,
+                    num_runners=num_runners,
+                )
             except StreamError as error:
                 reason = str(error)
             if reason != reported:
@@ -51,21 +62,7 @@ class Subscription:
             reported = reason
             time.sleep(_RETRY_SECONDS)
 
-    def _open(self, num_runners: int) -> Replica:
-        return Replica.open(
-            self.url,
-            self.program,
-            self.device,
-            self.shared,
-            self.channel,
-            self.timeout,
-            allow_native=self.allow_native,
-            allow_pickle=self.allow_pickle,
-            allow_ops=self.allow_ops,
-            num_runners=num_runners,
-        )
-
 
 def needs_reopening(replica: Replica) -> bool:
-    """Whether a follower has found its shared directory deleted."""
+    """Return whether the replica's follower has found its shared directory deleted."""
     return isinstance(replica.status.last_error, DeletedError)
