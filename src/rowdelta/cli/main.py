@@ -1,4 +1,4 @@
-"""Arguments and exit codes: 0 for success, 1 for a failed check, 2 for an error."""
+"""Runs a command line. The exit code is 0 for success, 1 for a failed check, and 2 for an error."""
 
 import argparse
 import json
@@ -28,15 +28,15 @@ def port(text: str) -> int:
     return int(text)
 
 
-class _Parser(argparse.ArgumentParser):
-    """Its errors quote arguments, and so must mask the secrets of a URL."""
+class _RedactingParser(argparse.ArgumentParser):
+    """An argument parser that masks the secrets of any URL that its errors quote."""
 
     def error(self, message: str) -> NoReturn:
         super().error(" ".join(map(redacted, message.split(" "))))
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = _Parser("rowdelta", description=rowdelta.__doc__)
+    parser = _RedactingParser("rowdelta", description=rowdelta.__doc__)
     parser.add_argument("--version", action="version", version=rowdelta.__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
@@ -161,7 +161,7 @@ def _add_server_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _require_torchrec() -> None:
-    """The commands that only read a log do without it."""
+    """Raise unless TorchRec is installed. The commands that only read a log do not need it."""
     if not install.is_installed("torchrec"):
         raise install.missing("torchrec")
 

@@ -6,6 +6,7 @@ from rowdelta.cli import text
 from rowdelta.inspection import Facts
 
 _NOTE_WIDTH = 60
+_LOG_HEADER = "seq", "kind", "run", "time", "rows", "wire", "size", "files", "largest part", "notes"
 
 
 def render(facts: Facts) -> str:
@@ -55,21 +56,9 @@ def _render_inputs(inputs: Facts | None) -> list[str]:
 
 
 def _render_log(facts: Facts) -> list[str]:
-    header = [
-        "seq",
-        "kind",
-        "run",
-        "time",
-        "rows",
-        "wire",
-        "size",
-        "files",
-        "largest part",
-        "notes",
-    ]
     sections = [
         f"log, up to seq {facts['head']}",
-        text.table(header, [_commit_row(commit) for commit in facts["commits"]]),
+        text.table(_LOG_HEADER, [_commit_row(commit) for commit in facts["commits"]]),
     ]
     if facts["channels"]:
         pointers = [[name, seq or "damaged"] for name, seq in facts["channels"].items()]
@@ -118,7 +107,7 @@ def _notes(commit: Facts) -> str:
 
 
 def _render_commit(commit: Facts) -> list[str]:
-    """One commit in full: where its bytes went, its programs and its metadata."""
+    """Render one commit in full: where its bytes went, its programs and its metadata."""
     sections, where = [], f"seq {commit['seq']}"
     if parts := _parts(commit):
         rows = [[name, count, text.size(nbytes)] for name, count, nbytes in parts]
@@ -138,7 +127,7 @@ def _render_commit(commit: Facts) -> list[str]:
 
 
 def _parts(commit: Facts) -> list[tuple[str, int | str, int]]:
-    """The name, rows and bytes of each table and dense tensor, the largest first."""
+    """List the name, rows and bytes of each table and dense tensor, the largest first."""
     parts = []
     for contents in (commit["tables"], commit["dense"]):
         for name, part in (contents or {}).items():

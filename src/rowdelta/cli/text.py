@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 
 def printable(text: str) -> str:
-    """``text`` with its control characters spelled out, so that a name cannot drive a terminal."""
+    """Escape control characters, so that a name from a file cannot drive the terminal."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
@@ -26,7 +26,7 @@ def _cell(value: object) -> str:
     return f"{value:,}" if type(value) is int else printable(str(value))
 
 
-# What an error tells a caller in Python to pass, and the same for a command.
+# The Python arguments that errors suggest, and the flags that do the same.
 _FLAGS = {
     "allow_native=True": "--allow-native",
     "allow_pickle=True": "--allow-pickle",
@@ -38,7 +38,7 @@ _FLAGS = {
 
 
 def with_flags(message: str) -> str:
-    """An error's message, with command-line flags in place of the arguments that it names."""
+    """Replace the Python arguments that an error's message names with command-line flags."""
     for argument, flag in _FLAGS.items():
         message = message.replace(argument, flag)
     return message

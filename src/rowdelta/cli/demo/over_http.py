@@ -25,7 +25,10 @@ _TIMEOUT = 120.0
 
 
 class HttpServer:
-    """As ``Server``. This process holds the frozen copy, and at last maps the served tables."""
+    """Runs ``rowdelta serve``, and has the same methods as ``PipeServer``.
+
+    This process holds the frozen copy, and maps the served tables for the final check.
+    """
 
     def __init__(self, log: Path) -> None:
         install.require_server()
@@ -48,7 +51,7 @@ class HttpServer:
         self._client: subprocess.Popen[str] | None = None
 
     def ask(self, features: KeyedJaggedTensor, seq: int, final: bool = False) -> dict[str, Any]:
-        """The scores once the server is at ``seq``. The first call starts the client."""
+        """Return the scores once the server is at ``seq``. The first call starts the client."""
         answer: dict[str, Any] = {"replica": self._scores_at(seq, _request_of(features))}
         if self._frozen is None:
             self._frozen = rowdelta.Replica.open(self._log)
@@ -61,7 +64,7 @@ class HttpServer:
         return answer
 
     def report(self) -> dict[str, str]:
-        """Stop the client, and say how it has fared."""
+        """Stop the client, and return the report's lines about its requests."""
         assert self._client is not None
         output, _ = self._client.communicate()
         if self._client.returncode:

@@ -73,7 +73,7 @@ class Stream:
         return features, self._labels[events]
 
     def slices(self, batch_size: int, ranks: int = 1) -> Iterator[slice]:
-        """The batches in time order. Each splits evenly over ``ranks``."""
+        """Yield the batches in time order. Each splits evenly over ``ranks``."""
         for start in range(0, len(self), batch_size):
             if size := min(batch_size, len(self) - start) // ranks * ranks:
                 yield slice(start, start + size)

@@ -21,7 +21,7 @@ from rowdelta.cli import text
 from rowdelta.cli.demo import ratings, sharded
 from rowdelta.cli.demo.over_http import HttpServer
 from rowdelta.cli.demo.recommender import Recommender, Stream
-from rowdelta.cli.demo.server import Server, digest, quiet_dependencies
+from rowdelta.cli.demo.server import PipeServer, digest, quiet_dependencies
 from rowdelta.kernels import backend
 
 _GENERATED_EVENTS = 60_000
@@ -54,18 +54,18 @@ def _workspace(output: str | None, ranks: Ranks) -> Iterator[Path]:
         yield folder
 
 
-class _Amount(NamedTuple):
-    """How much was published."""
+class _Volume(NamedTuple):
+    """A number of published rows, and their size."""
 
     rows: int
     nbytes: int
 
 
-def _newest_snapshot(log: Path) -> _Amount:
-    """The first commit is one, unless it has resumed the log of an earlier demo."""
+def _newest_snapshot(log: Path) -> _Volume:
+    """Measure the newest snapshot: the first commit, unless an earlier demo's log was resumed."""
     commits = rowdelta.inspect(log)["commits"]
     snapshots = [commit for commit in commits if commit["kind"] in ("snapshot", "checkpoint")]
-    return _Amount(snapshots[-1]["rows"], snapshots[-1]["bytes"])
+    return _Volume(snapshots[-1]["rows"], snapshots[-1]["bytes"])
 
 
 class _Demo:
@@ -78,26 +78,26 @@ class _Demo:
         self.losses = {"replica": 0.0, "frozen": 0.0}
         self.scored = self.evicted = 0
         self.seq = 0  # of the last publish
-        self.server: Server | HttpServer | None = None
+        self.server: PipeServer | HttpServer | None = None
 
     def run(self) -> int:
         model, program, log = self._new_model(), self.folder / "model.pt2", self.folder / "log"
         if self.ranks.rank == 0:
             example, _ = self.stream.batch(slice(0, 8))
             rowdelta.save(rowdelta.export(model, (example,)), program)
-            self.server = HttpServer(log) if self.args.serve else Server(log)
+            self.server = HttpServer(log) if self.args.serve else PipeServer(log)
         try:
             trainer, optimizers = self._prepare(model)
             tracker = rowdelta.track(trainer)
             with rowdelta.Publisher(tracker, log, program=program, resume=True) as publisher:
                 self.seq = publisher.publish()
                 publisher.flush()
-                first = _Amount(publisher.rows_published, publisher.bytes_published)
+                first = _Volume(publisher.rows_published, publisher.bytes_published)
                 snapshot = _newest_snapshot(log)
                 publishes = self._train(trainer, optimizers, tracker, publisher)
                 publisher.close(publish=False)  # its full scan would hide a wrong delta
             served = {} if self.server is None else self.server.report()
-            shipped = _Amount(
+            shipped = _Volume(
                 publisher.rows_published - first.rows, publisher.bytes_published - first.nbytes
             )
             evicted = sum(self.ranks.gather(self.evicted))
@@ -119,7 +119,7 @@ class _Demo:
         return Recommender(self.stream.num_users, rows or self.stream.num_items, rows is not None)
 
     def _prepare(self, model: Recommender) -> tuple[nn.Module, list[torch.optim.Optimizer]]:
-        """Adagrad moves only the rows that were looked up, which keeps deltas small."""
+        """Return the model to train, and optimizers. Adagrad moves only the looked-up rows."""
         tables = [*model.users.parameters(), *model.items.parameters()]
         head = torch.optim.Adam(model.head.parameters(), lr=0.01)
         if self.ranks.size == 1:
@@ -180,7 +180,7 @@ class _Demo:
         return {"weights": same, "outputs": outputs_match}
 
     def _all_resident(self, features: KeyedJaggedTensor) -> Tensor:
-        """Which examples have no raw id that lacks a row."""
+        """Return a mask of the examples whose raw ids all have a row."""
         known = torch.ones(features.stride(), dtype=torch.bool)
         if self.args.managed_collision is not None:
             model = self._new_model()
@@ -194,8 +194,8 @@ class _Demo:
     def _report(
         self,
         publishes: int,
-        snapshot: _Amount,
-        shipped: _Amount,
+        snapshot: _Volume,
+        shipped: _Volume,
         evicted: int,
         served: dict[str, str],
         verdicts: dict[str, bool],

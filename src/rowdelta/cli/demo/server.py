@@ -1,4 +1,4 @@
-"""The demo's serving process. It has the path of a log, and none of the model's code.
+"""The demo's serving process, which has the path of a log and none of the model's code.
 
 It reads one JSON request from each line of standard input, and answers on standard output.
 """
@@ -21,8 +21,8 @@ from torchrec import KeyedJaggedTensor
 import rowdelta
 
 
-class Server:
-    """The serving process, from the trainer's side."""
+class PipeServer:
+    """The trainer's handle on the serving process, which it talks to through pipes."""
 
     def __init__(self, log: Path) -> None:
         command = [sys.executable, "-P", "-m", "rowdelta.cli.demo.server", str(log)]
@@ -31,7 +31,7 @@ class Server:
         )
 
     def ask(self, features: KeyedJaggedTensor, seq: int, final: bool = False) -> dict[str, Any]:
-        """The scores of the replica and of a frozen copy. If ``final``, digests of its weights."""
+        """Return the replica's and a frozen copy's scores, and if ``final``, weight digests."""
         ids = {"values": features.values().tolist(), "lengths": features.lengths().tolist()}
         assert self._process.stdin and self._process.stdout
         with contextlib.suppress(BrokenPipeError):
@@ -42,7 +42,7 @@ class Server:
         return json.loads(line)
 
     def report(self) -> dict[str, str]:
-        """Lines for the demo's report, of which a pipe has none."""
+        """Return this server's lines of the demo's report. Only ``HttpServer`` has any."""
         return {}
 
     def close(self) -> None:
@@ -56,7 +56,7 @@ def digest(tensor: Tensor) -> str:
 
 
 def quiet_dependencies() -> None:
-    """torch and TorchRec comment on their own deprecations, which says nothing about the demo."""
+    """Silence the deprecation notices of torch and TorchRec, which say nothing about the demo."""
     logging.disable(logging.WARNING)
     warnings.simplefilter("ignore", FutureWarning)
 

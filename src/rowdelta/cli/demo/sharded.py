@@ -26,7 +26,7 @@ def process_group() -> Iterator[Ranks]:
 
 
 def shard(model: nn.Module) -> nn.Module:
-    """Users by column and items by row, on FBGEMM's fused CPU kernel."""
+    """Shard users by column and items by row, on FBGEMM's fused CPU kernel."""
     size = dist.get_world_size()
     layouts = {
         "users": {"user": sharding_plan.column_wise(ranks=[0, size - 1])},
@@ -43,7 +43,7 @@ def shard(model: nn.Module) -> nn.Module:
 
 
 def whole_weights(model: nn.Module, ranks: Ranks) -> dict[str, Tensor]:
-    """The trainer's floating-point state, gathered only to check the replica against it."""
+    """Gather the trainer's floating-point state, only to check the replica against it."""
     weights = {}
     for name, value in model.state_dict().items():
         if not value.dtype.is_floating_point:
