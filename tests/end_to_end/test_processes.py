@@ -97,7 +97,7 @@ def test_what_cannot_cross_a_fork_raises(tmp_path):
 def test_a_process_that_ends_without_a_flush_still_commits(tmp_path):
     code = """
 import multiprocessing, sys, time, torch, rowdelta
-from rowdelta.log.store import LocalStore
+from rowdelta.log.storage.store import LocalStore
 write = LocalStore.write
 LocalStore.write = lambda *args: time.sleep(0.2) or write(*args)
 def publish(log):
