@@ -1,6 +1,7 @@
 """Models that cross into other processes. The oracle is a diff of the weights."""
 
 import copy
+import gc
 import multiprocessing
 import pickle
 
@@ -23,6 +24,7 @@ def in_child(method, function, *args):
     """A child of a fork server gets its arguments pickled, exactly as a spawned one does."""
     context = forking_context() if method == "pickled" else multiprocessing.get_context("fork")
     child = context.Process(target=function, args=args)
+    gc.collect()  # a forked child would hang on collecting an earlier test's process group
     child.start()
     child.join(120)
     child.kill()
