@@ -70,8 +70,8 @@ def everything(tracker):
     owed = [tracker.consumers, tracker.feature_stats()]
     for name in CONSUMERS:
         owed.append(tracker.get_raw_ids(name))
-        for inbox in tracker._consumers[name].inboxes.values():
-            owed.append([part.tolist() for part in inbox.former_owners.by_row.in_order()])
+        for raw in tracker._consumers[name].inboxes.values():
+            owed.append([part.tolist() for part in raw.former_owners.in_order()])
         if tracker.mode != "id_only":
             owed += [tracker.get_unique(name, 0.01, max_age=2) for _ in range(2)]
         owed += [tracker.get_unique(name), tracker.get_delta(name).base.seq]
@@ -165,18 +165,18 @@ def test_a_signal_that_is_handled_as_a_kernel_returns(monkeypatch):
     assert everything(tracker) == everything(trained("id_only"))
 
 
-def test_claims_are_given_back_however_often_that_is_cut_short():
+def test_transactions_are_given_back_however_often_that_is_cut_short():
     expected = everything(trained("embedding"))
     for line in itertools.count():
         tracker = trained("embedding")
-        claims = [ReadTransaction(tracker._consumers["default"]) for _ in range(2)]
-        for claim in claims:
-            claim.take(Selection(0.5), Ranks())
-            assert len(claim.ids[USER])
+        transactions = [ReadTransaction(tracker._consumers["default"]) for _ in range(2)]
+        for transaction in transactions:
+            transaction.take(Selection(0.5), Ranks())
+            assert len(transaction.ids[USER])
 
-        def give_back(claims=claims):
-            for claim in reversed(claims):
-                claim.give_back()
+        def give_back(transactions=transactions):
+            for transaction in reversed(transactions):
+                transaction.give_back()
 
         interrupt, _ = interrupted(give_back, line, distinct=True)
         in_another_thread(give_back)

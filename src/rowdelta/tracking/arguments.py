@@ -16,11 +16,6 @@ def check_model(model: object) -> None:
         raise ArgumentError(f"model: expected an nn.Module, not {type(model).__name__}")
 
 
-def check_name(argument: str, name: object) -> None:
-    if not isinstance(name, str) or not name:
-        raise ArgumentError(f"{argument} must be a name, not {name!r}")
-
-
 def selection(
     top_percentage: float, per_table_percentage: Mapping[str, float] | None, max_age: int | None
 ) -> Selection:
@@ -29,7 +24,7 @@ def selection(
 
 
 def row_ids(ids: Tensor | Sequence[int], fqn: str, rows: int) -> Tensor:
-    """``ids`` as an int64 vector, once they are known to be rows of the table ``fqn``."""
+    """Return ``ids`` as an int64 vector, or raise unless they are rows of the table ``fqn``."""
     try:
         vector = ids if isinstance(ids, Tensor) else torch.as_tensor(ids, device="cpu")
         vector = vector.reshape(-1)
@@ -51,11 +46,8 @@ def row_ids(ids: Tensor | Sequence[int], fqn: str, rows: int) -> Tensor:
     return vector
 
 
-# MERGED: Which of a model's tables are tracked, given the user's ``skip`` list.
-
-
 def tracked_fqns(view: ModelView, skip: Sequence[str]) -> list[str]:
-    """All but those that an entry of ``skip`` matches, by whole dotted components."""
+    """List the tables to track: those that no entry of ``skip`` matches by whole components."""
     # An exported graph has no routes for the tables that were skipped then.
     skipped = {fqn for fqn, table in view.tables.items() if not table.spec.tracked}
     matches = _matches(view.tables, skip)
@@ -75,7 +67,7 @@ def tracked_fqns(view: ModelView, skip: Sequence[str]) -> list[str]:
 
 
 def _matches(fqns: Iterable[str], entries: Sequence[str]) -> dict[str, set[str]]:
-    """For each entry, the fqns in which it is a run of whole components."""
+    """Find, for each entry, the fqns that contain it as whole dotted components."""
     matches: dict[str, set[str]] = {entry: set() for entry in entries}
     for fqn in fqns:
         parts = fqn.split(".")
@@ -87,7 +79,7 @@ def _matches(fqns: Iterable[str], entries: Sequence[str]) -> dict[str, set[str]]
 
 
 def _shared_modules(view: ModelView) -> Iterator[tuple[str, str]]:
-    """Pairs of fqns that name one table, because the model holds its module twice."""
+    """Yield pairs of fqns that name one table, because the model holds its module twice."""
     first_names: dict[Hashable, str] = {}
     for fqn, table in view.tables.items():
         if table.loader is None:

@@ -1,7 +1,7 @@
-"""Brings what the capture ops have written to the consumers, in two syncs for all tables."""
+"""Turns marks into ids and delivers them to every consumer, in two syncs for all tables."""
 
 import itertools
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 
 import numpy as np
 import torch
@@ -12,22 +12,31 @@ from rowdelta.kernels.rowset import RowSet
 from rowdelta.kernels.transfer import Task
 from rowdelta.ops import drain
 from rowdelta.tracking.pending.marks import Marks
-from rowdelta.tracking.pending.rows import Pending
+from rowdelta.tracking.pending.rows import PendingSet
 from rowdelta.tracking.pending.tracked_table import TrackedTable
-from rowdelta.tracking.writes.excess import ExcessWatch
+from rowdelta.tracking.writes.detector import WriteDetector
+from rowdelta.tracking.writes.large_deltas import LargeDeltaWarner
 
 _SPARE_IDS = 256  # room for the rows that are marked between counting and draining
-_IDS_PER_BLOCK = 8  # a guess
+_IDS_PER_BLOCK = 8  # a guess at the marked rows in a block that has any
 _MAX_IDS = 1 << 24  # for one call of the op, which on a GPU needs some 40 bytes for each
 
 
 class Drainer:
-    """Drains the marks and raw ids of a tracker's tables. The caller holds the tracker's lock."""
+    """Drains the marks and raw ids of a tracker's tables, unless ``check_readable`` raises."""
 
-    def __init__(self, tables: Iterable[TrackedTable], excess: ExcessWatch) -> None:
+    def __init__(
+        self,
+        tables: Iterable[TrackedTable],
+        detector: WriteDetector,
+        warner: LargeDeltaWarner,
+        check_readable: Callable[[], None],
+    ) -> None:
         self._tables = list(tables)
-        self._excess = excess
-        # By the first of some tied tables, the rows of them all on their way to each one's readers.
+        self._detector = detector
+        self._warner = warner
+        self._check_readable = check_readable
+        # The rows of each group of tied tables gather under the first, and then go to them all.
         self._tied_rows = {
             tracked: RowSet(tracked.table.local_rows)
             for tracked in self._tables
@@ -37,29 +46,34 @@ class Drainer:
         for tracked in self._tables:
             for marks, index in tracked.regions:
                 fed.setdefault(marks, {}).setdefault(index, tracked)  # any other is tied to it
-        self._drains = [
-            _MarksDrain(marks, its_tables, self._tied_rows) for marks, its_tables in fed.items()
+        self._drainers = [
+            _MarksDrainer(marks, its_tables, self._tied_rows) for marks, its_tables in fed.items()
         ]
 
     def run(
-        self, about_to_clear: Container[Pending] = (), beside: Iterable[Task[None]] = ()
+        self, about_to_clear: Container[PendingSet] = (), beside: Iterable[Task[None]] = ()
     ) -> None:
-        """A mark is moved or kept, and never lost: not if it is set meanwhile, nor if this raises.
+        """Bring every consumer up to date. Call it under the lock, before reading any weight.
 
-        The caller lists and clears ``about_to_clear`` next, which makes a short cut possible. The
-        tasks ``beside`` start before the marks are read, and share the syncs.
+        A mark is moved or kept, and never lost: not if it is set meanwhile, nor if this raises.
+
+        Args:
+            about_to_clear: Sets that the caller lists and clears next, which can skip setting bits.
+            beside: Other tasks, which start before the marks are read and share the syncs.
         """
-        # Before the marks, which then hold the rows of all these.
+        self._check_readable()
+        self._detector.check()
+        # Counted before the marks are read, so that those hold the rows of all these rewrites.
         rewrites = [tracked.rewrites for tracked in self._tables]
-        tasks = [marks.drain(about_to_clear) for marks in self._drains]
+        tasks = [marks.drain(about_to_clear) for marks in self._drainers]
         for tracked in self._tables:
             if tracked.raw_ids is not None:
-                tasks += [tracked.raw_ids.drain(), tracked.note_reassigned()]
-        transfer.run(transfer.together([*beside, *tasks, self._excess.fetch()]))
+                tasks += [tracked.raw_ids.drain(), tracked.deliver_reassigned()]
+        transfer.run(transfer.together([*beside, *tasks, self._warner.fetch()]))
         self._spread_tied_rows()
         for tracked, count in zip(self._tables, rewrites, strict=True):
-            tracked.note_rewrites(count)
-        self._excess.warn()
+            tracked.deliver_rewrites(count)
+        self._warner.warn()
 
     def _spread_tied_rows(self) -> None:
         for first, rows in self._tied_rows.items():
@@ -70,7 +84,7 @@ class Drainer:
             rows.clear()  # last, so that after an exception the next drain spreads them
 
 
-class _MarksDrain:
+class _MarksDrainer:
     """Drains one Marks into ``tables``, which are keyed by their index in it.
 
     The rows of a tied table go to ``tied_rows`` instead.
@@ -88,7 +102,7 @@ class _MarksDrain:
         self._last_total = 0
         self._undelivered: tuple[Tensor, Tensor] | None = None  # noted before the op fills them
 
-    def drain(self, about_to_clear: Container[Pending]) -> Task[None]:
+    def drain(self, about_to_clear: Container[PendingSet]) -> Task[None]:
         marks = self._marks.marks
         if marks.is_meta:
             return
@@ -111,16 +125,16 @@ class _MarksDrain:
         self._last_total = total
 
     def _likely_room(self, marks: Tensor) -> int:
-        """After a quiet spell, the number of marked blocks is all that there is to go by."""
+        """Guess the number of marked rows: from the last drain, or else from the marked blocks."""
         if self._last_total > _SPARE_IDS:
             return 2 * self._last_total + _SPARE_IDS
         blocks = marks.numpy()[geometry.summary_start(len(marks)) : -1]
         return _IDS_PER_BLOCK * int(np.count_nonzero(blocks)) + _SPARE_IDS
 
     def _deliver(
-        self, ids: Tensor, counts: Tensor, about_to_clear: Container[Pending]
+        self, ids: Tensor, counts: Tensor, about_to_clear: Container[PendingSet]
     ) -> Task[tuple[int, int]]:
-        """Returns how many rows the op has moved, and how many it has left."""
+        """Hand the op's ids to the consumers. Return how many rows it moved, and how many left."""
         ids_on_host, counts = yield [ids, counts]
         *moved, left = counts.tolist()
         all_ids, end = ids_on_host.numpy(), 0
@@ -144,7 +158,7 @@ class _MarksDrain:
 
 
 def _room_for(left: int, attempt: int) -> int:
-    """With a margin that soon outgrows whatever other threads are marking meanwhile."""
+    """Size the next attempt, with a margin that soon outgrows what other threads are marking."""
     return left + left // 16 + _SPARE_IDS * 16**attempt
 
 

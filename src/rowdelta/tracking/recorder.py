@@ -7,12 +7,11 @@ from torchrec import KeyedJaggedTensor
 from rowdelta.errors import ArgumentError
 from rowdelta.model.view import ModelView
 from rowdelta.tracking.pending.marks import Marks, bag_lengths
-from rowdelta.tracking.pending.tracked_table import TrackedTable
-from rowdelta.tracking.writes import changes
+from rowdelta.tracking.pending.tracked_table import TrackedTable, mark
 
 
 class Recorder:
-    """Knows which marks take a batch as it is, and which tables need its ids translated first."""
+    """Marks a batch as it is where ids are local rows, and translates them for other tables."""
 
     def __init__(self, view: ModelView, tables: Iterable[TrackedTable]) -> None:
         self._features = {name for table in view.tables.values() for name in table.spec.features}
@@ -48,7 +47,7 @@ class Recorder:
                     looked_up.append((tracked, ids - table.row_offset))
                 else:
                     looked_up.append((tracked, table.id_map.rows_of(ids)))
-        changes.mark(looked_up)
+        mark(looked_up)
 
 
 def _takes_ids_as_rows(tracked: TrackedTable) -> bool:

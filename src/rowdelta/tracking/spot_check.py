@@ -17,13 +17,13 @@ from rowdelta.kernels.transfer import Task
 from rowdelta.model.storage import access
 from rowdelta.model.storage.tables import Table
 from rowdelta.ops.rows import as_bits
-from rowdelta.tracking.pending.rows import Pending
+from rowdelta.tracking.pending.rows import PendingSet
 
 SAMPLE_ROWS = 256  # of each table. They miss a write to 5% of its rows about once in 500,000 times.
 
 
 def sample_ids(num_rows: int, seed: int) -> np.ndarray:
-    """Sorted ids: a random one from each of ``SAMPLE_ROWS`` equal stretches, or all of few."""
+    """Pick a random id from each of ``SAMPLE_ROWS`` equal ranges, or all ids of a small table."""
     if num_rows <= SAMPLE_ROWS:
         return np.arange(num_rows)
     bounds = np.arange(SAMPLE_ROWS + 1) * num_rows // SAMPLE_ROWS
@@ -35,7 +35,7 @@ def _random_numbers(seed: int) -> np.ndarray:
     return np.random.default_rng(seed).integers(2**62, size=SAMPLE_ROWS)
 
 
-class _Group(NamedTuple):
+class _SampleGroup(NamedTuple):
     """Tables whose samples lie in one matrix, since they have the same device, dtype and width."""
 
     kind: Hashable
@@ -55,17 +55,17 @@ class SpotCheck:
     def __init__(self, tables: Mapping[str, Table]) -> None:
         self._tables = {fqn: table for fqn, table in tables.items() if _is_readable(table)}
         self._ids = {fqn: sample_ids(t.local_rows, seed=0) for fqn, t in self._tables.items()}
-        self._rows: dict[_Group, Tensor] = {}  # as integers
-        self._raced: dict[_Group, Tensor] = {}  # for each row: trained between copy and drain
+        self._rows: dict[_SampleGroup, Tensor] = {}  # as integers
+        self._raced: dict[_SampleGroup, Tensor] = {}  # for each row: trained between copy and drain
         self._next = self._rows, self._raced
-        self._changed: dict[_Group, np.ndarray] = {}
+        self._changed: dict[_SampleGroup, np.ndarray] = {}
 
     @property
     def nbytes(self) -> int:
         return sum(rows.nbytes for rows in self._rows.values())
 
     def reset(self) -> None:
-        """Take the tables as they are now for what the consumer knows."""
+        """Make the present rows the baseline of the next check."""
         self._next = self._read(), {}
         self.accept()
 
@@ -81,8 +81,8 @@ class SpotCheck:
         }
         self._next = rows, {}
 
-    def unexplained(self, pending: Mapping[str, Pending]) -> list[str]:
-        """The tables in which a sampled row has changed, and is not pending."""
+    def unexplained(self, pending: Mapping[str, PendingSet]) -> list[str]:
+        """List the tables in which a sampled row has changed, and is not pending."""
         rows, raced = self._next
         found = []
         for group, has_changed_since in _differing(rows, self._read()).items():
@@ -96,23 +96,23 @@ class SpotCheck:
         return found
 
     def accept(self) -> None:
-        """Go on from the rows that ``compare`` has read."""
+        """Make the rows that ``compare`` has read the baseline of the next check."""
         self._rows, self._raced = self._next
 
-    def _read(self) -> dict[_Group, Tensor]:
+    def _read(self) -> dict[_SampleGroup, Tensor]:
         fqns = [fqn for fqn, table in self._tables.items() if _has_values(table)]
         copies = access.gather([(self._tables[fqn].matrices(), self._ids[fqn]) for fqn in fqns])
         alike: dict[Hashable, dict[str, Tensor]] = {}
         for fqn, rows in zip(fqns, copies, strict=True):
             alike.setdefault((rows.device, rows.dtype, rows.shape[1]), {})[fqn] = rows
         return {
-            _Group(kind, tuple(members)): as_bits(torch.cat(list(members.values())))
+            _SampleGroup(kind, tuple(members)): as_bits(torch.cat(list(members.values())))
             for kind, members in alike.items()
         }
 
 
 def _is_readable(table: Table) -> bool:
-    """A table with a row cache would have to be flushed for each sample."""
+    """Tell whether to sample a table. One with a row cache would need a flush each time."""
     has_cache = any(shard.cache is not None for shard in table.shards)
     return table.local_rows * table.spec.dim > 0 and not table.is_quantized and not has_cache
 
@@ -121,6 +121,8 @@ def _has_values(table: Table) -> bool:
     return table.device.type != "meta" and all(map(has_memory, table.matrices()))
 
 
-def _differing(old: Mapping[_Group, Tensor], new: Mapping[_Group, Tensor]) -> dict[_Group, Tensor]:
-    """A flag for each row, on its device. It leaves out tables that were moved or cast."""
+def _differing(
+    old: Mapping[_SampleGroup, Tensor], new: Mapping[_SampleGroup, Tensor]
+) -> dict[_SampleGroup, Tensor]:
+    """Flag the rows that differ, on their device. Tables that were moved or cast are left out."""
     return {group: (rows != old[group]).any(dim=1) for group, rows in new.items() if group in old}

@@ -10,8 +10,8 @@ from rowdelta.tracking.pending.marks import Marks
 from rowdelta.types import FeatureStats
 
 
-class Reading:
-    """One reading of the counters of the tables ``fqns``. ``give_back`` undoes its reset."""
+class StatsTransaction:
+    """One read of the counters of the tables ``fqns``. ``give_back`` undoes its reset."""
 
     def __init__(self, sites: Sequence[MarkedSite], fqns: Iterable[str]) -> None:
         self._sites = sites
@@ -19,7 +19,7 @@ class Reading:
         self._earlier_resets: dict[Marks, np.ndarray | None] = {}
 
     def take(self, reset: bool) -> dict[str, dict[str, FeatureStats]]:
-        """The counts since the last reset. The caller holds the tracker's lock."""
+        """Return the counts since the last reset. The caller holds the tracker's lock."""
         on_host = transfer.to_host([site.marks.counts for site in self._sites])
         totals = {
             site.marks: t.numpy().copy() for site, t in zip(self._sites, on_host, strict=True)

@@ -17,9 +17,11 @@ from rowdelta.kernels.transfer import Task
 from rowdelta.tracking.pending.rows import PendingRows
 from rowdelta.tracking.pending.tracked_table import TrackedTable
 
+_ABOVE_ANY_CHANGE = 1e50  # changes are measured in float32
+
 
 class Candidates(NamedTuple):
-    """A table's pending rows. ``urgent`` ones go out whatever their score."""
+    """A table's pending rows, by global id. ``urgent`` ones are chosen whatever their score."""
 
     ids: np.ndarray
     scores: np.ndarray
@@ -69,19 +71,19 @@ class Selection:
         return min(shares) < 1 or self.max_bytes is not None
 
     def limits(self, fqn: str) -> bool:
-        """Whether it may leave out rows of this table."""
+        """Tell whether a read may leave out rows of this table."""
         share = self.per_table_percentage.get(fqn, self.top_percentage)
         return share < 1 or self.max_bytes is not None
 
     def choose(self, candidates: Mapping[str, Candidates]) -> dict[str, np.ndarray]:
-        """The sorted ids to return for each table. Urgent rows may exceed every limit."""
+        """Choose the sorted ids to return for each table. Urgent rows may exceed every limit."""
         chosen = {fqn: self._top(fqn, rows) for fqn, rows in candidates.items()}
         if self.max_bytes is not None:
             self._fit(chosen, candidates, self.max_bytes)
         return {fqn: rows.ids[chosen[fqn]] for fqn, rows in candidates.items()}
 
     def _top(self, fqn: str, rows: Candidates) -> np.ndarray:
-        """A mask of the table's share of highest scores, and of its urgent rows."""
+        """Return a mask of the table's share of highest scores, and of its urgent rows."""
         share = self.per_table_percentage.get(fqn, self.top_percentage)
         # As a fraction, 0.07 of 100 rows is 7; in floats it is a little more, and rounds up to 8.
         count = math.ceil(Fraction(float(share)).limit_denominator(10**9) * len(rows.ids))
@@ -109,18 +111,17 @@ class Selection:
             start += len(positions)
 
 
-# MERGED: Scores the rows that a read has taken, and has all ranks agree on which of them to return.
-
-_ABOVE_ANY_CHANGE = 1e50  # changes are measured in float32
-
-
 def choose(
     tables: Mapping[str, TrackedTable],
     taken: Mapping[str, PendingRows],
     selection: Selection,
     ranks: Ranks,
 ) -> Task[dict[str, np.ndarray]]:
-    """The local ids to read, for each table where that is not simply what was taken."""
+    """Score the ``taken`` rows, and agree with all ranks on which of them to read.
+
+    Returns:
+        The local ids to read, for each table where those may differ from the taken ones.
+    """
     tasks = {}
     for fqn, rows in taken.items():
         # Ranks that share the columns of a row must agree on it even when nothing is left out.
@@ -146,7 +147,7 @@ def _candidates(
     scores = np.zeros(len(rows.ids), np.float32)
     counts_here = rank == 0 or tracked.table.sharded  # a replicated row is scored once
     if selection.is_limited and counts_here:
-        (on_host,) = yield [tracked.meter.scores(rows.ids, rows.earlier)]
+        (on_host,) = yield [tracked.state_reader.scores(rows.ids, rows.earlier)]
         scores = on_host.numpy()
         if rows.rewritten.any():
             # The oldest go first, or a write that recurs would send the same few rows for ever.

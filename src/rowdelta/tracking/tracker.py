@@ -1,10 +1,10 @@
-"""``track`` and the Tracker it returns."""
+"""``track``, and the ``Tracker`` that it returns."""
 
 import contextlib
 import copy
 import warnings
 import weakref
-from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NoReturn
 
@@ -15,19 +15,16 @@ from rowdelta._utils.arguments import check_flag, checked_names
 from rowdelta._utils.locks import DEFAULT_TIMEOUT, Mutex
 from rowdelta._utils.ranks import Ranks
 from rowdelta.errors import ArgumentError, RowDeltaWarning, TrackingError
-from rowdelta.kernels.transfer import Task
 from rowdelta.model.storage import access
 from rowdelta.model.view import ModelView
 from rowdelta.model.walk import refreshed, view_of
 from rowdelta.ops.library import mute
 from rowdelta.tracking import arguments, stats
-from rowdelta.tracking.arguments import tracked_fqns
 from rowdelta.tracking.consumer import Consumer, ReadTransaction
 from rowdelta.tracking.draining import Drainer
 from rowdelta.tracking.hooks import attach
-from rowdelta.tracking.hooks.connect import Hooks
+from rowdelta.tracking.hooks.connect import ModelHooks
 from rowdelta.tracking.pending.modes import Mode, ModeName
-from rowdelta.tracking.pending.rows import Pending
 from rowdelta.tracking.pending.tracked_table import TrackedTable
 from rowdelta.tracking.recorder import Recorder
 from rowdelta.tracking.top_k import Selection
@@ -47,16 +44,20 @@ def track(
 
     Args:
         model: An eager or DistributedModelParallel model. Track after sharding.
-        mode: ``id_only``, ``embedding``, ``momentum_last``, ``momentum_diff`` or
-            ``rowwise_adagrad``, as a string or as TorchRec's ``TrackingMode``.
-        consumers: The names of the readers. Each sees every row, in its own time.
-        skip: Tables to leave out, by dotted components of their fqns.
+        mode: What to keep of each row: ``id_only``, ``embedding``, ``momentum_last``,
+            ``momentum_diff`` or ``rowwise_adagrad``, as a string or as TorchRec's ``TrackingMode``.
+        consumers: The names of the readers. Each has its own pending rows.
+        skip: Tables to leave out. An entry matches whole dotted components of a table's fqn.
+
+    Raises:
+        TrackingError: The model is tracked already, has no table to track or one under FSDP, or
+            has a fused optimizer without the state that ``mode`` reads.
     """
     return Tracker(model, mode, consumers, skip)
 
 
 def tracker_of(model: nn.Module) -> "Tracker | None":
-    """The tracker that ``track`` returned for ``model``, unless it has been detached."""
+    """Return the tracker of ``model``, or None if it has none or that has been detached."""
     arguments.check_model(model)
     for _, owner in attach.owners(view_of(model)):
         if isinstance(owner, Tracker):
@@ -65,12 +66,14 @@ def tracker_of(model: nn.Module) -> "Tracker | None":
 
 
 class Tracker:
-    """The rows of a model that each consumer has yet to read. ``track`` makes one.
+    """Keeps the rows of a model that each consumer has yet to read. ``track`` makes one.
 
     A row is *pending* if it was looked up or changed since the consumer's last read. A read lists
     every tracked table by fqn, with sorted global ids. Any thread may read while others run the
     model. On a sharded model, reads cover this rank's rows. ``consumer=None`` means ``"default"``.
-    A read that raises, as on Ctrl-C, has consumed nothing.
+
+    A read that raises, as on Ctrl-C, has consumed nothing. Reads raise ``TrackingError`` if the
+    tracker is detached or stale, or if another process tracks the model in shared memory.
     """
 
     # An exception can arise on any line, the last one included. So each read is undone by its own
@@ -95,12 +98,14 @@ class Tracker:
         self._lock = Mutex("the tracker's pending rows", TrackingError)  # no capture takes it
         self._tables = {
             fqn: TrackedTable(view.tables[fqn], self._mode, self._lock)
-            for fqn in tracked_fqns(view, self._skip)
+            for fqn in arguments.tracked_fqns(view, self._skip)
         }
         self._detach_stale_trackers()
         self._detached = False
-        self._hooks = Hooks(model, view, self._tables, self._lock, owner=self)
-        self._drainer = Drainer(self._tables.values(), self._hooks.excess)
+        self._hooks = ModelHooks(model, view, self._tables, self._lock, owner=self)
+        self._drainer = Drainer(
+            self._tables.values(), self._hooks.detector, self._hooks.warner, self._check_readable
+        )
         self._side_ranks: Ranks | None = None
         self._recorder = Recorder(view, self._tables.values())
         self._consumers: dict[str, Consumer] = {}
@@ -116,12 +121,12 @@ class Tracker:
 
     @property
     def consumers(self) -> list[str]:
-        """The names of the readers."""
+        """The names of the consumers."""
         return list(self._consumers)
 
     @property
     def nbytes(self) -> int:
-        """The memory that tracking holds, on all devices."""
+        """The bytes of memory that tracking holds, on all devices together."""
         marks = sum(marks.marks.nbytes for marks in self._hooks.marks)
         samples = sum(consumer.spot_check.nbytes for consumer in self._consumers.values())
         tables = self._lock.run(sum, (tracked.nbytes for tracked in self._tables.values()))
@@ -133,13 +138,14 @@ class Tracker:
         return self._view.replaced() is not None
 
     def fqn_to_feature_names(self) -> dict[str, list[str]]:
-        """The features that each tracked table reads."""
+        """Return the names of the features that each tracked table reads."""
         return {fqn: list(tracked.table.spec.features) for fqn, tracked in self._tables.items()}
 
     def add_consumer(self, name: str) -> None:
-        """Add a reader, with nothing pending."""
-        arguments.check_name("name", name)
-        consumer = self._new_consumer(name)
+        """Add a consumer under a new name. It starts with nothing pending."""
+        if not isinstance(name, str) or not name:
+            raise ArgumentError(f"name must be a name, not {name!r}")
+        consumer = Consumer(self._view, self._tables, self._lock, self._drainer, name)
         try:
             self._lock.run(self._add_consumer, name, consumer)
         except BaseException:
@@ -149,13 +155,13 @@ class Tracker:
             raise
 
     def open_consumer(self) -> Consumer:
-        """A reader without a name, such as a Publisher's. Whoever opens it closes it.
+        """Open a consumer without a name, as a Publisher does. The caller must close it.
 
         :meta private:
         """
         self._check_readable()
         _check_shippable(refreshed(self._view))
-        consumer = self._new_consumer(name=None)
+        consumer = Consumer(self._view, self._tables, self._lock, self._drainer, name=None)
         try:
             self._lock.run(self._open, consumer)
             return consumer
@@ -164,7 +170,7 @@ class Tracker:
             raise
 
     def forget_owners(self) -> None:
-        """Until the next read, keep no copy of the id maps, and report no change of owner.
+        """Free the copies of the id maps, and report no eviction from before the next read.
 
         :meta private:
         """
@@ -173,9 +179,9 @@ class Tracker:
                 self._lock.run(tracked.raw_ids.forget_owners)
 
     def get_unique_ids(self, consumer: str | None = None, peek: bool = False) -> dict[str, Tensor]:
-        """The ids of the pending rows. Consumes them unless ``peek``.
+        """Return the ids of the pending rows, and consume them unless ``peek`` is set.
 
-        The consumer's next ``get_delta`` holds these rows all the same.
+        The consumer's next ``get_delta`` still holds these rows.
         """
         transaction = self._transaction(consumer, peek)
         try:
@@ -193,11 +199,14 @@ class Tracker:
         max_age: int | None = None,
         peek: bool = False,
     ) -> dict[str, UniqueRows]:
-        """The pending rows, with the states of the tracking mode. Consumes them unless ``peek``.
+        """Return the pending rows with the states that the mode keeps, and consume them.
 
-        ``top_percentage``, or a table's entry in ``per_table_percentage``, keeps that fraction of
-        each table's pending rows: the most changed, rounded up. The rest stay pending, and a row
-        that ``max_age`` reads have left out comes with the next.
+        Args:
+            top_percentage: The fraction of each table's pending rows to return: the most changed,
+                rounded up. The rest stay pending. Mode ``id_only`` cannot rank rows, and needs 1.
+            per_table_percentage: Overrides ``top_percentage`` for some tables, by fqn.
+            max_age: A row that this many reads have left out is returned whatever its rank.
+            peek: Leave the rows pending.
         """
         selection = arguments.selection(top_percentage, per_table_percentage, max_age)
         transaction = self._transaction(consumer, peek)
@@ -215,11 +224,15 @@ class Tracker:
         *,
         max_age: int | None = None,
     ) -> Delta:
-        """The current values of the pending rows and of all dense state, for ``apply_delta``.
+        """Return the current values of the pending rows and the dense state, for ``apply_delta``.
 
-        It covers all rows since the consumer's last delta, also those that a read of ids has
-        listed. It selects and consumes rows as ``get_unique`` does. If it leaves rows out and a
+        The delta covers all rows since the consumer's last one, even if another read has listed
+        them. It selects and consumes rows as ``get_unique`` does. If it leaves rows out and a
         table's columns are spread over ranks, all ranks must make the call, to choose alike.
+
+        Raises:
+            TrackingError: The model's state cannot be shipped, as when dense layers are under FSDP
+                or a program has no weights yet.
         """
         selection = arguments.selection(top_percentage, per_table_percentage, max_age)
         transaction = self._transaction(consumer, for_delta=True)
@@ -230,7 +243,10 @@ class Tracker:
             raise
 
     def get_raw_ids(self, consumer: str | None = None, peek: bool = False) -> dict[str, RawIds]:
-        """The raw ids and evictions of each managed-collision table. Leaves the rows pending."""
+        """Return the raw ids and evictions of each managed-collision table, by fqn.
+
+        This consumes them unless ``peek`` is set. The rows themselves stay pending.
+        """
         transaction = self._transaction(consumer, peek)
         try:
             return self._lock.run(transaction.take_raw_ids)
@@ -239,20 +255,26 @@ class Tracker:
             raise
 
     def feature_stats(self, reset: bool = False) -> dict[str, dict[str, FeatureStats]]:
-        """For each table and feature, the ids that lookups brought and those out of range."""
+        """Count the ids that were looked up, and those out of range, by table and feature.
+
+        The counts start at ``track``, or at the last call with ``reset=True``.
+        """
         check_flag("reset", reset)
         self._check_live()
-        reading = stats.Reading(self._hooks.sites, self._tables)
+        transaction = stats.StatsTransaction(self._hooks.sites, self._tables)
         try:
-            return self._lock.run(reading.take, reset)
+            return self._lock.run(transaction.take, reset)
         except BaseException:
-            reading.give_back()
+            transaction.give_back()
             raise
 
     def record_ids(self, kjt: KeyedJaggedTensor) -> None:
-        """Mark a batch's ids in every table that reads its features.
+        """Make a batch's rows pending in the tables of its features, without running the model.
 
         Ids out of range are ignored, and so are raw ids that own no row.
+
+        Raises:
+            ArgumentError: No table reads any of the batch's features.
         """
         if not isinstance(kjt, KeyedJaggedTensor):
             raise ArgumentError(f"kjt must be a KeyedJaggedTensor, not {type(kjt).__name__}")
@@ -260,10 +282,13 @@ class Tracker:
         self._recorder.record(kjt)
 
     def mark(self, fqn: str, ids: Tensor | Sequence[int] | None = None) -> None:
-        """Make rows pending, or a whole table, after writing to them through ``.data``.
+        """Make the rows ``ids`` pending, or the whole table, after a write through ``.data``.
 
         It only adds rows. A write that torch reveals, such as an in-place op on the weight itself,
-        makes the whole table pending with or without it.
+        makes the whole table pending with or without this call.
+
+        Raises:
+            ArgumentError: ``fqn`` is not a tracked table, or an id is out of range.
         """
         self._check_attached()
         if not isinstance(fqn, str) or fqn not in self._tables:
@@ -273,10 +298,10 @@ class Tracker:
         tracked = self._tables[fqn]
         if ids is not None:
             ids = arguments.row_ids(ids, fqn, tracked.table.spec.rows) - tracked.table.row_offset
-        tracked.changed(ids)
+        tracked.mark(ids)
 
     def step(self) -> None:
-        """Count a step in ``steps``. No result depends on it."""
+        """Add one to ``steps``. Calling this is optional: no result depends on it."""
         self.steps += 1
 
     def clear(self, consumer: str | None = None) -> None:
@@ -290,10 +315,14 @@ class Tracker:
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
-        """A block that hides this thread's lookups. Rows that get changed still become pending."""
+        """Ignore this thread's lookups in a ``with`` block. Changed rows still become pending.
+
+        Raises:
+            TrackingError: The model is a package that was compiled with ``lowering="aten"``.
+        """
         if not getattr(self._view.root, "can_pause", True):
             raise TrackingError("a package compiled with lowering='aten' cannot be paused")
-        self._hooks.excess.note_pause()
+        self._hooks.warner.note_pause()
         with mute(self._hooks.buffers()):
             yield
 
@@ -313,7 +342,7 @@ class Tracker:
         return clone
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Tracker":
-        """A tracker of the model's copy, with the same ids pending."""
+        """Make a tracker of the model's copy, with the same ids pending."""
         model = copy.deepcopy(self._model, memo)
         # If the model holds its own tracker, its copy is still an empty shell at this point.
         copy_is_unfinished = not vars(model)
@@ -328,10 +357,10 @@ class Tracker:
             transaction = ReadTransaction(consumer, peek=True, for_delta=False)
             transaction.take(Selection(), Ranks())
             for fqn, rows in transaction.rows.items():
-                twin.put_back(fqn, [rows])
+                twin.pending[fqn].put_back(rows)
                 twin.pending[fqn].unshipped.add(*consumer.pending[fqn].unshipped.ids())
-            for fqn, inbox in twin.inboxes.items():
-                inbox.former_owners = consumer.inboxes[fqn].former_owners
+            for fqn, raw in twin.inboxes.items():
+                raw.former_owners = consumer.inboxes[fqn].former_owners
         return clone
 
     def _read_ids(self, transaction: ReadTransaction) -> dict[str, Tensor]:
@@ -345,7 +374,9 @@ class Tracker:
         result = {}
         for fqn, ids in self._global_ids(transaction).items():
             rows = transaction.rows[fqn]
-            result[fqn] = UniqueRows(ids, self._tables[fqn].meter.states(rows.ids, rows.earlier))
+            result[fqn] = UniqueRows(
+                ids, self._tables[fqn].state_reader.states(rows.ids, rows.earlier)
+            )
         return result
 
     def _read_delta(self, transaction: ReadTransaction, selection: Selection) -> Delta:
@@ -354,7 +385,7 @@ class Tracker:
         ranks.call(lambda: transaction.take(selection, ranks))
         _check_shippable(view)
         evictions = transaction.evictions()
-        # Those that the evictions go with. Another thread may have changed a map since.
+        # Ship the id maps as of the drain, to match the evictions. They may have changed since.
         owners = {
             view.tables[fqn].id_map: transaction.consumer.history(fqn).owners for fqn in evictions
         }
@@ -378,7 +409,10 @@ class Tracker:
         return dict(zip(transaction.ids, access.global_ids(local_ids), strict=True))
 
     def _ranks_that_select(self, selection: Selection) -> Ranks:
-        """Never on the training group, whose own collectives may be under way on another thread."""
+        """Return the ranks that must agree on a selection, in a process group of their own.
+
+        The training group's collectives may be under way on another thread.
+        """
         tables = self._view.tables.values()
         if not selection.is_limited or not any(table.split_columns for table in tables):
             return Ranks()
@@ -397,7 +431,7 @@ class Tracker:
             consumer.close()
 
     def _detach_stale_trackers(self) -> None:
-        """Marks have one tracker. One from before sharding or quantization gives way."""
+        """Detach trackers from before sharding or quantization, and raise for any other."""
         for path, other in attach.owners(self._view):
             if not other.is_stale:
                 raise TrackingError(
@@ -429,17 +463,6 @@ class Tracker:
                 "the model is in shared memory, and another process tracks it. Read the rows "
                 "there, this process's among them; or track a copy.deepcopy of the model here."
             )
-
-    def _drain(
-        self, about_to_clear: Container[Pending] = (), beside: Iterable[Task[None]] = ()
-    ) -> None:
-        """Bring every consumer up to date. Call it, under the lock, before reading any weight."""
-        self._check_readable()
-        self._hooks.writes.check()
-        self._drainer.run(about_to_clear, beside)
-
-    def _new_consumer(self, name: str | None) -> Consumer:
-        return Consumer(self._view, self._tables, self._lock, self._drain, name)
 
     def _open(self, consumer: Consumer) -> None:
         self._all_consumers.add(consumer)

@@ -7,7 +7,10 @@ from torchrec.distributed.model_tracker.types import TrackingMode
 from torchrec.optim import RowWiseAdagrad
 
 import rowdelta
+from rowdelta._utils.ranks import Ranks
 from rowdelta.kernels.rowset import RowSet
+from rowdelta.tracking.consumer import ReadTransaction
+from rowdelta.tracking.top_k import Selection
 from tests.support.models.batches import ROWS, kjt, one, random_bags
 from tests.support.models.recommenders import ITEM, USER, Small
 from tests.support.oracles import read, same_state, state, train
@@ -201,3 +204,25 @@ def test_earlier_values_of_many_steps_that_grow_and_shrink(dtype):
             assert torch.equal(rows.states, before[name][rows.ids].to(rows.states))
             assert (rows.states != model.weight[rows.ids]).any(1).all()
             before[name] = model.weight.detach().clone()
+
+
+@quiet
+@pytest.mark.parametrize("mode", ["id_only", "embedding"])
+def test_reads_that_keep_being_given_back_take_no_more_memory(mode):
+    """As those of a Publisher are while its log is down, with training going on."""
+    tracker = rowdelta.track(model := Small(), mode)
+    optimizer, before = optim.SGD(model.parameters(), 0.1), state(model)
+    train(model, optimizer, one([1, 2, 3]))
+    sizes = set()
+    for _ in range(4):
+        transaction = ReadTransaction(tracker._consumers["default"], wants_rows=False)
+        transaction.take(Selection(), Ranks())
+        train(model, optimizer, one([3, 4]))
+        transaction.give_back()
+        sizes.add(tracker.nbytes)
+    train(model, optimizer, one([2, 5]))
+    ids, earlier = tracker.get_unique()[USER]
+    assert ids.tolist() == [1, 2, 3, 4, 5]
+    if mode == "embedding":
+        assert torch.equal(earlier, before[f"{USER}.weight"][ids])
+    assert len(sizes) <= 2  # row 4 is new in the first round

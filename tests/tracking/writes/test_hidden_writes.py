@@ -414,11 +414,11 @@ def test_a_write_that_recurs_starves_no_row():
 def test_rewritten_rows_rank_first_after_they_are_given_back(share):
     tracker = rowdelta.track(model := Small(), "embedding")
     double(model)
-    claim = ReadTransaction(tracker._consumers["default"])
+    transaction = ReadTransaction(tracker._consumers["default"])
     if share is None:
-        claim.consumer.lock.run(claim.take_ids)
+        transaction.consumer.lock.run(transaction.take_ids)
     else:
-        claim.take(Selection(share), Ranks())
-    claim.give_back()
+        transaction.take(Selection(share), Ranks())
+    transaction.give_back()
     train(model, sgd(model), one([5]))
     assert top(tracker, 1, ROWS) == [0]

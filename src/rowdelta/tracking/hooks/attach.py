@@ -1,10 +1,13 @@
-"""Adds marks and patched methods to a model, and takes them away again."""
+"""Adds marks and patched methods to a model, and takes them away again.
+
+``track`` and ``export`` both use this. ``connect`` then ties the marks to a tracker.
+"""
 
 from collections.abc import Container, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from torch import fx, nn
+from torch import nn
 
 from rowdelta._compat import torch_nn
 from rowdelta.errors import TrackingError
@@ -13,8 +16,8 @@ from rowdelta.model.storage.scratch import CHILD, scratch_child
 from rowdelta.model.storage.tables import Table
 from rowdelta.model.view import ModelView
 from rowdelta.specs import CollectionSpec, join
-from rowdelta.tracking.hooks import ddp, patched_methods, wrappers
-from rowdelta.tracking.pending.marks import Marks, Owner, RawIdPairs, Scratch
+from rowdelta.tracking.hooks import patched_methods, wrappers
+from rowdelta.tracking.pending.marks import Marks, OwningTracker, RawIdPairs, Scratch
 
 # Each description names this many other tables, so that a program can tell when it has lost one.
 # If it named them all, the descriptions would grow with the square of their number.
@@ -22,19 +25,19 @@ _NUM_NEIGHBOURS = 64
 
 
 class MarkedSite(NamedTuple):
-    """A site with its marks, and the path of its collection."""
+    """A module that looks ids up, with its marks and the path of its collection."""
 
     path: str
     site: LookupSite
     marks: Marks
 
     def fqns(self) -> list[str]:
-        """Of the tables, in the order of the marks."""
+        """List the fqns of the site's tables, in the order of the marks."""
         return [join(self.path, table.key) for table in self.marks.spec.tables]
 
 
 def attach(view: ModelView, skipped: Container[str] | None) -> list[MarkedSite]:
-    """Make every site capture, except for the ``skipped`` fqns.
+    """Make every lookup site record its ids, except for the tables in ``skipped``.
 
     With ``skipped=None``, a site that captures already keeps its marks, whatever they leave out.
     """
@@ -69,7 +72,7 @@ def attach(view: ModelView, skipped: Container[str] | None) -> list[MarkedSite]:
     for fqn, table in view.tables.items():
         if skipped is None or fqn not in skipped:
             _attach_raw_ids(view, table)
-    ddp.note_new_marks()
+    wrappers.note_new_marks()
     return marked
 
 
@@ -86,29 +89,8 @@ def detach(module: nn.Module) -> None:
         delattr(module, CHILD)
 
 
-def patch_once(module: nn.Module, name: str, patch: patched_methods.Method) -> None:
-    """A copy of a tracked model has it already, and a GraphModule could not be pickled with it."""
-    if not isinstance(module, fx.GraphModule) and not patched_methods.is_installed(module, name):
-        patched_methods.install(module, name, patch)
-
-
-def hide_buffers(model: nn.Module) -> None:
-    """Leave the marks out of ``buffers()``, which code like AveragedModel zips with a copy's."""
-    for module in model.modules():
-        below = (part for part in module.modules() if part is not module)
-        if any(isinstance(part, Scratch) and not part.in_graph for part in below):
-            patch_once(module, "buffers", patched_methods.own_buffers)
-    wrappers.watch_new()
-
-
-def show_buffers(model: nn.Module) -> None:
-    for module in model.modules():
-        patched_methods.remove(module, "buffers")
-    wrappers.restore()
-
-
 def capturing_modules(view: ModelView) -> Iterator[nn.Module]:
-    """Every module that holds, or would hold, marks or raw-id pairs."""
+    """Yield every module that holds, or would hold, marks or raw-id pairs."""
     for collection in view.collections.values():
         for site in collection.sites:
             yield from _with_twins(view, site.module)
@@ -117,8 +99,8 @@ def capturing_modules(view: ModelView) -> Iterator[nn.Module]:
             yield from _with_twins(view, table.id_map.module)
 
 
-def owners(view: ModelView) -> Iterator[tuple[str, Owner]]:
-    """The trackers that read the model's marks, each with the path at which it knows them."""
+def owners(view: ModelView) -> Iterator[tuple[str, OwningTracker]]:
+    """Yield the tracker of each of the model's marks, after the path at which it knows them."""
     for module in capturing_modules(view):
         marks = scratch_child(module)
         if isinstance(marks, Marks) and marks.owner.value is not None:
@@ -137,7 +119,7 @@ def _paths_by_module(view: ModelView) -> dict[nn.Module, list[str]]:
 
 
 def _neighbours(view: ModelView, skipped: Container[str]) -> dict[str, tuple[str, ...]]:
-    """For each collection, the tracked tables that follow it. After the last comes the first."""
+    """List for each collection the tracked tables that follow it, wrapping round at the end."""
     fqns: list[str] = []
     spans = {}
     for path, collection in view.collections.items():
@@ -153,7 +135,7 @@ def _neighbours(view: ModelView, skipped: Container[str]) -> dict[str, tuple[str
 
 
 def _adopt(twins: Sequence[nn.Module], description: CollectionSpec) -> Marks:
-    """The graph captures already, but into buffers that all modules of its program share."""
+    """Give an exported collection marks of its own, in place of its program's shared buffers."""
     children = [child for child in map(scratch_child, twins) if child is not None]
     marks = next((child for child in children if isinstance(child, Marks)), None)
     if marks is None:
@@ -164,6 +146,7 @@ def _adopt(twins: Sequence[nn.Module], description: CollectionSpec) -> Marks:
 
 
 def _patch(site: LookupSite, spec: CollectionSpec, skipped: Container[str] | None) -> Marks:
+    """Patch an eager site, and give it new marks unless it has fitting ones already."""
     path, tables = spec.path, []
     for table in spec.tables:
         is_skipped = skipped is not None and join(path, table.key) in skipped

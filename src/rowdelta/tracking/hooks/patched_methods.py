@@ -25,13 +25,13 @@ from rowdelta.model.adapters.collection import SiteKind
 from rowdelta.model.adapters.inference import InferenceKernel
 from rowdelta.model.adapters.training import Kernel
 from rowdelta.model.storage.scratch import CHILD, scratch_child
-from rowdelta.tracking.hooks import ddp
+from rowdelta.tracking.hooks import wrappers
 from rowdelta.tracking.pending.marks import (
     Local,
     Marks,
     RawIdPairs,
     Scratch,
-    Writer,
+    TableWriter,
     bag_lengths,
     ids_between,
 )
@@ -42,13 +42,13 @@ Method = Callable[..., Any]
 
 
 def install(module: nn.Module, name: str, patch: Method, *extra: object) -> None:
-    """``patch`` gets the module, its own method, ``extra``, and the arguments of the call."""
+    """Replace a method by ``patch(module, old_method, *extra, *args, **kwargs)``."""
     inner = vars(module).get(name) or functools.partial(getattr(type(module), name), module)
     setattr(module, name, functools.partial(patch, module, inner, *extra))
 
 
 def is_installed(module: nn.Module, name: str) -> bool:
-    """Whether a patch is the method's outermost layer."""
+    """Tell whether a patch is the method's outermost layer."""
     patched = vars(module).get(name)
     return isinstance(patched, functools.partial) and patched.func.__module__ == __name__
 
@@ -69,7 +69,7 @@ def remove(module: nn.Module, name: str) -> bool:
 
 
 def _shallow_copy(module: nn.Module) -> nn.Module:
-    """``copy.copy`` for any module. The patched methods of the copy run the copy.
+    """Copy a module for ``copy.copy``, with its patched methods bound to the copy.
 
     They are attributes of the instance, so the default would leave them bound to the original.
     """
@@ -96,14 +96,14 @@ patches.copy_modules_with(_shallow_copy)
 def _capture_features(marks: Marks, features: KeyedJaggedTensor) -> None:
     if not isinstance(features, KeyedJaggedTensor):
         features = maybe_td_to_kjt(features, None)
-    ddp.shield_active()
+    wrappers.patch_running_ddp()
     keys = features.keys()
     marks.capture(features.values(), bag_lengths(features), marks.routes_for(keys), len(keys))
 
 
 @torch.fx.node.has_side_effect
 def _capture_ids(marks: Marks, ids: Tensor) -> None:
-    ddp.shield_active()
+    wrappers.patch_running_ddp()
     ids = ids.values() if ids.is_nested else ids
     marks.capture(ids, None, marks.routes_at([0] * len(marks.inputs)), 1)
 
@@ -111,14 +111,14 @@ def _capture_ids(marks: Marks, ids: Tensor) -> None:
 @torch.fx.node.has_side_effect
 def _capture_undistributed(marks: Marks, features: KeyedJaggedTensor) -> None:
     keys = features.keys()
-    ids, lengths = _beside(marks, features.values(), bag_lengths(features))
+    ids, lengths = _to_marks_device(marks, features.values(), bag_lengths(features))
     marks.capture(ids, lengths, marks.routes_for(keys), len(keys))
 
 
 @torch.fx.node.has_side_effect
 def _capture_bags(marks: Marks, indices: Tensor, offsets: Tensor, table_of_key: list[int]) -> None:
-    ddp.shield_active()
-    ids, lengths = _beside(marks, indices, offsets.diff())
+    wrappers.patch_running_ddp()
+    ids, lengths = _to_marks_device(marks, indices, offsets.diff())
     marks.capture(ids, lengths, _routes_by_position(marks, table_of_key), len(table_of_key))
 
 
@@ -128,8 +128,8 @@ torch.fx.wrap("_capture_undistributed")
 torch.fx.wrap("_capture_bags")
 
 
-def _beside(marks: Marks, ids: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
-    """For a module that takes a batch on any device, and moves it to its tables itself."""
+def _to_marks_device(marks: Marks, ids: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+    """Move a batch to the marks' device, for a module that takes batches on any device."""
     device = marks.marks.device
     if device.type == "meta" or ids.device == lengths.device == device:
         return ids, lengths
@@ -138,7 +138,7 @@ def _beside(marks: Marks, ids: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]
 
 
 def _routes_by_position(marks: Marks, table_of_key: list[int]) -> list[int]:
-    """For a kernel. The marks' inputs are ordered by table."""
+    """Return the routes of a kernel's batch. The marks' inputs are ordered by table."""
     keys = sorted(range(len(table_of_key)), key=lambda key: table_of_key[key])
     return marks.routes_at([key for key in keys if marks.spec.tables[table_of_key[key]].tracked])
 
@@ -150,7 +150,7 @@ def collection_forward(module: nn.Module, inner: Method, features: KeyedJaggedTe
 
 
 def remapping_forward(module: nn.Module, inner: Method, features: KeyedJaggedTensor) -> Any:
-    """A quantized collection with managed collision, whose rows are known only afterwards."""
+    """Capture after the lookup: a quantized managed-collision collection remaps ids inside it."""
     marks: Marks = getattr(module, CHILD)
     output = _look_up(marks, inner, features)
     _capture_features(marks, output[1])
@@ -164,7 +164,7 @@ def _look_up(marks: Marks, inner: Method, features: KeyedJaggedTensor) -> Any:
 
 
 def input_dist(module: nn.Module, inner: Method, ctx: object, features: KeyedJaggedTensor) -> Any:
-    """A collection that is sharded for inference. A pipeline calls this, and not ``forward``."""
+    """Capture for a collection sharded for inference: a pipeline calls this, not ``forward``."""
     _capture_undistributed(getattr(module, CHILD), features)
     return inner(ctx, features)
 
@@ -194,14 +194,15 @@ def _plain_forward(
         if not torch_nn.is_exporting():
             marks.graph_rescales_rows = True
         return inner(ids, *args)
-    if marks.before_change.value is not None:  # max_norm rescales the rows that it looks up
+    writer = marks.writer.value  # max_norm rescales the rows that it looks up
+    if writer is not None and writer.needs_earlier:
         rows = ids.long().cpu().numpy()
-        marks.before_change([(0, rows[(rows >= 0) & (rows < module.num_embeddings)])])
+        writer.save_earlier([(0, rows[(rows >= 0) & (rows < module.num_embeddings)])])
     mark = functools.partial(marks.mark_rows, 0, ids)
     return _write(marks.writer, mark, functools.partial(inner, ids, *args))
 
 
-def _write(writer: Local[Writer], mark: Callable[[], None], action: Callable[[], _T]) -> _T:
+def _write(writer: Local[TableWriter], mark: Callable[[], None], action: Callable[[], _T]) -> _T:
     if writer.value is not None:
         return writer.value.run(mark, action)
     result = action()
@@ -217,7 +218,7 @@ def kernel_forward(
     *args: Any,
     **kwargs: Any,
 ) -> Tensor:
-    """FBGEMM's table-batched kernels, which identify features by position."""
+    """Capture for FBGEMM's table-batched kernels, which identify features by position."""
     marks: Marks = getattr(module, CHILD)
     tables = marks.spec.tables
     is_fused = isinstance(module, SplitTableBatchedEmbeddingBagsCodegen)
@@ -230,7 +231,7 @@ def kernel_forward(
     batch_sizes = args[2] if len(args) > 2 else kwargs.get("batch_size_per_feature_per_rank")
     lengths = _ids_per_key(offsets, num_keys, batch_sizes)
     routes = _routes_by_position(marks, table_of_key)
-    ddp.shield_active()
+    wrappers.patch_running_ddp()
     marks.capture(indices, lengths, routes, num_keys)
 
     output = inner(indices, offsets, *args, **kwargs)
@@ -249,40 +250,45 @@ def inference_kernel_forward(
     offsets: Tensor,
     per_sample_weights: Tensor | None = None,
 ) -> Tensor:
-    """FBGEMM's quantized kernel. It overwrites ids that are out of range, so it runs second."""
+    """Capture before FBGEMM's quantized kernel runs, since it overwrites out-of-range ids."""
     _capture_bags(getattr(module, CHILD), indices, offsets, module.feature_table_map)
     return inner(indices, offsets, per_sample_weights)
 
 
 class _FusedUpdate:
-    """The hooks around the backward of one batch."""
+    """The hooks that make a fused kernel's backward of one batch a known write."""
 
     def __init__(self, marks: Marks, indices: Tensor, lengths: Tensor, routes: list[int]) -> None:
         self._writer = marks.writer
         self._batch = (marks, indices, lengths, routes)
-        self._mark: Callable[[], None] = functools.partial(_after_update, *self._batch)
+        self._mark = functools.partial(
+            marks.mark, indices, lengths, routes, len(lengths), out_of_range_marks_row_0=True
+        )
         self._end: Callable[[], None] = self._mark
 
     def before(self, *_: object) -> None:
-        _before_update(*self._batch)
-        if self._writer.value is not None:
-            self._end = self._writer.value.begin_in_backward(self._mark)
+        writer = self._writer.value
+        if writer is not None:
+            if writer.needs_earlier:
+                writer.save_earlier(_updated_rows(*self._batch))
+            self._end = writer.begin_in_backward(self._mark)
 
     def after(self, *_: object) -> None:
         self._end()
 
 
 def _ids_per_key(offsets: Tensor, num_keys: int, batch_sizes: list[list[int]] | None) -> Tensor:
-    """``batch_sizes``, if keys have their own, holds each key's number of bags from each rank."""
+    """Count each key's ids. ``batch_sizes``, if given, has each key's bags from each rank."""
     if batch_sizes is None:
         batch_size = max(1, (len(offsets) - 1) // num_keys)
         return offsets[::batch_size].diff()
     return ids_between(offsets, [sum(by_rank) for by_rank in batch_sizes])
 
 
-def _before_update(marks: Marks, indices: Tensor, lengths: Tensor, routes: list[int]) -> None:
-    if marks.before_change.value is None:
-        return
+def _updated_rows(
+    marks: Marks, indices: Tensor, lengths: Tensor, routes: list[int]
+) -> list[tuple[int, np.ndarray]]:
+    """Split a batch by table, on the host. FBGEMM updates row 0 for an id that is out of range."""
     indices, lengths = transfer.to_host([indices, lengths])
     bounds = [0, *itertools.accumulate(lengths.tolist())]
     on_host = indices.long().numpy()
@@ -293,15 +299,11 @@ def _before_update(marks: Marks, indices: Tensor, lengths: Tensor, routes: list[
         if largest >= source.rows:
             ids = np.where(ids.view(np.uint64) < source.rows, ids, 0)
         batches.append((source.table, ids))
-    marks.before_change(batches)
-
-
-def _after_update(marks: Marks, indices: Tensor, lengths: Tensor, routes: list[int]) -> None:
-    marks.mark(indices, lengths, routes, len(lengths), out_of_range_marks_row_0=True)
+    return batches
 
 
 def convert(module: nn.Module, inner: Method, *args: Any, **kwargs: Any) -> nn.Module:
-    """Stands before ``to`` and the like, so that a mere move does not pass for new weights."""
+    """Wrap ``to`` and the like, so that a mere move does not pass for new weights."""
     marks = scratch_child(module)
     if isinstance(marks, Marks) and marks.writer.value is not None:
         return marks.writer.value.convert(functools.partial(inner, *args, **kwargs))
@@ -309,7 +311,7 @@ def convert(module: nn.Module, inner: Method, *args: Any, **kwargs: Any) -> nn.M
 
 
 def own_buffers(module: nn.Module, inner: Method, recurse: bool = True) -> Iterator[Tensor]:
-    """``buffers()`` as they were before tracking. Tracers get the marks too: they lift them."""
+    """List the buffers without the marks, except to tracers, which must lift the marks too."""
     if torch.compiler.is_compiling() or torch_nn.is_inside_export():
         return inner(recurse)
     scratch = {
@@ -330,7 +332,7 @@ def collision_remap(
         # FBGEMM's fake hash kernel returns its input, which a tracer then takes for the output.
         raw_ids = {name: raw.clone() for name, raw in raw_ids.items()}
     remapped = inner(features, *args, **kwargs)
-    ddp.shield_active()
+    wrappers.patch_running_ddp()
     for name, raw in raw_ids.items():
         rows = remapped[name].values()
         if torchrec_modules.drops_misses(module):
@@ -347,9 +349,12 @@ def collision_evict(module: nn.Module, inner: Method) -> Tensor | None:
 
 
 def collision_reset(
-    module: nn.Module, inner: Method, writer: Local[Writer], evicted: dict[str, Tensor | None]
+    module: nn.Module,
+    inner: Method,
+    writer: Local[TableWriter],
+    evicted: dict[str, Tensor | None],
 ) -> None:
-    """A sharded wrapper resets the rows that ``collision_evict`` has marked."""
+    """Make a sharded wrapper's reset a known write. ``collision_evict`` has marked its rows."""
     if all(rows is None for rows in evicted.values()):
         inner(evicted)
     else:

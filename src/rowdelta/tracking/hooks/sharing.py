@@ -1,4 +1,4 @@
-"""Tables in shared memory, which other processes train: Hogwild.
+"""Tracks tables in shared memory that other processes train, as in Hogwild.
 
 Their marks are shared as well, so a worker's rows reach the tracker of the process that started it.
 In the worker those marks are *borrowed*: it sets them, and must never drain them.
@@ -18,17 +18,16 @@ from rowdelta.model.walk import view_of
 from rowdelta.tracking.hooks.attach import MarkedSite
 from rowdelta.tracking.pending.marks import Loan, Marks
 from rowdelta.tracking.pending.modes import Mode
-from rowdelta.tracking.pending.tracked_table import Region, TrackedTable
+from rowdelta.tracking.pending.tracked_table import MarksRegion, TrackedTable
 from rowdelta.tracking.writes import steps
-from rowdelta.tracking.writes.excess import ExcessWatch
-from rowdelta.tracking.writes.optimizers import OptimizerWatch
-from rowdelta.tracking.writes.watch import WriteWatch
+from rowdelta.tracking.writes.detector import WriteDetector
+from rowdelta.tracking.writes.large_deltas import LargeDeltaWarner
 
 
-class Sharing:
+class SharedMarks:
     """Puts a tracker's marks into shared memory once their tables are there.
 
-    Nothing announces ``weight.share_memory_()``, so it looks again before each fork. A model that
+    Nothing reports ``weight.share_memory_()``, so it looks again before each fork. A model that
     is sent to a spawned process needs no such help: torch shares every tensor that it sends.
     """
 
@@ -39,8 +38,8 @@ class Sharing:
         self._tables = tables
         self._lock = lock
         for marked in sites:
-            marked.marks.loan = _Lender(marked.site.module, marked.marks.loan.is_borrowed)
-        self.follow_tables()
+            marked.marks.loan = _SendableFlag(marked.site.module, marked.marks.loan.is_borrowed)
+        self.share_marks()
         _live.add(self)
 
     @property
@@ -54,7 +53,7 @@ class Sharing:
             if not marked.marks.loan.is_borrowed:
                 marked.marks.loan = Loan()
 
-    def follow_tables(self) -> None:
+    def share_marks(self) -> None:
         for tracked in self._tables:
             if not any(_is_shared(shard.weight()) for shard in tracked.table.shards):
                 continue
@@ -63,10 +62,10 @@ class Sharing:
                 buffers += tracked.raw_ids.buffers.buffers()
             for buffer in buffers:
                 if not _is_shared(buffer):
-                    self._lock.run(buffer.share_memory_)  # not under a drain's feet
+                    self._lock.run(buffer.share_memory_)  # not while a drain reads it
 
     def borrow(self) -> None:
-        """In a forked child, whose tracker is a copy of the parent's."""
+        """Flag the shared marks as borrowed, in a forked child with a copy of the tracker."""
         for marked in self._sites:
             if _is_shared(marked.marks.marks):
                 marked.marks.loan.is_borrowed = True
@@ -79,12 +78,12 @@ def _is_shared(tensor: Tensor) -> bool:
     return tensor.is_cpu and tensor.is_shared()  # a CUDA tensor always says that it is
 
 
-_live: weakref.WeakSet[Sharing] = weakref.WeakSet()
+_live: weakref.WeakSet[SharedMarks] = weakref.WeakSet()
 
 
 def _before_fork() -> None:
     for sharing in list(_live):
-        sharing.follow_tables()
+        sharing.share_marks()
 
 
 def _in_child() -> None:
@@ -95,68 +94,68 @@ def _in_child() -> None:
 os.register_at_fork(before=_before_fork, after_in_child=_in_child)
 
 
-class _Lender(Loan):
-    """Arrives as a ``_Borrower`` when multiprocessing sends the model. Other copies drop it."""
+class _SendableFlag(Loan):
+    """The flag of tracked marks. Sent by multiprocessing, it arrives as a ``_WorkerFlag``."""
 
     def __init__(self, module: nn.Module, is_borrowed: bool = False) -> None:
         self.module = module
         self.is_borrowed = is_borrowed
 
 
-class _Borrower(_Lender):
-    """Marks the rows that optimizers move in a spawned process, where the model has no tracker.
+class _WorkerFlag(_SendableFlag):
+    """The flag in a spawned process, which has no tracker. It marks the rows that steps move.
 
     It is made while its module is still being unpickled, so it waits for the first step. All that
-    wait then share one watch, as each watch goes through all parameters at every step.
+    wait then share one ``OptimizerWatch``, since each goes through all parameters at every step.
     """
 
     def __init__(self, module: nn.Module) -> None:
         super().__init__(module, is_borrowed=True)
-        self.optimizers: OptimizerWatch | None = None  # keeps it alive
+        self.optimizers: steps.OptimizerWatch | None = None  # keeps it alive
         _waiting.add(self)
         steps.watch(self)
 
     def before(self, optimizer: optim.Optimizer) -> None:
         if self in _waiting:
-            _watch_for_all_that_wait().before(optimizer)
+            _hook_all_waiting().before(optimizer)
 
     def after(self, optimizer: optim.Optimizer) -> None:
-        """Nothing is left to do: ``before`` has handed over."""
+        """Do nothing: the hooks that ``before`` has made end the step."""
 
 
-_waiting: weakref.WeakSet[_Borrower] = weakref.WeakSet()
+_waiting: weakref.WeakSet[_WorkerFlag] = weakref.WeakSet()
 
 
-def _watch_for_all_that_wait() -> OptimizerWatch:
-    borrowers, tables = list(_waiting), []
-    for borrower in borrowers:
-        marks = scratch_child(borrower.module)
-        if isinstance(marks, Marks) and marks.loan is borrower:
-            tables += _tables_of(borrower.module, marks)
-    modules = nn.ModuleList(borrower.module for borrower in borrowers)
-    watch = OptimizerWatch(WriteWatch(tables, modules.parameters), ExcessWatch([]))
-    for borrower in borrowers:
-        borrower.optimizers = watch
-        _waiting.discard(borrower)
-        steps.unwatch(borrower)
-    return watch
+def _hook_all_waiting() -> steps.OptimizerWatch:
+    flags, tables = list(_waiting), []
+    for flag in flags:
+        marks = scratch_child(flag.module)
+        if isinstance(marks, Marks) and marks.loan is flag:
+            tables += _tables_of(flag.module, marks)
+    modules = nn.ModuleList(flag.module for flag in flags)
+    hooks = steps.OptimizerWatch(WriteDetector(tables, modules.parameters), LargeDeltaWarner([]))
+    for flag in flags:
+        flag.optimizers = hooks
+        _waiting.discard(flag)
+        steps.unwatch(flag)
+    return hooks
 
 
 def _tables_of(module: nn.Module, marks: Marks) -> list[TrackedTable]:
-    """With no consumers, they do nothing but set the marks."""
+    """Make tracked tables without consumers, which do nothing but set the marks."""
     view, lock = view_of(module), Mutex("the tracker's pending rows", TrackingError)
     tables = []
     for index, spec in enumerate(marks.spec.tables):
         if spec.tracked and spec.key in view.tables:
             tracked = TrackedTable(view.tables[spec.key], Mode.ID_ONLY, lock)
-            tracked.regions.append(Region(marks, index))
+            tracked.regions.append(MarksRegion(marks, index))
             tables.append(tracked)
     return tables
 
 
-def _send(lender: _Lender) -> tuple[type, tuple[nn.Module]]:
-    return _Borrower, (lender.module,)
+def _send(flag: _SendableFlag) -> tuple[type, tuple[nn.Module]]:
+    return _WorkerFlag, (flag.module,)
 
 
-ForkingPickler.register(_Lender, _send)
-ForkingPickler.register(_Borrower, _send)
+ForkingPickler.register(_SendableFlag, _send)
+ForkingPickler.register(_WorkerFlag, _send)

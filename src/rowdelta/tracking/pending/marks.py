@@ -1,7 +1,10 @@
-"""The child modules that hold what the capture ops write. Pickles of models name these classes."""
+"""The child modules that hold what the capture ops write: marks, counters and raw ids.
+
+Pickles of tracked models name these classes, and hold their instance attributes.
+"""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
@@ -22,9 +25,6 @@ _MAX_CACHED_ROUTES = 16
 _MAX_ATEN_IDS = 1 << 20  # of several tables in one call: the aten kernel needs 70 bytes for each
 _FEW_TABLES = 1 / 32  # of a collection: a call for each then costs less than routes for all
 
-# Takes the rows that are about to be written, as (index of the table in the marks, local ids).
-BeforeChange = Callable[[list[tuple[int, np.ndarray]]], None]
-
 
 class Local(Generic[_T]):
     """A reference that copies and pickles of a model do not inherit.
@@ -44,7 +44,7 @@ class Local(Generic[_T]):
 
 
 class Loan:
-    """Whether some marks belong to a tracker in another process. A copy's marks never do."""
+    """Says whether the tracker of some marks is in another process. A copy starts as False."""
 
     is_borrowed = False
 
@@ -52,8 +52,8 @@ class Loan:
         return Loan, ()
 
 
-class Owner(Protocol):
-    """The tracker that reads a Marks, as another tracker of the same model needs to know it."""
+class OwningTracker(Protocol):
+    """The tracker that reads a ``Marks``, as far as a later ``track`` call needs to know it."""
 
     @property
     def is_stale(self) -> bool: ...
@@ -61,8 +61,16 @@ class Owner(Protocol):
     def detach(self) -> None: ...
 
 
-class Writer(Protocol):
-    """Announces writes to the tables of a Marks. ``mark`` marks the rows that are written."""
+class TableWriter(Protocol):
+    """Lets patched methods tell the tracker of their writes to the tables of one ``Marks``.
+
+    A ``table`` is an index into the marks' spec, and ``mark`` marks the rows that are written.
+    """
+
+    needs_earlier: bool  # whether the mode keeps earlier values
+
+    def save_earlier(self, ids_by_table: Iterable[tuple[int, np.ndarray]]) -> None:
+        """Save the rows that are about to be written. Ids are local and in range."""
 
     def run(self, mark: Callable[[], None], action: Callable[[], _T]) -> _T:
         """Call ``action``, which makes the write."""
@@ -71,10 +79,10 @@ class Writer(Protocol):
         """Call ``action``, which may move or cast the tables."""
 
     def begin_in_backward(self, mark: Callable[[], None]) -> Callable[[], None]:
-        """Call before the write, and call the result after it."""
+        """Begin a write that a backward pass makes, and return the function that ends it."""
 
     def note_applied(self, table: int, ids: np.ndarray) -> None:
-        """Call after a replica has written these local rows of the table with this index."""
+        """Report local rows that a replica has written."""
 
 
 def _zeros(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -101,6 +109,7 @@ class Scratch(ScratchModule):
         return None
 
     def follow(self, device: torch.device) -> None:
+        """Move the buffers to ``device``, with their contents."""
         for name, buffer in list(torch_nn.buffers(self).items()):
             if buffer is not None and buffer.device != device:
                 self._allocate(name, buffer.shape, buffer.dtype, device)
@@ -123,7 +132,7 @@ class Scratch(ScratchModule):
 
 
 class Input(NamedTuple):
-    """A feature of a tracked table. Each has one route, and one row of the counts."""
+    """A feature of a tracked table. Each has one route, and one row of ``Marks.counts``."""
 
     table: int  # its index in the spec
     feature: str
@@ -132,7 +141,12 @@ class Input(NamedTuple):
 
 
 class Marks(Scratch):
-    """One byte for each row of a collection's tracked tables, and two counters for each input."""
+    """The marks of one collection, plain table or kernel: a byte for each row of its tables.
+
+    A lookup sets its rows' bytes without a lock, and a drain clears them. Each of ``inputs`` also
+    has two counters: the ids seen, and those out of range. The *routes* of a batch say where its
+    ids go, with three numbers for each input: its key's position, its ``base`` and its ``rows``.
+    """
 
     marks: Tensor
     counts: Tensor
@@ -156,12 +170,12 @@ class Marks(Scratch):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        for retired in ("ledger", "fuse_lookups"):  # the first release pickled these
+        for retired in ("ledger", "fuse_lookups", "before_change"):  # older pickles have these
             vars(self).pop(retired, None)
         self._start()
 
     def _start(self) -> None:
-        """Set all that a copy or a pickle does not bring along."""
+        """Set the attributes that a copy or a pickle must not inherit, or may lack."""
         self.table_rows = [table.rows if table.tracked else 0 for table in self.spec.tables]
         self.bases, _ = geometry.allocate(self.table_rows)
         self.inputs: list[Input] = []
@@ -172,9 +186,8 @@ class Marks(Scratch):
             features = table.features if self.spec.keyed else ("|".join(table.features),)
             self.inputs_of[index] = slice(len(self.inputs), len(self.inputs) + len(features))
             self.inputs += [Input(index, name, self.bases[index], table.rows) for name in features]
-        self.owner: Local[Owner] = Local()
-        self.before_change: Local[BeforeChange] = Local()  # set where the mode needs it
-        self.writer: Local[Writer] = Local()
+        self.owner: Local[OwningTracker] = Local()
+        self.writer: Local[TableWriter] = Local()
         self._routes: dict[tuple[str, ...], list[int]] = {}
 
     @property
@@ -185,14 +198,14 @@ class Marks(Scratch):
         return f"tables={sum(table.tracked for table in self.spec.tables)}"
 
     def routes_at(self, positions: Sequence[int]) -> list[int]:
-        """Routes for a batch that holds input ``i`` as its key number ``positions[i]``."""
+        """Return the routes of a batch that has input ``i`` as its key ``positions[i]``."""
         routes = []
         for position, (_, _, base, rows) in zip(positions, self.inputs):  # noqa: B905
             routes += [position, base, rows]
         return routes
 
     def routes_for(self, keys: Sequence[str]) -> list[int]:
-        """Routes for a batch with these feature names."""
+        """Return the routes of a batch with these feature names."""
         if torch.compiler.is_compiling():
             return self._match(keys)
         names = tuple(keys)
@@ -208,7 +221,7 @@ class Marks(Scratch):
         return self.routes_at([position.get(feature, -1) for _, feature, _, _ in self.inputs])
 
     def capture(self, ids: Tensor, lengths: Tensor | None, routes: list[int], keys: int) -> None:
-        """Record a lookup, through the op."""
+        """Mark and count the ids of a lookup, through the op that an exported graph keeps."""
         if not torch.compiler.is_compiling() and self.marks.is_meta:
             self.follow(ids.device)  # the tables were given their weights by assignment
         capture.op(self.marks, self.counts, ids, lengths, routes, keys, self.description)
@@ -230,7 +243,7 @@ class Marks(Scratch):
         capture.run(marks, None, ids, lengths, routes, keys, out_of_range_marks_row_0)
 
     def mark_tables(self, ids_by_table: Sequence[tuple[int, Tensor]]) -> None:
-        """``mark_rows`` for each table's index and vector of ids, mostly in one kernel call."""
+        """Do ``mark_rows`` for each table's index and ids, in one kernel call where that pays."""
         num_ids = sum(len(ids) for _, ids in ids_by_table)
         is_too_large = num_ids > _MAX_ATEN_IDS and backend.of(self.marks.device) is Backend.ATEN
         are_few = len(ids_by_table) <= max(1, _FEW_TABLES * len(self.table_rows))
@@ -238,7 +251,7 @@ class Marks(Scratch):
             for index, ids in ids_by_table:
                 self.mark_rows(index, ids)
             return
-        # Every table is a key, so that the routes are always the same: devices keep each for good.
+        # Every table is a key, so that the routes never vary: a device caches each list for good.
         routes, lengths = [], [0] * len(self.table_rows)
         for index, rows in enumerate(self.table_rows):
             routes += [index, self.bases[index], rows]
@@ -281,7 +294,7 @@ class RawIdPairs(Scratch):
 
 
 def bag_lengths(features: KeyedJaggedTensor) -> Tensor:
-    """Lengths of a KeyedJaggedTensor, with the same number of bags for each key."""
+    """Return the lengths of a batch, laid out with the same number of bags for each key."""
     sizes = torchrec_jagged.strides(features)
     if sizes is not None and not torch_nn.is_exporting():
         return _ids_per_key(features)
@@ -294,7 +307,7 @@ def bag_lengths(features: KeyedJaggedTensor) -> Tensor:
 
 
 def _ids_per_key(features: KeyedJaggedTensor) -> Tensor:
-    """For per-feature batch sizes. ``length_per_key()`` would sync unless it is known already."""
+    """Count each key's ids under per-feature batch sizes. ``length_per_key()`` might sync."""
     device, known = features.values().device, features.length_per_key_or_none()
     if known is not None:
         return transfer.integers(known, device)
@@ -305,6 +318,6 @@ def _ids_per_key(features: KeyedJaggedTensor) -> Tensor:
 
 
 def ids_between(offsets: Tensor, bags_per_key: Sequence[int]) -> Tensor:
-    """Each key's number of ids, if the keys take these numbers of bags in turn."""
+    """Count each key's ids, if the keys take these numbers of bags in turn."""
     first_bags = transfer.integers([0, *itertools.accumulate(bags_per_key)], offsets.device)
     return offsets.index_select(0, first_bags).diff()

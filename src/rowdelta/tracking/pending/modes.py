@@ -44,10 +44,11 @@ class Mode(enum.StrEnum):
         return self not in (Mode.ID_ONLY, Mode.EMBEDDING)
 
 
-class Meter:
-    """Measures how the rows of one table change, in the way of a mode. Ids are local.
+class StateReader:
+    """Reads what the mode follows in one table: weights, or optimizer state. Ids are local.
 
-    It raises at once if the table's fused optimizer cannot serve the mode.
+    Raises:
+        TrackingError: The table's fused optimizer keeps no state that the mode can read.
     """
 
     def __init__(self, mode: Mode, table: Table) -> None:
@@ -59,7 +60,7 @@ class Meter:
                 self.follow(shard, shard.fused_optimizer.name, shard.fused_optimizer.state)
 
     def follow(self, shard: Shard, optimizer: str, accumulator: Accumulator | None) -> None:
-        """Learn what trains ``shard``. Raises unless it keeps the state that the mode reads."""
+        """Note where the optimizer of ``shard`` keeps its state. Raise if that is of no use."""
         if not self.mode.needs_optimizer:
             return
         fqn = self._table.fqn
@@ -77,15 +78,15 @@ class Meter:
                 )
         self._accumulators[shard] = accumulator
 
-    def sample(self, ids: np.ndarray) -> Tensor | None:
-        """The present value of what the mode follows; None until an optimizer has been seen."""
-        return samples([(self, ids)])[0]
+    def read(self, ids: np.ndarray) -> Tensor | None:
+        """Return the present state of rows, or None if the mode's optimizer is not known yet."""
+        return read_states([(self, ids)])[0]
 
     def states(self, ids: np.ndarray, earlier: Tensor | None) -> Tensor | None:
-        """What ``get_unique`` reports. ``earlier`` holds each row's sample from before."""
+        """Return the states that ``get_unique`` reports, given the rows' earlier values."""
         if not self.mode.needs_optimizer:
             return earlier
-        now = self.sample(ids)
+        now = self.read(ids)
         if now is None:
             return torch.zeros(len(ids), device=self._table.device)
         if self.mode is Mode.MOMENTUM_LAST:
@@ -95,17 +96,17 @@ class Meter:
         return now - earlier
 
     def scores(self, ids: np.ndarray, earlier: Tensor | None) -> Tensor:
-        """How much each row has changed."""
+        """Measure how much each row has changed."""
         states = self.states(ids, earlier)
         assert states is not None
         if self.mode is Mode.EMBEDDING:
-            now = self.sample(ids)
+            now = self.read(ids)
             assert now is not None
             states = now.float() - states.float()
         return _norms(states).nan_to_num(nan=torch.inf, posinf=torch.inf)
 
     def sources(self) -> list[Tensor] | None:
-        """What the mode follows, as a matrix for each shard; None until that is known."""
+        """Return the state as a matrix for each shard, or None if the optimizer is not known."""
         if self.mode is Mode.EMBEDDING:
             return self._table.matrices()
         matrices = []
@@ -119,23 +120,23 @@ class Meter:
         return matrices or None
 
 
-def samples(wanted: Sequence[tuple[Meter, np.ndarray]]) -> list[Tensor | None]:
-    """``Meter.sample`` for many tables in one call.
+def read_states(wanted: Sequence[tuple[StateReader, np.ndarray]]) -> list[Tensor | None]:
+    """Do ``StateReader.read`` for many tables, with one gather.
 
-    A sample is ``[n, columns]``. Of row-wise state it is ``[n]``, averaged over column shards.
+    Each result is ``[n, columns]``. For row-wise state it is ``[n]``, averaged over column shards.
     """
     if not wanted:
         return []
-    sources = [meter.sources() for meter, _ in wanted]
+    sources = [reader.sources() for reader, _ in wanted]
     known = [
         (matrices, ids) for matrices, (_, ids) in zip(sources, wanted, strict=True) if matrices
     ]
     gathered = iter(access.gather(known))
     results: list[Tensor | None] = []
-    for (meter, _), matrices in zip(wanted, sources, strict=True):
+    for (reader, _), matrices in zip(wanted, sources, strict=True):
         if not matrices:
             results.append(None)
-        elif meter.mode is Mode.EMBEDDING or matrices[0].shape[1] > 1:
+        elif reader.mode is Mode.EMBEDDING or matrices[0].shape[1] > 1:
             results.append(next(gathered))
         elif len(matrices) == 1:
             results.append(next(gathered).view(-1))

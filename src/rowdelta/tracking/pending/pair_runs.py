@@ -1,4 +1,4 @@
-"""A growing collection of pairs, to which adding costs about the same however many it holds."""
+"""An immutable collection of pairs, where adding costs about the same however many it holds."""
 
 import functools
 from collections.abc import Callable
@@ -8,21 +8,20 @@ import numpy as np
 
 from rowdelta.kernels.sorted_pairs import NO_PAIRS, Pairs
 
-_RATIO = 4  # a run is joined to the one before it unless that is more times larger than this
-_PARTS = 8  # no join handles more than one of this many parts of the capacity
-_SMALL = 1 << 14  # but this many pairs are always joined, since that takes no time
-
-Join = Callable[[Pairs, Pairs], Pairs]
+_RATIO = 4  # a new run is joined to the one before it, unless that is over this many times larger
+_PARTS = 8  # a join makes no run larger than the capacity divided by this
+_SMALL = 1 << 14  # except up to this many pairs, which take no time to join
 
 
 @dataclass(frozen=True, eq=False)
 class PairRuns:
-    """Pairs in a few runs, the oldest first. It never changes.
+    """Pairs in a few arrays, called runs as in a merge sort, with the oldest first.
 
     New pairs form a run, and runs of a similar size are joined. Large runs are left alone, so that
     no single addition pays for all that came before it.
 
-    Either each run is in order, and ``merged`` adds to them, or ``appended`` does.
+    Use either ``merged`` and ``in_order``, which keep each run sorted, or ``appended`` and
+    ``oldest_first``.
     """
 
     runs: tuple[Pairs, ...] = ()
@@ -36,34 +35,34 @@ class PairRuns:
         return sum(run.keys.nbytes + run.values.nbytes for run in self.runs)
 
     def unknown(self, pairs: Pairs) -> Pairs:
-        """Those of ``pairs`` that it does not hold."""
+        """Return those of ``pairs`` that no run holds."""
         for run in self.runs:
             pairs = pairs.select(~run.has(pairs))
         return pairs
 
     def with_unknown_keys(self, pairs: Pairs) -> Pairs:
-        """Those of ``pairs`` whose key it does not hold."""
+        """Return those of ``pairs`` whose key no run holds."""
         for run in self.runs:
             pairs = pairs.select(~run.has_keys(pairs.keys))
         return pairs
 
     def merged(self, pairs: Pairs, capacity: int) -> "PairRuns":
-        """With as many of ``pairs``, which are in order, as there is room for."""
+        """Return a collection that also has the sorted ``pairs``, up to ``capacity``."""
         return self._with(pairs, capacity, Pairs.merged)
 
     def appended(self, pairs: Pairs, capacity: int) -> "PairRuns":
-        """With as many of ``pairs`` as there is room for."""
+        """Return a collection that also has ``pairs`` at its end, up to ``capacity``."""
         return self._with(pairs, capacity, _concatenated)
 
     def in_order(self) -> Pairs:
-        """A copy of all that was merged."""
+        """Copy all pairs, sorted."""
         return functools.reduce(Pairs.merged, self.runs or [NO_PAIRS], NO_PAIRS)
 
     def oldest_first(self) -> Pairs:
-        """A copy of all that was appended."""
+        """Copy all pairs, in the order in which they were appended."""
         return _concatenated(NO_PAIRS, *self.runs)
 
-    def _with(self, pairs: Pairs, capacity: int, join: Join) -> "PairRuns":
+    def _with(self, pairs: Pairs, capacity: int, join: Callable[..., Pairs]) -> "PairRuns":
         room = capacity - self.size
         if pairs.size > room:
             pairs = pairs.select(np.arange(room))  # a slice would keep the rest alive

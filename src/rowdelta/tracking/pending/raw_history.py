@@ -18,38 +18,39 @@ from rowdelta.tracking.pending.pair_runs import PairRuns
 from rowdelta.types import Evictions, RawIds
 
 _MAX_CHUNKS = 256
-_NO_RUNS = PairRuns()
+NO_RUNS = PairRuns()
 
 
 @dataclass(frozen=True, eq=False)
-class Traffic:
-    """Unread (raw id, row) pairs. It never changes, so no exception leaves one half updated.
+class RawIdEvents:
+    """Unread lookups and evictions, as (raw id, row) pairs.
 
     It holds the first ``capacity`` lookups and as many evictions, and counts the rest as dropped.
+    It is immutable, so that no exception can leave it half updated.
     """
 
     capacity: int
-    seen: PairRuns = _NO_RUNS
-    evictions: PairRuns = _NO_RUNS
+    seen: PairRuns = NO_RUNS
+    evictions: PairRuns = NO_RUNS
     dropped: int = 0
 
     @property
     def nbytes(self) -> int:
         return self.seen.nbytes + self.evictions.nbytes
 
-    def with_lookups(self, pairs: Pairs, dropped: int) -> "Traffic":
-        """``pairs`` are distinct, and in order."""
+    def with_lookups(self, pairs: Pairs, dropped: int) -> "RawIdEvents":
+        """Return these events and the lookups ``pairs``, which are sorted and distinct."""
         new = self.seen.unknown(pairs)
         seen = self.seen.merged(new, self.capacity)
         dropped += self.seen.size + new.size - seen.size
         return replace(self, seen=seen, dropped=self.dropped + dropped)
 
-    def with_evictions(self, pairs: Pairs) -> "Traffic":
+    def with_evictions(self, pairs: Pairs) -> "RawIdEvents":
         evictions = self.evictions.appended(pairs, self.capacity)
         dropped = self.evictions.size + pairs.size - evictions.size
         return replace(self, evictions=evictions, dropped=self.dropped + dropped)
 
-    def followed_by(self, later: "Traffic") -> "Traffic":
+    def followed_by(self, later: "RawIdEvents") -> "RawIdEvents":
         with_lookups = self.with_lookups(later.seen.in_order(), later.dropped)
         return with_lookups.with_evictions(later.evictions.oldest_first())
 
@@ -59,32 +60,21 @@ class Traffic:
         return RawIds(raw_ids, rows, evicted_raw_ids, evicted_rows, self.dropped)
 
 
-@dataclass(frozen=True, eq=False)
-class FormerOwners:
-    """Who had each row when a consumer last read its rows, for those that have changed hands since.
+@dataclass(eq=False)
+class PendingRawIds:
+    """What one consumer has yet to read of one table's id map.
 
-    It never changes. Unlike ``Traffic`` it drops nothing, since it holds a row only once.
+    Attributes:
+        traffic: What ``get_raw_ids`` returns.
+        former_owners: The evictions for the next Delta, as pairs of a local row and the raw id that
+            owned it at the last one. Each row comes at most once, so nothing is ever dropped.
     """
 
-    by_row: PairRuns = _NO_RUNS  # (local row, raw id)
-
-    def with_losers(self, losers: Pairs, table_rows: int) -> "FormerOwners":
-        """``losers`` are (row, raw id) pairs, with each row once, and in order."""
-        return FormerOwners(self.by_row.merged(self.by_row.with_unknown_keys(losers), table_rows))
+    traffic: RawIdEvents
+    former_owners: PairRuns = NO_RUNS
 
 
-NO_FORMER_OWNERS = FormerOwners()
-
-
-@dataclass(eq=False)
-class Inbox:
-    """What one consumer has yet to read: its traffic, and what its next Delta evicts."""
-
-    traffic: Traffic
-    former_owners: FormerOwners = NO_FORMER_OWNERS
-
-
-class _Handover(NamedTuple):
+class _RowOwners(NamedTuple):
     """Local rows, with their raw ids before and after, on the map's device. They may be equal."""
 
     rows: Tensor
@@ -97,68 +87,67 @@ class OwnerChange(NamedTuple):
 
     rows: np.ndarray
     before: np.ndarray
-    latest: _Handover  # those that the copy of the map does not have yet
+    latest: _RowOwners  # the changes that the copy of the map does not have yet
 
 
 class RawIdHistory:
-    """Feeds each consumer's Inbox from a table's id map. The caller holds the tracker's lock.
+    """Delivers a table's raw ids and evictions to its consumers, under the tracker's lock.
 
     Changes of owner are found by comparing the map with a copy, so none is missed whoever made it.
+
+    Attributes:
+        owners: That copy: ``IdMap.owners`` as of the last drain.
     """
 
     def __init__(self, id_map: IdMap, buffers: RawIdPairs, rows: int) -> None:
         self.buffers = buffers
-        self.inboxes: list[Inbox] = []
+        self.pending: list[PendingRawIds] = []
+        self.capacity = raw_ids.num_slots(rows)
         self._id_map = id_map
-        self._capacity = raw_ids.num_slots(rows)
         self._undelivered: raw_ids.Drained | None = None
-        self._queued: tuple[_Handover, ...] = ()
+        self._queued: tuple[_RowOwners, ...] = ()
         owners = id_map.owners()
         if owners.is_meta:
             owners = torch.full((rows,), id_map.UNOWNED, device=transfer.HOST)
-        self._owners = _writable_copy(owners, owners.device)
+        self.owners = _writable_copy(owners, owners.device)
 
     @property
     def nbytes(self) -> int:
-        unread = sum(box.traffic.nbytes + box.former_owners.by_row.nbytes for box in self.inboxes)
-        queued = sum(part.nbytes for handover in self._queued for part in handover)
-        return unread + queued + self._owners.nbytes + self.buffers.pairs.nbytes
+        unread = sum(each.traffic.nbytes + each.former_owners.nbytes for each in self.pending)
+        queued = sum(part.nbytes for entry in self._queued for part in entry)
+        return unread + queued + self.owners.nbytes + self.buffers.pairs.nbytes
 
     def forget_owners(self) -> None:
         """Free the copy of the map. Changes of owner count from the next drain on."""
-        self._owners = self._owners.to("meta")
-
-    def new_inbox(self) -> Inbox:
-        """For one more consumer, which adds it to ``inboxes``."""
-        return Inbox(Traffic(self._capacity))
+        self.owners = self.owners.to("meta")
 
     @property
     def is_queue_full(self) -> bool:
-        rows = sum(len(handover.rows) for handover in self._queued)
-        return rows > len(self._owners) or len(self._queued) > _MAX_CHUNKS
+        rows = sum(len(entry.rows) for entry in self._queued)
+        return rows > len(self.owners) or len(self._queued) > _MAX_CHUNKS
 
     def queue_eviction(self, rows: Tensor) -> None:
         """Remember who had these rows, in case they change hands again. It takes no sync."""
         owners, known = self._present_and_known_owners()
-        handover = _Handover(rows, known[rows], owners[rows])
-        queued = (*self._queued, handover)
+        entry = _RowOwners(rows, known[rows], owners[rows])
+        queued = (*self._queued, entry)
 
         def store() -> None:
             self._queued = queued
-            known.index_copy_(0, rows, handover.after)
+            known.index_copy_(0, rows, entry.after)
 
         complete(store)
 
     def change_of_owners(self) -> Task[OwnerChange | None]:
-        """What has changed since the last ``accept``, if anything. It takes two syncs."""
+        """Find the rows that have changed hands since the last ``accept``. It takes two syncs."""
         owners, known = self._present_and_known_owners()
         if owners.is_meta:
             return None
         changed = yield from nonzero.positions(owners != known)
         if not len(changed) and not self._queued:
             return None
-        latest = _Handover(changed, known[changed], owners[changed])
-        on_host = yield [part for handover in (*self._queued, latest) for part in handover]
+        latest = _RowOwners(changed, known[changed], owners[changed])
+        on_host = yield [part for entry in (*self._queued, latest) for part in entry]
         rows, before, after = (torch.cat(on_host[field::3]).numpy() for field in range(3))
         return OwnerChange(rows[before != after], before[before != after], latest)
 
@@ -166,51 +155,48 @@ class RawIdHistory:
         """Note the new owners, and report the old ones as evicted: all of that, or none."""
         lost = Pairs(change.before, change.rows + self._id_map.row_offset)
         evictions = lost.select(change.before != self._id_map.UNOWNED)
-        updated = [inbox.traffic.with_evictions(evictions) for inbox in self.inboxes]
+        updated = [each.traffic.with_evictions(evictions) for each in self.pending]
         rows, first = np.unique(change.rows, return_index=True)
         losers = Pairs(rows, change.before[first])
-        former = [box.former_owners.with_losers(losers, len(self._owners)) for box in self.inboxes]
+        former = [self._with_new_rows(each.former_owners, losers) for each in self.pending]
 
         def store() -> None:
-            self._fill_inboxes(updated)
-            for inbox, former_owners in zip(self.inboxes, former, strict=True):
-                inbox.former_owners = former_owners
-            self._owners.index_copy_(0, change.latest.rows, change.latest.after)
+            for pending, events, former_owners in zip(self.pending, updated, former, strict=True):
+                pending.traffic, pending.former_owners = events, former_owners
+            self.owners.index_copy_(0, change.latest.rows, change.latest.after)
             self._queued = ()
 
         complete(store)
 
-    @property
-    def owners(self) -> Tensor:
-        """``IdMap.owners`` as of the last drain, which is what the inboxes go with."""
-        return self._owners
-
-    def evictions(self, former: FormerOwners) -> Evictions:
-        """For a Delta. It takes no sync."""
-        losers = former.by_row.in_order()
+    def evictions(self, former_owners: PairRuns) -> Evictions:
+        """Turn a consumer's former owners into the evictions of a Delta. It takes no sync."""
+        losers = former_owners.in_order()
         rows, raw_ids = losers.select(losers.values != self._id_map.UNOWNED)
         rows += self._id_map.row_offset
         return Evictions(torch.from_numpy(raw_ids), torch.from_numpy(rows), self._id_map.UNOWNED)
 
-    def put_back(self, inbox: Inbox, former: FormerOwners) -> None:
-        """Undo a read of rows. Those owners outrank any noted since. It is safe to repeat."""
-        since = inbox.former_owners.by_row.in_order()
-        inbox.former_owners = former.with_losers(since, len(self._owners))
+    def put_back(self, pending: PendingRawIds, former_owners: PairRuns) -> None:
+        """Put back owners that a read took, in place of any noted since. It is safe to repeat."""
+        pending.former_owners = self._with_new_rows(former_owners, pending.former_owners.in_order())
 
     def drain(self) -> Task[None]:
-        """Move the captured lookups into every consumer's traffic."""
+        """Move the captured lookups into every consumer's events."""
         if self.buffers.pairs.is_meta:
             return
         self._deliver()  # what an exception has left behind
         yield from raw_ids.drain(self.buffers.pairs, self.buffers.dropped, self._keep)
         self._deliver()
 
+    def _with_new_rows(self, former_owners: PairRuns, later: Pairs) -> PairRuns:
+        """Add the sorted (row, raw id) pairs ``later``, except for rows that have an entry."""
+        return former_owners.merged(former_owners.with_unknown_keys(later), len(self.owners))
+
     def _present_and_known_owners(self) -> tuple[Tensor, Tensor]:
         owners = self._id_map.owners()
-        if not owners.is_meta and self._owners.device != owners.device:
-            known = owners if self._owners.is_meta else self._owners
-            self._owners = _writable_copy(known, owners.device)
-        return owners, self._owners
+        if not owners.is_meta and self.owners.device != owners.device:
+            known = owners if self.owners.is_meta else self.owners
+            self.owners = _writable_copy(known, owners.device)
+        return owners, self.owners
 
     def _keep(self, drained: raw_ids.Drained) -> None:
         self._undelivered = drained
@@ -220,19 +206,16 @@ class RawIdHistory:
             return
         drained, dropped = self._undelivered
         pairs = Pairs(drained[:, 0], drained[:, 1])
-        if self.inboxes:
+        if self.pending:
             pairs = pairs.distinct()
-        updated = [inbox.traffic.with_lookups(pairs, dropped) for inbox in self.inboxes]
+        updated = [each.traffic.with_lookups(pairs, dropped) for each in self.pending]
 
         def store() -> None:
-            self._fill_inboxes(updated)
+            for pending, events in zip(self.pending, updated, strict=True):
+                pending.traffic = events
             self._undelivered = None
 
         complete(store)
-
-    def _fill_inboxes(self, updated: list[Traffic]) -> None:
-        for inbox, traffic in zip(self.inboxes, updated, strict=True):
-            inbox.traffic = traffic
 
 
 def _writable_copy(tensor: Tensor, device: torch.device) -> Tensor:

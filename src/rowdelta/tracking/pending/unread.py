@@ -1,4 +1,4 @@
-"""Warns when a consumer that nobody reads has come to hold much of a table in earlier values."""
+"""Warns when a consumer that is not read holds the earlier values of much of a table."""
 
 import warnings
 from collections.abc import Iterable
@@ -6,9 +6,9 @@ from collections.abc import Iterable
 from rowdelta.errors import RowDeltaWarning
 from rowdelta.model.storage.tables import Table
 
-_MUCH = 1 / 4  # of a table's rows
-_PATIENCE = 10  # writes without a read, which mostly are steps
-_PATIENCE_BESIDE_A_READER = 2  # for one that has never been read, although another has
+_MIN_SAVED_SHARE = 1 / 4  # of a table's rows
+_MAX_WRITES = 10  # without a read; most writes are optimizer steps
+_MAX_WRITES_IF_IGNORED = 2  # for a consumer that has never been read, although another has
 
 # Every model has small tables that a few steps go through entirely, and that cost little.
 _MIN_ROWS = 2048
@@ -16,15 +16,15 @@ _SHARE_OF_LARGEST = 1 / 10
 _ALWAYS_LARGE = 1 << 24  # values
 
 
-class UnreadWatch:
-    """Warns once for one consumer. It needs only numbers that are on the host.
+class UnreadWarner:
+    """Warns at most once for one consumer. It never syncs with a device.
 
     Args:
-        name: The consumer's, or None for that of a Publisher.
-        tables: All that are tracked.
+        name: The consumer's name, or None for the consumer of a Publisher.
+        tables: All tracked tables.
 
     Attributes:
-        is_read: Whether a read has ever consumed its rows.
+        is_read: Whether a read has ever consumed the consumer's rows.
     """
 
     def __init__(self, name: str | None, tables: Iterable[Table]) -> None:
@@ -35,16 +35,16 @@ class UnreadWatch:
         self._has_warned = False
 
     def check(self, table: Table, saved_rows: int, writes: int, any_is_read: bool) -> None:
-        """Call when ``writes`` to a table, since the last read, have saved that many rows.
+        """Warn if ``writes`` to a table since the last read have saved too many rows.
 
         ``any_is_read`` says whether some consumer of the tracker has ever been read.
         """
-        is_passed_over = any_is_read and not self.is_read
-        patience = _PATIENCE_BESIDE_A_READER if is_passed_over else _PATIENCE
-        if self._has_warned or writes <= patience:
+        is_ignored = any_is_read and not self.is_read
+        max_writes = _MAX_WRITES_IF_IGNORED if is_ignored else _MAX_WRITES
+        if self._has_warned or writes <= max_writes:
             return
         is_large = table.local_rows >= _MIN_ROWS and _size(table) >= self._min_size
-        if not is_large or saved_rows < _MUCH * table.local_rows:
+        if not is_large or saved_rows < _MIN_SAVED_SHARE * table.local_rows:
             return
         self._has_warned = True
         if self._name is None:

@@ -1,1 +1,1 @@
-"""Detects writes to tables: optimizer steps, loads, and writes that nothing announces."""
+"""Detects writes to tables: optimizer steps, loads, and writes that nothing reports."""

@@ -10,14 +10,14 @@ from rowdelta.model.storage.tables import Table
 
 
 def check_model(model: nn.Module) -> None:
-    """Raise if any of its ``nn.Embedding`` or ``nn.EmbeddingBag`` modules is split."""
+    """Raise if any ``nn.Embedding`` or ``nn.EmbeddingBag`` of the model is split over ranks."""
     for path, module in model.named_modules():
         if _is_split_table(module):
             raise TrackingError(_refusal(path))
 
 
 def refusal_of(table: Table) -> str | None:
-    """Why a table cannot be tracked any longer, if it has been split since ``track``."""
+    """Return the error message for a table that has been split since ``track``, or None."""
     if table.loader is not None and _is_split_table(table.loader.module):
         return _refusal(table.fqn)
     return None
@@ -41,7 +41,7 @@ def _refusal(fqn: str) -> str:
 
 
 def check_dense(dense: Mapping[str, Callable[[], Tensor]]) -> None:
-    """For readers that ship the dense state. Others do not mind how it is held."""
+    """Raise if any dense tensor is split over ranks. That matters only to reads that ship it."""
     for name, tensor in dense.items():
         if torch_fsdp.is_split_over_ranks(tensor()):
             raise TrackingError(
