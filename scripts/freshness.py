@@ -19,7 +19,7 @@ from torchrec.optim import RowWiseAdagrad
 
 import rowdelta
 from rowdelta.cli.demo import ratings
-from rowdelta.cli.demo.recommender import Recommender, Stream
+from rowdelta.cli.demo.recommender import RatingStream, Recommender
 
 MODES = ("embedding", "momentum_last", "momentum_diff", "rowwise_adagrad")
 SHARES = {"top 10%": 0.1, "top 1%": 0.01}
@@ -38,7 +38,7 @@ def policies(mode: str) -> dict[str, dict]:
     return {FULL: {}, EXACT: {}, **lossy, **ranked}
 
 
-def replay(stream: Stream, mode: str, seed: int, args: argparse.Namespace) -> dict[str, dict]:
+def replay(stream: RatingStream, mode: str, seed: int, args: argparse.Namespace) -> dict[str, dict]:
     torch.manual_seed(seed)
     model = Recommender(stream.num_users, stream.num_items)
     served = {NEVER: copy.deepcopy(model)} if mode == "embedding" else {}
@@ -110,7 +110,7 @@ def main() -> None:
     args = parser.parse_args()
     torch.set_num_threads(1)
 
-    stream, runs = Stream(ratings.read(args.ratings)), {}
+    stream, runs = RatingStream(ratings.read(args.ratings)), {}
     for mode in MODES:
         for seed in range(args.seeds):
             for name, outcome in replay(stream, mode, seed, args).items():

@@ -9,7 +9,7 @@ from rowdelta.ir.aoti.package import CompiledSpec
 from rowdelta.ir.pt2.manifest import Manifest
 from rowdelta.log.format.codec import FileHeader
 from rowdelta.log.format.records import Commit
-from rowdelta.log.read.channels import Pointer
+from rowdelta.log.read.channels import ChannelPointer
 from rowdelta.specs import CollectionSpec
 
 IR = Path(__file__).resolve().parent.parent / "ir"
@@ -18,7 +18,7 @@ DOCUMENTS = {
     "manifest": Manifest,
     "compiled": CompiledSpec,
     "commit": Commit,
-    "channel": Pointer,
+    "channel": ChannelPointer,
     "data-file": FileHeader,
 }
 

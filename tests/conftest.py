@@ -1,3 +1,4 @@
+import gc
 import os
 import uuid
 import weakref
@@ -8,7 +9,10 @@ import torch
 import torch.distributed as dist
 
 from rowdelta.ir.serializers import registry
-from rowdelta.tracking.writes import steps
+from rowdelta.tracking.writes import optimizers
+
+# A forked child must not collect its parent's garbage: freeing a process group there crashes.
+os.register_at_fork(after_in_child=gc.freeze)
 
 pytest_plugins = ["tests.support.devices.plugin", "tests.support.savings"]
 
@@ -28,7 +32,7 @@ def own_registry(monkeypatch):
 @pytest.fixture(autouse=True)
 def own_step_watchers(monkeypatch):
     """The trackers that earlier tests have left alive would look at each optimizer's step."""
-    monkeypatch.setattr(steps, "_watchers", weakref.WeakSet())
+    monkeypatch.setattr(optimizers, "_watchers", weakref.WeakSet())
 
 
 @pytest.fixture

@@ -1,6 +1,6 @@
 """What rowdelta may cost on a device: host syncs, launches and copies, whatever the tables' number.
 
-The figures are those of docs/reference/gpu.md. An untracked twin tells what a step costs without rowdelta.
+The figures are those of docs/reference/gpu.md. An untracked twin gives the cost without rowdelta.
 """
 
 import copy
@@ -16,7 +16,7 @@ from torchrec.modules.mc_embedding_modules import ManagedCollisionEmbeddingBagCo
 import rowdelta
 from rowdelta.kernels import backend, transfer
 from rowdelta.kernels.backend import Backend
-from rowdelta.model.storage.scratch import CHILD
+from rowdelta.model.storage.scratch import SCRATCH_CHILD
 from rowdelta.ops import raw_ids
 from rowdelta.tracking.hooks import patched_methods
 from tests.support.devices.costs import costs
@@ -188,8 +188,8 @@ def test_a_publish_and_its_apply(kind, count, options, device, kernels, tmp_path
         assert spent.syncs <= 4 and spent.copies_to_host <= 4, spent.sync_sites
         assert kind is Tied or spent.bytes_to_host < count * ROWS * DIM * 4 / 10
 
-        write, under_lock = replica._serving.write, []
-        replica._serving.write = lambda *args: under_lock.append(
+        write, under_lock = replica._request_lock.write, []
+        replica._request_lock.write = lambda *args: under_lock.append(
             measure(device, lambda: write(*args))
         )
         replica.sync()
@@ -198,7 +198,7 @@ def test_a_publish_and_its_apply(kind, count, options, device, kernels, tmp_path
         assert spent.bytes_to_device <= 64 * count  # addresses; the rows are there already
         assert not same_weights(before, state(replica.target))
 
-        del replica._serving.write
+        del replica._request_lock.write
         run.step(), publisher.publish(snapshot=bool(options)), publisher.flush()
         assert measure(device, replica.sync).copies_to_device <= 2
     assert same_weights(state(run.model), state(replica.target)) and replica.audit() == []
@@ -238,7 +238,7 @@ def test_per_feature_batch_sizes(knows_its_sizes, device, kernels):
         stride_per_key_per_rank=[[1], [0], [3]],
         length_per_key=[2, 0, 2] if knows_its_sizes else None,
     )
-    marks = model.tables.get_submodule(CHILD)
+    marks = model.tables.get_submodule(SCRATCH_CHILD)
     patched_methods._capture_features(marks, features)
     tracker.clear()
     assert measure(device, lambda: patched_methods._capture_features(marks, features)).syncs == 0
@@ -262,7 +262,7 @@ def launches(count, device, log):
     run, found = Run(Collection(count, device)), {}
     untracked = measure(device, (run.step(), run.optimizer.step)[1]).launches
     replica = rowdelta.Replica(copy.deepcopy(run.model), log)
-    tracker, marks = rowdelta.track(run.model), run.model.tables.get_submodule(CHILD)
+    tracker, marks = rowdelta.track(run.model), run.model.tables.get_submodule(SCRATCH_CHILD)
     features = run.model.features(ids := run.batch())
     lengths = torch.full([count], BATCH).to(device)
     update = patched_methods._FusedUpdate(

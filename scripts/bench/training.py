@@ -23,7 +23,7 @@ import rowdelta
 from bench.common import TABLES, Batches, Context, Holder, Result, check_equal, dlrm, ms, shard
 from rowdelta.tracking.hooks import patched_methods
 from rowdelta.tracking.pending.marks import Marks
-from rowdelta.tracking.writes.optimizers import OptimizerWatch
+from rowdelta.tracking.writes.optimizers import OptimizerHooks
 
 
 class _Clock:
@@ -53,7 +53,7 @@ class _Clock:
 _HOOKS = [
     (Marks, "capture"),
     *((patched_methods._FusedUpdate, name) for name in ("before", "after")),
-    *((OptimizerWatch, name) for name in ("before", "after")),
+    *((OptimizerHooks, name) for name in ("before", "after")),
 ]
 
 

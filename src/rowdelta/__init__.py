@@ -24,14 +24,13 @@ from rowdelta.errors import (
     VersionError,
 )
 from rowdelta.inspection import inspect as inspect
+from rowdelta.log.admin.maintenance import compact, rollback
 from rowdelta.log.admin.parquet import to_parquet
 from rowdelta.log.admin.promotion import promote
-from rowdelta.log.admin.upkeep import compact, rollback
 from rowdelta.log.admin.verify import verify
 from rowdelta.log.read.channels import drop_channel
 from rowdelta.log.read.history import read_log
-from rowdelta.publisher.commit.delivery import Sink
-from rowdelta.publisher.streamer import RawEmbeddingStreamer
+from rowdelta.publisher.streamer import RawEmbeddingStreamer, Sink
 from rowdelta.specs import AccessedFeatures, AccessedInputs, FeatureType
 from rowdelta.types import Delta, Evictions, FeatureStats, Position, RawIds, TableRows, UniqueRows
 

@@ -43,9 +43,9 @@ MOVED = {
     "private.torch_nn": {"ConvertingModule": "_compat.torch_nn:ConvertingModule"},
     "stream.apply": {"_forget_position": "delta.apply:_forget_position"},
     "tracking.marks": {
-        "Input": "tracking.pending.marks:Input",
-        "Loan": "tracking.pending.marks:Loan",
-        "Local": "tracking.pending.marks:Local",
+        "Input": "tracking.pending.marks:TrackedFeature",
+        "Loan": "tracking.pending.marks:BorrowFlag",
+        "Local": "tracking.pending.marks:Transient",
         "Marks": "tracking.pending.marks:Marks",
         "RawIdPairs": "tracking.pending.marks:RawIdPairs",
     },

@@ -193,7 +193,7 @@ def _log(log: Log, only: int | None = None) -> Facts:
     return facts | {"model": model, "channels": _channels(log)}
 
 
-def _data_file(contents: codec.Contents) -> Facts:
+def _data_file(contents: codec.DecodedFile) -> Facts:
     tables = [
         {
             "fqn": fqn,

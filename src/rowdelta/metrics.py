@@ -153,7 +153,7 @@ class Counters:
     def note_error(self) -> None:
         self.add((ERRORS,), (1,))
 
-    def timing(self) -> "CallTimer":
+    def time_call(self) -> "CallTimer":
         return CallTimer(self)
 
 

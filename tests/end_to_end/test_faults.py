@@ -105,7 +105,7 @@ def test_a_rerun_in_a_wiped_log(commits, url):
 @pytest.mark.parametrize("after_writing", [False, True])
 def test_a_full_disk_leaves_the_rows_pending(fails_at, after_writing, url, monkeypatch):
     if not url.startswith("memory"):  # then records are appended as in a long log
-        monkeypatch.setattr("rowdelta.log.storage.log.SHORT", 0)
+        monkeypatch.setattr("rowdelta.log.storage.log.SHORT_LOG_SEQS", 0)
     trainer = Trainer(url, "embedding", file_bytes=600, retries=0)
     replica, calls = rowdelta.Replica(Small(), url), []
     trainer.publish()

@@ -88,12 +88,14 @@ def each_line(prepare, call, check, least, visits=VISITS, distinct=True, step=1)
 @pytest.fixture(autouse=True)
 def no_second_chance(monkeypatch):
     """A row that a publish has lost must not be rescued by the search for unseen writes."""
-    monkeypatch.setattr(rowdelta.Publisher, "_warn_of", lambda _, unseen: assert_empty(unseen))
+    monkeypatch.setattr(
+        rowdelta.Publisher, "_warn_of_untracked_writes", lambda _, unseen: assert_empty(unseen)
+    )
 
 
 @pytest.fixture
 def as_in_a_long_log(monkeypatch):
-    monkeypatch.setattr("rowdelta.log.storage.log.SHORT", 0)
+    monkeypatch.setattr("rowdelta.log.storage.log.SHORT_LOG_SEQS", 0)
 
 
 def assert_empty(unseen):

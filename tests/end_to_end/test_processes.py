@@ -54,7 +54,7 @@ def test_a_fork_waits_for_the_commit_that_is_being_written(tmp_path, monkeypatch
     def write_until_a_fork_waits(*args):
         write(*args)
         is_writing.set()
-        wait_until(lambda: replica._serving._changed._bells)
+        wait_until(lambda: replica._request_lock._changed._waiters)
 
     def worker():
         assert replica.position.seq == 2 and trainer.is_served_by(replica) and replica.sync() == 2
@@ -143,7 +143,7 @@ def at_each_store_call(url, monkeypatch, prepare, call, meanwhile):
 def test_a_restart_takes_over_whatever_the_old_one_does_meanwhile(resume, tmp_path, monkeypatch):
     trainers, options = [], {"snapshot_every": 2, "keep_snapshots": 1, "resume": resume}
     if resume:
-        monkeypatch.setattr("rowdelta.log.storage.log.SHORT", 0)
+        monkeypatch.setattr("rowdelta.log.storage.log.SHORT_LOG_SEQS", 0)
 
     def prepare():
         trainers[:] = [Trainer(tmp_path, **options) for _ in range(2)]

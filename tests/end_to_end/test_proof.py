@@ -13,7 +13,7 @@ from torchrec import PoolingType
 import rowdelta
 from rowdelta.log.storage.log import Log
 from rowdelta.model.storage import access
-from rowdelta.publisher import sender
+from rowdelta.publisher import copier
 from tests.support.golden import RELEASES
 from tests.support.models import collisions
 from tests.support.models.batches import ROWS, one
@@ -251,7 +251,7 @@ def test_a_trainer_that_is_cast_on_the_way(tmp_path):
 
 def test_a_write_while_a_publish_reads(tmp_path, monkeypatch):
     """Hogwild workers keep training. The log's digests must be those of what it holds."""
-    trainer, digest = Trainer(tmp_path, snapshot_every=2), sender.dense_digest
+    trainer, digest = Trainer(tmp_path, snapshot_every=2), copier.dense_digest
     trainer.publish(2)
     follower = synced(tmp_path)
 
@@ -261,7 +261,7 @@ def test_a_write_while_a_publish_reads(tmp_path, monkeypatch):
         trainer.model.head.bias.data.add_(1)
         return result
 
-    monkeypatch.setattr(sender, "dense_digest", hash_and_write)
+    monkeypatch.setattr(copier, "dense_digest", hash_and_write)
     assert trainer.publish() == follower.sync() == Log.at(tmp_path).listing().checkpoints[0] == 3
     assert same_state(synced(tmp_path).target, follower.target) and follower.audit() == []
     assert not rowdelta.verify(tmp_path).problems

@@ -25,7 +25,7 @@ from tests.support.models.lookups import (
 @pytest.fixture
 def no_aten(monkeypatch):
     monkeypatch.setattr(lookup, "reference", None)
-    monkeypatch.setattr(tracked_lookup.Sequences, "_reference", None)
+    monkeypatch.setattr(tracked_lookup.TrackedSequences, "_reference", None)
 
 
 def test_it_gives_torchs_bits_and_marks_each_id(no_aten):

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import rowdelta
-from rowdelta.delta import reading, update
+from rowdelta.delta import fetch, update
 from rowdelta.ops import drain
 from rowdelta.tracking import draining
 from tests.support.devices.costs import costs
@@ -34,7 +34,7 @@ def test_a_read_has_every_row_that_was_marked_before_it_began(monkeypatch):
 
 
 def test_a_commit_of_many_batches(tmp_path, monkeypatch):
-    for module, name in [(reading, "SCAN_BYTES"), (reading, "DEVICE_BATCH_BYTES")]:
+    for module, name in [(fetch, "SCAN_BYTES"), (fetch, "DEVICE_BATCH_BYTES")]:
         monkeypatch.setattr(module, name, 200)
     monkeypatch.setattr(update, "DEVICE_BATCH_BYTES", 200)
     model, target = (

@@ -103,7 +103,7 @@ def test_what_a_failed_publish_held_goes_with_the_next(lands, tmp_path, monkeypa
 
 
 def test_a_publish_makes_three_store_calls_and_lists_nothing(url, monkeypatch):
-    monkeypatch.setattr("rowdelta.log.storage.log.SHORT", 1)
+    monkeypatch.setattr("rowdelta.log.storage.log.SHORT_LOG_SEQS", 1)
     (trainer := Trainer(url)).publish(2)
     calls = []
     for kind in CALLS:

@@ -151,7 +151,7 @@ def test_another_target_can_be_swapped_in(tmp_path):
     replica = rowdelta.Replica(old, tmp_path)
     assert trainer.publish(2) == replica.sync()
     replica.target = new
-    assert replica.target is new and replica.status[:3] == (None, 2, None)
+    assert replica.target is new and replica.status == rowdelta.ReplicaStatus(None, 2, None, None)
     assert trainer.publish() == replica.sync() and same_state(new, trainer.states[3])
     assert same_state(old, trainer.states[2])
     assert torch.equal(replica(one([1])), trainer.model(one([1])))

@@ -10,7 +10,7 @@ from torch import nn
 from torchrec import PoolingType
 
 import rowdelta
-from rowdelta.log.format.records import data_name, line_of, record_name
+from rowdelta.log.format.records import data_name, lineage_of, record_name
 from rowdelta.log.storage.log import Log
 from tests.support.golden import RELEASES
 from tests.support.models import collisions
@@ -24,7 +24,7 @@ NOTHING = ({}, set())
 
 @pytest.fixture(autouse=True)
 def as_in_a_long_log(monkeypatch):
-    monkeypatch.setattr("rowdelta.log.storage.log.SHORT", 0)
+    monkeypatch.setattr("rowdelta.log.storage.log.SHORT_LOG_SEQS", 0)
 
 
 def resume(model, url, **options):
@@ -54,7 +54,9 @@ def test_a_restart_ships_what_differs(url, monkeypatch):
         before.run_id,
         {"step": 3},
     )
-    assert resumed.run_id != before.run_id and line_of(resumed.run_id) == line_of(before.run_id)
+    assert resumed.run_id != before.run_id and lineage_of(resumed.run_id) == lineage_of(
+        before.run_id
+    )
     assert resumed.digests.tables.keys() == {ITEM, USER} and log.record(1).kind == "snapshot"
     assert second.publish() == follower.sync() == 5 and second.is_served_by(follower)
 

@@ -16,9 +16,9 @@ from tests.support.stores import CALLS, intercept
 
 @pytest.fixture(autouse=True)
 def every_log_is_long(monkeypatch):
-    monkeypatch.setattr("rowdelta.log.storage.log.SHORT", 0)
-    monkeypatch.setattr(poller, "SHORT", 0)
-    monkeypatch.setattr(poller, "_SURVEY_SECONDS", float("inf"))
+    monkeypatch.setattr("rowdelta.log.storage.log.SHORT_LOG_SEQS", 0)
+    monkeypatch.setattr(poller, "SHORT_LOG_SEQS", 0)
+    monkeypatch.setattr(poller, "_RELIST_SECONDS", float("inf"))
 
 
 @pytest.fixture
@@ -81,7 +81,7 @@ def test_a_leap_that_left_no_hint_is_found_by_the_next_survey(tmp_path, monkeypa
         (tmp_path / record_name("commits", seq)).unlink()
     Log.at(tmp_path).write_seq(HINT, 2)
     assert replica.sync() == 2
-    monkeypatch.setattr(poller, "_SURVEY_SECONDS", -1)
+    monkeypatch.setattr(poller, "_RELIST_SECONDS", -1)
     trainer.states[5] = trainer.states[3]
     assert replica.sync() == 5 and trainer.is_served_by(replica)
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import rowdelta
-from rowdelta.delta.update import Filling
+from rowdelta.delta.update import BulkLoad
 from rowdelta.log.format.records import data_name, program_name
 from rowdelta.log.storage.log import Log
 from tests.support.models.batches import one
@@ -170,7 +170,7 @@ def test_a_rollout_that_fails_frees_what_it_has_built(tmp_path, monkeypatch):
         raise rowdelta.StreamError("the store is down")
 
     with monkeypatch.context() as patch:
-        patch.setattr(Filling, "finish", finish)
+        patch.setattr(BulkLoad, "finish", finish)
         with pytest.raises(rowdelta.StreamError, match="the store is down"):
             replica.sync()
     assert len(tables) == 1 and tables[0]() is None and trainer.is_served_by(replica)

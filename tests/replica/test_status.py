@@ -204,7 +204,7 @@ def test_a_long_pinned_block_holds_up_commits_and_no_request(tmp_path):
         with replica.pinned():
             trainer.publish()
             wait_until(lambda: replica.status.lag == 1)
-            wait_until(lambda: replica._serving._changed._bells)  # the commit is waiting
+            wait_until(lambda: replica._request_lock._changed._waiters)  # the commit is waiting
             batch = one([1])
             for _ in range(20):
                 assert torch.equal(in_another_thread(lambda: replica(batch)), replica(batch))
@@ -212,7 +212,7 @@ def test_a_long_pinned_block_holds_up_commits_and_no_request(tmp_path):
         wait_until(lambda: replica.position.seq == 2)
 
     impatient = synced(tmp_path)
-    impatient._serving._timeout = 0.05
+    impatient._request_lock._timeout = 0.05
     trainer.publish()
     with (
         impatient.pinned(),

@@ -69,9 +69,9 @@ def test_a_request_that_waits_for_a_commit_counts_the_wait(tmp_path):
 
     def hold_the_lock():
         request.start()
-        wait_until(lambda: replica._serving._changed._bells)
+        wait_until(lambda: replica._request_lock._changed._waiters)
 
-    replica._serving.write(hold_the_lock)
+    replica._request_lock.write(hold_the_lock)
     request.join()
     figures = replica.metrics()
     assert 0 < figures.lock_wait_seconds < figures.requests.seconds and figures.features == {}

@@ -29,7 +29,12 @@ _STATELESS = tuple(
     for name in [
         *("_utils/arguments", "specs", "types"),
         *("log/format/codec", "log/format/safetensors_index", "log/format/records"),
-        *("log/format/table_subset", "log/format/projection", "delta/binding", "delta/naming"),
+        *(
+            "log/format/table_subset",
+            "log/format/projection",
+            "delta/binding",
+            "delta/name_mapping",
+        ),
         *("model/storage/access", "model/storage/tables", "model/view", "model/walk"),
         *("kernels/backend", "kernels/geometry", "kernels/nonzero", "ops/rows"),
         *("publisher/diff/finite", "tracking/arguments", "tracking/top_k"),

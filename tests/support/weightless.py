@@ -2,7 +2,7 @@
 
 import torch
 
-from rowdelta.ir.deploy.builder import Builder
+from rowdelta.ir.deploy.builder import ProgramBuilder
 from rowdelta.ir.deploy.weightless import weightless_program_of
 from rowdelta.ir.pt2.allowed_ops import LoadPermissions
 from rowdelta.model.walk import view_of
@@ -17,7 +17,7 @@ def weightless_program(program, trainer, **options):
 def builder(data, allow_pickle=False, allow_native=False, **options):
     defaults = {"device": torch.get_default_device(), "mode": "id_only", "consumers": ["default"]}
     permissions = LoadPermissions.of(allow_pickle, (), allow_native)
-    return Builder(data, SOURCE, permissions=permissions, **(defaults | options))
+    return ProgramBuilder(data, SOURCE, permissions=permissions, **(defaults | options))
 
 
 def filled(program, model):

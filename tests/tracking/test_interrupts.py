@@ -70,7 +70,7 @@ def everything(tracker):
     owed = [tracker.consumers, tracker.feature_stats()]
     for name in CONSUMERS:
         owed.append(tracker.get_raw_ids(name))
-        for raw in tracker._consumers[name].inboxes.values():
+        for raw in tracker._consumers[name].pending_raw_ids.values():
             owed.append([part.tolist() for part in raw.former_owners.in_order()])
         if tracker.mode != "id_only":
             owed += [tracker.get_unique(name, 0.01, max_age=2) for _ in range(2)]

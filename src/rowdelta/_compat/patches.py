@@ -8,7 +8,7 @@ There are two kinds:
   it, and passes the calls of all others straight on.
 
 rowdelta also registers global hooks through torch's public API, which are no patches: for optimizer
-steps (``tracking.writes.steps``) and for new wrappers of a model (``tracking.hooks``).
+steps (``tracking.writes.optimizers``) and for new wrappers of a model (``tracking.hooks``).
 
 This module is used without TorchRec too, so callers pass TorchRec's classes in.
 """

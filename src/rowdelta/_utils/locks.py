@@ -30,26 +30,26 @@ class Signal:
     """A condition variable without a lock, so that an interrupt cannot leave one held."""
 
     def __init__(self) -> None:
-        self._bells: set[queue.SimpleQueue[None]] = set()
+        self._waiters: set[queue.SimpleQueue[None]] = set()
 
     def wait(self, condition: Callable[[], object], timeout: float) -> bool:
         """Wait for ``condition`` to come true, and tell whether it did within ``timeout``."""
         deadline = time.monotonic() + timeout
         waiter: queue.SimpleQueue[None] = queue.SimpleQueue()
         while True:
-            self._bells.add(waiter)  # before the test, so that no notify is missed
+            self._waiters.add(waiter)  # before the test, so that no notify is missed
             is_met = bool(condition())
             remaining = deadline - time.monotonic()
             if is_met or remaining <= 0:
-                self._bells.discard(waiter)
+                self._waiters.discard(waiter)
                 return is_met
             with contextlib.suppress(queue.Empty):
                 waiter.get(timeout=min(remaining, _RECHECK_SECONDS))
 
     def notify(self) -> None:
         """Wake all waiters. Call this after changing the state that they wait for."""
-        for waiter in list(self._bells):
-            self._bells.discard(waiter)
+        for waiter in list(self._waiters):
+            self._waiters.discard(waiter)
             waiter.put(None)
 
 

@@ -38,7 +38,7 @@ class Ranks:
         self.size = 1 if group is None else group.size()
 
     @staticmethod
-    def beside(
+    def connect(
         group: dist.ProcessGroup | None, timeout: float, on_wait: Callable[[], None] = _nothing
     ) -> "Ranks":
         """Connect the group's ranks as ``BackgroundRanks``. A single rank needs no connection."""
@@ -71,13 +71,13 @@ class Ranks:
                 raise failure
         return [result for result, _ in outcomes]
 
-    def everywhere(self, action: Callable[[], _T]) -> _T:
+    def on_all_ranks(self, action: Callable[[], _T]) -> _T:
         """Run ``action`` and return only this rank's result. If any rank raises, all of them do."""
         results: list[_T] = []
         self.run(lambda: results.append(action()))
         return results[0]
 
-    def from_first(self, action: Callable[[], _T]) -> _T:
+    def on_rank0(self, action: Callable[[], _T]) -> _T:
         """Run ``action`` on rank 0 alone, and give its result or its error to every rank."""
         results = self.run(action if self.rank == 0 else _nothing)
         return cast(_T, results[0])

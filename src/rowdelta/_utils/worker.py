@@ -147,10 +147,10 @@ def shielded(task: str, action: Callable[[], _T]) -> _T:
     """
     if threading.get_ident() != threading.main_thread().ident:
         return action()
-    return within(DEFAULT_TIMEOUT, action, RowDeltaError(f"{task} does not finish"))
+    return run_with_timeout(DEFAULT_TIMEOUT, action, RowDeltaError(f"{task} does not finish"))
 
 
-def within(timeout: float, action: Callable[[], _T], timeout_error: Exception) -> _T:
+def run_with_timeout(timeout: float, action: Callable[[], _T], timeout_error: Exception) -> _T:
     """Call ``action`` on a new thread. After ``timeout``, abandon it and raise the given error."""
     job, finished = _start(action)
     try:
@@ -160,7 +160,7 @@ def within(timeout: float, action: Callable[[], _T], timeout_error: Exception) -
     return job.outcome()
 
 
-def ahead(
+def prefetched(
     actions: Iterable[tuple[Callable[[], _T], int]], width: int, max_bytes: float = math.inf
 ) -> Iterator[_T]:
     """Yield each action's result in order, while the next actions already run on other threads.

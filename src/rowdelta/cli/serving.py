@@ -50,7 +50,7 @@ def follow(args: argparse.Namespace) -> NoReturn:
 
 def set_up_process() -> None:
     """Set up logging, and let the process load programs without the model's code."""
-    input_types.use_stand_ins()
+    input_types.accept_unknown_types()
     handler = logging.StreamHandler()
     handler.setFormatter(_PrintableFormatter("%(asctime)s %(levelname)s %(message)s"))
     ours = logging.getLogger("rowdelta")

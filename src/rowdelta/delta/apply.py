@@ -9,11 +9,11 @@ from torch import Tensor, nn
 
 from rowdelta._utils.arguments import check_type
 from rowdelta._utils.casts import may_overflow
-from rowdelta.delta.naming import Naming
+from rowdelta.delta.name_mapping import NameMapping
 from rowdelta.delta.update import Update
 from rowdelta.errors import ArgumentError, DeltaError, PositionError
 from rowdelta.ir.passes import training_ops
-from rowdelta.ir.pt2 import copies, manifest
+from rowdelta.ir.pt2 import frozen_copies, manifest
 from rowdelta.ir.runtime import unfilled
 from rowdelta.kernels import transfer
 from rowdelta.log.format.projection import Projection
@@ -156,11 +156,14 @@ class Target:
     """
 
     def __init__(
-        self, module: nn.Module, naming: Naming | None = None, program: ProgramFile | None = None
+        self,
+        module: nn.Module,
+        name_mapping: NameMapping | None = None,
+        program: ProgramFile | None = None,
     ) -> None:
         check_type("target", module, nn.Module, "an nn.Module")
         self.module = module
-        self.naming = naming or Naming()
+        self.name_mapping = name_mapping or NameMapping()
         self.program = program
         self.projection: Projection | None = None
         self.view = view_of(module)
@@ -186,7 +189,7 @@ class Target:
         """
         kept = vars(self.view.root)
         position = kept.get(_POSITION)
-        if position == _TORN or kept.get(_RENAME, ()) == self.naming.rename:
+        if position == _TORN or kept.get(_RENAME, ()) == self.name_mapping.rename:
             return position
         return None
 
@@ -227,7 +230,7 @@ class Target:
         Args:
             logged: Digests of the trainer's attributes, under the log's names.
         """
-        for theirs, ours in self.naming.apply(logged).items():
+        for theirs, ours in self.name_mapping.apply(logged).items():
             digest = self._built_in.get(ours, logged[theirs])
             if digest != logged[theirs] and dtype_in(digest) == dtype_in(logged[theirs]):
                 raise DeltaError(
@@ -263,16 +266,18 @@ class Target:
         notify_tracker = self.program is None  # a program of the log is replaced, not published
         try:
             update.write(notify_tracker)
-            self.arrive(update.view, position, projection)
+            self.record_write(update.view, position, projection)
         except BaseException:
             vars(update.view.root)[_POSITION] = _TORN
             update.write(notify_tracker)
-            self.arrive(update.view, position, projection)
+            self.record_write(update.view, position, projection)
             raise
         finally:
             self._repeat_eval()
 
-    def arrive(self, view: ModelView, position: Position, projection: Projection | None) -> None:
+    def record_write(
+        self, view: ModelView, position: Position, projection: Projection | None
+    ) -> None:
         """Record that the state at ``position`` has been written through ``view``."""
         self._hook_load_state_dict(view.root)
         self.view = view
@@ -281,12 +286,12 @@ class Target:
             for program in self._unfilled:  # the first state written was checked to be complete
                 unfilled.mark_filled(program)
         kept = vars(view.root)
-        kept.update({_POSITION: position, _RENAME: self.naming.rename, _NEXT_CHUNK: None})
+        kept.update({_POSITION: position, _RENAME: self.name_mapping.rename, _NEXT_CHUNK: None})
 
-    def stand_at(self, position: Position | None) -> None:
+    def set_position(self, position: Position | None) -> None:
         """Record where another process has brought shared memory. None asks for a snapshot."""
         self._hook_load_state_dict(self.view.root)
-        vars(self.view.root).update({_POSITION: position, _RENAME: self.naming.rename})
+        vars(self.view.root).update({_POSITION: position, _RENAME: self.name_mapping.rename})
 
     def _repeat_eval(self) -> None:
         """Call ``eval()`` again, as a user's module may cache results of its weights until then."""
@@ -344,7 +349,7 @@ def _built_in_digests(view: ModelView) -> dict[str, str]:
         if (trace := manifest.remembered_trace(module)) is None:
             continue
         if trace.frozen_copy is not None:
-            raise DeltaError(copies.refusal(join(path, trace.frozen_copy)))
+            raise DeltaError(frozen_copies.refusal(join(path, trace.frozen_copy)))
         digests |= {join(path, name): digest for name, digest in (trace.attributes or {}).items()}
         for name, buffer in module.named_buffers(path):
             is_constant = name not in view.dense and not is_scratch(name)

@@ -5,7 +5,7 @@ import itertools
 from typing import NamedTuple
 
 from rowdelta.delta.apply import Target
-from rowdelta.delta.naming import Naming, candidates
+from rowdelta.delta.name_mapping import NameMapping, candidates
 from rowdelta.errors import DeltaError
 from rowdelta.log.format.projection import Projection
 from rowdelta.log.format.records import Commit
@@ -17,14 +17,14 @@ from rowdelta.specs import Schema
 _MAX_CANDIDATES = 32
 
 
-class Binding(NamedTuple):
+class SchemaBinding(NamedTuple):
     """How a commit is written into a target: through which view, and which of its state."""
 
     view: ModelView
     projection: Projection
 
 
-def bind(log: Log, commit: Commit, target: Target) -> Binding:
+def bind(log: Log, commit: Commit, target: Target) -> SchemaBinding:
     """Match the commit's schema to the target. The result holds for the deltas after it too.
 
     Raises:
@@ -34,41 +34,43 @@ def bind(log: Log, commit: Commit, target: Target) -> Binding:
         return _bind_or_suggest(commit.model, commit.fingerprint, target)
     known = target.projection
     if known is not None and known.source.fingerprint == commit.fingerprint:
-        return Binding(target.view_for(known.schema.fingerprint, None), known)
-    if target.naming.is_plain:
+        return SchemaBinding(target.view_for(known.schema.fingerprint, None), known)
+    if target.name_mapping.is_plain:
         view = target.view_for(commit.fingerprint, None)
-        return Binding(view, Projection.whole(view.schema))
+        return SchemaBinding(view, Projection.whole(view.schema))
     # The target was opened at a position, and only an earlier snapshot has the log's names.
     schema = Planner(log, log.listing()).schema_for(commit)
     return _bind_or_suggest(schema, commit.fingerprint, target)
 
 
-def _bind_or_suggest(schema: Schema, fingerprint: str, target: Target) -> Binding:
+def _bind_or_suggest(schema: Schema, fingerprint: str, target: Target) -> SchemaBinding:
     if fingerprint != schema.fingerprint:
         raise DeltaError("it describes another model than the one that it was made for")
     try:
-        return _bind(schema, target, target.naming)
+        return _bind(schema, target, target.name_mapping)
     except DeltaError as error:
         raise DeltaError(f"{error}{_advice(schema, target)}") from error
 
 
-def _bind(schema: Schema, target: Target, naming: Naming) -> Binding:
-    projection = naming.project(schema, target.own_schema())
-    return Binding(target.view_for(projection.schema.fingerprint, projection.schema), projection)
+def _bind(schema: Schema, target: Target, name_mapping: NameMapping) -> SchemaBinding:
+    projection = name_mapping.project(schema, target.own_schema())
+    return SchemaBinding(
+        target.view_for(projection.schema.fingerprint, projection.schema), projection
+    )
 
 
 def _advice(schema: Schema, target: Target) -> str:
     """Suggest every ``rename`` and ``subset`` that fits equally well, as for two equal towers."""
-    fitting: list[Naming] = []
-    for naming in itertools.islice(candidates(schema, target.own_schema()), _MAX_CANDIDATES):
-        if fitting and (not fitting[0].rename or naming.subset != fitting[0].subset):
+    fitting: list[NameMapping] = []
+    for name_mapping in itertools.islice(candidates(schema, target.own_schema()), _MAX_CANDIDATES):
+        if fitting and (not fitting[0].rename or name_mapping.subset != fitting[0].subset):
             break
         with contextlib.suppress(DeltaError):
-            _bind(schema, target, naming)
-            fitting.append(naming)
+            _bind(schema, target, name_mapping)
+            fitting.append(name_mapping)
     if fitting and fitting[0].is_plain:
         return ". It fits without rename."
     if fitting:
         return f". It fits with {', or with '.join(naming.as_arguments() for naming in fitting)}."
-    prefix = target.naming.unused_prefix(schema)
+    prefix = target.name_mapping.unused_prefix(schema)
     return "" if prefix is None else f". No name in the log begins with rename's {prefix!r}."

@@ -12,13 +12,13 @@ from torch import Tensor, nn
 
 from rowdelta._compat import torch_nn
 from rowdelta._utils.casts import checked_cast
-from rowdelta.delta.reading import DEVICE_BATCH_BYTES, batch_bytes
+from rowdelta.delta.fetch import DEVICE_BATCH_BYTES, batch_bytes
 from rowdelta.errors import DeltaError
 from rowdelta.kernels import transfer
 from rowdelta.kernels.addresses import require_memory
 from rowdelta.model.storage import access, id_maps, packing
 from rowdelta.model.storage.access import ShardRows
-from rowdelta.model.storage.id_maps import Footprint, IdMap, RawIdAssignment
+from rowdelta.model.storage.id_maps import IdMap, RawIdAssignment, WriteRegion
 from rowdelta.model.view import ModelView
 from rowdelta.tracking.writes import known
 from rowdelta.types import TableRows
@@ -101,21 +101,21 @@ class Update:
         self._write(notify_tracker)
         transfer.wait_for(self._devices)
 
-    def footprints(self) -> Iterator[Footprint]:
+    def write_regions(self) -> Iterator[WriteRegion]:
         """Yield all memory that ``write`` changes in a CPU program. It reads the chunks again."""
         for fqn, rows in self._chunks():
             table = self.view.tables[fqn]
             for shard in table.shards:
                 yield shard.write_region(rows.ids)
             if isinstance(table.id_map, id_maps.HashedIdMap) and rows.raw_ids is not None:
-                yield from table.id_map.prepare(rows.ids, rows.raw_ids).footprints
+                yield from table.id_map.prepare(rows.ids, rows.raw_ids).write_regions
         for assignment in self._assignments:  # these cover every entry that moves in an MCH map
-            yield from assignment.footprints
+            yield from assignment.write_regions
         for name in self._first.dense:
-            yield Footprint(self.view.dense[name]())
+            yield WriteRegion(self.view.dense[name]())
         for name, getter in self.view.dense_copies:
             if name in self._first.dense:
-                yield Footprint(getter())
+                yield WriteRegion(getter())
 
     @torch.inference_mode()  # also admits tensors that were made in inference mode
     def _write(self, notify_tracker: bool) -> None:
@@ -206,7 +206,7 @@ class Update:
         batch.dense = {name: next(sent) for name in batch.dense}
 
 
-class Filling:
+class BulkLoad:
     """Loads file after file into a model that nobody uses until ``finish``.
 
     Raw ids are held back until then, since each change to an MCH map takes a pass over all of it.

@@ -16,7 +16,7 @@ from rowdelta._utils import urls
 from rowdelta._utils.arguments import check_flag, check_path, check_type
 from rowdelta.errors import ArgumentError, ExportError, RowDeltaWarning
 from rowdelta.ir import arguments
-from rowdelta.ir.analysis import reach, unread
+from rowdelta.ir.analysis import input_usage, unread
 from rowdelta.ir.aoti import compiler, constant_map, groups, package
 from rowdelta.ir.aoti.compiler import CompiledModel
 from rowdelta.ir.aoti.package import CompiledSpec, ConstantSource, ConstantSpec, Lowering
@@ -90,7 +90,7 @@ def aot_compile(
 def _describe(exported: ExportedProgram, weights: bool) -> Manifest:
     """Check that the program can be compiled, and return the package's manifest."""
     constants.rebind_aliases(exported)
-    described = reach.completed(manifest.of_program(exported), exported)
+    described = input_usage.with_inputs(manifest.of_program(exported), exported)
     constants.check_supplied(exported)
     if weights and not constants.has_weights(exported):
         raise ExportError("the model has weights on the meta device; pass weights=False")

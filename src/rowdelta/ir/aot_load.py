@@ -58,8 +58,3 @@ def aot_load(
             if poisoned := recipe.poisoned_names(runners.code):
                 unfilled.expect_overwrite(program, state, poisoned)
     return program
-
-
-# The names under which other modules still reach these.
-outline, constants_of = package_recipe.meta_state, package_recipe.new_constants
-state_in = package_recipe.state_in

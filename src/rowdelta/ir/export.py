@@ -14,7 +14,7 @@ from rowdelta._compat import torch_export, torch_shapes
 from rowdelta._utils.arguments import check_flag, check_type
 from rowdelta.errors import ExportError, RowDeltaError, RowDeltaWarning
 from rowdelta.ir import arguments
-from rowdelta.ir.analysis import reach
+from rowdelta.ir.analysis import input_usage
 from rowdelta.ir.pt2 import constants, manifest
 from rowdelta.ir.trace import example, frozen_sizes, overrides, prepare, size_guards
 from rowdelta.ir.trace.attribute_reads import AttributeReads
@@ -160,7 +160,7 @@ def _describe(
         training=training,
         attributes=reads.digests(),
     )
-    described = reach.completed(described, program)
+    described = input_usage.with_inputs(described, program)
     meta = program.graph_module.meta
     meta["custom"] = {**meta.get("custom", {}), manifest.META_KEY: specs.encode(described)}
 

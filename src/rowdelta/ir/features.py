@@ -9,7 +9,7 @@ from rowdelta._utils.arguments import check_path
 from rowdelta._utils.urls import StorageOptions
 from rowdelta.errors import ArgumentError, FormatError
 from rowdelta.ir import load
-from rowdelta.ir.analysis import reach
+from rowdelta.ir.analysis import input_usage
 from rowdelta.ir.pt2 import archive, manifest
 from rowdelta.ir.pt2.allowed_ops import LoadPermissions
 from rowdelta.ir.pt2.manifest import Manifest
@@ -51,7 +51,7 @@ def accessed_inputs(
         ArgumentError: ``source`` is an eager model, which has no graph to follow.
     """
     if isinstance(source, ExportedProgram):
-        inputs = reach.completed(manifest.of_program(source), source).inputs
+        inputs = input_usage.with_inputs(manifest.of_program(source), source).inputs
     elif isinstance(source, nn.Module):
         inputs = manifest.remembered_inputs(source)
     else:
@@ -73,4 +73,4 @@ def _of_file(file: urls.File) -> AccessedInputs | None:
     if is_compiled:
         raise FormatError(f"{file} does not record its inputs; compile it again")
     exported, described = load.read(file, torch.device("cpu"), permissions=LoadPermissions())
-    return reach.completed(described, exported).inputs
+    return input_usage.with_inputs(described, exported).inputs

@@ -8,7 +8,7 @@ from torch import Tensor, fx, nn
 from torch.export import ExportedProgram
 
 from rowdelta._compat import torch_nn
-from rowdelta.ir.analysis import reach
+from rowdelta.ir.analysis import input_usage
 from rowdelta.ir.passes import in_place, rebuilt_calls
 from rowdelta.ir.pt2 import constants, manifest
 from rowdelta.ir.pt2.manifest import Manifest
@@ -25,7 +25,7 @@ class GraphRecipe:
         self, exported: ExportedProgram, described: Manifest, device: torch.device | None
     ) -> None:
         constants.check_supplied(exported)
-        self.manifest = reach.completed(described, exported)
+        self.manifest = input_usage.with_inputs(described, exported)
         self.exported = exported
         self._moves_state = device is not None
         self._traced_on = traced_device(exported)

@@ -16,7 +16,7 @@ from rowdelta._utils.urls import StorageOptions
 from rowdelta.errors import ArgumentError, FormatError
 from rowdelta.ir import arguments
 from rowdelta.ir.graph_recipe import GraphRecipe
-from rowdelta.ir.pt2 import archive, constants, copies, input_types, manifest
+from rowdelta.ir.pt2 import archive, constants, frozen_copies, input_types, manifest
 from rowdelta.ir.pt2.allowed_ops import LoadPermissions
 from rowdelta.ir.pt2.manifest import Manifest
 from rowdelta.ir.runtime import memory
@@ -102,7 +102,7 @@ def read(
         with archive.open_archive(local) as opened:
             described = opened.manifest()
             _check_loadable(opened, permissions)
-            described = replace(described, frozen_copy=copies.first_in(opened))
+            described = replace(described, frozen_copy=frozen_copies.first_in(opened))
             saved_on = opened.accelerators()
             if device is None:
                 _check_present(saved_on, opened.source)

@@ -11,10 +11,10 @@ from torch import Tensor, nn
 
 from rowdelta.errors import ArgumentError, FormatError
 from rowdelta.ir import arguments
-from rowdelta.ir.aoti import constant_map, package
+from rowdelta.ir.aoti import constant_map, layouts, package
 from rowdelta.ir.aoti.package import CompiledSpec, PackageData
 from rowdelta.ir.aoti.runner import CompiledRunner, NativeCode, RunnerPool
-from rowdelta.ir.pt2 import archive, layouts, manifest
+from rowdelta.ir.pt2 import archive, manifest
 from rowdelta.ir.runtime import unfilled
 from rowdelta.ir.runtime.program import Program, TrackingOptions, build_state
 from rowdelta.model.storage.scratch import is_scratch

@@ -20,13 +20,12 @@ from rowdelta._utils import urls
 from rowdelta._utils.arguments import check_path, check_type
 from rowdelta._utils.urls import StorageOptions
 from rowdelta.errors import ExportError, RowDeltaWarning
-from rowdelta.ir.analysis import reach
-from rowdelta.ir.inputs.signature import Signature
+from rowdelta.ir.analysis import input_usage
 from rowdelta.ir.passes import training_ops
 from rowdelta.ir.pt2 import archive, constants, manifest, names, payloads
 from rowdelta.ir.pt2.archive import Archive
 from rowdelta.ir.pt2.manifest import Manifest
-from rowdelta.ir.runtime.graph import GraphRunner, editable_graph
+from rowdelta.ir.runtime.graph import GraphRunner
 from rowdelta.ir.runtime.program import build_state
 from rowdelta.model.storage.scratch import is_scratch
 from rowdelta.ops import calls
@@ -71,7 +70,7 @@ def check_storable(program: ExportedProgram) -> Manifest:
     """
     constants.rebind_aliases(program)
     constants.check_supplied(program)
-    described = reach.completed(manifest.of_program(program), program)
+    described = input_usage.with_inputs(manifest.of_program(program), program)
     constants.check_no_views(program)
     training_ops.check_intended(program, described)
     return replace(described, has_weights=constants.has_weights(program))
@@ -151,8 +150,7 @@ def _check_loads(data: bytes, serialized: Archive, original: ExportedProgram) ->
     try:
         program, described = torch_export.read_program(io.BytesIO(data)), serialized.manifest()
         build_state(program.state_dict, constants.tensor_constants(program), described)
-        signature = Signature.of(program, described.guards)
-        GraphRunner(program.graph_module, editable_graph(program), signature)
+        GraphRunner.of(program, described.guards)
         for before, after in zip(original.call_spec, program.call_spec, strict=True):
             _check_keys(before, after)
     except Exception as error:

@@ -21,6 +21,14 @@ def span_of(tensor: Tensor) -> int:
     return (last + 1) * tensor.element_size()
 
 
+def share_memory(first: Tensor, second: Tensor) -> bool:
+    """Return whether two tensors overlap, counting the gaps between the elements of each."""
+    if first.device != second.device or not first.numel() or not second.numel():
+        return False
+    start, other_start = first.data_ptr(), second.data_ptr()
+    return start < other_start + span_of(second) and other_start < start + span_of(first)
+
+
 def has_memory(tensor: Tensor) -> bool:
     """Tell whether the tensor's storage is large enough to hold its last element."""
     if not tensor.numel() or tensor.layout != torch.strided:

@@ -44,7 +44,7 @@ class Pairs(NamedTuple):
         is_first[1:] = (keys[:-1] != keys[1:]) | (values[:-1] != values[1:])
         return pairs.select(is_first)
 
-    def places(self, others: "Pairs") -> np.ndarray:
+    def searchsorted(self, others: "Pairs") -> np.ndarray:
         """Count, for each of ``others``, the pairs here that sort before it."""
         low = self.keys.searchsorted(others.keys)
         if not self.size:
@@ -62,7 +62,7 @@ class Pairs(NamedTuple):
 
     def has(self, others: "Pairs") -> np.ndarray:
         """Return a mask of the ``others`` that occur here. There must be at least one pair here."""
-        nearest = self.select(self.places(others).clip(max=self.size - 1))
+        nearest = self.select(self.searchsorted(others).clip(max=self.size - 1))
         return (nearest.keys == others.keys) & (nearest.values == others.values)
 
     def has_keys(self, keys: np.ndarray) -> np.ndarray:
@@ -71,7 +71,7 @@ class Pairs(NamedTuple):
 
     def merged(self, others: "Pairs") -> "Pairs":
         """Merge these pairs with ``others``, which must be sorted too."""
-        theirs = self.places(others) + np.arange(others.size)
+        theirs = self.searchsorted(others) + np.arange(others.size)
         is_ours = np.ones(self.size + others.size, bool)
         is_ours[theirs] = False
         keys, values = np.empty((2, len(is_ours)), np.int64)

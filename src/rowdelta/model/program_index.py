@@ -20,7 +20,7 @@ from torch.export.unflatten import InterpreterModule, InterpreterModuleDispatche
 
 from rowdelta._compat import torch_export, torch_nn
 from rowdelta.model.storage.scratch import (
-    CHILD,
+    SCRATCH_CHILD,
     ScratchModule,
     collection_path,
     is_scratch,
@@ -108,7 +108,7 @@ class ProgramIndex:
             self._paths.setdefault(each, path)
             later_calls = []
             for name, child in torch_nn.children(each).items():
-                if child is None or name == CHILD:
+                if child is None or name == SCRATCH_CHILD:
                     continue
                 first_name = first_call(each, name)
                 if first_name is None:

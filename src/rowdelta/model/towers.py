@@ -90,7 +90,7 @@ def _exchange(towers: Towers, view_of: Callable[[nn.Module], ModelView]) -> list
         return {name: _summarize(name, view_of(part)) for name, part in local.items()}
 
     try:
-        ranks = Ranks.beside(_world(), DEFAULT_TIMEOUT)
+        ranks = Ranks.connect(_world(), DEFAULT_TIMEOUT)
         try:
             by_rank = ranks.call(lambda: ranks.run(summaries))
         finally:

@@ -23,7 +23,7 @@ from rowdelta.model import program_index
 from rowdelta.model.adapters import training
 from rowdelta.model.adapters.collection import Collection
 from rowdelta.model.storage import caches
-from rowdelta.model.storage.scratch import CHILD, UNFILLED
+from rowdelta.model.storage.scratch import SCRATCH_CHILD, UNFILLED
 from rowdelta.model.storage.tables import Shard, Table
 from rowdelta.specs import AccessedFeatures, FeatureType, Pooling, Schema, TableSpec, join
 from rowdelta.types import dtype_name
@@ -64,7 +64,7 @@ class ModelView:
     root: nn.Module  # the model, without wrappers such as DDP
     # For an exported program (see ``program_index``): the duplicates of each module, and the second
     # paths of collections, at which strict export has left no module.
-    twins: Mapping[nn.Module, Sequence[nn.Module]]
+    duplicates: Mapping[nn.Module, Sequence[nn.Module]]
     dropped_names: frozenset[str]
 
     # The contents, each by path or name. ``modules`` leaves out the modules inside tables.
@@ -86,7 +86,7 @@ class ModelView:
     delta_errors: list[str] = field(default_factory=list)  # reasons why no delta can be made
 
     # The structure at the time of the walk, kept in order to detect changes.
-    branches: list[ModuleChildren] = field(default_factory=list)
+    module_children: list[ModuleChildren] = field(default_factory=list)
     module_shapes: list[ModuleShapes] = field(default_factory=list)
     bags: dict[str, BagSettings] = field(default_factory=dict)
 
@@ -148,7 +148,7 @@ class ModelView:
 
     def replaced(self) -> str | None:
         """Return the path of a module or table that was swapped, added or resized, if any."""
-        return _first_replaced(self.branches, self.tables.values())
+        return _first_replaced(self.module_children, self.tables.values())
 
     def replaced_around(self, fqn: str) -> str | None:
         """Do as ``replaced`` does, for only one table and the modules that contain it."""
@@ -163,7 +163,7 @@ class ModelView:
                 return join(path, min(name for name, _ in before.items() ^ now.items()))
         return None
 
-    def repooled(self) -> str | None:
+    def changed_pooling(self) -> str | None:
         """Return the fqn of a table whose ``mode`` or ``padding_idx`` has changed, if any."""
         for fqn, (module, mode, padding_idx) in self.bags.items():
             if (module.mode, module.padding_idx) != (mode, padding_idx):
@@ -201,7 +201,7 @@ class ModelView:
         """Discard or refresh whatever modules have copied from the state. Call it after a write."""
         for cache in self._caches:
             cache.drop()
-        program_index.retie(self.twins)
+        program_index.retie(self.duplicates)
         for refresh in self._refreshers:
             refresh()
 
@@ -223,7 +223,7 @@ class ModelView:
 
     @functools.cached_property
     def _children_at(self) -> dict[str, ModuleChildren]:
-        return {entry.path: entry for entry in self.branches}
+        return {entry.path: entry for entry in self.module_children}
 
     @functools.cached_property
     def _caches(self) -> list[caches.RowCache]:
@@ -279,7 +279,7 @@ def _first_replaced(parents: Iterable[ModuleChildren], tables: Iterable[Table]) 
         now = torch_nn.children(module)
         if now == before:
             continue
-        for name in (before.keys() | now.keys()) - {CHILD}:
+        for name in (before.keys() | now.keys()) - {SCRATCH_CHILD}:
             old, new = before.get(name), now.get(name)
             if old is not new and _changes_state(old, new):
                 return join(path, name)

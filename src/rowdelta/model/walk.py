@@ -22,7 +22,7 @@ from rowdelta.model.adapters.collection import Collection
 from rowdelta.model.adapters.configs import FloatCollection
 from rowdelta.model.program_index import ProgramIndex, first_call
 from rowdelta.model.storage import id_maps
-from rowdelta.model.storage.scratch import CHILD
+from rowdelta.model.storage.scratch import SCRATCH_CHILD
 from rowdelta.model.storage.tables import Table
 from rowdelta.model.view import (
     BagSettings,
@@ -57,7 +57,7 @@ def view_of(model: nn.Module) -> ModelView:
 
 def refreshed(view: ModelView) -> ModelView:
     """Return ``view``, or a new one if the model's dense tensors or pooling have changed since."""
-    is_current = view.changed_tensor() is None and view.repooled() is None
+    is_current = view.changed_tensor() is None and view.changed_pooling() is None
     return view if is_current else view_of(view.root)
 
 
@@ -132,7 +132,7 @@ class _Walk:
         self._add_dense(module, path)
         self._record_children(module, path)
         for name, child in torch_nn.children(module).items():
-            if child is None or name == CHILD or first_call(module, name):
+            if child is None or name == SCRATCH_CHILD or first_call(module, name):
                 continue
             child_path = join(path, name)
             if child_path in self._table_state:
@@ -229,7 +229,9 @@ class _Walk:
             self.view.absent.add(join(path, name))
 
     def _record_children(self, module: nn.Module, path: str) -> None:
-        self.view.branches.append(ModuleChildren(path, module, dict(torch_nn.children(module))))
+        self.view.module_children.append(
+            ModuleChildren(path, module, dict(torch_nn.children(module)))
+        )
 
     def _record_state(self, module: nn.Module, path: str) -> None:
         """Record the shapes of the module's own tensors, and whether it has extra state."""

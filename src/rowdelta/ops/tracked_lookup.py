@@ -31,7 +31,7 @@ sequences_op = library.define(
 )
 
 
-class Pooling(NativeLookup):
+class TrackedPooling(NativeLookup):
     """A ``capture`` followed by a ``pooled_lookup``, with their constant arguments bound."""
 
     def call(
@@ -71,7 +71,7 @@ class Pooling(NativeLookup):
         return lookup.reference(weights, values, lengths, scales, self._lookups, self._num_keys)
 
 
-class Sequences(NativeLookup):
+class TrackedSequences(NativeLookup):
     """A ``capture`` followed by an ``embedding`` for each pair (key, table) of ``lookups``."""
 
     def __init__(
@@ -122,8 +122,8 @@ def _need_gradients(*tensors: Tensor | None) -> bool:
     return any(tensor is not None and tensor.requires_grad for tensor in tensors)
 
 
-_pooling_for = functools.lru_cache(maxsize=1024)(Pooling)
-_sequences_for = functools.lru_cache(maxsize=1024)(Sequences)
+_pooling_for = functools.lru_cache(maxsize=1024)(TrackedPooling)
+_sequences_for = functools.lru_cache(maxsize=1024)(TrackedSequences)
 
 
 def _pooling(

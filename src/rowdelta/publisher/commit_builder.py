@@ -19,12 +19,12 @@ from rowdelta.publisher.commit.committer import Committer
 from rowdelta.publisher.commit.in_flight import InFlightCommits
 from rowdelta.publisher.commit.pending import Metadata, PendingCommit
 from rowdelta.publisher.commit.schedule import SnapshotDue
+from rowdelta.publisher.copier import StateCopier
 from rowdelta.publisher.diff.budget import with_byte_budget
 from rowdelta.publisher.diff.comparison import compare_with_head
 from rowdelta.publisher.diff.rollback_guard import RollbackGuard
 from rowdelta.publisher.diff.row_ids import RowIds, union, without
 from rowdelta.publisher.diff.untracked_writes import UntrackedWriteScanner
-from rowdelta.publisher.sender import StateCopier
 from rowdelta.tracking.consumer import Consumer, ReadTransaction
 from rowdelta.tracking.top_k import Selection
 from rowdelta.types import Position
@@ -82,7 +82,7 @@ class CommitBuilder:
         commit.wants_checkpoint = due is SnapshotDue.CHECKPOINT
         self._in_flight.add(commit)
         selection = Selection() if full or commit.wants_checkpoint else self._selection
-        ids = self._claim_rows(commit, selection)
+        ids = self._select_rows(commit, selection)
         wire = EXACT if commit.wants_checkpoint else self._copier.wire
         self._copier.copy_delta(commit, ids, wire)
         return commit
@@ -148,7 +148,7 @@ class CommitBuilder:
                 "publish, so nothing is published. Make a new Publisher, and give the replicas "
                 "the new shapes; or make it a buffer with persistent=False."
             )
-        if (fqn := self._copier.view.repooled()) is not None:
+        if (fqn := self._copier.view.changed_pooling()) is not None:
             raise TrackingError(
                 f"table {fqn!r} has changed its mode or padding_idx since the first publish, so "
                 "nothing is published. Make a new Publisher, and give the replicas the new pooling."
@@ -158,7 +158,7 @@ class CommitBuilder:
         transaction = ReadTransaction(self._consumer, wants_rows=False)
         return PendingCommit(kind, position, self._copier.view.schema, transaction, metadata)
 
-    def _claim_rows(self, commit: PendingCommit, selection: Selection) -> RowIds:
+    def _select_rows(self, commit: PendingCommit, selection: Selection) -> RowIds:
         """Consume the selected pending rows, and add all others that replicas may lack.
 
         A checkpoint must be exact, so its delta also gets the changed rows of skipped tables, and
@@ -189,7 +189,7 @@ class CommitBuilder:
     def _build_first_of_run(self, snapshot: bool, metadata: Metadata) -> PendingCommit:
         """Begin a run: with a delta if the log can be resumed, and otherwise with a snapshot."""
         schema = self._copier.view.schema
-        start = self._ranks.from_first(lambda: self._committer.plan_run(schema, snapshot))
+        start = self._ranks.on_rank0(lambda: self._committer.plan_run(schema, snapshot))
         if start.takeover is not None:  # from here on, the takeover notices a rollback itself
             self.check_rollback()
         if start.resumption is not None:
@@ -211,14 +211,14 @@ class CommitBuilder:
             stale = compare_with_head(self._log, resumption, self._published, dense, self._ranks)
         except (FormatError, DeltaError) as error:
             logger.warning("%r cannot be resumed: %s", self._log.url, error)
-        self._ranks.from_first(lambda: self._committer.check_still_head(resumption))
+        self._ranks.on_rank0(lambda: self._committer.check_still_head(resumption))
         return stale
 
     def _build_resume(
         self, resumption: Resumption, stale: RowIds, metadata: Metadata
     ) -> PendingCommit:
         """Build the delta that resumes a log. It is exact, as a snapshot would be."""
-        position = self._ranks.from_first(lambda: position_after(resumption.head))
+        position = self._ranks.on_rank0(lambda: position_after(resumption.head))
         commit = self._new_commit("delta", position, metadata)
         commit.begins_run, commit.restart = True, resumption
         schedule = self._in_flight.schedule

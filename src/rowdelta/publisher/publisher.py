@@ -56,10 +56,10 @@ from rowdelta.publisher.commit.program_files import (
 )
 from rowdelta.publisher.commit.schedule import SnapshotDue
 from rowdelta.publisher.commit_builder import CommitBuilder
+from rowdelta.publisher.copier import StateCopier
 from rowdelta.publisher.diff.budget import with_byte_budget
 from rowdelta.publisher.diff.row_ids import RowIds
 from rowdelta.publisher.metadata import checked_metadata
-from rowdelta.publisher.sender import StateCopier
 from rowdelta.tracking.top_k import Selection
 from rowdelta.tracking.tracker import Tracker
 
@@ -186,7 +186,7 @@ class Publisher:
             consumer.check(limits)
             with_byte_budget(limits, view, consumer.fqns, codec)  # raises if max_bytes is too small
 
-            self._ranks = Ranks.beside(view.group, timeout)
+            self._ranks = Ranks.connect(view.group, timeout)
             self._releases.append(self._ranks.close)
             programs = self._on_first_rank(
                 lambda: stored_programs(program, program_prefix, view, storage_options)
@@ -196,7 +196,7 @@ class Publisher:
 
             # Start the background threads. Commits run beside the trainer's own calls, so they need
             # a connection between ranks of their own.
-            self._commit_ranks = Ranks.beside(view.group, timeout, self._note_waiting)
+            self._commit_ranks = Ranks.connect(view.group, timeout, self._note_waiting)
             self._releases.append(self._commit_ranks.close)
             # With several ranks, their exchange should time out first: its error says more.
             self._progress = Progress(timeout if view.num_ranks == 1 else 2 * timeout)
@@ -287,7 +287,7 @@ class Publisher:
         check_flag("full", full)
         check_flag("snapshot", snapshot)
         self._check_open()
-        with self._counters.timing():
+        with self._counters.time_call():
             self._in_flight.make_room()
             try:
                 commit = self._build_and_submit(full, snapshot, metadata)
@@ -299,7 +299,7 @@ class Publisher:
                 self._in_flight.flush()
         self._metadata = commit.metadata
         self._in_flight.emit_warnings()
-        self._warn_of(commit.untracked)
+        self._warn_of_untracked_writes(commit.untracked)
         return commit.position.seq
 
     def metrics(self) -> PublisherMetrics:
@@ -409,7 +409,7 @@ class Publisher:
     def _on_first_rank(self, action: Callable[[], _T]) -> _T | None:
         """Run ``action`` on rank 0. Its result stays there, and its error goes to all ranks."""
         ranks = self._ranks
-        return ranks.call(lambda: ranks.everywhere(lambda: action() if ranks.rank == 0 else None))
+        return ranks.call(lambda: ranks.on_all_ranks(lambda: action() if ranks.rank == 0 else None))
 
     def _inherit(self, view: ModelView, log: Log, head: Commit) -> dict[str, StoredProgram]:
         programs = inherited_programs(log, head, view)
@@ -460,7 +460,7 @@ class Publisher:
         self._progress.note()
         self._ranks.keep_alive()
 
-    def _warn_of(self, untracked: RowIds) -> None:
+    def _warn_of_untracked_writes(self, untracked: RowIds) -> None:
         """Warn of untracked writes once a table, unless each publish hashes every row anyway."""
         for fqn, ids in untracked.items():
             logger.info("table %r: found %d rows that were written unseen", fqn, len(ids))

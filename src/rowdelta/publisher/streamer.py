@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, NamedTuple, Protocol, Self, TypeVar
 
 import torch
 from torch import Tensor
@@ -16,10 +16,17 @@ from rowdelta._utils import exits
 from rowdelta._utils.arguments import check_seconds, check_type
 from rowdelta._utils.worker import Progress
 from rowdelta.errors import ArgumentError, RowDeltaError
-from rowdelta.publisher.commit.delivery import DeliveryQueue, Sink, retrying
+from rowdelta.publisher.commit.delivery import DeliveryQueue, retrying
 from rowdelta.types import TableRows
 
 _T = TypeVar("_T")
+
+
+class Sink(Protocol):
+    """Receives a streamer's rows. It is called from one thread, and may also define ``flush()``."""
+
+    def write(self, table: str, rows: TableRows) -> None:
+        """Take ownership of some rows, on the CPU. After an OSError the call is repeated."""
 
 
 class RawEmbeddingStreamer:

@@ -75,10 +75,10 @@ def empty_target(log: Log, loader: ProgramLoader, channel: str | None, timeout: 
 def _wait_for_commit(log: Log, channel: str | None, timeout: float) -> Commit:
     """Return the newest reachable commit, once a trainer has started or the channel exists."""
     poller, deadline = LogPoller(log, channel), monotonic() + timeout
-    while not (found := poller.survey()).goal:
+    while not (found := poller.list_all()).goal:
         remaining = deadline - monotonic()
         if remaining <= 0:
-            reason = found.complaint or f"{log.url!r} has no commit"
+            reason = found.channel_error or f"{log.url!r} has no commit"
             raise StreamError(f"after {timeout:g} s, {reason}")
         sleep(min(_POLL_SECONDS, remaining))
 

@@ -26,14 +26,14 @@ from rowdelta._utils.locks import Mutex
 from rowdelta._utils.ranks import Ranks
 from rowdelta._utils.worker import Progress
 from rowdelta.delta.apply import Target
-from rowdelta.delta.naming import Naming
+from rowdelta.delta.name_mapping import NameMapping
 from rowdelta.errors import (
     ArgumentError,
     DeltaError,
     RowDeltaError,
     StreamError,
 )
-from rowdelta.ir.deploy.builder import Builder
+from rowdelta.ir.deploy.builder import ProgramBuilder
 from rowdelta.ir.pt2.allowed_ops import LoadPermissions
 from rowdelta.ir.runtime.program import Program
 from rowdelta.log.read import channels
@@ -110,14 +110,14 @@ class Replica:
         timeout = checked_timeout(timeout)
         _check_options(channel, on_commit, staging_dir)
         check_flag("serve_initial_weights", serve_initial_weights)
-        first = Target(target, Naming.of(rename, subset))
+        first = Target(target, NameMapping.of(rename, subset))
         self._channel = channel
         self._timeout = timeout
         self._progress = Progress(timeout)
         store = open_store(url, storage_options)
         self._is_local = isinstance(store, LocalStore)
         self._log = Log(WatchedStore(store, self._note_progress, timeout))
-        self._ranks = Ranks.beside(first.view.group, timeout, self._progress.note)
+        self._ranks = Ranks.connect(first.view.group, timeout, self._progress.note)
         self._syncing = Mutex("this replica's sync", StreamError, timeout)
         self._reader = CommitReader(self._log, self._ranks, staging_dir, self._note_progress)
         self._on_commit = on_commit
@@ -188,7 +188,7 @@ class Replica:
         if shared is not None:
             opening.check_shareable(shared, device)
         parse = functools.partial(
-            Builder,
+            ProgramBuilder,
             device=device,
             permissions=LoadPermissions.of(allow_pickle, allow_ops, allow_native),
             mode=mode,
@@ -227,8 +227,8 @@ class Replica:
             StreamError: The target holds no published state. See ``status.ready``.
         """
         self._resume_after_fork()
-        with self._served.counters.timing() as timer:
-            return self._serving.read(self._serve, timer, args, kwargs)
+        with self._served.counters.time_call() as timer:
+            return self._request_lock.read(self._serve, timer, args, kwargs)
 
     @contextlib.contextmanager
     def pinned(self) -> Iterator[nn.Module]:
@@ -237,7 +237,7 @@ class Replica:
         Commits wait for the block to end. Other requests do not.
         """
         self._resume_after_fork()
-        with self._served.counters.timing() as timer, self._serving.reading():
+        with self._served.counters.time_call() as timer, self._request_lock.reading():
             timer.end_wait()
             yield self._servable_target().module
 
@@ -259,7 +259,7 @@ class Replica:
         self._check_outside_requests("the target cannot be replaced")
         if self._syncer.rollout is not None:
             raise ArgumentError("a replica from Replica.open takes its targets from the log")
-        target = Target(module, self._served.target.naming)
+        target = Target(module, self._served.target.name_mapping)
         if target.view.num_ranks != self._ranks.size:
             raise ArgumentError(
                 f"the new target is on {target.view.num_ranks} ranks, and this Replica on "
@@ -286,7 +286,7 @@ class Replica:
         """Return the metrics that ``rowdelta serve`` exports, without touching the log."""
         features = {}
         with contextlib.suppress(RowDeltaError):  # the other metrics show what is wrong
-            features = self._serving.read(self._feature_stats)
+            features = self._request_lock.read(self._feature_stats)
         status, counts = self.status, self._served.counters.read()
         return ReplicaMetrics(
             status.position,
@@ -361,7 +361,7 @@ class Replica:
         follower = self._follower
         if follower is not None and not self._is_new_fork:
             # Inside a request, the follower may be waiting for this very thread.
-            follower.stop(0 if self._serving.is_reader else self._timeout)
+            follower.stop(0 if self._request_lock.is_reader else self._timeout)
         self._follower = None
 
     def __enter__(self) -> Self:
@@ -390,7 +390,7 @@ class Replica:
         """Set up syncing for a model. ``on_commit`` gets the commits that follow ``position``."""
         log, reader = self._log, self._reader
         self._served = served
-        self._serving = served.lock
+        self._request_lock = served.lock
         self._election = election
         self._notifier = CommitNotifier(self._on_commit, position, log, self._note_progress)
         self._syncer = Syncer(log, self._channel, self._ranks, served, reader, self._notifier)
@@ -481,7 +481,7 @@ class Replica:
         return target
 
     def _check_outside_requests(self, problem: str) -> None:
-        if self._serving.is_reader:  # it would wait for itself
+        if self._request_lock.is_reader:  # it would wait for itself
             raise ArgumentError(f"{problem} inside a request or a pinned() block")
 
     # Syncing, swapping and auditing
@@ -530,7 +530,7 @@ class Replica:
         if target.position == self._served.target.position:  # it may be a copy, with the damage
             target.damaged = self._served.target.damaged
         self._reader.quarantine.release_all()
-        self._serving.write(setattr, self._served, "target", target)
+        self._request_lock.write(setattr, self._served, "target", target)
 
     def _audit(self) -> list[str]:
         self._served.current_target()

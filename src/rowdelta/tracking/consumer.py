@@ -34,7 +34,7 @@ class Consumer:
 
     Args:
         view: The model, for readers that go on to read its rows.
-        lock: The tracker's. It guards ``pending``, ``inboxes`` and ``position``.
+        lock: The tracker's. It guards ``pending``, ``pending_raw_ids`` and ``position``.
         name: None for a Publisher's consumer, which keeps no raw ids, evictions or spot check.
     """
 
@@ -53,7 +53,7 @@ class Consumer:
         self.position = Position(uuid.uuid4().hex, 0)  # of its last Delta
         self.warner = UnreadWarner(name, (tracked.table for tracked in tables.values()))
         self.pending: dict[str, PendingSet] = {}
-        self.inboxes: dict[str, PendingRawIds] = {}
+        self.pending_raw_ids: dict[str, PendingRawIds] = {}
         self.is_closed = False
         self.spot_check = SpotCheck({} if name is None else {f: t.table for f, t in tables.items()})
         for fqn, tracked in tables.items():
@@ -61,7 +61,7 @@ class Consumer:
             rows, history = tracked.table.local_rows, tracked.raw_ids
             self.pending[fqn] = PendingSet(rows, read, self.warner, has_id_map=history is not None)
             if name is not None and history is not None:
-                self.inboxes[fqn] = PendingRawIds(RawIdEvents(history.capacity))
+                self.pending_raw_ids[fqn] = PendingRawIds(RawIdEvents(history.capacity))
 
     @property
     def fqns(self) -> list[str]:
@@ -81,8 +81,8 @@ class Consumer:
         self.drainer.run()
         for fqn, tracked in self.tables.items():
             tracked.pending.append(self.pending[fqn])
-            if tracked.raw_ids is not None and fqn in self.inboxes:
-                tracked.raw_ids.pending.append(self.inboxes[fqn])
+            if tracked.raw_ids is not None and fqn in self.pending_raw_ids:
+                tracked.raw_ids.pending.append(self.pending_raw_ids[fqn])
 
     def close(self) -> None:
         """Stop keeping rows, and free those that are pending. It is safe to repeat."""
@@ -111,12 +111,12 @@ class Consumer:
 
     def _close(self) -> None:
         for fqn, tracked in self.tables.items():
-            pending, raw = self.pending.get(fqn), self.inboxes.get(fqn)
+            pending, raw = self.pending.get(fqn), self.pending_raw_ids.get(fqn)
             if pending in tracked.pending:
                 tracked.pending.remove(pending)
             if tracked.raw_ids is not None and raw in tracked.raw_ids.pending:
                 tracked.raw_ids.pending.remove(raw)
-        self.pending, self.inboxes, self.spot_check = {}, {}, SpotCheck({})
+        self.pending, self.pending_raw_ids, self.spot_check = {}, {}, SpotCheck({})
         self.is_closed = True
 
 
@@ -202,12 +202,12 @@ class ReadTransaction:
         """Consume the raw ids and evictions, and return them."""
         self.consumer.drainer.run()
         result = {}
-        for fqn, raw in self.consumer.inboxes.items():
-            events = raw.traffic
+        for fqn, raw in self.consumer.pending_raw_ids.items():
+            events = raw.events
             result[fqn] = events.raw_ids()
             if not self._peek:
                 empty = RawIdEvents(events.capacity)
-                self._owed_events[fqn], raw.traffic = events, empty  # both or neither
+                self._owed_events[fqn], raw.events = events, empty  # both or neither
         return result
 
     def evictions(self) -> dict[str, Evictions]:
@@ -245,7 +245,7 @@ class ReadTransaction:
             consumer.drainer.run(about_to_clear=ours)
             return
         self._drain_and_spot_check(ours)
-        for fqn, raw in consumer.inboxes.items():
+        for fqn, raw in consumer.pending_raw_ids.items():
             self._owed_owners[fqn] = raw.former_owners
             raw.former_owners = NO_RUNS
 
@@ -295,14 +295,14 @@ class ReadTransaction:
             if fqn in consumer.pending:
                 consumer.pending[fqn].restore(owed)
             del self._owed_rows[fqn]
-        for fqn, raw in consumer.inboxes.items():
+        for fqn, raw in consumer.pending_raw_ids.items():
             if fqn in self._owed_owners:
                 consumer.history(fqn).put_back(raw, self._owed_owners[fqn])
                 del self._owed_owners[fqn]
             if fqn in self._owed_events:
-                merged = self._owed_events[fqn].followed_by(raw.traffic)
+                merged = self._owed_events[fqn].followed_by(raw.events)
                 empty = RawIdEvents(merged.capacity)
-                raw.traffic, self._owed_events[fqn] = merged, empty  # both or neither
+                raw.events, self._owed_events[fqn] = merged, empty  # both or neither
         if self._owed_position is not None:
             before, after = self._owed_position
             if consumer.position is after:

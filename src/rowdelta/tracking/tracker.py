@@ -359,8 +359,8 @@ class Tracker:
             for fqn, rows in transaction.rows.items():
                 twin.pending[fqn].put_back(rows)
                 twin.pending[fqn].unshipped.add(*consumer.pending[fqn].unshipped.ids())
-            for fqn, raw in twin.inboxes.items():
-                raw.former_owners = consumer.inboxes[fqn].former_owners
+            for fqn, raw in twin.pending_raw_ids.items():
+                raw.former_owners = consumer.pending_raw_ids[fqn].former_owners
         return clone
 
     def _read_ids(self, transaction: ReadTransaction) -> dict[str, Tensor]:
@@ -417,7 +417,7 @@ class Tracker:
         if not selection.is_limited or not any(table.split_columns for table in tables):
             return Ranks()
         if self._side_ranks is None:
-            self._side_ranks = Ranks.beside(self._view.group, DEFAULT_TIMEOUT)
+            self._side_ranks = Ranks.connect(self._view.group, DEFAULT_TIMEOUT)
         return self._side_ranks
 
     def _detach(self) -> None:

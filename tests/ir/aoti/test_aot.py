@@ -15,8 +15,8 @@ from torch import nn
 
 import rowdelta
 from fuzzing import archives
-from rowdelta.ir.deploy.handover import copy_state, release
-from rowdelta.ir.pt2 import layouts
+from rowdelta.ir.aoti import layouts
+from rowdelta.ir.deploy.swap import copy_state, release
 from rowdelta.ops import capture
 from tests.support.interrupts import in_another_thread, interrupted
 from tests.support.models.batches import DIM, ROWS, request

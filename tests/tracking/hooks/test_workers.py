@@ -1,7 +1,6 @@
 """Models that cross into other processes. The oracle is a diff of the weights."""
 
 import copy
-import gc
 import multiprocessing
 import pickle
 
@@ -24,7 +23,6 @@ def in_child(method, function, *args):
     """A child of a fork server gets its arguments pickled, exactly as a spawned one does."""
     context = forking_context() if method == "pickled" else multiprocessing.get_context("fork")
     child = context.Process(target=function, args=args)
-    gc.collect()  # a forked child would hang on collecting an earlier test's process group
     child.start()
     child.join(120)
     child.kill()

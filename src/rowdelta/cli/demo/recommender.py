@@ -44,7 +44,7 @@ class Recommender(nn.Module):
         return affinity + self.head(torch.cat([user, item, history], dim=1)).squeeze(1)
 
 
-class Stream:
+class RatingStream:
     """Ratings as training examples. Users, and items unless ``raw_items``, are numbered densely."""
 
     def __init__(self, ratings: Ratings, raw_items: bool = False) -> None:

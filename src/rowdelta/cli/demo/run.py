@@ -20,7 +20,7 @@ from rowdelta._utils.ranks import Ranks
 from rowdelta.cli import text
 from rowdelta.cli.demo import ratings, sharded
 from rowdelta.cli.demo.over_http import HttpServer
-from rowdelta.cli.demo.recommender import Recommender, Stream
+from rowdelta.cli.demo.recommender import RatingStream, Recommender
 from rowdelta.cli.demo.server import PipeServer, digest, quiet_dependencies
 from rowdelta.kernels import backend
 
@@ -36,7 +36,7 @@ def run(args: argparse.Namespace) -> int:
     else:
         columns = ratings.read(args.ratings, args.encoding)
         data = ratings.Ratings(*(column[: args.events] for column in columns))
-    stream = Stream(data, raw_items=args.managed_collision is not None)
+    stream = RatingStream(data, raw_items=args.managed_collision is not None)
     with sharded.process_group() as ranks, _workspace(args.output, ranks) as folder:
         if min(len(stream), args.batch_size) < ranks.size:
             raise rowdelta.ArgumentError(f"a batch needs a rating for each of {ranks.size} ranks")
@@ -72,7 +72,7 @@ class _Demo:
     """One rank's run. Rank 0 also drives the serving process, and prints the report."""
 
     def __init__(
-        self, args: argparse.Namespace, stream: Stream, ranks: Ranks, folder: Path
+        self, args: argparse.Namespace, stream: RatingStream, ranks: Ranks, folder: Path
     ) -> None:
         self.args, self.stream, self.ranks, self.folder = args, stream, ranks, folder
         self.losses = {"replica": 0.0, "frozen": 0.0}

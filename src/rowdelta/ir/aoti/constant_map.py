@@ -14,7 +14,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from rowdelta.ir.pt2 import constants, layouts
+from rowdelta.ir.aoti import layouts
+from rowdelta.ir.pt2 import constants
 from rowdelta.ir.pt2.manifest import Manifest
 from rowdelta.model.storage.scratch import is_scratch
 from rowdelta.specs import Count, join

@@ -11,7 +11,7 @@ from rowdelta.ir.aoti.constant_map import ConstantMap, named_tensors
 from rowdelta.ir.pt2.manifest import Manifest
 from rowdelta.kernels import geometry
 from rowdelta.model.storage.id_maps import IdMap, SortedIdMap
-from rowdelta.model.storage.scratch import CHILD
+from rowdelta.model.storage.scratch import SCRATCH_CHILD
 from rowdelta.model.walk import view_of
 from rowdelta.specs import TableSpec, join
 
@@ -103,7 +103,7 @@ def lay_out(
         id(tensor): mapping.places[name].constant for name, tensor in named_tensors(state).items()
     }
     for path, collection in described.collections.items():
-        marks = mapping.places[join(path, CHILD, "marks")].constant
+        marks = mapping.places[join(path, SCRATCH_CHILD, "marks")].constant
         bases, size = geometry.allocate([t.rows if t.tracked else 0 for t in collection.tables])
         for spec, base in zip(collection.tables, bases, strict=True):
             fqn, place = join(path, spec.key), mapping.places[join(path, spec.tensor_name)]

@@ -16,9 +16,10 @@ from rowdelta import specs
 from rowdelta._compat import torch_export
 from rowdelta.errors import FormatError
 from rowdelta.ir.analysis import unread
+from rowdelta.ir.aoti import layouts
 from rowdelta.ir.aoti.constant_map import TensorPlace
 from rowdelta.ir.inputs.signature import Slot
-from rowdelta.ir.pt2 import archive, input_types, layouts
+from rowdelta.ir.pt2 import archive, input_types
 from rowdelta.ir.pt2.manifest import Manifest
 from rowdelta.ir.runtime import memory
 from rowdelta.specs import Count

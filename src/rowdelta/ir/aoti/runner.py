@@ -15,12 +15,13 @@ from rowdelta._compat.torch_export import pytree
 from rowdelta._utils import forks
 from rowdelta._utils.locks import Mutex
 from rowdelta.errors import ArgumentError, ExportError, FormatError, RowDeltaError
+from rowdelta.ir.aoti import layouts
 from rowdelta.ir.aoti.package import CompiledSpec
 from rowdelta.ir.inputs import jagged
 from rowdelta.ir.inputs.fast_path import FastPath
 from rowdelta.ir.inputs.guards import Guards
 from rowdelta.ir.inputs.signature import Signature, Slot
-from rowdelta.ir.pt2 import archive, layouts
+from rowdelta.ir.pt2 import archive
 
 # A runner that is busy at a fork stays busy in the child, which uses a spare one in its place.
 _LOADED_PER_RUNNER = 2

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from rowdelta.errors import ArgumentError, FormatError
 from rowdelta.ir import arguments, load
-from rowdelta.ir.deploy import placement, stripping
-from rowdelta.ir.deploy.placement import Memory, Outline
+from rowdelta.ir.deploy import external_memory, stripping
+from rowdelta.ir.deploy.external_memory import ExternalTensors, RequiredTensors
 from rowdelta.ir.graph_recipe import GraphRecipe
 from rowdelta.ir.package_recipe import PackageRecipe, check_num_runners
 from rowdelta.ir.pt2 import archive, constants
@@ -20,7 +20,7 @@ from rowdelta.model.storage.scratch import is_scratch
 from rowdelta.tracking.pending.modes import ModeName
 
 
-class Builder:
+class ProgramBuilder:
     """Builds programs quickly, having run the checks and slow steps of loading up front.
 
     Args:
@@ -66,11 +66,11 @@ class Builder:
             else:
                 self._builder = _GraphBuilder(self._file, device, permissions)
 
-    def outline(self) -> Outline:
+    def required_tensors(self) -> RequiredTensors:
         """List the tensors that ``build`` needs in its ``memory``."""
-        return self._builder.outline()
+        return self._builder.required_tensors()
 
-    def build(self, memory: Memory | None = None) -> Program:
+    def build(self, memory: ExternalTensors | None = None) -> Program:
         """Build a program that has its memory, and refuses requests until it has been filled.
 
         It lacks the state that its graph never reads. Nothing here touches a table's memory.
@@ -83,7 +83,7 @@ class Builder:
                 program = self._builder.build(self._options)
             else:
                 program = self._builder.build_in(memory, self._options)
-                if memory.is_blank:
+                if memory.is_new:
                     unfilled.expect_all(program, torch.device("cpu"))
         return program.eval()
 
@@ -106,27 +106,29 @@ class _GraphBuilder:
         read = constants.tensor_constants(exported).items()
         self._constants = {name: t.detach() for name, t in read if not is_scratch(name)}
 
-    def outline(self) -> Outline:
+    def required_tensors(self) -> RequiredTensors:
         described = self._recipe.manifest
         weights = {name: t for name, t in self._weights.items() if name not in described.tied}
-        return Outline(weights, placement.scratch_of(build_state(self._weights, {}, described)))
+        return RequiredTensors(
+            weights, external_memory.scratch_of(build_state(self._weights, {}, described))
+        )
 
     def build(self, options: TrackingOptions) -> Program:
         program = self._build_with(self._weights, options)
         unfilled.allocate(program)
         return program
 
-    def build_in(self, memory: Memory, options: TrackingOptions) -> Program:
+    def build_in(self, memory: ExternalTensors, options: TrackingOptions) -> Program:
         weights = {}
         for name, meta in self._weights.items():
             weights[name] = memory.tensors[self._recipe.manifest.tied.get(name, name)]
             if isinstance(meta, nn.Parameter):
                 weights[name] = nn.Parameter(weights[name], meta.requires_grad)
         program = self._build_with(weights, options)
-        if memory.is_blank:
-            placement.empty_id_maps(program)
-        scratch = {name: memory.tensors[name] for name in placement.scratch_of(program)}
-        placement.use_scratch(program, scratch)
+        if memory.is_new:
+            external_memory.empty_id_maps(program)
+        scratch = {name: memory.tensors[name] for name in external_memory.scratch_of(program)}
+        external_memory.use_scratch(program, scratch)
         return program
 
     def _build_with(self, weights: dict[str, Tensor], options: TrackingOptions) -> Program:
@@ -143,16 +145,16 @@ class _PackageBuilder:
             self._recipe.data = self._recipe.data.without_unread()
         self._file = file
 
-    def outline(self) -> Outline:
+    def required_tensors(self) -> RequiredTensors:
         if self._recipe.data.spec.format_version == 1:
             raise ArgumentError(
                 f"{self._file} is a package of version 1, which cannot be shared; compile it again"
             )
-        outline = Outline({}, {})
+        required = RequiredTensors({}, {})
         for name, constant in self._recipe.data.spec.constants.items():
-            tensors = outline.scratch if constant.source == "zeros" else outline.weights
+            tensors = required.scratch if constant.source == "zeros" else required.weights
             tensors[name] = constant.empty(torch.device("meta"))
-        return outline
+        return required
 
     def build(self, options: TrackingOptions) -> Program:
         with archive.open_archive(self._file) as opened, archive.blamed_on(self._file):
@@ -163,13 +165,15 @@ class _PackageBuilder:
         unfilled.expect_all(program, self._recipe.device)
         return program
 
-    def build_in(self, memory: Memory, options: TrackingOptions) -> Program:
+    def build_in(self, memory: ExternalTensors, options: TrackingOptions) -> Program:
         recipe, tensors = self._recipe, memory.tensors
         with archive.open_archive(self._file) as opened:
             runners = recipe.load_code(opened)
-        state = recipe.bind_constants(runners.code, tensors, initialize=memory.is_blank)
+        state = recipe.bind_constants(runners.code, tensors, initialize=memory.is_new)
         program = recipe.build(runners, state, options)
-        places = {name: recipe.data.spec.places.get(name) for name in placement.scratch_of(program)}
+        places = {
+            name: recipe.data.spec.places.get(name) for name in external_memory.scratch_of(program)
+        }
         scratch = {name: tensors[place.constant] for name, place in places.items() if place}
-        placement.use_scratch(program, scratch)
+        external_memory.use_scratch(program, scratch)
         return program

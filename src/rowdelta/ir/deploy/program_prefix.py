@@ -5,7 +5,8 @@ from collections.abc import Iterator, Mapping
 from torch import Tensor
 
 from rowdelta.errors import ArgumentError
-from rowdelta.ir.pt2 import constants, layouts
+from rowdelta.ir.pt2 import constants
+from rowdelta.kernels.addresses import share_memory
 from rowdelta.model.view import ModelView
 from rowdelta.specs import Schema, join
 
@@ -119,4 +120,4 @@ def _local_tensors(view: ModelView) -> dict[str, Tensor]:
 def _is_shared(ours: Tensor, theirs: Tensor | None) -> bool:
     if theirs is None or constants.lacks_values(ours) or constants.lacks_values(theirs):
         return False
-    return layouts.share_memory(ours, theirs)
+    return share_memory(ours, theirs)

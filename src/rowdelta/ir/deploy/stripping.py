@@ -24,7 +24,7 @@ from rowdelta._compat import torch_export
 from rowdelta.errors import ArgumentError, ExportError, FormatError
 from rowdelta.ir import save
 from rowdelta.ir.analysis import unread
-from rowdelta.ir.pt2 import archive, constants, copies, graph_json, manifest, payloads
+from rowdelta.ir.pt2 import archive, constants, frozen_copies, graph_json, manifest, payloads
 from rowdelta.ir.pt2.archive import CONSTANTS, WEIGHTS, Archive, PayloadDir
 from rowdelta.ir.pt2.graph_json import JsonObject
 from rowdelta.ir.pt2.manifest import Manifest
@@ -115,8 +115,8 @@ def _check_restorable(file: Archive, weights: Mapping[str, JsonObject]) -> None:
     for name, payload in weights.items():
         if payload["use_pickle"]:
             raise FormatError(f"{file.source} holds {name!r} as a pickle, which no log can restore")
-    if (copied := copies.first_in(file)) is not None:
-        raise ExportError(copies.refusal(copied))
+    if (copied := frozen_copies.first_in(file)) is not None:
+        raise ExportError(frozen_copies.refusal(copied))
 
 
 def _stripped_manifest(file: Archive, weights: Mapping[str, JsonObject]) -> Manifest:

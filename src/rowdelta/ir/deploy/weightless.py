@@ -10,7 +10,7 @@ from torch.export import ExportedProgram
 from rowdelta._utils import urls
 from rowdelta._utils.arguments import check_path, check_type
 from rowdelta.errors import RowDeltaWarning
-from rowdelta.ir import aot_load
+from rowdelta.ir import package_recipe
 from rowdelta.ir.aoti import package
 from rowdelta.ir.deploy import stripping
 from rowdelta.ir.deploy.program_prefix import find_prefix
@@ -106,8 +106,8 @@ def _of_package(
 ) -> WeightlessProgram:
     with archive.open_archive(archive.InMemory(data, source)) as opened:
         contents = package.read(opened)
-        full_state = view_of(aot_load.outline(contents))
-        kept_state = view_of(aot_load.outline(contents.without_unread()))
+        full_state = view_of(package_recipe.meta_state(contents))
+        kept_state = view_of(package_recipe.meta_state(contents.without_unread()))
     prefix = find_prefix(kept_state, full_state, {}, trainer, prefix)
     if not contents.spec.constants_from("host"):
         _warn(

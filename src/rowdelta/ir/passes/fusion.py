@@ -38,7 +38,9 @@ def bypass_dispatcher(graph: fx.Graph) -> None:
         if node.target is tracked_lookup.pooling_op:
             arguments: Any = node.args
             *tensors, routes, lookups, num_keys = arguments
-            node.target = tracked_lookup.Pooling(routes, lookups, num_keys, len(tensors[2])).call
+            node.target = tracked_lookup.TrackedPooling(
+                routes, lookups, num_keys, len(tensors[2])
+            ).call
             node.args = tuple(tensors)
 
 
@@ -104,7 +106,7 @@ def _fuse_sequences(capturing: fx.Node) -> None:
     tables = {weight: number for number, weight in enumerate(weights)}
     lookups = [n for sequence in sequences for n in (sequence.key, tables[sequence.weight])]
     constants = (captured["routes"], lookups, captured["num_keys"], len(weights))
-    target = tracked_lookup.Sequences(*constants).call
+    target = tracked_lookup.TrackedSequences(*constants).call
     arguments = (captured["marks"], captured["counts"], weights, captured["values"], sizes)
     with graph.inserting_before(sequences[0].embedding):
         fused = graph.call_function(target, arguments)

@@ -20,8 +20,7 @@ from rowdelta.ir.inputs.batch_sizes import fit_batch_sizes
 from rowdelta.ir.inputs.signature import Flattener, Slot
 from rowdelta.ir.passes.in_place import STATE
 from rowdelta.ir.pt2 import names
-from rowdelta.ir.pt2.boundaries import Leaf, ModuleCall, graph_digest
-from rowdelta.ir.pt2.manifest import Manifest, outermost
+from rowdelta.ir.pt2.manifest import CallArgument, Manifest, ModuleCall, graph_digest, outermost
 from rowdelta.model.storage.scratch import is_scratch
 from rowdelta.ops.calls import capture_calls
 
@@ -121,7 +120,7 @@ def _erase_unused(graph: fx.Graph, inner: set[fx.Node], calls: set[fx.Node]) -> 
 def _insert_call(graph: fx.Graph, recorded: ModuleCall, nodes: dict[str, fx.Node]) -> fx.Node:
     """Add a call of the module that supplies what its traced body did, and update ``nodes``."""
 
-    def resolve(leaf: Leaf) -> Any:
+    def resolve(leaf: CallArgument) -> Any:
         return leaf.constant if leaf.node is None else nodes.get(leaf.node)
 
     inputs = [resolve(leaf) for leaf in recorded.inputs]

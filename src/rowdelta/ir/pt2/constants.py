@@ -8,8 +8,8 @@ from torch.export import ExportedProgram
 
 from rowdelta._compat import torch_export
 from rowdelta.errors import ExportError
-from rowdelta.ir.pt2 import layouts
 from rowdelta.kernels import transfer
+from rowdelta.kernels.addresses import share_memory
 from rowdelta.model import attributes
 from rowdelta.model.storage.scratch import is_scratch
 
@@ -91,7 +91,7 @@ def check_no_views(program: ExportedProgram) -> None:
         if lacks_values(view):  # and so has no address
             continue
         for owner, tensor in program.state_dict.items():
-            if identity(view) != identity(tensor) and layouts.share_memory(view, tensor):
+            if identity(view) != identity(tensor) and share_memory(view, tensor):
                 raise ExportError(
                     f"{name!r} is a view of {owner!r}, and would not follow it once the program "
                     "is stored or moved; take the view inside forward"

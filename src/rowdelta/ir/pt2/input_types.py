@@ -36,7 +36,7 @@ class _UnknownContainer:
         return self.rowdelta_items[present.index(field)]
 
 
-def use_stand_ins() -> None:
+def accept_unknown_types() -> None:
     """Accept any container type from now on, in a server that has none of the model's code."""
     global _accepts_unknown_types
     _accepts_unknown_types = True

@@ -34,7 +34,7 @@ class ModuleRecord:
 
 
 @dataclass(frozen=True)
-class Leaf:
+class CallArgument:
     """An input or output of a module call: a graph node, by name, or else a constant."""
 
     node: str | None = None
@@ -48,8 +48,8 @@ class ModuleCall:
     path: str
     in_spec: str
     out_spec: str
-    inputs: list[Leaf]
-    outputs: list[Leaf]
+    inputs: list[CallArgument]
+    outputs: list[CallArgument]
 
 
 @dataclass(frozen=True)
@@ -153,10 +153,10 @@ def take_module_calls(program: ExportedProgram) -> list[ModuleCall]:
     return calls
 
 
-def _from_spec(argument: ArgumentSpec) -> Leaf:
+def _from_spec(argument: ArgumentSpec) -> CallArgument:
     if isinstance(argument, ConstantArgument):
-        return Leaf(constant=argument.value)
-    return Leaf(node=argument.name)
+        return CallArgument(constant=argument.value)
+    return CallArgument(node=argument.name)
 
 
 def graph_digest(graph: fx.Graph) -> str:

@@ -15,7 +15,7 @@ from torch import fx
 from torch.export import ExportGraphSignature, ModuleCallEntry
 from torch.export.graph_signature import ArgumentSpec
 
-from rowdelta.ir.pt2.manifest import Leaf, ModuleCall
+from rowdelta.ir.pt2.manifest import CallArgument, ModuleCall
 
 Renames = dict[str, str]  # the new name of a node, by its old one
 
@@ -100,8 +100,10 @@ def in_call_graph(entries: list[ModuleCallEntry], renames: Renames) -> list[Modu
 
 
 def in_calls(calls: list[ModuleCall], renames: Renames) -> list[ModuleCall]:
-    def renamed(leaves: list[Leaf]) -> list[Leaf]:
-        return [Leaf(renames[leaf.node]) if leaf.node in renames else leaf for leaf in leaves]
+    def renamed(leaves: list[CallArgument]) -> list[CallArgument]:
+        return [
+            CallArgument(renames[leaf.node]) if leaf.node in renames else leaf for leaf in leaves
+        ]
 
     return [replace(c, inputs=renamed(c.inputs), outputs=renamed(c.outputs)) for c in calls]
 

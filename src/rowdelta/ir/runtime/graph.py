@@ -17,7 +17,7 @@ from rowdelta.ir.passes import fusion, pipelines, training_ops
 from rowdelta.ir.passes.in_place import STATE, editable_graph
 from rowdelta.model.storage.scratch import FETCHER, is_scratch
 from rowdelta.ops import calls
-from rowdelta.tracking.pending.marks import Local
+from rowdelta.tracking.pending.marks import Transient
 
 
 def user_inputs(program: ExportedProgram) -> list[fx.Node]:
@@ -131,7 +131,7 @@ class GraphRunner:
 
     def _state(self, root: nn.Module) -> list[Tensor | nn.Module]:
         """Fetch the graph's state. The program holds the cache, since a runner outlives it."""
-        local: Local[Fetcher] = vars(root)[FETCHER]
+        local: Transient[Fetcher] = vars(root)[FETCHER]
         fetcher = local.value
         state = fetcher(root) if fetcher is not None and fetcher.paths is self._paths else None
         if state is not None:

@@ -17,11 +17,11 @@ from rowdelta.ir.pt2 import constants, manifest
 from rowdelta.ir.pt2.manifest import Manifest
 from rowdelta.ir.runtime import unfilled
 from rowdelta.ir.runtime.graph import GraphRunner
-from rowdelta.model.storage.scratch import CHILD, FETCHER, is_scratch
+from rowdelta.model.storage.scratch import FETCHER, SCRATCH_CHILD, is_scratch
 from rowdelta.model.walk import view_of
 from rowdelta.ops import bags
 from rowdelta.specs import AccessedFeatures, CollectionSpec, join
-from rowdelta.tracking.pending.marks import Local, Marks, RawIdPairs
+from rowdelta.tracking.pending.marks import Marks, RawIdPairs, Transient
 from rowdelta.tracking.pending.modes import ModeName
 from rowdelta.tracking.tracker import Tracker, track
 
@@ -59,14 +59,14 @@ class Program(torch_nn.ConvertingModule):
 
     _runner: Runner
     _tracking_options: TrackingOptions
-    _tracker: Local[Tracker]
+    _tracker: Transient[Tracker]
 
     def __init__(self, runner: Runner, state: nn.Module, options: TrackingOptions) -> None:
         super().__init__()
         _adopt_state(self, state)
         # Bypass nn.Module.__setattr__, which refuses a name that one of the model's children has.
-        vars(self).update(_runner=runner, _tracking_options=options.copy(), _tracker=Local())
-        vars(self)[FETCHER] = Local()
+        vars(self).update(_runner=runner, _tracking_options=options.copy(), _tracker=Transient())
+        vars(self)[FETCHER] = Transient()
         self._start_tracking()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -76,7 +76,7 @@ class Program(torch_nn.ConvertingModule):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        vars(self)[FETCHER] = Local()
+        vars(self)[FETCHER] = Transient()
         self._start_tracking()  # a copy records from its first call
 
     @property
@@ -209,11 +209,11 @@ def build_state(
     for path, spec in described.collections.items():
         for weight in _table_weights(path, spec, persistent):
             device = weight.device
-        container(root, path).add_module(CHILD, Marks(spec, device, in_graph=True))
+        container(root, path).add_module(SCRATCH_CHILD, Marks(spec, device, in_graph=True))
     for table in view_of(root).tables.values():
         if table.id_map is not None:
             pairs = RawIdPairs(table.spec.rows, 0, table.device, in_graph=True)
-            table.id_map.module.add_module(CHILD, pairs)
+            table.id_map.module.add_module(SCRATCH_CHILD, pairs)
     for path, features in described.declared.items():
         vars(container(root, path))["get_accessed_features"] = _DeclaredFeatures(features)
     return root

@@ -24,7 +24,7 @@ from rowdelta.model.storage.scratch import UNFILLED, scratch_child
 from rowdelta.model.view import ModelView
 from rowdelta.model.walk import view_of
 from rowdelta.specs import join
-from rowdelta.tracking.pending.marks import Marks, Scratch
+from rowdelta.tracking.pending.marks import CaptureBuffers, Marks
 
 _SCAN = "_rowdelta_poison_scan"  # the attribute that holds what may still be poisoned
 _SCANNED_BYTES_PER_ROW = 8
@@ -86,7 +86,7 @@ class MissingWeights:
         replace_within(program)
         for module in program.modules():
             torchrec_modules.refresh_after_fill(module, self.device)
-            if isinstance(module, Scratch):
+            if isinstance(module, CaptureBuffers):
                 module.follow(self.device)
         for id_map in id_maps:  # a commit can update an empty map, but not an uninitialized one
             torchrec_modules.make_empty(id_map.module, id_map.UNOWNED)
@@ -195,7 +195,7 @@ def _hide_garbage(program: nn.Module, state: dict[str, Any], prefix: str, *_: ob
 
 def _meta_entries(program: nn.Module) -> Iterator[_Entry]:
     for module in program.modules():
-        if isinstance(module, Scratch):
+        if isinstance(module, CaptureBuffers):
             continue
         for store in (torch_nn.parameters(module), torch_nn.buffers(module)):
             for name, tensor in store.items():

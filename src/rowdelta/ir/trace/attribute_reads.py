@@ -12,8 +12,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from rowdelta._compat import patches, torch_nn
-from rowdelta.ir.pt2 import constants, layouts, manifest
+from rowdelta.ir.pt2 import constants, manifest
 from rowdelta.kernels import transfer
+from rowdelta.kernels.addresses import share_memory
 from rowdelta.model import attributes
 from rowdelta.model.view import ModelView
 from rowdelta.specs import join
@@ -148,6 +149,6 @@ def _is_built_in(value: Any, state: list[Tensor]) -> bool:
     """Return whether ``value`` needs a digest. Code, whole configs and a log's state need none."""
     if isinstance(value, Tensor):
         is_readable = attributes.has_values(value) and not constants.lacks_values(value)
-        return is_readable and not any(layouts.share_memory(value, tensor) for tensor in state)
+        return is_readable and not any(share_memory(value, tensor) for tensor in state)
     is_code = isinstance(value, nn.Module | type) or hasattr(type(value), "__get__")
     return not is_code and not _is_config(value)

@@ -21,12 +21,12 @@ from rowdelta.ir.trace import batch_size_hooks, example, export_forwards, quanti
 from rowdelta.ir.trace.overrides import Method, find_method, override
 from rowdelta.model import eval_mode
 from rowdelta.model.adapters.collection import SiteKind
-from rowdelta.model.storage.scratch import CHILD, scratch_child
+from rowdelta.model.storage.scratch import SCRATCH_CHILD, scratch_child
 from rowdelta.model.view import ModelView
 from rowdelta.model.walk import view_of
 from rowdelta.specs import CollectionSpec
 from rowdelta.tracking.hooks import attach
-from rowdelta.tracking.pending.marks import Scratch
+from rowdelta.tracking.pending.marks import CaptureBuffers
 
 # The forward hooks that rowdelta adds, and that are no part of the model.
 _OWN_HOOKS = (*request_hooks.HOOKS, *batch_size_hooks.HOOKS)
@@ -91,8 +91,8 @@ def _track_collections(undo: ExitStack, view: ModelView) -> dict[str, Collection
         child = scratch_child(module)
         if child is None:
             undo.callback(attach.detach, module)
-        elif not isinstance(child, Scratch):  # a graph's own buffers, which attach replaces
-            undo.callback(module.add_module, CHILD, child)
+        elif not isinstance(child, CaptureBuffers):  # a graph's own buffers, which attach replaces
+            undo.callback(module.add_module, SCRATCH_CHILD, child)
 
     collections = {}
     for path, site, marks in attach.attach(view, skipped=None):
@@ -102,7 +102,7 @@ def _track_collections(undo: ExitStack, view: ModelView) -> dict[str, Collection
         spec = collections[path] = replace(marks.spec, tables=tables, path=path, declared={})
         if site.kind is SiteKind.COLLECTION and export_forwards.can_bypass(site.module, spec):
             forward = functools.partial(export_forwards.float_collection, site.module, spec)
-            override(undo, marks, "stand_in", forward)
+            override(undo, marks, "export_forward", forward)
     return collections
 
 

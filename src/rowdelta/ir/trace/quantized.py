@@ -23,7 +23,7 @@ from rowdelta.model.adapters import configs
 from rowdelta.model.adapters.collection import SiteKind
 from rowdelta.model.adapters.inference import InferenceKernel, buffer_names, exported_buffer_name
 from rowdelta.model.adapters.quantized import QuantizedCollection
-from rowdelta.model.storage.scratch import CHILD
+from rowdelta.model.storage.scratch import SCRATCH_CHILD
 from rowdelta.model.storage.tables import attribute
 from rowdelta.model.view import ModelView
 
@@ -49,7 +49,7 @@ def make_traceable(undo: ExitStack, view: ModelView, device: torch.device) -> No
         if isinstance(module, QuantizedCollection):
             _hide_table_views(undo, module)
             forward = export_forwards.for_quantized(module)
-            override(undo, module.get_submodule(CHILD), "stand_in", forward)
+            override(undo, module.get_submodule(SCRATCH_CHILD), "export_forward", forward)
         else:
             _hide_kernel_state(undo, module)
         for name, buffer in weights.items():

@@ -48,7 +48,7 @@ def replace_fused(undo: contextlib.ExitStack, model: nn.Module, example: object)
             )
         view.flush_caches()
 
-    for _, parent, children in view.branches:
+    for _, parent, children in view.module_children:
         for name, child in children.items():
             if child is not None and unwrap(child) in plain:
                 undo.callback(torch_nn.children(parent).__setitem__, name, child)

@@ -18,7 +18,7 @@ from rowdelta.log.format.records import (
     PROGRAMS,
     Commit,
     checksum,
-    line_of,
+    lineage_of,
     program_name,
     seq_of_own_file,
 )
@@ -151,7 +151,9 @@ def _lineages(planner: Planner) -> list[_Lineage]:
     """Return the log's lineages, oldest first."""
     listing = planner.listing
     snapshots = reversed(list(planner.snapshots(up_to=listing.head)))
-    groups = [list(group) for _, group in itertools.groupby(snapshots, lambda s: line_of(s.run_id))]
+    groups = [
+        list(group) for _, group in itertools.groupby(snapshots, lambda s: lineage_of(s.run_id))
+    ]
     starts = [group[0].seq for group in groups]
     lineages = []
     for group, start, stop in zip(groups, starts, [*starts[1:], listing.head + 1], strict=True):

@@ -11,7 +11,7 @@ from rowdelta.log.format.records import Commit, Digest, Digests, ProgramFile, di
 from rowdelta.log.read import channels
 from rowdelta.log.read.downloads import download
 from rowdelta.log.read.plan import Planner
-from rowdelta.log.read.staging import check_row_counts, checked_contents, chunk_key
+from rowdelta.log.read.staging import check_row_counts, checked_files, chunk_key
 from rowdelta.log.storage import programs
 from rowdelta.log.storage.log import Log
 from rowdelta.log.storage.store import StorageOptions, Url
@@ -156,7 +156,7 @@ class _DigestVerifier:
         is_known = commit.kind == "snapshot" or commit.follows(self._position)
         self._position = None
         if not is_known:
-            for _ in checked_contents(self._log, commit, schema):
+            for _ in checked_files(self._log, commit, schema):
                 pass
             return
         if commit.kind == "snapshot":
@@ -175,7 +175,7 @@ class _DigestVerifier:
 
     def _hash_files(self, commit: Commit, schema: Schema) -> None:
         begun: set[tuple[str, str]] = set()  # the chunks of which a column shard has been seen
-        for file in checked_contents(self._log, commit, schema):
+        for file in checked_files(self._log, commit, schema):
             self._dense.update((name, dense_digest(t)) for name, t in file.dense.items())
             for fqn, rows in file.tables.items():
                 table, ids, hashes = self._tables[fqn], rows.ids.numpy(), row_hashes(rows)

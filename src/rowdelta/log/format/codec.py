@@ -45,7 +45,7 @@ class PackedRows(TableRows):
 
 
 @dataclass(frozen=True)
-class Contents:
+class DecodedFile:
     """A decoded data file, or the part of one that was fetched."""
 
     header: FileHeader
@@ -135,7 +135,7 @@ def encode(
     return safetensors_index.serialize(on_host, {_METADATA_KEY: specs.encode(header)})
 
 
-def decode(data: bytes, source: str) -> Contents:
+def decode(data: bytes, source: str) -> DecodedFile:
     """Decode a whole data file. ``source`` names it in a FormatError."""
     stored = SafetensorsIndex(data, len(data), source)
     header = _header_of(stored, source)
@@ -149,7 +149,7 @@ def decode_part(
     tables: Collection[str],
     dense: Collection[str],
     source: str,
-) -> Contents:
+) -> DecodedFile:
     """Fetch, check and decode only the named tables and dense tensors of a data file."""
     header = _header_of(stored, source)
     keys = [f"dense.{index}" for index, name in enumerate(header.dense) if name in dense]
@@ -175,7 +175,7 @@ def _contents(
     fqns: Collection[str],
     names: Collection[str],
     source: str,
-) -> Contents:
+) -> DecodedFile:
     fqns, names = set(fqns), set(names)
     tables, dense = {}, {}
     try:
@@ -187,7 +187,7 @@ def _contents(
                 dense[name] = tensors[f"dense.{index}"]
     except (LookupError, RuntimeError, ValueError) as error:
         raise FormatError(f"{source} is damaged: {error!r}") from error
-    return Contents(header, tables, dense)
+    return DecodedFile(header, tables, dense)
 
 
 def _rows(tensors: Mapping[str, Tensor], index: int, header: FileHeader) -> TableRows:

@@ -210,10 +210,10 @@ class Listing(NamedTuple):
 def new_run_id(resumes: str | None = None) -> str:
     """Return a random run id. A run that ``resumes`` another keeps that run's lineage."""
     random = uuid.uuid4().hex
-    return random if resumes is None else line_of(resumes) + random[_LINEAGE_LENGTH:]
+    return random if resumes is None else lineage_of(resumes) + random[_LINEAGE_LENGTH:]
 
 
-def line_of(run_id: str) -> str:
+def lineage_of(run_id: str) -> str:
     """Return a run's lineage: the id prefix that it shares with all runs that resume it."""
     return run_id[:_LINEAGE_LENGTH]
 

@@ -21,7 +21,7 @@ _MAX_FILE_BYTES = 4096
 
 
 @dataclass(frozen=True)
-class Pointer:
+class ChannelPointer:
     """The contents of a channel's file. ``checksum`` is the XXH3-128 of ``<run_id>/<seq>``."""
 
     run_id: str
@@ -34,7 +34,7 @@ def point(log: Log, channel: str, position: Position) -> Callable[[], None]:
     """Write a channel's file, and return a function that undoes that. Both raise OSError."""
     name = _file_name(channel)
     before = log.read_if_present(name, _MAX_FILE_BYTES)
-    log.store.write(name, specs.encode(Pointer(*position, _checksum_of(position))).encode())
+    log.store.write(name, specs.encode(ChannelPointer(*position, _checksum_of(position))).encode())
     if before is None:
         return functools.partial(log.store.remove, name)
     return functools.partial(log.store.write, name, before)
@@ -79,7 +79,7 @@ def position_of(log: Log, channel: str) -> Position | None:
     data = log.read_if_present(name, _MAX_FILE_BYTES)
     if data is None:
         return None
-    pointer = specs.decode(data, Pointer, log.describe(name))
+    pointer = specs.decode(data, ChannelPointer, log.describe(name))
     position = Position(pointer.run_id, pointer.seq)
     if pointer.checksum != _checksum_of(position):
         raise FormatError(f"{log.describe(name)} is damaged: it fails its checksum")

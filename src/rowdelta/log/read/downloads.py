@@ -4,7 +4,7 @@ import functools
 import itertools
 from collections.abc import Iterator, Sequence
 
-from rowdelta._utils.worker import ahead
+from rowdelta._utils.worker import prefetched
 from rowdelta.errors import FormatError, VersionError
 from rowdelta.log.format import codec
 from rowdelta.log.format.records import Commit, DataFile, FileIndex, checksum, data_name
@@ -12,7 +12,7 @@ from rowdelta.log.format.safetensors_index import SafetensorsIndex
 from rowdelta.log.format.table_subset import TableSubset
 from rowdelta.log.storage.log import Log
 
-Files = Iterator[codec.Contents]
+Files = Iterator[codec.DecodedFile]
 
 _WIDTH = 8  # files that are fetched at once
 _AHEAD_BYTES = 100 << 20
@@ -39,7 +39,7 @@ def download(
     if len(actions) == 1:  # the usual case, which needs no thread
         contents: Files = (action() for action, _ in actions)
     else:
-        contents = ahead(actions, _WIDTH, _AHEAD_BYTES)
+        contents = prefetched(actions, _WIDTH, _AHEAD_BYTES)
     for files in needed:
         yield itertools.islice(contents, len(files))
 
@@ -59,7 +59,7 @@ def _first_rows(file: DataFile) -> tuple[str, int]:
     return fqn, extents[fqn].first
 
 
-def _fetch(log: Log, file: DataFile, only: TableSubset | None) -> codec.Contents:
+def _fetch(log: Log, file: DataFile, only: TableSubset | None) -> codec.DecodedFile:
     try:
         if only is None or file.index is None or only.bytes_in(file) == file.size:
             return _fetch_whole(log, file)
@@ -72,7 +72,7 @@ def _fetch(log: Log, file: DataFile, only: TableSubset | None) -> codec.Contents
         raise bad_file from error
 
 
-def _fetch_whole(log: Log, file: DataFile) -> codec.Contents:
+def _fetch_whole(log: Log, file: DataFile) -> codec.DecodedFile:
     name = data_name(file)
     source = log.describe(name)
     data = log.read(name, file.size + 1)  # the extra byte shows a file that is too long
@@ -83,7 +83,7 @@ def _fetch_whole(log: Log, file: DataFile) -> codec.Contents:
     return codec.decode(data, source)
 
 
-def _fetch_part(log: Log, file: DataFile, index: FileIndex, only: TableSubset) -> codec.Contents:
+def _fetch_part(log: Log, file: DataFile, index: FileIndex, only: TableSubset) -> codec.DecodedFile:
     name = data_name(file)
     source = log.describe(name)
     head = log.read(name, index.head_size)

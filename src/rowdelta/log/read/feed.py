@@ -10,7 +10,7 @@ import torch
 from rowdelta.errors import DeltaError, FormatError
 from rowdelta.log.format.projection import Projection
 from rowdelta.log.format.records import Commit
-from rowdelta.log.read.fold import Folded
+from rowdelta.log.read.fold import FoldedState
 from rowdelta.log.read.owners import RowOwners
 from rowdelta.log.read.plan import Planner
 from rowdelta.log.read.staging import StreamedCommit
@@ -21,7 +21,9 @@ from rowdelta.types import Delta, Evictions, Position, TableRows
 logger = logging.getLogger(__name__)
 
 _Rows = Iterator[tuple[str, TableRows]]
-Source = StreamedCommit | Folded  # the rows and dense tensors of a commit, under the log's names
+CommitData = (
+    StreamedCommit | FoldedState
+)  # the rows and dense tensors of a commit, under the log's names
 
 
 class Feed:
@@ -41,7 +43,7 @@ class Feed:
         self._evictions: dict[str, Evictions] | None = None  # of the commit at ``_owners_at``
         self._undelivered: set[Position] = set()  # the reader may hold a part of each
 
-    def deltas(self, commit: Commit, source: Source, projection: Projection) -> Iterator[Delta]:
+    def deltas(self, commit: Commit, source: CommitData, projection: Projection) -> Iterator[Delta]:
         """Yield a commit's Deltas. It counts as delivered once the iterator is exhausted."""
         is_repeat = commit.position == self._owners_at
         has_other_rows = bool(self._undelivered - {commit.position})
@@ -99,7 +101,7 @@ def _observed(rows: _Rows, owners: RowOwners | None) -> _Rows:
 
 
 def _deltas(
-    commit: Commit, chunks: _Rows, source: Source, projection: Projection
+    commit: Commit, chunks: _Rows, source: CommitData, projection: Projection
 ) -> Iterator[Delta]:
     """Yield one Delta, or for a snapshot, chunks of about the size of its data files."""
     is_snapshot = commit.kind == "snapshot"

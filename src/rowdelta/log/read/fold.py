@@ -20,7 +20,7 @@ from rowdelta.specs import Schema
 from rowdelta.types import TableRows, dtype_named
 
 
-class Folded:
+class FoldedState:
     """The state after a snapshot and its deltas, read like one snapshot. It is a context manager.
 
     The deltas are read at once, and the newest value of each row is laid over the snapshot's chunks
@@ -89,7 +89,7 @@ def write_fold(
     staging.check_row_counts(commits[0], schema)
     readers = staging.stream_commits(log, commits[::-1], schema, only)
     builder = DigestBuilder(schema.tables if only is None else only.tables)
-    with Folded(commits, lambda _: next(readers), staging.IN_MEMORY_BYTES) as state:
+    with FoldedState(commits, lambda _: next(readers), staging.IN_MEMORY_BYTES) as state:
         for fqn, rows in state.rows():
             if cast_like is not None:
                 dtype = dtype_named(cast_like.tables[fqn].dtype)

@@ -7,9 +7,9 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from rowdelta._utils.worker import ahead
+from rowdelta._utils.worker import prefetched
 from rowdelta.errors import FormatError, RowDeltaError, StreamError
-from rowdelta.log.format.records import CHECKPOINTS, COMMITS, Commit, Listing, line_of
+from rowdelta.log.format.records import CHECKPOINTS, COMMITS, Commit, Listing, lineage_of
 from rowdelta.log.format.table_subset import TableSubset, bytes_of
 from rowdelta.log.storage.log import Log
 from rowdelta.specs import Schema
@@ -84,7 +84,7 @@ class Planner:
                 return Plan(tuple(deltas))
 
         for snapshot in self.snapshots(up_to=goal, above=reached):
-            if new_lineage is None or line_of(snapshot.run_id) == new_lineage:
+            if new_lineage is None or lineage_of(snapshot.run_id) == new_lineage:
                 return self._from_snapshot(snapshot, goal)
 
         if start is None:
@@ -122,7 +122,7 @@ class Planner:
         for other in itertools.chain([commit], checkpoints, oldest, self.snapshots(commit.seq)):
             if other is None or other.model is None:
                 continue
-            is_same_lineage = line_of(other.run_id) == line_of(commit.run_id)
+            is_same_lineage = lineage_of(other.run_id) == lineage_of(commit.run_id)
             if is_same_lineage and other.fingerprint == commit.fingerprint:
                 return other.model
         raise FormatError(f"no snapshot in {self._log.url!r} has the model of seq {commit.seq}")
@@ -180,8 +180,8 @@ class Planner:
         commit = self.record(goal)
         if isinstance(commit, FormatError):
             return None
-        lineage = line_of(commit.run_id)
-        if lineage != line_of(start.run_id):
+        lineage = lineage_of(commit.run_id)
+        if lineage != lineage_of(start.run_id):
             return lineage
         if commit.run_id == start.run_id:
             return None
@@ -232,7 +232,7 @@ class Planner:
             return
         reads = [(functools.partial(self._read, seq, COMMITS), 0) for seq in unread]
         with contextlib.suppress(StreamError):
-            for seq, record in zip(unread, ahead(reads, _READ_AHEAD), strict=True):
+            for seq, record in zip(unread, prefetched(reads, _READ_AHEAD), strict=True):
                 self.records[seq, COMMITS] = record
 
     def _read(self, seq: int, folder: str) -> Commit | FormatError:

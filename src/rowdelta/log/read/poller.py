@@ -6,15 +6,15 @@ from typing import NamedTuple
 from rowdelta.log.format.records import CHECKPOINTS, COMMITS, HINT, Listing, record_seqs
 from rowdelta.log.read import channels
 from rowdelta.log.read.plan import Records
-from rowdelta.log.storage.log import SHORT, Log
+from rowdelta.log.storage.log import SHORT_LOG_SEQS, Log
 from rowdelta.types import Position
 
 _MAX_LAG = 256  # further behind than this, a listing is a small part of the work
 _MAX_PROBES = 8  # beyond the hint
-_SURVEY_SECONDS = 300  # a takeover that has leapt ahead may have died before it left a hint
+_RELIST_SECONDS = 300  # a takeover that has leapt ahead may have died before it left a hint
 
 
-class Sighting(NamedTuple):
+class PollResult(NamedTuple):
     """What a LogPoller has found in a log.
 
     Attributes:
@@ -29,7 +29,7 @@ class Sighting(NamedTuple):
     goal: int
     records: Records
     pointer: Position | None = None
-    complaint: str | None = None
+    channel_error: str | None = None
 
 
 class LogPoller:
@@ -46,33 +46,35 @@ class LogPoller:
         self._hint: int | None = None  # as of the last poll
         self._false_hint: int | None = None  # one that a listing has shown to be wrong
 
-    def survey(self) -> Sighting:
+    def list_all(self) -> PollResult:
         """Find the commit to sync to by listing the whole log."""
-        pointer = complaint = None
+        pointer = channel_error = None
         if self._channel is not None:  # before the listing, which then has the channel's seq
             pointer = channels.position_of(self._log, self._channel)
             if pointer is None:
-                complaint = channels.missing(self._log, self._channel)
+                channel_error = channels.missing(self._log, self._channel)
         listing = self._log.listing()
         self._last_listed = time.monotonic()
         if self._hint is not None and self._hint > listing.head:
             self._false_hint = self._hint
         if self._channel is None:
-            return Sighting(listing, listing.head, {})
-        return Sighting(listing, 0 if pointer is None else pointer.seq, {}, pointer, complaint)
+            return PollResult(listing, listing.head, {})
+        return PollResult(
+            listing, 0 if pointer is None else pointer.seq, {}, pointer, channel_error
+        )
 
-    def poll(self, position: Position | None) -> Sighting | None:
+    def poll(self, position: Position | None) -> PollResult | None:
         """Find the commit to sync to without listing the log, in two calls if nothing is new.
 
         Returns:
             None if ``list_all`` is needed.
         """
-        if position is None or time.monotonic() - self._last_listed > _SURVEY_SECONDS:
+        if position is None or time.monotonic() - self._last_listed > _RELIST_SECONDS:
             return None
         if self._channel is not None:
             pointer = channels.position_of(self._log, self._channel)
             return None if pointer is None else self._up_to(pointer.seq, position, {}, pointer)
-        if position.seq <= SHORT:
+        if position.seq <= SHORT_LOG_SEQS:
             return None
 
         self._hint = self._log.read_seq(HINT)
@@ -90,11 +92,11 @@ class LogPoller:
 
     def _up_to(
         self, goal: int, position: Position, records: Records, pointer: Position | None
-    ) -> Sighting | None:
+    ) -> PollResult | None:
         lag = goal - position.seq
         if not 0 <= lag <= _MAX_LAG:
             return None
         checkpoints = record_seqs(self._log.names(CHECKPOINTS)) if lag > 1 else []
         ahead = [seq for seq in checkpoints if position.seq < seq <= goal]
         listing = Listing(list(range(position.seq, goal + 1)), ahead)
-        return Sighting(listing, goal, records, pointer)
+        return PollResult(listing, goal, records, pointer)

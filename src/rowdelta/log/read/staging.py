@@ -31,7 +31,7 @@ def _keep_in_memory(rows: TableRows) -> _KeptRows:
 class StreamedCommit:
     """Reads a commit once, checking each file as it arrives, so damage can show after some rows.
 
-    The arguments are those of ``checked_contents``.
+    The arguments are those of ``checked_files``.
 
     Attributes:
         dense: The commit's dense tensors. It is complete only once ``rows`` is exhausted.
@@ -47,7 +47,7 @@ class StreamedCommit:
     ) -> None:
         self.commit = commit
         self.dense: dict[str, Tensor] = {}
-        self._files = checked_contents(log, commit, schema, only, files)
+        self._files = checked_files(log, commit, schema, only, files)
         self._schema = schema
 
     def rows(self) -> Iterator[tuple[str, TableRows]]:
@@ -55,7 +55,7 @@ class StreamedCommit:
         return self._read(_keep_in_memory)
 
     def _read(self, keep: Callable[[TableRows], _KeptRows]) -> Iterator[tuple[str, TableRows]]:
-        for file in joined(self._files, self._schema, keep):
+        for file in join_column_shards(self._files, self._schema, keep):
             self.dense |= file.dense
             yield from file.tables.items()
 
@@ -137,7 +137,7 @@ class StagedCommit(StreamedCommit):
         return codec.decode(self._spill_file.read(size), "the staging file").tables[""]
 
 
-def checked_contents(
+def checked_files(
     log: Log,
     commit: Commit,
     schema: Schema,
@@ -192,7 +192,7 @@ def _check_all_rows(cells: Mapping[str, int], wanted: TableSubset, schema: Schem
             raise DeltaError(f"table {fqn!r}: the snapshot does not hold each row once")
 
 
-def _trimmed(file: codec.Contents, only: TableSubset, schema: Schema) -> codec.Contents:
+def _trimmed(file: codec.DecodedFile, only: TableSubset, schema: Schema) -> codec.DecodedFile:
     tables = {}
     for fqn, rows in file.tables.items():
         if fqn not in only.tables:
@@ -203,10 +203,10 @@ def _trimmed(file: codec.Contents, only: TableSubset, schema: Schema) -> codec.C
         if len(rows.ids):
             tables[fqn] = rows
     dense = {name: tensor for name, tensor in file.dense.items() if name in only.dense}
-    return codec.Contents(file.header, tables, dense)
+    return codec.DecodedFile(file.header, tables, dense)
 
 
-def joined(
+def join_column_shards(
     files: Files, schema: Schema, keep: Callable[[TableRows], _KeptRows] = _keep_in_memory
 ) -> Files:
     """Join column shards into whole rows, which come with the file that has their last shard.
@@ -227,7 +227,7 @@ def joined(
             if widths[key] == dim:
                 shards = [get_rows() for get_rows in waiting.pop(key)]
                 tables[fqn] = TableRows.join_columns(fqn, shards, widths.pop(key))
-        yield codec.Contents(file.header, tables, file.dense)
+        yield codec.DecodedFile(file.header, tables, file.dense)
 
 
 def chunk_key(fqn: str, rows: TableRows) -> tuple[str, str]:

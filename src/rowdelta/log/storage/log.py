@@ -11,7 +11,9 @@ from rowdelta.log.storage.store import StorageOptions, Store, Url, open_store
 
 logger = logging.getLogger(__name__)
 
-SHORT = 16  # up to this seq, listing the commits costs no more than reading one, so no hint is used
+SHORT_LOG_SEQS = (
+    16  # up to this seq, listing the commits costs no more than reading one, so no hint is used
+)
 
 
 class Log:
@@ -91,7 +93,7 @@ class Log:
 
     def write_hint(self, seq: int) -> None:
         """Tell readers where the head is. A wrong hint never leads them to a wrong state."""
-        if seq <= SHORT:
+        if seq <= SHORT_LOG_SEQS:
             return
         try:
             self.write_seq(HINT, seq)
@@ -128,7 +130,7 @@ class Log:
         Retention never keeps the last delta of a run without the commit after it. So while the
         previous delta is there, this seq is free only if no other writer has ever had it.
         """
-        if commit.kind != "delta" or commit.seq <= SHORT:
+        if commit.kind != "delta" or commit.seq <= SHORT_LOG_SEQS:
             return False
         base = self._record_if_intact(commit.seq - 1)
         if base is None or base.kind != "delta" or base.run_id != commit.base.run_id:

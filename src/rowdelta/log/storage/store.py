@@ -20,7 +20,7 @@ from rowdelta._utils.arguments import check_path, check_type
 from rowdelta._utils.locks import Mutex
 from rowdelta._utils.redaction import hiding_secrets_of, redacted
 from rowdelta._utils.urls import StorageOptions
-from rowdelta._utils.worker import within
+from rowdelta._utils.worker import run_with_timeout
 from rowdelta.errors import ArgumentError, StreamError
 
 Url = str | os.PathLike[str]
@@ -312,7 +312,7 @@ class WatchedStore:
             if self.timeout is None:
                 return method(*args)
             late = TimeoutError(f"the store has made no progress for {self.timeout:g} s")
-            return within(self.timeout, lambda: method(*args), late)
+            return run_with_timeout(self.timeout, lambda: method(*args), late)
         finally:
             self._on_answer()
 

@@ -18,7 +18,7 @@ from rowdelta.model.storage import sorted_entries
 from rowdelta.specs import IdMapSpec, qualname
 
 
-class Footprint(NamedTuple):
+class WriteRegion(NamedTuple):
     """The memory that a write changes: these rows of a tensor, or all of it if ``rows`` is None."""
 
     tensor: Tensor
@@ -29,7 +29,7 @@ class RawIdAssignment(NamedTuple):
     """A prepared change of owners. ``write`` needs no sync, and is safe to repeat."""
 
     write: Callable[[], None]
-    footprints: Sequence[Footprint] = ()
+    write_regions: Sequence[WriteRegion] = ()
 
 
 class IdMap(abc.ABC):
@@ -107,7 +107,7 @@ class SortedIdMap(IdMap):
             values.append(statistic.index_select(0, moved.sources))
         # One call, since an interrupt between two copies would corrupt the map for good.
         write = functools.partial(torch_nn.copy_all, targets, values)
-        return RawIdAssignment(write, [Footprint(target) for target in targets])
+        return RawIdAssignment(write, [WriteRegion(target) for target in targets])
 
     def _rearrangement(self, rows: Tensor, raw_ids: Tensor) -> sorted_entries.Rearrangement | None:
         sorted_ids, sorted_rows = torchrec_modules.mch_entries(self.module)
@@ -137,7 +137,7 @@ class HashedIdMap(IdMap):
         def assign() -> None:
             self.owners()[rows] = raw_ids
 
-        return RawIdAssignment(assign, [Footprint(self.owners(), rows)])
+        return RawIdAssignment(assign, [WriteRegion(self.owners(), rows)])
 
 
 KINDS: dict[str, type[IdMap]] = {"sorted": SortedIdMap, "hashed": HashedIdMap}

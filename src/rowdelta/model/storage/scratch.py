@@ -12,7 +12,7 @@ from torch import nn
 from rowdelta._compat import torch_nn
 from rowdelta.specs import CollectionSpec
 
-CHILD = "_rowdelta"  # the name of the scratch module in its parent
+SCRATCH_CHILD = "_rowdelta"  # the name of the scratch module in its parent
 UNFILLED = "_rowdelta_unfilled"  # the attribute of a program that has yet to be given weights
 FETCHER = "_rowdelta_fetcher"  # the attribute of a program that fetches its graph's state
 
@@ -36,12 +36,12 @@ class ScratchModule(torch_nn.ConvertingModule, abc.ABC):
 
 
 def scratch_child(module: nn.Module) -> nn.Module | None:
-    return torch_nn.children(module).get(CHILD)
+    return torch_nn.children(module).get(SCRATCH_CHILD)
 
 
 def is_scratch(name: str) -> bool:
     """Return whether a dotted tensor name is that of a scratch buffer."""
-    return CHILD in name.split(".")[:-1]
+    return SCRATCH_CHILD in name.split(".")[:-1]
 
 
 def collection_path(marks_name: str) -> str:

@@ -99,7 +99,7 @@ def _by_merging(entries: Pairs, leaving: np.ndarray, arriving: Pairs) -> Rearran
     """Rearrange a sorted map, in which ``arriving[i]`` replaces the entry at ``leaving[i]``."""
     order = arriving.order()
     leaving, arriving = leaving[order], arriving.select(order)
-    gaps, before = np.sort(leaving), entries.places(arriving)
+    gaps, before = np.sort(leaving), entries.searchsorted(arriving)
     arrivals = before - gaps.searchsorted(before) + np.arange(arriving.size)
 
     start = min(gaps[0], arrivals[0])

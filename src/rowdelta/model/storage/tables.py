@@ -17,7 +17,7 @@ from rowdelta._utils import casts
 from rowdelta.errors import TrackingError
 from rowdelta.kernels import transfer
 from rowdelta.model.storage.caches import RowCache
-from rowdelta.model.storage.id_maps import Footprint, IdMap
+from rowdelta.model.storage.id_maps import IdMap, WriteRegion
 from rowdelta.specs import TableSpec
 from rowdelta.types import TableRows
 
@@ -88,9 +88,9 @@ class Shard:
         """Return the matrix to write rows to, which are ``width`` wide in their stored form."""
         return self.weight().data  # it has a version counter of its own, so no tracker sees a write
 
-    def write_region(self, ids: Tensor) -> Footprint:
+    def write_region(self, ids: Tensor) -> WriteRegion:
         """Return the memory that writing these rows changes."""
-        return Footprint(self.weight(), ids)
+        return WriteRegion(self.weight(), ids)
 
 
 @dataclass(frozen=True, eq=False)

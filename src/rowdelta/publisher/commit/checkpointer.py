@@ -10,9 +10,9 @@ import tenacity
 from rowdelta._utils.ranks import Ranks
 from rowdelta._utils.worker import Progress, Worker
 from rowdelta.errors import DeltaError, FormatError, StreamError
+from rowdelta.log.admin.maintenance import add_checkpoint
 from rowdelta.log.admin.retention import Retention, prune
 from rowdelta.log.admin.takeover import newest_run_and_seq
-from rowdelta.log.admin.upkeep import add_checkpoint
 from rowdelta.log.format import digests
 from rowdelta.log.format.codec import FileHeader
 from rowdelta.log.format.records import Commit, DataFile, Digests, check_digests, digests_after
@@ -72,7 +72,7 @@ class Checkpointer:
         self._submitted = 0  # each of the two is changed by one thread alone
         self._begun = 0
         self._progress = Progress(timeout if view.num_ranks == 1 else 2 * timeout)
-        self._ranks = Ranks.beside(view.group, timeout, self._progress.note)
+        self._ranks = Ranks.connect(view.group, timeout, self._progress.note)
         self._worker = Worker("rowdelta-upkeep", f"upkeep of {store.url!r}", self._progress)
 
     def submit(self, commit: Commit, schema: Schema, share: TableSubset) -> None:
@@ -103,20 +103,20 @@ class Checkpointer:
             if commit.kind == "delta":
                 status = self._ranks.call(lambda: self._checkpoint(commit, schema, share))
             if commit.kind == "snapshot" or status is SnapshotStatus.WRITTEN:
-                self._ranks.call(lambda: self._ranks.from_first(lambda: self._prune(commit)))
+                self._ranks.call(lambda: self._ranks.on_rank0(lambda: self._prune(commit)))
         except Exception as error:  # the commit itself stands
             logger.warning("%r: upkeep failed: %s", self._log.url, error)
             warning = f"upkeep of {self._log.url!r} failed: {error}"
         self.outcomes.append(CheckpointOutcome(commit.seq, status, warning))
 
     def _checkpoint(self, delta: Commit, schema: Schema, share: TableSubset) -> SnapshotStatus:
-        if self._ranks.from_first(lambda: self._is_far_behind(schema)):
+        if self._ranks.on_rank0(lambda: self._is_far_behind(schema)):
             return SnapshotStatus.SKIPPED
         tried: Sequence[Commit] = ()
         damage: Exception | None = None
         while True:  # `compact` may delete a plan's files, but then there is a shorter plan
             try:
-                commits = self._ranks.from_first(lambda: self._history(delta))
+                commits = self._ranks.on_rank0(lambda: self._history(delta))
             except FormatError as error:
                 return self._damaged(delta, error)
             if not commits:
@@ -177,7 +177,7 @@ class Checkpointer:
         return as_snapshot(commits, schema, files, recorded, "exact")
 
     def _add(self, checkpoint: Commit) -> SnapshotStatus:
-        if not self._ranks.from_first(lambda: self._retry(add_checkpoint, self._log, checkpoint)):
+        if not self._ranks.on_rank0(lambda: self._retry(add_checkpoint, self._log, checkpoint)):
             return SnapshotStatus.SKIPPED
         rows, nbytes = checkpoint.rows, checkpoint.size
         self.rows += rows

@@ -120,7 +120,7 @@ class Committer:
 
         def gather_files_and_write() -> tuple[Commit, list[str]]:
             by_rank = self._ranks.run(lambda: (part.files(), part.digests))
-            return self._ranks.from_first(lambda: self._write_record(pending, part, by_rank))
+            return self._ranks.on_rank0(lambda: self._write_record(pending, part, by_rank))
 
         try:
             commit, warnings = self._ranks.call(gather_files_and_write)

@@ -4,7 +4,7 @@ import functools
 import logging
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeVar
 
 import tenacity
 
@@ -12,19 +12,11 @@ from rowdelta._utils.arguments import check_seconds, check_size, checked_count
 from rowdelta._utils.locks import Mutex
 from rowdelta._utils.worker import Progress, Worker
 from rowdelta.errors import StreamError
-from rowdelta.types import TableRows
 
 logger = logging.getLogger(__name__)
 
 _T = TypeVar("_T")
 _CALL_OVERHEAD = 1024  # bytes counted for each queued call, so that empty ones are bounded too
-
-
-class Sink(Protocol):
-    """Receives a streamer's rows. It is called from one thread, and may also define ``flush()``."""
-
-    def write(self, table: str, rows: TableRows) -> None:
-        """Take ownership of some rows, on the CPU. After an OSError the call is repeated."""
 
 
 def retrying(retries: int, backoff: float) -> tenacity.Retrying:

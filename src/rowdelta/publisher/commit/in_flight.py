@@ -116,7 +116,7 @@ class InFlightCommits:
         self._committer.wait()
         self._raise_or_retire()
         self._discard_unfinished_files()
-        durable = ranks.from_first(self._committer.find_durable)
+        durable = ranks.on_rank0(self._committer.find_durable)
         while self._commits and not self._commits[-1].is_covered_by(durable):
             commit = self._commits[-1]
             commit.undo()

@@ -9,7 +9,7 @@ from collections.abc import Hashable, Mapping
 import numpy as np
 from torch import Tensor
 
-from rowdelta.ir.pt2.layouts import share_memory
+from rowdelta.kernels.addresses import share_memory
 from rowdelta.model.storage.tables import Table
 from rowdelta.model.view import ModelView
 from rowdelta.publisher.diff.row_ids import RowIds

@@ -43,7 +43,7 @@ def compare_with_head(
         )
 
     tables = {fqn: t for fqn, t in published.tables.items() if fqn in differing and t.local_rows}
-    logged, found = ranks.everywhere(lambda: _hash_log(log, resumption, tables, unknown_dense))
+    logged, found = ranks.on_all_ranks(lambda: _hash_log(log, resumption, tables, unknown_dense))
     published.record_dense(found, None)
     stale = {fqn: published.adopt(fqn, hashes) for fqn, hashes in logged.items()}
     check_digests(resumption.head.seq, recorded, digests.combine(ranks.gather(published.digests())))

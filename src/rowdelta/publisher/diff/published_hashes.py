@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from rowdelta import kernels
-from rowdelta.delta.reading import SCAN_BYTES, visit_hashes, visit_rows
+from rowdelta.delta.fetch import SCAN_BYTES, visit_hashes, visit_rows
 from rowdelta.kernels.transfer import Task
 from rowdelta.log.format import codec
 from rowdelta.log.format.digests import RowHashes, row_hashes, whole_row_keys, wider

@@ -32,7 +32,7 @@ class RollbackGuard:
 
     def check(self) -> None:
         """Raise FencedError if the log's state is a rollback's, and the model has another."""
-        rollback = self._ranks.from_first(self._rollback_at_head)
+        rollback = self._ranks.on_rank0(self._rollback_at_head)
         if rollback is None:
             return
         loads = sum(tracked.loads for tracked in self._consumer.tables.values())

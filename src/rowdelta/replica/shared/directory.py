@@ -11,8 +11,8 @@ from typing import TypeVar
 
 from rowdelta._utils.redaction import redacted
 from rowdelta.errors import ArgumentError, StreamError
-from rowdelta.ir.deploy.placement import Outline
-from rowdelta.model.storage.id_maps import Footprint
+from rowdelta.ir.deploy.external_memory import RequiredTensors
+from rowdelta.model.storage.id_maps import WriteRegion
 from rowdelta.replica.shared import byte_locks
 from rowdelta.replica.shared.byte_locks import poll
 from rowdelta.replica.shared.control import (
@@ -103,19 +103,19 @@ class SharedDirectory:
             Journal(self.generations.get(state.generation)).clear(self.control.version)
 
     def write(
-        self, state: SharedState, footprints: Iterable[Footprint], write: Callable[[], None]
+        self, state: SharedState, write_regions: Iterable[WriteRegion], write: Callable[[], None]
     ) -> None:
         """Bring the current generation to ``state``, whole or not at all."""
         version = self.control.version
-        Journal(self.generations.get(state.generation)).save(version, footprints)
+        Journal(self.generations.get(state.generation)).save(version, write_regions)
         self.control.set_state_at(version + 1, state)
         self.lock.write(write)
 
-    def new_generation(self, program: bytes, outline: Outline) -> Generation:
+    def new_generation(self, program: bytes, required: RequiredTensors) -> Generation:
         number = 1 + max([self.control.words[GENERATIONS], *self.files.generation_numbers()])
         self.control.words[GENERATIONS] = number
         self._clean_up()  # after an earlier attempt of this sync
-        return self.generations.add(Generation.create(self.files, number, program, outline))
+        return self.generations.add(Generation.create(self.files, number, program, required))
 
     def announce(self, state: SharedState) -> None:
         """Announce that a generation is filled, so that other processes can load its program."""

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rowdelta.ir.deploy.placement import Outline
+from rowdelta.ir.deploy.external_memory import RequiredTensors
 from rowdelta.kernels.addresses import span_of
 from rowdelta.log.format.records import ProgramFile, checksum
 from rowdelta.replica.shared.files import DirectoryFiles
@@ -20,20 +20,20 @@ _PROGRAM, _LAYOUT, _WEIGHTS, _SCRATCH = "program.pt2", "layout", "weights", "scr
 
 
 class _TensorLocation(NamedTuple):
-    """The file and offset of a tensor. ``outline`` has its dtype, shape and strides."""
+    """The file and offset of a tensor. ``meta`` has its dtype, shape and strides."""
 
     file: str
     offset: int
-    outline: Tensor
+    meta: Tensor
 
 
 class _GenerationLayout:
     """The location of each tensor and the size of each file, which follow from the program."""
 
-    def __init__(self, outline: Outline) -> None:
+    def __init__(self, required: RequiredTensors) -> None:
         self.locations: dict[str, _TensorLocation] = {}
         self.sizes: dict[str, int] = {}
-        for file, tensors in ((_WEIGHTS, outline.weights), (_SCRATCH, outline.scratch)):
+        for file, tensors in ((_WEIGHTS, required.weights), (_SCRATCH, required.scratch)):
             offset = 0
             for name, tensor in sorted(tensors.items()):
                 self.locations[name] = _TensorLocation(file, offset, tensor)
@@ -66,10 +66,10 @@ class Generation:
 
     @staticmethod
     def create(
-        files: DirectoryFiles, number: int, program: bytes, outline: Outline
+        files: DirectoryFiles, number: int, program: bytes, required: RequiredTensors
     ) -> "Generation":
         """Write the files of a new generation, whose tensors are zeros."""
-        path, layout = files.generation_path(number), _GenerationLayout(outline)
+        path, layout = files.generation_path(number), _GenerationLayout(required)
         with files.writing(len(program) + sum(layout.sizes.values())):
             files.make_generation(number)
             files.write(path / _PROGRAM, program)
@@ -92,8 +92,8 @@ class Generation:
             raise self.files.damage_error(f"{self.path.name}/{_PROGRAM} fails its checksum")
         return data
 
-    def tensors(self, outline: Outline) -> dict[str, Tensor]:
-        layout = _GenerationLayout(outline)
+    def tensors(self, required: RequiredTensors) -> dict[str, Tensor]:
+        layout = _GenerationLayout(required)
         sizes = {file: len(mapped) for file, mapped in self._maps.items()}
         if self._read(_LAYOUT) != layout.encode() or sizes != layout.sizes:
             raise self.files.damage_error(f"the files of {self.path.name} do not fit its program")
@@ -101,12 +101,12 @@ class Generation:
             return {name: self._tensor_at(location) for name, location in layout.locations.items()}
 
     def _tensor_at(self, location: _TensorLocation) -> Tensor:
-        file, offset, outline = location
-        count = span_of(outline) // outline.element_size()
+        file, offset, meta = location
+        count = span_of(meta) // meta.element_size()
         if not count:
-            return torch.empty_like(outline, device="cpu")
-        flat = torch.frombuffer(self._maps[file], dtype=outline.dtype, count=count, offset=offset)
-        return flat.new_empty(0).set_(flat.untyped_storage(), 0, outline.shape, outline.stride())
+            return torch.empty_like(meta, device="cpu")
+        flat = torch.frombuffer(self._maps[file], dtype=meta.dtype, count=count, offset=offset)
+        return flat.new_empty(0).set_(flat.untyped_storage(), 0, meta.shape, meta.stride())
 
     def _read(self, file: str) -> bytes:
         try:

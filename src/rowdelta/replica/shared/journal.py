@@ -18,7 +18,7 @@ import torch
 from rowdelta import kernels
 from rowdelta.kernels.addresses import span_of
 from rowdelta.log.format import digests
-from rowdelta.model.storage.id_maps import Footprint
+from rowdelta.model.storage.id_maps import WriteRegion
 from rowdelta.replica.shared.generation import BLOCK_BYTES, Generation
 from rowdelta.types import TableRows
 
@@ -65,10 +65,10 @@ class Journal:
         """Write the empty journal of a new generation, once its weights are filled."""
         self._replace(JournalHeader(version, self.checksum(), 0), _NO_BLOCKS)
 
-    def save(self, version: int, footprints: Iterable[Footprint]) -> None:
+    def save(self, version: int, write_regions: Iterable[WriteRegion]) -> None:
         """Save the blocks that a write will overwrite. Requests may go on meanwhile."""
         self.clear(version)
-        numbers = np.sort(np.concatenate([_NO_BLOCKS, *map(self._blocks_under, footprints)]))
+        numbers = np.sort(np.concatenate([_NO_BLOCKS, *map(self._blocks_under, write_regions)]))
         numbers = numbers[np.diff(numbers, prepend=-1) > 0]  # np.unique takes six times as long
         self._replace(JournalHeader(version, self.header().checksum, len(numbers)), numbers)
 
@@ -112,8 +112,8 @@ class Journal:
             finally:
                 temporary.unlink(missing_ok=True)
 
-    def _blocks_under(self, footprint: Footprint) -> np.ndarray:
-        tensor, rows = footprint
+    def _blocks_under(self, region: WriteRegion) -> np.ndarray:
+        tensor, rows = region
         length = span_of(tensor)
         if not length:
             return _NO_BLOCKS

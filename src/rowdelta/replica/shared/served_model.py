@@ -15,9 +15,9 @@ from rowdelta._utils.locks import Mutex
 from rowdelta.delta.apply import Target
 from rowdelta.delta.update import Update
 from rowdelta.errors import ArgumentError, FormatError, RowDeltaError, StreamError
-from rowdelta.ir.deploy import placement
-from rowdelta.ir.deploy.builder import Builder
-from rowdelta.ir.deploy.placement import Memory
+from rowdelta.ir.deploy import external_memory
+from rowdelta.ir.deploy.builder import ProgramBuilder
+from rowdelta.ir.deploy.external_memory import ExternalTensors
 from rowdelta.ir.runtime.program import Program
 from rowdelta.log.format.projection import Projection
 from rowdelta.log.format.records import ProgramFile
@@ -167,20 +167,20 @@ class SharedServedModel(ServedModel):
                 position = None if self.damaged else self.position
             except FormatError as error:  # damage, or a program that this process may not load
                 logger.warning("%s; it is built again from the log", error)
-        self.target.stand_at(position)
+        self.target.set_position(position)
 
     def write(self, update: Update, position: Position, projection: Projection) -> None:
         assert self._generation is not None
         state = self._state_at(position, self._generation, self.target)
         _load_patch_kernel()
-        self.directory.write(state, update.footprints(), update.write)
-        self.target.arrive(update.view, position, projection)
+        self.directory.write(state, update.write_regions(), update.write)
+        self.target.record_write(update.view, position, projection)
         self.directory.clear_journal()
 
-    def build_program(self, builder: Builder) -> Program:
-        outline = builder.outline()
-        self._filling = self.directory.new_generation(builder.data, outline)
-        return builder.build(Memory(self._filling.tensors(outline), is_blank=True))
+    def build_program(self, builder: ProgramBuilder) -> Program:
+        required = builder.required_tensors()
+        self._filling = self.directory.new_generation(builder.data, required)
+        return builder.build(ExternalTensors(self._filling.tensors(required), is_new=True))
 
     def replace(self, new: Target) -> None:
         assert self._filling is not None and new.position is not None
@@ -192,7 +192,7 @@ class SharedServedModel(ServedModel):
 
         def copy_marks() -> None:
             if current is not None and current.generation == self.generation_number:
-                placement.copy_scratch(self.target.view, new.view)
+                external_memory.copy_scratch(self.target.view, new.view)
 
         copy_marks()  # this faults the pages in, so that the copy under the lock is quicker
         self.lock.write(copy_marks)
@@ -240,7 +240,7 @@ class SharedServedModel(ServedModel):
         if state is None:
             return None
         mapped, files = self._map(state), self.directory.files
-        if placement.clear_damaged_scratch(program_of(mapped.target)):
+        if external_memory.clear_damaged_scratch(program_of(mapped.target)):
             logger.warning("%s had damaged marks or counts, which start again", files)
         return mapped
 
@@ -248,7 +248,7 @@ class SharedServedModel(ServedModel):
         generation, file = self.directory.generations.get(state.generation), state.commit.program
         data = generation.read_program(file)  # check it even if loaded: the next process needs it
         builder = self._loader.load(file, lambda: data, generation.program_name)
-        memory = Memory(generation.tensors(builder.outline()), is_blank=False)
+        memory = ExternalTensors(generation.tensors(builder.required_tensors()), is_new=False)
         return _MappedTarget(generation, target_of(builder.build(memory), file))
 
     def _catch_up_with(self, state: SharedState) -> None:
@@ -260,7 +260,7 @@ class SharedServedModel(ServedModel):
         if state is self._seen:
             return
         if self._generation is not None and self._generation.number == state.generation:
-            self.target.stand_at(state.position)
+            self.target.set_position(state.position)
             self._seen = state
             return
         if self._next is None or self._next.generation.number != state.generation:
@@ -268,9 +268,11 @@ class SharedServedModel(ServedModel):
         assert self._next is not None
         old, (generation, new) = self.target, self._next
         last_reference = [self._generation]
-        new.stand_at(state.position)
+        new.set_position(state.position)
         self.target, self._generation, self._next, self._seen = new, generation, None, state
-        placement.leave_scratch(program_of(old))  # the writer has copied its marks and counts
+        external_memory.unshare_scratch(
+            program_of(old)
+        )  # the writer has copied its marks and counts
         retire(old, new)
         # Whoever unmaps a deleted file last frees its pages, which takes 0.3 s for a gigabyte.
         threading.Thread(target=last_reference.clear, name="rowdelta-unmap", daemon=True).start()

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from rowdelta._utils.ranks import Ranks
 from rowdelta.delta.binding import bind
-from rowdelta.delta.reading import fetch_tensors, visit_hashes
+from rowdelta.delta.fetch import fetch_tensors, visit_hashes
 from rowdelta.errors import AuditError
 from rowdelta.kernels import transfer
 from rowdelta.log.format import digests
@@ -25,7 +25,7 @@ def differing_names(
     log: Log, served: ServedModel, ranks: Ranks, on_progress: Callable[[], None]
 ) -> list[str]:
     """Return the tables and dense tensors that differ on any rank. Nothing may write meanwhile."""
-    view, logged = ranks.everywhere(lambda: _view_and_digests(log, served))
+    view, logged = ranks.on_all_ranks(lambda: _view_and_digests(log, served))
     ranks.run(lambda: _check_auditable(view, logged))
     view.flush_caches()
     differing, shares = set(), {}

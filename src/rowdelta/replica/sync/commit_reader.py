@@ -8,17 +8,17 @@ from typing import TypeVar
 
 from rowdelta._utils.ranks import Ranks
 from rowdelta.delta.apply import Target
-from rowdelta.delta.binding import Binding, bind
-from rowdelta.delta.update import Filling, Update
+from rowdelta.delta.binding import SchemaBinding, bind
+from rowdelta.delta.update import BulkLoad, Update
 from rowdelta.errors import DeltaError, FormatError, RowDeltaError
 from rowdelta.log.format.projection import Projection
 from rowdelta.log.format.records import Commit
 from rowdelta.log.read.downloads import Files, download
-from rowdelta.log.read.feed import Source
-from rowdelta.log.read.fold import Folded
+from rowdelta.log.read.feed import CommitData
+from rowdelta.log.read.fold import FoldedState
 from rowdelta.log.read.plan import Planner
 from rowdelta.log.read.quarantine import Quarantine
-from rowdelta.log.read.staging import StagedCommit, checked_contents, joined
+from rowdelta.log.read.staging import StagedCommit, checked_files, join_column_shards
 from rowdelta.log.storage.log import Log
 from rowdelta.types import PathLike, TableRows
 
@@ -55,7 +55,7 @@ class CommitReader:
 
     def way_to(self, planner: Planner, seq: int) -> tuple[Commit, ...]:
         """Return a snapshot and the deltas up to ``seq``, none of which is known to be unusable."""
-        commits = self._ranks.from_first(lambda: planner.way_to(seq))
+        commits = self._ranks.on_rank0(lambda: planner.way_to(seq))
         self.check_quarantine(commits)
         return commits
 
@@ -64,7 +64,7 @@ class CommitReader:
         for commit in commits:
             self._on_all_ranks(commit, functools.partial(self.quarantine.check, commit))
 
-    def bind(self, commit: Commit, target: Target) -> Binding:
+    def bind(self, commit: Commit, target: Target) -> SchemaBinding:
         return self._on_all_ranks(commit, lambda: bind(self._log, commit, target))
 
     def download(self, commits: Sequence[Commit], projection: Projection) -> Iterator[Files | None]:
@@ -82,8 +82,8 @@ class CommitReader:
             commit, lambda: StagedCommit(self._log, commit, schema, folder, only, files)
         )
 
-    def fold(self, commits: Sequence[Commit], projection: Projection) -> Folded:
-        return Folded(commits, lambda commit: self.stage(commit, projection))
+    def fold(self, commits: Sequence[Commit], projection: Projection) -> FoldedState:
+        return FoldedState(commits, lambda commit: self.stage(commit, projection))
 
     def check_attributes(self, commits: Sequence[Commit], target: Target) -> None:
         """Raise if the state after ``commits`` has an attribute that the target cannot follow."""
@@ -92,7 +92,7 @@ class CommitReader:
             logged |= {} if commit.digests is None else commit.digests.attributes
         self._on_all_ranks(commits[-1], lambda: target.check_attributes(logged))
 
-    def prepare_update(self, commit: Commit, source: Source, binding: Binding) -> Update:
+    def prepare_update(self, commit: Commit, source: CommitData, binding: SchemaBinding) -> Update:
         """Check a staged or folded state that ends at ``commit``, and prepare its write."""
         view, projection = binding
 
@@ -107,19 +107,19 @@ class CommitReader:
 
         return self._read(commit, prepare)
 
-    def stream_into(self, commit: Commit, binding: Binding, files: Files | None) -> None:
+    def stream_into(self, commit: Commit, binding: SchemaBinding, files: Files | None) -> None:
         """Write a commit's files as they arrive, into a model that is not being served yet."""
         view, projection = binding
         schema = projection.source
 
         def write_all() -> None:
-            checked = checked_contents(self._log, commit, schema, projection.table_subset, files)
-            filling = Filling(view)
-            for contents in joined(checked, schema):
+            checked = checked_files(self._log, commit, schema, projection.table_subset, files)
+            bulk_load = BulkLoad(view)
+            for contents in join_column_shards(checked, schema):
                 tables = dict(projection.rows(contents.tables.items()))
-                filling.add(tables, projection.tensors(contents.dense))
+                bulk_load.add(tables, projection.tensors(contents.dense))
                 self._on_progress()
-            filling.finish()
+            bulk_load.finish()
 
         self._read(commit, write_all)
 
@@ -139,7 +139,7 @@ class CommitReader:
 
     def _on_all_ranks(self, commit: Commit, action: Callable[[], _T]) -> _T:
         try:
-            return self._ranks.everywhere(action)
+            return self._ranks.on_all_ranks(action)
         except FormatError as error:
             raise UnusableCommitError(commit, error) from error
         except DeltaError as error:

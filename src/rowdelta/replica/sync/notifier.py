@@ -8,7 +8,7 @@ from rowdelta.delta.binding import bind
 from rowdelta.log.format.projection import Projection
 from rowdelta.log.format.records import Commit
 from rowdelta.log.read.downloads import download
-from rowdelta.log.read.feed import Feed, Source
+from rowdelta.log.read.feed import CommitData, Feed
 from rowdelta.log.read.plan import Planner
 from rowdelta.log.read.staging import StreamedCommit
 from rowdelta.log.storage.log import Log
@@ -48,7 +48,7 @@ class CommitNotifier:
     def has_callback(self) -> bool:
         return self._callback is not None
 
-    def notify(self, commit: Commit, source: Source, projection: Projection) -> None:
+    def notify(self, commit: Commit, source: CommitData, projection: Projection) -> None:
         """Pass on a commit that has just become visible, unless the callback has fallen behind."""
         is_next = commit.kind == "snapshot" or commit.follows(self._position)
         if not self.has_callback or self._error is not None or not is_next:
@@ -81,7 +81,7 @@ class CommitNotifier:
             )
             self._deliver(commit, source, projection)
 
-    def _deliver(self, commit: Commit, source: Source, projection: Projection) -> None:
+    def _deliver(self, commit: Commit, source: CommitData, projection: Projection) -> None:
         if commit.kind == "snapshot":  # if it is cut short, only another snapshot can follow
             self._position = None
         for delta in self._feed.deltas(commit, source, projection):

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from rowdelta.delta.apply import Target
-from rowdelta.delta.naming import Naming
+from rowdelta.delta.name_mapping import NameMapping
 from rowdelta.errors import ArgumentError, FormatError, RowDeltaError, StreamError
-from rowdelta.ir.deploy.builder import Builder
+from rowdelta.ir.deploy.builder import ProgramBuilder
 from rowdelta.ir.runtime.program import Program
 from rowdelta.log.format.records import Commit, ProgramFile, program_name
 from rowdelta.log.storage import programs
@@ -34,15 +34,17 @@ class ProgramLoader:
 
     Args:
         name: The program to serve. None means the only one, or the default.
-        parse: Makes a ``Builder`` from a file's bytes, and a description of it for errors.
+        parse: Makes a ``ProgramBuilder`` from a file's bytes, and a description of it for errors.
     """
 
-    def __init__(self, log: Log, name: str | None, parse: Callable[[bytes, str], Builder]) -> None:
+    def __init__(
+        self, log: Log, name: str | None, parse: Callable[[bytes, str], ProgramBuilder]
+    ) -> None:
         self._log = log
         self._name = name
         self._parse = parse
         self._picked: str | None = None  # the name from the last commit that left no doubt
-        self._loaded: tuple[ProgramFile, Builder] | None = None
+        self._loaded: tuple[ProgramFile, ProgramBuilder] | None = None
         self._failure: _LoadFailure | None = None
 
     def named_by(self, commit: Commit) -> ProgramFile | None:
@@ -72,7 +74,9 @@ class ProgramLoader:
         raise ArgumentError(f"{where} has no program {self._name!r}; it has {names}")
 
     def build(
-        self, file: ProgramFile, allocate: Callable[[Builder], Program] = Builder.build
+        self,
+        file: ProgramFile,
+        allocate: Callable[[ProgramBuilder], Program] = ProgramBuilder.build,
     ) -> Target:
         """Build a target in memory from ``allocate``. It refuses requests until it is filled."""
         self._check_failure(file)
@@ -88,7 +92,7 @@ class ProgramLoader:
             self._failure = _LoadFailure(file, stamp, time.monotonic(), kind, message)
             raise kind(message) from error
 
-    def load(self, file: ProgramFile, read: Callable[[], bytes], source: str) -> Builder:
+    def load(self, file: ProgramFile, read: Callable[[], bytes], source: str) -> ProgramBuilder:
         """Return a program's builder. ``read`` is called unless that program was loaded last."""
         loaded = self._loaded
         if loaded is None or loaded[0] != file:
@@ -107,7 +111,7 @@ class ProgramLoader:
 def target_of(program: Program, file: ProgramFile) -> Target:
     prefix = f"{file.prefix.rstrip('.')}."
     rename = {prefix: ""} if file.prefix else None
-    return Target(program, Naming.of(rename, subset=True), file)
+    return Target(program, NameMapping.of(rename, subset=True), file)
 
 
 def _as_rowdelta_error(error: Exception) -> tuple[type[RowDeltaError], str]:

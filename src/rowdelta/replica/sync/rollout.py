@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from rowdelta.delta.apply import Target
 from rowdelta.errors import RowDeltaError, StreamError
-from rowdelta.ir.deploy import handover
+from rowdelta.ir.deploy import swap
 from rowdelta.log.format.records import Commit
 from rowdelta.log.read.plan import Planner
 from rowdelta.replica.sync.commit_reader import CommitReader
@@ -74,14 +74,14 @@ class Rollout:
         if self._notifier.has_callback and len(commits) == 1:  # on_commit needs the rows later
             with self._reader.stage(last, binding.projection) as staged:
                 self._reader.prepare_update(last, staged, binding).write()
-                new.arrive(binding.view, last.position, binding.projection)
+                new.record_write(binding.view, last.position, binding.projection)
                 self._swap(new, commits)
                 self._notifier.notify(last, staged, binding.projection)
             return
         downloads = self._reader.download(commits, binding.projection)
         for commit, files in zip(commits, downloads, strict=True):
             self._reader.stream_into(commit, binding, files)
-        new.arrive(binding.view, last.position, binding.projection)
+        new.record_write(binding.view, last.position, binding.projection)
         self._swap(new, commits)
 
     def _empty_target_for(self, commit: Commit) -> Target:
@@ -103,9 +103,9 @@ class Rollout:
 
     def _copy_weights(self, old: Target, new: Target) -> bool:
         """Try to fill ``new`` from ``old``, which saves a download if only the program changed."""
-        if old.naming != new.naming or old.damaged:
+        if old.name_mapping != new.name_mapping or old.damaged:
             return False
-        return handover.copy_state(program_of(old), program_of(new))
+        return swap.copy_state(program_of(old), program_of(new))
 
     def _swap(self, new: Target, commits: Sequence[Commit]) -> None:
         if new is not self._served.target:

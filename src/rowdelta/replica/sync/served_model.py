@@ -8,8 +8,8 @@ from typing import Any, NamedTuple, ParamSpec, Protocol, TypeVar
 from rowdelta._utils.locks import ReadWriteLock
 from rowdelta.delta.apply import Target
 from rowdelta.delta.update import Update
-from rowdelta.ir.deploy import handover
-from rowdelta.ir.deploy.builder import Builder
+from rowdelta.ir.deploy import swap
+from rowdelta.ir.deploy.builder import ProgramBuilder
 from rowdelta.ir.runtime.program import Program
 from rowdelta.log.format.projection import Projection
 from rowdelta.log.format.records import Commit, Digests, digests_after
@@ -89,7 +89,7 @@ class ServedModel(abc.ABC):
         """Write ``update`` into the target, between two requests."""
 
     @abc.abstractmethod
-    def build_program(self, builder: Builder) -> Program:
+    def build_program(self, builder: ProgramBuilder) -> Program:
         """Allocate an empty program, to be filled and then passed to ``replace``."""
 
     @abc.abstractmethod
@@ -99,7 +99,7 @@ class ServedModel(abc.ABC):
     def discard(self, unused: Target) -> None:
         """Free a program from ``build_program``, unless it has become the target."""
         if unused is not self.target:
-            handover.release(program_of(unused))
+            swap.release(program_of(unused))
 
     @property
     def position(self) -> Position | None:
@@ -159,7 +159,7 @@ class PrivateServedModel(ServedModel):
     def write(self, update: Update, position: Position, projection: Projection) -> None:
         self.lock.write(self.target.write, update, position, projection)
 
-    def build_program(self, builder: Builder) -> Program:
+    def build_program(self, builder: ProgramBuilder) -> Program:
         return builder.build()
 
     def replace(self, new: Target) -> None:
@@ -175,5 +175,5 @@ def program_of(target: Target) -> Program:
 
 def retire(old: Target, new: Target) -> None:
     """Move the tracking of ``old`` to ``new``, and free ``old``. No request may still run on it."""
-    handover.hand_over_tracking(program_of(old), program_of(new))
-    handover.release(program_of(old))
+    swap.transfer_tracking(program_of(old), program_of(new))
+    swap.release(program_of(old))

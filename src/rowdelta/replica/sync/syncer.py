@@ -6,13 +6,13 @@ import logging
 from collections.abc import Callable, Sequence
 
 from rowdelta._utils.ranks import Ranks
-from rowdelta.delta.binding import Binding
+from rowdelta.delta.binding import SchemaBinding
 from rowdelta.errors import ArgumentError, DeltaError, FormatError, RowDeltaError
-from rowdelta.log.format.records import COMMITS, Commit, line_of, record_name
+from rowdelta.log.format.records import COMMITS, Commit, lineage_of, record_name
 from rowdelta.log.read.downloads import Files
-from rowdelta.log.read.fold import Folded
+from rowdelta.log.read.fold import FoldedState
 from rowdelta.log.read.plan import Plan, Planner
-from rowdelta.log.read.poller import LogPoller, Sighting
+from rowdelta.log.read.poller import LogPoller, PollResult
 from rowdelta.log.read.staging import StagedCommit
 from rowdelta.log.storage.log import Log
 from rowdelta.replica.sync.commit_reader import CommitReader, UnusableCommitError
@@ -78,7 +78,7 @@ class Syncer:
         finally:
             self._note_served()
 
-    def _go_to(self, seq: int, found: Sighting) -> None:
+    def _go_to(self, seq: int, found: PollResult) -> None:
         """Apply the commits up to ``seq``, verify the position, and repair what failed an audit."""
         planner = self._start_planning(found)
         try:
@@ -113,13 +113,13 @@ class Syncer:
     def _catch_up_by_polling(self) -> bool:
         """Try to catch up without listing the log, and return whether that worked."""
         with contextlib.suppress(FormatError, DeltaError):  # a full listing may show another way
-            found = self._ranks.from_first(self._poll)
+            found = self._ranks.on_rank0(self._poll)
             if found is not None:
                 self._go_to(found.goal, found)
                 return True
         return False
 
-    def _poll(self) -> Sighting | None:
+    def _poll(self) -> PollResult | None:
         target = self._served.target
         if self._must_list or target.is_torn or target.damaged:
             return None
@@ -127,7 +127,7 @@ class Syncer:
 
     def _catch_up_by_listing(self, to: int | None) -> None:
         self._must_list = True
-        found = self._ranks.from_first(self._poller.survey)
+        found = self._ranks.on_rank0(self._poller.list_all)
         if to is not None:
             self._check_reachable(found, to)
         if found.goal:
@@ -136,15 +136,15 @@ class Syncer:
             self._note_empty_log(found)
         self._must_list = False
 
-    def _start_planning(self, found: Sighting) -> Planner:
+    def _start_planning(self, found: PollResult) -> Planner:
         self._served.latest_seq = found.goal
         self.empty_reason = None
         known = self._reader.quarantine.known_records(found.goal) | found.records
         return Planner(self._log, found.listing, known)
 
-    def _note_empty_log(self, found: Sighting) -> None:
+    def _note_empty_log(self, found: PollResult) -> None:
         """Record why there is no commit to go to. Raise if an earlier sync has seen one."""
-        self.empty_reason = found.complaint or f"{self._log.url!r} has no commit"
+        self.empty_reason = found.channel_error or f"{self._log.url!r} has no commit"
         if self._served.latest_seq and found.listing.head:
             raise FormatError(self.empty_reason)
         if self._served.latest_seq:
@@ -168,16 +168,16 @@ class Syncer:
                 f"{path!r} was replaced or resized after the Replica was made; make a new one"
             )
 
-    def _check_reachable(self, found: Sighting, to: int) -> None:
-        if found.complaint is not None:
-            raise ArgumentError(found.complaint)
+    def _check_reachable(self, found: PollResult, to: int) -> None:
+        if found.channel_error is not None:
+            raise ArgumentError(found.channel_error)
         found.listing.check_holds(to)
         if to > found.goal:
             raise ArgumentError(
                 f"seq {to} lies beyond channel {self._channel!r}, which is at seq {found.goal}"
             )
 
-    def _check_channel(self, planner: Planner, found: Sighting) -> None:
+    def _check_channel(self, planner: Planner, found: PollResult) -> None:
         def check() -> None:
             record = planner.record(found.goal)
             is_another_run = isinstance(record, Commit) and record.position != found.pointer
@@ -188,14 +188,14 @@ class Syncer:
                 )
 
         if found.pointer is not None:
-            self._ranks.from_first(check)
+            self._ranks.on_rank0(check)
 
     def _verify_position(self, planner: Planner, seq: int) -> None:
         """Raise unless the log holds the target's position.
 
         An empty plan is no proof: a target ahead of the log, or of another run, gets one too.
         """
-        record = self._ranks.from_first(lambda: self._record_of_target(planner, seq))
+        record = self._ranks.on_rank0(lambda: self._record_of_target(planner, seq))
         if self._served.record_at(record.position)[0] is None:  # the target came with its position
             self._served.remember([record])
 
@@ -222,7 +222,7 @@ class Syncer:
 
     # Applying commits
 
-    def _apply_up_to(self, planner: Planner, seq: int, found: Sighting) -> None:
+    def _apply_up_to(self, planner: Planner, seq: int, found: PollResult) -> None:
         """Plan the way to ``seq``, and apply it. Raise the plan's obstacle if it ends early."""
         start = self._agree_on_start()
         served = self._newest_served() if start is None else start
@@ -233,7 +233,7 @@ class Syncer:
             return
         projection = self._served.target.projection
         tables = None if projection is None else projection.table_subset
-        plan = self._ranks.from_first(lambda: planner.plan(seq, start, tables))
+        plan = self._ranks.on_rank0(lambda: planner.plan(seq, start, tables))
         commits = plan.commits
         num_replayed = self._count_replayed(plan, served) if start is None else 0
         if self.rollout is not None:
@@ -275,7 +275,11 @@ class Syncer:
         log that was started anew has no such commits. Raises if the plan stops short of ``served``.
         """
         commits = plan.commits
-        if served is None or not commits or line_of(commits[0].run_id) != line_of(served.run_id):
+        if (
+            served is None
+            or not commits
+            or lineage_of(commits[0].run_id) != lineage_of(served.run_id)
+        ):
             return 0
         if commits[-1].seq < served.seq:
             raise plan.obstacle or self._vanished_error(commits[-1].seq, served)
@@ -300,7 +304,7 @@ class Syncer:
             self.rollout.replace(planner, commits)
 
     def _write(
-        self, commits: Sequence[Commit], binding: Binding, files: Files | None = None
+        self, commits: Sequence[Commit], binding: SchemaBinding, files: Files | None = None
     ) -> None:
         """Read and check one commit, or a snapshot and its deltas, and apply it in one write."""
         served, projection = self._served, binding.projection
@@ -308,7 +312,7 @@ class Syncer:
         commit = dataclasses.replace(last, kind=first.kind, model=first.model, files=first.files)
         self._note_served()
         self._reader.check_attributes(commits, served.target)
-        source: StagedCommit | Folded
+        source: StagedCommit | FoldedState
         if len(commits) == 1:
             source = self._reader.stage(commit, projection, files)
         else:
@@ -340,7 +344,7 @@ class Syncer:
         view, projection = self._reader.bind(commits[0], target)
         damaged = projection.narrowed(names)
         with self._reader.fold(commits, damaged) as state:
-            update = self._reader.prepare_update(commits[-1], state, Binding(view, damaged))
+            update = self._reader.prepare_update(commits[-1], state, SchemaBinding(view, damaged))
             self._served.write(update, position, projection)
         target.damaged = frozenset()
         logger.warning("%r: restored %s at seq %d", self._log.url, sorted(names), position.seq)

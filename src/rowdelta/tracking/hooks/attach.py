@@ -12,12 +12,12 @@ from torch import nn
 from rowdelta._compat import torch_nn
 from rowdelta.errors import TrackingError
 from rowdelta.model.adapters.collection import LookupSite
-from rowdelta.model.storage.scratch import CHILD, scratch_child
+from rowdelta.model.storage.scratch import SCRATCH_CHILD, scratch_child
 from rowdelta.model.storage.tables import Table
 from rowdelta.model.view import ModelView
 from rowdelta.specs import CollectionSpec, join
 from rowdelta.tracking.hooks import patched_methods, wrappers
-from rowdelta.tracking.pending.marks import Marks, OwningTracker, RawIdPairs, Scratch
+from rowdelta.tracking.pending.marks import CaptureBuffers, Marks, OwningTracker, RawIdPairs
 
 # Each description names this many other tables, so that a program can tell when it has lost one.
 # If it named them all, the descriptions would grow with the square of their number.
@@ -57,7 +57,7 @@ def attach(view: ModelView, skipped: Container[str] | None) -> list[MarkedSite]:
         for site in collection.sites:
             if site.module not in attached:
                 if collection.description is not None:
-                    modules = _with_twins(view, site.module)
+                    modules = _with_duplicates(view, site.module)
                     attached[site.module] = _adopt(modules, collection.description)
                 else:
                     spec = replace(
@@ -79,24 +79,24 @@ def attach(view: ModelView, skipped: Container[str] | None) -> list[MarkedSite]:
 def detach(module: nn.Module) -> None:
     """Restore one module. An exported graph keeps its capture ops, and so their buffers."""
     scratch = scratch_child(module)
-    if not isinstance(scratch, Scratch) or scratch.in_graph:
+    if not isinstance(scratch, CaptureBuffers) or scratch.in_graph:
         return
     methods = ["forward"] if isinstance(scratch, Marks) else ["remap", "evict"]
     if patched_methods.is_installed(module, "input_dist"):
         methods = ["input_dist"]
     removed = [patched_methods.remove(module, name) for name in methods]
     if all(removed):
-        delattr(module, CHILD)
+        delattr(module, SCRATCH_CHILD)
 
 
 def capturing_modules(view: ModelView) -> Iterator[nn.Module]:
     """Yield every module that holds, or would hold, marks or raw-id pairs."""
     for collection in view.collections.values():
         for site in collection.sites:
-            yield from _with_twins(view, site.module)
+            yield from _with_duplicates(view, site.module)
     for table in view.tables.values():
         if table.id_map is not None:
-            yield from _with_twins(view, table.id_map.module)
+            yield from _with_duplicates(view, table.id_map.module)
 
 
 def owners(view: ModelView) -> Iterator[tuple[str, OwningTracker]]:
@@ -107,8 +107,8 @@ def owners(view: ModelView) -> Iterator[tuple[str, OwningTracker]]:
             yield marks.spec.path, marks.owner.value
 
 
-def _with_twins(view: ModelView, module: nn.Module) -> list[nn.Module]:
-    return [module, *view.twins.get(module, ())]
+def _with_duplicates(view: ModelView, module: nn.Module) -> list[nn.Module]:
+    return [module, *view.duplicates.get(module, ())]
 
 
 def _paths_by_module(view: ModelView) -> dict[nn.Module, list[str]]:
@@ -134,14 +134,14 @@ def _neighbours(view: ModelView, skipped: Container[str]) -> dict[str, tuple[str
     return neighbours
 
 
-def _adopt(twins: Sequence[nn.Module], description: CollectionSpec) -> Marks:
+def _adopt(duplicates: Sequence[nn.Module], description: CollectionSpec) -> Marks:
     """Give an exported collection marks of its own, in place of its program's shared buffers."""
-    children = [child for child in map(scratch_child, twins) if child is not None]
+    children = [child for child in map(scratch_child, duplicates) if child is not None]
     marks = next((child for child in children if isinstance(child, Marks)), None)
     if marks is None:
         marks = Marks(description, children[0].get_buffer("marks").device, in_graph=True)
-    for module in twins:
-        module.add_module(CHILD, marks)
+    for module in duplicates:
+        module.add_module(SCRATCH_CHILD, marks)
     return marks
 
 
@@ -165,7 +165,7 @@ def _patch(site: LookupSite, spec: CollectionSpec, skipped: Container[str] | Non
             "another skip list; pass the same one, or do not call track here"
         )
     marks = Marks(spec, site.shards[0].weight().device)
-    site.module.add_module(CHILD, marks)
+    site.module.add_module(SCRATCH_CHILD, marks)
     return marks
 
 
@@ -174,8 +174,8 @@ def _attach_raw_ids(view: ModelView, table: Table) -> None:
     if id_map is None or isinstance(scratch_child(id_map.module), RawIdPairs):
         return
     pairs = RawIdPairs(table.local_rows, table.row_offset, table.device, id_map.in_graph)
-    for module in _with_twins(view, id_map.module):
-        module.add_module(CHILD, pairs)
+    for module in _with_duplicates(view, id_map.module):
+        module.add_module(SCRATCH_CHILD, pairs)
     if not id_map.in_graph:
         patched_methods.install(id_map.module, "remap", patched_methods.collision_remap)
         patched_methods.install(id_map.module, "evict", patched_methods.collision_evict)

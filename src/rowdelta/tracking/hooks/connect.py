@@ -14,10 +14,10 @@ from rowdelta.specs import join
 from rowdelta.tracking.hooks import attach, patched_methods, wrappers
 from rowdelta.tracking.hooks.attach import MarkedSite
 from rowdelta.tracking.hooks.sharing import SharedMarks
-from rowdelta.tracking.pending.marks import Local, OwningTracker, RawIdPairs, Scratch
+from rowdelta.tracking.pending.marks import CaptureBuffers, OwningTracker, RawIdPairs, Transient
 from rowdelta.tracking.pending.raw_history import RawIdHistory
 from rowdelta.tracking.pending.tracked_table import MarksRegion, TrackedTable
-from rowdelta.tracking.writes import steps
+from rowdelta.tracking.writes import optimizers
 from rowdelta.tracking.writes.detector import WriteDetector
 from rowdelta.tracking.writes.known import LoadHooks, TrackedWriter
 from rowdelta.tracking.writes.large_deltas import LargeDeltaWarner
@@ -59,7 +59,7 @@ class ModelHooks:
         self._pairs = self._connect_id_maps()
         self._load_hooks = self._hook_loads()
         self.warner = LargeDeltaWarner(tables.values())
-        self._optimizers = steps.OptimizerWatch(self.detector, self.warner)
+        self._optimizers = optimizers.OptimizerHooks(self.detector, self.warner)
         self._resetters = self._patch_resets()
         wrappers.watch(self.detector)
         wrappers.make_ddp_ignore_marks(model)
@@ -71,7 +71,7 @@ class ModelHooks:
         return [buffer for scratch in (*self.marks, *self._pairs) for buffer in scratch.buffers()]
 
     def remove(self) -> None:
-        steps.unwatch(self._optimizers)
+        optimizers.unwatch(self._optimizers)
         self.sharing.close()
         for module in self._model.modules():
             patched_methods.remove(module, "buffers")
@@ -150,7 +150,7 @@ class ModelHooks:
                 wrapper,
                 torchrec_modules.MC_RESET,
                 patched_methods.collision_reset,
-                Local(writer),
+                Transient(writer),
             )
             patched.append(wrapper)
         return patched
@@ -164,15 +164,15 @@ class ModelHooks:
         handles = []
         for module, tables in by_module.items():
             hooks = LoadHooks(self.detector, tables)
-            handles.append(module.register_load_state_dict_pre_hook(Local(hooks.before)))
-            handles.append(module.register_load_state_dict_post_hook(Local(hooks.after)))
+            handles.append(module.register_load_state_dict_pre_hook(Transient(hooks.before)))
+            handles.append(module.register_load_state_dict_post_hook(Transient(hooks.after)))
         return handles
 
     def _hide_buffers(self) -> None:
         """Leave the marks out of ``buffers()``, which AveragedModel zips with those of a copy."""
         for module in self._model.modules():
             below = (part for part in module.modules() if part is not module)
-            if any(isinstance(part, Scratch) and not part.in_graph for part in below):
+            if any(isinstance(part, CaptureBuffers) and not part.in_graph for part in below):
                 _patch_once(module, "buffers", patched_methods.own_buffers)
 
 

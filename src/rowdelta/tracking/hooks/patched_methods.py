@@ -24,14 +24,14 @@ from rowdelta.kernels import transfer
 from rowdelta.model.adapters.collection import SiteKind
 from rowdelta.model.adapters.inference import InferenceKernel
 from rowdelta.model.adapters.training import Kernel
-from rowdelta.model.storage.scratch import CHILD, scratch_child
+from rowdelta.model.storage.scratch import SCRATCH_CHILD, scratch_child
 from rowdelta.tracking.hooks import wrappers
 from rowdelta.tracking.pending.marks import (
-    Local,
+    CaptureBuffers,
     Marks,
     RawIdPairs,
-    Scratch,
     TableWriter,
+    Transient,
     bag_lengths,
     ids_between,
 )
@@ -77,7 +77,7 @@ def _shallow_copy(module: nn.Module) -> nn.Module:
     for name in list(vars(module)):
         if is_installed(module, name):
             vars(clone)[name] = _rebound(vars(module)[name], module, clone)
-    if CHILD in torch_nn.children(module):  # it keeps its marks if the original is detached
+    if SCRATCH_CHILD in torch_nn.children(module):  # it keeps its marks if the original is detached
         torch_nn.own_children(clone)
     return clone
 
@@ -144,28 +144,28 @@ def _routes_by_position(marks: Marks, table_of_key: list[int]) -> list[int]:
 
 
 def collection_forward(module: nn.Module, inner: Method, features: KeyedJaggedTensor) -> Any:
-    marks: Marks = getattr(module, CHILD)
+    marks: Marks = getattr(module, SCRATCH_CHILD)
     _capture_features(marks, features)
     return _look_up(marks, inner, features)
 
 
 def remapping_forward(module: nn.Module, inner: Method, features: KeyedJaggedTensor) -> Any:
     """Capture after the lookup: a quantized managed-collision collection remaps ids inside it."""
-    marks: Marks = getattr(module, CHILD)
+    marks: Marks = getattr(module, SCRATCH_CHILD)
     output = _look_up(marks, inner, features)
     _capture_features(marks, output[1])
     return output
 
 
 def _look_up(marks: Marks, inner: Method, features: KeyedJaggedTensor) -> Any:
-    if marks.stand_in is not None and torch.compiler.is_exporting():
-        return marks.stand_in(features)
+    if marks.export_forward is not None and torch.compiler.is_exporting():
+        return marks.export_forward(features)
     return inner(features)
 
 
 def input_dist(module: nn.Module, inner: Method, ctx: object, features: KeyedJaggedTensor) -> Any:
     """Capture for a collection sharded for inference: a pipeline calls this, not ``forward``."""
-    _capture_undistributed(getattr(module, CHILD), features)
+    _capture_undistributed(getattr(module, SCRATCH_CHILD), features)
     return inner(ctx, features)
 
 
@@ -186,7 +186,7 @@ def embedding_bag_forward(
 def _plain_forward(
     module: nn.Embedding | nn.EmbeddingBag, inner: Method, ids: Tensor, *args: Tensor | None
 ) -> Tensor:
-    marks: Marks = getattr(module, CHILD)
+    marks: Marks = getattr(module, SCRATCH_CHILD)
     _capture_ids(marks, ids)
     if module.max_norm is None or not marks.inputs:
         return inner(ids, *args)
@@ -202,7 +202,9 @@ def _plain_forward(
     return _write(marks.writer, mark, functools.partial(inner, ids, *args))
 
 
-def _write(writer: Local[TableWriter], mark: Callable[[], None], action: Callable[[], _T]) -> _T:
+def _write(
+    writer: Transient[TableWriter], mark: Callable[[], None], action: Callable[[], _T]
+) -> _T:
     if writer.value is not None:
         return writer.value.run(mark, action)
     result = action()
@@ -219,7 +221,7 @@ def kernel_forward(
     **kwargs: Any,
 ) -> Tensor:
     """Capture for FBGEMM's table-batched kernels, which identify features by position."""
-    marks: Marks = getattr(module, CHILD)
+    marks: Marks = getattr(module, SCRATCH_CHILD)
     tables = marks.spec.tables
     is_fused = isinstance(module, SplitTableBatchedEmbeddingBagsCodegen)
     if is_fused:
@@ -251,7 +253,7 @@ def inference_kernel_forward(
     per_sample_weights: Tensor | None = None,
 ) -> Tensor:
     """Capture before FBGEMM's quantized kernel runs, since it overwrites out-of-range ids."""
-    _capture_bags(getattr(module, CHILD), indices, offsets, module.feature_table_map)
+    _capture_bags(getattr(module, SCRATCH_CHILD), indices, offsets, module.feature_table_map)
     return inner(indices, offsets, per_sample_weights)
 
 
@@ -317,7 +319,7 @@ def own_buffers(module: nn.Module, inner: Method, recurse: bool = True) -> Itera
     scratch = {
         id(buffer)
         for part in module.modules()
-        if isinstance(part, Scratch)
+        if isinstance(part, CaptureBuffers)
         for buffer in part.buffers()
     }
     return (buffer for buffer in inner(recurse) if id(buffer) not in scratch)
@@ -326,7 +328,7 @@ def own_buffers(module: nn.Module, inner: Method, recurse: bool = True) -> Itera
 def collision_remap(
     module: nn.Module, inner: Method, features: dict[str, JaggedTensor], *args: Any, **kwargs: Any
 ) -> dict[str, JaggedTensor]:
-    pairs: RawIdPairs = getattr(module, CHILD)
+    pairs: RawIdPairs = getattr(module, SCRATCH_CHILD)
     raw_ids = {name: feature.values() for name, feature in features.items()}
     if torch.compiler.is_compiling():
         # FBGEMM's fake hash kernel returns its input, which a tracer then takes for the output.
@@ -344,14 +346,14 @@ def collision_remap(
 def collision_evict(module: nn.Module, inner: Method) -> Tensor | None:
     rows = inner()
     if rows is not None:
-        getattr(module, CHILD).on_evict(rows)
+        getattr(module, SCRATCH_CHILD).on_evict(rows)
     return rows
 
 
 def collision_reset(
     module: nn.Module,
     inner: Method,
-    writer: Local[TableWriter],
+    writer: Transient[TableWriter],
     evicted: dict[str, Tensor | None],
 ) -> None:
     """Make a sharded wrapper's reset a known write. ``collision_evict`` has marked its rows."""

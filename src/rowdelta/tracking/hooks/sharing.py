@@ -16,10 +16,10 @@ from rowdelta.errors import TrackingError
 from rowdelta.model.storage.scratch import scratch_child
 from rowdelta.model.walk import view_of
 from rowdelta.tracking.hooks.attach import MarkedSite
-from rowdelta.tracking.pending.marks import Loan, Marks
+from rowdelta.tracking.pending.marks import BorrowFlag, Marks
 from rowdelta.tracking.pending.modes import Mode
 from rowdelta.tracking.pending.tracked_table import MarksRegion, TrackedTable
-from rowdelta.tracking.writes import steps
+from rowdelta.tracking.writes import optimizers
 from rowdelta.tracking.writes.detector import WriteDetector
 from rowdelta.tracking.writes.large_deltas import LargeDeltaWarner
 
@@ -51,7 +51,7 @@ class SharedMarks:
         _live.discard(self)
         for marked in self._sites:
             if not marked.marks.loan.is_borrowed:
-                marked.marks.loan = Loan()
+                marked.marks.loan = BorrowFlag()
 
     def share_marks(self) -> None:
         for tracked in self._tables:
@@ -94,7 +94,7 @@ def _in_child() -> None:
 os.register_at_fork(before=_before_fork, after_in_child=_in_child)
 
 
-class _SendableFlag(Loan):
+class _SendableFlag(BorrowFlag):
     """The flag of tracked marks. Sent by multiprocessing, it arrives as a ``_WorkerFlag``."""
 
     def __init__(self, module: nn.Module, is_borrowed: bool = False) -> None:
@@ -106,14 +106,14 @@ class _WorkerFlag(_SendableFlag):
     """The flag in a spawned process, which has no tracker. It marks the rows that steps move.
 
     It is made while its module is still being unpickled, so it waits for the first step. All that
-    wait then share one ``OptimizerWatch``, since each goes through all parameters at every step.
+    wait then share one ``OptimizerHooks``, since each goes through all parameters at every step.
     """
 
     def __init__(self, module: nn.Module) -> None:
         super().__init__(module, is_borrowed=True)
-        self.optimizers: steps.OptimizerWatch | None = None  # keeps it alive
+        self.optimizers: optimizers.OptimizerHooks | None = None  # keeps it alive
         _waiting.add(self)
-        steps.watch(self)
+        optimizers.watch(self)
 
     def before(self, optimizer: optim.Optimizer) -> None:
         if self in _waiting:
@@ -126,18 +126,20 @@ class _WorkerFlag(_SendableFlag):
 _waiting: weakref.WeakSet[_WorkerFlag] = weakref.WeakSet()
 
 
-def _hook_all_waiting() -> steps.OptimizerWatch:
+def _hook_all_waiting() -> optimizers.OptimizerHooks:
     flags, tables = list(_waiting), []
     for flag in flags:
         marks = scratch_child(flag.module)
         if isinstance(marks, Marks) and marks.loan is flag:
             tables += _tables_of(flag.module, marks)
     modules = nn.ModuleList(flag.module for flag in flags)
-    hooks = steps.OptimizerWatch(WriteDetector(tables, modules.parameters), LargeDeltaWarner([]))
+    hooks = optimizers.OptimizerHooks(
+        WriteDetector(tables, modules.parameters), LargeDeltaWarner([])
+    )
     for flag in flags:
         flag.optimizers = hooks
         _waiting.discard(flag)
-        steps.unwatch(flag)
+        optimizers.unwatch(flag)
     return hooks
 
 

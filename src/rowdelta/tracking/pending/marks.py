@@ -26,7 +26,7 @@ _MAX_ATEN_IDS = 1 << 20  # of several tables in one call: the aten kernel needs 
 _FEW_TABLES = 1 / 32  # of a collection: a call for each then costs less than routes for all
 
 
-class Local(Generic[_T]):
+class Transient(Generic[_T]):
     """A reference that copies and pickles of a model do not inherit.
 
     Calling it calls the value, if there is one, so it can also be registered as a hook.
@@ -40,16 +40,16 @@ class Local(Generic[_T]):
             self.value(*args)
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
-        return Local, ()
+        return Transient, ()
 
 
-class Loan:
+class BorrowFlag:
     """Says whether the tracker of some marks is in another process. A copy starts as False."""
 
     is_borrowed = False
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
-        return Loan, ()
+        return BorrowFlag, ()
 
 
 class OwningTracker(Protocol):
@@ -94,7 +94,7 @@ def _zeros(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Te
     return zeros.zero_()
 
 
-class Scratch(ScratchModule):
+class CaptureBuffers(ScratchModule):
     """Non-persistent buffers that follow their model's device, but not its dtype.
 
     ``in_graph`` says that an exported graph, not a patched method, makes the capture calls.
@@ -131,7 +131,7 @@ class Scratch(ScratchModule):
                 buffer.share_memory_()
 
 
-class Input(NamedTuple):
+class TrackedFeature(NamedTuple):
     """A feature of a tracked table. Each has one route, and one row of ``Marks.counts``."""
 
     table: int  # its index in the spec
@@ -140,7 +140,7 @@ class Input(NamedTuple):
     rows: int
 
 
-class Marks(Scratch):
+class Marks(CaptureBuffers):
     """The marks of one collection, plain table or kernel: a byte for each row of its tables.
 
     A lookup sets its rows' bytes without a lock, and a drain clears them. Each of ``inputs`` also
@@ -153,9 +153,9 @@ class Marks(Scratch):
     # The counts at the last reset. Zeroing them instead would lose the captures made meanwhile.
     counts_at_reset: np.ndarray | None = None
     graph_rescales_rows = False  # a compiled or exported graph applies the table's max_norm
-    loan = Loan()  # a tracker gives it one of its own
+    loan = BorrowFlag()  # a tracker gives it one of its own
     # During rowdelta.export, what to trace in place of the collection's own forward.
-    stand_in: Callable[[KeyedJaggedTensor], object] | None = None
+    export_forward: Callable[[KeyedJaggedTensor], object] | None = None
 
     def __init__(
         self, spec: specs.CollectionSpec, device: torch.device, in_graph: bool = False
@@ -178,16 +178,18 @@ class Marks(Scratch):
         """Set the attributes that a copy or a pickle must not inherit, or may lack."""
         self.table_rows = [table.rows if table.tracked else 0 for table in self.spec.tables]
         self.bases, _ = geometry.allocate(self.table_rows)
-        self.inputs: list[Input] = []
+        self.inputs: list[TrackedFeature] = []
         self.inputs_of: dict[int, slice] = {}  # by the index of a tracked table
         for index, table in enumerate(self.spec.tables):
             if not table.tracked:
                 continue
             features = table.features if self.spec.keyed else ("|".join(table.features),)
             self.inputs_of[index] = slice(len(self.inputs), len(self.inputs) + len(features))
-            self.inputs += [Input(index, name, self.bases[index], table.rows) for name in features]
-        self.owner: Local[OwningTracker] = Local()
-        self.writer: Local[TableWriter] = Local()
+            self.inputs += [
+                TrackedFeature(index, name, self.bases[index], table.rows) for name in features
+            ]
+        self.owner: Transient[OwningTracker] = Transient()
+        self.writer: Transient[TableWriter] = Transient()
         self._routes: dict[tuple[str, ...], list[int]] = {}
 
     @property
@@ -272,7 +274,7 @@ class Marks(Scratch):
         self.marks[summary : summary + geometry.num_blocks(rows)] = 1
 
 
-class RawIdPairs(Scratch):
+class RawIdPairs(CaptureBuffers):
     """The (raw id, row) pairs that a managed-collision module produced since the last drain."""
 
     pairs: Tensor
@@ -283,7 +285,7 @@ class RawIdPairs(Scratch):
     ) -> None:
         super().__init__(in_graph)
         self.row_offset = row_offset
-        self.on_evict: Local[Callable[[Tensor], None]] = Local()  # takes the global rows
+        self.on_evict: Transient[Callable[[Tensor], None]] = Transient()  # takes the global rows
         self._allocate("pairs", [raw_ids.num_slots(rows) + 1, 2], torch.int64, device)
         self._allocate("dropped", [1], torch.int64, device)
 

@@ -70,7 +70,7 @@ class PendingRawIds:
             owned it at the last one. Each row comes at most once, so nothing is ever dropped.
     """
 
-    traffic: RawIdEvents
+    events: RawIdEvents
     former_owners: PairRuns = NO_RUNS
 
 
@@ -113,7 +113,7 @@ class RawIdHistory:
 
     @property
     def nbytes(self) -> int:
-        unread = sum(each.traffic.nbytes + each.former_owners.nbytes for each in self.pending)
+        unread = sum(each.events.nbytes + each.former_owners.nbytes for each in self.pending)
         queued = sum(part.nbytes for entry in self._queued for part in entry)
         return unread + queued + self.owners.nbytes + self.buffers.pairs.nbytes
 
@@ -155,14 +155,14 @@ class RawIdHistory:
         """Note the new owners, and report the old ones as evicted: all of that, or none."""
         lost = Pairs(change.before, change.rows + self._id_map.row_offset)
         evictions = lost.select(change.before != self._id_map.UNOWNED)
-        updated = [each.traffic.with_evictions(evictions) for each in self.pending]
+        updated = [each.events.with_evictions(evictions) for each in self.pending]
         rows, first = np.unique(change.rows, return_index=True)
         losers = Pairs(rows, change.before[first])
         former = [self._with_new_rows(each.former_owners, losers) for each in self.pending]
 
         def store() -> None:
             for pending, events, former_owners in zip(self.pending, updated, former, strict=True):
-                pending.traffic, pending.former_owners = events, former_owners
+                pending.events, pending.former_owners = events, former_owners
             self.owners.index_copy_(0, change.latest.rows, change.latest.after)
             self._queued = ()
 
@@ -208,11 +208,11 @@ class RawIdHistory:
         pairs = Pairs(drained[:, 0], drained[:, 1])
         if self.pending:
             pairs = pairs.distinct()
-        updated = [each.traffic.with_lookups(pairs, dropped) for each in self.pending]
+        updated = [each.events.with_lookups(pairs, dropped) for each in self.pending]
 
         def store() -> None:
             for pending, events in zip(self.pending, updated, strict=True):
-                pending.traffic = events
+                pending.events = events
             self._undelivered = None
 
         complete(store)

@@ -25,7 +25,7 @@ SCAN_BYTES = 4 << 20  # a batch of rows on a CPU: small enough to stay in its ca
 DEVICE_BATCH_BYTES = 128 << 20  # a batch of rows that share one copy to or from a device
 _SMALL_CHUNK_BYTES = 256 << 10  # smaller chunks are cheaper to join than to hash one by one
 
-Spans = Iterable[tuple[Table, np.ndarray | range]]  # tables, each with local ids
+RowSelection = Iterable[tuple[Table, np.ndarray | range]]  # tables, each with local ids
 _T = TypeVar("_T")
 ChunkVisitor: TypeAlias = Callable[[Table, np.ndarray, _T], None]  # gets a chunk and its local ids
 
@@ -39,7 +39,11 @@ class _Chunk(NamedTuple):
 
 
 def visit_rows(
-    wanted: Spans, chunk_bytes: int, visit: ChunkVisitor[TableRows], *, keeps_rows: bool = True
+    wanted: RowSelection,
+    chunk_bytes: int,
+    visit: ChunkVisitor[TableRows],
+    *,
+    keeps_rows: bool = True,
 ) -> Task[None]:
     """Call ``visit`` with each chunk of rows, on the host. Each batch of chunks takes one sync.
 
@@ -51,7 +55,7 @@ def visit_rows(
             visit(table, ids, rows)
 
 
-def visit_hashes(wanted: Spans, visit: ChunkVisitor[np.ndarray]) -> Task[None]:
+def visit_hashes(wanted: RowSelection, visit: ChunkVisitor[np.ndarray]) -> Task[None]:
     """Call ``visit`` with the hashes of each chunk. Only 8 bytes of a row leave its device."""
 
     def finish(parts: list[LocalRows], global_ids: Tensor, sums: Tensor) -> None:
@@ -143,7 +147,9 @@ def _concatenated(parts: list[TableRows]) -> TableRows:
     )
 
 
-def _read_batches(wanted: Spans, chunk_bytes: int, needs_copies: bool) -> Iterator[list[_Chunk]]:
+def _read_batches(
+    wanted: RowSelection, chunk_bytes: int, needs_copies: bool
+) -> Iterator[list[_Chunk]]:
     read = access.read_rows if needs_copies else access.peek_rows
     owners_of = functools.lru_cache(maxsize=1)(lambda id_map: id_map.owners())
     for batch in _batches(_chunks(wanted, chunk_bytes)):
@@ -151,7 +157,7 @@ def _read_batches(wanted: Spans, chunk_bytes: int, needs_copies: bool) -> Iterat
         yield [_Chunk(table, ids, rows) for (table, ids), rows in zip(batch, chunks, strict=True)]
 
 
-def _chunks(wanted: Spans, nbytes: int) -> Iterator[LocalRows]:
+def _chunks(wanted: RowSelection, nbytes: int) -> Iterator[LocalRows]:
     for table, ids in wanted:
         if not len(ids):
             continue

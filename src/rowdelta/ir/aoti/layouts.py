@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from rowdelta._compat.torch_export import InputLayout
-from rowdelta.kernels.addresses import span_of
 
 Device = torch.device | str
 
@@ -56,14 +55,6 @@ def overwrite(target: Tensor, values: Tensor) -> None:
         if stride == 0 and target.shape[dim] > 1:
             target, values = target.narrow(dim, 0, 1), values.narrow(dim, 0, 1)
     target.copy_(values)
-
-
-def share_memory(first: Tensor, second: Tensor) -> bool:
-    """Return whether two tensors overlap, counting the gaps between the elements of each."""
-    if first.device != second.device or not first.numel() or not second.numel():
-        return False
-    start, other_start = first.data_ptr(), second.data_ptr()
-    return start < other_start + span_of(second) and other_start < start + span_of(first)
 
 
 def is_contiguous(layout: InputLayout, num_dims: int) -> bool:

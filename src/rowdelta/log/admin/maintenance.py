@@ -15,7 +15,7 @@ from rowdelta.log.format.records import CHECKPOINTS, COMMITS, Commit, Wire, reco
 from rowdelta.log.read.downloads import download
 from rowdelta.log.read.fold import as_snapshot, write_fold
 from rowdelta.log.read.plan import Planner
-from rowdelta.log.read.staging import checked_contents
+from rowdelta.log.read.staging import checked_files
 from rowdelta.log.storage import fencing, programs
 from rowdelta.log.storage.log import Log
 from rowdelta.log.storage.store import StorageOptions, Url
@@ -142,7 +142,7 @@ def _wire_of(log: Log, commit: Commit) -> Wire:
 def _check_snapshot(log: Log, snapshot: Commit) -> None:
     schema = schema_of(snapshot)
     builder = DigestBuilder(schema.tables)
-    for file in checked_contents(log, snapshot, schema):
+    for file in checked_files(log, snapshot, schema):
         for fqn, rows in file.tables.items():
             builder.add_rows(fqn, rows)
         builder.add_dense(file.dense)

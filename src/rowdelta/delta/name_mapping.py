@@ -10,14 +10,14 @@ from rowdelta.specs import Schema, join
 
 
 @dataclass(frozen=True)
-class Naming:
+class NameMapping:
     """A replica's ``rename``, as (old, new) prefixes with the longest first, and its ``subset``."""
 
     rename: tuple[tuple[str, str], ...] = ()
     subset: bool = False
 
     @staticmethod
-    def of(rename: Mapping[str, str] | None, subset: bool) -> "Naming":
+    def of(rename: Mapping[str, str] | None, subset: bool) -> "NameMapping":
         check_type("rename", rename, Mapping | None, "a dict of prefixes")
         check_flag("subset", subset)
         pairs = list((rename or {}).items())
@@ -25,7 +25,7 @@ class Naming:
             check_type("each key of rename", old, str, "a prefix")
             check_type("each value of rename", new, str, "a prefix")
         pairs.sort(key=lambda pair: (-len(pair[0]), pair))
-        return Naming(tuple(pairs), subset)
+        return NameMapping(tuple(pairs), subset)
 
     @property
     def is_plain(self) -> bool:
@@ -81,7 +81,7 @@ class Naming:
         return None
 
 
-def candidates(source: Schema, target: Schema) -> Iterator[Naming]:
+def candidates(source: Schema, target: Schema) -> Iterator[NameMapping]:
     """Yield mappings that might fit the log to the target, the simplest first."""
     fqn = next(iter(target.tables))
     renames = []
@@ -89,9 +89,9 @@ def candidates(source: Schema, target: Schema) -> Iterator[Naming]:
         if shape == target.tables[fqn]:
             renames += _prefix_pairs(theirs, fqn)
     for subset in (False, True):
-        yield Naming((), subset)
+        yield NameMapping((), subset)
         for pair in renames:
-            yield Naming((pair,), subset)
+            yield NameMapping((pair,), subset)
 
 
 def _prefix_pairs(theirs: str, ours: str) -> list[tuple[str, str]]:

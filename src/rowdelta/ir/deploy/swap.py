@@ -8,10 +8,9 @@ import torch
 
 from rowdelta._compat import torch_nn
 from rowdelta.errors import RowDeltaError
-from rowdelta.ir.aoti import constant_map
+from rowdelta.ir.aoti import constant_map, layouts
 from rowdelta.ir.aoti.runner import CompiledRunner
-from rowdelta.ir.deploy import placement
-from rowdelta.ir.pt2 import layouts
+from rowdelta.ir.deploy import external_memory
 from rowdelta.ir.runtime import unfilled
 from rowdelta.ir.runtime.program import Program
 from rowdelta.kernels import transfer
@@ -65,7 +64,7 @@ def _row_format(spec: TableSpec) -> Hashable:
     return spec.rows, spec.dim, spec.dtype, spec.packed, spec.id_map
 
 
-def hand_over_tracking(old: Program, new: Program) -> None:
+def transfer_tracking(old: Program, new: Program) -> None:
     """Make all that ``old`` has recorded pending in ``new``, for the tables that both have.
 
     Call this once, when no request runs on ``old`` any more. Requests may run on ``new`` meanwhile,
@@ -115,16 +114,16 @@ def _add_unread(source: Consumer, target: Consumer) -> None:
     """Add the unread rows and traffic of ``source`` to ``target``, without consuming them."""
     read = ReadTransaction(source, peek=True, for_delta=False)
     source.lock.run(read.take_ids)
-    traffic = {fqn: inbox.traffic for fqn, inbox in source.inboxes.items()}
+    events = {fqn: pending_raw.events for fqn, pending_raw in source.pending_raw_ids.items()}
 
     def add() -> None:
         for fqn in read.ids.keys() & target.pending.keys():
             ids = read.ids[fqn]
             target.pending[fqn].rows.add(ids[ids < target.tables[fqn].table.local_rows])
-        for fqn in traffic.keys() & target.inboxes.keys():
+        for fqn in events.keys() & target.pending_raw_ids.keys():
             if source.tables[fqn].table.local_rows <= target.tables[fqn].table.local_rows:
-                inbox = target.inboxes[fqn]
-                inbox.traffic = traffic[fqn].followed_by(inbox.traffic)
+                pending_raw = target.pending_raw_ids[fqn]
+                pending_raw.events = events[fqn].followed_by(pending_raw.events)
 
     target.lock.run(add)
 
@@ -133,7 +132,7 @@ def _continue_counts(old: Program, new: Program) -> None:
     """Carry the counts over by lowering the baseline, since requests are writing the counters."""
     stats = old.tracker.feature_stats()
     view = view_of(new)
-    for path, marks in placement.marks_by_path(view).items():
+    for path, marks in external_memory.marks_by_path(view).items():
         counts = np.zeros(marks.counts.shape, np.int64)
         for row, source in enumerate(marks.inputs):
             fqn = join(path, view.collections[path].spec.tables[source.table].key)

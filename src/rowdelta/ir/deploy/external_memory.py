@@ -17,14 +17,14 @@ from rowdelta.specs import join
 from rowdelta.tracking.pending.marks import Marks, RawIdPairs
 
 
-class Outline(NamedTuple):
+class RequiredTensors(NamedTuple):
     """The tensors that a program needs, on the meta device, by the names that its code uses."""
 
     weights: dict[str, Tensor]
     scratch: dict[str, Tensor]  # the capture buffers
 
 
-class Memory(NamedTuple):
+class ExternalTensors(NamedTuple):
     """A real tensor for each tensor that a program needs, by name.
 
     Attributes:
@@ -33,7 +33,7 @@ class Memory(NamedTuple):
     """
 
     tensors: Mapping[str, Tensor]
-    is_blank: bool
+    is_new: bool
 
 
 def scratch_of(module: nn.Module) -> dict[str, Tensor]:
@@ -74,7 +74,7 @@ def _are_valid(marks: Marks) -> bool:
     return bool(are_flags and (marks.counts >= 0).all())
 
 
-def leave_scratch(program: Program) -> None:
+def unshare_scratch(program: Program) -> None:
     """Give a retired program capture buffers of its own, so that it drains no shared ones."""
     zeros = {name: torch.zeros_like(tensor) for name, tensor in scratch_of(program).items()}
     use_scratch(program, zeros)

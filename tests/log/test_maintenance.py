@@ -1,7 +1,7 @@
 import pytest
 
 import rowdelta
-from rowdelta.log.admin import upkeep
+from rowdelta.log.admin import maintenance
 from rowdelta.log.storage.log import Log
 from tests.support.models.recommenders import Small
 from tests.support.models.trainer import Trainer
@@ -41,8 +41,8 @@ def test_compact_and_rollback(url):
 
 def test_retention_spares_a_rollback_that_raced_a_live_trainer(tmp_path, monkeypatch):
     (trainer := Trainer(tmp_path)).publish(3)
-    fold = upkeep._fold
-    monkeypatch.setattr(upkeep, "_fold", lambda *args: (fold(*args), trainer.publish(2))[0])
+    fold = maintenance._fold
+    monkeypatch.setattr(maintenance, "_fold", lambda *args: (fold(*args), trainer.publish(2))[0])
     assert rowdelta.rollback(tmp_path, 2) == rowdelta.compact(tmp_path) == 6
     replica = rowdelta.Replica(Small(), tmp_path)
     assert replica.sync() == 6 and same_state(replica.target, trainer.states[2])

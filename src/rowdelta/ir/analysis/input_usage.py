@@ -14,9 +14,9 @@ from rowdelta._compat.torch_export import pytree
 from rowdelta.ir.analysis.dataflow import follow, is_lookup, lookup_sources
 from rowdelta.ir.analysis.provenance import InputRef, InputRefs, Provenance, of_parts, sources_in
 from rowdelta.ir.inputs.signature import Signature, Slot
+from rowdelta.ir.passes.in_place import STATE, editable_graph
 from rowdelta.ir.pt2.constants import lacks_values
 from rowdelta.ir.pt2.manifest import Manifest
-from rowdelta.ir.runtime.graph import STATE, editable_graph
 from rowdelta.model.storage.scratch import collection_path, is_scratch
 from rowdelta.ops import capture, lookup
 from rowdelta.specs import AccessedInputs, join
@@ -24,7 +24,7 @@ from rowdelta.specs import AccessedInputs, join
 _MOST_KEYS = 10_000  # a longer constant is not taken for a permutation of keys
 
 
-def completed(described: Manifest, program: ExportedProgram) -> Manifest:
+def with_inputs(described: Manifest, program: ExportedProgram) -> Manifest:
     """Return the manifest with its ``inputs``, which are worked out from the graph if missing."""
     if described.inputs is not None:
         return described

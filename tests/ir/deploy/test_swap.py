@@ -9,7 +9,7 @@ from torch import nn
 from torchrec import EmbeddingBagCollection
 
 import rowdelta
-from rowdelta.ir.deploy.handover import copy_state, hand_over_tracking, release
+from rowdelta.ir.deploy.swap import copy_state, release, transfer_tracking
 from rowdelta.ir.runtime import memory
 from tests.support.models import collisions
 from tests.support.models.batches import one
@@ -87,7 +87,7 @@ def test_tracking_continues_for_what_both_have(builders):
     old.tracker.add_consumer("late")
     old(one([1, 30], [2], [3]))
     new(one([4], [5]))
-    hand_over_tracking(old, new)
+    transfer_tracking(old, new)
     new(one([6]))
 
     assert new.tracker.consumers == ["default", "late"]
@@ -112,7 +112,7 @@ def test_id_maps_and_raw_ids_are_passed_on():
     old, new = filled(recipe.build(), model), recipe.build()
     assert len(old(batch).unique(dim=0)) > 1
     assert copy_state(old, new) and not any(read(new.tracker).values())
-    hand_over_tracking(old, new)
+    transfer_tracking(old, new)
     raw_ids = new.tracker.get_raw_ids()[collisions.TABLE]
     assert set(raw_ids[0].tolist()) == set(collisions.traffic(3))
     assert read(new.tracker) == read(old.tracker)

@@ -10,7 +10,7 @@ from torch import Tensor
 from rowdelta._utils import extra_state
 from rowdelta._utils.casts import checked_cast
 from rowdelta._utils.ranks import Ranks
-from rowdelta.delta.reading import Spans, fetch_tensors, visit_rows
+from rowdelta.delta.fetch import RowSelection, fetch_tensors, visit_rows
 from rowdelta.errors import TrackingError
 from rowdelta.kernels import transfer
 from rowdelta.kernels.transfer import Task
@@ -107,7 +107,7 @@ class StateCopier:
         """Return the model's current extra state, encoded for a record."""
         return extra_state.encode(self.view.read_extra_state())
 
-    def _copy(self, commit: PendingCommit, wanted: Spans, wire: WireCodec) -> None:
+    def _copy(self, commit: PendingCommit, wanted: RowSelection, wire: WireCodec) -> None:
         """Queue the rows and the dense state, and then set ``commit.part``."""
         label = commit.restart.label if isinstance(commit.restart, Takeover) else ""
         header = FileHeader(self._fingerprint, *commit.position, wire.name)
