@@ -1,8 +1,10 @@
 """Rules about the source that neither ruff nor import-linter checks."""
 
 import ast
+import collections
 import functools
 import re
+import tomllib
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
@@ -63,6 +65,23 @@ def assigned_objects(tree):
             yield node.value
         if isinstance(node, ast.Call) and ast.unparse(node.func) in ("setattr", "assign"):
             yield from node.args[:1]
+
+
+def test_each_folder_can_be_taken_in_at_a_glance():
+    modules = (path for path in parsed(PACKAGE) if not path.name.startswith("__"))
+    sizes = collections.Counter(path.parent for path in modules)
+    assert [folder.name for folder, size in sizes.items() if size > 12] == []
+
+
+def test_each_subfolder_has_its_place_in_the_order_of_imports():
+    contracts = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["importlinter"]
+    ordered = {
+        f"{contract['containers'][0]}.{name}"
+        for contract in contracts["contracts"]
+        for name in re.findall(r"\w+", " ".join(contract.get("layers", [])))
+    }
+    folders = {path.parent.relative_to(PACKAGE.parent) for path in parsed(PACKAGE)}
+    assert {".".join(folder.parts) for folder in folders} - ordered == {"rowdelta"}
 
 
 def test_every_class_and_module_says_what_it_is_for():

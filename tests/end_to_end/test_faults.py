@@ -40,6 +40,7 @@ def damaged(files, victim, damage, rng):
     return files
 
 
+@pytest.mark.slow_on_sim
 @pytest.mark.parametrize("damage", ["truncated", "flipped", "missing", "duplicated"])
 def test_any_one_file(damage, url):
     rng, store = random.Random(0), open_store(url)
@@ -64,6 +65,7 @@ def test_any_one_file(damage, url):
         assert replica.status.last_error is None
 
 
+@pytest.mark.slow_on_sim
 @pytest.mark.parametrize("debris", ["head deleted", "copy at the next seq", "copy far ahead"])
 def test_a_live_publisher_mends_a_broken_chain(debris, tmp_path):
     trainer, replica = Trainer(tmp_path), rowdelta.Replica(Small(), tmp_path)
@@ -89,6 +91,7 @@ def test_a_periodic_snapshot_gets_a_replica_past_damage(tmp_path):
     assert replica.sync() == 5 and trainer.is_served_by(replica)
 
 
+@pytest.mark.slow_on_sim
 @pytest.mark.parametrize("commits", [2, 5, 7])
 def test_a_rerun_in_a_wiped_log(commits, url):
     Trainer(url).publish(5)

@@ -139,6 +139,7 @@ def at_each_store_call(url, monkeypatch, prepare, call, meanwhile):
             return
 
 
+@pytest.mark.slow_on_sim
 @pytest.mark.parametrize("resume", [False, True])
 def test_a_restart_takes_over_whatever_the_old_one_does_meanwhile(resume, tmp_path, monkeypatch):
     trainers, options = [], {"snapshot_every": 2, "keep_snapshots": 1, "resume": resume}
@@ -184,6 +185,7 @@ def test_a_restart_overtakes_a_trainer_that_never_pauses(resume, url):
     assert (replica := synced(url)).position.seq == seq and new.is_served_by(replica)
 
 
+@pytest.mark.slow_on_sim
 def test_a_restart_overtakes_a_trainer_that_is_several_times_faster(tmp_path, monkeypatch):
     (old := Trainer(tmp_path)).publish()
     follower, new = synced(tmp_path), Trainer(tmp_path)
@@ -203,6 +205,7 @@ def test_a_restart_overtakes_a_trainer_that_is_several_times_faster(tmp_path, mo
         old.publish()
 
 
+@pytest.mark.slow_on_sim
 @pytest.mark.parametrize("commits", [1, 3, 5])
 @pytest.mark.parametrize("has_noticed", [False, True])
 def test_a_restart_that_wipes_the_log_fences_the_old_trainer(commits, has_noticed, tmp_path):
@@ -218,6 +221,7 @@ def test_a_restart_that_wipes_the_log_fences_the_old_trainer(commits, has_notice
     assert new.publish() == commits + 1 and new.is_served_by(synced(tmp_path / "log"))
 
 
+@pytest.mark.slow_on_sim
 @pytest.mark.filterwarnings("ignore:.*was a rollback")
 @pytest.mark.parametrize("rival", ["retention", "compact", "restart"])
 def test_a_rollback_succeeds_with_its_files_or_fails(rival, tmp_path, monkeypatch):
@@ -252,6 +256,7 @@ def test_a_rollback_succeeds_with_its_files_or_fails(rival, tmp_path, monkeypatc
     assert succeeded > (0 if rival == "restart" else 4)
 
 
+@pytest.mark.slow_on_sim
 def test_a_compact_beside_retention_leaves_a_sound_log(tmp_path, monkeypatch):
     trainer = Trainer(tmp_path, snapshot_every=4, keep_snapshots=1)
     steps = (lambda: trainer.publish(2), lambda: rowdelta.compact(tmp_path, 3))

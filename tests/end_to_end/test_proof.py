@@ -267,6 +267,7 @@ def test_a_write_while_a_publish_reads(tmp_path, monkeypatch):
     assert not rowdelta.verify(tmp_path).problems
 
 
+@pytest.mark.slow_on_sim
 @pytest.mark.parametrize("victim", ["data", "checkpoints"])
 def test_a_failed_checkpoint_is_tried_again_at_once_and_then_ever_less(victim, tmp_path):
     trainer, attempts = Trainer(tmp_path, snapshot_every=10, retries=0), []

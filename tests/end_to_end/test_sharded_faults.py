@@ -2,6 +2,7 @@
 
 import itertools
 import time
+import types
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from torchrec.distributed import sharding_plan as plans
 from torchrec.distributed.types import ShardingPlan
 
 import rowdelta
+from rowdelta._utils import ranks
 from rowdelta.log.storage import store
 from tests.support.interrupts import interrupted
 from tests.support.models.batches import kjt
@@ -175,6 +177,42 @@ def test_one_rank_is_interrupted(scenario, tmp_path):
     run_ranks(scenario, tmp_path, tmp_path / "log")
 
 
+def slow_by_a_fake_clock(rank, log):
+    """Each file takes rank 1 a whole timeout. Each report of progress restarts rank 0's wait."""
+    now, reports = [0.0], []
+    send = ranks.BackgroundRanks._round
+
+    def slow(method):
+        def call(*args):
+            now[0] += 1000
+            return method(*args)
+
+        return call
+
+    def recording(self, message):
+        received = send(self, message)
+        reports.extend(says for says, _ in received if says.name == "BUSY")
+        return received
+
+    ranks.time = types.SimpleNamespace(monotonic=lambda: now[0])
+    ranks.BackgroundRanks._round = recording
+    if rank == 1:
+        store.LocalStore.write = slow(store.LocalStore.write)
+        store.LocalStore.read = slow(store.LocalStore.read)
+    model, target = split_by_columns(), split_by_columns()
+    replica = rowdelta.Replica(target, log, timeout=1000)
+    options = {"timeout": 1000, "file_bytes": 1, "max_queue_bytes": 3000}
+    with rowdelta.Publisher(rowdelta.track(model), log, **options) as publisher:
+        publisher.publish()
+    while_publishing = len(reports)
+    assert replica.sync() == 1 and same_state(gathered(target), gathered(model))
+    assert while_publishing > 0 and len(reports) > while_publishing, reports
+
+
+def test_a_slow_rank_reports_its_progress_to_the_others(tmp_path):
+    run_ranks(slow_by_a_fake_clock, tmp_path, tmp_path / "log")
+
+
 def slow_but_healthy(rank, log):
     model, target = split_by_columns(), split_by_columns()
     tracker = rowdelta.track(model)
@@ -192,6 +230,7 @@ def slow_but_healthy(rank, log):
     assert replica.sync() == 1 and same_state(gathered(target), gathered(model))
 
 
+@pytest.mark.slow
 def test_a_slow_rank_does_not_time_the_others_out(tmp_path):
     run_ranks(slow_but_healthy, tmp_path, tmp_path / "log")
 

@@ -85,6 +85,7 @@ def test_export_leaves_the_model_as_it_found_it(name):
     assert (repr(model), [set(vars(module)) for module in model.modules()]) == before
 
 
+@pytest.mark.slow_on_sim
 def test_the_file_holds_no_example_data_and_no_marks(tmp_path):
     tracker = rowdelta.track(model := Small(rows=3_000_000, device=None))
     model(one([7]))
@@ -312,6 +313,7 @@ def test_pickled_example_inputs_need_an_opt_in(tmp_path):
     assert torch.equal(program(one([2])), model(one([2])))
 
 
+@pytest.mark.slow_on_sim
 @pytest.mark.parametrize("plain", [False, True])
 def test_accessed_features_agree_in_all_three_forms(plain, tmp_path):
     class Outer(nn.Module):

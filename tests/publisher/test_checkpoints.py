@@ -73,6 +73,7 @@ def test_folds_that_cannot_keep_up_are_left_out(held_folds, tmp_path, monkeypatc
     assert Log.at(tmp_path).listing().checkpoints == [2, 5]
 
 
+@pytest.mark.slow_on_sim
 @pytest.mark.parametrize("rival", ["compact", "restart"])
 def test_a_fold_whose_history_is_deleted_meanwhile(rival, held_folds, tmp_path):
     trainer = Trainer(tmp_path, snapshot_every=3)
@@ -131,6 +132,7 @@ def test_a_fold_that_misses_the_digests_is_not_added(tmp_path, monkeypatch):
     assert Log.at(tmp_path).record(4).kind == "snapshot" and not rowdelta.verify(tmp_path).strays
 
 
+@pytest.mark.slow_on_sim
 @pytest.mark.parametrize(("keep_snapshots", "first"), [(None, 5), (1, 5), (3, 3)])
 def test_keep_seconds(keep_snapshots, first, tmp_path, monkeypatch):
     options = {"snapshot_every": 2, "keep_snapshots": keep_snapshots, "keep_seconds": 1e6}

@@ -28,6 +28,7 @@ def serves(trainer, url, factor=1, **options):
         return torch.equal(replica(one([3])), factor * trainer.model(one([3])))
 
 
+@pytest.mark.slow_on_sim
 def test_programs_across_restarts(exported, tmp_path):
     url, path = tmp_path / "log", tmp_path / "doubled.pt2"
     log, options = Log.at(url), {"snapshot_every": 2, "keep_snapshots": 1}

@@ -173,6 +173,7 @@ def test_what_cannot_be_resumed_gets_a_snapshot(obstacle, tmp_path):
         first.publish()
 
 
+@pytest.mark.slow_on_sim
 def test_a_crash_loop_erases_no_history_and_its_chain_stays_short(tmp_path):
     options = {"snapshot_every": 4, "keep_snapshots": 3}
     (trainer := Trainer(tmp_path, **options)).publish(3)

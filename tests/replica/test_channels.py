@@ -10,6 +10,8 @@ from tests.support.models.recommenders import Small
 from tests.support.models.trainer import Trainer, synced
 from tests.support.oracles import same_state
 
+pytestmark = pytest.mark.host_only("it tests the log")
+
 
 def test_sync_goes_to_any_seq_and_shows_no_state_on_the_way_back(url):
     (trainer := Trainer(url, snapshot_every=3, keep_snapshots=None)).publish(6)

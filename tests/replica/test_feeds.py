@@ -139,6 +139,7 @@ def test_on_commit_has_the_names_of_the_target(tmp_path):
     assert same_state(mirror.state, trainer.model.item)
 
 
+@pytest.mark.slow_on_sim
 @pytest.mark.parametrize("first_failure", [2, 7])  # inside the snapshot, and after it
 def test_a_callback_that_fails_misses_nothing_and_stops_no_commit(first_failure, tmp_path):
     trainer, mirror, calls = Trainer(tmp_path, file_bytes=1000), Mirror(), []

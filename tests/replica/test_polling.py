@@ -13,6 +13,8 @@ from tests.support.models.towers import data_bytes, fetched
 from tests.support.models.trainer import Trainer, synced
 from tests.support.stores import CALLS, intercept
 
+pytestmark = pytest.mark.host_only("it tests the log")
+
 
 @pytest.fixture(autouse=True)
 def every_log_is_long(monkeypatch):

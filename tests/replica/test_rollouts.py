@@ -111,6 +111,7 @@ def test_a_rollout_that_fails_leaves_the_old_program_serving(victim, tmp_path, m
     assert replica.sync() == 3 and serves(replica, new)
 
 
+@pytest.mark.slow_on_sim
 def test_a_broken_program_is_skipped_once_its_fix_is_out(tmp_path):
     (old := trainer_of(Small, tmp_path)).publish()
     replica = opened(tmp_path)
@@ -123,6 +124,7 @@ def test_a_broken_program_is_skipped_once_its_fix_is_out(tmp_path):
     assert replica.sync() == 4 and serves(replica, fixed) and replica.audit() == []
 
 
+@pytest.mark.slow_on_sim
 def test_one_of_several_programs(tmp_path, monkeypatch):
     programs = {"query": program_of(Tower, "user"), "item": program_of(Tower, "item", 5000)}
     (trainer := Trainer(tmp_path, model=TwoTowers(5000), program=programs)).publish(2)
@@ -136,6 +138,7 @@ def test_one_of_several_programs(tmp_path, monkeypatch):
             opened(tmp_path, name)
 
 
+@pytest.mark.slow_on_sim
 def test_open_waits_for_the_trainer_but_not_for_ever(tmp_path, monkeypatch):
     with pytest.raises(rowdelta.StreamError, match="has no commit"):
         opened(tmp_path, timeout=0.3)

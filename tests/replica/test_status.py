@@ -21,6 +21,8 @@ from tests.support.processes import wait_until
 from tests.support.stores import intercept
 from tests.support.streaming import Recorder, streamer
 
+pytestmark = pytest.mark.host_only("it tests statuses and messages")
+
 
 def test_ready(tmp_path):
     replica = rowdelta.Replica(Small(), tmp_path)

@@ -5,6 +5,7 @@ import os
 import re
 import typing
 
+import filelock
 import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 from torch._export.serde import schema
@@ -70,3 +71,19 @@ def own_memory_store():
     for name in MemoryFileSystem.store.keys() - files.keys():
         MemoryFileSystem.store.pop(name, None)
     MemoryFileSystem.pseudo_dirs[:] = folders
+
+
+@pytest.fixture(scope="session")
+def made_once(tmp_path_factory):
+    """``made_once(name, write)`` is the path of a file that only one of pytest's workers writes."""
+    folder = tmp_path_factory.getbasetemp()
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        folder = folder.parent
+
+    def path_of(name, write):
+        with filelock.FileLock(folder / f"{name}.lock"):
+            if not (folder / name).exists():
+                write(folder / name)
+        return folder / name
+
+    return path_of

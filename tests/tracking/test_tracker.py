@@ -303,6 +303,7 @@ def test_bad_input_is_named(call, message):
         call()
 
 
+@pytest.mark.slow_on_sim
 def test_threads_that_serve_while_another_reads_lose_no_id():
     tracker = rowdelta.track(model := Small(rows=40_000))
     ids, seen = torch.randperm(40_000)[:30_000], set()

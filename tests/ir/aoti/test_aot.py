@@ -1,4 +1,5 @@
 import copy
+import functools
 import gc
 import json
 import os
@@ -64,20 +65,22 @@ def inputs_of(model, seed, *shape):
 
 
 @pytest.fixture(scope="module")
-def packages(tmp_path_factory):
+def packages(made_once):
     """Compiles take long, so all tests share these two."""
     torch.set_num_threads(1)
-    folder, models = tmp_path_factory.mktemp("packages"), {}
+    models = {}
     for lowering, make in (("aten", MODELS["dlrm"]), ("ops", Strided)):
         torch.manual_seed(0)
-        model, path = make().eval(), folder / f"{lowering}.pt2"
-        inputs = inputs_of(model, 0)[0]
-        source = model if lowering == "ops" else rowdelta.load(rowdelta.export(model, inputs))
-        rowdelta.aot_compile(
-            source, inputs, path, lowering=lowering, entry_points=lowering == "aten"
-        )
-        models[lowering] = model, path
+        model = make().eval()
+        write = functools.partial(compile_package, model, lowering)
+        models[lowering] = model, made_once(f"{lowering}.pt2", write)
     return models
+
+
+def compile_package(model, lowering, path):
+    inputs = inputs_of(model, 0)[0]
+    source = model if lowering == "ops" else rowdelta.load(rowdelta.export(model, inputs))
+    rowdelta.aot_compile(source, inputs, path, lowering=lowering, entry_points=lowering == "aten")
 
 
 @pytest.mark.filterwarnings("ignore:.*compiled with its weights")

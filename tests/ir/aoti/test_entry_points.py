@@ -23,11 +23,13 @@ pytestmark = pytest.mark.host_only("it compiles for the CPU")
 
 
 @pytest.fixture(scope="module")
-def path(tmp_path_factory):
-    torch.set_num_threads(1)
-    model, path = mixed(0), tmp_path_factory.mktemp("mixed") / "model.pt2"
-    rowdelta.aot_compile(model, mixed_request(model, 0)[0], path, lowering="ops", weights=False)
-    return path
+def path(made_once):
+    def compile_package(path):
+        torch.set_num_threads(1)
+        inputs = mixed_request(model := mixed(0), 0)[0]
+        rowdelta.aot_compile(model, inputs, path, lowering="ops", weights=False)
+
+    return made_once("mixed.pt2", compile_package)
 
 
 def test_a_delta_of_one_host_patches_another(path):

@@ -118,6 +118,7 @@ def test_every_form_of_a_program_serves_every_request(tmp_path):
         assert_serves(form, model, tables=MIXED_TABLES)
 
 
+@pytest.mark.slow_on_sim
 def test_a_program_can_be_exported_again(small):
     model, program, *_ = small
     again = rowdelta.load(rowdelta.export(program, (REQUESTS[5]()[0],)))

@@ -14,6 +14,8 @@ from rowdelta.ir.inputs.signature import Signature
 from tests.support.models.batches import kjt, one, random_bags
 from tests.support.models.recommenders import Small, collection
 
+pytestmark = pytest.mark.host_only("it tests messages")
+
 Span = collections.namedtuple("Span", ["start", "end"])
 pytree._register_namedtuple(Span, serialized_type_name="tests.Span")
 

@@ -40,6 +40,7 @@ def inputs(names):
     return kjt({name: [[1], [2, 3]] for name in names}), {name: torch.rand(2, 1) for name in names}
 
 
+@pytest.mark.slow_on_sim
 @pytest.mark.parametrize("rebuild", ["nothing", "collections", "model"])
 def test_names_and_settings_are_only_text(rebuild, tmp_path):
     settings = {"names": NAMES, "device": {"type": "cuda", "index": 0}, **ENUM, **FACTORY}
@@ -67,6 +68,7 @@ def written(entries, path):
     return path
 
 
+@pytest.mark.slow_on_sim
 @pytest.mark.parametrize("place", ["graph", "manifest", "manifest in the graph"])
 @pytest.mark.parametrize(
     ("kind", "context"),

@@ -133,6 +133,7 @@ def test_unknown_and_moved_classes(tmp_path):
         register(tower_class("third"), aliases=["old.Tower"])
 
 
+@pytest.mark.slow_on_sim
 def test_a_subclass_is_never_rebuilt_as_its_base(tmp_path):
     class Doubled(EmbeddingBagCollection):
         def forward(self, features):
@@ -150,6 +151,7 @@ def test_a_subclass_is_never_rebuilt_as_its_base(tmp_path):
     assert type(program.get_submodule("0")) is Doubled
 
 
+@pytest.mark.slow_on_sim
 def test_what_cannot_be_rebuilt_says_why():
     class Direct(Small):
         def forward(self, features):

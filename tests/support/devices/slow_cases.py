@@ -1,6 +1,7 @@
 """The cases that only ``--slow`` runs. A GPU runs them all without it."""
 
 import collections
+import os
 
 # On the CPU, these tests run just enough cases to have each value of each parameter.
 GRIDS = {
@@ -23,42 +24,23 @@ KEPT_ON_THE_CPU = {
 }
 
 # The same for the simulated device, where each op goes through Python. The other cases repeat
-# these, or test the log and not a device.
+# these.
 KEPT_ON_SIM = {
-    "test_a_broken_program_is_skipped_once_its_fix_is_out": [],
-    "test_a_callback_that_fails_misses_nothing_and_stops_no_commit": [],
-    "test_a_compact_beside_retention_leaves_a_sound_log": [],
-    "test_a_crash_loop_erases_no_history_and_its_chain_stays_short": [],
-    "test_a_failed_checkpoint_is_tried_again_at_once_and_then_ever_less": [],
-    "test_a_fold_whose_history_is_deleted_meanwhile": [],
     "test_a_full_disk_leaves_the_rows_pending": ["local-False-0", "local-True-3"],
-    "test_a_glance_notices_what_a_listing_would": [],
-    "test_a_live_publisher_mends_a_broken_chain": [],
     "test_a_loaded_program_computes_with_what_it_is_sent": ["processed-False", "sequence-True"],
     "test_a_method_is_a_program_that_follows_the_whole_model": ["encode"],
-    "test_a_program_can_be_exported_again": [],
     "test_a_publisher_whose_store_hangs": ["write"],
-    "test_a_reader_beside_a_training_thread_sees_no_hidden_write": [],
     "test_a_replica_matches_after_many_evictions": ["eager-False", "loaded-True"],
-    "test_a_rerun_in_a_wiped_log": [],
-    "test_a_restart_overtakes_a_trainer_that_is_several_times_faster": [],
     "test_a_restart_overtakes_a_trainer_that_never_pauses": ["local-True"],
-    "test_a_restart_takes_over_whatever_the_old_one_does_meanwhile": [],
     "test_a_restart_that_is_outrun_claims_the_log": ["one commit-write"],
-    "test_a_restart_that_wipes_the_log_fences_the_old_trainer": [],
-    "test_a_rollback_succeeds_with_its_files_or_fails": [],
     "test_a_rollout_that_fails_leaves_the_old_program_serving": ["data"],
     "test_a_store_that_fails_during_a_restart": ["write-False-0"],
-    "test_a_subclass_is_never_rebuilt_as_its_base": [],
-    "test_a_wrong_hint": [],
-    "test_accessed_features_agree_in_all_three_forms": [],
     "test_an_altered_table_exports_as_it_runs_and_is_not_rebuilt": ["alter_padding"],
     "test_an_unseen_write_is_found_by_the_slices_alone": [
         "ebc.embedding_bags.item-49-int8",
         "ebc.embedding_bags.user-0-exact",
     ],
     "test_any_example_gives_a_program_for_any_request": ["example2"],
-    "test_any_one_file": [],
     "test_compile_without_recompiles": ["deepfm-eager"],
     "test_export_leaves_the_model_as_it_found_it": ["sequence"],
     "test_hash_zch_with_seeded_identities": ["eager", "loaded"],
@@ -68,27 +50,19 @@ KEPT_ON_SIM = {
         "dlrm-True",
         "processed-False",
     ],
-    "test_keep_seconds": [],
     "test_lookups_match_a_python_set_and_tracking_is_invisible": ["False-dtype0", "True-dtype1"],
-    "test_memory_follows_the_pending_rows": [],
-    "test_names_and_settings_are_only_text": [],
-    "test_one_of_several_programs": [],
     "test_one_position_is_one_state": [
         "{'skip': ['user']}-fp16-torch.float32",
         "{'top_percentage': 0.3}-int8-torch.float32",
         "{}-exact-torch.bfloat16",
     ],
     "test_only_pooled_features_need_inverse_indices": ["4"],
-    "test_open_waits_for_the_trainer_but_not_for_ever": [],
     "test_patched_rows_equal_a_fresh_quantization": [
         "dtype0-eager",
         "dtype1-eager",
         "dtype1-exported",
         "dtype2-eager",
     ],
-    "test_programs_across_restarts": [],
-    "test_references_to_modules_are_refused": [],
-    "test_retention_keeps_what_a_channel_needs_and_then_lets_go": [],
     "test_stage": [
         "deepfm-plain_strict_saved",
         "dlrm-decomposed",
@@ -97,9 +71,7 @@ KEPT_ON_SIM = {
         "sequence-module",
         "sequence-saved",
     ],
-    "test_the_file_holds_no_example_data_and_no_marks": [],
     "test_the_replica_ends_identical": ["adam", "sparse_adam"],
-    "test_threads_that_serve_while_another_reads_lose_no_id": [],
     "test_tied_weights_have_one_state_under_all_their_names": [
         "options0-head",
         "options1-table",
@@ -108,7 +80,6 @@ KEPT_ON_SIM = {
     "test_training_a_loaded_program": ["sequence"],
     "test_two_names_and_regions": ["Regions-False"],
     "test_unflatten_of_a_module_that_is_called_three_times": ["bags-kept5-False", "ids-kept2-True"],
-    "test_what_cannot_be_rebuilt_says_why": [],
     "test_what_cannot_be_resumed_gets_a_snapshot": ["shape"],
 }
 
@@ -116,12 +87,25 @@ KEPT_ON_SIM = {
 def among(items, device):
     """Those of pytest's items that are slow on the device of this name."""
     if device == "cpu":
-        return _beyond_a_cover(items) | _not_kept(items, KEPT_ON_THE_CPU)
+        repeats = _beyond_a_cover(items) | _not_kept(items, KEPT_ON_THE_CPU)
+        return repeats | _marked(items, "slow") | _in_memory_beside_s3(items)
     if device == "sim":
         # No store touches the device.
         remote = {item for item in items if _params(item).get("url", "local") != "local"}
-        return remote | _not_kept(items, KEPT_ON_SIM)
+        return remote | _marked(items, "slow", "slow_on_sim") | _not_kept(items, KEPT_ON_SIM)
     return set()
+
+
+def _in_memory_beside_s3(items):
+    """``memory://`` stands in for an object store. Outside tests/log, a real one replaces it."""
+    if "ROWDELTA_TEST_S3" not in os.environ:
+        return set()
+    in_memory = [item for item in items if _params(item).get("url") == "memory"]
+    return {item for item in in_memory if item.path.parent.name != "log"}
+
+
+def _marked(items, *names):
+    return {item for item in items if any(map(item.get_closest_marker, names))}
 
 
 def _params(item):
@@ -130,11 +114,7 @@ def _params(item):
 
 def _not_kept(items, kept):
     listed = [item for item in items if item.originalname in kept]
-    return {
-        item
-        for item in listed
-        if not _params(item) or item.callspec.id not in kept[item.originalname]
-    }
+    return {item for item in listed if item.callspec.id not in kept[item.originalname]}
 
 
 def _beyond_a_cover(items):

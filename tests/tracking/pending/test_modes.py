@@ -91,6 +91,7 @@ def test_a_mode_that_the_optimizer_cannot_serve(mode, make):
     assert same_state(before, model)
 
 
+@pytest.mark.slow_on_sim
 def test_memory_follows_the_pending_rows():
     tracker = rowdelta.track(model := Small(rows=4096), "embedding")
     optimizer, idle = optim.SGD(model.parameters(), 0.001), tracker.nbytes

@@ -175,6 +175,7 @@ def test_a_write_in_a_hook_or_a_closure_of_the_step(where):
     assert read(tracker) == {USER: ALL, ITEM: [2]}
 
 
+@pytest.mark.slow_on_sim
 def test_a_reader_beside_a_training_thread_sees_no_hidden_write():
     tracker = rowdelta.track(model := Small())
     optimizer, seen = sgd(model), set()
