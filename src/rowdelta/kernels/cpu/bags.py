@@ -23,7 +23,7 @@ def sum_lengths(address: int, size: int, first: int, end: int, num_ids: int) -> 
 
 @functools.cache
 def sum_lengths_from_python() -> Callable[[int, int, int, int, int], int]:
-    """Return ``sum_lengths`` as a C function. Making an array would outlast a small batch's sum."""
+    """Return ``sum_lengths`` as a C function, since making an array takes longer than a sum."""
     return callback(inspect.unwrap(sum_lengths), "int64(int64, int64, int64, int64, int64)").ctypes
 
 

@@ -2,9 +2,10 @@
 
 import logging
 from collections.abc import Callable
-from typing import Any, ParamSpec, Protocol, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 from numba import cfunc, njit
+from numba.core.ccallback import CFunc
 
 from rowdelta._utils.worker import shielded
 
@@ -26,17 +27,14 @@ def kernel(function: Callable[_P, _R]) -> Callable[_P, _R]:
     return dispatcher
 
 
-class Callback(Protocol):
-    """A C function, which any thread can run."""
+def callback(function: Callable[..., Any], signature: str = "void(voidptr)") -> CFunc:
+    """Compile ``function`` to a C function now, or load it from the cache.
 
-    address: int
-    ctypes: Callable[..., Any]  # releases the GIL, and is quicker to call than a ``kernel``
+    Its ``ctypes`` releases the GIL, and is quicker to call than a ``kernel``. Don't call this while
+    a module is imported: the compiler runs on another thread, which may wait for that import.
+    """
 
-
-def callback(function: Callable[..., Any], signature: str = "void(voidptr)") -> Callback:
-    """Compile ``function`` to a C function now, or load it from the cache. Not during an import."""
-
-    def build(cache: bool) -> Callback:
+    def build(cache: bool) -> CFunc:
         return cfunc(signature, cache=cache, error_model="numpy")(function)
 
     return shielded("compiling a kernel", lambda: _cached(build))

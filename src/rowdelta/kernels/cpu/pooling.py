@@ -9,10 +9,11 @@ from typing import Any
 
 import numpy as np
 from numba import carray
+from numba.core.ccallback import CFunc
 
 from rowdelta.kernels.cpu import vectors
 from rowdelta.kernels.cpu.intrinsics import load_float32, load_integer, pointer_to, prefetch_row
-from rowdelta.kernels.cpu.jit import Callback, callback
+from rowdelta.kernels.cpu.jit import callback
 from rowdelta.kernels.lookup_plan import (
     FLOAT32,
     LOOKUP_JOB,
@@ -39,14 +40,14 @@ _IDS_AHEAD = 16  # from 8 to 64 makes no difference that can be measured
 _BAGS_AHEAD = 4
 
 
-def loop_for(width: int, dtype: int, id_size: int, is_weighted: bool) -> Callback:
+def loop_for(width: int, dtype: int, id_size: int, is_weighted: bool) -> CFunc:
     """Return the compiled loop for such a table. The loop takes the address of a ``CHUNK``."""
     lanes = next(lanes for lanes in _LANES if lanes <= width)
     return _loop(lanes, dtype, id_size, is_weighted)
 
 
 @functools.cache
-def _loop(lanes: int, dtype: int, id_size: int, is_weighted: bool) -> Callback:
+def _loop(lanes: int, dtype: int, id_size: int, is_weighted: bool) -> CFunc:
     item_size = 4 if dtype == FLOAT32 else 2
 
     def pool(address: Any) -> None:

@@ -9,9 +9,11 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic, models, register_model
+from numba.core.types import float32, int64, void
+from numba.extending import models, register_model
 
-from rowdelta.kernels.lookup_plan import BFLOAT16, FLOAT16
+from rowdelta.kernels.cpu.intrinsics import operation
+from rowdelta.kernels.lookup_plan import BFLOAT16, FLOAT16, FLOAT32
 
 _FLOAT, _HALF, _I16, _I32 = ir.FloatType(), ir.HalfType(), ir.IntType(16), ir.IntType(32)
 _HALF_A_STEP = 0x8000  # half the gap between two bfloat16 values, in the bits of a float32
@@ -33,89 +35,61 @@ class _VectorModel(models.PrimitiveModel):
         super().__init__(manager, vector, ir.VectorType(_FLOAT, vector.lanes))
 
 
-@intrinsic(prefer_literal=True)
-def full(typing_context: Any, lanes: Any, value: Any) -> Any:
+@operation(lambda lanes, value: Vector(lanes.literal_value)(lanes, float32))
+def full(builder: Any, lanes: int, value: Any) -> Any:
     """Make a vector with ``value`` in every lane. ``lanes`` must be a compile-time constant."""
-    vector = Vector(lanes.literal_value)
-
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        first = builder.insert_element(context.get_value_type(vector)(None), args[1], _I32(0))
-        return builder.shuffle_vector(first, first, _like(first, _I32)(None))
-
-    return vector(lanes, types.float32), generate
+    first = builder.insert_element(ir.VectorType(_FLOAT, lanes)(None), value, _I32(0))
+    return builder.shuffle_vector(first, first, _like(first, _I32)(None))
 
 
-@intrinsic(prefer_literal=True)
-def load(typing_context: Any, lanes: Any, address: Any, dtype: Any) -> Any:
+@operation(lambda lanes, address, dtype: Vector(lanes.literal_value)(lanes, int64, int64))
+def load(builder: Any, lanes: int, address: Any, dtype: Any) -> Any:
     """Load values of ``dtype`` from an address of any alignment, and widen them to float32."""
-    vector = Vector(lanes.literal_value)
+    floats = ir.VectorType(_FLOAT, lanes)
 
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        like, (_, address, dtype) = context.get_value_type(vector)(None), args
+    def read(element: ir.Type) -> Any:
+        stored = ir.VectorType(element, lanes)
+        return builder.load(builder.inttoptr(address, stored.as_pointer()), align=1)
 
-        def read(element: ir.Type) -> Any:
-            stored = _like(like, element)
-            return builder.load(builder.inttoptr(address, stored.as_pointer()), align=1)
+    def from_bfloat16() -> Any:
+        bits = builder.zext(read(_I16), ir.VectorType(_I32, lanes))
+        return builder.bitcast(builder.shl(bits, _splat(bits, 16)), floats)
 
-        def from_bfloat16() -> Any:
-            bits = builder.zext(read(_I16), _like(like, _I32))
-            return builder.bitcast(builder.shl(bits, _splat(bits, 16)), like.type)
+    def from_float16() -> Any:
+        return builder.fpext(read(_HALF), floats)
 
-        def from_float16() -> Any:
-            return builder.fpext(read(_HALF), like.type)
-
-        return _by_dtype(builder, dtype, lambda: read(_FLOAT), from_float16, from_bfloat16)
-
-    return vector(lanes, types.int64, types.int64), generate
+    cases = {FLOAT32: lambda: read(_FLOAT), FLOAT16: from_float16, BFLOAT16: from_bfloat16}
+    return _switch(builder, dtype, cases)
 
 
-@intrinsic
-def store(typing_context: Any, address: Any, vector: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        builder.store(args[1], builder.inttoptr(args[0], args[1].type.as_pointer()), align=1)
-
-    return types.void(types.int64, vector), generate
+@operation(lambda address, vector: void(int64, vector))
+def store(builder: Any, address: Any, vector: Any) -> None:
+    builder.store(vector, builder.inttoptr(address, vector.type.as_pointer()), align=1)
 
 
-@intrinsic
-def multiply_add(typing_context: Any, left: Any, right: Any, addend: Any) -> Any:
+@operation(lambda left, right, addend: left(left, right, addend))
+def multiply_add(builder: Any, left: Any, right: Any, addend: Any) -> Any:
     """Compute ``left * right + addend`` with one rounding."""
-
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        function_type = ir.FunctionType(args[0].type, [args[0].type] * 3)
-        name = f"llvm.fma.v{left.lanes}f32"
-        fma = cgutils.get_or_insert_function(builder.module, function_type, name)
-        return builder.call(fma, args)
-
-    return left(left, right, addend), generate
+    kind = ir.FunctionType(left.type, [left.type] * 3)
+    fma = cgutils.get_or_insert_function(builder.module, kind, f"llvm.fma.v{left.type.count}f32")
+    return builder.call(fma, [left, right, addend])
 
 
-@intrinsic
-def divide(typing_context: Any, left: Any, right: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.fdiv(*args)
-
-    return left(left, right), generate
+@operation(lambda left, right: left(left, right))
+def divide(builder: Any, left: Any, right: Any) -> Any:
+    return builder.fdiv(left, right)
 
 
-@intrinsic
-def nearest(typing_context: Any, values: Any, dtype: Any) -> Any:
+@operation(lambda values, dtype: values(values, int64))
+def nearest(builder: Any, values: Any, dtype: Any) -> Any:
     """Round a vector or one float32 to the precision of ``dtype``. Ties go to even."""
-
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return _rounded(builder, args[0], args[1], ties_to_even=True)
-
-    return values(values, types.int64), generate
+    return _rounded(builder, values, dtype, ties_to_even=True)
 
 
-@intrinsic
-def nearest_away(typing_context: Any, values: Any, dtype: Any) -> Any:
+@operation(lambda values, dtype: values(values, int64))
+def nearest_away(builder: Any, values: Any, dtype: Any) -> Any:
     """Round like ``nearest``, except that bfloat16 ties go away from zero, as in FBGEMM's sums."""
-
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return _rounded(builder, args[0], args[1], ties_to_even=False)
-
-    return values(values, types.int64), generate
+    return _rounded(builder, values, dtype, ties_to_even=False)
 
 
 def _rounded(builder: Any, values: Any, dtype: Any, ties_to_even: bool) -> Any:
@@ -132,7 +106,8 @@ def _rounded(builder: Any, values: Any, dtype: Any, ties_to_even: bool) -> Any:
     def to_float16() -> Any:
         return builder.fpext(builder.fptrunc(values, _like(values, _HALF)), values.type)
 
-    return _by_dtype(builder, dtype, lambda: values, to_float16, to_bfloat16)
+    cases = {FLOAT32: lambda: values, FLOAT16: to_float16, BFLOAT16: to_bfloat16}
+    return _switch(builder, dtype, cases)
 
 
 def _like(values: Any, element: ir.Type) -> ir.Type:
@@ -147,26 +122,20 @@ def _splat(like: Any, value: int) -> ir.Constant:
     return like.type(value)
 
 
-def _by_dtype(
-    builder: Any,
-    dtype: Any,
-    float32: Callable[[], Any],
-    float16: Callable[[], Any],
-    bfloat16: Callable[[], Any],
-) -> Any:
+def _switch(builder: Any, dtype: Any, cases: dict[int, Callable[[], Any]]) -> Any:
     """Emit a switch on ``dtype``. It is always predicted, and saves compiling a kernel thrice."""
-    blocks = {make: builder.append_basic_block() for make in (float32, float16, bfloat16)}
+    blocks = {code: builder.append_basic_block() for code in cases}
     joined = builder.append_basic_block()
-    switch = builder.switch(dtype, blocks[float32])
-    switch.add_case(dtype.type(FLOAT16), blocks[float16])
-    switch.add_case(dtype.type(BFLOAT16), blocks[bfloat16])
+    switch = builder.switch(dtype, blocks[FLOAT32])
+    for code in (FLOAT16, BFLOAT16):
+        switch.add_case(dtype.type(code), blocks[code])
     results = {}
-    for make, block in blocks.items():
+    for code, block in blocks.items():
         builder.position_at_end(block)
-        results[block] = make()
+        results[code] = cases[code]()
         builder.branch(joined)
     builder.position_at_end(joined)
-    result = builder.phi(results[blocks[float32]].type)
-    for block, value in results.items():
-        result.add_incoming(value, block)
+    result = builder.phi(results[FLOAT32].type)
+    for code, block in blocks.items():
+        result.add_incoming(results[code], block)
     return result
