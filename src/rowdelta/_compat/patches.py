@@ -23,6 +23,7 @@ from dataclasses import dataclass
 from types import FrameType
 from typing import Any, Protocol
 
+import sympy
 import torch
 from torch import Tensor, fx, nn
 from torch.export import ExportGraphSignature
@@ -30,7 +31,7 @@ from torch.fx import _pytree as fx_pytree
 
 from rowdelta._compat import assign, require
 from rowdelta._compat.torch_export import pytree
-from rowdelta._utils.locks import Mutex
+from rowdelta._utils.locks import Mutex, complete
 from rowdelta.errors import ExportError
 
 # Lasting patches
@@ -106,21 +107,23 @@ def name_return_types() -> None:
         known = pytree.SUPPORTED_SERIALIZED_TYPES[cls]
         if known.serialized_type_name == pytree.NO_SERIALIZED_TYPE_NAME_FOUND:
             name = f"torch.return_types.{cls.__name__}"
+            pytree.SERIALIZED_TYPE_TO_PYTHON_TYPE[name] = cls  # first, as a named type is skipped
             pytree.SUPPORTED_SERIALIZED_TYPES[cls] = known._replace(serialized_type_name=name)
-            pytree.SERIALIZED_TYPE_TO_PYTHON_TYPE[name] = cls
 
 
 # Tracing patches
 
+SizeListener = Callable[[sympy.Basic, FrameType], None]
 
-class SizeListener(Protocol):
-    """Is told of each test of a traced size, with the frame of the code that made it."""
-
-    def on_test(self, test: torch.SymBool, frame: FrameType) -> None: ...
-
-    def on_comparison(
-        self, method: str, size: torch.SymInt, other: Any, result: Any, frame: FrameType
-    ) -> None: ...
+# For each method of a size: the relation that holds if it returns True, and if it returns False.
+_COMPARISONS = {
+    "__eq__": (sympy.Eq, sympy.Ne),
+    "__ne__": (sympy.Ne, sympy.Eq),
+    "__lt__": (sympy.Lt, sympy.Ge),
+    "__le__": (sympy.Le, sympy.Gt),
+    "__gt__": (sympy.Gt, sympy.Le),
+    "__ge__": (sympy.Ge, sympy.Lt),
+}
 
 
 class AttributeListener(Protocol):
@@ -136,7 +139,7 @@ class AttributeListener(Protocol):
 
 @contextlib.contextmanager
 def reporting_size_tests(listener: SizeListener) -> Iterator[None]:
-    """Tell ``listener`` of this thread's comparisons and truth tests of traced sizes.
+    """Tell ``listener`` what held in each test of a traced size on this thread, and in which frame.
 
     Reason: the tracer records no guard for a test whose answer it has assumed, as in ``size > 0``.
     Lifetime: the block.
@@ -144,18 +147,19 @@ def reporting_size_tests(listener: SizeListener) -> Iterator[None]:
     with contextlib.ExitStack() as undo:
         undo.enter_context(_on_this_thread("sizes", listener))
         undo.enter_context(_patched(torch.SymBool, "__bool__", _reporting_test))
-        for method in ("__eq__", "__ne__", "__lt__", "__le__", "__gt__", "__ge__"):
+        for method in _COMPARISONS:
             make = functools.partial(_reporting_comparison, method)
             undo.enter_context(_patched(torch.SymInt, method, make))
         yield
 
 
 def _reporting_test(to_bool: Callable[[torch.SymBool], bool]) -> property:
-    """A property has returned by the time of the test, so the tracer still sees who made that."""
+    """Wrap ``__bool__`` in a property, whose frame is gone when the tracer looks for the caller."""
 
     def report(test: torch.SymBool) -> Callable[[], bool]:
-        if _this_thread.sizes is not None:
-            _this_thread.sizes.on_test(test, sys._getframe(1))
+        listener, node = _this_thread.sizes, test.node
+        if listener is not None and node.hint is not None and node.expr.free_symbols:
+            listener(node.expr if node.hint else sympy.Not(node.expr), sys._getframe(1))
         return functools.partial(to_bool, test)
 
     return property(report)
@@ -163,12 +167,20 @@ def _reporting_test(to_bool: Callable[[torch.SymBool], bool]) -> property:
 
 def _reporting_comparison(method: str, original: Callable[..., Any]) -> Callable[..., Any]:
     def compare(size: torch.SymInt, other: Any) -> Any:
-        result = original(size, other)
-        if _this_thread.sizes is not None:
-            _this_thread.sizes.on_comparison(method, size, other, result, sys._getframe(1))
+        result, listener = original(size, other), _this_thread.sizes
+        if listener is not None and isinstance(other, int | torch.SymInt):
+            answer = _expression_of(result)
+            if answer in (True, False):  # any other is reported when its truth is tested
+                relation = _COMPARISONS[method][0 if answer else 1]
+                condition = relation(_expression_of(size), _expression_of(other), evaluate=False)
+                listener(condition, sys._getframe(1))
         return result
 
     return compare
+
+
+def _expression_of(value: Any) -> Any:
+    return value.node.expr if isinstance(value, torch.SymInt | torch.SymBool) else value
 
 
 @contextlib.contextmanager
@@ -299,4 +311,4 @@ def _patched(cls: type, name: str, wrap: Callable[[Any], Any]) -> Iterator[None]
         _PATCHING.run(enter)
         yield
     finally:
-        _PATCHING.run(leave)
+        _PATCHING.run(complete, leave)  # a stale entry would keep the next block from patching

@@ -28,7 +28,7 @@ __all__ = ["OpOverload", "pytree"]
 # run_decompositions wraps a mutating op to make it functional. The newer wrapper lists the mutated
 # tensors under this keyword, and replaces each such argument with its index there.
 BASES = "_all_bases"
-NAMELESS_CONSTANT = "lifted_tensor_"  # in the name of one that is no attribute of a module
+NAMELESS_CONSTANT = "lifted_tensor_"  # in the name of a constant that is no module's attribute
 
 # Parts of the names of the ops that export inserts to check an assumption at run time.
 RUNTIME_CHECKS = (
@@ -169,7 +169,7 @@ def read_program(stream: IO[bytes]) -> ExportedProgram:
 
 
 def fake_mode() -> AbstractContextManager[object]:
-    """Return a context whose new tensors claim any device, and have no memory."""
+    """Return a context whose new tensors have no memory, and so can be on any device."""
     return FakeTensorMode()
 
 
@@ -206,7 +206,7 @@ def compile_entry_point(program: ExportedProgram, configs: Mapping[str, Any]) ->
     )
 
 
-METADATA_FILE = "_metadata.json"  # how the names end of the files that a loader's metadata is in
+METADATA_FILE = "_metadata.json"  # the suffix of the files that hold the loader's metadata
 
 
 def write_package(path: Path, entry_points: Mapping[str, list[str]]) -> None:

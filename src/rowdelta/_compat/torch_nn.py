@@ -133,7 +133,7 @@ def is_wrapper(module: nn.Module) -> bool:
 
 
 EXTRA_STATE_KEY = "_extra_state"  # in a state_dict, after the path of its module
-# What every module has in its ``__dict__``, and a compiled one besides.
+# The attributes that torch itself puts in a module's ``__dict__``.
 MODULE_INTERNALS = frozenset([*vars(nn.Module()), "_compiled_call_impl"])
 
 CONVERT = "_apply"  # the method behind ``to``, ``half``, ``share_memory`` and the like

@@ -28,16 +28,6 @@ _BELOW_OPS = (
     "fx/experimental/proxy_tensor.py",
 )
 
-# For each method of a size: the relation that holds if it returns True, and if it returns False.
-_COMPARISONS = {
-    "__eq__": (sympy.Eq, sympy.Ne),
-    "__ne__": (sympy.Ne, sympy.Eq),
-    "__lt__": (sympy.Lt, sympy.Ge),
-    "__le__": (sympy.Le, sympy.Gt),
-    "__gt__": (sympy.Gt, sympy.Le),
-    "__ge__": (sympy.Ge, sympy.Lt),
-}
-
 
 class Guard(NamedTuple):
     """A condition on sizes, and the code that relied on it.
@@ -94,39 +84,16 @@ def branches() -> Iterator[list[SizeBranch]]:
     The tracer's own list leaves out a test whose answer it had assumed already. It takes each size
     to be positive, so it answers a comparison with 0 before that even becomes a condition.
     """
-    recorder = _BranchRecorder()
-    with patches.reporting_size_tests(recorder):
-        yield recorder.taken
+    taken: list[SizeBranch] = []
 
-
-class _BranchRecorder:
-    """Turns the tests of sizes that it is told of into conditions."""
-
-    def __init__(self) -> None:
-        self.taken: list[SizeBranch] = []
-
-    def on_test(self, test: torch.SymBool, frame: FrameType) -> None:
-        if test.node.hint is not None and test.node.expr.free_symbols:
-            self._record(test.node.expr if test.node.hint else sympy.Not(test.node.expr), frame)
-
-    def on_comparison(
-        self, method: str, size: torch.SymInt, other: Any, result: Any, frame: FrameType
-    ) -> None:
-        answer = _expression_of(result)
-        if answer in (True, False) and isinstance(other, int | torch.SymInt):
-            relation = _COMPARISONS[method][0 if answer else 1]
-            sides = _expression_of(size), _expression_of(other)
-            self._record(relation(*sides, evaluate=False), frame)
-
-    def _record(self, condition: sympy.Basic, frame: FrameType) -> None:
+    def record(condition: sympy.Basic, frame: FrameType) -> None:
         while frame.f_globals.get("__name__") == "torch" and frame.f_back:  # as in SymInt.__bool__
             frame = frame.f_back
         if not _is_below_an_op(frame.f_code.co_filename):
-            self.taken.append(SizeBranch(condition, frame.f_globals.get("__name__", "")))
+            taken.append(SizeBranch(condition, frame.f_globals.get("__name__", "")))
 
-
-def _expression_of(value: Any) -> Any:
-    return value.node.expr if isinstance(value, torch.SymInt | torch.SymBool) else value
+    with patches.reporting_size_tests(record):
+        yield taken
 
 
 def unreplaced(size: torch.SymInt) -> sympy.Basic:

@@ -19,7 +19,7 @@ _EXTRAS = (
     *("_stride", "_stride_per_key", "_stride_per_key_per_rank", "_inverse_indices"),
     *("_length_per_key", "_offset_per_key"),
 )
-extras = operator.attrgetter(*_EXTRAS)  # what it may have cached, and its batch sizes
+extras = operator.attrgetter(*_EXTRAS)  # the batch sizes, and the cached sums
 NO_EXTRAS = (None,) * len(_EXTRAS)
 
 

@@ -36,7 +36,7 @@ FP_PROCESSORS = "_feature_processors"
 
 KERNEL_LOOKUP = "_forward_impl"  # the method of an inference kernel that its forward calls
 
-# The state of managed-collision modules. The bare modules of a loaded program have it too.
+# The state of managed-collision modules. A loaded program keeps it in plain nn.Modules.
 _MCH_RAW_IDS = "_mch_sorted_raw_ids"
 _MCH_ROWS = "_mch_remapped_ids_mapping"
 _MCH_STATISTICS = ("_mch_counts", "_mch_last_access_iter")
