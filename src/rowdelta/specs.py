@@ -4,12 +4,14 @@ import enum
 import functools
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Annotated, Literal, Protocol, TypeVar
+from typing import Annotated, Literal, TypeVar
 
 import msgspec
 import xxhash
 
 from rowdelta.errors import ArgumentError, FormatError, VersionError
+
+_D = TypeVar("_D")
 
 PROGRAM_FORMAT = 1  # the version of what rowdelta stores in a .pt2; a log has its own
 
@@ -100,7 +102,7 @@ class TableSpec:
 
     @property
     def tensor_name(self) -> str:
-        """The name in the collection of the tensor with the rows (if packed: once exported)."""
+        """The name in the collection of the tensor with the rows (if packed, after export)."""
         return self.packed.buffer if self.packed else join(self.key, "weight")
 
 
@@ -219,22 +221,14 @@ def is_within(path: str, root: str) -> bool:
     return not root or path == root or path.startswith(f"{root}.")
 
 
-class Document(Protocol):
-    """A dataclass stored as JSON. Its default ``format_version`` is the newest that can be read."""
-
-    @property
-    def format_version(self) -> int: ...
-
-
-_D = TypeVar("_D", bound=Document)
-
-
 def encode(value: object) -> str:
     return msgspec.json.encode(value).decode()
 
 
 def decode(text: str | bytes, cls: type[_D], source: str) -> _D:
     """Parse and validate a versioned JSON document. ``source`` names it in errors.
+
+    ``cls`` is a dataclass, whose default ``format_version`` is the newest that can be read.
 
     Raises:
         FormatError: The document is damaged, or is too new, which is a VersionError.

@@ -2,7 +2,6 @@
 
 import contextlib
 import datetime
-import enum
 import pickle
 import time
 import weakref
@@ -29,7 +28,8 @@ def _nothing() -> None:
 class Ranks:
     """Lets the ranks of a process group exchange small objects, and fail together.
 
-    ``gather`` to ``call`` are collectives: all ranks must call them, in the same order.
+    All ranks must make the same calls in the same order, except for ``keep_alive``, ``settle``
+    and ``close``.
     """
 
     def __init__(self, group: dist.ProcessGroup | None = None) -> None:
@@ -104,19 +104,12 @@ class Ranks:
         return StreamError(f"rank {self.rank}: {type(error).__name__}: {error}")
 
 
-class _MessageKind(enum.Enum):
-    """What a rank reports in one round of all-gather."""
-
-    VALUE = enum.auto()
-    BUSY = enum.auto()  # the rank has no value yet, so the others resend theirs in the next round
-    FAILED = enum.auto()  # the rank has left the call, which ends the call for all
-
-
 class _RankMessage(NamedTuple):
-    """One rank's contribution to a round."""
+    """What one rank reports in one round of all-gather."""
 
-    kind: _MessageKind
-    payload: Any = None
+    value: Any = None
+    is_busy: bool = False  # the rank has no value yet, so the others resend theirs next round
+    failure: RowDeltaError | None = None  # the rank has left the call, which ends the call for all
 
 
 class BackgroundRanks(Ranks):
@@ -144,11 +137,11 @@ class BackgroundRanks(Ranks):
         self._in_call = False  # only the worker changes it
 
     def gather(self, value: _T) -> list[_T]:
-        return self._worker.run(lambda: self._exchange(_RankMessage(_MessageKind.VALUE, value)))
+        return self._worker.run(lambda: self._exchange(_RankMessage(value)))
 
     def call(self, body: Callable[[], _T], then: Callable[[_T], object] | None = None) -> _T:
         def finish() -> None:
-            self._exchange(_RankMessage(_MessageKind.VALUE))
+            self._exchange(_RankMessage())
             self._in_call = False
             if then is not None:
                 then(result)
@@ -186,23 +179,23 @@ class BackgroundRanks(Ranks):
     def _leave(self, failure: RowDeltaError) -> None:
         if self._in_call:
             with contextlib.suppress(RowDeltaError):
-                self._exchange(_RankMessage(_MessageKind.FAILED, failure))
+                self._exchange(_RankMessage(failure=failure))
 
     def _heartbeat(self) -> None:
         if self._in_call:
-            self._round(_RankMessage(_MessageKind.BUSY))
+            self._round(_RankMessage(is_busy=True))
 
     def _exchange(self, message: _RankMessage) -> list[Any]:
         if not self._in_call:
             raise StreamError("another rank has died or did not answer in time, or has failed")
         messages = self._round(message)
-        while any(kind is _MessageKind.BUSY for kind, _ in messages):
+        while any(theirs.is_busy for theirs in messages):
             messages = self._round(message)
-        for kind, failure in messages:
-            if kind is _MessageKind.FAILED:
+        for theirs in messages:
+            if theirs.failure is not None:
                 self._in_call = False
-                raise failure
-        return [payload for _, payload in messages]
+                raise theirs.failure
+        return [theirs.value for theirs in messages]
 
     def _round(self, message: _RankMessage) -> list[_RankMessage]:
         data = torch.frombuffer(bytearray(pickle.dumps(message)), dtype=torch.uint8)
@@ -216,7 +209,7 @@ class BackgroundRanks(Ranks):
         messages = [pickle.loads(theirs.numpy().tobytes()) for theirs in padded]
         self._progress.note()
         others = messages[: self.rank] + messages[self.rank + 1 :]
-        if any(kind is _MessageKind.BUSY for kind, _ in others):
+        if any(theirs.is_busy for theirs in others):
             self._on_wait()
         return messages
 

@@ -85,9 +85,7 @@ def make_in_place(graph: fx.Graph) -> None:
 
 def _arguments(node: fx.Node, op: OpOverload) -> dict[str, Any]:
     names = torch_export.argument_names(op)
-    given: dict[str, Any] = dict(node.kwargs)
-    if node.target is op:
-        given.update(zip(names, node.args, strict=False))
+    given: Any = torch_export.named_arguments(node) if node.target is op else dict(node.kwargs)
     for name in names:
         index = given.get(torch_export.base_index_keyword(name))
         if index is not None:
@@ -99,7 +97,9 @@ def _subgraphs(node: fx.Node) -> Iterator[tuple[fx.Graph, dict[fx.Node, Any]]]:
     """Yield each graph that a higher-order op runs, with a map from its inputs to the operands."""
     if node.op != "call_function":
         return
-    arguments = _flat_arguments(node)
+    arguments: list[Any] = []
+    for argument in node.args:
+        arguments += argument if isinstance(argument, tuple | list) else [argument]
     for argument in arguments:
         if not isinstance(argument, fx.Node) or argument.op != "get_attr":
             continue
@@ -108,13 +108,6 @@ def _subgraphs(node: fx.Node) -> Iterator[tuple[fx.Graph, dict[fx.Node, Any]]]:
             inputs = attribute.graph.find_nodes(op="placeholder")
             # Each such op takes its operands last.
             yield attribute.graph, dict(zip(reversed(inputs), reversed(arguments), strict=False))
-
-
-def _flat_arguments(node: fx.Node) -> list[Any]:
-    flat: list[Any] = []
-    for argument in node.args:
-        flat += argument if isinstance(argument, tuple | list) else [argument]
-    return flat
 
 
 def _origin(buffer: fx.Node) -> fx.Node:

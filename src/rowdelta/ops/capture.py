@@ -13,6 +13,7 @@ from rowdelta.errors import ArgumentError
 from rowdelta.kernels import backend, geometry, transfer
 from rowdelta.kernels.backend import Backend
 from rowdelta.ops import bags, library
+from rowdelta.ops.library import is_muted
 
 op = library.define(
     "capture(Tensor(a!) marks, Tensor(b!) counts, Tensor values, Tensor? lengths, "
@@ -53,13 +54,13 @@ def run(
         raise ArgumentError(f"lengths must hold the same number of bags for {num_keys} keys")
 
     kind = backend.of(device)
-    if kind is Backend.TRITON:
-        kernel = kernels.triton.marks.capture
-    elif kind is Backend.NUMBA:
-        kernel = kernels.cpu.marks.capture
+    if kind is Backend.ATEN:
+        on_host = transfer.constant(device, _layers_as_bytes(table.tobytes(), num_keys))
+        layers = on_host.to(device, non_blocking=True).view(-1, num_keys + 1, 3)
+        _capture_in_aten(marks, counts, values, lengths, layers, out_of_range_marks_row_0)
     else:
-        kernel = _reference
-    kernel(marks, counts, values, lengths, table, num_keys, out_of_range_marks_row_0)
+        native = kernels.triton.marks if kind is Backend.TRITON else kernels.cpu.marks
+        native.capture(marks, counts, values, lengths, table, num_keys, out_of_range_marks_row_0)
 
 
 def lower(
@@ -86,7 +87,7 @@ def _capture(
     num_keys: int,
     description: str,
 ) -> None:
-    if not library.is_muted(marks):
+    if not is_muted(marks):
         run(marks, counts, values, lengths, routes, num_keys)
 
 
@@ -100,20 +101,6 @@ def _as_ids(name: str, tensor: Tensor, device: torch.device) -> Tensor:
     if type(tensor) is not Tensor and device.type == "cpu":  # a subclass may have no storage
         tensor = torch.from_numpy(tensor.numpy())
     return tensor.contiguous() if tensor.dim() == 1 else tensor.contiguous().view(-1)
-
-
-def _reference(
-    marks: Tensor,
-    counts: Tensor | None,
-    values: Tensor,
-    lengths: Tensor | None,
-    routes: np.ndarray,
-    num_keys: int,
-    out_of_range_marks_row_0: bool = False,
-) -> None:
-    on_host = transfer.constant(marks.device, _layers_as_bytes(routes.tobytes(), num_keys))
-    layers = on_host.to(marks.device, non_blocking=True).view(-1, num_keys + 1, 3)
-    _capture_in_aten(marks, counts, values, lengths, layers, out_of_range_marks_row_0)
 
 
 @functools.lru_cache(maxsize=1024)

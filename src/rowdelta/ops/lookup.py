@@ -6,7 +6,7 @@ bags from ``weights[table]``. The results are those of nn.EmbeddingBag, on a CPU
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -34,6 +34,17 @@ backward_op = library.define(
 _native_for = functools.lru_cache(maxsize=1024)(NativeLookup)
 
 
+class _Arguments(NamedTuple):
+    """The arguments of one call of the op."""
+
+    weights: Sequence[Tensor]
+    values: Tensor
+    lengths: Tensor
+    per_sample_weights: Tensor | None
+    lookups: Sequence[int]
+    num_keys: int
+
+
 def by_key(lengths: Tensor, num_keys: int) -> Tensor:
     """View ``lengths`` as ``[keys, batch]``."""
     return lengths.view(num_keys, lengths.shape[0] // num_keys)
@@ -48,74 +59,43 @@ def ids_per_key(lengths: Tensor) -> list[int]:
     return sizes
 
 
-def lower(
-    weights: Sequence[Tensor],
-    values: Tensor,
-    lengths: Tensor,
-    per_sample_weights: Tensor | None,
-    lookups: Sequence[int],
-    num_keys: int,
-) -> Tensor:
+def lower(*arguments: Any) -> Tensor:
     """Express the op in traceable aten. ``split`` refuses lengths that do not add up to the ids."""
-    lengths = by_key(lengths.clamp(0, values.shape[0]), num_keys)
-    return _pool(weights, values, lengths, ids_per_key(lengths), per_sample_weights, lookups)
+    call = _Arguments(*arguments)
+    lengths = by_key(call.lengths.clamp(0, call.values.shape[0]), call.num_keys)
+    return _pool(call, lengths, ids_per_key(lengths))
 
 
-def reference(
-    weights: list[Tensor],
-    values: Tensor,
-    lengths: Tensor,
-    per_sample_weights: Tensor | None,
-    lookups: list[int],
-    num_keys: int,
-) -> Tensor:
+def reference(*arguments: Any) -> Tensor:
     """Run the op in aten, with an ``embedding_bag`` for each lookup and no gradient."""
-    lengths, sizes = _checked_lengths(
-        weights, values, lengths, per_sample_weights, lookups, num_keys
-    )
+    call = _Arguments(*arguments)
+    lengths, sizes = _checked_lengths(call)
     # Detached weights select embedding_bag's forward-only kernel.
-    weights = [weight.detach() for weight in weights]
-    ids = values if values.numel() else values.long()
-    scales = None if per_sample_weights is None else per_sample_weights.detach()
-    return _pool(weights, ids, lengths, sizes, scales, lookups)
+    weights = [weight.detach() for weight in call.weights]
+    ids = call.values if call.values.numel() else call.values.long()
+    scales = None if call.per_sample_weights is None else call.per_sample_weights.detach()
+    detached = call._replace(weights=weights, values=ids, per_sample_weights=scales)
+    return _pool(detached, lengths, sizes)
 
 
-def fake(
-    weights: list[Tensor],
-    values: Tensor,
-    lengths: Tensor,
-    per_sample_weights: Tensor | None,
-    lookups: list[int],
-    num_keys: int,
-) -> Tensor:
+def fake(*arguments: Any) -> Tensor:
+    weights, _, lengths, _, lookups, num_keys = _Arguments(*arguments)
     width = sum(weights[table].shape[1] for table in lookups[1::3])
     return weights[0].new_empty(lengths.shape[0] // num_keys, width, dtype=torch.float32)
 
 
-def _forward(
-    weights: list[Tensor],
-    values: Tensor,
-    lengths: Tensor,
-    per_sample_weights: Tensor | None,
-    lookups: list[int],
-    num_keys: int,
-) -> Tensor:
+def _forward(*arguments: Any) -> Tensor:
+    weights, values, lengths, per_sample_weights, lookups, num_keys = arguments
     native = _native_for((), tuple(lookups), num_keys, len(weights))
     _, pooled = native.pooled((), weights, values, lengths, per_sample_weights)
     if pooled is None:
-        pooled = reference(weights, values, lengths, per_sample_weights, lookups, num_keys)
+        pooled = reference(*arguments)
     return bags.nan_if_malformed(pooled, lengths, values.shape[0])
 
 
-def _pool(
-    weights: Sequence[Tensor],
-    values: Tensor,
-    lengths: Tensor,
-    sizes: list[int],
-    per_sample_weights: Tensor | None,
-    lookups: Sequence[int],
-) -> Tensor:
+def _pool(call: _Arguments, lengths: Tensor, sizes: list[int]) -> Tensor:
     """Pool and concatenate. ``lengths`` is ``[keys, batch]``, and ``sizes`` holds its row sums."""
+    weights, values, _, per_sample_weights, lookups, _ = call
     offsets = torch.nn.functional.pad(lengths.cumsum(1, dtype=values.dtype), (1, 0)).unbind()
     ids = values.split(sizes)
     scales = [None] * len(sizes) if per_sample_weights is None else per_sample_weights.split(sizes)
@@ -128,15 +108,9 @@ def _pool(
     return torch.cat(pooled, dim=1)
 
 
-def _checked_lengths(
-    weights: list[Tensor],
-    values: Tensor,
-    lengths: Tensor,
-    per_sample_weights: Tensor | None,
-    lookups: list[int],
-    num_keys: int,
-) -> tuple[Tensor, list[int]]:
+def _checked_lengths(call: _Arguments) -> tuple[Tensor, list[int]]:
     """Check the op's arguments, and return safe ``[keys, batch]`` lengths and their row sums."""
+    weights, values, lengths, per_sample_weights, lookups, num_keys = call
     lookup_plan.check(tuple(lookups), num_keys, len(weights), lookup_plan.POOLED)
     if set(map(Tensor.dim, weights)) != {2}:
         raise ArgumentError("each of weights must have 2 dimensions")
@@ -156,19 +130,11 @@ def _checked_lengths(
     return lengths, ids_per_key(lengths)
 
 
-def _backward_kernel(
-    grad: Tensor,
-    weights: list[Tensor],
-    values: Tensor,
-    lengths: Tensor,
-    per_sample_weights: Tensor | None,
-    lookups: list[int],
-    num_keys: int,
-) -> list[Tensor]:
+def _backward_kernel(grad: Tensor, *arguments: Any) -> list[Tensor]:
     """Return the gradient of each table, then that of ``per_sample_weights`` if there are any."""
-    lengths, sizes = _checked_lengths(
-        weights, values, lengths, per_sample_weights, lookups, num_keys
-    )
+    call = _Arguments(*arguments)
+    weights, values, _, per_sample_weights, lookups, _ = call
+    lengths, sizes = _checked_lengths(call)
     widths = [weights[table].shape[1] for table in lookups[1::3]]
     if grad.shape != (lengths.shape[1], sum(widths)):
         raise ArgumentError(f"grad must be {(lengths.shape[1], sum(widths))}, as the output is")
@@ -190,10 +156,10 @@ def _backward_kernel(
     return grads
 
 
-def _fake_backward(
-    grad: Tensor, weights: list[Tensor], values: Tensor, lengths: Tensor, scales: Any, *_: object
-) -> list[Tensor]:
-    return [torch.empty_like(tensor) for tensor in (*weights, scales) if tensor is not None]
+def _fake_backward(grad: Tensor, *arguments: Any) -> list[Tensor]:
+    call = _Arguments(*arguments)
+    inputs = (*call.weights, call.per_sample_weights)
+    return [torch.empty_like(tensor) for tensor in inputs if tensor is not None]
 
 
 def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

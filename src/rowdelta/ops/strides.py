@@ -98,9 +98,8 @@ def safe_indices(
 def lower_pad(lengths: Tensor, strides: Tensor, num_keys: int) -> Tensor:
     """Express ``pad_bags`` in traceable aten, which may pad more than it must."""
     sizes = _traced_sizes(lengths, strides)
-    width = _symbolic_size(
-        sizes.max(), least=2
-    )  # Inductor cannot sum over a size that it guesses is 1
+    # Inductor cannot sum over a size that it guesses is 1.
+    width = _symbolic_size(sizes.max(), least=2)
     sizes = sizes.to(lengths.device)
     return _padded(lengths, sizes.cumsum(0) - sizes, sizes, width)
 

@@ -1,7 +1,7 @@
 """Repairs two things in a tracked program that make ``torch.export.unflatten`` raise.
 
 Both occur when a module is called twice. torch offers no hook for this, so importing this module
-adds a pass to ``unflatten``. The pass edits a copy of the graph, and only a tracked program's.
+adds two passes to ``unflatten``. They edit a copy of the graph, and only a tracked program's.
 """
 
 import re
@@ -15,11 +15,6 @@ from rowdelta.ops import calls
 
 _STACK = "nn_module_stack"
 _THROUGH_A_PATCH = re.compile(r"\.(forward|remap|evict)(\.args\[\d\])+")
-
-
-def _repair(graph: fx.Graph) -> None:
-    _capture_in_place(graph)
-    _restore_module_paths(graph)
 
 
 def _capture_in_place(graph: fx.Graph) -> None:
@@ -59,4 +54,5 @@ def _restore_module_paths(graph: fx.Graph) -> None:
             node.meta[_STACK][key] = path, cls
 
 
-patches.add_unflatten_pass(_repair)
+patches.add_unflatten_pass(_capture_in_place)
+patches.add_unflatten_pass(_restore_module_paths)

@@ -38,9 +38,9 @@ def capture(
     lengths: Tensor | None,
     routes: np.ndarray,
     num_keys: int,
-    out_of_range_marks_row_0: bool = False,
+    out_of_range_marks_row_0: bool,
 ) -> None:
-    """Mark a batch's ids. It passes addresses, as making arrays takes as long as a small batch."""
+    """Mark a batch's ids. Making arrays takes as long as a small batch, so pass addresses."""
     has_bags = lengths is None or lengths.data_ptr() or not lengths.numel()
     if not (marks.data_ptr() and values.data_ptr() and has_bags):
         raise ArgumentError("the marks or the ids have no memory, as fake tensors have none")

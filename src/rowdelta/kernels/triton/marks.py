@@ -31,7 +31,7 @@ def capture(
     lengths: Tensor | None,
     routes: np.ndarray,
     num_keys: int,
-    out_of_range_marks_row_0: bool = False,
+    out_of_range_marks_row_0: bool,
 ) -> None:
     """Mark a batch's ids in one launch, or in two if it has over ``MAX_LENGTHS`` lengths."""
     device, num_ids = marks.device, values.shape[0]
