@@ -63,9 +63,6 @@ def _may_be_indexed(module: nn.Module) -> bool:
         return False
     if isinstance(module, ManagedCollisionModule) or adapters.is_unsupported_embedding(module):
         return False  # these have warnings of their own
-    classes = [cls for cls in type(module).__mro__ if cls not in _CONTAINERS]
-    return not any(_is_dense_layer(cls) for cls in classes)
-
-
-def _is_dense_layer(cls: type) -> bool:
-    return issubclass(cls, nn.Module) and cls.__module__.startswith(_DENSE_LAYER_PACKAGES)
+    layers = [cls for cls in type(module).__mro__ if issubclass(cls, nn.Module)]
+    packages = [cls.__module__ for cls in layers if cls not in _CONTAINERS]
+    return not any(package.startswith(_DENSE_LAYER_PACKAGES) for package in packages)

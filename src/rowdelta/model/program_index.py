@@ -58,7 +58,11 @@ class ProgramIndex:
             self._add_duplicates(modules[0], modules)
             self._canonical.update(dict.fromkeys(modules, modules[0]))
         self._read_graphs()
-        self._described = self._from_graphs | dict(self._from_marks())
+        self._described = dict(self._from_graphs)
+        for module, path in self._paths.items():
+            child = scratch_child(module)
+            if isinstance(child, ScratchModule) and child.exported_spec is not None:
+                self._described[path] = child.exported_spec
         for path, spec in self._described.items():
             self._match(path, spec)
 
@@ -136,12 +140,6 @@ class ProgramIndex:
                     self._from_graphs[path] = spec  # its caller passes the marks in
                 else:
                     self._unmatched.append(spec)
-
-    def _from_marks(self) -> Iterator[tuple[str, CollectionSpec]]:
-        for module, path in self._paths.items():
-            child = scratch_child(module)
-            if isinstance(child, ScratchModule) and child.exported_spec is not None:
-                yield path, child.exported_spec
 
     def _match(self, path: str, spec: CollectionSpec) -> None:
         """Find the modules that a description is of, and choose the canonical one."""

@@ -28,21 +28,9 @@ from rowdelta.model.storage.tables import Shard, Table
 from rowdelta.specs import AccessedFeatures, FeatureType, Pooling, Schema, TableSpec, join
 from rowdelta.types import dtype_name
 
-
-class ModuleChildren(NamedTuple):
-    """A module, and the children that it had when the view was made."""
-
-    path: str
-    module: nn.Module
-    children: Mapping[str, nn.Module | None]
-
-
-class ModuleShapes(NamedTuple):
-    """A module, and the shapes that its own tensors had when the view was made."""
-
-    path: str
-    module: nn.Module
-    shapes: Mapping[str, tuple[int, ...] | None]
+# A module's path, the module, and what it had when the view was made: children, or tensor shapes.
+_Children = tuple[str, nn.Module, Mapping[str, nn.Module | None]]
+_Shapes = tuple[str, nn.Module, Mapping[str, tuple[int, ...] | None]]
 
 
 class BagSettings(NamedTuple):
@@ -86,8 +74,8 @@ class ModelView:
     delta_errors: list[str] = field(default_factory=list)  # reasons why no delta can be made
 
     # The structure at the time of the walk, kept in order to detect changes.
-    module_children: list[ModuleChildren] = field(default_factory=list)
-    module_shapes: list[ModuleShapes] = field(default_factory=list)
+    module_children: list[_Children] = field(default_factory=list)
+    module_shapes: list[_Shapes] = field(default_factory=list)
     bags: dict[str, BagSettings] = field(default_factory=dict)
 
     @functools.cached_property
@@ -122,11 +110,6 @@ class ModelView:
         """Return the dense tensors that ``rank`` publishes: those that no lower rank holds."""
         return {name: get for name, get in self.dense.items() if self.senders.get(name, 0) == rank}
 
-    def check_shippable(self) -> None:
-        """Raise TrackingError if no delta could make a replica answer as this model does."""
-        if self.delta_errors:
-            raise TrackingError(self.delta_errors[0])
-
     def unfilled_program(self) -> str | None:
         """Return the path of a program whose weights are allocated but not yet filled, if any."""
         for path, module in self.modules.items():
@@ -151,7 +134,7 @@ class ModelView:
         return _first_replaced(self.module_children, self.tables.values())
 
     def replaced_around(self, fqn: str) -> str | None:
-        """Do as ``replaced`` does, for only one table and the modules that contain it."""
+        """Return what ``replaced`` would, but check only one table and the modules around it."""
         parents = [self._children_at[path] for path in paths_to(fqn) if path in self._children_at]
         return _first_replaced(parents, [self.tables[fqn]])
 
@@ -222,8 +205,8 @@ class ModelView:
         return -1 if index is None else index % self.tables[fqn].spec.rows
 
     @functools.cached_property
-    def _children_at(self) -> dict[str, ModuleChildren]:
-        return {entry.path: entry for entry in self.module_children}
+    def _children_at(self) -> dict[str, _Children]:
+        return {path: (path, module, children) for path, module, children in self.module_children}
 
     @functools.cached_property
     def _caches(self) -> list[caches.RowCache]:
@@ -274,7 +257,7 @@ def own_shapes(module: nn.Module) -> dict[str, tuple[int, ...] | None]:
     }
 
 
-def _first_replaced(parents: Iterable[ModuleChildren], tables: Iterable[Table]) -> str | None:
+def _first_replaced(parents: Iterable[_Children], tables: Iterable[Table]) -> str | None:
     for path, module, before in parents:
         now = torch_nn.children(module)
         if now == before:

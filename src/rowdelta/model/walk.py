@@ -24,16 +24,7 @@ from rowdelta.model.program_index import ProgramIndex, first_call
 from rowdelta.model.storage import id_maps
 from rowdelta.model.storage.scratch import SCRATCH_CHILD
 from rowdelta.model.storage.tables import Table
-from rowdelta.model.view import (
-    BagSettings,
-    ModelView,
-    ModuleChildren,
-    ModuleShapes,
-    own_shapes,
-    own_state,
-    paths_to,
-    unwrap,
-)
+from rowdelta.model.view import BagSettings, ModelView, own_shapes, own_state, paths_to, unwrap
 from rowdelta.specs import TableSpec, join, qualname
 
 _POOLS_WITH_LOOKUP = (KeyedJaggedTensorPool, ShardedKeyedJaggedTensorPool, ShardedTensorPool)
@@ -109,18 +100,13 @@ class _Walk:
         view.omissions.extend(self._index.omissions(view.tables, view.dense))
         view.caveats.extend([*view.omissions, *view.delta_errors, *large_tensors.caveats(view)])
 
-    def _visit(
-        self,
-        module: nn.Module,
-        path: str,
-        parent: nn.Module | None = None,
-        grandparent: nn.Module | None = None,
-    ) -> None:
+    def _visit(self, module: nn.Module, path: str, ancestors: tuple[nn.Module, ...] = ()) -> None:
         self.view.modules[path] = module
         if isinstance(module, towers.Towers):
             self._add_towers(module, path)
             return
         torchrec_modules.check_collision_wrapper(module)
+        grandparent = ancestors[-2] if len(ancestors) > 1 else None
         if (collection := self._adapt(module, grandparent)) is not None:
             self._add_collection(collection, path)
             if collection.table_state is None:  # the module holds nothing but tables
@@ -139,7 +125,7 @@ class _Walk:
                 self._add_table_container(child, child_path)
             else:
                 child_path = self._float_paths.get(child_path, child_path)
-                self._visit(self._index.canonical(unwrap(child)), child_path, module, parent)
+                self._visit(self._index.canonical(unwrap(child)), child_path, (*ancestors, module))
 
     def _adapt(self, module: nn.Module, grandparent: nn.Module | None) -> Collection | None:
         """Return the module as a collection, or None if no adapter recognises it."""
@@ -213,7 +199,7 @@ class _Walk:
             part_path = join(path, part.name)
             num_collections, num_dense = len(view.collections), len(view.dense)
             if part.name in local:
-                self._visit(unwrap(local[part.name]), part_path, parent=module)
+                self._visit(unwrap(local[part.name]), part_path, (module,))
             else:
                 self._add_absent_part(part, part_path)
             for added in list(view.collections)[num_collections:]:
@@ -221,6 +207,7 @@ class _Walk:
             view.senders.update(dict.fromkeys(list(view.dense)[num_dense:], part.first_rank))
 
     def _add_absent_part(self, part: towers.TowerPart, path: str) -> None:
+        """Add placeholders for a part of a tower that only other ranks hold."""
         for name, collection in part.collections.items():
             self.view.modules[join(path, name)] = nn.Module()
             self.view.collections[join(path, name)] = collection
@@ -229,13 +216,11 @@ class _Walk:
             self.view.absent.add(join(path, name))
 
     def _record_children(self, module: nn.Module, path: str) -> None:
-        self.view.module_children.append(
-            ModuleChildren(path, module, dict(torch_nn.children(module)))
-        )
+        self.view.module_children.append((path, module, dict(torch_nn.children(module))))
 
     def _record_state(self, module: nn.Module, path: str) -> None:
         """Record the shapes of the module's own tensors, and whether it has extra state."""
-        self.view.module_shapes.append(ModuleShapes(path, module, own_shapes(module)))
+        self.view.module_shapes.append((path, module, own_shapes(module)))
         cls = type(module)
         has_getter = cls.get_extra_state is not nn.Module.get_extra_state
         if has_getter and cls.set_extra_state is not nn.Module.set_extra_state:

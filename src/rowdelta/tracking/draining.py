@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Container, Iterable, Mapping
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -42,12 +43,12 @@ class Drainer:
             for tracked in self._tables
             if len(tracked.tied) > 1 and tracked is tracked.tied[0]
         }
-        fed: dict[Marks, dict[int, TrackedTable]] = {}
+        by_marks: dict[Marks, dict[int, TrackedTable]] = {}
         for tracked in self._tables:
             for marks, index in tracked.regions:
-                fed.setdefault(marks, {}).setdefault(index, tracked)  # any other is tied to it
+                by_marks.setdefault(marks, {}).setdefault(index, tracked)  # others are tied to it
         self._drainers = [
-            _MarksDrainer(marks, its_tables, self._tied_rows) for marks, its_tables in fed.items()
+            _MarksDrainer(marks, by_index, self._tied_rows) for marks, by_index in by_marks.items()
         ]
 
     def run(
@@ -84,26 +85,18 @@ class Drainer:
             rows.clear()  # last, so that after an exception the next drain spreads them
 
 
+@dataclass(eq=False)
 class _MarksDrainer:
-    """Drains one Marks into ``tables``, which are keyed by their index in it.
+    """Drains one Marks into ``tables``. The rows of a tied table go to ``tied_rows`` instead."""
 
-    The rows of a tied table go to ``tied_rows`` instead.
-    """
-
-    def __init__(
-        self,
-        marks: Marks,
-        tables: dict[int, TrackedTable],
-        tied_rows: Mapping[TrackedTable, RowSet],
-    ) -> None:
-        self._tied_rows = tied_rows
-        self._marks = marks
-        self._tables = tables
-        self._last_total = 0
-        self._undelivered: tuple[Tensor, Tensor] | None = None  # noted before the op fills them
+    marks: Marks
+    tables: dict[int, TrackedTable]  # by their index in the marks
+    tied_rows: Mapping[TrackedTable, RowSet]
+    _last_total: int = 0
+    _undelivered: tuple[Tensor, Tensor] | None = None  # ids and counts, noted before the op runs
 
     def drain(self, about_to_clear: Container[PendingSet]) -> Task[None]:
-        marks = self._marks.marks
+        marks = self.marks.marks
         if marks.is_meta:
             return
         if self._undelivered is not None:  # an exception has left them behind
@@ -114,14 +107,15 @@ class _MarksDrainer:
         total = 0
         for attempt in itertools.count():
             ids = _new_ids(min(room, _MAX_IDS), marks.device)
-            counts = marks.new_zeros(len(self._marks.table_rows) + 1, dtype=torch.int64)
+            counts = marks.new_zeros(len(self.marks.table_rows) + 1, dtype=torch.int64)
             self._undelivered = ids, counts
-            drain.op(marks, self._marks.table_rows, ids, counts)
+            drain.op(marks, self.marks.table_rows, ids, counts)
             moved, left = yield from self._deliver(ids, counts, about_to_clear)
             total += moved
             if not left:
                 break
-            room = _room_for(left, attempt)
+            # The margin soon outgrows what other threads are marking meanwhile.
+            room = left + left // 16 + _SPARE_IDS * 16**attempt
         self._last_total = total
 
     def _likely_room(self, marks: Tensor) -> int:
@@ -140,13 +134,13 @@ class _MarksDrainer:
         all_ids, end = ids_on_host.numpy(), 0
         for index, count in enumerate(moved):
             start, end = end, end + count
-            tracked = self._tables.get(index)
+            tracked = self.tables.get(index)
             if not count or tracked is None:
                 continue
             its_ids, first = all_ids[start:end], tracked.tied[0]
             first.deliveries += 1
-            if first in self._tied_rows:
-                self._tied_rows[first].add(its_ids)
+            if first in self.tied_rows:
+                self.tied_rows[first].add(its_ids)
                 continue
             for pending in tracked.pending:
                 if pending in about_to_clear:
@@ -155,11 +149,6 @@ class _MarksDrainer:
                     pending.rows.add(its_ids)
         self._undelivered = None
         return end, left
-
-
-def _room_for(left: int, attempt: int) -> int:
-    """Size the next attempt, with a margin that soon outgrows what other threads are marking."""
-    return left + left // 16 + _SPARE_IDS * 16**attempt
 
 
 def _new_ids(count: int, device: torch.device) -> Tensor:

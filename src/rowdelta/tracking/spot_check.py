@@ -58,7 +58,7 @@ class SpotCheck:
         self._rows: dict[_SampleGroup, Tensor] = {}  # as integers
         self._raced: dict[_SampleGroup, Tensor] = {}  # for each row: trained between copy and drain
         self._next = self._rows, self._raced
-        self._changed: dict[_SampleGroup, np.ndarray] = {}
+        self._changed: dict[_SampleGroup, Tensor] = {}  # for each row, on the host
 
     @property
     def nbytes(self) -> int:
@@ -76,9 +76,7 @@ class SpotCheck:
         for group in changed.keys() & self._raced.keys():
             changed[group] &= ~self._raced[group]
         on_host = yield list(changed.values())
-        self._changed = {
-            group: flags.numpy() for group, flags in zip(changed, on_host, strict=True)
-        }
+        self._changed = dict(zip(changed, on_host, strict=True))
         self._next = rows, {}
 
     def unexplained(self, pending: Mapping[str, PendingSet]) -> list[str]:
@@ -90,8 +88,8 @@ class SpotCheck:
             flags = torch.from_numpy(np.concatenate(is_pending))
             raced[group] = has_changed_since & transfer.to_device([flags], rows[group].device)[0]
             if group in self._changed:
-                owners = np.repeat(np.arange(len(is_pending)), list(map(len, is_pending)))
-                written = np.unique(owners[self._changed[group] & ~flags.numpy()])
+                table_of_row = np.repeat(np.arange(len(is_pending)), list(map(len, is_pending)))
+                written = np.unique(table_of_row[self._changed[group].numpy() & ~flags.numpy()])
                 found += [group.fqns[index] for index in written]
         return found
 

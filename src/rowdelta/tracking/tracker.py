@@ -11,11 +11,12 @@ from typing import Any, NoReturn
 from torch import Tensor, nn
 from torchrec import KeyedJaggedTensor
 
-from rowdelta._utils.arguments import check_flag, checked_names
+from rowdelta._utils.arguments import check_flag, check_type, checked_names
 from rowdelta._utils.locks import DEFAULT_TIMEOUT, Mutex
 from rowdelta._utils.ranks import Ranks
 from rowdelta.errors import ArgumentError, RowDeltaWarning, TrackingError
 from rowdelta.model.storage import access
+from rowdelta.model.storage.scratch import scratch_child
 from rowdelta.model.view import ModelView
 from rowdelta.model.walk import refreshed, view_of
 from rowdelta.ops.library import mute
@@ -24,6 +25,7 @@ from rowdelta.tracking.consumer import Consumer, ReadTransaction
 from rowdelta.tracking.draining import Drainer
 from rowdelta.tracking.hooks import attach
 from rowdelta.tracking.hooks.connect import ModelHooks
+from rowdelta.tracking.pending.marks import Marks
 from rowdelta.tracking.pending.modes import Mode, ModeName
 from rowdelta.tracking.pending.tracked_table import TrackedTable
 from rowdelta.tracking.recorder import Recorder
@@ -59,10 +61,7 @@ def track(
 def tracker_of(model: nn.Module) -> "Tracker | None":
     """Return the tracker of ``model``, or None if it has none or that has been detached."""
     arguments.check_model(model)
-    for _, owner in attach.owners(view_of(model)):
-        if isinstance(owner, Tracker):
-            return owner
-    return None
+    return next((tracker for _, tracker in _trackers(view_of(model))), None)
 
 
 class Tracker:
@@ -91,7 +90,7 @@ class Tracker:
         self._skip = checked_names("skip", () if skip is None else skip)
         fsdp.check_model(model)
         self._view = view = view_of(model)
-        self._latest_view = view  # it follows changes of the dense state
+        self._latest_view = view  # unlike ``_view``, renewed when the dense state changes
         for caveat in view.caveats:
             warnings.warn(caveat, RowDeltaWarning, stacklevel=3)
 
@@ -276,8 +275,7 @@ class Tracker:
         Raises:
             ArgumentError: No table reads any of the batch's features.
         """
-        if not isinstance(kjt, KeyedJaggedTensor):
-            raise ArgumentError(f"kjt must be a KeyedJaggedTensor, not {type(kjt).__name__}")
+        check_type("kjt", kjt, KeyedJaggedTensor, "a KeyedJaggedTensor")
         self._check_attached()
         self._recorder.record(kjt)
 
@@ -350,16 +348,16 @@ class Tracker:
             clone = copy.copy(self)
             clone._detached = True  # noqa: SLF001
             return clone
-        # The copy of a loaded program has started its own.
+        # The copy of a loaded program has started a tracker of its own.
         clone = tracker_of(model) or Tracker(model, self.mode, self.consumers, self._skip)
         for name, consumer in self._consumers.items():
-            twin = clone._consumers[name]  # noqa: SLF001
+            target = clone._consumers[name]  # noqa: SLF001
             transaction = ReadTransaction(consumer, peek=True, for_delta=False)
             transaction.take(Selection(), Ranks())
             for fqn, rows in transaction.rows.items():
-                twin.pending[fqn].put_back(rows)
-                twin.pending[fqn].unshipped.add(*consumer.pending[fqn].unshipped.ids())
-            for fqn, raw in twin.pending_raw_ids.items():
+                target.pending[fqn].put_back(rows)
+                target.pending[fqn].unshipped.add(*consumer.pending[fqn].unshipped.ids())
+            for fqn, raw in target.pending_raw_ids.items():
                 raw.former_owners = consumer.pending_raw_ids[fqn].former_owners
         return clone
 
@@ -374,9 +372,8 @@ class Tracker:
         result = {}
         for fqn, ids in self._global_ids(transaction).items():
             rows = transaction.rows[fqn]
-            result[fqn] = UniqueRows(
-                ids, self._tables[fqn].state_reader.states(rows.ids, rows.earlier)
-            )
+            states = self._tables[fqn].state_reader.states(rows.ids, rows.earlier)
+            result[fqn] = UniqueRows(ids, states)
         return result
 
     def _read_delta(self, transaction: ReadTransaction, selection: Selection) -> Delta:
@@ -403,9 +400,7 @@ class Tracker:
         return replace(delta, evictions=evictions, extra_state=extra_state)
 
     def _global_ids(self, transaction: ReadTransaction) -> dict[str, Tensor]:
-        local_ids = [
-            (self._tables[fqn].table, transaction.id_tensors[fqn]) for fqn in transaction.ids
-        ]
+        local_ids = [(self._tables[fqn].table, ids) for fqn, ids in transaction.id_tensors.items()]
         return dict(zip(transaction.ids, access.global_ids(local_ids), strict=True))
 
     def _ranks_that_select(self, selection: Selection) -> Ranks:
@@ -432,7 +427,7 @@ class Tracker:
 
     def _detach_stale_trackers(self) -> None:
         """Detach trackers from before sharding or quantization, and raise for any other."""
-        for path, other in attach.owners(self._view):
+        for path, other in _trackers(self._view):
             if not other.is_stale:
                 raise TrackingError(
                     f"{path or 'the model'!r} is already tracked; "
@@ -489,8 +484,18 @@ class Tracker:
         )
 
 
+def _trackers(view: ModelView) -> Iterator[tuple[str, Tracker]]:
+    """Yield the tracker of each of the model's marks, after the path at which it knows them."""
+    for module in attach.capturing_modules(view):
+        marks = scratch_child(module)
+        if isinstance(marks, Marks) and marks.owner.value is not None:
+            yield marks.spec.path, marks.owner.value
+
+
 def _check_shippable(view: ModelView) -> None:
-    view.check_shippable()
+    """Raise if no delta could make a replica answer as this model does."""
+    if view.delta_errors:
+        raise TrackingError(view.delta_errors[0])
     if (path := view.unfilled_program()) is not None:
         raise TrackingError(f"{path or 'the program'!r} has no weights yet, and so none to ship")
     fsdp.check_dense(view.dense)

@@ -26,11 +26,6 @@ class SiteKind(enum.Enum):
     INPUT_DIST = enum.auto()  # input_dist(context, KeyedJaggedTensor), before ids go to shards
     GRAPH = enum.auto()  # an exported graph does the lookups; the module only holds tensors
 
-    @property
-    def method(self) -> str:
-        """The name of the site's method that gets the ids."""
-        return "input_dist" if self is SiteKind.INPUT_DIST else "forward"
-
 
 @dataclass(frozen=True)
 class LookupSite:

@@ -2,8 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import replace
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
 import torch
 from fbgemm_gpu.split_table_batched_embeddings_ops_common import EmbeddingLocation, PoolingMode
@@ -34,13 +33,6 @@ _BUFFERS = {
 }
 
 
-class StoredTable(NamedTuple):
-    """A table, or a shard of one, as a kernel holds it."""
-
-    shard: QuantizedShard  # with no offsets
-    packed: PackedSpec
-
-
 class _ReadOnlyCache(RowCache):
     """The cache of an inference kernel, which changes no row and so has nothing to write back."""
 
@@ -69,22 +61,21 @@ def is_plain_kernel(module: nn.Module) -> bool:
 def standalone_kernel(kernel: InferenceKernel) -> Collection:
     """Adapt a kernel. Its tables are named like a training kernel's, whose deltas it can take."""
     pooling = PoolingMode(kernel.pooling_mode).name.lower()
-    stored = stored_tables(kernel, number=0)
-    tables = []
-    for index, name in enumerate(_table_names(kernel)):
+    names, tables, shards = _table_names(kernel), [], []
+    for index, (shard, packed) in enumerate(stored_tables(kernel, number=0)):
         _, rows, dim, weight_type, _ = kernel.embedding_specs[index]
-        dtype, features = configs.dtype_of(weight_type.name), _feature_names(kernel, index)
-        table = TableSpec(name, name, rows, dim, dtype, pooling, features)
-        tables.append(replace(table, packed=stored[index].packed))
+        name, dtype = names[index], configs.dtype_of(weight_type.name)
+        features = _feature_names(kernel, index)
+        tables.append(TableSpec(name, name, rows, dim, dtype, pooling, features, packed=packed))
+        shards.append(shard)
     feature_type = FeatureType.SEQUENCE if pooling == "none" else FeatureType.ID_LIST
     spec = CollectionSpec(qualname(type(kernel)), feature_type, tuple(tables))
-    shards = tuple(table.shard for table in stored)
-    site = LookupSite(kernel, SiteKind.INFERENCE_KERNEL, spec, shards)
+    site = LookupSite(kernel, SiteKind.INFERENCE_KERNEL, spec, tuple(shards))
     return Collection(spec, (site,), table_state=None, caches=caches_of([kernel]))
 
 
-def stored_tables(kernel: InferenceKernel, number: int) -> list[StoredTable]:
-    """Return the tables of a collection's n-th kernel, even if it has not allocated them yet."""
+def stored_tables(kernel: InferenceKernel, number: int) -> list[tuple[QuantizedShard, PackedSpec]]:
+    """List the tables of a collection's n-th kernel, allocated or not, as shards at offset 0."""
     buffers, tables = buffer_names(kernel), []
     for index, (_, rows, dim, weight_type, _) in enumerate(kernel.embedding_specs):
         row_bytes = rounded_row_size_in_bytes(dim, weight_type, kernel.row_alignment)
@@ -92,7 +83,7 @@ def stored_tables(kernel: InferenceKernel, number: int) -> list[StoredTable]:
         packed = PackedSpec(exported_buffer_name(number), int(offset), int(row_bytes))
         weight = functools.partial(_live_rows, kernel, index, buffers[index], packed)
         shard = QuantizedShard(weight, rows, dim, allocate=functools.partial(_allocate, kernel))
-        tables.append(StoredTable(shard, packed))
+        tables.append((shard, packed))
     return tables
 
 

@@ -47,24 +47,22 @@ def standalone_kernel(kernel: SplitTableBatchedEmbeddingBagsCodegen) -> Collecti
         tables.append(TableSpec(name, name, rows, dim, dtype_name(weight), pooling, features))
     feature_type = FeatureType.SEQUENCE if pooling == "none" else FeatureType.ID_LIST
     spec = CollectionSpec(qualname(type(kernel)), feature_type, tuple(tables))
-    cache = RowCache(kernel)
-    site = _kernel_site(kernel, spec, [(0, 0)] * len(tables), cache)
-    return Collection(spec, (site,), table_state=None, caches=(cache,))
+    site = _kernel_site(kernel, spec, [(0, 0)] * len(tables))
+    return Collection(spec, (site,), table_state=None, caches=_caches([site]))
 
 
 def fused_collection(module: FusedCollection) -> Collection:
     """Adapt a fused collection. Its tables have a plain one's fqns, but lie in its kernels."""
-    sites, caches = [], []
+    sites = []
     for kernel, kernel_configs in torchrec_modules.fused_kernels(module):
         spec = configs.describe(module, kernel_configs)
         dtype = dtype_name(kernel.split_embedding_weights()[0])  # it ignores the configs' data_type
         spec = replace(spec, tables=tuple(replace(table, dtype=dtype) for table in spec.tables))
-        caches.append(RowCache(kernel))
-        sites.append(_kernel_site(kernel, spec, [(0, 0)] * len(kernel_configs), caches[-1]))
+        sites.append(_kernel_site(kernel, spec, [(0, 0)] * len(kernel_configs)))
     by_name = {table.name: table for site in sites for table in site.spec.tables}
     tables = tuple(by_name[config.name] for config in configs.table_configs(module))
     spec = replace(configs.describe(module, []), tables=tables)
-    return Collection(spec, tuple(sites), (configs.container_name(module),), tuple(caches))
+    return Collection(spec, tuple(sites), (configs.container_name(module),), _caches(sites))
 
 
 def retie_parameters(module: FusedCollection) -> None:
@@ -91,18 +89,16 @@ def sharded_collection(
     sharding = _sharding(module)
     spec = configs.describe(module, torchrec_modules.sharded_configs(module))
     by_name = {table.name: table for table in spec.tables}
-    sites, caches = [], []
+    sites = []
     for kernel, shards in torchrec_modules.sharded_kernels(module):
         tables, offsets = [], []
         for shard in shards:
             tables.append(replace(by_name[shard.name], rows=shard.local_rows, dim=shard.local_cols))
             offsets.append(shard.local_metadata.shard_offsets if shard.local_metadata else (0, 0))
-        cache = None
-        if isinstance(kernel, SplitTableBatchedEmbeddingBagsCodegen):
-            cache = RowCache(kernel)
-            caches.append(cache)
-        sites.append(_kernel_site(kernel, replace(spec, tables=tuple(tables)), offsets, cache))
-    return Collection(spec, tuple(sites), table_state=None, caches=tuple(caches), sharding=sharding)
+        sites.append(_kernel_site(kernel, replace(spec, tables=tuple(tables)), offsets))
+    return Collection(
+        spec, tuple(sites), table_state=None, caches=_caches(sites), sharding=sharding
+    )
 
 
 def _sharding(module: ShardedEmbeddingBagCollection | ShardedEmbeddingCollection) -> Sharding:
@@ -122,12 +118,11 @@ def _sharding(module: ShardedEmbeddingBagCollection | ShardedEmbeddingCollection
 
 
 def _kernel_site(
-    kernel: Kernel, spec: CollectionSpec, offsets: Sequence[Sequence[int]], cache: RowCache | None
+    kernel: Kernel, spec: CollectionSpec, offsets: Sequence[Sequence[int]]
 ) -> LookupSite:
     """Make a kernel's site. ``spec`` has its shards' sizes, and ``offsets`` their (row, column)."""
     first = spec.tables[0].name
-    kinds = (SplitTableBatchedEmbeddingBagsCodegen, DenseTableBatchedEmbeddingBagsCodegen)
-    if not isinstance(kernel, kinds):
+    if not isinstance(kernel, Kernel):
         raise TrackingError(
             f"table {first!r} runs on {type(kernel).__name__}, which cannot be tracked; "
             "shard it with the fused, fused_uvm, fused_uvm_caching or dense kernel"
@@ -136,11 +131,16 @@ def _kernel_site(
     weights = _TableViews(kernel, kernel.split_embedding_weights)
     if not weights.of_table(0).is_floating_point():
         raise TrackingError(f"table {first!r} is trained in int8; use float weights")
+    cache = RowCache(kernel) if isinstance(kernel, SplitTableBatchedEmbeddingBagsCodegen) else None
     shards = []
     for index, (table, (row, col)) in enumerate(zip(spec.tables, offsets, strict=True)):
         weight = functools.partial(weights.of_table, index)
         shards.append(Shard(weight, table.rows, table.dim, row, col, optimizers[index], cache))
     return LookupSite(kernel, SiteKind.KERNEL, spec, tuple(shards))
+
+
+def _caches(sites: Sequence[LookupSite]) -> tuple[RowCache, ...]:
+    return tuple(cache for site in sites if (cache := site.shards[0].cache) is not None)
 
 
 def _fused_optimizers(kernel: Kernel, spec: CollectionSpec) -> Sequence[FusedOptimizer | None]:

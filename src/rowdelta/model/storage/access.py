@@ -78,7 +78,7 @@ def read_rows(
 
 
 def peek_rows(wanted: Sequence[LocalRows], owners_of: Callable[[IdMap], Tensor]) -> list[TableRows]:
-    """Do as ``read_rows`` does for sorted ids, but return the table's own memory where possible."""
+    """Read the rows with these sorted ids, as views of the table's own memory where possible."""
     are_blocks = [_is_one_block(table, ids) for table, ids in wanted]
     scattered = [some for some, is_block in zip(wanted, are_blocks, strict=True) if not is_block]
     copies, results = iter(read_rows(scattered, owners_of)), []
@@ -138,7 +138,7 @@ def encode(table: Table, rows: TableRows) -> list[ShardRows]:
         values = rows.values
         if values.shape[1] != shard.cols:
             values = values[:, start : start + shard.cols]
-        cast = checked_cast(values.detach(), shard.dtype, f"table {table.fqn!r}")
+        cast = checked_cast(values.detach(), shard.weight().dtype, f"table {table.fqn!r}")
         parts.append(ShardRows(shard, rows.ids, cast))
     return parts
 

@@ -47,8 +47,8 @@ class IdMap(abc.ABC):
         return not hasattr(self.module, "remap")
 
     @property
-    @abc.abstractmethod
-    def device(self) -> torch.device: ...
+    def device(self) -> torch.device:
+        return self.owners().device
 
     @abc.abstractmethod
     def owners(self) -> Tensor:
@@ -83,7 +83,7 @@ class SortedIdMap(IdMap):
 
     @property
     def device(self) -> torch.device:
-        raw_ids, _ = torchrec_modules.mch_entries(self.module)
+        raw_ids, _ = torchrec_modules.mch_entries(self.module)  # ``owners`` would copy the map
         return raw_ids.device
 
     def owners(self) -> Tensor:
@@ -110,25 +110,18 @@ class SortedIdMap(IdMap):
         return RawIdAssignment(write, [WriteRegion(target) for target in targets])
 
     def _rearrangement(self, rows: Tensor, raw_ids: Tensor) -> sorted_entries.Rearrangement | None:
-        sorted_ids, sorted_rows = torchrec_modules.mch_entries(self.module)
-        if not sorted_ids.is_cpu:  # on a GPU, a full sort is faster than a sync to find the changes
-            return sorted_entries.by_sorting(
-                sorted_ids, sorted_rows, self.row_offset, raw_ids, rows
-            )
-        entries = Pairs(sorted_ids.numpy(), sorted_rows.numpy())
-        return sorted_entries.on_host(
-            entries, self.row_offset, Pairs(raw_ids.numpy(), rows.numpy())
-        )
+        old_ids, old_rows = torchrec_modules.mch_entries(self.module)
+        if not old_ids.is_cpu:  # on a GPU, a full sort is faster than a sync to find the changes
+            return sorted_entries.by_sorting(old_ids, old_rows, self.row_offset, raw_ids, rows)
+        entries = Pairs(old_ids.numpy(), old_rows.numpy())
+        assigned = Pairs(raw_ids.numpy(), rows.numpy())
+        return sorted_entries.on_host(entries, self.row_offset, assigned)
 
 
 class HashedIdMap(IdMap):
     """HashZch's map: an open-addressing hash table in which a raw id's slot is its row."""
 
     UNOWNED = -1
-
-    @property
-    def device(self) -> torch.device:
-        return self.owners().device
 
     def owners(self) -> Tensor:
         return torchrec_modules.hash_identities(self.module).detach()[:, 0]

@@ -4,7 +4,6 @@
 module, which tracking adds as a child of each lookup site and id map.
 """
 
-import abc
 from collections.abc import Iterator
 
 from torch import nn
@@ -17,13 +16,13 @@ UNFILLED = "_rowdelta_unfilled"  # the attribute of a program that has yet to be
 FETCHER = "_rowdelta_fetcher"  # the attribute of a program that fetches its graph's state
 
 
-class ScratchModule(torch_nn.ConvertingModule, abc.ABC):
+class ScratchModule(torch_nn.ConvertingModule):
     """The base class of scratch modules, with all that a view needs to know of them."""
 
     @property
-    @abc.abstractmethod
     def exported_spec(self) -> CollectionSpec | None:
         """The parent's description, if the parent is a bare module of an exported program."""
+        return None
 
     def named_modules(
         self, memo: set[nn.Module] | None = None, prefix: str = "", remove_duplicate: bool = True

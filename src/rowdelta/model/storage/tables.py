@@ -51,11 +51,7 @@ class StateDictLoader(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Shard:
-    """A rectangle of a table, which this process holds.
-
-    ``access`` and ``delta`` reach the rows only through the methods, never through ``weight``, so
-    a subclass decides how rows are stored.
-    """
+    """A rectangle of a table, which this process holds. Its class decides how rows are stored."""
 
     weight: Callable[[], Tensor]  # a getter, since ``to`` and ``load_state_dict`` replace tensors
     rows: int
@@ -68,10 +64,6 @@ class Shard:
     @property
     def device(self) -> torch.device:
         return self.weight().device
-
-    @property
-    def dtype(self) -> torch.dtype:
-        return self.weight().dtype
 
     def is_shared(self) -> bool:
         """Return whether the rows are in shared or GPU memory, which a fork does not copy."""
@@ -139,11 +131,11 @@ class Table:
 
     @property
     def device(self) -> torch.device:
-        return self.shards[0].device if self.shards else torch.device("cpu")
+        return self.shards[0].weight().device if self.shards else torch.device("cpu")
 
     @property
     def dtype(self) -> torch.dtype:
-        return self.shards[0].dtype if self.shards else getattr(torch, self.spec.dtype)
+        return self.shards[0].weight().dtype if self.shards else getattr(torch, self.spec.dtype)
 
     @property
     def columns(self) -> Tensor | None:

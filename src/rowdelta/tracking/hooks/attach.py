@@ -11,13 +11,13 @@ from torch import nn
 
 from rowdelta._compat import torch_nn
 from rowdelta.errors import TrackingError
-from rowdelta.model.adapters.collection import LookupSite
+from rowdelta.model.adapters.collection import LookupSite, SiteKind
 from rowdelta.model.storage.scratch import SCRATCH_CHILD, scratch_child
 from rowdelta.model.storage.tables import Table
 from rowdelta.model.view import ModelView
 from rowdelta.specs import CollectionSpec, join
 from rowdelta.tracking.hooks import patched_methods, wrappers
-from rowdelta.tracking.pending.marks import CaptureBuffers, Marks, OwningTracker, RawIdPairs
+from rowdelta.tracking.pending.marks import CaptureBuffers, Marks, RawIdPairs
 
 # Each description names this many other tables, so that a program can tell when it has lost one.
 # If it named them all, the descriptions would grow with the square of their number.
@@ -48,7 +48,10 @@ def attach(view: ModelView, skipped: Container[str] | None) -> list[MarkedSite]:
                 "receive deltas, but cannot be tracked or exported"
             )
     declared = view.declared_features()
-    paths, neighbours = _paths_by_module(view), _neighbours(view, skipped or ())
+    neighbours = _neighbours(view, skipped or ())
+    paths: dict[nn.Module, list[str]] = {}
+    for path in view.collections:
+        paths.setdefault(view.modules[path], []).append(path)
     attached: dict[nn.Module, Marks] = {}  # a module that stands at two paths is attached once
     marked = []
     for path, collection in view.collections.items():
@@ -99,23 +102,8 @@ def capturing_modules(view: ModelView) -> Iterator[nn.Module]:
             yield from _with_duplicates(view, table.id_map.module)
 
 
-def owners(view: ModelView) -> Iterator[tuple[str, OwningTracker]]:
-    """Yield the tracker of each of the model's marks, after the path at which it knows them."""
-    for module in capturing_modules(view):
-        marks = scratch_child(module)
-        if isinstance(marks, Marks) and marks.owner.value is not None:
-            yield marks.spec.path, marks.owner.value
-
-
 def _with_duplicates(view: ModelView, module: nn.Module) -> list[nn.Module]:
     return [module, *view.duplicates.get(module, ())]
-
-
-def _paths_by_module(view: ModelView) -> dict[nn.Module, list[str]]:
-    paths: dict[nn.Module, list[str]] = {}
-    for path in view.collections:
-        paths.setdefault(view.modules[path], []).append(path)
-    return paths
 
 
 def _neighbours(view: ModelView, skipped: Container[str]) -> dict[str, tuple[str, ...]]:
@@ -154,9 +142,10 @@ def _patch(site: LookupSite, spec: CollectionSpec, skipped: Container[str] | Non
     spec = replace(spec, tables=tuple(tables))
 
     marks = scratch_child(site.module)
-    if not isinstance(marks, Marks) or site.kind.method not in vars(site.module):
+    method = "input_dist" if site.kind is SiteKind.INPUT_DIST else "forward"
+    if not isinstance(marks, Marks) or method not in vars(site.module):
         torch_nn.own_children(site.module)  # a shallow copy of it needs marks of its own
-        patched_methods.install(site.module, site.kind.method, patched_methods.FORWARDS[site.kind])
+        patched_methods.install(site.module, method, patched_methods.FORWARDS[site.kind])
     elif skipped is None or marks.spec == spec:
         return marks
     elif marks.loan.is_borrowed:

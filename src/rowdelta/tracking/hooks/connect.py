@@ -14,12 +14,12 @@ from rowdelta.specs import join
 from rowdelta.tracking.hooks import attach, patched_methods, wrappers
 from rowdelta.tracking.hooks.attach import MarkedSite
 from rowdelta.tracking.hooks.sharing import SharedMarks
-from rowdelta.tracking.pending.marks import CaptureBuffers, OwningTracker, RawIdPairs, Transient
+from rowdelta.tracking.pending.marks import CaptureBuffers, RawIdPairs, Transient
 from rowdelta.tracking.pending.raw_history import RawIdHistory
 from rowdelta.tracking.pending.tracked_table import MarksRegion, TrackedTable
 from rowdelta.tracking.writes import optimizers
 from rowdelta.tracking.writes.detector import WriteDetector
-from rowdelta.tracking.writes.known import LoadHooks, TrackedWriter
+from rowdelta.tracking.writes.known import LoadHooks, TableWriter
 from rowdelta.tracking.writes.large_deltas import LargeDeltaWarner
 
 
@@ -44,7 +44,7 @@ class ModelHooks:
         view: ModelView,
         tables: Mapping[str, TrackedTable],
         lock: Mutex,
-        owner: OwningTracker,
+        owner: object,
     ) -> None:
         self._model = model
         self._view = view
@@ -91,7 +91,7 @@ class ModelHooks:
             attach.detach(module)
         wrappers.make_ddp_ignore_marks(self._model)
 
-    def _connect_site(self, marked: MarkedSite, owner: OwningTracker) -> None:
+    def _connect_site(self, marked: MarkedSite, owner: object) -> None:
         marks, fqns = marked.marks, marked.fqns()
         marks.owner.value = owner
         marks.writer.value = self._writer(fqns)
@@ -100,8 +100,8 @@ class ModelHooks:
             if fqn in self._tables and marked.site.shards[index].rows:
                 self._tables[fqn].regions.append(MarksRegion(marks, index))
 
-    def _writer(self, fqns: Iterable[str]) -> TrackedWriter:
-        return TrackedWriter(self.detector, [self._tables.get(fqn) for fqn in fqns])
+    def _writer(self, fqns: Iterable[str]) -> TableWriter:
+        return TableWriter(self.detector, [self._tables.get(fqn) for fqn in fqns])
 
     def _note_rescaling_graphs(self) -> None:
         """Flag every plain table of a graph that applies ``max_norm``: it does not say whose."""

@@ -30,11 +30,11 @@ from rowdelta.tracking.pending.marks import (
     CaptureBuffers,
     Marks,
     RawIdPairs,
-    TableWriter,
     Transient,
     bag_lengths,
     ids_between,
 )
+from rowdelta.tracking.writes.known import TableWriter
 
 _T = TypeVar("_T")
 
@@ -194,7 +194,7 @@ def _plain_forward(
         if not torch_nn.is_exporting():
             marks.graph_rescales_rows = True
         return inner(ids, *args)
-    writer = marks.writer.value  # max_norm rescales the rows that it looks up
+    writer: TableWriter | None = marks.writer.value  # max_norm rescales the rows that it looks up
     if writer is not None and writer.needs_earlier:
         rows = ids.long().cpu().numpy()
         writer.save_earlier([(0, rows[(rows >= 0) & (rows < module.num_embeddings)])])
@@ -213,12 +213,7 @@ def _write(
 
 
 def kernel_forward(
-    module: Kernel,
-    inner: Method,
-    indices: Tensor,
-    offsets: Tensor,
-    *args: Any,
-    **kwargs: Any,
+    module: Kernel, inner: Method, indices: Tensor, offsets: Tensor, *args: Any, **kwargs: Any
 ) -> Tensor:
     """Capture for FBGEMM's table-batched kernels, which identify features by position."""
     marks: Marks = getattr(module, SCRATCH_CHILD)
@@ -231,7 +226,7 @@ def kernel_forward(
     num_keys = len(table_of_key)
 
     batch_sizes = args[2] if len(args) > 2 else kwargs.get("batch_size_per_feature_per_rank")
-    lengths = _ids_per_key(offsets, num_keys, batch_sizes)
+    lengths = _kernel_ids_per_key(offsets, num_keys, batch_sizes)
     routes = _routes_by_position(marks, table_of_key)
     wrappers.patch_running_ddp()
     marks.capture(indices, lengths, routes, num_keys)
@@ -261,7 +256,7 @@ class _FusedUpdate:
     """The hooks that make a fused kernel's backward of one batch a known write."""
 
     def __init__(self, marks: Marks, indices: Tensor, lengths: Tensor, routes: list[int]) -> None:
-        self._writer = marks.writer
+        self._writer: Transient[TableWriter] = marks.writer
         self._batch = (marks, indices, lengths, routes)
         self._mark = functools.partial(
             marks.mark, indices, lengths, routes, len(lengths), out_of_range_marks_row_0=True
@@ -279,7 +274,9 @@ class _FusedUpdate:
         self._end()
 
 
-def _ids_per_key(offsets: Tensor, num_keys: int, batch_sizes: list[list[int]] | None) -> Tensor:
+def _kernel_ids_per_key(
+    offsets: Tensor, num_keys: int, batch_sizes: list[list[int]] | None
+) -> Tensor:
     """Count each key's ids. ``batch_sizes``, if given, has each key's bags from each rank."""
     if batch_sizes is None:
         batch_size = max(1, (len(offsets) - 1) // num_keys)

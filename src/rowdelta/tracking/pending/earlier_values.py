@@ -1,11 +1,10 @@
 """Keeps the value that each pending row had before its first change, for ranking rows."""
 
-import itertools
 from collections.abc import Sequence
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from rowdelta import kernels
 from rowdelta.kernels import host_memory, transfer
@@ -113,11 +112,6 @@ class _Buffer:
         return self._ids[: len(self)], self._values[: len(self)]
 
 
-def can_save_on_cpu(matrix: Tensor, rows: int, width: int) -> bool:
-    is_in_memory = type(matrix) in (Tensor, nn.Parameter) and matrix.is_cpu
-    return is_in_memory and matrix.shape == (rows, width) and matrix.stride(1) == 1
-
-
 def save_on_cpu(wanted: Sequence[tuple[EarlierValues, Tensor, np.ndarray]]) -> None:
     """Save the unsaved rows among the ids of each matrix, in one kernel call for all tables.
 
@@ -159,7 +153,7 @@ def _without(chunks: list[Chunk], unwanted: np.ndarray) -> list[Chunk]:
     if not chunks:
         return []
     is_kept = np.isin(np.concatenate([ids for ids, _ in chunks]), unwanted, invert=True)
-    masks = np.split(is_kept, list(itertools.accumulate(len(ids) for ids, _ in chunks[:-1])))
+    masks = np.split(is_kept, np.cumsum([len(ids) for ids, _ in chunks])[:-1])
     return [
         (ids[mask], rows_at(values, np.flatnonzero(mask)))
         for (ids, values), mask in zip(chunks, masks, strict=True)

@@ -4,8 +4,8 @@ Pickles of tracked models name these classes, and hold their instance attributes
 """
 
 import itertools
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Generic, NamedTuple, Protocol, TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -52,39 +52,6 @@ class BorrowFlag:
         return BorrowFlag, ()
 
 
-class OwningTracker(Protocol):
-    """The tracker that reads a ``Marks``, as far as a later ``track`` call needs to know it."""
-
-    @property
-    def is_stale(self) -> bool: ...
-
-    def detach(self) -> None: ...
-
-
-class TableWriter(Protocol):
-    """Lets patched methods tell the tracker of their writes to the tables of one ``Marks``.
-
-    A ``table`` is an index into the marks' spec, and ``mark`` marks the rows that are written.
-    """
-
-    needs_earlier: bool  # whether the mode keeps earlier values
-
-    def save_earlier(self, ids_by_table: Iterable[tuple[int, np.ndarray]]) -> None:
-        """Save the rows that are about to be written. Ids are local and in range."""
-
-    def run(self, mark: Callable[[], None], action: Callable[[], _T]) -> _T:
-        """Call ``action``, which makes the write."""
-
-    def convert(self, action: Callable[[], _T]) -> _T:
-        """Call ``action``, which may move or cast the tables."""
-
-    def begin_in_backward(self, mark: Callable[[], None]) -> Callable[[], None]:
-        """Begin a write that a backward pass makes, and return the function that ends it."""
-
-    def note_applied(self, table: int, ids: np.ndarray) -> None:
-        """Report local rows that a replica has written."""
-
-
 def _zeros(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
     zeros = torch.empty(shape, dtype=dtype, device=device)
     is_real_cpu_tensor = zeros.is_cpu and type(zeros) is Tensor
@@ -103,10 +70,6 @@ class CaptureBuffers(ScratchModule):
     def __init__(self, in_graph: bool) -> None:
         super().__init__()
         self.in_graph = in_graph
-
-    @property
-    def exported_spec(self) -> specs.CollectionSpec | None:
-        return None
 
     def follow(self, device: torch.device) -> None:
         """Move the buffers to ``device``, with their contents."""
@@ -153,7 +116,7 @@ class Marks(CaptureBuffers):
     # The counts at the last reset. Zeroing them instead would lose the captures made meanwhile.
     counts_at_reset: np.ndarray | None = None
     graph_rescales_rows = False  # a compiled or exported graph applies the table's max_norm
-    loan = BorrowFlag()  # a tracker gives it one of its own
+    loan = BorrowFlag()  # see ``hooks.sharing``; a tracker replaces this shared default
     # During rowdelta.export, what to trace in place of the collection's own forward.
     export_forward: Callable[[KeyedJaggedTensor], object] | None = None
 
@@ -188,8 +151,8 @@ class Marks(CaptureBuffers):
             self.inputs += [
                 TrackedFeature(index, name, self.bases[index], table.rows) for name in features
             ]
-        self.owner: Transient[OwningTracker] = Transient()
-        self.writer: Transient[TableWriter] = Transient()
+        self.owner: Transient[Any] = Transient()  # the Tracker that reads these marks
+        self.writer: Transient[Any] = Transient()  # that tracker's ``known.TableWriter``
         self._routes: dict[tuple[str, ...], list[int]] = {}
 
     @property
@@ -245,7 +208,7 @@ class Marks(CaptureBuffers):
         capture.run(marks, None, ids, lengths, routes, keys, out_of_range_marks_row_0)
 
     def mark_tables(self, ids_by_table: Sequence[tuple[int, Tensor]]) -> None:
-        """Do ``mark_rows`` for each table's index and ids, in one kernel call where that pays."""
+        """Mark ids of several tables, given by index, in one kernel call where that pays."""
         num_ids = sum(len(ids) for _, ids in ids_by_table)
         is_too_large = num_ids > _MAX_ATEN_IDS and backend.of(self.marks.device) is Backend.ATEN
         are_few = len(ids_by_table) <= max(1, _FEW_TABLES * len(self.table_rows))

@@ -121,7 +121,7 @@ class StateReader:
 
 
 def read_states(wanted: Sequence[tuple[StateReader, np.ndarray]]) -> list[Tensor | None]:
-    """Do ``StateReader.read`` for many tables, with one gather.
+    """Read the present state of rows of many tables, with one gather.
 
     Each result is ``[n, columns]``. For row-wise state it is ``[n]``, averaged over column shards.
     """

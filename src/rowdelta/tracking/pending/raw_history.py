@@ -65,7 +65,7 @@ class PendingRawIds:
     """What one consumer has yet to read of one table's id map.
 
     Attributes:
-        traffic: What ``get_raw_ids`` returns.
+        events: What ``get_raw_ids`` returns.
         former_owners: The evictions for the next Delta, as pairs of a local row and the raw id that
             owned it at the last one. Each row comes at most once, so nothing is ever dropped.
     """
@@ -157,8 +157,8 @@ class RawIdHistory:
         evictions = lost.select(change.before != self._id_map.UNOWNED)
         updated = [each.events.with_evictions(evictions) for each in self.pending]
         rows, first = np.unique(change.rows, return_index=True)
-        losers = Pairs(rows, change.before[first])
-        former = [self._with_new_rows(each.former_owners, losers) for each in self.pending]
+        new_entries = Pairs(rows, change.before[first])
+        former = [self._with_new_rows(each.former_owners, new_entries) for each in self.pending]
 
         def store() -> None:
             for pending, events, former_owners in zip(self.pending, updated, former, strict=True):
@@ -170,8 +170,8 @@ class RawIdHistory:
 
     def evictions(self, former_owners: PairRuns) -> Evictions:
         """Turn a consumer's former owners into the evictions of a Delta. It takes no sync."""
-        losers = former_owners.in_order()
-        rows, raw_ids = losers.select(losers.values != self._id_map.UNOWNED)
+        pairs = former_owners.in_order()
+        rows, raw_ids = pairs.select(pairs.values != self._id_map.UNOWNED)
         rows += self._id_map.row_offset
         return Evictions(torch.from_numpy(raw_ids), torch.from_numpy(rows), self._id_map.UNOWNED)
 

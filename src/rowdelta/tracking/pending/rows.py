@@ -88,7 +88,7 @@ class PendingSet:
         self.reassigned = RowSet(rows if has_id_map else 0)
         self.earlier = EarlierValues(rows if read else 0)
         self.unshipped = UnshippedRows(rows, has_id_map)
-        self.all_rewritten = False  # since the last read; ``_returned`` tells of older writes
+        self.all_rewritten = False  # since the last read; older rewrites are in ``_returned``
         self.warner = warner
         self.writes = 0
         self._read = read

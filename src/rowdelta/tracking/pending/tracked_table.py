@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from rowdelta._compat.torch_guards import outside_dynamo
 from rowdelta._utils.locks import Mutex
@@ -17,7 +17,7 @@ from rowdelta.kernels import nonzero, transfer
 from rowdelta.kernels.transfer import Task
 from rowdelta.model.storage import caches
 from rowdelta.model.storage.tables import QuantizedShard, Table
-from rowdelta.tracking.pending.earlier_values import can_save_on_cpu, save_on_cpu
+from rowdelta.tracking.pending.earlier_values import save_on_cpu
 from rowdelta.tracking.pending.marks import Marks
 from rowdelta.tracking.pending.modes import Mode, StateReader, read_states
 from rowdelta.tracking.pending.raw_history import RawIdHistory
@@ -166,7 +166,7 @@ def save_earlier(written: Iterable[WrittenRows]) -> None:
 
 @outside_dynamo
 def save_earlier_by_host_ids(written: Sequence[_OnHost]) -> None:
-    """Do ``save_earlier`` for ids that are on the host and in range, in one tracker's tables."""
+    """Save earlier values, given ids that are on the host and in range, of one tracker's tables."""
     if written:
         tracked, _ = written[0]
         tracked.lock.run(_save_earlier, written)
@@ -232,13 +232,16 @@ def _save_with_cpu_kernel(
 
 
 def _cpu_matrix(tracked: TrackedTable) -> Tensor | None:
+    """Return the table's weight, if it is what the mode saves and ``save_on_cpu`` can read it."""
     if tracked.mode is not Mode.EMBEDDING or len(tracked.table.shards) != 1:
         return None
     (shard,) = tracked.table.shards
     if isinstance(shard, QuantizedShard):
         return None
     matrix = shard.weight()
-    return matrix if can_save_on_cpu(matrix, shard.rows, shard.cols) else None
+    is_in_memory = type(matrix) in (Tensor, nn.Parameter) and matrix.is_cpu
+    fits = is_in_memory and matrix.shape == (shard.rows, shard.cols) and matrix.stride(1) == 1
+    return matrix if fits else None
 
 
 def _save_with_gather(by_table: Mapping[TrackedTable, np.ndarray]) -> None:

@@ -22,25 +22,33 @@ from rowdelta.tracking.writes.detector import KnownWrite, WriteDetector
 
 _T = TypeVar("_T")
 
-# For ``KnownWrite.caller``.
+# The source file that is on the stack during each kind of write, for ``KnownWrite.caller``.
 _BACKWARD = inspect.getfile(torch.autograd.graph)
 _LOAD = inspect.getfile(nn.Module)
 _DDP = inspect.getfile(nn.parallel.DistributedDataParallel)
 
 
-class TrackedWriter:
-    """Implements ``marks.TableWriter`` for ``tables``, which has None for each skipped one."""
+class TableWriter:
+    """Lets patched methods tell the tracker of their writes to the tables of one module.
+
+    An argument ``mark`` is a function that marks the rows that are written.
+
+    Args:
+        tables: In the order of the module's spec, with None for each skipped table.
+    """
 
     def __init__(self, detector: WriteDetector, tables: Sequence[TrackedTable | None]) -> None:
         self._detector = detector
-        self._by_index = {index: tracked for index, tracked in enumerate(tables) if tracked}
-        self._tables = tuple(self._by_index.values())
+        self.by_index = {index: tracked for index, tracked in enumerate(tables) if tracked}
+        self._tables = tuple(self.by_index.values())
         self.needs_earlier = any(tracked.mode.needs_earlier for tracked in self._tables)
 
-    def save_earlier(self, ids_by_table: Iterable[tuple[int, np.ndarray]]) -> None:
-        save_earlier_by_host_ids([(self._by_index[table], ids) for table, ids in ids_by_table])
+    def save_earlier(self, ids_by_index: Iterable[tuple[int, np.ndarray]]) -> None:
+        """Save the rows that are about to be written. Ids are local and in range."""
+        save_earlier_by_host_ids([(self.by_index[index], ids) for index, ids in ids_by_index])
 
     def run(self, mark: Callable[[], None], action: Callable[[], _T]) -> _T:
+        """Call ``action``, which makes the write."""
         versions = self._detector.versions_of_tables(self._tables)
         write = self._detector.begin(versions, mark, __file__)
         try:
@@ -49,16 +57,14 @@ class TrackedWriter:
             self._detector.end(write)
 
     def convert(self, action: Callable[[], _T]) -> _T:
+        """Call ``action``, which may move or cast the tables."""
         return self._detector.convert(self._tables, action)
 
     def begin_in_backward(self, mark: Callable[[], None]) -> Callable[[], None]:
+        """Begin a write that a backward pass makes, and return the function that ends it."""
         versions = self._detector.versions_of_tables(self._tables)
         write = self._detector.begin(versions, mark, _BACKWARD)
         return functools.partial(self._detector.end, write)
-
-    def note_applied(self, table: int, ids: np.ndarray) -> None:
-        if (tracked := self._by_index.get(table)) is not None:
-            tracked.lock.run(tracked.deliver_applied, ids)
 
 
 class LoadHooks:
@@ -102,17 +108,16 @@ def note_applied(view: ModelView, rows: Iterable[tuple[str, np.ndarray]]) -> Non
 
     The tracker may know the tables under other names, so this goes by their marks.
     """
-    writers = {}
+    tables: dict[str, TrackedTable] = {}
     for path, collection in view.collections.items():
         for site in collection.sites:
             marks = scratch_child(site.module)
-            if isinstance(marks, Marks) and (writer := marks.writer.value) is not None:
-                for index, table in enumerate(marks.spec.tables):
-                    writers[join(path, table.key)] = writer, index
+            if isinstance(marks, Marks) and marks.writer.value is not None:
+                for index, tracked in marks.writer.value.by_index.items():
+                    tables[join(path, marks.spec.tables[index].key)] = tracked
     for fqn, ids in rows:
-        if fqn in writers:
-            writer, index = writers[fqn]
-            writer.note_applied(index, ids)
+        if fqn in tables:
+            tables[fqn].lock.run(tables[fqn].deliver_applied, ids)
 
 
 def begin_broadcast(detector: WriteDetector, parameters: Sequence[Tensor]) -> Callable[[], None]:
@@ -121,11 +126,8 @@ def begin_broadcast(detector: WriteDetector, parameters: Sequence[Tensor]) -> Ca
     The broadcast writes every row, but changes none on rank 0 or on ranks that were seeded alike.
     So only the rows that differ afterwards are marked.
     """
-    versions = {
-        version
-        for neighbours in set(detector.versions_of_tensors(parameters))
-        for version in neighbours
-    }
+    by_storage = set(detector.versions_of_tensors(parameters))
+    versions = {version for neighbours in by_storage for version in neighbours}
     copies = {version: version.shard.weight().detach().clone() for version in versions}
 
     def mark() -> None:

@@ -24,17 +24,14 @@ _PROBES_PER_READ = 3  # in a row, so that they have the lookups of only two step
 _REWRITES_IN_A_ROW = 3  # fewer may be an initialisation and a checkpoint
 
 
-class _Probe(NamedTuple):
-    """The two measurements of a table at one step, on its device. Nobody writes to the tensors."""
-
-    rows: Tensor  # how many have a gradient
-    counts: Tensor  # a copy of the marks' counts, for the features that read the table
+# On the table's device: how many rows have a gradient, and a copy of its features' id counters.
+_Probe = tuple[Tensor, Tensor]
 
 
 class _HostProbe(NamedTuple):
     """A probe that has been copied to the host."""
 
-    rows: int
+    rows: int  # how many had a gradient
     seen: int  # the ids that had been looked up by then
 
 
@@ -123,7 +120,7 @@ class LargeDeltaWarner:
             taken += [(history, probe) for probe in probes]
         if not taken:
             return
-        on_host = yield [tensor for _, probe in taken for tensor in (probe.rows, probe.counts)]
+        on_host = yield [tensor for _, probe in taken for tensor in probe]
         for (history, _), rows, counts in zip(taken, on_host[::2], on_host[1::2], strict=True):
             seen = sum(seen for seen, _ in counts.tolist())
             history.fetched.append(_HostProbe(int(rows), seen))
@@ -142,10 +139,8 @@ class LargeDeltaWarner:
             _warn_of_rewrites(found)
 
     def _is_too_wide(self, history: _TableHistory) -> bool:
-        if not history.has_wide_gradient():
-            return False
         trains_while_paused = self._has_paused and not history.recent_ids()
-        return not trains_while_paused
+        return history.has_wide_gradient() and not trains_while_paused
 
 
 def _warn_of_gradient(found: Sequence[_TableHistory]) -> None:
@@ -180,7 +175,7 @@ def _probe(ids_by_table: Mapping[_TableHistory, Tensor]) -> None:
     joined = torch.cat([part for parts in sources for part in parts])
     all_counts = joined.split([sum(len(part) for part in parts) for parts in sources])
     for history, rows, counts in zip(ids_by_table, all_rows, all_counts, strict=True):
-        history.probes.append(_Probe(rows, counts))
+        history.probes.append((rows, counts))
 
 
 def _name(found: Sequence[_TableHistory]) -> str:

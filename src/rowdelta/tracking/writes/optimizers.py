@@ -79,6 +79,9 @@ class _ShardSlice(NamedTuple):
             start, width = self.start // cols, 1
         return tensor.reshape(-1)[start : start + rows * width].view(rows, width)
 
+    def state(self, optimizer: Optimizer, parameter: Tensor, key: str) -> Tensor | None:
+        return self.of(optimizer.state.get(parameter, {}).get(key), parameter)
+
 
 class _ParameterTables(NamedTuple):
     """The shards that lie in a parameter, and the table versions that a write to it may change."""
@@ -88,7 +91,7 @@ class _ParameterTables(NamedTuple):
 
 
 _Owned = tuple[dict[str, Any], Tensor, _ParameterTables]  # the dict is the parameter's group
-_STEP = inspect.getfile(Optimizer)
+_STEP = inspect.getfile(Optimizer)  # for ``KnownWrite.caller``
 
 
 class OptimizerHooks:
@@ -197,12 +200,11 @@ class OptimizerHooks:
             setting = "weight_decay" if group.get("weight_decay") else "eps=0"
             self._warn(f"{name} with {setting} moves every row at each step", "whole tables")
             return None
-        sources = [parameter.grad]
+        sources = [piece.of(parameter.grad, parameter)]
         if keys.momentum:
             self._warn(f"{name}'s momentum moves rows that nobody looked up", "all trained rows")
-            sources.append(_state(optimizer, parameter, keys.momentum))
-        parts = (piece.of(source, parameter) for source in sources)
-        return [matrix for matrix in parts if matrix is not None]
+            sources.append(piece.state(optimizer, parameter, keys.momentum))
+        return [matrix for matrix in sources if matrix is not None]
 
     def _warn(self, cause: str, cost: str) -> None:
         if cause not in self._warned:
@@ -243,18 +245,10 @@ def _follow_state(
     optimizer: Optimizer, keys: _StateKeys | None, parameter: Tensor, piece: _ShardSlice
 ) -> None:
     """Tell the table's state reader where the optimizer keeps the state of this shard."""
-    key = None if keys is None else keys.accumulator
-
-    def accumulator() -> Tensor | None:
-        assert key is not None
-        return piece.of(_state(optimizer, parameter, key), parameter)
-
-    name = type(optimizer).__name__
-    piece.tracked.state_reader.follow(piece.shard, name, None if key is None else accumulator)
-
-
-def _state(optimizer: Optimizer, parameter: Tensor, key: str) -> Tensor | None:
-    return optimizer.state.get(parameter, {}).get(key)
+    accumulator = None
+    if keys is not None and keys.accumulator is not None:
+        accumulator = functools.partial(piece.state, optimizer, parameter, keys.accumulator)
+    piece.tracked.state_reader.follow(piece.shard, type(optimizer).__name__, accumulator)
 
 
 class StepWatcher(Protocol):
