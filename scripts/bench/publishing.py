@@ -129,7 +129,7 @@ def resume(context: Context) -> list[Result]:
 def publish_in_a_long_log(context: Context) -> list[Result]:
     model = nn.Embedding(100, 8, device=context.device)
     tracker, calls = rowdelta.track(model), collections.Counter[str]()
-    commits, ask = max(50, context.scaled(10_000)), WatchedStore._ask
+    commits, ask = max(50, context.scaled(10_000)), WatchedStore._call
 
     def counted(store: WatchedStore, method: Callable[..., object], *args: Any) -> object:
         calls["data" if args[0].startswith("data/") else method.__name__] += 1
@@ -155,7 +155,7 @@ def publish_in_a_long_log(context: Context) -> list[Result]:
         for _ in range(commits):
             publish()
         late = flushed()
-        with mock.patch.object(WatchedStore, "_ask", counted):
+        with mock.patch.object(WatchedStore, "_call", counted):
             publish()
             publisher.flush()
     _check_served(model, nn.Embedding(100, 8, device=context.device), log)

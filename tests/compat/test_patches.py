@@ -1,6 +1,8 @@
 """The patches that an export makes leave other threads alone, and end with it."""
 
 import contextlib
+import functools
+import itertools
 import threading
 
 import pytest
@@ -10,7 +12,7 @@ from torchrec import KeyedJaggedTensor
 
 import rowdelta
 from rowdelta._compat import patches
-from tests.support.interrupts import in_another_thread
+from tests.support.interrupts import in_another_thread, interrupted
 
 PATCHED = (nn.Module, torch.SymInt, torch.SymBool, KeyedJaggedTensor)
 
@@ -78,3 +80,20 @@ def test_an_export_takes_its_patches_away(fails):
         rowdelta.export(Outer(), (torch.tensor([1, 2]),))
     assert all(patched != own for patched, own in zip(during[0], before, strict=True))
     assert methods() == before
+
+
+def test_an_interrupt_while_a_patch_is_undone_does_not_disable_the_next():
+    class Config:
+        size = 1
+
+    config = Config()
+    for line in itertools.count():
+        block = patches.reporting_attributes(Config, Listener(config))
+        block.__enter__()
+        interrupt, _ = interrupted(functools.partial(block.__exit__, None, None, None), line)
+        with patches.reporting_attributes(Config, listener := Listener(config)):
+            config.other = config.size
+        assert listener.seen == ["size", "other="], interrupt
+        if interrupt is None:
+            break
+    assert line > 8

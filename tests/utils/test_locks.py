@@ -14,7 +14,14 @@ def test_a_mutex_is_reentrant_times_out_and_is_free_in_a_fork():
     assert mutex.run(mutex.run, max, 1, 2) == 2
     with pytest.raises(rowdelta.StreamError, match="held the thing"):
         mutex.run(in_another_thread, lambda: mutex.run(int))
-    mutex.run(in_another_thread, lambda: in_a_fork(lambda: mutex.run(int))())
+    held, forked = threading.Event(), threading.Event()
+    holder = threading.Thread(target=mutex.run, args=(lambda: held.set() or forked.wait(),))
+    holder.start()
+    held.wait()
+    join = in_a_fork(lambda: mutex.run(int))
+    forked.set()
+    holder.join()
+    join()
     assert in_another_thread(lambda: mutex.run(int)) == 0
 
 
