@@ -150,9 +150,6 @@ class Counters:
         nbytes = sum(commit.size for commit in commits)
         self.add((COMMITS, ROWS, BYTES), (len(commits), rows, nbytes))
 
-    def note_error(self) -> None:
-        self.add((ERRORS,), (1,))
-
     def time_call(self) -> "CallTimer":
         return CallTimer(self)
 

@@ -148,7 +148,7 @@ class Target:
     For each delta, get a view from ``view_for``, make an ``Update`` with it, and ``write`` that.
 
     Attributes:
-        naming: How the names in a log map to the model's.
+        name_mapping: How the names in a log map to the model's.
         program: The file in the log that the model was built from, if any.
         projection: Which tables and tensors of the last commit the model took.
         view: The view that the last delta was written through.
@@ -225,11 +225,7 @@ class Target:
         eval_mode.enter(self.view)
 
     def check_attributes(self, logged: Mapping[str, str]) -> None:
-        """Raise DeltaError if the model has an attribute built in that the trainer has changed.
-
-        Args:
-            logged: Digests of the trainer's attributes, under the log's names.
-        """
+        """Raise DeltaError if an attribute built into the model differs from the log's digest."""
         for theirs, ours in self.name_mapping.apply(logged).items():
             digest = self._built_in.get(ours, logged[theirs])
             if digest != logged[theirs] and dtype_in(digest) == dtype_in(logged[theirs]):

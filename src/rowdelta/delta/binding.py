@@ -54,9 +54,8 @@ def _bind_or_suggest(schema: Schema, fingerprint: str, target: Target) -> Schema
 
 def _bind(schema: Schema, target: Target, name_mapping: NameMapping) -> SchemaBinding:
     projection = name_mapping.project(schema, target.own_schema())
-    return SchemaBinding(
-        target.view_for(projection.schema.fingerprint, projection.schema), projection
-    )
+    view = target.view_for(projection.schema.fingerprint, projection.schema)
+    return SchemaBinding(view, projection)
 
 
 def _advice(schema: Schema, target: Target) -> str:
@@ -71,6 +70,6 @@ def _advice(schema: Schema, target: Target) -> str:
     if fitting and fitting[0].is_plain:
         return ". It fits without rename."
     if fitting:
-        return f". It fits with {', or with '.join(naming.as_arguments() for naming in fitting)}."
+        return f". It fits with {', or with '.join(mapping.as_arguments() for mapping in fitting)}."
     prefix = target.name_mapping.unused_prefix(schema)
     return "" if prefix is None else f". No name in the log begins with rename's {prefix!r}."

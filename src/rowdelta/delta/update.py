@@ -40,7 +40,7 @@ class _Batch:
     """Chunks that are moved together, with one copy to each device."""
 
     rows: list[ShardRows] = field(default_factory=list)
-    owners: list[_RawIds] = field(default_factory=list)
+    raw_ids: list[_RawIds] = field(default_factory=list)
     dense: dict[str, Tensor] = field(default_factory=dict)
     local_ids: list[tuple[str, np.ndarray]] = field(default_factory=list)  # they stay on the host
     may_overflow: bool = False
@@ -83,10 +83,10 @@ class Update:
         has_mch = any(isinstance(t.id_map, id_maps.SortedIdMap) for t in view.tables.values())
         self._has_all_raw_ids = self._first.is_full and has_mch
         if self._has_all_raw_ids:  # read the chunks twice, so as not to sort while requests wait
-            self._first.owners = _raw_ids_in(view, chunks())
+            self._first.raw_ids = _raw_ids_in(view, chunks())
         self._move_to_devices(self._first)
-        self._assignments = _prepare_id_maps(self._first.owners)
-        self._first.owners = []
+        self._assignments = _prepare_id_maps(self._first.raw_ids)
+        self._first.raw_ids = []
         transfer.wait_for_copies(self._devices)
 
     def write(self, notify_tracker: bool = False) -> None:
@@ -124,7 +124,7 @@ class Update:
             assignment.write()
         for batch in self._batches():
             access.write(batch.rows)
-            for assignment in _prepare_id_maps(batch.owners):
+            for assignment in _prepare_id_maps(batch.raw_ids):
                 assignment.write()
             if notify_tracker:
                 known.note_applied(self.view, batch.local_ids)
@@ -168,7 +168,7 @@ class Update:
         while batch.is_full:
             batch = self._next_batch(rest, limit)
             if self._has_all_raw_ids:
-                batch.owners = []
+                batch.raw_ids = []
             self._move_to_devices(batch)
             yield batch
 
@@ -184,7 +184,7 @@ class Update:
             batch.local_ids.append((fqn, rows.ids.numpy()))
             batch.may_overflow |= table.may_overflow(rows.values.dtype)
             if table.id_map is not None and rows.raw_ids is not None:
-                batch.owners.append(_RawIds(table.id_map, rows.ids, rows.raw_ids))
+                batch.raw_ids.append(_RawIds(table.id_map, rows.ids, rows.raw_ids))
             nbytes += rows.nbytes
             if nbytes >= limit:
                 batch.is_full = True
@@ -197,12 +197,12 @@ class Update:
         for shard, ids, values in batch.rows:
             device = shard.device
             moves += [(ids, device), (values, device)]
-        for id_map, rows, raw_ids in batch.owners:
+        for id_map, rows, raw_ids in batch.raw_ids:
             moves += [(rows, id_map.device), (raw_ids, id_map.device)]
         moves += [(values, self.view.dense[name]().device) for name, values in batch.dense.items()]
         sent = iter(transfer.to_devices([t for t, _ in moves], [device for _, device in moves]))
         batch.rows = [ShardRows(part.shard, next(sent), next(sent)) for part in batch.rows]
-        batch.owners = [_RawIds(part.id_map, next(sent), next(sent)) for part in batch.owners]
+        batch.raw_ids = [_RawIds(part.id_map, next(sent), next(sent)) for part in batch.raw_ids]
         batch.dense = {name: next(sent) for name in batch.dense}
 
 
@@ -214,10 +214,10 @@ class BulkLoad:
 
     def __init__(self, view: ModelView) -> None:
         self._view = view
-        self._owners: list[_RawIds] = []
+        self._raw_ids: list[_RawIds] = []
 
     def add(self, tables: Mapping[str, TableRows], dense: Mapping[str, Tensor]) -> None:
-        self._owners += _raw_ids_in(self._view, tables.items())
+        self._raw_ids += _raw_ids_in(self._view, tables.items())
         without_raw_ids = {fqn: replace(rows, raw_ids=None) for fqn, rows in tables.items()}
         Update(self._view, without_raw_ids.items, dense).write()
 
@@ -225,7 +225,7 @@ class BulkLoad:
     def finish(self) -> None:
         sent = [
             _RawIds(id_map, rows.to(id_map.device), raw_ids.to(id_map.device))
-            for id_map, rows, raw_ids in self._owners
+            for id_map, rows, raw_ids in self._raw_ids
         ]
         for assignment in _prepare_id_maps(sent):
             assignment.write()
@@ -233,7 +233,7 @@ class BulkLoad:
 
 
 def _raw_ids_in(view: ModelView, chunks: Iterable[tuple[str, TableRows]]) -> list[_RawIds]:
-    owners = []
+    changes = []
     for fqn, chunk in chunks:
         table = view.tables[fqn]
         if table.id_map is None or chunk.raw_ids is None:
@@ -241,14 +241,14 @@ def _raw_ids_in(view: ModelView, chunks: Iterable[tuple[str, TableRows]]) -> lis
         rows = table.localize(replace(chunk, values=chunk.values[:, :0]))
         assert rows.raw_ids is not None
         if len(rows.ids):  # copies, or they would keep the memory of the whole chunk
-            owners.append(_RawIds(table.id_map, rows.ids.clone(), rows.raw_ids.clone()))
-    return owners
+            changes.append(_RawIds(table.id_map, rows.ids.clone(), rows.raw_ids.clone()))
+    return changes
 
 
-def _prepare_id_maps(owners: Iterable[_RawIds]) -> list[RawIdAssignment]:
+def _prepare_id_maps(changes: Iterable[_RawIds]) -> list[RawIdAssignment]:
     """Prepare one assignment for each id map, even if several tables share the map."""
     by_module: dict[nn.Module, list[_RawIds]] = {}
-    for part in owners:
+    for part in changes:
         by_module.setdefault(part.id_map.module, []).append(part)
     assignments = []
     for parts in by_module.values():

@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 
 from rowdelta._utils.redaction import redacted
 from rowdelta.errors import StreamError
@@ -39,21 +39,12 @@ class ReplicaConfig:
     def open_with_retries(self, num_runners: int, on_failure: Callable[[str], None]) -> Replica:
         """Open the replica. Retry while the log is empty or out of reach; raise other errors."""
         logger.info("%s", self.waiting_message)
+        options = asdict(self)
+        del options["interval"]
         reported = None
         while True:
             try:
-                return Replica.open(
-                    self.url,
-                    self.program,
-                    self.device,
-                    self.shared,
-                    self.channel,
-                    self.timeout,
-                    allow_native=self.allow_native,
-                    allow_pickle=self.allow_pickle,
-                    allow_ops=self.allow_ops,
-                    num_runners=num_runners,
-                )
+                return Replica.open(**options, num_runners=num_runners)
             except StreamError as error:
                 reason = str(error)
             if reason != reported:

@@ -46,7 +46,7 @@ def open_shared(
         return target
 
     directory = SharedDirectory(path, identity, timeout)
-    served = SharedServedModel(directory, loader, timeout, placeholder)
+    served = SharedServedModel(directory, loader, placeholder)
     position = served.position
     if position is None or not served.generation_number:
         return served, True

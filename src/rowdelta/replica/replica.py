@@ -27,12 +27,7 @@ from rowdelta._utils.ranks import Ranks
 from rowdelta._utils.worker import Progress
 from rowdelta.delta.apply import Target
 from rowdelta.delta.name_mapping import NameMapping
-from rowdelta.errors import (
-    ArgumentError,
-    DeltaError,
-    RowDeltaError,
-    StreamError,
-)
+from rowdelta.errors import ArgumentError, DeltaError, RowDeltaError, StreamError
 from rowdelta.ir.deploy.builder import ProgramBuilder
 from rowdelta.ir.pt2.allowed_ops import LoadPermissions
 from rowdelta.ir.runtime.program import Program
@@ -52,10 +47,9 @@ from rowdelta.replica.shared.control import DirectoryIdentity
 from rowdelta.replica.shared.election import SharedElection
 from rowdelta.replica.sync import audit
 from rowdelta.replica.sync.commit_reader import CommitReader
-from rowdelta.replica.sync.follower import Follower, LeaderElection, PrivateElection
+from rowdelta.replica.sync.follower import Follower, LeaderElection
 from rowdelta.replica.sync.notifier import CommitNotifier, OnCommit
 from rowdelta.replica.sync.program_loader import ProgramLoader
-from rowdelta.replica.sync.rollout import Rollout
 from rowdelta.replica.sync.served_model import PrivateServedModel, ServedModel
 from rowdelta.replica.sync.syncer import Syncer
 from rowdelta.tracking.pending.modes import ModeName
@@ -121,7 +115,8 @@ class Replica:
         self._syncing = Mutex("this replica's sync", StreamError, timeout)
         self._reader = CommitReader(self._log, self._ranks, staging_dir, self._note_progress)
         self._on_commit = on_commit
-        self._serve_from(PrivateServedModel(first, timeout), PrivateElection(), first.position)
+        self._election = LeaderElection()
+        self._serve_from(PrivateServedModel(first, timeout))
         self._is_syncing = False
         self._last_error: Exception | None = None
         self._serves_initial_weights = serve_initial_weights
@@ -129,6 +124,7 @@ class Replica:
         self._follower: Follower | None = None
         self._is_new_fork = False
         self._torch_threads = _TorchThreadPool()
+        forks.pause_for_forks(self._torch_threads)
         forks.watch(self)
 
     @classmethod
@@ -198,11 +194,10 @@ class Replica:
         log = Log(WatchedStore(open_store(url, storage_options), lambda: None, timeout))
         loader = ProgramLoader(log, program, parse)
         served: ServedModel
-        election: LeaderElection
+        election = LeaderElection()
         if shared is None:
             target = opening.empty_target(log, loader, channel, timeout)
             served, must_sync = PrivateServedModel(target, timeout), True
-            election = PrivateElection()
         else:
             identity = DirectoryIdentity(address_of(url), channel, program)
             served, must_sync = opening.open_shared(log, loader, shared, identity, timeout)
@@ -216,7 +211,8 @@ class Replica:
             timeout=timeout,
             storage_options=storage_options,
         )
-        replica._serve_from(served, election, None, loader)
+        replica._election = election
+        replica._serve_from(served, loader)
         replica._sync_until_ready(must_sync)
         return replica
 
@@ -380,22 +376,14 @@ class Replica:
 
     # Starting
 
-    def _serve_from(
-        self,
-        served: ServedModel,
-        election: LeaderElection,
-        position: Position | None,
-        loader: ProgramLoader | None = None,
-    ) -> None:
-        """Set up syncing for a model. ``on_commit`` gets the commits that follow ``position``."""
-        log, reader = self._log, self._reader
+    def _serve_from(self, served: ServedModel, loader: ProgramLoader | None = None) -> None:
+        """Set up syncing for a model. Only a replica from ``open`` has a ``loader``."""
         self._served = served
         self._request_lock = served.lock
-        self._election = election
-        self._notifier = CommitNotifier(self._on_commit, position, log, self._note_progress)
-        self._syncer = Syncer(log, self._channel, self._ranks, served, reader, self._notifier)
-        if loader is not None:
-            self._syncer.rollout = Rollout(log.url, loader, served, reader, self._notifier)
+        # After ``open``, ``on_commit`` starts with a snapshot, even if the directory has a state.
+        position = served.target.position if loader is None else None
+        self._notifier = CommitNotifier(self._on_commit, position, self._reader)
+        self._syncer = Syncer(served, self._reader, self._notifier, self._channel, loader)
 
     def _sync_until_ready(self, must_sync: bool) -> None:
         """Run the first sync. If it fails once there is a state, leave the error to ``status``."""
@@ -422,7 +410,7 @@ class Replica:
         """Start a follower unless one runs. None stands for the parent's interval, after a fork."""
         if self._is_new_fork:
             self._check_forkable()
-            self._election.rejoin()
+            self._served.rejoin()
             if interval is None and self._follower is not None:
                 interval = self._follower.interval
             self._follower = None
@@ -430,14 +418,15 @@ class Replica:
         if interval is not None and (self._follower is None or self._follower.is_stopping):
             is_cheap_to_check = self._is_local and self._channel is None
             wakes_early = is_cheap_to_check and interval < _WAKE_EARLY_BELOW_SECONDS
-            has_new_commit = self._syncer.has_new_commit if wakes_early else None
+            election = self._election
+            is_due = election.wake_condition(self._syncer.has_new_commit if wakes_early else None)
             stand_by = functools.partial(self._syncing.run, self._run_sync, self._track_leader)
-            self._follower = Follower(
-                self.sync, stand_by, self._election, interval, self._log.url, has_new_commit
-            )
+            step = functools.partial(election.run_round, interval, self.sync, stand_by)
+            self._follower = Follower(step, interval, self._log.url, is_due, election.leave)
 
     def _track_leader(self) -> None:
-        self._election.track_leader()
+        """Catch up with what another process has written, in place of a sync."""
+        self._served.current_target(preload=True)
         self._notifier.flush(self._served.target)
 
     def _check_forkable(self) -> None:
@@ -493,7 +482,7 @@ class Replica:
 
     def _note_progress(self) -> None:
         self._progress.note()
-        self._election.heartbeat()
+        self._served.heartbeat()
         self._ranks.keep_alive()
 
     def _current_error(self) -> Exception | None:
@@ -519,7 +508,7 @@ class Replica:
             self._last_error = StreamError("a sync was interrupted")
             if isinstance(error, Exception):
                 self._last_error = error
-            self._served.counters.note_error()
+            self._served.counters.add((metrics.ERRORS,), (1,))
             raise
         self._last_error = None
         position = self.position
@@ -550,9 +539,6 @@ class _TorchThreadPool:
 
     Filling a target is enough to start that pool.
     """
-
-    def __init__(self) -> None:
-        forks.pause_for_forks(self)
 
     def pause(self) -> None:
         torch_threads.release_pool()

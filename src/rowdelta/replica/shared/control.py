@@ -8,7 +8,7 @@ import enum
 import mmap
 import os
 import struct
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeVar
 
 import msgspec
@@ -54,10 +54,6 @@ def phase_of(turn: int) -> int:
     return turn & 3
 
 
-def version_of(turn: int) -> int:
-    return turn >> 2
-
-
 @dataclass(frozen=True)
 class DirectoryIdentity:
     """The log, channel and program that a directory follows. Any secret in the URL is masked."""
@@ -99,9 +95,6 @@ class ControlFile:
     """Maps the control file, and creates it if need be.
 
     Any process may add to the counters. Only the holder of ``WRITER`` changes anything else.
-
-    Attributes:
-        words: The 64-bit words. Each is read and written in one instruction.
     """
 
     def __init__(self, files: DirectoryFiles) -> None:
@@ -116,7 +109,7 @@ class ControlFile:
             self._inode = os.fstat(descriptor)
             os.posix_fallocate(descriptor, 0, _SIZE)  # it keeps what is there
             self._bytes = mmap.mmap(descriptor, _SIZE)
-        self.words = memoryview(self._bytes)[:_COUNTERS_AT].cast("q")
+        self.words = memoryview(self._bytes)[:_COUNTERS_AT].cast("q")  # each access is atomic
         counters = np.frombuffer(self._bytes, np.int64, NUM_COUNTERS, _COUNTERS_AT)
         self.counters = _SharedCounters(counters)
         self._cached_state: tuple[int, SharedState | None] = -1, None
@@ -164,7 +157,7 @@ class ControlFile:
 
     @property
     def version(self) -> int:
-        return version_of(self.words[TURN])
+        return self.words[TURN] >> 2
 
     def set_turn(self, version: int, phase: WritePhase) -> None:
         self.words[TURN] = version << 2 | phase
@@ -206,15 +199,15 @@ class ControlFile:
     def health(self) -> HealthReport:
         return self._decode(_HEALTH, HealthReport) or HealthReport()
 
-    def set_health(self, health: HealthReport) -> None:
-        if health != self.health():
-            self._write(_HEALTH, msgspec.json.encode(health))
+    def update_health(self, **changes: Any) -> None:
+        old = self.health()
+        if (new := replace(old, **changes)) != old:
+            self._write(_HEALTH, msgspec.json.encode(new))
 
     def _highest_generation(self) -> int:
-        is_plausible = 0 <= self.words[GENERATIONS] < 1 << 32
-        return max(
-            [self.words[GENERATIONS] if is_plausible else 0, *self._files.generation_numbers()]
-        )
+        stored = self.words[GENERATIONS]
+        is_plausible = 0 <= stored < 1 << 32
+        return max([stored if is_plausible else 0, *self._files.generation_numbers()])
 
     def _decode(self, note: int, kind: type[_T]) -> _T | None:
         text = self._read(note)

@@ -5,7 +5,6 @@ import time
 import uuid
 import weakref
 from collections.abc import Callable, Iterable
-from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
@@ -42,11 +41,7 @@ _MAX_PREPARING_SECONDS = 30.0
 
 
 class SharedDirectory:
-    """Joins a shared directory, and holds its ``PRESENT`` lock for as long as this object lives.
-
-    Attributes:
-        owner: Owns the locks that belong to the process, and not to one of its threads.
-    """
+    """Joins a shared directory, and holds its ``PRESENT`` lock while this object lives."""
 
     def __init__(self, path: PathLike, identity: DirectoryIdentity, timeout: float) -> None:
         if not byte_locks.IS_SUPPORTED:
@@ -54,20 +49,22 @@ class SharedDirectory:
         self.files = DirectoryFiles(path)
         self.control = ControlFile(self.files)
         self._identity = identity
-        self._timeout = timeout
+        self.timeout = timeout
         self.generations = _MappedGenerations(self.files, self.control)
         self.lock = HostLock(self.control, timeout, self.generations.undo_write)
         self.join()
 
     def join(self) -> None:
         """Join the directory, and check it first if nobody else is present. Repeat after a fork."""
-        owner = self.control.locks.new_owner()
+        owner = self.control.locks.new_owner()  # of the locks of the process, not of one thread
         try:
-            if not poll(lambda: owner.try_take(JOINING), self._timeout, longest_sleep=0.01):
-                raise StreamError(f"{self.files} is still being checked after {self._timeout:g} s")
+            if not poll(lambda: owner.try_take(JOINING), self.timeout, longest_sleep=0.01):
+                raise StreamError(f"{self.files} is still being checked after {self.timeout:g} s")
             self.control.drop_cached_state()
             if owner.others_hold(PRESENT):
-                self._check_same_host()
+                # A network file system shares locks between hosts, but not mapped pages.
+                if self.control.words[BOOT] != _boot_id():
+                    raise ArgumentError(f"another host is using {self.files}; give each its own")
                 self._check_identity()
             else:
                 self._start_cold()
@@ -133,7 +130,7 @@ class SharedDirectory:
 
         self.prepared.advance(generation)
         started = time.monotonic()
-        if not poll(are_prepared, min(self._timeout, _MAX_PREPARING_SECONDS), longest_sleep=0.01):
+        if not poll(are_prepared, min(self.timeout, _MAX_PREPARING_SECONDS), longest_sleep=0.01):
             waited = time.monotonic() - started
             logger.warning("a follower has not loaded the new program after %.0f s", waited)
 
@@ -148,11 +145,6 @@ class SharedDirectory:
         state = self.control.state()
         self.control.words[UPCOMING] = 0
         self.files.delete_generations(None if state is None else state.generation)
-
-    def _check_same_host(self) -> None:
-        """Refuse a second host: a network file system shares locks, but not mapped pages."""
-        if self.control.words[BOOT] != _boot_id():
-            raise ArgumentError(f"another host is using {self.files}; give each its own")
 
     def _check_identity(self) -> None:
         found, wanted = self.control.identity(), self._identity
@@ -173,11 +165,11 @@ class SharedDirectory:
         )
 
     def _start_cold(self) -> None:
-        if self.control.identity() is not None and self.control.state() is not None:
+        if self.control.identity() is not None and (state := self.control.state()) is not None:
             self._check_identity()
             self.control.set_identity(self._identity)  # an older one may show a password
             try:
-                self._restore()
+                self._restore(state)
                 self.lock.heartbeat()  # the clock may have started again
                 return
             except DamageError as error:
@@ -186,10 +178,8 @@ class SharedDirectory:
             logger.warning("%s has lost its state; it is built again from the log", self.files)
         self.control.reset(self._identity)
 
-    def _restore(self) -> None:
+    def _restore(self, state: SharedState) -> None:
         """Roll back to the journal's version, and verify all files. Raises DamageError."""
-        state = self.control.state()
-        assert state is not None
         generation = self.generations.get(state.generation)
         generation.read_program(state.commit.program)  # raises unless it is intact
         if state.commit.layout not in (None, generation.layout_checksum):
@@ -207,7 +197,7 @@ class SharedDirectory:
             raise self.files.damage_error("its weights fail their checksum")
         self.control.reset_unchecked_words(goal=journaled.position.seq)
         self.control.set_turn(version, WritePhase.OPEN)
-        self.control.set_health(replace(self.control.health(), error=None, message=""))
+        self.control.update_health(error=None, message="")
 
 
 def _boot_id() -> int:

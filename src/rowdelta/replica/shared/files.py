@@ -56,15 +56,6 @@ class DirectoryFiles:
             os.fchmod(descriptor, 0o660)  # whatever the umask
         return descriptor
 
-    def write(self, path: Path, data: bytes) -> None:
-        with open(self.open(path), "wb") as file:
-            file.write(data)
-
-    def reserve(self, path: Path, size: int) -> None:
-        """Allocate a file of zeros. In a sparse file, a full disk would kill a writer (SIGBUS)."""
-        with open(self.open(path), "wb") as file:
-            os.posix_fallocate(file.fileno(), 0, size)
-
     def generation_path(self, number: int) -> Path:
         return self.path / f"rowdelta-generation-{number}"
 

@@ -2,7 +2,7 @@
 
 import functools
 import mmap
-from typing import NamedTuple
+import os
 
 import numpy as np
 import torch
@@ -19,24 +19,16 @@ BLOCK_BYTES = 256  # each tensor starts on a block, and the journal saves whole 
 _PROGRAM, _LAYOUT, _WEIGHTS, _SCRATCH = "program.pt2", "layout", "weights", "scratch"
 
 
-class _TensorLocation(NamedTuple):
-    """The file and offset of a tensor. ``meta`` has its dtype, shape and strides."""
-
-    file: str
-    offset: int
-    meta: Tensor
-
-
 class _GenerationLayout:
     """The location of each tensor and the size of each file, which follow from the program."""
 
     def __init__(self, required: RequiredTensors) -> None:
-        self.locations: dict[str, _TensorLocation] = {}
+        self.locations: dict[str, tuple[str, int, Tensor]] = {}  # file, offset, and a meta tensor
         self.sizes: dict[str, int] = {}
         for file, tensors in ((_WEIGHTS, required.weights), (_SCRATCH, required.scratch)):
             offset = 0
             for name, tensor in sorted(tensors.items()):
-                self.locations[name] = _TensorLocation(file, offset, tensor)
+                self.locations[name] = file, offset, tensor
                 offset += -(-span_of(tensor) // BLOCK_BYTES) * BLOCK_BYTES
             self.sizes[file] = max(offset, BLOCK_BYTES)  # an empty file cannot be mapped
 
@@ -51,18 +43,16 @@ class _GenerationLayout:
 
 
 class Generation:
-    """The mapped files of one generation. They stay mapped while any of their tensors lives.
-
-    Attributes:
-        blocks: The file of weights, as ``int32[blocks, 64]``.
-    """
+    """The mapped files of one generation. They stay mapped while any of their tensors lives."""
 
     def __init__(self, files: DirectoryFiles, number: int) -> None:
         self.files = files
         self.number = number
         self.path = files.generation_path(number)
+        self.program_name = repr(str(self.path / _PROGRAM))  # for errors
         self._maps = {file: self._map(file) for file in (_WEIGHTS, _SCRATCH)}
-        self.blocks = np.frombuffer(self._maps[_WEIGHTS], np.int32).reshape(-1, BLOCK_BYTES // 4)
+        weights = np.frombuffer(self._maps[_WEIGHTS], np.int32)
+        self.blocks = weights.reshape(-1, BLOCK_BYTES // 4)  # a row for each block
 
     @staticmethod
     def create(
@@ -72,15 +62,14 @@ class Generation:
         path, layout = files.generation_path(number), _GenerationLayout(required)
         with files.writing(len(program) + sum(layout.sizes.values())):
             files.make_generation(number)
-            files.write(path / _PROGRAM, program)
-            files.write(path / _LAYOUT, layout.encode())
+            for file, data in ((_PROGRAM, program), (_LAYOUT, layout.encode())):
+                with open(files.open(path / file), "wb") as opened:
+                    opened.write(data)
+            # Not sparse files: in those, a full disk would kill a writer with SIGBUS.
             for file, size in layout.sizes.items():
-                files.reserve(path / file, size)
+                with open(files.open(path / file), "wb") as opened:
+                    os.posix_fallocate(opened.fileno(), 0, size)
         return Generation(files, number)
-
-    @property
-    def program_name(self) -> str:
-        return repr(str(self.path / _PROGRAM))
 
     @functools.cached_property
     def layout_checksum(self) -> str:
@@ -98,10 +87,9 @@ class Generation:
         if self._read(_LAYOUT) != layout.encode() or sizes != layout.sizes:
             raise self.files.damage_error(f"the files of {self.path.name} do not fit its program")
         with torch.inference_mode(False):
-            return {name: self._tensor_at(location) for name, location in layout.locations.items()}
+            return {name: self._tensor_at(*where) for name, where in layout.locations.items()}
 
-    def _tensor_at(self, location: _TensorLocation) -> Tensor:
-        file, offset, meta = location
+    def _tensor_at(self, file: str, offset: int, meta: Tensor) -> Tensor:
         count = span_of(meta) // meta.element_size()
         if not count:
             return torch.empty_like(meta, device="cpu")

@@ -31,7 +31,7 @@ class _ThreadState:
 
     def __init__(self, owner: LockOwner) -> None:
         self.owner = owner
-        self.tickets: set[object] = set()  # one for each read that it is in
+        self.tokens: set[object] = set()  # one for each read that it is in
         self.is_writer = False
 
 
@@ -46,16 +46,13 @@ class HostLock:
     notices takes that lock, and undoes the write.
 
     A forked child holds nothing, even inside a block that its parent has entered.
-
-    Args:
-        undo: Restores the weights of the current version.
     """
 
     def __init__(self, control: ControlFile, timeout: float, undo: Callable[[], None]) -> None:
         self._control = control
         self._words = control.words
         self._timeout = timeout
-        self._undo = undo
+        self._undo = undo  # restores the weights of the current version
         self._local = threading.local()
         forks.watch(self)
 
@@ -67,7 +64,7 @@ class HostLock:
     @property
     def is_reader(self) -> bool:
         """Whether this thread is reading."""
-        return bool(self._thread().tickets)
+        return bool(self._thread().tokens)
 
     @property
     def is_writer(self) -> bool:
@@ -84,26 +81,26 @@ class HostLock:
 
     def read(self, action: Callable[_P, _T], /, *args: _P.args, **kwargs: _P.kwargs) -> _T:
         """Call ``action`` while nobody writes. A reader may read again."""
-        thread, ticket = self._thread(), object()
+        thread, token = self._thread(), object()
         try:
-            self._enter(thread, ticket)
+            self._enter(thread, token)
             result = action(*args, **kwargs)
-            self._leave(thread, ticket)
+            self._leave(thread, token)
             return result
         except BaseException:
-            self._leave(thread, ticket)
+            self._leave(thread, token)
             raise
 
     @contextlib.contextmanager
     def reading(self) -> Iterator[None]:
         """Hold the read lock in a block. If an interrupt skips its exit, closing it unlocks."""
-        thread, ticket = self._thread(), object()
+        thread, token = self._thread(), object()
         try:
-            self._enter(thread, ticket)
+            self._enter(thread, token)
             yield
-            self._leave(thread, ticket)
+            self._leave(thread, token)
         except BaseException:
-            self._leave(thread, ticket)
+            self._leave(thread, token)
             raise
 
     def run_as_writer(self, action: Callable[[], _T], on_wait: Callable[[], None]) -> _T:
@@ -151,9 +148,9 @@ class HostLock:
             self._local.thread = _ThreadState(self._control.locks.new_owner())
         return self._local.thread
 
-    def _enter(self, thread: _ThreadState, ticket: object) -> None:
-        is_reading_already = bool(thread.tickets)
-        thread.tickets.add(ticket)
+    def _enter(self, thread: _ThreadState, token: object) -> None:
+        is_reading_already = bool(thread.tokens)
+        thread.tokens.add(token)
         if is_reading_already or self._try_to_enter(thread.owner):
             return
         if not poll(lambda: self._try_to_enter(thread.owner), self._timeout):
@@ -170,9 +167,9 @@ class HostLock:
         owner.release(SIDES, 2)
         return False
 
-    def _leave(self, thread: _ThreadState, ticket: object) -> None:
-        thread.tickets.discard(ticket)
-        if not thread.tickets:
+    def _leave(self, thread: _ThreadState, token: object) -> None:
+        thread.tokens.discard(token)
+        if not thread.tokens:
             thread.owner.release(SIDES, 2)
 
     def _recover_if_abandoned(self, owner: LockOwner) -> None:

@@ -105,9 +105,8 @@ class Journal:
                 with open(self._files.open(temporary), "wb") as file:
                     file.write(_HEADER.pack(*header) + numbers.tobytes())
                     for start in range(0, len(numbers), _CHUNK_BLOCKS):
-                        file.write(
-                            self._blocks.take(numbers[start : start + _CHUNK_BLOCKS], axis=0).data
-                        )
+                        chunk = numbers[start : start + _CHUNK_BLOCKS]
+                        file.write(self._blocks.take(chunk, axis=0).data)
                 temporary.replace(self._path)
             finally:
                 temporary.unlink(missing_ok=True)

@@ -5,7 +5,6 @@ import functools
 import logging
 import threading
 from collections.abc import Callable
-from dataclasses import replace
 from typing import NamedTuple, TypeVar
 
 import torch
@@ -53,24 +52,16 @@ class SharedServedModel(ServedModel):
 
     Args:
         placeholder: Makes an empty target, for as long as the directory has no usable state.
-
-    Attributes:
-        distrusted: A position that the log does not hold. The next sync replaces that state.
     """
 
     def __init__(
-        self,
-        directory: SharedDirectory,
-        loader: ProgramLoader,
-        timeout: float,
-        placeholder: Callable[[], Target],
+        self, directory: SharedDirectory, loader: ProgramLoader, placeholder: Callable[[], Target]
     ) -> None:
         self.directory = directory
-        self.distrusted: Position | None = None
+        self.distrusted: Position | None = None  # the log lacks it, so the next sync replaces it
         self._control = directory.control
         self._loader = loader
-        self._timeout = timeout
-        self._mapping = Mutex("the shared tables", StreamError, timeout)
+        self._mapping = Mutex("the shared tables", StreamError, directory.timeout)
         self._seen: SharedState | None = None  # what ``target`` has caught up with
         self._filling: Generation | None = None  # from ``build_program`` until the sync ends
         self._next: _MappedTarget | None = None  # built ahead of a swap
@@ -101,9 +92,9 @@ class SharedServedModel(ServedModel):
 
     @property
     def sync_error(self) -> Exception | None:
-        is_stalled = self.directory.lock.heartbeat_age > self._timeout
-        if is_stalled and self.directory.owner.others_hold(WRITER):
-            return StreamError(f"a sync on this host has made no progress for {self._timeout:g} s")
+        directory, timeout = self.directory, self.directory.timeout
+        if directory.lock.heartbeat_age > timeout and directory.owner.others_hold(WRITER):
+            return StreamError(f"a sync on this host has made no progress for {timeout:g} s")
         health = self._control.health()
         if health.error is None:
             return None
@@ -112,7 +103,7 @@ class SharedServedModel(ServedModel):
     @sync_error.setter
     def sync_error(self, error: Exception | None) -> None:
         kind, message = (None, "") if error is None else _describe(error)
-        self._control.set_health(replace(self._control.health(), error=kind, message=message))
+        self._control.update_health(error=kind, message=message)
 
     @property
     def damaged(self) -> frozenset[str]:
@@ -122,9 +113,8 @@ class SharedServedModel(ServedModel):
 
     @damaged.setter
     def damaged(self, names: frozenset[str]) -> None:
-        assert self._generation is not None
-        number, some = self._generation.number, sorted(names)[:_MAX_DAMAGED]
-        self._control.set_health(replace(self._control.health(), generation=number, damaged=some))
+        some = sorted(names)[:_MAX_DAMAGED]
+        self._control.update_health(generation=self.generation_number, damaged=some)
 
     def locked_target(self) -> Target:
         state = self._control.state()
@@ -134,21 +124,30 @@ class SharedServedModel(ServedModel):
             self._mapping.run(self._catch_up_with, state)
         return self.target
 
-    def current_target(self) -> Target:
+    def current_target(self, preload: bool = False) -> Target:
+        if preload:
+            self._mapping.run(self._preload)
         return self.lock.read(self.locked_target)
+
+    def rejoin(self) -> None:
+        self.directory.join()
 
     # Writing
 
     def run_as_writer(self, action: Callable[[], _T], on_wait: Callable[[], None]) -> _T:
         def while_waiting() -> None:
             on_wait()
-            self.preload()
+            self._mapping.run(self._preload)
 
         try:
             return self.directory.run_as_writer(action, while_waiting)
         finally:
             self._filling = None
             self._seen = None  # ``begin_sync`` may have taken the target's position away
+
+    def heartbeat(self) -> None:
+        if self.directory.lock.is_writer:
+            self.directory.lock.heartbeat()
 
     def begin_sync(self, to: int | None) -> None:
         """Give the target the directory's position, or none, so that it gets a new generation."""
@@ -158,7 +157,7 @@ class SharedServedModel(ServedModel):
                 f"a process follows {self.directory.files}, which would not stay at seq {to}; stop "
                 "it first, or use a channel"
             )
-        self.preload()
+        self._mapping.run(self._preload)
         position = None
         if self._control.state() is not None:
             try:
@@ -217,11 +216,8 @@ class SharedServedModel(ServedModel):
         """The generation that holds the target's tensors, or 0 for a placeholder."""
         return 0 if self._generation is None else self._generation.number
 
-    def preload(self) -> None:
-        """Build the target of an announced generation, so that no request has to."""
-        self._mapping.run(self._preload)
-
     def _preload(self) -> None:
+        """Build the target of an announced generation, so that no request has to."""
         upcoming, current = self.directory.upcoming(), self._control.state()
         wanted = {state.generation for state in (upcoming, current) if state is not None}
         if self._next is not None and self._next.generation.number not in wanted:
@@ -259,7 +255,7 @@ class SharedServedModel(ServedModel):
         """
         if state is self._seen:
             return
-        if self._generation is not None and self._generation.number == state.generation:
+        if self.generation_number == state.generation:
             self.target.set_position(state.position)
             self._seen = state
             return
@@ -270,9 +266,7 @@ class SharedServedModel(ServedModel):
         last_reference = [self._generation]
         new.set_position(state.position)
         self.target, self._generation, self._next, self._seen = new, generation, None, state
-        external_memory.unshare_scratch(
-            program_of(old)
-        )  # the writer has copied its marks and counts
+        external_memory.unshare_scratch(program_of(old))  # the writer has copied the marks
         retire(old, new)
         # Whoever unmaps a deleted file last frees its pages, which takes 0.3 s for a gigabyte.
         threading.Thread(target=last_reference.clear, name="rowdelta-unmap", daemon=True).start()

@@ -68,9 +68,8 @@ def _view_and_digests(log: Log, served: ServedModel) -> tuple[ModelView, Digests
 
 
 def _check_auditable(view: ModelView, logged: Digests) -> None:
-    missing = (view.tables.keys() - logged.tables.keys()) | (
-        view.dense.keys() - logged.dense.keys()
-    )
+    missing = view.tables.keys() - logged.tables.keys()
+    missing |= view.dense.keys() - logged.dense.keys()
     if missing:
         raise AuditError(f"the target cannot be audited: the log has no digest of {min(missing)!r}")
     for fqn, table in view.tables.items():

@@ -39,23 +39,20 @@ class CommitReader:
     """Downloads and validates commits. All ranks must call each method.
 
     A method raises ``UnusableCommitError`` on all ranks if a commit is damaged or does not fit.
-
-    Args:
-        on_progress: Called now and then during long work.
     """
 
     def __init__(
         self, log: Log, ranks: Ranks, staging_dir: PathLike | None, on_progress: Callable[[], None]
     ) -> None:
         self.quarantine = Quarantine(log)
-        self._log = log
-        self._ranks = ranks
+        self.log = log
+        self.ranks = ranks
         self._staging_dir = staging_dir
-        self._on_progress = on_progress
+        self.on_progress = on_progress  # called now and then during long work
 
     def way_to(self, planner: Planner, seq: int) -> tuple[Commit, ...]:
         """Return a snapshot and the deltas up to ``seq``, none of which is known to be unusable."""
-        commits = self._ranks.on_rank0(lambda: planner.way_to(seq))
+        commits = self.ranks.on_rank0(lambda: planner.way_to(seq))
         self.check_quarantine(commits)
         return commits
 
@@ -65,12 +62,12 @@ class CommitReader:
             self._on_all_ranks(commit, functools.partial(self.quarantine.check, commit))
 
     def bind(self, commit: Commit, target: Target) -> SchemaBinding:
-        return self._on_all_ranks(commit, lambda: bind(self._log, commit, target))
+        return self._on_all_ranks(commit, lambda: bind(self.log, commit, target))
 
     def download(self, commits: Sequence[Commit], projection: Projection) -> Iterator[Files | None]:
         """Yield each commit's files, fetched ahead. From the first in quarantine on, yield None."""
         clean = list(itertools.takewhile(lambda commit: commit not in self.quarantine, commits))
-        yield from download(self._log, clean, projection.table_subset)
+        yield from download(self.log, clean, projection.table_subset)
         yield from itertools.repeat(None, len(commits) - len(clean))
 
     def stage(
@@ -79,7 +76,7 @@ class CommitReader:
         """Read and check a whole commit, and hold it until it is written."""
         schema, only, folder = projection.source, projection.table_subset, self._staging_dir
         return self._read(
-            commit, lambda: StagedCommit(self._log, commit, schema, folder, only, files)
+            commit, lambda: StagedCommit(self.log, commit, schema, folder, only, files)
         )
 
     def fold(self, commits: Sequence[Commit], projection: Projection) -> FoldedState:
@@ -98,7 +95,7 @@ class CommitReader:
 
         def chunks() -> Iterator[tuple[str, TableRows]]:
             for chunk in projection.rows(source.rows()):
-                self._on_progress()
+                self.on_progress()
                 yield chunk
 
         def prepare() -> Update:
@@ -113,12 +110,12 @@ class CommitReader:
         schema = projection.source
 
         def write_all() -> None:
-            checked = checked_files(self._log, commit, schema, projection.table_subset, files)
+            checked = checked_files(self.log, commit, schema, projection.table_subset, files)
             bulk_load = BulkLoad(view)
             for contents in join_column_shards(checked, schema):
                 tables = dict(projection.rows(contents.tables.items()))
                 bulk_load.add(tables, projection.tensors(contents.dense))
-                self._on_progress()
+                self.on_progress()
             bulk_load.finish()
 
         self._read(commit, write_all)
@@ -131,7 +128,7 @@ class CommitReader:
             try:
                 return action()
             except (FormatError, DeltaError) as error:
-                logger.warning("%r: seq %d is unusable: %s", self._log.url, commit.seq, error)
+                logger.warning("%r: seq %d is unusable: %s", self.log.url, commit.seq, error)
                 self.quarantine.add(commit, error)
                 raise
 
@@ -139,9 +136,9 @@ class CommitReader:
 
     def _on_all_ranks(self, commit: Commit, action: Callable[[], _T]) -> _T:
         try:
-            return self._ranks.on_all_ranks(action)
+            return self.ranks.on_all_ranks(action)
         except FormatError as error:
             raise UnusableCommitError(commit, error) from error
         except DeltaError as error:
-            named = DeltaError(f"seq {commit.seq} of {self._log.url!r}: {error}")
+            named = DeltaError(f"seq {commit.seq} of {self.log.url!r}: {error}")
             raise UnusableCommitError(commit, named) from error

@@ -11,7 +11,7 @@ from rowdelta.log.read.downloads import download
 from rowdelta.log.read.feed import CommitData, Feed
 from rowdelta.log.read.plan import Planner
 from rowdelta.log.read.staging import StreamedCommit
-from rowdelta.log.storage.log import Log
+from rowdelta.replica.sync.commit_reader import CommitReader
 from rowdelta.types import Delta, Position
 
 logger = logging.getLogger(__name__)
@@ -24,29 +24,19 @@ class CommitNotifier:
 
     If the callback raises, the target moves on without it, and a later sync reads the missed
     commits from the log again. So a broken callback neither holds up serving nor sees a gap.
-
-    Args:
-        position: The target's position before its first sync.
     """
 
     def __init__(
-        self,
-        callback: OnCommit | None,
-        position: Position | None,
-        log: Log,
-        on_progress: Callable[[], None],
+        self, callback: OnCommit | None, position: Position | None, reader: CommitReader
     ) -> None:
+        self.has_callback = callback is not None
         self.is_calling = False  # the thread that syncs is inside the callback
         self._callback = callback
-        self._position = position
-        self._log = log
-        self._feed = Feed(log, position, may_fetch=True)
-        self._on_progress = on_progress
+        self._position = position  # of the last commit that the callback has had
+        self._log = reader.log
+        self._feed = Feed(reader.log, position, may_fetch=True)
+        self._on_progress = reader.on_progress
         self._error: Exception | None = None  # what the callback has raised in this sync
-
-    @property
-    def has_callback(self) -> bool:
-        return self._callback is not None
 
     def notify(self, commit: Commit, source: CommitData, projection: Projection) -> None:
         """Pass on a commit that has just become visible, unless the callback has fallen behind."""
@@ -69,32 +59,27 @@ class CommitNotifier:
             return
         if start is not None and start.seq >= end.seq:
             start = None
-        planner = Planner(self._log, self._log.listing())
-        plan = planner.plan(end.seq, start)
+        plan = Planner(self._log, self._log.listing()).plan(end.seq, start)
         if plan.obstacle is not None:
             raise plan.obstacle
         _, projection = bind(self._log, plan.commits[0], target)
-        downloads = download(self._log, plan.commits, projection.table_subset)
+        tables = projection.table_subset
+        downloads = download(self._log, plan.commits, tables)
         for commit, files in zip(plan.commits, downloads, strict=True):
-            source = StreamedCommit(
-                self._log, commit, projection.source, projection.table_subset, files
-            )
+            source = StreamedCommit(self._log, commit, projection.source, tables, files)
             self._deliver(commit, source, projection)
 
     def _deliver(self, commit: Commit, source: CommitData, projection: Projection) -> None:
+        assert self._callback is not None
         if commit.kind == "snapshot":  # if it is cut short, only another snapshot can follow
             self._position = None
         for delta in self._feed.deltas(commit, source, projection):
-            self._call(delta)
+            try:
+                self.is_calling = True
+                self._callback(delta)
+                self.is_calling = False
+            except BaseException:
+                self.is_calling = False
+                raise
             self._on_progress()
         self._position = commit.position
-
-    def _call(self, delta: Delta) -> None:
-        assert self._callback is not None
-        try:
-            self.is_calling = True
-            self._callback(delta)
-            self.is_calling = False
-        except BaseException:
-            self.is_calling = False
-            raise

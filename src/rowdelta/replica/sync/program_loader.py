@@ -23,7 +23,7 @@ class _LoadFailure(NamedTuple):
     file: ProgramFile
     stamp: str | None
     time: float
-    kind: type[RowDeltaError]
+    kind: type[Exception]
     message: str
 
 
@@ -88,7 +88,9 @@ class ProgramLoader:
         except StreamError:
             raise
         except Exception as error:
-            kind, message = _as_rowdelta_error(error)
+            kind, message = type(error), str(error)
+            if not issubclass(kind, RowDeltaError):
+                kind, message = FormatError, f"{kind.__name__}: {error}"
             self._failure = _LoadFailure(file, stamp, time.monotonic(), kind, message)
             raise kind(message) from error
 
@@ -112,9 +114,3 @@ def target_of(program: Program, file: ProgramFile) -> Target:
     prefix = f"{file.prefix.rstrip('.')}."
     rename = {prefix: ""} if file.prefix else None
     return Target(program, NameMapping.of(rename, subset=True), file)
-
-
-def _as_rowdelta_error(error: Exception) -> tuple[type[RowDeltaError], str]:
-    if isinstance(error, RowDeltaError):
-        return type(error), str(error)
-    return FormatError, f"{type(error).__name__}: {error}"

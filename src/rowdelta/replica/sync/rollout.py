@@ -2,8 +2,10 @@
 
 import logging
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from rowdelta.delta.apply import Target
+from rowdelta.delta.binding import SchemaBinding
 from rowdelta.errors import RowDeltaError, StreamError
 from rowdelta.ir.deploy import swap
 from rowdelta.log.format.records import Commit
@@ -16,25 +18,17 @@ from rowdelta.replica.sync.served_model import ServedModel, program_of
 logger = logging.getLogger(__name__)
 
 
+@dataclass(frozen=True)
 class Rollout:
     """Gives a snapshot or a new program a new target, so that requests wait only for the swap.
 
     Nothing touches the old target until then, so it goes on serving whatever goes wrong.
     """
 
-    def __init__(
-        self,
-        url: str,
-        loader: ProgramLoader,
-        served: ServedModel,
-        reader: CommitReader,
-        notifier: CommitNotifier,
-    ) -> None:
-        self._url = url
-        self._loader = loader
-        self._served = served
-        self._reader = reader
-        self._notifier = notifier
+    loader: ProgramLoader
+    served: ServedModel
+    reader: CommitReader
+    notifier: CommitNotifier
 
     def commits_for_new_target(self, commits: Sequence[Commit], at_least: int) -> slice:
         """Return the slice of a plan that goes into a new target. The rest are applied in place.
@@ -42,55 +36,51 @@ class Rollout:
         Of several new programs only the last is built, so a broken one can be skipped. The first
         ``at_least`` commits must become visible together.
         """
-        served, named_by = self._served.target.program, self._loader.named_by
+        served, named_by = self.served.target.program, self.loader.named_by
         start = 0
         while start < len(commits) and commits[start].kind == "delta":
             if named_by(commits[start]) != served:
                 break
             start += 1
         stop = len(commits)
-        while stop > start + 1:
-            if named_by(commits[stop - 2]) != named_by(commits[-1]):
-                break
+        while stop > start + 1 and named_by(commits[stop - 2]) == named_by(commits[-1]):
             stop -= 1
         return slice(start, max(stop, at_least))
 
     def replace(self, planner: Planner, commits: Sequence[Commit]) -> None:
         """Serve the state after ``commits``, with the last commit's program."""
-        self._reader.check_quarantine(commits)
+        self.reader.check_quarantine(commits)
         new = self._empty_target_for(commits[-1])
         try:
             self._fill_and_swap(new, planner, commits)
         finally:
-            self._served.discard(new)  # or each failed attempt would leak a model
+            self.served.discard(new)  # or each failed attempt would leak a model
 
     def _fill_and_swap(self, new: Target, planner: Planner, commits: Sequence[Commit]) -> None:
-        old, last = self._served.target, commits[-1]
+        old, last = self.served.target, commits[-1]
         if commits[0].kind == "delta" and not self._copy_weights(old, new):
-            commits = self._reader.way_to(planner, last.seq)
-        binding = self._reader.bind(commits[0], new)
-        self._served.remember(commits)
+            commits = self.reader.way_to(planner, last.seq)
+        binding = self.reader.bind(commits[0], new)
+        self.served.remember(commits)
 
-        if self._notifier.has_callback and len(commits) == 1:  # on_commit needs the rows later
-            with self._reader.stage(last, binding.projection) as staged:
-                self._reader.prepare_update(last, staged, binding).write()
-                new.record_write(binding.view, last.position, binding.projection)
-                self._swap(new, commits)
-                self._notifier.notify(last, staged, binding.projection)
+        if self.notifier.has_callback and len(commits) == 1:  # on_commit needs the rows later
+            with self.reader.stage(last, binding.projection) as staged:
+                self.reader.prepare_update(last, staged, binding).write()
+                self._swap(new, commits, binding)
+                self.notifier.notify(last, staged, binding.projection)
             return
-        downloads = self._reader.download(commits, binding.projection)
+        downloads = self.reader.download(commits, binding.projection)
         for commit, files in zip(commits, downloads, strict=True):
-            self._reader.stream_into(commit, binding, files)
-        new.record_write(binding.view, last.position, binding.projection)
-        self._swap(new, commits)
+            self.reader.stream_into(commit, binding, files)
+        self._swap(new, commits, binding)
 
     def _empty_target_for(self, commit: Commit) -> Target:
-        old = self._served.target
+        old = self.served.target
         try:
-            file = self._loader.required_by(commit)
+            file = self.loader.required_by(commit)
             if old.is_unfilled and old.program == file:  # the one that ``open`` has made
                 return old
-            return self._loader.build(file, self._served.build_program)
+            return self.loader.build(file, self.served.build_program)
         except StreamError:
             raise
         except RowDeltaError as error:
@@ -107,8 +97,9 @@ class Rollout:
             return False
         return swap.copy_state(program_of(old), program_of(new))
 
-    def _swap(self, new: Target, commits: Sequence[Commit]) -> None:
-        if new is not self._served.target:
-            self._served.replace(new)
-        self._served.counters.note_commits(commits)
-        logger.info("%r: applied seq %d to a new target", self._url, commits[-1].seq)
+    def _swap(self, new: Target, commits: Sequence[Commit], binding: SchemaBinding) -> None:
+        new.record_write(binding.view, commits[-1].position, binding.projection)
+        if new is not self.served.target:
+            self.served.replace(new)
+        self.served.counters.note_commits(commits)
+        logger.info("%r: applied seq %d to a new target", self.reader.log.url, commits[-1].seq)

@@ -52,8 +52,8 @@ class ServedModel(abc.ABC):
         damaged: The tables and tensors that failed an audit. The next sync restores them.
     """
 
-    latest_seq: int
-    sync_error: Exception | None
+    latest_seq: int = 0
+    sync_error: Exception | None = None
     damaged: frozenset[str]
 
     def __init__(self, target: Target, lock: RequestLock, counters: Counters) -> None:
@@ -67,22 +67,6 @@ class ServedModel(abc.ABC):
     @abc.abstractmethod
     def state(self) -> ServedState | None:
         """The served commit, or None if the target holds no published state."""
-
-    @abc.abstractmethod
-    def locked_target(self) -> Target:
-        """Return the up-to-date target, to a caller that holds the read lock."""
-
-    @abc.abstractmethod
-    def current_target(self) -> Target:
-        """Return the up-to-date target, to a caller that need not hold the read lock."""
-
-    @abc.abstractmethod
-    def run_as_writer(self, action: Callable[[], _T], on_wait: Callable[[], None]) -> _T:
-        """Call ``action`` while no other process writes. Call ``on_wait`` while one still does."""
-
-    @abc.abstractmethod
-    def begin_sync(self, to: int | None) -> None:
-        """Give the target the position that a sync to ``to`` must start from."""
 
     @abc.abstractmethod
     def write(self, update: Update, position: Position, projection: Projection) -> None:
@@ -117,14 +101,35 @@ class ServedModel(abc.ABC):
         """Return the remembered commit at ``position``, and the digests of its whole state."""
         return self._records.get(position, (None, None))
 
+    # For a model that other processes write too. The defaults are those of a lone process.
+
+    def locked_target(self) -> Target:
+        """Return the up-to-date target, to a caller that holds the read lock."""
+        return self.target
+
+    def current_target(self, preload: bool = False) -> Target:
+        """Return the up-to-date target. With ``preload``, first build the next one, if any."""
+        return self.target
+
+    def run_as_writer(self, action: Callable[[], _T], on_wait: Callable[[], None]) -> _T:
+        """Call ``action`` while no other process writes. Call ``on_wait`` while one still does."""
+        return action()
+
+    def begin_sync(self, to: int | None) -> None:  # noqa: B027
+        """Give the target the position that a sync to ``to`` must start from."""
+
+    def heartbeat(self) -> None:  # noqa: B027
+        """Show the other processes that a long write is making progress."""
+
+    def rejoin(self) -> None:  # noqa: B027
+        """Join the other processes in a forked child, which holds none of its parent's locks."""
+
 
 class PrivateServedModel(ServedModel):
     """A target in this process's own memory, which no other process reads or writes."""
 
     def __init__(self, target: Target, timeout: float) -> None:
         super().__init__(target, ReadWriteLock(timeout), Counters())
-        self.latest_seq = 0
-        self.sync_error = None
 
     @property
     def state(self) -> ServedState | None:
@@ -144,17 +149,6 @@ class PrivateServedModel(ServedModel):
     @damaged.setter
     def damaged(self, names: frozenset[str]) -> None:
         self.target.damaged = names
-
-    def locked_target(self) -> Target:
-        return self.target
-
-    current_target = locked_target
-
-    def run_as_writer(self, action: Callable[[], _T], on_wait: Callable[[], None]) -> _T:
-        return action()
-
-    def begin_sync(self, to: int | None) -> None:
-        """Do nothing: only this process moves the target."""
 
     def write(self, update: Update, position: Position, projection: Projection) -> None:
         self.lock.write(self.target.write, update, position, projection)

@@ -5,7 +5,6 @@ import dataclasses
 import logging
 from collections.abc import Callable, Sequence
 
-from rowdelta._utils.ranks import Ranks
 from rowdelta.delta.binding import SchemaBinding
 from rowdelta.errors import ArgumentError, DeltaError, FormatError, RowDeltaError
 from rowdelta.log.format.records import COMMITS, Commit, lineage_of, record_name
@@ -14,9 +13,9 @@ from rowdelta.log.read.fold import FoldedState
 from rowdelta.log.read.plan import Plan, Planner
 from rowdelta.log.read.poller import LogPoller, PollResult
 from rowdelta.log.read.staging import StagedCommit
-from rowdelta.log.storage.log import Log
 from rowdelta.replica.sync.commit_reader import CommitReader, UnusableCommitError
 from rowdelta.replica.sync.notifier import CommitNotifier
+from rowdelta.replica.sync.program_loader import ProgramLoader
 from rowdelta.replica.sync.rollout import Rollout
 from rowdelta.replica.sync.served_model import ServedModel
 from rowdelta.types import Position
@@ -37,23 +36,22 @@ class Syncer:
 
     def __init__(
         self,
-        log: Log,
-        channel: str | None,
-        ranks: Ranks,
         served: ServedModel,
         reader: CommitReader,
         notifier: CommitNotifier,
+        channel: str | None,
+        loader: ProgramLoader | None,
     ) -> None:
-        self.rollout: Rollout | None = None
+        self.rollout = None if loader is None else Rollout(loader, served, reader, notifier)
         self.empty_reason: str | None = None
         self.ranks_may_differ = False
-        self._log = log
-        self._channel = channel
-        self._ranks = ranks
+        self._log = reader.log
+        self._ranks = reader.ranks
         self._served = served
         self._reader = reader
         self._notifier = notifier
-        self._poller = LogPoller(log, channel)
+        self._channel = channel
+        self._poller = LogPoller(reader.log, channel)
         self._must_list = False  # the last sync listed the log, and failed
         self._last_served: Position | None = None  # kept even if the target loses its position
 
@@ -66,6 +64,15 @@ class Syncer:
                 self._notifier.flush(self._served.target)
             raise
         self._notifier.flush(self._served.target)
+
+    def _catch_up_and_report(self, to: int | None) -> None:
+        """Run ``_catch_up`` on all ranks, and store its outcome where every process sees it."""
+        try:
+            self._ranks.call(lambda: self._catch_up(to))
+        except Exception as error:
+            self._served.sync_error = error
+            raise
+        self._served.sync_error = self._empty_log_error()
 
     def _catch_up(self, to: int | None) -> None:
         """Find the seq to go to, by a cheap poll if possible, and ``_go_to`` it."""
@@ -82,24 +89,18 @@ class Syncer:
         """Apply the commits up to ``seq``, verify the position, and repair what failed an audit."""
         planner = self._start_planning(found)
         try:
-            self._check_channel(planner, found)
+            if found.pointer is not None:
+                self._ranks.on_rank0(lambda: self._check_channel(planner, found))
             _replan_until_usable(planner, lambda: self._apply_up_to(planner, seq, found))
-            self._verify_position(planner, seq)
+            record = self._ranks.on_rank0(lambda: self._verify_position(planner, seq))
         except (FormatError, DeltaError):
             self._reader.quarantine.keep_records(planner.records)
             raise
         self._reader.quarantine.forget_records()
+        if self._served.record_at(record.position)[0] is None:  # the target came with its position
+            self._served.remember([record])
         if any(self._ranks.gather(bool(self._served.target.damaged))):
             _replan_until_usable(planner, lambda: self._repair(planner))
-
-    def _catch_up_and_report(self, to: int | None) -> None:
-        """Run ``_catch_up`` on all ranks, and store its outcome where every process sees it."""
-        try:
-            self._ranks.call(lambda: self._catch_up(to))
-        except Exception as error:
-            self._served.sync_error = error
-            raise
-        self._served.sync_error = self._empty_log_error()
 
     # Finding the seq to go to
 
@@ -178,28 +179,19 @@ class Syncer:
             )
 
     def _check_channel(self, planner: Planner, found: PollResult) -> None:
-        def check() -> None:
-            record = planner.record(found.goal)
-            is_another_run = isinstance(record, Commit) and record.position != found.pointer
-            if is_another_run or found.goal > found.listing.head:
-                raise FormatError(
-                    f"channel {self._channel!r} points at {found.pointer}, which "
-                    f"{self._log.url!r} does not hold; promote another seq"
-                )
+        record = planner.record(found.goal)
+        is_another_run = isinstance(record, Commit) and record.position != found.pointer
+        if is_another_run or found.goal > found.listing.head:
+            raise FormatError(
+                f"channel {self._channel!r} points at {found.pointer}, which "
+                f"{self._log.url!r} does not hold; promote another seq"
+            )
 
-        if found.pointer is not None:
-            self._ranks.on_rank0(check)
-
-    def _verify_position(self, planner: Planner, seq: int) -> None:
-        """Raise unless the log holds the target's position.
+    def _verify_position(self, planner: Planner, seq: int) -> Commit:
+        """Return the record of the target's position. Raise if the log does not hold it.
 
         An empty plan is no proof: a target ahead of the log, or of another run, gets one too.
         """
-        record = self._ranks.on_rank0(lambda: self._record_of_target(planner, seq))
-        if self._served.record_at(record.position)[0] is None:  # the target came with its position
-            self._served.remember([record])
-
-    def _record_of_target(self, planner: Planner, seq: int) -> Commit:
         position = self._served.target.position
         assert position is not None
         if position.seq > seq:
@@ -275,11 +267,9 @@ class Syncer:
         log that was started anew has no such commits. Raises if the plan stops short of ``served``.
         """
         commits = plan.commits
-        if (
-            served is None
-            or not commits
-            or lineage_of(commits[0].run_id) != lineage_of(served.run_id)
-        ):
+        if served is None or not commits:
+            return 0
+        if lineage_of(commits[0].run_id) != lineage_of(served.run_id):
             return 0
         if commits[-1].seq < served.seq:
             raise plan.obstacle or self._vanished_error(commits[-1].seq, served)
