@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import pkgutil
 import sys
 from collections.abc import Callable, Sequence
 from typing import NoReturn
@@ -13,7 +14,7 @@ from rowdelta._utils.redaction import redacted
 from rowdelta.cli.render import render
 from rowdelta.cli.text import printable, with_flags
 
-Command = Callable[[argparse.Namespace], int]
+Command = Callable[[argparse.Namespace], int | None]  # returns the exit code, unless that is 0
 
 
 def positive(text: str) -> int:
@@ -160,37 +161,25 @@ def _add_server_arguments(parser: argparse.ArgumentParser) -> None:
         parser.add_argument(flag, type=positive, default=default, metavar="N", help=text)
 
 
-def _require_torchrec() -> None:
-    """Raise unless TorchRec is installed. The commands that only read a log do not need it."""
-    if not install.is_installed("torchrec"):
-        raise install.missing("torchrec")
+def _with_torchrec(name: str) -> Command:
+    """Return a command that is imported only when it runs, so that the others need no TorchRec."""
+
+    def run(args: argparse.Namespace) -> int | None:
+        if not install.is_installed("torchrec"):
+            raise install.missing("torchrec")
+        return pkgutil.resolve_name(name)(args)
+
+    return run
 
 
-def _demo(args: argparse.Namespace) -> int:
-    _require_torchrec()
-    from rowdelta.cli.demo.run import run
-
-    return run(args)
+_demo = _with_torchrec("rowdelta.cli.demo.run:run")
+_serve = _with_torchrec("rowdelta.cli.serving:serve")
+_follow = _with_torchrec("rowdelta.cli.serving:follow")
 
 
-def _serve(args: argparse.Namespace) -> int:
-    _require_torchrec()
-    from rowdelta.cli.serving import serve
-
-    serve(args)
-
-
-def _follow(args: argparse.Namespace) -> int:
-    _require_torchrec()
-    from rowdelta.cli.serving import follow
-
-    follow(args)
-
-
-def _inspect(args: argparse.Namespace) -> int:
+def _inspect(args: argparse.Namespace) -> None:
     facts = rowdelta.inspect(args.path, seq=args.seq)
     print(json.dumps(facts, indent=2) if args.json else render(facts))
-    return 0
 
 
 def _verify(args: argparse.Namespace) -> int:
@@ -204,38 +193,34 @@ def _verify(args: argparse.Namespace) -> int:
     return 1 if report.problems else 0
 
 
-def _compact(args: argparse.Namespace) -> int:
+def _compact(args: argparse.Namespace) -> None:
     seq = rowdelta.compact(args.log, args.keep_snapshots, keep_seconds=args.keep_seconds)
     print(f"compacted up to seq {seq}")
-    return 0
 
 
-def _rollback(args: argparse.Namespace) -> int:
+def _rollback(args: argparse.Namespace) -> None:
     seq = rowdelta.rollback(args.log, args.to, allow_unfenced=args.allow_unfenced)
     print(f"seq {seq} holds the state of seq {args.to}")
-    return 0
 
 
-def _promote(args: argparse.Namespace) -> int:
+def _promote(args: argparse.Namespace) -> None:
     if args.drop:
         rowdelta.drop_channel(args.log, args.channel)
         print(f"channel {args.channel!r} is deleted")
     else:
         seq = rowdelta.promote(args.log, args.seq or args.to, args.channel, force=args.force)
         print(f"channel {args.channel!r} points at seq {seq}")
-    return 0
 
 
-def _parquet(args: argparse.Namespace) -> int:
+def _parquet(args: argparse.Namespace) -> None:
     count = rowdelta.to_parquet(args.log, args.output, args.seq, evictions=args.evictions)
     print(f"wrote {count:,} rows")
-    return 0
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(argv)
     try:
-        return args.run(args)
+        return args.run(args) or 0
     except rowdelta.RowDeltaError as error:
         print(f"rowdelta: {printable(with_flags(str(error)))}", file=sys.stderr)
         return 2

@@ -19,10 +19,12 @@ def _render_program(facts: Facts) -> list[str]:
     tables = []
     for table in facts["tables"]:
         shape = [table["rows"], table["dim"], table["dtype"]]
-        tables.append([table["fqn"], *shape, text.size(table["bytes"]), _yes_no(table["tracked"])])
+        tables.append([table["fqn"], *shape, text.size(table["bytes"]), table["tracked"]])
     readers = [(t["fqn"], t["feature_type"], t["features"]) for t in facts["tables"]]
     for path, declared in facts["declared_features"].items():
         readers += [(path, entry["feature_type"], entry["feature_names"]) for entry in declared]
+    features = [[path or "(model)", kind, ", ".join(names)] for path, kind, names in readers]
+    modules = [[path or "(model)", name] for path, name in facts["modules"].items()]
     title = f"program, format version {facts['format_version']}, {len(tables)} tables, {total}"
     if facts["method"] != "forward":
         title += f"\nruns {text.printable(facts['method'])}"
@@ -35,15 +37,9 @@ def _render_program(facts: Facts) -> list[str]:
     return [
         title,
         text.table(["table", "rows", "dim", "dtype", "size", "tracked"], tables),
-        text.table(
-            ["read by", "type", "features"],
-            [[path or "(model)", kind, ", ".join(names)] for path, kind, names in readers],
-        ),
+        text.table(["read by", "type", "features"], features),
         *_render_inputs(facts["inputs"]),
-        text.table(
-            ["module", "qualname"],
-            [[path or "(model)", name] for path, name in facts["modules"].items()],
-        ),
+        text.table(["module", "qualname"], modules),
     ]
 
 
@@ -113,13 +109,12 @@ def _render_commit(commit: Facts) -> list[str]:
         rows = [[name, count, text.size(nbytes)] for name, count, nbytes in parts]
         sections.append(text.table([f"contents of {where}", "rows", "size"], rows))
     programs = [
-        [name, file["checksum"], text.size(file["size"]), _yes_no(file["compiled"])]
+        [name, file["checksum"], text.size(file["size"]), file["compiled"]]
         for name, file in commit["programs"].items()
     ]
     if programs:
-        sections.append(
-            text.table([f"program of {where}", "checksum", "size", "compiled"], programs)
-        )
+        header = [f"program of {where}", "checksum", "size", "compiled"]
+        sections.append(text.table(header, programs))
     if commit["metadata"] is not None:
         metadata = json.dumps(commit["metadata"], ensure_ascii=False)
         sections.append(f"metadata of {where}: {text.printable(metadata)}")
@@ -135,16 +130,12 @@ def _parts(commit: Facts) -> list[tuple[str, int | str, int]]:
     return sorted(parts, key=lambda part: -part[2])
 
 
-def _yes_no(flag: bool) -> str:
-    return "yes" if flag else "no"
-
-
 def _render_data(facts: Facts) -> list[str]:
     title = (
         f"data file, format version {facts['format_version']}, seq {facts['seq']} "
         f"of run {facts['run_id'][-8:]}, {facts['wire']} rows"
     )
-    tables = [[t["fqn"], t["rows"], t["columns"], _yes_no(t["raw_ids"])] for t in facts["tables"]]
+    tables = [[t["fqn"], t["rows"], t["columns"], t["raw_ids"]] for t in facts["tables"]]
     return [
         text.printable(title),
         text.table(["table", "rows", "columns", "raw ids"], tables),

@@ -33,7 +33,6 @@ def serve(args: argparse.Namespace) -> NoReturn:
     )
     set_up_process()
     launch.serve(settings, set_up_process)
-    launch.exit_now(0)
 
 
 def follow(args: argparse.Namespace) -> NoReturn:

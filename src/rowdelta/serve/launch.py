@@ -1,7 +1,8 @@
-"""Starts the server's processes under uvicorn, and stops them."""
+"""Starts the server's processes under uvicorn, keeps them running, and stops them."""
 
 import functools
 import gc
+import logging
 import multiprocessing
 import os
 import shutil
@@ -10,8 +11,11 @@ import socket
 import sys
 import tempfile
 import threading
+import time
 from collections.abc import Callable
 from dataclasses import replace
+from multiprocessing import connection, resource_tracker
+from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import NoReturn
 
@@ -23,15 +27,18 @@ from rowdelta.replica.opening import check_shareable
 from rowdelta.serve.core.settings import ServerSettings
 from rowdelta.serve.core.worker import RuntimeDirectory
 from rowdelta.serve.http.app import create_app
-from rowdelta.serve.supervisor import STOP_SIGNALS, Supervisor
 
+logger = logging.getLogger(__name__)
+
+_STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+_TICK_SECONDS = 0.2
 _BACKLOG = 2048
 _KEEP_ALIVE_SECONDS = 75  # above the idle timeout of load balancers, so that they close first
 _EXITING_SECONDS = 2  # beyond the grace, after which a worker is killed
 
 
-def serve(settings: ServerSettings, set_up_process: Callable[[], None]) -> None:
-    """Run the server until SIGTERM, and return once the requests under way are answered."""
+def serve(settings: ServerSettings, set_up_process: Callable[[], None]) -> NoReturn:
+    """Run the server until SIGTERM, and exit once the requests under way are answered."""
     if not settings.name or "/" in settings.name:
         raise ArgumentError(f"--name must be one segment of a path, not {settings.name!r}")
     with tempfile.TemporaryDirectory(prefix="rowdelta-serve-") as folder:
@@ -48,16 +55,19 @@ def serve(settings: ServerSettings, set_up_process: Callable[[], None]) -> None:
                 _announce(listener)
                 server.run([listener])
             else:
-                _supervise(settings, runtime_dir, listener, set_up_process)
+                os.environ["PROMETHEUS_MULTIPROC_DIR"] = folder  # read as the workers import it
+                args = settings, runtime_dir, listener, set_up_process
+                _supervise(functools.partial(_run_worker, *args), settings, listener)
         if (failure := runtime_dir.failure) is not None:
             raise RowDeltaError(failure)
+    _exit_now()
 
 
-def exit_now(code: int) -> NoReturn:
+def _exit_now() -> NoReturn:
     """Exit at once. A normal exit aborts if a thread that loads or syncs is inside torch."""
     sys.stdout.flush()
     sys.stderr.flush()
-    os._exit(code)
+    os._exit(0)
 
 
 def _listen(host: str, port: int) -> socket.socket:
@@ -77,21 +87,52 @@ def _announce(listener: socket.socket) -> None:
     print(f"listening on http://{address}:{port}", flush=True)
 
 
-def _supervise(
-    settings: ServerSettings,
-    runtime_dir: RuntimeDirectory,
-    listener: socket.socket,
-    set_up_process: Callable[[], None],
-) -> None:
-    os.environ["PROMETHEUS_MULTIPROC_DIR"] = str(runtime_dir.path)  # read as the workers import it
-    work = functools.partial(_run_worker, settings, runtime_dir, listener, set_up_process)
-    supervisor = Supervisor(work, settings.workers)
+def _supervise(work: Callable[[], None], settings: ServerSettings, listener: socket.socket) -> None:
+    """Run ``work`` in several processes, and replace those that exit, until a stop signal comes.
+
+    uvicorn's own supervisor pings its workers, and is deaf to all else until one answers. With the
+    time that importing torch needs, a worker that dies meanwhile would freeze it for minutes.
+    """
+    workers: list[BaseProcess] = []
+    stop_signals: list[int] = []
+    for number in _STOP_SIGNALS:
+        signal.signal(number, lambda received, _: stop_signals.append(received))
     _announce(listener)
     try:
-        supervisor.run()
+        while not stop_signals:
+            while len(workers) < settings.workers:
+                workers.append(_start_worker(work))
+            connection.wait([worker.sentinel for worker in workers], _TICK_SECONDS)
+            for worker in [worker for worker in workers if not worker.is_alive()]:
+                workers.remove(worker)
+                if not stop_signals:
+                    logger.error("worker %s has exited with %s", worker.pid, worker.exitcode)
+                worker.close()
     finally:
         listener.close()  # or new connections would queue up with nobody to take them
-        supervisor.stop(settings.grace + _EXITING_SECONDS)
+        _stop_workers(workers, settings.grace + _EXITING_SECONDS)
+
+
+def _start_worker(work: Callable[[], None]) -> BaseProcess:
+    """Start a worker with SIGINT blocked, so that Ctrl-C reaches only the supervisor."""
+    worker = multiprocessing.get_context("spawn").Process(target=work)
+    resource_tracker.ensure_running()  # or starting it later would unblock SIGINT
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+    try:
+        worker.start()
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+    return worker
+
+
+def _stop_workers(workers: list[BaseProcess], timeout: float) -> None:
+    deadline = time.monotonic() + timeout
+    for worker in workers:
+        worker.terminate()
+    for worker in workers:
+        worker.join(max(0, deadline - time.monotonic()))
+        worker.kill()
+        worker.join()
 
 
 def _run_worker(
@@ -114,7 +155,7 @@ def _run_worker(
     server.run([listener])
     if not supervisor.is_alive():
         shutil.rmtree(runtime_dir.path, ignore_errors=True)
-    exit_now(0)
+    _exit_now()
 
 
 def _create_server(settings: ServerSettings, runtime_dir: RuntimeDirectory) -> uvicorn.Server:
@@ -134,6 +175,6 @@ def _create_server(settings: ServerSettings, runtime_dir: RuntimeDirectory) -> u
     server = uvicorn.Server(config)
     gc.freeze()  # a collection of all that the imports have made would stop requests for 0.2 s
     # Once it has drained, uvicorn sends the signal again, to the handler that was there before it.
-    for number in STOP_SIGNALS:
+    for number in _STOP_SIGNALS:
         signal.signal(number, server.handle_exit)
     return server

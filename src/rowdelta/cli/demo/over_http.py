@@ -34,8 +34,8 @@ class HttpServer:
         install.require_server()
         self._log = log
         self._shared = tempfile.TemporaryDirectory(prefix="rowdelta-")
+        self._stderr = tempfile.TemporaryFile("w+")  # noqa: SIM115  (its log would fill a pipe)
         command = [sys.executable, "-P", "-m", "rowdelta", "serve", str(log), "--port", "0"]
-        self._stderr = tempfile.TemporaryFile("w+")  # noqa: SIM115  (it logs each commit)
         command += ["--shared", self._shared.name]
         for limit in ("--max-body", "--max-batch", "--max-ids"):  # whatever --batch-size is
             command += [limit, str(1 << 30)]

@@ -29,6 +29,9 @@ _INTEGER = re.compile(r"([-+]?[0-9]+)(?:\.0*)?")
 _AMBIGUOUS = re.compile(r"[0-9]{1,3}[.,][0-9]{3}")
 _SPACES_AFTER_A_QUOTE = re.compile(r'" +(?=[,;\t]|$)')
 
+# One row of a table: the line where it begins, and its fields without the empty ones at the end.
+_Record = tuple[int, list[str]]
+
 
 class Ratings(NamedTuple):
     """Ratings in time order. ``users`` and ``items`` are the file's own ids."""
@@ -38,19 +41,12 @@ class Ratings(NamedTuple):
     ratings: np.ndarray
 
 
-def generate(events: int, seed: int = 0) -> Ratings:
+def generate(events: int) -> Ratings:
     """Generate ratings by Zipf-distributed users of such items. Each depends on both ids."""
-    rng = np.random.default_rng(seed)
+    rng = np.random.default_rng(0)
     users, items = ((rng.zipf(1.15, events) - 1) % size for size in (50_000, 100_000))
     taste = rng.normal(size=50_000)[users] + rng.normal(size=100_000)[items]
     return Ratings(users, items, np.clip(np.round(3.5 + taste + rng.normal(0, 0.5, events)), 1, 5))
-
-
-class _Record(NamedTuple):
-    """One row of a table, without the empty fields at its end, and the line where it begins."""
-
-    line: int
-    fields: list[str]
 
 
 def read(path: str, encoding: str = "utf-8-sig") -> Ratings:
@@ -104,7 +100,7 @@ def _parse(path: str, lines: list[str], start: int, separator: str) -> Iterator[
     try:
         for row in reader:
             if not _is_blank("".join(row)) and not _is_comment(lines[line - 1]):
-                yield _Record(line, _trimmed(row))
+                yield line, _trimmed(row)
             line = start + reader.line_num + 1
     except csv.Error as error:
         raise FormatError(f"{path!r}, line {line}: check its quotes ({error})") from None
@@ -163,12 +159,14 @@ def _guess_separator(line: str) -> tuple[str, list[str]]:
 
 def _take_columns(records: list[_Record]) -> tuple[dict[str, int], int]:
     """Remove the header, if any. Return the index of each known column, and the table's width."""
-    width = len(records[0].fields)
-    if _missing_columns(records[0].fields):
+    _, first = records[0]
+    width = len(first)
+    if _missing_columns(first):
         return dict(zip(_COLUMNS, range(width), strict=False)), width
-    columns = _named_columns(records.pop(0).fields)
+    del records[0]
+    columns = _named_columns(first)
     time_is_last = columns.get("time") == width - 1
-    if time_is_last and all(len(record.fields) == width - 1 for record in records):
+    if time_is_last and all(len(fields) == width - 1 for _, fields in records):
         del columns["time"]  # the column is empty
         width -= 1
     return columns, width

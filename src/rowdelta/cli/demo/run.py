@@ -5,7 +5,6 @@ import contextlib
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -22,6 +21,8 @@ from rowdelta.cli.demo import ratings, sharded
 from rowdelta.cli.demo.over_http import HttpServer
 from rowdelta.cli.demo.recommender import RatingStream, Recommender
 from rowdelta.cli.demo.server import PipeServer, digest, quiet_dependencies
+from rowdelta.errors import ArgumentError
+from rowdelta.inspection import Facts
 from rowdelta.kernels import backend
 
 _GENERATED_EVENTS = 60_000
@@ -39,7 +40,7 @@ def run(args: argparse.Namespace) -> int:
     stream = RatingStream(data, raw_items=args.managed_collision is not None)
     with sharded.process_group() as ranks, _workspace(args.output, ranks) as folder:
         if min(len(stream), args.batch_size) < ranks.size:
-            raise rowdelta.ArgumentError(f"a batch needs a rating for each of {ranks.size} ranks")
+            raise ArgumentError(f"a batch needs a rating for each of {ranks.size} ranks")
         return _Demo(args, stream, ranks, folder).run()
 
 
@@ -50,22 +51,14 @@ def _workspace(output: str | None, ranks: Ranks) -> Iterator[Path]:
         try:
             folder.mkdir(parents=True, exist_ok=True)
         except OSError as error:
-            raise rowdelta.ArgumentError(f"cannot use --output {output!r}: {error}") from error
+            raise ArgumentError(f"cannot use --output {output!r}: {error}") from error
         yield folder
 
 
-class _Volume(NamedTuple):
-    """A number of published rows, and their size."""
-
-    rows: int
-    nbytes: int
-
-
-def _newest_snapshot(log: Path) -> _Volume:
-    """Measure the newest snapshot: the first commit, unless an earlier demo's log was resumed."""
+def _newest_snapshot(log: Path) -> Facts:
+    """Describe the newest snapshot: the first commit, unless an earlier demo's log was resumed."""
     commits = rowdelta.inspect(log)["commits"]
-    snapshots = [commit for commit in commits if commit["kind"] in ("snapshot", "checkpoint")]
-    return _Volume(snapshots[-1]["rows"], snapshots[-1]["bytes"])
+    return [commit for commit in commits if commit["kind"] in ("snapshot", "checkpoint")][-1]
 
 
 class _Demo:
@@ -76,8 +69,9 @@ class _Demo:
     ) -> None:
         self.args, self.stream, self.ranks, self.folder = args, stream, ranks, folder
         self.losses = {"replica": 0.0, "frozen": 0.0}
-        self.scored = self.evicted = 0
+        self.scored = self.evicted = self.publishes = 0
         self.seq = 0  # of the last publish
+        self.server_report: dict[str, str] = {}
         self.server: PipeServer | HttpServer | None = None
 
     def run(self) -> int:
@@ -92,30 +86,26 @@ class _Demo:
             with rowdelta.Publisher(tracker, log, program=program, resume=True) as publisher:
                 self.seq = publisher.publish()
                 publisher.flush()
-                first = _Volume(publisher.rows_published, publisher.bytes_published)
+                first_rows, first_bytes = publisher.rows_published, publisher.bytes_published
                 snapshot = _newest_snapshot(log)
-                publishes = self._train(trainer, optimizers, tracker, publisher)
+                self._train(trainer, optimizers, tracker, publisher)
                 publisher.close(publish=False)  # its full scan would hide a wrong delta
-            served = {} if self.server is None else self.server.report()
-            shipped = _Volume(
-                publisher.rows_published - first.rows, publisher.bytes_published - first.nbytes
-            )
-            evicted = sum(self.ranks.gather(self.evicted))
+            self.server_report = {} if self.server is None else self.server.report()
+            self.evicted = sum(self.ranks.gather(self.evicted))
             verdicts = self._check(trainer)
         finally:
             if self.server is not None:
                 self.server.close()
         if self.ranks.rank == 0:
-            self._report(publishes, snapshot, shipped, evicted, served, verdicts)
+            shipped = publisher.rows_published - first_rows, publisher.bytes_published - first_bytes
+            self._report(snapshot, shipped, verdicts)
         passed = self.ranks.gather(all(verdicts.values()))
         return 0 if all(passed) else 1
 
     def _new_model(self) -> Recommender:
         rows = self.args.managed_collision
         if rows is not None and rows < 2 * self.ranks.size:
-            raise rowdelta.ArgumentError(
-                "--managed-collision needs at least two rows for each rank"
-            )
+            raise ArgumentError("--managed-collision needs at least two rows for each rank")
         return Recommender(self.stream.num_users, rows or self.stream.num_items, rows is not None)
 
     def _prepare(self, model: Recommender) -> tuple[nn.Module, list[torch.optim.Optimizer]]:
@@ -136,8 +126,8 @@ class _Demo:
         optimizers: list[torch.optim.Optimizer],
         tracker: rowdelta.Tracker,
         publisher: rowdelta.Publisher,
-    ) -> int:
-        rank, size, publishes = self.ranks.rank, self.ranks.size, 0
+    ) -> None:
+        rank, size = self.ranks.rank, self.ranks.size
         batches = list(self.stream.slices(self.args.batch_size, size))
         for step, events in enumerate(tqdm(batches, "training", unit="step", disable=rank > 0), 1):
             self._score(*self.stream.batch(events))
@@ -149,9 +139,8 @@ class _Demo:
             if step % self.args.publish_every == 0 or step == len(batches):
                 self.seq = publisher.publish(metadata={"step": step})
                 publisher.flush()  # only so that the losses are the same from run to run
-                publishes += 1
+                self.publishes += 1
                 self.evicted += sum(len(r.evicted_rows) for r in tracker.get_raw_ids().values())
-        return publishes
 
     def _score(self, features: KeyedJaggedTensor, labels: Tensor) -> None:
         """Have the server predict a batch that the trainer has not seen yet."""
@@ -191,17 +180,10 @@ class _Demo:
                 known[example[~torch.isin(features[name].values(), raw_ids)]] = False
         return known
 
-    def _report(
-        self,
-        publishes: int,
-        snapshot: _Volume,
-        shipped: _Volume,
-        evicted: int,
-        served: dict[str, str],
-        verdicts: dict[str, bool],
-    ) -> None:
-        stream, (rows, nbytes) = self.stream, shipped
-        full_rows, full_bytes = (publishes * amount for amount in snapshot)
+    def _report(self, snapshot: Facts, shipped: tuple[int, int], verdicts: dict[str, bool]) -> None:
+        """Print the report. ``shipped`` is the rows and bytes of all deltas."""
+        stream, publishes, (rows, nbytes) = self.stream, self.publishes, shipped
+        full_rows, full_bytes = publishes * snapshot["rows"], publishes * snapshot["bytes"]
         loss = {name: total / self.scored for name, total in self.losses.items()}
         kernel = backend.of(torch.device("cpu")).name.title()
         fewer_rows, fewer_bytes = full_rows / max(rows, 1), full_bytes / nbytes
@@ -209,16 +191,16 @@ class _Demo:
             "data": f"{len(stream):,} ratings, {stream.num_users:,} users, "
             f"{stream.num_items:,} items",
             "trainer": f"{self.ranks.size} rank(s), capturing with {kernel}",
-            "log": f"a snapshot of {text.size(snapshot.nbytes)}, then {publishes} deltas",
+            "log": f"a snapshot of {text.size(snapshot['bytes'])}, then {publishes} deltas",
             "rows shipped": f"{rows:,} against {full_rows:,} in full copies ({fewer_rows:.1f}x)",
             "bytes shipped": f"{text.size(nbytes)} against {text.size(full_bytes)} "
             f"in full copies ({fewer_bytes:.1f}x)",
             "unseen-data loss": f"{loss['replica']:.4f} on the replica, "
             f"{loss['frozen']:.4f} on a frozen copy",
         }
-        if self.args.managed_collision is not None:
-            lines["evictions"] = f"{evicted:,} from a table of {self.args.managed_collision:,} rows"
-        lines |= served
+        if (table_rows := self.args.managed_collision) is not None:
+            lines["evictions"] = f"{self.evicted:,} from a table of {table_rows:,} rows"
+        lines |= self.server_report
         lines["replica weights"] = "identical to the trainer's" if verdicts["weights"] else "DIFFER"
         lines["replica outputs"] = "match the trainer's" if verdicts["outputs"] else "DIFFER"
         print("\n".join(f"{name:<18}{value}" for name, value in lines.items()))

@@ -46,9 +46,8 @@ def whole_weights(model: nn.Module, ranks: Ranks) -> dict[str, Tensor]:
     """Gather the trainer's floating-point state, only to check the replica against it."""
     weights = {}
     for name, value in model.state_dict().items():
-        if not value.dtype.is_floating_point:
-            continue
-        weights[name] = _gathered(value, ranks) if isinstance(value, ShardedTensor) else value
+        if value.dtype.is_floating_point:
+            weights[name] = _gathered(value, ranks) if isinstance(value, ShardedTensor) else value
     return weights
 
 

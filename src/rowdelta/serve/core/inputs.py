@@ -29,33 +29,28 @@ NUMBER = Slot("float64", ((1, 1),))  # stands for a Python number, as an input o
 
 
 class InputField(NamedTuple):
-    """One named input of the server.
-
-    Attributes:
-        source: The input's name in ``accessed_inputs``.
-        feature: The sparse feature whose values it holds, if any.
-        is_jagged: Its first dimension counts ids, and not examples.
-    """
+    """One named input of the server."""
 
     slot: Slot
-    source: str = ""
-    feature: str | None = None
-    is_jagged: bool = False
+    source: str = ""  # its name in ``accessed_inputs``
+    feature: str | None = None  # the sparse feature whose values it holds
+    is_jagged: bool = False  # its first dimension counts ids, and not examples
 
 
 class InputMapping:
-    """Maps named tensors to a program's arguments.
-
-    Attributes:
-        fields: The inputs by name, in the order of the program's arguments.
-    """
+    """Maps named tensors to a program's arguments. ``fields`` has them in their order."""
 
     def __init__(self, signature: Signature) -> None:
-        self._signature = signature
-        if self._name_fields(qualifies_features=False):  # two arguments have the same feature
-            clashes = self._name_fields(qualifies_features=True)
-            if clashes:
-                raise ExportError(f"the program has several inputs that are called {clashes[0]!r}")
+        for qualifies_features in (False, True):  # needed if two arguments have the same feature
+            walker = _ArgumentWalker(iter(signature.slots), qualifies_features)
+            arguments = signature.arguments()
+            self._makers = {name: walker.maker(spec, name, name) for name, spec in arguments}
+            self.fields = dict(walker.fields)
+            uses = collections.Counter(name for name, _ in walker.fields)
+            clashes = [name for name, count in uses.items() if count > 1]
+            if not clashes:
+                return
+        raise ExportError(f"the program has several inputs that are called {clashes[0]!r}")
 
     def to_arguments(self, given: Tensors, device: torch.device) -> dict[str, Any]:
         """Build the program's keyword arguments. Raises RequestError or ArgumentError."""
@@ -69,7 +64,7 @@ class InputMapping:
         return {name: make(accepted, device) for name, make in self._makers.items()}
 
     def _check_names(self, given: Tensors) -> None:
-        """Raise for a missing or unknown input. Unread whole features are fine, for rollouts."""
+        """Raise for a missing or unknown input. Allow extra features, for the next program."""
         for name in self.fields:
             if name not in given:
                 raise RequestError(
@@ -86,15 +81,6 @@ class InputMapping:
                     f"input {name!r} is unknown; the model takes {list(self.fields)}"
                 )
 
-    def _name_fields(self, qualifies_features: bool) -> list[str]:
-        """Name the inputs, and return the names that stand for more than one."""
-        walker = _ArgumentWalker(iter(self._signature.slots), qualifies_features)
-        arguments = self._signature.arguments()
-        self._makers = {name: walker.maker(spec, name, name) for name, spec in arguments}
-        self.fields = dict(walker.fields)
-        uses = collections.Counter(name for name, _ in walker.fields)
-        return [name for name, count in uses.items() if count > 1]
-
 
 class _ArgumentWalker:
     """Visits each argument once, to collect its fields and make the function that builds it."""
@@ -110,15 +96,11 @@ class _ArgumentWalker:
         if spec.type is KeyedJaggedTensor:
             return self._keyed_jagged(spec, name, source)
         if spec.type is JaggedTensor:
-            weights = self._jagged_fields(self._take_slots(spec), name, f"{source}.values()", None)
-            return _JaggedBuilder([name], weights).single
-        children = zip(
-            spec.children(),
-            naming.paths_of(spec, name),
-            naming.of_children(spec, source),
-            strict=True,
-        )
-        makers = [self.maker(*child) for child in children]
+            slots = self._take_slots(spec)
+            self._add_jagged_fields(slots, name, f"{source}.values()", None)
+            return _JaggedBuilder([name], has_weights=slots["weights"].dtype is not None).single
+        names, sources = naming.paths_of(spec, name), naming.of_children(spec, source)
+        makers = [self.maker(*child) for child in zip(spec.children(), names, sources, strict=True)]
         unflatten = pytree.SUPPORTED_NODES[spec.type].unflatten_fn
         return lambda *args: unflatten([make(*args) for make in makers], spec.context)
 
@@ -138,7 +120,7 @@ class _ArgumentWalker:
         has_strides = slots.get("stride_per_key_per_rank", Slot()).dtype is not None
         has_inverse = slots.get("inverse_indices", Slot()).dtype is not None
         for key, its_name in zip(keys, names, strict=True):
-            self._jagged_fields(slots, its_name, f"{source}[{key!r}]", key)
+            self._add_jagged_fields(slots, its_name, f"{source}[{key!r}]", key)
             if has_inverse:
                 self.fields.append((f"{its_name}.inverse_indices", InputField(_INDICES)))
         has_weights = slots["weights"].dtype is not None
@@ -147,21 +129,16 @@ class _ArgumentWalker:
     def _take_slots(self, spec: pytree.TreeSpec) -> dict[str, Slot]:
         return {field: next(self._slots) for field in JAGGED_FIELDS[spec.type][: spec.num_children]}
 
-    def _jagged_fields(
+    def _add_jagged_fields(
         self, slots: Mapping[str, Slot], name: str, source: str, feature: str | None
-    ) -> bool:
-        """Add the fields of one jagged tensor, and return whether it has weights."""
+    ) -> None:
         bags = slots["lengths"] if slots["lengths"].dtype else slots["offsets"]
         values = InputField(_of_any_length(slots["values"]), source, feature, is_jagged=True)
-        self.fields += [
-            (f"{name}.values", values),
-            (f"{name}.lengths", InputField(_of_any_length(bags))),
-        ]
-        if slots["weights"].dtype is None:
-            return False
-        weights = InputField(_of_any_length(slots["weights"]), is_jagged=True)
-        self.fields.append((f"{name}.weights", weights))
-        return True
+        self.fields.append((f"{name}.values", values))
+        self.fields.append((f"{name}.lengths", InputField(_of_any_length(bags))))
+        if slots["weights"].dtype is not None:
+            weights = InputField(_of_any_length(slots["weights"]), is_jagged=True)
+            self.fields.append((f"{name}.weights", weights))
 
 
 class _JaggedBuilder(NamedTuple):

@@ -32,11 +32,7 @@ class _OutputSource(NamedTuple):
 
 
 class OutputMapping:
-    """Maps a program's result to named tensors. Constants are left out.
-
-    Attributes:
-        slots: The dtype and sizes of each output, by name.
-    """
+    """Maps a program's result to named tensors. Constants are left out."""
 
     def __init__(self, spec: pytree.TreeSpec, slots: Sequence[Slot]) -> None:
         has_own_names = spec.type is KeyedTensor or naming.has_named_children(spec)
@@ -45,7 +41,7 @@ class OutputMapping:
             if name in self._sources:
                 raise ExportError(f"the program has several outputs that are called {name!r}")
             self._sources[name] = source
-        self.slots = {name: source.slot for name, source in self._sources.items()}
+        self.slots = {name: source.slot for name, source in self._sources.items()}  # dtypes, sizes
 
     def to_tensors(self, result: Any) -> dict[str, Tensor]:
         """Copy the outputs to the host. A view of a table would change with the next commit."""
@@ -71,10 +67,8 @@ def _sources_in(
         start = 0
         for key, width in zip(keys, widths, strict=True):
             its_slot = replace(slot, sizes=(slot.sizes[0], (width, width)))
-            yield (
-                naming.below(name, key),
-                _OutputSource(its_slot, index, slice(start, start + width)),
-            )
+            columns = slice(start, start + width)
+            yield naming.below(name, key), _OutputSource(its_slot, index, columns)
             start += width
     elif spec.is_leaf():
         index, slot = next(slots)

@@ -44,6 +44,17 @@ class _IdInput(NamedTuple):
     rows: int
     is_quantized: bool
 
+    def range_problem(self, tensors: Mapping[str, Tensor]) -> str | None:
+        """Return the message for an id that the table has no row for, if the request has one."""
+        ids = tensors[self.name]
+        for extreme in map(int, torch.aminmax(ids)) if ids.numel() else ():
+            if not 0 <= extreme < self.rows:
+                return (
+                    f"input {self.name!r} has the id {extreme}, which is out of range: table "
+                    f"{self.fqn!r} has {self.rows} rows"
+                )
+        return None
+
 
 class ServingSignature:
     """A program's inputs and outputs as named tensors. It keeps no reference to the program.
@@ -96,8 +107,8 @@ class ServingSignature:
     def check_ids(self, tensors: Mapping[str, Tensor]) -> None:
         """Raise for an id that has no row, even if the model would map it to one."""
         for id_input in self._id_inputs:
-            if (bad_id := _id_out_of_range(id_input, tensors)) is not None:
-                raise _range_error(id_input, bad_id)
+            if problem := id_input.range_problem(tensors):
+                raise RequestError(problem)
 
     def check_quantized_ids(self, tensors: Mapping[str, Tensor], program: Program) -> None:
         """Raise, after a call, for an id that a quantized table lacks and has read row 0 for.
@@ -105,25 +116,10 @@ class ServingSignature:
         If the table has counted no out-of-range id, the model has mapped the id itself.
         """
         for id_input in self._id_inputs:
-            bad_id = _id_out_of_range(id_input, tensors) if id_input.is_quantized else None
-            if bad_id is None:
-                continue
-            features = program.tracker.feature_stats().get(id_input.fqn, {})
-            if any(stats.out_of_range for stats in features.values()):
-                raise _range_error(id_input, bad_id)
-
-
-def _id_out_of_range(id_input: _IdInput, tensors: Mapping[str, Tensor]) -> int | None:
-    ids = tensors[id_input.name]
-    extremes = map(int, torch.aminmax(ids)) if ids.numel() else ()
-    return next((extreme for extreme in extremes if not 0 <= extreme < id_input.rows), None)
-
-
-def _range_error(id_input: _IdInput, bad_id: int) -> RequestError:
-    return RequestError(
-        f"input {id_input.name!r} has the id {bad_id}, which is out of range: table "
-        f"{id_input.fqn!r} has {id_input.rows} rows"
-    )
+            if id_input.is_quantized and (problem := id_input.range_problem(tensors)):
+                features = program.tracker.feature_stats().get(id_input.fqn, {})
+                if any(stats.out_of_range for stats in features.values()):
+                    raise RequestError(problem)
 
 
 def _describe(name: str, slot: Slot) -> dict[str, Any]:

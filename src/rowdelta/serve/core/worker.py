@@ -54,17 +54,13 @@ class ServerWorker:
     A server listens from the start, so that probes can tell "not ready yet" from "dead". But once
     any worker has been ready, the others must not turn requests away: one that is still loading
     makes them wait, and a replacement takes none until it has loaded.
-
-    Attributes:
-        model: None until the worker is ready.
-        unready_reason: Why it is not ready.
     """
 
     def __init__(self, settings: ServerSettings, runtime_dir: RuntimeDirectory) -> None:
-        self.model: InferenceModel | None = None
+        self.model: InferenceModel | None = None  # until the worker is ready
         self.unready_reason = settings.replica.waiting_message
-        self._settings = settings
-        self._runtime_dir = runtime_dir
+        self.settings = settings
+        self.runtime_dir = runtime_dir
         self._has_failed_alone = False  # it has failed where another worker has not
         self._stopping = threading.Event()
 
@@ -79,8 +75,7 @@ class ServerWorker:
 
     async def ready_model(self) -> InferenceModel | None:
         """Return the model, if any. Wait for it to load once another worker has been ready."""
-        runtime_dir = self._runtime_dir
-        while self.model is None and runtime_dir.has_been_ready and not self._has_failed_alone:
+        while self.model is None and self.runtime_dir.has_been_ready and not self._has_failed_alone:
             await asyncio.sleep(_POLL_SECONDS)
         return self.model
 
@@ -94,11 +89,11 @@ class ServerWorker:
             self._stopping.wait(_CHECK_SECONDS)
 
     def _open(self) -> None:
-        settings, old = self._settings, self.model
+        settings, old = self.settings, self.model
         replica = settings.replica.open_with_retries(settings.threads, self._note_failure)
         model = InferenceModel(replica, settings.trusts_ids)
         replica.follow(settings.replica.interval)
-        self._runtime_dir.note_ready()  # first, so that no worker refuses once one has said "ready"
+        self.runtime_dir.note_ready()  # first, so that no worker refuses once one has said "ready"
         self.model = model
         logger.info("worker %d is ready at %s", os.getpid(), replica.position)
         if old is not None:
@@ -107,13 +102,13 @@ class ServerWorker:
     def _fail(self, error: Exception) -> None:
         """Stop the server if no worker has ever been ready. Otherwise wait, to try again."""
         self._note_failure(str(error) if isinstance(error, RowDeltaError) else repr(error))
-        if self.model is None and not self._runtime_dir.has_been_ready:
+        if self.model is None and not self.runtime_dir.has_been_ready:
             self._stopping.set()
-            self._runtime_dir.give_up(self.unready_reason)
+            self.runtime_dir.give_up(self.unready_reason)
             return
         logger.error("this worker cannot open its replica: %s", self.unready_reason)
         self._stopping.wait(_RETRY_SECONDS)
 
     def _note_failure(self, reason: str) -> None:
         self.unready_reason = reason
-        self._has_failed_alone = self._runtime_dir.has_been_ready
+        self._has_failed_alone = self.runtime_dir.has_been_ready

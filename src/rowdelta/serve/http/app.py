@@ -26,14 +26,8 @@ from rowdelta.serve.core.model import InferenceModel
 from rowdelta.serve.core.settings import ServerSettings
 from rowdelta.serve.core.worker import RuntimeDirectory, ServerWorker
 from rowdelta.serve.http import protocol
-from rowdelta.serve.http.body import BodyReader, size_in
-from rowdelta.serve.http.protocol import (
-    HEADER_LENGTH,
-    MODEL_VERSION,
-    EncodedReply,
-    HttpError,
-    RequestHeader,
-)
+from rowdelta.serve.http.body import BodyReader, HttpError, size_in
+from rowdelta.serve.http.protocol import HEADER_LENGTH, MODEL_VERSION, RequestHeader
 
 _RECEIVING_SECONDS = 30  # so that stalled uploads cannot use up --max-pending
 _MAX_MESSAGE = 2000  # it may quote the request
@@ -41,7 +35,7 @@ _MAX_MESSAGE = 2000  # it may quote the request
 
 def create_app(settings: ServerSettings, runtime_dir: RuntimeDirectory) -> Starlette:
     worker = ServerWorker(settings, runtime_dir)
-    endpoints = _Endpoints(settings, worker, _HttpMetrics(settings, runtime_dir, worker))
+    endpoints = _Endpoints(worker)
     routes = [
         Route("/v2", endpoints.server_metadata),
         Route("/v2/health/live", endpoints.live),
@@ -59,26 +53,20 @@ def create_app(settings: ServerSettings, runtime_dir: RuntimeDirectory) -> Starl
 class _HttpMetrics:
     """The server's metrics. With several workers, prometheus-client adds them up through files."""
 
-    def __init__(
-        self, settings: ServerSettings, runtime_dir: RuntimeDirectory, worker: ServerWorker
-    ) -> None:
+    def __init__(self, worker: ServerWorker) -> None:
         self._worker = worker
         self.registry = CollectorRegistry()
         self.registry.register(self)  # type: ignore[arg-type]
-        own = self.registry if settings.workers == 1 else None
+        own = self.registry if worker.settings.workers == 1 else None
         if own is None:
-            MultiProcessCollector(self.registry, str(runtime_dir.path))
-        self._replies = Counter(
+            MultiProcessCollector(self.registry, str(worker.runtime_dir.path))
+        self.replies = Counter(
             "rowdelta_http_requests", "Replies to infer, by status", ["code"], registry=own
         )
         meaning = "Time from the headers of an infer request to its reply"
-        self._latency = Histogram(
+        self.latency = Histogram(
             "rowdelta_http_request_seconds", meaning, buckets=BUCKETS, registry=own
         )
-
-    def note(self, status: int, seconds: float) -> None:
-        self._replies.labels(int(status)).inc()
-        self._latency.observe(seconds)
 
     def collect(self) -> Iterable[Metric]:
         model = self._worker.model
@@ -90,21 +78,17 @@ class _HttpMetrics:
 class _Endpoints:
     """The route handlers. What may wait for the replica runs on threads, so probes get answers."""
 
-    def __init__(
-        self, settings: ServerSettings, worker: ServerWorker, metrics: _HttpMetrics
-    ) -> None:
-        self._name = settings.name
-        self._limits = settings.limits
+    def __init__(self, worker: ServerWorker) -> None:
+        self._name = worker.settings.name
+        self._limits = worker.settings.limits
         self._worker = worker
-        self._metrics = metrics
-        self._threads = ThreadPoolExecutor(settings.threads, "rowdelta-request")
+        self._metrics = _HttpMetrics(worker)
+        self._threads = ThreadPoolExecutor(worker.settings.threads, "rowdelta-request")
         self._pending = 0
 
     async def server_metadata(self, _: Request) -> Response:
-        extensions = ["binary_tensor_data"]
-        return _json(
-            {"name": "rowdelta", "version": rowdelta.__version__, "extensions": extensions}
-        )
+        about = {"name": "rowdelta", "version": rowdelta.__version__}
+        return _json(about | {"extensions": ["binary_tensor_data"]})
 
     async def live(self, _: Request) -> Response:
         model = self._worker.model
@@ -151,7 +135,8 @@ class _Endpoints:
             raise UnavailableError("the server is stopping, and --grace is over") from error
         finally:
             self._pending -= 1
-            self._metrics.note(status, time.perf_counter() - started)
+            self._metrics.replies.labels(int(status)).inc()
+            self._metrics.latency.observe(time.perf_counter() - started)
 
     async def _infer(self, request: Request) -> Response:
         if self._pending > self._limits.max_pending:
@@ -165,11 +150,7 @@ class _Endpoints:
             message = f"the body was not complete within {_RECEIVING_SECONDS} s"
             raise HttpError(message, HTTPStatus.REQUEST_TIMEOUT) from error
         loop = asyncio.get_running_loop()
-        reply = await loop.run_in_executor(self._threads, self._answer, model, header, binary)
-        if reply.header_length is None:
-            return Response(reply.body, media_type="application/json")
-        headers = {HEADER_LENGTH: str(reply.header_length)}
-        return Response(reply.body, headers=headers, media_type="application/octet-stream")
+        return await loop.run_in_executor(self._threads, self._answer, model, header, binary)
 
     async def _receive(
         self, request: Request, model: InferenceModel
@@ -186,10 +167,14 @@ class _Endpoints:
         model.signature.check_sizes(header.inputs, self._limits)
         return header, await body.read()
 
-    def _answer(self, model: InferenceModel, header: RequestHeader, binary: bytes) -> EncodedReply:
+    def _answer(self, model: InferenceModel, header: RequestHeader, binary: bytes) -> Response:
         tensors = protocol.read_tensors(header, binary)
         outputs, position = model.infer(tensors, [output.name for output in header.outputs or ()])
-        return protocol.write_reply(self._name, header, outputs, position)
+        reply = protocol.write_reply(self._name, header, outputs, position)
+        if reply.header_length is None:
+            return Response(reply.body, media_type="application/json")
+        headers = {HEADER_LENGTH: str(reply.header_length)}
+        return Response(reply.body, headers=headers, media_type="application/octet-stream")
 
     async def _model(self, request: Request, unless_ready: type[RequestError]) -> InferenceModel:
         name = request.path_params.get("name", self._name)
@@ -207,9 +192,7 @@ class _Endpoints:
 
 
 def _status_of(error: Exception) -> int:
-    if isinstance(error, HttpError):
-        return error.status
-    if isinstance(error, HTTPException):
+    if isinstance(error, HttpError | HTTPException):
         return error.status_code
     if isinstance(error, TooLargeError):
         return HTTPStatus.REQUEST_ENTITY_TOO_LARGE

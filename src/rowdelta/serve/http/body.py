@@ -6,10 +6,17 @@ from http import HTTPStatus
 from starlette.requests import Request
 
 from rowdelta.serve.core.errors import RequestError, TooLargeError
-from rowdelta.serve.http.protocol import HttpError
 
 _GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
 _MAX_DIGITS = 18
+
+
+class HttpError(RequestError):
+    """A refusal that only HTTP has, and the status to answer it with."""
+
+    def __init__(self, message: str, status: HTTPStatus) -> None:
+        super().__init__(message)
+        self.status_code = status
 
 
 def size_in(request: Request, header: str) -> int | None:

@@ -7,7 +7,6 @@ Nothing here knows the program.
 import functools
 import math
 from collections.abc import Mapping
-from http import HTTPStatus
 from typing import Annotated, Any, NamedTuple
 
 import msgspec
@@ -24,14 +23,6 @@ MODEL_VERSION = "1"  # the position says which weights have answered
 _MAX_RANK = 16
 _MAX_NUMBERS_IN_JSON = 1 << 22  # in a reply: each takes some 50 bytes while it is encoded
 _Size = Annotated[int, msgspec.Meta(ge=0, le=1 << 40)]
-
-
-class HttpError(RequestError):
-    """A refusal that only HTTP has, and the status to answer it with."""
-
-    def __init__(self, message: str, status: HTTPStatus) -> None:
-        super().__init__(message)
-        self.status = status
 
 
 class Parameters(msgspec.Struct):
