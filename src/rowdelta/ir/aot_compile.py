@@ -16,18 +16,17 @@ from rowdelta._utils import urls
 from rowdelta._utils.arguments import check_flag, check_path, check_type
 from rowdelta.errors import ArgumentError, ExportError, RowDeltaWarning
 from rowdelta.ir import arguments
-from rowdelta.ir.analysis import input_usage, unread
+from rowdelta.ir.analysis import unread
 from rowdelta.ir.aoti import compiler, constant_map, groups, package
-from rowdelta.ir.aoti.compiler import CompiledModel
-from rowdelta.ir.aoti.package import CompiledSpec, ConstantSource, ConstantSpec, Lowering
+from rowdelta.ir.aoti.compiler import WEIGHTS_IN_CODE, CompiledModel
+from rowdelta.ir.aoti.package import CompiledSpec, ConstantSource, ConstantSpec
 from rowdelta.ir.export import export
 from rowdelta.ir.inputs.guards import Guards
-from rowdelta.ir.passes import training_ops
-from rowdelta.ir.pt2 import archive, constants, manifest
-from rowdelta.ir.pt2.manifest import Manifest
+from rowdelta.ir.pt2 import archive, constants
 from rowdelta.ir.runtime import unfilled
 from rowdelta.ir.runtime.graph import GraphRunner, traced_device
 from rowdelta.ir.runtime.program import build_state
+from rowdelta.ir.save import check_storable
 from rowdelta.model.walk import view_of
 from rowdelta.types import PathLike
 
@@ -73,82 +72,69 @@ def aot_compile(
     check_flag("weights", weights)
     check_flag("entry_points", entry_points)
     configs = _checked_configs(inductor_configs)
+    configs[WEIGHTS_IN_CODE] = bool(weights) and configs.get(WEIGHTS_IN_CODE, True)
     destination = urls.File(path, storage_options)
 
     if not isinstance(model, ExportedProgram):
         model = export(model, args, kwargs, method=method)
     elif method != "forward":
         raise ArgumentError("method applies to a module, and an ExportedProgram is traced already")
-    writer = _PackageWriter(model, _describe(model, weights), weights, configs)
+    writer = _PackageWriter(model, weights, configs)
     inputs = writer.example_tensors(args, kwargs or {})
     with destination.staged(archive.FILE_NAME) as file:
-        compiled = writer.compile_model(inputs, lowering)
+        compiled = compiler.compile_model(writer.mapping, writer.runner, inputs, lowering, configs)
         entry_point_names = writer.write_code(file, compiled, entry_points)
         writer.write_description(file, compiled, entry_point_names)
-
-
-def _describe(exported: ExportedProgram, weights: bool) -> Manifest:
-    """Check that the program can be compiled, and return the package's manifest."""
-    constants.rebind_aliases(exported)
-    described = input_usage.with_inputs(manifest.of_program(exported), exported)
-    constants.check_supplied(exported)
-    if weights and not constants.has_weights(exported):
-        raise ExportError("the model has weights on the meta device; pass weights=False")
-    constants.check_no_views(exported)
-    training_ops.check_intended(exported, described)
-    return replace(described, constants=constants.digests_of(constants.constants_read(exported)))
 
 
 class _PackageWriter:
     """The steps of writing a package, and the state and the graph that they share."""
 
-    def __init__(
-        self, exported: ExportedProgram, described: Manifest, weights: bool, configs: dict[str, Any]
-    ) -> None:
-        self._described = described
+    def __init__(self, exported: ExportedProgram, weights: bool, configs: dict[str, Any]) -> None:
+        described = check_storable(exported)
+        if weights and not constants.has_weights(exported):
+            raise ExportError("the model has weights on the meta device; pass weights=False")
+        digests = constants.digests_of(constants.constants_read(exported))
+        self._described = replace(described, constants=digests)
         self._stores_weights = weights
-        self._weights_in_code = bool(weights) and configs.get(compiler.WEIGHTS_IN_CODE, True)
-        self._configs = configs | {compiler.WEIGHTS_IN_CODE: self._weights_in_code}
+        self._configs = configs
         state = build_state(exported.state_dict, constants.tensor_constants(exported), described)
         # The compiler needs real memory, even for a model without weights.
         unfilled.MissingWeights(set(), traced_device(exported)).allocate(state)
         self._state = state
-        self._mapping = constant_map.arrange(state, described)
-        self._runner = GraphRunner.of(exported, described.guards)
+        self.mapping = constant_map.arrange(state, described)
+        self.runner = GraphRunner(exported, described.guards)
 
     def example_tensors(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:
-        leaves = self._runner.signature.flatten(args, kwargs).leaves
+        leaves = self.runner.signature.flatten(args, kwargs).leaves
         tensors = (leaf for leaf in leaves if isinstance(leaf, Tensor))
         return [tensor.clone(memory_format=torch.contiguous_format) for tensor in tensors]
-
-    def compile_model(self, inputs: list[Tensor], lowering: Lowering) -> CompiledModel:
-        return compiler.compile_model(self._mapping, self._runner, inputs, lowering, self._configs)
 
     def write_code(self, file: Path, model: CompiledModel, entry_points: bool) -> list[str]:
         """Write the model with ``delta`` and ``patch``, and return the entry points' names."""
         metadata: dict[str, object] = {
             "format": package.PACKAGE_FORMAT,
             "inputs": len(model.inputs),
-            "weights": 1 if self._weights_in_code else 0,
+            "weights": 1 if self._configs[WEIGHTS_IN_CODE] else 0,
         }
         files: dict[str, list[str]] = {}
-        layout = groups.lay_out(self._state, self._described, self._mapping, model.code.constants)
+        layout = groups.lay_out(self._state, self._described, self.mapping, model.code.constants)
         if entry_points and _can_have_entry_points(layout):
             metadata.update(layout.metadata())
-            files = compiler.compile_entry_points(layout, self._mapping, self._configs)
+            files = compiler.compile_entry_points(layout, self.mapping, self._configs)
         files = {"model": compiler.with_metadata(model.code.files, metadata, file.parent), **files}
         torch_export.write_package(file, files)
         return list(files)
 
     def write_description(self, file: Path, model: CompiledModel, entry_points: list[str]) -> None:
         """Add the manifest, the ``CompiledSpec``, and the tensors that are not in the code."""
-        signature, tensors = self._runner.signature, model.code.constants | self._mapping.constants
+        signature, tensors = self.runner.signature, model.code.constants | self.mapping.constants
         sources: dict[str, ConstantSource] = dict.fromkeys(tensors, "file")
-        if self._weights_in_code:
+        if self._configs[WEIGHTS_IN_CODE]:
             sources |= dict.fromkeys(model.code.constants, "code")
         if not self._stores_weights:
             sources |= dict.fromkeys(self._weight_constants(), "host")
-        sources |= dict.fromkeys(self._mapping.scratch, "zeros")
+        sources |= dict.fromkeys(self.mapping.scratch, "zeros")
         spec = CompiledSpec(
             lowering=model.lowering,
             device=str(_main_device([*model.inputs, *model.code.constants.values()])),
@@ -160,10 +146,10 @@ class _PackageWriter:
             guards=Guards(signature.guards.expressions + model.guards).expressions,
             persistent=list(self._state.state_dict()),
             constants={name: ConstantSpec.of(t, sources[name]) for name, t in tensors.items()},
-            places=self._mapping.places,
+            places=self.mapping.places,
             input_devices=[tensor.device.type for tensor in model.inputs],
             entry_points=entry_points,
-            unread=sorted(unread.keys_of(view_of(self._state), self._runner.state_names)),
+            unread=sorted(unread.keys_of(view_of(self._state), self.runner.state_names)),
         )
         package.complete(file, self._described, spec, tensors)
 
@@ -173,7 +159,7 @@ class _PackageWriter:
         maps = [table.id_map.module for table in tables if table.id_map]
         kept = {id(t) for module in maps for t in constant_map.named_tensors(module).values()}
         persistent = self._state.state_dict(keep_vars=True).items()
-        return [self._mapping.places[name].constant for name, t in persistent if id(t) not in kept]
+        return [self.mapping.places[name].constant for name, t in persistent if id(t) not in kept]
 
 
 def _checked_configs(configs: Mapping[str, Any] | None) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import functools
 import warnings
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -50,34 +51,25 @@ def export(
     Raises:
         ExportError: The model is sharded, has no embedding table, or cannot be traced.
     """
-    call = _check_arguments(model, args, kwargs, dynamic_shapes, training)
-    with prepare.for_export(model, call, method, training) as prepared:
-        reads = AttributeReads(prepared.view, training)
-        with reads.watching():
-            program, dynamic_dims = _trace(prepared, call, dynamic_shapes)
-        prepared.end_trace()
-        _finish(program)
-        _describe(program, prepared, reads, method, training)
-    _warn(program, prepared, dynamic_dims)
-    return program
-
-
-def _check_arguments(
-    model: nn.Module,
-    args: Sequence[Any],
-    kwargs: Mapping[str, Any] | None,
-    dynamic_shapes: Any,
-    training: bool,
-) -> CallArgs:
-    """Check the arguments of ``export``, and return the example in a form that torch flattens."""
     check_flag("training", training)
     check_type("model", model, nn.Module, "an nn.Module")
     arguments.check_example(args, kwargs)
     shape_types = dict | tuple | list | ShapesCollection | AdditionalInputs | None
     check_type("dynamic_shapes", dynamic_shapes, shape_types, "as torch.export takes it")
+
     call = tuple(args), dict(kwargs or {})
     example.register_types(call)
-    return call
+    with prepare.for_export(model, call, method, training) as prepared:
+        reads = AttributeReads(prepared.view, training)
+        with reads.watching():
+            program, dynamic_dims = _trace(prepared, call, dynamic_shapes)
+        prepared.end_trace()
+        constants.rebind_aliases(program)
+        constants.check_supplied(program)
+        program.constants.update(constants.zeroed_marks(program))
+        _describe(program, prepared, reads)
+    _warn(program, prepared, dynamic_dims)
+    return program
 
 
 def _trace(
@@ -107,7 +99,7 @@ def _trace(
 
 def _trace_example(prepared: PreparedModel, inputs: Example) -> ExportedProgram:
     model, fake_weights = prepared.view.root, FakeWeights(prepared.device)
-    rebuildable = tuple(path for path in manifest.outermost(list(prepared.modules)) if path)
+    rebuildable = tuple(path for path in manifest.outermost(prepared.manifest.modules) if path)
     trace = functools.partial(
         torch.export.export,
         model,
@@ -119,7 +111,7 @@ def _trace_example(prepared: PreparedModel, inputs: Example) -> ExportedProgram:
     )
     with (
         fake_weights.installed(model),
-        overrides.as_forward(model, prepared.method),
+        overrides.as_forward(model, prepared.method, kept_hooks=prepare.BATCH_SIZE_HOOKS),
         torch_shapes.branches() as branches,
     ):
         program = trace()
@@ -132,32 +124,18 @@ def _trace_example(prepared: PreparedModel, inputs: Example) -> ExportedProgram:
     return program
 
 
-def _finish(program: ExportedProgram) -> None:
-    """Check the program's constants, and give it marks of its own."""
-    constants.rebind_aliases(program)
-    constants.check_supplied(program)
-    program.constants.update(constants.zeroed_marks(program))
-
-
-def _describe(
-    program: ExportedProgram,
-    prepared: PreparedModel,
-    reads: AttributeReads,
-    method: str,
-    training: bool,
-) -> None:
-    """Write the program's manifest into the metadata of its graph."""
-    described = manifest.Manifest(
-        collections=prepared.collections,
+def _describe(program: ExportedProgram, prepared: PreparedModel, reads: AttributeReads) -> None:
+    """Complete the manifest with what the trace has found, and put it in the graph's metadata."""
+    state = program.state_dict.items()
+    on_meta = {name: constants.identity(t) for name, t in state if constants.lacks_values(t)}
+    described = replace(
+        prepared.manifest,
         declared=prepared.view.declared_features(),
-        modules=prepared.modules,
         calls=manifest.take_module_calls(program),
         graph_digest=manifest.graph_digest(program.graph),
         guards=torch_export.guard_expressions(program),
-        method=method,
         has_weights=constants.has_weights(program),
-        tied=constants.ties_without_values(program),
-        training=training,
+        tied=constants.ties(on_meta),
         attributes=reads.digests(),
     )
     described = input_usage.with_inputs(described, program)

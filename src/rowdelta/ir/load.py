@@ -1,27 +1,31 @@
-"""``rowdelta.load``, and the checks that a file must pass before torch reads it."""
+"""``rowdelta.load``: checks a file, has torch read it, and builds a Program from its graph."""
 
 import contextlib
+import functools
 import tempfile
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 import torch
+from torch import fx, nn
 from torch.export import ExportedProgram
 
-from rowdelta._compat import torch_export
+from rowdelta._compat import torch_export, torch_nn
 from rowdelta._utils import urls
 from rowdelta._utils.arguments import check_flag, check_path
 from rowdelta._utils.urls import StorageOptions
 from rowdelta.errors import ArgumentError, FormatError
 from rowdelta.ir import arguments
-from rowdelta.ir.graph_recipe import GraphRecipe
+from rowdelta.ir.analysis import input_usage
+from rowdelta.ir.passes import in_place, rebuilt_calls
 from rowdelta.ir.pt2 import archive, constants, frozen_copies, input_types, manifest
 from rowdelta.ir.pt2.allowed_ops import LoadPermissions
 from rowdelta.ir.pt2.manifest import Manifest
-from rowdelta.ir.runtime import memory
-from rowdelta.ir.runtime.graph import traced_device
-from rowdelta.ir.runtime.program import Program, TrackingOptions
+from rowdelta.ir.runtime import memory, unfilled
+from rowdelta.ir.runtime.graph import GraphRunner, traced_device
+from rowdelta.ir.runtime.program import Program, TrackingOptions, build_state, container
+from rowdelta.ir.serializers.rebuild import as_program, rebuild_modules
 from rowdelta.tracking.pending.modes import ModeName
 from rowdelta.tracking.tracker import DEFAULT_CONSUMER
 from rowdelta.types import PathLike
@@ -66,31 +70,19 @@ def load(
         device = arguments.usable_device(device)
     options = TrackingOptions(mode=mode, consumers=consumers)
     if isinstance(source, ExportedProgram):
-        described = _prepare(source, device)
-        return _build(GraphRecipe(source, described, device), rebuild, options)
+        described = manifest.of_program(source)
+        constants.rebind_aliases(source)
+        if device not in (None, traced_device(source)):
+            constants.check_no_views(source)
+        return GraphRecipe(source, described, device).build(options, rebuild=rebuild)
 
     check_path("source", source, "a path or an ExportedProgram")
     file = urls.File(source, storage_options)
     exported, described = read(file, device, permissions)
     with archive.blamed_on(file):
-        program = _build(GraphRecipe(exported, described, device), rebuild, options)
+        program = GraphRecipe(exported, described, device).build(options, rebuild=rebuild)
     memory.move_to_huge_pages(program.parameters())
     return program
-
-
-def _prepare(exported: ExportedProgram, device: torch.device | None) -> Manifest:
-    """Check a program that is in memory, as ``save`` would have, and return its manifest."""
-    described = manifest.of_program(exported)
-    constants.rebind_aliases(exported)
-    if device not in (None, traced_device(exported)):
-        constants.check_no_views(exported)
-    return described
-
-
-def _build(recipe: GraphRecipe, rebuild: bool, options: TrackingOptions) -> Program:
-    exported = recipe.exported
-    state = recipe.state(exported.state_dict, constants.tensor_constants(exported))
-    return recipe.rebuild(state, options) if rebuild else recipe.build(state, options)
 
 
 def read(
@@ -132,20 +124,72 @@ def _check_loadable(file: archive.Archive, permissions: LoadPermissions) -> None
     if archive.COMPILED in file.entries:
         raise FormatError(f"{file.source} is a compiled package; open it with rowdelta.aot_load")
     file.verify()
-    code = None if permissions.pickles else file.code_to_run()
+    code = None if permissions.pickles else file.code_to_run
     if code is not None:
         raise FormatError(
             f"{file.source} holds {code}, and loading it could run arbitrary code. Write it "
             "with rowdelta.save, or pass allow_pickle=True if you trust it."
         )
-    if refused := permissions.refused(file.custom_ops()):
+    allows_all_ops = permissions.pickles or permissions.native  # either can run any code
+    if not allows_all_ops and (refused := sorted(set(file.custom_ops) - permissions.ops)):
         raise FormatError(
             f"{file.source} calls {refused}, which may touch more than their tensors, such as "
             "files. If you trust those ops, name them in allow_ops."
         )
-    unknown = input_types.register_known(file.container_types())
-    if unknown:
+    if unknown := input_types.register_known(file.container_types()):
         raise FormatError(
             f"{file.source} takes or returns {unknown}, which this process has not registered; "
             "see torch.export.register_dataclass"
         )
+
+
+class GraphRecipe:
+    """Builds programs of one graph, for ``device`` or else where it was exported."""
+
+    def __init__(
+        self, exported: ExportedProgram, described: Manifest, device: torch.device | None
+    ) -> None:
+        constants.check_supplied(exported)
+        self.manifest = input_usage.with_inputs(described, exported)
+        self._exported = exported
+        self._moves_state = device is not None
+        self._traced_on = traced_device(exported)
+        default = torch.device("cpu") if self._traced_on.type == "meta" else self._traced_on
+        self._device = device or default
+
+    @functools.cached_property
+    def runner(self) -> GraphRunner:
+        """The runner that all programs share, except the rebuilt ones."""
+        return self._new_runner()
+
+    def build(
+        self, options: TrackingOptions, state: nn.Module | None = None, *, rebuild: bool = False
+    ) -> Program:
+        """Build a program on a result of ``build_state``, or else on the exported tensors."""
+        if state is None:
+            others = constants.tensor_constants(self._exported)
+            state = build_state(self._exported.state_dict, others, self.manifest)
+        if self._moves_state:  # not with ``to``, which fails on a tensor that has no values yet
+            convert = getattr(state, torch_nn.CONVERT)
+            convert(lambda tensor: tensor if tensor.is_meta else tensor.to(self._device))
+        program = self._rebuild(state, options) if rebuild else Program(self.runner, state, options)
+        unfilled.expect(program, self._device)
+        manifest.remember(program, self.manifest)
+        return program
+
+    def _rebuild(self, state: nn.Module, options: TrackingOptions) -> Program:
+        """Build a program whose recorded modules are real ones again, which its graph calls."""
+        graph = in_place.editable_graph(self._exported)
+        options = options | {"skip": self.manifest.skipped_tables()}
+        modules = rebuild_modules(state, self.manifest)
+        if "" in modules:  # the model itself has a serializer, and no graph is left to run
+            return as_program(modules[""], options)
+        rebuilt_calls.call_modules(graph, self.manifest)
+        for path, module in modules.items():
+            parent, _, name = path.rpartition(".")
+            torch_nn.children(container(state, parent))[name] = module
+        return Program(self._new_runner(graph), state, options)
+
+    def _new_runner(self, graph: fx.Graph | None = None) -> GraphRunner:
+        runner = GraphRunner(self._exported, self.manifest.guards, graph)
+        return runner if self._device == self._traced_on else runner.on(self._device)

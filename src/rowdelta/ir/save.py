@@ -2,7 +2,6 @@
 
 import contextlib
 import io
-import itertools
 import warnings
 import zipfile
 from collections import OrderedDict
@@ -31,9 +30,6 @@ from rowdelta.model.storage.scratch import is_scratch
 from rowdelta.ops import calls
 from rowdelta.types import PathLike
 
-# What each graph of a program goes through on its way into a file, in order.
-_GRAPH_REWRITES = (names.rename_getitems, names.escape_module_paths, names.drop_stack_traces)
-
 
 def save(
     program: ExportedProgram, path: PathLike, *, storage_options: StorageOptions = None
@@ -54,7 +50,7 @@ def save(
     check_type("program", program, ExportedProgram, "the result of rowdelta.export")
     check_path("path", path)
     file = urls.File(path, storage_options)
-    described = check_storable(program)
+    described = replace(check_storable(program), has_weights=constants.has_weights(program))
     program = _without_unused_data(program, described)
     serialized = serialize(program, described, str(file))
     if message := serialized.permission_warning("load"):
@@ -73,7 +69,7 @@ def check_storable(program: ExportedProgram) -> Manifest:
     described = input_usage.with_inputs(manifest.of_program(program), program)
     constants.check_no_views(program)
     training_ops.check_intended(program, described)
-    return replace(described, has_weights=constants.has_weights(program))
+    return described
 
 
 def _without_unused_data(program: ExportedProgram, described: Manifest) -> ExportedProgram:
@@ -108,7 +104,7 @@ def serialize(program: ExportedProgram, described: Manifest, name: str) -> Archi
 
 
 def _write_without_data(program: ExportedProgram, described: Manifest) -> bytes:
-    renames = names.safe_names(program.graph)  # as rename_getitems will choose them
+    renames = names.safe_names(program.graph)  # as names.make_loadable will choose them
     text = specs.encode(replace(described, calls=names.in_calls(described.calls, renames)))
     on_meta = torch_export.with_parts(
         program,
@@ -131,10 +127,10 @@ def _rewritten(module: fx.GraphModule, manifest_text: str) -> Iterator[None]:
     before = {node: (node.name, node.meta) for graph in graphs for node in graph.nodes}
     own_meta = module.meta
     try:
-        for node in before:
-            node.meta = dict(node.meta)
-        for graph, rewrite in itertools.product(graphs, _GRAPH_REWRITES):
-            rewrite(graph)
+        for graph in graphs:
+            names.make_loadable(graph)
+        for node in before:  # a stack trace names the user's files, and quotes their source
+            node.meta = {key: value for key, value in node.meta.items() if key != "stack_trace"}
         custom = own_meta.get("custom", {})
         if manifest.META_KEY in custom:
             module.meta = own_meta | {"custom": custom | {manifest.META_KEY: manifest_text}}
@@ -150,7 +146,7 @@ def _check_loads(data: bytes, serialized: Archive, original: ExportedProgram) ->
     try:
         program, described = torch_export.read_program(io.BytesIO(data)), serialized.manifest()
         build_state(program.state_dict, constants.tensor_constants(program), described)
-        GraphRunner.of(program, described.guards)
+        GraphRunner(program, described.guards)
         for before, after in zip(original.call_spec, program.call_spec, strict=True):
             _check_keys(before, after)
     except Exception as error:

@@ -11,8 +11,8 @@ from torchrec import JaggedTensor, KeyedJaggedTensor
 
 from rowdelta._compat import torchrec_jagged
 from rowdelta._compat.torch_export import pytree
-from rowdelta.ir.analysis.dataflow import follow, is_lookup, lookup_sources
-from rowdelta.ir.analysis.provenance import InputRef, InputRefs, Provenance, of_parts, sources_in
+from rowdelta.ir.analysis import dataflow
+from rowdelta.ir.analysis.dataflow import InputRef, InputRefs, Provenance, of_parts, sources_in
 from rowdelta.ir.inputs.signature import Signature, Slot
 from rowdelta.ir.passes.in_place import STATE, editable_graph
 from rowdelta.ir.pt2.constants import lacks_values
@@ -33,7 +33,7 @@ def with_inputs(described: Manifest, program: ExportedProgram) -> Manifest:
     graph = editable_graph(program)  # its captures are plain calls, even after decomposition
     names = [node.meta[STATE] for node in graph.find_nodes(op="placeholder") if STATE in node.meta]
     state = [_of_state(name, program, lookups.weights) for name in names]
-    outputs = follow(graph, program.graph_module, state + inputs.leaves, lookups.visit)
+    outputs = dataflow.follow(graph, program.graph_module, state + inputs.leaves, lookups.visit)
 
     changed = [value for name, value in zip(names, state, strict=True) if not is_scratch(name)]
     read = sources_in([outputs, changed]).union(*lookups.sources.values())
@@ -50,11 +50,10 @@ def _of_state(name: str, program: ExportedProgram, weights: Container[str]) -> P
     if name in weights:
         return Provenance(state=name, tables=frozenset([name]))
     constant = program.constants.get(name)
-    if not isinstance(constant, Tensor) or lacks_values(constant) or is_scratch(name):
-        return Provenance(state=name)
-    may_be_an_order = constant.dtype in (torch.int32, torch.int64) and constant.dim() == 1
-    if may_be_an_order and len(constant) <= _MOST_KEYS:
-        return Provenance(state=name, constant=constant.tolist())
+    if isinstance(constant, Tensor) and not lacks_values(constant) and not is_scratch(name):
+        may_be_an_order = constant.dtype in (torch.int32, torch.int64) and constant.dim() == 1
+        if may_be_an_order and len(constant) <= _MOST_KEYS:
+            return Provenance(state=name, constant=constant.tolist())
     return Provenance(state=name)
 
 
@@ -122,11 +121,10 @@ class _TableLookups:
         self.sources: dict[str, set[InputRef]] = {}
         self.weights: dict[str, str] = {}
         self._collections = described.collections
-        for path, spec in described.collections.items():
-            for table in spec.tables:
-                self.sources[join(path, table.key)] = set()
-                if table.packed is None:
-                    self.weights[join(path, table.tensor_name)] = join(path, table.key)
+        for path, table in described.tables():
+            self.sources[join(path, table.key)] = set()
+            if table.packed is None:
+                self.weights[join(path, table.tensor_name)] = join(path, table.key)
 
     def visit(self, node: fx.Node, arguments: dict[str, Any]) -> None:
         if node.target is capture.op:
@@ -134,8 +132,10 @@ class _TableLookups:
         elif node.target is lookup.op:
             routes = arguments["routes"]
             for key, index in zip(routes[::3], routes[1::3], strict=True):
-                self._looked_up(arguments["weights"][index], lookup_sources(arguments, key))
-        elif is_lookup(node):
+                self._looked_up(
+                    arguments["weights"][index], dataflow.lookup_sources(arguments, key)
+                )
+        elif dataflow.is_lookup(node):
             rows, *others = arguments.values()
             self._looked_up(rows, sources_in(others))
 
@@ -155,6 +155,6 @@ class _TableLookups:
             sources = self.sources[join(path, table.key)]
             if spec.keyed and table.tracked:
                 for _, key in zip(table.features, keys, strict=False):
-                    sources |= lookup_sources(arguments, key) if key >= 0 else set()
+                    sources |= dataflow.lookup_sources(arguments, key) if key >= 0 else set()
             elif not spec.keyed or table.packed is not None:
                 sources |= batch

@@ -3,8 +3,6 @@
 from collections.abc import Collection, Iterable
 from dataclasses import replace
 
-from torch import nn
-
 from rowdelta.ir.pt2.manifest import Manifest
 from rowdelta.model.storage import id_maps
 from rowdelta.model.storage.scratch import collection_path, is_scratch
@@ -24,21 +22,18 @@ def keys_of(view: ModelView, read: Iterable[str]) -> set[str]:
     """
     read = set(read)
     captured = {collection_path(name) for name in read if is_scratch(name)}
-    keys = _keys(view.root)
+    keys = set(view.root.state_dict(keep_vars=True))
     needed = keys & read
     for path, collection in view.collections.items():
         for spec in collection.spec.tables:
             table = view.tables[join(path, spec.key)]
             its_keys = {join(path, spec.tensor_name)}
             if table.id_map is not None:
-                its_keys.update(_keys(table.id_map.module, f"{id_maps.locate(table.fqn)}."))
+                prefix = f"{id_maps.locate(table.fqn)}."
+                its_keys.update(table.id_map.module.state_dict(prefix=prefix, keep_vars=True))
             if path in captured or its_keys & needed:
                 needed |= its_keys
     return keys - needed
-
-
-def _keys(module: nn.Module, prefix: str = "") -> set[str]:
-    return set(module.state_dict(prefix=prefix, keep_vars=True))
 
 
 def manifest_without(described: Manifest, keys: Collection[str]) -> Manifest:
@@ -57,10 +52,9 @@ def manifest_without(described: Manifest, keys: Collection[str]) -> Manifest:
             first = first_kept.setdefault(first, name)
         if first != name:
             tied[name] = first
-    inputs = described.inputs
-    if inputs is not None:
-        kept = {
-            join(path, table.key) for path, spec in collections.items() for table in spec.tables
-        }
-        inputs = replace(inputs, tables={f: of for f, of in inputs.tables.items() if f in kept})
-    return replace(described, collections=collections, tied=tied, inputs=inputs)
+    described = replace(described, collections=collections, tied=tied)
+    if described.inputs is None:
+        return described
+    kept = {join(path, table.key) for path, table in described.tables()}
+    inputs = {fqn: names for fqn, names in described.inputs.tables.items() if fqn in kept}
+    return replace(described, inputs=replace(described.inputs, tables=inputs))

@@ -1,9 +1,8 @@
 """Traces the entry points of a package, and has AOTInductor compile them."""
 
-import contextlib
 import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -65,8 +64,7 @@ def compile_model(
         for slot in runner.signature.slots
         if slot.dtype is not None
     ]
-    with _compiling("the program"):
-        lowered, code = _compile(flat, inputs, shapes, configs)
+    lowered, code = _compile("the program", flat, inputs, shapes, configs)
     guards = _guards_of(lowered, runner.signature.slots)
     return CompiledModel(code, lowering, inputs, trace.outputs, guards)
 
@@ -85,29 +83,25 @@ def compile_entry_points(
     for name, cls in (("delta", DeltaEntryPoint), ("patch", PatchEntryPoint)):
         module = cls(layout)
         inputs, shapes = module.example(state)
-        with _compiling(f"the entry point {name!r}"):
-            files[name] = _compile(module, inputs, shapes, {**configs, **own})[1].files
+        _, code = _compile(f"the entry point {name!r}", module, inputs, shapes, {**configs, **own})
+        files[name] = code.files
     return files
 
 
 def _compile(
+    what: str,
     module: nn.Module,
     inputs: Sequence[Tensor],
     shapes: Sequence[object],
     configs: Mapping[str, Any],
 ) -> tuple[ExportedProgram, Compiled]:
-    traced = torch.export.export(
-        module, tuple(inputs), dynamic_shapes=(tuple(shapes),), strict=False
-    )
-    unfolded = dict.fromkeys(FOLDING_CONFIGS, False)
-    return traced, torch_export.compile_entry_point(traced, {**_CONFIGS, **unfolded, **configs})
-
-
-@contextlib.contextmanager
-def _compiling(what: str) -> Iterator[None]:
+    configs = {**_CONFIGS, **dict.fromkeys(FOLDING_CONFIGS, False), **configs}
     try:
         with torch_export.size_oblivious(), torch.no_grad():
-            yield
+            traced = torch.export.export(
+                module, tuple(inputs), dynamic_shapes=(tuple(shapes),), strict=False
+            )
+            return traced, torch_export.compile_entry_point(traced, configs)
     except RowDeltaError:
         raise
     except Exception as error:

@@ -73,12 +73,8 @@ def named_tensors(module: nn.Module) -> dict[str, Tensor]:
 def arrange(state: nn.Module, described: Manifest) -> ConstantMap:
     """Give each tensor one place, however many names it has. Tables are copied into stacks."""
     named = named_tensors(state)
-    tables = [
-        named[join(path, table.tensor_name)]
-        for path, spec in described.collections.items()
-        for table in spec.tables
-        if table.packed is None  # quantized tables lie in one buffer already
-    ]
+    # Quantized tables lie in one buffer already.
+    tables = [named[join(path, t.tensor_name)] for path, t in described.tables() if not t.packed]
     tensors, by_identity = _stack_tables(tables)
     places = {}
     for name, tensor in named.items():

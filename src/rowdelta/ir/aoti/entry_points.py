@@ -4,6 +4,7 @@ Both take the model's constants as inputs. If they held them as parameters, a wr
 whole table and then be lost, silently.
 """
 
+import functools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -197,11 +198,8 @@ def _common_length(delta: GroupDelta) -> int:
 
     Compiled code takes sizes on trust, so the trace must never learn that the lengths are equal.
     """
-    length = delta.ids.shape[0]
-    for tensor in (delta.tables, delta.rows, delta.raw_ids):
-        if tensor is not None:
-            length = torch.sym_min(length, tensor.shape[0])
-    return length
+    tensors = (delta.ids, delta.tables, delta.rows, delta.raw_ids)
+    return functools.reduce(torch.sym_min, [t.shape[0] for t in tensors if t is not None])
 
 
 def _owners(group: TableGroup, state: State) -> Tensor:

@@ -24,9 +24,9 @@ class TableGroup:
 
     Attributes:
         constant: A stack of tables, or the flat byte buffer of quantized tables.
-        dtype: Of the constant.
-        columns: The number of its elements in a row.
-        packed: Whether it is such a byte buffer.
+        dtype: The constant's dtype.
+        columns: The number of elements in a row.
+        packed: Whether the constant is such a byte buffer.
         id_map: The constants that map raw ids to rows. A table that has some is a group by itself.
         id_map_is_sorted: Whether they are sorted raw ids and their rows, or a raw id for each row.
     """

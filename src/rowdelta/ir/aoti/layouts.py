@@ -11,8 +11,6 @@ from torch import Tensor
 
 from rowdelta._compat.torch_export import InputLayout
 
-Device = torch.device | str
-
 
 def writable_strides(shape: Sequence[int], strides: Sequence[int]) -> list[int] | None:
     """Return strides that put each element where ``strides`` reads it, and no two in one place.
@@ -42,7 +40,7 @@ def compact(tensor: Tensor) -> Tensor:
     return tensor.detach()
 
 
-def copy_with_strides(tensor: Tensor, strides: Sequence[int], device: Device) -> Tensor:
+def copy_with_strides(tensor: Tensor, strides: Sequence[int], device: torch.device | str) -> Tensor:
     """Copy to these strides, which may be 0 only along a dimension whose slices are equal."""
     copy = torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device=device)
     overwrite(copy, tensor)

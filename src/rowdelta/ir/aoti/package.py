@@ -70,9 +70,7 @@ class CompiledSpec:
     places: dict[str, TensorPlace] = field(default_factory=dict)  # of each tensor of the state
     input_devices: list[str] = field(default_factory=list)  # each tensor's device type
     entry_points: list[str] = field(default_factory=lambda: ["model"])
-    unread: list[str] = field(
-        default_factory=list
-    )  # the names in ``persistent`` that no request needs
+    unread: list[str] = field(default_factory=list)  # those of ``persistent`` that nothing reads
     # In version 1 only: name -> the name that its tensor is stored under.
     tied: dict[str, str] = field(default_factory=dict)
     format_version: int = PACKAGE_FORMAT
@@ -92,7 +90,7 @@ def complete(
     safetensors.torch.save_file(stored, path.with_name("stored"))
     with zipfile.ZipFile(path, "a") as file:
         top = file.namelist()[0].partition("/")[0]
-        file.writestr(f"{top}/extra/{archive.MANIFEST}", specs.encode(described))
+        file.writestr(f"{top}/{archive.MANIFEST_ENTRY}", specs.encode(described))
         file.writestr(f"{top}/{archive.COMPILED}", specs.encode(spec))
         file.write(path.with_name("stored"), f"{top}/{_STORED}")
 
@@ -105,7 +103,7 @@ class PackageData(NamedTuple):
     stored: dict[str, Tensor]
 
     def without_unread(self) -> "PackageData":
-        """Return the same without the state that no request needs."""
+        """Return a copy without the state that no request needs."""
         keys = set(self.spec.unread)
         spec = replace(
             self.spec,
@@ -134,19 +132,8 @@ def read(file: archive.Archive) -> PackageData:
 def version_1_state(
     file: archive.Archive, data: PackageData, device: torch.device
 ) -> dict[str, Tensor]:
-    """Return a version 1 package's state, laid out and named as its code's constants are."""
-    strides = _version_1_strides(file, data.spec, data.stored)
-    state = {
-        name: layouts.copy_with_strides(tensor, strides[name], device)
-        for name, tensor in data.stored.items()
-    }
-    return state | {name: state[first] for name, first in data.spec.tied.items()}
-
-
-def _version_1_strides(
-    file: archive.Archive, spec: CompiledSpec, stored: Mapping[str, Tensor]
-) -> dict[str, Sequence[int]]:
-    """Return the strides that the code expects of each stored tensor. Raise if it is unsafe."""
+    """Return a version 1 package's tensors, laid out as its code expects. Raise if it is unsafe."""
+    spec, stored = data.spec, data.stored
     code = [name for name in file.entries if name.startswith(archive.MODEL_CODE)]
     names = [name for name in code if name.endswith(torch_export.WRAPPER_SOURCE)]
     source = "".join(file.read(name).decode() for name in names)
@@ -172,4 +159,4 @@ def _version_1_strides(
                 "would give wrong answers; compile it again"
             )
         strides[name] = writable
-    return strides
+    return {name: layouts.copy_with_strides(stored[name], strides[name], device) for name in stored}

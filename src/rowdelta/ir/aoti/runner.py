@@ -36,7 +36,7 @@ def with_constants(tensors: Sequence[Tensor], slots: Sequence[Slot]) -> list[Any
 
 
 class CompiledRunner:
-    """Compiled code that is bound to the addresses of one program's tensors."""
+    """Runs compiled code, which is bound to the addresses of one program's tensors."""
 
     def __init__(self, runners: "RunnerPool", spec: CompiledSpec) -> None:
         in_spec = pytree.treespec_loads(spec.in_spec)
@@ -57,23 +57,20 @@ class CompiledRunner:
         try:
             outputs = self._runners.run([tensor.contiguous() for tensor in tensors])
         except RuntimeError as error:
-            original = _original_error(error)
-            if original is None:
-                raise
-            raise original from error
+            if original := _original_error(error):
+                raise original from error
+            raise
         return with_constants(outputs, self.output_slots)
 
     def _check_memory(self, tensor: Tensor, position: int) -> None:
         """Raise unless an input is dense and on its device. The code just reads its address."""
         name = self._tensor_names[position]
         jagged.require_dense(tensor, name)
-        expected = self._runners.code.device
         if self._input_devices:
             is_on_host = self._input_devices[position] == "cpu"
         else:  # version 1 recorded only the device of the first input
             is_on_host = position > 0 and tensor.is_cpu
-        if is_on_host:
-            expected = _HOST
+        expected = _HOST if is_on_host else self._runners.code.device
         if tensor.device != expected:
             raise ArgumentError(f"{name} is on {tensor.device}, not on {expected}")
 

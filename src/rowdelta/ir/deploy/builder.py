@@ -8,10 +8,10 @@ from torch import Tensor, nn
 
 from rowdelta.errors import ArgumentError, FormatError
 from rowdelta.ir import arguments, load
+from rowdelta.ir.aot_load import PackageRecipe, check_num_runners, state_in
+from rowdelta.ir.aoti import layouts
 from rowdelta.ir.deploy import external_memory, stripping
 from rowdelta.ir.deploy.external_memory import ExternalTensors, RequiredTensors
-from rowdelta.ir.graph_recipe import GraphRecipe
-from rowdelta.ir.package_recipe import PackageRecipe, check_num_runners
 from rowdelta.ir.pt2 import archive, constants
 from rowdelta.ir.pt2.allowed_ops import LoadPermissions
 from rowdelta.ir.runtime import unfilled
@@ -95,12 +95,11 @@ class _GraphBuilder:
         self, file: archive.InMemory, device: torch.device, permissions: LoadPermissions
     ) -> None:
         exported, described = load.read(file, device, permissions)
-        recipe = self._recipe = GraphRecipe(exported, described, device)
-        runner = recipe.runner
+        recipe = self._recipe = load.GraphRecipe(exported, described, device)
         if described.training is None:  # once, and not in the eval() of each program
-            runner = recipe.runner = runner.in_eval_mode()
+            recipe.runner = recipe.runner.in_eval_mode()
         if device.type == "cpu":
-            runner.warm_up()
+            recipe.runner.warm_up()
         weights = exported.state_dict.items()
         self._weights = {name: constants.empty_like(tensor, "meta") for name, tensor in weights}
         read = constants.tensor_constants(exported).items()
@@ -109,9 +108,8 @@ class _GraphBuilder:
     def required_tensors(self) -> RequiredTensors:
         described = self._recipe.manifest
         weights = {name: t for name, t in self._weights.items() if name not in described.tied}
-        return RequiredTensors(
-            weights, external_memory.scratch_of(build_state(self._weights, {}, described))
-        )
+        state = build_state(self._weights, {}, described)
+        return RequiredTensors(weights, external_memory.scratch_of(state))
 
     def build(self, options: TrackingOptions) -> Program:
         program = self._build_with(self._weights, options)
@@ -133,7 +131,8 @@ class _GraphBuilder:
 
     def _build_with(self, weights: dict[str, Tensor], options: TrackingOptions) -> Program:
         own_constants = copy.deepcopy(self._constants)  # a graph may write to them
-        return self._recipe.build(self._recipe.state(weights, own_constants), options)
+        state = build_state(weights, own_constants, self._recipe.manifest)
+        return self._recipe.build(options, state)
 
 
 class _PackageBuilder:
@@ -158,22 +157,23 @@ class _PackageBuilder:
 
     def build(self, options: TrackingOptions) -> Program:
         with archive.open_archive(self._file) as opened, archive.blamed_on(self._file):
-            runners = self._recipe.load_code(opened)
             # No poison: scanning for it would have the first request read every row.
-            state = self._recipe.bind_new_state(opened, runners.code, poison=False)
-        program = self._recipe.build(runners, state, options)
+            program = self._recipe.build(opened, options, poison=False)
         unfilled.expect_all(program, self._recipe.device)
         return program
 
     def build_in(self, memory: ExternalTensors, options: TrackingOptions) -> Program:
-        recipe, tensors = self._recipe, memory.tensors
+        data, tensors = self._recipe.data, memory.tensors
         with archive.open_archive(self._file) as opened:
-            runners = recipe.load_code(opened)
-        state = recipe.bind_constants(runners.code, tensors, initialize=memory.is_new)
-        program = recipe.build(runners, state, options)
-        places = {
-            name: recipe.data.spec.places.get(name) for name in external_memory.scratch_of(program)
-        }
+            runners = self._recipe.load_code(opened)
+        in_code = data.spec.constants_from("code") if memory.is_new else ()
+        from_code = runners.code.take_constants(in_code)
+        if memory.is_new:
+            for name, values in (from_code | data.stored).items():
+                layouts.overwrite(tensors[name], values)
+        runners.code.bind(tensors)
+        program = self._recipe.assemble(runners, state_in(data, tensors), options)
+        places = {name: data.spec.places.get(name) for name in external_memory.scratch_of(program)}
         scratch = {name: tensors[place.constant] for name, place in places.items() if place}
         external_memory.use_scratch(program, scratch)
         return program

@@ -28,7 +28,7 @@ class ExternalTensors(NamedTuple):
     """A real tensor for each tensor that a program needs, by name.
 
     Attributes:
-        is_blank: Whether they hold zeros, and nobody else uses them yet. If not, they hold a state
+        is_new: Whether they hold zeros, and nobody else uses them yet. If not, they hold a state
             that other programs are serving, and building one more writes nothing to them.
     """
 

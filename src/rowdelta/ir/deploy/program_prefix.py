@@ -97,24 +97,19 @@ def _likeliest(
     prefixes: list[str], full_state: ModelView, tensors: Mapping[str, Tensor], trainer: ModelView
 ) -> list[str]:
     """Keep the prefixes that share most memory, preferring those that fit the unread state too."""
-    theirs = _local_tensors(trainer)
-    shared = {}
-    for prefix in prefixes:
-        pairs = ((tensor, theirs.get(join(prefix, key))) for key, tensor in tensors.items())
-        shared[prefix] = sum(_is_shared(ours, other) for ours, other in pairs)
+    theirs = {name: get() for name, get in trainer.dense.items()}
+    for fqn, table in trainer.tables.items():
+        if table.shards:
+            theirs[join(fqn, "weight")] = table.shards[0].weight()
+    shared = {
+        prefix: sum(_is_shared(t, theirs.get(join(prefix, key))) for key, t in tensors.items())
+        for prefix in prefixes
+    }
     best = [prefix for prefix in prefixes if shared[prefix] == max(shared.values())]
     complete = [each for each in best if not any(_differences(full_state, trainer.schema, each))]
     best = complete or best
     first_names = {trainer.modules.get(prefix, prefix): prefix for prefix in reversed(best)}
     return sorted(first_names.values())  # a module with two names is as good under either
-
-
-def _local_tensors(view: ModelView) -> dict[str, Tensor]:
-    tensors = {name: get() for name, get in view.dense.items()}
-    for fqn, table in view.tables.items():
-        if table.shards:
-            tensors[join(fqn, "weight")] = table.shards[0].weight()
-    return tensors
 
 
 def _is_shared(ours: Tensor, theirs: Tensor | None) -> bool:

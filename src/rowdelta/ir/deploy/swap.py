@@ -33,13 +33,11 @@ def copy_state(old: Program, new: Program) -> bool:
     unfilled.allocate(new)
     sources = old.state_dict()
     targets = constant_map.named_tensors(new)
-    devices = set()
+    keys = new.state_dict().keys()
     with torch.no_grad():
-        for key in new.state_dict():
-            target = targets[key]
-            layouts.overwrite(target.data, sources[key])  # through .data, which no tracker sees
-            devices.add(target.device)
-    transfer.wait_for(devices)
+        for key in keys:
+            layouts.overwrite(targets[key].data, sources[key])  # no tracker sees a write to .data
+    transfer.wait_for({targets[key].device for key in keys})
     unfilled.mark_filled(new)
     if new_view.schema.id_maps:  # rows that gain an owner become pending
         for name in new.tracker.consumers:

@@ -1,5 +1,6 @@
 """A program as a log stores it: without its weights, which the log supplies."""
 
+import inspect
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ from torch.export import ExportedProgram
 from rowdelta._utils import urls
 from rowdelta._utils.arguments import check_path, check_type
 from rowdelta.errors import RowDeltaWarning
-from rowdelta.ir import package_recipe
+from rowdelta.ir.aot_load import meta_state
 from rowdelta.ir.aoti import package
 from rowdelta.ir.deploy import stripping
 from rowdelta.ir.deploy.program_prefix import find_prefix
@@ -57,7 +58,6 @@ def weightless_program_of(
         program: An ExportedProgram, or the path or URL of a ``.pt2``, compiled or not.
         trainer: The model whose log will fill the program.
         prefix: Where the program fits, if it could fit in several places. The last dot is optional.
-        storage_options: Passed to fsspec.
     """
     check_type("program_prefix", prefix, str | None, "a dotted path")
     if isinstance(program, ExportedProgram):
@@ -89,7 +89,7 @@ def _of_graph(
     prefix = find_prefix(stripped.kept_state, stripped.full_state, tensors, trainer, prefix)
     with archive.open_archive(archive.InMemory(stripped.data, source)) as opened:
         warning = opened.permission_warning("replicas")
-        is_pickled, custom_ops = opened.code_to_run() is not None, tuple(opened.custom_ops())
+        is_pickled, custom_ops = opened.code_to_run is not None, tuple(opened.custom_ops)
     if warning is not None:
         _warn(warning)
     built_in = _built_in(stripped.manifest)
@@ -106,8 +106,8 @@ def _of_package(
 ) -> WeightlessProgram:
     with archive.open_archive(archive.InMemory(data, source)) as opened:
         contents = package.read(opened)
-        full_state = view_of(package_recipe.meta_state(contents))
-        kept_state = view_of(package_recipe.meta_state(contents.without_unread()))
+        full_state = view_of(meta_state(contents))
+        kept_state = view_of(meta_state(contents.without_unread()))
     prefix = find_prefix(kept_state, full_state, {}, trainer, prefix)
     if not contents.spec.constants_from("host"):
         _warn(
@@ -119,4 +119,8 @@ def _of_package(
 
 
 def _warn(message: str) -> None:
-    warnings.warn(message, RowDeltaWarning, stacklevel=5)  # the caller of Publisher
+    """Warn at the caller of Publisher. How far up the stack that is depends on the ranks."""
+    level, frame = 1, inspect.currentframe()
+    while frame is not None and frame.f_globals.get("__name__", "").startswith("rowdelta."):
+        level, frame = level + 1, frame.f_back
+    warnings.warn(message, RowDeltaWarning, stacklevel=level)

@@ -73,7 +73,7 @@ def is_jagged(value: object) -> bool:
 
 
 def has_batch_sizes(value: object) -> bool:
-    """Return whether it is a KeyedJaggedTensor with per-feature batch sizes or inverse indices."""
+    """Return whether ``value`` is a batch with per-feature batch sizes or inverse indices."""
     if not isinstance(value, KeyedJaggedTensor):
         return False
     return value.variable_stride_per_key() or value.inverse_indices_or_none() is not None

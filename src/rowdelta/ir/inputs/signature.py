@@ -19,6 +19,7 @@ from rowdelta._compat.torch_export import pytree
 from rowdelta.errors import ArgumentError
 from rowdelta.ir.inputs import batch_sizes, inverse_indices, jagged, naming
 from rowdelta.ir.inputs.guards import Guards
+from rowdelta.ir.pt2.constants import graph_inputs
 from rowdelta.types import dtype_name
 
 
@@ -106,10 +107,9 @@ class Signature:
         """Read a program's signature. If ``guards`` is None, they are read from the program too."""
         call = program.module_call_graph[0].signature
         assert call is not None
-        placeholders = program.graph.find_nodes(op="placeholder")
         inputs = [
             (node, getattr(spec.arg, "value", node.meta.get("val")))
-            for node, spec in zip(placeholders, program.graph_signature.input_specs, strict=True)
+            for node, spec in graph_inputs(program)
             if spec.kind == InputKind.USER_INPUT
         ]
         slots = [Slot.of(example, program.range_constraints) for _, example in inputs]

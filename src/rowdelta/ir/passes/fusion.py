@@ -38,10 +38,8 @@ def bypass_dispatcher(graph: fx.Graph) -> None:
         if node.target is tracked_lookup.pooling_op:
             arguments: Any = node.args
             *tensors, routes, lookups, num_keys = arguments
-            node.target = tracked_lookup.TrackedPooling(
-                routes, lookups, num_keys, len(tensors[2])
-            ).call
-            node.args = tuple(tensors)
+            pooling = tracked_lookup.TrackedPooling(routes, lookups, num_keys, len(tensors[2]))
+            node.target, node.args = pooling.call, tuple(tensors)
 
 
 def compile_kernels(graph: fx.Graph) -> None:

@@ -2,7 +2,7 @@
 
 Each pass yields a node just before it inserts a check for it. So a caller that stops at the first
 learns that a check is missing, and leaves the graph as it was. ``in_spec`` describes a graph's last
-inputs if those are a checked request. A region has None.
+inputs if those are a checked request. It is None for a subgraph.
 """
 
 import functools

@@ -8,7 +8,6 @@ import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor, fx
 
 from rowdelta import kernels
@@ -59,7 +58,7 @@ def for_compile(lowering: str, pooled_lookup: Callable[..., Tensor], on_gpu: boo
         strides.pad_op: strides.lower_pad,
         strides.example_op: strides.lower_example,
     }
-    return [replace_calls(ops), replace_calls(checks)]
+    return [replace_calls({**ops, **checks})]
 
 
 def apply(module: fx.GraphModule, passes: Sequence[Pass]) -> fx.GraphModule:
@@ -100,11 +99,8 @@ def replace_calls(replacements: _Replacements) -> Pass:
     return rewrite
 
 
-def replace_devices(device: torch.device) -> Pass:
-    """Make a pass that puts ``device`` in place of every device that an op is given."""
-
-    def replace(value: Any) -> Any:
-        return device if isinstance(value, torch.device) else value
+def map_arguments(replace: Callable[[Any], Any]) -> Pass:
+    """Make a pass that puts ``replace(value)`` in place of each value that a node is given."""
 
     def rewrite(graph: fx.Graph) -> None:
         for node in graph.nodes:

@@ -82,7 +82,7 @@ def call_modules(graph: fx.Graph, manifest: Manifest) -> None:
             "the graph was transformed after rowdelta.export (by run_decompositions, say), and "
             "its modules can no longer be found. Rebuild from the program as it was exported."
         )
-    roots = outermost(list(manifest.modules))
+    roots = outermost(manifest.modules)
     nodes = {node.name: node for node in graph.nodes}
     inner = {node for node in graph.nodes if names.was_traced_inside(node, roots)}
     calls = {_insert_call(graph, call, nodes) for call in manifest.calls}

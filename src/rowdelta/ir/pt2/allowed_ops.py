@@ -54,10 +54,6 @@ class LoadPermissions:
         names = checked_names("allow_ops", allow_ops)
         return LoadPermissions(bool(allow_pickle), frozenset(names), bool(allow_native))
 
-    def refused(self, custom_ops: Iterable[str]) -> list[str]:
-        """Return the ops that are not allowed. Allowing pickles or native code allows all."""
-        return [] if self.pickles or self.native else sorted(set(custom_ops) - self.ops)
-
 
 def custom_among(targets: Iterable[str]) -> list[str]:
     """Return the names, such as ``mylib::hash``, of the targets that need ``allow_ops``."""

@@ -116,8 +116,9 @@ class Archive:
         if (name := self.file.testzip()) is not None:
             raise FormatError(f"{self.source} is damaged: {name!r} fails its checksum")
 
+    @functools.cached_property
     def code_to_run(self) -> str | None:
-        """Describe the first thing that would make torch unpickle, import or evaluate, if any."""
+        """The first thing that would make torch unpickle, import or evaluate, if any."""
         for name in self.entries:
             if name.startswith(paths.AOTINDUCTOR_DIR):
                 return "compiled code"
@@ -137,17 +138,18 @@ class Archive:
             return "a reference to a Python module"
         return None
 
+    @functools.cached_property
     def custom_ops(self) -> list[str]:
-        """Return the ops that the program calls, and that a reader has to allow by name."""
+        """The ops that the program calls, and that a reader has to allow by name."""
         graphs = [self._parse(name) for name in self.entries if name.startswith(paths.MODELS_DIR)]
         return allowed_ops.custom_among(set().union(*map(graph_json.targets, graphs)))
 
     def permission_warning(self, reader: str) -> str | None:
         """Return a warning if ``reader`` will need an ``allow_*`` argument to open the file."""
-        if (code := self.code_to_run()) is not None:
-            reason, argument = f"holds {code}", "allow_pickle=True"
-        elif ops := self.custom_ops():
-            reason, argument = "calls custom ops", f"allow_ops={ops}"
+        if self.code_to_run is not None:
+            reason, argument = f"holds {self.code_to_run}", "allow_pickle=True"
+        elif self.custom_ops:
+            reason, argument = "calls custom ops", f"allow_ops={self.custom_ops}"
         else:
             return None
         return f"{self.source} {reason}, so {reader} will open it only with {argument}"

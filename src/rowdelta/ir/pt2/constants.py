@@ -1,10 +1,11 @@
 """Checks and repairs a program's constants: the tensors that are not in its ``state_dict``."""
 
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Mapping
 
 import torch
 from torch import Tensor, fx, nn
 from torch.export import ExportedProgram
+from torch.export.graph_signature import InputSpec
 
 from rowdelta._compat import torch_export
 from rowdelta.errors import ExportError
@@ -20,25 +21,21 @@ def tensor_constants(program: ExportedProgram) -> dict[str, Tensor]:
 
 def constants_read(program: ExportedProgram) -> dict[str, Tensor]:
     """Return the tensor constants that the graph uses."""
-    used = {target for node, target in _state_inputs(program) if node.users}
+    used = {spec.target for node, spec in graph_inputs(program) if node.users}
     return {name: tensor for name, tensor in tensor_constants(program).items() if name in used}
 
 
-def _state_inputs(program: ExportedProgram) -> Iterator[tuple[fx.Node, str]]:
-    """Yield each placeholder that takes state or a constant, with the name of that tensor."""
+def graph_inputs(program: ExportedProgram) -> list[tuple[fx.Node, InputSpec]]:
+    """Return each placeholder with its spec, whose ``target`` names any tensor of the program's."""
     placeholders = program.graph.find_nodes(op="placeholder")
-    inputs = zip(placeholders, program.graph_signature.input_specs, strict=True)
-    return ((node, spec.target) for node, spec in inputs if spec.target is not None)
+    return list(zip(placeholders, program.graph_signature.input_specs, strict=True))
 
 
+@torch.inference_mode(False)
 def zeroed_marks(program: ExportedProgram) -> dict[str, Tensor]:
     """Return new zeros for each of the program's capture buffers."""
-    with torch.inference_mode(False):
-        return {
-            name: torch.zeros_like(buffer)
-            for name, buffer in tensor_constants(program).items()
-            if is_scratch(name)
-        }
+    buffers = tensor_constants(program).items()
+    return {name: torch.zeros_like(buffer) for name, buffer in buffers if is_scratch(name)}
 
 
 def lacks_values(tensor: Tensor) -> bool:
@@ -55,21 +52,11 @@ def has_weights(program: ExportedProgram) -> bool:
     return not any(map(lacks_values, program.state_dict.values()))
 
 
-def ties_without_values(program: ExportedProgram) -> dict[str, str]:
-    """Return the ``ties`` among the weights that are on the meta device."""
-    state = program.state_dict.items()
-    return ties({name: identity(tensor) for name, tensor in state if lacks_values(tensor)})
-
-
 def ties(identities: Mapping[str, Hashable]) -> dict[str, str]:
     """Map each name that repeats an identity to the first name with that identity."""
     first: dict[Hashable, str] = {}
-    tied = {}
-    for name, its_identity in identities.items():
-        original = first.setdefault(its_identity, name)
-        if original != name:
-            tied[name] = original
-    return tied
+    originals = {name: first.setdefault(key, name) for name, key in identities.items()}
+    return {name: original for name, original in originals.items() if original != name}
 
 
 def check_supplied(program: ExportedProgram) -> None:
@@ -114,12 +101,12 @@ def rebind_aliases(program: ExportedProgram) -> None:
     A module that also keeps its parameters in a plain dict, as PositionWeightedModuleCollection
     does, gets them lifted twice. Once saved, the constant would no longer follow the parameter.
     """
-    for name, tensor in (program.state_dict | tensor_constants(program)).items():
+    weights, constants = program.state_dict, tensor_constants(program)
+    for name, tensor in (weights | constants).items():
         if tensor.layout != torch.strided:
             raise ExportError(f"{name!r} is a sparse tensor, which a program cannot hold")
-    inputs, weights = list(_state_inputs(program)), program.state_dict
+    inputs = [(node, spec.target) for node, spec in graph_inputs(program) if spec.target]
     state = {identity(weights[target]): node for node, target in inputs if target in weights}
-    constants = tensor_constants(program)
     for node, target in inputs:
         if target not in constants or not node.users:
             continue

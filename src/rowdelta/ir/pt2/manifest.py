@@ -1,7 +1,7 @@
 """The manifest, in which a program describes itself. Its schema is ir/manifest.schema.json."""
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -15,7 +15,14 @@ from rowdelta._compat.torch_export import OpOverload, pytree
 from rowdelta.errors import ExportError, FormatError
 from rowdelta.model.storage.scratch import collection_path
 from rowdelta.ops.calls import described_buffers
-from rowdelta.specs import AccessedFeatures, AccessedInputs, CollectionSpec, is_within, join
+from rowdelta.specs import (
+    AccessedFeatures,
+    AccessedInputs,
+    CollectionSpec,
+    TableSpec,
+    is_within,
+    join,
+)
 
 META_KEY = "rowdelta"  # of the manifest, in a graph's custom metadata
 # The attributes in which a loaded program keeps its manifest's ``inputs``, and ``TraceMetadata``.
@@ -71,9 +78,13 @@ class Manifest:
     # The next two are None unless ``rowdelta.export`` has recorded them.
     training: bool | None = None  # the argument of ``export``
     attributes: dict[str, str] | None = None  # a digest of each attribute that the trace read
-    constants: dict[str, str] = field(default_factory=dict)  # in a package: a digest of each
+    constants: dict[str, str] = field(default_factory=dict)  # their digests, in a package
     frozen_copy: str | None = None  # a parameter of which ``load`` finds that only a copy is read
     format_version: int = specs.PROGRAM_FORMAT
+
+    def tables(self) -> Iterator[tuple[str, TableSpec]]:
+        """Yield each table, after the path of its collection."""
+        return ((path, table) for path, spec in self.collections.items() for table in spec.tables)
 
     def accessed_features(self) -> dict[str, list[AccessedFeatures]]:
         accessed = {
@@ -86,15 +97,10 @@ class Manifest:
         return dict(sorted(accessed.items()))
 
     def skipped_tables(self) -> list[str]:
-        return [
-            join(path, table.key)
-            for path, spec in self.collections.items()
-            for table in spec.tables
-            if not table.tracked
-        ]
+        return [join(path, table.key) for path, table in self.tables() if not table.tracked]
 
 
-def outermost(paths: Sequence[str]) -> list[str]:
+def outermost(paths: Iterable[str]) -> list[str]:
     """Return the paths that lie inside none of the others. ``paths`` must be in preorder."""
     found: list[str] = []
     for path in paths:

@@ -24,24 +24,14 @@ _BRACKETED = re.compile(r"[(\[][^()\[\];]*[)\]]")  # torch leaves the commas ins
 _SYNTAX = re.compile(r"[,;()\[\]]")
 
 
-def rename_getitems(graph: fx.Graph) -> None:
+def make_loadable(graph: fx.Graph) -> None:
+    """Rename the nodes, and escape their module paths. A node's old ``meta`` is left unchanged."""
     renames = safe_names(graph)
     for node in graph.nodes:
         node.name = renames.get(node.name, node.name)
-
-
-def escape_module_paths(graph: fx.Graph) -> None:
-    for node in graph.nodes:
         if stack := node.meta.get(_STACK):
-            node.meta[_STACK] = {
-                _escaped(key): (_escaped(path), cls) for key, (path, cls) in stack.items()
-            }
-
-
-def drop_stack_traces(graph: fx.Graph) -> None:
-    """Drop the nodes' stack traces, which name the user's files and quote their source."""
-    for node in graph.nodes:
-        node.meta.pop("stack_trace", None)
+            escaped = {_escaped(key): (_escaped(path), cls) for key, (path, cls) in stack.items()}
+            node.meta = node.meta | {_STACK: escaped}
 
 
 @functools.lru_cache(maxsize=4096)
@@ -88,14 +78,10 @@ def in_signature(signature: ExportGraphSignature, renames: Renames) -> ExportGra
 
 
 def in_call_graph(entries: list[ModuleCallEntry], renames: Renames) -> list[ModuleCallEntry]:
-    renamed = []
-    for entry in entries:
-        if entry.signature is not None:
-            signature = copy.copy(entry.signature)
-            signature.inputs = [_renamed(argument, renames) for argument in signature.inputs]
-            signature.outputs = [_renamed(argument, renames) for argument in signature.outputs]
-            entry = replace(entry, signature=signature)
-        renamed.append(entry)
+    renamed = [replace(entry, signature=copy.copy(entry.signature)) for entry in entries]
+    for signature in filter(None, (entry.signature for entry in renamed)):
+        signature.inputs = [_renamed(argument, renames) for argument in signature.inputs]
+        signature.outputs = [_renamed(argument, renames) for argument in signature.outputs]
     return renamed
 
 

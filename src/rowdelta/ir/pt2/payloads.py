@@ -97,10 +97,8 @@ def blocks(tensor: Tensor, as_zeros: bool = False) -> Iterator[memoryview]:
     if lacks_values(tensor):
         return
     size = tensor.untyped_storage().nbytes() // tensor.element_size()
-    memory = (
-        tensor.detach().as_strided((size,), (1,), 0).resolve_conj().resolve_neg().view(torch.uint8)
-    )
-    for block in memory.split(_BLOCK_BYTES):
+    storage = tensor.detach().as_strided((size,), (1,), 0).resolve_conj().resolve_neg()
+    for block in storage.view(torch.uint8).split(_BLOCK_BYTES):
         if as_zeros:
             yield memoryview(bytes(len(block)))
         else:

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 from torch.export import ExportedProgram
-from torch.export.graph_signature import InputKind
 
 from rowdelta._compat.torch_guards import is_dynamo_active
 from rowdelta._compat.torch_nn import Fetcher, fetch
@@ -15,23 +14,15 @@ from rowdelta.ir.inputs.fast_path import FastPath
 from rowdelta.ir.inputs.signature import Signature, Slot
 from rowdelta.ir.passes import fusion, pipelines, training_ops
 from rowdelta.ir.passes.in_place import STATE, editable_graph
+from rowdelta.ir.pt2.constants import graph_inputs
 from rowdelta.model.storage.scratch import FETCHER, is_scratch
 from rowdelta.ops import calls
 from rowdelta.tracking.pending.marks import Transient
 
 
-def user_inputs(program: ExportedProgram) -> list[fx.Node]:
-    """Return the placeholders that a request fills."""
-    placeholders = program.graph.find_nodes(op="placeholder")
-    inputs = zip(placeholders, program.graph_signature.input_specs, strict=True)
-    return [node for node, spec in inputs if spec.kind == InputKind.USER_INPUT]
-
-
 def traced_device(program: ExportedProgram) -> torch.device:
     """Return the device that the graph expects its tables on, even if it holds no weights."""
-    placeholders = program.graph.find_nodes(op="placeholder")
-    inputs = zip(placeholders, program.graph_signature.input_specs, strict=True)
-    tensors = [(spec, node.meta.get("val")) for node, spec in inputs]
+    tensors: list[Any] = [(spec, node.meta.get("val")) for node, spec in graph_inputs(program)]
     marks = [value for spec, value in tensors if is_scratch(spec.target or "")]
     others = [value for _, value in tensors if isinstance(value, Tensor)]
     return (marks or others)[0].device
@@ -46,8 +37,13 @@ class GraphRunner:
     can_pause = True
     fast: Callable[..., Sequence[Any]] | None = None  # set by ``_fast_forward``
 
-    def __init__(self, attributes: nn.Module, graph: fx.Graph, signature: Signature) -> None:
-        self.signature = signature
+    def __init__(
+        self, program: ExportedProgram, guards: Sequence[str] | None, graph: fx.Graph | None = None
+    ) -> None:
+        """``graph`` is the program's ``editable_graph``, if the caller has edited that."""
+        if graph is None:
+            graph = editable_graph(program)
+        self.signature = signature = Signature.of(program, guards)
         self.fast_path = FastPath(signature)
         placeholders = graph.find_nodes(op="placeholder")
         state = [node for node in placeholders if STATE in node.meta and node.users]
@@ -55,16 +51,8 @@ class GraphRunner:
             if STATE in node.meta and not node.users:
                 graph.erase_node(node)
         self._paths = [tuple(node.meta[STATE].split(".")) for node in state]
-        self._module = pipelines.add_checks(fx.GraphModule(attributes, graph), signature.in_spec)
-
-    @staticmethod
-    def of(
-        program: ExportedProgram, guards: Sequence[str] | None, graph: fx.Graph | None = None
-    ) -> "GraphRunner":
-        """Make a runner of the program. ``graph`` is its ``editable_graph``, if that was edited."""
-        if graph is None:
-            graph = editable_graph(program)
-        return GraphRunner(program.graph_module, graph, Signature.of(program, guards))
+        module = fx.GraphModule(program.graph_module, graph)
+        self._module = pipelines.add_checks(module, signature.in_spec)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | dict.fromkeys(["fast_path", "fast"])  # they are made again
@@ -110,7 +98,10 @@ class GraphRunner:
             fusion.compile_kernels(part.graph)
 
     def on(self, device: torch.device) -> "GraphRunner":
-        return self.rewritten([pipelines.replace_devices(device)])
+        def move(value: Any) -> Any:
+            return device if isinstance(value, torch.device) else value
+
+        return self.rewritten([pipelines.map_arguments(move)])
 
     def in_eval_mode(self) -> "GraphRunner":
         """Return a runner with dropout and batch norm off: this one, if they are off already."""

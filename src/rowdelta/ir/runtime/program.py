@@ -20,7 +20,7 @@ from rowdelta.ir.runtime.graph import GraphRunner
 from rowdelta.model.storage.scratch import FETCHER, SCRATCH_CHILD, is_scratch
 from rowdelta.model.walk import view_of
 from rowdelta.ops import bags
-from rowdelta.specs import AccessedFeatures, CollectionSpec, join
+from rowdelta.specs import AccessedFeatures, TableSpec, join
 from rowdelta.tracking.pending.marks import Marks, RawIdPairs, Transient
 from rowdelta.tracking.pending.modes import ModeName
 from rowdelta.tracking.tracker import Tracker, track
@@ -135,15 +135,11 @@ class Program(torch_nn.ConvertingModule):
     def _leaves(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
         request = self._runner.signature.flatten(args, kwargs)
         for flag in request.malformed:
-            self._count_malformed(flag)
+            for module in self.modules():  # the graph's ops see only clamped lengths, so count here
+                if isinstance(module, Marks):
+                    bags.count_malformed(module.counts, flag)
             malformed.report(flag)
         return request.leaves
-
-    def _count_malformed(self, flag: Tensor) -> None:
-        """Count a clamped request. The graph's ops cannot, since they get the clamped lengths."""
-        for module in self.modules():
-            if isinstance(module, Marks):
-                bags.count_malformed(module.counts, flag)
 
     def _start_tracking(self) -> Tracker:
         tracker = self._tracker.value = track(self, **self._tracking_options)
@@ -202,13 +198,12 @@ def build_state(
     Args:
         persistent: The tensors of the ``state_dict``, by name.
         transient: The other buffers and constants, by name.
-        described: The program's manifest.
     """
     root = _module_tree(_untie_meta(persistent, described.tied), transient)
     device = torch.device("cpu")
     for path, spec in described.collections.items():
-        for weight in _table_weights(path, spec, persistent):
-            device = weight.device
+        for table_spec in spec.tables:
+            device = _table_weight(path, table_spec, persistent).device
         container(root, path).add_module(SCRATCH_CHILD, Marks(spec, device, in_graph=True))
     for table in view_of(root).tables.values():
         if table.id_map is not None:
@@ -250,13 +245,10 @@ def _module_tree(persistent: Mapping[str, Tensor], transient: Mapping[str, Tenso
     return root
 
 
-def _table_weights(path: str, spec: CollectionSpec, state: Mapping[str, Tensor]) -> list[Tensor]:
-    """Return the tensors that hold a collection's tables. Raise unless they match ``spec``."""
-    weights = []
-    for table in spec.tables:
-        name = join(path, table.tensor_name)
-        weight = state.get(name)
-        if weight is None or (table.packed is None and weight.shape != (table.rows, table.dim)):
-            raise FormatError(f"the program's weights do not match its description of {name!r}")
-        weights.append(weight)
-    return weights
+def _table_weight(path: str, spec: TableSpec, state: Mapping[str, Tensor]) -> Tensor:
+    """Return the tensor that holds a table. Raise unless it matches ``spec``."""
+    name = join(path, spec.tensor_name)
+    weight = state.get(name)
+    if weight is None or (spec.packed is None and weight.shape != (spec.rows, spec.dim)):
+        raise FormatError(f"the program's weights do not match its description of {name!r}")
+    return weight

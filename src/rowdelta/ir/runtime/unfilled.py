@@ -6,8 +6,8 @@
   graph's tensors stay on the meta device until then, so that it can be sharded first, or inspected
   on a host that could not hold it.
 - ``aot_load`` fills a package's tensors with a poison byte, and requests scan for what is left of
-  it. Unlike a list of keys, that notices direct writes, and does not pass a skipped table or a load
-  that replaces the tensors to which the code is bound.
+  it. Unlike a list of keys, the scan notices direct writes. It also goes on refusing if a table was
+  skipped, or if a load replaced the tensors that the code is bound to instead of writing to them.
 """
 
 import functools
@@ -29,8 +29,6 @@ from rowdelta.tracking.pending.marks import CaptureBuffers, Marks
 _SCAN = "_rowdelta_poison_scan"  # the attribute that holds what may still be poisoned
 _SCANNED_BYTES_PER_ROW = 8
 _SCANNED_BYTES_PER_TENSOR = 256
-
-_Entry = tuple[MutableMapping[str, Any], str]  # where a module keeps a tensor
 
 
 def check(program: nn.Module) -> None:
@@ -169,6 +167,7 @@ def _discards_values(convert: Callable[[Tensor], Tensor]) -> bool:
 
 
 def _before_loading(program: nn.Module, state: Mapping[str, Any], prefix: str, *_: object) -> None:
+    """Allocate the program, and cross off the keys that ``load_state_dict`` is about to fill."""
     missing = of(program)
     if missing is None:
         return
@@ -193,7 +192,8 @@ def _hide_garbage(program: nn.Module, state: dict[str, Any], prefix: str, *_: ob
             state[prefix + key] = state[prefix + key].detach().to("meta")
 
 
-def _meta_entries(program: nn.Module) -> Iterator[_Entry]:
+def _meta_entries(program: nn.Module) -> Iterator[tuple[MutableMapping[str, Any], str]]:
+    """Yield the dict and the key under which a module keeps each tensor on the meta device."""
     for module in program.modules():
         if isinstance(module, CaptureBuffers):
             continue

@@ -173,9 +173,8 @@ def _dump_mch(module: mc_modules.MCHManagedCollisionModule) -> Settings:
     if torchrec_modules.takes_argument(type(policy), "decay_exponent"):
         policy_settings = _arguments(policy, "decay_exponent")
     settings = _arguments(module, "zch_size", "eviction_interval", "input_hash_size", "name")
-    settings |= _changed_arguments(
-        module, mc_modules.MCHManagedCollisionModule, "output_global_offset"
-    )
+    cls = mc_modules.MCHManagedCollisionModule
+    settings |= _changed_arguments(module, cls, "output_global_offset")
     start = settings.get("output_global_offset", 0)
     segments = torchrec_modules.output_segments(module)
     if segments and segments != [start, start + settings["zch_size"]]:

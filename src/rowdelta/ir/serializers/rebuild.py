@@ -1,8 +1,13 @@
-"""Turns the recorded modules of a program back into real ones."""
+"""Records the settings of a model's modules at export, and rebuilds real modules from them.
+
+Importing ``builtin`` registers the serializers of TorchRec's own modules.
+"""
 
 import functools
 import itertools
-from collections.abc import MutableMapping
+import json
+from collections.abc import Container, MutableMapping
+from dataclasses import replace
 from typing import Any, cast
 
 from torch import nn
@@ -11,16 +16,58 @@ from torchrec import EmbeddingBagCollection
 from rowdelta._compat import torch_nn, torchrec_modules
 from rowdelta.errors import ExportError, RowDeltaError
 from rowdelta.ir.inputs.batch_sizes import fit_batch_sizes
-from rowdelta.ir.pt2.manifest import Manifest, outermost
+from rowdelta.ir.pt2.manifest import Manifest, ModuleRecord, outermost
 from rowdelta.ir.runtime.program import Program, TrackingOptions, container
-from rowdelta.ir.serializers import registry, request_hooks
-from rowdelta.specs import is_within, join
+from rowdelta.ir.serializers import builtin, registry, request_hooks  # noqa: F401
+from rowdelta.model.view import ModelView
+from rowdelta.specs import is_within, join, qualname
 from rowdelta.tracking.tracker import track, tracker_of
+
+
+def record_modules(view: ModelView, ignored_hooks: Container) -> dict[str, ModuleRecord]:
+    """Return a record for each module that has a serializer, by path.
+
+    A module whose settings cannot be stored gets a record with a ``problem``. It still runs in the
+    program, and only a rebuild fails. Any forward hook outside ``ignored_hooks`` is such a problem.
+    """
+    records: dict[str, ModuleRecord] = {}
+    first_paths: dict[nn.Module, str] = {}
+    # Nothing in these can be rebuilt, and the paths inside them are those of the float model.
+    quantized = [path for path, collection in view.collections.items() if collection.is_quantized]
+    for path, module in view.modules.items():
+        serializer = registry.nearest(type(module))
+        if serializer is None or any(is_within(path, outer) for outer in quantized):
+            continue
+        record = ModuleRecord(qualname(type(module)), training=module.training)
+        hooks = (hook for inner in module.modules() for hook in torch_nn.forward_hooks(inner))
+        if first_paths.setdefault(module, path) != path:
+            records[path] = replace(record, same_as=first_paths[module])
+        elif any(hook not in ignored_hooks for hook in hooks):
+            problem = "it has forward hooks, which a file cannot hold"
+            records[path] = replace(record, problem=problem)
+        else:
+            records[path] = _with_settings(record, module, serializer)
+    return records
+
+
+def _with_settings(
+    record: ModuleRecord, module: nn.Module, serializer: registry.Serializer
+) -> ModuleRecord:
+    try:
+        settings = serializer.serialize(module)
+    except ExportError as problem:
+        return replace(record, problem=str(problem))
+    try:
+        return replace(record, settings=json.loads(json.dumps(settings)))
+    except (TypeError, ValueError) as error:
+        raise ExportError(
+            f"the serializer of {record.qualname} returned data that is not JSON: {error}"
+        ) from error
 
 
 def rebuild_modules(state: nn.Module, manifest: Manifest) -> dict[str, nn.Module]:
     """Rebuild the outermost recorded modules, by path. They share the tensors of ``state``."""
-    roots = outermost(list(manifest.modules))
+    roots = outermost(manifest.modules)
     for path, spec in manifest.collections.items():
         if spec.keyed and not any(is_within(path, root) for root in roots):
             raise ExportError(

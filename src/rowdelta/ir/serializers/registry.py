@@ -1,8 +1,7 @@
 """The registry of serializers, by qualname. Nothing is ever imported because a file names it."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 
@@ -14,8 +13,7 @@ Serialize = Callable[[Any], Any]
 Deserialize = Callable[[Any, Any, Mapping[str, Any]], nn.Module]
 
 
-@dataclass(frozen=True)
-class Serializer:
+class Serializer(NamedTuple):
     """How to store the settings of one module class, and to build it from them."""
 
     cls: type[nn.Module]

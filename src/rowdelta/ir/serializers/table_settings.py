@@ -81,9 +81,7 @@ def load(table: Settings) -> BaseEmbeddingConfig:
 def _config_class(table: Settings) -> type:
     """Find the config's class. TorchRec's will do for a missing subclass that adds nothing."""
     base = EmbeddingBagConfig if "pooling" in table else EmbeddingConfig
-    if "class" not in table:
-        return base
-    cls = _imported(table["class"], (BaseEmbeddingConfig,))
+    cls = _imported(table["class"], (BaseEmbeddingConfig,)) if "class" in table else base
     if cls is not None:
         return cls
     added = table.get("more", {}).keys() - {field.name for field in dataclasses.fields(base)}

@@ -10,11 +10,12 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import Tensor, fx, nn
+from torch import Tensor, nn
 from torch.export import ExportedProgram
 
 from rowdelta._compat import torch_export, torch_nn
 from rowdelta._compat.torch_export import pytree
+from rowdelta.ir.passes import pipelines
 from rowdelta.ir.pt2 import constants
 from rowdelta.ir.trace.example import is_on_meta
 from rowdelta.ir.trace.overrides import override
@@ -44,21 +45,15 @@ class FakeWeights:
 
     def remove_from(self, program: ExportedProgram) -> None:
         """Put the model's own tensors where the program has their fakes."""
-        if self._originals:
-            self._leave_meta(program.graph_module)
+        if self._originals:  # ``installed`` misses a meta device that is kept in a config, say
+            for part in calls.graph_modules(program.graph_module):
+                pipelines.map_arguments(self._off_meta)(part.graph)
+                part.recompile()
         stores: list[dict[str, Any]] = [program.state_dict, program.constants]
         for store in stores:
             for name, value in store.items():
                 if isinstance(value, Tensor):
                     store[name] = self._originals.get(value, value)
-
-    def _leave_meta(self, module: fx.GraphModule) -> None:
-        """Replace the meta device in the graph. ``installed`` misses one kept in a config, say."""
-        for part in calls.graph_modules(module):
-            for node in part.graph.nodes:
-                node.args = fx.node.map_aggregate(node.args, self._off_meta)
-                node.kwargs = fx.node.map_aggregate(node.kwargs, self._off_meta)
-            part.recompile()
 
     def _install(self, module: nn.Module, undo: contextlib.ExitStack) -> None:
         stores: list[Any] = [torch_nn.parameters(module), torch_nn.buffers(module)]

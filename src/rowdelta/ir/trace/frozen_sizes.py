@@ -10,11 +10,12 @@ import sympy
 import torch
 from torch import Tensor, fx
 from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind
 
 from rowdelta._compat import torch_export, torch_shapes
 from rowdelta._compat.torch_shapes import Guard
 from rowdelta.ir.inputs.signature import Signature
-from rowdelta.ir.runtime.graph import user_inputs
+from rowdelta.ir.pt2.constants import graph_inputs
 from rowdelta.ir.trace.example import DynamicDims
 
 _RECURRENT = ("aten::gru", "aten::lstm", "aten::rnn_tanh", "aten::rnn_relu")
@@ -41,7 +42,8 @@ def _find(program: ExportedProgram, dims: DynamicDims) -> list[str]:
     equalities = [g for g in torch_shapes.guards(program) if isinstance(g.condition, sympy.Eq)]
     unrolled = _unrolled_lengths(program.graph)
     found = []
-    for name, node in zip(names, user_inputs(program), strict=True):
+    nodes = [node for node, spec in graph_inputs(program) if spec.kind == InputKind.USER_INPUT]
+    for name, node in zip(names, nodes, strict=True):
         example = node.meta.get("val")
         if not isinstance(example, Tensor):
             continue

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from typing import Any
 
 from torch import nn
@@ -10,7 +10,6 @@ from torch import nn
 from rowdelta._compat import torch_nn
 from rowdelta._utils.arguments import check_type
 from rowdelta.errors import ArgumentError
-from rowdelta.ir.trace import batch_size_hooks
 from rowdelta.model.view import unwrap
 
 Method = Callable[..., Any]
@@ -43,8 +42,8 @@ def find_method(model: nn.Module, name: str) -> Method | None:
 
 
 @contextlib.contextmanager
-def as_forward(model: nn.Module, method: Method | None) -> Iterator[None]:
-    """Make a call of the model run ``method``, without the user's hooks, until the block ends.
+def as_forward(model: nn.Module, method: Method | None, kept_hooks: Container) -> Iterator[None]:
+    """Make a call of the model run ``method``, with only ``kept_hooks``, until the block ends.
 
     ``torch.export`` traces only ``forward``. The override is lifted while the method runs, so the
     method may call the model.
@@ -55,7 +54,7 @@ def as_forward(model: nn.Module, method: Method | None) -> Iterator[None]:
 
     def redirect() -> None:
         override(undo, model, "forward", forward)
-        for name, hooks in torch_nn.without_hooks(model, keep=batch_size_hooks.HOOKS).items():
+        for name, hooks in torch_nn.without_hooks(model, keep=kept_hooks).items():
             override(undo, model, name, hooks)
 
     @functools.wraps(method.forward if isinstance(method, nn.Module) else method, updated=())

@@ -5,19 +5,22 @@ import functools
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
+from torchrec import KeyedJaggedTensor
 from torchrec.modules.mc_modules import ManagedCollisionCollection
 from torchrec.modules.regroup import KTRegroupAsDict
+from torchrec.quant import embedding_modules as quant
 
-from rowdelta._compat import torch_export, torchrec_modules
+from rowdelta._compat import patches, torch_export, torchrec_modules
 from rowdelta.errors import ExportError
-from rowdelta.ir.pt2.manifest import ModuleRecord
+from rowdelta.ir.inputs import inverse_indices, jagged
+from rowdelta.ir.pt2.manifest import Manifest
 from rowdelta.ir.runtime import unfilled
-from rowdelta.ir.serializers import module_records, request_hooks
-from rowdelta.ir.trace import batch_size_hooks, example, export_forwards, quantized, unfuse
+from rowdelta.ir.serializers import rebuild, registry, request_hooks
+from rowdelta.ir.trace import example, export_forwards, quantized, unfuse
 from rowdelta.ir.trace.overrides import Method, find_method, override
 from rowdelta.model import eval_mode
 from rowdelta.model.adapters.collection import SiteKind
@@ -28,18 +31,14 @@ from rowdelta.specs import CollectionSpec
 from rowdelta.tracking.hooks import attach
 from rowdelta.tracking.pending.marks import CaptureBuffers
 
-# The forward hooks that rowdelta adds, and that are no part of the model.
-_OWN_HOOKS = (*request_hooks.HOOKS, *batch_size_hooks.HOOKS)
-
 
 class PreparedModel(NamedTuple):
-    """A model that is ready to be traced, and what its manifest will say of its modules."""
+    """A model that is ready to be traced."""
 
     view: ModelView
     method: Method | None  # what to trace, if not the model's own call
     device: torch.device  # where tensors on the meta device are traced
-    collections: dict[str, CollectionSpec]
-    modules: dict[str, ModuleRecord]
+    manifest: Manifest  # with the fields that are known before the trace
     end_trace: Callable[[], None]  # undoes the changes that only the trace needs
 
 
@@ -61,13 +60,14 @@ def for_export(
         quantized.make_traceable(undo_after_trace, view, device)
         _avoid_cached_tensors(undo_after_trace, view)
         _freeze_id_maps(undo_after_trace, view)
-        batch_size_hooks.install(undo_after_trace, view)
+        _add_batch_size_hooks(undo_after_trace, view)
         undo_after_trace.enter_context(torch_export.size_oblivious())
 
-        modules = module_records.of_model(view, ignored_hooks=_OWN_HOOKS)
+        modules = rebuild.record_modules(view, (*request_hooks.HOOKS, *BATCH_SIZE_HOOKS))
         if method is not None:  # a rebuilt model would run its forward instead
             modules.pop("", None)
-        yield PreparedModel(view, method, device, collections, modules, undo_after_trace.close)
+        described = Manifest(collections, {}, modules, method=method_name, training=training)
+        yield PreparedModel(view, method, device, described, undo_after_trace.close)
 
 
 def _check_exportable(view: ModelView) -> None:
@@ -123,3 +123,37 @@ def _freeze_id_maps(undo: ExitStack, view: ModelView) -> None:
             for name, value in torchrec_modules.read_only_attributes(table.id_map.module).items():
                 override(undo, table.id_map.module, name, value)
             undo.enter_context(torch.no_grad())
+
+
+def _add_batch_size_hooks(undo: ExitStack, view: ModelView) -> None:
+    """Keep per-feature batch sizes from being traced wrongly.
+
+    torch flattens each batch that enters or leaves the model, or a module with a serializer. That
+    drops the keys of its inverse indices, so the hooks put those in the order of the batch's keys.
+    """
+    undo.enter_context(patches.accepting_traced_strides(KeyedJaggedTensor))
+    for module in set(view.modules.values()):
+        if module is view.root or registry.nearest(type(module)) is not None:
+            undo.enter_context(module.register_forward_pre_hook(_order_inputs, with_kwargs=True))
+            undo.enter_context(module.register_forward_hook(_order_output))
+        if isinstance(module, quant.EmbeddingBagCollection):
+            undo.enter_context(module.register_forward_pre_hook(_refuse, with_kwargs=True))
+
+
+def _order_inputs(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return inverse_indices.ordered((args, kwargs))
+
+
+def _order_output(module: nn.Module, args: tuple[Any, ...], output: Any) -> Any:
+    return inverse_indices.ordered(output)
+
+
+def _refuse(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    if any(map(jagged.has_batch_sizes, [*args, *kwargs.values()])):
+        raise ExportError(
+            "TorchRec's quantized EmbeddingBagCollection ignores per-feature batch sizes. Export "
+            "the float model, load it with rebuild=True, and quantize that."
+        )
+
+
+BATCH_SIZE_HOOKS = (_order_inputs, _order_output, _refuse)
