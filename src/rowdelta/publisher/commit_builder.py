@@ -4,25 +4,22 @@ import collections
 import logging
 from typing import Any
 
-from rowdelta._utils.ranks import Ranks
-from rowdelta.errors import DeltaError, FormatError, TrackingError
+from rowdelta.errors import DeltaError, FencedError, FormatError, TrackingError
 from rowdelta.kernels import transfer
 from rowdelta.kernels.transfer import Task
+from rowdelta.log.admin.maintenance import rollback_at_head
 from rowdelta.log.admin.resumption import Resumption
 from rowdelta.log.admin.takeover import position_after
 from rowdelta.log.format import digests
-from rowdelta.log.format.codec import EXACT
 from rowdelta.log.format.records import Digests, Kind
 from rowdelta.log.storage.log import Log
 from rowdelta.model.walk import refreshed
-from rowdelta.publisher.commit.committer import Committer
 from rowdelta.publisher.commit.in_flight import InFlightCommits
 from rowdelta.publisher.commit.pending import Metadata, PendingCommit
 from rowdelta.publisher.commit.schedule import SnapshotDue
 from rowdelta.publisher.copier import StateCopier
 from rowdelta.publisher.diff.budget import with_byte_budget
 from rowdelta.publisher.diff.comparison import compare_with_head
-from rowdelta.publisher.diff.rollback_guard import RollbackGuard
 from rowdelta.publisher.diff.row_ids import RowIds, union, without
 from rowdelta.publisher.diff.untracked_writes import UntrackedWriteScanner
 from rowdelta.tracking.consumer import Consumer, ReadTransaction
@@ -31,66 +28,107 @@ from rowdelta.types import Position
 
 logger = logging.getLogger(__name__)
 
+_NO_LIMITS = Selection()
+
 
 class CommitBuilder:
-    """Builds this rank's part of each commit, on the training thread.
+    """Begins each commit and picks this rank's rows for it, on the training thread.
 
     Its methods are collective, and must run inside ``ranks.call``.
 
     Args:
         log: For reading, with a timeout.
         limits: The Publisher's limits on the rows of a delta.
-        scan_period: Every tracked row is hashed at least once in this many publishes.
     """
 
     def __init__(
         self,
         consumer: Consumer,
         copier: StateCopier,
-        committer: Committer,
+        scanner: UntrackedWriteScanner,
         in_flight: InFlightCommits,
-        ranks: Ranks,
         log: Log,
         limits: Selection,
-        scan_period: int,
         override_rollback: bool,
     ) -> None:
-        self.scanner = UntrackedWriteScanner(copier.published, consumer, ranks, scan_period)
         self._consumer = consumer
         self._copier = copier
         self._published = copier.published
-        self._committer = committer
+        self._ranks = copier.ranks
+        self._scanner = scanner
         self._in_flight = in_flight
-        self._ranks = ranks
+        self._committer = in_flight.committer
         self._log = log
         self._limits = limits
         self._selection = limits  # with the byte budget that is left for rows
         self._override_rollback = override_rollback
-        self._rollback_guard = RollbackGuard(log, consumer, ranks, self._hash_model)
+        self._cleared: tuple[Position, int] | None = None  # a checked rollback, and the load count
 
-    def build(self, full: bool, snapshot: bool, metadata: Metadata) -> PendingCommit:
-        """Consume the pending rows, and queue this rank's part of the next commit."""
+    def begin_commit(self, full: bool, snapshot: bool, metadata: Metadata) -> PendingCommit:
+        """Undo any failed publish, check the model, and register an empty commit as in flight."""
         due = self._recover()
         self._check_model()
         position = self._in_flight.next_position
         if position is None:
-            return self._build_first_of_run(snapshot, metadata)
-        if snapshot or due is SnapshotDue.SNAPSHOT:
-            return self._fill_snapshot(self._new_commit("snapshot", position, metadata))
-
-        commit = self._new_commit("delta", position, metadata)
-        commit.wants_checkpoint = due is SnapshotDue.CHECKPOINT
+            commit = self._first_of_run(snapshot, metadata)
+        elif snapshot or due is SnapshotDue.SNAPSHOT:
+            commit = self._new_commit("snapshot", position, metadata)
+        else:
+            commit = self._new_commit("delta", position, metadata)
+            commit.wants_checkpoint = due is SnapshotDue.CHECKPOINT
+            if not full and not commit.wants_checkpoint:
+                commit.selection = self._selection
         self._in_flight.add(commit)
-        selection = Selection() if full or commit.wants_checkpoint else self._selection
-        ids = self._select_rows(commit, selection)
-        wire = EXACT if commit.wants_checkpoint else self._copier.wire
-        self._copier.copy_delta(commit, ids, wire)
         return commit
 
+    def add_untracked_writes(self, commit: PendingCommit) -> RowIds:
+        """Return the rows for a delta: those taken, and all others that replicas may lack.
+
+        The taken rows that the limits leave out are put back here, so that this shares a sync with
+        the search. A checkpoint must be exact, so its delta also gets the changed rows of skipped
+        tables, and the rows that a lossy wire has rounded.
+        """
+        transaction, is_exact = commit.transaction, commit.wants_checkpoint
+        apply_limits = transaction.narrow(commit.selection, self._ranks)
+        if commit.kind == "snapshot" or commit.begins_run:  # every row is sent, or was just hashed
+            transfer.run(apply_limits)
+            return union(commit.stale, transaction.ids)
+        pending = union(transaction.ids, commit.audited)  # before the limits leave some out
+        search = self._scanner.compare_some(commit.position.seq, is_wide=is_exact)
+        tasks: list[Task[Any]] = [apply_limits, search, self._copier.stale_aliases()]
+        _, compared, aliased = transfer.run(transfer.together(tasks))
+        commit.untracked = self._scanner.untracked_rows(compared, pending)
+        ids = union(transaction.ids, commit.audited, commit.untracked, aliased)
+        if is_exact:
+            skipped = {fqn: d.stale for fqn, d in compared.items() if fqn not in transaction.ids}
+            ids = union(ids, skipped, self._published.inexact_rows())
+        return ids
+
     def check_rollback(self) -> None:
-        """Raise FencedError if the first commit would undo a rollback."""
-        if not self._override_rollback:
-            self._rollback_guard.check()
+        """Raise FencedError if the first commit would bring back weights that were rolled back.
+
+        The model must have the restored weights when the Publisher is made, or else at its first
+        publish. In between it may be trained, but not loaded.
+        """
+        if self._override_rollback:
+            return
+        rollback = self._ranks.on_rank0(lambda: rollback_at_head(self._log))
+        if rollback is None:
+            return
+        loads = sum(tracked.loads for tracked in self._consumer.tables.values())
+        state = rollback.position, sum(self._ranks.gather(loads))
+        if state == self._cleared:
+            return
+        assert rollback.digests is not None
+        if names := rollback.digests.differing(self._hash_model()):
+            raise FencedError(
+                f"{self._log.url!r} was rolled back to seq {rollback.rolls_back_to}, and the "
+                f"model has other values of {names[0]!r}, which may be what was rolled back. So "
+                "nothing is published. Restore the model with Replica(model, url).sync() and "
+                "publish before training it, or pass override_rollback=True if its weights are "
+                "known to be good."
+            )
+        self._cleared = state
 
     def audit(self) -> collections.Counter[str]:
         """Count the untracked writes in each table, and keep their rows for the next commit."""
@@ -99,7 +137,7 @@ class CommitBuilder:
             return collections.Counter()
         self._consumer.pending_ids()  # raises if the model has changed under its tracker
         self._consumer.view.flush_caches()
-        found, counts = self.scanner.audit(known=self._in_flight.audited)
+        found, counts = self._scanner.audit(known=self._in_flight.audited)
         self._in_flight.audited = union(self._in_flight.audited, found)
         return counts
 
@@ -109,12 +147,16 @@ class CommitBuilder:
         This hashes all tracked tables, and keeps any untracked writes for the next commit.
         """
         self._recover()
+        newest = self._committer.newest
         if self._in_flight.next_position is None:  # the next commit begins a run
-            return self._committer.has_committed or self._has_pending_rows()
+            if newest is not None:
+                return True
+            # A publisher whose model has not been used must not fence a live one.
+            return any(self._ranks.gather(any(map(len, self._pending_ids().values()))))
         self._check_model()
         pending = self._pending_ids()
         self._consumer.view.flush_caches()
-        changed = self.scanner.changed_rows(self._consumer.fqns)
+        changed = self._scanner.changed_rows(self._consumer.fqns)
         self._in_flight.audited = union(self._in_flight.audited, without(changed, pending))
         transfer.run(self._copier.attribute_check.run(is_thorough=True))
         is_first_rank = self._ranks.rank == 0
@@ -122,7 +164,7 @@ class CommitBuilder:
             bool(self._in_flight.audited),
             any(not self._selection.limits(fqn) for fqn in changed),
             self._copier.dense_digests() != self._published.dense,
-            is_first_rank and self._copier.extra_state() != self._committer.newest_extra_state,
+            is_first_rank and self._copier.extra_state() != (newest and newest.extra_state),
         ]
         return any(self._ranks.gather(any(differences)))
 
@@ -137,9 +179,9 @@ class CommitBuilder:
 
     def _check_model(self) -> None:
         """Raise if the model's layout is not the one that the first publish has recorded."""
-        if self._in_flight.next_position is None and not self._committer.has_committed:
+        if self._in_flight.next_position is None and self._committer.newest is None:
             view, fqns = refreshed(self._consumer.view), self._consumer.fqns
-            self._selection = with_byte_budget(self._limits, view, fqns, self._copier.wire)
+            self._selection = with_byte_budget(self._limits, view, fqns, self._published.wire)
             self._copier.set_view(view)
         name = self._copier.view.changed_tensor()
         if name is not None and self._copier.view.replaced() is None:  # or the tracker says more
@@ -156,37 +198,10 @@ class CommitBuilder:
 
     def _new_commit(self, kind: Kind, position: Position, metadata: Metadata) -> PendingCommit:
         transaction = ReadTransaction(self._consumer, wants_rows=False)
-        return PendingCommit(kind, position, self._copier.view.schema, transaction, metadata)
+        schema = self._copier.view.schema
+        return PendingCommit(kind, position, schema, transaction, _NO_LIMITS, metadata)
 
-    def _select_rows(self, commit: PendingCommit, selection: Selection) -> RowIds:
-        """Consume the selected pending rows, and add all others that replicas may lack.
-
-        A checkpoint must be exact, so its delta also gets the changed rows of skipped tables, and
-        the rows that a lossy wire has rounded.
-        """
-        transaction, is_exact = commit.transaction, commit.wants_checkpoint
-        transaction.take_rows(selection)
-        pending = union(transaction.ids, commit.audited)  # before the limits leave some out
-        tasks: list[Task[Any]] = [  # they share a sync
-            transaction.narrow(selection, self._ranks),
-            self.scanner.compare_some(commit.position.seq, is_wide=is_exact),
-            self._copier.stale_aliases(),
-        ]
-        _, compared, aliased = transfer.run(transfer.together(tasks))
-        commit.untracked = self.scanner.untracked_rows(compared, pending)
-        ids = union(transaction.ids, commit.audited, commit.untracked, aliased)
-        if is_exact:
-            skipped = {fqn: d.stale for fqn, d in compared.items() if fqn not in transaction.ids}
-            ids = union(ids, skipped, self._published.inexact_rows())
-        return ids
-
-    def _fill_snapshot(self, commit: PendingCommit) -> PendingCommit:
-        self._in_flight.add(commit)
-        commit.transaction.take(Selection(), self._ranks)
-        self._copier.copy_snapshot(commit)
-        return commit
-
-    def _build_first_of_run(self, snapshot: bool, metadata: Metadata) -> PendingCommit:
+    def _first_of_run(self, snapshot: bool, metadata: Metadata) -> PendingCommit:
         """Begin a run: with a delta if the log can be resumed, and otherwise with a snapshot."""
         schema = self._copier.view.schema
         start = self._ranks.on_rank0(lambda: self._committer.plan_run(schema, snapshot))
@@ -195,11 +210,11 @@ class CommitBuilder:
         if start.resumption is not None:
             stale = self._compare_with_head(start.resumption)
             if stale is not None:
-                return self._build_resume(start.resumption, stale, metadata)
+                return self._resuming_delta(start.resumption, stale, metadata)
         self._published.begin_run()
         commit = self._new_commit("snapshot", start.position, metadata)
         commit.begins_run, commit.restart = True, start.takeover
-        return self._fill_snapshot(commit)
+        return commit
 
     def _compare_with_head(self, resumption: Resumption) -> RowIds | None:
         """Return the rows that differ from the log's head, or None if the log is too damaged."""
@@ -214,24 +229,17 @@ class CommitBuilder:
         self._ranks.on_rank0(lambda: self._committer.check_still_head(resumption))
         return stale
 
-    def _build_resume(
+    def _resuming_delta(
         self, resumption: Resumption, stale: RowIds, metadata: Metadata
     ) -> PendingCommit:
-        """Build the delta that resumes a log. It is exact, as a snapshot would be."""
+        """Begin the delta that resumes a log. It is exact, as a snapshot would be."""
         position = self._ranks.on_rank0(lambda: position_after(resumption.head))
         commit = self._new_commit("delta", position, metadata)
-        commit.begins_run, commit.restart = True, resumption
+        commit.begins_run, commit.restart, commit.stale = True, resumption, stale
         schedule = self._in_flight.schedule
         schedule.start_at(resumption.snapshot.seq)
         commit.wants_checkpoint = schedule.due_at(position.seq) is not SnapshotDue.NOTHING
-        self._in_flight.add(commit)
-        commit.transaction.take(Selection(), self._ranks)  # rows may have changed since hashing
-        self._copier.copy_delta(commit, union(stale, commit.transaction.ids), EXACT)
         return commit
-
-    def _has_pending_rows(self) -> bool:
-        """Return whether any rank has used a row. An idle publisher must not fence a live one."""
-        return any(self._ranks.gather(any(map(len, self._pending_ids().values()))))
 
     def _pending_ids(self) -> RowIds:
         return {} if self._consumer.is_closed else self._consumer.pending_ids()

@@ -1,7 +1,7 @@
 """Copies rows and dense state out of a model, as one rank's part of a commit."""
 
 import functools
-from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -33,39 +33,20 @@ from rowdelta.publisher.diff.row_ids import RowIds, with_other_columns
 from rowdelta.types import TableRows
 
 
+@dataclass(eq=False)
 class StateCopier:
     """Copies state to the host, checks it, records its hashes, and queues it to be written.
 
     Packing and hashing happen on the host, so what replicas get does not depend on the device.
-
-    Args:
-        tables: All tables of the model.
-        wire: The form that deltas send rows in.
-        on_progress: Called now and then during long work.
     """
 
-    def __init__(
-        self,
-        tables: Iterable[Table],
-        wire: WireCodec,
-        file_bytes: int,
-        allow_nonfinite: bool,
-        store: Store,
-        queue: DeliveryQueue,
-        ranks: Ranks,
-        attribute_check: AttributeCheck,
-        on_progress: Callable[[], None],
-    ) -> None:
-        ours = [t for t in tables if t.sharded or ranks.rank == 0]  # rank 0 sends replicated tables
-        self.published = PublishedHashes(ours, wire, on_progress)
-        self.wire = wire
-        self.attribute_check = attribute_check
-        self._file_bytes = file_bytes
-        self._allow_nonfinite = allow_nonfinite
-        self._store = store
-        self._queue = queue
-        self._ranks = ranks
-        self._on_progress = on_progress
+    published: PublishedHashes
+    store: Store
+    queue: DeliveryQueue
+    ranks: Ranks
+    attribute_check: AttributeCheck
+    file_bytes: int
+    allow_nonfinite: bool
 
     def set_view(self, view: ModelView) -> None:
         """Record the names and shapes of the dense state. Call this before any other method."""
@@ -73,21 +54,27 @@ class StateCopier:
             if table.device.type == "meta":
                 raise TrackingError(f"table {fqn!r} is on the meta device, and has no rows to send")
         self.view = view
-        self.dense = view.dense_sent_by(self._ranks.rank)
+        self.dense = view.dense_sent_by(self.ranks.rank)
         self._fingerprint = view.schema.fingerprint
-        rows = _rows_with_first_column(self.published)
+        rows = {  # a rank checkpoints the whole rows whose first column it has
+            fqn: range(table.row_offset, table.row_offset + table.local_rows)
+            for fqn, table in self.published.tables.items()
+            if table.columns is None or 0 in table.columns
+        }
         self._checkpoint_share = TableSubset(rows, set(self.dense))
         self._tied = TiedWeights(view, self.published.tables)
-        self._finite = None if self._allow_nonfinite else FiniteCheck(view)
+        self._finite = None if self.allow_nonfinite else FiniteCheck(view)
 
-    def copy_snapshot(self, commit: PendingCommit) -> None:
-        """Queue all state that this rank holds."""
-        tables = self.published.tables.values()
-        self._copy(commit, [(table, range(table.local_rows)) for table in tables], EXACT)
+    def copy_and_queue(self, commit: PendingCommit, ids: RowIds) -> None:
+        """Queue this rank's part of a commit. Collective.
 
-    def copy_delta(self, commit: PendingCommit, ids: RowIds, wire: WireCodec) -> None:
-        """Queue what replicas lack of these local rows, and of the dense state. Collective."""
+        For a delta, that is what replicas lack of the local rows ``ids``, and of the dense state.
+        """
         tables = self.published.tables
+        if commit.kind == "snapshot":
+            self._copy(commit, [(t, range(t.local_rows)) for t in tables.values()], EXACT)
+            return
+        wire = EXACT if commit.wants_checkpoint or commit.begins_run else self.published.wire
         ids = {fqn: some for fqn, some in self._tied.spread(ids).items() if fqn in tables}
         split = {fqn: ids.pop(fqn) for fqn in list(ids) if tables[fqn].split_columns}
         ids |= self._changed_on_any_rank(split, wire)
@@ -111,7 +98,7 @@ class StateCopier:
         """Queue the rows and the dense state, and then set ``commit.part``."""
         label = commit.restart.label if isinstance(commit.restart, Takeover) else ""
         header = FileHeader(self._fingerprint, *commit.position, wire.name)
-        writer = commit.writer = DataFileWriter(self._store, header, self._file_bytes, label)
+        writer = commit.writer = DataFileWriter(self.store, header, self.file_bytes, label)
         undo = None if commit.begins_run else commit.undo_hashes  # a failed run is begun anew
 
         def queue_rows(table: Table, local_ids: np.ndarray, rows: TableRows) -> None:
@@ -128,11 +115,11 @@ class StateCopier:
             if len(hashed.ids):
                 self.published.record(table.fqn, hashed, undo)
                 write = functools.partial(writer.write, table.fqn, hashed.rows)
-                self._queue.submit(write, hashed.rows.nbytes)
-            self._on_progress()
+                self.queue.submit(write, hashed.rows.nbytes)
+            self.published.on_progress()
 
         tasks: list[Task[Any]] = [  # they share a sync
-            visit_rows(wanted, self._file_bytes, queue_rows),
+            visit_rows(wanted, self.file_bytes, queue_rows),
             self._fetch_dense(),
             self.attribute_check.run(is_thorough=commit.leads_to_snapshot),
         ]
@@ -140,7 +127,7 @@ class StateCopier:
         commit.extra_state = self.extra_state()
         queued = self._queue_dense(dense, writer, sends_all=commit.kind == "snapshot")
         self.published.record_dense(queued, undo)
-        files = functools.partial(self._queue.result, self._queue.submit(writer.finish))
+        files = functools.partial(self.queue.result, self.queue.submit(writer.finish))
         commit.part = RankPart(files, self.published.digests(), wire.name, self._checkpoint_share)
 
     def _queue_dense(
@@ -157,7 +144,7 @@ class StateCopier:
             if self._finite is not None:
                 self._finite.check_dense(name, tensor)
             digests[name] = digest or dense_digest(tensor)
-            self._queue.submit(functools.partial(writer.write_dense, name, tensor), tensor.nbytes)
+            self.queue.submit(functools.partial(writer.write_dense, name, tensor), tensor.nbytes)
         return digests
 
     def _fetch_dense(self) -> Task[dict[str, Tensor]]:
@@ -168,14 +155,4 @@ class StateCopier:
         changed = {}
         for fqn, differences in transfer.run(self.published.compare(split)).items():
             changed[fqn] = differences.changed if wire.is_lossy else differences.stale
-        return with_other_columns(changed, self.view, self._ranks)
-
-
-def _rows_with_first_column(published: PublishedHashes) -> dict[str, range]:
-    """Return the global rows whose first column is here. This rank checkpoints them, whole."""
-    rows = {}
-    for fqn, table in published.tables.items():
-        columns = table.columns
-        if columns is None or 0 in columns:
-            rows[fqn] = range(table.row_offset, table.row_offset + table.local_rows)
-    return rows
+        return with_other_columns(changed, self.view, self.ranks)

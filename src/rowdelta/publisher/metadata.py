@@ -1,6 +1,8 @@
 """Checks and copies what a user attaches to a commit."""
 
+import itertools
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import msgspec
@@ -19,7 +21,7 @@ def checked_metadata(metadata: dict[str, Any] | None) -> dict[str, Any] | None:
     check_type("metadata", metadata, dict | None, "a dict")
     if metadata is None:
         return None
-    plain = _JsonCopier().copy(metadata, "metadata", 0)
+    plain = _plain(metadata, "metadata", 0, itertools.count(1))
     try:
         data = msgspec.json.encode(plain)
         copy = msgspec.json.decode(data)
@@ -32,31 +34,22 @@ def checked_metadata(metadata: dict[str, Any] | None) -> dict[str, Any] | None:
     return copy
 
 
-class _JsonCopier:
-    """Copies a value into built-in types, and stops early at one that is far too large."""
-
-    def __init__(self) -> None:
-        self._values = 0
-
-    def copy(self, value: object, path: str, depth: int) -> Any:
-        self._values += 1
-        if self._values > MAX_BYTES:
-            raise ArgumentError(_TOO_LARGE)
-        if depth > MAX_DEPTH:
-            raise ArgumentError(f"metadata must be nested at most {MAX_DEPTH} levels deep")
-        if isinstance(value, dict):
-            return self._dict(value, path, depth)
-        if isinstance(value, list):
-            return [self.copy(item, f"{path}[{i}]", depth + 1) for i, item in enumerate(value)]
+def _plain(value: object, path: str, depth: int, counter: Iterator[int]) -> Any:
+    """Copy a value into built-in types. ``counter`` counts values, to stop early at too many."""
+    if next(counter) > MAX_BYTES:
+        raise ArgumentError(_TOO_LARGE)
+    if depth > MAX_DEPTH:
+        raise ArgumentError(f"metadata must be nested at most {MAX_DEPTH} levels deep")
+    if isinstance(value, list):
+        return [_plain(item, f"{path}[{i}]", depth + 1, counter) for i, item in enumerate(value)]
+    if not isinstance(value, dict):
         return _scalar(value, path)
-
-    def _dict(self, value: dict[object, object], path: str, depth: int) -> dict[str, Any]:
-        copy = {}
-        for key, item in value.items():
-            check_type(f"each key of {path}", key, str, "a string")
-            name = _scalar(key, path)
-            copy[name] = self.copy(item, f"{path}[{name[:40]!r}]", depth + 1)
-        return copy
+    copy = {}
+    for key, item in value.items():
+        check_type(f"each key of {path}", key, str, "a string")
+        name = _scalar(key, path)
+        copy[name] = _plain(item, f"{path}[{name[:40]!r}]", depth + 1, counter)
+    return copy
 
 
 def _scalar(value: object, path: str) -> Any:

@@ -58,7 +58,9 @@ from rowdelta.publisher.commit.schedule import SnapshotDue
 from rowdelta.publisher.commit_builder import CommitBuilder
 from rowdelta.publisher.copier import StateCopier
 from rowdelta.publisher.diff.budget import with_byte_budget
+from rowdelta.publisher.diff.published_hashes import PublishedHashes
 from rowdelta.publisher.diff.row_ids import RowIds
+from rowdelta.publisher.diff.untracked_writes import UntrackedWriteScanner
 from rowdelta.publisher.metadata import checked_metadata
 from rowdelta.tracking.top_k import Selection
 from rowdelta.tracking.tracker import Tracker
@@ -146,7 +148,11 @@ class Publisher:
         storage_options: StorageOptions = None,
     ) -> None:
         check_type("tracker", tracker, Tracker, "the result of rowdelta.track")
-        _check_file_options(wire, file_bytes)
+        if wire not in WIRES:
+            raise ArgumentError(f"wire must be one of {WIRES}, not {wire!r}")
+        check_size("file_bytes", file_bytes)
+        if file_bytes > 1 << 30:
+            raise ArgumentError(f"file_bytes must be between 1 and 2**30, not {file_bytes}")
         if snapshot_every is not None:
             snapshot_every = checked_count("snapshot_every", snapshot_every)
         if keep_snapshots is not None:
@@ -186,7 +192,7 @@ class Publisher:
             consumer.check(limits)
             with_byte_budget(limits, view, consumer.fqns, codec)  # raises if max_bytes is too small
 
-            self._ranks = Ranks.connect(view.group, timeout)
+            ranks = self._ranks = Ranks.connect(view.group, timeout)
             self._releases.append(self._ranks.close)
             programs = self._on_first_rank(
                 lambda: stored_programs(program, program_prefix, view, storage_options)
@@ -223,27 +229,16 @@ class Publisher:
         self._in_flight = InFlightCommits(
             self._committer, self._checkpointer, queue, snapshot_every
         )
-        copier = StateCopier(
-            consumer.view.tables.values(),
-            codec,
-            file_bytes,
-            allow_nonfinite,
-            store,
-            queue,
-            self._ranks,
-            self._attribute_check,
-            self._note_progress,
+        # Rank 0 alone sends the tables that every rank has a copy of.
+        tables = [t for t in consumer.view.tables.values() if t.sharded or ranks.rank == 0]
+        published = PublishedHashes(tables, codec, self._note_progress)
+        period = snapshot_every or _SCAN_PERIOD
+        scanner = self._scanner = UntrackedWriteScanner(published, consumer, ranks, period)
+        copier = self._copier = StateCopier(
+            published, store, queue, ranks, self._attribute_check, file_bytes, allow_nonfinite
         )
         self._builder = CommitBuilder(
-            consumer,
-            copier,
-            self._committer,
-            self._in_flight,
-            self._ranks,
-            Log(timed_store),
-            limits,
-            snapshot_every or _SCAN_PERIOD,
-            override_rollback,
+            consumer, copier, scanner, self._in_flight, Log(timed_store), limits, override_rollback
         )
 
         self._releases.append(exits.call_at_exit(self._flush_at_exit))
@@ -290,12 +285,13 @@ class Publisher:
         with self._counters.time_call():
             self._in_flight.make_room()
             try:
-                commit = self._build_and_submit(full, snapshot, metadata)
-            except OutrunError:  # a resume lost to the previous writer, which is now fenced first
-                commit = self._build_and_submit(full, snapshot, metadata)
+                commit = self._publish_once(full, snapshot, metadata)
+            except OutrunError:  # the previous writer has committed again: fence it, and resume
+                commit = self._publish_once(full, snapshot, metadata)
             if commit.restart is not None and self._in_flight.due is SnapshotDue.SNAPSHOT:
-                # The resumed history cannot be folded, and a crash loop never publishes again.
-                commit = self._build_and_submit(full, True, metadata)
+                # The resumed history cannot be folded. Write the snapshot now, since a trainer in
+                # a crash loop would not get to another publish.
+                commit = self._publish_once(full, True, metadata)
                 self._in_flight.flush()
         self._metadata = commit.metadata
         self._in_flight.emit_warnings()
@@ -386,15 +382,19 @@ class Publisher:
             if kind is None:  # otherwise this failure would hide the block's own
                 raise
 
-    def _build_and_submit(self, full: bool, snapshot: bool, metadata: Metadata) -> PendingCommit:
-        """Copy this rank's part of a commit, and hand it to the Committer on all ranks or none."""
+    def _publish_once(self, full: bool, snapshot: bool, metadata: Metadata) -> PendingCommit:
+        """Take the steps of one publish. All ranks hand it to the Committer, or none does."""
 
-        def build() -> PendingCommit:  # checked inside the call, so that all ranks fail together
-            return self._builder.build(full, snapshot, checked_metadata(metadata))
+        def prepare() -> PendingCommit:  # an error in here, on any rank, is raised on all
+            commit = self._builder.begin_commit(full, snapshot, checked_metadata(metadata))
+            commit.take_pending_rows()
+            ids = self._builder.add_untracked_writes(commit)
+            self._copier.copy_and_queue(commit, ids)
+            return commit
 
         self._last_refusal = None
         try:
-            commit = self._ranks.call(build, self._committer.submit)
+            commit = self._ranks.call(prepare, then=self._committer.submit)
         except RowDeltaError as error:
             if not isinstance(error, StreamError):
                 self._last_refusal = str(error)
@@ -464,7 +464,7 @@ class Publisher:
         """Warn of untracked writes once a table, unless each publish hashes every row anyway."""
         for fqn, ids in untracked.items():
             logger.info("table %r: found %d rows that were written unseen", fqn, len(ids))
-            if fqn not in self._warned and not self._builder.scanner.compares_all:
+            if fqn not in self._warned and not self._scanner.compares_all:
                 self._warned.add(fqn)
                 warnings.warn(
                     f"table {fqn!r} was written in a way that tracking cannot see, such as through "
@@ -479,11 +479,3 @@ class Publisher:
 def _check_fencing_if_reachable(writer: RecordWriter, store: Store) -> None:
     with contextlib.suppress(OSError):  # the first publish checks again, and raises the error
         writer.check_fencing(store)
-
-
-def _check_file_options(wire: Wire, file_bytes: int) -> None:
-    if wire not in WIRES:
-        raise ArgumentError(f"wire must be one of {WIRES}, not {wire!r}")
-    check_size("file_bytes", file_bytes)
-    if file_bytes > 1 << 30:
-        raise ArgumentError(f"file_bytes must be between 1 and 2**30, not {file_bytes}")

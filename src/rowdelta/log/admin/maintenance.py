@@ -99,6 +99,20 @@ def rollback(
     return snapshot.seq
 
 
+def rollback_at_head(log: Log) -> Commit | None:
+    """Return the rollback at the head, if any, looking past deltas that change nothing."""
+    planner = Planner(log, log.listing())
+    for seq, folder in reversed(planner.listing.as_written()):
+        commit = planner.record(seq, folder)
+        if not isinstance(commit, Commit):
+            continue
+        if commit.rolls_back_to is not None and commit.digests is not None:
+            return commit
+        if folder == COMMITS and (commit.kind == "snapshot" or commit.files):
+            return None
+    return None
+
+
 def add_checkpoint(log: Log, snapshot: Commit) -> bool:
     """Add a checkpoint, or return False if its commit has gone meanwhile. Safe to repeat."""
     commit = log.record_if_present(snapshot.seq)
@@ -135,7 +149,7 @@ def _fold(log: Log, commits: Sequence[Commit], position: Position, label: str = 
 def _wire_of(log: Log, commit: Commit) -> Wire:
     if commit.wire is not None:
         return commit.wire
-    (files,) = download(log, [replace(commit, files=commit.files[:1])])  # format 1 has it there
+    (files,) = download(log, [replace(commit, files=commit.files[:1])])  # format 1: see a header
     return lossiest(file.header.wire for file in files)
 
 

@@ -113,7 +113,9 @@ def _batches_of_commit(
         return recorded_unowned(schema, fqn) or unowned_in(rows, size) or in_snapshot(fqn)
 
     with StagedCommit(log, commit, schema) as staged:
-        may_evict = bool(schema.id_maps) or _replaces_a_state(commit, planner)
+        # A snapshot also evicts the raw ids of any table that only the state before it had.
+        has_earlier = any(seq < commit.seq for seq in planner.listing.commits)
+        may_evict = bool(schema.id_maps) or (commit.kind == "snapshot" and has_earlier)
         if not (with_evictions and may_evict):
             yield from _rows(staged.rows(), unowned)
             return
@@ -133,11 +135,6 @@ def _snapshot_for(commit: Commit, log: Log, planner: Planner) -> Commit:
         if snapshot.fingerprint == commit.fingerprint and snapshot.model is not None:
             return snapshot
     raise FormatError(f"no snapshot in {log.url!r} describes seq {commit.seq}")
-
-
-def _replaces_a_state(commit: Commit, planner: Planner) -> bool:
-    """Return whether this is a snapshot after a kept commit, which may have had other tables."""
-    return commit.kind == "snapshot" and any(seq < commit.seq for seq in planner.listing.commits)
 
 
 def _tombstones(
@@ -163,12 +160,9 @@ def _rows(
             raise DeltaError(f"table {fqn!r} has only one rank's columns; use Delta.merge first")
         row_ids = rows.ids.cpu().numpy()
         embeddings = checked_cast(rows.values.cpu(), torch.float32, f"table {fqn!r}").numpy()
-        if rows.raw_ids is None:
-            yield _ParquetBatch(fqn, row_ids, None, None, embeddings)
-        else:
-            yield _ParquetBatch(
-                fqn, row_ids, rows.raw_ids.cpu().numpy(), unowned(fqn, rows), embeddings
-            )
+        raw_ids = None if rows.raw_ids is None else rows.raw_ids.cpu().numpy()
+        null_id = None if raw_ids is None else unowned(fqn, rows)
+        yield _ParquetBatch(fqn, row_ids, raw_ids, null_id, embeddings)
 
 
 def _write(batches: Iterable[_ParquetBatch], position: Position, path: PathLike) -> int:

@@ -5,7 +5,6 @@ import logging
 from collections.abc import Iterator, Sequence
 
 from rowdelta._utils.arguments import check_flag, checked_count
-from rowdelta._utils.urls import StorageOptions
 from rowdelta.errors import ArgumentError, FormatError, StreamError
 from rowdelta.log.format.records import PROGRAMS, Commit, ProgramFile, program_name
 from rowdelta.log.read import channels
@@ -13,7 +12,7 @@ from rowdelta.log.read.downloads import BadFileError, download
 from rowdelta.log.read.plan import Planner
 from rowdelta.log.storage import programs
 from rowdelta.log.storage.log import Log
-from rowdelta.log.storage.store import Url
+from rowdelta.log.storage.store import StorageOptions, Url
 from rowdelta.types import Position
 
 logger = logging.getLogger(__name__)

@@ -12,14 +12,8 @@ from dataclasses import dataclass
 
 from rowdelta.errors import FormatError, StreamError
 from rowdelta.log.admin.takeover import empty_delta, newest_run_and_seq
-from rowdelta.log.format.records import (
-    COMMITS,
-    Commit,
-    Digests,
-    digests_after,
-    record_name,
-    schema_of,
-)
+from rowdelta.log.format import records
+from rowdelta.log.format.records import COMMITS, Commit, Digests, digests_after, schema_of
 from rowdelta.log.read.plan import Planner
 from rowdelta.log.storage.log import Log
 from rowdelta.specs import Schema
@@ -50,7 +44,12 @@ class Resumption:
             if not listing.head:
                 return None
             try:
-                return Resumption(_check_complete(log, Planner(log, listing).way_to(listing.head)))
+                commits = Planner(log, listing).way_to(listing.head)
+                schema_of(commits[0])  # raises if the snapshot lacks its model
+                # A resume with equal digests downloads no file, so would not notice a missing one.
+                if missing := log.missing_data_files(commits):
+                    raise FormatError(f"{log.describe(missing[0])} is missing")
+                return Resumption(commits)
             except FormatError as error:
                 before, listing = listing, log.listing()
                 if listing == before:  # otherwise it may have been retention
@@ -119,14 +118,6 @@ class Resumption:
         return False
 
 
-def _check_complete(log: Log, commits: tuple[Commit, ...]) -> tuple[Commit, ...]:
-    """Check that the files exist, since a resume with equal digests downloads none of them."""
-    schema_of(commits[0])
-    if missing := log.missing_data_files(commits):
-        raise FormatError(f"{log.describe(missing[0])} is missing")
-    return commits
-
-
 def _create_record(log: Log, delta: Commit) -> bool:
     """Create the delta's record, and return whether it has become the head."""
     log.try_create(delta)  # the record may be there already, from an attempt that timed out
@@ -137,7 +128,7 @@ def _create_record(log: Log, delta: Commit) -> bool:
         return False
     run, _ = newest_run_and_seq(log)
     if run == delta.resumes:  # the seq was free only because retention had passed it
-        log.store.remove(record_name(COMMITS, delta.seq))
+        log.store.remove(records.record_name(COMMITS, delta.seq))
         return False
     if run != delta.run_id:
         raise _another_run(log)

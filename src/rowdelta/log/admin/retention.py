@@ -11,17 +11,8 @@ from typing import NamedTuple
 from rowdelta._utils.arguments import check_seconds
 from rowdelta.errors import FormatError
 from rowdelta.log.admin.takeover import label_for
-from rowdelta.log.format.records import (
-    FLOOR,
-    FOLDERS,
-    MAX_FILE_BYTES,
-    PROGRAMS,
-    Commit,
-    checksum,
-    lineage_of,
-    program_name,
-    seq_of_own_file,
-)
+from rowdelta.log.format import records
+from rowdelta.log.format.records import FLOOR, PROGRAMS, Commit, lineage_of, program_name
 from rowdelta.log.read import channels
 from rowdelta.log.read.plan import Planner
 from rowdelta.log.storage.log import Log
@@ -89,9 +80,9 @@ def prune(log: Log, retention: Retention) -> None:
         log.write_seq(FLOOR, max(kept.floor, log.read_seq(FLOOR) or 0))
 
     takeover_label = label_for(planner.newest_run())
-    for folder in FOLDERS:
+    for folder in records.FOLDERS:
         for name in log.store.list(folder):
-            seq = seq_of_own_file(folder, name)
+            seq = records.seq_of_own_file(folder, name)
             is_old = seq is not None and not kept.has(seq)
             if is_old and name not in kept.files and takeover_label not in name:
                 log.store.remove(f"{folder}/{name}")
@@ -116,12 +107,7 @@ class _Lineage(NamedTuple):
     """The commits from one restart's snapshot up to the next one's, including resumed runs."""
 
     seqs: range
-    snapshots: list[Commit]
-    num_commits: int
-
-    @property
-    def length(self) -> tuple[int, int]:
-        return len(self.snapshots), self.num_commits
+    length: tuple[int, int]  # the number of its snapshots, and then of its commits
 
 
 def _keep_longer_lineages(planner: Planner, kept: _KeptHistory) -> None:
@@ -132,7 +118,8 @@ def _keep_longer_lineages(planner: Planner, kept: _KeptHistory) -> None:
     grow.
     """
     lineages = _lineages(planner)
-    if len(lineages[-1].snapshots) > 1 and kept.floor in lineages[-1].seqs:
+    num_snapshots, _ = lineages[-1].length
+    if num_snapshots > 1 and kept.floor in lineages[-1].seqs:
         return
     longest_first: list[_Lineage] = []  # those that no later lineage is longer than
     for lineage in lineages:
@@ -158,7 +145,7 @@ def _lineages(planner: Planner) -> list[_Lineage]:
     lineages = []
     for group, start, stop in zip(groups, starts, [*starts[1:], listing.head + 1], strict=True):
         count = bisect_left(listing.commits, stop) - bisect_left(listing.commits, start)
-        lineages.append(_Lineage(range(start, stop), group, count))
+        lineages.append(_Lineage(range(start, stop), (len(group), count)))
     return lineages
 
 
@@ -206,6 +193,6 @@ def _prune_programs(log: Log) -> None:
             return
     if Planner(log, log.listing()).newest_run() == planner.newest_run():  # no new run names one
         for name in unused:
-            data = log.read_if_present(name, MAX_FILE_BYTES)
-            if data is not None and checksum(data) in name:  # a user's file may be named alike
+            data = log.read_if_present(name, records.MAX_FILE_BYTES)
+            if data is not None and records.checksum(data) in name:  # else it is a user's file
                 log.store.remove(name)

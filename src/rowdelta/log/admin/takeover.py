@@ -8,7 +8,7 @@ snapshot gets its seq last, and its files are labelled with the run that they ar
 
 Files of a takeover that died are therefore deleted once another has succeeded, with no clock.
 
-A writer notices a takeover when it finds its next seq taken. So a takeover that has leapt ahead
+A writer notices a takeover when it finds its next seq taken. So a takeover that has skipped seqs
 also takes that one, with an empty delta.
 """
 
@@ -26,7 +26,7 @@ from rowdelta.types import Position
 logger = logging.getLogger(__name__)
 
 _MAX_ATTEMPTS = 10
-# How far beyond the head to try. A writer that is faster than this one is overtaken by the leaps.
+# How far beyond the head to try. The steps double, to overtake a writer that is faster.
 _STEPS = (0, *(2**power for power in range(24)))
 
 

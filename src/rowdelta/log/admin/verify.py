@@ -87,30 +87,26 @@ def _check_commits(log: Log, planner: Planner, report: Report) -> None:
         if not report.problems and planner.plan(seq, start).obstacle is not None:
             name = records.record_name(folder, seq)
             report.problems.append(f"no snapshot or delta leads up to {name}")
-        if commit.position == start and (names := _disagreement(digests, commit.digests)):
+        before = digests if commit.position == start else None  # for a checkpoint, its commit's
+        if before and commit.digests and (names := before.differing(commit.digests)):
             report.problems.append(f"seq {seq}: its checkpoint has other values of {names}")
         previous = commit
         digests = digests_after([commit], digests if commit.follows(start) else None)
         if commit.model is not None:
             schema = commit.model
         try:
-            verifier.check(commit, schema)
+            verifier.check(commit, schema, digests)
         except (FormatError, DeltaError) as error:
             report.problems.append(f"seq {seq}: {error}")
 
 
 def _may_follow_a_gap(log: Log, planner: Planner, seq: int) -> bool:
-    """Return whether a takeover's leap, or retention, explains a gap before ``seq``."""
+    """Return whether a takeover that skipped seqs, or retention, explains a gap before ``seq``."""
     commit = planner.record(seq)
     if isinstance(commit, Commit) and commit.skips_seqs:
         return True
     has_snapshot = any(planner.snapshots(up_to=seq, above=seq - 1))
     return has_snapshot and seq <= (log.read_seq(records.FLOOR) or 0)
-
-
-def _disagreement(first: Digests | None, second: Digests | None) -> list[str]:
-    """Return the names on which two digests of the same position disagree."""
-    return [] if first is None or second is None else first.differing(second)
 
 
 def _check_programs(log: Log, files: set[ProgramFile], report: Report) -> None:
@@ -141,10 +137,9 @@ class _DigestVerifier:
         self._position: Position | None = None  # whose state the hashes describe
         self._tables: dict[str, RowHashes] = {}
         self._dense: dict[str, Digest] = {}
-        self._recorded: Digests | None = None
 
-    def check(self, commit: Commit, schema: Schema | None) -> None:
-        """Raise unless the commit is intact, fits ``schema``, and leads to its digests.
+    def check(self, commit: Commit, schema: Schema | None, recorded: Digests | None) -> None:
+        """Raise unless the commit is intact, fits ``schema``, and leads to ``recorded``.
 
         The digests are checked only if an unbroken chain from a snapshot has been seen.
         """
@@ -160,18 +155,14 @@ class _DigestVerifier:
                 pass
             return
         if commit.kind == "snapshot":
-            self._reset(commit, schema)
+            self._tables, self._dense = {}, {}
+            check_row_counts(commit, schema)
+            for fqn, (rows, _) in schema.tables.items():
+                self._tables[fqn] = RowHashes(rows, torch.float32)
         self._hash_files(commit, schema)
         tables = {fqn: hashes.digest for fqn, hashes in self._tables.items()}
-        self._recorded = digests_after([commit], self._recorded)
-        records.check_digests(commit.seq, self._recorded, Digests(tables, self._dense))
+        records.check_digests(commit.seq, recorded, Digests(tables, self._dense))
         self._position = commit.position
-
-    def _reset(self, snapshot: Commit, schema: Schema) -> None:
-        self._tables, self._dense = {}, {}
-        check_row_counts(snapshot, schema)
-        for fqn, (rows, _) in schema.tables.items():
-            self._tables[fqn] = RowHashes(rows, torch.float32)
 
     def _hash_files(self, commit: Commit, schema: Schema) -> None:
         begun: set[tuple[str, str]] = set()  # the chunks of which a column shard has been seen

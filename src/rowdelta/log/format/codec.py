@@ -1,6 +1,6 @@
 """Encodes rows and dense tensors as data files, in each wire. ir/log.md is the specification."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Set
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -69,10 +69,6 @@ class WireCodec:
     is_lossy: bool = True
     range_dtype: torch.dtype | None = None
 
-    def row_bytes(self, dim: int, itemsize: int, has_raw_id: bool) -> int:
-        """Return the stored size of one row, with its id and any raw id."""
-        return self.value_bytes(dim, itemsize) + (16 if has_raw_id else 8)
-
 
 def _pack_fp16(rows: TableRows) -> TableRows:
     values = rows.values
@@ -138,20 +134,16 @@ def encode(
 def decode(data: bytes, source: str) -> DecodedFile:
     """Decode a whole data file. ``source`` names it in a FormatError."""
     stored = SafetensorsIndex(data, len(data), source)
-    header = _header_of(stored, source)
+    header = _header_of(stored)
     tensors = stored.tensors(stored.keys, lambda start, size: memoryview(data)[start:][:size])
-    return _contents(header, tensors, header.tables, header.dense, source)
+    return _contents(header, tensors, set(header.tables), set(header.dense), source)
 
 
 def decode_part(
-    stored: SafetensorsIndex,
-    fetch: Fetch,
-    tables: Collection[str],
-    dense: Collection[str],
-    source: str,
+    stored: SafetensorsIndex, fetch: Fetch, tables: Set[str], dense: Set[str]
 ) -> DecodedFile:
     """Fetch, check and decode only the named tables and dense tensors of a data file."""
-    header = _header_of(stored, source)
+    header = _header_of(stored)
     keys = [f"dense.{index}" for index, name in enumerate(header.dense) if name in dense]
     for index, fqn in enumerate(header.tables):
         if fqn in tables:
@@ -159,24 +151,20 @@ def decode_part(
     tensors = stored.tensors([key for key in keys if key in stored.keys], fetch)
     for key, tensor in tensors.items():
         if safetensors_index.tensor_checksum(tensor) != (header.checksums or {}).get(key):
-            raise FormatError(f"{source} is damaged: it fails its checksum")
-    return _contents(header, tensors, tables, dense, source)
+            raise FormatError(f"{stored.source} is damaged: it fails its checksum")
+    return _contents(header, tensors, tables, dense, stored.source)
 
 
-def _header_of(stored: SafetensorsIndex, source: str) -> FileHeader:
+def _header_of(stored: SafetensorsIndex) -> FileHeader:
     if _METADATA_KEY not in stored.metadata:
-        raise FormatError(f"{source} is damaged, or is not a rowdelta data file")
-    return specs.decode(stored.metadata[_METADATA_KEY], FileHeader, source)
+        raise FormatError(f"{stored.source} is damaged, or is not a rowdelta data file")
+    return specs.decode(stored.metadata[_METADATA_KEY], FileHeader, stored.source)
 
 
 def _contents(
-    header: FileHeader,
-    tensors: Mapping[str, Tensor],
-    fqns: Collection[str],
-    names: Collection[str],
-    source: str,
+    header: FileHeader, tensors: Mapping[str, Tensor], fqns: Set[str], names: Set[str], source: str
 ) -> DecodedFile:
-    fqns, names = set(fqns), set(names)
+    """Assemble the tables ``fqns`` and the dense tensors ``names`` from a file's tensors."""
     tables, dense = {}, {}
     try:
         for index, fqn in enumerate(header.tables):

@@ -18,7 +18,7 @@ from rowdelta.types import Position
 LOG_FORMAT = 2  # of records and data files. A .pt2 has a version of its own.
 
 COMMITS, CHECKPOINTS, DATA = "commits", "checkpoints", "data"
-FOLDERS = (COMMITS, CHECKPOINTS, DATA)  # records first: deleted in this order, none outlives data
+FOLDERS = (COMMITS, CHECKPOINTS, DATA)  # in the order of deletion, so no record outlives its data
 PROGRAMS, CHANNELS = "programs", "channels"
 HINT = "head"  # a file with the seq of the newest commit
 FLOOR = "floor"  # a file with the seq below which retention may have left gaps
@@ -147,7 +147,7 @@ class Commit:
     digests: Digests | None = None  # of the state after it; a delta may omit those it keeps
     wire: Wire | None = None  # the lossiest form that its rows have been through
     writer: str | None = None  # a random id, the same for all commits of one publisher
-    skips_seqs: bool = False  # a takeover that has leapt ahead, so the seqs before may be unused
+    skips_seqs: bool = False  # set by a takeover that may have left the seqs before it unused
     resumes: str | None = None  # in a delta that begins a run: the run that it follows
     rolls_back_to: Count | None = None  # the seq whose state a rollback has published again
     programs: dict[str, ProgramFile] = field(default_factory=dict)  # that serve this state, by name
@@ -246,6 +246,11 @@ def checksum(data: bytes) -> str:
     return xxhash.xxh3_128_hexdigest(data)
 
 
+def check_checksum(data: bytes, expected: str, source: str) -> None:
+    if checksum(data) != expected:
+        raise FormatError(f"{source} is damaged: it fails its checksum")
+
+
 def record_name(folder: str, seq: int) -> str:
     return f"{folder}/{seq:020d}.json"
 
@@ -288,6 +293,5 @@ def decode_record(data: bytes, source: str) -> Commit:
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise FormatError(f"{source} is damaged: {error}") from error
     body = bytes(envelope.commit)
-    if checksum(body) != envelope.checksum:
-        raise FormatError(f"{source} is damaged: it fails its checksum")
+    check_checksum(body, envelope.checksum, source)
     return specs.decode(body, Commit, source)

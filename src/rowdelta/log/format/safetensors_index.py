@@ -43,7 +43,7 @@ _DTYPES = {
     "F64": torch.float64,
     "C64": torch.complex64,
 }
-_DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
+DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 
 
 @dataclass(frozen=True)
@@ -62,11 +62,7 @@ def head_size(data: bytes) -> int:
 
 def tensor_checksum(tensor: Tensor) -> str:
     """Hash a tensor's bytes, as a file would hold them."""
-    return xxhash.xxh3_64_hexdigest(_bytes_of(tensor))
-
-
-def can_hold(dtype: torch.dtype) -> bool:
-    return dtype in _DTYPE_NAMES
+    return xxhash.xxh3_64_hexdigest(raw_bytes(tensor))
 
 
 def serialize(tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> bytes:
@@ -77,14 +73,15 @@ def serialize(tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> byt
     for key in keys:
         tensor = tensors[key]
         start, end = end, end + tensor.nbytes
-        header[key] = _TensorEntry(_DTYPE_NAMES[tensor.dtype], list(tensor.shape), (start, end))
+        header[key] = _TensorEntry(DTYPE_NAMES[tensor.dtype], list(tensor.shape), (start, end))
     text = msgspec.json.encode(header)
     text += b" " * (-len(text) % _LENGTH_BYTES)
     length = len(text).to_bytes(_LENGTH_BYTES, "little")
-    return b"".join([length, text, *(_bytes_of(tensors[key]) for key in keys)])
+    return b"".join([length, text, *(raw_bytes(tensors[key]) for key in keys)])
 
 
-def _bytes_of(tensor: Tensor) -> memoryview:
+def raw_bytes(tensor: Tensor) -> memoryview:
+    """Return a tensor's bytes. They are its own memory if it is contiguous and on the CPU."""
     packed = tensor.detach().cpu().contiguous()
     return packed.as_strided([packed.numel()], [1]).view(torch.uint8).numpy().data
 
@@ -93,7 +90,7 @@ class SafetensorsIndex:
     """The parsed head of a file of ``file_size`` bytes. ``data`` must begin with the whole head."""
 
     def __init__(self, data: bytes, file_size: int, source: str) -> None:
-        self._source = source
+        self.source = source
         self._start = head_size(data)
         claimed = self._start - _LENGTH_BYTES
         if self._start > len(data) or claimed > _MAX_HEADER:
@@ -115,7 +112,7 @@ class SafetensorsIndex:
             _, last = self._entries[group[-1]].data_offsets
             data = fetch(self._start + first, last - first) if last > first else b""
             if len(data) != last - first:
-                raise FormatError(f"{self._source} is damaged: it ends too soon")
+                raise FormatError(f"{self.source} is damaged: it ends too soon")
             for key in group:
                 start, stop = self._entries[key].data_offsets
                 tensor_bytes = np.frombuffer(data, np.uint8, stop - start, start - first)
@@ -128,13 +125,13 @@ class SafetensorsIndex:
         for key in self._in_order(self.keys):
             entry = self._entries[key]
             if entry.dtype not in _DTYPES:
-                raise FormatError(f"{self._source} holds a tensor of the dtype {entry.dtype!r}")
+                raise FormatError(f"{self.source} holds a tensor of the dtype {entry.dtype!r}")
             size = math.prod(entry.shape) * _DTYPES[entry.dtype].itemsize
             if entry.data_offsets != (end, end + size):
-                raise FormatError(f"{self._source} is damaged: {key!r} does not fit its place")
+                raise FormatError(f"{self.source} is damaged: {key!r} does not fit its place")
             end += size
         if self._start + end != file_size:
-            raise FormatError(f"{self._source} is damaged: its tensors do not fill it")
+            raise FormatError(f"{self.source} is damaged: its tensors do not fill it")
 
     def _in_order(self, keys: Iterable[str]) -> list[str]:
         return sorted(keys, key=lambda key: self._entries[key].data_offsets)
@@ -160,4 +157,4 @@ class SafetensorsIndex:
         try:
             return torch.empty(entry.shape, dtype=dtype, device="cpu")
         except (RuntimeError, TypeError) as error:
-            raise FormatError(f"{self._source} is damaged: {key!r} has no valid shape") from error
+            raise FormatError(f"{self.source} is damaged: {key!r} has no valid shape") from error

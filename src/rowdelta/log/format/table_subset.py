@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 from rowdelta.log.format.records import Commit, DataFile, FileIndex
 from rowdelta.specs import Schema
-from rowdelta.types import TableRows
 
 
 @dataclass(frozen=True)
@@ -46,11 +45,6 @@ class TableSubset:
         sizes = [index.tables[fqn].size for fqn in fqns] + [index.dense[name] for name in names]
         is_whole = len(sizes) == len(index.tables) + len(index.dense)
         return file.size if is_whole else index.head_size + sum(sizes)
-
-    def trimmed(self, fqn: str, rows: TableRows) -> TableRows:
-        """Drop the rows that lie outside the table's wanted range."""
-        wanted = self.tables[fqn]
-        return rows.select((rows.ids >= wanted.start) & (rows.ids < wanted.stop))
 
 
 def bytes_of(commit: Commit, table_subset: TableSubset | None = None) -> int:

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from rowdelta._utils.worker import prefetched
 from rowdelta.errors import FormatError, VersionError
 from rowdelta.log.format import codec
-from rowdelta.log.format.records import Commit, DataFile, FileIndex, checksum, data_name
+from rowdelta.log.format.records import Commit, DataFile, check_checksum, data_name
 from rowdelta.log.format.safetensors_index import SafetensorsIndex
 from rowdelta.log.format.table_subset import TableSubset
 from rowdelta.log.storage.log import Log
@@ -61,9 +61,7 @@ def _first_rows(file: DataFile) -> tuple[str, int]:
 
 def _fetch(log: Log, file: DataFile, only: TableSubset | None) -> codec.DecodedFile:
     try:
-        if only is None or file.index is None or only.bytes_in(file) == file.size:
-            return _fetch_whole(log, file)
-        return _fetch_part(log, file, file.index, only)
+        return _read(log, file, only)
     except VersionError:
         raise
     except FormatError as error:
@@ -72,25 +70,17 @@ def _fetch(log: Log, file: DataFile, only: TableSubset | None) -> codec.DecodedF
         raise bad_file from error
 
 
-def _fetch_whole(log: Log, file: DataFile) -> codec.DecodedFile:
-    name = data_name(file)
+def _read(log: Log, file: DataFile, only: TableSubset | None) -> codec.DecodedFile:
+    """Read, check and decode a file: whole, or only the wanted tensors if its index allows that."""
+    name, index = data_name(file), file.index
     source = log.describe(name)
-    data = log.read(name, file.size + 1)  # the extra byte shows a file that is too long
-    if len(data) != file.size:
-        raise FormatError(f"{source} is damaged: it is not {file.size} bytes")
-    if checksum(data) != file.checksum:
-        raise FormatError(f"{source} is damaged: it fails its checksum")
-    return codec.decode(data, source)
-
-
-def _fetch_part(log: Log, file: DataFile, index: FileIndex, only: TableSubset) -> codec.DecodedFile:
-    name = data_name(file)
-    source = log.describe(name)
+    if only is None or index is None or only.bytes_in(file) == file.size:
+        data = log.read(name, file.size + 1)  # the extra byte shows a file that is too long
+        if len(data) != file.size:
+            raise FormatError(f"{source} is damaged: it is not {file.size} bytes")
+        check_checksum(data, file.checksum, source)
+        return codec.decode(data, source)
     head = log.read(name, index.head_size)
-    if checksum(head) != index.head_checksum:
-        raise FormatError(f"{source} is damaged: it fails its checksum")
-    fetch = functools.partial(log.read_at, name)
-    tables, dense = set(only.tables_in(index)), set(only.dense_in(index))
-    return codec.decode_part(
-        SafetensorsIndex(head, file.size, source), fetch, tables, dense, source
-    )
+    check_checksum(head, index.head_checksum, source)
+    stored, fetch = SafetensorsIndex(head, file.size, source), functools.partial(log.read_at, name)
+    return codec.decode_part(stored, fetch, set(only.tables_in(index)), set(only.dense_in(index)))

@@ -13,7 +13,7 @@ from rowdelta.log.format.records import Commit
 from rowdelta.log.read.fold import FoldedState
 from rowdelta.log.read.owners import RowOwners
 from rowdelta.log.read.plan import Planner
-from rowdelta.log.read.staging import StreamedCommit
+from rowdelta.log.read.staging import StagedCommit, StreamedCommit
 from rowdelta.log.storage.log import Log
 from rowdelta.specs import Schema
 from rowdelta.types import Delta, Evictions, Position, TableRows
@@ -21,9 +21,7 @@ from rowdelta.types import Delta, Evictions, Position, TableRows
 logger = logging.getLogger(__name__)
 
 _Rows = Iterator[tuple[str, TableRows]]
-CommitData = (
-    StreamedCommit | FoldedState
-)  # the rows and dense tensors of a commit, under the log's names
+CommitData = StreamedCommit | StagedCommit | FoldedState  # rows and tensors, by the log's names
 
 
 class Feed:
@@ -55,7 +53,13 @@ class Feed:
         if owners is not None:
             owners.begin(commit, managed)
 
-        for delta in _deltas(commit, _observed(source.rows(), owners), source, projection):
+        def chunks() -> _Rows:
+            for fqn, rows in source.rows():
+                if owners is not None:
+                    owners.add_rows(fqn, rows)
+                yield fqn, rows
+
+        for delta in _deltas(commit, chunks(), source, projection):
             if delta.is_last and not is_repeat:
                 self._owners = None  # so they stay unknown if the next step is interrupted
                 evictions = None if owners is None else owners.finish()
@@ -93,13 +97,6 @@ class Feed:
         return {names.get(fqn, fqn): evicted for fqn, evicted in self._evictions.items()}
 
 
-def _observed(rows: _Rows, owners: RowOwners | None) -> _Rows:
-    for fqn, chunk in rows:
-        if owners is not None:
-            owners.add_rows(fqn, chunk)
-        yield fqn, chunk
-
-
 def _deltas(
     commit: Commit, chunks: _Rows, source: CommitData, projection: Projection
 ) -> Iterator[Delta]:
@@ -130,6 +127,7 @@ def _deltas(
 
 
 def _no_rows(schema: Schema) -> dict[str, TableRows]:
+    """Return an empty TableRows for each table."""
     ids = torch.empty(0, dtype=torch.int64, device="cpu")
     tables = {}
     for fqn, (_, dim) in schema.tables.items():

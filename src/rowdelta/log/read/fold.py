@@ -1,19 +1,17 @@
 """Folds a snapshot and the deltas after it into the state that they lead to."""
 
-import math
+import contextlib
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, Self
-
-from torch import Tensor
 
 from rowdelta.log.format.digests import DigestBuilder
 from rowdelta.log.format.records import Commit, DataFile, Digests, Wire, schema_of
 from rowdelta.log.format.table_subset import TableSubset
 from rowdelta.log.read import staging
 from rowdelta.log.read.overlay import RowOverlay
-from rowdelta.log.read.staging import StreamedCommit
+from rowdelta.log.read.staging import StagedCommit
 from rowdelta.log.storage.log import Log
 from rowdelta.log.storage.writer import DataFileWriter
 from rowdelta.specs import Schema
@@ -23,38 +21,18 @@ from rowdelta.types import TableRows, dtype_named
 class FoldedState:
     """The state after a snapshot and its deltas, read like one snapshot. It is a context manager.
 
-    The deltas are read at once, and the newest value of each row is laid over the snapshot's chunks
-    as they go by. So memory grows only with the rows that the deltas change.
-
-    Args:
-        open_commit: Called once for each commit, newest first. If it stages the snapshot, ``rows``
-            can be iterated many times. If it streams it, ``dense`` is complete only after ``rows``.
-        max_bytes: Changed rows beyond this size wait in a temporary file.
+    The newest value of each row in the deltas is laid over the snapshot's chunks as they go by. So
+    memory grows only with the rows that the deltas change. ``rows`` can be iterated many times.
     """
 
-    def __init__(
-        self,
-        commits: Sequence[Commit],
-        open_commit: Callable[[Commit], StreamedCommit],
-        max_bytes: float = math.inf,
-    ) -> None:
+    def __init__(self, commits: Sequence[Commit], stage: Callable[[Commit], StagedCommit]) -> None:
         snapshot, *deltas = commits
-        self._overlay = RowOverlay(max_bytes)
-        self._changed_dense: dict[str, Tensor] = {}
-        try:
-            for delta in reversed(deltas):
-                with open_commit(delta) as reader:
-                    for fqn, rows in reader.rows():
-                        self._overlay.add_older(fqn, rows)
-                    self._changed_dense = reader.dense | self._changed_dense
-            self._snapshot = open_commit(snapshot)
-        except BaseException:
-            self._overlay.close()
-            raise
-
-    @property
-    def dense(self) -> dict[str, Tensor]:
-        return self._snapshot.dense | self._changed_dense
+        self._overlay = RowOverlay()
+        for delta in reversed(deltas):
+            with stage(delta) as staged:
+                self._overlay.add_older_delta(staged)
+        self._snapshot = stage(snapshot)
+        self.dense = self._snapshot.dense | self._overlay.dense
 
     def rows(self) -> Iterator[tuple[str, TableRows]]:
         for fqn, rows in self._snapshot.rows():
@@ -65,7 +43,6 @@ class FoldedState:
 
     def __exit__(self, *exception: object) -> None:
         self._snapshot.close()
-        self._overlay.close()
 
 
 def write_fold(
@@ -83,22 +60,28 @@ def write_fold(
     Args:
         only: The part of the state to write. By default, all of it.
         cast_like: Digests whose dtypes the tables are cast to.
-        retry: Makes each call of the writer.
+        retry: Is given each of the writer's methods and its arguments, to call.
     """
-    schema = schema_of(commits[0])
-    staging.check_row_counts(commits[0], schema)
-    readers = staging.stream_commits(log, commits[::-1], schema, only)
+    snapshot, *deltas = commits
+    schema = schema_of(snapshot)
+    staging.check_row_counts(snapshot, schema)
     builder = DigestBuilder(schema.tables if only is None else only.tables)
-    with FoldedState(commits, lambda _: next(readers), staging.IN_MEMORY_BYTES) as state:
-        for fqn, rows in state.rows():
-            if cast_like is not None:
-                dtype = dtype_named(cast_like.tables[fqn].dtype)
-                rows = replace(rows, values=rows.values.to(dtype))
-            builder.add_rows(fqn, rows)
-            retry(writer.write, fqn, rows)
-        builder.add_dense(state.dense)
-        for name, tensor in state.dense.items():
-            retry(writer.write_dense, name, tensor)
+    with contextlib.closing(RowOverlay(staging.IN_MEMORY_BYTES)) as overlay:
+        for delta in staging.stream_commits(log, deltas[::-1], schema, only):
+            overlay.add_older_delta(delta)
+        files = staging.checked_files(log, snapshot, schema, only)
+        for file in staging.join_column_shards(files, schema):
+            for fqn, rows in file.tables.items():
+                rows = overlay.overwrite(fqn, rows)
+                if cast_like is not None:
+                    dtype = dtype_named(cast_like.tables[fqn].dtype)
+                    rows = replace(rows, values=rows.values.to(dtype))
+                builder.add_rows(fqn, rows)
+                retry(writer.write, fqn, rows)
+            dense = {name: overlay.dense.get(name, old) for name, old in file.dense.items()}
+            builder.add_dense(dense)
+            for name, tensor in dense.items():
+                retry(writer.write_dense, name, tensor)
     return builder.digests()
 
 

@@ -93,7 +93,7 @@ def _callers_position(planner: Planner, since: int | Position, start: Position) 
 def _read_from(
     position: Position, log: Log, planner: Planner, tables: frozenset[str] | None, feed: Feed
 ) -> Iterator[Delta]:
-    """Yield every commit after ``position``, where a replica would take the shortest path."""
+    """Yield the Deltas of every commit after ``position``. It takes no shortcut by checkpoint."""
     head = planner.listing.head
     while position.seq < head:  # each round gets further, or rejects a commit
         commits = planner.next_commits(position, head)

@@ -12,6 +12,8 @@ from torch import Tensor
 
 from rowdelta.errors import StreamError
 from rowdelta.log.format.digests import wider
+from rowdelta.log.format.safetensors_index import raw_bytes
+from rowdelta.log.read.staging import StagedCommit, StreamedCommit
 from rowdelta.types import TableRows
 
 _CHUNK_OVERHEAD = 1024  # the bytes of Python's and torch's objects, for each chunk that is held
@@ -34,6 +36,7 @@ class RowOverlay:
     """
 
     def __init__(self, max_bytes: float = math.inf) -> None:
+        self.dense: dict[str, Tensor] = {}  # the newest of each dense tensor in the deltas
         self._max_bytes = max_bytes
         self._seen: dict[str, np.ndarray] = {}
         self._dtypes: dict[str, torch.dtype] = {}
@@ -41,6 +44,11 @@ class RowOverlay:
         self._held_bytes = 0
         self._spilled: dict[str, list[_SpilledRows]] = {}
         self._file: IO[bytes] | None = None
+
+    def add_older_delta(self, delta: StagedCommit | StreamedCommit) -> None:
+        for fqn, rows in delta.rows():
+            self.add_older(fqn, rows)
+        self.dense = delta.dense | self.dense
 
     def add_older(self, fqn: str, rows: TableRows) -> None:
         """Keep those of these whole rows that no earlier call has added."""
@@ -104,7 +112,7 @@ class RowOverlay:
             for fqn in list(self._held):
                 rows = self._sorted(fqn)
                 spilled = _SpilledRows(rows.ids, rows.raw_ids, rows.values.dtype, self._file.tell())
-                self._file.write(_bytes_of(rows.values.contiguous()).data)
+                self._file.write(raw_bytes(rows.values))
                 self._spilled.setdefault(fqn, []).append(spilled)
                 del self._held[fqn]
             self._file.flush()
@@ -118,7 +126,7 @@ class RowOverlay:
         values = torch.empty(len(ids), dim, dtype=spilled.dtype, device="cpu")
         if values.numel():
             self._file.seek(spilled.start + some.start * dim * spilled.dtype.itemsize)
-            self._file.readinto(_bytes_of(values).data)  # type: ignore[attr-defined]
+            self._file.readinto(raw_bytes(values))  # type: ignore[attr-defined]
         return TableRows(ids, values, None if spilled.raw_ids is None else spilled.raw_ids[some])
 
 
@@ -141,7 +149,3 @@ def _copy(newer: TableRows, rows: TableRows, ascending: Tensor, order: Tensor) -
     rows.values.index_copy_(0, order[place], newer.values.to(rows.values.dtype))
     if rows.raw_ids is not None and newer.raw_ids is not None:
         rows.raw_ids[order[place]] = newer.raw_ids
-
-
-def _bytes_of(values: Tensor) -> np.ndarray:
-    return values.view(-1).view(torch.uint8).numpy()

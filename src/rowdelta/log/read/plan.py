@@ -64,8 +64,7 @@ class Planner:
     ) -> Plan:
         """Plan the way to the seq ``goal``, for a reader at ``start`` or with no state yet.
 
-        ``only`` is the part of each commit that the reader will fetch, which decides what is
-        cheaper.
+        ``only`` is the part of each commit that the reader will fetch. Only its bytes are counted.
         """
         new_lineage = self._other_lineage(goal, start)
         deltas: list[Commit] = []

@@ -11,25 +11,17 @@ from rowdelta.types import Position
 
 _MAX_LAG = 256  # further behind than this, a listing is a small part of the work
 _MAX_PROBES = 8  # beyond the hint
-_RELIST_SECONDS = 300  # a takeover that has leapt ahead may have died before it left a hint
+_RELIST_SECONDS = 300  # a takeover that has skipped seqs may have died before it wrote the hint
 
 
 class PollResult(NamedTuple):
-    """What a LogPoller has found in a log.
+    """What a LogPoller has found in a log."""
 
-    Attributes:
-        listing: After ``poll``, only the seqs from the reader's position on, assumed to exist.
-        goal: The head, or the channel's seq. It is 0 if there is none yet.
-        records: The records that were read on the way.
-        pointer: The channel's position.
-        complaint: The error message, if the channel does not exist.
-    """
-
-    listing: Listing
-    goal: int
-    records: Records
-    pointer: Position | None = None
-    channel_error: str | None = None
+    listing: Listing  # after ``poll``, only the seqs from the reader's on, assumed to exist
+    goal: int  # the head, or the channel's seq; 0 if there is none yet
+    records: Records  # those that were read on the way
+    pointer: Position | None = None  # the channel's position
+    channel_error: str | None = None  # the error message, if the channel does not exist
 
 
 class LogPoller:
@@ -57,11 +49,10 @@ class LogPoller:
         self._last_listed = time.monotonic()
         if self._hint is not None and self._hint > listing.head:
             self._false_hint = self._hint
-        if self._channel is None:
-            return PollResult(listing, listing.head, {})
-        return PollResult(
-            listing, 0 if pointer is None else pointer.seq, {}, pointer, channel_error
-        )
+        goal = listing.head
+        if self._channel is not None:
+            goal = 0 if pointer is None else pointer.seq
+        return PollResult(listing, goal, {}, pointer, channel_error)
 
     def poll(self, position: Position | None) -> PollResult | None:
         """Find the commit to sync to without listing the log, in two calls if nothing is new.

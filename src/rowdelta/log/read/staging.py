@@ -3,9 +3,8 @@
 import collections
 import contextlib
 import functools
-import os
 import tempfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import IO, Self
 
 from torch import Tensor
@@ -24,49 +23,24 @@ IN_MEMORY_BYTES = 128 << 20
 _KeptRows = Callable[[], TableRows]  # returns rows that are waiting in memory or in a file
 
 
-def _keep_in_memory(rows: TableRows) -> _KeptRows:
-    return lambda: rows
-
-
 class StreamedCommit:
     """Reads a commit once, checking each file as it arrives, so damage can show after some rows.
 
-    The arguments are those of ``checked_files``.
-
-    Attributes:
-        dense: The commit's dense tensors. It is complete only once ``rows`` is exhausted.
+    ``dense`` is complete only once ``rows`` is exhausted.
     """
 
     def __init__(
-        self,
-        log: Log,
-        commit: Commit,
-        schema: Schema,
-        only: TableSubset | None,
-        files: Files | None,
+        self, log: Log, commit: Commit, schema: Schema, only: TableSubset | None, files: Files
     ) -> None:
         self.commit = commit
         self.dense: dict[str, Tensor] = {}
-        self._files = checked_files(log, commit, schema, only, files)
-        self._schema = schema
+        self._files = join_column_shards(checked_files(log, commit, schema, only, files), schema)
 
     def rows(self) -> Iterator[tuple[str, TableRows]]:
         """Yield chunks of whole rows, each with its table's fqn."""
-        return self._read(_keep_in_memory)
-
-    def _read(self, keep: Callable[[TableRows], _KeptRows]) -> Iterator[tuple[str, TableRows]]:
-        for file in join_column_shards(self._files, self._schema, keep):
+        for file in self._files:
             self.dense |= file.dense
             yield from file.tables.items()
-
-    def close(self) -> None:
-        """Free what the reader holds. A streamed commit holds nothing."""
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
 
 def stream_commits(
@@ -77,11 +51,11 @@ def stream_commits(
         yield StreamedCommit(log, commit, schema, only, files)
 
 
-class StagedCommit(StreamedCommit):
+class StagedCommit:
     """Reads and checks a whole commit up front, so that using it cannot fail halfway.
 
     ``rows`` can be iterated many times. Rows beyond ``IN_MEMORY_BYTES`` wait in a temporary file in
-    ``folder``, so a snapshot needs no second copy of the tables in memory. Close it after use.
+    ``folder``, so a snapshot needs no second copy of the tables in memory. Use it in a ``with``.
     """
 
     def __init__(
@@ -93,21 +67,28 @@ class StagedCommit(StreamedCommit):
         only: TableSubset | None = None,
         files: Files | None = None,
     ) -> None:
-        super().__init__(log, commit, schema, only, files)
+        self.dense: dict[str, Tensor] = {}
+        self._seq = commit.seq
+        self._schema = schema
         self._folder = folder
         self._spill_file: IO[bytes] | None = None
         self._nbytes = 0
-        self._chunks: list[tuple[str, _KeptRows]] = []
+        self._chunks: list[tuple[str, list[_KeptRows]]] = []  # whole rows, or their column shards
         try:
-            for fqn, rows in self._read(self._keep):
-                self._chunks.append((fqn, self._keep(rows)))
+            self._read(checked_files(log, commit, schema, only, files))
         except BaseException:
             self.close()
             raise
 
     def rows(self) -> Iterator[tuple[str, TableRows]]:
-        for fqn, get_rows in self._chunks:
-            yield fqn, get_rows()
+        """Yield chunks of whole rows, each with its table's fqn."""
+        for fqn, kept in self._chunks:
+            parts = [get_rows() for get_rows in kept]
+            if parts[0].columns is None:
+                yield fqn, parts[0]
+            else:
+                _, dim = self._schema.tables[fqn]
+                yield fqn, TableRows.join_columns(fqn, parts, dim)
 
     def close(self) -> None:
         self._chunks = []
@@ -115,20 +96,36 @@ class StagedCommit(StreamedCommit):
             with contextlib.suppress(OSError):
                 self._spill_file.close()
 
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _read(self, files: Files) -> None:
+        shards: dict[tuple[str, str], list[_KeptRows]] = {}
+        for file in files:
+            self.dense |= file.dense
+            for fqn, rows in file.tables.items():
+                if rows.columns is None:
+                    self._chunks.append((fqn, [self._keep(rows)]))
+                else:
+                    shards.setdefault(chunk_key(fqn, rows), []).append(self._keep(rows))
+        self._chunks += [(fqn, kept) for (fqn, _), kept in shards.items()]
+
     def _keep(self, rows: TableRows) -> _KeptRows:
         self._nbytes += rows.nbytes
         if self._nbytes <= IN_MEMORY_BYTES:
-            return _keep_in_memory(rows)
+            return lambda: rows
         data = codec.encode(codec.FileHeader("", "", 0), {"": rows}, {})
         try:
             if self._spill_file is None:
                 self._spill_file = tempfile.TemporaryFile(dir=self._folder)  # noqa: SIM115
-            start = self._spill_file.seek(0, os.SEEK_END)
+            start = self._spill_file.tell()
             self._spill_file.write(data)
             self._spill_file.flush()
         except OSError as error:
-            seq = self.commit.seq
-            raise StreamError(f"cannot stage seq {seq} in staging_dir: {error}") from error
+            raise StreamError(f"cannot stage seq {self._seq} in staging_dir: {error}") from error
         return functools.partial(self._read_back, start, len(data))
 
     def _read_back(self, start: int, size: int) -> TableRows:
@@ -178,43 +175,33 @@ def checked_files(
         _, dim = schema.tables[fqn]
         if sorted(found) != list(range(dim)):
             raise DeltaError(f"table {fqn!r}: some rows come with only some of their columns")
-    if commit.kind == "snapshot" or commit.format_version == 1:
+    if commit.kind == "snapshot" or commit.format_version == 1:  # both hold all dense state
         wanted = only or TableSubset.of(schema)
-        if commit.kind == "snapshot":
-            _check_all_rows(cells, wanted, schema)
+        for fqn, span in wanted.tables.items():
+            _, dim = schema.tables[fqn]
+            if commit.kind == "snapshot" and cells[fqn] != (span.stop - span.start) * dim:
+                raise DeltaError(f"table {fqn!r}: the snapshot does not hold each row once")
         check_all_dense(dense | (schema.dense.keys() - wanted.dense), schema)
 
 
-def _check_all_rows(cells: Mapping[str, int], wanted: TableSubset, schema: Schema) -> None:
-    for fqn, rows in wanted.tables.items():
-        _, dim = schema.tables[fqn]
-        if cells[fqn] != (rows.stop - rows.start) * dim:
-            raise DeltaError(f"table {fqn!r}: the snapshot does not hold each row once")
-
-
 def _trimmed(file: codec.DecodedFile, only: TableSubset, schema: Schema) -> codec.DecodedFile:
+    """Drop the rows and dense tensors that lie outside ``only``."""
     tables = {}
     for fqn, rows in file.tables.items():
         if fqn not in only.tables:
             continue
         size, _ = schema.tables[fqn]
-        if only.tables[fqn] != range(size):
-            rows = only.trimmed(fqn, rows)
+        if (wanted := only.tables[fqn]) != range(size):
+            rows = rows.select((rows.ids >= wanted.start) & (rows.ids < wanted.stop))
         if len(rows.ids):
             tables[fqn] = rows
     dense = {name: tensor for name, tensor in file.dense.items() if name in only.dense}
     return codec.DecodedFile(file.header, tables, dense)
 
 
-def join_column_shards(
-    files: Files, schema: Schema, keep: Callable[[TableRows], _KeptRows] = _keep_in_memory
-) -> Files:
-    """Join column shards into whole rows, which come with the file that has their last shard.
-
-    ``keep`` stores each shard until then.
-    """
-    waiting: dict[tuple[str, str], list[_KeptRows]] = {}
-    widths: collections.Counter[tuple[str, str]] = collections.Counter()
+def join_column_shards(files: Files, schema: Schema) -> Files:
+    """Join column shards into whole rows, which come with the file that has their last shard."""
+    waiting: dict[tuple[str, str], list[TableRows]] = {}
     for file in files:
         tables = {}
         for fqn, rows in file.tables.items():
@@ -222,11 +209,9 @@ def join_column_shards(
                 tables[fqn] = rows
                 continue
             key, (_, dim) = chunk_key(fqn, rows), schema.tables[fqn]
-            waiting.setdefault(key, []).append(keep(rows))
-            widths[key] += rows.values.shape[1]
-            if widths[key] == dim:
-                shards = [get_rows() for get_rows in waiting.pop(key)]
-                tables[fqn] = TableRows.join_columns(fqn, shards, widths.pop(key))
+            waiting.setdefault(key, []).append(rows)
+            if sum(shard.values.shape[1] for shard in waiting[key]) == dim:
+                tables[fqn] = TableRows.join_columns(fqn, waiting.pop(key), dim)
         yield codec.DecodedFile(file.header, tables, file.dense)
 
 

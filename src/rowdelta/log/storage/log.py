@@ -11,9 +11,8 @@ from rowdelta.log.storage.store import StorageOptions, Store, Url, open_store
 
 logger = logging.getLogger(__name__)
 
-SHORT_LOG_SEQS = (
-    16  # up to this seq, listing the commits costs no more than reading one, so no hint is used
-)
+# Up to this seq, listing the commits costs no more than reading one, so no hint is used.
+SHORT_LOG_SEQS = 16
 
 
 class Log:
@@ -151,11 +150,8 @@ class Log:
         competing = self._competing_commit(commit.seq, head)
         if competing == commit:
             return  # an earlier attempt went through, though it reported a failure
-        if (
-            competing is not None
-            and competing.writer is not None
-            and competing.writer == commit.writer
-        ):
+        its_writer = None if competing is None else competing.writer
+        if its_writer is not None and its_writer == commit.writer:
             raise FormatError(
                 f"a write to seq {commit.seq} of {self.url!r} that had failed has landed late, "
                 "so the next commit begins a new run"

@@ -1,7 +1,6 @@
 """Reads and writes the programs in a log. Each is stored once, under its checksum."""
 
-from rowdelta.errors import FormatError
-from rowdelta.log.format.records import ProgramFile, checksum, program_name
+from rowdelta.log.format.records import ProgramFile, check_checksum, program_name
 from rowdelta.log.storage.log import Log
 
 DEFAULT = "default"  # the name of a program that was given without one
@@ -10,8 +9,7 @@ DEFAULT = "default"  # the name of a program that was given without one
 def read(log: Log, file: ProgramFile) -> bytes:
     name = program_name(file)
     data = log.read(name, file.size + 1)
-    if checksum(data) != file.checksum:
-        raise FormatError(f"{log.describe(name)} is damaged: it fails its checksum")
+    check_checksum(data, file.checksum, log.describe(name))
     return data
 
 

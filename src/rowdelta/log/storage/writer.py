@@ -20,7 +20,7 @@ from rowdelta.types import TableRows
 
 FILE_BYTES = 32 << 20
 
-_HEADER_ROOM = 1 << 20
+_HEADER_ROOM = 1 << 20  # the bytes that a file keeps free for its header
 
 
 def chunk_rows(dim: int, file_bytes: int) -> int:
@@ -38,7 +38,7 @@ class DataFileWriter:
     def __init__(
         self, store: Store, header: codec.FileHeader, file_bytes: int = FILE_BYTES, label: str = ""
     ) -> None:
-        self.is_finished = False
+        self._is_finished = False
         self._store = store
         self._header = header
         self._file_bytes = file_bytes
@@ -56,7 +56,7 @@ class DataFileWriter:
         self._nbytes += rows.nbytes
 
     def write_dense(self, name: str, tensor: Tensor) -> None:
-        if not safetensors_index.can_hold(tensor.dtype):
+        if tensor.dtype not in safetensors_index.DTYPE_NAMES:
             raise StreamError(f"the dense tensor {name!r} is {tensor.dtype}, which no log can hold")
         if tensor.nbytes > MAX_FILE_BYTES - _HEADER_ROOM:
             raise StreamError(f"the dense tensor {name!r} exceeds the 4 GiB limit of a data file")
@@ -68,12 +68,12 @@ class DataFileWriter:
     def finish(self) -> list[DataFile]:
         """Write the last file, and return all files, which are now durable."""
         self._end_file()
-        self.is_finished = True
+        self._is_finished = True
         return self._files
 
     def discard(self) -> None:
         """Delete the files unless ``finish`` has run, after which a record may name them."""
-        if not self.is_finished:
+        if not self._is_finished:
             self.delete()
 
     def delete(self) -> None:
@@ -87,18 +87,15 @@ class DataFileWriter:
             return
         data = codec.encode(self._header, self._tables, self._dense)
         name = f"{self._header.seq:020d}-{self._token}-{len(self._files):05d}.safetensors"
-        index = self._index_of(data)
-        count = sum(extent.rows for extent in index.tables.values())
+        head = data[: safetensors_index.head_size(data)]
+        extents = {fqn: _extent(rows) for fqn, rows in self._tables.items() if len(rows.ids)}
+        dense_sizes = {key: tensor.nbytes for key, tensor in self._dense.items()}
+        index = FileIndex(len(head), checksum(head), extents, dense_sizes)
+        count = sum(extent.rows for extent in extents.values())
         file = DataFile(name, len(data), checksum(data), count, index)
         self._store.write(data_name(file), data)
         self._files.append(file)
         self._tables, self._dense, self._nbytes = {}, {}, 0
-
-    def _index_of(self, data: bytes) -> FileIndex:
-        head = data[: safetensors_index.head_size(data)]
-        tables = {fqn: _extent(rows) for fqn, rows in self._tables.items() if len(rows.ids)}
-        dense = {name: tensor.nbytes for name, tensor in self._dense.items()}
-        return FileIndex(len(head), checksum(head), tables, dense)
 
 
 def _extent(rows: TableRows) -> Extent:

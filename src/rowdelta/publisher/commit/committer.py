@@ -5,7 +5,7 @@ import logging
 import uuid
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import tenacity
 
@@ -61,17 +61,8 @@ class Committer:
         self._record_writer = record_writer
         self._ranks = ranks
         self._checkpointer = checkpointer
-        self._highest_seq = 0  # over all of this writer's runs
         self._digests: Digests | None = None  # on rank 0, of the state at ``durable`` if known
         self._worker = Worker("rowdelta-commit", f"committing to {self._url!r}", progress)
-
-    @property
-    def has_committed(self) -> bool:
-        return self._highest_seq > 0
-
-    @property
-    def newest_extra_state(self) -> dict[str, Any] | None:
-        return None if self.newest is None else self.newest.extra_state
 
     def submit(self, pending: PendingCommit) -> None:
         self._worker.submit(lambda: self._commit(pending))
@@ -79,7 +70,7 @@ class Committer:
     def plan_run(self, schema: Schema, wants_snapshot: bool) -> RunStart:
         """Run ``RecordWriter.plan_run`` on the background thread. Only rank 0 may call this."""
         plan_run = self._record_writer.plan_run
-        return self._worker.run(lambda: plan_run(schema, self._highest_seq, wants_snapshot))
+        return self._worker.run(lambda: plan_run(schema, self.newest, wants_snapshot))
 
     def check_still_head(self, resumption: Resumption) -> None:
         """Raise if the head that is being resumed has moved. Only rank 0 may call this."""
@@ -142,7 +133,6 @@ class Committer:
         pending.position = commit.position
         pending.is_confirmed = True
         pending.warnings += warnings
-        self._highest_seq = commit.seq
         self.durable = commit.position  # last, since it tells other threads that all is done
 
     def _write_record(
@@ -205,7 +195,7 @@ class RecordWriter:
         self._programs = own_programs or {}
         self._writer = uuid.uuid4().hex
         self._known_runs: set[str] = set()  # this writer's, and the one that it has replaced
-        self._rival: str | None = None  # the run that has outrun the last attempt to resume
+        self._rival: str | None = None  # the run whose new commit has spoilt the last resume
 
     def check_fencing(self, store: Store) -> None:
         """Raise ArgumentError if the server cannot fence. Once it has passed, do nothing."""
@@ -213,9 +203,10 @@ class RecordWriter:
             fencing.check_server(store)
             self._is_fencing_checked = True
 
-    def plan_run(self, schema: Schema, highest_seq: int, wants_snapshot: bool) -> RunStart:
-        """Decide how a new run can begin. ``highest_seq`` is this writer's last, or 0 at first."""
-        is_first = not highest_seq
+    def plan_run(self, schema: Schema, newest: Commit | None, wants_snapshot: bool) -> RunStart:
+        """Decide how a new run can begin. ``newest`` is this writer's last commit, if any."""
+        is_first = newest is None
+        highest_seq = 0 if newest is None else newest.seq
         with self.log.writing():
             self._retry(self.check_fencing, self.log.store)
         resumption = self._find_resumption() if is_first and self._resumes else None

@@ -35,7 +35,7 @@ class InFlightCommits:
     ) -> None:
         self.audited: RowIds = {}  # rows that an audit has found, and that no commit has taken
         self.schedule = SnapshotSchedule(snapshot_every)
-        self._committer = committer
+        self.committer = committer
         self._checkpointer = checkpointer
         self._queue = queue
         self._commits: collections.deque[PendingCommit] = collections.deque()
@@ -45,13 +45,13 @@ class InFlightCommits:
     @property
     def next_position(self) -> Position | None:
         """The position of the next commit, or None if that commit has to begin a run."""
-        last = self._commits[-1].position if self._commits else self._committer.durable
+        last = self._commits[-1].position if self._commits else self.committer.durable
         return None if last is None else Position(last.run_id, last.seq + 1)
 
     @property
     def num_in_flight(self) -> int:
         """The number of publishes that are not durable yet. Any thread may read it."""
-        durable = self._committer.durable
+        durable = self.committer.durable
         commits = self._commits.copy()
         return sum(commit.is_complete and not commit.is_covered_by(durable) for commit in commits)
 
@@ -63,11 +63,11 @@ class InFlightCommits:
     @property
     def needs_recovery(self) -> bool:
         is_cut_short = bool(self._commits) and not self._commits[-1].is_complete
-        return is_cut_short or self._committer.failure is not None
+        return is_cut_short or self.committer.failure is not None
 
     @property
     def has_unreported_failure(self) -> bool:
-        return self._committer.failure not in (None, self._reported)
+        return self.committer.failure not in (None, self._reported)
 
     def add(self, commit: PendingCommit) -> None:
         """Register a commit before it consumes anything, and hand it the audited rows."""
@@ -82,7 +82,7 @@ class InFlightCommits:
         self._retire()
         if len(self._commits) >= _MAX_IN_FLIGHT and not self.needs_recovery:
             oldest = self._commits[0]
-            self._committer.wait_until(lambda: oldest.is_covered_by(self._committer.durable))
+            self.committer.wait_until(lambda: oldest.is_covered_by(self.committer.durable))
             self._retire()
 
     def emit_warnings(self) -> None:
@@ -93,7 +93,7 @@ class InFlightCommits:
     def flush(self, timeout: float | None = None) -> None:
         """Wait for all commits, checkpoints and retention, and raise if a commit has failed."""
         started = time.monotonic()
-        self._committer.wait(timeout)
+        self.committer.wait(timeout)
         if timeout is not None:
             timeout = max(0, started + timeout - time.monotonic())
         self._checkpointer.wait(timeout)
@@ -106,17 +106,17 @@ class InFlightCommits:
             is_reported: Whether that error also tells the user of the Committer's failure.
         """
         with contextlib.suppress(StreamError):
-            self._committer.wait()
+            self.committer.wait()
             if is_reported:
-                self._reported = self._committer.failure
+                self._reported = self.committer.failure
             self._discard_unfinished_files()
 
     def recover(self, ranks: Ranks) -> None:
         """Undo the commits that are not in the log, so that their rows are pending. Collective."""
-        self._committer.wait()
+        self.committer.wait()
         self._raise_or_retire()
         self._discard_unfinished_files()
-        durable = ranks.on_rank0(self._committer.find_durable)
+        durable = ranks.on_rank0(self.committer.find_durable)
         while self._commits and not self._commits[-1].is_covered_by(durable):
             commit = self._commits[-1]
             commit.undo()
@@ -124,12 +124,12 @@ class InFlightCommits:
             if commit.leads_to_snapshot:
                 self.schedule.record(commit.position.seq, SnapshotStatus.FAILED)
             self._commits.pop()
-        self._committer.continue_from(durable)
+        self.committer.continue_from(durable)
         self._retire()
 
     def _retire(self) -> None:
         """Forget the durable commits, and tell the schedule how snapshots and checkpoints went."""
-        while self._commits and self._commits[0].is_covered_by(self._committer.durable):
+        while self._commits and self._commits[0].is_covered_by(self.committer.durable):
             commit = self._commits[0]
             if commit.kind == "snapshot":
                 self.schedule.record(commit.position.seq, SnapshotStatus.WRITTEN)
@@ -147,7 +147,7 @@ class InFlightCommits:
 
     def _raise_or_retire(self) -> None:
         """Raise the idle Committer's failure once, or every time if it is a FencedError."""
-        failure = self._committer.failure
+        failure = self.committer.failure
         if isinstance(failure, FencedError) or self.has_unreported_failure:
             assert failure is not None
             self.clean_up(is_reported=True)

@@ -13,6 +13,7 @@ from rowdelta.publisher.diff.published_hashes import UndoSteps
 from rowdelta.publisher.diff.row_ids import RowIds
 from rowdelta.specs import Schema
 from rowdelta.tracking.consumer import ReadTransaction
+from rowdelta.tracking.top_k import Selection
 from rowdelta.types import Position
 
 Metadata = dict[str, Any] | None
@@ -30,46 +31,38 @@ class RankPart(NamedTuple):
 
 @dataclass(eq=False)
 class PendingCommit:
-    """A publish in progress. Each step is noted here before it is taken, so it can be undone.
-
-    Attributes:
-        position: Updated if a takeover ends up at a later seq.
-        transaction: The pending rows that the publish has consumed.
-        metadata: The user's metadata, checked and copied.
-        restart: Set for the first commit to a log that has commits already.
-        wants_checkpoint: Whether it is an exact delta, which a checkpoint is to follow.
-        attributes: Digests of the model's settings outside its ``state_dict``.
-        audited: The rows that an audit had found, and that the publish has consumed.
-        untracked: The rows in which the publish has found untracked writes.
-        undo_hashes: The steps that restore the published hashes.
-        is_complete: Whether ``publish`` got to its end. If not, it may still have been submitted.
-        is_confirmed: Whether the Committer saw it succeed, and so has told the Checkpointer. A
-            write that reported a failure can turn out later to have succeeded.
-        warnings: What to warn of once it is committed.
-    """
+    """A publish in progress. Each step is noted here before it is taken, so it can be undone."""
 
     kind: Kind
-    position: Position
+    position: Position  # updated if a takeover ends up at a later seq
     schema: Schema
-    transaction: ReadTransaction
-    metadata: Metadata
+    transaction: ReadTransaction  # the pending rows that it has consumed
+    selection: Selection  # the limits on those rows
+    metadata: Metadata  # the user's, checked and copied
     begins_run: bool = False
-    restart: Restart = None
-    wants_checkpoint: bool = False
+    restart: Restart = None  # set for the first commit to a log that has commits already
+    wants_checkpoint: bool = False  # it is an exact delta, which a checkpoint is to follow
     extra_state: dict[str, Any] = field(default_factory=dict)
-    attributes: dict[str, str] = field(default_factory=dict)
-    audited: RowIds = field(default_factory=dict)
-    untracked: RowIds = field(default_factory=dict)
+    attributes: dict[str, str] = field(default_factory=dict)  # digests, from AttributeCheck
+    stale: RowIds = field(default_factory=dict)  # rows that differ from the head that it resumes
+    audited: RowIds = field(default_factory=dict)  # rows that it has taken over from an audit
+    untracked: RowIds = field(default_factory=dict)  # rows in which it has found untracked writes
     undo_hashes: UndoSteps = field(default_factory=list)
     writer: DataFileWriter | None = None
     part: RankPart | None = None
-    is_complete: bool = False
+    is_complete: bool = False  # ``publish`` got to its end; if not, it may still be submitted
+    # The Committer saw it succeed, and so has told the Checkpointer. A write that reported a
+    # failure can turn out later to have succeeded.
     is_confirmed: bool = False
-    warnings: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)  # to issue once it is committed
 
     @property
     def leads_to_snapshot(self) -> bool:
         return self.kind == "snapshot" or self.wants_checkpoint
+
+    def take_pending_rows(self) -> None:
+        """Consume all of the tracker's pending rows. The limits are applied by the next step."""
+        self.transaction.take_rows(self.selection)
 
     def is_covered_by(self, durable: Position | None) -> bool:
         """Return whether this is committed, given its writer's last committed position."""

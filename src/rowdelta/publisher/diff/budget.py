@@ -20,10 +20,10 @@ def with_byte_budget(
     """Give a selection each table's row size, and take a delta's fixed bytes off its budget."""
     if selection.max_bytes is None:
         return selection
-    row_bytes = {
-        fqn: wire.row_bytes(table.spec.dim, table.dtype.itemsize, table.id_map is not None)
-        for fqn, table in view.tables.items()
-    }
+    row_bytes = {}
+    for fqn, table in view.tables.items():
+        id_bytes = 8 if table.id_map is None else 16  # with the raw id
+        row_bytes[fqn] = wire.value_bytes(table.spec.dim, table.dtype.itemsize) + id_bytes
     header = _HEADER_BYTES + sum(len(fqn) + _TABLE_HEADER_BYTES for fqn in tracked)
     fixed = header * view.num_ranks
     for name, getter in view.dense.items():

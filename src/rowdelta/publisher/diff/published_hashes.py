@@ -72,18 +72,15 @@ class PublishedHashes:
         tables: The tables that this rank sends.
         wire: The form that deltas send rows in.
         on_progress: Called now and then during long work.
-
-    Attributes:
-        dense: The digests of the dense tensors that this rank sends.
     """
 
     def __init__(
         self, tables: Iterable[Table], wire: codec.WireCodec, on_progress: Callable[[], None]
     ) -> None:
         self.tables = {table.fqn: table for table in tables}
-        self.dense: Mapping[str, Digest] = {}
-        self._wire = wire
-        self._on_progress = on_progress
+        self.dense: Mapping[str, Digest] = {}  # of the dense tensors that this rank sends
+        self.wire = wire
+        self.on_progress = on_progress
         self._hashes: dict[str, RowHashes] = {}
         # True for each row that a lossy wire may have rounded. A false positive is harmless.
         self._inexact: dict[str, np.ndarray] = {}
@@ -93,7 +90,7 @@ class PublishedHashes:
         self._hashes, self._inexact, self.dense = {}, {}, {}
         for fqn, table in self.tables.items():
             self._hashes[fqn] = RowHashes(table.local_rows, table.dtype)
-            if self._wire.is_lossy:
+            if self.wire.is_lossy:
                 self._inexact[fqn] = np.zeros(table.local_rows, bool)
 
     def adopt_model(self) -> Task[None]:
@@ -101,11 +98,10 @@ class PublishedHashes:
 
         def record_hashes(table: Table, ids: np.ndarray, hashes: np.ndarray) -> None:
             self._hashes[table.fqn].update(ids, hashes)
-            self._on_progress()
+            self.on_progress()
 
-        yield from visit_hashes(
-            [(t, range(t.local_rows)) for t in self.tables.values()], record_hashes
-        )
+        everything = [(table, range(table.local_rows)) for table in self.tables.values()]
+        yield from visit_hashes(everything, record_hashes)
 
     def adopt(self, fqn: str, hashes: np.ndarray) -> np.ndarray:
         """Set the hashes that replicas really hold, and return the ids of those that differ.
@@ -150,10 +146,8 @@ class PublishedHashes:
                 undo.append(functools.partial(flags.put, ids[flags[ids]], True))
         rows = hashed.rows
         table.update(ids, hashed.hashes)
-        if isinstance(rows, codec.PackedRows):
-            table.dtype = wider(table.dtype, rows.dtype)
-        else:
-            table.dtype = wider(table.dtype, rows.values.dtype)
+        dtype = rows.dtype if isinstance(rows, codec.PackedRows) else rows.values.dtype
+        table.dtype = wider(table.dtype, dtype)
         if flags is not None:
             flags[ids] = isinstance(rows, codec.PackedRows)
 
@@ -167,16 +161,16 @@ class PublishedHashes:
         found = {fqn: [RowDifferences(NO_IDS, NO_IDS)] for some in spans for fqn in some}
 
         def check_hashes(table: Table, ids: np.ndarray, hashes: np.ndarray) -> None:
-            self._on_progress()
+            self.on_progress()
             stale = ids[hashes != self._hashes[table.fqn].hashes[ids]]
             found[table.fqn].append(RowDifferences(stale, stale))
 
         def check_rows(table: Table, ids: np.ndarray, rows: TableRows) -> None:
-            self._on_progress()
+            self.on_progress()
             found[table.fqn].append(self._lossy_differences(table.fqn, ids, rows))
 
         wanted = [(self.tables[fqn], some[fqn]) for fqn in found for some in spans if fqn in some]
-        if not self._wire.is_lossy:
+        if not self.wire.is_lossy:
             yield from visit_hashes(wanted, check_hashes)
         else:  # the rows must be packed on the host, as they were when they were sent
             yield from visit_rows(wanted, SCAN_BYTES, check_rows, keeps_rows=False)
@@ -191,7 +185,7 @@ class PublishedHashes:
         if not len(stale.ids):
             return RowDifferences(NO_IDS, NO_IDS)
         self._inexact[fqn][stale.ids] = True
-        as_sent = HashedRows.of(stale.ids, self._wire.pack(stale.rows))
+        as_sent = HashedRows.of(stale.ids, self.wire.pack(stale.rows))
         return RowDifferences(stale.ids, stale.ids[as_sent.hashes != known[stale.ids]])
 
 
