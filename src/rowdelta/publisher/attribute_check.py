@@ -1,6 +1,5 @@
 """Refuses to publish once the trainer's attributes differ from those built into its programs."""
 
-import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -26,7 +25,9 @@ class AttributeCheck:
 
     def __init__(self, view: ModelView, allowed: Sequence[str]) -> None:
         self._view = view
-        self._allowed = allowed
+        # Id maps are exempt too, since their constants differ from shard to shard.
+        managed = [fqn for fqn, table in view.tables.items() if table.id_map is not None]
+        self._exempt = [*allowed, *(p for p in map(id_maps.locate, managed) if p is not None)]
         self._built_in: list[dict[str, str]] = []  # for each program, by the trainer's names
         self._large: dict[str, tuple[int, int | None]] = {}  # address and version, when last hashed
 
@@ -95,10 +96,4 @@ class AttributeCheck:
         return {name: value for name, value in settings.items() if self._is_checked(name)}
 
     def _is_checked(self, name: str) -> bool:
-        """Exempt the allowed names, and id maps, whose constants differ from shard to shard."""
-        return not any(is_within(name, outer) for outer in (*self._allowed, *self._id_maps))
-
-    @functools.cached_property
-    def _id_maps(self) -> list[str]:
-        fqns = [fqn for fqn, table in self._view.tables.items() if table.id_map is not None]
-        return [path for path in map(id_maps.locate, fqns) if path is not None]
+        return not any(is_within(name, outer) for outer in self._exempt)

@@ -82,7 +82,7 @@ class CommitBuilder:
         return commit
 
     def add_untracked_writes(self, commit: PendingCommit) -> RowIds:
-        """Return the rows for a delta: those taken, and all others that replicas may lack.
+        """Look for untracked writes, and return the taken rows with all others that replicas lack.
 
         The taken rows that the limits leave out are put back here, so that this shares a sync with
         the search. A checkpoint must be exact, so its delta also gets the changed rows of skipped
@@ -184,7 +184,7 @@ class CommitBuilder:
             self._selection = with_byte_budget(self._limits, view, fqns, self._published.wire)
             self._copier.set_view(view)
         name = self._copier.view.changed_tensor()
-        if name is not None and self._copier.view.replaced() is None:  # or the tracker says more
+        if name is not None and self._copier.view.replaced() is None:  # else the tracker raises
             raise TrackingError(
                 f"the dense tensor {name!r} has appeared, gone or changed shape since the first "
                 "publish, so nothing is published. Make a new Publisher, and give the replicas "
@@ -220,7 +220,6 @@ class CommitBuilder:
         """Return the rows that differ from the log's head, or None if the log is too damaged."""
         self._consumer.pending_ids()  # raises if the model has changed under its tracker
         self._consumer.view.flush_caches()
-        self._published.begin_run()
         stale, dense = None, self._copier.dense.keys()
         try:
             stale = compare_with_head(self._log, resumption, self._published, dense, self._ranks)
@@ -248,7 +247,6 @@ class CommitBuilder:
         """Hash the whole model. This resets the published hashes, so no commit may precede it."""
         self._check_model()
         self._consumer.view.flush_caches()
-        self._published.begin_run()
-        transfer.run(self._published.adopt_model())
+        self._published.adopt_model()
         ours = Digests(self._published.digests().tables, self._copier.dense_digests())
         return digests.combine(self._ranks.gather(ours))

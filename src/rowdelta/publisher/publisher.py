@@ -226,9 +226,7 @@ class Publisher:
             self._release()
             raise
 
-        self._in_flight = InFlightCommits(
-            self._committer, self._checkpointer, queue, snapshot_every
-        )
+        self._in_flight = InFlightCommits(self._committer, queue, snapshot_every)
         # Rank 0 alone sends the tables that every rank has a copy of.
         tables = [t for t in consumer.view.tables.values() if t.sharded or ranks.rank == 0]
         published = PublishedHashes(tables, codec, self._note_progress)
@@ -383,7 +381,7 @@ class Publisher:
                 raise
 
     def _publish_once(self, full: bool, snapshot: bool, metadata: Metadata) -> PendingCommit:
-        """Take the steps of one publish. All ranks hand it to the Committer, or none does."""
+        """Prepare a commit, and hand it to the Committer's thread, on all ranks or on none."""
 
         def prepare() -> PendingCommit:  # an error in here, on any rank, is raised on all
             commit = self._builder.begin_commit(full, snapshot, checked_metadata(metadata))

@@ -62,15 +62,14 @@ def to_parquet(
     if not isinstance(source, str | os.PathLike):
         raise ArgumentError(f"source must be a Delta or a log's url, not {type(source).__name__}")
     log = Log.at(source, storage_options)
-    listing = log.nonempty_listing()
-    commit = log.record(listing.head if seq is None else seq)
-    batches = _batches_of_commit(log, Planner(log, listing), commit, evictions)
-    return _write(batches, commit.position, path)
+    planner = Planner(log, log.nonempty_listing())
+    commit = log.record(planner.listing.head if seq is None else seq)
+    return _write(_batches_of_commit(planner, commit, evictions), commit.position, path)
 
 
-def _batches_of_delta(delta: Delta, with_evictions: bool) -> Iterator[_ParquetBatch]:
+def _batches_of_delta(delta: Delta, evictions: bool) -> Iterator[_ParquetBatch]:
     known = delta.evictions or {}
-    if with_evictions:
+    if evictions:
         is_managed = any(rows.raw_ids is not None for rows in delta.tables.values())
         if is_managed and delta.evictions is None:
             raise DeltaError(
@@ -99,27 +98,27 @@ def _batches_of_delta(delta: Delta, with_evictions: bool) -> Iterator[_ParquetBa
 
 
 def _batches_of_commit(
-    log: Log, planner: Planner, commit: Commit, with_evictions: bool
+    planner: Planner, commit: Commit, evictions: bool
 ) -> Iterator[_ParquetBatch]:
-    snapshot = _snapshot_for(commit, log, planner)
+    snapshot = _snapshot_for(commit, planner)
     schema = schema_of(snapshot)
 
     @functools.cache
     def in_snapshot(fqn: str) -> int:
-        return RowOwners.at(log, planner, snapshot.seq, {fqn}).unowned(fqn)
+        return RowOwners.at(planner.log, planner, snapshot.seq, {fqn}).unowned(fqn)
 
     def unowned(fqn: str, rows: TableRows) -> int:
         size, _ = schema.tables[fqn]
         return recorded_unowned(schema, fqn) or unowned_in(rows, size) or in_snapshot(fqn)
 
-    with StagedCommit(log, commit, schema) as staged:
+    with StagedCommit(planner.log, commit, schema) as staged:
         # A snapshot also evicts the raw ids of any table that only the state before it had.
         has_earlier = any(seq < commit.seq for seq in planner.listing.commits)
         may_evict = bool(schema.id_maps) or (commit.kind == "snapshot" and has_earlier)
-        if not (with_evictions and may_evict):
+        if not (evictions and may_evict):
             yield from _rows(staged.rows(), unowned)
             return
-        owners = RowOwners.before(log, planner, commit)
+        owners = RowOwners.before(planner, commit)
         owners.begin(commit)
         for fqn, rows in staged.rows():
             owners.add_rows(fqn, rows)
@@ -127,14 +126,14 @@ def _batches_of_commit(
         yield from _rows(staged.rows(), lambda fqn, _: owners.unowned(fqn))
 
 
-def _snapshot_for(commit: Commit, log: Log, planner: Planner) -> Commit:
+def _snapshot_for(commit: Commit, planner: Planner) -> Commit:
     """Find a snapshot of a commit's model. The nearest earlier one has its kinds of id map."""
     earlier = planner.snapshots(up_to=commit.seq)
     later = planner.snapshots(up_to=planner.listing.head, above=commit.seq)
     for snapshot in itertools.chain(earlier, later):
         if snapshot.fingerprint == commit.fingerprint and snapshot.model is not None:
             return snapshot
-    raise FormatError(f"no snapshot in {log.url!r} describes seq {commit.seq}")
+    raise FormatError(f"no snapshot in {planner.log.url!r} describes seq {commit.seq}")
 
 
 def _tombstones(

@@ -51,7 +51,7 @@ def promote(
     with contextlib.suppress(FormatError):  # a promotion is how a broken channel is mended
         pointer = channels.position_of(log, channel)  # first, so that the listing has its seq
     planner = Planner(log, log.nonempty_listing())
-    commit = _find_commit(log, planner, seq)
+    commit = _find_commit(planner, seq)
     present = _path_to_channel(planner, pointer)
     if present and not force:
         for obstacle in _new_requirements(present[-1], commit):
@@ -59,11 +59,11 @@ def promote(
                 f"the replicas of channel {channel!r}, which is at seq {present[-1].seq}, could "
                 f"not open seq {seq}: {obstacle}. If they are ready for that, pass force=True."
             )
-    _check_intact(log, planner, seq, present)
+    _check_intact(planner, seq, present)
     with log.writing():
         undo = channels.point(log, channel, commit.position)
         try:
-            _find_commit(log, Planner(log, log.nonempty_listing()), seq)
+            _find_commit(Planner(log, log.nonempty_listing()), seq)
         except (ArgumentError, FormatError) as error:
             undo()
             raise StreamError(f"retention deleted seq {seq} as it was being promoted") from error
@@ -71,10 +71,10 @@ def promote(
     return seq
 
 
-def _find_commit(log: Log, planner: Planner, seq: int) -> Commit:
+def _find_commit(planner: Planner, seq: int) -> Commit:
     """Return the commit at ``seq``. Raise unless every file that a new replica reads is there."""
     planner.listing.check_holds(seq)
-    commits = planner.way_to(seq)
+    log, commits = planner.log, planner.way_to(seq)
     missing = set(log.missing_data_files(commits))
     stored = {f"{PROGRAMS}/{name}" for name in log.names(PROGRAMS)}
     missing |= set(map(program_name, commits[-1].programs.values())) - stored
@@ -114,11 +114,11 @@ def _new_permission(old: ProgramFile, new: ProgramFile) -> str | None:
     return f"allow_ops={ops}" if ops and not (old.compiled or old.pickled) else None
 
 
-def _check_intact(log: Log, planner: Planner, seq: int, proven: Sequence[Commit]) -> None:
+def _check_intact(planner: Planner, seq: int, proven: Sequence[Commit]) -> None:
     """Raise unless a new replica finds an intact way to ``seq``. ``proven`` is not read again."""
     intact = list(proven)
     while unread := [commit for commit in planner.way_to(seq) if commit not in intact]:
-        for commit, files in zip(unread, download(log, unread), strict=True):
+        for commit, files in zip(unread, download(planner.log, unread), strict=True):
             try:
                 for _ in files:  # a download checks the checksums
                     pass
@@ -127,4 +127,4 @@ def _check_intact(log: Log, planner: Planner, seq: int, proven: Sequence[Commit]
                 break
             intact.append(commit)
     for file in planner.way_to(seq)[-1].programs.values():
-        programs.read(log, file)
+        programs.read(planner.log, file)

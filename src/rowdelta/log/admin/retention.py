@@ -24,17 +24,11 @@ _PROGRAM_NAME = re.compile(r"[0-9a-f]{32}\.pt2")
 
 @dataclass(frozen=True)
 class Retention:
-    """The limits on a log's history. What either asks for is kept, and with neither, all is.
+    """The limits on a log's history. What either asks for is kept, and with neither, all is."""
 
-    Attributes:
-        snapshots: Keep this many of the newest snapshots or checkpoints, and all later commits.
-        seconds: Keep every state that was the newest during this many seconds.
-        outlasts_restarts: Also keep the runs that restarts would otherwise push out.
-    """
-
-    snapshots: int | None = None
-    seconds: float | None = None
-    outlasts_restarts: bool = False
+    snapshots: int | None = None  # keep this many snapshots or checkpoints, and all later commits
+    seconds: float | None = None  # keep every state that was the newest during this many seconds
+    outlasts_restarts: bool = False  # also keep the runs that restarts would otherwise push out
 
     def __post_init__(self) -> None:
         if self.seconds is not None:

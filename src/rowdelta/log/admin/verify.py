@@ -47,11 +47,11 @@ def verify(url: Url, storage_options: StorageOptions = None) -> Report:
     log = Log.at(url, storage_options)
     listing = log.nonempty_listing()
     planner, report = Planner(log, listing), Report(listing.head)
-    _check_commits(log, planner, report)
+    _check_commits(planner, report)
     commits = [commit for commit in planner.records.values() if isinstance(commit, Commit)]
     used = {file for commit in commits for file in commit.programs.values()}
     _check_programs(log, used, report)
-    _check_channels(log, planner, report)
+    _check_channels(planner, report)
 
     named = {records.record_name(folder, seq) for seq, folder in listing.records()}
     named.update(records.data_name(file) for commit in commits for file in commit.files)
@@ -62,8 +62,8 @@ def verify(url: Url, storage_options: StorageOptions = None) -> Report:
     return report
 
 
-def _check_commits(log: Log, planner: Planner, report: Report) -> None:
-    verifier, listed = _DigestVerifier(log), planner.listing.as_written()
+def _check_commits(planner: Planner, report: Report) -> None:
+    verifier, listed = _DigestVerifier(planner.log), planner.listing.as_written()
     previous_seq, _ = listed[0]
     previous: Commit | None = None
     digests: Digests | None = None  # after ``previous``
@@ -72,7 +72,7 @@ def _check_commits(log: Log, planner: Planner, report: Report) -> None:
     for seq, folder in listed:
         commit = planner.record(seq, folder)
         if seq > previous_seq + 1:
-            if not _may_follow_a_gap(log, planner, seq):
+            if not _may_follow_a_gap(planner, seq):
                 gap = f"from seq {previous_seq + 1} to {seq - 1}"
                 report.problems.append(f"the commits {gap} are missing")
             previous = schema = None
@@ -100,13 +100,13 @@ def _check_commits(log: Log, planner: Planner, report: Report) -> None:
             report.problems.append(f"seq {seq}: {error}")
 
 
-def _may_follow_a_gap(log: Log, planner: Planner, seq: int) -> bool:
+def _may_follow_a_gap(planner: Planner, seq: int) -> bool:
     """Return whether a takeover that skipped seqs, or retention, explains a gap before ``seq``."""
     commit = planner.record(seq)
     if isinstance(commit, Commit) and commit.skips_seqs:
         return True
     has_snapshot = any(planner.snapshots(up_to=seq, above=seq - 1))
-    return has_snapshot and seq <= (log.read_seq(records.FLOOR) or 0)
+    return has_snapshot and seq <= (planner.log.read_seq(records.FLOOR) or 0)
 
 
 def _check_programs(log: Log, files: set[ProgramFile], report: Report) -> None:
@@ -118,11 +118,11 @@ def _check_programs(log: Log, files: set[ProgramFile], report: Report) -> None:
             report.problems.append(str(error))
 
 
-def _check_channels(log: Log, planner: Planner, report: Report) -> None:
-    for channel in channels.names(log):
+def _check_channels(planner: Planner, report: Report) -> None:
+    for channel in channels.names(planner.log):
         report.files_checked += 1
         try:
-            position = channels.position_of(log, channel)
+            position = channels.position_of(planner.log, channel)
             if position is not None and planner.way_to(position.seq)[-1].position != position:
                 raise FormatError(f"the log has another run at seq {position.seq}")
         except FormatError as error:

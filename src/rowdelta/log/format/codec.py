@@ -43,6 +43,10 @@ class PackedRows(TableRows):
     def nbytes(self) -> int:
         return super().nbytes + (0 if self.scale_bias is None else self.scale_bias.nbytes)
 
+    def select(self, index: Tensor | slice) -> "PackedRows":
+        scale_bias = None if self.scale_bias is None else self.scale_bias[index]
+        return replace(self, **vars(super().select(index)), scale_bias=scale_bias)
+
 
 @dataclass(frozen=True)
 class DecodedFile:
@@ -55,19 +59,13 @@ class DecodedFile:
 
 @dataclass(frozen=True)
 class WireCodec:
-    """How one value of the ``wire`` option encodes rows.
-
-    Attributes:
-        pack: Converts rows to their stored form, on the device where they are.
-        value_bytes: Gives the stored size of one row's values, from its dim and itemsize.
-        range_dtype: The dtype that every value must fit, if the wire narrows the table's range.
-    """
+    """How one value of the ``wire`` option encodes rows."""
 
     name: Wire
-    pack: Callable[[TableRows], TableRows]
-    value_bytes: Callable[[int, int], int]
+    pack: Callable[[TableRows], TableRows]  # to the stored form, on the rows' own device
+    value_bytes: Callable[[int, int], int]  # the stored size of a row's values, by dim and itemsize
     is_lossy: bool = True
-    range_dtype: torch.dtype | None = None
+    range_dtype: torch.dtype | None = None  # what values must fit, if the wire narrows their range
 
 
 def _pack_fp16(rows: TableRows) -> TableRows:

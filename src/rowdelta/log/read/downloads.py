@@ -14,7 +14,7 @@ from rowdelta.log.storage.log import Log
 
 Files = Iterator[codec.DecodedFile]
 
-_WIDTH = 8  # files that are fetched at once
+_PARALLEL_FILES = 8
 _AHEAD_BYTES = 100 << 20
 
 
@@ -39,7 +39,7 @@ def download(
     if len(actions) == 1:  # the usual case, which needs no thread
         contents: Files = (action() for action, _ in actions)
     else:
-        contents = prefetched(actions, _WIDTH, _AHEAD_BYTES)
+        contents = prefetched(actions, _PARALLEL_FILES, _AHEAD_BYTES)
     for files in needed:
         yield itertools.islice(contents, len(files))
 

@@ -49,9 +49,9 @@ def read_log(
     wanted = _checked_tables(tables)
     log = Log.at(url, storage_options)
     planner = Planner(log, log.nonempty_listing())
-    start = _start_position(log, planner, since)
+    start = _start_position(planner, since)
     feed = Feed(log, _callers_position(planner, since, start), evictions)
-    return _read_from(start, log, planner, wanted, feed)
+    return _read_from(start, planner, wanted, feed)
 
 
 def _checked_tables(tables: Sequence[str] | None) -> frozenset[str] | None:
@@ -65,7 +65,7 @@ def _checked_tables(tables: Sequence[str] | None) -> frozenset[str] | None:
     return frozenset(fqns)
 
 
-def _start_position(log: Log, planner: Planner, since: int | Position) -> Position:
+def _start_position(planner: Planner, since: int | Position) -> Position:
     """Return the position to read on from. Its run is "" if only a snapshot can come next."""
     head = planner.listing.head
     if isinstance(since, Position):
@@ -73,7 +73,7 @@ def _start_position(log: Log, planner: Planner, since: int | Position) -> Positi
         is_elsewhere = isinstance(record, Commit) and record.position != since
         return Position("", 0) if is_elsewhere or since.seq > head else since
     if since > head:
-        raise ArgumentError(f"since is {since}, but {log.url!r} ends at seq {head}")
+        raise ArgumentError(f"since is {since}, but {planner.log.url!r} ends at seq {head}")
     following = planner.record(since + 1) if since < head else None
     if since and isinstance(following, Commit) and following.kind == "delta":
         return following.base
@@ -91,13 +91,13 @@ def _callers_position(planner: Planner, since: int | Position, start: Position) 
 
 
 def _read_from(
-    position: Position, log: Log, planner: Planner, tables: frozenset[str] | None, feed: Feed
+    position: Position, planner: Planner, tables: frozenset[str] | None, feed: Feed
 ) -> Iterator[Delta]:
     """Yield the Deltas of every commit after ``position``. It takes no shortcut by checkpoint."""
-    head = planner.listing.head
+    log, head = planner.log, planner.listing.head
     while position.seq < head:  # each round gets further, or rejects a commit
         commits = planner.next_commits(position, head)
-        projection = _projection(log, planner, planner.schema_for(commits[0]), tables)
+        projection = _projection(planner, planner.schema_for(commits[0]), tables)
         for reader in stream_commits(log, commits, projection.source, projection.table_subset):
             commit = reader.commit
             try:
@@ -113,9 +113,7 @@ def _read_from(
             position = commit.position
 
 
-def _projection(
-    log: Log, planner: Planner, schema: Schema, tables: frozenset[str] | None
-) -> Projection:
+def _projection(planner: Planner, schema: Schema, tables: frozenset[str] | None) -> Projection:
     """Select ``tables`` of a model. An older model may lack a table that the newest one has."""
     if tables is None:
         return Projection.whole(schema)
@@ -123,6 +121,6 @@ def _projection(
         newest = schema_of(planner.way_to(planner.listing.head)[0])
         if unknown := unknown - newest.tables.keys():
             raise ArgumentError(
-                f"{log.url!r} has no table {min(unknown)!r}; it has {sorted(newest.tables)}"
+                f"{planner.log.url!r} has no table {min(unknown)!r}; it has {sorted(newest.tables)}"
             )
     return Projection(schema, {fqn: fqn for fqn in schema.tables if fqn in tables}, {})

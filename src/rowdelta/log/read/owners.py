@@ -23,6 +23,7 @@ _FILTER_BITS = 22
 _MIX = np.uint64(0x9E3779B97F4A7C15)  # 2**64 / golden ratio
 
 _Owned = tuple[np.ndarray, np.ndarray]  # rows, and the raw id of each
+_NO_ROWS: _Owned = np.empty(0, np.int64), np.empty(0, np.int64)
 
 
 class RowOwners:
@@ -61,10 +62,10 @@ class RowOwners:
         return owners
 
     @staticmethod
-    def before(log: Log, planner: Planner, commit: Commit) -> "RowOwners":
+    def before(planner: Planner, commit: Commit) -> "RowOwners":
         """Read the owners as they were before ``commit``. Raises if that history is gone."""
         try:
-            return RowOwners.at(log, planner, _seq_before(log, planner, commit))
+            return RowOwners.at(planner.log, planner, _seq_before(planner, commit))
         except FormatError as error:
             raise FormatError(
                 f"the evictions of seq {commit.seq} follow from the state before it, which cannot "
@@ -103,7 +104,7 @@ class RowOwners:
         reassigned = self._apply_buffered()
         evictions = {}
         for fqn, unowned in (unowned_before | self._unowned).items():
-            rows, raw_ids = reassigned.get(fqn, _no_rows())
+            rows, raw_ids = reassigned.get(fqn, _NO_ROWS)
             is_evicted = raw_ids != unowned_before.get(fqn, unowned)
             if is_evicted.any() and fqn in self._owners:
                 is_evicted &= (raw_ids == unowned) | ~_is_among(raw_ids, self._owners[fqn])
@@ -179,11 +180,11 @@ def _unowned_of_whole(raw_ids: np.ndarray) -> int:
     return MCH_UNOWNED if may_be_mch and MCH_UNOWNED in raw_ids else HASH_ZCH_UNOWNED
 
 
-def _seq_before(log: Log, planner: Planner, commit: Commit) -> int:
+def _seq_before(planner: Planner, commit: Commit) -> int:
     if not commit.skips_seqs:
         return commit.seq - 1
     earlier = [seq for seq, _ in planner.listing.records() if seq < commit.seq]
-    floor = log.read_seq(FLOOR) or 0  # what is kept below it need not be the latest
+    floor = planner.log.read_seq(FLOOR) or 0  # below it, later commits may have been deleted
     return earlier[-1] if earlier and earlier[-1] >= floor else commit.seq - 1
 
 
@@ -198,10 +199,6 @@ def _hashes(raw_ids: np.ndarray) -> np.ndarray:
     return ((raw_ids.view(np.uint64) * _MIX) >> np.uint64(64 - _FILTER_BITS)).view(np.int64)
 
 
-def _no_rows() -> _Owned:
-    return np.empty(0, np.int64), np.empty(0, np.int64)
-
-
 def _concatenated(parts: list[_Owned]) -> _Owned:
-    rows, raw_ids = zip(_no_rows(), *parts, strict=True)
+    rows, raw_ids = zip(_NO_ROWS, *parts, strict=True)
     return np.concatenate(rows), np.concatenate(raw_ids)

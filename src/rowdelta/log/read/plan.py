@@ -54,7 +54,7 @@ class Planner:
     """
 
     def __init__(self, log: Log, listing: Listing, known: Records | None = None) -> None:
-        self._log = log
+        self.log = log
         self.listing = listing
         self.records: Records = dict(known or {})  # all that have been read
         self._rejected: list[tuple[Commit, RowDeltaError]] = []
@@ -124,7 +124,7 @@ class Planner:
             is_same_lineage = lineage_of(other.run_id) == lineage_of(commit.run_id)
             if is_same_lineage and other.fingerprint == commit.fingerprint:
                 return other.model
-        raise FormatError(f"no snapshot in {self._log.url!r} has the model of seq {commit.seq}")
+        raise FormatError(f"no snapshot in {self.log.url!r} has the model of seq {commit.seq}")
 
     def reject(self, commit: Commit, error: RowDeltaError) -> None:
         """Keep a commit out of later plans. ``error`` is their obstacle if they find no way."""
@@ -236,7 +236,7 @@ class Planner:
 
     def _read(self, seq: int, folder: str) -> Commit | FormatError:
         try:
-            return self._log.record(seq, folder)
+            return self.log.record(seq, folder)
         except FormatError as error:
             return error
 
@@ -257,4 +257,4 @@ class Planner:
             lacks = f"no snapshot that leads up to seq {goal}"
         else:
             lacks = f"neither a delta that follows {end} nor a later snapshot"
-        return FormatError(f"{self._log.url!r} has {lacks}: a commit is missing")
+        return FormatError(f"{self.log.url!r} has {lacks}: a commit is missing")

@@ -44,7 +44,7 @@ class Quarantine:
         self._entries = [entry, *self._entries][:_MAX_ENTRIES]
 
     def release_all(self) -> None:
-        """Let every commit be tried again. A new target may hold what the last one could not."""
+        """Let every commit be tried again. A new target may fit one that the last did not."""
         self._entries = []
 
     def __contains__(self, commit: Commit) -> bool:

@@ -3,7 +3,6 @@
 import collections
 import logging
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import tenacity
 
@@ -33,24 +32,11 @@ _MAX_WAITING = 16
 _MAX_WAITING_VALUES = 1 << 26
 
 
-class CheckpointOutcome(NamedTuple):
-    """The result of one ``Checkpointer.submit``, which is the same on all ranks."""
-
-    seq: int
-    status: SnapshotStatus
-    warning: str | None = None
-
-
 class Checkpointer:
     """Folds checkpoints from the log, never from the model, and then deletes old history.
 
     It has its own thread and connection between ranks, so no commit waits for it. Creating one is
     collective.
-
-    Attributes:
-        outcomes: One for each finished ``submit``, oldest first, for the owner to take.
-        rows: The rows of the checkpoints that have been written, over all ranks.
-        nbytes: The size of their data files.
     """
 
     def __init__(
@@ -62,14 +48,16 @@ class Checkpointer:
         file_bytes: int,
         timeout: float,
     ) -> None:
-        self.outcomes: collections.deque[CheckpointOutcome] = collections.deque()
-        self.rows = 0
+        # The seq, status and any warning of each finished ``submit``, the same on all ranks. The
+        # owner takes them, oldest first.
+        self.outcomes = collections.deque[tuple[int, SnapshotStatus, str | None]]()
+        self.rows = 0  # of the checkpoints that have been written, over all ranks
         self.nbytes = 0
         self._log = Log(WatchedStore(store, self._note_progress))
         self._retention = retention
         self._retry = retry
         self._file_bytes = file_bytes
-        self._submitted = 0  # each of the two is changed by one thread alone
+        self._submitted = 0  # two counts, so that each is changed by one thread alone
         self._begun = 0
         self._progress = Progress(timeout if view.num_ranks == 1 else 2 * timeout)
         self._ranks = Ranks.connect(view.group, timeout, self._progress.note)
@@ -107,7 +95,7 @@ class Checkpointer:
         except Exception as error:  # the commit itself stands
             logger.warning("%r: upkeep failed: %s", self._log.url, error)
             warning = f"upkeep of {self._log.url!r} failed: {error}"
-        self.outcomes.append(CheckpointOutcome(commit.seq, status, warning))
+        self.outcomes.append((commit.seq, status, warning))
 
     def _checkpoint(self, delta: Commit, schema: Schema, share: TableSubset) -> SnapshotStatus:
         if self._ranks.on_rank0(lambda: self._is_far_behind(schema)):

@@ -60,7 +60,7 @@ class Committer:
         self._url = record_writer.log.url
         self._record_writer = record_writer
         self._ranks = ranks
-        self._checkpointer = checkpointer
+        self.checkpointer = checkpointer
         self._digests: Digests | None = None  # on rank 0, of the state at ``durable`` if known
         self._worker = Worker("rowdelta-commit", f"committing to {self._url!r}", progress)
 
@@ -129,7 +129,7 @@ class Committer:
         facts = (self._url, commit.seq, commit.kind, rows, nbytes)
         logger.info("%r: committed seq %d, a %s of %d rows in %d bytes", *facts)
         if pending.leads_to_snapshot:
-            self._checkpointer.submit(commit, pending.schema, part.checkpoint_share)
+            self.checkpointer.submit(commit, pending.schema, part.checkpoint_share)
         pending.position = commit.position
         pending.is_confirmed = True
         pending.warnings += warnings
@@ -171,9 +171,6 @@ class RecordWriter:
         own_programs: The user's programs by name, or None if ``program`` was not passed.
         inherit: Returns the programs of the head, if the user has asked to keep those.
         allow_unfenced: Whether to write to a server that ignores conditional writes.
-
-    Attributes:
-        in_doubt: The record whose write has reported a failure, but may have succeeded.
     """
 
     def __init__(
@@ -185,7 +182,7 @@ class RecordWriter:
         inherit: Callable[[Log, Commit], Mapping[str, StoredProgram]] | None,
         allow_unfenced: bool,
     ) -> None:
-        self.in_doubt: Commit | None = None
+        self.in_doubt: Commit | None = None  # its write has reported a failure, but may have worked
         self.log = log
         self._retry = retry
         self._resumes = resume
@@ -276,7 +273,7 @@ class RecordWriter:
         return Resumption.begin(self.log) if is_fenced else resumption
 
     def _choose_programs(self, head: Commit | None) -> None:
-        """Take over the head's programs, if this writer has none and was asked to inherit them."""
+        """Inherit the head's programs if asked to, or else object to a run that drops them."""
         if self._has_own_programs or head is None:
             return
         if self._inherit is not None:

@@ -7,7 +7,6 @@ import warnings
 
 from rowdelta._utils.ranks import Ranks
 from rowdelta.errors import FencedError, RowDeltaWarning, StreamError
-from rowdelta.publisher.commit.checkpointer import Checkpointer
 from rowdelta.publisher.commit.committer import Committer
 from rowdelta.publisher.commit.delivery import DeliveryQueue
 from rowdelta.publisher.commit.pending import PendingCommit
@@ -19,7 +18,7 @@ _MAX_IN_FLIGHT = 16
 
 
 class InFlightCommits:
-    """The commits that have been begun, and neither retired nor undone, oldest first.
+    """The commits that have been begun, and not yet found durable or undone, oldest first.
 
     Nothing is undone at the moment of a failure or an interrupt. The commits stay here until the
     next call finds them, and each step of ``recover`` is safe to repeat. So it does not matter
@@ -27,16 +26,11 @@ class InFlightCommits:
     """
 
     def __init__(
-        self,
-        committer: Committer,
-        checkpointer: Checkpointer,
-        queue: DeliveryQueue,
-        snapshot_every: int | None,
+        self, committer: Committer, queue: DeliveryQueue, snapshot_every: int | None
     ) -> None:
         self.audited: RowIds = {}  # rows that an audit has found, and that no commit has taken
         self.schedule = SnapshotSchedule(snapshot_every)
         self.committer = committer
-        self._checkpointer = checkpointer
         self._queue = queue
         self._commits: collections.deque[PendingCommit] = collections.deque()
         self._warnings: collections.deque[str] = collections.deque()
@@ -57,6 +51,7 @@ class InFlightCommits:
 
     @property
     def due(self) -> SnapshotDue:
+        """What the schedule asks of the next commit."""
         position = self.next_position
         return SnapshotDue.NOTHING if position is None else self.schedule.due_at(position.seq)
 
@@ -78,7 +73,7 @@ class InFlightCommits:
             self.schedule.begin(commit.position.seq)
 
     def make_room(self) -> None:
-        """Retire finished commits, and wait while too many are in flight."""
+        """Forget the durable commits, and wait while too many are in flight."""
         self._retire()
         if len(self._commits) >= _MAX_IN_FLIGHT and not self.needs_recovery:
             oldest = self._commits[0]
@@ -96,7 +91,7 @@ class InFlightCommits:
         self.committer.wait(timeout)
         if timeout is not None:
             timeout = max(0, started + timeout - time.monotonic())
-        self._checkpointer.wait(timeout)
+        self.committer.checkpointer.wait(timeout)
         self._raise_or_retire()
 
     def clean_up(self, is_reported: bool) -> None:
@@ -137,7 +132,7 @@ class InFlightCommits:
                 self.schedule.record(commit.position.seq, SnapshotStatus.FAILED)
             self._commits.popleft()
             self._warnings += commit.warnings
-        outcomes = self._checkpointer.outcomes
+        outcomes = self.committer.checkpointer.outcomes
         while outcomes:
             seq, status, warning = outcomes[0]
             self.schedule.record(seq, status)

@@ -7,7 +7,6 @@ import numpy as np
 
 from rowdelta._utils.ranks import Ranks
 from rowdelta.errors import FormatError
-from rowdelta.kernels import transfer
 from rowdelta.log.admin.resumption import Resumption
 from rowdelta.log.format import digests
 from rowdelta.log.format.records import Digest, Digests, check_digests, schema_of
@@ -23,7 +22,7 @@ from rowdelta.types import TableRows
 def compare_with_head(
     log: Log, resumption: Resumption, published: PublishedHashes, dense: Set[str], ranks: Ranks
 ) -> RowIds:
-    """Fill empty ``published`` hashes from the head, and return the local rows that differ.
+    """Set the ``published`` hashes to the head's, and return the local rows that differ.
 
     A table is downloaded only if its digest is not the model's, and then each rank takes its own
     rows. It is collective, and raises FormatError or DeltaError on all ranks if the log is damaged.
@@ -32,19 +31,17 @@ def compare_with_head(
         dense: The names of the tensors that this rank sends.
     """
     recorded = resumption.digests
-    transfer.run(published.adopt_model())
+    published.adopt_model()
     ours = digests.combine(ranks.gather(published.digests()))
     if recorded is None:
         differing, unknown_dense = set(ours.tables), dense
     else:
         differing, unknown_dense = set(ours.differing(Digests(recorded.tables, {}))), frozenset()
-        published.record_dense(
-            {name: d for name, d in recorded.dense.items() if name in dense}, None
-        )
+        published.record_dense({name: d for name, d in recorded.dense.items() if name in dense})
 
     tables = {fqn: t for fqn, t in published.tables.items() if fqn in differing and t.local_rows}
     logged, found = ranks.on_all_ranks(lambda: _hash_log(log, resumption, tables, unknown_dense))
-    published.record_dense(found, None)
+    published.record_dense(found)
     stale = {fqn: published.adopt(fqn, hashes) for fqn, hashes in logged.items()}
     check_digests(resumption.head.seq, recorded, digests.combine(ranks.gather(published.digests())))
     return stale

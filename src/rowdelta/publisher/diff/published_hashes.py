@@ -3,7 +3,6 @@
 import functools
 import math
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +10,7 @@ import torch
 
 from rowdelta import kernels
 from rowdelta.delta.fetch import SCAN_BYTES, visit_hashes, visit_rows
+from rowdelta.kernels import transfer
 from rowdelta.kernels.transfer import Task
 from rowdelta.log.format import codec
 from rowdelta.log.format.digests import RowHashes, row_hashes, whole_row_keys, wider
@@ -61,7 +61,7 @@ class HashedRows(NamedTuple):
         differs = self.hashes != known[self.ids]
         if differs.all():
             return self
-        rows = _selected(self.rows, torch.from_numpy(differs))
+        rows = self.rows.select(torch.from_numpy(differs))
         return HashedRows(self.ids[differs], rows, self.hashes[differs])
 
 
@@ -86,22 +86,23 @@ class PublishedHashes:
         self._inexact: dict[str, np.ndarray] = {}
 
     def begin_run(self) -> None:
-        """Forget all rows. A snapshot or ``adopt_model`` must follow."""
+        """Forget all rows. A snapshot must follow."""
         self._hashes, self._inexact, self.dense = {}, {}, {}
         for fqn, table in self.tables.items():
             self._hashes[fqn] = RowHashes(table.local_rows, table.dtype)
             if self.wire.is_lossy:
                 self._inexact[fqn] = np.zeros(table.local_rows, bool)
 
-    def adopt_model(self) -> Task[None]:
-        """Hash the model, and assume that replicas hold each row as it is now."""
+    def adopt_model(self) -> None:
+        """Forget all rows, hash the model, and assume that replicas hold each row as it is now."""
 
         def record_hashes(table: Table, ids: np.ndarray, hashes: np.ndarray) -> None:
             self._hashes[table.fqn].update(ids, hashes)
             self.on_progress()
 
+        self.begin_run()
         everything = [(table, range(table.local_rows)) for table in self.tables.values()]
-        yield from visit_hashes(everything, record_hashes)
+        transfer.run(visit_hashes(everything, record_hashes))
 
     def adopt(self, fqn: str, hashes: np.ndarray) -> np.ndarray:
         """Set the hashes that replicas really hold, and return the ids of those that differ.
@@ -151,7 +152,7 @@ class PublishedHashes:
         if flags is not None:
             flags[ids] = isinstance(rows, codec.PackedRows)
 
-    def record_dense(self, digests: Mapping[str, Digest], undo: UndoSteps | None) -> None:
+    def record_dense(self, digests: Mapping[str, Digest], undo: UndoSteps | None = None) -> None:
         if undo is not None:
             undo.append(functools.partial(setattr, self, "dense", self.dense))
         self.dense = {**self.dense, **digests}
@@ -191,14 +192,6 @@ class PublishedHashes:
 
 def hashes_of(rows: TableRows) -> np.ndarray:
     return row_hashes(rows, kernels.cpu.hashes.weighted_sums)
-
-
-def _selected(rows: TableRows, mask: torch.Tensor) -> TableRows:
-    some = rows.select(mask)
-    if not isinstance(rows, codec.PackedRows):
-        return some
-    scale_bias = None if rows.scale_bias is None else rows.scale_bias[mask]
-    return replace(rows, **vars(some), scale_bias=scale_bias)
 
 
 def _restore(
