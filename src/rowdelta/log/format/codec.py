@@ -1,6 +1,6 @@
 """Encodes rows and dense tensors as data files, in each wire. ir/log.md is the specification."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Set
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -43,6 +43,10 @@ class PackedRows(TableRows):
     def nbytes(self) -> int:
         return super().nbytes + (0 if self.scale_bias is None else self.scale_bias.nbytes)
 
+    def select(self, index: Tensor | slice) -> "PackedRows":
+        scale_bias = None if self.scale_bias is None else self.scale_bias[index]
+        return replace(self, **vars(super().select(index)), scale_bias=scale_bias)
+
 
 @dataclass(frozen=True)
 class DecodedFile:
@@ -55,23 +59,13 @@ class DecodedFile:
 
 @dataclass(frozen=True)
 class WireCodec:
-    """How one value of the ``wire`` option encodes rows.
-
-    Attributes:
-        pack: Converts rows to their stored form, on the device where they are.
-        value_bytes: Gives the stored size of one row's values, from its dim and itemsize.
-        range_dtype: The dtype that every value must fit, if the wire narrows the table's range.
-    """
+    """How one value of the ``wire`` option encodes rows."""
 
     name: Wire
-    pack: Callable[[TableRows], TableRows]
-    value_bytes: Callable[[int, int], int]
+    pack: Callable[[TableRows], TableRows]  # to the stored form, on the rows' own device
+    value_bytes: Callable[[int, int], int]  # the stored size of a row's values, by dim and itemsize
     is_lossy: bool = True
-    range_dtype: torch.dtype | None = None
-
-    def row_bytes(self, dim: int, itemsize: int, has_raw_id: bool) -> int:
-        """Return the stored size of one row, with its id and any raw id."""
-        return self.value_bytes(dim, itemsize) + (16 if has_raw_id else 8)
+    range_dtype: torch.dtype | None = None  # what values must fit, if the wire narrows their range
 
 
 def _pack_fp16(rows: TableRows) -> TableRows:
@@ -138,20 +132,16 @@ def encode(
 def decode(data: bytes, source: str) -> DecodedFile:
     """Decode a whole data file. ``source`` names it in a FormatError."""
     stored = SafetensorsIndex(data, len(data), source)
-    header = _header_of(stored, source)
+    header = _header_of(stored)
     tensors = stored.tensors(stored.keys, lambda start, size: memoryview(data)[start:][:size])
-    return _contents(header, tensors, header.tables, header.dense, source)
+    return _contents(header, tensors, set(header.tables), set(header.dense), source)
 
 
 def decode_part(
-    stored: SafetensorsIndex,
-    fetch: Fetch,
-    tables: Collection[str],
-    dense: Collection[str],
-    source: str,
+    stored: SafetensorsIndex, fetch: Fetch, tables: Set[str], dense: Set[str]
 ) -> DecodedFile:
     """Fetch, check and decode only the named tables and dense tensors of a data file."""
-    header = _header_of(stored, source)
+    header = _header_of(stored)
     keys = [f"dense.{index}" for index, name in enumerate(header.dense) if name in dense]
     for index, fqn in enumerate(header.tables):
         if fqn in tables:
@@ -159,24 +149,20 @@ def decode_part(
     tensors = stored.tensors([key for key in keys if key in stored.keys], fetch)
     for key, tensor in tensors.items():
         if safetensors_index.tensor_checksum(tensor) != (header.checksums or {}).get(key):
-            raise FormatError(f"{source} is damaged: it fails its checksum")
-    return _contents(header, tensors, tables, dense, source)
+            raise FormatError(f"{stored.source} is damaged: it fails its checksum")
+    return _contents(header, tensors, tables, dense, stored.source)
 
 
-def _header_of(stored: SafetensorsIndex, source: str) -> FileHeader:
+def _header_of(stored: SafetensorsIndex) -> FileHeader:
     if _METADATA_KEY not in stored.metadata:
-        raise FormatError(f"{source} is damaged, or is not a rowdelta data file")
-    return specs.decode(stored.metadata[_METADATA_KEY], FileHeader, source)
+        raise FormatError(f"{stored.source} is damaged, or is not a rowdelta data file")
+    return specs.decode(stored.metadata[_METADATA_KEY], FileHeader, stored.source)
 
 
 def _contents(
-    header: FileHeader,
-    tensors: Mapping[str, Tensor],
-    fqns: Collection[str],
-    names: Collection[str],
-    source: str,
+    header: FileHeader, tensors: Mapping[str, Tensor], fqns: Set[str], names: Set[str], source: str
 ) -> DecodedFile:
-    fqns, names = set(fqns), set(names)
+    """Assemble the tables ``fqns`` and the dense tensors ``names`` from a file's tensors."""
     tables, dense = {}, {}
     try:
         for index, fqn in enumerate(header.tables):

@@ -3,7 +3,6 @@
 import functools
 import math
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +10,7 @@ import torch
 
 from rowdelta import kernels
 from rowdelta.delta.fetch import SCAN_BYTES, visit_hashes, visit_rows
+from rowdelta.kernels import transfer
 from rowdelta.kernels.transfer import Task
 from rowdelta.log.format import codec
 from rowdelta.log.format.digests import RowHashes, row_hashes, whole_row_keys, wider
@@ -61,7 +61,7 @@ class HashedRows(NamedTuple):
         differs = self.hashes != known[self.ids]
         if differs.all():
             return self
-        rows = _selected(self.rows, torch.from_numpy(differs))
+        rows = self.rows.select(torch.from_numpy(differs))
         return HashedRows(self.ids[differs], rows, self.hashes[differs])
 
 
@@ -72,40 +72,37 @@ class PublishedHashes:
         tables: The tables that this rank sends.
         wire: The form that deltas send rows in.
         on_progress: Called now and then during long work.
-
-    Attributes:
-        dense: The digests of the dense tensors that this rank sends.
     """
 
     def __init__(
         self, tables: Iterable[Table], wire: codec.WireCodec, on_progress: Callable[[], None]
     ) -> None:
         self.tables = {table.fqn: table for table in tables}
-        self.dense: Mapping[str, Digest] = {}
-        self._wire = wire
-        self._on_progress = on_progress
+        self.dense: Mapping[str, Digest] = {}  # of the dense tensors that this rank sends
+        self.wire = wire
+        self.on_progress = on_progress
         self._hashes: dict[str, RowHashes] = {}
         # True for each row that a lossy wire may have rounded. A false positive is harmless.
         self._inexact: dict[str, np.ndarray] = {}
 
     def begin_run(self) -> None:
-        """Forget all rows. A snapshot or ``adopt_model`` must follow."""
+        """Forget all rows. A snapshot must follow."""
         self._hashes, self._inexact, self.dense = {}, {}, {}
         for fqn, table in self.tables.items():
             self._hashes[fqn] = RowHashes(table.local_rows, table.dtype)
-            if self._wire.is_lossy:
+            if self.wire.is_lossy:
                 self._inexact[fqn] = np.zeros(table.local_rows, bool)
 
-    def adopt_model(self) -> Task[None]:
-        """Hash the model, and assume that replicas hold each row as it is now."""
+    def adopt_model(self) -> None:
+        """Forget all rows, hash the model, and assume that replicas hold each row as it is now."""
 
         def record_hashes(table: Table, ids: np.ndarray, hashes: np.ndarray) -> None:
             self._hashes[table.fqn].update(ids, hashes)
-            self._on_progress()
+            self.on_progress()
 
-        yield from visit_hashes(
-            [(t, range(t.local_rows)) for t in self.tables.values()], record_hashes
-        )
+        self.begin_run()
+        everything = [(table, range(table.local_rows)) for table in self.tables.values()]
+        transfer.run(visit_hashes(everything, record_hashes))
 
     def adopt(self, fqn: str, hashes: np.ndarray) -> np.ndarray:
         """Set the hashes that replicas really hold, and return the ids of those that differ.
@@ -150,14 +147,12 @@ class PublishedHashes:
                 undo.append(functools.partial(flags.put, ids[flags[ids]], True))
         rows = hashed.rows
         table.update(ids, hashed.hashes)
-        if isinstance(rows, codec.PackedRows):
-            table.dtype = wider(table.dtype, rows.dtype)
-        else:
-            table.dtype = wider(table.dtype, rows.values.dtype)
+        dtype = rows.dtype if isinstance(rows, codec.PackedRows) else rows.values.dtype
+        table.dtype = wider(table.dtype, dtype)
         if flags is not None:
             flags[ids] = isinstance(rows, codec.PackedRows)
 
-    def record_dense(self, digests: Mapping[str, Digest], undo: UndoSteps | None) -> None:
+    def record_dense(self, digests: Mapping[str, Digest], undo: UndoSteps | None = None) -> None:
         if undo is not None:
             undo.append(functools.partial(setattr, self, "dense", self.dense))
         self.dense = {**self.dense, **digests}
@@ -167,16 +162,16 @@ class PublishedHashes:
         found = {fqn: [RowDifferences(NO_IDS, NO_IDS)] for some in spans for fqn in some}
 
         def check_hashes(table: Table, ids: np.ndarray, hashes: np.ndarray) -> None:
-            self._on_progress()
+            self.on_progress()
             stale = ids[hashes != self._hashes[table.fqn].hashes[ids]]
             found[table.fqn].append(RowDifferences(stale, stale))
 
         def check_rows(table: Table, ids: np.ndarray, rows: TableRows) -> None:
-            self._on_progress()
+            self.on_progress()
             found[table.fqn].append(self._lossy_differences(table.fqn, ids, rows))
 
         wanted = [(self.tables[fqn], some[fqn]) for fqn in found for some in spans if fqn in some]
-        if not self._wire.is_lossy:
+        if not self.wire.is_lossy:
             yield from visit_hashes(wanted, check_hashes)
         else:  # the rows must be packed on the host, as they were when they were sent
             yield from visit_rows(wanted, SCAN_BYTES, check_rows, keeps_rows=False)
@@ -191,20 +186,12 @@ class PublishedHashes:
         if not len(stale.ids):
             return RowDifferences(NO_IDS, NO_IDS)
         self._inexact[fqn][stale.ids] = True
-        as_sent = HashedRows.of(stale.ids, self._wire.pack(stale.rows))
+        as_sent = HashedRows.of(stale.ids, self.wire.pack(stale.rows))
         return RowDifferences(stale.ids, stale.ids[as_sent.hashes != known[stale.ids]])
 
 
 def hashes_of(rows: TableRows) -> np.ndarray:
     return row_hashes(rows, kernels.cpu.hashes.weighted_sums)
-
-
-def _selected(rows: TableRows, mask: torch.Tensor) -> TableRows:
-    some = rows.select(mask)
-    if not isinstance(rows, codec.PackedRows):
-        return some
-    scale_bias = None if rows.scale_bias is None else rows.scale_bias[mask]
-    return replace(rows, **vars(some), scale_bias=scale_bias)
 
 
 def _restore(
