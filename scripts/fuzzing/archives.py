@@ -13,7 +13,7 @@ from fuzzing import Case
 from fuzzing.damage import damage_bytes, damage_json
 from fuzzing.requests import Ranker, example, one_of
 from rowdelta._utils import urls
-from rowdelta.ir import package_recipe
+from rowdelta.ir.aot_load import new_constants, state_in
 from rowdelta.ir.aoti import package
 from rowdelta.ir.pt2 import archive
 
@@ -90,8 +90,8 @@ def read_package(path: Path, run: bool) -> object:
             for name, constant in contents.spec.constants.items()
             if constant.source == "code"
         }
-        held = package_recipe.new_constants(contents, from_code, torch.device("cpu"))
-        state = package_recipe.state_in(contents, held).state_dict()
+        held = new_constants(contents, from_code, torch.device("cpu"))
+        state = state_in(contents, held).state_dict()
     return contents.spec, {name: tensor.tolist() for name, tensor in state.items() if run}
 
 

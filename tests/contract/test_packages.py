@@ -70,8 +70,9 @@ def test_it_computes_captures_and_takes_a_delta(package):
 def test_a_replica_fills_it_with_other_weights(package, tmp_path):
     trainer, log = Golden(), tmp_path / "log"
     trainer.load_state_dict(package.other_state)
-    with pytest.warns(rowdelta.RowDeltaWarning, match="weights=False"):
+    with pytest.warns(rowdelta.RowDeltaWarning, match="weights=False") as seen:
         publisher = rowdelta.Publisher(rowdelta.track(trainer), log, program=package.path)
+    assert [w.filename for w in seen if w.category is rowdelta.RowDeltaWarning] == [__file__]
     with publisher:
         publisher.publish()
     replica = rowdelta.Replica.open(log, allow_native=True)

@@ -151,7 +151,7 @@ def test_the_first_publish_of_a_resume(url, as_in_a_long_log):
     assert not rowdelta.verify(url).problems
 
 
-def test_the_publish_that_recovers_from_a_failure(url, monkeypatch, as_in_a_long_log):
+def test_the_publish_that_recovers_from_a_failure(url, monkeypatch, as_in_a_long_log, is_thorough):
     job, is_down = Job(url), threading.Event()
     job.publish()
 
@@ -171,11 +171,12 @@ def test_the_publish_that_recovers_from_a_failure(url, monkeypatch, as_in_a_long
         is_down.clear()
 
     intercept(monkeypatch, url, ["create"], land_but_fail)
-    each_line(fail, job.publisher.publish, job.check, 150, VISITS - 1)  # each round is slow
+    step = step_of_a_variant(is_thorough)
+    each_line(fail, job.publisher.publish, job.check, 150, VISITS - 1, step=step)
 
 
 @pytest.mark.parametrize("method", ["flush", "close", "audit"])
-def test_the_other_calls_of_a_publisher(method, url):
+def test_the_other_calls_of_a_publisher(method, url, is_thorough):
     job = Job(url)
 
     def prepare():
@@ -194,7 +195,12 @@ def test_the_other_calls_of_a_publisher(method, url):
     idle = job.tracker.nbytes
     job.restart()
     is_long = method == "audit"
-    each_line(prepare, lambda: getattr(job.publisher, method)(), check, 20, VISITS - 1, is_long)
+    step = SOME if method == "close" and not is_thorough else 1  # most of it is a publish
+
+    def call():
+        getattr(job.publisher, method)()
+
+    each_line(prepare, call, check, 20, VISITS - 1, is_long, step)
 
 
 def test_a_streamer(url):

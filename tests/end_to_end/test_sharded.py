@@ -177,7 +177,9 @@ def one_rank_dies(rank, folder, hangs):
     assert replica.sync() == 1 and same_state(replica.target, published)
 
 
-@pytest.mark.parametrize("hangs", [False, True], ids=["dies", "hangs"])
+@pytest.mark.parametrize(
+    "hangs", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["dies", "hangs"]
+)
 def test_a_rank_is_lost_in_the_middle_of_a_publish(hangs, tmp_path):
     run_ranks(one_rank_dies, tmp_path, tmp_path / "log", hangs, survivors=1)
 

@@ -125,13 +125,13 @@ def one_rank_interrupted(call, victim, line):
     return False
 
 
-def interrupted_publishes(rank, log):
+def interrupted_publishes(rank, log, step):
     model = split_by_columns()
     with rowdelta.Publisher(rowdelta.track(model), log, snapshot_every=None) as publisher:
         publisher.publish()
         publisher.flush()
         replica = synced(log, Split())
-        for number, line in enumerate(itertools.count(UNDER_WAY, 23)):
+        for number, line in enumerate(itertools.count(UNDER_WAY, 23 * step)):
             train(model, line)
             is_through = one_rank_interrupted(publisher.publish, number % 2, line)
             seq = publisher.publish()
@@ -140,16 +140,16 @@ def interrupted_publishes(rank, log):
             assert same_state(replica.target, gathered(model)), line
             if any(everyone(is_through)):
                 break
-    assert number > 50 and not rowdelta.verify(log).problems
+    assert number * step > 50 and not rowdelta.verify(log).problems
 
 
-def interrupted_syncs(rank, log):
+def interrupted_syncs(rank, log, step):
     model, target = split_by_columns(), split_by_columns()
     with rowdelta.Publisher(rowdelta.track(model), log, snapshot_every=None) as publisher:
         publisher.publish()
         publisher.flush()
         replica, refusals = synced(log, target), 0
-        for number, line in enumerate(itertools.count(UNDER_WAY, 17)):
+        for number, line in enumerate(itertools.count(UNDER_WAY, 17 * step)):
             states = [gathered(model)]
             train(model, line)
             states.append(gathered(model))
@@ -169,12 +169,12 @@ def interrupted_syncs(rank, log):
                 assert same_state(gathered(target), states[1]), line
             if any(everyone(is_through)):
                 break
-    assert number > 50 and refusals
+    assert number * step > 50 and refusals
 
 
 @pytest.mark.parametrize("scenario", [interrupted_publishes, interrupted_syncs])
-def test_one_rank_is_interrupted(scenario, tmp_path):
-    run_ranks(scenario, tmp_path, tmp_path / "log")
+def test_one_rank_is_interrupted(scenario, tmp_path, is_thorough):
+    run_ranks(scenario, tmp_path, tmp_path / "log", 1 if is_thorough else 2)
 
 
 def slow_by_a_fake_clock(rank, log):

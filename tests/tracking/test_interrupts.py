@@ -140,9 +140,9 @@ def test_with_tied_tables():
     check_each_line(lambda: trained("id_only", tied=True), READS["ids"])
 
 
-def test_with_the_drain_of_other_devices(monkeypatch):
+def test_with_the_drain_of_other_devices(monkeypatch, is_thorough):
     monkeypatch.setattr(backend, "of", lambda device: backend.Backend.ATEN)
-    check_each_line(lambda: trained("id_only"), READS["ids"])
+    check_each_line(lambda: trained("id_only"), READS["ids"], step_of_a_variant(is_thorough))
 
 
 @pytest.mark.parametrize("name", ["delta", "clear", "raw_ids"])

@@ -20,7 +20,7 @@ TORCHRUN = [
     ("launcher", "flags"),
     [
         ([], ["--serve"]),
-        ([], ["--managed-collision", "64"]),
+        pytest.param([], ["--managed-collision", "64"], marks=pytest.mark.slow),
         (TORCHRUN, ["--managed-collision", "256"]),
     ],
     ids=["http", "evictions", "torchrun"],
@@ -48,6 +48,6 @@ def test_the_demo_ends_with_an_identical_replica(launcher, flags, tmp_path):
 def test_the_demo_fails_if_the_replica_differs(capsys, monkeypatch):
     monkeypatch.setattr(run, "quiet_dependencies", lambda: None)
     monkeypatch.setattr(
-        "rowdelta.publisher.commit_builder.CommitBuilder._select_rows", lambda *_: {}
+        "rowdelta.publisher.commit_builder.CommitBuilder.add_untracked_writes", lambda *_: {}
     )
     assert "DIFFER" in output(capsys, "demo", "--events", 600, code=1)

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 UNCOUNTED = "rowdelta tests: uncounted"
-_MACHINERY = tuple(f"{Path(file).parent}/" for file in (torch.__file__, __file__))
+_MACHINERY = (f"{Path(torch.__file__).parent}/", f"{Path(__file__).parents[1]}/")
 
 
 class _Thread(threading.local):
