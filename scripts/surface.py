@@ -21,8 +21,7 @@ _PROTOCOLS = ("__init__", "__call__", "__enter__", "__exit__", "__deepcopy__")
 
 def describe() -> dict[str, Any]:
     names = {name: getattr(rowdelta, name) for name in rowdelta.__all__}
-    if hasattr(rowdelta, "inspect"):  # it is not in __all__, nor in the first release
-        names["inspect"] = rowdelta.inspect
+    names["inspect"] = rowdelta.inspect  # it is not in __all__
     names["Report"] = inspect.get_annotations(rowdelta.verify, eval_str=True)["return"]
     return {
         "python": {name: describe_object(value) for name, value in names.items()},

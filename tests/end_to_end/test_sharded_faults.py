@@ -191,7 +191,7 @@ def slow_by_a_fake_clock(rank, log):
 
     def recording(self, message):
         received = send(self, message)
-        reports.extend(says for says, _ in received if says.name == "BUSY")
+        reports.extend(each for each in received if each.is_busy)
         return received
 
     ranks.time = types.SimpleNamespace(monotonic=lambda: now[0])

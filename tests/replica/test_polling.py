@@ -60,7 +60,7 @@ def test_a_wrong_hint(hint, tmp_path, calls_of):
         assert replica.status.lag == 0 and len(calls_of(tmp_path, replica.sync)) == 3
 
 
-def test_a_glance_notices_what_a_listing_would(tmp_path):
+def test_a_poll_notices_what_a_listing_would(tmp_path):
     (trainer := Trainer(tmp_path, snapshot_every=2, keep_snapshots=1)).publish(2)
     replica = synced(tmp_path)
     trainer.publish(5)  # retention passes the replica

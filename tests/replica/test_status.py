@@ -75,7 +75,7 @@ def test_a_bucket_that_does_not_exist(url):
 
 @pytest.mark.parametrize("damage", ["flipped", "missing"])
 def test_a_stuck_replica_fetches_the_file_again_only_once_it_changes(damage, url, monkeypatch):
-    monkeypatch.setattr(downloads, "_WIDTH", 1)  # a file fetched ahead may come after its poll
+    monkeypatch.setattr(downloads, "_PARALLEL_FILES", 1)  # a file fetched ahead may come late
     (trainer := Trainer(url, file_bytes=300)).publish(2)
     store, reads = open_store(url), []
     name = data_name(Log.at(url).record(2).files[-1])
