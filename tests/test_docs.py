@@ -7,7 +7,7 @@ import pytest
 import torch.distributed as dist
 import write_api
 
-from tests.support.processes import run_python
+from tests.support.processes import run_script
 
 ROOT = Path(__file__).parent.parent
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md"), *ROOT.glob("ir/*.md")])
@@ -67,9 +67,8 @@ def test_the_tutorial_runs_and_its_page_quotes_it(tmp_path):
     excerpts = re.findall(r"^```py\n(.*?)^```", page, re.MULTILINE | re.DOTALL)
     assert excerpts and [excerpt for excerpt in excerpts if excerpt not in source] == []
 
-    run = "import runpy, sys; sys.path += sys.argv[2:]; runpy.run_path(sys.argv[1])"
-    trained = run_python(run, folder / "train.py", folder, cwd=tmp_path)
-    served = run_python(run, folder / "serve.py", cwd=tmp_path)  # without the model's code
+    trained = run_script(folder / "train.py", tmp_path, [folder])
+    served = run_script(folder / "serve.py", tmp_path)  # without the model's code
     assert trained == "published up to seq 6\n" and trained in page
     scores = re.fullmatch(r"seq 6: .* scores (.*), and .* scores (.*)\n", served)
     even, odd = map(float, scores.groups())
@@ -77,8 +76,7 @@ def test_the_tutorial_runs_and_its_page_quotes_it(tmp_path):
 
 
 def test_the_faiss_example_keeps_its_index_exact(tmp_path):
-    run = "import runpy, sys; runpy.run_path(sys.argv[1], run_name='__main__')"
-    printed = run_python(run, ROOT / "examples" / "faiss_index.py", cwd=tmp_path)
+    printed = run_script(ROOT / "examples" / "faiss_index.py", tmp_path)
     encoded = re.fullmatch(r"exact after each of 20 commits, with (.*) of 100,000 .*\n", printed)
     assert 10_000 < int(encoded[1].replace(",", "")) < 12_000
 

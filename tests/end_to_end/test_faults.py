@@ -274,10 +274,10 @@ def publish_until_killed(folder, seed, flushed, calls):
         trainer.publisher.publish()
 
 
-def test_the_trainer_is_killed_at_random_points(tmp_path):
+def test_the_trainer_is_killed_at_random_points(tmp_path, is_thorough):
     context, rng = forking_context(), random.Random(0)
     replica, reached = rowdelta.Replica(Small(), tmp_path / "log"), 0
-    for seed in range(12):
+    for seed in range(12 if is_thorough else 4):
         flushed = seed % 4  # it dies from its first commit on, or a delta, or a checkpoint
         arguments = (tmp_path, seed, flushed, rng.randrange(60))
         process = context.Process(target=publish_until_killed, args=arguments, daemon=True)

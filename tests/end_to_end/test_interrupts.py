@@ -23,7 +23,7 @@ pytestmark = pytest.mark.host_only("the sweeps take minutes")
 
 # Two visits of each line reach both tables. ROWDELTA_TEST_VISITS=inf tries every one, in minutes.
 VISITS = float(os.environ.get("ROWDELTA_TEST_VISITS", 2))
-SOME = 1 if "ROWDELTA_TEST_VISITS" in os.environ else 5  # the step of the longest sweeps
+SOME = 1 if "ROWDELTA_TEST_VISITS" in os.environ else 7  # the step of the longest sweeps
 
 
 @pytest.fixture

@@ -47,7 +47,7 @@ _TRIES_EVERY_LINE = "ROWDELTA_TEST_VISITS" in os.environ
 
 def step_of_a_variant(is_thorough):
     """A sweep whose lines are mostly those of another sweep tries only some of them."""
-    return 1 if is_thorough or _TRIES_EVERY_LINE else 3
+    return 1 if is_thorough or _TRIES_EVERY_LINE else 7
 
 
 def is_traced(frame):

@@ -1,8 +1,10 @@
 """Fresh processes, and real gloo ranks."""
 
+import contextlib
 import datetime
 import multiprocessing
 import os
+import runpy
 import subprocess
 import sys
 import time
@@ -88,6 +90,24 @@ def forking_context():
         ["rowdelta", "rowdelta.kernels.cpu.marks", "pytest", "tests.support.preloaded"]
     )
     return context
+
+
+def _script_main(script, folder, import_path):
+    os.chdir(folder)
+    sys.path += import_path
+    with open("printed.txt", "w") as printed, contextlib.redirect_stdout(printed):
+        runpy.run_path(script, run_name="__main__")
+
+
+def run_script(script, folder, import_path=()):
+    """Return what a script prints in ``folder``, in a process that has done the slow imports."""
+    arguments = (str(script), folder, [str(path) for path in import_path])
+    process = forking_context().Process(target=_script_main, args=arguments)
+    process.start()
+    process.join(300)
+    process.kill()
+    assert process.exitcode == 0
+    return (folder / "printed.txt").read_text()
 
 
 def run_ranks(function, tmp_path, *args, ranks=2, survivors=None):

@@ -11,7 +11,12 @@ import torch
 import rowdelta
 from rowdelta.delta import update
 from rowdelta.replica import shared as package
-from tests.support.interrupts import first_and_last_visits, in_another_thread, interrupted
+from tests.support.interrupts import (
+    first_and_last_visits,
+    in_another_thread,
+    interrupted,
+    step_of_a_variant,
+)
 from tests.support.models.recommenders import Small
 from tests.support.oracles import same_state
 from tests.support.processes import wait_until
@@ -212,7 +217,7 @@ def test_requests_of_several_processes_see_whole_commits(tmp_path):
 
 
 @pytest.mark.parametrize("call", ["sync", "pinned"])
-def test_an_interrupt_leaves_no_lock_held(call, trainer, tmp_path):
+def test_an_interrupt_leaves_no_lock_held(call, trainer, tmp_path, is_thorough):
     replica, other = opened(tmp_path), opened(tmp_path, timeout=30)
 
     def pinned():
@@ -221,7 +226,8 @@ def test_an_interrupt_leaves_no_lock_held(call, trainer, tmp_path):
 
     action = replica.sync if call == "sync" else pinned
     trainer.publish()
-    for line in first_and_last_visits(action)[:: 3 if call == "sync" else 1]:
+    step = step_of_a_variant(is_thorough) if call == "sync" else 1
+    for line in first_and_last_visits(action)[::step]:
         seq = trainer.publish()
         interrupted(action, line)
         assert is_whole(other, trainer) and in_another_thread(other.sync) == seq

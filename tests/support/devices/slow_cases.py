@@ -87,8 +87,9 @@ KEPT_ON_SIM = {
 def among(items, device):
     """Those of pytest's items that are slow on the device of this name."""
     if device == "cpu":
-        repeats = _beyond_a_cover(items) | _not_kept(items, KEPT_ON_THE_CPU)
-        return repeats | _marked(items, "slow") | _in_memory_beside_s3(items)
+        slow = _marked(items, "slow") | _in_memory_beside_s3(items)
+        others = [item for item in items if item not in slow]
+        return slow | _beyond_a_cover(others) | _not_kept(others, KEPT_ON_THE_CPU)
     if device == "sim":
         # No store touches the device.
         remote = {item for item in items if _params(item).get("url", "local") != "local"}

@@ -160,9 +160,10 @@ class Training(RuleBasedStateMachine):
 
 @quiet
 @pytest.mark.parametrize("name", OPTIMIZERS)
-def test_the_replica_ends_identical(name):
+def test_the_replica_ends_identical(name, is_thorough):
     Training.moved = 0
-    options = settings(max_examples=15, stateful_step_count=25, derandomize=True, deadline=None)
+    runs = 15 if is_thorough else 8
+    options = settings(max_examples=runs, stateful_step_count=25, derandomize=True, deadline=None)
     run_state_machine_as_test(lambda: Training(name), settings=options)
     assert Training.moved > 5
 
