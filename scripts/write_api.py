@@ -72,6 +72,9 @@ SHORTHANDS = [
     "tracking.tracker.DEFAULT_CONSUMER",
     "ir.serializers.registry.Serialize",
     "ir.serializers.registry.Deserialize",
+    "publisher.commit.program_files.Programs",
+    "publisher.commit.program_files.Prefixes",
+    "replica.sync.notifier.OnCommit",
     "inspection.Facts",
 ]
 _LINE_LENGTH = 100
@@ -145,7 +148,7 @@ def _field(name: str, field: griffe.Attribute) -> str:
 def _signature(name: str, function: griffe.Function) -> str:
     parameters = []
     for parameter in function.parameters:
-        if parameter.name == "self":
+        if parameter.name in ("self", "cls"):
             continue
         if parameter.kind is griffe.ParameterKind.var_positional:
             parameters.append(f"*{parameter.name}")
@@ -172,8 +175,10 @@ def _docstring(entry: griffe.Object) -> Iterator[str]:
             text = " ".join(_one_line(item.description) for item in section.value)
             yield f"{section.kind.value.capitalize()}: {text}"
         elif section.kind.value == "raises":
-            for item in section.value:
-                yield f"Raises `{item.annotation}`: {_one_line(item.description)}"
+            items = (
+                f"- `{item.annotation}`: {_one_line(item.description)}" for item in section.value
+            )
+            yield "Raises:\n\n" + "\n".join(items)
         else:  # arguments or attributes
             items = (f"- `{item.name}`: {_one_line(item.description)}" for item in section.value)
             yield "\n".join(items)

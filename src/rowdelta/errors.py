@@ -46,7 +46,7 @@ class StreamError(RowDeltaError):
 
 
 class FencedError(StreamError):
-    """Another writer has taken over the log."""
+    """Another writer or a rollback has taken over the log, or this model would undo a rollback."""
 
 
 class RowDeltaWarning(UserWarning):

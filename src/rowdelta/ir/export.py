@@ -144,7 +144,7 @@ def _describe(program: ExportedProgram, prepared: PreparedModel, reads: Attribut
 
 
 def _warn(program: ExportedProgram, prepared: PreparedModel, dims: DynamicDims | None) -> None:
-    """Warn of tables that a program in the model has lost, and of sizes that were frozen."""
+    """Warn of tables that an already exported submodule does not track, and of frozen sizes."""
     for omission in prepared.view.omissions:
         warnings.warn(omission, RowDeltaWarning, stacklevel=3)
     if dims is not None and (message := frozen_sizes.warning_for(program, dims)):

@@ -62,6 +62,7 @@ def load(
 
     Raises:
         FormatError: The file is unreadable or damaged, or needs ``allow_pickle`` or ``allow_ops``.
+        ArgumentError: ``device``, or the GPU that the file was exported on, cannot be used here.
         ExportError: With ``rebuild``, a module cannot be rebuilt.
     """
     check_flag("rebuild", rebuild)

@@ -81,12 +81,12 @@ class CommitBuilder:
         self._in_flight.add(commit)
         return commit
 
-    def add_untracked_writes(self, commit: PendingCommit) -> RowIds:
-        """Look for untracked writes, and return the taken rows with all others that replicas lack.
+    def select_rows(self, commit: PendingCommit) -> RowIds:
+        """Return the rows to send: the taken ones within the limits, and any untracked writes.
 
-        The taken rows that the limits leave out are put back here, so that this shares a sync with
-        the search. A checkpoint must be exact, so its delta also gets the changed rows of skipped
-        tables, and the rows that a lossy wire has rounded.
+        Applying the limits and searching for untracked writes share one host sync. A checkpoint
+        must be exact, so its delta also gets the changed rows of skipped tables, and the rows that
+        a lossy wire has rounded.
         """
         transaction, is_exact = commit.transaction, commit.wants_checkpoint
         apply_limits = transaction.narrow(commit.selection, self._ranks)

@@ -102,9 +102,9 @@ class Publisher:
         max_bytes: A budget for each delta, filled with the most changed rows of all tables.
         max_age: Always send a row that this many deltas have left out.
         wire: ``fp16`` and ``int8`` shrink the rows of deltas, and lose precision.
-        snapshot_every: Fold a snapshot for late joiners, in the background, after this many
-            deltas; None for never. Every row is checked for untracked writes at least once in as
-            many publishes, or in 1000.
+        snapshot_every: Write a checkpoint, in the background, after this many deltas; None for
+            never. Every row is checked for unseen writes within this many publishes, or within
+            1000 if it is None.
         keep_snapshots: Keep this many of the newest snapshots or checkpoints, and all later
             commits. Short restarts do not push out a longer run.
         keep_seconds: Also keep every state that was the newest during this many seconds. What
@@ -259,8 +259,9 @@ class Publisher:
     ) -> int:
         """Copy the pending rows and the changed dense tensors, and return their commit's seq.
 
-        The commit is written in the background, and ``flush`` waits for it. Only the first publish
-        to a log that has commits waits, since its seq depends on the previous writer.
+        The commit is written in the background, and ``flush`` waits for it. This call waits only
+        while 16 commits or ``max_queue_bytes`` are unwritten. The first publish to a log that has
+        commits also waits for its own, since its seq depends on the previous writer.
 
         If this publish or an earlier one fails, the rows stay pending for the next call.
 
@@ -386,7 +387,7 @@ class Publisher:
         def prepare() -> PendingCommit:  # an error in here, on any rank, is raised on all
             commit = self._builder.begin_commit(full, snapshot, checked_metadata(metadata))
             commit.take_pending_rows()
-            ids = self._builder.add_untracked_writes(commit)
+            ids = self._builder.select_rows(commit)
             self._copier.copy_and_queue(commit, ids)
             return commit
 

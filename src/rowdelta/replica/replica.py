@@ -230,7 +230,7 @@ class Replica:
     def pinned(self) -> Iterator[nn.Module]:
         """Hold the target at one position for several calls, and yield it.
 
-        Commits wait for the block to end. Other requests do not.
+        Commits wait for the block to end. Other requests go on, after a short wait at most.
         """
         self._resume_after_fork()
         with self._served.counters.time_call() as timer, self._request_lock.reading():
@@ -245,7 +245,8 @@ class Replica:
         that model's own position, and requests raise while it has none. It must be on as many ranks
         as the old one.
 
-        A replica from ``open`` replaces its target by itself, so do not keep a reference to that.
+        A replica from ``open`` refuses an assignment. It replaces its target by itself, so do not
+        keep a reference to that.
         """
         self._try_to_resume_after_fork()
         return self._served.current_target().module
@@ -312,6 +313,8 @@ class Replica:
             StreamError: The log is out of reach, or a wait has exceeded ``timeout``.
             FormatError: A commit or a program that is needed is damaged or missing.
             DeltaError: A commit does not fit the target.
+            ArgumentError: ``to`` is not in the log, is beyond the channel, or is given to a
+                replica that follows.
         """
         self._check_outside_requests("sync cannot be called")
         self._resume_after_fork()

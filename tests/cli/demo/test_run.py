@@ -48,6 +48,6 @@ def test_the_demo_ends_with_an_identical_replica(launcher, flags, tmp_path):
 def test_the_demo_fails_if_the_replica_differs(capsys, monkeypatch):
     monkeypatch.setattr(run, "quiet_dependencies", lambda: None)
     monkeypatch.setattr(
-        "rowdelta.publisher.commit_builder.CommitBuilder.add_untracked_writes", lambda *_: {}
+        "rowdelta.publisher.commit_builder.CommitBuilder.select_rows", lambda *_: {}
     )
     assert "DIFFER" in output(capsys, "demo", "--events", 600, code=1)
