@@ -185,7 +185,7 @@ def sequence_lookup(context: Context) -> list[Result]:
     rows, results = context.scaled(100_000), []
     tables = [EmbeddingConfig(rows, 64, f"t{i}", feature_names=[f"f{i}"]) for i in range(TABLES)]
     model = Holder(EmbeddingCollection(tables, device=context.device))
-    program = from_file(rowdelta.export(model, (context.batches(rows, 8, 1, 1).fresh()[0],)))
+    program = rowdelta.load(rowdelta.export(model, (context.batches(rows, 8, 1, 1).fresh()[0],)))
     for batch, bag in ((1, 20), (32, 20)):
         batches = requests(context, rows, batch, bag)
         ours, theirs = (module(batches.fresh()[0]) for module in (program, model))

@@ -10,7 +10,6 @@ import torch
 
 import rowdelta
 from bench.common import TABLES, Context, Holder, Result, collection, dlrm, ms, paired_ratio
-from bench.lookups import from_file
 
 _CALLS = 5
 
@@ -44,7 +43,7 @@ def loaded_program(context: Context) -> list[Result]:
     rows, results = context.scaled(100_000), []
     model = dlrm(rows, context.device).eval()
     example = torch.rand(8, 13, device=context.device), context.batches(rows, 8, 1, 1).fresh()[0]
-    program = from_file(rowdelta.export(model, example))
+    program = rowdelta.load(rowdelta.export(model, example))
     torch.testing.assert_close(program(*example), model(*example))
     for batch in (1, 32, 1024):
         models = {"eager": model, "loaded": program}
