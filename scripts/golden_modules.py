@@ -73,11 +73,14 @@ class Deduplicated(Doubled):
         return super().forward(batch)
 
 
-def loaded(model: nn.Module, rebuild: bool = False, **options: object) -> nn.Module:
+def saved_and_loaded(program: torch.export.ExportedProgram, rebuild: bool = False) -> nn.Module:
     with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "model.pt2")
-        rowdelta.save(rowdelta.export(model, (features(),), **options), path)
-        return rowdelta.load(path, rebuild=rebuild)
+        rowdelta.save(program, Path(folder, "model.pt2"))
+        return rowdelta.load(Path(folder, "model.pt2"), rebuild=rebuild)
+
+
+def loaded(model: nn.Module, rebuild: bool = False, **options: object) -> nn.Module:
+    return saved_and_loaded(rowdelta.export(model, (features(),), **options), rebuild)
 
 
 def wrapped() -> Pair:

@@ -11,7 +11,6 @@ import lzma
 import pickle
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
 
 import golden_modules
@@ -42,12 +41,6 @@ def request() -> tuple[torch.Tensor, KeyedJaggedTensor]:
 
 def as_lists(model: nn.Module) -> dict[str, list]:
     return {name: tensor.tolist() for name, tensor in model.state_dict().items()}
-
-
-def saved_and_loaded(program: torch.export.ExportedProgram) -> rowdelta.Program:
-    with tempfile.TemporaryDirectory() as folder:
-        rowdelta.save(program, Path(folder, "model.pt2"))
-        return rowdelta.load(Path(folder, "model.pt2"))
 
 
 class Golden(nn.Module):
@@ -139,7 +132,7 @@ def write_pickles(folder: Path) -> None:
     declared = [rowdelta.AccessedFeatures("dense", ["age"])]
     trainer.get_accessed_features = functools.partial(list, declared)
     model = copy.deepcopy(trainer)
-    program = saved_and_loaded(rowdelta.export(trainer, (features,)))
+    program = golden_modules.saved_and_loaded(rowdelta.export(trainer, (features,)))
     rowdelta.track(model, "embedding")
     tracker, optimizer = rowdelta.track(trainer), torch.optim.SGD(trainer.parameters(), 0.1)
 
@@ -162,7 +155,7 @@ def write_pickles(folder: Path) -> None:
     counting = Counting()
     counting(*request())  # admits the raw ids
     fixed_sizes = rowdelta.export(counting.eval(), request(), dynamic_shapes={})
-    managed = saved_and_loaded(fixed_sizes.run_decompositions())
+    managed = golden_modules.saved_and_loaded(fixed_sizes.run_decompositions())
     expected["managed_output"] = counting(*request()).tolist()
 
     folder.mkdir()

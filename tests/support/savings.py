@@ -18,6 +18,8 @@ from tests.support.processes import STARTUP
 def pytest_configure(config):
     paths = [str(STARTUP), os.environ.get("PYTHONPATH")]
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+    # The wrapper only calls the kernels, so optimizing it would test nothing more.
+    inductor.aot_inductor.compile_wrapper_opt_level = "O0"
     if not config.getoption("slow") and config.getoption("device") == "cpu":
         _compile_without_optimizing()
     # Inductor would compile a probe for each instruction set of this CPU, here and in children.

@@ -237,7 +237,7 @@ def _converting_strides(original: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(original)
     def construct(*args: Any, **kwargs: Any) -> None:
         strides = kwargs.get("stride_per_key_per_rank")
-        if isinstance(strides, list) and _has_traced_size(strides):
+        if _this_thread.accepts_traced_strides and _has_traced_size(strides):
             traced = torch.tensor(strides, dtype=torch.int32, device="cpu")
             kwargs["stride_per_key_per_rank"] = traced
         original(*args, **kwargs)
@@ -245,9 +245,9 @@ def _converting_strides(original: Callable[..., None]) -> Callable[..., None]:
     return construct
 
 
-def _has_traced_size(strides: list[Any]) -> bool:
-    is_traced = (isinstance(size, torch.SymInt) for size in pytree.tree_leaves(strides))
-    return any(is_traced) and _this_thread.accepts_traced_strides
+def _has_traced_size(strides: object) -> bool:
+    sizes = pytree.tree_leaves(strides) if isinstance(strides, list) else []
+    return any(isinstance(size, torch.SymInt) for size in sizes)
 
 
 class _ThreadState(threading.local):
