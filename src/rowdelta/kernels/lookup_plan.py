@@ -12,7 +12,9 @@ from rowdelta.errors import ArgumentError
 from rowdelta.kernels import geometry
 
 SUM, MEAN, UNPOOLED = 0, 1, 2  # the modes of a lookup
-FLOAT32, FLOAT16, BFLOAT16 = 0, 1, 2  # the codes by which kernels know a table's dtype
+# The codes by which kernels know a table's dtype. The first three are summed and rounded as torch
+# does. The others are rows of a ``PackedTable``, which are summed as FBGEMM does.
+FLOAT32, FLOAT16, BFLOAT16, PACKED_FLOAT32, PACKED_FLOAT16, INT8, INT4 = range(7)
 DONE, MALFORMED, OUT_OF_RANGE = 0, 1, 2  # the status that a launch returns
 POOLED = (SUM, MEAN)
 
@@ -23,11 +25,30 @@ def int64_struct(*names: str) -> np.dtype[Any]:
     return np.dtype([(name, np.int64) for name in names], align=True)
 
 
-# One lookup. ``stride`` is the distance between the table's rows, in bytes. The result goes to
-# output number ``output``, starting at ``column``.
+# One lookup. Its rows begin ``offset`` bytes into tensor number ``table``, and are ``stride`` bytes
+# apart. The result goes to output number ``output``, starting at ``column``.
 LOOKUP_JOB = int64_struct(
-    "key", "table", "mode", "dtype", "rows", "width", "stride", "output", "column"
+    "key", "table", "mode", "dtype", "rows", "width", "stride", "output", "column", "offset"
 )
+
+
+class PackedTable(NamedTuple):
+    """A table inside the byte vector of an FBGEMM inference kernel.
+
+    An ``INT8`` or ``INT4`` row is a float16 scale, a float16 bias, and then its codes.
+
+    Attributes:
+        tensor: The position of that vector among the weights.
+        offset: Where the first row begins, in bytes.
+        stride: The distance between rows, in bytes.
+    """
+
+    tensor: int
+    offset: int
+    dtype: int
+    rows: int
+    width: int
+    stride: int
 
 
 class Operands(NamedTuple):
@@ -96,17 +117,28 @@ def check(lookups: tuple[int, ...], num_keys: int, num_tables: int, modes: tuple
 
 
 def make_plan(
-    operands: Operands, routes: tuple[int, ...], lookups: Sequence[int], num_keys: int
+    operands: Operands,
+    routes: tuple[int, ...],
+    lookups: Sequence[int],
+    num_keys: int,
+    packed: Sequence[PackedTable] = (),
 ) -> LookupPlan | None:
-    """Plan lookups that have passed ``check``. Return None if only aten can take these tensors."""
+    """Plan lookups that have passed ``check``. Return None if only aten can take these tensors.
+
+    The tables that ``lookups`` names are those of ``packed``, or else the weights themselves.
+    """
     weights, buffers, values, lengths, scales = operands
     batch = [values, lengths] if scales is None else [values, lengths, scales]
     if not all(_is_addressable(tensor, values.device) for tensor in (*weights, *buffers, *batch)):
         return None
-    if not all(map(_is_supported, weights)) or not _is_index(values) or not _is_index(lengths):
+    if packed:
+        are_supported = all(_lies_within(table, weights[table.tensor]) for table in packed)
+    else:
+        are_supported = all(map(_is_supported, weights))
+    if not are_supported or not _is_index(values) or not _is_index(lengths):
         return None
 
-    jobs, width = _jobs(weights, lookups)
+    jobs, width = _jobs(packed or _whole_tensors(weights), lookups)
     if jobs["mode"][0] == UNPOOLED:
         width = int(jobs["width"][0])
         if (jobs["width"] != width).any():
@@ -134,16 +166,30 @@ def make_plan(
     )
 
 
-def _jobs(weights: Sequence[Tensor], lookups: Sequence[int]) -> tuple[np.ndarray, int]:
+def _whole_tensors(weights: Sequence[Tensor]) -> list[PackedTable]:
+    tables = []
+    for number, weight in enumerate(weights):
+        rows, width = weight.shape
+        stride = weight.stride(0) * weight.element_size()
+        tables.append(PackedTable(number, 0, _DTYPE_CODES[weight.dtype], rows, width, stride))
+    return tables
+
+
+def _jobs(tables: Sequence[PackedTable], lookups: Sequence[int]) -> tuple[np.ndarray, int]:
     """Return a ``LOOKUP_JOB`` for each lookup, and the sum of their widths."""
     jobs, column = [], 0
     for number, (key, table, mode) in enumerate(geometry.triples(lookups)):
-        weight = weights[table]
-        stride = weight.stride(0) * weight.element_size()
+        tensor, offset, dtype, rows, width, stride = tables[table]
         place = (number, 0) if mode == UNPOOLED else (0, column)
-        jobs.append((key, table, mode, _DTYPE_CODES[weight.dtype], *weight.shape, stride, *place))
-        column += weight.shape[1]
+        jobs.append((key, tensor, mode, dtype, rows, width, stride, *place, offset))
+        column += width
     return np.array(jobs, LOOKUP_JOB), column
+
+
+def _lies_within(table: PackedTable, vector: Tensor) -> bool:
+    if vector.dtype != torch.uint8 or vector.dim() != 1 or not vector.is_contiguous():
+        return False
+    return table.offset + table.rows * table.stride <= vector.numel()
 
 
 def _is_addressable(tensor: Tensor, device: torch.device) -> bool:

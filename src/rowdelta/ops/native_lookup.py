@@ -44,8 +44,10 @@ class NativeLookup:
         num_keys: int,
         num_tables: int,
         modes: tuple[int, ...] = lookup_plan.POOLED,
+        packed: Sequence[lookup_plan.PackedTable] = (),
     ) -> None:
-        lookup_plan.check(tuple(lookups), num_keys, num_tables, modes)
+        lookup_plan.check(tuple(lookups), num_keys, len(packed) or num_tables, modes)
+        self._packed = tuple(packed)
         self._routes = list(routes)
         self._lookups = list(lookups)
         self._num_keys = num_keys
@@ -98,7 +100,8 @@ class NativeLookup:
         if kind is Backend.ATEN:
             return None
         operands = Operands.of(tensors, self._num_tables, num_buffers)
-        plan = lookup_plan.make_plan(operands, tuple(self._routes), self._lookups, self._num_keys)
+        routes, lookups = tuple(self._routes), self._lookups
+        plan = lookup_plan.make_plan(operands, routes, lookups, self._num_keys, self._packed)
         if plan is None:
             return None
         if kind is Backend.TRITON:
