@@ -17,6 +17,7 @@ import torchrec
 from bench import (
     collisions,
     following,
+    gpu_kernels,
     growth,
     hosting,
     lookups,
@@ -30,7 +31,7 @@ from bench import (
 from bench.common import Context, NeedsFbgemmCuda, Result, markdown
 
 MODULES = (
-    *(lookups, tracking, training, serving, shipping, publishing, following),
+    *(lookups, gpu_kernels, tracking, training, serving, shipping, publishing, following),
     *(growth, many_tables, collisions, hosting),
 )
 CASES = {case.__name__: case for module in MODULES for case in module.CASES}

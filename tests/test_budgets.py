@@ -14,7 +14,7 @@ from torchrec.modules import mc_modules
 from torchrec.modules.mc_embedding_modules import ManagedCollisionEmbeddingBagCollection
 
 import rowdelta
-from rowdelta.kernels import backend, transfer
+from rowdelta.kernels import backend
 from rowdelta.kernels.backend import Backend
 from rowdelta.model.storage.scratch import SCRATCH_CHILD
 from rowdelta.ops import raw_ids
@@ -31,16 +31,22 @@ def use_kernels(kind, device, monkeypatch):
     if kind is Backend.TRITON and device.type != "cuda" and not os.environ.get("TRITON_INTERPRET"):
         pytest.skip("needs TRITON_INTERPRET=1")
     monkeypatch.setattr(backend, "of", lambda it: Backend.NUMBA if it.type == "cpu" else kind)
-    if kind is Backend.TRITON and device.type != "cuda":  # rowdelta pins memory for CUDA alone
-        constant = transfer.constant
-        monkeypatch.setattr(transfer, "constant", lambda *args: constant(*args).pin_memory())
 
 
 @pytest.fixture(params=[Backend.ATEN, Backend.TRITON], ids=["aten", "triton"])
 def kernels(request, device, monkeypatch):
-    if request.param is Backend.TRITON and device.type != "cuda":
-        pytest.skip("too slow in Triton's interpreter")
     use_kernels(request.param, device, monkeypatch)
+    return request.param
+
+
+@pytest.fixture
+def count(request, kernels, device):
+    """The number of tables. Triton's interpreter takes too long for more than a few."""
+    if kernels is Backend.ATEN or device.type == "cuda":
+        return request.param
+    if request.param > 26:
+        pytest.skip("too slow in Triton's interpreter")
+    return 2
 
 
 class Collection(nn.Module):
@@ -144,6 +150,7 @@ MODELS = [(Collection, 26), (Collection, 260), (Plain, 26)]
         (Collection, 26, "momentum_diff"),
         (Collection, 26, "momentum_last"),
     ],
+    indirect=["count"],
 )
 def test_a_training_step_and_a_read(kind, count, mode, device, kernels):
     optimizer = torch.optim.Adagrad if mode.startswith("momentum") else torch.optim.SGD
@@ -173,6 +180,7 @@ def test_a_training_step_and_a_read(kind, count, mode, device, kernels):
         (Tied, 4, {}),
         (Collection, 26, {"top_percentage": 0.5, "wire": "int8"}),
     ],
+    indirect=["count"],
 )
 def test_a_publish_and_its_apply(kind, count, options, device, kernels, tmp_path, monkeypatch):
     treat_as_large(monkeypatch)
@@ -194,13 +202,14 @@ def test_a_publish_and_its_apply(kind, count, options, device, kernels, tmp_path
         )
         replica.sync()
         (spent,) = under_lock
-        assert spent.syncs <= 2 and spent.copies_to_host == 0, spent.sync_sites
+        assert spent.syncs == 2 and spent.copies_to_host == 0, spent.sync_sites
         assert spent.bytes_to_device <= 64 * count  # addresses; the rows are there already
         assert not same_weights(before, state(replica.target))
 
         del replica._request_lock.write
         run.step(), publisher.publish(snapshot=bool(options)), publisher.flush()
-        assert measure(device, replica.sync).copies_to_device <= 2
+        spent = measure(device, replica.sync)
+        assert spent.syncs == 3 and spent.copies_to_device <= 2, spent.sync_sites
     assert same_weights(state(run.model), state(replica.target)) and replica.audit() == []
 
 
@@ -214,7 +223,7 @@ def test_the_check_for_unseen_writes_copies_only_hashes(device, kernels, tmp_pat
         assert publisher.audit() == {"": 2}
 
 
-@pytest.mark.parametrize(("kind", "count"), [(Collection, 26), (Managed, 4)])
+@pytest.mark.parametrize(("kind", "count"), [(Collection, 26), (Managed, 4)], indirect=["count"])
 def test_a_delta_that_stays_on_the_device(kind, count, device, kernels):
     run = Run(kind(count, device))
     target = copy.deepcopy(run.model).eval()

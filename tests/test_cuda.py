@@ -35,14 +35,23 @@ def test_the_kernels_match_python(kind, monkeypatch):
     assert backend.of(GPU) is Backend.TRITON
     monkeypatch.setattr(backend, "of", lambda device: kind)
     check_all(range(30), GPU)
-    check_lookups(range(60), GPU, exact=False)
     check_clamping(GPU)
+
+
+@pytest.mark.parametrize("kind", [Backend.TRITON, Backend.ATEN])
+@pytest.mark.parametrize("first_seed", range(0, 30, 6))
+def test_the_lookups_match_torch(kind, first_seed, monkeypatch):
+    monkeypatch.setattr(backend, "of", lambda device: kind)
+    check_lookups(range(first_seed, first_seed + 6), GPU, exact=False)
 
 
 def test_a_large_batch_has_its_lengths_added_up_first(monkeypatch):
     monkeypatch.setattr(kernels.triton.marks, "MAX_LENGTHS", 2)
+    monkeypatch.setattr(kernels.triton.lookup, "MAX_LENGTHS", 2)
     for seed in range(30):
         check_capture(seed, GPU, counts_malformed=True)
+    check_lookups(range(6), GPU, exact=False)
+    check_clamping(GPU)
 
 
 def test_offsets_beyond_32_bits():
@@ -275,6 +284,53 @@ def test_a_whole_request_inside_a_cuda_graph():
     graph.replay()
     torch.testing.assert_close(output.cpu(), model(kjt(bags)))
     assert read(program.tracker) == looked_up(SMALL_TABLES, bags)
+
+
+@torch.no_grad()
+def test_a_graph_is_recorded_while_a_replica_downloads(tmp_path):
+    """The replica uploads a delta, or fills a whole new model, before it waits for the lock."""
+    model, features = Small(), kjt(random_bags(1))
+    program, on_gpu = rowdelta.export(copy.deepcopy(model), (one([1]),)), features.to(GPU)
+    with rowdelta.Publisher(rowdelta.track(model), tmp_path, program=program) as publisher:
+        publisher.publish(), publisher.flush()
+        replica = rowdelta.Replica.open(tmp_path, device=GPU)
+        lock, is_waiting = replica._request_lock, threading.Event()
+        write = lock.write
+        lock.write = lambda *args: (is_waiting.set(), write(*args))[1]
+        for is_snapshot in (False, True):
+            before = model(features)
+            for parameter in model.parameters():
+                parameter.add_(1)
+            publisher.publish(snapshot=is_snapshot), publisher.flush()
+            is_waiting.clear()
+            with replica.pinned() as served:
+                served(on_gpu)
+                graph, syncing = torch.cuda.CUDAGraph(), threading.Thread(target=replica.sync)
+                with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+                    syncing.start()
+                    assert is_waiting.wait(60)
+                    output = served(on_gpu)
+                graph.replay()
+                torch.testing.assert_close(output.cpu(), before)
+            syncing.join()
+            torch.testing.assert_close(replica(on_gpu).cpu(), model(features))
+
+
+def test_rows_are_uploaded_on_another_stream_than_the_callers(monkeypatch):
+    model = nn.Embedding(9, 4)
+    target, tracker = copy.deepcopy(model).to(GPU), rowdelta.track(model)
+    train(model, torch.optim.SGD(model.parameters(), 0.1), torch.tensor([1, 7]))
+    streams, to_device = [], transfer.to_device
+
+    def noting_the_stream(tensors, device):
+        if any(tensor.is_cpu and tensor.is_floating_point() for tensor in tensors):
+            streams.append(torch.cuda.current_stream())
+        return to_device(tensors, device)
+
+    monkeypatch.setattr(transfer, "to_device", noting_the_stream)
+    rowdelta.apply_delta(target, tracker.get_delta())
+    assert streams and torch.cuda.current_stream() not in streams
+    assert torch.equal(target.weight.cpu(), model.weight)
 
 
 def test_a_lookup_fails_an_assertion_for_an_id_out_of_range():

@@ -57,6 +57,23 @@ class Context:
         if self.device.type == "cuda":
             torch.cuda.synchronize(self.device)
 
+    def graph_timer(self, action: Callable[[], object]) -> Callable[[], float]:
+        """Time the GPU's own work for ``action``, without the host's, by replaying a CUDA graph."""
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            action()
+
+        def timer() -> float:
+            start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+            torch.cuda._sleep(200_000)  # cycles, in which the host queues the rest
+            start.record()
+            graph.replay()
+            end.record()
+            end.synchronize()
+            return start.elapsed_time(end) / 1e3
+
+        return timer
+
     def race(
         self, timers: Mapping[str, Callable[[], float]], factor: int = 1
     ) -> dict[str, list[float]]:

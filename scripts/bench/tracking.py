@@ -140,14 +140,6 @@ def delta_store(context: Context) -> list[Result]:
     return [Result(work, text, {**times, "ratio": ratio})]
 
 
-def _replayed(context: Context, action: Callable[[], object]) -> float:
-    """The GPU's own time for ``action``, without the host's."""
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        action()
-    return context.medians({"graph": lambda: context.seconds(graph.replay)})["graph"]
-
-
 def capture_kernels(context: Context) -> list[Result]:
     """The op alone, which needs nothing of FBGEMM on any device."""
     rows = context.scaled(10**6)
@@ -183,10 +175,10 @@ def capture_kernels(context: Context) -> list[Result]:
     )
     if context.device.type == "cuda":
         arguments = (batches.lengths, routes, TABLES, "")
-        times["graph"] = _replayed(
-            context,
-            lambda: [capture.op(marks[capture.op], counts, i, *arguments) for i in batches.ids],
+        replay = context.graph_timer(
+            lambda: [capture.op(marks[capture.op], counts, i, *arguments) for i in batches.ids]
         )
+        times |= context.medians({"graph": replay})
         text += f"; from a CUDA graph {ms(times['graph'])}"
     return [Result("Capture op alone, 1M rows, batch 4096, 100 steps", text, times)]
 

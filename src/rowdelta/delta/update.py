@@ -53,7 +53,8 @@ class Update:
 
     Making one changes nothing in the model, so requests may run meanwhile. It casts or quantizes
     the first batch of rows, which for most deltas is all of them, and moves it to the devices with
-    the dense state. ``write`` needs the model to itself, and handles further batches one by one.
+    the dense state, on streams that requests do not use. ``write`` needs the model to itself, and
+    handles further batches one by one.
 
     The new entries of MCH maps are prepared too, from the present ones. So write an update, or
     drop it, before making the next one for the same model.
@@ -74,6 +75,10 @@ class Update:
         self._chunks = chunks
         _check_writable(view)
         self._devices = _devices_of(view)
+        transfer.on_upload_streams(self._devices, lambda: self._prepare(dense))
+
+    def _prepare(self, dense: Mapping[str, Tensor]) -> None:
+        view, chunks = self.view, self._chunks
         unread = iter(chunks())
         self._first = self._next_batch(unread, DEVICE_BATCH_BYTES)
         self._unread: Iterator[tuple[str, TableRows]] | None = unread  # until a write takes it
@@ -87,7 +92,6 @@ class Update:
         self._move_to_devices(self._first)
         self._assignments = _prepare_id_maps(self._first.raw_ids)
         self._first.raw_ids = []
-        transfer.wait_for_copies(self._devices)
 
     def write(self, notify_tracker: bool = False) -> None:
         """Write everything into the model. It is safe to repeat after an exception.
@@ -100,6 +104,10 @@ class Update:
         transfer.wait_for(self._devices)
         self._write(notify_tracker)
         transfer.wait_for(self._devices)
+
+    def write_unserved(self) -> None:
+        """Write into a model that runs no requests, and so wait for none on its devices."""
+        transfer.on_upload_streams(self._devices, lambda: self._write(notify_tracker=False))
 
     def write_regions(self) -> Iterator[WriteRegion]:
         """Yield all memory that ``write`` changes in a CPU program. It reads the chunks again."""
@@ -219,17 +227,20 @@ class BulkLoad:
     def add(self, tables: Mapping[str, TableRows], dense: Mapping[str, Tensor]) -> None:
         self._raw_ids += _raw_ids_in(self._view, tables.items())
         without_raw_ids = {fqn: replace(rows, raw_ids=None) for fqn, rows in tables.items()}
-        Update(self._view, without_raw_ids.items, dense).write()
+        Update(self._view, without_raw_ids.items, dense).write_unserved()
+
+    def finish(self) -> None:
+        devices = {part.id_map.device for part in self._raw_ids}
+        transfer.on_upload_streams(devices, self._write_id_maps)
 
     @torch.inference_mode()
-    def finish(self) -> None:
+    def _write_id_maps(self) -> None:
         sent = [
             _RawIds(id_map, rows.to(id_map.device), raw_ids.to(id_map.device))
             for id_map, rows, raw_ids in self._raw_ids
         ]
         for assignment in _prepare_id_maps(sent):
             assignment.write()
-        transfer.wait_for({part.id_map.device for part in sent})
 
 
 def _raw_ids_in(view: ModelView, chunks: Iterable[tuple[str, TableRows]]) -> list[_RawIds]:

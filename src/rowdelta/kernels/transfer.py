@@ -13,12 +13,17 @@ on the host. ``together`` runs any number of tasks in step, for the syncs of the
 An exception can abandon a task at any ``yield``.
 """
 
-from collections.abc import Generator, Iterable, Sequence
+import contextlib
+import functools
+from collections.abc import Callable, Generator, Iterable, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
+
+from rowdelta._utils import worker
+from rowdelta.errors import RowDeltaError
 
 _T = TypeVar("_T")
 
@@ -120,32 +125,63 @@ def integers(values: Sequence[Any] | np.ndarray, device: torch.device) -> Tensor
 
 
 def constant(device: torch.device, data: bytes) -> Tensor:
-    """Return ``data`` as a cached int64 host vector, which a kernel on ``device`` can read.
+    """Return ``data`` as a cached int64 vector on ``device``, which any stream may read at once.
 
-    A copy on the device would not be safe. If it is made while ``torch.compile`` warms up, it lies
-    in a CUDA graph's private memory; and other streams could read it before it has arrived.
+    The first call waits for the copy, but not for the work that is queued on the caller's stream.
     """
     known = _constants.get((device, data))
     if known is not None:
         return known
-    on_host = torch.from_numpy(np.frombuffer(data, dtype=np.int64).copy())
-    if device.type == "cuda":
-        on_host = on_host.pin_memory()
-    return _constants.setdefault((device, data), on_host)  # another thread may have added it
+    values = np.frombuffer(data, dtype=np.int64)
+
+    def upload() -> Tensor:
+        with (stream := _upload_stream(device)):
+            on_device = integers(values, device)
+        stream.record_event().synchronize()
+        return on_device
+
+    if _is_accelerator(device):
+        # While torch.compile warms up, what the caller's thread allocates belongs to a CUDA graph.
+        timeout_error = RowDeltaError(f"a copy to {device} does not finish")
+        made = worker.run_with_timeout(worker.DEFAULT_TIMEOUT, upload, timeout_error)
+    else:
+        made = integers(values, device)
+    return _constants.setdefault((device, data), made)  # another thread may have added it
 
 
 def wait_for(devices: Iterable[torch.device]) -> None:
-    """Wait until all streams of these GPUs are idle."""
-    for device in set(devices):
-        if device.type == "cuda":
-            torch.cuda.synchronize(device)
+    """Wait until all streams of these devices are idle.
+
+    That fails while any thread records a CUDA graph, so call it only while requests are locked out.
+    """
+    for device in filter(_is_accelerator, set(devices)):
+        torch.accelerator.synchronize(device)
 
 
-def wait_for_copies(devices: Iterable[torch.device]) -> None:
-    """Wait until the copies that this thread has queued for these GPUs are done."""
-    for device in set(devices):
-        if device.type == "cuda":
-            torch.cuda.current_stream(device).synchronize()
+def on_upload_streams(devices: Iterable[torch.device], action: Callable[[], object]) -> None:
+    """Call ``action`` on rowdelta's own stream of each device, and wait for what it queues there.
+
+    That work follows what the caller has queued so far, and no request has to wait behind it.
+    """
+    streams = []
+    with contextlib.ExitStack() as stack:
+        for device in filter(_is_accelerator, set(devices)):
+            stream = _upload_stream(device)
+            stream.wait_stream(torch.accelerator.current_stream(device))
+            streams.append(stream)
+            stack.enter_context(stream)
+        action()
+    for stream in streams:
+        stream.synchronize()
+
+
+@functools.cache
+def _upload_stream(device: torch.device) -> torch.Stream:
+    return torch.Stream(device)
+
+
+def _is_accelerator(device: torch.device) -> bool:
+    return device.type not in ("cpu", "meta")
 
 
 def _host_buffer(nbytes: int, device: torch.device) -> Tensor:

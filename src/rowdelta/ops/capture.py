@@ -55,8 +55,8 @@ def run(
 
     kind = backend.of(device)
     if kind is Backend.ATEN:
-        on_host = transfer.constant(device, _layers_as_bytes(table.tobytes(), num_keys))
-        layers = on_host.to(device, non_blocking=True).view(-1, num_keys + 1, 3)
+        flat = transfer.constant(device, _layers_as_bytes(table.tobytes(), num_keys))
+        layers = flat.view(-1, num_keys + 1, 3)
         _capture_in_aten(marks, counts, values, lengths, layers, out_of_range_marks_row_0)
     else:
         native = kernels.triton.marks if kind is Backend.TRITON else kernels.cpu.marks

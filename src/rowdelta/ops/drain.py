@@ -45,7 +45,7 @@ def _reference(marks: Tensor, bounds: np.ndarray, ids: Tensor, counts: Tensor) -
         return
     scratch = len(marks) - 1
     found = torch.nonzero_static(is_marked, size=len(ids), fill_value=scratch).view(-1)
-    starts = transfer.constant(device, bounds.tobytes()).to(device, non_blocking=True)
+    starts = transfer.constant(device, bounds.tobytes())
     tables = torch.bucketize(found, starts, right=True) - 1
     ids.copy_(found - starts[tables])
     counts.copy_(torch.cat([torch.searchsorted(found, starts).diff(), left]))

@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from rowdelta.kernels import geometry
 from rowdelta.kernels.lookup_plan import MEAN, SUM
-from rowdelta.ops import bags, lookup, tracked_lookup
+from rowdelta.ops import lookup, tracked_lookup
 from tests.support.models.kernels import expected
 
 EVERY_WIDTH = (1, 3, 4, 7, 8, 12, 16, 20, 32, 48, 64, 100, 128, 200)
@@ -136,12 +136,11 @@ def check_lookups(seeds, device, exact):
 
 
 def check_clamping(device):
-    """Off the CPU, malformed lengths give what ``clamp_lengths`` makes of them, and are counted."""
-    for seed, change in enumerate([-9, 2**31 - 9]):
+    """Off the CPU, malformed lengths are counted, and captured as the capture op does."""
+    for seed, change in enumerate([-9, -1, 2**31 - 9]):
         case = Case(seed, Kind(), device, batch=19)
         case.lengths[case.lengths.argmax()] += change
         pooled = tracked_lookup.pooling_op(*case.pooling_arguments())
         case.counts[:, 1] -= 1
         case.check_captured()
-        case.lengths = bags.clamp_lengths(case.lengths, len(case.values))
-        torch.testing.assert_close(pooled, case.pooled_by_torch())
+        assert pooled.is_cpu or pooled.isnan().all()  # a CPU only stands in for a device here

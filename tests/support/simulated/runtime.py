@@ -22,6 +22,15 @@ class Stream(torch.Stream):
         event.record()
         return event
 
+    def wait_stream(self, other):
+        pass
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        pass
+
 
 class Event(torch.Event):
     position = 0
@@ -65,7 +74,7 @@ def register():
     torch.accelerator.synchronize = module.synchronize
     torch.accelerator.current_stream = module.current_stream
     torch.accelerator.device_count = module.device_count
-    torch.Event = Event
+    torch.Event, torch.Stream = Event, Stream
     _patch_pinning()
     _patch_storages()
     _patch_assignment()

@@ -13,7 +13,7 @@ def register():
         tensors = [value for value in (*args, *kwargs.values()) if isinstance(value, torch.Tensor)]
         if not any(map(memory.is_simulated, tensors)):
             return interpret(executor, *args, **kwargs)
-        if len({tensor.device for tensor in tensors if not memory.is_pinned(tensor)}) > 1:
+        if len({tensor.device for tensor in tensors}) > 1:
             raise ValueError("Pointer argument cannot be accessed from Triton (cpu tensor?)")
         return launch_on_device(executor, *args, **kwargs)
 

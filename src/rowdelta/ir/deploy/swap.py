@@ -34,10 +34,13 @@ def copy_state(old: Program, new: Program) -> bool:
     sources = old.state_dict()
     targets = constant_map.named_tensors(new)
     keys = new.state_dict().keys()
-    with torch.no_grad():
+
+    @torch.no_grad()
+    def copy() -> None:
         for key in keys:
             layouts.overwrite(targets[key].data, sources[key])  # no tracker sees a write to .data
-    transfer.wait_for({targets[key].device for key in keys})
+
+    transfer.on_upload_streams({targets[key].device for key in keys}, copy)
     unfilled.mark_filled(new)
     if new_view.schema.id_maps:  # rows that gain an owner become pending
         for name in new.tracker.consumers:

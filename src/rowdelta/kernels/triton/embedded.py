@@ -12,9 +12,11 @@ from torch.library import triton_op, wrap_triton
 
 from rowdelta.kernels import geometry
 from rowdelta.kernels.triton import marks as mark_kernels
+from rowdelta.kernels.triton import offsets as bag_offsets
 from rowdelta.kernels.triton import sets
 
 _PROGRAMS = 1024  # for all routes together
+_TILE = 512
 
 
 def _launch(kernel: Any, grid: tuple[int, ...], *arguments: Any) -> None:
@@ -30,24 +32,19 @@ def _capture(
     routes: Tensor,
     num_keys: int,
 ) -> None:
-    num_ids, num_routes, by_key = values.shape[0], routes.shape[0], None
+    num_ids, num_routes, num_bags, offsets = values.shape[0], routes.shape[0], 0, None
     if lengths is not None:
-        by_key = lengths.new_empty(2 * num_keys, dtype=torch.int64)
-        stride = lengths.shape[0] // num_keys
-        _launch(mark_kernels.sum_lengths_kernel, (num_keys,), lengths, by_key, stride, num_ids)
+        num_bags, offsets = lengths.shape[0], bag_offsets.allocate(lengths)
+        grid = (bag_offsets.CHUNKS.value,)
+        _launch(bag_offsets.offsets_kernel, grid, lengths, offsets, num_bags, num_ids)
+    parts = -(-_PROGRAMS // num_routes)
     _launch(
         mark_kernels.capture_kernel,
-        (num_routes, -(-_PROGRAMS // num_routes)),
-        marks,
-        counts,
-        values,
-        by_key,
-        routes,
-        geometry.summary_start(marks.shape[0]),
-        num_ids,
-        num_keys,
-        2,  # lengths for each key
+        (num_routes * parts + 1,),
+        *(marks, counts, geometry.summary_start(marks.shape[0]), routes, num_routes, parts),
+        *(values, num_ids, lengths, offsets, num_bags, num_keys),
         False,  # an id out of range marks nothing
+        _TILE,
     )
 
 

@@ -1,5 +1,6 @@
 """Launches Triton kernels on the device of their tensors."""
 
+import functools
 import inspect
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -20,25 +21,37 @@ def launch(kernel: Any, grid: tuple[int, ...], device: torch.device, *arguments:
 
 def unspecialized(function: Callable[..., None], debug: bool | None = None) -> Any:
     """Apply ``triton.jit`` with one binary for all values and alignments of the same types."""
-    parameters = inspect.signature(function).parameters.values()
-    names = [parameter.name for parameter in parameters if parameter.annotation is not tl.constexpr]
-    return triton.jit(function, do_not_specialize=names, debug=debug)
+    return triton.jit(function, do_not_specialize=_runtime_parameters(function), debug=debug)
 
 
 def launch_cached(
-    kernel: Any, grid: tuple[int, int], device: torch.device, *arguments: Any
+    kernel: Any, programs: int, device: torch.device, arguments: tuple[Any, ...], warps: int = 4
 ) -> None:
     """Launch an ``unspecialized`` kernel in half the time, by caching the binary Triton chose."""
-    key = (kernel.fn, device, *map(_cache_key, arguments))
+    constants = _first_constant(kernel.fn)
+    key = (kernel.fn, device, warps, arguments[constants:], *map(_type_of, arguments[:constants]))
     binary = _binaries.get(key)
     with _device_guard(device):
-        if binary is None:
-            _binaries[key] = kernel[grid](*arguments)  # None under Triton's interpreter
+        if binary is None:  # it stays None under Triton's interpreter
+            # ``debug`` would also check each int32 operation for overflow.
+            options = {"num_warps": warps, "sanitize_overflow": False}
+            _binaries[key] = kernel[(programs,)](*arguments, **options)
         else:
-            binary[(*grid, 1)](*arguments)
+            binary[(programs, 1, 1)](*arguments)
 
 
-def _cache_key(argument: Any) -> Hashable:
+@functools.cache
+def _first_constant(function: Callable[..., None]) -> int:
+    """Return the number of parameters before the compile-time ones, which must come last."""
+    return len(_runtime_parameters(function))
+
+
+def _runtime_parameters(function: Callable[..., None]) -> list[str]:
+    parameters = inspect.signature(function).parameters.values()
+    return [parameter.name for parameter in parameters if parameter.annotation is not tl.constexpr]
+
+
+def _type_of(argument: Any) -> Hashable:
     if type(argument) is int:
         return "int32" if argument < 2**31 else "int64"
     return argument.dtype if isinstance(argument, Tensor) else argument

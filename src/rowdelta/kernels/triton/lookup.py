@@ -1,223 +1,187 @@
-"""The Triton kernel that marks a batch's ids and looks them up, in one launch and with no sync.
+"""Launches the Triton kernels for a collection's lookups, and chooses their tiles."""
 
-It adds a bag's rows in order, and rounds once, as ``torch.embedding_bag`` does on CUDA. Kernels
-have no Python type annotations, because Triton would read them as its own types.
-"""
-
-# mypy: disable-error-code="no-untyped-def"
-
-import functools
+import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import triton
-import triton.language as tl
 from torch import Tensor
 
 from rowdelta.kernels import lookup_plan, transfer
 from rowdelta.kernels.addresses import CheckedAddresses
-from rowdelta.kernels.lookup_plan import DONE, LOOKUP_JOB, LookupPlan, Operands
-from rowdelta.kernels.triton.launch import launch_cached, unspecialized
-from rowdelta.kernels.triton.marks import capture_route, sum_lengths
+from rowdelta.kernels.lookup_plan import DONE, LookupPlan, Operands
+from rowdelta.kernels.triton import marks as mark_kernels
+from rowdelta.kernels.triton import offsets as bag_offsets
+from rowdelta.kernels.triton import pooling
+from rowdelta.kernels.triton.launch import launch_cached
 
-_MEAN = tl.constexpr(lookup_plan.MEAN)
-_FLOAT16, _BFLOAT16 = tl.constexpr(lookup_plan.FLOAT16), tl.constexpr(lookup_plan.BFLOAT16)
-_JOB_WORDS = tl.constexpr(LOOKUP_JOB.itemsize // 8)
-_BAGS_TILE = tl.constexpr(16)
-_COLUMNS_TILE = tl.constexpr(64)
+# Up to this many lengths, each program adds up those before its own, which spares a launch.
+MAX_LENGTHS = 4096
 
-_MAX_PROGRAMS = 1024  # for all jobs together; each program sums the lengths before its own
+_WARPS = 1
+_STEPS = 4
+_VALUES_PER_LANE = 16
+_MIN_COLUMNS, _MAX_COLUMNS = 16, 128
+_UNALIGNED_COLUMNS = 32
+
+# For each dtype: the bits of a value, and how many values a lane loads at once. Codes come after a
+# row's scale and bias, and so are only aligned to 4 bytes.
+_VECTORS = {
+    lookup_plan.FLOAT32: (32, 4),
+    lookup_plan.FLOAT16: (16, 8),
+    lookup_plan.BFLOAT16: (16, 8),
+    lookup_plan.PACKED_FLOAT32: (32, 4),
+    lookup_plan.PACKED_FLOAT16: (16, 8),
+    lookup_plan.INT8: (8, 4),
+    lookup_plan.INT4: (4, 8),
+}
+
+
+class _Variant(NamedTuple):
+    """The compile-time arguments of a kernel that suit a table. See ``pooled_kernel``."""
+
+    dtype: int
+    vector: int
+    columns: int
+    bags: int
+
+
+class _Group(NamedTuple):
+    """The lookups that one launch runs, with their ``pooling.JOB`` and address on the device."""
+
+    variant: _Variant
+    numbers: list[int]
+    jobs: Tensor
+    tables: Tensor
 
 
 class TritonLauncher:
-    """The GPU's ``LookupLauncher``. It clamps bad lengths, and asserts that ids are in range."""
+    """The GPU's ``LookupLauncher``, which cannot report a fault without a sync.
+
+    It takes bad lengths as a capture does. An id out of range fails an assertion, except in a
+    packed table, where it has the effect that it has in FBGEMM.
+    """
 
     def __init__(self, plan: LookupPlan) -> None:
         self._plan = plan
-        self._addresses = CheckedAddresses()
         self._is_pooled = plan.jobs["mode"][0] != lookup_plan.UNPOOLED
-        self._jobs = transfer.constant(plan.device, plan.jobs.tobytes())
-        self._routes = None
-        if len(plan.routes):
-            self._routes = transfer.constant(plan.device, plan.routes.tobytes())
+        self._jobs, self._jobs_capture = _with_routes(plan.jobs, plan.routes)
+        self._addresses = CheckedAddresses()
+        self._latest: tuple[list[int], list[_Group]] = ([], [])
 
     def __call__(self, tensors: Sequence[Tensor], outputs: Sequence[Tensor], captures: bool) -> int:
         plan = self._plan
         operands = Operands.of(tensors, plan.num_tables, plan.num_buffers)
-        weights, buffers, values, lengths, scales = operands
-        num_ids, stride = values.shape[0], lengths.shape[0] // plan.num_keys
+        groups = self._groups_for(operands.weights)
+        marks = counts = None
+        if captures and self._jobs_capture:
+            marks, counts = operands.buffers
+        elif captures:
+            batch = (operands.values, operands.lengths, plan.routes, plan.num_keys)
+            mark_kernels.capture(*operands.buffers, *batch, out_of_range_marks_row_0=False)
         if self._is_pooled:
-            bags, output, addresses = stride, outputs[0], None
+            self._pool(groups, marks, counts, operands, outputs[0])
         else:
-            bags, output = max(len(rows) for rows in outputs), None
-            addresses = transfer.integers([rows.data_ptr() for rows in outputs], plan.device)
-        marks, counts, routes = None, None, None
-        if captures and self._routes is not None:
-            (marks, counts), routes = buffers, self._routes
-        tables = np.array(self._addresses.of(weights), np.int64)
-        tasks = len(plan.jobs) + (0 if routes is None else len(plan.routes))
-        programs = min(bags // _BAGS_TILE.value, _MAX_PROGRAMS // len(plan.jobs)) + 1
-        launch_cached(
-            lookup_kernel,
-            (tasks, programs),
-            plan.device,
-            *(marks, counts, routes, plan.summary),
-            *(self._jobs, len(plan.jobs), transfer.constant(plan.device, tables.tobytes())),
-            *(values, num_ids, lengths, plan.num_keys, stride, scales),
-            *(output, addresses, plan.width),
-        )
+            self._copy(groups, marks, counts, operands, outputs)
         return DONE
 
+    def _groups_for(self, weights: Sequence[Tensor]) -> list[_Group]:
+        addresses = self._addresses.of(weights)
+        known, groups = self._latest
+        if addresses != known:
+            groups = _make_groups(self._plan, self._jobs, addresses)
+            self._latest = (addresses, groups)
+        return groups
 
-@functools.partial(unspecialized, debug=True)  # Triton drops assertions without ``debug``
-def lookup_kernel(
-    marks,
-    counts,
-    routes,
-    summary,
-    jobs,
-    num_jobs,
-    tables,
-    values,
-    num_ids,
-    lengths,
-    num_keys,
-    stride,
-    scales,
-    output,
-    addresses,
-    output_width,
-):
-    """Run one lookup in each of the grid's first ``num_jobs`` rows, and one capture in each other.
+    def _pool(
+        self,
+        groups: list[_Group],
+        marks: Tensor | None,
+        counts: Tensor | None,
+        operands: Operands,
+        output: Tensor,
+    ) -> None:
+        plan, (_, _, values, lengths, scales) = self._plan, operands
+        num_ids, num_bags = values.shape[0], lengths.shape[0]
+        batch_size = num_bags // plan.num_keys
+        offsets = bag_offsets.compute(lengths, num_ids) if num_bags > MAX_LENGTHS else None
+        for group in groups:
+            num_jobs, tiles = len(group.numbers), -(-batch_size // group.variant.bags)
+            checks_lengths = counts is not None and group is groups[0]
+            arguments = (
+                *(group.jobs, group.tables, num_jobs, tiles),
+                *(marks, counts, plan.summary, len(plan.routes)),
+                *(values, num_ids, lengths, offsets, num_bags, batch_size, scales),
+                *(output, plan.width, *group.variant, _STEPS),
+            )
+            programs = num_jobs * tiles + checks_lengths
+            launch_cached(pooling.pooled_kernel, programs, plan.device, arguments, _WARPS)
 
-    Pooled lookups write to ``output``. Unpooled ones each write to their entry of ``addresses``.
+    def _copy(
+        self,
+        groups: list[_Group],
+        marks: Tensor | None,
+        counts: Tensor | None,
+        operands: Operands,
+        outputs: Sequence[Tensor],
+    ) -> None:
+        plan, (_, _, values, sizes, _) = self._plan, operands
+        for group in groups:
+            its_outputs = [outputs[number] for number in group.numbers]
+            tiles = -(-max(rows.shape[0] for rows in its_outputs) // group.variant.bags)
+            if not tiles:
+                continue
+            addresses = transfer.integers([rows.data_ptr() for rows in its_outputs], plan.device)
+            arguments = (
+                *(group.jobs, group.tables, tiles, marks, counts, plan.summary),
+                *(values, values.shape[0], sizes, addresses, *group.variant),
+            )
+            programs = len(its_outputs) * tiles
+            launch_cached(pooling.unpooled_kernel, programs, plan.device, arguments, _WARPS)
+
+
+def _with_routes(lookups: np.ndarray, routes: np.ndarray) -> tuple[np.ndarray, bool]:
+    """Make a ``pooling.JOB`` of each lookup, with a route that has the same key and rows.
+
+    Returns:
+        The jobs, and whether they capture all routes. If not, a capture needs its own launch.
     """
-    task = tl.program_id(0)
-    if task < num_jobs:
-        job = jobs + _JOB_WORDS * task
-        if output is not None:
-            _pool(
-                job,
-                tables,
-                values,
-                num_ids,
-                lengths,
-                num_keys,
-                stride,
-                scales,
-                output,
-                output_width,
-            )
-        else:
-            rows = tl.load(addresses + task).to(tl.pointer_type(tl.float32))
-            _copy(job, tables, values, num_ids, lengths, rows)
-    elif marks is not None:
-        route = task - num_jobs
-        capture_route(
-            marks, counts, values, lengths, routes, route, summary, num_ids, num_keys, stride, False
-        )
+    unused: dict[tuple[int, int], list[tuple[int, int]]] = {}
+    for number, (key, base, rows) in enumerate(routes.tolist()):
+        if key >= 0:
+            unused.setdefault((key, rows), []).append((number, base))
+    jobs = []
+    for lookup in lookups[["key", "mode", "rows", "width", "stride", "column"]].tolist():
+        key, _, rows, *_ = lookup
+        matches = unused.get((key, rows))
+        jobs.append((*lookup, *(matches.pop() if matches else (-1, 0))))
+    return np.array(jobs, pooling.JOB), not any(unused.values())
 
 
-@triton.jit
-def _load_job(job, tables):
-    """Load the fields of a ``LOOKUP_JOB``, with the table's address in place of its number."""
-    key, table = tl.load(job), tl.load(tables + tl.load(job + 1))
-    mode, dtype = tl.load(job + 2), tl.load(job + 3)
-    rows, width = tl.load(job + 4), tl.load(job + 5)
-    return key, table, mode, dtype, rows, width, tl.load(job + 6), tl.load(job + 8)
+def _make_groups(plan: LookupPlan, jobs: np.ndarray, addresses: list[int]) -> list[_Group]:
+    tables = np.array(addresses, np.int64)[plan.jobs["table"]] + plan.jobs["offset"]
+    by_variant: dict[_Variant, list[int]] = {}
+    fields = plan.jobs[["dtype", "width", "stride", "column"]].tolist()
+    for number, (dtype, width, stride, column) in enumerate(fields):
+        row_alignment = math.gcd(int(tables[number]), stride)
+        variant = _variant_for(dtype, width, row_alignment, math.gcd(column, plan.width))
+        by_variant.setdefault(variant, []).append(number)
+
+    def on_device(array: np.ndarray) -> Tensor:
+        return transfer.constant(plan.device, array.tobytes())
+
+    return [
+        _Group(variant, numbers, on_device(jobs[numbers]), on_device(tables[numbers]))
+        for variant, numbers in by_variant.items()
+    ]
 
 
-@triton.jit
-def _pool(job, tables, values, num_ids, lengths, num_keys, stride, scales, output, output_width):
-    """Pool this program's range of the key's bags. Clamp lengths as ``clamp_lengths`` does."""
-    key, table, mode, dtype, rows, width, row_stride, first_column = _load_job(job, tables)
-    zero = tl.zeros([], tl.int64)
-    bag = (zero + stride) * tl.program_id(1) // tl.num_programs(1)
-    end_bag = (zero + stride) * (tl.program_id(1) + 1) // tl.num_programs(1)
-    start, _ = sum_lengths(lengths, zero, key * stride + bag, num_ids)
-
-    while bag < end_bag:
-        bags = bag + tl.arange(0, _BAGS_TILE)
-        present = bags < end_bag
-        sizes = tl.load(lengths + key * stride + bags, mask=present, other=0).to(tl.int64)
-        sizes = tl.minimum(tl.maximum(sizes, 0), num_ids)
-        ends = start + tl.cumsum(sizes, 0)
-        starts = tl.minimum(ends - sizes, num_ids)
-        start += tl.sum(sizes)
-        is_last = (key == num_keys - 1) & (bags == stride - 1)
-        sizes = tl.where(present, tl.where(is_last, num_ids, tl.minimum(ends, num_ids)) - starts, 0)
-        longest = tl.max(sizes)
-
-        column = zero
-        while column < width:
-            columns = column + tl.arange(0, _COLUMNS_TILE)
-            total = tl.zeros([_BAGS_TILE, _COLUMNS_TILE], tl.float32)
-            step = zero
-            while step < longest:
-                has_id = step < sizes
-                ids = tl.load(values + starts + step, mask=has_id, other=0).to(tl.int64)
-                found = _load_rows(table, dtype, rows, width, row_stride, ids, has_id, columns)
-                if scales is not None:
-                    scale = tl.load(scales + starts + step, mask=has_id, other=0)
-                    found *= _round_to(scale, dtype)[:, None]
-                total += found
-                step += 1
-            if mode == _MEAN:
-                total = tl.div_rn(total, tl.maximum(sizes, 1).to(tl.float32)[:, None])
-            target = output + bags[:, None] * output_width + first_column + columns[None, :]
-            tl.store(
-                target, _round_to(total, dtype), mask=present[:, None] & (columns < width)[None, :]
-            )
-            column += _COLUMNS_TILE
-        bag += _BAGS_TILE
-
-
-@triton.jit
-def _copy(job, tables, values, num_ids, sizes, output):
-    """Copy the rows of this program's ids. ``sizes`` holds each key's number of ids, checked."""
-    key, table, _, dtype, rows, width, row_stride, _ = _load_job(job, tables)
-    zero = tl.zeros([], tl.int64)
-    first, _ = sum_lengths(sizes, zero, key, num_ids)
-    size = tl.load(sizes + key)
-    start = (zero + tl.program_id(1)) * _BAGS_TILE
-    while start < size:
-        index = start + tl.arange(0, _BAGS_TILE)
-        present = index < size
-        ids = tl.load(values + first + index, mask=present, other=0).to(tl.int64)
-        column = zero
-        while column < width:
-            columns = column + tl.arange(0, _COLUMNS_TILE)
-            found = _load_rows(table, dtype, rows, width, row_stride, ids, present, columns)
-            target = output + index[:, None] * width + columns[None, :]
-            tl.store(target, found, mask=present[:, None] & (columns < width)[None, :])
-            column += _COLUMNS_TILE
-        start += tl.num_programs(1) * _BAGS_TILE
-
-
-@triton.jit
-def _load_rows(table, dtype, rows, width, row_stride, ids, present, columns):
-    """Load some columns of the rows of ``ids`` as float32, with zeros where not ``present``."""
-    in_range = (ids >= 0) & (ids < rows)
-    tl.device_assert(in_range | ~present, "an id is out of range")
-    mask = (present & in_range)[:, None] & (columns < width)[None, :]
-    if dtype == _FLOAT16:
-        halves = table.to(tl.pointer_type(tl.float16)) + ids[:, None] * (row_stride // 2)
-        found = tl.load(halves + columns[None, :], mask=mask, other=0).to(tl.float32)
-    elif dtype == _BFLOAT16:
-        shorts = table.to(tl.pointer_type(tl.int16)) + ids[:, None] * (row_stride // 2)
-        bits = tl.load(shorts + columns[None, :], mask=mask, other=0).to(tl.int32) << 16
-        found = bits.to(tl.float32, bitcast=True)
-    else:
-        floats = table.to(tl.pointer_type(tl.float32)) + ids[:, None] * (row_stride // 4)
-        found = tl.load(floats + columns[None, :], mask=mask, other=0)
-    return found
-
-
-@triton.jit
-def _round_to(values, dtype):
-    """Round float32 values to the precision of ``dtype``."""
-    if dtype == _FLOAT16:
-        values = values.to(tl.float16).to(tl.float32)
-    elif dtype == _BFLOAT16:
-        values = values.to(tl.bfloat16).to(tl.float32)
-    return values
+def _variant_for(dtype: int, width: int, row_alignment: int, output_alignment: int) -> _Variant:
+    """Choose tiles for rows that are aligned to so many bytes, and outputs to so many columns."""
+    bits, vector = _VECTORS[dtype]
+    vector = math.gcd(vector, width, 8 * row_alignment // bits)
+    columns = min(max(triton.next_power_of_2(width), _MIN_COLUMNS), _MAX_COLUMNS)
+    if vector < 4 or output_alignment % 4:
+        vector, columns = 1, _UNALIGNED_COLUMNS
+    return _Variant(dtype, vector, columns, 32 * _WARPS * _VALUES_PER_LANE // columns)

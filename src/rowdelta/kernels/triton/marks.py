@@ -12,15 +12,18 @@ import triton.language as tl
 from torch import Tensor
 
 from rowdelta.kernels import geometry, transfer
+from rowdelta.kernels.triton import offsets as bag_offsets
 from rowdelta.kernels.triton.launch import launch, launch_cached, unspecialized
+from rowdelta.kernels.triton.offsets import is_malformed, offset_after, offset_of
 
 _BLOCK_SHIFT = tl.constexpr(geometry.BLOCK_SHIFT)
 _IDS_TILE = tl.constexpr(1024)
-_LENGTHS_TILE = tl.constexpr(4096)
 _MARKS_TILE = tl.constexpr(4096)
 
 _MAX_PROGRAMS = 4096  # for all routes together
-# Each program of a capture sums all lengths. Up to this many, that is cheaper than another launch.
+CAPTURE_WARPS = 8
+CAPTURE_TILE = 2048  # lengths or ids
+# Up to this many lengths, each program of a capture adds them up itself, which spares a launch.
 MAX_LENGTHS = 1 << 17
 
 
@@ -34,137 +37,110 @@ def capture(
     out_of_range_marks_row_0: bool,
 ) -> None:
     """Mark a batch's ids in one launch, or in two if it has over ``MAX_LENGTHS`` lengths."""
-    device, num_ids = marks.device, values.shape[0]
-    stride = 0 if lengths is None else lengths.shape[0] // num_keys
-    if lengths is not None and stride * num_keys > MAX_LENGTHS:
-        by_key = lengths.new_empty(2 * num_keys, dtype=torch.int64)
-        launch(sum_lengths_kernel, (num_keys,), device, lengths, by_key, stride, num_ids)
-        lengths, stride = by_key, 2
-    tiles_per_key = -(-num_ids // (num_keys * _IDS_TILE.value))  # triton.cdiv takes microseconds
-    programs = min(tiles_per_key, _MAX_PROGRAMS // len(routes) + 1)
-    launch_cached(
-        capture_kernel,
-        (len(routes), programs),
-        device,
-        marks,
-        counts,
-        values,
-        lengths,
-        transfer.constant(device, routes.tobytes()),
-        geometry.summary_start(marks.shape[0]),
-        num_ids,
-        num_keys,
-        stride,
-        out_of_range_marks_row_0,
+    device, num_ids, num_routes = marks.device, values.shape[0], len(routes)
+    num_bags, offsets = 0, None
+    if lengths is not None:
+        num_bags = lengths.shape[0]
+        if num_bags > MAX_LENGTHS:
+            offsets = bag_offsets.compute(lengths, num_ids)
+    tiles_per_key = num_ids // (num_keys * CAPTURE_TILE) + 1
+    parts = min(tiles_per_key, _MAX_PROGRAMS // num_routes + 1)
+    arguments = (
+        *(marks, counts, geometry.summary_start(marks.shape[0])),
+        *(transfer.constant(device, routes.tobytes()), num_routes, parts),
+        *(values, num_ids, lengths, offsets, num_bags, num_keys),
+        *(out_of_range_marks_row_0, CAPTURE_TILE),
     )
-
-
-@triton.jit
-def sum_lengths(lengths, start, end, num_ids):
-    """Return the sum of the lengths after clamping, and how many of them were out of range."""
-    total = tl.zeros([_LENGTHS_TILE], tl.int64)
-    out_of_range = tl.zeros([_LENGTHS_TILE], tl.int32)
-    while start < end:
-        index = start + tl.arange(0, _LENGTHS_TILE)
-        given = tl.load(lengths + index, mask=index < end, other=0).to(tl.int64)
-        clamped = tl.minimum(tl.maximum(given, 0), num_ids)
-        total += clamped
-        out_of_range += (clamped != given).to(tl.int32)
-        start += _LENGTHS_TILE
-    return tl.sum(total), tl.sum(out_of_range)
-
-
-@triton.jit(do_not_specialize=["stride", "num_ids"])
-def sum_lengths_kernel(lengths, by_key, stride, num_ids):
-    """Reduce each key's lengths to two: their sum, and 0, or -1 if one was out of range."""
-    key = tl.program_id(0).to(tl.int64)
-    total, out_of_range = sum_lengths(lengths, key * stride, (key + 1) * stride, num_ids)
-    tl.store(by_key + 2 * key, total)
-    tl.store(by_key + 2 * key + 1, tl.where(out_of_range > 0, -1, 0))
+    launch_cached(capture_kernel, num_routes * parts + 1, device, arguments, CAPTURE_WARPS)
 
 
 @unspecialized
 def capture_kernel(
     marks,
     counts,
-    values,
-    lengths,
-    routes,
     summary,
+    routes,
+    num_routes,
+    parts,
+    values,
     num_ids,
+    lengths,
+    offsets,
+    num_bags,
     num_keys,
-    stride,
     OUT_OF_RANGE_MARKS_ROW_0: tl.constexpr,
+    TILE: tl.constexpr,
 ):
-    route = tl.program_id(0)
-    capture_route(
-        marks,
-        counts,
-        values,
-        lengths,
-        routes,
-        route,
-        summary,
-        num_ids,
-        num_keys,
-        stride,
-        OUT_OF_RANGE_MARKS_ROW_0,
-    )
+    """Mark each route's ids in ``parts`` programs. One further program checks the lengths."""
+    route, part = tl.program_id(0) // parts, tl.program_id(0) % parts
+    if route == num_routes:
+        count_malformed(counts, num_routes, lengths, offsets, num_bags, num_ids, TILE)
+        return
+    key = tl.load(routes + 3 * route)
+    base, rows = tl.load(routes + 3 * route + 1), tl.load(routes + 3 * route + 2)
+    if key < 0:
+        return
+
+    if lengths is None:
+        first, last = tl.zeros([], tl.int64), num_ids.to(tl.int64)
+    else:
+        stride = num_bags // num_keys
+        first = offset_of(key * stride, lengths, offsets, num_bags, num_ids, TILE)
+        last = offset_after(first, key * stride, stride, lengths, offsets, num_bags, num_ids, TILE)
+    share = tl.cdiv(last - first, parts)
+    start = tl.minimum(first + part * share, last)
+    count = tl.minimum(share, last - start)
+    out_of_range = mark_ids(marks, summary, base, rows, values + start, count, True, TILE)
+    if OUT_OF_RANGE_MARKS_ROW_0:
+        mark(marks, summary, base, (out_of_range > 0) & (rows > 0))
+    if counts is not None:
+        count_ids(counts, route, count, out_of_range)
 
 
 @triton.jit
-def capture_route(
-    marks,
-    counts,
-    values,
-    lengths,
-    routes,
-    route,
-    summary,
-    num_ids,
-    num_keys,
-    stride,
-    OUT_OF_RANGE_MARKS_ROW_0: tl.constexpr,
-):
-    """Mark one route's ids, which the programs along the grid's second axis share."""
-    is_first = tl.program_id(1) == 0
-    key = tl.load(routes + 3 * route)
-    base = tl.load(routes + 3 * route + 1)
-    rows = tl.load(routes + 3 * route + 2)
+def mark_ids(marks, summary, base, rows, ids, count, should_mark, TILE: tl.constexpr):
+    """Return how many of the ``count`` ids at a pointer are out of range, and mark the others."""
+    index = tl.arange(0, TILE)
+    out_of_range = tl.zeros([TILE], tl.int32)
+    while count > 0:
+        present = index < tl.minimum(count, TILE).to(tl.int32)
+        found = tl.load(ids + index, mask=present, other=0).to(tl.int64)
+        in_range = is_in_range(found, rows)
+        if marks is not None:
+            mark(marks, summary, base + found, present & in_range & should_mark)
+        out_of_range += (present & ~in_range).to(tl.int32)
+        ids += TILE
+        count -= TILE
+    return tl.sum(out_of_range.to(tl.int64))
 
-    zero = tl.zeros([], tl.int64)
-    first, end = zero, tl.where(key < 0, zero, zero + num_ids)
-    if lengths is not None:
-        own_start, own_end = tl.maximum(key, 0) * stride, (key + 1) * stride
-        before, bad_before = sum_lengths(lengths, zero, own_start, num_ids)
-        own, bad_own = sum_lengths(lengths, own_start, own_end, num_ids)
-        first, end = tl.minimum(before, num_ids), tl.minimum(before + own, num_ids)
-        if counts is not None:  # noqa: SIM102  (this one is decided at compile time)
-            if is_first:
-                after, bad = sum_lengths(lengths, own_end, (zero + num_keys) * stride, num_ids)
-                if (bad_before + bad_own + bad > 0) | (before + own + after != num_ids):
-                    tl.atomic_add(counts + 2 * route + 1, 1, sem="relaxed")
 
-    one = tl.full([_IDS_TILE], 1, tl.uint8)
-    out_of_range = tl.zeros([_IDS_TILE], tl.int64)
-    start = first + tl.program_id(1) * _IDS_TILE
-    while start < end:
-        index = start + tl.arange(0, _IDS_TILE)
-        present = index < end
-        ids = tl.load(values + index, mask=present, other=0).to(tl.int64)
-        is_marked = present & (ids >= 0) & (ids < rows)
-        out_of_range += (present & ~is_marked).to(tl.int64)
-        if OUT_OF_RANGE_MARKS_ROW_0:
-            ids = tl.where(is_marked, ids, 0)
-            is_marked = present & (rows > 0)
-        tl.store(marks + base + ids, one, mask=is_marked)
-        tl.store(marks + summary + ((base + ids) >> _BLOCK_SHIFT), one, mask=is_marked)
-        start += tl.num_programs(1) * _IDS_TILE
+@triton.jit
+def is_in_range(ids, rows):
+    """Test int64 ids with one comparison, in which a negative id is a very large one."""
+    return ids.to(tl.uint64) < rows.to(tl.uint64)
 
-    if counts is not None:
-        tl.atomic_add(counts + 2 * route, end - first, mask=is_first, sem="relaxed")
-        total = tl.sum(out_of_range)
-        tl.atomic_add(counts + 2 * route + 1, total, mask=total > 0, sem="relaxed")
+
+@triton.jit
+def mark(marks, summary, positions, mask):
+    tl.store(marks + positions, 1, mask=mask)
+    tl.store(marks + summary + (positions >> _BLOCK_SHIFT), 1, mask=mask)
+
+
+@triton.jit
+def count_ids(counts, route, seen, out_of_range):
+    tl.atomic_add(counts + 2 * route, seen, mask=seen > 0, sem="relaxed")
+    tl.atomic_add(counts + 2 * route + 1, out_of_range, mask=out_of_range > 0, sem="relaxed")
+
+
+@triton.jit
+def count_malformed(counts, num_routes, lengths, offsets, num_bags, num_ids, TILE: tl.constexpr):
+    """Count malformed lengths as one id out of range for each route."""
+    if counts is not None and lengths is not None:  # noqa: SIM102  (decided at compile time)
+        if is_malformed(lengths, offsets, num_bags, num_ids, TILE):
+            route = 0
+            while route < num_routes:
+                tl.atomic_add(counts + 2 * route + 1, 1, sem="relaxed")
+                route += 1
 
 
 def drain(marks: Tensor, bounds: np.ndarray, ids: Tensor, counts: Tensor) -> None:
