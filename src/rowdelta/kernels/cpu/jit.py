@@ -1,7 +1,10 @@
 """Decorators that compile the CPU kernels with Numba."""
 
+import functools
 import logging
+import zlib
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
 
 from numba import cfunc, njit
@@ -20,7 +23,7 @@ def kernel(function: Callable[_P, _R]) -> Callable[_P, _R]:
 
     The code is cached on disk if Numba finds a folder that it can write to.
     """
-    dispatcher = _cached(lambda cache: njit(function, nogil=True, cache=cache))
+    dispatcher = _cached(function, functools.partial(njit, nogil=True))
     # Ctrl-C inside the compiler can leave Numba unable to compile anything again.
     compile_now = dispatcher.compile
     dispatcher.compile = lambda given: shielded("compiling a kernel", lambda: compile_now(given))
@@ -33,11 +36,8 @@ def callback(function: Callable[..., Any], signature: str = "void(voidptr)") -> 
     Its ``ctypes`` releases the GIL, and is quicker to call than a ``kernel``. Don't call this while
     a module is imported: the compiler runs on another thread, which may wait for that import.
     """
-
-    def build(cache: bool) -> CFunc:
-        return cfunc(signature, cache=cache, error_model="numpy")(function)
-
-    return shielded("compiling a kernel", lambda: _cached(build))
+    decorator = functools.partial(cfunc, signature, error_model="numpy")
+    return shielded("compiling a kernel", lambda: _cached(function, decorator))
 
 
 def subroutine(function: Callable[_P, _R]) -> Callable[_P, _R]:
@@ -50,9 +50,23 @@ def inlined(function: Callable[_P, _R]) -> Callable[_P, _R]:
     return njit(function, inline="always")
 
 
-def _cached(build: Callable[[bool], _R]) -> _R:
+def _cached(function: Callable[..., Any], decorator: Callable[..., Any]) -> Any:
+    """Apply one of Numba's decorators, with a disk cache that no other version of the code shares.
+
+    Numba notices a change only in the file that defines ``function``, but a kernel also holds
+    subroutines and struct layouts from other files. It names the cache files after the function.
+    """
+    function.__qualname__ += f"_{_source_checksum():08x}"
     try:
-        return build(True)
+        return decorator(cache=True)(function)
     except RuntimeError as error:
         logger.info("%s; set NUMBA_CACHE_DIR to compile it only once", error)
-        return build(False)
+        return decorator(cache=False)(function)
+
+
+@functools.cache
+def _source_checksum() -> int:
+    """Return a checksum of all the files that a kernel may take code or constants from."""
+    folder = Path(__file__).parent
+    paths = sorted([*folder.glob("*.py"), *folder.parent.glob("*.py")])
+    return zlib.crc32(b"".join(path.read_bytes() for path in paths))
