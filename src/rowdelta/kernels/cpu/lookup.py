@@ -135,7 +135,7 @@ def _work(shared: Any) -> None:
         else:
             start += max(sum_lengths(lengths, size, before, chunk.first_bag, num_ids), 0)
         chunk.first_id, chunk.end_id = start, end
-        chunk.table = addresses[job.table]
+        chunk.table = addresses[job.table] + job.offset
         chunk.output = addresses[call.first_output + job.output]
         chunk.output += 4 * (skipped * call.width + job.column)
         call_function(load_integer(call.loops, number, 8), chunks.ctypes.data)

@@ -1,9 +1,9 @@
 """Vectors of float32 for Numba kernels, which LLVM keeps in SIMD registers.
 
 Numba's own loops over a row's columns keep the sum in memory, and take up to twice the time.
+Each ``lanes`` and ``dtype`` must be a compile-time constant.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
@@ -13,9 +13,17 @@ from numba.core.types import float32, int64, void
 from numba.extending import models, register_model
 
 from rowdelta.kernels.cpu.intrinsics import operation
-from rowdelta.kernels.lookup_plan import BFLOAT16, FLOAT16, FLOAT32
+from rowdelta.kernels.lookup_plan import (
+    BFLOAT16,
+    FLOAT16,
+    FLOAT32,
+    INT8,
+    PACKED_FLOAT16,
+    PACKED_FLOAT32,
+)
 
-_FLOAT, _HALF, _I16, _I32 = ir.FloatType(), ir.HalfType(), ir.IntType(16), ir.IntType(32)
+_FLOAT, _HALF = ir.FloatType(), ir.HalfType()
+_I8, _I16, _I32 = ir.IntType(8), ir.IntType(16), ir.IntType(32)
 _HALF_A_STEP = 0x8000  # half the gap between two bfloat16 values, in the bits of a float32
 
 
@@ -37,29 +45,40 @@ class _VectorModel(models.PrimitiveModel):
 
 @operation(lambda lanes, value: Vector(lanes.literal_value)(lanes, float32))
 def full(builder: Any, lanes: int, value: Any) -> Any:
-    """Make a vector with ``value`` in every lane. ``lanes`` must be a compile-time constant."""
-    first = builder.insert_element(ir.VectorType(_FLOAT, lanes)(None), value, _I32(0))
-    return builder.shuffle_vector(first, first, _like(first, _I32)(None))
+    """Make a vector with ``value`` in every lane."""
+    return _broadcast(builder, value, lanes)
 
 
-@operation(lambda lanes, address, dtype: Vector(lanes.literal_value)(lanes, int64, int64))
-def load(builder: Any, lanes: int, address: Any, dtype: Any) -> Any:
-    """Load values of ``dtype`` from an address of any alignment, and widen them to float32."""
+@operation(lambda lanes, address, dtype: Vector(lanes.literal_value)(lanes, int64, dtype))
+def load(builder: Any, lanes: int, address: Any, dtype: int) -> Any:
+    """Load values or codes of ``dtype`` from an address of any alignment, as float32."""
     floats = ir.VectorType(_FLOAT, lanes)
 
-    def read(element: ir.Type) -> Any:
-        stored = ir.VectorType(element, lanes)
+    def read(element: ir.Type, count: int = lanes) -> Any:
+        stored = ir.VectorType(element, count)
         return builder.load(builder.inttoptr(address, stored.as_pointer()), align=1)
 
-    def from_bfloat16() -> Any:
+    if dtype in (FLOAT32, PACKED_FLOAT32):
+        return read(_FLOAT)
+    if dtype in (FLOAT16, PACKED_FLOAT16):
+        return builder.fpext(read(_HALF), floats)
+    if dtype == BFLOAT16:
         bits = builder.zext(read(_I16), ir.VectorType(_I32, lanes))
         return builder.bitcast(builder.shl(bits, _splat(bits, 16)), floats)
+    if dtype == INT8:
+        return builder.uitofp(read(_I8), floats)
+    # Each byte has two codes, the first in its low half. This moves the second to the next byte.
+    pairs = builder.zext(read(_I8, lanes // 2), ir.VectorType(_I16, lanes // 2))
+    spread = builder.or_(pairs, builder.shl(pairs, _splat(pairs, 4)))
+    codes = builder.and_(spread, _splat(pairs, 0x0F0F))
+    return builder.uitofp(builder.bitcast(codes, ir.VectorType(_I8, lanes)), floats)
 
-    def from_float16() -> Any:
-        return builder.fpext(read(_HALF), floats)
 
-    cases = {FLOAT32: lambda: read(_FLOAT), FLOAT16: from_float16, BFLOAT16: from_bfloat16}
-    return _switch(builder, dtype, cases)
+@operation(lambda lanes, address: Vector(lanes.literal_value)(lanes, int64))
+def full_of_float16(builder: Any, lanes: int, address: Any) -> Any:
+    """Make a vector with the float16 at ``address`` in every lane."""
+    value = builder.load(builder.inttoptr(address, _HALF.as_pointer()), align=1)
+    return _broadcast(builder, builder.fpext(value, _FLOAT), lanes)
 
 
 @operation(lambda address, vector: void(int64, vector))
@@ -76,38 +95,50 @@ def multiply_add(builder: Any, left: Any, right: Any, addend: Any) -> Any:
 
 
 @operation(lambda left, right: left(left, right))
+def add(builder: Any, left: Any, right: Any) -> Any:
+    return builder.fadd(left, right)
+
+
+@operation(lambda left, right: left(left, right))
+def multiply(builder: Any, left: Any, right: Any) -> Any:
+    return builder.fmul(left, right)
+
+
+@operation(lambda left, right: left(left, right))
 def divide(builder: Any, left: Any, right: Any) -> Any:
     return builder.fdiv(left, right)
 
 
-@operation(lambda values, dtype: values(values, int64))
-def nearest(builder: Any, values: Any, dtype: Any) -> Any:
+@operation(lambda values, dtype: values(values, dtype))
+def nearest(builder: Any, values: Any, dtype: int) -> Any:
     """Round a vector or one float32 to the precision of ``dtype``. Ties go to even."""
     return _rounded(builder, values, dtype, ties_to_even=True)
 
 
-@operation(lambda values, dtype: values(values, int64))
-def nearest_away(builder: Any, values: Any, dtype: Any) -> Any:
+@operation(lambda values, dtype: values(values, dtype))
+def nearest_away(builder: Any, values: Any, dtype: int) -> Any:
     """Round like ``nearest``, except that bfloat16 ties go away from zero, as in FBGEMM's sums."""
     return _rounded(builder, values, dtype, ties_to_even=False)
 
 
-def _rounded(builder: Any, values: Any, dtype: Any, ties_to_even: bool) -> Any:
-    def to_bfloat16() -> Any:
-        bits = builder.bitcast(values, _like(values, _I32))
-        bias = _splat(bits, _HALF_A_STEP)
-        if ties_to_even:
-            is_odd = builder.and_(builder.lshr(bits, _splat(bits, 16)), _splat(bits, 1))
-            bias = builder.add(_splat(bits, _HALF_A_STEP - 1), is_odd)
-        kept = builder.and_(builder.add(bits, bias), _splat(bits, -(1 << 16)))
-        is_nan = builder.fcmp_unordered("uno", values, values)
-        return builder.select(is_nan, values, builder.bitcast(kept, values.type))
-
-    def to_float16() -> Any:
+def _rounded(builder: Any, values: Any, dtype: int, ties_to_even: bool) -> Any:
+    if dtype == FLOAT16:
         return builder.fpext(builder.fptrunc(values, _like(values, _HALF)), values.type)
+    if dtype != BFLOAT16:
+        return values
+    bits = builder.bitcast(values, _like(values, _I32))
+    bias = _splat(bits, _HALF_A_STEP)
+    if ties_to_even:
+        is_odd = builder.and_(builder.lshr(bits, _splat(bits, 16)), _splat(bits, 1))
+        bias = builder.add(_splat(bits, _HALF_A_STEP - 1), is_odd)
+    kept = builder.and_(builder.add(bits, bias), _splat(bits, -(1 << 16)))
+    is_nan = builder.fcmp_unordered("uno", values, values)
+    return builder.select(is_nan, values, builder.bitcast(kept, values.type))
 
-    cases = {FLOAT32: lambda: values, FLOAT16: to_float16, BFLOAT16: to_bfloat16}
-    return _switch(builder, dtype, cases)
+
+def _broadcast(builder: Any, value: Any, lanes: int) -> Any:
+    first = builder.insert_element(ir.VectorType(value.type, lanes)(None), value, _I32(0))
+    return builder.shuffle_vector(first, first, _like(first, _I32)(None))
 
 
 def _like(values: Any, element: ir.Type) -> ir.Type:
@@ -120,22 +151,3 @@ def _splat(like: Any, value: int) -> ir.Constant:
     if isinstance(like.type, ir.VectorType):
         return like.type([value] * like.type.count)
     return like.type(value)
-
-
-def _switch(builder: Any, dtype: Any, cases: dict[int, Callable[[], Any]]) -> Any:
-    """Emit a switch on ``dtype``. It is always predicted, and saves compiling a kernel thrice."""
-    blocks = {code: builder.append_basic_block() for code in cases}
-    joined = builder.append_basic_block()
-    switch = builder.switch(dtype, blocks[FLOAT32])
-    for code in (FLOAT16, BFLOAT16):
-        switch.add_case(dtype.type(code), blocks[code])
-    results = {}
-    for code, block in blocks.items():
-        builder.position_at_end(block)
-        results[code] = cases[code]()
-        builder.branch(joined)
-    builder.position_at_end(joined)
-    result = builder.phi(results[FLOAT32].type)
-    for code, block in blocks.items():
-        result.add_incoming(results[code], block)
-    return result
