@@ -1,6 +1,7 @@
 """A loaded collection, which captures, against FBGEMM's inference kernel, which does not."""
 
 import contextlib
+import copy
 import statistics
 import tempfile
 from collections.abc import Callable, Iterator
@@ -15,6 +16,7 @@ from fbgemm_gpu.split_table_batched_embeddings_ops_inference import (
     IntNBitTableBatchedEmbeddingBagsCodegen,
 )
 from torchrec import EmbeddingCollection, EmbeddingConfig
+from torchrec.inference.modules import quantize_inference_model
 
 import rowdelta
 from bench.common import (
@@ -30,6 +32,8 @@ from bench.common import (
 )
 
 SHAPES = [(1, 1), (32, 1), (32, 20), (1024, 1), (1024, 20)]  # batch, and ids in each bag
+_QUANTIZED = {"int8": torch.int8, "int4": torch.quint4x2, "float16": torch.float16}
+_TABLE_KINDS = [("float32", 24), ("float32", 64), ("float32", 128), *((d, 64) for d in _QUANTIZED)]
 _MAX_STEPS, _IDS_PER_TURN = 100, 2_000_000
 
 Timer = Callable[[], float]
@@ -110,14 +114,14 @@ def from_file(exported: torch.export.ExportedProgram) -> rowdelta.Program:
         return rowdelta.load(Path(folder, "model.pt2"))
 
 
-def _model(context: Context) -> tuple[Holder, tuple[Any]]:
+def _model(context: Context, width: int = 64) -> tuple[Holder, tuple[Any]]:
     rows = context.scaled(100_000)
     example = context.batches(rows, 8, 1, 1).fresh()[0]
-    return Holder(collection(rows, 64, context.device)).eval(), (example,)
+    return Holder(collection(rows, width, context.device)).eval(), (example,)
 
 
 def _against_fbgemm(
-    context: Context, kernel: Any, programs: dict[str, Any], note: str = ""
+    context: Context, kernel: Any, programs: dict[str, Any], note: str = "", turns: int = 10
 ) -> list[Result]:
     results = []
     for batch, bag in SHAPES:
@@ -125,7 +129,7 @@ def _against_fbgemm(
         with torch.inference_mode():
             _check(batches, kernel, *programs.values())
         timers = {name: program_timer(context, p, batches) for name, p in programs.items()}
-        times = context.race({**timers, "fbgemm": fbgemm_timer(context, kernel, batches)}, 10)
+        times = context.race({**timers, "fbgemm": fbgemm_timer(context, kernel, batches)}, turns)
         figures = {name: paired_ratio(times[name], times["fbgemm"]) for name in programs}
         ratios = "; ".join(f"{name} **{ratio:.2f}x**" for name, ratio in figures.items())
         figures["fbgemm"] = statistics.median(times["fbgemm"])
@@ -144,6 +148,39 @@ def fused_lookup(context: Context) -> list[Result]:
             results += _against_fbgemm(context, kernel, programs, ", two threads")
         results.append(_two_callers(context, programs["loaded"]))
     return results
+
+
+def same_pages(context: Context, dtype: str, width: int) -> list[Result]:
+    """Both sides read ordinary pages, since a program loaded from memory keeps the model's."""
+    context.require_fbgemm()
+    model, example = _model(context, width)
+    if dtype == "float32":
+        kernel = fbgemm_kernel(context, model)
+    else:
+        model = quantize_inference_model(model, quantization_dtype=_QUANTIZED[dtype])
+        (kernel,) = copy.deepcopy(model.tables.tbes)
+    programs = {"loaded": rowdelta.load(rowdelta.export(model, example))}
+    results = _against_fbgemm(context, kernel, programs, turns=4)
+    figures = {
+        f"{batch} x {bag}": result.figures["loaded"]
+        for (batch, bag), result in zip(SHAPES, results, strict=True)
+    }
+    cells = [
+        f"{shape} **{ratio:.2f}x** of {us(result.figures['fbgemm'])}"
+        for (shape, ratio), result in zip(figures.items(), results, strict=True)
+    ]
+    work = f"A collection against FBGEMM, same pages, {dtype}, width {width}"
+    return [Result(work, "; ".join(cells), figures)]
+
+
+def _same_pages_case(dtype: str, width: int) -> Callable[[Context], list[Result]]:
+    """Each kind of table is a case of its own, such as ``lookup_int8_64``, to be run alone."""
+
+    def case(context: Context) -> list[Result]:
+        return same_pages(context, dtype, width)
+
+    case.__name__ = f"lookup_{dtype}_{width}"
+    return case
 
 
 def _two_callers(context: Context, program: rowdelta.Program) -> Result:
@@ -199,4 +236,9 @@ def sequence_lookup(context: Context) -> list[Result]:
     return results
 
 
-CASES = [fused_lookup, compiled_lookup, sequence_lookup]
+CASES = [
+    fused_lookup,
+    *(_same_pages_case(dtype, width) for dtype, width in _TABLE_KINDS),
+    compiled_lookup,
+    sequence_lookup,
+]
