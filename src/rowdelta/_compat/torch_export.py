@@ -58,6 +58,14 @@ def base_index_keyword(argument: str) -> str:
     return f"_{argument}_base_index"
 
 
+def mutates_whole_tensors(wrapper: fx.Node) -> bool:
+    """Whether a functional wrapper lists the tensors that its op mutates, and no view of one."""
+    op: Any = wrapper.args[0]
+    names = argument_names(op)
+    known = {BASES, *names, *map(base_index_keyword, names)}
+    return BASES in wrapper.kwargs and wrapper.kwargs.keys() <= known
+
+
 def argument_names(op: OpOverload) -> list[str]:
     return [argument.name for argument in op._schema.arguments]
 

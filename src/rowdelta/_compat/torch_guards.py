@@ -33,8 +33,12 @@ def same_layout_as(tensors: Sequence[Tensor], num_fixed: int) -> Callable[..., b
 
 def are_ops_watched() -> bool:
     """Whether a profiler, a tracer, a dispatch mode or ``torch.func`` expects to see every op."""
-    keys = torch._C._dispatch_tls_local_include_set().raw_repr()
-    return bool(keys & ~_PLAIN_KEYS) or profiler._is_profiler_enabled
+    return are_ops_traced() or profiler._is_profiler_enabled
+
+
+def are_ops_traced() -> bool:
+    """Whether a tracer, a dispatch mode or ``torch.func`` expects to see every op."""
+    return bool(torch._C._dispatch_tls_local_include_set().raw_repr() & ~_PLAIN_KEYS)
 
 
 # True inside a call of a compiled function, also in a frame that Dynamo has given up on. It then

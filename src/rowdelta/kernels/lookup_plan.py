@@ -132,7 +132,7 @@ def make_plan(
     if not all(_is_addressable(tensor, values.device) for tensor in (*weights, *buffers, *batch)):
         return None
     if packed:
-        are_supported = all(_lies_within(table, weights[table.tensor]) for table in packed)
+        are_supported = all(_is_supported_in(table, weights[table.tensor]) for table in packed)
     else:
         are_supported = all(map(_is_supported, weights))
     if not are_supported or not _is_index(values) or not _is_index(lengths):
@@ -186,7 +186,9 @@ def _jobs(tables: Sequence[PackedTable], lookups: Sequence[int]) -> tuple[np.nda
     return np.array(jobs, LOOKUP_JOB), column
 
 
-def _lies_within(table: PackedTable, vector: Tensor) -> bool:
+def _is_supported_in(table: PackedTable, vector: Tensor) -> bool:
+    if vector.is_cpu and not _is_modern_x86():  # FBGEMM has other kernels there
+        return False
     if vector.dtype != torch.uint8 or vector.dim() != 1 or not vector.is_contiguous():
         return False
     return table.offset + table.rows * table.stride <= vector.numel()

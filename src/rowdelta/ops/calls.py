@@ -1,8 +1,8 @@
 """Finds the calls of the capture ops in an exported graph."""
 
 import operator
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple, TypeVar
 
 from torch import fx, nn
 from torch.export import ExportedProgram
@@ -12,6 +12,8 @@ from rowdelta._compat import torch_export
 from rowdelta._compat.torch_export import OpOverload
 from rowdelta.errors import ExportError
 from rowdelta.ops import capture, raw_ids
+
+_T = TypeVar("_T")
 
 CAPTURE_OPS = (capture.op, raw_ids.op)
 
@@ -71,25 +73,40 @@ def described_buffers(program: ExportedProgram) -> list[tuple[str, specs.Collect
 def make_in_place(graph: fx.Graph) -> None:
     """Undo the functionalization of capture ops, which clones the marks on every call."""
     for node, op, _ in list(capture_calls(graph)):
-        if node.target is op:
-            continue
-        arguments = _arguments(node, op)  # earlier iterations may have replaced them
-        with graph.inserting_before(node):
-            direct = graph.call_function(op, tuple(arguments.values()))
-        direct.meta = {**node.meta, "val": None}
-        for result in list(node.users):
-            result.replace_all_uses_with(_before_mutation(result))
-            graph.erase_node(result)
-        graph.erase_node(node)
+        if node.target is not op:
+            unwrap(node, op)
+
+
+def unwrap(node: fx.Node, op: OpOverload) -> None:
+    """Replace a functional wrapper with a call of its op, which returns nothing."""
+    graph = node.graph
+    with graph.inserting_before(node):
+        direct = graph.call_function(op, tuple(_arguments(node, op).values()))
+    direct.meta = {**node.meta, "val": None}
+    for result in list(node.users):
+        result.replace_all_uses_with(_before_mutation(result))
+        graph.erase_node(result)
+    graph.erase_node(node)
+
+
+def with_subgraph_inputs(graph: fx.Graph, values: Mapping[fx.Node, _T]) -> dict[fx.Node, _T]:
+    """Extend the values of some nodes to the inputs of each subgraph that is given them."""
+    found = dict(values)
+    for node in graph.nodes:
+        for subgraph, given in _subgraphs(node):
+            inner = {name: values[outer] for name, outer in given.items() if outer in values}
+            found |= with_subgraph_inputs(subgraph, inner)
+    return found
 
 
 def _arguments(node: fx.Node, op: OpOverload) -> dict[str, Any]:
     names = torch_export.argument_names(op)
     given: Any = torch_export.named_arguments(node) if node.target is op else dict(node.kwargs)
     for name in names:
-        index = given.get(torch_export.base_index_keyword(name))
-        if index is not None:
-            given[name] = given[torch_export.BASES][index]
+        keyword = torch_export.base_index_keyword(name)
+        if keyword in given:
+            index = given[keyword]
+            given[name] = None if index is None else given[torch_export.BASES][index]
     return {name: given[name] for name in names}
 
 

@@ -11,7 +11,15 @@ from rowdelta import kernels
 from rowdelta._compat import torch_guards
 from rowdelta.kernels import backend, lookup_plan, transfer
 from rowdelta.kernels.backend import Backend
-from rowdelta.kernels.lookup_plan import DONE, MALFORMED, SUM, LookupLauncher, LookupPlan, Operands
+from rowdelta.kernels.lookup_plan import (
+    DONE,
+    MALFORMED,
+    SUM,
+    LookupLauncher,
+    LookupPlan,
+    Operands,
+    PackedTable,
+)
 from rowdelta.ops import bags
 from rowdelta.ops.library import is_muted
 
@@ -44,7 +52,7 @@ class NativeLookup:
         num_keys: int,
         num_tables: int,
         modes: tuple[int, ...] = lookup_plan.POOLED,
-        packed: Sequence[lookup_plan.PackedTable] = (),
+        packed: Sequence[PackedTable] = (),
     ) -> None:
         lookup_plan.check(tuple(lookups), num_keys, len(packed) or num_tables, modes)
         self._packed = tuple(packed)
@@ -118,11 +126,23 @@ class NativeLookup:
 @functools.cache
 def compile_for(width: int, dtype: torch.dtype, id_dtype: torch.dtype, is_weighted: bool) -> None:
     """Compile the CPU kernels that a request for such a table needs, by looking up one row."""
-    weight = torch.zeros(1, width, dtype=dtype, device=transfer.HOST)
+    _look_up_a_row(torch.zeros(1, width, dtype=dtype, device=transfer.HOST), id_dtype, is_weighted)
+
+
+@functools.cache
+def compile_for_packed(table: PackedTable, id_dtype: torch.dtype, is_weighted: bool) -> None:
+    """Do as ``compile_for``, for a packed table of one row that is alone in its vector."""
+    vector = torch.zeros(table.stride, dtype=torch.uint8, device=transfer.HOST)
+    _look_up_a_row(vector, id_dtype, is_weighted, [table])
+
+
+def _look_up_a_row(
+    weight: Tensor, id_dtype: torch.dtype, is_weighted: bool, packed: Sequence[PackedTable] = ()
+) -> None:
     values, lengths = weight.new_zeros(1, dtype=id_dtype), weight.new_ones(1, dtype=torch.int64)
     bags.add_up_to(lengths, 1)
     scales = lengths if is_weighted else None
-    NativeLookup((), (0, 0, SUM), 1, 1).pooled((), [weight], values, lengths, scales)
+    NativeLookup((), (0, 0, SUM), 1, 1, packed=packed).pooled((), [weight], values, lengths, scales)
 
 
 def _should_capture(buffers: Sequence[Tensor]) -> bool:

@@ -4,20 +4,21 @@ A loaded program calls them in place of the nodes that it was saved with. ir/ops
 
 Dispatching their list arguments takes longer than the kernel takes for a small request. So a graph
 calls the objects here, which use the dispatcher only while a profiler or tracer watches ops.
+Quantized tables have no such op: a tracer sees FBGEMM's.
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from rowdelta._compat.torch_guards import are_ops_watched, outside_dynamo
+from rowdelta._compat.torch_guards import are_ops_traced, are_ops_watched, outside_dynamo
 from rowdelta.errors import ArgumentError
 from rowdelta.kernels import transfer
-from rowdelta.kernels.lookup_plan import UNPOOLED
-from rowdelta.ops import bags, capture, library, lookup
+from rowdelta.kernels.lookup_plan import POOLED, UNPOOLED, PackedTable
+from rowdelta.ops import bags, capture, library, lookup, native_lookup
 from rowdelta.ops.native_lookup import NativeLookup
 
 _SHARED = "Tensor(a!) marks, Tensor(b!) counts, Tensor[] weights, Tensor values"
@@ -116,6 +117,73 @@ class TrackedSequences(NativeLookup):
     def _reference(self, weights: list[Tensor], values: Tensor, sizes: list[int]) -> list[Tensor]:
         ids = values.split(sizes)
         return [torch.embedding(weights[table], ids[key]).float() for key, table in self._pairs]
+
+
+class QuantizedLookup(NativeLookup):
+    """The lookups of FBGEMM's inference kernels, and the ``capture`` before them if there is one.
+
+    ``fallback`` runs the nodes that a call replaces, on that call's ``inputs``. It serves whatever
+    the native kernel does not: a tracer, a device without Triton, and on a CPU a bad id or length.
+    """
+
+    def __init__(
+        self,
+        routes: Sequence[int],
+        lookups: Sequence[int],
+        num_keys: int,
+        num_tables: int,
+        packed: Sequence[PackedTable],
+        fallback: Callable[..., Any],
+    ) -> None:
+        super().__init__(routes, lookups, num_keys, num_tables, (*POOLED, UNPOOLED), packed)
+        self._fallback = fallback
+
+    def call_pooled(
+        self,
+        buffers: Sequence[Tensor],
+        weights: Sequence[Tensor],
+        values: Tensor,
+        lengths: Tensor,
+        scales: Tensor | None,
+        inputs: Sequence[Any],
+    ) -> Tensor:
+        """Capture and pool, as the target of a graph node."""
+        is_captured, pooled = False, None
+        if not are_ops_traced() and (scales is None or scales.dtype is torch.float32):
+            is_captured, pooled = self.pooled(buffers, weights, values, lengths, scales)
+        if pooled is not None:
+            return pooled
+        return self._fall_back(() if is_captured else buffers, values, lengths, inputs)[0]
+
+    def call_sequences(
+        self,
+        buffers: Sequence[Tensor],
+        weights: Sequence[Tensor],
+        values: Tensor,
+        lengths: Tensor,
+        sizes: list[int],
+        inputs: Sequence[Any],
+    ) -> Sequence[Tensor]:
+        """Capture and look up, as the target of a graph node."""
+        is_captured, rows = False, None
+        if not are_ops_traced():
+            is_captured, rows = self.sequences(buffers, weights, values, sizes)
+        if rows is not None:
+            return rows
+        return self._fall_back(() if is_captured else buffers, values, lengths, inputs)
+
+    def compile_for(self, id_dtype: torch.dtype, is_weighted: bool) -> None:
+        """Compile the CPU kernels that a request needs."""
+        for table in self._packed:
+            one_row = table._replace(tensor=0, offset=0, rows=1)
+            native_lookup.compile_for_packed(one_row, id_dtype, is_weighted)
+
+    def _fall_back(
+        self, buffers: Sequence[Tensor], values: Tensor, lengths: Tensor, inputs: Sequence[Any]
+    ) -> Sequence[Tensor]:
+        if buffers:
+            capture.op(*buffers, values, lengths, self._routes, self._num_keys, "")
+        return self._fallback(*inputs)
 
 
 def _need_gradients(*tensors: Tensor | None) -> bool:

@@ -111,7 +111,7 @@ def test_a_request_of_sequences_reads_its_sizes_once():
 def test_what_the_first_release_saved_is_fused_too(name):
     path = GOLDEN / "v1" / name
     program = rowdelta.load(path) if path.suffix == ".pt2" else pickle.loads(path.read_bytes())
-    code = program._runner._fast_forward().__self__.code
+    code = program._runner._fast_forward([]).__self__.code
     assert "pooled_lookup.default" in program.traced_module.code
     assert "pooled_lookup.default" not in code and "call(" in code
 

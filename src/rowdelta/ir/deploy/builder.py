@@ -98,12 +98,12 @@ class _GraphBuilder:
         recipe = self._recipe = load.GraphRecipe(exported, described, device)
         if described.training is None:  # once, and not in the eval() of each program
             recipe.runner = recipe.runner.in_eval_mode()
-        if device.type == "cpu":
-            recipe.runner.warm_up()
         weights = exported.state_dict.items()
         self._weights = {name: constants.empty_like(tensor, "meta") for name, tensor in weights}
         read = constants.tensor_constants(exported).items()
         self._constants = {name: t.detach() for name, t in read if not is_scratch(name)}
+        if device.type == "cpu":
+            recipe.runner.warm_up(self._constants)
 
     def required_tensors(self) -> RequiredTensors:
         described = self._recipe.manifest

@@ -15,7 +15,7 @@ from rowdelta.ir.passes import peepholes
 from rowdelta.ops import capture, lookup, native_lookup, tracked_lookup
 
 _aten = torch.ops.aten
-_METADATA_CHECK = "aten::_assert_tensor_metadata"
+METADATA_CHECK = "aten::_assert_tensor_metadata"
 _BATCH = ("values", "lengths", "num_keys")
 _REPEATED = ("aten::diff", "aten::view", "rowdelta::pad_bags")  # export repeats these for each op
 
@@ -65,7 +65,7 @@ def _fuse_pooled(capturing: fx.Node) -> None:
         if node.target is not lookup.op:
             continue
         given = named_arguments(node)
-        if not all(_are_equal(given[name], captured[name]) for name in _BATCH):
+        if not all(are_equal(given[name], captured[name]) for name in _BATCH):
             continue
         tensors = [given[name] for name in ("weights", "values", "lengths", "per_sample_weights")]
         constants = [captured["routes"], given["routes"], given["num_keys"]]
@@ -111,7 +111,7 @@ def _fuse_sequences(capturing: fx.Node) -> None:
         results = [graph.call_function(operator.getitem, (fused, n)) for n in range(len(sequences))]
     for sequence, result in zip(sequences, results, strict=True):
         for check in list(sequence.embedding.users):
-            if op_name(check) == _METADATA_CHECK:
+            if op_name(check) == METADATA_CHECK:
                 graph.erase_node(check)
         sequence.result.replace_all_uses_with(result)
         peepholes.erase_with_inputs(sequence.result)
@@ -128,7 +128,7 @@ def _match_sequence(node: fx.Node) -> _SequenceLookup | None:
     split, key = part
     if split.target is not _aten.split_with_sizes.default:
         return None
-    users = [user for user in node.users if op_name(user) != _METADATA_CHECK]
+    users = [user for user in node.users if op_name(user) != METADATA_CHECK]
     if len(users) == 1 and _is_cast_to_float32(users[0]):
         return _SequenceLookup(node, users[0], weight, split, key)
     if getattr(node.meta.get("val"), "dtype", None) == torch.float32:
@@ -151,32 +151,36 @@ def _sizes_by_key(split: fx.Node, captured: dict[str, Any]) -> fx.Node | None:
     sizes = peepholes.source_of_items(parts)
     if sizes is None or sizes.target != "tolist" or len(parts) != captured["num_keys"]:
         return None
-    (sums,) = sizes.all_input_nodes
-    if not peepholes.is_row_sums(sums):
+    matrix = peepholes.summed_matrix(sizes.all_input_nodes[0])
+    if matrix is None or not peepholes.is_matrix_view(matrix):
         return None
-    viewed: Any = sums.all_input_nodes[0].args
+    viewed: Any = matrix.args
     lengths, shape = viewed
     is_by_key = shape[0] == captured["num_keys"]
-    return sizes if is_by_key and _are_equal(lengths, captured["lengths"]) else None
+    return sizes if is_by_key and are_equal(lengths, captured["lengths"]) else None
 
 
 def _calls_before_next_write(node: fx.Node) -> list[fx.Node]:
     """Return the calls that follow ``node``, up to the first that may write to a tensor."""
     following = []
-    while (node := node.next).op != "output":
-        is_plain = isinstance(node.target, OpOverload) or node.target in peepholes.ARITHMETIC
-        if writes_data(node) or not (is_plain or node.target == "tolist"):
-            break
+    while only_reads(node := node.next):
         following.append(node)
     return following
 
 
-def _are_equal(left: Any, right: Any) -> bool:
+def only_reads(node: fx.Node) -> bool:
+    """Return whether the node is a call that is known to write to no tensor."""
+    is_plain = isinstance(node.target, OpOverload) or node.target in peepholes.ARITHMETIC
+    is_list = node.op == "call_method" and node.target == "tolist"
+    return is_list or (is_plain and not writes_data(node))
+
+
+def are_equal(left: Any, right: Any) -> bool:
     """Return whether two arguments are the same, or come from the same ops on the same inputs."""
     if isinstance(left, list | tuple) and isinstance(right, list | tuple):
-        return len(left) == len(right) and all(map(_are_equal, left, right))
+        return len(left) == len(right) and all(map(are_equal, left, right))
     if not isinstance(left, fx.Node) or not isinstance(right, fx.Node) or left is right:
         return bool(left == right)
     if left.target is not right.target or op_name(left) not in _REPEATED:
         return False
-    return left.kwargs == right.kwargs and _are_equal(left.args, right.args)
+    return left.kwargs == right.kwargs and are_equal(left.args, right.args)

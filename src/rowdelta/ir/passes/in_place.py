@@ -7,6 +7,7 @@ from torch import Tensor, fx
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 
+from rowdelta._compat import torch_export
 from rowdelta.errors import ExportError
 from rowdelta.ops import calls
 
@@ -42,6 +43,18 @@ def editable_graph(program: ExportedProgram) -> fx.Graph:
                 graph.call_function(_overwrite, (target, value))
     output.args = (tuple(results),)
     return graph
+
+
+def check_bounds_in_place(graph: fx.Graph) -> None:
+    """Undo the functionalization of FBGEMM's bounds check, which clones the ids on every call."""
+    op = torch.ops.fbgemm.bounds_check_indices.default
+    for node in list(graph.nodes):
+        is_wrapped = torch_export.is_functional_wrapper(node) and node.args[0] is op
+        if is_wrapped and torch_export.mutates_whole_tensors(node):
+            calls.unwrap(node, op)
+    for node in graph.find_nodes(op="call_function", target=_overwrite):
+        if node.args[0] is node.args[1]:
+            graph.erase_node(node)
 
 
 @fx.node.has_side_effect

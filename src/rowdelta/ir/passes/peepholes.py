@@ -109,15 +109,29 @@ def _element_of_sums(node: fx.Node) -> tuple[fx.Node, int] | None:
     else:
         return None
     sums = source.all_input_nodes[0]
-    return (sums, index) if isinstance(index, int) and is_row_sums(sums) else None
+    return (sums, index) if isinstance(index, int) and summed_matrix(sums) is not None else None
 
 
-def is_row_sums(node: fx.Node) -> bool:
-    """Return whether the node is ``x.view(rows, columns).sum([1])``."""
+def summed_matrix(node: fx.Node) -> fx.Node | None:
+    """Find the matrix of which the node is ``sum([1])``: a view, or the lengths of a permute."""
     if node.target is not _aten.sum.dim_IntList or node.args[1:] != ([1],) or node.kwargs:
-        return False
+        return None
     matrix: Any = node.args[0]
-    return matrix.target is _aten.view.default and len(matrix.args[1]) == 2
+    return matrix if is_matrix_view(matrix) or permute_of(matrix, 0) is not None else None
+
+
+def is_matrix_view(node: fx.Node) -> bool:
+    """Return whether the node is ``x.view(rows, columns)``."""
+    arguments: Any = node.args
+    return node.target is _aten.view.default and len(arguments[1]) == 2
+
+
+def permute_of(node: fx.Node, index: int) -> fx.Node | None:
+    """Find the permute of a batch's keys whose lengths (0), ids (1) or weights (2) the node is."""
+    if node.target is not operator.getitem or node.args[1] != index:
+        return None
+    source = node.all_input_nodes[0]
+    return source if op_name(source) == "fbgemm::permute_2D_sparse_data" else None
 
 
 def skip_regrouping(pooled: fx.Node) -> None:

@@ -5,6 +5,7 @@ Loading starts from ``in_place.editable_graph``, to which ``rebuild=True`` first
 """
 
 import copy
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -13,7 +14,7 @@ from torch import Tensor, fx
 from rowdelta import kernels
 from rowdelta._compat.torch_export import pytree
 from rowdelta.ir.inputs import graph_checks
-from rowdelta.ir.passes import fusion, jagged_checks, peepholes
+from rowdelta.ir.passes import fusion, in_place, jagged_checks, peepholes, quantized_fusion
 from rowdelta.ops import calls, capture, lookup, raw_ids, strides
 
 Pass = Callable[[fx.Graph], None]
@@ -25,15 +26,25 @@ FOR_LOAD = (
     jagged_checks.check_inverse_indices,
 )
 
-# The result runs in Python, and cannot be traced again.
-FOR_RUN = (
-    peepholes.drop_tracepoints,
-    peepholes.read_sizes_at_once,
-    fusion.fuse_pooled,
-    fusion.fuse_sequences,
-    fusion.bypass_dispatcher,
-    peepholes.use_bindings,  # last, since the others look for ops
-)
+
+def for_run(module: fx.GraphModule, state: Sequence[object]) -> fx.GraphModule:
+    """Return a copy of the module that runs in Python, and cannot be traced again.
+
+    ``state`` is what the module takes before its inputs. Only the constants among it are read.
+    """
+    module = copy.deepcopy(module)
+    inputs = dict(zip(module.graph.find_nodes(op="placeholder"), state, strict=False))
+    passes = (
+        peepholes.drop_tracepoints,
+        peepholes.read_sizes_at_once,
+        in_place.check_bounds_in_place,
+        functools.partial(quantized_fusion.fuse, calls.with_subgraph_inputs(module.graph, inputs)),
+        fusion.fuse_pooled,
+        fusion.fuse_sequences,
+        fusion.bypass_dispatcher,
+        peepholes.use_bindings,  # last, since the others look for ops
+    )
+    return _edit(module, passes)
 
 
 def for_compile(lowering: str, pooled_lookup: Callable[..., Tensor], on_gpu: bool) -> list[Pass]:
@@ -63,7 +74,10 @@ def for_compile(lowering: str, pooled_lookup: Callable[..., Tensor], on_gpu: boo
 
 def apply(module: fx.GraphModule, passes: Sequence[Pass]) -> fx.GraphModule:
     """Return a copy of the module, with the passes applied to each of its graphs."""
-    module = copy.deepcopy(module)
+    return _edit(copy.deepcopy(module), passes)
+
+
+def _edit(module: fx.GraphModule, passes: Sequence[Pass]) -> fx.GraphModule:
     for part in calls.graph_modules(module):
         for rewrite in passes:
             rewrite(part.graph)

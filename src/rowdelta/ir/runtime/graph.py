@@ -1,7 +1,7 @@
 """Runs an exported graph on a Program's state."""
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from rowdelta._compat.torch_guards import is_dynamo_active
 from rowdelta._compat.torch_nn import Fetcher, fetch
 from rowdelta.ir.inputs.fast_path import FastPath
 from rowdelta.ir.inputs.signature import Signature, Slot
-from rowdelta.ir.passes import fusion, pipelines, training_ops
+from rowdelta.ir.passes import fusion, pipelines, quantized_fusion, training_ops
 from rowdelta.ir.passes.in_place import STATE, editable_graph
 from rowdelta.ir.pt2.constants import graph_inputs
 from rowdelta.model.storage.scratch import FETCHER, is_scratch
@@ -83,7 +83,8 @@ class GraphRunner:
         try:
             if torch.compiler.is_compiling() or is_dynamo_active():
                 return self._module.forward(*[fetch(root, path) for path in self._paths], *inputs)
-            return self._fast_forward()(*self._state(root), *inputs)
+            state = self._state(root)
+            return (self.fast or self._fast_forward(state))(*state, *inputs)
         except BaseException:
             torch.set_grad_enabled(had_grad)  # a graph's no_grad region does not undo itself
             raise
@@ -91,11 +92,14 @@ class GraphRunner:
     def __deepcopy__(self, memo: dict[int, Any]) -> "GraphRunner":
         return self
 
-    def warm_up(self) -> None:
+    def warm_up(self, constants: Mapping[str, Tensor]) -> None:
         """Rewrite the graph and compile its CPU kernels now, and not in the first request."""
-        self._fast_forward()
+        fast = pipelines.for_run(self._module, [constants.get(name) for name in self.state_names])
+        self.fast = fast.forward
         for part in calls.graph_modules(self._module):
             fusion.compile_kernels(part.graph)
+        for part in calls.graph_modules(fast):
+            quantized_fusion.compile_kernels(part.graph)
 
     def on(self, device: torch.device) -> "GraphRunner":
         def move(value: Any) -> Any:
@@ -114,10 +118,9 @@ class GraphRunner:
         edited._module = pipelines.apply(self._module, passes)  # noqa: SLF001
         return edited
 
-    def _fast_forward(self) -> Callable[..., Sequence[Any]]:
-        """Return the function that serves requests. ``module`` stays readable and traceable."""
-        if self.fast is None:
-            self.fast = pipelines.apply(self._module, pipelines.FOR_RUN).forward
+    def _fast_forward(self, state: Sequence[object]) -> Callable[..., Sequence[Any]]:
+        """Make the function that serves requests. ``module`` stays readable and traceable."""
+        self.fast = pipelines.for_run(self._module, state).forward
         return self.fast
 
     def _state(self, root: nn.Module) -> list[Tensor | nn.Module]:
