@@ -186,7 +186,7 @@ def test_an_id_out_of_range_gives_fbgemms_answer_and_is_counted(name, launches):
     assert_same(program, model, lambda: kjt(bags))
     assert launches == [None if kjt(bags).values().is_cpu else True]
     found = read(program.tracker)
-    assert sorted(sum(found.values(), [])) == [1, 2, 3, 4]
+    assert sorted(row for rows in found.values() for row in rows) == [1, 2, 3, 4]
     (user,) = (fqn for fqn in found if fqn.endswith("user"))
     assert program.tracker.feature_stats()[user]["user"] == (3, 2)
 

@@ -232,7 +232,7 @@ def _replace(group: _Group, capturing: fx.Node | None) -> None:
 def _ancestors(
     nodes: Sequence[fx.Node], operands: set[Any]
 ) -> tuple[list[fx.Node], tuple[fx.Node, ...]]:
-    """Return the nodes with the movable ones that lead to them from ``operands``, and the inputs."""
+    """Return the nodes with the movable ones that lead to them, and the inputs of all those."""
     moved, inputs, pending = set(nodes), set(), list(nodes)
     while pending:
         node = pending.pop()
@@ -288,14 +288,14 @@ def _are_its_ids_needed(check: fx.Node) -> bool:
 def _is_only_checked(node: fx.Node) -> bool:
     """Return whether the node leads only to assertions that hold for any well-formed batch."""
     for user in node.users:
-        is_not_negative = user.target is operator.ge and user.args[1] == 0
-        is_part = user.target is operator.getitem
-        if is_not_negative or is_part:
-            if not _is_only_checked(user):
-                return False
-        elif op_name(user) != fusion.METADATA_CHECK:
-            if op_name(user) != "aten::_assert_scalar" or node.target is not operator.ge:
-                return False
+        if user.target is operator.ge and user.args[1] == 0:  # a size is never negative
+            is_check = all(op_name(reader) == "aten::_assert_scalar" for reader in user.users)
+        elif user.target is operator.getitem:
+            is_check = _is_only_checked(user)
+        else:
+            is_check = op_name(user) == fusion.METADATA_CHECK
+        if not is_check:
+            return False
     return True
 
 
