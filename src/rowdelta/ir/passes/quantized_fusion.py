@@ -78,7 +78,7 @@ def compile_kernels(graph: fx.Graph) -> None:
 
 def _neighbours(node: fx.Node, step: Callable[[fx.Node], fx.Node]) -> list[fx.Node]:
     """Return the calls on one side of ``node``, up to one that writes and is not a check."""
-    found = []
+    found: list[fx.Node] = []
     while True:
         node = step(node)
         if not (fusion.only_reads(node) or node.target in _CHECKS or op_name(node) == BOUNDS_CHECK):
