@@ -67,6 +67,14 @@ def prefetch_row(builder: Any, address: Any, size: Any) -> None:
         _prefetch(builder, builder.inttoptr(line, cgutils.voidptr_t), to_write=False)
 
 
+@operation(lambda address, size: void(int64, size))
+def prefetch_lines(builder: Any, address: Any, size: int) -> None:
+    """Prefetch like ``prefetch_row``, without a loop. ``size`` must be a compile-time constant."""
+    start = builder.inttoptr(address, cgutils.voidptr_t)
+    for offset in range(0, size, _CACHE_LINE):
+        _prefetch(builder, builder.gep(start, [address.type(offset)]), to_write=False)
+
+
 @operation(lambda function, argument: void(int64, int64))
 def call_function(builder: Any, function: Any, argument: Any) -> None:
     """Call the ``jit.callback`` at the address ``function`` with the address ``argument``."""
@@ -101,6 +109,13 @@ def load_integer(builder: Any, address: Any, index: Any, size: Any) -> Any:
 @operation(lambda address: float32(int64))
 def load_float32(builder: Any, address: Any) -> Any:
     return builder.load(builder.inttoptr(address, ir.FloatType().as_pointer()))
+
+
+@operation(lambda address: float32(int64))
+def load_float16(builder: Any, address: Any) -> Any:
+    """Load a float16 from an address of any alignment, and widen it to float32."""
+    value = builder.load(builder.inttoptr(address, ir.HalfType().as_pointer()), align=1)
+    return builder.fpext(value, ir.FloatType())
 
 
 @operation(lambda address: int64(int64))

@@ -132,8 +132,11 @@ def _work(shared: Any) -> None:
         chunk.first_bag, chunk.end_bag = before + skipped, before + bags * (part + 1) // call.parts
         if job.mode == UNPOOLED:
             start += skipped
-        else:
+            end = start + chunk.end_bag - chunk.first_bag
+        elif call.parts > 1:
             start += max(sum_lengths(lengths, size, before, chunk.first_bag, num_ids), 0)
+            count = sum_lengths(lengths, size, chunk.first_bag, chunk.end_bag, num_ids)
+            end = min(start + count, end)
         chunk.first_id, chunk.end_id = start, end
         chunk.table = addresses[job.table] + job.offset
         chunk.output = addresses[call.first_output + job.output]

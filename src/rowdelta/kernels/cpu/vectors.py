@@ -1,7 +1,7 @@
 """Vectors of float32 for Numba kernels, which LLVM keeps in SIMD registers.
 
 Numba's own loops over a row's columns keep the sum in memory, and take up to twice the time.
-Each ``lanes`` and ``dtype`` must be a compile-time constant.
+Each ``lanes``, ``half`` and ``dtype`` must be a compile-time constant.
 """
 
 from typing import Any
@@ -46,44 +46,26 @@ class _VectorModel(models.PrimitiveModel):
 @operation(lambda lanes, value: Vector(lanes.literal_value)(lanes, float32))
 def full(builder: Any, lanes: int, value: Any) -> Any:
     """Make a vector with ``value`` in every lane."""
-    return _broadcast(builder, value, lanes)
+    first = builder.insert_element(ir.VectorType(_FLOAT, lanes)(None), value, _I32(0))
+    return builder.shuffle_vector(first, first, _like(first, _I32)(None))
 
 
-@operation(lambda lanes, address, dtype: Vector(lanes.literal_value)(lanes, int64, dtype))
-def load(builder: Any, lanes: int, address: Any, dtype: int) -> Any:
-    """Load values or codes of ``dtype`` from an address of any alignment, as float32."""
-    floats = ir.VectorType(_FLOAT, lanes)
-
-    def read(element: ir.Type, count: int = lanes) -> Any:
-        stored = ir.VectorType(element, count)
-        return builder.load(builder.inttoptr(address, stored.as_pointer()), align=1)
-
-    if dtype in (FLOAT32, PACKED_FLOAT32):
-        return read(_FLOAT)
-    if dtype in (FLOAT16, PACKED_FLOAT16):
-        return builder.fpext(read(_HALF), floats)
-    if dtype == BFLOAT16:
-        bits = builder.zext(read(_I16), ir.VectorType(_I32, lanes))
-        return builder.bitcast(builder.shl(bits, _splat(bits, 16)), floats)
-    if dtype == INT8:
-        return builder.uitofp(read(_I8), floats)
-    # Each byte has two codes, the first in its low half. This moves the second to the next byte.
-    pairs = builder.zext(read(_I8, lanes // 2), ir.VectorType(_I16, lanes // 2))
-    spread = builder.or_(pairs, builder.shl(pairs, _splat(pairs, 4)))
-    codes = builder.and_(spread, _splat(pairs, 0x0F0F))
-    return builder.uitofp(builder.bitcast(codes, ir.VectorType(_I8, lanes)), floats)
+@operation(
+    lambda half, left, right, dtype: Vector(2 * half.literal_value)(half, int64, int64, dtype)
+)
+def load_halves(builder: Any, half: int, left: Any, right: Any, dtype: int) -> Any:
+    """Load ``half`` values or codes from each of two addresses of any alignment, as float32."""
+    halves = [_load(builder, half, address, dtype) for address in (left, right)]
+    return builder.shuffle_vector(*halves, _lane_numbers(0, 2 * half))
 
 
-@operation(lambda lanes, address: Vector(lanes.literal_value)(lanes, int64))
-def full_of_float16(builder: Any, lanes: int, address: Any) -> Any:
-    """Make a vector with the float16 at ``address`` in every lane."""
-    value = builder.load(builder.inttoptr(address, _HALF.as_pointer()), align=1)
-    return _broadcast(builder, builder.fpext(value, _FLOAT), lanes)
-
-
-@operation(lambda address, vector: void(int64, vector))
-def store(builder: Any, address: Any, vector: Any) -> None:
-    builder.store(vector, builder.inttoptr(address, vector.type.as_pointer()), align=1)
+@operation(lambda left, right, vector: void(int64, int64, vector))
+def store_halves(builder: Any, left: Any, right: Any, vector: Any) -> None:
+    """Store each half of ``vector`` at an address of its own."""
+    half = vector.type.count // 2
+    for address, first in ((left, 0), (right, half)):
+        values = builder.shuffle_vector(vector, vector, _lane_numbers(first, half))
+        builder.store(values, builder.inttoptr(address, values.type.as_pointer()), align=1)
 
 
 @operation(lambda left, right, addend: left(left, right, addend))
@@ -121,6 +103,29 @@ def nearest_away(builder: Any, values: Any, dtype: int) -> Any:
     return _rounded(builder, values, dtype, ties_to_even=False)
 
 
+def _load(builder: Any, lanes: int, address: Any, dtype: int) -> Any:
+    floats = ir.VectorType(_FLOAT, lanes)
+
+    def read(element: ir.Type, count: int = lanes) -> Any:
+        stored = ir.VectorType(element, count)
+        return builder.load(builder.inttoptr(address, stored.as_pointer()), align=1)
+
+    if dtype in (FLOAT32, PACKED_FLOAT32):
+        return read(_FLOAT)
+    if dtype in (FLOAT16, PACKED_FLOAT16):
+        return builder.fpext(read(_HALF), floats)
+    if dtype == BFLOAT16:
+        bits = builder.zext(read(_I16), ir.VectorType(_I32, lanes))
+        return builder.bitcast(builder.shl(bits, _splat(bits, 16)), floats)
+    if dtype == INT8:
+        return builder.uitofp(read(_I8), floats)
+    # Each byte has two codes, the first in its low half. This moves the second to the next byte.
+    pairs = builder.zext(read(_I8, lanes // 2), ir.VectorType(_I16, lanes // 2))
+    spread = builder.or_(pairs, builder.shl(pairs, _splat(pairs, 4)))
+    codes = builder.and_(spread, _splat(pairs, 0x0F0F))
+    return builder.uitofp(builder.bitcast(codes, ir.VectorType(_I8, lanes)), floats)
+
+
 def _rounded(builder: Any, values: Any, dtype: int, ties_to_even: bool) -> Any:
     if dtype == FLOAT16:
         return builder.fpext(builder.fptrunc(values, _like(values, _HALF)), values.type)
@@ -136,9 +141,8 @@ def _rounded(builder: Any, values: Any, dtype: int, ties_to_even: bool) -> Any:
     return builder.select(is_nan, values, builder.bitcast(kept, values.type))
 
 
-def _broadcast(builder: Any, value: Any, lanes: int) -> Any:
-    first = builder.insert_element(ir.VectorType(value.type, lanes)(None), value, _I32(0))
-    return builder.shuffle_vector(first, first, _like(first, _I32)(None))
+def _lane_numbers(first: int, count: int) -> ir.Constant:
+    return ir.VectorType(_I32, count)(list(range(first, first + count)))
 
 
 def _like(values: Any, element: ir.Type) -> ir.Type:
