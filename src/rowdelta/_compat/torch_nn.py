@@ -66,25 +66,24 @@ class Fetcher:
     def __init__(self, root: nn.Module, paths: Sequence[tuple[str, ...]]) -> None:
         self.paths = paths
         self._top = root._modules
-        inner = list(dict.fromkeys(path[:end] for path in paths for end in range(1, len(path))))
+        inner = dict.fromkeys(path[:end] for path in paths for end in range(1, len(path)))
         modules: dict[tuple[str, ...], Any] = {(): root}
-        parents: list[Mapping[str, Any]] = []
         for path in inner:  # each comes after its parent
-            parents.append(modules[path[:-1]]._modules)
-            modules[path] = parents[-1][path[-1]]
-        self._modules = [modules[path] for path in inner]
-        self._stores = parents + [_store_of(modules[path[:-1]], path[-1]) for path in paths]
-        self._names = [path[-1] for path in (*inner, *paths)]
+            modules[path] = modules[path[:-1]]._modules[path[-1]]
+        parents = dict.fromkeys(path[:-1] for path in inner)
+        self._children = [modules[path]._modules for path in parents]
+        self._known_children = [children.copy() for children in self._children]
+        self._stores = [_store_of(modules[path[:-1]], path[-1]) for path in paths]
+        self._names = [path[-1] for path in paths]
 
     def __call__(self, root: nn.Module) -> list[Tensor | nn.Module] | None:
-        """Return what is at each path, or None if ``root`` or a module on a path is a new one."""
+        """Return what is at each path, or None if ``root`` or a module near a path is a new one."""
+        if root._modules is not self._top or self._children != self._known_children:
+            return None
         try:
-            found = list(map(operator.getitem, self._stores, self._names))
+            return list(map(operator.getitem, self._stores, self._names))
         except KeyError:
             return None
-        if root._modules is not self._top or found[: len(self._modules)] != self._modules:
-            return None
-        return found[len(self._modules) :]
 
 
 def _store_of(module: nn.Module, name: str) -> Mapping[str, Any]:

@@ -3,7 +3,7 @@
 import ast
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from rowdelta.errors import ArgumentError, FormatError
@@ -35,13 +35,20 @@ class _Arguments(dict[str, Any]):
         return [value for key, value in self.items() if pattern.fullmatch(key)] or self
 
 
+def _as_function(guard: ast.Expression) -> Callable[[_Arguments], object]:
+    """Compile a guard to a function of ``L``, which is quicker to call than ``eval``."""
+    function: Any = ast.parse("lambda L: None", mode="eval")
+    function.body.body = guard.body
+    return eval(compile(function, "<guard>", "eval"), {"__builtins__": {}, **_FUNCTIONS})
+
+
 class Guards:
     """torch's guard expressions, which read a mapping ``L`` of the arguments."""
 
     def __init__(self, expressions: Sequence[str]) -> None:
         # The graph calls ordinary ops, which take any memory layout.
         self.expressions = [e for e in expressions if ".stride()" not in e and "_offset()" not in e]
-        self._code = []
+        self._tests: list[tuple[str, Callable[[_Arguments], object]]] = []
         for expression in self.expressions:
             try:
                 tree = ast.parse(expression, mode="eval")
@@ -49,16 +56,16 @@ class Guards:
                 tree = None
             if tree is None or not all(map(_is_arithmetic, ast.walk(tree))):
                 raise FormatError(f"the program's guard {expression!r} is not arithmetic on sizes")
-            self._code.append(compile(tree, "<guard>", "eval"))
+            self._tests.append((expression, _as_function(tree)))
 
     def __reduce__(self) -> tuple[type, tuple[list[str]]]:
-        return Guards, (self.expressions,)  # code objects cannot be pickled
+        return Guards, (self.expressions,)  # lambdas cannot be pickled
 
     def check(self, arguments: Mapping[str, Any]) -> None:
-        scope = {"__builtins__": {}, "L": _Arguments(arguments), **_FUNCTIONS}
-        for expression, code in zip(self.expressions, self._code, strict=True):
+        named = _Arguments(arguments)
+        for expression, test in self._tests:
             try:
-                holds = eval(code, scope)
+                holds = test(named)
             except ZeroDivisionError:  # by a size
                 holds = False
             if not holds:
