@@ -170,14 +170,16 @@ def drain(marks: Tensor, bounds: np.ndarray, ids: Tensor, counts: Tensor) -> Non
 @triton.jit(do_not_specialize=["capacity"])
 def find_marks_kernel(marks, end, found, capacity, total):
     """Count the marks, and list as many of their positions as fit, in any order."""
-    index = tl.program_id(0).to(tl.int64) * _MARKS_TILE + tl.arange(0, _MARKS_TILE)
-    is_marked = tl.load(marks + index, mask=index < end, other=0, volatile=True) != 0
+    start, index = tl.program_id(0).to(tl.int64) * _MARKS_TILE, tl.arange(0, _MARKS_TILE)
+    present = index < tl.minimum(end - start, _MARKS_TILE).to(tl.int32)
+    is_marked = tl.load(marks + start + index, mask=present, other=0, volatile=True) != 0
     count = tl.sum(is_marked.to(tl.int32))
     if count > 0:
         first = tl.atomic_add(total, count.to(tl.int64), sem="relaxed")
         if first < capacity:
-            slots = first + tl.cumsum(is_marked.to(tl.int32), 0) - 1
-            tl.store(found + slots, index, mask=is_marked & (slots < capacity))
+            room = tl.minimum(capacity - first, _MARKS_TILE).to(tl.int32)
+            slots = tl.cumsum(is_marked.to(tl.int32), 0) - 1
+            tl.store(found + first + slots, start + index, mask=is_marked & (slots < room))
 
 
 @triton.jit
