@@ -78,7 +78,9 @@ def lookup_kernel(context: Context) -> list[Result]:
         contenders, cells, figures = Contenders(context, dtype, width), [], {}
         for batch, bag in SHAPES:
             calls = contenders.calls(context.batches(contenders.rows, batch, bag, _BATCHES))
-            times = context.race({name: context.graph_timer(call) for name, call in calls.items()}, 5)
+            times = context.race(
+                {name: context.graph_timer(call) for name, call in calls.items()}, 5
+            )
             ratio = paired_ratio(times["ours"], times["embedding_bag"])
             microseconds = 1e6 * min(times["ours"]) / _BATCHES
             cells.append(f"{batch} x {bag} **{ratio:.2f}x**, {microseconds:.1f} µs")

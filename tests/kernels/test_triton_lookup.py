@@ -10,7 +10,13 @@ from rowdelta.kernels import backend, geometry
 from rowdelta.kernels.backend import Backend
 from rowdelta.kernels.lookup_plan import MEAN, SUM, UNPOOLED
 from rowdelta.ops.native_lookup import NativeLookup
-from tests.kernels.test_packed_lookup import ROWS, each_dtype, lookup_of, random_batch, random_kernel
+from tests.kernels.test_packed_lookup import (
+    ROWS,
+    each_dtype,
+    lookup_of,
+    random_batch,
+    random_kernel,
+)
 from tests.support.models.kernels import expected
 
 pytestmark = pytest.mark.device_only

@@ -1,6 +1,7 @@
 """A loaded program looks up quantized tables in its own kernel, with the bits of FBGEMM's."""
 
 import copy
+import os
 import pickle
 
 import pytest
@@ -17,7 +18,10 @@ from torchrec.quant import embedding_modules as quant
 
 import rowdelta
 from rowdelta import kernels
+from rowdelta.kernels import backend
+from rowdelta.kernels.backend import Backend
 from rowdelta.ops import native_lookup
+from tests.support.devices.costs import costs
 from tests.support.models import collisions
 from tests.support.models.batches import FEATURES, ROWS, kjt, random_bags
 from tests.support.models.inference import KINDS, Served, for_inference
@@ -29,10 +33,20 @@ BACKWARDS = FEATURES[::-1]
 host_only = pytest.mark.host_only("the graph is rewritten alike for a device")
 
 
+def slow(case):
+    return pytest.param(case, marks=pytest.mark.slow)
+
+
 @pytest.fixture
-def launches(monkeypatch):
+def launches(monkeypatch, pytestconfig):
     """Whether each call of the native kernel has captured as well, or None if it gave no result."""
     found = []
+    if pytestconfig.getoption("device") == "sim":  # whose usual backend is aten
+        if os.environ.get("TRITON_INTERPRET") != "1":
+            pytest.skip("it needs Triton's interpreter")
+        monkeypatch.setattr(
+            backend, "of", lambda device: Backend.NUMBA if device.type == "cpu" else Backend.TRITON
+        )
 
     def spy(method):
         def call(self, buffers, *arguments):
@@ -90,7 +104,10 @@ def code_of(program):
 
 def assert_same(program, model, make_features):
     """Each gets a batch of its own, since FBGEMM replaces bad ids in place."""
-    torch.testing.assert_close(program(make_features()), model(make_features()), rtol=0, atol=0)
+    ours, theirs = program(make_features()), model(make_features())
+    # Triton's interpreter rounds a multiply-add twice.
+    tolerance = 1e-6 if torch.get_default_device().type == "sim" else 0
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=tolerance)
 
 
 def assert_fused(program, model, launches, expected, features=FEATURES, **kwargs):
@@ -105,6 +122,7 @@ def assert_fused(program, model, launches, expected, features=FEATURES, **kwargs
     assert "int_nbit" not in code_of(program)
 
 
+@pytest.mark.slow_on_sim
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_collection_of_every_dtype_is_one_call(kind, launches):
     model, weighted = for_inference(Served(kind), per_table_weight_dtype=DTYPES), kind == "weighted"
@@ -141,12 +159,13 @@ def test_each_collection_is_one_call(name, launches):
 
 
 @host_only
-@pytest.mark.parametrize("name", ["in order", "sum and mean", "with their ids"])
+@pytest.mark.parametrize("name", ["in order", slow("sum and mean"), slow("with their ids")])
 def test_a_decomposed_graph(name, launches):
     model = MODELS[name]()
     assert_fused(load(model, kjt(random_bags(0)), decomposed=True), model, launches, [True])
 
 
+@pytest.mark.slow_on_sim
 @pytest.mark.parametrize(
     ("features", "options"),
     [(FEATURES, {"dtype": torch.int32}), (FEATURES, {"offsets": True}), (["user"], {})],
@@ -159,7 +178,7 @@ def test_other_kinds_of_batch(features, options, launches):
 
 
 @pytest.mark.host_only("it is slow there")
-@pytest.mark.parametrize("pooled", [True, False])
+@pytest.mark.parametrize("pooled", [True, slow(False)])
 @pytest.mark.parametrize("whole", [True, False])
 def test_managed_collision(pooled, whole, launches):
     model, mapping = collisions.Managed(pooled=pooled), dict(DEFAULT_QUANT_MAPPING)
@@ -176,7 +195,7 @@ def test_managed_collision(pooled, whole, launches):
     assert len(rows) > 2 and list(read(program.tracker).values()) == [sorted(rows)]
 
 
-@pytest.mark.parametrize("name", ["in order", "sum and mean", "with their ids"])
+@pytest.mark.parametrize("name", ["in order", slow("sum and mean"), "with their ids"])
 def test_an_id_out_of_range_gives_fbgemms_answer_and_is_counted(name, launches):
     model = MODELS[name]()
     program = load(model, kjt(random_bags(0)))
@@ -254,13 +273,17 @@ def test_the_kernel_reads_the_weights_that_each_program_has_now(launches):
 
 
 @pytest.mark.device_only
-def test_a_program_that_has_moved_to_the_device(device, launches):
+def test_a_program_that_has_moved_to_the_device_does_not_wait_for_it(device, launches):
     with torch.device("cpu"):
         model, features = quantized(collection()), kjt(bags := random_bags(1))
         program, (expected,) = load(model, kjt(random_bags(0))), model(features)
-        assert torch.equal(program(features)[0], expected)
-    program.to(device).tracker.clear()
-    assert torch.equal(program(features.to(device))[0].cpu(), expected)
+    features = features.to(device)
+    program.to(device)(features)
+    program.tracker.clear()
+    with costs(device) as spent:
+        (found,) = program(features)
+    assert spent.syncs == 0, spent.sync_sites
+    torch.testing.assert_close(found.cpu(), expected)
     assert launches == [True, True]
     assert read(program.tracker) == looked_up(program.tracker.fqn_to_feature_names(), bags)
 
