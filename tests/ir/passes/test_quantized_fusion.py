@@ -148,10 +148,11 @@ MODELS = {
     "with their ids": lambda: quantized(sequences(BACKWARDS, need_indices=True)),
     "with their ids in order": lambda: quantized(sequences(need_indices=True)),
 }
+RARE = ("some keys", "sequences in order", "with their ids in order")
 
 
 @host_only
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", [slow(name) if name in RARE else name for name in MODELS])
 def test_each_collection_is_one_call(name, launches):
     model = MODELS[name]()
     program = load(model, kjt(random_bags(0)))
@@ -179,7 +180,7 @@ def test_other_kinds_of_batch(features, options, launches):
 
 @pytest.mark.host_only("it is slow there")
 @pytest.mark.parametrize("pooled", [True, slow(False)])
-@pytest.mark.parametrize("whole", [True, False])
+@pytest.mark.parametrize("whole", [True, slow(False)])
 def test_managed_collision(pooled, whole, launches):
     model, mapping = collisions.Managed(pooled=pooled), dict(DEFAULT_QUANT_MAPPING)
     for step in range(4):
