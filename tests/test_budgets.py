@@ -308,6 +308,7 @@ def test_a_loaded_collection_is_one_launch_and_no_sync(count, device, monkeypatc
     with costs(device) as spent:
         pooled = program(features).values()
     assert spent.syncs == 0, spent.sync_sites
+    assert spent.launches <= 5  # with the check of the lengths, its count, and the NaN it may cause
     leaves = program._runner.signature.flatten((features,), {}).leaves
     with costs(device) as spent:
         program._runner(program, leaves)

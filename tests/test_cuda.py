@@ -47,7 +47,7 @@ def test_the_lookups_match_torch(kind, first_seed, monkeypatch):
 
 def test_a_large_batch_has_its_lengths_added_up_first(monkeypatch):
     monkeypatch.setattr(kernels.triton.marks, "MAX_LENGTHS", 2)
-    monkeypatch.setattr(kernels.triton.lookup, "MAX_LENGTHS", 2)
+    monkeypatch.setattr(kernels.triton.offsets, "MAX_LENGTHS", 2)
     for seed in range(30):
         check_capture(seed, GPU, counts_malformed=True)
     check_lookups(range(6), GPU, exact=False)

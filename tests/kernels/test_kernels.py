@@ -31,14 +31,14 @@ def test_the_triton_kernels_in_the_interpreter():
     code = (
         "import sys; sys.modules['torchrec'] = None\n"  # the ops need no TorchRec
         "from rowdelta.kernels import backend\n"
-        "from rowdelta.kernels.triton import launch, lookup, marks\n"
+        "from rowdelta.kernels.triton import launch, marks, offsets\n"
         "from tests.support.models.kernels import check_all, check_capture, torch\n"
         "from tests.support.models.lookups import check_clamping, check_lookups\n"
         "backend.of = lambda device: backend.Backend.TRITON\n"
         "launch.check_usable(torch.device('cpu'))\n"
         "check_all(range(12), 'cpu')\n"
         "check_lookups(range(3), 'cpu', exact=False), check_clamping('cpu')\n"
-        "marks.MAX_LENGTHS = lookup.MAX_LENGTHS = 2\n"
+        "marks.MAX_LENGTHS = offsets.MAX_LENGTHS = 2\n"
         "check_lookups(range(3, 4), 'cpu', exact=False)\n"
         "for seed in range(12, 24): check_capture(seed, 'cpu', counts_malformed=True)"
     )

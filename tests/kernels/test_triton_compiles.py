@@ -11,7 +11,7 @@ from rowdelta import kernels
 from rowdelta.kernels import backend, geometry, lookup_plan, nonzero
 from rowdelta.kernels.backend import Backend
 from rowdelta.kernels.lookup_plan import SUM, UNPOOLED, PackedTable
-from rowdelta.ops import capture, drain, raw_ids, rows
+from rowdelta.ops import bags, capture, drain, raw_ids, rows
 from rowdelta.ops.native_lookup import NativeLookup
 
 triton = pytest.importorskip("triton")
@@ -62,7 +62,7 @@ def compile_for(monkeypatch, tmp_path):
     return start
 
 
-def look_up(dtype, width=64, mode=SUM, batch_size=2, is_weighted=False):
+def look_up(dtype, width=64, mode=SUM, batch_size=2, bag=4, is_weighted=False):
     marks = torch.zeros(geometry.allocate([9])[1], dtype=torch.uint8)
     buffers = marks, torch.zeros(1, 2, dtype=torch.int64)
     if dtype in PACKED:
@@ -70,11 +70,11 @@ def look_up(dtype, width=64, mode=SUM, batch_size=2, is_weighted=False):
     else:
         table, packed = torch.zeros(9, width, dtype=getattr(torch, dtype)), []
     lookup = NativeLookup([0, 0, 9], [0, 0, mode], 1, 1, (mode,), packed)
-    ids = torch.zeros(batch_size, dtype=torch.int64)
+    ids, lengths = torch.zeros(batch_size * bag).long(), torch.full([batch_size], bag).int()
     if mode == UNPOOLED:
-        lookup.sequences(buffers, [table], ids, [batch_size])
+        lookup.sequences(buffers, [table], ids, [len(ids)])
     else:
-        lookup.pooled(buffers, [table], ids, ids.int() + 1, ids.float() if is_weighted else None)
+        lookup.pooled(buffers, [table], ids, lengths, ids.float() if is_weighted else None)
 
 
 def call_each_op():
@@ -84,6 +84,7 @@ def call_each_op():
     capture.op(marks, counts, ids, torch.ones(1 << 18, dtype=torch.int32), [0, 0, 9], 1, "")
     capture.op(marks, counts, ids, torch.ones_like(ids), [0, 0, 9], 1, "")
     capture.run(marks, None, ids.int(), None, [0, 0, 9], 1, out_of_range_marks_row_0=True)
+    bags.clamp_and_check(ids, 3)
     drain.op(marks, [9], ids, counts)
     rows.gather_op([table], [ids], [table[:3]])
     rows.patch_op([table[:, 1:].half()], [ids], [table[:3, 1:].half()])
@@ -113,18 +114,18 @@ def test_every_kernel_compiles_without_spills(arch, compile_for):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "width", "batch_size"),
+    ("dtype", "width", "batch_size", "bag"),
     [
-        ("float32", 24, 2),
-        ("float32", 128, 10_000),
-        ("float16", 64, 2),
-        ("int8", 64, 2),
-        ("int4", 64, 2),
+        ("float32", 24, 2, 20),
+        ("float32", 128, 10_000, 1),
+        ("float16", 64, 2, 20),
+        ("int8", 64, 2, 20),
+        ("int4", 64, 2, 1),
     ],
 )
-def test_a_lookup_moves_whole_vectors_and_asserts_once(dtype, width, batch_size, compile_for):
+def test_a_lookup_moves_whole_vectors_and_asserts_once(dtype, width, batch_size, bag, compile_for):
     compiled = compile_for(90)
-    look_up(dtype, width, batch_size=batch_size)
+    look_up(dtype, width, batch_size=batch_size, bag=bag)
     kernel = compiled[-1]
     assert_lean(kernel)
     assert "st.global.v4.b32" in kernel.ptx and "st.global.b32" not in kernel.ptx

@@ -9,6 +9,7 @@ from rowdelta import kernels
 from rowdelta.kernels import backend, geometry
 from rowdelta.kernels.backend import Backend
 from rowdelta.kernels.lookup_plan import MEAN, SUM, UNPOOLED
+from rowdelta.ops import bags
 from rowdelta.ops.native_lookup import NativeLookup
 from tests.kernels.test_packed_lookup import (
     ROWS,
@@ -64,7 +65,7 @@ def test_plain_tables_have_the_bits_of_torch(dtype, is_large, device, monkeypatc
     if device.type != "cuda":
         if dtype != torch.float32:
             pytest.skip("the simulated device rounds 16-bit sums as a CPU does")
-        monkeypatch.setattr(kernels.triton.lookup, "MAX_LENGTHS", 0 if is_large else 1000)
+        monkeypatch.setattr(kernels.triton.offsets, "MAX_LENGTHS", 0 if is_large else 1000)
     widths, modes = [4, 64, 136], [SUM, MEAN, SUM]
     weights = [torch.randn(ROWS, width).to(device, dtype) for width in widths]
     values, lengths, offsets = random_batch(3, 50_001 if is_large and weights[0].is_cuda else 9)
@@ -81,8 +82,8 @@ def test_plain_tables_have_the_bits_of_torch(dtype, is_large, device, monkeypatc
     for weight, mode, ids, starts in zip(
         weights, modes, all_ids, offsets[:-1].view(3, -1), strict=True
     ):
-        bags = (ids.to(device), (starts - starts[0]).to(device))
-        theirs.append(torch.embedding_bag(weight, *bags, mode=mode)[0].float())
+        its_batch = (ids.to(device), (starts - starts[0]).to(device))
+        theirs.append(torch.embedding_bag(weight, *its_batch, mode=mode)[0].float())
     assert_same(ours, torch.cat(theirs, dim=1))
     captured = marks[:-1].tolist(), counts.tolist()
     assert captured == expected(size, values, lengths, routes, 3, False)
@@ -97,3 +98,19 @@ def test_a_route_that_no_lookup_reads_is_captured_too(device):
     NativeLookup(routes, [1, 0, SUM], 2, 1).pooled((marks, counts), *tensors)
     captured = marks[:-1].tolist(), counts.tolist()
     assert captured == expected(size, values, lengths, routes, 2, False)
+
+
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
+@pytest.mark.parametrize("num_bags", [0, 1, 512, 700])
+def test_lengths_are_clamped_as_in_aten(num_bags, dtype, device, monkeypatch):
+    monkeypatch.setattr(kernels.triton.offsets, "MAX_LENGTHS", 512)
+    valid = torch.randint(4, (num_bags,), dtype=dtype)
+    num_ids, limits = int(valid.sum()), torch.iinfo(dtype)
+    middle = torch.arange(num_bags) == num_bags // 2
+    cases = [valid, valid + middle, valid.masked_fill(middle, limits.max)]
+    if num_bags <= 512 or device.type == "cuda":  # the interpreter is slow for a large batch
+        cases += [valid // 2, valid.masked_fill(middle, -1), valid.masked_fill(middle, limits.min)]
+    for lengths in cases:
+        clamped, flag = bags.clamp_and_check(lengths.to(device), num_ids)
+        assert clamped.tolist() == bags.clamp_lengths(lengths, num_ids).tolist()
+        assert flag.item() == (min([0, *lengths]) < 0 or sum(lengths.tolist()) != num_ids)

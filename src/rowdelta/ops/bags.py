@@ -10,7 +10,10 @@ import torch
 from torch import Tensor
 
 from rowdelta import kernels
+from rowdelta._compat.torch_guards import are_ops_traced, is_dynamo_active
 from rowdelta.errors import ArgumentError
+from rowdelta.kernels import backend
+from rowdelta.kernels.backend import Backend
 
 _INDEX_TYPES = (torch.int64, torch.int32)
 
@@ -82,6 +85,21 @@ def clamp_lengths(lengths: Tensor, num_ids: int) -> Tensor:
     return ends.diff(prepend=ends.new_zeros(1)).to(lengths.dtype)
 
 
+def clamp_and_check(lengths: Tensor, num_ids: int) -> tuple[Tensor, Tensor]:
+    """Return ``clamp_lengths`` and ``is_malformed``. Triton spares a request a dozen launches."""
+    if _can_use_triton(lengths):
+        return kernels.triton.offsets.clamp_and_check(lengths.contiguous(), num_ids)
+    clamped = clamp_lengths(lengths, num_ids)
+    return clamped, (clamped != lengths).any()
+
+
+def _can_use_triton(lengths: Tensor) -> bool:
+    if torch.compiler.is_compiling() or is_dynamo_active() or are_ops_traced():
+        return False
+    is_plain = type(lengths) is Tensor and lengths.dtype in _INDEX_TYPES
+    return is_plain and backend.of(lengths.device) is Backend.TRITON
+
+
 def clamp_offsets(offsets: Tensor, num_ids: int, *, closed: bool) -> Tensor:
     """Return offsets that would pass ``check_offsets``. Valid offsets stay the same."""
     position = torch.arange(offsets.shape[0], device=offsets.device)
@@ -101,7 +119,8 @@ def nan_if_malformed(pooled: Tensor, lengths: Tensor, num_ids: int) -> Tensor:
     """Fill ``pooled`` with NaN if its lengths were clamped. On a CPU, bad lengths raise instead."""
     if lengths.is_cpu:
         return pooled
-    return pooled.masked_fill_(is_malformed(lengths, num_ids), torch.nan)
+    _, malformed = clamp_and_check(lengths, num_ids)
+    return pooled.masked_fill_(malformed, torch.nan)
 
 
 def count_malformed(counts: Tensor, malformed: Tensor) -> None:

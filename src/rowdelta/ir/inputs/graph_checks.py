@@ -54,9 +54,9 @@ def lower_check_lengths(
 
 
 def _clamp_lengths(values: Tensor, lengths: Tensor, counts: Tensor | None) -> Tensor:
-    clamped = bags.clamp_lengths(lengths.reshape(-1), values.shape[0]).view_as(lengths)
-    malformed.report((clamped != lengths).any(), counts)
-    return clamped
+    clamped, flag = bags.clamp_and_check(lengths.reshape(-1), values.shape[0])
+    malformed.report(flag, counts)
+    return clamped.view_as(lengths)
 
 
 def check_offsets(

@@ -271,8 +271,7 @@ def _offsets_disagree(batch: JaggedBatch) -> Tensor:
 
 
 def _clamped(batch: JaggedBatch) -> JaggedBatch:
-    lengths = bags.clamp_lengths(batch.lengths, batch.values.shape[0])
-    malformed = (lengths != batch.lengths).any()
+    lengths, malformed = bags.clamp_and_check(batch.lengths, batch.values.shape[0])
     if batch.offsets is not None:
         malformed |= _offsets_disagree(batch) | batch.offsets[:1].any()
     if batch.malformed is not None:

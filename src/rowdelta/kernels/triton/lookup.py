@@ -16,12 +16,10 @@ from rowdelta.kernels.triton import offsets as bag_offsets
 from rowdelta.kernels.triton import pooling
 from rowdelta.kernels.triton.launch import launch_cached
 
-# Up to this many lengths, each program adds up those before its own, which spares a launch.
-MAX_LENGTHS = 4096
-
-_WARPS = 1
-_STEPS = 4
-_VALUES_PER_LANE = 16
+_WARPS = 1  # so that a program's sums and maxima need no barrier
+_VALUES_PER_LANE = 32  # loaded at once; more would take over 128 registers
+_STEPS = 4  # for long bags. Where most have one id, a program takes more bags instead.
+_LONG_BAG = 2  # ids, on average
 _MIN_COLUMNS, _MAX_COLUMNS = 16, 128
 _UNALIGNED_COLUMNS = 32
 
@@ -44,7 +42,11 @@ class _Variant(NamedTuple):
     dtype: int
     vector: int
     columns: int
-    bags: int
+
+    @property
+    def rows(self) -> int:
+        """The number of rows that a program loads at once."""
+        return 32 * _WARPS * _VALUES_PER_LANE // self.columns
 
 
 class _Group(NamedTuple):
@@ -78,13 +80,17 @@ class TritonLauncher:
         if captures and self._jobs_capture:
             marks, counts = operands.buffers
         elif captures:
-            batch = (operands.values, operands.lengths, plan.routes, plan.num_keys)
-            mark_kernels.capture(*operands.buffers, *batch, out_of_range_marks_row_0=False)
+            self._capture_apart(operands)
         if self._is_pooled:
             self._pool(groups, marks, counts, operands, outputs[0])
         else:
             self._copy(groups, marks, counts, operands, outputs)
         return DONE
+
+    def _capture_apart(self, operands: Operands) -> None:
+        _, (marks, counts), values, lengths, _ = operands
+        routes, num_keys = self._plan.routes, self._plan.num_keys
+        mark_kernels.capture(marks, counts, values, lengths, routes, num_keys, False)
 
     def _groups_for(self, weights: Sequence[Tensor]) -> list[_Group]:
         addresses = self._addresses.of(weights)
@@ -105,15 +111,17 @@ class TritonLauncher:
         plan, (_, _, values, lengths, scales) = self._plan, operands
         num_ids, num_bags = values.shape[0], lengths.shape[0]
         batch_size = num_bags // plan.num_keys
-        offsets = bag_offsets.compute(lengths, num_ids) if num_bags > MAX_LENGTHS else None
+        offsets = bag_offsets.compute_if_large(lengths, num_ids)
+        steps = _STEPS if num_ids > _LONG_BAG * num_bags else 1
         for group in groups:
-            num_jobs, tiles = len(group.numbers), -(-batch_size // group.variant.bags)
+            bags = group.variant.rows // steps
+            num_jobs, tiles = len(group.numbers), -(-batch_size // bags)
             checks_lengths = counts is not None and group is groups[0]
             arguments = (
                 *(group.jobs, group.tables, num_jobs, tiles),
                 *(marks, counts, plan.summary, len(plan.routes)),
                 *(values, num_ids, lengths, offsets, num_bags, batch_size, scales),
-                *(output, plan.width, *group.variant, _STEPS),
+                *(output, plan.width, *group.variant, bags, steps),
             )
             programs = num_jobs * tiles + checks_lengths
             launch_cached(pooling.pooled_kernel, programs, plan.device, arguments, _WARPS)
@@ -129,13 +137,15 @@ class TritonLauncher:
         plan, (_, _, values, sizes, _) = self._plan, operands
         for group in groups:
             its_outputs = [outputs[number] for number in group.numbers]
-            tiles = -(-max(rows.shape[0] for rows in its_outputs) // group.variant.bags)
+            most_ids = max(rows.shape[0] for rows in its_outputs)
+            ids = group.variant.rows // 2  # a copy holds an address for each store as well
+            tiles = -(-most_ids // ids)
             if not tiles:
                 continue
             addresses = transfer.integers([rows.data_ptr() for rows in its_outputs], plan.device)
             arguments = (
                 *(group.jobs, group.tables, tiles, marks, counts, plan.summary),
-                *(values, values.shape[0], sizes, addresses, *group.variant),
+                *(values, values.shape[0], sizes, addresses, *group.variant, ids),
             )
             programs = len(its_outputs) * tiles
             launch_cached(pooling.unpooled_kernel, programs, plan.device, arguments, _WARPS)
@@ -184,4 +194,4 @@ def _variant_for(dtype: int, width: int, row_alignment: int, output_alignment: i
     columns = min(max(triton.next_power_of_2(width), _MIN_COLUMNS), _MAX_COLUMNS)
     if vector < 4 or output_alignment % 4:
         vector, columns = 1, _UNALIGNED_COLUMNS
-    return _Variant(dtype, vector, columns, 32 * _WARPS * _VALUES_PER_LANE // columns)
+    return _Variant(dtype, vector, columns)

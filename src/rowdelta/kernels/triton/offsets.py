@@ -14,11 +14,13 @@ from torch import Tensor
 
 from rowdelta.kernels.triton.launch import launch_cached, unspecialized
 
+MAX_LENGTHS = 4096  # of a small batch
+
 # ``compute`` cuts the lengths into this many chunks, so that no program waits for another. Its
 # result holds each chunk's sum, then each chunk's ``_strict`` sum, and then each bag's offset
 # within its chunk.
 CHUNKS = tl.constexpr(128)
-_CHUNK_TILE = tl.constexpr(1024)
+_TILE = tl.constexpr(512)
 
 
 def allocate(lengths: Tensor) -> Tensor:
@@ -34,6 +36,32 @@ def compute(lengths: Tensor, num_ids: int) -> Tensor:
     return offsets
 
 
+def compute_if_large(lengths: Tensor, num_ids: int) -> Tensor | None:
+    return compute(lengths, num_ids) if lengths.shape[0] > MAX_LENGTHS else None
+
+
+def clamp_and_check(lengths: Tensor, num_ids: int) -> tuple[Tensor, Tensor]:
+    """Run ``ops.bags.clamp_and_check`` on a contiguous vector, in one launch or two."""
+    num_bags, offsets = lengths.shape[0], compute_if_large(lengths, num_ids)
+    clamped, flag = torch.empty_like(lengths), lengths.new_empty((), dtype=torch.bool)
+    arguments = (lengths, offsets, num_bags, num_ids, clamped, flag)
+    launch_cached(clamp_lengths_kernel, num_bags // _TILE.value + 1, lengths.device, arguments)
+    return clamped, flag
+
+
+@unspecialized
+def clamp_lengths_kernel(lengths, offsets, num_bags, num_ids, clamped, flag):
+    first = tl.program_id(0).to(tl.int64) * _TILE
+    bags = first + tl.arange(0, _TILE)
+    sizes = clamp(tl.load(lengths + bags, mask=bags < num_bags, other=0), num_ids)
+    ends = offset_of(first, lengths, offsets, num_bags, num_ids, _TILE) + tl.cumsum(sizes, 0)
+    starts = tl.minimum(ends - sizes, num_ids)
+    ends = tl.where(bags == num_bags - 1, num_ids, tl.minimum(ends, num_ids))
+    tl.store(clamped + bags, ends - starts, mask=bags < num_bags)
+    if first == 0:
+        tl.store(flag, is_malformed(lengths, offsets, num_bags, num_ids, _TILE))
+
+
 @unspecialized
 def offsets_kernel(lengths, offsets, num_bags, num_ids):
     chunk, size = tl.program_id(0), _chunk_size(num_bags)
@@ -41,13 +69,13 @@ def offsets_kernel(lengths, offsets, num_bags, num_ids):
     end = tl.minimum(start + size, num_bags.to(tl.int64) + 1)  # the batch's end gets an offset too
     total, strict_total = tl.zeros([], tl.int64), tl.zeros([], tl.int64)
     while start < end:
-        bags = start + tl.arange(0, _CHUNK_TILE)
+        bags = start + tl.arange(0, _TILE)
         given = tl.load(lengths + bags, mask=bags < tl.minimum(end, num_bags), other=0)
         sizes = clamp(given, num_ids)
         tl.store(offsets + 2 * CHUNKS + bags, total + tl.cumsum(sizes, 0) - sizes, mask=bags < end)
         total += tl.sum(sizes)
         strict_total += tl.sum(_strict(given, num_ids))
-        start += _CHUNK_TILE
+        start += _TILE
     tl.store(offsets + chunk, total)
     tl.store(offsets + CHUNKS + chunk, strict_total)
 

@@ -8,6 +8,7 @@ Kernels have no Python type annotations, because Triton would read them as its o
 """
 
 # mypy: disable-error-code="no-untyped-def"
+# ruff: noqa: SIM102, SIM109  (the compiler decides these conditions, and needs them as they are)
 
 import functools
 
@@ -179,7 +180,7 @@ def _check_and_mark(marks, summary, route, base, rows, ids, has_id):
 
 @triton.jit
 def _report(counts, route, seen, out_of_range, DTYPE: tl.constexpr):
-    if counts is not None:  # noqa: SIM102  (this one is decided at compile time)
+    if counts is not None:
         if route >= 0:
             count_ids(counts, route, seen, out_of_range)
     if DTYPE < _PACKED_FLOAT32:
