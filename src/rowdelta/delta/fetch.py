@@ -151,7 +151,12 @@ def _read_batches(
     wanted: RowSelection, chunk_bytes: int, needs_copies: bool
 ) -> Iterator[list[_Chunk]]:
     read = access.read_rows if needs_copies else access.peek_rows
-    owners_of = functools.lru_cache(maxsize=1)(lambda id_map: id_map.owners())
+    wanted = list(wanted)
+    # A read of a whole table must show every write to its id map, so it takes no cached copy.
+    whole = {table.id_map for table, ids in wanted if len(ids) == table.local_rows}
+    owners_of = functools.lru_cache(maxsize=1)(
+        lambda id_map: id_map.owners() if id_map in whole else id_map.cached_owners()
+    )
     for batch in _batches(_chunks(wanted, chunk_bytes)):
         chunks = read(batch, owners_of)
         yield [_Chunk(table, ids, rows) for (table, ids), rows in zip(batch, chunks, strict=True)]

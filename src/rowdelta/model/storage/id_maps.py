@@ -54,6 +54,10 @@ class IdMap(abc.ABC):
     def owners(self) -> Tensor:
         """Return the raw id of each local row, or ``UNOWNED``. Callers must not write to it."""
 
+    def cached_owners(self) -> Tensor:
+        """Return ``owners`` for a read of some rows, which must not cost a scan of the map."""
+        return self.owners()
+
     @abc.abstractmethod
     def prepare(self, rows: Tensor, raw_ids: Tensor) -> RawIdAssignment:
         """Prepare to give the local ``rows`` to ``raw_ids``, both on ``device``, without a sync.
