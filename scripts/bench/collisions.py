@@ -1,5 +1,6 @@
 """Deltas of a large managed-collision table."""
 
+import contextlib
 import statistics
 import tempfile
 import threading
@@ -19,7 +20,7 @@ RAW_IDS = 2**60
 
 
 class Managed(nn.Module):
-    """One table behind a full MCH map. It only looks ids up."""
+    """One table behind a full MCH map. It admits ids only after ``train()``."""
 
     def __init__(self, rows: int, device: torch.device) -> None:
         super().__init__()
@@ -96,10 +97,38 @@ def new_raw_ids(context: Context) -> list[Result]:
             figures[f"wait_{count}"] = max(waits)
     text = (
         f"**{ms(figures['wait_1'])}**; {ms(figures[f'wait_{many}'])} for {many:,} new ids, and "
-        f"{ms(figures['wait_0'])} for none. The `publish()` of that one id takes "
-        f"{ms(figures['publish_1'])}."
+        f"{ms(figures['wait_0'])} for none. The map is edited by hand, so the `publish()` of that "
+        f"one id scans it, and takes {ms(figures['publish_1'])}."
     )
     return [Result("Slowest request while one new raw id enters a 10M-row MCH map", text, figures)]
+
+
+def admitted_raw_id(context: Context) -> list[Result]:
+    """Training admits one raw id before each publish. The two maps take turns."""
+    sizes = {"small": context.scaled(10**5) + 200, "large": context.scaled(10**7) + 200}
+    models = {name: Managed(rows, context.device).train() for name, rows in sizes.items()}
+    stalls: dict[str, list[float]] = {name: [] for name in sizes}
+    with contextlib.ExitStack() as stack:
+        publishers = {}
+        for name, model in models.items():
+            log = stack.enter_context(tempfile.TemporaryDirectory())
+            publishers[name] = stack.enter_context(rowdelta.Publisher(rowdelta.track(model), log))
+            publishers[name].publish()
+            publishers[name].flush()
+        for _ in range(context.repeats + 1):
+            new = torch.randint(RAW_IDS, (1,)).to(context.device)
+            for model in models.values():
+                model(_features(new))
+                assert new in model.entries[0]
+            for name, publisher in publishers.items():
+                stalls[name].append(context.seconds(publisher.publish))
+                publisher.flush()
+    figures = {name: statistics.median(seconds[1:]) for name, seconds in stalls.items()}
+    text = (
+        f"**{figures['large'] / figures['small']:.1f}x** the time with 100,000 rows: "
+        f"{ms(figures['large'])} against {ms(figures['small'])}"
+    )
+    return [Result("`publish()` of one new raw id in a 10M-row MCH map", text, figures)]
 
 
 def unread_consumer(context: Context) -> list[Result]:
@@ -131,4 +160,4 @@ def unread_consumer(context: Context) -> list[Result]:
     return [Result("`publish()` of a 1M-row MCH table, with 3M raw ids unread", text, figures)]
 
 
-CASES = [new_raw_ids, unread_consumer]
+CASES = [new_raw_ids, admitted_raw_id, unread_consumer]

@@ -31,6 +31,7 @@ MC_TABLES = "_embedding_module"
 MC_COLLECTION = "_managed_collision_collection"
 MC_MODULES = "_managed_collision_modules"
 MC_RESET = "_evict"  # the method of a sharded wrapper that resets the rows of evicted ids
+MCH_UPDATE = "_update_and_evict"  # the method of an MCH that admits some of the ids it is given
 FP_TABLES = "_embedding_bag_collection"
 FP_PROCESSORS = "_feature_processors"
 
@@ -147,6 +148,14 @@ def is_hash_zch(module: nn.Module) -> bool:
 def mch_entries(module: nn.Module) -> tuple[Tensor, Tensor]:
     """Return an MCH map's sorted raw ids, and the row of each."""
     return require(module, _MCH_RAW_IDS), require(module, _MCH_ROWS)
+
+
+def has_stock_update(module: nn.Module) -> bool:
+    """Whether the module is an MCH whose class admits ids, and sorts them, as TorchRec's does."""
+    return isinstance(module, MCHManagedCollisionModule) and all(
+        getattr(type(module), name) is require(MCHManagedCollisionModule, name)
+        for name in (MCH_UPDATE, "_sort_mch_buffers")
+    )
 
 
 def mch_statistics(module: nn.Module) -> list[Tensor]:

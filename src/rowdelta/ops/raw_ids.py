@@ -7,13 +7,16 @@ being filled. The last slot is scratch. A pair that finds no room in ``PROBES`` 
 """
 
 import functools
+import weakref
 from collections.abc import Callable
+from typing import TypeVar
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 from rowdelta import kernels
+from rowdelta._compat import torch_nn
 from rowdelta._utils.locks import Mutex, complete
 from rowdelta.errors import ArgumentError, TrackingError
 from rowdelta.kernels import backend, geometry, nonzero
@@ -27,10 +30,51 @@ op = library.define(
 )
 
 Drained = tuple[np.ndarray, int]  # ``[n, 2]`` (raw id, row) pairs, and the number dropped
+_Ids = TypeVar("_Ids", Tensor, np.ndarray)
+
+_SLOTS_PER_INSERT = 32  # after more inserts, a scan of the set beats a search for each
 
 # A pair takes two stores. The native kernels reserve its slot atomically first, but aten cannot,
 # and the CPU's update of ``dropped`` is not atomic. So those two paths hold this lock.
 _lock = Mutex("the captured raw ids", TrackingError)
+
+
+class _InsertLog:
+    """What the CPU kernel has inserted since a set was empty, which spares a drain its scan.
+
+    Attributes:
+        version: The set's version counter when it was empty. The kernel does not raise it, and any
+            other in-place op does. It is None if the log is incomplete.
+    """
+
+    def __init__(self, slots: int) -> None:
+        self.version: int | None = None
+        self.count = 0
+        self._inserts = np.empty((2, slots // _SLOTS_PER_INSERT), np.int64)
+
+    def add(self, raw_ids: np.ndarray, rows: np.ndarray) -> None:
+        start, stop = self.count, self.count + len(rows)
+        if stop <= self._inserts.shape[1]:
+            self._inserts[0, start:stop], self._inserts[1, start:stop] = raw_ids, rows
+        else:
+            self.version = None
+        self.count = stop
+
+    def used_slots(self, tags: np.ndarray) -> np.ndarray:
+        """Probe as the inserts did. No pair lies beyond a free slot, since none has been freed."""
+        raw_ids, rows = self._inserts[:, : self.count]
+        homes, used = np.unique(_home_slots(raw_ids, rows + 1, len(tags))), []
+        for probe in range(PROBES):
+            slots = (homes + probe * probe) % len(tags)
+            is_used = tags[slots] > 0
+            used.append(slots[is_used])
+            homes = homes[is_used]
+            if not len(homes):
+                break
+        return np.unique(np.concatenate(used))
+
+
+_logs: weakref.WeakKeyDictionary[UntypedStorage, _InsertLog] = weakref.WeakKeyDictionary()
 
 
 def num_slots(rows: int) -> int:
@@ -39,15 +83,25 @@ def num_slots(rows: int) -> int:
 
 
 def drain(
-    pairs: Tensor, dropped: Tensor, keep: Callable[[Drained], None] | None = None
+    pairs: Tensor,
+    dropped: Tensor,
+    keep: Callable[[Drained], None] | None = None,
+    logs_inserts: bool = False,
 ) -> Task[Drained]:
     """Empty the set and return what it held, in two syncs. Inserts may run meanwhile.
 
     An exception can lose the return value. So the set is emptied if, and only if, the result is
     also passed to ``keep``, which may be called twice.
+
+    ``logs_inserts`` makes the next drain on a CPU cost only as much as the inserts until then. Set
+    it only if no compiled code writes to the set, except through the op.
     """
-    tags = pairs[:-1, 1]
-    used = yield from nonzero.positions(_lock.run(torch.gt, tags, 0))
+    tags, version = pairs[:-1, 1], torch_nn.version(pairs)
+    # Other processes, which may insert into shared memory, have logs of their own.
+    has_log = logs_inserts and backend.of(pairs.device) is Backend.NUMBA and not pairs.is_shared()
+    log, used = _lock.run(_restart_log, pairs) if has_log else (None, None)
+    if used is None:
+        used = yield from nonzero.positions(_lock.run(torch.gt, tags, 0))
     seen = dropped.clone()
     on_host, lost = yield [pairs.index_select(0, used), seen]
     drained = on_host.numpy() - np.array([0, 1]), int(lost)
@@ -55,19 +109,39 @@ def drain(
     def finish(dropped_since: Tensor) -> None:
         if keep is not None:
             keep(drained)
+        has_other_writes = torch_nn.version(pairs) != version
         tags.index_fill_(0, used, 0)  # only the tags: a new pair may reuse the slot at once
         dropped.copy_(dropped_since)
+        if log is not None and not log.count and not has_other_writes:  # the set is empty
+            log.version = torch_nn.version(pairs)
 
     _lock.run(lambda: complete(functools.partial(finish, dropped - seen)))
     return drained
+
+
+def _restart_log(pairs: Tensor) -> tuple[_InsertLog, Tensor | None]:
+    """Return the set's log, emptied, and the slots that are in use if the log has shown them."""
+    storage = pairs.untyped_storage()
+    if storage not in _logs:
+        _logs[storage] = _InsertLog(len(pairs) - 1)
+    log, used = _logs[storage], None
+    if log.version is not None and log.version == torch_nn.version(pairs):
+        used = torch.from_numpy(log.used_slots(pairs.numpy()[:-1, 1]))
+    log.version, log.count = None, 0
+    return log, used
+
+
+def _home_slots(raw_ids: _Ids, tags: _Ids, slots: int) -> _Ids:
+    """Return the first slot that each pair tries. A tag is a row plus one."""
+    mixed = (raw_ids + tags * ROW_MIX) * MIX
+    return ((mixed ^ (mixed >> 32)) & POSITIVE) % slots
 
 
 def lower(pairs: Tensor, dropped: Tensor, raw_ids: Tensor, rows: Tensor) -> None:
     """Express the op in traceable aten, for any device and without a sync."""
     slots = pairs.shape[0] - 1
     new = torch.stack([raw_ids.long(), rows.long() + 1], dim=1)
-    mixed = (new[:, 0] + new[:, 1] * ROW_MIX) * MIX
-    home = ((mixed ^ (mixed >> 32)) & POSITIVE) % slots
+    home = _home_slots(new[:, 0], new[:, 1], slots)
     tickets = -1 - torch.arange(new.shape[0], device=new.device)
     waiting = rows >= 0
     for probe in range(PROBES):
@@ -106,6 +180,8 @@ def _capture_raw(pairs: Tensor, dropped: Tensor, raw_ids: Tensor, rows: Tensor) 
 
 
 def _insert_on_cpu(pairs: Tensor, dropped: Tensor, raw_ids: Tensor, rows: Tensor) -> None:
+    if (log := _logs.get(pairs.untyped_storage())) is not None:
+        log.add(raw_ids.numpy(), rows.numpy())  # first, in case of an interrupt
     lost = kernels.cpu.sets.insert_pairs(pairs.numpy(), raw_ids.numpy(), rows.numpy())
     dropped.numpy()[...] += lost
 

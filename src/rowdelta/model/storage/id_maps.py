@@ -5,9 +5,11 @@ A row's *owner* is the raw id that is mapped to it.
 
 import abc
 import functools
-from collections.abc import Callable, Sequence
+import weakref
+from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torchrec import JaggedTensor
@@ -16,6 +18,10 @@ from rowdelta._compat import torch_nn, torchrec_modules
 from rowdelta.kernels.sorted_pairs import Pairs
 from rowdelta.model.storage import sorted_entries
 from rowdelta.specs import IdMapSpec, qualname
+
+_MIN_SLICE = 1 << 17  # entries: a map of this size is compared whole with its copy at each check
+_MAX_SLICES = 64  # the most checks that it takes to compare a larger one
+_SAMPLE = 256  # entries from all over the map, which show a broad write at once
 
 
 class WriteRegion(NamedTuple):
@@ -55,8 +61,16 @@ class IdMap(abc.ABC):
         """Return the raw id of each local row, or ``UNOWNED``. Callers must not write to it."""
 
     def cached_owners(self) -> Tensor:
-        """Return ``owners`` for a read of some rows, which must not cost a scan of the map."""
-        return self.owners()
+        """Return ``owners`` without a scan of the map, if a tracker has a current copy of them.
+
+        The copy may lack a write through ``.data`` or NumPy, until that is found.
+        """
+        copy = _copies.get(id(self.module))
+        return copy.owners if copy is not None and copy.is_current() else self.owners()
+
+    def version(self) -> Hashable | None:
+        """Return what changes with each write that torch reveals, or None if it would not help."""
+        return None
 
     @abc.abstractmethod
     def prepare(self, rows: Tensor, raw_ids: Tensor) -> RawIdAssignment:
@@ -94,8 +108,29 @@ class SortedIdMap(IdMap):
         raw_ids, rows = torchrec_modules.mch_entries(self.module)
         if not raw_ids.is_cpu:
             return torch.empty_like(raw_ids).index_copy_(0, rows - self.row_offset, raw_ids)
-        owners = sorted_entries.by_row(Pairs(raw_ids.numpy(), rows.numpy()), self.row_offset)
-        return torch.from_numpy(owners)
+        owners = torch.from_numpy(sorted_entries.by_row(self.entries(), self.row_offset))
+        copy = _copies.get(id(self.module))
+        if copy is not None and not (copy.is_current() and torch.equal(copy.owners, owners)):
+            copy.is_stale = True  # or a later read would take back what the caller has seen
+        return owners
+
+    def entries(self) -> Pairs:
+        """Return the (raw id, global row) entries of a map in host memory, as views."""
+        raw_ids, rows = torchrec_modules.mch_entries(self.module)
+        return Pairs(raw_ids.numpy(), rows.numpy())
+
+    def version(self) -> Hashable | None:
+        if self.in_graph:  # compiled code may write to it
+            return None
+        versions = []
+        for tensor in torchrec_modules.mch_entries(self.module):
+            counter = torch_nn.version(tensor)
+            # A GPU scans sooner than it could be asked. Other processes have their own counters.
+            if not tensor.is_cpu or tensor.is_shared() or counter is None:
+                return None
+            storage = weakref.ref(tensor.untyped_storage())
+            versions.append((id(tensor), storage, tensor.storage_offset(), counter))
+        return tuple(versions)
 
     def prepare(self, rows: Tensor, raw_ids: Tensor) -> RawIdAssignment:
         moved = self._rearrangement(rows + self.row_offset, raw_ids)
@@ -117,9 +152,8 @@ class SortedIdMap(IdMap):
         old_ids, old_rows = torchrec_modules.mch_entries(self.module)
         if not old_ids.is_cpu:  # on a GPU, a full sort is faster than a sync to find the changes
             return sorted_entries.by_sorting(old_ids, old_rows, self.row_offset, raw_ids, rows)
-        entries = Pairs(old_ids.numpy(), old_rows.numpy())
         assigned = Pairs(raw_ids.numpy(), rows.numpy())
-        return sorted_entries.on_host(entries, self.row_offset, assigned)
+        return sorted_entries.on_host(self.entries(), self.row_offset, assigned)
 
 
 class HashedIdMap(IdMap):
@@ -136,6 +170,68 @@ class HashedIdMap(IdMap):
 
         return RawIdAssignment(assign, [WriteRegion(self.owners(), rows)])
 
+
+class OwnersCopy:
+    """A tracker's copy of ``IdMap.owners``. While it is current, nobody needs to scan the map.
+
+    Only the copy of an MCH map in host memory is ever current. The tracker applies the module's own
+    updates to it. Any other in-place op, load or new buffer changes the map's version. A write
+    through ``.data`` or NumPy does not, so it is found as such a write to a table is: by ``check``,
+    or by whoever reads the whole map.
+
+    Attributes:
+        version: That of the map when it last had these owners.
+        is_stale: Whether the map has been found to differ. Only a scan resets it.
+    """
+
+    def __init__(self, id_map: IdMap, owners: Tensor, version: Hashable | None) -> None:
+        self.owners = owners
+        self.version = version
+        self.is_stale = False
+        self._id_map = id_map
+        self._checks = 0
+        _copies[id(id_map.module)] = self
+
+    def is_current(self) -> bool:
+        if self.is_stale or self.version is None:
+            return False
+        return self.version == self._id_map.version()
+
+    def check(self) -> None:
+        """Compare a sample of the map's entries, and the next slice of them, with the copy."""
+        if not self.is_current():
+            return
+        entries, owners = self._entries(), self.owners.numpy()
+        slices = min(_MAX_SLICES, -(-entries.size // _MIN_SLICE))
+        number, step = self._checks % slices, max(1, entries.size // _SAMPLE)
+        in_turn = slice(entries.size * number // slices, entries.size * (number + 1) // slices)
+        for positions in (slice(self._checks % step, None, step), in_turn):
+            raw_ids, rows = entries.select(positions)
+            if not np.array_equal(owners.take(rows - self._id_map.row_offset), raw_ids):
+                self.is_stale = True
+        self._checks += 1
+
+    def new_owners(self, raw_ids: Tensor) -> tuple[Tensor, Tensor] | None:
+        """Return the local rows that some of ``raw_ids`` have gained in the map, and those ids.
+
+        Returns None if one of them owns several rows, which a search would not all find.
+        """
+        entries, wanted = self._entries(), raw_ids.long().numpy()
+        positions = entries.keys.searchsorted(wanted)
+        if (entries.keys.take(positions + 1, mode="clip") == wanted).any():
+            return None
+        keys, rows = entries.select(positions[entries.keys.take(positions, mode="clip") == wanted])
+        rows -= self._id_map.row_offset
+        is_new = self.owners.numpy()[rows] != keys
+        return torch.from_numpy(rows[is_new]), torch.from_numpy(keys[is_new])
+
+    def _entries(self) -> Pairs:
+        assert isinstance(self._id_map, SortedIdMap)
+        return self._id_map.entries()
+
+
+# By the id of the map's module, which the copy keeps alive. Each view has an IdMap of its own.
+_copies: weakref.WeakValueDictionary[int, OwnersCopy] = weakref.WeakValueDictionary()
 
 KINDS: dict[str, type[IdMap]] = {"sorted": SortedIdMap, "hashed": HashedIdMap}
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from torch import nn
 
-from rowdelta._compat import torch_nn
+from rowdelta._compat import torch_nn, torchrec_modules
 from rowdelta.errors import TrackingError
 from rowdelta.model.adapters.collection import LookupSite, SiteKind
 from rowdelta.model.storage.scratch import SCRATCH_CHILD, scratch_child
@@ -87,6 +87,8 @@ def detach(module: nn.Module) -> None:
     methods = ["forward"] if isinstance(scratch, Marks) else ["remap", "evict"]
     if patched_methods.is_installed(module, "input_dist"):
         methods = ["input_dist"]
+    if patched_methods.is_installed(module, torchrec_modules.MCH_UPDATE):
+        methods.append(torchrec_modules.MCH_UPDATE)
     removed = [patched_methods.remove(module, name) for name in methods]
     if all(removed):
         delattr(module, SCRATCH_CHILD)
@@ -168,3 +170,6 @@ def _attach_raw_ids(view: ModelView, table: Table) -> None:
     if not id_map.in_graph:
         patched_methods.install(id_map.module, "remap", patched_methods.collision_remap)
         patched_methods.install(id_map.module, "evict", patched_methods.collision_evict)
+    if torchrec_modules.has_stock_update(id_map.module):
+        update = torchrec_modules.MCH_UPDATE
+        patched_methods.install(id_map.module, update, patched_methods.collision_update)

@@ -86,7 +86,7 @@ class ModelHooks:
             marks.owner.value = None
             marks.writer.value = None
         for pairs in self._pairs:
-            pairs.on_evict.value = None
+            pairs.on_evict.value = pairs.on_update.value = None
         for module in attach.capturing_modules(self._view):
             attach.detach(module)
         wrappers.make_ddp_ignore_marks(self._model)
@@ -132,6 +132,7 @@ class ModelHooks:
             pairs = scratch_child(id_map.module)
             assert isinstance(pairs, RawIdPairs)
             pairs.on_evict.value = tracked.mark_evicted
+            pairs.on_update = Transient(tracked.update_id_map)
             tracked.raw_ids = RawIdHistory(id_map, pairs, tracked.table.local_rows)
             connected.append(pairs)
         return connected

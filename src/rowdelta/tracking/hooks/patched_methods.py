@@ -340,6 +340,17 @@ def collision_remap(
     return remapped
 
 
+def collision_update(
+    module: nn.Module, inner: Method, uniq_ids: Tensor, *args: Any, **kwargs: Any
+) -> None:
+    """Let the tracker follow an MCH map as it admits ids, so that no read has to scan the map."""
+    pairs = None if torch.compiler.is_compiling() else scratch_child(module)
+    if isinstance(pairs, RawIdPairs) and pairs.on_update.value is not None:
+        pairs.on_update(functools.partial(inner, uniq_ids, *args, **kwargs), uniq_ids)
+    else:
+        inner(uniq_ids, *args, **kwargs)
+
+
 def collision_evict(module: nn.Module, inner: Method) -> Tensor | None:
     rows = inner()
     if rows is not None:

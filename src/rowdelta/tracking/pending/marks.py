@@ -242,6 +242,8 @@ class RawIdPairs(CaptureBuffers):
 
     pairs: Tensor
     dropped: Tensor
+    # ``TrackedTable.update_id_map``. A tracker replaces this shared default.
+    on_update: Transient[Callable[[Callable[[], None], Tensor], None]] = Transient()
 
     def __init__(
         self, rows: int, row_offset: int, device: torch.device, in_graph: bool = False

@@ -1,5 +1,6 @@
 """The raw ids and evictions of one managed-collision table, for each consumer."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -11,7 +12,7 @@ from rowdelta._utils.locks import complete
 from rowdelta.kernels import nonzero, transfer
 from rowdelta.kernels.sorted_pairs import Pairs
 from rowdelta.kernels.transfer import Task
-from rowdelta.model.storage.id_maps import IdMap
+from rowdelta.model.storage.id_maps import IdMap, OwnersCopy
 from rowdelta.ops import raw_ids
 from rowdelta.tracking.pending.marks import RawIdPairs
 from rowdelta.tracking.pending.pair_runs import PairRuns
@@ -87,16 +88,13 @@ class OwnerChange(NamedTuple):
 
     rows: np.ndarray
     before: np.ndarray
-    latest: _RowOwners  # the changes that the copy of the map does not have yet
 
 
 class RawIdHistory:
     """Delivers a table's raw ids and evictions to its consumers, under the tracker's lock.
 
     Changes of owner are found by comparing the map with a copy, so none is missed whoever made it.
-
-    Attributes:
-        owners: That copy: ``IdMap.owners`` as of the last drain.
+    The comparison is left out while the copy is current, which ``OwnersCopy`` explains.
     """
 
     def __init__(self, id_map: IdMap, buffers: RawIdPairs, rows: int) -> None:
@@ -106,10 +104,15 @@ class RawIdHistory:
         self._id_map = id_map
         self._undelivered: raw_ids.Drained | None = None
         self._queued: tuple[_RowOwners, ...] = ()
-        owners = id_map.owners()
+        version, owners = id_map.version(), id_map.owners()
         if owners.is_meta:
             owners = torch.full((rows,), id_map.UNOWNED, device=transfer.HOST)
-        self.owners = _writable_copy(owners, owners.device)
+        self._copy = OwnersCopy(id_map, _writable_copy(owners, owners.device), version)
+
+    @property
+    def owners(self) -> Tensor:
+        """The copy of ``IdMap.owners``, as of the last drain or eviction."""
+        return self._copy.owners
 
     @property
     def nbytes(self) -> int:
@@ -119,7 +122,8 @@ class RawIdHistory:
 
     def forget_owners(self) -> None:
         """Free the copy of the map. Changes of owner count from the next drain on."""
-        self.owners = self.owners.to("meta")
+        self._copy.version = None
+        self._copy.owners = self.owners.to("meta")
 
     @property
     def is_queue_full(self) -> bool:
@@ -128,31 +132,38 @@ class RawIdHistory:
 
     def queue_eviction(self, rows: Tensor) -> None:
         """Remember who had these rows, in case they change hands again. It takes no sync."""
-        owners, known = self._present_and_known_owners()
-        entry = _RowOwners(rows, known[rows], owners[rows])
-        queued = (*self._queued, entry)
+        if not self._copy.is_current():  # else ``queue_update`` has seen them
+            owners, known = self._present_and_known_owners()
+            self._queue(_RowOwners(rows, known[rows], owners[rows]), None)
 
-        def store() -> None:
-            self._queued = queued
-            known.index_copy_(0, rows, entry.after)
+    def current_version(self) -> Hashable | None:
+        """Return the map's version if the copy is current, and else None. It needs no lock."""
+        version = self._copy.version
+        return version if self._copy.is_current() else None
 
-        complete(store)
+    def queue_update(self, version_before: Hashable, candidates: Tensor) -> None:
+        """Keep the copy current, after the module has given rows to some of ``candidates``."""
+        # A scan on another thread may have seen half of the update. It has left another object.
+        if version_before is not self._copy.version:
+            return
+        version, found = self._id_map.version(), self._copy.new_owners(candidates)
+        if found is not None:
+            rows, after = found
+            self._queue(_RowOwners(rows, self.owners[rows], after), version)
 
     def change_of_owners(self) -> Task[OwnerChange | None]:
         """Find the rows that have changed hands since the last ``accept``. It takes two syncs."""
-        owners, known = self._present_and_known_owners()
-        if owners.is_meta:
+        self._copy.check()
+        if not self._copy.is_current():
+            yield from self._queue_differences()
+        if not self._queued:
             return None
-        changed = yield from nonzero.positions(owners != known)
-        if not len(changed) and not self._queued:
-            return None
-        latest = _RowOwners(changed, known[changed], owners[changed])
-        on_host = yield [part for entry in (*self._queued, latest) for part in entry]
+        on_host = yield [part for entry in self._queued for part in entry]
         rows, before, after = (torch.cat(on_host[field::3]).numpy() for field in range(3))
-        return OwnerChange(rows[before != after], before[before != after], latest)
+        return OwnerChange(rows[before != after], before[before != after])
 
     def accept(self, change: OwnerChange) -> None:
-        """Note the new owners, and report the old ones as evicted: all of that, or none."""
+        """Report the former owners as evicted, and empty the queue: all of that, or none."""
         lost = Pairs(change.before, change.rows + self._id_map.row_offset)
         evictions = lost.select(change.before != self._id_map.UNOWNED)
         updated = [each.events.with_evictions(evictions) for each in self.pending]
@@ -163,7 +174,6 @@ class RawIdHistory:
         def store() -> None:
             for pending, events, former_owners in zip(self.pending, updated, former, strict=True):
                 pending.events, pending.former_owners = events, former_owners
-            self.owners.index_copy_(0, change.latest.rows, change.latest.after)
             self._queued = ()
 
         complete(store)
@@ -184,18 +194,41 @@ class RawIdHistory:
         if self.buffers.pairs.is_meta:
             return
         self._deliver()  # what an exception has left behind
-        yield from raw_ids.drain(self.buffers.pairs, self.buffers.dropped, self._keep)
+        buffers = self.buffers  # a compiled graph may insert pairs without calling the op
+        yield from raw_ids.drain(buffers.pairs, buffers.dropped, self._keep, not buffers.in_graph)
         self._deliver()
 
     def _with_new_rows(self, former_owners: PairRuns, later: Pairs) -> PairRuns:
         """Add the sorted (row, raw id) pairs ``later``, except for rows that have an entry."""
         return former_owners.merged(former_owners.with_unknown_keys(later), len(self.owners))
 
+    def _queue_differences(self) -> Task[None]:
+        """Compare the whole map with the copy."""
+        self._copy.version = None
+        version = self._id_map.version()  # first, so that a write beside the scan outdates it
+        owners, known = self._present_and_known_owners()
+        self._copy.is_stale = False
+        if not owners.is_meta:
+            rows = yield from nonzero.positions(owners != known)
+            self._queue(_RowOwners(rows, known[rows], owners[rows]), version)
+
+    def _queue(self, entry: _RowOwners, version: Hashable | None) -> None:
+        """Queue changes and make them in the copy, which then equals the map at ``version``."""
+        queued = (*self._queued, entry)
+
+        def store() -> None:
+            if len(entry.rows):
+                self._queued = queued
+                self.owners.index_copy_(0, entry.rows, entry.after)
+            self._copy.version = version
+
+        complete(store)
+
     def _present_and_known_owners(self) -> tuple[Tensor, Tensor]:
         owners = self._id_map.owners()
         if not owners.is_meta and self.owners.device != owners.device:
             known = owners if self.owners.is_meta else self.owners
-            self.owners = _writable_copy(known, owners.device)
+            self._copy.owners = _writable_copy(known, owners.device)
         return owners, self.owners
 
     def _keep(self, drained: raw_ids.Drained) -> None:

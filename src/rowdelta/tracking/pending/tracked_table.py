@@ -4,7 +4,7 @@ Both steps take all tables of a write at once, so that syncs do not grow with th
 """
 
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -84,6 +84,14 @@ class TrackedTable:
         self.mark(ids)
         self.lock.run(self._queue_eviction, ids)
 
+    def update_id_map(self, update: Callable[[], None], candidates: Tensor) -> None:
+        """Call ``update``, in which the id map gives rows to some of the raw ids ``candidates``."""
+        assert self.raw_ids is not None
+        version = self.raw_ids.current_version()
+        update()
+        if version is not None:
+            self.lock.run(self._queue_update, version, candidates)
+
     # The caller of each method below holds the lock.
 
     def deliver_rewrites(self, count: int) -> None:
@@ -121,6 +129,15 @@ class TrackedTable:
     def _queue_eviction(self, ids: Tensor) -> None:
         assert self.raw_ids is not None
         self.raw_ids.queue_eviction(ids)
+        self._limit_queue()
+
+    def _queue_update(self, version: Hashable, candidates: Tensor) -> None:
+        assert self.raw_ids is not None
+        self.raw_ids.queue_update(version, candidates)
+        self._limit_queue()
+
+    def _limit_queue(self) -> None:
+        assert self.raw_ids is not None
         if self.raw_ids.is_queue_full:
             transfer.run(self.deliver_reassigned())
 
