@@ -23,6 +23,7 @@ import rowdelta
 from bench.common import TABLES, Batches, Context, Holder, Result, check_equal, dlrm, ms, shard
 from rowdelta.tracking.hooks import patched_methods
 from rowdelta.tracking.pending.marks import Marks
+from rowdelta.tracking.writes.gradients import LookupGradients
 from rowdelta.tracking.writes.optimizers import OptimizerHooks
 
 
@@ -53,6 +54,7 @@ class _Clock:
 _HOOKS = [
     (Marks, "capture"),
     *((patched_methods._FusedUpdate, name) for name in ("before", "after")),
+    *((LookupGradients, name) for name in ("watch", "_note")),
     *((OptimizerHooks, name) for name in ("before", "after")),
 ]
 

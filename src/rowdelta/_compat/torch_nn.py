@@ -1,4 +1,4 @@
-"""The private parts of torch's modules, wrappers and optimizers."""
+"""The private parts of torch's modules, wrappers, optimizers and autograd nodes."""
 
 import copy
 import operator
@@ -7,6 +7,7 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import Node
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import ActivationWrapper
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
@@ -110,6 +111,61 @@ def version(tensor: Tensor) -> int | None:
         return tensor._version
     except RuntimeError:
         return None
+
+
+def storage_address(tensor: Tensor) -> int:
+    """Identify a tensor's storage while it lives, without making a Python object for it."""
+    return require(torch._C, "_storage_address")(tensor)
+
+
+def make_copy_on_write(tensor: Tensor) -> None:
+    """Make ``is_copy_on_write`` true until anything asks for a writable pointer to the memory.
+
+    The clone is dropped at once, so nothing is ever copied.
+    """
+    require(torch, "_lazy_clone")(tensor)
+
+
+def is_copy_on_write(tensor: Tensor) -> bool:
+    return require(torch._C, "_is_cow_tensor")(tensor)
+
+
+_EMBEDDING = require(require(torch._C, "_functions"), "EmbeddingBackward0")
+_EMBEDDING_BAG = require(require(torch._C, "_functions"), "EmbeddingBagBackward0")
+_MAX_POOLING = 2
+
+
+def is_lookup(node: object) -> bool:
+    """Whether an autograd node is that of ``F.embedding`` or ``F.embedding_bag``."""
+    return type(node) in (_EMBEDDING, _EMBEDDING_BAG)
+
+
+def weight_of_lookup(node: Node) -> Tensor | None:
+    """Return the leaf tensor that a lookup's node makes a dense gradient for, if there is one."""
+    if require(node, "_saved_sparse"):
+        return None
+    return getattr(node.next_functions[0][0], "variable", None)  # only a leaf's node has it
+
+
+def ids_of_running_lookup() -> Tensor | None:
+    """In a hook of a lookup's node, return the ids that its backward has used, if they are at hand.
+
+    Max pooling uses rows that its forward chose. An unpack hook, as in activation checkpointing,
+    may give other ids each time that it is called.
+    """
+    node = require(torch._C, "_current_autograd_node")()
+    if not is_lookup(node) or require(node, "_raw_saved_indices").unpack_hook is not None:
+        return None
+    if type(node) is _EMBEDDING_BAG and require(node, "_saved_mode") == _MAX_POOLING:
+        return None
+    return require(node, "_saved_indices")
+
+
+def hook_if_first(node: Node, hook: Callable[..., None]) -> None:
+    """Call ``hook`` with the node's results, unless another hook would get them before it."""
+    handle = node.register_hook(hook)
+    if len(require(handle, "hooks_dict_ref")()) > 1:
+        handle.remove()
 
 
 def forward_hooks(module: nn.Module) -> list[Callable[..., Any]]:

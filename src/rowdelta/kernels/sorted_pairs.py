@@ -81,3 +81,11 @@ class Pairs(NamedTuple):
 
 
 NO_PAIRS = Pairs(np.empty(0, np.int64), np.empty(0, np.int64))
+
+
+def distinct(values: np.ndarray) -> np.ndarray:
+    """Return the values sorted, without duplicates. ``np.unique`` takes several times as long."""
+    ascending = np.sort(values, axis=None)
+    is_first = np.ones(len(ascending), bool)
+    is_first[1:] = ascending[:-1] != ascending[1:]
+    return ascending[is_first]

@@ -22,6 +22,7 @@ from rowdelta.errors import ArgumentError, TrackingError
 from rowdelta.kernels import backend, geometry, nonzero
 from rowdelta.kernels.backend import Backend
 from rowdelta.kernels.geometry import MIX, POSITIVE, PROBES, ROW_MIX
+from rowdelta.kernels.sorted_pairs import distinct
 from rowdelta.kernels.transfer import Task
 from rowdelta.ops import library
 
@@ -63,7 +64,7 @@ class _InsertLog:
     def used_slots(self, tags: np.ndarray) -> np.ndarray:
         """Probe as the inserts did. No pair lies beyond a free slot, since none has been freed."""
         raw_ids, rows = self._inserts[:, : self.count]
-        homes, used = np.unique(_home_slots(raw_ids, rows + 1, len(tags))), []
+        homes, used = distinct(_home_slots(raw_ids, rows + 1, len(tags))), []
         for probe in range(PROBES):
             slots = (homes + probe * probe) % len(tags)
             is_used = tags[slots] > 0
@@ -71,7 +72,7 @@ class _InsertLog:
             homes = homes[is_used]
             if not len(homes):
                 break
-        return np.unique(np.concatenate(used))
+        return distinct(np.concatenate(used))
 
 
 _logs: weakref.WeakKeyDictionary[UntypedStorage, _InsertLog] = weakref.WeakKeyDictionary()

@@ -146,7 +146,7 @@ def _routes_by_position(marks: Marks, table_of_key: list[int]) -> list[int]:
 def collection_forward(module: nn.Module, inner: Method, features: KeyedJaggedTensor) -> Any:
     marks: Marks = getattr(module, SCRATCH_CHILD)
     _capture_features(marks, features)
-    return _look_up(marks, inner, features)
+    return _watch_gradients(marks, _look_up(marks, inner, features))
 
 
 def remapping_forward(module: nn.Module, inner: Method, features: KeyedJaggedTensor) -> Any:
@@ -163,6 +163,12 @@ def _look_up(marks: Marks, inner: Method, features: KeyedJaggedTensor) -> Any:
     return inner(features)
 
 
+def _watch_gradients(marks: Marks, output: _T) -> _T:
+    if not torch.compiler.is_compiling() and marks.writer.value is not None:
+        marks.writer.value.gradients.watch(output)
+    return output
+
+
 def input_dist(module: nn.Module, inner: Method, ctx: object, features: KeyedJaggedTensor) -> Any:
     """Capture for a collection sharded for inference: a pipeline calls this, not ``forward``."""
     _capture_undistributed(getattr(module, SCRATCH_CHILD), features)
@@ -170,7 +176,7 @@ def input_dist(module: nn.Module, inner: Method, ctx: object, features: KeyedJag
 
 
 def embedding_forward(module: nn.Embedding, inner: Method, input: Tensor) -> Tensor:
-    return _plain_forward(module, inner, input)
+    return _watch_gradients(getattr(module, SCRATCH_CHILD), _plain_forward(module, inner, input))
 
 
 def embedding_bag_forward(
@@ -180,7 +186,8 @@ def embedding_bag_forward(
     offsets: Tensor | None = None,
     per_sample_weights: Tensor | None = None,
 ) -> Tensor:
-    return _plain_forward(module, inner, input, offsets, per_sample_weights)
+    output = _plain_forward(module, inner, input, offsets, per_sample_weights)
+    return _watch_gradients(getattr(module, SCRATCH_CHILD), output)
 
 
 def _plain_forward(

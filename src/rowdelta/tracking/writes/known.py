@@ -19,6 +19,7 @@ from rowdelta.tracking.pending.tracked_table import (
     save_earlier_by_host_ids,
 )
 from rowdelta.tracking.writes.detector import KnownWrite, WriteDetector
+from rowdelta.tracking.writes.gradients import LookupGradients
 
 _T = TypeVar("_T")
 
@@ -42,6 +43,7 @@ class TableWriter:
         self.by_index = {index: tracked for index, tracked in enumerate(tables) if tracked}
         self._tables = tuple(self.by_index.values())
         self.needs_earlier = any(tracked.mode.needs_earlier for tracked in self._tables)
+        self.gradients = LookupGradients(tracked.table for tracked in self._tables)
 
     def save_earlier(self, ids_by_index: Iterable[tuple[int, np.ndarray]]) -> None:
         """Save the rows that are about to be written. Ids are local and in range."""

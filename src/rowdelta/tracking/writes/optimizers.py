@@ -28,9 +28,9 @@ from torchrec.optim import KeyedOptimizer, RowWiseAdagrad
 
 from rowdelta._compat import torch_nn
 from rowdelta.errors import RowDeltaWarning
-from rowdelta.kernels import nonzero
 from rowdelta.model.storage.tables import Shard
 from rowdelta.tracking.pending.tracked_table import TrackedTable, WrittenRows, mark, save_earlier
+from rowdelta.tracking.writes import gradients
 from rowdelta.tracking.writes.detector import KnownWrite, WriteDetector
 from rowdelta.tracking.writes.large_deltas import LargeDeltaWarner
 from rowdelta.tracking.writes.versions import TableVersion
@@ -150,7 +150,7 @@ class OptimizerHooks:
                     dense_gradients[piece.tracked] = len(matrices)
                 tables += [piece.tracked] * len(sources)
                 matrices += sources
-        found = nonzero.rows(matrices)
+        found = gradients.nonzero_rows(matrices)
         self._warner.note_step({tracked: found[at] for tracked, at in dense_gradients.items()})
         return [*whole, *zip(tables, found, strict=True)]
 
