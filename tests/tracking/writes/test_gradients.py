@@ -21,6 +21,8 @@ from tests.support.oracles import read
 
 ROWS, DIM = 200, 4
 
+host_only = pytest.mark.host_only("a gradient on a device is always scanned")
+
 
 @pytest.fixture(autouse=True)
 def large_tables(monkeypatch):
@@ -84,7 +86,7 @@ class Loop:
             lambda: gradient.detach()[row].add_(1),
             lambda: gradient.data[row].add_(1),
             lambda: gradient.data.index_fill_(0, torch.tensor([row]), 1),
-            lambda: gradient.detach().numpy()[row].fill(1) if gradient.is_cpu else None,
+            lambda: gradient.detach().numpy()[row].fill(1),
         ]
         self.rng.choice(edits)()
 
@@ -138,7 +140,7 @@ class Loop:
             self._edit(self.weight.grad)
 
     def keep_a_pointer(self):
-        if self.weight.grad is not None and self.weight.is_cpu:
+        if self.weight.grad is not None:
             self.kept.append(self.weight.grad.detach().numpy())
 
     def write_through_the_pointers(self):
@@ -149,7 +151,7 @@ class Loop:
         if (gradient := self.weight.grad) is not None:
             gradient = gradient.detach()
             others = [gradient.roll(1, 0), gradient.view(DIM, ROWS).T]
-            self.weight.grad.data = self.rng.choice(others[: 1 + self.weight.is_cpu])
+            self.weight.grad.data = self.rng.choice(others)
             self.step()
             self.zero_grad()
 
@@ -219,7 +221,7 @@ def test_a_plain_step_scans_nothing_on_a_cpu(kind, scans):
     assert len(scans) == (0 if torch.get_default_device().type == "cpu" else 6)
 
 
-@pytest.mark.slow_on_sim
+@host_only
 @pytest.mark.parametrize("kind", [*KINDS, "max"])
 def test_each_move_before_and_after_a_backward(kind):
     for seed, move in enumerate(MOVES):
@@ -227,7 +229,7 @@ def test_each_move_before_and_after_a_backward(kind):
         run(kind, seed, [*moves, *moves, "backward", "step"])
 
 
-@pytest.mark.host_only("a gradient on a device is always scanned")
+@host_only
 @pytest.mark.parametrize("seed", range(12))
 def test_moves_in_any_order(seed, scans):
     rng, moves = random.Random(seed), []
@@ -239,7 +241,7 @@ def test_moves_in_any_order(seed, scans):
     assert scans
 
 
-@pytest.mark.host_only("a gradient on a device is always scanned")
+@host_only
 @pytest.mark.parametrize("wrapper", ["ddp", "all_reduce", "compile", "scaler"])
 def test_what_wraps_a_step(wrapper, one_rank):
     loop = Loop(model := Model("bag"), 0, rowdelta.track(model))
@@ -266,7 +268,7 @@ def with_another_ranks_rows(state, bucket):
     return future
 
 
-@pytest.mark.host_only("a gradient on a device is always scanned")
+@host_only
 def test_gradients_that_change_tables(scans):
     loops = [Loop(model := Model("bag"), seed, rowdelta.track(model)) for seed in range(2)]
     for _ in range(5):
@@ -280,7 +282,7 @@ def test_gradients_that_change_tables(scans):
     assert not scans and loops[0].steps == 5
 
 
-@pytest.mark.host_only("a gradient on a device is always scanned")
+@host_only
 def test_a_model_with_a_noted_gradient_is_copied_and_saved():
     loop = Loop(model := Model("pooled"), 0, rowdelta.track(model))
     loop.backward()
@@ -295,7 +297,7 @@ def test_a_model_with_a_noted_gradient_is_copied_and_saved():
     assert torch.equal(torch.load(io.BytesIO(file.getvalue())), expected)
 
 
-@pytest.mark.host_only("a gradient on a device is always scanned")
+@host_only
 def test_batched_and_functional_gradients():
     twin = copy.deepcopy(model := Model("embedding"))
     rowdelta.track(model)
