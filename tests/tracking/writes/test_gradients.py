@@ -309,3 +309,17 @@ def test_batched_and_functional_gradients():
         yield torch.func.jacrev(lambda scale: module(ids) * scale)(torch.ones(DIM))
 
     assert all(map(torch.equal, jacobians(model), jacobians(twin)))
+
+
+@host_only
+def test_a_gradient_is_offloaded_after_the_step():
+    model = Model("embedding")
+    tracker, optimizer = rowdelta.track(model), optim.SGD(model.parameters(), 0.1)
+    model(torch.tensor([3, 4])).sum().backward()
+    optimizer.step()
+    gradient = model.table.weight.grad
+    gradient.untyped_storage().resize_(0)
+    gradient.untyped_storage().resize_(ROWS * DIM * 4)
+    gradient.zero_()[9] = 1
+    optimizer.step()
+    assert read(tracker)["table"] == [3, 4, 9]

@@ -30,7 +30,6 @@ _FLOAT16, _BFLOAT16 = tl.constexpr(lookup_plan.FLOAT16), tl.constexpr(lookup_pla
 _PACKED_FLOAT32 = tl.constexpr(lookup_plan.PACKED_FLOAT32)
 _PACKED_FLOAT16 = tl.constexpr(lookup_plan.PACKED_FLOAT16)
 _INT8, _INT4 = tl.constexpr(lookup_plan.INT8), tl.constexpr(lookup_plan.INT4)
-_SCALE_BIAS_BYTES = tl.constexpr(4)
 _LENGTHS_TILE = tl.constexpr(512)
 
 _with_assertions = functools.partial(unspecialized, debug=True)  # or else Triton drops them
@@ -189,20 +188,20 @@ def _report(counts, route, seen, out_of_range, DTYPE: tl.constexpr):
 
 @triton.jit
 def _load_table(job, address, DTYPE: tl.constexpr, VECTOR: tl.constexpr):
-    """Return a pointer to a table's first value or code, and its rows, stride and width.
+    """Return a pointer to a table's first item, and its rows, its stride in items, and its width.
 
-    The stride counts the pointer's items. All are computed so as to show the compiler that a lane
-    can load ``VECTOR`` columns at once.
+    An item is a value, or a 32-bit word of codes. The arithmetic shows the compiler that a lane can
+    load ``VECTOR`` columns at once.
     """
     if DTYPE == _INT8 or DTYPE == _INT4:
-        first = (address + _SCALE_BIAS_BYTES).to(tl.pointer_type(tl.uint8))
+        first = address.to(tl.pointer_type(tl.int32))
     elif DTYPE == _FLOAT16 or DTYPE == _PACKED_FLOAT16:
         first = address.to(tl.pointer_type(tl.float16))
     elif DTYPE == _BFLOAT16:
         first = address.to(tl.pointer_type(tl.int16))
     else:
         first = address.to(tl.pointer_type(tl.float32))
-    ITEMS: tl.constexpr = (VECTOR + 1) // 2 if DTYPE == _INT4 else VECTOR
+    ITEMS: tl.constexpr = 1 if DTYPE == _INT8 or DTYPE == _INT4 else VECTOR
     BYTES: tl.constexpr = ITEMS * first.dtype.element_ty.primitive_bitwidth // 8
     stride = tl.load(job + 4) // BYTES * ITEMS
     width = tl.load(job + 3).to(tl.int32) // VECTOR * VECTOR
@@ -225,22 +224,34 @@ def _load_rows(table, ids, has_id, scale, part, DTYPE: tl.constexpr, COLUMNS: tl
         is_read = has_id & in_range
     starts = first + ids * stride
 
-    CODES: tl.constexpr = 2 if DTYPE == _INT4 else 1  # in an item
-    items = part * (COLUMNS // CODES) + tl.arange(0, COLUMNS // CODES)[None, :]
-    mask = is_read[:, None] & (items < width // CODES)
-    rows = tl.load(starts[:, None] + items, mask=mask, other=0)
-    if DTYPE == _INT4:
-        rows = tl.interleave(rows & 15, rows >> 4)
-    elif DTYPE == _BFLOAT16:
-        rows = (rows.to(tl.int32) << 16).to(tl.float32, bitcast=True)
-
-    factors, biases = _round(scale, DTYPE), tl.zeros_like(scale)
     if DTYPE == _INT8 or DTYPE == _INT4:
-        headers = (starts - _SCALE_BIAS_BYTES).to(tl.pointer_type(tl.int32))
-        header = tl.load(headers, mask=is_read, other=0)
+        header = tl.load(starts, mask=is_read, other=0)
         factors, biases = _low_half(header) * scale, _low_half(header >> 16) * scale
+        CODES: tl.constexpr = 4 if DTYPE == _INT8 else 8  # in a word
+        words = _load_items(starts + 1, is_read, part, tl.cdiv(width, CODES), COLUMNS // CODES)
+        rows = _split_bits(_split_bits(words, 16), 8)
+        if DTYPE == _INT4:
+            rows = _split_bits(rows, 4)
+    else:
+        factors, biases = _round(scale, DTYPE), tl.zeros_like(scale)
+        rows = _load_items(starts, is_read, part, width, COLUMNS)
+        if DTYPE == _BFLOAT16:
+            rows = (rows.to(tl.int32) << 16).to(tl.float32, bitcast=True)
     factors, biases = factors[:, None], biases[:, None]
     return rows.to(tl.float32), factors.broadcast_to(rows.shape), biases.broadcast_to(rows.shape)
+
+
+@triton.jit
+def _load_items(starts, is_read, part, end, SIZE: tl.constexpr):
+    items = part * SIZE + tl.arange(0, SIZE)[None, :]
+    return tl.load(starts[:, None] + items, mask=is_read[:, None] & (items < end), other=0)
+
+
+@triton.jit
+def _split_bits(words, BITS: tl.constexpr):
+    """Make two columns of each: one of its lowest ``BITS`` bits, and one of the next."""
+    MASK: tl.constexpr = (1 << BITS) - 1
+    return tl.interleave(words & MASK, (words >> BITS) & MASK)
 
 
 @triton.jit

@@ -105,6 +105,7 @@ def _looked_up_rows(matrix: Tensor) -> Tensor | None:
     note = _notes.get(torch_nn.storage_address(matrix))
     if note is None or (note.shape, note.dtype) != (matrix.shape, matrix.dtype):
         return None
+    matrix.data_ptr()  # ends copy-on-write, under which torch 2.13 cannot resize a storage
     return torch.from_numpy(distinct(note.ids.long().numpy()))
 
 
