@@ -72,9 +72,9 @@ def assert_same_bits(ours, theirs):
     assert torch.equal(ours.view(torch.int32), theirs.view(torch.int32))
 
 
-def check_pooled(dtype, widths, mode, id_dtype, is_weighted, batch_size=20):
-    kernel = random_kernel(dtype, widths, mode)
-    values, lengths, offsets = random_batch(len(widths), batch_size, id_dtype)
+def check_pooled(dtype, widths, mode, id_dtype, is_weighted, row_alignment=16):
+    kernel = random_kernel(dtype, widths, mode, row_alignment)
+    values, lengths, offsets = random_batch(len(widths), 50, id_dtype)
     scales = torch.randn(len(values)) if is_weighted else None
     _, ours = lookup_of(kernel, mode).pooled((), [kernel.weights_host], values, lengths, scales)
     assert_same_bits(ours, kernel(values, offsets, scales))
@@ -83,20 +83,25 @@ def check_pooled(dtype, widths, mode, id_dtype, is_weighted, batch_size=20):
 @each_dtype
 @pytest.mark.parametrize("mode", [SUM, MEAN])
 def test_pooled_rows_have_the_bits_of_fbgemm(dtype, mode):
-    check_pooled(dtype, [64, 72, 200], mode, torch.int64, False)
+    check_pooled(dtype, [66, 128, 200], mode, torch.int64, False)
 
 
 @each_dtype
 def test_weighted_sums_of_int32_ids_have_the_bits_of_fbgemm(dtype):
-    check_pooled(dtype, [16, 24], SUM, torch.int32, True)
+    check_pooled(dtype, [18, 32], SUM, torch.int32, True)
 
 
 @each_dtype
 @pytest.mark.slow
 @pytest.mark.parametrize(("mode", "is_weighted"), [(SUM, True), (MEAN, False)])
 def test_every_width(dtype, mode, is_weighted):
-    step = dtype.align_size()
-    check_pooled(dtype, [*range(step, 140, step), 520, 1024], mode, torch.int64, is_weighted)
+    step = 2 if dtype == SparseType.INT4 else 1
+    for widths in ([step], [*range(step, 140, step), 520, 1024]):  # a lone column is special
+        check_pooled(dtype, widths, mode, torch.int64, is_weighted, row_alignment=1)
+
+
+def test_int4_rows_of_one_byte():
+    check_pooled(SparseType.INT4, [2], SUM, torch.int64, False)
 
 
 @each_dtype
@@ -110,7 +115,7 @@ def test_unpooled_rows_have_the_bits_of_fbgemm(dtype):
 
 @pytest.mark.parametrize("bad_id", [-1, ROWS, 2**40])
 def test_an_id_outside_its_table_gives_no_result(bad_id):
-    kernel = random_kernel(SparseType.INT8, [64, 64], SUM)
+    kernel = random_kernel(SparseType.INT8, [72, 72], SUM)
     values, lengths, _ = random_batch(2, 20)
     values[3] = bad_id
     found = lookup_of(kernel, SUM).pooled((), [kernel.weights_host], values, lengths, None)

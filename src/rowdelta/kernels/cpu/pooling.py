@@ -73,6 +73,8 @@ def loop_for(width: int, dtype: int, id_size: int, is_weighted: bool) -> CFunc:
     """Return the compiled loop for such a table. The loop takes the address of a ``CHUNK``."""
     fitting = [half for half in _HALVES if half <= width]
     half = next((half for half in fitting if width <= 2 * half), fitting[-1])
+    if dtype == INT4:  # its widths are even, and a half must be whole bytes
+        half = max(half, 2)
     return _loop(half, dtype, id_size, is_weighted)
 
 
