@@ -17,7 +17,14 @@ from torch import Tensor
 from rowdelta._compat import torch_threads
 from rowdelta.kernels.addresses import CheckedAddresses
 from rowdelta.kernels.cpu.bags import sum_lengths
-from rowdelta.kernels.cpu.intrinsics import atomic_add, call_function, load_integer, pointer_to
+from rowdelta.kernels.cpu.intrinsics import (
+    atomic_add,
+    call_function,
+    load_integer,
+    pointer_to,
+    prefetch_address,
+    prefetch_lines,
+)
 from rowdelta.kernels.cpu.jit import callback
 from rowdelta.kernels.cpu.marks import mark_ids
 from rowdelta.kernels.cpu.pooling import CALL, CHUNK, loop_for
@@ -30,6 +37,7 @@ _VARYING_START = 8 * (_CALL_WORDS - _VARYING_WORDS)
 
 _MIN_PARALLEL_WORK = 4096  # ids and bags; fewer are done before another thread has woken
 _TASKS_PER_THREAD = 4
+_MAX_SMALL_BATCH = 512  # ids
 
 
 class NumbaLauncher:
@@ -107,6 +115,19 @@ def _work(shared: Any) -> None:
     routes = carray(pointer_to(call.routes), (call.num_routes, 3), np.int64)
     counts = carray(pointer_to(addresses[call.first_buffer + 1]), 2 * call.num_routes, np.int64)
     num_routes = call.num_routes if call.captures else 0
+    jobs = carray(pointer_to(call.jobs), call.num_jobs, LOOKUP_JOB)
+    if num_ids <= _MAX_SMALL_BATCH:  # one task has too few cache misses to overlap, so start all
+        for route in range(num_routes):
+            key, base = routes[route, 0], routes[route, 1]
+            if key >= 0:
+                for i in range(bounds[key], bounds[key + 1]):
+                    prefetch_address(marks + base + load_integer(values, i, call.id_size))
+        for number in range(call.num_jobs):
+            job = jobs[number]
+            table = addresses[job.table] + job.offset
+            for i in range(bounds[job.key], bounds[job.key + 1]):
+                prefetch_lines(table + load_integer(values, i, call.id_size) * job.stride, 1)
+
     task = atomic_add(words, _NEXT_TASK, 1)
     while task < num_routes:
         key, base, rows = routes[task, 0], routes[task, 1], routes[task, 2]
@@ -125,7 +146,7 @@ def _work(shared: Any) -> None:
     while task < num_routes + call.num_jobs * call.parts:
         number, part = (task - num_routes) // call.parts, (task - num_routes) % call.parts
         chunk.job = call.jobs + number * _JOB_SIZE
-        job = carray(pointer_to(chunk.job), 1, LOOKUP_JOB)[0]
+        job = jobs[number]
         start, end = bounds[job.key], bounds[job.key + 1]
         bags = end - start if job.mode == UNPOOLED else bags_per_key  # unpooled: an id is a bag
         skipped, before = bags * part // call.parts, job.key * bags
