@@ -116,7 +116,8 @@ def _work(shared: Any) -> None:
     counts = carray(pointer_to(addresses[call.first_buffer + 1]), 2 * call.num_routes, np.int64)
     num_routes = call.num_routes if call.captures else 0
     jobs = carray(pointer_to(call.jobs), call.num_jobs, LOOKUP_JOB)
-    if num_ids <= _MAX_SMALL_BATCH:  # one task has too few cache misses to overlap, so start all
+    if num_ids <= _MAX_SMALL_BATCH:
+        # Each task has too few ids to overlap its cache misses, so prefetch for all tasks now.
         for route in range(num_routes):
             key, base = routes[route, 0], routes[route, 1]
             if key >= 0:
