@@ -11,14 +11,14 @@ from rowdelta.kernels.backend import Backend
 from rowdelta.kernels.lookup_plan import MEAN, SUM, UNPOOLED
 from rowdelta.ops import bags
 from rowdelta.ops.native_lookup import NativeLookup
-from tests.kernels.test_packed_lookup import (
+from tests.support.models.kernels import expected
+from tests.support.models.packed_tables import (
     ROWS,
     each_dtype,
     lookup_of,
     random_batch,
     random_kernel,
 )
-from tests.support.models.kernels import expected
 
 pytestmark = pytest.mark.device_only
 

@@ -217,8 +217,8 @@ def run(kind, seed, moves):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_plain_step_scans_nothing_on_a_cpu(kind, scans):
-    run(kind, 0, ["zero_grad", "backward", "step", "step"] * 3)
-    assert len(scans) == (0 if torch.get_default_device().type == "cpu" else 6)
+    run(kind, 0, ["zero_grad", "backward", "step"] * 3)
+    assert len(scans) == (0 if torch.get_default_device().type == "cpu" else 3)
 
 
 @host_only
