@@ -11,8 +11,8 @@ from torch import nn
 from torchrec import PoolingType
 
 import rowdelta
+from rowdelta.delta import fetch
 from rowdelta.log.storage.log import Log
-from rowdelta.model.storage import access
 from rowdelta.publisher import copier
 from tests.support.golden import RELEASES
 from tests.support.models import collisions
@@ -84,23 +84,23 @@ def test_a_publish_reads_its_rows_a_slice_and_a_sample_and_keeps_8_bytes_a_row(
     tmp_path, monkeypatch
 ):
     monkeypatch.setattr("rowdelta.publisher.diff.untracked_writes._SLICE_VALUES", 1000)
-    model, read, counts = nn.Embedding(400_000, 2), access.read_rows, []
+    model, chunks_of, counts = nn.Embedding(400_000, 2), fetch.chunks_of, []
 
-    def count_and_read(wanted, *args):
+    def count_and_cut(wanted, *args):
         counts.extend(len(ids) for _, ids in wanted)
-        return read(wanted, *args)
+        return chunks_of(wanted, *args)
 
     with rowdelta.Publisher(rowdelta.track(model), tmp_path, snapshot_every=100) as publisher:
         publisher.audit()  # loads the kernels
         tracemalloc.start()
         publisher.publish()
         publisher.flush()
-        kept = tracemalloc.take_snapshot().filter_traces([tracemalloc.Filter(True, "*/log/*")])
+        diff_code = tracemalloc.Filter(True, "*/publisher/diff/*")
+        kept = tracemalloc.take_snapshot().filter_traces([diff_code])
         tracemalloc.stop()
         assert 8 <= sum(trace.size for trace in kept.traces) / 400_000 < 8.2
 
-        monkeypatch.setattr(access, "read_rows", count_and_read)
-        monkeypatch.setattr(access, "peek_rows", count_and_read)
+        monkeypatch.setattr(fetch, "chunks_of", count_and_cut)
         model(torch.arange(10))
         publisher.publish()
         trained, sampled, sliced = sorted(counts)

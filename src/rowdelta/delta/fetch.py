@@ -152,12 +152,13 @@ def _read_batches(
 ) -> Iterator[list[_Chunk]]:
     read = access.read_rows if needs_copies else access.peek_rows
     owners_of = functools.lru_cache(maxsize=1)(lambda id_map: id_map.owners())
-    for batch in _batches(_chunks(wanted, chunk_bytes)):
+    for batch in _batches(chunks_of(wanted, chunk_bytes)):
         chunks = read(batch, owners_of)
         yield [_Chunk(table, ids, rows) for (table, ids), rows in zip(batch, chunks, strict=True)]
 
 
-def _chunks(wanted: RowSelection, nbytes: int) -> Iterator[LocalRows]:
+def chunks_of(wanted: RowSelection, nbytes: int) -> Iterator[LocalRows]:
+    """Cut each table's ids into chunks whose rows take at most about ``nbytes``."""
     for table, ids in wanted:
         if not len(ids):
             continue

@@ -1,11 +1,15 @@
 """Numba kernels for the row hashes of ``log.format.digests``."""
 
 import numpy as np
+from numba import carray
 
-from rowdelta.kernels.cpu.intrinsics import prefetch_row
+from rowdelta.kernels.cpu.intrinsics import pointer_to, prefetch, prefetch_row
 from rowdelta.kernels.cpu.jit import inlined, kernel
 
 _BYTES_AHEAD = 4096
+_CACHE_LINE = 64
+_MAGNITUDE = 0x7FFFFFFF  # the bits of a float32 without its sign
+_INFINITY = 0x7F800000  # as a magnitude. That of a NaN is greater.
 
 
 def weighted_sums(words: np.ndarray, keys: np.ndarray) -> np.ndarray:
@@ -37,9 +41,112 @@ def hash_rows(words: np.ndarray, keys: np.ndarray, ids: np.ndarray, hashes: np.n
         total = 0
         for column in range(len(keys)):
             total += words[row, column] * keys[column]
-            largest = max(largest, np.int32(words[row, column] & 0x7FFFFFFF))
+            largest = max(largest, np.int32(words[row, column] & _MAGNITUDE))
         hashes[row] = total * _key(2 * ids[row])
     return int(largest)
+
+
+@kernel
+def find_stale_rows(
+    jobs: np.ndarray,
+    ids: np.ndarray,
+    keys: np.ndarray,
+    hashes: np.ndarray,
+    stale: np.ndarray,
+    counts: np.ndarray,
+) -> None:
+    """List the rows of float32 tables that do not have their ``hashes``, and count them by job.
+
+    A job is a table's address, its row stride in bytes, its width, the number of ``ids`` that it
+    takes, the global id of its first row, and the index of that row in ``hashes``. Ids are local,
+    and must be in range.
+    """
+    end = num_stale = 0
+    for number in range(len(jobs)):
+        weight, stride, dim, num_ids, row_offset, first_hash = jobs[number]
+        start, end, before = end, end + num_ids, num_stale
+        rows_ahead = _rows_ahead(dim)
+        for i in range(start, end):
+            if i + rows_ahead < end:
+                later = ids[i + rows_ahead]
+                prefetch_row(weight + later * stride, min(4 * dim, _BYTES_AHEAD))
+                prefetch(hashes, first_hash + later)
+            row = ids[i]
+            words = carray(pointer_to(weight + row * stride), dim, np.int32)
+            total = 0
+            for column in range(dim):
+                total += words[column] * keys[column]
+            if total * _key(2 * (row + row_offset)) != hashes[first_hash + row]:
+                stale[num_stale] = row
+                num_stale += 1
+        counts[number] = num_stale - before
+
+
+@kernel
+def copy_and_hash_rows(
+    jobs: np.ndarray,
+    ids: np.ndarray,
+    keys: np.ndarray,
+    hashes: np.ndarray,
+    copies_all: bool,
+    copied_ids: np.ndarray,
+    copied_words: np.ndarray,
+    results: np.ndarray,
+    replaced: np.ndarray,
+    num_replaced: np.ndarray,
+) -> None:
+    """Copy the rows that ``find_stale_rows`` would list, or all rows, and update their ``hashes``.
+
+    Each value is read once, so a copy has its hash even if another thread is writing the row.
+
+    Args:
+        copied_ids: Gets the global ids of the copied rows.
+        results: Gets a column for each job: the number of copied rows, the change in the sum of
+            its hashes, and the global id of its first row with a NaN or an infinity, or else -1.
+        replaced: Gets the index and the old value of each hash that changes.
+    """
+    end = num_copied = num_changed = 0
+    target = np.int64(copied_words.ctypes.data)
+    for number in range(len(jobs)):
+        weight, stride, dim, num_ids, row_offset, first_hash = jobs[number]
+        start, end, before = end, end + num_ids, num_copied
+        rows_ahead, change, nonfinite = _rows_ahead(dim), 0, -1
+        for i in range(start, end):
+            if i + rows_ahead < end:
+                later = ids[i + rows_ahead]
+                prefetch_row(weight + later * stride, min(4 * dim, _BYTES_AHEAD))
+                prefetch(hashes, first_hash + later)
+            row = ids[i]
+            words = carray(pointer_to(weight + row * stride), dim, np.int32)
+            copy = carray(pointer_to(target), dim, np.int32)
+            total, largest = 0, np.int32(0)
+            for column in range(dim):
+                word = words[column]
+                copy[column] = word
+                total += word * keys[column]
+                largest = max(largest, np.int32(word & _MAGNITUDE))
+            if largest >= _INFINITY and nonfinite < 0:
+                nonfinite = row + row_offset
+            new, old = total * _key(2 * (row + row_offset)), hashes[first_hash + row]
+            if new != old:
+                replaced[num_changed, 0], replaced[num_changed, 1] = first_hash + row, old
+                num_changed += 1
+                hashes[first_hash + row] = new
+                change += new - old
+            if new != old or copies_all:  # if not, the next row takes its place
+                copied_ids[num_copied] = row + row_offset
+                num_copied += 1
+                target += 4 * dim
+        results[0, number] = num_copied - before
+        results[1, number] = change
+        results[2, number] = nonfinite
+    num_replaced[0] = num_changed
+
+
+@inlined
+def _rows_ahead(dim: int) -> int:
+    """Return how many rows ahead to prefetch."""
+    return _BYTES_AHEAD // max(4 * dim, _CACHE_LINE) + 1
 
 
 @inlined

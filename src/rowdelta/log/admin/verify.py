@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+import numpy as np
 import torch
 
 from rowdelta.errors import DeltaError, FormatError
@@ -158,7 +159,7 @@ class _DigestVerifier:
             self._tables, self._dense = {}, {}
             check_row_counts(commit, schema)
             for fqn, (rows, _) in schema.tables.items():
-                self._tables[fqn] = RowHashes(rows, torch.float32)
+                self._tables[fqn] = RowHashes(np.zeros(rows, np.int64), torch.float32)
         self._hash_files(commit, schema)
         tables = {fqn: hashes.digest for fqn, hashes in self._tables.items()}
         records.check_digests(commit.seq, recorded, Digests(tables, self._dense))

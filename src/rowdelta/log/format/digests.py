@@ -140,10 +140,14 @@ class DigestBuilder:
 
 
 class RowHashes:
-    """The hash of each row of a table, and their sum. A new one describes a table of zeros."""
+    """The hash of each row of a table, and their sum. A new one describes a table of zeros.
 
-    def __init__(self, rows: int, dtype: torch.dtype) -> None:
-        self.hashes = np.zeros(rows, np.int64)
+    Args:
+        zeros: An int64 zero for each row. The hashes are kept there.
+    """
+
+    def __init__(self, zeros: np.ndarray, dtype: torch.dtype) -> None:
+        self.hashes = zeros
         self.total = 0
         self.dtype = dtype  # holds every value that has been hashed
 

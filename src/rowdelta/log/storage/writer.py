@@ -2,6 +2,7 @@
 
 import contextlib
 import uuid
+from collections.abc import Iterator
 
 from torch import Tensor
 
@@ -48,12 +49,20 @@ class DataFileWriter:
         self._tables: dict[str, TableRows] = {}
         self._dense: dict[str, Tensor] = {}
         self._nbytes = 0
+        self._unwritten: tuple[str, TableRows] | None = None  # the chunk that ``write_all`` is at
 
     def write(self, table: str, rows: TableRows) -> None:
         if table in self._tables or self._nbytes + rows.nbytes > self._file_bytes:
             self._end_file()
         self._tables[table] = rows
         self._nbytes += rows.nbytes
+
+    def write_all(self, chunks: Iterator[tuple[str, TableRows]]) -> None:
+        """Write each chunk. A repeated call with the same iterator goes on where it has failed."""
+        while (chunk := self._unwritten or next(chunks, None)) is not None:
+            self._unwritten = chunk
+            self.write(*chunk)
+            self._unwritten = None
 
     def write_dense(self, name: str, tensor: Tensor) -> None:
         if tensor.dtype not in safetensors_index.DTYPE_NAMES:

@@ -37,11 +37,7 @@ class FiniteCheck:
         if -limit <= low and high <= limit:  # false for NaN too
             return
         is_finite = (rows.values.double().abs() <= limit).all(dim=1)
-        where = "" if wire.range_dtype is None else f" in {wire.name}"
-        raise DeltaError(
-            f"table {fqn!r}: row {int(rows.ids[~is_finite][0])} is NaN or infinite{where}, "
-            + _ADVICE.format("rows")
-        )
+        raise nonfinite_row_error(fqn, int(rows.ids[~is_finite][0]), wire)
 
     def check_dense(self, name: str, tensor: Tensor) -> None:
         if tensor.isnan().any():
@@ -51,6 +47,13 @@ class FiniteCheck:
         else:
             return
         raise DeltaError(f"the dense tensor {name!r} holds {fault}, " + _ADVICE.format("tensor"))
+
+
+def nonfinite_row_error(fqn: str, row: int, wire: WireCodec) -> DeltaError:
+    where = "" if wire.range_dtype is None else f" in {wire.name}"
+    return DeltaError(
+        f"table {fqn!r}: row {row} is NaN or infinite{where}, " + _ADVICE.format("rows")
+    )
 
 
 def _has_inf(tensor: Tensor) -> bool:

@@ -1,26 +1,30 @@
 """Keeps a hash of each row as replicas hold it, so that unchanged rows are not sent again."""
 
+import collections
 import functools
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from rowdelta import kernels
-from rowdelta.delta.fetch import SCAN_BYTES, visit_hashes, visit_rows
+from rowdelta.delta.fetch import SCAN_BYTES, RowSelection, visit_hashes, visit_rows
 from rowdelta.kernels import transfer
 from rowdelta.kernels.transfer import Task
 from rowdelta.log.format import codec
 from rowdelta.log.format.digests import RowHashes, row_hashes, whole_row_keys, wider
 from rowdelta.log.format.records import Digest, Digests
 from rowdelta.model.storage.tables import Table
+from rowdelta.publisher.diff.host_tables import CopiedRows, HostBatch, HostTables, ReplacedHashes
 from rowdelta.publisher.diff.row_ids import NO_IDS
 from rowdelta.types import TableRows
 
 # Steps that restore the hashes when run in reverse order. Running them again does no harm.
 UndoSteps = list[Callable[[], None]]
+
+_COMPARE_BYTES = 32 << 20  # of the rows that one kernel call compares
 
 
 class RowDifferences(NamedTuple):
@@ -31,6 +35,8 @@ class RowDifferences(NamedTuple):
 
     @staticmethod
     def joined(parts: list["RowDifferences"]) -> "RowDifferences":
+        if len(parts) == 1:
+            return parts[0]
         stale, changed = zip(*parts, strict=True)
         return RowDifferences(np.sort(np.concatenate(stale)), np.sort(np.concatenate(changed)))
 
@@ -82,16 +88,23 @@ class PublishedHashes:
         self.wire = wire
         self.on_progress = on_progress
         self._hashes: dict[str, RowHashes] = {}
+        self._host_tables = HostTables([], NO_IDS, {})
         # True for each row that a lossy wire may have rounded. A false positive is harmless.
         self._inexact: dict[str, np.ndarray] = {}
 
     def begin_run(self) -> None:
         """Forget all rows. A snapshot must follow."""
         self._hashes, self._inexact, self.dense = {}, {}, {}
+        all_hashes = np.zeros(sum(table.local_rows for table in self.tables.values()), np.int64)
+        starts, end = {}, 0
         for fqn, table in self.tables.items():
-            self._hashes[fqn] = RowHashes(table.local_rows, table.dtype)
+            starts[fqn], end = end, end + table.local_rows
+            self._hashes[fqn] = RowHashes(all_hashes[starts[fqn] : end], table.dtype)
             if self.wire.is_lossy:
                 self._inexact[fqn] = np.zeros(table.local_rows, bool)
+        # Under a lossy wire, a row may also have the hash of its rounded values.
+        exact_tables = [] if self.wire.is_lossy else self.tables.values()
+        self._host_tables = HostTables(exact_tables, all_hashes, starts)
 
     def adopt_model(self) -> None:
         """Forget all rows, hash the model, and assume that replicas hold each row as it is now."""
@@ -141,8 +154,8 @@ class PublishedHashes:
             changed = ids
             if not changes.all():
                 changed, before = ids[changes], before[changes]
-            state = (table, changed, before, table.total, table.dtype)
-            undo.append(functools.partial(_restore, *state))
+            undo.append(functools.partial(_restore_sums, [(table, table.total, table.dtype)]))
+            undo.append(functools.partial(table.hashes.put, changed, before))
             if flags is not None:
                 undo.append(functools.partial(flags.put, ids[flags[ids]], True))
         rows = hashed.rows
@@ -152,14 +165,39 @@ class PublishedHashes:
         if flags is not None:
             flags[ids] = isinstance(rows, codec.PackedRows)
 
+    def split(
+        self, wanted: RowSelection, batch_bytes: int
+    ) -> tuple[Iterator[HostBatch], RowSelection]:
+        """Return batches for ``copy_and_record``, and the rows that must be fetched instead."""
+        return self._host_tables.split(wanted, batch_bytes)
+
+    def copy_and_record(
+        self, batch: HostBatch, copies_all: bool, undo: UndoSteps | None
+    ) -> CopiedRows:
+        """Copy the rows that replicas lack, or all of the batch, and record as ``record`` does."""
+        tables = [self._hashes[table.fqn] for table in batch.tables]
+        replaced = ReplacedHashes(batch.hashes, len(batch.ids))
+        if undo is not None:
+            undo.append(functools.partial(_restore_sums, [(t, t.total, t.dtype) for t in tables]))
+            undo.append(replaced.restore)
+        copied = batch.copy(replaced, copies_all)
+        for table, count, change in zip(tables, copied.counts, copied.hash_changes, strict=True):
+            if count:
+                table.total += change
+                table.dtype = wider(table.dtype, torch.float32)
+        return copied
+
     def record_dense(self, digests: Mapping[str, Digest], undo: UndoSteps | None = None) -> None:
         if undo is not None:
             undo.append(functools.partial(setattr, self, "dense", self.dense))
         self.dense = {**self.dense, **digests}
 
     def compare(self, *spans: Mapping[str, range | np.ndarray]) -> Task[dict[str, RowDifferences]]:
-        """Hash these local rows as they are now, and return what differs. No row may repeat."""
-        found = {fqn: [RowDifferences(NO_IDS, NO_IDS)] for some in spans for fqn in some}
+        """Hash these local rows as they are now, and return what differs, by table.
+
+        The ids of each span must be sorted, and no row may repeat.
+        """
+        found: dict[str, list[RowDifferences]] = collections.defaultdict(list)
 
         def check_hashes(table: Table, ids: np.ndarray, hashes: np.ndarray) -> None:
             self.on_progress()
@@ -170,7 +208,12 @@ class PublishedHashes:
             self.on_progress()
             found[table.fqn].append(self._lossy_differences(table.fqn, ids, rows))
 
-        wanted = [(self.tables[fqn], some[fqn]) for fqn in found for some in spans if fqn in some]
+        everything = [(self.tables[fqn], ids) for some in spans for fqn, ids in some.items()]
+        batches, wanted = self.split(everything, _COMPARE_BYTES)
+        for batch in batches:
+            self.on_progress()
+            for fqn, stale in batch.stale_rows():
+                found[fqn].append(RowDifferences(stale, stale))
         if not self.wire.is_lossy:
             yield from visit_hashes(wanted, check_hashes)
         else:  # the rows must be packed on the host, as they were when they were sent
@@ -194,9 +237,7 @@ def hashes_of(rows: TableRows) -> np.ndarray:
     return row_hashes(rows, kernels.cpu.hashes.weighted_sums)
 
 
-def _restore(
-    table: RowHashes, ids: np.ndarray, hashes: np.ndarray, total: int, dtype: torch.dtype
-) -> None:
-    table.hashes[ids] = hashes
-    table.total = total
-    table.dtype = dtype
+def _restore_sums(earlier: list[tuple[RowHashes, int, torch.dtype]]) -> None:
+    for table, total, dtype in earlier:
+        table.total = total
+        table.dtype = dtype
