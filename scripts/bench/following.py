@@ -32,13 +32,13 @@ def store_traffic(latency: float = 0.0) -> Iterator[collections.Counter[str]]:
                 time.sleep(latency)
             result = real(*args)
             with lock:
-                traffic["bytes"] += len(result) if isinstance(result, bytes) else 0
+                traffic["bytes"] += len(result) if isinstance(result, bytes | memoryview) else 0
             return result
 
         return call
 
     with contextlib.ExitStack() as stack:
-        for name in ("list", "read", "read_at", "stamp"):
+        for name in ("list", "read", "read_large", "read_at", "stamp"):
             real = getattr(LocalStore, name)
             stack.enter_context(mock.patch.object(LocalStore, name, counted(real)))
         yield traffic

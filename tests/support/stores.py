@@ -4,7 +4,7 @@ from rowdelta.log.format.records import CHANNELS, FOLDERS, PROGRAMS
 from rowdelta.log.storage.store import open_store
 from tests.support.processes import on_this_device
 
-CALLS = ("list", "read", "read_at", "stamp", "write", "create", "remove")
+CALLS = ("list", "read", "read_large", "read_at", "stamp", "write", "create", "remove")
 
 
 def contents(store):

@@ -9,6 +9,7 @@ from torch import Tensor
 from rowdelta import specs
 from rowdelta.errors import FormatError
 from rowdelta.log.format import safetensors_index
+from rowdelta.log.format.buffers import Buffer
 from rowdelta.log.format.records import LOG_FORMAT, Wire
 from rowdelta.log.format.safetensors_index import Fetch, SafetensorsIndex
 from rowdelta.types import TableRows, dtype_name, dtype_named
@@ -112,7 +113,7 @@ def unpack(rows: TableRows) -> TableRows:
 
 def encode(
     header: FileHeader, tables: Mapping[str, TableRows], dense: Mapping[str, Tensor]
-) -> bytes:
+) -> Buffer:
     """Return the bytes of a data file. ``tables`` may hold packed rows."""
     tensors = {f"dense.{index}": tensor for index, tensor in enumerate(dense.values())}
     dtypes = []
@@ -129,11 +130,20 @@ def encode(
     return safetensors_index.serialize(on_host, {_METADATA_KEY: specs.encode(header)})
 
 
-def decode(data: bytes, source: str) -> DecodedFile:
-    """Decode a whole data file. ``source`` names it in a FormatError."""
+def decode(data: Buffer, source: str, copies_rows: bool = True) -> DecodedFile:
+    """Decode a whole data file. ``source`` names it in a FormatError.
+
+    Without ``copies_rows``, the rows may be views of ``data``, and keep all of it alive.
+    """
+
+    def fetch(start: int, size: int) -> memoryview:
+        return memoryview(data)[start:][:size]
+
     stored = SafetensorsIndex(data, len(data), source)
     header = _header_of(stored)
-    tensors = stored.tensors(stored.keys, lambda start, size: memoryview(data)[start:][:size])
+    row_keys = {key for key in stored.keys if key.startswith("table.")}
+    tensors = stored.tensors(row_keys, fetch, copies_rows)
+    tensors |= stored.tensors(stored.keys - row_keys, fetch)
     return _contents(header, tensors, set(header.tables), set(header.dense), source)
 
 

@@ -12,6 +12,7 @@ import xxhash
 
 from rowdelta import specs
 from rowdelta.errors import ArgumentError, FormatError
+from rowdelta.log.format.buffers import Buffer
 from rowdelta.specs import Count, Schema
 from rowdelta.types import Position
 
@@ -242,11 +243,11 @@ def check_digests(seq: int, recorded: Digests | None, found: Digests) -> None:
         raise FormatError(f"the values of {names} at seq {seq} do not match their digests")
 
 
-def checksum(data: bytes) -> str:
+def checksum(data: Buffer) -> str:
     return xxhash.xxh3_128_hexdigest(data)
 
 
-def check_checksum(data: bytes, expected: str, source: str) -> None:
+def check_checksum(data: Buffer, expected: str, source: str) -> None:
     if checksum(data) != expected:
         raise FormatError(f"{source} is damaged: it fails its checksum")
 

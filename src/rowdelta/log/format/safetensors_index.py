@@ -15,9 +15,10 @@ import xxhash
 from torch import Tensor
 
 from rowdelta.errors import FormatError
+from rowdelta.log.format.buffers import Buffer, joined
 from rowdelta.specs import Count
 
-Fetch = Callable[[int, int], bytes | memoryview]  # takes a start and a size
+Fetch = Callable[[int, int], Buffer]  # takes a start and a size
 
 _LENGTH_BYTES = 8
 _MAX_HEADER = 100_000_000  # safetensors' own limit
@@ -55,7 +56,7 @@ class _TensorEntry:
     data_offsets: tuple[Count, Count]
 
 
-def head_size(data: bytes) -> int:
+def head_size(data: Buffer) -> int:
     """Return the size of a file's head: the bytes before its first tensor."""
     return _LENGTH_BYTES + int.from_bytes(data[:_LENGTH_BYTES], "little")
 
@@ -65,7 +66,7 @@ def tensor_checksum(tensor: Tensor) -> str:
     return xxhash.xxh3_64_hexdigest(raw_bytes(tensor))
 
 
-def serialize(tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> bytes:
+def serialize(tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> Buffer:
     """Return a safetensors file. The widest dtypes come first, so that every tensor is aligned."""
     keys = sorted(tensors, key=lambda key: (-tensors[key].element_size(), key))
     header: dict[str, object] = {"__metadata__": metadata}
@@ -77,7 +78,7 @@ def serialize(tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> byt
     text = msgspec.json.encode(header)
     text += b" " * (-len(text) % _LENGTH_BYTES)
     length = len(text).to_bytes(_LENGTH_BYTES, "little")
-    return b"".join([length, text, *(raw_bytes(tensors[key]) for key in keys)])
+    return joined([length, text, *(raw_bytes(tensors[key]) for key in keys)])
 
 
 def raw_bytes(tensor: Tensor) -> memoryview:
@@ -89,7 +90,7 @@ def raw_bytes(tensor: Tensor) -> memoryview:
 class SafetensorsIndex:
     """The parsed head of a file of ``file_size`` bytes. ``data`` must begin with the whole head."""
 
-    def __init__(self, data: bytes, file_size: int, source: str) -> None:
+    def __init__(self, data: Buffer, file_size: int, source: str) -> None:
         self.source = source
         self._start = head_size(data)
         claimed = self._start - _LENGTH_BYTES
@@ -104,8 +105,13 @@ class SafetensorsIndex:
         self.keys = self._entries.keys()
         self._check(file_size)
 
-    def tensors(self, keys: Iterable[str], fetch: Fetch) -> dict[str, Tensor]:
-        """Fetch tensors, each into memory of its own. Adjacent ones share one ``fetch``."""
+    def tensors(self, keys: Iterable[str], fetch: Fetch, copies: bool = True) -> dict[str, Tensor]:
+        """Fetch tensors. Adjacent ones share one ``fetch``.
+
+        Args:
+            copies: Give each tensor memory of its own. If False, a tensor may be a view of what
+                ``fetch`` has returned, and so keep all of that alive.
+        """
         tensors = {}
         for group in self._adjacent_groups(keys):
             first, _ = self._entries[group[0]].data_offsets
@@ -116,7 +122,7 @@ class SafetensorsIndex:
             for key in group:
                 start, stop = self._entries[key].data_offsets
                 tensor_bytes = np.frombuffer(data, np.uint8, stop - start, start - first)
-                tensors[key] = self._tensor(key, tensor_bytes)
+                tensors[key] = self._tensor(key, tensor_bytes, copies)
         return tensors
 
     def _check(self, file_size: int) -> None:
@@ -149,11 +155,13 @@ class SafetensorsIndex:
         if group:
             yield group
 
-    def _tensor(self, key: str, data: np.ndarray) -> Tensor:
+    def _tensor(self, key: str, data: np.ndarray, copies: bool) -> Tensor:
         entry = self._entries[key]
         dtype = _DTYPES[entry.dtype]
         if len(data):
-            return torch.from_numpy(data.copy()).view(dtype).view(entry.shape)
+            if copies or not data.flags.writeable or data.ctypes.data % dtype.itemsize:
+                data = data.copy()
+            return torch.from_numpy(data).view(dtype).view(entry.shape)
         try:
             return torch.empty(entry.shape, dtype=dtype, device="cpu")
         except (RuntimeError, TypeError) as error:

@@ -25,15 +25,19 @@ class BadFileError(FormatError):
 
 
 def download(
-    log: Log, commits: Sequence[Commit], only: TableSubset | None = None
+    log: Log, commits: Sequence[Commit], only: TableSubset | None = None, keeps_rows: bool = True
 ) -> Iterator[Files]:
     """Yield an iterator over each commit's files. Exhaust each before taking the next.
 
     Of a file that has an index, only the tables and tensors of ``only`` are fetched.
+
+    Args:
+        keeps_rows: False if the caller drops all rows of a file together. They may then be views of
+            the file's bytes, which saves a copy.
     """
     needed = [_needed_files(commit, only) for commit in commits]
     actions = [
-        (functools.partial(_fetch, log, file, only), file.size)
+        (functools.partial(_fetch, log, file, only, keeps_rows), file.size)
         for file in itertools.chain.from_iterable(needed)
     ]
     if len(actions) == 1:  # the usual case, which needs no thread
@@ -59,9 +63,11 @@ def _first_rows(file: DataFile) -> tuple[str, int]:
     return fqn, extents[fqn].first
 
 
-def _fetch(log: Log, file: DataFile, only: TableSubset | None) -> codec.DecodedFile:
+def _fetch(
+    log: Log, file: DataFile, only: TableSubset | None, keeps_rows: bool
+) -> codec.DecodedFile:
     try:
-        return _read(log, file, only)
+        return _read(log, file, only, keeps_rows)
     except VersionError:
         raise
     except FormatError as error:
@@ -70,16 +76,18 @@ def _fetch(log: Log, file: DataFile, only: TableSubset | None) -> codec.DecodedF
         raise bad_file from error
 
 
-def _read(log: Log, file: DataFile, only: TableSubset | None) -> codec.DecodedFile:
+def _read(
+    log: Log, file: DataFile, only: TableSubset | None, keeps_rows: bool
+) -> codec.DecodedFile:
     """Read, check and decode a file: whole, or only the wanted tensors if its index allows that."""
     name, index = data_name(file), file.index
     source = log.describe(name)
     if only is None or index is None or only.bytes_in(file) == file.size:
-        data = log.read(name, file.size + 1)  # the extra byte shows a file that is too long
+        data = log.read_data(name, file.size + 1)  # the extra byte shows a file that is too long
         if len(data) != file.size:
             raise FormatError(f"{source} is damaged: it is not {file.size} bytes")
         check_checksum(data, file.checksum, source)
-        return codec.decode(data, source)
+        return codec.decode(data, source, copies_rows=keeps_rows)
     head = log.read(name, index.head_size)
     check_checksum(head, index.head_checksum, source)
     stored, fetch = SafetensorsIndex(head, file.size, source), functools.partial(log.read_at, name)

@@ -6,6 +6,7 @@ from collections.abc import Container, Iterable, Iterator
 
 from rowdelta.errors import FencedError, FormatError, StreamError, VersionError
 from rowdelta.log.format import records
+from rowdelta.log.format.buffers import LARGE_BYTES, Buffer
 from rowdelta.log.format.records import CHECKPOINTS, COMMITS, HINT, Commit, Listing, record_name
 from rowdelta.log.storage.store import StorageOptions, Store, Url, open_store
 
@@ -41,6 +42,12 @@ class Log:
     def read(self, name: str, limit: int) -> bytes:
         with self._reading(name):
             return self.store.read(name, limit)
+
+    def read_data(self, name: str, limit: int) -> Buffer:
+        """Read a data file. If the result is writable, it is the caller's own."""
+        read = self.store.read if limit < LARGE_BYTES else self.store.read_large
+        with self._reading(name):
+            return read(name, limit)
 
     def read_at(self, name: str, start: int, limit: int) -> bytes:
         with self._reading(name):

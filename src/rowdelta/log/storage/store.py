@@ -22,6 +22,8 @@ from rowdelta._utils.redaction import hiding_secrets_of, redacted
 from rowdelta._utils.urls import StorageOptions
 from rowdelta._utils.worker import run_with_timeout
 from rowdelta.errors import ArgumentError, StreamError
+from rowdelta.log.format.buffers import Buffer
+from rowdelta.log.storage import direct_io
 
 Url = str | os.PathLike[str]
 
@@ -52,13 +54,16 @@ class Store(Protocol):
     def read(self, name: str, limit: int) -> bytes:
         """Return the file, or its first ``limit`` bytes. Raises FileNotFoundError."""
 
+    def read_large(self, name: str, limit: int) -> Buffer:
+        """Return what ``read`` would, in the form that is quickest for a large file."""
+
     def read_at(self, name: str, start: int, limit: int) -> bytes:
         """Return up to ``limit`` bytes from the offset ``start``. Raises FileNotFoundError."""
 
     def stamp(self, name: str) -> str:
         """Return text that changes when the file does, like an ETag. Raises FileNotFoundError."""
 
-    def write(self, name: str, data: bytes) -> None:
+    def write(self, name: str, data: Buffer) -> None:
         """Make the file, or replace it."""
 
     def create(self, name: str, data: bytes) -> None:
@@ -76,10 +81,10 @@ def open_store(url: Url, options: StorageOptions = None) -> Store:
     if not url:
         raise ArgumentError("url must not be empty")
     if "://" not in url:  # a plain path stays text: fsspec would read "::" as a chain
-        return LocalStore(url, LocalFileSystem, os.path.abspath(os.path.expanduser(url)))
+        return LocalStore(url, os.path.abspath(os.path.expanduser(url)))
     filesystem, root = _connect(url, options or {})
     if isinstance(filesystem, LocalFileSystem):
-        return LocalStore(redacted(url), LocalFileSystem, root)
+        return LocalStore(redacted(url), root)
     if isinstance(filesystem, MemoryFileSystem):
         return MemoryStore(redacted(url), MemoryFileSystem, root)
     store = FsspecStore(redacted(url), lambda: _connect(url, options or {})[0], root)
@@ -148,7 +153,7 @@ class FsspecStore:
     def list(self, folder: str) -> list[str]:
         try:
             with _as_os_errors():
-                paths = self._filesystem.ls(self._path(folder), detail=False)
+                paths = self._filesystem.ls(self.path(folder), detail=False)
         except FileNotFoundError as error:
             if type(error.__cause__).__name__ == "NoSuchBucket":  # no writer would make one
                 raise OSError(str(error)) from error
@@ -156,21 +161,24 @@ class FsspecStore:
         return sorted(path.rstrip("/").rpartition("/")[2] for path in paths)
 
     def read(self, name: str, limit: int) -> bytes:
-        return self._read(self._path(name), 0, limit)
+        return self._read(self.path(name), 0, limit)
+
+    def read_large(self, name: str, limit: int) -> Buffer:
+        return self.read(name, limit)
 
     def read_at(self, name: str, start: int, limit: int) -> bytes:
-        return self._read(self._path(name), start, limit)
+        return self._read(self.path(name), start, limit)
 
     def stamp(self, name: str) -> str:
         with _as_os_errors():
-            return self._filesystem.ukey(self._path(name))
+            return self._filesystem.ukey(self.path(name))
 
-    def write(self, name: str, data: bytes) -> None:
+    def write(self, name: str, data: Buffer) -> None:
         with _as_os_errors():
-            self._filesystem.pipe_file(self._path(name), data, mode="overwrite")
+            self._filesystem.pipe_file(self.path(name), bytes(data), mode="overwrite")
 
     def create(self, name: str, data: bytes) -> None:
-        path = self._path(name)
+        path = self.path(name)
         with _as_os_errors():
             try:
                 self._filesystem.pipe_file(path, data, mode="create")
@@ -181,7 +189,10 @@ class FsspecStore:
 
     def remove(self, name: str) -> None:
         with contextlib.suppress(FileNotFoundError), _as_os_errors():
-            self._filesystem.rm_file(self._path(name))
+            self._filesystem.rm_file(self.path(name))
+
+    def path(self, name: str) -> str:
+        return f"{self._root}/{name}"
 
     def after_fork(self) -> None:
         self._client = None
@@ -191,9 +202,6 @@ class FsspecStore:
         if self._client is None:
             self._client = self._connect()
         return self._client
-
-    def _path(self, name: str) -> str:
-        return f"{self._root}/{name}"
 
     def _read(self, path: str, start: int, limit: int) -> bytes:
         """Read in one request. Servers refuse a range that is empty or beyond the end."""
@@ -214,7 +222,15 @@ class LocalStore(FsspecStore):
 
     creates_exclusively = True
 
-    def write(self, name: str, data: bytes) -> None:
+    def __init__(self, url: str, root: str) -> None:
+        super().__init__(url, LocalFileSystem, root)
+        self._file_writer = direct_io.FileWriter()
+
+    def read_large(self, name: str, limit: int) -> Buffer:
+        with _as_os_errors():
+            return direct_io.read(self.path(name), limit)
+
+    def write(self, name: str, data: Buffer) -> None:
         self._put(name, data, exclusive=False)
 
     def create(self, name: str, data: bytes) -> None:
@@ -226,13 +242,13 @@ class LocalStore(FsspecStore):
             file.seek(start)
             return file.read(min(limit, rest))  # it allocates as much as it is asked for
 
-    def _put(self, name: str, data: bytes, exclusive: bool) -> None:
-        path = Path(self._path(name))
+    def _put(self, name: str, data: Buffer, exclusive: bool) -> None:
+        path = Path(self.path(name))
         if not path.parent.is_dir():
             path.parent.mkdir(parents=True, exist_ok=True)
             atomic.sync_folder(path.parent.parent)
         with atomic.writing(path, exclusive=exclusive) as temporary:
-            temporary.write_bytes(data)
+            self._file_writer.write(temporary, data)
 
 
 class MemoryStore(FsspecStore):
@@ -262,8 +278,8 @@ class MemoryStore(FsspecStore):
 
     def _create(self, name: str, data: bytes) -> None:
         """Create a file, without fsspec's own check, which goes through every file in memory."""
-        if self._filesystem.isfile(self._path(name)):
-            raise FileExistsError(self._path(name))
+        if self._filesystem.isfile(self.path(name)):
+            raise FileExistsError(self.path(name))
         super().write(name, data)
 
 
@@ -292,13 +308,16 @@ class WatchedStore:
     def read(self, name: str, limit: int) -> bytes:
         return self._call(self._store.read, name, limit)
 
+    def read_large(self, name: str, limit: int) -> Buffer:
+        return self._call(self._store.read_large, name, limit)
+
     def read_at(self, name: str, start: int, limit: int) -> bytes:
         return self._call(self._store.read_at, name, start, limit)
 
     def stamp(self, name: str) -> str:
         return self._call(self._store.stamp, name)
 
-    def write(self, name: str, data: bytes) -> None:
+    def write(self, name: str, data: Buffer) -> None:
         self._call(self._store.write, name, data)
 
     def create(self, name: str, data: bytes) -> None:

@@ -64,10 +64,12 @@ class CommitReader:
     def bind(self, commit: Commit, target: Target) -> SchemaBinding:
         return self._on_all_ranks(commit, lambda: bind(self.log, commit, target))
 
-    def download(self, commits: Sequence[Commit], projection: Projection) -> Iterator[Files | None]:
+    def download(
+        self, commits: Sequence[Commit], projection: Projection, keeps_rows: bool
+    ) -> Iterator[Files | None]:
         """Yield each commit's files, fetched ahead. From the first in quarantine on, yield None."""
         clean = list(itertools.takewhile(lambda commit: commit not in self.quarantine, commits))
-        yield from download(self.log, clean, projection.table_subset)
+        yield from download(self.log, clean, projection.table_subset, keeps_rows)
         yield from itertools.repeat(None, len(commits) - len(clean))
 
     def stage(

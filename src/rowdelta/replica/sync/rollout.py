@@ -69,7 +69,7 @@ class Rollout:
                 self._swap(new, commits, binding)
                 self.notifier.notify(last, staged, binding.projection)
             return
-        downloads = self.reader.download(commits, binding.projection)
+        downloads = self.reader.download(commits, binding.projection, keeps_rows=False)
         for commit, files in zip(commits, downloads, strict=True):
             self.reader.stream_into(commit, binding, files)
         self._swap(new, commits, binding)

@@ -280,7 +280,8 @@ class Syncer:
         if not commits:
             return
         binding = self._reader.bind(commits[0], self._served.target)
-        downloads = self._reader.download(commits, binding.projection)
+        keeps_rows = self._notifier.has_callback  # on_commit may keep those of one table
+        downloads = self._reader.download(commits, binding.projection, keeps_rows)
         for commit, files in zip(commits, downloads, strict=True):
             self._write([commit], binding, files)
 
