@@ -16,6 +16,8 @@ def span_of(tensor: Tensor) -> int:
     """Return the number of bytes from the tensor's first element to the end of its last."""
     if not tensor.numel():
         return 0
+    if tensor.is_contiguous():
+        return tensor.nbytes
     steps = zip(tensor.shape, tensor.stride(), strict=True)
     last = sum((size - 1) * stride for size, stride in steps)
     return (last + 1) * tensor.element_size()

@@ -71,7 +71,8 @@ def settings_of(view: ModelView) -> dict[str, Any]:
             floats = [name for name, value in vars(module).items() if type(value) is float]
             found |= {join(path, n): vars(module)[n] for n in floats if n not in FOR_TRAINING}
     for fqn, module in table_modules(view):
-        found |= {join(fqn, name): getattr(module, name) for name in TABLE_SETTINGS}
+        for name in TABLE_SETTINGS:
+            found[join(fqn, name)] = getattr(module, name)
     return found
 
 
@@ -159,6 +160,9 @@ def digests_of(
     on_host = yield [values[name].detach() for name in names]
     digests = {}
     for name, value in values.items():
+        if value is None:  # as are nearly all settings of tables
+            digests[name] = _DIGEST_OF_NONE
+            continue
         text = _text_of([step for step, _ in items_of(value)] if has_fields(value) else value)
         digests[name] = _hash(text.encode())
     for name, tensor in zip(names, on_host, strict=True):
@@ -215,3 +219,6 @@ def _text_of(value: Any) -> str:
 
 def _hash(data: bytes) -> str:
     return xxhash.xxh3_64_hexdigest(data)
+
+
+_DIGEST_OF_NONE = _hash(_text_of(None).encode())

@@ -93,6 +93,8 @@ class AttributeCheck:
 
     def _settings(self) -> dict[str, Any]:
         settings = attributes.settings_of(self._view)
+        if not self._exempt:
+            return settings
         return {name: value for name, value in settings.items() if self._is_checked(name)}
 
     def _is_checked(self, name: str) -> bool:

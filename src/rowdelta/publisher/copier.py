@@ -1,6 +1,7 @@
 """Copies rows and dense state out of a model, as one rank's part of a commit."""
 
 import functools
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,8 +29,8 @@ from rowdelta.publisher.commit.delivery import DeliveryQueue
 from rowdelta.publisher.commit.pending import PendingCommit, RankPart
 from rowdelta.publisher.diff.aliases import TiedWeights
 from rowdelta.publisher.diff.finite import FiniteCheck, nonfinite_row_error
-from rowdelta.publisher.diff.host_tables import HostBatch
 from rowdelta.publisher.diff.published_hashes import HashedRows, PublishedHashes, UndoSteps
+from rowdelta.publisher.diff.row_batches import RowBatch
 from rowdelta.publisher.diff.row_ids import RowIds, with_other_columns
 from rowdelta.types import TableRows
 
@@ -120,31 +121,36 @@ class StateCopier:
             self.published.on_progress()
 
         batches, others = self.published.split(wanted, self.file_bytes)
-        for batch in batches:
-            self._queue_batch(batch, writer, undo, sends_all=commit.kind == "snapshot")
         tasks: list[Task[Any]] = [  # they share a sync
+            self._queue_batches(batches, writer, undo, sends_all=commit.kind == "snapshot"),
             visit_rows(others, self.file_bytes, queue_rows),
             self._fetch_dense(),
             self.attribute_check.run(is_thorough=commit.leads_to_snapshot),
         ]
-        _, dense, commit.attributes = transfer.run(transfer.together(tasks))
+        _, _, dense, commit.attributes = transfer.run(transfer.together(tasks))
         commit.extra_state = self.extra_state()
         queued = self._queue_dense(dense, writer, sends_all=commit.kind == "snapshot")
         self.published.record_dense(queued, undo)
         files = functools.partial(self.queue.result, self.queue.submit(writer.finish))
         commit.part = RankPart(files, self.published.digests(), wire.name, self._checkpoint_share)
 
-    def _queue_batch(
-        self, batch: HostBatch, writer: DataFileWriter, undo: UndoSteps | None, sends_all: bool
-    ) -> None:
-        """Queue the rows of a batch that have changed, or all of them."""
-        copied = self.published.copy_and_record(batch, sends_all, undo)
-        if self._finite is not None and copied.nonfinite is not None:
-            raise nonfinite_row_error(*copied.nonfinite, EXACT)
-        if any(copied.counts):
-            write = functools.partial(writer.write_all, copied.by_table())
-            self.queue.submit(write, copied.nbytes)
-        self.published.on_progress()
+    def _queue_batches(
+        self,
+        batches: Iterator[RowBatch],
+        writer: DataFileWriter,
+        undo: UndoSteps | None,
+        sends_all: bool,
+    ) -> Task[None]:
+        """Queue the rows that have changed, or all of them."""
+        for batch in batches:
+            yield from batch.fetch()
+            copied = self.published.copy_and_record(batch, sends_all, undo)
+            if self._finite is not None and copied.nonfinite is not None:
+                raise nonfinite_row_error(*copied.nonfinite, EXACT)
+            if any(copied.counts):
+                write = functools.partial(writer.write_all, copied.by_table())
+                self.queue.submit(write, copied.nbytes)
+            self.published.on_progress()
 
     def _queue_dense(
         self, dense: dict[str, Tensor], writer: DataFileWriter, sends_all: bool

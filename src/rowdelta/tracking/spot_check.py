@@ -3,7 +3,6 @@
 This is for ``get_delta``. A Publisher has a hash of every row, and finds narrow writes too.
 """
 
-import functools
 from collections.abc import Hashable, Mapping
 from typing import NamedTuple
 
@@ -22,17 +21,17 @@ from rowdelta.tracking.pending.rows import PendingSet
 SAMPLE_ROWS = 256  # of each table. They miss a write to 5% of its rows about once in 500,000 times.
 
 
-def sample_ids(num_rows: int, seed: int) -> np.ndarray:
-    """Pick a random id from each of ``SAMPLE_ROWS`` equal ranges, or all ids of a small table."""
-    if num_rows <= SAMPLE_ROWS:
-        return np.arange(num_rows)
-    bounds = np.arange(SAMPLE_ROWS + 1) * num_rows // SAMPLE_ROWS
-    return bounds[:-1] + _random_numbers(seed) % np.diff(bounds)
+def sample_ids(table_rows: Mapping[str, int], seed: int) -> dict[str, np.ndarray]:
+    """Pick a random id from each of ``SAMPLE_ROWS`` equal ranges of each table, given its rows.
 
-
-@functools.lru_cache(maxsize=1)
-def _random_numbers(seed: int) -> np.ndarray:
-    return np.random.default_rng(seed).integers(2**62, size=SAMPLE_ROWS)
+    The sample of a small table is all of its ids.
+    """
+    samples = {fqn: np.arange(rows) for fqn, rows in table_rows.items() if rows <= SAMPLE_ROWS}
+    if large := {fqn: rows for fqn, rows in table_rows.items() if rows > SAMPLE_ROWS}:
+        bounds = np.outer(list(large.values()), np.arange(SAMPLE_ROWS + 1)) // SAMPLE_ROWS
+        numbers = np.random.default_rng(seed).integers(2**62, size=SAMPLE_ROWS)
+        samples.update(zip(large, bounds[:, :-1] + numbers % np.diff(bounds), strict=True))
+    return samples
 
 
 class _SampleGroup(NamedTuple):
@@ -54,7 +53,7 @@ class SpotCheck:
 
     def __init__(self, tables: Mapping[str, Table]) -> None:
         self._tables = {fqn: table for fqn, table in tables.items() if _is_readable(table)}
-        self._ids = {fqn: sample_ids(t.local_rows, seed=0) for fqn, t in self._tables.items()}
+        self._ids = sample_ids({fqn: t.local_rows for fqn, t in self._tables.items()}, seed=0)
         self._rows: dict[_SampleGroup, Tensor] = {}  # as integers
         self._raced: dict[_SampleGroup, Tensor] = {}  # for each row: trained between copy and drain
         self._next = self._rows, self._raced

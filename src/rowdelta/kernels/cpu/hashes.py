@@ -47,45 +47,37 @@ def hash_rows(words: np.ndarray, keys: np.ndarray, ids: np.ndarray, hashes: np.n
 
 
 @kernel
-def find_stale_rows(
-    jobs: np.ndarray,
-    ids: np.ndarray,
-    keys: np.ndarray,
-    hashes: np.ndarray,
-    stale: np.ndarray,
-    counts: np.ndarray,
+def compare_rows(
+    jobs: np.ndarray, ids: np.ndarray, keys: np.ndarray, hashes: np.ndarray, is_stale: np.ndarray
 ) -> None:
-    """List the rows of float32 tables that do not have their ``hashes``, and count them by job.
+    """Flag the rows of float32 tables that do not have their ``hashes``.
 
-    A job is a table's address, its row stride in bytes, its width, the number of ``ids`` that it
-    takes, the global id of its first row, and the index of that row in ``hashes``. Ids are local,
-    and must be in range.
+    A job is a contiguous table's address, its width, the number of ``ids`` that it takes, the
+    global id of its first row, and the index of that row in ``hashes``. Ids are local, and must be
+    in range.
     """
-    end = num_stale = 0
+    end = 0
     for number in range(len(jobs)):
-        weight, stride, dim, num_ids, row_offset, first_hash = jobs[number]
-        start, end, before = end, end + num_ids, num_stale
+        weight, dim, num_ids, row_offset, first_hash = jobs[number]
+        start, end = end, end + num_ids
         rows_ahead = _rows_ahead(dim)
         for i in range(start, end):
             if i + rows_ahead < end:
-                later = ids[i + rows_ahead]
-                prefetch_row(weight + later * stride, min(4 * dim, _BYTES_AHEAD))
-                prefetch(hashes, first_hash + later)
+                prefetch_row(weight + ids[i + rows_ahead] * 4 * dim, min(4 * dim, _BYTES_AHEAD))
+                prefetch(hashes, first_hash + ids[i + rows_ahead])
             row = ids[i]
-            words = carray(pointer_to(weight + row * stride), dim, np.int32)
+            words = carray(pointer_to(weight + row * 4 * dim), dim, np.int32)
             total = 0
             for column in range(dim):
                 total += words[column] * keys[column]
-            if total * _key(2 * (row + row_offset)) != hashes[first_hash + row]:
-                stale[num_stale] = row
-                num_stale += 1
-        counts[number] = num_stale - before
+            is_stale[i] = total * _key(2 * (row + row_offset)) != hashes[first_hash + row]
 
 
 @kernel
 def copy_and_hash_rows(
     jobs: np.ndarray,
     ids: np.ndarray,
+    positions: np.ndarray,
     keys: np.ndarray,
     hashes: np.ndarray,
     copies_all: bool,
@@ -95,11 +87,12 @@ def copy_and_hash_rows(
     replaced: np.ndarray,
     num_replaced: np.ndarray,
 ) -> None:
-    """Copy the rows that ``find_stale_rows`` would list, or all rows, and update their ``hashes``.
+    """Copy the rows that ``compare_rows`` would flag, or all rows, and update their ``hashes``.
 
     Each value is read once, so a copy has its hash even if another thread is writing the row.
 
     Args:
+        positions: For each id, the number of rows between its job's address and its row.
         copied_ids: Gets the global ids of the copied rows.
         results: Gets a column for each job: the number of copied rows, the change in the sum of
             its hashes, and the global id of its first row with a NaN or an infinity, or else -1.
@@ -108,16 +101,16 @@ def copy_and_hash_rows(
     end = num_copied = num_changed = 0
     target = np.int64(copied_words.ctypes.data)
     for number in range(len(jobs)):
-        weight, stride, dim, num_ids, row_offset, first_hash = jobs[number]
+        weight, dim, num_ids, row_offset, first_hash = jobs[number]
         start, end, before = end, end + num_ids, num_copied
         rows_ahead, change, nonfinite = _rows_ahead(dim), 0, -1
         for i in range(start, end):
             if i + rows_ahead < end:
-                later = ids[i + rows_ahead]
-                prefetch_row(weight + later * stride, min(4 * dim, _BYTES_AHEAD))
-                prefetch(hashes, first_hash + later)
+                later = weight + positions[i + rows_ahead] * 4 * dim
+                prefetch_row(later, min(4 * dim, _BYTES_AHEAD))
+                prefetch(hashes, first_hash + ids[i + rows_ahead])
             row = ids[i]
-            words = carray(pointer_to(weight + row * stride), dim, np.int32)
+            words = carray(pointer_to(weight + positions[i] * 4 * dim), dim, np.int32)
             copy = carray(pointer_to(target), dim, np.int32)
             total, largest = 0, np.int32(0)
             for column in range(dim):

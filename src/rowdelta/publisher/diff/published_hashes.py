@@ -4,27 +4,39 @@ import collections
 import functools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from rowdelta import kernels
-from rowdelta.delta.fetch import SCAN_BYTES, RowSelection, visit_hashes, visit_rows
+from rowdelta.delta.fetch import (
+    DEVICE_BATCH_BYTES,
+    SCAN_BYTES,
+    RowSelection,
+    visit_hashes,
+    visit_rows,
+)
 from rowdelta.kernels import transfer
 from rowdelta.kernels.transfer import Task
 from rowdelta.log.format import codec
 from rowdelta.log.format.digests import RowHashes, row_hashes, whole_row_keys, wider
 from rowdelta.log.format.records import Digest, Digests
 from rowdelta.model.storage.tables import Table
-from rowdelta.publisher.diff.host_tables import CopiedRows, HostBatch, HostTables, ReplacedHashes
+from rowdelta.publisher.diff.row_batches import (
+    CopiedRows,
+    ReplacedHashes,
+    RowBatch,
+    RowBatcher,
+    StaleRows,
+)
 from rowdelta.publisher.diff.row_ids import NO_IDS
 from rowdelta.types import TableRows
 
 # Steps that restore the hashes when run in reverse order. Running them again does no harm.
 UndoSteps = list[Callable[[], None]]
 
-_COMPARE_BYTES = 32 << 20  # of the rows that one kernel call compares
+_COMPARE_BYTES = 32 << 20  # of the rows that are compared at once
 
 
 class RowDifferences(NamedTuple):
@@ -88,7 +100,7 @@ class PublishedHashes:
         self.wire = wire
         self.on_progress = on_progress
         self._hashes: dict[str, RowHashes] = {}
-        self._host_tables = HostTables([], NO_IDS, {})
+        self._batcher = RowBatcher([], NO_IDS, {})
         # True for each row that a lossy wire may have rounded. A false positive is harmless.
         self._inexact: dict[str, np.ndarray] = {}
 
@@ -104,7 +116,7 @@ class PublishedHashes:
                 self._inexact[fqn] = np.zeros(table.local_rows, bool)
         # Under a lossy wire, a row may also have the hash of its rounded values.
         exact_tables = [] if self.wire.is_lossy else self.tables.values()
-        self._host_tables = HostTables(exact_tables, all_hashes, starts)
+        self._batcher = RowBatcher(exact_tables, all_hashes, starts)
 
     def adopt_model(self) -> None:
         """Forget all rows, hash the model, and assume that replicas hold each row as it is now."""
@@ -166,13 +178,13 @@ class PublishedHashes:
             flags[ids] = isinstance(rows, codec.PackedRows)
 
     def split(
-        self, wanted: RowSelection, batch_bytes: int
-    ) -> tuple[Iterator[HostBatch], RowSelection]:
+        self, wanted: RowSelection, chunk_bytes: int
+    ) -> tuple[Iterator[RowBatch], RowSelection]:
         """Return batches for ``copy_and_record``, and the rows that must be fetched instead."""
-        return self._host_tables.split(wanted, batch_bytes)
+        return self._batcher.split(wanted, chunk_bytes, DEVICE_BATCH_BYTES)
 
     def copy_and_record(
-        self, batch: HostBatch, copies_all: bool, undo: UndoSteps | None
+        self, batch: RowBatch, copies_all: bool, undo: UndoSteps | None
     ) -> CopiedRows:
         """Copy the rows that replicas lack, or all of the batch, and record as ``record`` does."""
         tables = [self._hashes[table.fqn] for table in batch.tables]
@@ -209,19 +221,35 @@ class PublishedHashes:
             found[table.fqn].append(self._lossy_differences(table.fqn, ids, rows))
 
         everything = [(self.tables[fqn], ids) for some in spans for fqn, ids in some.items()]
-        batches, wanted = self.split(everything, _COMPARE_BYTES)
-        for batch in batches:
-            self.on_progress()
-            for fqn, stale in batch.stale_rows():
+        if self.wire.is_lossy:  # the rows must be packed on the host, as when they were sent
+            yield from visit_rows(everything, SCAN_BYTES, check_rows, keeps_rows=False)
+        else:
+            batches, others = self._batcher.split(everything, _COMPARE_BYTES, _COMPARE_BYTES)
+            tasks: list[Task[Any]] = [self._stale_rows(batches), visit_hashes(others, check_hashes)]
+            in_batches, _ = yield from transfer.together(tasks)
+            for fqn, stale in in_batches:
                 found[fqn].append(RowDifferences(stale, stale))
-        if not self.wire.is_lossy:
-            yield from visit_hashes(wanted, check_hashes)
-        else:  # the rows must be packed on the host, as they were when they were sent
-            yield from visit_rows(wanted, SCAN_BYTES, check_rows, keeps_rows=False)
         return {fqn: RowDifferences.joined(parts) for fqn, parts in found.items()}
 
     def all_rows(self, fqns: Iterable[str]) -> dict[str, range]:
         return {fqn: range(self.tables[fqn].local_rows) for fqn in fqns}
+
+    def _stale_rows(self, batches: Iterator[RowBatch]) -> Task[StaleRows]:
+        """Compare batches. On devices, each ``DEVICE_BATCH_BYTES`` of hashes take one sync."""
+        found: list[StaleRows] = []
+        waiting, nbytes = [], 0
+        for batch in batches:
+            self.on_progress()
+            if batch.device.type == "cpu":
+                found.append((yield from batch.stale_rows()))
+                continue
+            waiting.append(batch.stale_rows())
+            nbytes += batch.ids.nbytes
+            if nbytes >= DEVICE_BATCH_BYTES:
+                found += yield from transfer.together(waiting)
+                waiting, nbytes = [], 0
+        found += yield from transfer.together(waiting)
+        return [chunk for stale in found for chunk in stale]
 
     def _lossy_differences(self, fqn: str, ids: np.ndarray, rows: TableRows) -> RowDifferences:
         known = self._hashes[fqn].hashes

@@ -59,14 +59,14 @@ class UntrackedWriteScanner:
             spans |= self._published.all_rows(
                 fqn for fqn in self._published.tables if fqn not in tracked
             )
-        samples, self._compared_whole = {}, set()
-        for fqn, (rows, _) in self._sizes.items():
-            span = spans.get(fqn, range(0))
-            if len(span) == rows:
-                self._compared_whole.add(fqn)
-            else:
-                ids = sample_ids(rows, seed=seq)
-                samples[fqn] = ids[(ids < span.start) | (ids >= span.stop)]
+        to_sample = {
+            fqn: rows for fqn, (rows, _) in self._sizes.items() if len(spans.get(fqn, ())) < rows
+        }
+        self._compared_whole = self._sizes.keys() - to_sample.keys()
+        samples = sample_ids(to_sample, seed=seq)
+        for fqn in samples.keys() & spans.keys():
+            ids, span = samples[fqn], spans[fqn]
+            samples[fqn] = ids[(ids < span.start) | (ids >= span.stop)]
         return self._published.compare(spans, samples)
 
     def untracked_rows(self, compared: Mapping[str, RowDifferences], pending: RowIds) -> RowIds:

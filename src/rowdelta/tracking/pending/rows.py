@@ -165,6 +165,8 @@ class PendingSet:
     def add_unshipped(self) -> None:
         """Make the unshipped rows pending, as rewritten ones. It is safe to repeat."""
         ids, reassigned = self.unshipped.ids()
+        if not len(ids):
+            return
         ages, rewritten = np.zeros(len(ids), np.int32), np.ones(len(ids), bool)
         self.put_back(PendingRows(ids, None, ages, reassigned, rewritten))
         self.unshipped.clear()
@@ -193,7 +195,7 @@ class UnshippedRows:
 
     def ids(self) -> tuple[np.ndarray, ...]:
         """Return all ids, and those among them whose raw id has changed."""
-        return tuple(rows.ids() for rows in self._sets) or (_NO_IDS, _NO_IDS)
+        return tuple(rows.ids() for rows in self._sets) if self._sets else (_NO_IDS, _NO_IDS)
 
     def clear(self) -> None:
         for rows in self._sets:
