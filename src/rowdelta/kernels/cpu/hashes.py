@@ -1,9 +1,15 @@
 """Numba kernels for the row hashes of ``log.format.digests``."""
 
-import numpy as np
-from numba import carray
+from typing import Any
 
-from rowdelta.kernels.cpu.intrinsics import pointer_to, prefetch, prefetch_row
+import numpy as np
+from llvmlite import ir
+from numba import carray
+from numba.core import cgutils
+from numba.core.types import int64
+from numba.core.types.containers import UniTuple
+
+from rowdelta.kernels.cpu.intrinsics import fence, operation, pointer_to, prefetch, prefetch_row
 from rowdelta.kernels.cpu.jit import inlined, kernel
 
 _BYTES_AHEAD = 4096
@@ -99,25 +105,23 @@ def copy_and_hash_rows(
         replaced: Gets the index and the old value of each hash that changes.
     """
     end = num_copied = num_changed = 0
-    target = np.int64(copied_words.ctypes.data)
+    target = int(np.int64(copied_words.ctypes.data))
     for number in range(len(jobs)):
         weight, dim, num_ids, row_offset, first_hash = jobs[number]
         start, end, before = end, end + num_ids, num_copied
         rows_ahead, change, nonfinite = _rows_ahead(dim), 0, -1
+        has_whole_lines = target % _CACHE_LINE == 0 and 4 * dim % _CACHE_LINE == 0
         for i in range(start, end):
             if i + rows_ahead < end:
                 later = weight + positions[i + rows_ahead] * 4 * dim
                 prefetch_row(later, min(4 * dim, _BYTES_AHEAD))
                 prefetch(hashes, first_hash + ids[i + rows_ahead])
             row = ids[i]
-            words = carray(pointer_to(weight + positions[i] * 4 * dim), dim, np.int32)
-            copy = carray(pointer_to(target), dim, np.int32)
-            total, largest = 0, np.int32(0)
-            for column in range(dim):
-                word = words[column]
-                copy[column] = word
-                total += word * keys[column]
-                largest = max(largest, np.int32(word & _MAGNITUDE))
+            source = weight + positions[i] * 4 * dim
+            if has_whole_lines:
+                total, largest = _stream_row(target, source, keys, dim)
+            else:
+                total, largest = _copy_row(target, source, keys, dim)
             if largest >= _INFINITY and nonfinite < 0:
                 nonfinite = row + row_offset
             new, old = total * _key(2 * (row + row_offset)), hashes[first_hash + row]
@@ -134,6 +138,55 @@ def copy_and_hash_rows(
         results[1, number] = change
         results[2, number] = nonfinite
     num_replaced[0] = num_changed
+    fence()  # another thread reads the copy, and streaming stores are not ordered otherwise
+
+
+@inlined
+def _copy_row(target: int, source: int, keys: np.ndarray, dim: int) -> tuple[int, int]:
+    """Copy a row, and return ``words @ keys`` and the bits of its largest magnitude."""
+    words = carray(pointer_to(source), dim, np.int32)
+    copy = carray(pointer_to(target), dim, np.int32)
+    total, largest = 0, np.int32(0)
+    for column in range(dim):
+        word = words[column]
+        copy[column] = word
+        total += word * keys[column]
+        largest = max(largest, np.int32(word & _MAGNITUDE))
+    return total, int(largest)
+
+
+@operation(lambda target, source, keys, dim: UniTuple(int64, 2)(int64, int64, keys, int64))
+def _stream_row(builder: Any, target: Any, source: Any, keys: Any, dim: Any) -> Any:
+    """Do what ``_copy_row`` does, for a target of whole cache lines.
+
+    Its streaming stores do not first read the target's lines, as ordinary stores would.
+    """
+    lanes, i32, i64 = _CACHE_LINE // 4, ir.IntType(32), ir.IntType(64)
+    narrow, wide = ir.VectorType(i32, lanes), ir.VectorType(i64, lanes)
+    totals = cgutils.alloca_once_value(builder, wide(None))
+    largest = cgutils.alloca_once_value(builder, narrow(None))
+
+    def line_at(address: Any, column: Any) -> Any:
+        offset = builder.mul(column, i64(4))
+        return builder.inttoptr(builder.add(address, offset), narrow.as_pointer())
+
+    def call(name: str, result: ir.Type, *args: Any) -> Any:
+        kind = ir.FunctionType(result, [arg.type for arg in args])
+        return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), args)
+
+    with cgutils.for_range_slice(builder, i64(0), dim, i64(lanes)) as (column, _):
+        words = builder.load(line_at(source, column), align=4)
+        store = builder.store(words, line_at(target, column), align=_CACHE_LINE)
+        store.set_metadata("nontemporal", builder.module.add_metadata([i32(1)]))
+        keys_at = builder.bitcast(builder.gep(keys, [column]), wide.as_pointer())
+        products = builder.mul(builder.sext(words, wide), builder.load(keys_at, align=8))
+        builder.store(builder.add(builder.load(totals), products), totals)
+        magnitudes = builder.and_(words, narrow([_MAGNITUDE] * lanes))
+        greater = call(f"llvm.smax.v{lanes}i32", narrow, builder.load(largest), magnitudes)
+        builder.store(greater, largest)
+    total = call(f"llvm.vector.reduce.add.v{lanes}i64", i64, builder.load(totals))
+    bits = call(f"llvm.vector.reduce.smax.v{lanes}i32", i32, builder.load(largest))
+    return cgutils.pack_array(builder, [total, builder.sext(bits, i64)])
 
 
 @inlined
