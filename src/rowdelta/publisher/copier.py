@@ -148,8 +148,8 @@ class StateCopier:
             if self._finite is not None and copied.nonfinite is not None:
                 raise nonfinite_row_error(*copied.nonfinite, EXACT)
             if any(copied.counts):
-                write = functools.partial(writer.write_all, copied.by_table())
-                self.queue.submit(write, copied.nbytes)
+                write = functools.partial(writer.write_some, copied.by_table())
+                self.queue.submit_steps(write, copied.nbytes)
             self.published.on_progress()
 
     def _queue_dense(

@@ -29,9 +29,13 @@ def sample_ids(table_rows: Mapping[str, int], seed: int) -> dict[str, np.ndarray
     samples = {fqn: np.arange(rows) for fqn, rows in table_rows.items() if rows <= SAMPLE_ROWS}
     if large := {fqn: rows for fqn, rows in table_rows.items() if rows > SAMPLE_ROWS}:
         bounds = np.outer(list(large.values()), np.arange(SAMPLE_ROWS + 1)) // SAMPLE_ROWS
-        numbers = np.random.default_rng(seed).integers(2**62, size=SAMPLE_ROWS)
-        samples.update(zip(large, bounds[:, :-1] + numbers % np.diff(bounds), strict=True))
+        ids = bounds[:, :-1] + _random_numbers(seed) % np.diff(bounds)
+        samples.update(zip(large, ids, strict=True))
     return samples
+
+
+def _random_numbers(seed: int) -> np.ndarray:
+    return np.random.default_rng(seed).integers(2**62, size=SAMPLE_ROWS)
 
 
 class _SampleGroup(NamedTuple):

@@ -199,4 +199,6 @@ def _rows(tensors: Mapping[str, Tensor], index: int, header: FileHeader) -> Tabl
         dtype = dtype_named(header.dtypes[index])
     else:
         dtype = values.dtype if scale_bias is None else torch.float32
+    if scale_bias is None and dtype == values.dtype:
+        return TableRows(ids, values, raw_ids, columns)
     return unpack(PackedRows(ids, values, raw_ids, columns, scale_bias, dtype))

@@ -44,6 +44,7 @@ _DTYPES = {
     "F64": torch.float64,
     "C64": torch.complex64,
 }
+_COMMON_DTYPES = (torch.float32, torch.int64)  # those of most rows and ids
 DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 
 
@@ -83,6 +84,8 @@ def serialize(tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> Buf
 
 def raw_bytes(tensor: Tensor) -> memoryview:
     """Return a tensor's bytes. They are its own memory if it is contiguous and on the CPU."""
+    if tensor.is_cpu and tensor.dtype in _COMMON_DTYPES and not tensor.requires_grad:
+        return tensor.numpy().ravel().view(np.uint8).data  # several times as fast as torch's views
     packed = tensor.detach().cpu().contiguous()
     return packed.as_strided([packed.numel()], [1]).view(torch.uint8).numpy().data
 

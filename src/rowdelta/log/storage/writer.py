@@ -49,7 +49,7 @@ class DataFileWriter:
         self._tables: dict[str, TableRows] = {}
         self._dense: dict[str, Tensor] = {}
         self._nbytes = 0
-        self._unwritten: tuple[str, TableRows] | None = None  # the chunk that ``write_all`` is at
+        self._unwritten: tuple[str, TableRows] | None = None  # for a repeat of ``write_some``
 
     def write(self, table: str, rows: TableRows) -> None:
         if table in self._tables or self._nbytes + rows.nbytes > self._file_bytes:
@@ -57,12 +57,16 @@ class DataFileWriter:
         self._tables[table] = rows
         self._nbytes += rows.nbytes
 
-    def write_all(self, chunks: Iterator[tuple[str, TableRows]]) -> None:
-        """Write each chunk. A repeated call with the same iterator goes on where it has failed."""
+    def write_some(self, chunks: Iterator[tuple[str, TableRows]]) -> bool:
+        """Write chunks until that has ended a file. Return False once there are no more."""
+        num_files = len(self._files)
         while (chunk := self._unwritten or next(chunks, None)) is not None:
             self._unwritten = chunk
             self.write(*chunk)
             self._unwritten = None
+            if len(self._files) > num_files:
+                return True
+        return False
 
     def write_dense(self, name: str, tensor: Tensor) -> None:
         if tensor.dtype not in safetensors_index.DTYPE_NAMES:

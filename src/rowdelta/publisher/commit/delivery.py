@@ -64,7 +64,17 @@ class DeliveryQueue:
 
     def submit(self, action: Callable[[], _T], nbytes: int = 0) -> Future[_T]:
         """Queue ``action``, which keeps ``nbytes`` alive until it has run."""
-        return self._submitting.run(self._append, action, nbytes + _CALL_OVERHEAD)
+        attempt = functools.partial(self._attempt, action)
+        return self._submitting.run(self._append, attempt, nbytes + _CALL_OVERHEAD)
+
+    def submit_steps(self, step: Callable[[], bool], nbytes: int) -> None:
+        """Queue calls of ``step`` until one returns False. Each call has retries of its own."""
+
+        def attempt_all() -> None:
+            while self._attempt(step):
+                pass
+
+        self._submitting.run(self._append, attempt_all, nbytes + _CALL_OVERHEAD)
 
     def result(self, outcome: Future[_T]) -> _T:
         """Wait for a call. Not for the main thread: an interrupt can leave a Future locked."""
@@ -97,17 +107,17 @@ class DeliveryQueue:
         if self.is_closed:
             raise StreamError("the streamer is closed")
 
-    def _append(self, action: Callable[[], _T], nbytes: int) -> Future[_T]:
+    def _append(self, attempt: Callable[[], object], nbytes: int) -> Future[Any]:
         self._worker.wait_until(lambda: not self.nbytes or self.nbytes + nbytes <= self._max_bytes)
         self._check_usable()
-        outcome: Future[_T] = Future()
+        outcome: Future[Any] = Future()
         total = max(self._bytes_in, self._bytes_out) + nbytes
-        self._worker.submit(functools.partial(self._deliver, action, outcome, total))
+        self._worker.submit(functools.partial(self._deliver, attempt, outcome, total))
         self._bytes_in = total
         return outcome
 
-    def _deliver(self, action: Callable[[], _T], outcome: Future[Any], total: int) -> None:
-        result = self._attempt(action)
+    def _deliver(self, attempt: Callable[[], object], outcome: Future[Any], total: int) -> None:
+        result = attempt()
         self._bytes_out = total
         if self._failure is None:
             outcome.set_result(result)

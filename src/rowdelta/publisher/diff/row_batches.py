@@ -19,6 +19,7 @@ from rowdelta.kernels import transfer
 from rowdelta.kernels.addresses import has_memory
 from rowdelta.kernels.transfer import Task
 from rowdelta.log.format import digests
+from rowdelta.log.format.buffers import new_buffer
 from rowdelta.model.storage.access import LocalRows
 from rowdelta.model.storage.tables import Table
 from rowdelta.ops import rows as row_ops
@@ -140,7 +141,8 @@ class RowBatch:
         """Copy the rows that do not have their hashes, or all rows, and update the hashes."""
         assert self.device.type == "cpu" or self._fetched is not None
         num_values = int(self._dims @ self._num_ids)
-        ids, words = np.empty_like(self.ids), np.empty(num_values, np.int32)
+        ids = np.empty_like(self.ids)
+        words = np.frombuffer(new_buffer(num_values * _FLOAT32_BYTES), np.int32)
         results = np.empty((3, len(self.tables)), np.int64)
         kernels.cpu.hashes.copy_and_hash_rows(
             self._jobs,
@@ -242,7 +244,7 @@ class RowBatcher:
 def _has_whole_rows(table: Table) -> bool:
     if len(table.shards) != 1 or table.is_quantized or table.id_map is not None:
         return False
-    return table.shards[0].cols == table.spec.dim > 0
+    return not table.split_columns and table.shards[0].cols == table.spec.dim > 0
 
 
 def _plain_weight(table: Table) -> Tensor | None:

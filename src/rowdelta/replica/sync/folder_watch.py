@@ -1,7 +1,6 @@
 """Waits for a new file in a local folder, with Linux's inotify."""
 
 import ctypes
-import io
 import os
 import select
 import time
@@ -22,30 +21,26 @@ class FolderWatch:
     def __init__(self, folder: str, suffix: str) -> None:
         self._folder = os.fsencode(folder)
         self._name_end = os.fsencode(suffix) + b"\0"
-        self._events: io.FileIO | None = None
+        self._descriptor = -1
         self._poll = select.poll()
 
     def start(self) -> bool:
         """Watch the folder that has the path now, and return whether that is possible."""
-        if self._events is None:
-            if not hasattr(_libc, "inotify_init1"):
-                return False
-            descriptor = _libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)
-            if descriptor < 0:
-                return False
-            self._events = io.FileIO(descriptor)
-            self._poll.register(descriptor, select.POLLIN)
-        return bool(_libc.inotify_add_watch(self._events.fileno(), self._folder, _IN_CREATE) >= 0)
+        if self._descriptor < 0 and hasattr(_libc, "inotify_init1"):
+            self._descriptor = _libc.inotify_init1(os.O_CLOEXEC)
+        if self._descriptor < 0:
+            return False
+        self._poll.register(self._descriptor, select.POLLIN)
+        return bool(_libc.inotify_add_watch(self._descriptor, self._folder, _IN_CREATE) >= 0)
 
     def wait(self, seconds: float) -> bool:
         """Wait for a file that has appeared since the last wait, and return whether one has."""
-        assert self._events is not None
         deadline = time.monotonic() + seconds
         while (remaining := deadline - time.monotonic()) > 0 and self._poll.poll(1000 * remaining):
-            if self._name_end in (self._events.read(_EVENT_BYTES) or b""):
+            if self._name_end in os.read(self._descriptor, _EVENT_BYTES):
                 return True
         return False
 
     def close(self) -> None:
-        if self._events is not None:
-            self._events.close()
+        if self._descriptor >= 0:
+            os.close(self._descriptor)
