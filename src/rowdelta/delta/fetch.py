@@ -157,7 +157,7 @@ def _read_batches(
     owners_of = functools.lru_cache(maxsize=1)(
         lambda id_map: id_map.owners() if id_map in whole else id_map.cached_owners()
     )
-    for batch in _batches(chunks_of(wanted, chunk_bytes)):
+    for batch in batches_of(chunks_of(wanted, chunk_bytes), batch_bytes):
         chunks = read(batch, owners_of)
         yield [_Chunk(table, ids, rows) for (table, ids), rows in zip(batch, chunks, strict=True)]
 
@@ -173,12 +173,19 @@ def chunks_of(wanted: RowSelection, nbytes: int) -> Iterator[LocalRows]:
             yield table, np.arange(some.start, some.stop) if isinstance(some, range) else some
 
 
-def _batches(chunks: Iterable[LocalRows]) -> Iterator[list[LocalRows]]:
+def batches_of(
+    chunks: Iterable[LocalRows], limit_for: Callable[[Table], int], itemsize: int | None = None
+) -> Iterator[list[LocalRows]]:
+    """Group chunks into batches, each of one chunk or of at most its tables' largest limit.
+
+    Args:
+        itemsize: That of every table's values, if it is known.
+    """
     batch: list[LocalRows] = []
     nbytes, limit = 0, 0
     for table, ids in chunks:
-        size = len(ids) * (table.spec.dim * table.dtype.itemsize + 8)
-        limit = max(limit, batch_bytes(table))
+        size = len(ids) * (table.spec.dim * (itemsize or table.dtype.itemsize) + 8)
+        limit = max(limit, limit_for(table))
         if batch and nbytes + size > limit:
             yield batch
             batch, nbytes = [], 0

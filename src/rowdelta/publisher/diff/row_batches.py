@@ -229,16 +229,16 @@ class RowBatcher:
                 by_device.setdefault(weight.device, []).append((table, ids))
                 weights[table.fqn] = weight
 
-        def batches() -> Iterator[RowBatch]:
-            for device, ours in by_device.items():
-                limit = chunk_bytes
-                if device.type != "cpu":
-                    limit = device_bytes
-                    ours.sort(key=lambda some: some[0].spec.dim)  # each width is hashed at once
-                for chunks in _batches(fetch.chunks_of(ours, chunk_bytes), limit):
-                    yield RowBatch(chunks, weights, self._hashes, self._starts)
+        def batches_on(device: torch.device) -> Iterator[RowBatch]:
+            ours, limit = by_device[device], chunk_bytes
+            if device.type != "cpu":
+                limit = device_bytes
+                ours.sort(key=lambda some: some[0].spec.dim)  # each width is hashed at once
+            chunks = fetch.chunks_of(ours, chunk_bytes)
+            for batch in fetch.batches_of(chunks, lambda _: limit, _FLOAT32_BYTES):
+                yield RowBatch(batch, weights, self._hashes, self._starts)
 
-        return batches(), others
+        return itertools.chain.from_iterable(map(batches_on, by_device)), others
 
 
 def _has_whole_rows(table: Table) -> bool:
@@ -254,17 +254,3 @@ def _plain_weight(table: Table) -> Tensor | None:
     if weight.dtype != torch.float32 or weight.shape != (shard.rows, shard.cols):
         return None
     return weight if weight.is_contiguous() and not weight.is_meta and has_memory(weight) else None
-
-
-def _batches(chunks: Iterable[LocalRows], limit: int) -> Iterator[list[LocalRows]]:
-    batch: list[LocalRows] = []
-    nbytes = 0
-    for table, ids in chunks:
-        size = len(ids) * (table.spec.dim * _FLOAT32_BYTES + 8)
-        if batch and nbytes + size > limit:
-            yield batch
-            batch, nbytes = [], 0
-        batch.append((table, ids))
-        nbytes += size
-    if batch:
-        yield batch
