@@ -187,7 +187,7 @@ def test_a_log_of_another_model(tmp_path):
 def out_of_range(data):
     file = codec.decode(data, "")
     file.tables[ITEM].ids[-1] = ROWS
-    return codec.encode(file.header, file.tables, file.dense)
+    return b"".join(codec.encode(file.header, file.tables, file.dense))
 
 
 @pytest.mark.parametrize(

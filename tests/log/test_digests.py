@@ -101,7 +101,8 @@ def rewrite(folder, seq, edit, where=COMMITS):
     path = folder / "data" / file.name
     contents = codec.decode(path.read_bytes(), "")
     edit(contents)
-    path.write_bytes(data := codec.encode(contents.header, contents.tables, contents.dense))
+    data = b"".join(codec.encode(contents.header, contents.tables, contents.dense))
+    path.write_bytes(data)
     forged = replace(commit, files=[replace(file, size=len(data), checksum=checksum(data))])
     (folder / record_name(where, seq)).write_bytes(encode_record(forged))
 

@@ -18,7 +18,8 @@ def described(tensors):
 
 def test_both_ways():
     tensors = {f"{d} {s}": torch.randint(9, s).to(d) for d in DTYPES for s in SHAPES}
-    data = safetensors_index.serialize(tensors | {"strided": torch.eye(3)[:, 1]}, {"é": '"\n'})
+    parts = safetensors_index.serialize(tensors | {"strided": torch.eye(3)[:, 1]}, {"é": '"\n'})
+    data = b"".join(parts)
     tensors["strided"] = torch.tensor([0.0, 1.0, 0.0])
     assert described(safetensors.torch.load(data)) == described(tensors)
     assert safetensors_index.head_size(data) % 8 == 0

@@ -5,7 +5,6 @@ tests/end_to_end/test_faults.py puts a trainer and a replica through faults on t
 
 import contextlib
 import errno
-import fcntl
 import os
 import random
 import threading
@@ -15,11 +14,9 @@ import pytest
 from fsspec.implementations import memory
 
 import rowdelta
-from rowdelta.log.format.buffers import LARGE_BYTES, joined
 from rowdelta.log.format.records import Commit
-from rowdelta.log.storage import direct_io
 from rowdelta.log.storage.log import Log
-from rowdelta.log.storage.store import LocalStore, open_store
+from rowdelta.log.storage.store import LARGE_BYTES, LocalStore, open_store
 from tests.support.stores import contents, intercept
 
 
@@ -43,39 +40,13 @@ def test_a_file_reads_back_up_to_the_limit(store, data):
         assert store.read("data/a", limit) == data[:limit]
 
 
-@pytest.mark.parametrize("size", [LARGE_BYTES, LARGE_BYTES + 5000])
-def test_a_large_file_reads_back_up_to_the_limit(store, size):
-    data = random.Random(size).randbytes(size)
-    store.write("data/a", joined([data[:99], data[99:]]))
+def test_a_large_file_is_written_in_parts_and_reads_back_up_to_the_limit(store):
+    data = random.Random(0).randbytes(size := LARGE_BYTES + 5000)
+    store.write("data/a", data[:99], b"", memoryview(data)[99:-7], data[-7:])
     for limit in (size + 1, size - 1, 10):
         assert bytes(store.read_large("data/a", limit)) == data[:limit]
-    assert store.read("data/a", size + 1) == data
     with pytest.raises(FileNotFoundError):
         store.read_large("data/b", size)
-
-
-def test_a_file_system_that_refuses_direct_io_gets_ordinary_calls(tmp_path, monkeypatch):
-    def refuse_direct(descriptor, command, flags=0, real=fcntl.fcntl):
-        if command == fcntl.F_SETFL and flags & os.O_DIRECT:
-            raise OSError(errno.EINVAL, "refused")
-        return real(descriptor, command, flags)
-
-    monkeypatch.setattr(fcntl, "fcntl", refuse_direct)
-    monkeypatch.setattr(direct_io, "_is_cached", lambda *_: False)
-    store, data = open_store(tmp_path), random.Random(0).randbytes(LARGE_BYTES + 1)
-    store.write("data/a", joined([data]))
-    assert (tmp_path / "data/a").read_bytes() == data
-    assert bytes(store.read_large("data/a", len(data))) == data
-
-
-def test_a_slow_disk_goes_back_to_the_page_cache(tmp_path, monkeypatch):
-    attempts, directly = [], direct_io._directly
-    monkeypatch.setattr(direct_io, "_directly", lambda *a: attempts.append(1) or directly(*a))
-    monkeypatch.setattr(direct_io, "_MIN_BYTES_PER_SECOND", float("inf"))
-    store, data = open_store(tmp_path), random.Random(0).randbytes(LARGE_BYTES)
-    for _ in range(5):
-        store.write("data/a", joined([data]))
-    assert len(attempts) == 3 and (tmp_path / "data/a").read_bytes() == data
 
 
 def test_a_listing_is_sorted_and_holds_one_folder(store):

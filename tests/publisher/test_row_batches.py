@@ -5,8 +5,8 @@ import torch
 from torch import nn
 
 import rowdelta
-from rowdelta.log.format.buffers import LARGE_BYTES
 from rowdelta.log.storage.log import Log
+from rowdelta.log.storage.store import LARGE_BYTES
 from tests.support.stores import intercept, refuse
 
 ROWS = 40

@@ -31,7 +31,6 @@ from rowdelta.errors import ArgumentError, DeltaError, RowDeltaError, StreamErro
 from rowdelta.ir.deploy.builder import ProgramBuilder
 from rowdelta.ir.pt2.allowed_ops import LoadPermissions
 from rowdelta.ir.runtime.program import Program
-from rowdelta.log.format.records import COMMITS
 from rowdelta.log.read import channels
 from rowdelta.log.storage.log import Log
 from rowdelta.log.storage.store import (
@@ -48,7 +47,6 @@ from rowdelta.replica.shared.control import DirectoryIdentity
 from rowdelta.replica.shared.election import SharedElection
 from rowdelta.replica.sync import audit
 from rowdelta.replica.sync.commit_reader import CommitReader
-from rowdelta.replica.sync.folder_watch import FolderWatch
 from rowdelta.replica.sync.follower import Follower, LeaderElection
 from rowdelta.replica.sync.notifier import CommitNotifier, OnCommit
 from rowdelta.replica.sync.program_loader import ProgramLoader
@@ -111,7 +109,7 @@ class Replica:
         self._timeout = timeout
         self._progress = Progress(timeout)
         store = open_store(url, storage_options)
-        self._commits_folder = store.path(COMMITS) if isinstance(store, LocalStore) else None
+        self._is_local = isinstance(store, LocalStore)
         self._log = Log(WatchedStore(store, self._note_progress, timeout))
         self._ranks = Ranks.connect(first.view.group, timeout, self._progress.note)
         self._syncing = Mutex("this replica's sync", StreamError, timeout)
@@ -421,15 +419,13 @@ class Replica:
             self._follower = None
             self._is_new_fork = False
         if interval is not None and (self._follower is None or self._follower.is_stopping):
-            folder = self._commits_folder
-            is_cheap_to_check = folder is not None and self._channel is None
+            is_cheap_to_check = self._is_local and self._channel is None
             wakes_early = is_cheap_to_check and interval < _WAKE_EARLY_BELOW_SECONDS
             election = self._election
             is_due = election.wake_condition(self._syncer.has_new_commit if wakes_early else None)
             stand_by = functools.partial(self._syncing.run, self._run_sync, self._track_leader)
             step = functools.partial(election.run_round, interval, self.sync, stand_by)
-            watch = FolderWatch(folder, ".json") if folder and wakes_early else None
-            self._follower = Follower(step, interval, self._log.url, is_due, election, watch)
+            self._follower = Follower(step, interval, self._log.url, is_due, election.leave)
 
     def _track_leader(self) -> None:
         """Catch up with what another process has written, in place of a sync."""

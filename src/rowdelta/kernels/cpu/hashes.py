@@ -79,6 +79,13 @@ def compare_rows(
             is_stale[i] = total * _key(2 * (row + row_offset)) != hashes[first_hash + row]
 
 
+def new_words(count: int) -> np.ndarray:
+    """Allocate the ``copied_words`` of ``copy_and_hash_rows``, at the start of a cache line."""
+    padded = np.empty(count + _CACHE_LINE // 4, np.int32)
+    start = -padded.ctypes.data % _CACHE_LINE // 4
+    return padded[start : start + count]
+
+
 @kernel
 def copy_and_hash_rows(
     jobs: np.ndarray,

@@ -9,8 +9,7 @@ from torch import Tensor
 from rowdelta import specs
 from rowdelta.errors import FormatError
 from rowdelta.log.format import safetensors_index
-from rowdelta.log.format.buffers import Buffer
-from rowdelta.log.format.records import LOG_FORMAT, Wire
+from rowdelta.log.format.records import LOG_FORMAT, Buffer, Wire
 from rowdelta.log.format.safetensors_index import Fetch, SafetensorsIndex
 from rowdelta.types import TableRows, dtype_name, dtype_named
 
@@ -113,8 +112,8 @@ def unpack(rows: TableRows) -> TableRows:
 
 def encode(
     header: FileHeader, tables: Mapping[str, TableRows], dense: Mapping[str, Tensor]
-) -> Buffer:
-    """Return the bytes of a data file. ``tables`` may hold packed rows."""
+) -> list[Buffer]:
+    """Return a data file in parts, of which the first is its head. Rows may be packed ones."""
     tensors = {f"dense.{index}": tensor for index, tensor in enumerate(dense.values())}
     dtypes = []
     for index, rows in enumerate(tables.values()):

@@ -12,9 +12,10 @@ import xxhash
 
 from rowdelta import specs
 from rowdelta.errors import ArgumentError, FormatError
-from rowdelta.log.format.buffers import Buffer
 from rowdelta.specs import Count, Schema
 from rowdelta.types import Position
+
+Buffer = bytes | memoryview
 
 LOG_FORMAT = 2  # of records and data files. A .pt2 has a version of its own.
 
@@ -243,8 +244,12 @@ def check_digests(seq: int, recorded: Digests | None, found: Digests) -> None:
         raise FormatError(f"the values of {names} at seq {seq} do not match their digests")
 
 
-def checksum(data: Buffer) -> str:
-    return xxhash.xxh3_128_hexdigest(data)
+def checksum(*parts: Buffer) -> str:
+    """Return the checksum of the file that these parts make up."""
+    state = xxhash.xxh3_128()
+    for part in parts:
+        state.update(part)
+    return state.hexdigest()
 
 
 def check_checksum(data: Buffer, expected: str, source: str) -> None:

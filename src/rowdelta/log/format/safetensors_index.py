@@ -15,7 +15,7 @@ import xxhash
 from torch import Tensor
 
 from rowdelta.errors import FormatError
-from rowdelta.log.format.buffers import Buffer, joined
+from rowdelta.log.format.records import Buffer
 from rowdelta.specs import Count
 
 Fetch = Callable[[int, int], Buffer]  # takes a start and a size
@@ -67,8 +67,11 @@ def tensor_checksum(tensor: Tensor) -> str:
     return xxhash.xxh3_64_hexdigest(raw_bytes(tensor))
 
 
-def serialize(tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> Buffer:
-    """Return a safetensors file. The widest dtypes come first, so that every tensor is aligned."""
+def serialize(tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> list[Buffer]:
+    """Return a safetensors file in parts: its head, and then each tensor's own memory.
+
+    The widest dtypes come first, so that every tensor is aligned.
+    """
     keys = sorted(tensors, key=lambda key: (-tensors[key].element_size(), key))
     header: dict[str, object] = {"__metadata__": metadata}
     end = 0
@@ -79,7 +82,7 @@ def serialize(tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> Buf
     text = msgspec.json.encode(header)
     text += b" " * (-len(text) % _LENGTH_BYTES)
     length = len(text).to_bytes(_LENGTH_BYTES, "little")
-    return joined([length, text, *(raw_bytes(tensors[key]) for key in keys)])
+    return [length + text, *(raw_bytes(tensors[key]) for key in keys)]
 
 
 def raw_bytes(tensor: Tensor) -> memoryview:

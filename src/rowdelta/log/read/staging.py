@@ -117,7 +117,7 @@ class StagedCommit:
         self._nbytes += rows.nbytes
         if self._nbytes <= IN_MEMORY_BYTES:
             return lambda: rows
-        data = codec.encode(codec.FileHeader("", "", 0), {"": rows}, {})
+        data = b"".join(codec.encode(codec.FileHeader("", "", 0), {"": rows}, {}))
         try:
             if self._spill_file is None:
                 self._spill_file = tempfile.TemporaryFile(dir=self._folder)  # noqa: SIM115

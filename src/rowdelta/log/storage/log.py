@@ -6,9 +6,16 @@ from collections.abc import Container, Iterable, Iterator
 
 from rowdelta.errors import FencedError, FormatError, StreamError, VersionError
 from rowdelta.log.format import records
-from rowdelta.log.format.buffers import LARGE_BYTES, Buffer
-from rowdelta.log.format.records import CHECKPOINTS, COMMITS, HINT, Commit, Listing, record_name
-from rowdelta.log.storage.store import StorageOptions, Store, Url, open_store
+from rowdelta.log.format.records import (
+    CHECKPOINTS,
+    COMMITS,
+    HINT,
+    Buffer,
+    Commit,
+    Listing,
+    record_name,
+)
+from rowdelta.log.storage.store import LARGE_BYTES, StorageOptions, Store, Url, open_store
 
 logger = logging.getLogger(__name__)
 

@@ -2,12 +2,14 @@
 
 import contextlib
 import os
+import sys
 import posixpath
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
 import fsspec
+import numpy as np
 from fsspec.archive import AbstractArchiveFileSystem
 from fsspec.asyn import AsyncFileSystem
 from fsspec.implementations.cached import CachingFileSystem
@@ -22,10 +24,12 @@ from rowdelta._utils.redaction import hiding_secrets_of, redacted
 from rowdelta._utils.urls import StorageOptions
 from rowdelta._utils.worker import run_with_timeout
 from rowdelta.errors import ArgumentError, StreamError
-from rowdelta.log.format.buffers import Buffer
-from rowdelta.log.storage import direct_io
+from rowdelta.log.format.records import Buffer
 
 Url = str | os.PathLike[str]
+
+LARGE_BYTES = 4 << 20  # from this size on, NumPy asks the kernel for huge pages
+_FLUSH_BYTES = 2 << 20
 
 _T = TypeVar("_T")
 
@@ -63,8 +67,8 @@ class Store(Protocol):
     def stamp(self, name: str) -> str:
         """Return text that changes when the file does, like an ETag. Raises FileNotFoundError."""
 
-    def write(self, name: str, data: Buffer) -> None:
-        """Make the file, or replace it."""
+    def write(self, name: str, *parts: Buffer) -> None:
+        """Make the file from these parts, or replace it."""
 
     def create(self, name: str, data: bytes) -> None:
         """Make the file, or raise FileExistsError. Of several callers at once, one succeeds."""
@@ -81,10 +85,10 @@ def open_store(url: Url, options: StorageOptions = None) -> Store:
     if not url:
         raise ArgumentError("url must not be empty")
     if "://" not in url:  # a plain path stays text: fsspec would read "::" as a chain
-        return LocalStore(url, os.path.abspath(os.path.expanduser(url)))
+        return LocalStore(url, LocalFileSystem, os.path.abspath(os.path.expanduser(url)))
     filesystem, root = _connect(url, options or {})
     if isinstance(filesystem, LocalFileSystem):
-        return LocalStore(redacted(url), root)
+        return LocalStore(redacted(url), LocalFileSystem, root)
     if isinstance(filesystem, MemoryFileSystem):
         return MemoryStore(redacted(url), MemoryFileSystem, root)
     store = FsspecStore(redacted(url), lambda: _connect(url, options or {})[0], root)
@@ -153,7 +157,7 @@ class FsspecStore:
     def list(self, folder: str) -> list[str]:
         try:
             with _as_os_errors():
-                paths = self._filesystem.ls(self.path(folder), detail=False)
+                paths = self._filesystem.ls(self._path(folder), detail=False)
         except FileNotFoundError as error:
             if type(error.__cause__).__name__ == "NoSuchBucket":  # no writer would make one
                 raise OSError(str(error)) from error
@@ -161,24 +165,24 @@ class FsspecStore:
         return sorted(path.rstrip("/").rpartition("/")[2] for path in paths)
 
     def read(self, name: str, limit: int) -> bytes:
-        return self._read(self.path(name), 0, limit)
+        return self._read(self._path(name), 0, limit)
 
     def read_large(self, name: str, limit: int) -> Buffer:
         return self.read(name, limit)
 
     def read_at(self, name: str, start: int, limit: int) -> bytes:
-        return self._read(self.path(name), start, limit)
+        return self._read(self._path(name), start, limit)
 
     def stamp(self, name: str) -> str:
         with _as_os_errors():
-            return self._filesystem.ukey(self.path(name))
+            return self._filesystem.ukey(self._path(name))
 
-    def write(self, name: str, data: Buffer) -> None:
+    def write(self, name: str, *parts: Buffer) -> None:
         with _as_os_errors():
-            self._filesystem.pipe_file(self.path(name), bytes(data), mode="overwrite")
+            self._filesystem.pipe_file(self._path(name), b"".join(parts), mode="overwrite")
 
     def create(self, name: str, data: bytes) -> None:
-        path = self.path(name)
+        path = self._path(name)
         with _as_os_errors():
             try:
                 self._filesystem.pipe_file(path, data, mode="create")
@@ -189,10 +193,7 @@ class FsspecStore:
 
     def remove(self, name: str) -> None:
         with contextlib.suppress(FileNotFoundError), _as_os_errors():
-            self._filesystem.rm_file(self.path(name))
-
-    def path(self, name: str) -> str:
-        return f"{self._root}/{name}"
+            self._filesystem.rm_file(self._path(name))
 
     def after_fork(self) -> None:
         self._client = None
@@ -202,6 +203,9 @@ class FsspecStore:
         if self._client is None:
             self._client = self._connect()
         return self._client
+
+    def _path(self, name: str) -> str:
+        return f"{self._root}/{name}"
 
     def _read(self, path: str, start: int, limit: int) -> bytes:
         """Read in one request. Servers refuse a range that is empty or beyond the end."""
@@ -222,19 +226,17 @@ class LocalStore(FsspecStore):
 
     creates_exclusively = True
 
-    def __init__(self, url: str, root: str) -> None:
-        super().__init__(url, LocalFileSystem, root)
-        self._file_writer = direct_io.FileWriter()
-
     def read_large(self, name: str, limit: int) -> Buffer:
-        with _as_os_errors():
-            return direct_io.read(self.path(name), limit)
+        """Read into huge pages, which take far fewer page faults to fill."""
+        with _as_os_errors(), open(self._path(name), "rb") as file:
+            buffer = np.empty(min(limit, os.fstat(file.fileno()).st_size), np.uint8).data
+            return buffer[: file.readinto(buffer)]
 
-    def write(self, name: str, data: Buffer) -> None:
-        self._put(name, data, exclusive=False)
+    def write(self, name: str, *parts: Buffer) -> None:
+        self._put(name, parts, exclusive=False)
 
     def create(self, name: str, data: bytes) -> None:
-        self._put(name, data, exclusive=True)
+        self._put(name, [data], exclusive=True)
 
     def _read(self, path: str, start: int, limit: int) -> bytes:
         with _as_os_errors(), open(path, "rb") as file:
@@ -242,13 +244,20 @@ class LocalStore(FsspecStore):
             file.seek(start)
             return file.read(min(limit, rest))  # it allocates as much as it is asked for
 
-    def _put(self, name: str, data: Buffer, exclusive: bool) -> None:
-        path = Path(self.path(name))
+    def _put(self, name: str, parts: Iterable[Buffer], exclusive: bool) -> None:
+        path = Path(self._path(name))
         if not path.parent.is_dir():
             path.parent.mkdir(parents=True, exist_ok=True)
             atomic.sync_folder(path.parent.parent)
-        with atomic.writing(path, exclusive=exclusive) as temporary:
-            self._file_writer.write(temporary, data)
+        with atomic.writing(path, exclusive=exclusive) as temporary, open(temporary, "wb") as file:
+            flushed = 0
+            for part in parts:
+                file.write(part)
+                # Linux takes this advice as a reason to start writing, which shortens the fsync.
+                unflushed = file.tell() - flushed
+                if unflushed >= _FLUSH_BYTES and sys.platform == "linux":
+                    os.posix_fadvise(file.fileno(), flushed, unflushed, os.POSIX_FADV_DONTNEED)
+                    flushed += unflushed
 
 
 class MemoryStore(FsspecStore):
@@ -278,8 +287,8 @@ class MemoryStore(FsspecStore):
 
     def _create(self, name: str, data: bytes) -> None:
         """Create a file, without fsspec's own check, which goes through every file in memory."""
-        if self._filesystem.isfile(self.path(name)):
-            raise FileExistsError(self.path(name))
+        if self._filesystem.isfile(self._path(name)):
+            raise FileExistsError(self._path(name))
         super().write(name, data)
 
 
@@ -317,8 +326,8 @@ class WatchedStore:
     def stamp(self, name: str) -> str:
         return self._call(self._store.stamp, name)
 
-    def write(self, name: str, data: Buffer) -> None:
-        self._call(self._store.write, name, data)
+    def write(self, name: str, *parts: Buffer) -> None:
+        self._call(self._store.write, name, *parts)
 
     def create(self, name: str, data: bytes) -> None:
         self._call(self._store.create, name, data)

@@ -98,15 +98,15 @@ class DataFileWriter:
     def _end_file(self) -> None:
         if not self._tables and not self._dense:
             return
-        data = codec.encode(self._header, self._tables, self._dense)
+        parts = codec.encode(self._header, self._tables, self._dense)
         name = f"{self._header.seq:020d}-{self._token}-{len(self._files):05d}.safetensors"
-        head = data[: safetensors_index.head_size(data)]
+        head = parts[0]
         extents = {fqn: _extent(rows) for fqn, rows in self._tables.items() if len(rows.ids)}
         dense_sizes = {key: tensor.nbytes for key, tensor in self._dense.items()}
         index = FileIndex(len(head), checksum(head), extents, dense_sizes)
         count = sum(extent.rows for extent in extents.values())
-        file = DataFile(name, len(data), checksum(data), count, index)
-        self._store.write(data_name(file), data)
+        file = DataFile(name, sum(map(len, parts)), checksum(*parts), count, index)
+        self._store.write(data_name(file), *parts)
         self._files.append(file)
         self._tables, self._dense, self._nbytes = {}, {}, 0
 

@@ -19,7 +19,6 @@ from rowdelta.kernels import transfer
 from rowdelta.kernels.addresses import has_memory
 from rowdelta.kernels.transfer import Task
 from rowdelta.log.format import digests
-from rowdelta.log.format.buffers import new_buffer
 from rowdelta.model.storage.access import LocalRows
 from rowdelta.model.storage.tables import Table
 from rowdelta.ops import rows as row_ops
@@ -142,7 +141,7 @@ class RowBatch:
         assert self.device.type == "cpu" or self._fetched is not None
         num_values = int(self._dims @ self._num_ids)
         ids = np.empty_like(self.ids)
-        words = np.frombuffer(new_buffer(num_values * _FLOAT32_BYTES), np.int32)
+        words = kernels.cpu.hashes.new_words(num_values)
         results = np.empty((3, len(self.tables)), np.int64)
         kernels.cpu.hashes.copy_and_hash_rows(
             self._jobs,

@@ -19,7 +19,7 @@ class SharedElection(LeaderElection):
         self._served = served
         self._directory = served.directory
         self._control = served.directory.control
-        self.is_leader = False
+        self._is_leader = False
         self._last_seen = 0, 0  # the version and the upcoming generation, in the last round
 
     def run_round(self, interval: float, sync: Action, stand_by: Action) -> None:
@@ -37,7 +37,7 @@ class SharedElection(LeaderElection):
             version, upcoming = self._last_seen
             if self._control.words[UPCOMING] not in (0, upcoming):
                 return True
-            if self.is_leader:
+            if self._is_leader:
                 return has_new_commit is not None and has_new_commit()
             return self._control.version != version
 
@@ -51,12 +51,12 @@ class SharedElection(LeaderElection):
         directory = self._directory
         self._last_seen = self._control.version, self._control.words[UPCOMING]
         directory.prepared.hold(self._served.generation_number)
-        self.is_leader = directory.owner.try_take(LEADER)
-        if self.is_leader:
+        self._is_leader = directory.owner.try_take(LEADER)
+        if self._is_leader:
             return True
         is_overdue = directory.lock.heartbeat_age > _OVERDUE_INTERVALS * interval + _OVERDUE_SECONDS
         return is_overdue and not directory.owner.others_hold(WRITER)
 
     def _step_down(self) -> None:
-        self.is_leader = False
+        self._is_leader = False
         self._directory.owner.release(LEADER)

@@ -6,7 +6,6 @@ import time
 from collections.abc import Callable
 
 from rowdelta._utils.locks import LONGEST_TIMEOUT, Signal
-from rowdelta.replica.sync.folder_watch import FolderWatch
 
 logger = logging.getLogger(__name__)
 
@@ -22,8 +21,6 @@ class LeaderElection:
 
     A process with tables of its own uses this class as it is, and always leads.
     """
-
-    is_leader = True
 
     def run_round(self, interval: float, sync: Action, stand_by: Action) -> None:
         """Call ``sync`` if this process leads now, and otherwise ``stand_by``."""
@@ -42,26 +39,18 @@ class Follower:
 
     Args:
         is_due: A cheap test that ends an interval early.
-        election: The thread leaves it last.
-        watch: Tells a leader when to run ``is_due`` at once. The thread closes it.
+        on_exit: Called last, on the thread.
     """
 
     def __init__(
-        self,
-        step: Action,
-        interval: float,
-        url: str,
-        is_due: Condition | None,
-        election: LeaderElection,
-        watch: FolderWatch | None,
+        self, step: Action, interval: float, url: str, is_due: Condition | None, on_exit: Action
     ) -> None:
         self.interval = interval
         self.is_stopping = False
         self._step = step
         self._url = url
         self._is_due = is_due
-        self._election = election
-        self._watch = watch
+        self._on_exit = on_exit
         self._changed = Signal()
         self._thread = threading.Thread(target=self._run, name="rowdelta-replica", daemon=True)
         self._thread.start()
@@ -77,9 +66,7 @@ class Follower:
         try:
             self._follow()
         finally:
-            self._election.leave()
-            if self._watch is not None:
-                self._watch.close()
+            self._on_exit()
 
     def _follow(self) -> None:
         wait, last_error = 0.0, None
@@ -99,13 +86,8 @@ class Follower:
     def _sleep(self, seconds: float, may_wake_early: bool) -> bool:
         """Wait until the next sync is due, and return whether to stop instead."""
         deadline, is_due = time.monotonic() + seconds, self._is_due
-        watch = self._watch if self._election.is_leader else None
         while may_wake_early and is_due is not None and seconds > _WAKE_CHECK_SECONDS:
-            if watch is not None and not self.is_stopping and watch.start():
-                watch.wait(_WAKE_CHECK_SECONDS)
-            else:
-                self._changed.wait(lambda: self.is_stopping, _WAKE_CHECK_SECONDS)
-            if self.is_stopping or is_due():
+            if self._changed.wait(lambda: self.is_stopping, _WAKE_CHECK_SECONDS) or is_due():
                 return self.is_stopping
             seconds = max(0.0, deadline - time.monotonic())
         return self._changed.wait(lambda: self.is_stopping, seconds)
