@@ -113,7 +113,7 @@ def test_a_full_disk_leaves_the_rows_pending(fails_at, after_writing, url, monke
     replica, calls = rowdelta.Replica(Small(), url), []
     trainer.publish()
 
-    def failing(write, name, data):
+    def failing(write, name, *parts):
         calls.append(name)
         fails = name.startswith("commits") if fails_at == 3 else len(calls) > fails_at
         if after_writing or not fails:

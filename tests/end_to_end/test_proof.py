@@ -273,8 +273,8 @@ def test_a_failed_checkpoint_is_tried_again_at_once_and_then_ever_less(victim, t
     trainer, attempts = Trainer(tmp_path, snapshot_every=10, retries=0), []
     trainer.publish(10)
 
-    def no_room_for_a_snapshot(write, name, data):
-        if name.startswith(victim) and (victim == "checkpoints" or len(data) > 3500):
+    def no_room_for_a_snapshot(write, name, *parts):
+        if name.startswith(victim) and (victim == "checkpoints" or sum(map(len, parts)) > 3500):
             attempts.append(int(name.partition("/")[2][:20]))
             raise OSError("no room")
         write()

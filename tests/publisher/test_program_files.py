@@ -58,7 +58,9 @@ def test_programs_across_restarts(exported, tmp_path):
 def test_a_program_is_there_before_its_record_and_after(exported, url, monkeypatch):
     trainer, log = Trainer(url, program=exported[Small], retries=0), Log.at(url)
     with monkeypatch.context() as patch, pytest.raises(rowdelta.StreamError, match="no room"):
-        intercept(patch, url, ["write"], lambda w, name, _: refuse() if "programs" in name else w())
+        intercept(
+            patch, url, ["write"], lambda w, name, *_: refuse() if "programs" in name else w()
+        )
         trainer.publish()
     assert log.listing().head == 0
 

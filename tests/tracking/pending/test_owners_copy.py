@@ -37,9 +37,6 @@ def large_maps(monkeypatch):
     monkeypatch.setattr(id_maps, "_SAMPLE", 1)
     monkeypatch.setattr(untracked_writes, "_SLICE_VALUES", 4)
     monkeypatch.setattr(spot_check, "SAMPLE_ROWS", 1)
-    spot_check._random_numbers.cache_clear()
-    yield
-    spot_check._random_numbers.cache_clear()
 
 
 @pytest.fixture

@@ -2,8 +2,8 @@
 
 import contextlib
 import os
-import sys
 import posixpath
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
