@@ -33,13 +33,14 @@ def compile_for(monkeypatch, tmp_path):
     from triton.backends.compiler import GPUTarget
     from triton.runtime.jit import JITFunction, mangle_type
 
-    def start(arch):
+    def start(arch, ones_are_constants=False):
         compiled = []
 
         def compile_only(kernel, *arguments, grid, warmup, **options):
             signature, constants = {}, {}
             for parameter, value in zip(kernel.params, arguments, strict=True):
-                if parameter.is_constexpr or value is None:
+                is_one = ones_are_constants and type(value) is int and value == 1
+                if parameter.is_constexpr or value is None or is_one:
                     signature[parameter.name], constants[parameter.name] = "constexpr", value
                 else:
                     signature[parameter.name] = parameter.annotation_type or mangle_type(value)
@@ -111,6 +112,16 @@ def test_every_kernel_compiles_without_spills(arch, compile_for):
     assert {kernel.name for kernel in compiled} == defined
     for kernel in compiled:
         assert_lean(kernel)
+
+
+def test_a_capture_compiles_as_inductor_calls_it(compile_for, monkeypatch):
+    """Inductor makes a constant of each size that is 1, whatever the kernel asks for."""
+    compiled = compile_for(90, ones_are_constants=True)
+    monkeypatch.setattr(kernels.triton.marks, "MAX_LENGTHS", 0)
+    marks, one = torch.zeros(geometry.allocate([9])[1], dtype=torch.uint8), torch.tensor([1])
+    for lengths in (one, None):
+        capture.op(marks, one.new_zeros(2), one, lengths, [0, 0, 9], 1, "")
+    assert [kernel.name for kernel in compiled] == ["offsets_kernel", *["capture_kernel"] * 2]
 
 
 @pytest.mark.parametrize(

@@ -135,12 +135,13 @@ def constant(device: torch.device, data: bytes) -> Tensor:
     values = np.frombuffer(data, dtype=np.int64)
 
     def upload() -> Tensor:
-        with (stream := _upload_stream(device)):
+        stream = _upload_stream(device)
+        with torch.get_device_module(device).stream(stream):
             on_device = integers(values, device)
         stream.record_event().synchronize()
         return on_device
 
-    if _is_accelerator(device):
+    if _has_streams(device):
         # While torch.compile warms up, what the caller's thread allocates belongs to a CUDA graph.
         timeout_error = RowDeltaError(f"a copy to {device} does not finish")
         made = worker.run_with_timeout(worker.DEFAULT_TIMEOUT, upload, timeout_error)
@@ -154,8 +155,8 @@ def wait_for(devices: Iterable[torch.device]) -> None:
 
     That fails while any thread records a CUDA graph, so call it only while requests are locked out.
     """
-    for device in filter(_is_accelerator, set(devices)):
-        torch.accelerator.synchronize(device)
+    for device in filter(_has_streams, set(devices)):
+        torch.get_device_module(device).synchronize(device)
 
 
 def on_upload_streams(devices: Iterable[torch.device], action: Callable[[], object]) -> None:
@@ -165,11 +166,11 @@ def on_upload_streams(devices: Iterable[torch.device], action: Callable[[], obje
     """
     streams = []
     with contextlib.ExitStack() as stack:
-        for device in filter(_is_accelerator, set(devices)):
-            stream = _upload_stream(device)
-            stream.wait_stream(torch.accelerator.current_stream(device))
+        for device in filter(_has_streams, set(devices)):
+            module, stream = torch.get_device_module(device), _upload_stream(device)
+            stream.wait_stream(module.current_stream(device))
             streams.append(stream)
-            stack.enter_context(stream)
+            stack.enter_context(module.stream(stream))
         action()
     for stream in streams:
         stream.synchronize()
@@ -177,11 +178,13 @@ def on_upload_streams(devices: Iterable[torch.device], action: Callable[[], obje
 
 @functools.cache
 def _upload_stream(device: torch.device) -> torch.Stream:
-    return torch.Stream(device)
+    return torch.get_device_module(device).Stream(device)
 
 
-def _is_accelerator(device: torch.device) -> bool:
-    return device.type not in ("cpu", "meta")
+def _has_streams(device: torch.device) -> bool:
+    if device.type in ("cpu", "meta"):
+        return False
+    return hasattr(torch.get_device_module(device), "Stream")
 
 
 def _host_buffer(nbytes: int, device: torch.device) -> Tensor:

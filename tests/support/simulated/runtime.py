@@ -25,12 +25,6 @@ class Stream(torch.Stream):
     def wait_stream(self, other):
         pass
 
-    def __enter__(self):
-        return self
-
-    def __exit__(self, *exception):
-        pass
-
 
 class Event(torch.Event):
     position = 0
@@ -74,7 +68,7 @@ def register():
     torch.accelerator.synchronize = module.synchronize
     torch.accelerator.current_stream = module.current_stream
     torch.accelerator.device_count = module.device_count
-    torch.Event, torch.Stream = Event, Stream
+    torch.Event = Event
     _patch_pinning()
     _patch_storages()
     _patch_assignment()

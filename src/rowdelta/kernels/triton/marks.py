@@ -14,7 +14,7 @@ from torch import Tensor
 from rowdelta.kernels import geometry, transfer
 from rowdelta.kernels.triton import offsets as bag_offsets
 from rowdelta.kernels.triton.launch import launch, launch_cached, unspecialized
-from rowdelta.kernels.triton.offsets import is_malformed, offset_after, offset_of
+from rowdelta.kernels.triton.offsets import as_int64, is_malformed, offset_after, offset_of
 
 _BLOCK_SHIFT = tl.constexpr(geometry.BLOCK_SHIFT)
 _IDS_TILE = tl.constexpr(1024)
@@ -82,7 +82,7 @@ def capture_kernel(
         return
 
     if lengths is None:
-        first, last = tl.zeros([], tl.int64), num_ids.to(tl.int64)
+        first, last = as_int64(0), as_int64(num_ids)
     else:
         stride = num_bags // num_keys
         first = offset_of(key * stride, lengths, offsets, num_bags, num_ids, TILE)
@@ -90,7 +90,7 @@ def capture_kernel(
     share = tl.cdiv(last - first, parts)
     start = tl.minimum(first + part * share, last)
     count = tl.minimum(share, last - start)
-    out_of_range = mark_ids(marks, summary, base, rows, values + start, count, True, TILE)
+    out_of_range = _mark_ids(marks, summary, base, rows, values + start, count, TILE)
     if OUT_OF_RANGE_MARKS_ROW_0:
         mark(marks, summary, base, (out_of_range > 0) & (rows > 0))
     if counts is not None:
@@ -98,16 +98,15 @@ def capture_kernel(
 
 
 @triton.jit
-def mark_ids(marks, summary, base, rows, ids, count, should_mark, TILE: tl.constexpr):
-    """Return how many of the ``count`` ids at a pointer are out of range, and mark the others."""
+def _mark_ids(marks, summary, base, rows, ids, count, TILE: tl.constexpr):
+    """Mark the ``count`` ids at the pointer ``ids``, and return how many are out of range."""
     index = tl.arange(0, TILE)
     out_of_range = tl.zeros([TILE], tl.int32)
     while count > 0:
         present = index < tl.minimum(count, TILE).to(tl.int32)
         found = tl.load(ids + index, mask=present, other=0).to(tl.int64)
         in_range = is_in_range(found, rows)
-        if marks is not None:
-            mark(marks, summary, base + found, present & in_range & should_mark)
+        mark(marks, summary, base + found, present & in_range)
         out_of_range += (present & ~in_range).to(tl.int32)
         ids += TILE
         count -= TILE

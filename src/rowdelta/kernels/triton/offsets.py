@@ -66,7 +66,7 @@ def clamp_lengths_kernel(lengths, offsets, num_bags, num_ids, clamped, flag):
 def offsets_kernel(lengths, offsets, num_bags, num_ids):
     chunk, size = tl.program_id(0), _chunk_size(num_bags)
     start = chunk.to(tl.int64) * size
-    end = tl.minimum(start + size, num_bags.to(tl.int64) + 1)  # the batch's end gets an offset too
+    end = tl.minimum(start + size, as_int64(num_bags) + 1)  # the batch's end gets an offset too
     total, strict_total = tl.zeros([], tl.int64), tl.zeros([], tl.int64)
     while start < end:
         bags = start + tl.arange(0, _TILE)
@@ -87,7 +87,7 @@ def offset_of(bag, lengths, offsets, num_bags, num_ids, TILE: tl.constexpr):
         total = sum_lengths(lengths, 0, bag, num_ids, TILE, False)
     else:
         chunks = tl.arange(0, CHUNKS)
-        is_before = chunks < bag.to(num_bags.dtype) // _chunk_size(num_bags)
+        is_before = (chunks + 1).to(tl.int64) * _chunk_size(num_bags) <= bag
         total = tl.sum(tl.load(offsets + chunks, mask=is_before, other=0))
         total += tl.load(offsets + 2 * CHUNKS + bag)
     return tl.minimum(total, num_ids)
@@ -118,7 +118,7 @@ def is_malformed(lengths, offsets, num_bags, num_ids, TILE: tl.constexpr):
 def sum_lengths(lengths, start, end, num_ids, TILE: tl.constexpr, STRICT: tl.constexpr):
     """Add up the lengths from ``start`` to ``end``, after ``clamp`` or ``_strict``."""
     index = tl.arange(0, TILE)
-    tile, left = lengths + start, end.to(tl.int64) - start
+    tile, left = lengths + start, as_int64(end) - start
     totals = tl.zeros([TILE], tl.int64)
     while left > 0:
         given = tl.load(tile + index, mask=index < tl.minimum(left, TILE).to(tl.int32), other=0)
@@ -134,10 +134,16 @@ def clamp(lengths, num_ids):
 
 
 @triton.jit
+def as_int64(number):
+    """Convert a kernel's argument, which Inductor turns into a Python constant if it is 1."""
+    return tl.zeros([], tl.int64) + number
+
+
+@triton.jit
 def _strict(lengths, num_ids):
     """Replace a length that is out of range with one that makes any sum too large."""
     is_valid = (lengths >= 0) & (lengths <= num_ids)
-    return tl.where(is_valid, lengths.to(tl.int64), num_ids.to(tl.int64) + 1)
+    return tl.where(is_valid, lengths.to(tl.int64), as_int64(num_ids) + 1)
 
 
 @triton.jit
