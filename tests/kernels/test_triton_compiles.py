@@ -92,7 +92,7 @@ def call_each_op():
     nonzero.rows([table])
     raw_ids.op(torch.zeros(9, 2, dtype=torch.int64), counts[:1], ids, ids)
     kernels.triton.launch.check_usable(marks.device)
-    look_up("bfloat16", width=7, is_weighted=True)
+    look_up("bfloat16", width=7, bag=1, is_weighted=True)
     look_up("int4", mode=UNPOOLED)
 
 

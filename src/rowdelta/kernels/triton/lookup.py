@@ -17,9 +17,10 @@ from rowdelta.kernels.triton import pooling
 from rowdelta.kernels.triton.launch import launch_cached
 
 _WARPS = 1  # so that a program's sums and maxima need no barrier
-_VALUES_PER_LANE = 32  # loaded at once; more would take over 128 registers
-_STEPS = 4  # for long bags. Where most have one id, a program takes more bags instead.
 _LONG_BAG = 2  # ids, on average
+# For short bags and for long ones: the values of the result that a lane holds, and the ids of each
+# bag that it loads at once. More would take over 128 registers.
+_SHORT_TILE, _LONG_TILE = (16, 1), (8, 4)
 _MIN_COLUMNS, _MAX_COLUMNS = 16, 128
 _UNALIGNED_COLUMNS = 32
 
@@ -43,10 +44,10 @@ class _Variant(NamedTuple):
     vector: int
     columns: int
 
-    @property
-    def rows(self) -> int:
-        """The number of rows that a program loads at once."""
-        return 32 * _WARPS * _VALUES_PER_LANE // self.columns
+    def tile(self, has_long_bags: bool) -> tuple[int, int]:
+        """Return the bags of a program, and how many ids of each it loads at once."""
+        values_per_lane, steps = _LONG_TILE if has_long_bags else _SHORT_TILE
+        return 32 * _WARPS * values_per_lane // self.columns, steps
 
 
 class _Group(NamedTuple):
@@ -112,9 +113,8 @@ class TritonLauncher:
         num_ids, num_bags = values.shape[0], lengths.shape[0]
         batch_size = num_bags // plan.num_keys
         offsets = bag_offsets.compute_if_large(lengths, num_ids)
-        steps = _STEPS if num_ids > _LONG_BAG * num_bags else 1
         for group in groups:
-            bags = group.variant.rows // steps
+            bags, steps = group.variant.tile(has_long_bags=num_ids > _LONG_BAG * num_bags)
             num_jobs, tiles = len(group.numbers), -(-batch_size // bags)
             checks_lengths = counts is not None and group is groups[0]
             arguments = (
@@ -138,7 +138,7 @@ class TritonLauncher:
         for group in groups:
             its_outputs = [outputs[number] for number in group.numbers]
             most_ids = max(rows.shape[0] for rows in its_outputs)
-            ids = group.variant.rows // 2  # a copy holds an address for each store as well
+            ids, _ = group.variant.tile(has_long_bags=False)
             tiles = -(-most_ids // ids)
             if not tiles:
                 continue

@@ -21,8 +21,8 @@ _IDS_TILE = tl.constexpr(1024)
 _MARKS_TILE = tl.constexpr(4096)
 
 _MAX_PROGRAMS = 4096  # for all routes together
-CAPTURE_WARPS = 8
-CAPTURE_TILE = 2048  # lengths or ids
+_CAPTURE_WARPS = 8
+_CAPTURE_TILE = 2048  # lengths or ids
 # Up to this many lengths, each program of a capture adds them up itself, which spares a launch.
 MAX_LENGTHS = 1 << 17
 
@@ -43,15 +43,15 @@ def capture(
         num_bags = lengths.shape[0]
         if num_bags > MAX_LENGTHS:
             offsets = bag_offsets.compute(lengths, num_ids)
-    tiles_per_key = num_ids // (num_keys * CAPTURE_TILE) + 1
+    tiles_per_key = num_ids // (num_keys * _CAPTURE_TILE) + 1
     parts = min(tiles_per_key, _MAX_PROGRAMS // num_routes + 1)
     arguments = (
         *(marks, counts, geometry.summary_start(marks.shape[0])),
         *(transfer.constant(device, routes.tobytes()), num_routes, parts),
         *(values, num_ids, lengths, offsets, num_bags, num_keys),
-        *(out_of_range_marks_row_0, CAPTURE_TILE),
+        *(out_of_range_marks_row_0, _CAPTURE_TILE),
     )
-    launch_cached(capture_kernel, num_routes * parts + 1, device, arguments, CAPTURE_WARPS)
+    launch_cached(capture_kernel, num_routes * parts + 1, device, arguments, _CAPTURE_WARPS)
 
 
 @unspecialized

@@ -24,6 +24,7 @@ from rowdelta.kernels.triton.offsets import clamp, offset_of, sum_lengths
 # of the route that captures its ids. ``route`` is -1 if there is none.
 JOB = lookup_plan.int64_struct("key", "mode", "rows", "width", "stride", "column", "route", "base")
 
+_KEY, _MODE, _ROWS, _WIDTH, _STRIDE, _COLUMN, _ROUTE, _BASE = map(tl.constexpr, range(8))
 _JOB_WORDS = tl.constexpr(JOB.itemsize // 8)
 _MEAN = tl.constexpr(lookup_plan.MEAN)
 _FLOAT16, _BFLOAT16 = tl.constexpr(lookup_plan.FLOAT16), tl.constexpr(lookup_plan.BFLOAT16)
@@ -74,7 +75,7 @@ def pooled_kernel(
         count_malformed(counts, num_routes, lengths, offsets, num_bags, num_ids, _LENGTHS_TILE)
         return
     job = jobs + _JOB_WORDS * number
-    key, mode = tl.load(job), tl.load(job + 1)
+    key, mode = tl.load(job + _KEY), tl.load(job + _MODE)
     table = _load_table(job, tl.load(tables + number), DTYPE, VECTOR)
 
     # Entry ``step * BAGS + bag`` of these vectors is for that bag's id number ``step``.
@@ -91,9 +92,10 @@ def pooled_kernel(
     positions = _repeat(starts, STEPS).to(tl.int64) + entries // BAGS
     remaining, longest = _repeat(sizes, STEPS) - entries // BAGS, tl.max(sizes)
 
-    first_target = output.to(tl.int64) + 4 * (example * output_width + tl.load(job + 5))
+    first_target = output.to(tl.int64) + 4 * (example * output_width + tl.load(job + _COLUMN))
     targets = _rows_at(first_target, bags[:, None], output_width, VECTOR)
-    width, route, base = table[3], tl.load(job + 6), tl.load(job + 7)
+    _first, num_rows, _stride, width = table
+    route, base = tl.load(job + _ROUTE), tl.load(job + _BASE)
     out_of_range = tl.zeros([STEPS * BAGS], num_ids.dtype)
     part = 0
     while part * COLUMNS < width:
@@ -108,7 +110,7 @@ def pooled_kernel(
                 scale = tl.load(scales + done + positions, mask=has_id, other=0)
             rows, factors, biases = _load_rows(table, ids, has_id, scale, part, DTYPE, COLUMNS)
             is_new = has_id & (part == 0)
-            out_of_range += _check_and_mark(marks, summary, route, base, table[1], ids, is_new)
+            out_of_range += _check_and_mark(marks, summary, route, base, num_rows, ids, is_new)
             total = _add_in_order(total, rows, factors, biases, DTYPE)
             left -= STEPS
         if mode == _MEAN:
@@ -143,7 +145,7 @@ def unpooled_kernel(
     """
     number, tile = tl.program_id(0) // tiles, tl.program_id(0) % tiles
     job = jobs + _JOB_WORDS * number
-    key, table = tl.load(job), _load_table(job, tl.load(tables + number), DTYPE, VECTOR)
+    key, table = tl.load(job + _KEY), _load_table(job, tl.load(tables + number), DTYPE, VECTOR)
     skipped = tile.to(tl.int64) * IDS
     count = tl.minimum(tl.load(sizes + key) - skipped, IDS)
     if count <= 0:
@@ -153,7 +155,8 @@ def unpooled_kernel(
     index = tl.arange(0, IDS)
     present = index < count.to(tl.int32)
     ids = tl.load(first + index, mask=present, other=0).to(tl.int64)
-    width, route, base = table[3], tl.load(job + 6), tl.load(job + 7)
+    _first, num_rows, _stride, width = table
+    route, base = tl.load(job + _ROUTE), tl.load(job + _BASE)
     first_target = tl.load(outputs + number) + 4 * skipped * width
     targets = _rows_at(first_target, index[:, None], width, VECTOR)
     part = 0
@@ -164,7 +167,7 @@ def unpooled_kernel(
             rows = tl.fma(rows, factors, biases)
         _store_rows(targets, present[:, None], rows, part, width)
         part += 1
-    out_of_range = _check_and_mark(marks, summary, route, base, table[1], ids, present)
+    out_of_range = _check_and_mark(marks, summary, route, base, num_rows, ids, present)
     _report(counts, route, count, tl.sum(out_of_range), DTYPE)
 
 
@@ -203,9 +206,9 @@ def _load_table(job, address, DTYPE: tl.constexpr, VECTOR: tl.constexpr):
         first = address.to(tl.pointer_type(tl.float32))
     ITEMS: tl.constexpr = 1 if DTYPE == _INT8 or DTYPE == _INT4 else VECTOR
     BYTES: tl.constexpr = ITEMS * first.dtype.element_ty.primitive_bitwidth // 8
-    stride = tl.load(job + 4) // BYTES * ITEMS
-    width = tl.load(job + 3).to(tl.int32) // VECTOR * VECTOR
-    return tl.multiple_of(first, BYTES), tl.load(job + 2), stride, width
+    stride = tl.load(job + _STRIDE) // BYTES * ITEMS
+    width = tl.load(job + _WIDTH).to(tl.int32) // VECTOR * VECTOR
+    return tl.multiple_of(first, BYTES), tl.load(job + _ROWS), stride, width
 
 
 @triton.jit
