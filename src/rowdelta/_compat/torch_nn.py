@@ -150,14 +150,16 @@ def ids_of_running_lookup() -> Tensor | None:
     """In a hook of a lookup's node, return the ids that its backward has used, if they are at hand.
 
     Max pooling uses rows that its forward chose. An unpack hook, as in activation checkpointing,
-    may give other ids each time that it is called.
+    may give other ids each time that it is called. A subclass, such as a nested tensor, has a
+    backward of its own, and no memory from which to read the ids.
     """
     node = require(torch._C, "_current_autograd_node")()
     if not is_lookup(node) or require(node, "_raw_saved_indices").unpack_hook is not None:
         return None
     if type(node) is _EMBEDDING_BAG and require(node, "_saved_mode") == _MAX_POOLING:
         return None
-    return require(node, "_saved_indices")
+    ids = require(node, "_saved_indices")
+    return ids if type(ids) is Tensor else None
 
 
 def hook_if_first(node: Node, hook: Callable[..., None]) -> None:

@@ -323,3 +323,17 @@ def test_a_gradient_is_offloaded_after_the_step():
     gradient.zero_()[9] = 1
     optimizer.step()
     assert read(tracker)["table"] == [3, 4, 9]
+
+
+@host_only
+@pytest.mark.parametrize("kind", [nn.Embedding, nn.EmbeddingBag])
+def test_ids_in_a_nested_tensor(kind):
+    model = nn.Sequential(table := kind(ROWS, DIM))
+    tracker, before = rowdelta.track(model), table.weight.detach().clone()
+    ids = torch.nested.nested_tensor([torch.tensor([3, 4]), torch.tensor([9])], layout=torch.jagged)
+    output = model(ids)
+    (output.values() if output.is_nested else output).sum().backward()
+    tracker.clear()
+    optim.SGD(model.parameters(), 0.1).step()
+    moved = (table.weight != before).any(dim=1).nonzero().view(-1).tolist()
+    assert read(tracker)["0"] == moved == [3, 4, 9]
