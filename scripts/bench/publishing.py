@@ -58,11 +58,14 @@ def one_row_delta(context: Context) -> list[Result]:
         with tempfile.TemporaryDirectory() as log, rowdelta.Publisher(tracker, log) as publisher:
             publisher.publish()
             publisher.flush()
-            before = _size(log)
-            model.get_parameter(f"{fqn}.weight").data[7] += 1
-            tracker.mark(fqn, [7])
-            figures[f"stall_{tables}"] = context.seconds(publisher.publish)
-            publisher.flush()
+            stalls = []
+            for _ in range(3):  # the first may compile a kernel
+                before = _size(log)
+                model.get_parameter(f"{fqn}.weight").data[7] += 1
+                tracker.mark(fqn, [7])
+                stalls.append(context.seconds(publisher.publish))
+                publisher.flush()
+            figures[f"stall_{tables}"] = statistics.median(stalls)
             figures[f"bytes_{tables}"] = _size(log) - before
             _check_served(model, new(tables), log)
     text = (
