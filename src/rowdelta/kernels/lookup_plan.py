@@ -15,6 +15,15 @@ SUM, MEAN, UNPOOLED = 0, 1, 2  # the modes of a lookup
 # The codes by which kernels know a table's dtype. The first three are summed and rounded as torch
 # does. The others are rows of a ``PackedTable``, which are summed as FBGEMM does.
 FLOAT32, FLOAT16, BFLOAT16, PACKED_FLOAT32, PACKED_FLOAT16, INT8, INT4 = range(7)
+VALUE_BITS = {
+    FLOAT32: 32,
+    FLOAT16: 16,
+    BFLOAT16: 16,
+    PACKED_FLOAT32: 32,
+    PACKED_FLOAT16: 16,
+    INT8: 8,
+    INT4: 4,
+}
 DONE, MALFORMED, OUT_OF_RANGE = 0, 1, 2  # the status that a launch returns
 POOLED = (SUM, MEAN)
 
@@ -35,7 +44,8 @@ LOOKUP_JOB = int64_struct(
 class PackedTable(NamedTuple):
     """A table inside the byte vector of an FBGEMM inference kernel.
 
-    An ``INT8`` or ``INT4`` row is a float16 scale, a float16 bias, and then its codes.
+    An ``INT8`` or ``INT4`` row is a float16 scale, a float16 bias, and then its codes. A plan
+    describes a plain table in the same way, as one that fills a tensor of its own.
 
     Attributes:
         tensor: The position of that vector among the weights.

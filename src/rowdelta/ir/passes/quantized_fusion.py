@@ -14,7 +14,13 @@ from torch import fx, nn
 from rowdelta._compat.torch_export import named_arguments, op_name
 from rowdelta.ir.inputs import graph_checks
 from rowdelta.ir.passes import fusion, peepholes, quantized_kernels
-from rowdelta.ir.passes.quantized_kernels import BOUNDS_CHECK, CASTS, Batch, Constants, Kernel
+from rowdelta.ir.passes.quantized_kernels import (
+    BOUNDS_CHECK,
+    CASTS,
+    BatchNodes,
+    Constants,
+    KernelNodes,
+)
 from rowdelta.kernels.lookup_plan import UNPOOLED
 from rowdelta.ops import capture
 from rowdelta.ops.tracked_lookup import QuantizedLookup
@@ -42,8 +48,8 @@ class _Group(NamedTuple):
         sizes: If they are not pooled, the list of each key's number of ids.
     """
 
-    kernels: Sequence[Kernel]
-    features: list[tuple[Kernel, int]]
+    kernels: Sequence[KernelNodes]
+    features: list[tuple[KernelNodes, int]]
     results: list[fx.Node]
     sizes: fx.Node | None = None
 
@@ -88,7 +94,7 @@ def _neighbours(node: fx.Node, step: Callable[[fx.Node], fx.Node]) -> list[fx.No
 
 def _group_among(nodes: list[fx.Node], capturing: fx.Node, constants: Constants) -> _Group | None:
     """Find the first kernels among ``nodes``, as long as each looks up the captured batch."""
-    kernels: list[Kernel] = []
+    kernels: list[KernelNodes] = []
     for check in (node for node in nodes if op_name(node) == BOUNDS_CHECK):
         kernel = quantized_kernels.match(check, constants)
         if kernel is None or not set(kernel.steps) <= set(nodes):
@@ -103,7 +109,7 @@ def _group_among(nodes: list[fx.Node], capturing: fx.Node, constants: Constants)
     return _sequences(kernels) if kernels[0].mode == UNPOOLED else _pooled(kernels)
 
 
-def _is_captured(batch: Batch, capturing: fx.Node, between: list[fx.Node]) -> bool:
+def _is_captured(batch: BatchNodes, capturing: fx.Node, between: list[fx.Node]) -> bool:
     """Return whether the capture has this batch. For a GPU, a kernel gets the ids as int32."""
     captured, values = named_arguments(capturing), batch.values
     if values is not captured["values"] and op_name(values) in CASTS and values in between:
@@ -120,14 +126,14 @@ def _unchecked(lengths: Any) -> Any:
     return lengths
 
 
-def _go_together(kernel: Kernel, first: Kernel) -> bool:
-    def shared(of: Kernel) -> tuple[object, ...]:
+def _go_together(kernel: KernelNodes, first: KernelNodes) -> bool:
+    def shared(of: KernelNodes) -> tuple[object, ...]:
         return of.batch.values, of.batch.scales, of.output_dtype, of.mode == UNPOOLED
 
     return shared(kernel) == shared(first)
 
 
-def _pooled(kernels: list[Kernel]) -> _Group:
+def _pooled(kernels: list[KernelNodes]) -> _Group:
     """Group all the kernels if their results are only joined, or else the first alone."""
     lookups = [kernel.lookup for kernel in kernels]
     result, *others = {user for lookup in lookups for user in lookup.users} or lookups
@@ -137,7 +143,7 @@ def _pooled(kernels: list[Kernel]) -> _Group:
     return _Group(kernels, features, [result])
 
 
-def _sequences(kernels: list[Kernel]) -> _Group | None:
+def _sequences(kernels: list[KernelNodes]) -> _Group | None:
     """Group the kernels if the rows of each are only split by feature."""
     features, results, lists = [], [], []
     for kernel in kernels:
@@ -158,7 +164,7 @@ def _sequences(kernels: list[Kernel]) -> _Group | None:
     return _Group(kernels, features, results, min(lists)) if results else None
 
 
-def _key_of(size: Any, batch: Batch) -> int | None:
+def _key_of(size: Any, batch: BatchNodes) -> int | None:
     """Return the key of ``batch`` whose number of ids this is."""
     matrix, key = quantized_kernels.key_of_size(size) or (None, None)
     if matrix is None or not peepholes.is_matrix_view(matrix):
@@ -168,7 +174,7 @@ def _key_of(size: Any, batch: Batch) -> int | None:
     return key if lengths is batch.lengths and num_keys == batch.num_keys else None
 
 
-def _look_past_permute(kernel: Kernel) -> None:
+def _look_past_permute(kernel: KernelNodes) -> None:
     """Read each feature's lengths and size from the batch, so that they need no permute."""
     permute, graph = kernel.steps[0], kernel.check.graph
     permuted = [node for node in permute.users if peepholes.permute_of(node, 0)]

@@ -47,8 +47,8 @@ _REPLACING_MODES = (BoundsCheckMode.WARNING, BoundsCheckMode.IGNORE)
 _IN_OWN_MEMORY = {EmbeddingLocation.HOST, EmbeddingLocation.DEVICE}
 
 
-class Batch(NamedTuple):
-    """The nodes of a batch, before any permute."""
+class BatchNodes(NamedTuple):
+    """The graph nodes of a KeyedJaggedTensor, before any permute of its keys."""
 
     values: fx.Node
     lengths: fx.Node
@@ -56,8 +56,8 @@ class Batch(NamedTuple):
     num_keys: int
 
 
-class Kernel(NamedTuple):
-    """One kernel's nodes, and what they compute.
+class KernelNodes(NamedTuple):
+    """The graph nodes of one FBGEMM inference kernel, and what they compute.
 
     Attributes:
         steps: Those that read the batch, in order. The last two are the check and the lookup.
@@ -66,7 +66,7 @@ class Kernel(NamedTuple):
     """
 
     steps: tuple[fx.Node, ...]
-    batch: Batch
+    batch: BatchNodes
     weights: fx.Node
     keys: list[int]
     tables: list[PackedTable]
@@ -82,7 +82,7 @@ class Kernel(NamedTuple):
         return self.steps[-1]
 
 
-def match(check: fx.Node, constants: Constants) -> Kernel | None:
+def match(check: fx.Node, constants: Constants) -> KernelNodes | None:
     """Return the kernel that has this bounds check, if the native kernels compute the same."""
     checked = named_arguments(check)
     lookups = [node for node in checked["indices"].users if op_name(node) == LOOKUP]
@@ -105,7 +105,7 @@ def match(check: fx.Node, constants: Constants) -> Kernel | None:
     if len(keys) != len(tables) or not all(0 <= key < batch.num_keys for key in keys):
         return None
     steps += (check, lookup)
-    return Kernel(steps, batch, given["dev_weights"], keys, tables, mode, output_dtype)
+    return KernelNodes(steps, batch, given["dev_weights"], keys, tables, mode, output_dtype)
 
 
 def order_of(permute: fx.Node, constants: Constants) -> list[int] | None:
@@ -139,7 +139,7 @@ def _without_casts(offsets: fx.Node) -> fx.Node:
 
 def _source(
     ids: fx.Node, offsets: fx.Node, scales: fx.Node | None, constants: Constants
-) -> tuple[tuple[fx.Node, ...], Batch, list[int]] | None:
+) -> tuple[tuple[fx.Node, ...], BatchNodes, list[int]] | None:
     """Find the steps that lead from a batch to a kernel's inputs, the batch, and the keys taken."""
     if op_name(offsets) != LENGTHS_TO_OFFSETS:
         return None
@@ -162,7 +162,7 @@ def _source(
     lengths, (num_keys, _) = viewed
     if not isinstance(num_keys, int):
         return None
-    batch = Batch(ids, lengths, scales, num_keys)
+    batch = BatchNodes(ids, lengths, scales, num_keys)
     if permute is None:
         return (offsets,), batch, list(range(num_keys))
     keys = order_of(permute, constants)

@@ -9,11 +9,17 @@ from numba.core import cgutils
 from numba.core.types import int64
 from numba.core.types.containers import UniTuple
 
-from rowdelta.kernels.cpu.intrinsics import fence, operation, pointer_to, prefetch, prefetch_row
+from rowdelta.kernels.cpu.intrinsics import (
+    CACHE_LINE,
+    fence,
+    operation,
+    pointer_to,
+    prefetch,
+    prefetch_row,
+)
 from rowdelta.kernels.cpu.jit import inlined, kernel
 
 _BYTES_AHEAD = 4096
-_CACHE_LINE = 64
 _MAGNITUDE = 0x7FFFFFFF  # the bits of a float32 without its sign
 _INFINITY = 0x7F800000  # as a magnitude. That of a NaN is greater.
 
@@ -81,8 +87,8 @@ def compare_rows(
 
 def new_words(count: int) -> np.ndarray:
     """Allocate the ``copied_words`` of ``copy_and_hash_rows``, at the start of a cache line."""
-    padded = np.empty(count + _CACHE_LINE // 4, np.int32)
-    start = -padded.ctypes.data % _CACHE_LINE // 4
+    padded = np.empty(count + CACHE_LINE // 4, np.int32)
+    start = -padded.ctypes.data % CACHE_LINE // 4
     return padded[start : start + count]
 
 
@@ -117,7 +123,7 @@ def copy_and_hash_rows(
         weight, dim, num_ids, row_offset, first_hash = jobs[number]
         start, end, before = end, end + num_ids, num_copied
         rows_ahead, change, nonfinite = _rows_ahead(dim), 0, -1
-        has_whole_lines = target % _CACHE_LINE == 0 and 4 * dim % _CACHE_LINE == 0
+        has_whole_lines = target % CACHE_LINE == 0 and 4 * dim % CACHE_LINE == 0
         for i in range(start, end):
             if i + rows_ahead < end:
                 later = weight + positions[i + rows_ahead] * 4 * dim
@@ -168,7 +174,7 @@ def _stream_row(builder: Any, target: Any, source: Any, keys: Any, dim: Any) -> 
 
     Its streaming stores do not first read the target's lines, as ordinary stores would.
     """
-    lanes, i32, i64 = _CACHE_LINE // 4, ir.IntType(32), ir.IntType(64)
+    lanes, i32, i64 = CACHE_LINE // 4, ir.IntType(32), ir.IntType(64)
     narrow, wide = ir.VectorType(i32, lanes), ir.VectorType(i64, lanes)
     totals = cgutils.alloca_once_value(builder, wide(None))
     largest = cgutils.alloca_once_value(builder, narrow(None))
@@ -183,7 +189,7 @@ def _stream_row(builder: Any, target: Any, source: Any, keys: Any, dim: Any) -> 
 
     with cgutils.for_range_slice(builder, i64(0), dim, i64(lanes)) as (column, _):
         words = builder.load(line_at(source, column), align=4)
-        store = builder.store(words, line_at(target, column), align=_CACHE_LINE)
+        store = builder.store(words, line_at(target, column), align=CACHE_LINE)
         store.set_metadata("nontemporal", builder.module.add_metadata([i32(1)]))
         keys_at = builder.bitcast(builder.gep(keys, [column]), wide.as_pointer())
         products = builder.mul(builder.sext(words, wide), builder.load(keys_at, align=8))
@@ -199,7 +205,7 @@ def _stream_row(builder: Any, target: Any, source: Any, keys: Any, dim: Any) -> 
 @inlined
 def _rows_ahead(dim: int) -> int:
     """Return how many rows ahead to prefetch."""
-    return _BYTES_AHEAD // max(4 * dim, _CACHE_LINE) + 1
+    return _BYTES_AHEAD // max(4 * dim, CACHE_LINE) + 1
 
 
 @inlined

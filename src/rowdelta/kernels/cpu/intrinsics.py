@@ -10,7 +10,7 @@ from numba.core import cgutils
 from numba.core.types import boolean, float32, int64, uint64, void, voidptr
 from numba.extending import intrinsic
 
-_CACHE_LINE = 64
+CACHE_LINE = 64
 
 
 def operation(signature_for: Callable[..., Any]) -> Callable[[Callable[..., Any]], Any]:
@@ -63,7 +63,7 @@ def prefetch_address(builder: Any, address: Any) -> None:
 def prefetch_row(builder: Any, address: Any, size: Any) -> None:
     """Start loading ``size`` bytes for reading, which leaves them in other cores' caches too."""
     end = builder.add(address, size)
-    with cgutils.for_range_slice(builder, address, end, address.type(_CACHE_LINE)) as (line, _):
+    with cgutils.for_range_slice(builder, address, end, address.type(CACHE_LINE)) as (line, _):
         _prefetch(builder, builder.inttoptr(line, cgutils.voidptr_t), to_write=False)
 
 
@@ -71,7 +71,7 @@ def prefetch_row(builder: Any, address: Any, size: Any) -> None:
 def prefetch_lines(builder: Any, address: Any, size: int) -> None:
     """Prefetch like ``prefetch_row``, without a loop. ``size`` must be a compile-time constant."""
     start = builder.inttoptr(address, cgutils.voidptr_t)
-    for offset in range(0, size, _CACHE_LINE):
+    for offset in range(0, size, CACHE_LINE):
         _prefetch(builder, builder.gep(start, [address.type(offset)]), to_write=False)
 
 

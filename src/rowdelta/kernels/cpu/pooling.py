@@ -33,9 +33,8 @@ from rowdelta.kernels.lookup_plan import (
     LOOKUP_JOB,
     MEAN,
     OUT_OF_RANGE,
-    PACKED_FLOAT16,
-    PACKED_FLOAT32,
     UNPOOLED,
+    VALUE_BITS,
     int64_struct,
 )
 
@@ -51,15 +50,6 @@ CHUNK = int64_struct(
     *("first_bag", "end_bag", "first_id", "end_id"),
 )
 
-_BITS = {
-    FLOAT32: 32,
-    FLOAT16: 16,
-    BFLOAT16: 16,
-    PACKED_FLOAT32: 32,
-    PACKED_FLOAT16: 16,
-    INT8: 8,
-    INT4: 4,
-}
 _SCALE_AND_BIAS = 4  # bytes before the codes of a quantized row
 
 _HALVES = (1, 4, 8, 16, 32, 64)
@@ -81,7 +71,7 @@ def loop_for(width: int, dtype: int, id_size: int, is_weighted: bool) -> CFunc:
 @functools.cache
 def _loop(half: int, dtype: int, id_size: int, is_weighted: bool) -> CFunc:
     is_packed, is_quantized = dtype not in (FLOAT32, FLOAT16, BFLOAT16), dtype in (INT8, INT4)
-    lanes, bits, header = 2 * half, _BITS[dtype], _SCALE_AND_BIAS if is_quantized else 0
+    lanes, bits, header = 2 * half, VALUE_BITS[dtype], _SCALE_AND_BIAS if is_quantized else 0
     half_size = half * bits // 8
 
     def pool(address: Any) -> None:

@@ -4,6 +4,7 @@ import numpy as np
 from numba import carray
 
 from rowdelta.kernels.cpu.intrinsics import (
+    CACHE_LINE,
     copy_bytes,
     load_int64,
     pointer_to,
@@ -14,7 +15,6 @@ from rowdelta.kernels.cpu.jit import kernel, subroutine
 from rowdelta.kernels.cpu.sets import add_rows
 
 _BYTES_AHEAD = 4096  # how far ahead of the copy rows are prefetched
-_CACHE_LINE = 64
 
 
 @kernel
@@ -61,11 +61,11 @@ def _copy(
     table_rows: int,
     into_weights: bool,
 ) -> None:
-    rows_ahead = _BYTES_AHEAD // max(width, _CACHE_LINE) + 1
+    rows_ahead = _BYTES_AHEAD // max(width, CACHE_LINE) + 1
     for i in range(num_ids):
         if i + rows_ahead < num_ids:
             later = weight + load_int64(ids + 8 * (i + rows_ahead)) * weight_stride
-            for offset in range(0, min(width, _BYTES_AHEAD), _CACHE_LINE):
+            for offset in range(0, min(width, _BYTES_AHEAD), CACHE_LINE):
                 prefetch_address(later + offset)
         row = load_int64(ids + 8 * i)
         in_table, in_rows = weight + row * weight_stride, rows + i * rows_stride

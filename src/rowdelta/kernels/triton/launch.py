@@ -28,7 +28,7 @@ def launch_cached(
     kernel: Any, programs: int, device: torch.device, arguments: tuple[Any, ...], warps: int = 4
 ) -> None:
     """Launch an ``unspecialized`` kernel in half the time, by caching the binary Triton chose."""
-    constants = _first_constant(kernel.fn)
+    constants = len(_runtime_parameters(kernel.fn))
     key = (kernel.fn, device, warps, arguments[constants:], *map(_type_of, arguments[:constants]))
     binary = _binaries.get(key)
     with _device_guard(device):
@@ -41,12 +41,8 @@ def launch_cached(
 
 
 @functools.cache
-def _first_constant(function: Callable[..., None]) -> int:
-    """Return the number of parameters before the compile-time ones, which must come last."""
-    return len(_runtime_parameters(function))
-
-
 def _runtime_parameters(function: Callable[..., None]) -> list[str]:
+    """Return the parameters before the compile-time ones, which must come last."""
     parameters = inspect.signature(function).parameters.values()
     return [parameter.name for parameter in parameters if parameter.annotation is not tl.constexpr]
 

@@ -23,18 +23,8 @@ _LONG_BAG = 2  # ids, on average
 _SHORT_TILE, _LONG_TILE = (16, 1), (8, 4)
 _MIN_COLUMNS, _MAX_COLUMNS = 16, 128
 _UNALIGNED_COLUMNS = 32
-
-# For each dtype: the bits of a value, and how many values a lane loads at once. Codes come after a
-# row's scale and bias, and so are only aligned to 4 bytes.
-_VECTORS = {
-    lookup_plan.FLOAT32: (32, 4),
-    lookup_plan.FLOAT16: (16, 8),
-    lookup_plan.BFLOAT16: (16, 8),
-    lookup_plan.PACKED_FLOAT32: (32, 4),
-    lookup_plan.PACKED_FLOAT16: (16, 8),
-    lookup_plan.INT8: (8, 4),
-    lookup_plan.INT4: (4, 8),
-}
+_LOAD_BITS = 128  # what a lane loads at once
+_CODE_LOAD_BITS = 32  # codes come after a row's scale and bias, and so are only aligned to 4 bytes
 
 
 class _Variant(NamedTuple):
@@ -189,8 +179,10 @@ def _make_groups(plan: LookupPlan, jobs: np.ndarray, addresses: list[int]) -> li
 
 def _variant_for(dtype: int, width: int, row_alignment: int, output_alignment: int) -> _Variant:
     """Choose tiles for rows that are aligned to so many bytes, and outputs to so many columns."""
-    bits, vector = _VECTORS[dtype]
-    vector = math.gcd(vector, width, 8 * row_alignment // bits)
+    bits = lookup_plan.VALUE_BITS[dtype]
+    has_codes = dtype in (lookup_plan.INT8, lookup_plan.INT4)
+    load_bits = _CODE_LOAD_BITS if has_codes else _LOAD_BITS
+    vector = math.gcd(load_bits // bits, width, 8 * row_alignment // bits)
     columns = min(max(triton.next_power_of_2(width), _MIN_COLUMNS), _MAX_COLUMNS)
     if vector < 4 or output_alignment % 4:
         vector, columns = 1, _UNALIGNED_COLUMNS

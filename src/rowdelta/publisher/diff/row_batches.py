@@ -30,7 +30,7 @@ _FLOAT32_BYTES = 4
 
 
 class ReplacedHashes:
-    """The hashes that a copy has overwritten. The kernel lists them as it goes."""
+    """The row hashes that a publish has overwritten, kept to undo it if its commit fails."""
 
     def __init__(self, hashes: np.ndarray, capacity: int) -> None:
         self.hashes = hashes
@@ -48,7 +48,7 @@ class ReplacedHashes:
 
 
 class CopiedRows(NamedTuple):
-    """Rows of several tables, one table after the other.
+    """The rows that a publish has copied out of several tables, one table after the other.
 
     Attributes:
         counts: For each of ``tables``, the number of its rows.
@@ -81,7 +81,7 @@ class CopiedRows(NamedTuple):
 
 
 class RowBatch:
-    """Chunks of rows on one device, and the hashes to compare them with.
+    """Rows of several tables on one device, which one kernel call copies or compares.
 
     Args:
         weights: Each table's matrix, by fqn.
