@@ -99,11 +99,16 @@ class TableSpec:
     id_map: IdMapSpec | None = None
     packed: PackedSpec | None = None
     unpruned_rows: Count | None = None  # if quantization has kept only the first ``rows``
+    is_tensor: bool = False  # ``key`` names a parameter, and not a module that has a ``weight``
 
     @property
     def tensor_name(self) -> str:
         """The name in the collection of the tensor with the rows (if packed, after export)."""
-        return self.packed.buffer if self.packed else join(self.key, "weight")
+        return self.packed.buffer if self.packed else self.state_key(self.key)
+
+    def state_key(self, fqn: str) -> str:
+        """Return the key in a float model's ``state_dict`` of this table, if it has that fqn."""
+        return fqn if self.is_tensor else join(fqn, "weight")
 
 
 @dataclass(frozen=True)
@@ -173,6 +178,16 @@ class Schema:
     def fingerprint(self) -> str:
         parts = sorted(self.tables.items()), sorted(self.dense.items()), sorted(self.id_maps)
         return xxhash.xxh3_128_hexdigest(msgspec.json.encode(parts))
+
+    def dense_key_of(self, fqn: str) -> str | None:
+        """Return the name of the dense tensor that another model has as the table ``fqn``."""
+        return next((key for key in (join(fqn, "weight"), fqn) if key in self.dense), None)
+
+    def fqn_of(self, key: str) -> str | None:
+        """Return the fqn of the table that another model has as the dense tensor ``key``."""
+        module, _, name = key.rpartition(".")
+        fqn = module if name == "weight" and key not in self.tables else key
+        return fqn if fqn in self.tables else None
 
     def difference(self, target: "Schema") -> str:
         """Describe the first way in which ``target`` differs, for an error message."""

@@ -3,6 +3,7 @@
 import copy
 import operator
 from collections.abc import Callable, Container, Iterable, Mapping, MutableMapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, Self
 
 import torch
@@ -11,6 +12,7 @@ from torch.autograd.graph import Node
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import ActivationWrapper
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
+from torch.overrides import TorchFunctionMode
 
 from rowdelta._compat import require
 
@@ -19,15 +21,20 @@ from rowdelta._compat import require
 
 
 def children(module: nn.Module) -> MutableMapping[str, nn.Module | None]:
-    return module._modules
+    return _as_dict(module._modules)
 
 
 def parameters(module: nn.Module) -> MutableMapping[str, nn.Parameter | None]:
-    return module._parameters
+    return _as_dict(module._parameters)
 
 
 def buffers(module: nn.Module) -> MutableMapping[str, Tensor | None]:
-    return module._buffers
+    return _as_dict(module._buffers)
+
+
+def _as_dict(store: Any) -> MutableMapping[str, Any]:
+    """Return a module's dict itself, or a copy of what a TorchScript module has in its place."""
+    return store if isinstance(store, dict) else dict(store.items())
 
 
 def tensors(module: nn.Module) -> dict[str, Tensor | None]:
@@ -169,24 +176,67 @@ def hook_if_first(node: Node, hook: Callable[..., None]) -> None:
         handle.remove()
 
 
+def class_forward(module: nn.Module) -> object:
+    """Return ``type(module).forward``, which a TorchScript module's class refuses to give."""
+    return None if isinstance(module, torch.jit.ScriptModule) else type(module).forward
+
+
 def forward_hooks(module: nn.Module) -> list[Callable[..., Any]]:
     """Return the hooks that run before and after the module's ``forward``."""
     return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
 
 
-def wrapped_by(module: nn.Module) -> nn.Module | None:
-    """Return the module inside a ``torch.compile`` or checkpoint wrapper, or else None."""
+ForwardHooks = list[tuple[Callable[..., Any], bool]]  # each with its ``with_kwargs``
+
+
+def forward_hooks_by_kind(module: nn.Module) -> tuple[ForwardHooks, ForwardHooks]:
+    """Return the hooks that run before the module's ``forward``, and those that run after it."""
+    with_kwargs = {*module._forward_pre_hooks_with_kwargs, *module._forward_hooks_with_kwargs}
+    before = [(hook, key in with_kwargs) for key, hook in module._forward_pre_hooks.items()]
+    after = [(hook, key in with_kwargs) for key, hook in module._forward_hooks.items()]
+    return before, after
+
+
+_COMPILED, _CHECKPOINTED = "_orig_mod", "_checkpoint_wrapped_module"
+WRAPPER_NAMES = (_COMPILED, _CHECKPOINTED)  # a child called "module" may also be the user's own
+
+
+def wrapped_child(module: nn.Module) -> str | None:
+    """Return the name of the module inside torch's data-parallel, compile or checkpoint wrapper."""
+    if isinstance(module, DistributedDataParallel | nn.DataParallel):
+        return "module"
     if isinstance(module, torch._dynamo.OptimizedModule):
-        return require(module, "_orig_mod")
+        return _COMPILED
     if isinstance(module, ActivationWrapper):
-        return require(module, "_checkpoint_wrapped_module")
+        return _CHECKPOINTED
     return None
 
 
 def is_wrapper(module: nn.Module) -> bool:
-    """Whether the module is torch's data-parallel, compile or checkpoint wrapper."""
-    parallel = isinstance(module, DistributedDataParallel | nn.DataParallel)
-    return parallel or isinstance(module, torch._dynamo.OptimizedModule | ActivationWrapper)
+    return wrapped_child(module) is not None
+
+
+def is_hook_of_wrapper(hook: object) -> bool:
+    """Return whether a forward hook is that of a wrapper that works in place, as ``replicate``."""
+    return str(getattr(hook, "__module__", "")).startswith("torch.distributed._composable.")
+
+
+def is_from_torch(definition: type | Callable[..., Any]) -> bool:
+    """Return whether torch itself defines a class or a function."""
+    return str(definition.__module__).partition(".")[0] == "torch"
+
+
+# Calls a function with its arguments. Inside ``checkpoint`` or ``cond``, Dynamo otherwise takes the
+# turning on and off of a mode for a side effect, and refuses it.
+call_allowing_modes: Callable[..., Any] = require(
+    torch._dynamo.utils, "_disable_side_effect_safety_checks_for_current_subtracer"
+)
+function_modes: Callable[[], list[TorchFunctionMode]] = require(
+    torch.overrides, "_get_current_function_mode_stack"
+)
+without_last_function_mode: Callable[[], AbstractContextManager[object]] = require(
+    torch.overrides, "_pop_mode_temporarily"
+)
 
 
 EXTRA_STATE_KEY = "_extra_state"  # in a state_dict, after the path of its module

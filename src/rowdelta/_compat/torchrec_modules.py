@@ -22,7 +22,7 @@ from torchrec.modules.object_pool_lookups import KeyedJaggedTensorPoolLookup, Te
 from torchrec.modules.regroup import KTRegroupAsDict
 from torchrec.quant import embedding_modules as quant
 
-from rowdelta._compat import assign, require
+from rowdelta._compat import assign, require, torch_nn
 
 PoolLookup: TypeAlias = KeyedJaggedTensorPoolLookup | TensorPoolLookup
 
@@ -93,7 +93,7 @@ def pool_lookup(pool: nn.Module) -> PoolLookup:
 
 def is_jagged_pool(module: nn.Module) -> bool:
     """Whether the module is a KeyedJaggedTensorPool, or what an export has left of one."""
-    lookup = module._modules.get("_lookup")
+    lookup = torch_nn.children(module).get("_lookup")
     return isinstance(lookup, KeyedJaggedTensorPoolLookup) or hasattr(lookup, "_jagged_offsets")
 
 

@@ -170,7 +170,7 @@ class Target:
         self.damaged: frozenset[str] = frozenset()
         self._own_view = self.view  # not fitted to any delta's schema
         if not self.view.tables:
-            raise DeltaError(f"{type(self.view.root).__name__} has no embedding table to patch")
+            raise DeltaError(f"nothing to patch: {self.view.why_no_table()}")
         self._unfilled = list(unfilled.within(self.view).values())
         for weightless in self._unfilled:
             unfilled.allocate(weightless)
@@ -239,6 +239,10 @@ class Target:
         self._own_view = refreshed(self._own_view)
         return self._own_view.schema
 
+    def has_fingerprint(self, fingerprint: str) -> bool:
+        """Return whether a delta of this fingerprint fits the view of the last one."""
+        return refreshed(self.view).schema.fingerprint == fingerprint
+
     def view_for(self, fingerprint: str, schema: Schema | None) -> ModelView:
         """Return the view to write a delta through. Raise DeltaError if it is of another model."""
         view = refreshed(self.view) if schema is None else self._fitted_to(schema)
@@ -301,15 +305,11 @@ class Target:
 
     def _fitted_to(self, schema: Schema) -> ModelView:
         """Return a view with the tables that the trainer has, as far as the model allows."""
-        own_dense = self.own_schema().dense
-        # A plain export holds a table that forward never calls as an ordinary parameter.
-        held_as_dense = [
-            fqn
-            for fqn, shape in schema.tables.items()
-            if own_dense.get(join(fqn, "weight")) == shape
-        ]
-        view = self._own_view.with_tables(held_as_dense) if held_as_dense else self._own_view
-        return view.with_unpruned_sizes(schema)
+        view = self._own_view = refreshed(self._own_view)
+        names = {*schema.tables, *schema.dense} - {*view.tables, *view.dense}
+        if any("module" in name.split(".") for name in names):
+            view = view_of(self.module, names_data_parallel=True)
+        return view.with_tables_of(schema).with_unpruned_sizes(schema)
 
 
 def _check_not_on_meta(view: ModelView) -> None:

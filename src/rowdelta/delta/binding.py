@@ -35,7 +35,7 @@ def bind(log: Log, commit: Commit, target: Target) -> SchemaBinding:
     known = target.projection
     if known is not None and known.source.fingerprint == commit.fingerprint:
         return SchemaBinding(target.view_for(known.schema.fingerprint, None), known)
-    if target.name_mapping.is_plain:
+    if target.name_mapping.is_plain and target.has_fingerprint(commit.fingerprint):
         view = target.view_for(commit.fingerprint, None)
         return SchemaBinding(view, Projection.whole(view.schema))
     # The target was opened at a position, and only an earlier snapshot has the log's names.

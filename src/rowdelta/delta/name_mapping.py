@@ -36,7 +36,7 @@ class NameMapping:
         tables, dense = self.apply(source.tables), self.apply(source.dense)
         if self.subset:
             tables = {fqn: ours for fqn, ours in tables.items() if _has_table(target, ours)}
-            dense = {name: ours for name, ours in dense.items() if ours in target.dense}
+            dense = {name: ours for name, ours in dense.items() if _has_tensor(target, ours)}
         return Projection(source, tables, dense, self.apply(source.extra_state))
 
     def unused_prefix(self, source: Schema) -> str | None:
@@ -112,7 +112,11 @@ def _with_dot(name: str) -> str:
 
 def _has_table(target: Schema, fqn: str) -> bool:
     """Look in the dense state too, where a plain export keeps a table that forward never calls."""
-    return fqn in target.tables or join(fqn, "weight") in target.dense
+    return fqn in target.tables or target.dense_key_of(fqn) is not None
+
+
+def _has_tensor(target: Schema, key: str) -> bool:
+    return key in target.dense or target.fqn_of(key) is not None
 
 
 def _clash(first: str, second: str, ours: str) -> DeltaError:

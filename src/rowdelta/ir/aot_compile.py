@@ -22,7 +22,7 @@ from rowdelta.ir.aoti.compiler import WEIGHTS_IN_CODE, CompiledModel
 from rowdelta.ir.aoti.package import CompiledSpec, ConstantSource, ConstantSpec
 from rowdelta.ir.export import export
 from rowdelta.ir.inputs.guards import Guards
-from rowdelta.ir.pt2 import archive, constants
+from rowdelta.ir.pt2 import archive, constants, wrapper_names
 from rowdelta.ir.runtime import unfilled
 from rowdelta.ir.runtime.graph import GraphRunner, traced_device
 from rowdelta.ir.runtime.program import build_state
@@ -91,6 +91,7 @@ class _PackageWriter:
     """The steps of writing a package, and the state and the graph that they share."""
 
     def __init__(self, exported: ExportedProgram, weights: bool, configs: dict[str, Any]) -> None:
+        exported = wrapper_names.removed(exported)
         described = check_storable(exported)
         if weights and not constants.has_weights(exported):
             raise ExportError("the model has weights on the meta device; pass weights=False")

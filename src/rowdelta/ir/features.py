@@ -10,7 +10,7 @@ from rowdelta._utils.urls import StorageOptions
 from rowdelta.errors import ArgumentError, FormatError
 from rowdelta.ir import load
 from rowdelta.ir.analysis import input_usage
-from rowdelta.ir.pt2 import archive, manifest
+from rowdelta.ir.pt2 import archive, manifest, wrapper_names
 from rowdelta.ir.pt2.allowed_ops import LoadPermissions
 from rowdelta.ir.pt2.manifest import Manifest
 from rowdelta.model.walk import view_of
@@ -28,7 +28,7 @@ def accessed_features(
         storage_options: Passed to fsspec.
     """
     if isinstance(source, ExportedProgram):
-        return manifest.of_program(source).accessed_features()
+        return manifest.of_program(wrapper_names.removed(source)).accessed_features()
     if not isinstance(source, nn.Module):
         check_path("source", source, "a model, an ExportedProgram or a path")
         with archive.open_archive(urls.File(source, storage_options)) as opened:
@@ -51,6 +51,7 @@ def accessed_inputs(
         ArgumentError: ``source`` is an eager model, which has no graph to follow.
     """
     if isinstance(source, ExportedProgram):
+        source = wrapper_names.removed(source)
         inputs = input_usage.with_inputs(manifest.of_program(source), source).inputs
     elif isinstance(source, nn.Module):
         inputs = manifest.remembered_inputs(source)

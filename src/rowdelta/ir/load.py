@@ -19,7 +19,7 @@ from rowdelta.errors import ArgumentError, FormatError
 from rowdelta.ir import arguments
 from rowdelta.ir.analysis import input_usage
 from rowdelta.ir.passes import in_place, rebuilt_calls
-from rowdelta.ir.pt2 import archive, constants, frozen_copies, input_types, manifest
+from rowdelta.ir.pt2 import archive, constants, frozen_copies, input_types, manifest, wrapper_names
 from rowdelta.ir.pt2.allowed_ops import LoadPermissions
 from rowdelta.ir.pt2.manifest import Manifest
 from rowdelta.ir.runtime import memory, unfilled
@@ -71,6 +71,7 @@ def load(
         device = arguments.usable_device(device)
     options = TrackingOptions(mode=mode, consumers=consumers)
     if isinstance(source, ExportedProgram):
+        source = wrapper_names.removed(source)
         described = manifest.of_program(source)
         constants.rebind_aliases(source)
         if device not in (None, traced_device(source)):

@@ -21,7 +21,7 @@ from rowdelta._utils.urls import StorageOptions
 from rowdelta.errors import ExportError, RowDeltaWarning
 from rowdelta.ir.analysis import input_usage
 from rowdelta.ir.passes import training_ops
-from rowdelta.ir.pt2 import archive, constants, manifest, names, payloads
+from rowdelta.ir.pt2 import archive, constants, manifest, names, payloads, wrapper_names
 from rowdelta.ir.pt2.archive import Archive
 from rowdelta.ir.pt2.manifest import Manifest
 from rowdelta.ir.runtime.graph import GraphRunner
@@ -50,6 +50,7 @@ def save(
     check_type("program", program, ExportedProgram, "the result of rowdelta.export")
     check_path("path", path)
     file = urls.File(path, storage_options)
+    program = wrapper_names.removed(program)
     described = replace(check_storable(program), has_weights=constants.has_weights(program))
     program = _without_unused_data(program, described)
     serialized = serialize(program, described, str(file))

@@ -26,8 +26,9 @@ from torch import Tensor, nn
 
 from rowdelta._compat import torch_nn
 from rowdelta.kernels.transfer import Task
+from rowdelta.model.adapters.wrappers import unwrap
 from rowdelta.model.eval_mode import overrides_train
-from rowdelta.model.view import ModelView, paths_to, unwrap
+from rowdelta.model.view import ModelView, paths_to
 from rowdelta.specs import join
 from rowdelta.types import dtype_name, dtype_named
 

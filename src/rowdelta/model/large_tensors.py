@@ -61,7 +61,7 @@ def _may_be_indexed(module: nn.Module) -> bool:
     is_graph = isinstance(module, fx.GraphModule | InterpreterModule | UnflattenedModule)
     if is_graph or hasattr(module, "traced_module"):  # a program does not say what its layers were
         return False
-    if isinstance(module, ManagedCollisionModule) or adapters.is_unsupported_embedding(module):
+    if isinstance(module, ManagedCollisionModule) or adapters.why_untracked(module):
         return False  # these have warnings of their own
     layers = [cls for cls in type(module).__mro__ if issubclass(cls, nn.Module)]
     packages = [cls.__module__ for cls in layers if cls not in _CONTAINERS]

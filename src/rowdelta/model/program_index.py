@@ -13,12 +13,13 @@ The one that holds the weights is *canonical*. The walk visits it in place of it
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 from torch import Tensor, fx, nn
 from torch.export.unflatten import InterpreterModule, InterpreterModuleDispatcher
 
 from rowdelta._compat import torch_export, torch_nn
+from rowdelta.model.adapters.wrappers import unwrap
 from rowdelta.model.storage.scratch import (
     SCRATCH_CHILD,
     ScratchModule,
@@ -42,11 +43,10 @@ class ProgramIndex:
         dropped_names: The collections whose second name strict export has left out, by that name.
     """
 
-    def __init__(self, root: nn.Module, unwrap: Callable[[nn.Module], nn.Module]) -> None:
+    def __init__(self, root: nn.Module) -> None:
         self.descriptions: dict[nn.Module, CollectionSpec] = {}
         self.duplicates: dict[nn.Module, list[nn.Module]] = {}
         self.dropped_names: dict[str, nn.Module] = {}
-        self._unwrap = unwrap
         self._modules_at: dict[str, list[nn.Module]] = defaultdict(list)  # paths without @1
         self._paths: dict[nn.Module, str] = {}  # each module's first path
         self._canonical: dict[nn.Module, nn.Module] = {}
@@ -77,7 +77,7 @@ class ProgramIndex:
         for path, spec in self._described.items():
             for fqn in _relocated(spec, path, spec.neighbours):
                 # A loaded program lists its own tables, and may be meant to hold only some.
-                if path in self._from_graphs or join(fqn, "weight") in dense:
+                if path in self._from_graphs or join(fqn, "weight") in dense or fqn in dense:
                     lost.add(fqn)
         lost.difference_update(tables)
         if lost:
@@ -116,7 +116,7 @@ class ProgramIndex:
                     continue
                 first_name = first_call(each, name)
                 if first_name is None:
-                    self._add_paths(self._unwrap(child), join(path, name))
+                    self._add_paths(unwrap(child), join(path, name))
                 else:
                     later_calls.append((child, join(path, first_name)))
             for child, child_path in later_calls:

@@ -4,6 +4,7 @@ A *table* is an embedding matrix, of which a delta carries only the changed rows
 every other persistent tensor, which is sent whole. Both are named as in the ``state_dict`` of the
 plain float model, so a sharded, quantized or exported form of it has the same names. A table's
 *fqn* is that name without ``.weight``, such as ``sparse.ebc.embedding_bags.user``.
+If the parameter has another name, such as ``hashed.weight_q``, that is the fqn.
 """
 
 import functools
@@ -13,15 +14,13 @@ from typing import Any, NamedTuple
 
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
-from torchrec.distributed import DistributedModelParallel
-from torchrec.distributed.train_pipeline.postproc import PipelinedPostproc
 
 from rowdelta._compat import torch_nn, torchrec_modules
 from rowdelta.errors import ArgumentError, TrackingError
 from rowdelta.model import program_index
 from rowdelta.model.adapters import training
 from rowdelta.model.adapters.collection import Collection
+from rowdelta.model.adapters.wrappers import unwrap
 from rowdelta.model.storage import caches
 from rowdelta.model.storage.scratch import SCRATCH_CHILD, UNFILLED
 from rowdelta.model.storage.tables import Shard, Table
@@ -31,6 +30,8 @@ from rowdelta.types import dtype_name
 # A module's path, the module, and what it had when the view was made: children, or tensor shapes.
 _Children = tuple[str, nn.Module, Mapping[str, nn.Module | None]]
 _Shapes = tuple[str, nn.Module, Mapping[str, tuple[int, ...] | None]]
+
+_MAX_NAMED = 5  # of the modules that an error lists
 
 
 class BagSettings(NamedTuple):
@@ -68,8 +69,9 @@ class ModelView:
     senders: dict[str, int] = field(default_factory=dict)
     absent: set[str] = field(default_factory=set)
 
-    # Messages for the user. ``caveats`` has all of them, including the other two lists.
+    # Messages for the user. ``caveats`` has all of them, including the other lists.
     caveats: list[str] = field(default_factory=list)
+    untracked: list[str] = field(default_factory=list)  # embedding modules that are sent whole
     omissions: list[str] = field(default_factory=list)  # tables that an export has lost
     delta_errors: list[str] = field(default_factory=list)  # reasons why no delta can be made
 
@@ -109,6 +111,16 @@ class ModelView:
     def dense_sent_by(self, rank: int) -> dict[str, Callable[[], Tensor]]:
         """Return the dense tensors that ``rank`` publishes: those that no lower rank holds."""
         return {name: get for name, get in self.dense.items() if self.senders.get(name, 0) == rank}
+
+    def why_no_table(self) -> str:
+        """Explain why the model has no table, for an error message."""
+        missing = f"{type(self.root).__name__} has no embedding table that rowdelta can track"
+        if self.untracked:
+            return f"{missing}. {'. '.join(self.untracked[:_MAX_NAMED])}."
+        return (
+            f"{missing}. A table is an nn.Embedding or nn.EmbeddingBag, a table of a TorchRec "
+            "collection, or a parameter that its module passes to F.embedding or F.embedding_bag."
+        )
 
     def unfilled_program(self) -> str | None:
         """Return the path of a program whose weights are allocated but not yet filled, if any."""
@@ -153,14 +165,26 @@ class ModelView:
                 return fqn
         return None
 
-    def with_tables(self, fqns: Iterable[str]) -> "ModelView":
-        """Return a view in which the dense matrix ``<fqn>.weight`` is a table, for each fqn."""
+    def with_tables_of(self, trainer: Schema) -> "ModelView":
+        """Return a view in which a matrix is a table if, and only if, it is one in the trainer.
+
+        The two can differ. A plain export holds a table that ``forward`` never calls as an ordinary
+        parameter, and a log may hold a whole matrix where this model looks up its rows.
+        """
         tables, dense = dict(self.tables), dict(self.dense)
-        for fqn in fqns:
-            weight = dense.pop(join(fqn, "weight"))
-            rows, dim = weight().shape
-            spec = TableSpec(fqn, "", rows, dim, dtype_name(weight()), "none", (), tracked=False)
-            tables[fqn] = Table(fqn, spec, (Shard(weight, rows, dim),))
+        for fqn, (rows, dim) in trainer.tables.items():
+            key = self.schema.dense_key_of(fqn)
+            if key is not None and self.schema.dense[key] == (rows, dim):
+                weight = dense.pop(key)
+                spec = TableSpec(fqn, "", rows, dim, dtype_name(weight()), "none", ())
+                spec = replace(spec, tracked=False, is_tensor=key == fqn)
+                tables[fqn] = Table(fqn, spec, (Shard(weight, rows, dim),))
+        for fqn, table in self.tables.items():
+            key = table.spec.state_key(fqn)
+            if key in trainer.dense and table.is_one_matrix:
+                dense[key] = tables.pop(fqn).shards[0].weight
+        if tables.keys() == self.tables.keys():
+            return self
         return replace(self, tables=tables, dense=dense)
 
     def with_unpruned_sizes(self, trainer: Schema) -> "ModelView":
@@ -193,8 +217,8 @@ class ModelView:
             spec = collection.spec
             is_weighted = spec.feature_type == FeatureType.WEIGHTED_ID_LIST if spec.keyed else None
             for table in spec.tables:
-                if table.pooling != "none":
-                    fqn = join(path, table.key)
+                fqn = join(path, table.key)
+                if table.pooling != "none" and fqn in self.tables:
                     yield fqn, Pooling(table.pooling, is_weighted, self._padding_idx(fqn))
 
     def _padding_idx(self, fqn: str) -> int | None:
@@ -221,16 +245,6 @@ class ModelView:
             elif isinstance(module, training.FusedCollection):
                 refreshers.append(functools.partial(training.retie_parameters, module))
         return refreshers
-
-
-def unwrap(module: nn.Module) -> nn.Module:
-    """Return the module inside any wrappers, such as DDP, that add nothing to rowdelta's names."""
-    if isinstance(module, DistributedModelParallel | DistributedDataParallel):
-        return unwrap(module.module)
-    if isinstance(module, PipelinedPostproc):  # a train pipeline wraps modules as it starts
-        return unwrap(module.postproc_module)
-    inner = torch_nn.wrapped_by(module)
-    return module if inner is None else unwrap(inner)
 
 
 def paths_to(name: str) -> list[str]:

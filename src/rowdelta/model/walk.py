@@ -20,25 +20,30 @@ from rowdelta.model import adapters, large_tensors, towers
 from rowdelta.model.adapters import eager, exported, training
 from rowdelta.model.adapters.collection import Collection
 from rowdelta.model.adapters.configs import FloatCollection
+from rowdelta.model.adapters.wrappers import unwrap
 from rowdelta.model.program_index import ProgramIndex, first_call
 from rowdelta.model.storage import id_maps
 from rowdelta.model.storage.scratch import SCRATCH_CHILD
 from rowdelta.model.storage.tables import Table
-from rowdelta.model.view import BagSettings, ModelView, own_shapes, own_state, paths_to, unwrap
+from rowdelta.model.view import BagSettings, ModelView, own_shapes, own_state, paths_to
 from rowdelta.specs import TableSpec, join, qualname
 
 _POOLS_WITH_LOOKUP = (KeyedJaggedTensorPool, ShardedKeyedJaggedTensorPool, ShardedTensorPool)
 
 
-def view_of(model: nn.Module) -> ModelView:
+def view_of(model: nn.Module, *, names_data_parallel: bool = False) -> ModelView:
     """Find the tables and dense state of an eager, sharded, quantized or exported model.
+
+    Args:
+        names_data_parallel: Keep the ``module`` of each ``nn.DataParallel`` in the names, as the
+            logs and deltas of earlier releases do.
 
     Raises:
         TrackingError: A table is sharded or stored in a way that rowdelta does not support.
     """
     if not isinstance(model, nn.Module):
         raise ArgumentError(f"expected an nn.Module, not {type(model).__name__}")
-    walk = _Walk(unwrap(model))
+    walk = _Walk(model, names_data_parallel)
     walk.visit_modules()
     walk.add_tables()  # after the visits, since a table's id map may come after its collection
     walk.drop_id_maps_from_dense()
@@ -55,8 +60,11 @@ def refreshed(view: ModelView) -> ModelView:
 class _Walk:
     """Fills an empty view. The public methods are the steps of ``view_of``, in order."""
 
-    def __init__(self, root: nn.Module) -> None:
-        self._index = ProgramIndex(root, unwrap)
+    def __init__(self, model: nn.Module, names_data_parallel: bool) -> None:
+        root = unwrap(model)
+        self._model = model
+        self._names_data_parallel = names_data_parallel
+        self._index = ProgramIndex(root)
         self.view = ModelView(root, self._index.duplicates, frozenset(self._index.dropped_names))
         self._table_state: set[str] = set()  # the paths of children and tensors that are tables
         self._float_paths: dict[str, str] = {}  # a quantized module's path -> the float model's
@@ -65,7 +73,8 @@ class _Walk:
 
     def visit_modules(self) -> None:
         """Record every module, collection and dense tensor."""
-        self._visit(self._index.canonical(self.view.root), "")
+        self.view.modules[""] = self.view.root
+        self._visit_wrapped(self._model, "")
         for path, module in self._index.dropped_names.items():
             self._visit(module, path)
 
@@ -97,8 +106,16 @@ class _Walk:
                     "of it. List its tables so that those with the same pooling and data_type "
                     "stand together."
                 )
+        view.caveats.extend(f"{why}; its tensors are sent whole" for why in view.untracked)
         view.omissions.extend(self._index.omissions(view.tables, view.dense))
         view.caveats.extend([*view.omissions, *view.delta_errors, *large_tensors.caveats(view)])
+
+    def _visit_wrapped(
+        self, module: nn.Module, path: str, ancestors: tuple[nn.Module, ...] = ()
+    ) -> None:
+        if self._names_data_parallel and isinstance(module, nn.DataParallel):
+            path = join(path, "module")
+        self._visit(self._index.canonical(unwrap(module)), path, ancestors)
 
     def _visit(self, module: nn.Module, path: str, ancestors: tuple[nn.Module, ...] = ()) -> None:
         self.view.modules[path] = module
@@ -111,9 +128,12 @@ class _Walk:
             self._add_collection(collection, path)
             if collection.table_state is None:  # the module holds nothing but tables
                 return
-        elif adapters.is_unsupported_embedding(module):
-            self._add_unsupported(module, path)
-            return
+        elif (reason := adapters.why_untracked(module)) is not None:
+            name = f"{path or 'the model'!r} ({qualname(type(module))})"
+            self.view.untracked.append(f"rowdelta cannot track the rows of {name}, since {reason}")
+            if adapters.is_opaque_embedding(module):
+                self._add_opaque(module, path, name)
+                return
 
         self._add_dense(module, path)
         self._record_children(module, path)
@@ -125,7 +145,7 @@ class _Walk:
                 self._add_table_container(child, child_path)
             else:
                 child_path = self._float_paths.get(child_path, child_path)
-                self._visit(self._index.canonical(unwrap(child)), child_path, (*ancestors, module))
+                self._visit_wrapped(child, child_path, (*ancestors, module))
 
     def _adapt(self, module: nn.Module, grandparent: nn.Module | None) -> Collection | None:
         """Return the module as a collection, or None if no adapter recognises it."""
@@ -176,13 +196,8 @@ class _Walk:
                 self._table_state.add(join(path, name, "weight"))
                 self._add_dense(table, join(path, name))
 
-    def _add_unsupported(self, module: nn.Module, path: str) -> None:
+    def _add_opaque(self, module: nn.Module, path: str, name: str) -> None:
         """Add the whole ``state_dict`` of an unknown kind of embedding module as dense state."""
-        name = f"{path or 'the model'!r} ({qualname(type(module))})"
-        self.view.caveats.append(
-            f"{name} is a kind of embedding module whose rows rowdelta cannot track; "
-            "its tensors are sent whole, as dense state"
-        )
         for inner_path, inner in module.named_modules(prefix=path):
             self._record_state(inner, inner_path)
         for key, value in module.state_dict().items():

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -91,6 +92,18 @@ def _capture(
         run(marks, counts, values, lengths, routes, num_keys)
 
 
+def _capture_each(info: Any, in_dims: Sequence[int | None], *arguments: Any) -> tuple[None, None]:
+    """Act as the rule for ``torch.vmap``: capture the ids of each of the mapped calls."""
+    marks, counts, values, lengths, *others = arguments
+    if lengths is None and in_dims[0] is None:  # all ids have one key, in whatever shape
+        op(*arguments)
+        return None, None
+    for index in range(info.batch_size):
+        pairs = zip((marks, counts, values, lengths), in_dims[:4], strict=True)
+        op(*(each if dim is None else each.select(dim, index) for each, dim in pairs), *others)
+    return None, None
+
+
 def _as_ids(name: str, tensor: Tensor, device: torch.device) -> Tensor:
     if tensor.device != device:
         raise ArgumentError(f"{name} are on {tensor.device}, but the tables are on {device}")
@@ -171,3 +184,4 @@ def _key_of_each_id(ids: Tensor, lengths: Tensor | None, num_keys: int) -> Tenso
 
 
 library.implement(op, outside_dynamo(_capture), lambda *args, **kwargs: None)
+torch.library.register_vmap(op, _capture_each, lib=library.LIBRARY)

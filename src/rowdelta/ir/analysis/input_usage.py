@@ -156,5 +156,7 @@ class _TableLookups:
             if spec.keyed and table.tracked:
                 for _, key in zip(table.features, keys, strict=False):
                     sources |= dataflow.lookup_sources(arguments, key) if key >= 0 else set()
-            elif not spec.keyed or table.packed is not None:
+            elif table.tracked:  # it has one route, whose key is -1 in another table's lookup
+                sources |= batch if next(keys) >= 0 else set()
+            elif table.packed is not None:
                 sources |= batch

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from torch import Tensor
 
 from rowdelta.errors import ArgumentError
-from rowdelta.ir.pt2 import constants
+from rowdelta.ir.pt2 import constants, wrapper_names
 from rowdelta.kernels.addresses import share_memory
 from rowdelta.model.view import ModelView
 from rowdelta.specs import Schema, join
@@ -40,7 +40,10 @@ def find_prefix(
     if not matches:
         nearest = min(candidates, key=lambda each: len(differences[each]))
         where = f"the trainer's {nearest!r}" if nearest else "the trainer's model"
-        raise ArgumentError(f"the program does not fit {where}: {differences[nearest][0]}")
+        problem = f"the program does not fit {where}: {differences[nearest][0]}"
+        if any(map(wrapper_names.has_wrapper, [*program.tables, *program.dense])):
+            problem += ". It has a wrapper's names; export the model with rowdelta.export."
+        raise ArgumentError(problem)
     if len(matches) > 1:
         matches = _likeliest(matches, full_state, tensors, trainer)
     if len(matches) > 1:
@@ -84,9 +87,8 @@ def _differences(program: ModelView, trainer: Schema, prefix: str) -> Iterator[s
     for key, dense_shape in ours.dense.items():
         name = join(prefix, key)
         theirs = trainer.dense.get(name)
-        module, _, leaf = name.rpartition(".")
-        if theirs is None and leaf == "weight":  # a plain export does not describe every table
-            theirs = trainer.tables.get(module)
+        if theirs is None and (table := trainer.fqn_of(name)) is not None:
+            theirs = trainer.tables[table]  # a plain export does not describe every table
         if theirs is None:
             yield f"the trainer has no tensor {name!r}"
         elif theirs != dense_shape:
@@ -100,7 +102,7 @@ def _likeliest(
     theirs = {name: get() for name, get in trainer.dense.items()}
     for fqn, table in trainer.tables.items():
         if table.shards:
-            theirs[join(fqn, "weight")] = table.shards[0].weight()
+            theirs[table.spec.state_key(fqn)] = table.shards[0].weight()
     shared = {
         prefix: sum(_is_shared(t, theirs.get(join(prefix, key))) for key, t in tensors.items())
         for prefix in prefixes

@@ -15,7 +15,7 @@ from rowdelta.ir.aot_load import meta_state
 from rowdelta.ir.aoti import package
 from rowdelta.ir.deploy import stripping
 from rowdelta.ir.deploy.program_prefix import find_prefix
-from rowdelta.ir.pt2 import archive
+from rowdelta.ir.pt2 import archive, wrapper_names
 from rowdelta.ir.pt2.manifest import Manifest
 from rowdelta.model.view import ModelView
 from rowdelta.model.walk import view_of
@@ -61,6 +61,7 @@ def weightless_program_of(
     """
     check_type("program_prefix", prefix, str | None, "a dotted path")
     if isinstance(program, ExportedProgram):
+        program = wrapper_names.removed(program)
         stripped = stripping.of_program(program)
         return _of_graph(stripped, "the program", program.state_dict, trainer, prefix)
     if isinstance(program, urls.File):

@@ -76,7 +76,7 @@ class MissingWeights:
 
         tables = view_of(program).tables.values()
         id_maps = [t.id_map for t in tables if t.id_map and t.id_map.device.type == "meta"]
-        for module in program.modules():
+        for module in reversed(list(program.modules())):  # a table's module may hold another's
             marks = scratch_child(module)
             if isinstance(marks, Marks) and marks.writer.value is not None:
                 # Tell the tracker, or the new tensors would make every row pending.

@@ -10,7 +10,7 @@ from torch import nn
 from rowdelta._compat import torch_nn
 from rowdelta._utils.arguments import check_type
 from rowdelta.errors import ArgumentError
-from rowdelta.model.view import unwrap
+from rowdelta.model.adapters.wrappers import unwrap
 
 Method = Callable[..., Any]
 

@@ -14,13 +14,13 @@ from torchrec.modules.mc_modules import ManagedCollisionCollection
 from torchrec.modules.regroup import KTRegroupAsDict
 from torchrec.quant import embedding_modules as quant
 
-from rowdelta._compat import patches, torch_export, torchrec_modules
+from rowdelta._compat import patches, torch_export, torch_nn, torchrec_modules
 from rowdelta.errors import ExportError
 from rowdelta.ir.inputs import inverse_indices, jagged
 from rowdelta.ir.pt2.manifest import Manifest
 from rowdelta.ir.runtime import unfilled
 from rowdelta.ir.serializers import rebuild, registry, request_hooks
-from rowdelta.ir.trace import example, export_forwards, quantized, unfuse
+from rowdelta.ir.trace import example, export_forwards, quantized, unfuse, unwrapping
 from rowdelta.ir.trace.overrides import Method, find_method, override
 from rowdelta.model import eval_mode
 from rowdelta.model.adapters.collection import SiteKind
@@ -51,6 +51,7 @@ def for_export(
         # These hold for the whole block, since the manifest describes the model in this state.
         view = view_of(unfuse.replace_fused(undo, model, call))
         _check_exportable(view)
+        unwrapping.remove_wrappers(undo, model)
         if not training:
             undo.enter_context(eval_mode.entered(view))
         method = find_method(view.root, method_name)
@@ -72,7 +73,7 @@ def for_export(
 
 def _check_exportable(view: ModelView) -> None:
     if not view.tables:
-        raise ExportError(f"{type(view.root).__name__} has no embedding table to track")
+        raise ExportError(f"nothing to export: {view.why_no_table()}")
     if (waiting := view.unfilled_program()) is not None:
         unfilled.check(view.modules[waiting])
     for path, collection in view.collections.items():
@@ -109,7 +110,7 @@ def _track_collections(undo: ExitStack, view: ModelView) -> dict[str, Collection
 def _avoid_cached_tensors(undo: ExitStack, view: ModelView) -> None:
     """Keep TorchRec's modules from using an earlier batch's tensors, or keeping traced ones."""
     for module in view.modules.values():
-        if type(module).forward is KTRegroupAsDict.forward:
+        if torch_nn.class_forward(module) is KTRegroupAsDict.forward:
             override(undo, module, "forward", functools.partial(export_forwards.regroup, module))
         if isinstance(module, ManagedCollisionCollection):
             for name, value in torchrec_modules.before_first_batch(module).items():

@@ -19,8 +19,9 @@ from rowdelta._compat.torch_export import pytree
 from rowdelta.errors import ExportError
 from rowdelta.ir.inputs import jagged
 from rowdelta.model.adapters import configs, training
+from rowdelta.model.adapters.wrappers import unwrap
 from rowdelta.model.storage.scratch import scratch_child
-from rowdelta.model.view import ModelView, unwrap
+from rowdelta.model.view import ModelView
 from rowdelta.model.walk import view_of
 from rowdelta.specs import join
 from rowdelta.tracking.hooks import attach

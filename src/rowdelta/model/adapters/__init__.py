@@ -13,7 +13,7 @@ from torchrec.modules.embedding_modules import (
 )
 
 from rowdelta._compat import torch_nn
-from rowdelta.model.adapters import eager, quantized, training
+from rowdelta.model.adapters import eager, functional, quantized, training
 from rowdelta.model.adapters.collection import Collection
 from rowdelta.model.adapters.configs import FloatCollection
 
@@ -24,7 +24,7 @@ def adapt(module: nn.Module, configured: eager.ConfiguredTables) -> Collection |
     ``configured`` has the tables of the TorchRec collection around the module, if there is one.
     """
     if isinstance(module, nn.Embedding | nn.EmbeddingBag):
-        return eager.plain_table(module, configured)
+        return eager.plain_table(module, configured) or functional.adapt(module, configured)
     if isinstance(module, FloatCollection):
         return eager.collection(module)
     if isinstance(module, training.FusedCollection):
@@ -33,16 +33,30 @@ def adapt(module: nn.Module, configured: eager.ConfiguredTables) -> Collection |
         return training.sharded_collection(module)
     if isinstance(module, SplitTableBatchedEmbeddingBagsCodegen):
         return training.standalone_kernel(module)
-    return quantized.adapt(module)
+    return quantized.adapt(module) or functional.adapt(module, configured)
 
 
-def is_unsupported_embedding(module: nn.Module) -> bool:
-    """Return whether a module that no adapter recognised seems to hold embedding tables itself."""
+def why_untracked(module: nn.Module) -> str | None:
+    """Say why a module that no adapter recognised is not tracked, if it seems to hold tables."""
+    if is_opaque_embedding(module):
+        return "it stores its rows in a way that rowdelta does not know"
+    if isinstance(module, nn.Embedding | nn.EmbeddingBag):
+        return "its rows are not in a float parameter"
+    class_name = getattr(module, "original_name", type(module).__name__)  # that is TorchScript's
+    parameters = torch_nn.parameters(module).values()
+    has_matrix = any(parameter is not None and parameter.dim() == 2 for parameter in parameters)
+    if "embedding" not in str(class_name).lower() or not has_matrix:
+        return None
+    if isinstance(module, torch.jit.ScriptModule):
+        return "TorchScript hides its lookups"
+    return "its methods pass none of its parameters to F.embedding or F.embedding_bag"
+
+
+def is_opaque_embedding(module: nn.Module) -> bool:
+    """Return whether an unrecognised module has tables that only its ``state_dict`` shows."""
     if isinstance(module, FloatCollection):
         return False
     kinds = (
-        nn.Embedding,
-        nn.EmbeddingBag,
         torch.ao.nn.quantized.Embedding,
         EmbeddingBagCollectionInterface,
         EmbeddingCollectionInterface,
@@ -50,9 +64,5 @@ def is_unsupported_embedding(module: nn.Module) -> bool:
     if isinstance(module, kinds):
         return True
     class_name = type(module).__name__.lower()
-    if "embedding" not in class_name:
-        return False
-    if type(module).__module__.startswith(("fbgemm_gpu.", "torchrec.distributed.quant")):
-        return "permute" not in class_name
-    parameters = torch_nn.parameters(module).values()
-    return any(parameter is not None and parameter.dim() == 2 for parameter in parameters)
+    is_kernel = type(module).__module__.startswith(("fbgemm_gpu.", "torchrec.distributed.quant"))
+    return is_kernel and "embedding" in class_name and "permute" not in class_name

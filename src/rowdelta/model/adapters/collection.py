@@ -20,6 +20,7 @@ class SiteKind(enum.Enum):
     COLLECTION = enum.auto()  # forward(KeyedJaggedTensor)
     EMBEDDING = enum.auto()  # forward(input)
     EMBEDDING_BAG = enum.auto()  # forward(input, offsets, per_sample_weights)
+    FUNCTIONAL = enum.auto()  # the module's own code passes them to F.embedding or the like
     KERNEL = enum.auto()  # FBGEMM's forward(indices, offsets)
     INFERENCE_KERNEL = enum.auto()  # the same, of its quantized kernel
     REMAPPING_COLLECTION = enum.auto()  # forward takes raw ids, and returns their rows as well
@@ -118,5 +119,6 @@ class Collection:
         if self.runs_training_kernels:
             return StateDictLoader(module, key=None)
         if spec.packed is None and not self.shard_grids:
-            return StateDictLoader(module.get_submodule(spec.key), "weight")
+            owner, _, name = spec.tensor_name.rpartition(".")
+            return StateDictLoader(module.get_submodule(owner), name)
         return None

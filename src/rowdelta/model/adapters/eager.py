@@ -10,6 +10,7 @@ from rowdelta._compat import torch_nn
 from rowdelta.model.adapters import configs
 from rowdelta.model.adapters.collection import Collection, LookupSite, SiteKind
 from rowdelta.model.adapters.configs import FloatCollection
+from rowdelta.model.adapters.wrappers import unwrap
 from rowdelta.model.storage.tables import Shard, attribute
 from rowdelta.specs import CollectionSpec, FeatureType, TableSpec, qualname
 from rowdelta.types import dtype_name
@@ -43,7 +44,7 @@ def configured_tables(module: FloatCollection) -> ConfiguredTables:
     """Return the configs of a collection whose tables are adapted one by one."""
     spec = configs.describe(module, configs.table_configs(module))
     return {
-        module.get_submodule(table.key): (replace(table, key=""), spec.feature_type)
+        unwrap(module.get_submodule(table.key)): (replace(table, key=""), spec.feature_type)
         for table in spec.tables
     }
 

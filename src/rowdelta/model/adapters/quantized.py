@@ -12,7 +12,7 @@ from torchrec.distributed.quant_embeddingbag import (
 )
 from torchrec.quant import embedding_modules as quant
 
-from rowdelta._compat import torchrec_modules
+from rowdelta._compat import torch_nn, torchrec_modules
 from rowdelta.errors import TrackingError
 from rowdelta.model.adapters import configs, inference
 from rowdelta.model.adapters.collection import Collection, LookupSite, SiteKind
@@ -30,7 +30,7 @@ _RETURN_THEIR_ROWS = (
 
 def adapt(module: nn.Module) -> Collection | None:
     """Adapt a quantized module, or return None for any other, or for a key-value kernel."""
-    is_kernel = type(module).forward is inference.InferenceKernel.forward
+    is_kernel = torch_nn.class_forward(module) is inference.InferenceKernel.forward
     if is_kernel and inference.is_plain_kernel(module):
         return inference.standalone_kernel(module)
     if isinstance(module, QuantizedCollection):

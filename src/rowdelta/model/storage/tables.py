@@ -150,6 +150,12 @@ class Table:
     def is_quantized(self) -> bool:
         return bool(self.shards) and isinstance(self.shards[0], QuantizedShard)
 
+    @property
+    def is_one_matrix(self) -> bool:
+        """Whether one float tensor is all that there is to the table."""
+        is_whole = len(self.shards) == 1 and not self.sharded and self.id_map is None
+        return is_whole and not self.is_quantized and self.shards[0].cache is None
+
     def may_overflow(self, dtype: torch.dtype) -> bool:
         """Return whether rows of this dtype can have a finite value that the table cannot hold."""
         return self.is_quantized or casts.may_overflow(dtype, self.dtype)

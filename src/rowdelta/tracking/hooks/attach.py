@@ -11,6 +11,7 @@ from torch import nn
 
 from rowdelta._compat import torch_nn, torchrec_modules
 from rowdelta.errors import TrackingError
+from rowdelta.model.adapters import functional
 from rowdelta.model.adapters.collection import LookupSite, SiteKind
 from rowdelta.model.storage.scratch import SCRATCH_CHILD, scratch_child
 from rowdelta.model.storage.tables import Table
@@ -85,6 +86,10 @@ def detach(module: nn.Module) -> None:
     if not isinstance(scratch, CaptureBuffers) or scratch.in_graph:
         return
     methods = ["forward"] if isinstance(scratch, Marks) else ["remap", "evict"]
+    if own_methods := patched_methods.methods_under(module, patched_methods.functional_method):
+        methods = own_methods
+        for layer in _attention_layers(module):
+            patched_methods.remove(layer, "forward")
     if patched_methods.is_installed(module, "input_dist"):
         methods = ["input_dist"]
     if patched_methods.is_installed(module, torchrec_modules.MCH_UPDATE):
@@ -144,10 +149,14 @@ def _patch(site: LookupSite, spec: CollectionSpec, skipped: Container[str] | Non
     spec = replace(spec, tables=tuple(tables))
 
     marks = scratch_child(site.module)
-    method = "input_dist" if site.kind is SiteKind.INPUT_DIST else "forward"
-    if not isinstance(marks, Marks) or method not in vars(site.module):
+    methods = _methods_to_patch(site)
+    if not isinstance(marks, Marks) or methods[0] not in vars(site.module):
         torch_nn.own_children(site.module)  # a shallow copy of it needs marks of its own
-        patched_methods.install(site.module, method, patched_methods.FORWARDS[site.kind])
+        for method in methods:
+            patched_methods.install(site.module, method, patched_methods.FORWARDS[site.kind])
+        for layer in _attention_layers(site.module) if site.kind is SiteKind.FUNCTIONAL else ():
+            if not patched_methods.is_installed(layer, "forward"):
+                patched_methods.install(layer, "forward", patched_methods.layer_forward)
     elif skipped is None or marks.spec == spec:
         return marks
     elif marks.loan.is_borrowed:
@@ -158,6 +167,19 @@ def _patch(site: LookupSite, spec: CollectionSpec, skipped: Container[str] | Non
     marks = Marks(spec, site.shards[0].weight().device)
     site.module.add_module(SCRATCH_CHILD, marks)
     return marks
+
+
+def _methods_to_patch(site: LookupSite) -> list[str]:
+    if site.kind is SiteKind.FUNCTIONAL:
+        return functional.methods_with_lookups(site.module)
+    return ["input_dist" if site.kind is SiteKind.INPUT_DIST else "forward"]
+
+
+def _attention_layers(module: nn.Module) -> list[nn.Module]:
+    """List the layers inside a module that need ``layer_forward``."""
+    kinds = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
+    forwards = [kind.forward for kind in kinds]
+    return [layer for layer in module.modules() if torch_nn.class_forward(layer) in forwards]
 
 
 def _attach_raw_ids(view: ModelView, table: Table) -> None:

@@ -7,7 +7,7 @@ subclass unsharded. Pickles of tracked models name these functions.
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -25,7 +25,8 @@ from rowdelta.model.adapters.collection import SiteKind
 from rowdelta.model.adapters.inference import InferenceKernel
 from rowdelta.model.adapters.training import Kernel
 from rowdelta.model.storage.scratch import SCRATCH_CHILD, scratch_child
-from rowdelta.tracking.hooks import wrappers
+from rowdelta.tracking.hooks import lookup_mode, wrappers
+from rowdelta.tracking.hooks.lookup_mode import Lookup, LookupMode
 from rowdelta.tracking.pending.marks import (
     CaptureBuffers,
     Marks,
@@ -44,13 +45,26 @@ Method = Callable[..., Any]
 def install(module: nn.Module, name: str, patch: Method, *extra: object) -> None:
     """Replace a method by ``patch(module, old_method, *extra, *args, **kwargs)``."""
     inner = vars(module).get(name) or functools.partial(getattr(type(module), name), module)
-    setattr(module, name, functools.partial(patch, module, inner, *extra))
+    setattr(module, name, _patched_method(patch, module, inner, *extra))
+
+
+def _patched_method(patch: Method, module: nn.Module, inner: Method, *extra: object) -> Method:
+    method = functools.partial(patch, module, inner, *extra)
+    if patch in (functional_method, layer_forward):  # these take any arguments
+        vars(method)["__wrapped__"] = inner  # from which ``inspect.signature`` gets their names
+    return method
 
 
 def is_installed(module: nn.Module, name: str) -> bool:
     """Tell whether a patch is the method's outermost layer."""
     patched = vars(module).get(name)
     return isinstance(patched, functools.partial) and patched.func.__module__ == __name__
+
+
+def methods_under(module: nn.Module, patch: Method) -> list[str]:
+    """List the module's methods whose outermost layer is ``patch``."""
+    installed = [name for name in vars(module) if is_installed(module, name)]
+    return [name for name in installed if vars(module)[name].func is patch]
 
 
 def remove(module: nn.Module, name: str) -> bool:
@@ -76,7 +90,8 @@ def _shallow_copy(module: nn.Module) -> nn.Module:
     clone = torch_nn.default_copy(module)
     for name in list(vars(module)):
         if is_installed(module, name):
-            vars(clone)[name] = _rebound(vars(module)[name], module, clone)
+            rebound = _rebound(vars(module)[name], module, clone)
+            vars(clone)[name] = _patched_method(rebound.func, *rebound.args)
     if SCRATCH_CHILD in torch_nn.children(module):  # it keeps its marks if the original is detached
         torch_nn.own_children(clone)
     return clone
@@ -102,10 +117,11 @@ def _capture_features(marks: Marks, features: KeyedJaggedTensor) -> None:
 
 
 @torch.fx.node.has_side_effect
-def _capture_ids(marks: Marks, ids: Tensor) -> None:
+def _capture_ids(marks: Marks, ids: Tensor, tables: Sequence[int] = (0,)) -> None:
     wrappers.patch_running_ddp()
     ids = ids.values() if ids.is_nested else ids
-    marks.capture(ids, None, marks.routes_at([0] * len(marks.inputs)), 1)
+    keys = [0 if source.table in tables else -1 for source in marks.inputs]
+    marks.capture(ids, None, marks.routes_at(keys), 1)
 
 
 @torch.fx.node.has_side_effect
@@ -163,9 +179,9 @@ def _look_up(marks: Marks, inner: Method, features: KeyedJaggedTensor) -> Any:
     return inner(features)
 
 
-def _watch_gradients(marks: Marks, output: _T) -> _T:
+def _watch_gradients(marks: Marks, output: _T, first_table: int = 0) -> _T:
     if not torch.compiler.is_compiling() and marks.writer.value is not None:
-        marks.writer.value.gradients.watch(output)
+        marks.writer.value.gradients.watch(output, first_table)
     return output
 
 
@@ -176,7 +192,8 @@ def input_dist(module: nn.Module, inner: Method, ctx: object, features: KeyedJag
 
 
 def embedding_forward(module: nn.Embedding, inner: Method, input: Tensor) -> Tensor:
-    return _watch_gradients(getattr(module, SCRATCH_CHILD), _plain_forward(module, inner, input))
+    lookup = Lookup(input, [0], rescales_rows=module.max_norm is not None)
+    return _record_lookup(module, lookup, functools.partial(inner, input))
 
 
 def embedding_bag_forward(
@@ -186,27 +203,63 @@ def embedding_bag_forward(
     offsets: Tensor | None = None,
     per_sample_weights: Tensor | None = None,
 ) -> Tensor:
-    output = _plain_forward(module, inner, input, offsets, per_sample_weights)
-    return _watch_gradients(getattr(module, SCRATCH_CHILD), output)
+    lookup = Lookup(input, [0], rescales_rows=module.max_norm is not None)
+    run = functools.partial(inner, input, offsets, per_sample_weights)
+    return _record_lookup(module, lookup, run)
 
 
-def _plain_forward(
-    module: nn.Embedding | nn.EmbeddingBag, inner: Method, ids: Tensor, *args: Tensor | None
-) -> Tensor:
+def functional_method(module: nn.Module, inner: Method, /, *args: Any, **kwargs: Any) -> Any:
+    """Capture each lookup that the method makes in the module's tables, as it makes it."""
+    marks = scratch_child(module)
+    if not isinstance(marks, Marks) or lookup_mode.is_on_for(module):
+        return inner(*args, **kwargs)
+    weights = [_parameter(module, table.tensor_name) for table in marks.spec.tables]
+    mode = LookupMode(module, weights, _record_lookup)
+    return lookup_mode.run_with(mode, functools.partial(inner, *args, **kwargs))
+
+
+def _parameter(module: nn.Module, name: str) -> Any:
+    """Get a parameter as the module's own code would, since a tracer may stand in for it."""
+    found = module
+    for part in name.split("."):
+        found = getattr(found, part)
+    return found
+
+
+def layer_forward(module: nn.Module, inner: Method, /, *args: Any, **kwargs: Any) -> Any:
+    """Run one of torch's attention layers outside a ``LookupMode``.
+
+    Under any mode they leave their fast path, and so would give other outputs than untracked.
+    """
+    if torch.compiler.is_compiling():
+        return inner(*args, **kwargs)
+    return lookup_mode.run_without(functools.partial(inner, *args, **kwargs))
+
+
+def _record_lookup(module: nn.Module, lookup: Lookup, run: Callable[[], _T]) -> _T:
+    """Capture the ids of a lookup in one of torch's functions, and call ``run`` to make it."""
     marks: Marks = getattr(module, SCRATCH_CHILD)
-    _capture_ids(marks, ids)
-    if module.max_norm is None or not marks.inputs:
-        return inner(ids, *args)
+    _capture_ids(marks, lookup.ids, lookup.tables)
+    output = _rescale_rows(marks, lookup, run) if lookup.rescales_rows else run()
+    return _watch_gradients(marks, output, lookup.tables[0])
+
+
+def _rescale_rows(marks: Marks, lookup: Lookup, run: Callable[[], _T]) -> _T:
+    """Make a lookup with ``max_norm``, which writes to the rows that it reads, a known write."""
+    tables = [index for index in lookup.tables if marks.spec.tables[index].tracked]
+    if not tables:
+        return run()
     if torch.compiler.is_compiling():
         if not torch_nn.is_exporting():
             marks.graph_rescales_rows = True
-        return inner(ids, *args)
-    writer: TableWriter | None = marks.writer.value  # max_norm rescales the rows that it looks up
+        return run()
+    writer: TableWriter | None = marks.writer.value
     if writer is not None and writer.needs_earlier:
-        rows = ids.long().cpu().numpy()
-        writer.save_earlier([(0, rows[(rows >= 0) & (rows < module.num_embeddings)])])
-    mark = functools.partial(marks.mark_rows, 0, ids)
-    return _write(marks.writer, mark, functools.partial(inner, ids, *args))
+        ids = lookup.ids.long().cpu().numpy()
+        in_range = ids[(ids >= 0) & (ids < marks.table_rows[tables[0]])]
+        writer.save_earlier((index, in_range) for index in tables)
+    mark = functools.partial(marks.mark_tables, [(index, lookup.ids.flatten()) for index in tables])
+    return _write(marks.writer, mark, run)
 
 
 def _write(
@@ -382,6 +435,7 @@ FORWARDS: dict[SiteKind, Method] = {
     SiteKind.COLLECTION: collection_forward,
     SiteKind.EMBEDDING: embedding_forward,
     SiteKind.EMBEDDING_BAG: embedding_bag_forward,
+    SiteKind.FUNCTIONAL: functional_method,
     SiteKind.KERNEL: kernel_forward,
     SiteKind.INFERENCE_KERNEL: inference_kernel_forward,
     SiteKind.REMAPPING_COLLECTION: remapping_forward,

@@ -12,22 +12,23 @@ from rowdelta.model.storage.tables import Table
 def check_model(model: nn.Module) -> None:
     """Raise if any ``nn.Embedding`` or ``nn.EmbeddingBag`` of the model is split over ranks."""
     for path, module in model.named_modules():
-        if _is_split_table(module):
+        if isinstance(module, nn.Embedding | nn.EmbeddingBag) and _is_split(module, "weight"):
             raise TrackingError(_refusal(path))
 
 
 def refusal_of(table: Table) -> str | None:
     """Return the error message for a table that has been split since ``track``, or None."""
-    if table.loader is not None and _is_split_table(table.loader.module):
+    module, key = table.loader or (None, None)
+    if module is not None and key is not None and _is_split(module, key):
         return _refusal(table.fqn)
     return None
 
 
-def _is_split_table(module: nn.Module) -> bool:
-    if not isinstance(module, nn.Embedding | nn.EmbeddingBag):
-        return False
-    weight = torch_nn.parameters(module).get("weight", vars(module).get("weight"))
-    if weight is None:  # it is computed, as by a parametrization
+def _is_split(module: nn.Module, name: str) -> bool:
+    weight = torch_nn.parameters(module).get(name, vars(module).get(name))
+    if (
+        weight is None
+    ):  # it is computed, as by a parametrization, or lies in one of TorchRec's kernels
         return False
     return torch_fsdp.is_managed(module) or torch_fsdp.is_split_over_ranks(weight)
 

@@ -60,14 +60,14 @@ class LookupGradients:
         self._has_large_table = any(t.local_rows * t.spec.dim >= _MIN_VALUES for t in tables)
         self._latest: dict[int, _Note] = {}
 
-    def watch(self, output: object) -> None:
-        """Hook the lookups that have just made the module's ``output``."""
+    def watch(self, output: object, first_number: int = 0) -> None:
+        """Hook the lookups that have just made ``output``, numbering them from ``first_number``."""
         if not self._has_large_table or not torch.is_grad_enabled() or are_ops_watched():
             return
         # Ranks all-reduce their gradients, maybe on two threads, which must not both end the state.
         if dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
             return
-        for number, node in enumerate(_lookups(output)):
+        for number, node in enumerate(_lookups(output), first_number):
             weight = torch_nn.weight_of_lookup(node)
             if weight is not None and weight.is_cpu and weight.numel() >= _MIN_VALUES:
                 torch_nn.hook_if_first(node, functools.partial(self._note, number))
