@@ -88,7 +88,7 @@ def test_a_view_cannot_be_changed():
     for part, field in [(view, "tables"), (table, "spec"), (table.shards[0], "rows")]:
         with pytest.raises(dataclasses.FrozenInstanceError):
             setattr(part, field, None)
-    wider = view.with_tables(["head"])
+    wider = view.with_tables_of(dataclasses.replace(view.schema, tables={"head": (1, 24)}))
     assert wider.schema.tables["head"] == (1, 24) and list(wider.dense) == ["head.bias"]
     assert "head" not in view.schema.tables and "head.weight" in view.dense
 

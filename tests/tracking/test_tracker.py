@@ -272,13 +272,13 @@ def test_plain_embeddings():
 
 
 def test_an_unsupported_embedding_is_named_and_sent_whole():
-    class Shifted(nn.Embedding):
+    class SlicedEmbedding(nn.Linear):
         def forward(self, ids):
-            return super().forward(ids + 1)
+            return self.weight[ids]
 
     model = Small()
-    model.odd = Shifted(5, 2)
-    with pytest.warns(rowdelta.RowDeltaWarning, match="'odd'.*Shifted"):
+    model.odd = SlicedEmbedding(5, 2)
+    with pytest.warns(rowdelta.RowDeltaWarning, match="'odd'.*SlicedEmbedding"):
         tracker = rowdelta.track(model)
     assert torch.equal(tracker.get_delta().dense["odd.weight"], model.odd.weight)
 

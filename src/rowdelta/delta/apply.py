@@ -170,7 +170,8 @@ class Target:
         self.damaged: frozenset[str] = frozenset()
         self._own_view = self.view  # not fitted to any delta's schema
         if not self.view.tables:
-            raise DeltaError(f"nothing to patch: {self.view.why_no_table()}")
+            name = type(self.view.root).__name__
+            raise DeltaError(f"{name} has no embedding table to patch. {self.view.why_no_table()}")
         self._unfilled = list(unfilled.within(self.view).values())
         for weightless in self._unfilled:
             unfilled.allocate(weightless)

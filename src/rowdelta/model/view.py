@@ -113,13 +113,12 @@ class ModelView:
         return {name: get for name, get in self.dense.items() if self.senders.get(name, 0) == rank}
 
     def why_no_table(self) -> str:
-        """Explain why the model has no table, for an error message."""
-        missing = f"{type(self.root).__name__} has no embedding table that rowdelta can track"
+        """Return sentences for an error message that explain why the model has no table."""
         if self.untracked:
-            return f"{missing}. {'. '.join(self.untracked[:_MAX_NAMED])}."
+            return " ".join(f"{message}." for message in self.untracked[:_MAX_NAMED])
         return (
-            f"{missing}. A table is an nn.Embedding or nn.EmbeddingBag, a table of a TorchRec "
-            "collection, or a parameter that its module passes to F.embedding or F.embedding_bag."
+            "A table is an nn.Embedding or nn.EmbeddingBag, a table of a TorchRec collection, or a "
+            "parameter that its module passes to F.embedding or F.embedding_bag."
         )
 
     def unfilled_program(self) -> str | None:

@@ -130,7 +130,9 @@ class _Walk:
                 return
         elif (reason := adapters.why_untracked(module)) is not None:
             name = f"{path or 'the model'!r} ({qualname(type(module))})"
-            self.view.untracked.append(f"rowdelta cannot track the rows of {name}, since {reason}")
+            self.view.untracked.append(
+                f"{name} is an embedding module whose rows rowdelta cannot track, since {reason}"
+            )
             if adapters.is_opaque_embedding(module):
                 self._add_opaque(module, path, name)
                 return

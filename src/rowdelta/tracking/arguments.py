@@ -58,9 +58,10 @@ def tracked_fqns(view: ModelView, skip: Sequence[str]) -> list[str]:
 
     tracked = [fqn for fqn in view.tables if fqn not in skipped]
     if not tracked:
-        name = type(view.root).__name__
-        why = f"every table of {name} is skipped" if view.tables else view.why_no_table()
-        raise TrackingError(f"nothing to track: {why}")
+        why = "every table is skipped"
+        if not view.tables:
+            why = f"it has no supported table. {view.why_no_table()}"
+        raise TrackingError(f"nothing to track in {type(view.root).__name__}: {why}")
     for first, second in _shared_modules(view):
         if (first in skipped) != (second in skipped):
             raise ArgumentError(f"{first!r} and {second!r} are one module: skip both or neither")

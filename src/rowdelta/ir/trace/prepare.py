@@ -73,7 +73,8 @@ def for_export(
 
 def _check_exportable(view: ModelView) -> None:
     if not view.tables:
-        raise ExportError(f"nothing to export: {view.why_no_table()}")
+        name = type(view.root).__name__
+        raise ExportError(f"{name} has no embedding table to track. {view.why_no_table()}")
     if (waiting := view.unfilled_program()) is not None:
         unfilled.check(view.modules[waiting])
     for path, collection in view.collections.items():

@@ -12,7 +12,6 @@ from torchrec.modules.embedding_modules import (
     EmbeddingCollectionInterface,
 )
 
-from rowdelta._compat import torch_nn
 from rowdelta.model.adapters import eager, functional, quantized, training
 from rowdelta.model.adapters.collection import Collection
 from rowdelta.model.adapters.configs import FloatCollection
@@ -43,9 +42,7 @@ def why_untracked(module: nn.Module) -> str | None:
     if isinstance(module, nn.Embedding | nn.EmbeddingBag):
         return "its rows are not in a float parameter"
     class_name = getattr(module, "original_name", type(module).__name__)  # that is TorchScript's
-    parameters = torch_nn.parameters(module).values()
-    has_matrix = any(parameter is not None and parameter.dim() == 2 for parameter in parameters)
-    if "embedding" not in str(class_name).lower() or not has_matrix:
+    if "embedding" not in str(class_name).lower() or not functional.own_matrices(module):
         return None
     if isinstance(module, torch.jit.ScriptModule):
         return "TorchScript hides its lookups"

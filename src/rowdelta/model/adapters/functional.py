@@ -20,7 +20,7 @@ from rowdelta.types import dtype_name
 
 def adapt(module: nn.Module, configured: eager.ConfiguredTables) -> Collection | None:
     """Adapt the module, or return None if it looks up none of its parameters."""
-    matrices = _own_matrices(module)
+    matrices = own_matrices(module)
     is_embedding = isinstance(module, eager.PlainTable)
     if not is_embedding and (not matrices or torch_nn.is_from_torch(type(module))):
         return None
@@ -56,7 +56,7 @@ def _calls_by_method(module: nn.Module) -> Mapping[str, frozenset[LookupCall]]:
     return lookup_calls.by_method(cls)
 
 
-def _own_matrices(module: nn.Module) -> dict[str, Tensor]:
+def own_matrices(module: nn.Module) -> dict[str, Tensor]:
     """Return the parameters that could be tables, also those in its lists and dicts of them."""
     parameters = dict(torch_nn.parameters(module))
     for name, child in torch_nn.children(module).items():
