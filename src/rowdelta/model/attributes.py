@@ -13,7 +13,6 @@ import dataclasses
 import enum
 import functools
 import inspect
-import math
 import numbers
 import types
 from collections.abc import Iterable, Iterator, Mapping
@@ -207,8 +206,11 @@ def _text_of(value: Any) -> str:
     """Return text that equal values share in any process. Of unknown objects, only names count."""
     if value is None or isinstance(value, bool | str | bytes | enum.Enum | range | slice):
         return repr(value)
+    if isinstance(value, numbers.Integral):
+        return repr(int(value))
     if isinstance(value, numbers.Real):
-        return repr(math.trunc(value) if float(value).is_integer() else float(value))
+        number = float(value)
+        return repr(int(number) if number.is_integer() else number)
     if isinstance(value, np.ndarray | np.generic):
         return _text_of(value.tolist())
     if isinstance(value, set | frozenset):

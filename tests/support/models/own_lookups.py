@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import nn
 from torch.nn import functional as F
@@ -36,10 +37,12 @@ class QuotientRemainder(nn.Module):
     def __init__(self, max_norm=None):
         super().__init__()
         self.quotients, self.remainders, self.mix = matrix(13), matrix(4), matrix(DIM)
-        self.max_norm = max_norm
+        self.max_norm, self.collisions, self.scale = max_norm, np.int64(4), np.float32(1)
 
     def forward(self, ids):
-        coarse = F.embedding_bag(ids[:, None] // 4, self.quotients, None, self.max_norm)
+        coarse = F.embedding_bag(
+            ids[:, None] // int(self.collisions), self.quotients, None, self.max_norm
+        )
         fine = torch.nn.functional.embedding_bag(
             ids[:, None] % 4,
             weight=self.remainders,
