@@ -307,8 +307,8 @@ class Target:
     def _fitted_to(self, schema: Schema) -> ModelView:
         """Return a view with the tables that the trainer has, as far as the model allows."""
         view = self._own_view = refreshed(self._own_view)
-        names = {*schema.tables, *schema.dense} - {*view.tables, *view.dense}
-        if any("module" in name.split(".") for name in names):
+        unknown = {*schema.tables, *schema.dense} - {*view.tables, *view.dense}
+        if any("module" in name.split(".") for name in unknown):  # it may be a DataParallel's
             view = view_of(self.module, names_data_parallel=True)
         return view.with_tables_of(schema).with_unpruned_sizes(schema)
 
