@@ -1,10 +1,13 @@
-"""Static descriptions of tables and collections, and their JSON form. ir/ has the schemas."""
+"""Static descriptions of tables and collections, and their JSON form. ir/ has the schemas.
+
+Nothing here needs torch, so a command that reads only a log's records starts quickly.
+"""
 
 import enum
 import functools
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Annotated, Literal, TypeVar
+from typing import Annotated, Literal, NamedTuple, TypeVar
 
 import msgspec
 import xxhash
@@ -17,6 +20,13 @@ PROGRAM_FORMAT = 1  # the version of what rowdelta stores in a .pt2; a log has i
 
 Count = Annotated[int, msgspec.Meta(ge=0)]
 IdMapKind = Literal["sorted", "hashed"]  # MCH and HashZch
+
+
+class Position(NamedTuple):
+    """A point in the history of one training run: the run's id and a sequence number."""
+
+    run_id: str
+    seq: int
 
 
 class FeatureType(enum.StrEnum):

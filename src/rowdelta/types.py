@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from rowdelta.errors import ArgumentError, DeltaError, FormatError
-from rowdelta.specs import Schema
+from rowdelta.specs import Position, Schema
 
 PathLike = str | os.PathLike[str]
 
@@ -25,13 +25,6 @@ def dtype_named(name: str) -> torch.dtype:
     if not isinstance(dtype, torch.dtype):
         raise FormatError(f"{name!r} is not a dtype")
     return dtype
-
-
-class Position(NamedTuple):
-    """A point in the history of one training run: the run's id and a sequence number."""
-
-    run_id: str
-    seq: int
 
 
 class UniqueRows(NamedTuple):

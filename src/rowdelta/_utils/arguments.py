@@ -7,8 +7,6 @@ from collections.abc import Iterable
 from operator import index
 from typing import Any
 
-from torch import Tensor
-
 from rowdelta.errors import ArgumentError
 
 
@@ -65,7 +63,8 @@ def check_seconds(name: str, value: object, allow_zero: bool = False) -> None:
 
 
 def checked_names(name: str, given: Iterable[str]) -> list[str]:
-    if isinstance(given, Iterable) and not isinstance(given, str | bytes | Tensor):
+    is_flat = getattr(given, "ndim", 1) == 1  # a tensor with no dimensions cannot be iterated
+    if isinstance(given, Iterable) and not isinstance(given, str | bytes) and is_flat:
         listed = list(given)
         if all(isinstance(item, str) and item for item in listed):
             return listed

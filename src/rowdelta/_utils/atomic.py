@@ -10,7 +10,6 @@ from pathlib import Path
 
 from rowdelta._utils.redaction import redacted
 from rowdelta.errors import FormatError
-from rowdelta.types import PathLike
 
 
 @contextlib.contextmanager
@@ -42,7 +41,7 @@ def writing(path: Path, *, exclusive: bool = False, name: str | None = None) -> 
 
 
 @contextlib.contextmanager
-def output_file(path: PathLike, name: str) -> Iterator[Path]:
+def output_file(path: str | os.PathLike[str], name: str) -> Iterator[Path]:
     """Write a file that the user named, as ``writing`` does. An OSError becomes a FormatError."""
     try:
         with writing(Path(path), name=name) as temporary:

@@ -15,7 +15,6 @@ from rowdelta._utils import atomic
 from rowdelta._utils.arguments import check_type
 from rowdelta._utils.redaction import hiding_secrets_of, redacted
 from rowdelta.errors import ArgumentError, FormatError, InstallError, StreamError
-from rowdelta.types import PathLike
 
 StorageOptions = Mapping[str, Any] | None
 
@@ -40,7 +39,7 @@ def resolve(url: str, settings: Mapping[str, Any]) -> tuple[fsspec.AbstractFileS
 class File:
     """A file that may be local or remote. A failure to reach it is a FormatError that names it."""
 
-    def __init__(self, where: PathLike, options: StorageOptions = None) -> None:
+    def __init__(self, where: str | os.PathLike[str], options: StorageOptions = None) -> None:
         check_type("storage_options", options, Mapping | None, "a dict")
         self._url = self._path = os.fspath(where)
         self.name = redacted(self._url)

@@ -13,7 +13,7 @@ from rowdelta.log.read.plan import Planner
 from rowdelta.log.storage import programs
 from rowdelta.log.storage.log import Log
 from rowdelta.log.storage.store import StorageOptions, Url
-from rowdelta.types import Position
+from rowdelta.specs import Position
 
 logger = logging.getLogger(__name__)
 

@@ -12,8 +12,7 @@ import xxhash
 
 from rowdelta import specs
 from rowdelta.errors import ArgumentError, FormatError
-from rowdelta.specs import Count, Schema
-from rowdelta.types import Position
+from rowdelta.specs import Count, Position, Schema
 
 Buffer = bytes | memoryview
 

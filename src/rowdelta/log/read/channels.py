@@ -11,8 +11,7 @@ from rowdelta.errors import ArgumentError, FormatError
 from rowdelta.log.format.records import CHANNELS, LOG_FORMAT, checksum
 from rowdelta.log.storage.log import Log
 from rowdelta.log.storage.store import StorageOptions, Url
-from rowdelta.specs import Count
-from rowdelta.types import Position
+from rowdelta.specs import Count, Position
 
 MAX_NAME_BYTES = 64
 

@@ -12,8 +12,7 @@ from rowdelta.errors import FormatError, RowDeltaError, StreamError
 from rowdelta.log.format.records import CHECKPOINTS, COMMITS, Commit, Listing, lineage_of
 from rowdelta.log.format.table_subset import TableSubset, bytes_of
 from rowdelta.log.storage.log import Log
-from rowdelta.specs import Schema
-from rowdelta.types import Position
+from rowdelta.specs import Position, Schema
 
 # By seq and folder: a record, or the error from reading it.
 Records = dict[tuple[int, str], Commit | FormatError]
