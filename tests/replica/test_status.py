@@ -10,7 +10,8 @@ import torch
 
 import rowdelta
 from rowdelta.log.format.records import data_name, record_name
-from rowdelta.log.read import downloads, quarantine
+from rowdelta.log.read import quarantine
+from rowdelta.log.storage import data_files
 from rowdelta.log.storage.log import Log
 from rowdelta.log.storage.store import open_store
 from tests.support.interrupts import in_another_thread
@@ -75,7 +76,7 @@ def test_a_bucket_that_does_not_exist(url):
 
 @pytest.mark.parametrize("damage", ["flipped", "missing"])
 def test_a_stuck_replica_fetches_the_file_again_only_once_it_changes(damage, url, monkeypatch):
-    monkeypatch.setattr(downloads, "_PARALLEL_FILES", 1)  # a file fetched ahead may come late
+    monkeypatch.setattr(data_files, "_PARALLEL_FILES", 1)  # a file fetched ahead may come late
     (trainer := Trainer(url, file_bytes=300)).publish(2)
     store, reads = open_store(url), []
     name = data_name(Log.at(url).record(2).files[-1])

@@ -1,6 +1,7 @@
 """``promote``: moves a channel, but only to a commit that its replicas can open."""
 
 import contextlib
+import functools
 import logging
 from collections.abc import Iterator, Sequence
 
@@ -8,9 +9,8 @@ from rowdelta._utils.arguments import check_flag, checked_count
 from rowdelta.errors import ArgumentError, FormatError, StreamError
 from rowdelta.log.format.records import PROGRAMS, Commit, ProgramFile, program_name
 from rowdelta.log.read import channels
-from rowdelta.log.read.downloads import BadFileError, download
 from rowdelta.log.read.plan import Planner
-from rowdelta.log.storage import programs
+from rowdelta.log.storage import data_files, programs
 from rowdelta.log.storage.log import Log
 from rowdelta.log.storage.store import StorageOptions, Url
 from rowdelta.specs import Position
@@ -116,13 +116,14 @@ def _new_permission(old: ProgramFile, new: ProgramFile) -> str | None:
 
 def _check_intact(planner: Planner, seq: int, proven: Sequence[Commit]) -> None:
     """Raise unless a new replica finds an intact way to ``seq``. ``proven`` is not read again."""
-    intact = list(proven)
+    intact, read = list(proven), functools.partial(data_files.read, planner.log)
     while unread := [commit for commit in planner.way_to(seq) if commit not in intact]:
-        for commit, files in zip(unread, download(planner.log, unread), strict=True):
+        downloads = data_files.fetch_all([commit.files for commit in unread], read)
+        for commit, files in zip(unread, downloads, strict=True):
             try:
-                for _ in files:  # a download checks the checksums
+                for _ in files:  # reading a file checks its checksum
                     pass
-            except BadFileError as error:  # an earlier snapshot may lead around it
+            except FormatError as error:  # an earlier snapshot may lead around it
                 planner.reject(commit, error)
                 break
             intact.append(commit)

@@ -1,21 +1,17 @@
 """Fetches, verifies and decodes the data files of commits, several at once."""
 
 import functools
-import itertools
 from collections.abc import Iterator, Sequence
 
-from rowdelta._utils.worker import prefetched
 from rowdelta.errors import FormatError, VersionError
 from rowdelta.log.format import codec
 from rowdelta.log.format.records import Commit, DataFile, check_checksum, data_name
 from rowdelta.log.format.safetensors_index import SafetensorsIndex
 from rowdelta.log.format.table_subset import TableSubset
+from rowdelta.log.storage import data_files
 from rowdelta.log.storage.log import Log
 
 Files = Iterator[codec.DecodedFile]
-
-_PARALLEL_FILES = 8
-_AHEAD_BYTES = 100 << 20
 
 
 class BadFileError(FormatError):
@@ -36,16 +32,7 @@ def download(
             the file's bytes, which saves a copy.
     """
     needed = [_needed_files(commit, only) for commit in commits]
-    actions = [
-        (functools.partial(_fetch, log, file, only, keeps_rows), file.size)
-        for file in itertools.chain.from_iterable(needed)
-    ]
-    if len(actions) == 1:  # the usual case, which needs no thread
-        contents: Files = (action() for action, _ in actions)
-    else:
-        contents = prefetched(actions, _PARALLEL_FILES, _AHEAD_BYTES)
-    for files in needed:
-        yield itertools.islice(contents, len(files))
+    return data_files.fetch_all(needed, lambda file: _fetch(log, file, only, keeps_rows))
 
 
 def _needed_files(commit: Commit, only: TableSubset | None) -> list[DataFile]:
@@ -83,11 +70,7 @@ def _read(
     name, index = data_name(file), file.index
     source = log.describe(name)
     if only is None or index is None or only.bytes_in(file) == file.size:
-        data = log.read_data(name, file.size + 1)  # the extra byte shows a file that is too long
-        if len(data) != file.size:
-            raise FormatError(f"{source} is damaged: it is not {file.size} bytes")
-        check_checksum(data, file.checksum, source)
-        return codec.decode(data, source, copies_rows=keeps_rows)
+        return codec.decode(data_files.read(log, file), source, copies_rows=keeps_rows)
     head = log.read(name, index.head_size)
     check_checksum(head, index.head_checksum, source)
     stored, fetch = SafetensorsIndex(head, file.size, source), functools.partial(log.read_at, name)
