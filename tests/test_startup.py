@@ -2,8 +2,11 @@
 
 import json
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
+import pytest
 import torch
 
 import rowdelta
@@ -15,6 +18,63 @@ from tests.support.processes import run_python
 
 GOLDEN = Path(__file__).parent.parent / "ir" / "golden" / "v1"
 HIDE = "import sys; sys.modules.update(torchrec=None, fbgemm_gpu=None, numba=None, triton=None)"
+
+
+def modules_imported_by(*arguments, code=0):
+    command = [sys.executable, "-X", "importtime", *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=300)
+    assert done.returncode == code, done.stderr[-3000:]
+    return {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+
+
+@pytest.mark.parametrize(
+    "start", [["-m", "rowdelta"], [Path(sys.executable).with_name("rowdelta")]], ids=["m", "script"]
+)
+def test_help_and_promote_import_no_torch(start, tmp_path):
+    Trainer(tmp_path).publish(3)
+    for arguments, code in [(["--help"], 0), (["serve", "-h"], 0), (["--version"], 0), ([], 2)]:
+        imported = modules_imported_by(*start, *arguments, code=code)
+        assert "argparse" in imported and not imported & {"torch", "numpy", "fsspec"}
+    assert "torch" not in modules_imported_by(*start, "promote", tmp_path, 2)
+    assert rowdelta.inspect(tmp_path)["channels"] == {"stable": 2}
+    assert "torch" not in modules_imported_by(*start, "inspect", tmp_path)
+    assert "torch" not in modules_imported_by(*start, "promote", tmp_path, "--drop")
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["rollback", "--to", 1],
+        pytest.param(["verify"], marks=pytest.mark.slow),
+        pytest.param(["compact"], marks=pytest.mark.slow),
+        pytest.param(["parquet", "{}.parquet"], marks=pytest.mark.slow),
+    ],
+    ids=lambda arguments: arguments[0],
+)
+def test_commands_that_read_rows_import_no_torchrec(arguments, tmp_path):
+    Trainer(log := tmp_path / "log").publish(3)
+    name, *rest = (str(argument).format(log) for argument in arguments)
+    imported = modules_imported_by("-m", "rowdelta", name, log, *rest)
+    assert "torch" in imported and not imported & {"torchrec", "numba", "torch._dynamo"}
+
+
+@pytest.mark.parametrize(
+    ("command_line", "argv", "expected"),
+    [
+        ("python -X dev -m rowdelta verify log", "-m verify log", True),
+        ("python /bin/rowdelta", "/bin/rowdelta", True),
+        ("python -m trainer rowdelta", "-m rowdelta", False),
+        ("python -m rowdelta.other", "-m", False),
+        ("python train.py --name rowdelta", "train.py", False),  # it has edited its sys.argv
+        ("python -c spawn_main --multiprocessing-fork", "/bin/rowdelta serve log", False),
+        ("python", "", False),
+        ("", "", False),  # an embedded interpreter
+    ],
+)
+def test_only_the_command_skips_the_slow_imports(command_line, argv, expected, monkeypatch):
+    monkeypatch.setattr(sys, "orig_argv", command_line.split())
+    monkeypatch.setattr(sys, "argv", argv.split())
+    assert rowdelta._is_command() == expected
 
 
 def test_logs_and_programs_can_be_looked_after_without_torchrec(tmp_path):
@@ -43,7 +103,7 @@ print(json.dumps(results))
 
 def test_a_plain_torch_load_works_and_numba_waits_for_the_first_kernel():
     code = """
-import json, sys, torch, rowdelta
+import rowdelta, json, sys, torch
 module = torch.export.load(sys.argv[1] + "/model.pt2").module()
 assert not rowdelta.verify(sys.argv[1] + "/log").problems
 assert not {"numba", "llvmlite"} & set(sys.modules)

@@ -1,70 +1,16 @@
 """Track the embedding rows that a TorchRec model touches, and ship only those to serving."""
 
+import importlib
+import os
+import sys
 from typing import TYPE_CHECKING, Any
 
 from rowdelta._utils import install
 
-if not install.is_installed("torch"):
-    raise install.missing("torch")
-
-from rowdelta import _moved, ops
-from rowdelta.errors import (
-    ArgumentError,
-    AuditError,
-    DeltaError,
-    ExportError,
-    FencedError,
-    FormatError,
-    InstallError,
-    PositionError,
-    RowDeltaError,
-    RowDeltaWarning,
-    StreamError,
-    TrackingError,
-    VersionError,
-)
-from rowdelta.inspection import inspect as inspect
-from rowdelta.log.admin.maintenance import compact, rollback
-from rowdelta.log.admin.parquet import to_parquet
-from rowdelta.log.admin.promotion import promote
-from rowdelta.log.admin.verify import verify
-from rowdelta.log.read.channels import drop_channel
-from rowdelta.log.read.history import read_log
-from rowdelta.publisher.streamer import RawEmbeddingStreamer, Sink
-from rowdelta.specs import AccessedFeatures, AccessedInputs, FeatureType
-from rowdelta.types import Delta, Evictions, FeatureStats, Position, RawIds, TableRows, UniqueRows
-
-# TorchRec is imported now, not at first use: torch.export.load cannot read a program that takes a
-# KeyedJaggedTensor until TorchRec has registered that type.
-if TYPE_CHECKING or install.is_installed("torchrec"):
-    install.import_torchrec()
-
-    from rowdelta.delta.apply import apply_delta
-    from rowdelta.ir.aot_compile import aot_compile
-    from rowdelta.ir.aot_load import aot_load
-    from rowdelta.ir.export import export
-    from rowdelta.ir.features import accessed_features, accessed_inputs
-    from rowdelta.ir.load import load
-    from rowdelta.ir.runtime.program import Program
-    from rowdelta.ir.save import save
-    from rowdelta.ir.serializers.registry import register_serializer
-    from rowdelta.metrics import Latency, PublisherMetrics, ReplicaMetrics, ReplicaStatus
-    from rowdelta.publisher.publisher import Publisher
-    from rowdelta.replica.replica import Replica
-    from rowdelta.tracking.tracker import Tracker, track, tracker_of
-else:  # all that is imported above works without it
-
-    def __getattr__(name: str) -> Any:
-        if name in __all__:
-            raise install.missing("torchrec")
-        raise AttributeError(f"module 'rowdelta' has no attribute {name!r}")
-
-
-_moved.register()
-
 __version__ = "0.1.0"
 
 # `inspect` is public too. A star import must not hide the standard library's module behind it.
+# ruff: noqa: F405
 __all__ = [
     "AccessedFeatures",
     "AccessedInputs",
@@ -119,3 +65,35 @@ __all__ = [
     "tracker_of",
     "verify",
 ]
+
+
+def _is_command() -> bool:
+    """Tell whether this process was started as ``rowdelta`` or as ``python -m rowdelta``.
+
+    Python runs this file before any code of the command, so only the command line can tell.
+    ``sys.orig_argv`` has the script or module just before the arguments. A worker that the command
+    spawns inherits ``sys.argv``, but has a command line of its own.
+    """
+    if not 0 < len(sys.argv) < len(sys.orig_argv):
+        return False
+    started = sys.orig_argv[-len(sys.argv)]
+    return sys.argv[0] in ("-m", started) and os.path.basename(started) == "rowdelta"
+
+
+install.require("torch")
+
+# `import rowdelta` must be enough for torch.export.load, so it imports torch and TorchRec, which
+# takes seconds. The command imports only what it needs.
+if TYPE_CHECKING or not _is_command():
+    from rowdelta._api import *  # noqa: F403
+
+if not TYPE_CHECKING:  # or a type checker would accept any name
+
+    def __getattr__(name: str) -> Any:
+        """Find a public name that the command has not imported yet, or that needs TorchRec."""
+        if name not in (*__all__, "inspect"):
+            raise AttributeError(f"module 'rowdelta' has no attribute {name!r}")
+        api = importlib.import_module("rowdelta._api")
+        if not hasattr(api, name):
+            raise install.missing("torchrec")
+        return getattr(api, name)

@@ -1,4 +1,7 @@
-"""``inspect``: what a program, a log or one of a log's files holds, as plain data."""
+"""``inspect``: what a program, a log or one of a log's files holds, as plain data.
+
+Only a program or a data file needs torch, which is slow to import, so it is imported for those.
+"""
 
 import collections
 import datetime
@@ -7,14 +10,12 @@ import os
 from typing import Any
 
 import msgspec
-import torch
 
 from rowdelta._utils import urls
 from rowdelta._utils.arguments import check_path, checked_count
 from rowdelta._utils.redaction import hiding_secrets_of, redacted
 from rowdelta.errors import ArgumentError, FormatError
-from rowdelta.ir.pt2 import archive
-from rowdelta.log.format import codec, records
+from rowdelta.log.format import records
 from rowdelta.log.format.records import CHECKPOINTS, Commit
 from rowdelta.log.read import channels
 from rowdelta.log.storage.log import Log
@@ -47,7 +48,7 @@ def inspect(path: Url, storage_options: StorageOptions = None, *, seq: int | Non
         facts = _log(Log.at(path, storage_options), checked_count("seq", seq))
     elif path.endswith(".safetensors"):
         data = _read(path, records.MAX_FILE_BYTES, storage_options)
-        facts = _data_file(codec.decode(data, shown))
+        facts = _data_file(data, shown)
     elif path.endswith(".json"):
         commit = records.decode_record(
             _read(path, records.MAX_RECORD_BYTES, storage_options), shown
@@ -76,6 +77,8 @@ def _read(url: str, limit: int, storage_options: StorageOptions) -> bytes:
 
 
 def _table_bytes(table: TableSpec) -> int:
+    import torch
+
     if table.packed is not None:
         return table.rows * table.packed.row_bytes
     dtype = getattr(torch, table.dtype, None)
@@ -85,6 +88,8 @@ def _table_bytes(table: TableSpec) -> int:
 
 
 def _program(file: urls.File) -> Facts:
+    from rowdelta.ir.pt2 import archive
+
     with archive.open_archive(file) as opened:
         manifest, compiled = opened.manifest(), opened.compiled_facts()
     tables = [
@@ -193,7 +198,10 @@ def _log(log: Log, only: int | None = None) -> Facts:
     return facts | {"model": model, "channels": _channels(log)}
 
 
-def _data_file(contents: codec.DecodedFile) -> Facts:
+def _data_file(data: bytes, source: str) -> Facts:
+    from rowdelta.log.format import codec
+
+    contents = codec.decode(data, source)
     tables = [
         {
             "fqn": fqn,

@@ -7,6 +7,7 @@ from torch import nn
 from torchrec import EmbeddingBagCollection
 
 import rowdelta
+from rowdelta.cli import main
 from tests.support.commands import output
 from tests.support.models.batches import ROWS, kjt, request
 from tests.support.models.recommenders import ITEM, Sequential, bag
@@ -83,3 +84,14 @@ def test_log_commands(tmp_path, capsys):
     for command in ("verify", "compact", "inspect"):
         assert "absent" in output(capsys, command, tmp_path / "absent", code=2)
     assert not (tmp_path / "absent").exists()
+
+
+def test_an_error_names_flags_and_leaves_the_users_text_alone(tmp_path, capsys):
+    Trainer(tmp_path).publish()
+    channel = "it's force=True"
+    rowdelta.promote(tmp_path, 1, channel)
+    with rowdelta.Publisher(rowdelta.track(torch.nn.Embedding(3, 2)), tmp_path) as publisher:
+        publisher.publish()
+    assert main(["promote", str(tmp_path), "2", "--channel", channel]) == 2
+    message = capsys.readouterr().err
+    assert repr(channel) in message and message.endswith("pass --force.\n")

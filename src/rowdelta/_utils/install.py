@@ -21,6 +21,11 @@ def missing(module: str) -> InstallError:
     return InstallError(f"rowdelta needs {module}, which is not installed. Run {_FROM_CHECKOUT}.")
 
 
+def require(module: str) -> None:
+    if not is_installed(module):
+        raise missing(module)
+
+
 def require_extra(extra: str, *modules: str) -> None:
     for module in modules:
         if not is_installed(module):

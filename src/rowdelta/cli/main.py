@@ -1,6 +1,10 @@
-"""Runs a command line. The exit code is 0 for success, 1 for a failed check, and 2 for an error."""
+"""Runs a command line. The exit code is 0 for success, 1 for a failed check, and 2 for an error.
+
+Each command imports what it needs when it runs, since torch and TorchRec take seconds to import.
+"""
 
 import argparse
+import importlib
 import json
 import os
 import pkgutil
@@ -11,8 +15,8 @@ from typing import NoReturn
 import rowdelta
 from rowdelta._utils import install
 from rowdelta._utils.redaction import redacted
-from rowdelta.cli.render import render
 from rowdelta.cli.text import printable, with_flags
+from rowdelta.errors import RowDeltaError
 
 Command = Callable[[argparse.Namespace], int | None]  # returns the exit code, unless that is 0
 
@@ -162,11 +166,11 @@ def _add_server_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _with_torchrec(name: str) -> Command:
-    """Return a command that is imported only when it runs, so that the others need no TorchRec."""
+    """Return a command that imports all of rowdelta when it runs, as ``import rowdelta`` does."""
 
     def run(args: argparse.Namespace) -> int | None:
-        if not install.is_installed("torchrec"):
-            raise install.missing("torchrec")
+        importlib.import_module("rowdelta._api")
+        install.require("torchrec")
         return pkgutil.resolve_name(name)(args)
 
     return run
@@ -178,12 +182,17 @@ _follow = _with_torchrec("rowdelta.cli.serving:follow")
 
 
 def _inspect(args: argparse.Namespace) -> None:
-    facts = rowdelta.inspect(args.path, seq=args.seq)
+    from rowdelta.cli.render import render
+    from rowdelta.inspection import inspect
+
+    facts = inspect(args.path, seq=args.seq)
     print(json.dumps(facts, indent=2) if args.json else render(facts))
 
 
 def _verify(args: argparse.Namespace) -> int:
-    report = rowdelta.verify(args.log)
+    from rowdelta.log.admin.verify import verify
+
+    report = verify(args.log)
     for problem in report.problems:
         print(f"damaged: {printable(problem)}")
     verdict = f"{len(report.problems)} problems" if report.problems else "intact"
@@ -194,26 +203,35 @@ def _verify(args: argparse.Namespace) -> int:
 
 
 def _compact(args: argparse.Namespace) -> None:
-    seq = rowdelta.compact(args.log, args.keep_snapshots, keep_seconds=args.keep_seconds)
+    from rowdelta.log.admin.maintenance import compact
+
+    seq = compact(args.log, args.keep_snapshots, keep_seconds=args.keep_seconds)
     print(f"compacted up to seq {seq}")
 
 
 def _rollback(args: argparse.Namespace) -> None:
-    seq = rowdelta.rollback(args.log, args.to, allow_unfenced=args.allow_unfenced)
+    from rowdelta.log.admin.maintenance import rollback
+
+    seq = rollback(args.log, args.to, allow_unfenced=args.allow_unfenced)
     print(f"seq {seq} holds the state of seq {args.to}")
 
 
 def _promote(args: argparse.Namespace) -> None:
+    from rowdelta.log.admin.promotion import promote
+    from rowdelta.log.read.channels import drop_channel
+
     if args.drop:
-        rowdelta.drop_channel(args.log, args.channel)
+        drop_channel(args.log, args.channel)
         print(f"channel {args.channel!r} is deleted")
     else:
-        seq = rowdelta.promote(args.log, args.seq or args.to, args.channel, force=args.force)
+        seq = promote(args.log, args.seq or args.to, args.channel, force=args.force)
         print(f"channel {args.channel!r} points at seq {seq}")
 
 
 def _parquet(args: argparse.Namespace) -> None:
-    count = rowdelta.to_parquet(args.log, args.output, args.seq, evictions=args.evictions)
+    from rowdelta.log.admin.parquet import to_parquet
+
+    count = to_parquet(args.log, args.output, args.seq, evictions=args.evictions)
     print(f"wrote {count:,} rows")
 
 
@@ -221,7 +239,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(argv)
     try:
         return args.run(args) or 0
-    except rowdelta.RowDeltaError as error:
+    except RowDeltaError as error:
         print(f"rowdelta: {printable(with_flags(str(error)))}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:

@@ -40,7 +40,13 @@ _FLAGS = {
 
 
 def with_flags(message: str) -> str:
-    """Replace the Python arguments that an error's message names with command-line flags."""
+    """Replace the Python arguments that an error's message names with command-line flags.
+
+    A message quotes the user's text, and ends with its advice. So only what follows its last
+    quotation mark is changed.
+    """
+    start = max(message.rfind("'"), message.rfind('"')) + 1
+    advice = message[start:]
     for argument, flag in _FLAGS.items():
-        message = message.replace(argument, flag)
-    return message
+        advice = advice.replace(argument, flag)
+    return message[:start] + advice
