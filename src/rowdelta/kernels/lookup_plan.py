@@ -224,5 +224,5 @@ def _is_supported(weight: Tensor) -> bool:
 
 
 def _is_modern_x86() -> bool:
-    """Tell whether the CPU has AVX2. Others round 16-bit sums differently, or lack float16."""
+    """Tell whether the CPU has AVX2. On others, torch rounds 16-bit sums differently."""
     return torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")

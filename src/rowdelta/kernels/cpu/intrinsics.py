@@ -10,6 +10,8 @@ from numba.core import cgutils
 from numba.core.types import boolean, float32, int64, uint64, void, voidptr
 from numba.extending import intrinsic
 
+from rowdelta.kernels.cpu import float_math
+
 CACHE_LINE = 64
 
 
@@ -114,8 +116,8 @@ def load_float32(builder: Any, address: Any) -> Any:
 @operation(lambda address: float32(int64))
 def load_float16(builder: Any, address: Any) -> Any:
     """Load a float16 from an address of any alignment, and widen it to float32."""
-    value = builder.load(builder.inttoptr(address, ir.HalfType().as_pointer()), align=1)
-    return builder.fpext(value, ir.FloatType())
+    value = builder.load(builder.inttoptr(address, ir.IntType(16).as_pointer()), align=1)
+    return float_math.widen_float16(builder, value)
 
 
 @operation(lambda address: int64(int64))

@@ -120,7 +120,10 @@ def _loop(half: int, dtype: int, id_size: int, is_weighted: bool) -> CFunc:
                         total = vectors.add(total, vectors.full(lanes, bias))
                         weight *= load_float16(row)
                     found = vectors.load_halves(half, row + left, row + right, dtype)
-                    total = vectors.multiply_add(found, vectors.full(lanes, weight), total)
+                    if is_weighted or is_quantized:
+                        total = vectors.multiply_add(found, vectors.full(lanes, weight), total)
+                    else:
+                        total = vectors.add(found, total)
                 total = vectors.nearest_away(total, dtype)
                 if mode == MEAN and length > 1:
                     count = vectors.nearest(np.float32(length), dtype)

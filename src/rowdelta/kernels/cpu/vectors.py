@@ -8,10 +8,11 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
 from numba.core.types import float32, int64, void
 from numba.extending import models, register_model
 
+from rowdelta.kernels.cpu import float_math
+from rowdelta.kernels.cpu.float_math import like, splat
 from rowdelta.kernels.cpu.intrinsics import operation
 from rowdelta.kernels.lookup_plan import (
     BFLOAT16,
@@ -22,9 +23,8 @@ from rowdelta.kernels.lookup_plan import (
     PACKED_FLOAT32,
 )
 
-_FLOAT, _HALF = ir.FloatType(), ir.HalfType()
+_FLOAT = ir.FloatType()
 _I8, _I16, _I32 = ir.IntType(8), ir.IntType(16), ir.IntType(32)
-_HALF_A_STEP = 0x8000  # half the gap between two bfloat16 values, in the bits of a float32
 
 
 class Vector(types.Type):
@@ -47,7 +47,7 @@ class _VectorModel(models.PrimitiveModel):
 def full(builder: Any, lanes: int, value: Any) -> Any:
     """Make a vector with ``value`` in every lane."""
     first = builder.insert_element(ir.VectorType(_FLOAT, lanes)(None), value, _I32(0))
-    return builder.shuffle_vector(first, first, _like(first, _I32)(None))
+    return builder.shuffle_vector(first, first, like(first, _I32)(None))
 
 
 @operation(
@@ -71,9 +71,7 @@ def store_halves(builder: Any, left: Any, right: Any, vector: Any) -> None:
 @operation(lambda left, right, addend: left(left, right, addend))
 def multiply_add(builder: Any, left: Any, right: Any, addend: Any) -> Any:
     """Compute ``left * right + addend`` with one rounding."""
-    kind = ir.FunctionType(left.type, [left.type] * 3)
-    fma = cgutils.get_or_insert_function(builder.module, kind, f"llvm.fma.v{left.type.count}f32")
-    return builder.call(fma, [left, right, addend])
+    return float_math.multiply_add(builder, left, right, addend)
 
 
 @operation(lambda left, right: left(left, right))
@@ -113,45 +111,29 @@ def _load(builder: Any, lanes: int, address: Any, dtype: int) -> Any:
     if dtype in (FLOAT32, PACKED_FLOAT32):
         return read(_FLOAT)
     if dtype in (FLOAT16, PACKED_FLOAT16):
-        return builder.fpext(read(_HALF), floats)
+        return float_math.widen_float16(builder, read(_I16))
     if dtype == BFLOAT16:
         bits = builder.zext(read(_I16), ir.VectorType(_I32, lanes))
-        return builder.bitcast(builder.shl(bits, _splat(bits, 16)), floats)
+        return builder.bitcast(builder.shl(bits, splat(bits, 16)), floats)
     if dtype == INT8:
         return builder.uitofp(read(_I8), floats)
     # Each byte has two codes, the first in its low half. This moves the second to the next byte.
     pairs = builder.zext(read(_I8, lanes // 2), ir.VectorType(_I16, lanes // 2))
-    spread = builder.or_(pairs, builder.shl(pairs, _splat(pairs, 4)))
-    codes = builder.and_(spread, _splat(pairs, 0x0F0F))
+    spread = builder.or_(pairs, builder.shl(pairs, splat(pairs, 4)))
+    codes = builder.and_(spread, splat(pairs, 0x0F0F))
     return builder.uitofp(builder.bitcast(codes, ir.VectorType(_I8, lanes)), floats)
 
 
 def _rounded(builder: Any, values: Any, dtype: int, ties_to_even: bool) -> Any:
     if dtype == FLOAT16:
-        return builder.fpext(builder.fptrunc(values, _like(values, _HALF)), values.type)
+        return float_math.round_to_float16(builder, values)
     if dtype != BFLOAT16:
         return values
-    bits = builder.bitcast(values, _like(values, _I32))
-    bias = _splat(bits, _HALF_A_STEP)
-    if ties_to_even:
-        is_odd = builder.and_(builder.lshr(bits, _splat(bits, 16)), _splat(bits, 1))
-        bias = builder.add(_splat(bits, _HALF_A_STEP - 1), is_odd)
-    kept = builder.and_(builder.add(bits, bias), _splat(bits, -(1 << 16)))
+    bits = builder.bitcast(values, like(values, _I32))
+    kept = float_math.round_off(builder, bits, 16, ties_to_even)
     is_nan = builder.fcmp_unordered("uno", values, values)
     return builder.select(is_nan, values, builder.bitcast(kept, values.type))
 
 
 def _lane_numbers(first: int, count: int) -> ir.Constant:
     return ir.VectorType(_I32, count)(list(range(first, first + count)))
-
-
-def _like(values: Any, element: ir.Type) -> ir.Type:
-    if isinstance(values.type, ir.VectorType):
-        return ir.VectorType(element, values.type.count)
-    return element
-
-
-def _splat(like: Any, value: int) -> ir.Constant:
-    if isinstance(like.type, ir.VectorType):
-        return like.type([value] * like.type.count)
-    return like.type(value)
