@@ -91,7 +91,7 @@ if not TYPE_CHECKING:  # or a type checker would accept any name
 
     def __getattr__(name: str) -> Any:
         """Find a public name that the command has not imported yet, or that needs TorchRec."""
-        if name not in (*__all__, "inspect"):
+        if name not in (*__all__, "inspect") or name == "ops":  # _api imports that subpackage
             raise AttributeError(f"module 'rowdelta' has no attribute {name!r}")
         api = importlib.import_module("rowdelta._api")
         if not hasattr(api, name):
