@@ -5,6 +5,7 @@
 from typing import TYPE_CHECKING
 
 from rowdelta import _moved, ops
+from rowdelta._compat import patches
 from rowdelta._utils import install
 from rowdelta.errors import (
     ArgumentError,
@@ -53,3 +54,5 @@ if TYPE_CHECKING or install.is_installed("torchrec"):
     from rowdelta.tracking.tracker import Tracker, track, tracker_of
 
 _moved.register()
+patches.skip_fx_tracing_notice()
+patches.share_leaf_specs()

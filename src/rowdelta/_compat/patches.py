@@ -14,6 +14,7 @@ This module is used without TorchRec too, so callers pass TorchRec's classes in.
 """
 
 import contextlib
+import copyreg
 import functools
 import importlib
 import sys
@@ -29,7 +30,7 @@ from torch import Tensor, fx, nn
 from torch.export import ExportGraphSignature
 from torch.fx import _pytree as fx_pytree
 
-from rowdelta._compat import assign, require
+from rowdelta._compat import assign, messages, require
 from rowdelta._compat.torch_export import pytree
 from rowdelta._utils.locks import Mutex, complete
 from rowdelta.errors import ExportError
@@ -109,6 +110,26 @@ def name_return_types() -> None:
             name = f"torch.return_types.{cls.__name__}"
             pytree.SERIALIZED_TYPE_TO_PYTHON_TYPE[name] = cls  # first, as a named type is skipped
             pytree.SUPPORTED_SERIALIZED_TYPES[cls] = known._replace(serialized_type_name=name)
+
+
+def skip_fx_tracing_notice() -> None:
+    """Use up the notice that torch logs at the first call of ``is_fx_tracing``.
+
+    Reason: torch makes that call itself for each KeyedJaggedTensor, so every process would log it.
+    Lifetime: from ``import rowdelta``.
+    """
+    with messages.hidden(messages.FX_TRACING):
+        torch.fx._symbolic_trace.is_fx_tracing()
+
+
+def share_leaf_specs() -> None:
+    """Make a copy or a pickle of a pytree's leaf give torch's one shared leaf.
+
+    Reason: a new leaf raises a FutureWarning, so copying or compiling any program would warn.
+    Lifetime: from ``import rowdelta``. All leaves are equal, and cannot be changed.
+    """
+    shared_leaf = require(pytree, "treespec_leaf")
+    copyreg.pickle(type(shared_leaf()), lambda leaf: (shared_leaf, ()))
 
 
 # Tracing patches

@@ -19,7 +19,7 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.export import ExportedProgram
 from torch.export.pt2_archive._package import load_pt2
 
-from rowdelta._compat import assign, require
+from rowdelta._compat import assign, messages, require
 from rowdelta._utils.locks import Mutex
 from rowdelta.errors import FormatError
 
@@ -172,7 +172,7 @@ def with_parts(program: ExportedProgram, **parts: object) -> ExportedProgram:
 def read_program(stream: IO[bytes]) -> ExportedProgram:
     """Read a program as ``torch.export.load`` does, but raise the real cause of a failure."""
     # torch stages the weights in tensors that it expects to be on the CPU by default.
-    with torch.inference_mode(False), torch.device("cpu"):
+    with torch.inference_mode(False), torch.device("cpu"), messages.hidden(*messages.LOADING):
         return _READING.run(load_pt2, stream).exported_programs["model"]
 
 

@@ -5,7 +5,6 @@ import logging
 import signal
 import sys
 import time
-import warnings
 from typing import NoReturn
 
 from rowdelta._utils import install
@@ -55,7 +54,6 @@ def set_up_process() -> None:
     ours = logging.getLogger("rowdelta")
     ours.handlers, ours.propagate = [handler], False
     ours.setLevel(logging.INFO)
-    warnings.simplefilter("ignore", FutureWarning)  # torch warns about its own code
 
 
 class _PrintableFormatter(logging.Formatter):

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import json
 import warnings
 import zipfile
 from collections import OrderedDict
@@ -13,7 +14,7 @@ from torch import fx
 from torch.export import ExportedProgram
 
 from rowdelta import specs
-from rowdelta._compat import patches, torch_export
+from rowdelta._compat import messages, patches, torch_export
 from rowdelta._compat.torch_export import pytree
 from rowdelta._utils import urls
 from rowdelta._utils.arguments import check_path, check_type
@@ -21,7 +22,7 @@ from rowdelta._utils.urls import StorageOptions
 from rowdelta.errors import ExportError, RowDeltaWarning
 from rowdelta.ir.analysis import input_usage
 from rowdelta.ir.passes import training_ops
-from rowdelta.ir.pt2 import archive, constants, manifest, names, payloads
+from rowdelta.ir.pt2 import archive, constants, graph_json, manifest, names, payloads
 from rowdelta.ir.pt2.archive import Archive
 from rowdelta.ir.pt2.manifest import Manifest
 from rowdelta.ir.runtime.graph import GraphRunner
@@ -115,8 +116,19 @@ def _write_without_data(program: ExportedProgram, described: Manifest) -> bytes:
     )
     on_meta.example_inputs = None
     out = io.BytesIO()
-    with _rewritten(program.graph_module, text):
+    with _rewritten(program.graph_module, text), messages.hidden(*messages.SAVING):
         torch.export.save(on_meta, out, extra_files={archive.MANIFEST: text})
+    return _without_unused_ranges(out)
+
+
+def _without_unused_ranges(saved: io.BytesIO) -> bytes:
+    before, out = Archive(zipfile.ZipFile(saved), "the program"), io.BytesIO()
+    model = before.read_json(archive.MODEL)
+    graph_json.drop_unused_ranges(model)
+    with zipfile.ZipFile(out, "w") as after:
+        for name in before.entries:
+            data = json.dumps(model) if name == archive.MODEL else before.read(name)
+            after.writestr(payloads.entry_info(name), data)
     return out.getvalue()
 
 

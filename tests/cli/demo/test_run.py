@@ -4,7 +4,6 @@ import sys
 
 import pytest
 
-from rowdelta.cli.demo import run
 from tests.support.commands import output
 
 TORCHRUN = [
@@ -46,7 +45,6 @@ def test_the_demo_ends_with_an_identical_replica(launcher, flags, tmp_path):
 
 @pytest.mark.filterwarnings("ignore:.*tracking cannot see")
 def test_the_demo_fails_if_the_replica_differs(capsys, monkeypatch):
-    monkeypatch.setattr(run, "quiet_dependencies", lambda: None)
     monkeypatch.setattr(
         "rowdelta.publisher.commit_builder.CommitBuilder.select_rows", lambda *_: {}
     )

@@ -20,7 +20,7 @@ from rowdelta.cli import text
 from rowdelta.cli.demo import ratings, sharded
 from rowdelta.cli.demo.over_http import HttpServer
 from rowdelta.cli.demo.recommender import RatingStream, Recommender
-from rowdelta.cli.demo.server import PipeServer, digest, quiet_dependencies
+from rowdelta.cli.demo.server import PipeServer, digest
 from rowdelta.errors import ArgumentError
 from rowdelta.inspection import Facts
 from rowdelta.kernels import backend
@@ -31,7 +31,6 @@ _GENERATED_EVENTS = 60_000
 def run(args: argparse.Namespace) -> int:
     torch.set_num_threads(1)  # the serving process gets the other core
     torch.manual_seed(0)
-    quiet_dependencies()
     if args.ratings is None:
         data = ratings.generate(args.events or _GENERATED_EVENTS)
     else:

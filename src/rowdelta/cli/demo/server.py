@@ -6,10 +6,8 @@ It reads one JSON request from each line of standard input, and answers on stand
 import contextlib
 import itertools
 import json
-import logging
 import subprocess
 import sys
-import warnings
 from pathlib import Path
 from typing import Any
 
@@ -55,14 +53,7 @@ def digest(tensor: Tensor) -> str:
     return xxhash.xxh3_128_hexdigest(tensor.detach().contiguous().numpy().tobytes())
 
 
-def quiet_dependencies() -> None:
-    """Silence the deprecation notices of torch and TorchRec, which say nothing about the demo."""
-    logging.disable(logging.WARNING)
-    warnings.simplefilter("ignore", FutureWarning)
-
-
 def serve(log: str) -> None:
-    quiet_dependencies()
     torch.set_num_threads(1)
     first = sys.stdin.readline()  # until then, the log may end with an earlier demo's commits
     if not first:

@@ -128,6 +128,14 @@ def graphs(graph: JsonObject) -> Iterator[JsonObject]:
                 yield from graphs(given["arg"]["as_graph"]["graph"])
 
 
+def drop_unused_ranges(model: JsonObject) -> None:
+    """Remove the range of each symbol that no size holds. torch's loader would warn of it."""
+    sizes = " ".join(_strings(model, "expr_str"))
+    used = set(re.findall(r"Symbol\('(\w+)'", sizes))
+    ranges = model["range_constraints"].items()
+    model["range_constraints"] = {k: v for k, v in ranges if k in used or not k.isidentifier()}
+
+
 def drop_state(model: JsonObject, names: Collection[str]) -> None:
     """Remove the inputs that take these tensors from a serialized program. No node may use them."""
     graph, signature = model["graph_module"]["graph"], model["graph_module"]["signature"]

@@ -21,7 +21,7 @@ from torchrec.modules.mc_embedding_modules import (
 )
 from torchrec.modules.regroup import KTRegroupAsDict
 
-from rowdelta._compat import torchrec_modules
+from rowdelta._compat import messages, torchrec_modules
 from rowdelta._compat.torchrec_modules import setting
 from rowdelta.errors import ExportError
 from rowdelta.ir.serializers import request_hooks, table_settings
@@ -218,7 +218,8 @@ def _load_hash(cls: type, settings: Settings, children: Children) -> nn.Module:
         settings["eviction_policy_name"] = HashZchEvictionPolicyName[policy]
     if config := settings.get("eviction_config"):
         settings["eviction_config"] = HashZchEvictionConfig(**config)
-    module = cls(**settings, device=_CPU)
+    with messages.hidden(*messages.BUILDING_HASH_ZCH):
+        module = cls(**settings, device=_CPU)
     module.reset_intrainer_bulk_eval_mode()  # read-only, as exported, but with all its buffers
     return module
 

@@ -1,0 +1,75 @@
+"""The log lines and warnings of torch and TorchRec that say nothing about a run that is fine.
+
+Each is hidden only around the call that causes it, and only on the thread that makes that call.
+Unlike a private name, a message that a release drops or rewords raises no error.
+"""
+
+import contextlib
+import logging
+import re
+import threading
+import warnings
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+
+class Message(NamedTuple):
+    """A pattern for the start of a message, and its logger's name, or None for a Python warning."""
+
+    pattern: str
+    logger: str | None = None
+
+
+_SERIALIZER = "torch._export.serde.serialize"
+
+# torch logs this about its own call, when the first KeyedJaggedTensor of a process is made.
+FX_TRACING = Message("is_fx_tracing will return true", "torch.fx._symbolic_trace")
+EXPORTING = (
+    # TorchRec's own feature processors call to_dict, which is slow only while it is traced.
+    Message("Trying to non-strict torch.export KJT to_dict", "root"),
+    # nn.LSTM and nn.GRU list their parameters anew. A warning that names other attributes is shown.
+    Message(r"The tensor attributes? (\S+\._flat_weights\[\d+\],? )+(was|were) assigned during"),
+)
+# A torch.cond whose branches take no tensors. save checks that the result loads.
+SAVING = (Message("Unsure how to serialize the given empty list", _SERIALIZER),)
+# Files of earlier releases, and of torch.export.save, have ranges for sizes that they do not use.
+LOADING = (Message(r"Symbol .* did not appear in the graph", _SERIALIZER),)
+# The constructor of HashZchManagedCollisionModule gives these two whatever its arguments.
+BUILDING_HASH_ZCH = (
+    Message("Skipping validation on ManagedCollisionModule", "torchrec.modules.mc_modules"),
+    Message("To copy construct from a tensor"),
+)
+
+
+class _ThreadFilter(threading.local):
+    """Matches the messages that the present thread hides, for logging and for warnings."""
+
+    messages: tuple[Message, ...] = ()
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        return not self.match(str(record.msg), record.name)
+
+    def match(self, text: str, logger: str | None = None) -> bool:
+        return any(each.logger == logger and re.match(each.pattern, text) for each in self.messages)
+
+
+_FILTER = _ThreadFilter()
+
+
+@contextlib.contextmanager
+def hidden(*messages: Message) -> Iterator[None]:
+    """Hide these messages on this thread, until the block ends."""
+    for message in messages:
+        if message.logger is not None:  # the filter stays, but hides nothing outside a block
+            logging.getLogger(message.logger).addFilter(_FILTER)
+    # warnings.catch_warnings would undo what other threads do to the filters meanwhile.
+    filters: Any = warnings.filters
+    entry, before = ("ignore", _FILTER, Warning, None, 0), _FILTER.messages
+    try:
+        _FILTER.messages = before + messages
+        filters.insert(0, entry)
+        yield
+    finally:
+        _FILTER.messages = before
+        with contextlib.suppress(ValueError):  # after warnings.resetwarnings
+            filters.remove(entry)
