@@ -14,7 +14,7 @@ from torchrec.modules.mc_modules import ManagedCollisionCollection
 from torchrec.modules.regroup import KTRegroupAsDict
 from torchrec.quant import embedding_modules as quant
 
-from rowdelta._compat import patches, torch_export, torchrec_modules
+from rowdelta._compat import messages, patches, torch_export, torchrec_modules
 from rowdelta.errors import ExportError
 from rowdelta.ir.inputs import inverse_indices, jagged
 from rowdelta.ir.pt2.manifest import Manifest
@@ -62,6 +62,7 @@ def for_export(
         _freeze_id_maps(undo_after_trace, view)
         _add_batch_size_hooks(undo_after_trace, view)
         undo_after_trace.enter_context(torch_export.size_oblivious())
+        undo_after_trace.enter_context(messages.hidden(*messages.EXPORTING))
 
         modules = rebuild.record_modules(view, (*request_hooks.HOOKS, *BATCH_SIZE_HOOKS))
         if method is not None:  # a rebuilt model would run its forward instead
