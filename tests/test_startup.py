@@ -41,19 +41,11 @@ def test_help_and_promote_import_no_torch(start, tmp_path):
     assert "torch" not in modules_imported_by(*start, "promote", tmp_path, "--drop")
 
 
-@pytest.mark.parametrize(
-    "arguments",
-    [
-        ["rollback", "--to", 1],
-        pytest.param(["verify"], marks=pytest.mark.slow),
-        pytest.param(["compact"], marks=pytest.mark.slow),
-        pytest.param(["parquet", "{}.parquet"], marks=pytest.mark.slow),
-    ],
-    ids=lambda arguments: arguments[0],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("arguments", ["rollback --to 1", "verify", "compact", "parquet {}.out"])
 def test_commands_that_read_rows_import_no_torchrec(arguments, tmp_path):
     Trainer(log := tmp_path / "log").publish(3)
-    name, *rest = (str(argument).format(log) for argument in arguments)
+    name, *rest = (argument.format(log) for argument in arguments.split())
     imported = modules_imported_by("-m", "rowdelta", name, log, *rest)
     assert "torch" in imported and not imported & {"torchrec", "numba", "torch._dynamo"}
 

@@ -39,6 +39,12 @@ BUILDING_HASH_ZCH = (
     Message("Skipping validation on ManagedCollisionModule", "torchrec.modules.mc_modules"),
     Message("To copy construct from a tensor"),
 )
+# TorchRec's sharded modules use what torch has deprecated. The demo trains such a model.
+TRAINING_SHARDED = (
+    Message("`broadcast_buffers` is deprecated"),
+    Message(r"`torch\.distributed\.\w+` is deprecated"),
+    Message("Please use DTensor instead"),
+)
 
 
 class _ThreadFilter(threading.local):

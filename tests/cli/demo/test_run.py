@@ -31,6 +31,8 @@ def test_the_demo_ends_with_an_identical_replica(launcher, flags, tmp_path):
         command, cwd=tmp_path, env=env, capture_output=True, text=True, timeout=300
     )
     assert done.returncode == 0, done.stderr[-3000:]
+    ours = [line for line in done.stderr.splitlines() if "torch/distributed/run.py" not in line]
+    assert ours == []
     report = {line[:18].strip(): line[18:] for line in done.stdout.splitlines()}
     assert report["replica weights"] == "identical to the trainer's"
     fresh, frozen = (float(word) for word in report["unseen-data loss"].split() if "." in word)

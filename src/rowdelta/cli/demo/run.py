@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -128,7 +129,9 @@ class _Demo:
     ) -> None:
         rank, size = self.ranks.rank, self.ranks.size
         batches = list(self.stream.slices(self.args.batch_size, size))
-        for step, events in enumerate(tqdm(batches, "training", unit="step", disable=rank > 0), 1):
+        is_watched = rank == 0 and sys.stderr.isatty()
+        progress = tqdm(batches, "training", unit="step", disable=not is_watched)
+        for step, events in enumerate(progress, 1):
             self._score(*self.stream.batch(events))
             features, labels = self.stream.batch(slice(events.start + rank, events.stop, size))
             trainer.zero_grad()

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torchrec.distributed import DistributedModelParallel, sharding_plan
 from torchrec.distributed.types import ShardedTensor, ShardingPlan
 
+from rowdelta._compat import messages
 from rowdelta._utils.ranks import Ranks
 
 
@@ -20,7 +21,8 @@ def process_group() -> Iterator[Ranks]:
         return
     dist.init_process_group("gloo")
     try:
-        yield Ranks(dist.group.WORLD)
+        with messages.hidden(*messages.TRAINING_SHARDED):
+            yield Ranks(dist.group.WORLD)
     finally:
         dist.destroy_process_group()
 
