@@ -3,11 +3,11 @@
 from collections.abc import Collection, Iterable
 from dataclasses import replace
 
-from rowdelta.ir.pt2.manifest import Manifest
+from rowdelta.ir.pt2.manifest import Manifest, ModuleRecord, outermost
 from rowdelta.model.storage import id_maps
 from rowdelta.model.storage.scratch import collection_path, is_scratch
 from rowdelta.model.view import ModelView
-from rowdelta.specs import join
+from rowdelta.specs import is_within, join
 
 
 def keys_of(view: ModelView, read: Iterable[str]) -> set[str]:
@@ -53,8 +53,22 @@ def manifest_without(described: Manifest, keys: Collection[str]) -> Manifest:
         if first != name:
             tied[name] = first
     described = replace(described, collections=collections, tied=tied)
+    described = replace(described, modules=_modules_in_use(described))
     if described.inputs is None:
         return described
     kept = {join(path, table.key) for path, table in described.tables()}
     inputs = {fqn: names for fqn, names in described.inputs.tables.items() if fqn in kept}
     return replace(described, inputs=replace(described.inputs, tables=inputs))
+
+
+def _modules_in_use(described: Manifest) -> dict[str, ModuleRecord]:
+    """Return the records of the outermost modules that the graph runs, and of all inside them."""
+    records = described.modules
+    used = [*described.collections, *(call.path for call in described.calls)]
+    kept: set[str] = set()
+    for root in reversed(outermost(records)):  # a module's later paths refer to its first
+        if not root or any(is_within(path, root) for path in used):
+            inside = [path for path in records if is_within(path, root)]
+            kept.update(inside)
+            used += filter(None, (records[path].same_as for path in inside))
+    return {path: record for path, record in records.items() if path in kept}

@@ -95,7 +95,7 @@ def of_file(file: Archive) -> StrippedProgram:
     weights = {name: payload for name, payload in weights.items() if name not in unread_keys}
     others = {name: others[name] for name in sorted(others.keys() & read)}
     text = specs.encode(described)
-    _make_canonical(model, text)
+    _make_canonical(model, text, keeps_module_paths=bool(described.calls))
 
     values = _read_constants(file, {n: p for n, p in others.items() if not is_scratch(n)})
     entries = {
@@ -120,7 +120,7 @@ def _check_restorable(file: Archive, weights: Mapping[str, JsonObject]) -> None:
 
 
 def _stripped_manifest(file: Archive, weights: Mapping[str, JsonObject]) -> Manifest:
-    """Record the ties, and drop what only a rebuild needs, which describes unread modules too."""
+    """Record the ties, which a file without weights would lose."""
     described = file.manifest()
     identities: dict[str, Hashable] = {}  # like constants.identity, of the weights that have data
     for name, payload in weights.items():
@@ -128,7 +128,7 @@ def _stripped_manifest(file: Archive, weights: Mapping[str, JsonObject]) -> Mani
             layout = [payload["tensor_meta"][key] for key in ("storage_offset", "sizes", "strides")]
             identities[name] = payload["path_name"], json.dumps(layout)
     tied = constants.ties(identities) | described.tied
-    return replace(described, modules={}, calls=[], graph_digest="", has_weights=False, tied=tied)
+    return replace(described, has_weights=False, tied=tied)
 
 
 def _zipped(entries: Mapping[str, bytes]) -> bytes:
@@ -197,12 +197,16 @@ def _payload_entries(
     return entries | {directory.config: json.dumps({"config": config}).encode()}
 
 
-def _make_canonical(model: JsonObject, manifest_text: str) -> None:
-    """Drop what differs between exports: devices, and metadata with paths and addresses."""
+def _make_canonical(model: JsonObject, manifest_text: str, keeps_module_paths: bool) -> None:
+    """Drop what differs between exports: devices, and metadata with file names and addresses.
+
+    Args:
+        keeps_module_paths: Keep which modules made each node, which a rebuild needs to know.
+    """
     graph_json.move_to_cpu(model)
     for graph in graph_json.graphs(model["graph_module"]["graph"]):
         for node in graph["nodes"]:
-            node["metadata"] = {}
+            node["metadata"] = graph_json.module_paths(node) if keeps_module_paths else {}
     model["graph_module"]["metadata"] = {"custom": json.dumps({manifest.META_KEY: manifest_text})}
     del model["graph_module"]["module_call_graph"][1:]  # the first is the program's own signature
     model["range_constraints"] = dict(sorted(model["range_constraints"].items()))

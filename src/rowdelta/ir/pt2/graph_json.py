@@ -16,6 +16,7 @@ JsonObject = dict[str, Any]
 Buffers = dict[str, str]  # the name of the buffer that each input of a graph takes
 
 _CAPTURE = "torch.ops.rowdelta.capture.default"
+_MODULE_STACK = "nn_module_stack"
 # torch evaluates size expressions as Python. Real ones hold only calls, numbers and symbol names.
 _SIZE_ARITHMETIC = re.compile(
     r"(?:[A-Z]\w*+\(|[a-z]+=|True|False|'\w+'|'[-+.\de]+'|[-\d, )])*+", re.ASCII
@@ -126,6 +127,16 @@ def graphs(graph: JsonObject) -> Iterator[JsonObject]:
         for given in node["inputs"]:
             if "as_graph" in given["arg"]:
                 yield from graphs(given["arg"]["as_graph"]["graph"])
+
+
+def module_paths(node: JsonObject) -> dict[str, str]:
+    """Return metadata for a node that has only the paths of the modules that made it.
+
+    torch stores ``key,path,class`` for each module. The name of a class can depend on how a script
+    was started, so it is left empty.
+    """
+    stack = node["metadata"].get(_MODULE_STACK)
+    return {_MODULE_STACK: re.sub(r",[^,;]*(?=;|$)", ",", stack)} if stack else {}
 
 
 def drop_unused_ranges(model: JsonObject) -> None:

@@ -145,6 +145,8 @@ def take_module_calls(program: ExportedProgram) -> list[ModuleCall]:
         if signature is None:
             continue
         entry.signature = None
+        if not signature.inputs and not signature.outputs:
+            continue  # a module with two paths, which was called only by the other
         path = entry.fqn.partition("@")[0]  # a second call is named path@1
         try:
             in_spec = pytree.treespec_dumps(signature.in_spec)

@@ -16,6 +16,7 @@ from torchrec import EmbeddingBagCollection
 from rowdelta._compat import torch_nn, torchrec_modules
 from rowdelta.errors import ExportError, RowDeltaError
 from rowdelta.ir.inputs.batch_sizes import fit_batch_sizes
+from rowdelta.ir.pt2 import constants
 from rowdelta.ir.pt2.manifest import Manifest, ModuleRecord, outermost
 from rowdelta.ir.runtime.program import Program, TrackingOptions, container
 from rowdelta.ir.serializers import builtin, registry, request_hooks  # noqa: F401
@@ -67,6 +68,12 @@ def _with_settings(
 
 def rebuild_modules(state: nn.Module, manifest: Manifest) -> dict[str, nn.Module]:
     """Rebuild the outermost recorded modules, by path. They share the tensors of ``state``."""
+    if not manifest.modules and not manifest.graph_digest:
+        raise ExportError(
+            "the program cannot be rebuilt: only rowdelta.export records its modules, and earlier "
+            "releases left that record out of a log. Save or publish a new result of "
+            "rowdelta.export, or load with rebuild=False."
+        )
     roots = outermost(manifest.modules)
     for path, spec in manifest.collections.items():
         if spec.keyed and not any(is_within(path, root) for root in roots):
@@ -124,7 +131,8 @@ def _build(
         ) from error
     training = {inner: inner.training for child in children.values() for inner in child.modules()}
     for inner_path, inner in module.named_modules(remove_duplicate=False):
-        _fill(inner, container(state, join(path, inner_path)), join(path, inner_path))
+        where = join(path, inner_path)
+        _fill(inner, container(state, where), where, manifest.has_weights)
         inner.training = training.get(inner, record.training)
     device = next(itertools.chain(state.parameters(), state.buffers())).device
     for inner in module.modules():
@@ -135,8 +143,12 @@ def _build(
     return module
 
 
-def _fill(module: nn.Module, saved: nn.Module, path: str) -> None:
-    """Put the tensors of ``saved`` in place of those that the module was constructed with."""
+def _fill(module: nn.Module, saved: nn.Module, path: str, has_weights: bool) -> None:
+    """Put the tensors of ``saved`` in place of those that the module was constructed with.
+
+    A log's program lacks the tensors that its graph never reads. Like its other weights, those are
+    on the meta device until the log supplies them.
+    """
     tensors = torch_nn.tensors(saved)
     stores: list[MutableMapping[str, Any]] = [torch_nn.parameters(module), torch_nn.buffers(module)]
     for store in stores:
@@ -145,6 +157,8 @@ def _fill(module: nn.Module, saved: nn.Module, path: str) -> None:
             transient = name in torch_nn.transient_buffers(module)
             if own is None or (transient and tensor is None):
                 continue
+            if tensor is None and not has_weights:
+                tensor = constants.empty_like(own, "meta")
             if tensor is None or (not transient and tensor.shape != own.shape):
                 raise ExportError(
                     f"the file has no {join(path, name)!r} of shape {tuple(own.shape)}, "
