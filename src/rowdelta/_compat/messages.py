@@ -30,10 +30,18 @@ EXPORTING = (
     # nn.LSTM and nn.GRU list their parameters anew. A warning that names other attributes is shown.
     Message(r"The tensor attributes? (\S+\._flat_weights\[\d+\],? )+(was|were) assigned during"),
 )
-# A torch.cond whose branches take no tensors. save checks that the result loads.
-SAVING = (Message("Unsure how to serialize the given empty list", _SERIALIZER),)
-# Files of earlier releases, and of torch.export.save, have ranges for sizes that they do not use.
-LOADING = (Message(r"Symbol .* did not appear in the graph", _SERIALIZER),)
+SAVING = (
+    # A torch.cond whose branches take no tensors. save checks that the result loads.
+    Message("Unsure how to serialize the given empty list", _SERIALIZER),
+    # Overlapping views. torch is given no data to write: save adds that afterwards.
+    Message("No complete tensor found in the group"),
+)
+LOADING = (
+    # Files of earlier releases, and of torch.export.save, have ranges for sizes that they lack.
+    Message("Symbol .* did not appear in the graph", _SERIALIZER),
+    # A file with such a pickle gets this far only under allow_pickle.
+    Message("Fallback to weights_only=False succeeded", _SERIALIZER),
+)
 # The constructor of HashZchManagedCollisionModule gives these two whatever its arguments.
 BUILDING_HASH_ZCH = (
     Message("Skipping validation on ManagedCollisionModule", "torchrec.modules.mc_modules"),
