@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torchrec.distributed import DistributedModelParallel
 from torchrec.distributed.train_pipeline.postproc import PipelinedPostproc
+from torchrec.distributed.types import ShardedTensor
 
 from rowdelta._compat import torch_nn, torchrec_modules
 from rowdelta.errors import ArgumentError, TrackingError
@@ -250,11 +251,13 @@ def own_state(module: nn.Module) -> dict[str, Tensor | None]:
 
 def own_shapes(module: nn.Module) -> dict[str, tuple[int, ...] | None]:
     """Return the shape of each tensor in ``own_state``, with None for a lazy one."""
-    return {
-        name: None if nn.parameter.is_lazy(tensor) else tuple(tensor.shape)
-        for name, tensor in own_state(module).items()
-        if tensor is not None
-    }
+    return {name: _shape(t) for name, t in own_state(module).items() if t is not None}
+
+
+def _shape(tensor: Tensor) -> tuple[int, ...] | None:
+    if isinstance(tensor, ShardedTensor):  # whose own ``shape`` raises a FutureWarning
+        return tuple(tensor.metadata().size)
+    return None if nn.parameter.is_lazy(tensor) else tuple(tensor.shape)
 
 
 def _first_replaced(parents: Iterable[_Children], tables: Iterable[Table]) -> str | None:
