@@ -119,7 +119,7 @@ def skip_fx_tracing_notice() -> None:
     Lifetime: from ``import rowdelta``.
     """
     with messages.hidden(messages.FX_TRACING):
-        torch.fx._symbolic_trace.is_fx_tracing()
+        fx.ProxyableClassMeta("Probe", (), {})()  # the metaclass of KeyedJaggedTensor
 
 
 def share_leaf_specs() -> None:
@@ -128,8 +128,9 @@ def share_leaf_specs() -> None:
     Reason: a new leaf raises a FutureWarning, so copying or compiling any program would warn.
     Lifetime: from ``import rowdelta``. All leaves are equal, and cannot be changed.
     """
-    shared_leaf = require(pytree, "treespec_leaf")
-    copyreg.pickle(type(shared_leaf()), lambda leaf: (shared_leaf, ()))
+    leaf_class = type(pytree.tree_structure(0))
+    if leaf_class is not pytree.TreeSpec:  # torch means to drop the subclass
+        copyreg.pickle(leaf_class, lambda leaf: (pytree.tree_structure, (0,)))
 
 
 # Tracing patches
