@@ -4,7 +4,6 @@ import sys
 
 import pytest
 
-from rowdelta.cli.demo import run
 from tests.support.commands import output
 
 TORCHRUN = [
@@ -32,6 +31,8 @@ def test_the_demo_ends_with_an_identical_replica(launcher, flags, tmp_path):
         command, cwd=tmp_path, env=env, capture_output=True, text=True, timeout=300
     )
     assert done.returncode == 0, done.stderr[-3000:]
+    ours = [line for line in done.stderr.splitlines() if "torch/distributed/run.py" not in line]
+    assert ours == []
     report = {line[:18].strip(): line[18:] for line in done.stdout.splitlines()}
     assert report["replica weights"] == "identical to the trainer's"
     fresh, frozen = (float(word) for word in report["unseen-data loss"].split() if "." in word)
@@ -46,7 +47,6 @@ def test_the_demo_ends_with_an_identical_replica(launcher, flags, tmp_path):
 
 @pytest.mark.filterwarnings("ignore:.*tracking cannot see")
 def test_the_demo_fails_if_the_replica_differs(capsys, monkeypatch):
-    monkeypatch.setattr(run, "quiet_dependencies", lambda: None)
     monkeypatch.setattr(
         "rowdelta.publisher.commit_builder.CommitBuilder.select_rows", lambda *_: {}
     )

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -20,7 +21,7 @@ from rowdelta.cli import text
 from rowdelta.cli.demo import ratings, sharded
 from rowdelta.cli.demo.over_http import HttpServer
 from rowdelta.cli.demo.recommender import RatingStream, Recommender
-from rowdelta.cli.demo.server import PipeServer, digest, quiet_dependencies
+from rowdelta.cli.demo.server import PipeServer, digest
 from rowdelta.errors import ArgumentError
 from rowdelta.inspection import Facts
 from rowdelta.kernels import backend
@@ -31,7 +32,6 @@ _GENERATED_EVENTS = 60_000
 def run(args: argparse.Namespace) -> int:
     torch.set_num_threads(1)  # the serving process gets the other core
     torch.manual_seed(0)
-    quiet_dependencies()
     if args.ratings is None:
         data = ratings.generate(args.events or _GENERATED_EVENTS)
     else:
@@ -129,7 +129,9 @@ class _Demo:
     ) -> None:
         rank, size = self.ranks.rank, self.ranks.size
         batches = list(self.stream.slices(self.args.batch_size, size))
-        for step, events in enumerate(tqdm(batches, "training", unit="step", disable=rank > 0), 1):
+        is_watched = rank == 0 and sys.stderr.isatty()
+        progress = tqdm(batches, "training", unit="step", disable=not is_watched)
+        for step, events in enumerate(progress, 1):
             self._score(*self.stream.batch(events))
             features, labels = self.stream.batch(slice(events.start + rank, events.stop, size))
             trainer.zero_grad()
