@@ -17,7 +17,8 @@ from rowdelta.errors import ExportError, RowDeltaError, RowDeltaWarning
 from rowdelta.ir import arguments
 from rowdelta.ir.analysis import input_usage
 from rowdelta.ir.pt2 import constants, manifest
-from rowdelta.ir.trace import example, frozen_sizes, overrides, prepare, size_guards
+from rowdelta.ir.sizes import frozen_sizes, size_guards
+from rowdelta.ir.trace import example, overrides, prepare
 from rowdelta.ir.trace.attribute_reads import AttributeReads
 from rowdelta.ir.trace.example import CallArgs, DynamicDims, Example
 from rowdelta.ir.trace.fake_weights import FakeWeights
