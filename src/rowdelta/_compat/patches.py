@@ -250,12 +250,43 @@ def _has_traced_size(strides: object) -> bool:
     return any(isinstance(size, torch.SymInt) for size in sizes)
 
 
+@contextlib.contextmanager
+def permuting_empty_batches(jagged_tensor: Any) -> Iterator[list[object]]:
+    """Keep this thread's ``KeyedJaggedTensor.permute`` from asserting that the batch has an id.
+
+    ``jagged_tensor`` is TorchRec's module of that name. The list gets an entry for each permute.
+
+    Reason: TorchRec asserts that only under export, so a program would refuse what the model takes.
+    Lifetime: the block.
+    """
+    permutes: list[object] = []
+    with (
+        _on_this_thread("permutes", permutes),
+        _patched(jagged_tensor, "is_non_strict_exporting", _false_in_permute),
+    ):
+        yield permutes
+
+
+def _false_in_permute(is_exporting: Callable[[], bool]) -> Callable[[], bool]:
+    def is_exporting_elsewhere() -> bool:
+        if not is_exporting():
+            return False
+        permutes, caller = _this_thread.permutes, sys._getframe(1).f_code
+        if permutes is None or caller.co_name != "permute":
+            return True
+        permutes.append(caller)
+        return False
+
+    return is_exporting_elsewhere
+
+
 class _ThreadState(threading.local):
     """What the tracing patches do on one thread."""
 
     sizes: SizeListener | None = None
     attributes: AttributeListener | None = None
     accepts_traced_strides = False
+    permutes: list[object] | None = None
 
 
 _this_thread = _ThreadState()

@@ -5,7 +5,7 @@ import functools
 import operator
 import re
 from collections import defaultdict
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import IO, Any, NamedTuple, Protocol
@@ -47,6 +47,12 @@ def is_functional_wrapper(node: fx.Node) -> bool:
     return node.target in (higher_order.auto_functionalized, higher_order.auto_functionalized_v2)
 
 
+def is_region(node: fx.Node) -> bool:
+    """Whether the node runs the graph of a ``no_grad``, ``enable_grad`` or ``autocast`` block."""
+    higher_order = torch.ops.higher_order
+    return node.target in (higher_order.wrap_with_set_grad_enabled, higher_order.wrap_with_autocast)
+
+
 def is_embedding_bag(node: fx.Node) -> bool:
     """Whether the node calls any variant of ``embedding_bag``. All name their arguments alike."""
     aten = torch.ops.aten
@@ -74,6 +80,12 @@ def named_arguments(node: fx.Node) -> dict[str, Any]:
     """Return the arguments of an op's call by name. Those at their defaults may be missing."""
     op: Any = node.target
     return dict(zip(argument_names(op), node.args, strict=False)) | dict(node.kwargs)
+
+
+def with_defaults(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """Return all arguments of a call of ``op`` by name, in the order of its schema."""
+    defaults = {argument.name: argument.default_value for argument in op._schema.arguments}
+    return defaults | dict(zip(defaults, args, strict=False)) | dict(kwargs)
 
 
 def op_name(node: fx.Node) -> str | None:
@@ -159,6 +171,19 @@ def size_oblivious() -> AbstractContextManager[None]:
 
 def guard_expressions(program: ExportedProgram) -> list[str]:
     return list(require(program, "_guards_code"))
+
+
+def rename_keywords(
+    program: ExportedProgram, rename: Callable[[dict[str, Any]], dict[str, Any]]
+) -> None:
+    """Make the program take other keywords. ``rename`` returns its argument with the new keys."""
+    call, (args, kwargs) = program.module_call_graph[0].signature, program.example_inputs
+    assert call is not None
+    call.in_spec = pytree.tree_structure((args, rename(kwargs)))
+    program.example_inputs = args, rename(kwargs)
+    guards = require(program, "_guards_code")
+    for old, new in zip(kwargs, rename(kwargs), strict=True):
+        guards[:] = [guard.replace(f"L[{old!r}]", f"L[{new!r}]") for guard in guards]
 
 
 def with_parts(program: ExportedProgram, **parts: object) -> ExportedProgram:

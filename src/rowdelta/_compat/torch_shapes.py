@@ -2,16 +2,23 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator
+import traceback
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from traceback import FrameSummary
 from types import FrameType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import sympy
 import torch
-from torch._subclasses.fake_tensor import unset_fake_temporarily
+from torch._subclasses.fake_tensor import (
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+    FakeTensor,
+    unset_fake_temporarily,
+)
 from torch.export import ExportedProgram, exported_program
+from torch.fx.experimental import symbolic_shapes
+from torch.utils._sympy.numbers import int_oo
 
 from rowdelta._compat import patches, require
 
@@ -27,6 +34,14 @@ _BELOW_OPS = (
     "_export/non_strict_utils.py",  # these two call the ops that are written in C++
     "fx/experimental/proxy_tensor.py",
 )
+
+# What the tracer raises when Python code needs a tensor's values.
+DATA_DEPENDENT_ERRORS = (
+    symbolic_shapes.GuardOnDataDependentSymNode,
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+)
+DETECTS_CAUSAL_MASK = "_detect_is_causal_mask"  # the function in torch's transformers
 
 
 class Guard(NamedTuple):
@@ -48,7 +63,7 @@ def guards(program: ExportedProgram) -> list[Guard]:
     found = []
     for guard in [] if shape_env is None else shape_env.guards:
         frame = guard.sloc.framework_loc
-        if not isinstance(frame, FrameSummary):
+        if not isinstance(frame, traceback.FrameSummary):
             found.append(Guard(guard.expr))
         elif is_in_torch(frame.filename):
             found.append(Guard(guard.expr, _is_below_an_op(frame.filename)))
@@ -71,10 +86,16 @@ def replace_guards(program: ExportedProgram, conditions: list[sympy.Basic]) -> N
 
 
 class SizeBranch(NamedTuple):
-    """A condition that held where Python code tested a size, and the Python module of that code."""
+    """A condition that held where Python code tested a size.
+
+    Attributes:
+        caller: The Python module of that code.
+        line: The file and line of the nearest code that is neither torch's nor rowdelta's.
+    """
 
     condition: sympy.Basic
     caller: str
+    line: str | None
 
 
 @contextlib.contextmanager
@@ -90,10 +111,67 @@ def branches() -> Iterator[list[SizeBranch]]:
         while frame.f_globals.get("__name__") == "torch" and frame.f_back:  # as in SymInt.__bool__
             frame = frame.f_back
         if not _is_below_an_op(frame.f_code.co_filename):
-            taken.append(SizeBranch(condition, frame.f_globals.get("__name__", "")))
+            caller = frame.f_globals.get("__name__", "")
+            taken.append(SizeBranch(condition, caller, _line_of_the_model(frame)))
 
     with patches.reporting_size_tests(record):
         yield taken
+
+
+def _line_of_the_model(frame: FrameType) -> str | None:
+    for outer, line in traceback.walk_stack(frame):
+        if outer.f_globals.get("__name__", "torch").partition(".")[0] not in ("torch", "rowdelta"):
+            return f"{outer.f_code.co_filename}:{line}"
+    return None
+
+
+def translated(
+    conditions: list[sympy.Basic], source: ExportedProgram, target: ExportedProgram
+) -> list[sympy.Basic] | None:
+    """Restate conditions on one trace's sizes in the symbols of another trace of the same call.
+
+    Returns None if one of them is about a size that has no symbol there.
+    """
+    by_name = {name: symbol for symbol, name in _input_symbols(target)}
+    symbols = {symbol: by_name[name] for symbol, name in _input_symbols(source) if name in by_name}
+    if not all(condition.free_symbols <= symbols.keys() for condition in conditions):
+        return None
+    return [condition.xreplace(symbols) for condition in conditions]
+
+
+def _input_symbols(program: ExportedProgram) -> Iterator[tuple[sympy.Symbol, str]]:
+    """Yield each symbol of a trace, with each name that guards have for it."""
+    shape_env = _shape_env(program)
+    for symbol, sources in () if shape_env is None else shape_env.var_to_sources.items():
+        for source in sources:
+            yield symbol, source.name
+
+
+def extend_ranges(program: ExportedProgram, sizes: Mapping[sympy.Symbol, int]) -> None:
+    """Make the program's ranges include these sizes, and any larger one past an upper bound."""
+    ranges = program.range_constraints
+    for expression, bounds in ranges.items():
+        size = expression.xreplace(sizes)
+        if isinstance(size, int | sympy.Integer):
+            upper = bounds.upper if size <= bounds.upper else int_oo
+            ranges[expression] = type(bounds)(min(bounds.lower, size), upper)
+
+
+def fake_mode_of(program: ExportedProgram) -> contextlib.AbstractContextManager[object]:
+    """Return the mode that a program was traced in. Ops in it add to the program's guards."""
+    fakes = [node.meta.get("val") for node in program.graph.find_nodes(op="placeholder")]
+    return next(fake.fake_mode for fake in reversed(fakes) if isinstance(fake, FakeTensor))
+
+
+def is_always(condition: bool | torch.SymBool) -> bool:
+    """Return whether a condition is known to hold for all sizes, without adding a guard."""
+    return symbolic_shapes.statically_known_true(condition)
+
+
+def depends_on_data(*values: Any) -> bool:
+    """Return whether a traced number, or a fake tensor's size, depends on a tensor's values."""
+    traced = (torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)
+    return any(isinstance(v, traced) and symbolic_shapes.free_unbacked_symbols(v) for v in values)
 
 
 def unreplaced(size: torch.SymInt) -> sympy.Basic:

@@ -103,7 +103,7 @@ class _PackageWriter:
         unfilled.MissingWeights(set(), traced_device(exported)).allocate(state)
         self._state = state
         self.mapping = constant_map.arrange(state, described)
-        self.runner = GraphRunner(exported, described.guards)
+        self.runner = GraphRunner(exported, described)
 
     def example_tensors(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:
         leaves = self.runner.signature.flatten(args, kwargs).leaves
@@ -139,6 +139,7 @@ class _PackageWriter:
             lowering=model.lowering,
             device=str(_main_device([*model.inputs, *model.code.constants.values()])),
             names=signature.names,
+            positional=signature.positional,
             in_spec=pytree.treespec_dumps(signature.in_spec),
             out_spec=pytree.treespec_dumps(signature.out_spec),
             inputs=signature.slots,

@@ -9,20 +9,24 @@ from typing import Any
 import torch
 from torch import nn
 from torch.export import AdditionalInputs, ExportedProgram, ShapesCollection
+from torchrec.sparse import jagged_tensor
 
 from rowdelta import specs
-from rowdelta._compat import torch_export, torch_shapes
+from rowdelta._compat import patches, torch_export, torch_shapes
 from rowdelta._utils.arguments import check_flag, check_type
-from rowdelta.errors import ExportError, RowDeltaError, RowDeltaWarning
+from rowdelta.errors import RowDeltaError, RowDeltaWarning
 from rowdelta.ir import arguments
 from rowdelta.ir.analysis import input_usage
 from rowdelta.ir.pt2 import constants, manifest
-from rowdelta.ir.sizes import frozen_sizes, size_guards
-from rowdelta.ir.trace import example, overrides, prepare
+from rowdelta.ir.sizes import frozen_sizes, other_branches, size_guards
+from rowdelta.ir.sizes.other_branches import Refusal
+from rowdelta.ir.sizes.size_guards import Trace
+from rowdelta.ir.trace import example, failures, overrides, prepare
 from rowdelta.ir.trace.attribute_reads import AttributeReads
 from rowdelta.ir.trace.example import CallArgs, DynamicDims, Example
 from rowdelta.ir.trace.fake_weights import FakeWeights
 from rowdelta.ir.trace.prepare import PreparedModel
+from rowdelta.ir.trace.variadic import Parameters
 
 
 def export(
@@ -39,7 +43,7 @@ def export(
     The model is traced in eval mode, and an untracked one is tracked for the export only. It is
     left as it was, but must not be used meanwhile. The program shares the model's weights, and has
     marks of its own. Weights on the meta device give a program without them, to be filled from a
-    log. A ``RowDeltaWarning`` names any size that should vary, but that the trace has frozen.
+    log. A ``RowDeltaWarning`` names any size that should vary, but that the program will refuse.
 
     Args:
         model: An unsharded model: eager, quantized, or itself a loaded program.
@@ -62,57 +66,80 @@ def export(
     example.register_types(call)
     with prepare.for_export(model, call, method, training) as prepared:
         reads = AttributeReads(prepared.view, training)
+        parameters = Parameters(overrides.function_of(prepared.view.root, prepared.method), call)
         with reads.watching():
-            program, dynamic_dims = _trace(prepared, call, dynamic_shapes)
+            trace, dynamic_dims = _trace(prepared, parameters, call, dynamic_shapes)
+            tracer = functools.partial(_trace_example, prepared, parameters)
+            refusals = other_branches.set_guards(trace, tracer)
+        program = trace.program
+        parameters.restore_keywords(program)
         prepared.end_trace()
         constants.rebind_aliases(program)
         constants.check_supplied(program)
         program.constants.update(constants.zeroed_marks(program))
-        _describe(program, prepared, reads)
-    _warn(program, prepared, dynamic_dims)
+        _describe(program, prepared, parameters, reads)
+    _warn(program, prepared, dynamic_dims, refusals)
     return program
 
 
 def _trace(
-    prepared: PreparedModel, call: CallArgs, dynamic_shapes: Any
-) -> tuple[ExportedProgram, DynamicDims | None]:
+    prepared: PreparedModel, parameters: Parameters, call: CallArgs, dynamic_shapes: Any
+) -> tuple[Trace, DynamicDims | None]:
     """Trace the model, with fewer dynamic sizes after each failure.
 
     Returns:
-        The program, and the sizes that were dynamic, or None if ``dynamic_shapes`` chose them.
+        The trace, and the sizes that were dynamic, or None if ``dynamic_shapes`` chose them.
     """
-    call = example.off_meta(call, prepared.device)
-    failures: dict[int, Exception] = {}  # by the number of dynamic sizes
+    args, kwargs = example.off_meta(call, prepared.device)
+    call = args, parameters.with_aliases(kwargs)
+    dynamic_shapes = parameters.flat_shapes(dynamic_shapes)
+    errors: dict[int, Exception] = {}  # by the number of dynamic sizes
     for dynamic_dims in list(DynamicDims) if dynamic_shapes is None else [None]:
         inputs = Example(call, dynamic_dims, dynamic_shapes)
-        if inputs.num_dynamic in failures:
+        if inputs.num_dynamic in errors:
             continue
         try:
-            return _trace_example(prepared, inputs), dynamic_dims
+            trace = _trace_example(
+                prepared, parameters, (inputs.args, inputs.kwargs), inputs.shapes
+            )
+            return trace, dynamic_dims
         except RowDeltaError:
             raise
         except Exception as error:
-            failures[inputs.num_dynamic] = error
-    last = failures[min(failures)]  # the least likely to be caused by a dynamic size
-    name = type(prepared.view.root).__name__
-    raise ExportError(f"torch.export could not trace {name}: {last}") from last
+            errors[inputs.num_dynamic] = error
+    last = errors[min(errors)]  # the least likely to be caused by a dynamic size
+    raise failures.export_error(last, prepared.view) from last
 
 
-def _trace_example(prepared: PreparedModel, inputs: Example) -> ExportedProgram:
+def _trace_example(
+    prepared: PreparedModel, parameters: Parameters, call: CallArgs, shapes: Any
+) -> Trace:
+    """Trace one example, if possible so that a permuted batch may be empty."""
+    with patches.permuting_empty_batches(jagged_tensor) as permutes:
+        try:
+            return _run_tracer(prepared, parameters, call, shapes)
+        except torch_shapes.DATA_DEPENDENT_ERRORS:
+            if not permutes:
+                raise
+    return _run_tracer(prepared, parameters, call, shapes)  # the model may test for an empty one
+
+
+def _run_tracer(
+    prepared: PreparedModel, parameters: Parameters, call: CallArgs, shapes: Any
+) -> Trace:
     model, fake_weights = prepared.view.root, FakeWeights(prepared.device)
     rebuildable = tuple(path for path in manifest.outermost(prepared.manifest.modules) if path)
     trace = functools.partial(
         torch.export.export,
         model,
-        inputs.args,
-        inputs.kwargs,
-        dynamic_shapes=inputs.shapes,
+        *call,
+        dynamic_shapes=shapes,
         strict=False,
         preserve_module_call_signature=rebuildable,
     )
     with (
         fake_weights.installed(model),
-        overrides.as_forward(model, prepared.method, kept_hooks=prepare.BATCH_SIZE_HOOKS),
+        overrides.as_forward(model, prepared.method, parameters, prepare.BATCH_SIZE_HOOKS),
         torch_shapes.branches() as branches,
     ):
         program = trace()
@@ -121,11 +148,12 @@ def _trace_example(prepared: PreparedModel, inputs: Example) -> ExportedProgram:
             with size_guards.SqueezeGuardMode():
                 program = trace()
     fake_weights.remove_from(program)
-    size_guards.match_branches(program, branches)
-    return program
+    return Trace(program, branches)
 
 
-def _describe(program: ExportedProgram, prepared: PreparedModel, reads: AttributeReads) -> None:
+def _describe(
+    program: ExportedProgram, prepared: PreparedModel, parameters: Parameters, reads: AttributeReads
+) -> None:
     """Complete the manifest with what the trace has found, and put it in the graph's metadata."""
     state = program.state_dict.items()
     on_meta = {name: constants.identity(t) for name, t in state if constants.lacks_values(t)}
@@ -135,6 +163,7 @@ def _describe(program: ExportedProgram, prepared: PreparedModel, reads: Attribut
         calls=manifest.take_module_calls(program),
         graph_digest=manifest.graph_digest(program.graph),
         guards=torch_export.guard_expressions(program),
+        positional=parameters.positional,
         has_weights=constants.has_weights(program),
         tied=constants.ties(on_meta),
         attributes=reads.digests(),
@@ -144,9 +173,16 @@ def _describe(program: ExportedProgram, prepared: PreparedModel, reads: Attribut
     meta["custom"] = {**meta.get("custom", {}), manifest.META_KEY: specs.encode(described)}
 
 
-def _warn(program: ExportedProgram, prepared: PreparedModel, dims: DynamicDims | None) -> None:
-    """Warn of tables that an already exported submodule does not track, and of frozen sizes."""
+def _warn(
+    program: ExportedProgram,
+    prepared: PreparedModel,
+    dims: DynamicDims | None,
+    refusals: list[Refusal],
+) -> None:
+    """Warn of tables that an already exported submodule does not track, and of refused sizes."""
     for omission in prepared.view.omissions:
         warnings.warn(omission, RowDeltaWarning, stacklevel=3)
     if dims is not None and (message := frozen_sizes.warning_for(program, dims)):
         warnings.warn(message, RowDeltaWarning, stacklevel=3)
+    for refusal in refusals:
+        warnings.warn(refusal.warning(program), RowDeltaWarning, stacklevel=3)

@@ -192,5 +192,5 @@ class GraphRecipe:
         return Program(self._new_runner(graph), state, options)
 
     def _new_runner(self, graph: fx.Graph | None = None) -> GraphRunner:
-        runner = GraphRunner(self._exported, self.manifest.guards, graph)
+        runner = GraphRunner(self._exported, self.manifest, graph)
         return runner if self._device == self._traced_on else runner.on(self._device)

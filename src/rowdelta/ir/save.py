@@ -146,7 +146,7 @@ def _check_loads(data: bytes, serialized: Archive, original: ExportedProgram) ->
     try:
         program, described = torch_export.read_program(io.BytesIO(data)), serialized.manifest()
         build_state(program.state_dict, constants.tensor_constants(program), described)
-        GraphRunner(program, described.guards)
+        GraphRunner(program, described)
         for before, after in zip(original.call_spec, program.call_spec, strict=True):
             _check_keys(before, after)
     except Exception as error:

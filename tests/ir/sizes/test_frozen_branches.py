@@ -32,6 +32,7 @@ TESTS = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:.*history has a batch of 1")
 @pytest.mark.parametrize("shapes", [None, ({0: Dim("ids", min=2)},)], ids=["default", "from 2"])
 @pytest.mark.parametrize("name", TESTS)
 def test_a_request_that_would_take_the_other_branch_is_refused(name, shapes, tmp_path):

@@ -79,8 +79,10 @@ def test_attention_takes_a_batch_of_one_unless_the_model_branches_on_that():
     for x in (batch(1, 5), batch(2, 1), batch(1, 1)):
         torch.testing.assert_close(program(x), model(x))
     model.function.call = branch
-    with pytest.raises(rowdelta.ArgumentError, match="!= 1"):
-        rowdelta.load(export(model))(batch(1, 5))
+    with pytest.warns(rowdelta.RowDeltaWarning, match="has a batch of 1"):
+        program = rowdelta.load(export(model))
+    with pytest.raises(rowdelta.ArgumentError, match="is not 1"):
+        program(batch(1, 5))
 
 
 class Masked(nn.Module):
@@ -125,8 +127,10 @@ def test_a_squeeze_is_guarded_only_if_the_shape_is_read():
         rows = rows.squeeze(1) * 2
         return rows.mean(1) if rows.dim() == 3 else rows
 
-    with pytest.raises(rowdelta.ArgumentError, match="!= 1"):
-        rowdelta.load(export(by_rank))(batch(4, 1))
+    with pytest.warns(rowdelta.RowDeltaWarning, match="has size 1 in dimension 1"):
+        program = rowdelta.load(export(by_rank))
+    with pytest.raises(rowdelta.ArgumentError, match="is not 1"):
+        program(batch(4, 1))
     model, x = Around(by_rank), batch(4, 1)
     assert torch.equal(rowdelta.load(rowdelta.export(model, (batch(3, 1),)))(x), model(x))
     model, x = Around(lambda rows: rows.sum((1, 2), keepdim=True).squeeze().tanh()), batch(1, 5)

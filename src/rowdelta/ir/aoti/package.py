@@ -71,6 +71,7 @@ class CompiledSpec:
     input_devices: list[str] = field(default_factory=list)  # each tensor's device type
     entry_points: list[str] = field(default_factory=lambda: ["model"])
     unread: list[str] = field(default_factory=list)  # those of ``persistent`` that nothing reads
+    positional: list[str] | None = None  # as in the manifest
     # In version 1 only: name -> the name that its tensor is stored under.
     tied: dict[str, str] = field(default_factory=dict)
     format_version: int = PACKAGE_FORMAT

@@ -41,7 +41,9 @@ class CompiledRunner:
     def __init__(self, runners: "RunnerPool", spec: CompiledSpec) -> None:
         in_spec = pytree.treespec_loads(spec.in_spec)
         out_spec = pytree.treespec_loads(spec.out_spec)
-        self.signature = Signature(spec.names, in_spec, out_spec, spec.inputs, Guards(spec.guards))
+        self.signature = Signature(
+            spec.names, in_spec, out_spec, spec.inputs, Guards(spec.guards), spec.positional
+        )
         self.fast_path = FastPath(self.signature)
         self.can_pause = spec.lowering == "ops"
         self._runners = runners

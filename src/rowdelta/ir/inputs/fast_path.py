@@ -32,13 +32,15 @@ class FastPath:
     def __init__(self, signature: Signature) -> None:
         slots = iter(signature.slots)
         self._names = signature.names
+        pairs = zip(signature.names, signature.positional_names(), strict=False)
+        self._most_positional = len(list(itertools.takewhile(lambda p: p[0] == p[1], pairs)))
         self._readers = [_reader(spec, slots) for _, spec in signature.arguments()]
         self._guards = signature.guards
         self._unflatten = _unflattener(signature.out_spec)
 
     def leaves(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any] | None:
         """Return the graph's inputs, or None if the request needs ``Signature.flatten``."""
-        if len(args) + len(kwargs) != len(self._names):
+        if len(args) + len(kwargs) != len(self._names) or len(args) > self._most_positional:
             return None
         if kwargs:
             names = self._names[len(args) :]
@@ -50,9 +52,10 @@ class FastPath:
             for read, value in zip(self._readers, args):  # noqa: B905
                 if not read(value, leaves):
                     return None
-            if self._guards.expressions:
-                self._guards.check(dict(zip(self._names, args), flat_args=leaves))  # noqa: B905
         except ArgumentError:
+            return None
+        guards = self._guards
+        if guards.expressions and guards.failing(dict(zip(self._names, args), flat_args=leaves)):  # noqa: B905
             return None
         return leaves
 
@@ -104,8 +107,10 @@ def _leaf_reader(fits: _Test) -> _Reader:
 def _test_for(slot: Slot) -> _Test:
     if slot.symbolic:
         return lambda value: type(value) in (int, float, bool)
+    if slot == Slot():
+        return lambda value: value is None
     if slot.dtype is None:
-        return lambda value: type(value) is type(slot.constant) and value == slot.constant
+        return lambda value: type(value) is type(slot.constant) and slot.has_constant(value)
     dtype, dims = getattr(torch, slot.dtype), len(slot.sizes)
     limits = [(dim, *sizes) for dim, sizes in enumerate(slot.sizes) if sizes != (0, None)]
 

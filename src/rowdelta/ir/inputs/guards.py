@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from rowdelta.errors import ArgumentError, FormatError
+from rowdelta.errors import FormatError
 
 _FUNCTIONS = {"math": math, "max": max, "min": min, "abs": abs, "round": round}
 _METHODS = ("size", "floor", "ceil", "trunc")
@@ -42,6 +42,11 @@ def _as_function(guard: ast.Expression) -> Callable[[_Arguments], object]:
     return eval(compile(function, "<guard>", "eval"), {"__builtins__": {}, **_FUNCTIONS})
 
 
+def evaluate(part: ast.expr, arguments: Mapping[str, Any]) -> Any:
+    """Return the value of a part of one of the expressions of a ``Guards``."""
+    return _as_function(ast.Expression(part))(_Arguments(arguments))
+
+
 class Guards:
     """torch's guard expressions, which read a mapping ``L`` of the arguments."""
 
@@ -61,12 +66,14 @@ class Guards:
     def __reduce__(self) -> tuple[type, tuple[list[str]]]:
         return Guards, (self.expressions,)  # lambdas cannot be pickled
 
-    def check(self, arguments: Mapping[str, Any]) -> None:
-        named = _Arguments(arguments)
+    def failing(self, arguments: Mapping[str, Any]) -> list[str]:
+        """Return the expressions that do not hold for these arguments."""
+        named, failing = _Arguments(arguments), []
         for expression, test in self._tests:
             try:
                 holds = test(named)
             except ZeroDivisionError:  # by a size
                 holds = False
             if not holds:
-                raise ArgumentError(f"the program was exported for inputs where {expression}")
+                failing.append(expression)
+        return failing

@@ -1,5 +1,6 @@
 """Turns a request into a program's flat inputs, matching features by name."""
 
+import math
 import numbers
 from collections import namedtuple
 from collections.abc import Mapping, Sequence
@@ -17,9 +18,18 @@ from torchrec.distributed.types import Awaitable
 from rowdelta._compat import patches, torch_export, torchrec_jagged
 from rowdelta._compat.torch_export import pytree
 from rowdelta.errors import ArgumentError
-from rowdelta.ir.inputs import batch_sizes, inverse_indices, jagged, naming
+from rowdelta.ir.inputs import (
+    batch_sizes,
+    guard_errors,
+    input_sizes,
+    inverse_indices,
+    jagged,
+    naming,
+)
 from rowdelta.ir.inputs.guards import Guards
+from rowdelta.ir.inputs.input_sizes import InputLeaf
 from rowdelta.ir.pt2.constants import graph_inputs
+from rowdelta.ir.pt2.manifest import NonFinite, keep_non_finite
 from rowdelta.types import dtype_name
 
 
@@ -32,6 +42,10 @@ class Slot:
     constant: Any = None
     symbolic: bool = False  # a number that may differ from call to call
     rows_read: tuple[int, ...] | None = None  # for inverse indices; None if any may be read
+    non_finite: NonFinite | None = None
+
+    def __post_init__(self) -> None:
+        keep_non_finite(self)
 
     @staticmethod
     def of(example: Any, ranges: Mapping[Any, Any]) -> "Slot":
@@ -43,11 +57,13 @@ class Slot:
         sizes = tuple(_size_range(size, ranges) for size in example.shape)
         return Slot(dtype_name(example), sizes)
 
-    def accept(self, value: Any, name: str) -> Any:
-        """Return ``value`` as the graph takes it, or raise an error that calls it ``name``."""
+    def accept(self, value: Any, name: str, part_of: InputLeaf | None = None) -> Any:
+        """Return ``value`` as the graph takes it, or raise an error that calls it ``name``.
+
+        An error about the size of a jagged tensor's field speaks of what it is ``part_of``.
+        """
         if self.dtype is None:
-            is_array = isinstance(value, Tensor | np.ndarray)
-            if not self.symbolic and (is_array or value != self.constant):
+            if not self.symbolic and not self.has_constant(value):
                 raise ArgumentError(f"{name} was {self.constant!r} at export, and cannot change")
             return value
         if not isinstance(value, Tensor) or value.dim() != len(self.sizes):
@@ -56,8 +72,8 @@ class Slot:
             for dim, (least, most) in enumerate(self.sizes):
                 size = value.shape[dim]
                 if size < least or (most is not None and size > most):
-                    allowed = least if least == most else f"{least} to {most or 'any'}"
-                    raise ArgumentError(f"{name} has size {size} in dimension {dim}, not {allowed}")
+                    described = (part_of or InputLeaf(name)).size(dim)
+                    raise ArgumentError(described.out_of_range(size, least, most))
         dtype = getattr(torch, self.dtype)
         if value.dtype == dtype:
             return value
@@ -66,6 +82,16 @@ class Slot:
         if dtype == torch.int32 and not torch.compiler.is_compiling() and (cast != value).any():
             raise ArgumentError(f"{name} does not fit int32; export with an int64 example")
         return cast
+
+    def has_constant(self, value: Any) -> bool:
+        """Return whether ``value`` is the constant. NaN is NaN, and -0.0 is not 0.0."""
+        if isinstance(value, Tensor | np.ndarray):
+            return False
+        if not isinstance(self.constant, int | float) or not isinstance(value, numbers.Real):
+            return value == self.constant
+        if value == 0 == self.constant:
+            return math.copysign(1, value) == math.copysign(1, self.constant)
+        return value == self.constant or (self.non_finite == "nan" and math.isnan(value))
 
     def check_dtype(self, tensor: Tensor, name: str) -> None:
         """Raise for a wrong dtype. int32 and int64 are interchangeable, and empty tensors pass."""
@@ -101,9 +127,12 @@ class Signature:
     out_spec: pytree.TreeSpec
     slots: list[Slot]
     guards: Guards
+    positional: list[str] | None = None  # what positional arguments stand for, if not ``names``
 
     @staticmethod
-    def of(program: ExportedProgram, guards: Sequence[str] | None) -> "Signature":
+    def of(
+        program: ExportedProgram, guards: Sequence[str] | None, positional: list[str] | None = None
+    ) -> "Signature":
         """Read a program's signature. If ``guards`` is None, they are read from the program too."""
         call = program.module_call_graph[0].signature
         assert call is not None
@@ -117,8 +146,8 @@ class Signature:
             if field == "inverse_indices" and slots[index].dtype is not None:
                 rows = inverse_indices.rows_read(inputs[index][0])
                 slots[index] = replace(slots[index], rows_read=rows)
-        positional, keywords = call.in_spec.children()
-        count = positional.num_children
+        by_position, keywords = call.in_spec.children()
+        count = by_position.num_children
         if call.forward_arg_names:
             names = call.forward_arg_names[:count]
         else:
@@ -127,11 +156,19 @@ class Signature:
         if guards is None:
             guards = torch_export.guard_expressions(program)
         guards = [torchrec_jagged.mended_guard(guard) for guard in guards]
-        return Signature(names, call.in_spec, call.out_spec, slots, Guards(guards))
+        return Signature(names, call.in_spec, call.out_spec, slots, Guards(guards), positional)
 
     def input_names(self) -> list[str]:
         """Name each slot as a user would, such as ``x['seq']`` or ``features.values()``."""
         return [leaf for name, spec in self.arguments() for leaf in naming.of_leaves(spec, name)]
+
+    def input_leaves(self) -> list[InputLeaf]:
+        """Say for each slot which argument it is, or which field of a jagged one."""
+        are_tensors = (slot.dtype is not None for slot in self.slots)
+        described = (
+            input_sizes.leaves_of(spec, name, are_tensors) for name, spec in self.arguments()
+        )
+        return [leaf for leaves in described for leaf in leaves]
 
     def flatten(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> "Flattener":
         """Check a request, and convert it to the graph's inputs.
@@ -139,12 +176,7 @@ class Signature:
         Raises:
             ArgumentError: The program cannot serve the request.
         """
-        given = {**dict(zip(self.names, args)), **kwargs}  # noqa: B905
-        if len(args) + len(kwargs) != len(self.names) or set(given) != set(self.names):
-            raise ArgumentError(
-                f"the program takes {self.names}, but got {len(args)} positional arguments "
-                f"and the keywords {list(kwargs)}"
-            )
+        given = self._by_name(args, kwargs)
         flat = Flattener(self.slots, trusted=torch.compiler.is_compiling())
         for name, spec in self.arguments():
             flat.add(given[name], spec, name)
@@ -157,13 +189,32 @@ class Signature:
         positional, keywords = self.in_spec.children()
         return list(zip(self.names, [*positional.children(), *keywords.children()]))  # noqa: B905
 
+    def positional_names(self) -> list[str]:
+        """Return the parameters that positional arguments go to, as in the model."""
+        return self.names if self.positional is None else self.positional
+
+    def _by_name(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        given, positional = dict(kwargs), self.positional_names()
+        given.update(zip(positional, args))  # noqa: B905
+        if len(args) + len(kwargs) == len(self.names) and set(given) == set(self.names):
+            return given
+        if len(args) > len(positional):
+            got = f"{len(args)} positional arguments, and only {positional} can be positional"
+        else:
+            got = str([*positional[: len(args)], *kwargs])
+        raise ArgumentError(f"the program takes {self.names}, but got {got}")
+
     def _check_guards(self, leaves: list[Any]) -> None:
+        if failing := self.guards.failing(self._for_guards(leaves)):
+            distinct = [leaf.detach() if isinstance(leaf, Tensor) else leaf for leaf in leaves]
+            simplest, arguments = min(failing, key=len), self._for_guards(distinct)
+            raise ArgumentError(
+                guard_errors.explain(simplest, arguments, self.input_leaves(), self.input_names())
+            )
+
+    def _for_guards(self, leaves: list[Any]) -> dict[str, Any]:
         args, kwargs = pytree.tree_unflatten(leaves, self.in_spec)
-        named = zip(self.names, [*args, *kwargs.values()], strict=True)
-        try:
-            self.guards.check(dict(named, flat_args=leaves))
-        except ArgumentError as error:
-            raise ArgumentError(naming.in_guard(str(error), self.input_names())) from None
+        return dict(zip(self.names, [*args, *kwargs.values()], strict=True), flat_args=leaves)
 
 
 class Flattener:
@@ -221,11 +272,13 @@ class Flattener:
             batch = _fit_strides(batch, slots.get("stride_per_key_per_rank", _NONE), name)
         if batch.malformed is not None:
             self.malformed.append(batch.malformed)
-        for field, slot in slots.items():
+        present = [field for field, slot in slots.items() if slot.dtype is not None]
+        leaves = input_sizes.jagged_leaves(spec, name, present)
+        for (field, slot), leaf in zip(slots.items(), leaves, strict=True):
             if slot.dtype is None:
                 self.leaves.append(None)
             else:
-                self.leaves.append(slot.accept(batch.field(field), f"{name}.{field}()"))
+                self.leaves.append(slot.accept(batch.field(field), f"{name}.{field}()", leaf))
 
 
 def _fit_strides(batch: jagged.JaggedBatch, slot: Slot, name: str) -> jagged.JaggedBatch:

@@ -11,6 +11,7 @@ import torch
 from torch import fx
 
 from rowdelta._compat.torch_export import is_tracepoint, op_name, writes_data
+from rowdelta.errors import ArgumentError
 
 _aten = torch.ops.aten
 
@@ -55,7 +56,7 @@ def use_bindings(graph: fx.Graph) -> None:
 
 def _require(condition: object, message: str) -> None:
     if not condition:
-        raise RuntimeError(message)
+        raise ArgumentError(message)
 
 
 def drop_tracepoints(graph: fx.Graph) -> None:

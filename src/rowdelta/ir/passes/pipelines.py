@@ -14,7 +14,15 @@ from torch import Tensor, fx
 from rowdelta import kernels
 from rowdelta._compat.torch_export import pytree
 from rowdelta.ir.inputs import graph_checks
-from rowdelta.ir.passes import fusion, in_place, jagged_checks, peepholes, quantized_fusion
+from rowdelta.ir.inputs.input_sizes import InputLeaf
+from rowdelta.ir.passes import (
+    assertions,
+    fusion,
+    in_place,
+    jagged_checks,
+    peepholes,
+    quantized_fusion,
+)
 from rowdelta.ops import calls, capture, lookup, raw_ids, strides
 
 Pass = Callable[[fx.Graph], None]
@@ -27,14 +35,20 @@ FOR_LOAD = (
 )
 
 
-def for_run(module: fx.GraphModule, state: Sequence[object]) -> fx.GraphModule:
+def for_run(
+    module: fx.GraphModule, state: Sequence[object], leaves: Sequence[InputLeaf]
+) -> fx.GraphModule:
     """Return a copy of the module that runs in Python, and cannot be traced again.
 
-    ``state`` is what the module takes before its inputs. Only the constants among it are read.
+    ``state`` is what the module takes before its inputs, which ``leaves`` describes. Only the
+    constants among it are read.
     """
     module = copy.deepcopy(module)
-    inputs = dict(zip(module.graph.find_nodes(op="placeholder"), state, strict=False))
+    placeholders = module.graph.find_nodes(op="placeholder")
+    inputs = dict(zip(placeholders, state, strict=False))
+    request = dict(zip(placeholders[len(state) :], leaves, strict=True))
     passes = (
+        functools.partial(assertions.reword, request),
         peepholes.drop_tracepoints,
         peepholes.read_sizes_at_once,
         in_place.check_bounds_in_place,

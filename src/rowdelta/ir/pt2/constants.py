@@ -5,7 +5,7 @@ from collections.abc import Hashable, Mapping
 import torch
 from torch import Tensor, fx, nn
 from torch.export import ExportedProgram
-from torch.export.graph_signature import InputSpec
+from torch.export.graph_signature import InputKind, InputSpec
 
 from rowdelta._compat import torch_export
 from rowdelta.errors import ExportError
@@ -29,6 +29,11 @@ def graph_inputs(program: ExportedProgram) -> list[tuple[fx.Node, InputSpec]]:
     """Return each placeholder with its spec, whose ``target`` names any tensor of the program's."""
     placeholders = program.graph.find_nodes(op="placeholder")
     return list(zip(placeholders, program.graph_signature.input_specs, strict=True))
+
+
+def user_inputs(program: ExportedProgram) -> list[fx.Node]:
+    """Return the placeholder of each leaf of a request."""
+    return [node for node, spec in graph_inputs(program) if spec.kind == InputKind.USER_INPUT]
 
 
 @torch.inference_mode(False)

@@ -1,9 +1,10 @@
 """The manifest, in which a program describes itself. Its schema is ir/manifest.schema.json."""
 
 import json
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import xxhash
 from torch import fx, nn
@@ -29,6 +30,20 @@ META_KEY = "rowdelta"  # of the manifest, in a graph's custom metadata
 _INPUTS, _TRACE = "_rowdelta_inputs", "_rowdelta_trace"
 
 
+NonFinite = Literal["nan", "inf", "-inf"]
+
+
+def keep_non_finite(record: Any) -> None:
+    """Make a frozen record's ``constant`` and ``non_finite`` agree.
+
+    JSON turns NaN and the infinities into null, so ``non_finite`` carries such a constant as text.
+    """
+    if record.non_finite is not None:
+        vars(record)["constant"] = float(record.non_finite)
+    elif isinstance(record.constant, float) and not math.isfinite(record.constant):
+        vars(record)["non_finite"] = str(record.constant)
+
+
 @dataclass(frozen=True)
 class ModuleRecord:
     """A serializable module: its settings, or else the ``problem`` that kept them from the file."""
@@ -46,6 +61,10 @@ class CallArgument:
 
     node: str | None = None
     constant: Any = None
+    non_finite: NonFinite | None = None
+
+    def __post_init__(self) -> None:
+        keep_non_finite(self)
 
 
 @dataclass(frozen=True)
@@ -71,6 +90,8 @@ class Manifest:
     # As of the export: decomposition adds guards against size 1 that the graph does not need.
     guards: list[str] | None = None
     method: str = "forward"  # the model's method that was traced
+    # The parameters that positional arguments go to. If None, those of the example, in its order.
+    positional: list[str] | None = None
     inputs: AccessedInputs | None = None  # None in older files
     has_weights: bool = True  # False if some of the state_dict was on the meta device
     # The first key of each tied weight that has no values. torch's files do not record such ties.

@@ -15,6 +15,7 @@ from rowdelta.ir.inputs.signature import Signature, Slot
 from rowdelta.ir.passes import fusion, pipelines, quantized_fusion, training_ops
 from rowdelta.ir.passes.in_place import STATE, editable_graph
 from rowdelta.ir.pt2.constants import graph_inputs
+from rowdelta.ir.pt2.manifest import Manifest
 from rowdelta.model.storage.scratch import FETCHER, is_scratch
 from rowdelta.ops import calls
 from rowdelta.tracking.pending.marks import Transient
@@ -38,12 +39,12 @@ class GraphRunner:
     fast: Callable[..., Sequence[Any]] | None = None  # set by ``_fast_forward``
 
     def __init__(
-        self, program: ExportedProgram, guards: Sequence[str] | None, graph: fx.Graph | None = None
+        self, program: ExportedProgram, described: Manifest, graph: fx.Graph | None = None
     ) -> None:
         """``graph`` is the program's ``editable_graph``, if the caller has edited that."""
         if graph is None:
             graph = editable_graph(program)
-        self.signature = signature = Signature.of(program, guards)
+        self.signature = signature = Signature.of(program, described.guards, described.positional)
         self.fast_path = FastPath(signature)
         placeholders = graph.find_nodes(op="placeholder")
         state = [node for node in placeholders if STATE in node.meta and node.users]
@@ -94,7 +95,8 @@ class GraphRunner:
 
     def warm_up(self, constants: Mapping[str, Tensor]) -> None:
         """Rewrite the graph and compile its CPU kernels now, and not in the first request."""
-        fast = pipelines.for_run(self._module, [constants.get(name) for name in self.state_names])
+        state = [constants.get(name) for name in self.state_names]
+        fast = pipelines.for_run(self._module, state, self.signature.input_leaves())
         self.fast = fast.forward
         for part in calls.graph_modules(self._module):
             fusion.compile_kernels(part.graph)
@@ -120,7 +122,7 @@ class GraphRunner:
 
     def _fast_forward(self, state: Sequence[object]) -> Callable[..., Sequence[Any]]:
         """Make the function that serves requests. ``module`` stays readable and traceable."""
-        self.fast = pipelines.for_run(self._module, state).forward
+        self.fast = pipelines.for_run(self._module, state, self.signature.input_leaves()).forward
         return self.fast
 
     def _state(self, root: nn.Module) -> list[Tensor | nn.Module]:

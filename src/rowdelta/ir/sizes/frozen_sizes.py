@@ -10,16 +10,15 @@ import sympy
 import torch
 from torch import Tensor, fx
 from torch.export import ExportedProgram
-from torch.export.graph_signature import InputKind
 
 from rowdelta._compat import torch_export, torch_shapes
 from rowdelta._compat.torch_shapes import Guard
 from rowdelta.ir.inputs.signature import Signature
-from rowdelta.ir.pt2.constants import graph_inputs
+from rowdelta.ir.pt2.constants import user_inputs
 from rowdelta.ir.trace.example import DynamicDims
 
 _RECURRENT = ("aten::gru", "aten::lstm", "aten::rnn_tanh", "aten::rnn_relu")
-_FAR_LARGER = 1 << 10  # a multiple of a size is divisible by whatever the size is
+FAR_LARGER = 1 << 10  # a multiple of a size is divisible by whatever the size is
 _MOST_NAMED = 5
 
 
@@ -42,8 +41,7 @@ def _find(program: ExportedProgram, dims: DynamicDims) -> list[str]:
     equalities = [g for g in torch_shapes.guards(program) if isinstance(g.condition, sympy.Eq)]
     unrolled = _unrolled_lengths(program.graph)
     found = []
-    nodes = [node for node, spec in graph_inputs(program) if spec.kind == InputKind.USER_INPUT]
-    for name, node in zip(names, nodes, strict=True):
+    for name, node in zip(names, user_inputs(program), strict=True):
         example = node.meta.get("val")
         if not isinstance(example, Tensor):
             continue
@@ -69,7 +67,7 @@ def _cause(size: torch.SymInt, equalities: list[Guard], unrolled: dict[int, str]
         Text for the warning, which is empty if an op needed the shape, or None if the size varies.
     """
     symbols = torch_shapes.unreplaced(size).free_symbols | size.node.expr.free_symbols
-    larger = dict.fromkeys(symbols, size.node.hint * _FAR_LARGER)
+    larger = dict.fromkeys(symbols, size.node.hint * FAR_LARGER)
     fixing = [guard for guard in equalities if guard.condition.xreplace(larger) is sympy.false]
     if not fixing and not size.node.expr.is_number:
         return None

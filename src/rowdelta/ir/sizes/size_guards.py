@@ -11,7 +11,7 @@ taken a branch, or a size, that does not hold for that request.
 import inspect
 import traceback
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import sympy
 import torch
@@ -21,6 +21,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from rowdelta._compat import torch_export, torch_shapes
+from rowdelta._compat.torch_shapes import Guard
 from rowdelta.model import attributes
 from rowdelta.ops import calls
 
@@ -32,25 +33,31 @@ _SHAPE_READS = (
 _FORWARDING_FRAMES = ("__torch_function__", "handle_torch_function", "__len__")
 
 
-def match_branches(program: ExportedProgram, branches: list[torch_shapes.SizeBranch]) -> None:
-    """Drop the guards about strides, and add one for each size test in the model's own code.
+class Trace(NamedTuple):
+    """A freshly traced program, and the tests of sizes that Python code made on the way."""
+
+    program: ExportedProgram
+    branches: list[torch_shapes.SizeBranch]
+
+
+def needed_guards(trace: Trace) -> list[Guard]:
+    """Return the tracer's guards less those about strides, and one for each test in the model.
 
     torch and TorchRec test for size 0 only to save work, so their tests keep no such size out.
     """
-    guards = torch_shapes.guards(program)
-    kept = [guard.condition for guard in guards if not _is_about_strides(guard)]
-    has_dropped_some = len(kept) < len(guards)
-    added = []
-    for condition, caller in branches:
+    recorded = torch_shapes.guards(trace.program)
+    kept = [guard for guard in recorded if not _is_about_strides(guard)]
+    has_dropped_some = len(kept) < len(recorded)
+    needed = {guard.condition: guard for guard in kept}
+    for condition, caller, line in trace.branches:
         is_the_models = not attributes.is_from_a_library(caller)
-        if is_the_models or (has_dropped_some and not _only_excludes_zero(condition)):
-            added.append(condition)
-    added = [condition for condition in added if condition.free_symbols]
-    if has_dropped_some or added:
-        torch_shapes.replace_guards(program, kept + added)
+        is_needed = is_the_models or (has_dropped_some and not _only_excludes_zero(condition))
+        if condition.free_symbols and (is_needed or condition in needed):
+            needed[condition] = Guard(condition, line=line)
+    return list(needed.values())
 
 
-def _is_about_strides(guard: torch_shapes.Guard) -> bool:
+def _is_about_strides(guard: Guard) -> bool:
     condition = guard.condition
     if not guard.is_below_an_op or not isinstance(condition, sympy.Ne):
         return False
@@ -70,7 +77,7 @@ def has_dynamic_squeeze(module: fx.GraphModule) -> bool:
     for node in (node for graph in graphs for node in graph.nodes):
         if torch_export.op_name(node) == "aten::squeeze":
             given = torch_export.named_arguments(node)
-            if _dynamic_sizes(given["self"].meta["val"], given.get("dim")):
+            if dynamic_sizes(given["self"].meta["val"], given.get("dim")):
                 return True
     return False
 
@@ -91,7 +98,7 @@ class SqueezeGuardMode(TorchFunctionMode):
         sizes = [size for tensor in squeezed for size in self._squeezed[tensor]]
         if func in _SQUEEZES and tensors:
             dims = args[1] if len(args) > 1 else (kwargs or {}).get("dim")
-            self._squeezed[result] = sizes + _dynamic_sizes(tensors[0], dims)
+            self._squeezed[result] = sizes + dynamic_sizes(tensors[0], dims)
         elif sizes and func in _SHAPE_READS and _is_called_by_the_model():
             for size in sizes:
                 _rule_out_one(size)
@@ -100,7 +107,8 @@ class SqueezeGuardMode(TorchFunctionMode):
         return result
 
 
-def _dynamic_sizes(tensor: Tensor, dims: int | Sequence[int] | None) -> list[Any]:
+def dynamic_sizes(tensor: Tensor, dims: int | Sequence[int] | None) -> list[Any]:
+    """Return the sizes that may vary among these dimensions, or else among all."""
     sizes: Any = tensor.shape
     if dims is not None and sizes:
         sizes = [sizes[dim] for dim in ([dims] if isinstance(dims, int) else dims)]

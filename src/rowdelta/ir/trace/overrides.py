@@ -10,6 +10,7 @@ from torch import nn
 from rowdelta._compat import torch_nn
 from rowdelta._utils.arguments import check_type
 from rowdelta.errors import ArgumentError
+from rowdelta.ir.trace.variadic import Parameters
 from rowdelta.model.view import unwrap
 
 Method = Callable[..., Any]
@@ -41,30 +42,41 @@ def find_method(model: nn.Module, name: str) -> Method | None:
     return found
 
 
+def function_of(model: nn.Module, method: Method | None) -> Method:
+    """Return the function that gets the arguments of ``method``, or else of the model's call."""
+    called = model if method is None else method
+    return unwrap(called).forward if isinstance(called, nn.Module) else called
+
+
 @contextlib.contextmanager
-def as_forward(model: nn.Module, method: Method | None, kept_hooks: Container) -> Iterator[None]:
+def as_forward(
+    model: nn.Module, method: Method | None, parameters: Parameters, kept_hooks: Container
+) -> Iterator[None]:
     """Make a call of the model run ``method``, with only ``kept_hooks``, until the block ends.
 
     ``torch.export`` traces only ``forward``. The override is lifted while the method runs, so the
-    method may call the model.
+    method may call the model. It has the flat signature of ``parameters``, if there is one.
     """
-    if method is None:
+    if method is None and parameters.flat is None:
         yield
         return
+    called = model if method is None else method
 
     def redirect() -> None:
         override(undo, model, "forward", forward)
         for name, hooks in torch_nn.without_hooks(model, keep=kept_hooks).items():
             override(undo, model, name, hooks)
 
-    @functools.wraps(method.forward if isinstance(method, nn.Module) else method, updated=())
+    @functools.wraps(function_of(model, method), updated=())
     def forward(*args: Any, **kwargs: Any) -> Any:
         undo.close()
         try:
-            return method(*args, **kwargs)
+            return called(*args, **parameters.without_aliases(kwargs))
         finally:
             redirect()
 
+    if parameters.flat is not None:
+        vars(forward)["__signature__"] = parameters.flat
     with contextlib.ExitStack() as undo:
         redirect()
         yield

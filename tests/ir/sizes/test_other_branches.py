@@ -1,0 +1,203 @@
+"""A branch on a size is answered on both sides, or else refused with a warning at export."""
+
+import warnings
+
+import pytest
+import torch
+from torch import nn
+from torch.export import Dim
+from torch.nn.functional import scaled_dot_product_attention
+
+import rowdelta
+from tests.support.models.batches import kjt, random_bags
+from tests.support.models.recommenders import collection
+
+pytestmark = pytest.mark.host_only("a trace is the same on any device")
+slow = pytest.mark.slow
+
+TRACES = []
+
+
+class Branching(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.items, self.places = nn.Embedding(20, 4), nn.Embedding(9, 4)
+        self.function = function
+
+    def forward(self, ids):
+        TRACES.append(ids.shape)
+        return self.function(self, self.items(ids))
+
+
+def ids(batch, length):
+    return torch.randint(20, (batch, length))
+
+
+def is_one(rows):
+    return rows.shape[0] == 1
+
+
+def like_gpt2(model, rows):
+    where = torch.arange(rows.shape[1])[None]
+    if where.shape[0] != rows.shape[0]:
+        where = where.expand(rows.shape[0], -1)
+    rows = (rows + model.places(where))[:, None]
+    return scaled_dot_product_attention(rows, rows, rows, is_causal=bool(rows.shape[2] > 1))
+
+
+def tiled(model, rows):
+    first = (model.places.weight[:1] * 2).relu_()
+    return rows.sum(1) + (first if is_one(rows) else first.repeat(rows.shape[0], 1))
+
+
+def in_regions(model, rows):
+    with torch.no_grad():
+        where = torch.arange(4.0)[None]
+        where = (where if is_one(rows) else where.expand(rows.shape[0], 4)).cos()
+    return rows[rows[:, :, 0] > 0].sum(0) + where
+
+
+def by_rank(model, rows):
+    pooled = rows.sum(1).squeeze(0)
+    return (pooled[None] if pooled.dim() == 1 else pooled).tanh()
+
+
+def beyond(limit):
+    return lambda _, rows: (
+        rows.flatten(1) if rows.shape[0] > limit else rows.view(rows.shape[0], -1)
+    )
+
+
+HARMLESS = [
+    like_gpt2,
+    tiled,
+    pytest.param(in_regions, marks=slow),
+    pytest.param(beyond(2), id="over 2"),
+    pytest.param(beyond(5), id="over 5", marks=slow),
+]
+
+
+@pytest.mark.parametrize("function", HARMLESS)
+def test_both_sides_of_a_harmless_branch_are_answered(function, tmp_path):
+    model = Branching(function).eval()
+    rowdelta.save(rowdelta.export(model, (ids(4, 5),)), tmp_path / "model.pt2")
+    program = rowdelta.load(tmp_path / "model.pt2")
+    for shape in [(1, 5), (2, 3), (3, 1), (1, 1), (7, 9)]:
+        request = ids(*shape)
+        torch.testing.assert_close(program(request), model(request))
+        assert set(program.tracker.get_unique_ids()["items"].tolist()) == set(
+            request.flatten().tolist()
+        )
+
+
+def written_through_a_view(model, rows):
+    (rows if is_one(rows) else rows.clone()).add_(1)
+    return rows
+
+
+def written_after_a_copy(model, rows):
+    kept = rows if is_one(rows) else rows.clone()
+    rows.add_(1)
+    return kept
+
+
+def in_another_precision(model, rows):
+    with torch.autocast("cpu", torch.bfloat16, enabled=bool(is_one(rows))):
+        return (rows @ model.places.weight.T).float()
+
+
+def with_another_lookup(model, rows):
+    if is_one(rows):
+        model.places(torch.arange(2))
+    return rows
+
+
+def by_values_for_one(model, rows):
+    return -rows if is_one(rows) and rows.sum() > 0 else rows
+
+
+HARMFUL = {
+    "number": lambda _, rows: rows * (2 if is_one(rows) else 3),
+    "literal": lambda _, rows: rows * torch.tensor([2.0] if is_one(rows) else [3.0]),
+    "weight": lambda model, rows: rows + (model.items if is_one(rows) else model.places).weight[0],
+    "shape": lambda _, rows: rows[0] if is_one(rows) else rows,
+    "structure": lambda _, rows: [rows] if is_one(rows) else (rows,),
+    "order": lambda _, rows: (rows.transpose(1, 2) if is_one(rows) else rows).flatten(1),
+    "squeezed": lambda _, rows: rows * rows.sum(1).squeeze().dim(),
+    "rank": by_rank,
+    "view": written_through_a_view,
+    "copy": written_after_a_copy,
+    "autocast": in_another_precision,
+    "lookup": with_another_lookup,
+    "values": by_values_for_one,
+}
+
+
+@pytest.mark.parametrize(
+    "name",
+    [n if n in ("number", "literal", "view") else pytest.param(n, marks=slow) for n in HARMFUL],
+)
+def test_any_other_branch_is_refused_and_export_says_so(name):
+    model = Branching(HARMFUL[name]).eval()
+    said = r"ids has a batch of 1\. .* at .*test_other_branches.py:\d+ .* second program"
+    with pytest.warns(rowdelta.RowDeltaWarning, match=said) as seen:
+        program = rowdelta.load(rowdelta.export(model, (ids(4, 5),)))
+    assert [w.filename for w in seen if w.category is rowdelta.RowDeltaWarning] == [__file__]
+    with pytest.raises(rowdelta.ArgumentError, match="ids has a batch of 1, but"):
+        program(ids(1, 5))
+    request = ids(2, 5)
+    torch.testing.assert_close(program(request), model(request))
+
+
+def test_a_proof_holds_only_for_the_sizes_that_it_was_made_for():
+    def twice(model, rows):
+        return rows * 2 if is_one(rows) and rows.shape[1] > 6 else rows
+
+    model = Branching(twice)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", rowdelta.RowDeltaWarning)
+        program = rowdelta.load(rowdelta.export(model, (ids(4, 5),)))
+    for request in (ids(1, 6), ids(2, 7)):
+        assert torch.equal(program(request), model(request))
+    with pytest.raises(rowdelta.ArgumentError, match="size 7 in dimension 1"):
+        program(ids(1, 7))
+
+
+def test_a_warning_names_all_sizes_on_the_other_side():
+    model = Branching(lambda _, rows: rows * (2 if rows.shape[0] > 64 else 3))
+    with pytest.warns(rowdelta.RowDeltaWarning, match="a batch of 65, 66, 67 and so on"):
+        rowdelta.export(model, (ids(4, 5),))
+
+
+def test_no_warning_for_a_size_that_the_model_or_the_caller_rules_out():
+    def insisting(model, rows):
+        assert rows.shape[0] > 1
+        return rows
+
+    rowdelta.export(Branching(insisting), (ids(4, 5),))
+    shapes = {"ids": {0: Dim("batch", min=2)}}
+    rowdelta.export(Branching(HARMFUL["number"]), (ids(4, 5),), dynamic_shapes=shapes)
+
+
+def test_a_model_without_a_branch_is_traced_once():
+    TRACES.clear()
+    rowdelta.export(Branching(lambda _, rows: rows if rows.numel() else rows + 1), (ids(4, 5),))
+    assert len(TRACES) == 1
+
+
+class WithFeatures(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.ebc, self.bias = collection(), nn.Parameter(torch.randn(1, 2))
+
+    def forward(self, dense, features):
+        bias = self.bias.expand(features.stride(), -1) if features.stride() > 1 else self.bias
+        return torch.cat([self.ebc(features).values(), dense, bias], dim=1)
+
+
+def test_the_batch_of_a_jagged_input_also_after_a_rebuild():
+    model = WithFeatures()
+    exported = rowdelta.export(model, (torch.rand(4, 2), kjt(random_bags(0))))
+    request = torch.rand(1, 2), kjt(random_bags(1, batch=1))
+    for rebuild in (False, True):
+        assert torch.equal(rowdelta.load(exported, rebuild=rebuild)(*request), model(*request))
