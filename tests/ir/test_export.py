@@ -349,13 +349,14 @@ class Branching(Small):
         return scores - scores.mean() if scores.shape[0] > 1 else scores
 
 
+@pytest.mark.filterwarnings("ignore:.*has a batch of 1")
 @pytest.mark.parametrize("decompose", [False, True])
 def test_a_request_that_would_take_another_branch_is_refused(decompose, tmp_path):
     exported = rowdelta.export(model := Branching(), (kjt(random_bags(0)),))
     rowdelta.save(exported.run_decompositions() if decompose else exported, tmp_path / "m.pt2")
     program = rowdelta.load(tmp_path / "m.pt2")
     torch.testing.assert_close(program(kjt(random_bags(1, 2))), model(kjt(random_bags(1, 2))))
-    with pytest.raises(rowdelta.ArgumentError, match=r"exported for inputs where|has size"):
+    with pytest.raises(rowdelta.ArgumentError, match="inputs_0 has a batch of 1, but"):
         program(one([1]))
 
 
@@ -427,6 +428,7 @@ def test_a_plain_export_takes_deltas_for_a_table_that_it_never_calls():
     assert same_state(program, model)
 
 
+@pytest.mark.filterwarnings("ignore:.*has a batch of 1")
 @pytest.mark.parametrize("from_file", [False, True])
 def test_an_unpickled_program_keeps_its_guards_and_can_move(from_file, tmp_path):
     model, batch = Branching(), kjt(random_bags(0))
@@ -435,7 +437,7 @@ def test_an_unpickled_program_keeps_its_guards_and_can_move(from_file, tmp_path)
     else:
         program = rowdelta.load(rowdelta.export(model, (batch,)))
     program = pickle.loads(pickle.dumps(program))
-    with pytest.raises(rowdelta.ArgumentError, match=r"exported for inputs where|has size"):
+    with pytest.raises(rowdelta.ArgumentError, match="inputs_0 has a batch of 1, but"):
         program(one([1]))
     program.to("meta").to_empty(device=torch.get_default_device())
     program.load_state_dict(model.state_dict())

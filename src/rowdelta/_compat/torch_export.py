@@ -239,6 +239,9 @@ def compile_entry_point(program: ExportedProgram, configs: Mapping[str, Any]) ->
     )
 
 
+# What compiled code raises if a number that depends on data is not as the trace assumed.
+FAILED_ASSERTION = re.compile(r"Expected .*\b(u|zuf)\d+\b.* but received")
+
 METADATA_FILE = "_metadata.json"  # the suffix of the files that hold the loader's metadata
 
 

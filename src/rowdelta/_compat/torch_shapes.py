@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import re
 import traceback
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -34,6 +35,8 @@ _BELOW_OPS = (
     "_export/non_strict_utils.py",  # these two call the ops that are written in C++
     "fx/experimental/proxy_tensor.py",
 )
+
+_LIBRARIES = ("torch", "torchrec", "fbgemm_gpu", "rowdelta")
 
 # What the tracer raises when Python code needs a tensor's values.
 DATA_DEPENDENT_ERRORS = (
@@ -90,7 +93,7 @@ class SizeBranch(NamedTuple):
 
     Attributes:
         caller: The Python module of that code.
-        line: The file and line of the nearest code that is neither torch's nor rowdelta's.
+        line: The file and line of the nearest code outside torch, TorchRec and rowdelta.
     """
 
     condition: sympy.Basic
@@ -120,7 +123,7 @@ def branches() -> Iterator[list[SizeBranch]]:
 
 def _line_of_the_model(frame: FrameType) -> str | None:
     for outer, line in traceback.walk_stack(frame):
-        if outer.f_globals.get("__name__", "torch").partition(".")[0] not in ("torch", "rowdelta"):
+        if outer.f_globals.get("__name__", "torch").partition(".")[0] not in _LIBRARIES:
             return f"{outer.f_code.co_filename}:{line}"
     return None
 
@@ -130,10 +133,12 @@ def translated(
 ) -> list[sympy.Basic] | None:
     """Restate conditions on one trace's sizes in the symbols of another trace of the same call.
 
-    Returns None if one of them is about a size that has no symbol there.
+    Those on data are left out, as they are from guards. Returns None if a condition is about a size
+    that has no symbol there.
     """
     by_name = {name: symbol for symbol, name in _input_symbols(target)}
     symbols = {symbol: by_name[name] for symbol, name in _input_symbols(source) if name in by_name}
+    conditions = [c for c in conditions if not symbolic_shapes.free_unbacked_symbols(c)]
     if not all(condition.free_symbols <= symbols.keys() for condition in conditions):
         return None
     return [condition.xreplace(symbols) for condition in conditions]
@@ -153,7 +158,8 @@ def extend_ranges(program: ExportedProgram, sizes: Mapping[sympy.Symbol, int]) -
     for expression, bounds in ranges.items():
         size = expression.xreplace(sizes)
         if isinstance(size, int | sympy.Integer):
-            upper = bounds.upper if size <= bounds.upper else int_oo
+            largest = 1 if bounds.upper == 2 else bounds.upper  # torch records a bound of 1 as 2
+            upper = bounds.upper if size <= largest else int_oo
             ranges[expression] = type(bounds)(min(bounds.lower, size), upper)
 
 
@@ -172,6 +178,13 @@ def depends_on_data(*values: Any) -> bool:
     """Return whether a traced number, or a fake tensor's size, depends on a tensor's values."""
     traced = (torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)
     return any(isinstance(v, traced) and symbolic_shapes.free_unbacked_symbols(v) for v in values)
+
+
+def is_about_a_dim_of_one(error: Exception) -> bool:
+    """Return whether export raised since a named ``Dim`` includes 1, and a guard rules that out."""
+    return (
+        re.search(r"Constraints violated.*generated guard .* != 1\b", str(error), re.S) is not None
+    )
 
 
 def unreplaced(size: torch.SymInt) -> sympy.Basic:

@@ -1,5 +1,6 @@
 """``rowdelta.export``: traces a model into a program that goes on tracking its rows."""
 
+import contextlib
 import functools
 import warnings
 from collections.abc import Mapping, Sequence
@@ -99,13 +100,15 @@ def _trace(
         if inputs.num_dynamic in errors:
             continue
         try:
-            trace = _trace_example(
-                prepared, parameters, (inputs.args, inputs.kwargs), inputs.shapes
-            )
-            return trace, dynamic_dims
+            return _trace_example(prepared, parameters, inputs.call, inputs.shapes), dynamic_dims
         except RowDeltaError:
             raise
         except Exception as error:
+            if dynamic_dims is None and torch_shapes.is_about_a_dim_of_one(error):
+                # torch lets no branch narrow a named Dim, though both sides may be the same.
+                unnamed = example.with_unnamed_dims(inputs.shapes, inputs.call)
+                with contextlib.suppress(Exception):
+                    return _trace_example(prepared, parameters, inputs.call, unnamed), None
             errors[inputs.num_dynamic] = error
     last = errors[min(errors)]  # the least likely to be caused by a dynamic size
     raise failures.export_error(last, prepared.view) from last

@@ -66,20 +66,20 @@ def test_errors_use_those_names(exported):
         ({"span": Span(good, bad)}, "span.end must be"),
         ({"context": Context(age=bad)}, "context.age must be"),
         ({"context": Context(hour=good)}, "context.hour was None at export"),
-        ({"x": {7: good, "seq": torch.ones(3)}}, "x['seq'].size()[0]"),
+        ({"x": {7: good, "seq": torch.ones(3)}}, "x['seq'] has a batch of 3"),
     ]:
         with pytest.raises(rowdelta.ArgumentError, match=re.escape(message)) as caught:
             program(**inputs() | change)
         assert "L[" not in str(caught.value)
 
 
-def test_a_guard_names_the_accessor_of_a_jagged_tensor():
+def test_a_guard_names_the_batch_of_a_jagged_tensor():
     class Scaled(Small):
         def forward(self, features, scale):
             return super().forward(features) + scale
 
     program = rowdelta.load(rowdelta.export(Scaled(), (kjt(random_bags(0)), torch.ones(4, 1))))
-    with pytest.raises(rowdelta.ArgumentError, match=re.escape("features.lengths().size()[0]")):
+    with pytest.raises(rowdelta.ArgumentError, match="features has a batch of 4"):
         program(kjt(random_bags(0)), torch.ones(3, 1))
 
 

@@ -104,6 +104,12 @@ CASES = {
         (ones(5, 2), ones(4, 2)),
         f"ids has a batch of 5, but {EXPORTED} inputs where the batch of ids is a multiple of 2",
     ),
+    "slice": (
+        (lambda rows, other: rows + torch.ones(6, 4)[: rows.shape[1]], None),
+        (ones(4, 9), ones(4, 2)),
+        f"ids has size 9 in dimension 1, but {EXPORTED} inputs where dimension 1 of ids is at "
+        "most 6",
+    ),
     "range": (
         (lambda rows, other: rows, ({0: Dim("batch", min=3, max=8)}, None)),
         (ones(9, 2), ones(4, 2)),

@@ -1,7 +1,5 @@
 """A branch on a size is answered on both sides, or else refused with a warning at export."""
 
-import warnings
-
 import pytest
 import torch
 from torch import nn
@@ -154,18 +152,24 @@ def test_a_proof_holds_only_for_the_sizes_that_it_was_made_for():
         return rows * 2 if is_one(rows) and rows.shape[1] > 6 else rows
 
     model = Branching(twice)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", rowdelta.RowDeltaWarning)
-        program = rowdelta.load(rowdelta.export(model, (ids(4, 5),)))
+    program = rowdelta.load(rowdelta.export(model, (ids(4, 5),)))
     for request in (ids(1, 6), ids(2, 7)):
         assert torch.equal(program(request), model(request))
     with pytest.raises(rowdelta.ArgumentError, match="size 7 in dimension 1"):
         program(ids(1, 7))
 
 
-def test_a_warning_names_all_sizes_on_the_other_side():
-    model = Branching(lambda _, rows: rows * (2 if rows.shape[0] > 64 else 3))
-    with pytest.warns(rowdelta.RowDeltaWarning, match="a batch of 65, 66, 67 and so on"):
+@pytest.mark.parametrize(
+    ("test", "refused"),
+    [
+        (lambda batch, length: batch > 64, "a batch of 65 or more"),
+        (lambda batch, length: batch > 3, "a batch of 1 to 3"),
+        (lambda batch, length: batch == 1 and length == 1, "a batch of 1 and ids has size 1"),
+    ],
+)
+def test_a_warning_names_all_sizes_on_the_other_side(test, refused):
+    model = Branching(lambda _, rows: rows * (2 if test(*rows.shape[:2]) else 3))
+    with pytest.warns(rowdelta.RowDeltaWarning, match=refused):
         rowdelta.export(model, (ids(4, 5),))
 
 
@@ -179,10 +183,55 @@ def test_no_warning_for_a_size_that_the_model_or_the_caller_rules_out():
     rowdelta.export(Branching(HARMFUL["number"]), (ids(4, 5),), dynamic_shapes=shapes)
 
 
+def test_a_named_dim_that_includes_one():
+    model, request = Branching(tiled), ids(1, 5)
+    shapes = {"ids": {0: Dim("batch", max=8)}}
+    program = rowdelta.load(rowdelta.export(model, (ids(4, 5),), dynamic_shapes=shapes))
+    assert torch.equal(program(request), model(request))
+    with pytest.raises(rowdelta.ArgumentError, match="has a batch of 9"):
+        program(ids(9, 5))
+
+
+def test_a_loaded_program_keeps_its_guards_when_it_is_exported_again():
+    model, request = Branching(HARMFUL["number"]), ids(2, 3)
+    with pytest.warns(rowdelta.RowDeltaWarning):
+        program = rowdelta.load(rowdelta.export(model, (ids(4, 5),)))
+    again = rowdelta.load(rowdelta.export(program, (ids(4, 5),)))
+    assert torch.equal(again(request), model(request))
+    with pytest.raises(rowdelta.ArgumentError, match="has a batch of 1"):
+        again(ids(1, 5))
+
+
 def test_a_model_without_a_branch_is_traced_once():
     TRACES.clear()
     rowdelta.export(Branching(lambda _, rows: rows if rows.numel() else rows + 1), (ids(4, 5),))
     assert len(TRACES) == 1
+
+
+def test_an_example_of_one_on_the_small_side_of_a_branch():
+    model, request = Branching(beyond(1)), ids(6, 5)
+    assert torch.equal(rowdelta.load(rowdelta.export(model, (ids(1, 5),)))(request), model(request))
+
+
+class WithOffsets(nn.Module):
+    """No other input has the size of its batch."""
+
+    def __init__(self):
+        super().__init__()
+        self.bags = nn.EmbeddingBag(20, 4, include_last_offset=True)
+
+    def forward(self, dense, values, offsets, pairs):
+        rows = torch.cat([dense, self.bags(values, offsets), pairs.view(-1, 2)], dim=1)
+        return rows if is_one(dense) else rows.expand(dense.shape[0], -1)
+
+
+def test_sizes_that_are_tied_to_the_batch():
+    def inputs(batch):
+        offsets = 3 * torch.arange(batch + 1)
+        return torch.rand(batch, 2), ids(batch, 3).flatten(), offsets, torch.rand(2 * batch)
+
+    model, request = WithOffsets(), inputs(1)
+    assert torch.equal(rowdelta.load(rowdelta.export(model, inputs(4)))(*request), model(*request))
 
 
 class WithFeatures(nn.Module):

@@ -61,6 +61,11 @@ class CompiledRunner:
         except RuntimeError as error:
             if original := _original_error(error):
                 raise original from error
+            if torch_export.FAILED_ASSERTION.match(str(error)):
+                raise ArgumentError(
+                    "the program was not exported for this request: a number that the model "
+                    f"computes from the values of {self._tensor_names} is outside its range"
+                ) from error
             raise
         return with_constants(outputs, self.output_slots)
 

@@ -25,9 +25,14 @@ _COMPARISON_NAMES = {
     **{ast.LtE: "le", ast.Gt: "gt", ast.GtE: "ge"},
 }
 _OPERATORS: dict[type, Callable[..., Any]] = {
-    **{ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul},
-    **{ast.Div: operator.truediv, ast.FloorDiv: operator.floordiv, ast.Mod: operator.mod},
-    **{ast.Pow: operator.pow, ast.USub: operator.neg},
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.Div: operator.truediv,
+    ast.FloorDiv: operator.floordiv,
+    ast.Mod: operator.mod,
+    ast.Pow: operator.pow,
+    ast.USub: operator.neg,
 }
 
 
@@ -44,10 +49,13 @@ def explain(
     reader = _GuardReader(arguments, leaves, names)
     condition = ast.parse(guard, mode="eval").body
     words = reader.in_words(condition)
-    facts = list(reader.facts.values())
-    if len(facts) == 2 and reader.asks_for_equal_sizes(condition):
-        return " but ".join(facts)
-    return f"{' and '.join(facts)}, but the program was exported for inputs where {words}"
+    if len(reader.facts) == 2 and reader.asks_for_equal_sizes(condition):
+        return " but ".join(f"{subject} {amount}" for subject, amount in reader.facts.values())
+    amounts: dict[str, list[str]] = {}
+    for subject, amount in reader.facts.values():
+        amounts.setdefault(subject, []).append(amount)
+    facts = ", and ".join(f"{subject} {' and '.join(of_it)}" for subject, of_it in amounts.items())
+    return f"{facts}, but the program was exported for inputs where {words}"
 
 
 class _GuardReader:
@@ -56,7 +64,7 @@ class _GuardReader:
     def __init__(
         self, arguments: Mapping[str, Any], leaves: Sequence[InputLeaf], names: Sequence[str]
     ) -> None:
-        self.facts: dict[sympy.Symbol, str] = {}
+        self.facts: dict[sympy.Symbol, tuple[str, str]] = {}  # as ("seq has", "a batch of 3")
         self._arguments = arguments
         self._names = names
         pairs = zip(arguments["flat_args"], leaves, strict=True)
@@ -76,8 +84,11 @@ class _GuardReader:
         if isinstance(remainder, sympy.Mod) and right == 0 and name in ("eq", "ne"):
             dividend, divisor = _without_common_factor(*remainder.args)
             return f"{dividend} {COMPARISONS[name]} a multiple of {divisor}"
+        for size, other in ((left, right), (right, left)):  # as a slice of a fixed table gives
+            if name == "eq" and other.func == sympy.Function("min") and size in other.args:
+                return f"{size} is at most {sum(other.args) - size}"
         left, right = _without_common_factor(left, right)
-        return f"{left} {COMPARISONS[name]} {right}"
+        return f"{left} {COMPARISONS[name]} {sympy.sstr(right, full_prec=False)}"
 
     def asks_for_equal_sizes(self, condition: ast.expr) -> bool:
         if not isinstance(condition, ast.Compare) or not isinstance(condition.ops[0], ast.Eq):
@@ -108,10 +119,10 @@ class _GuardReader:
             tensor = guards.evaluate(method.value, self._arguments)
             size = self._leaves[tensor].size(ast.literal_eval(node.slice))
             symbol = sympy.Symbol(size.noun(), integer=True)
-            self.facts[symbol] = f"{size.owner} has {size.amount(size.count(value))}"
+            self.facts[symbol] = f"{size.owner} has", size.amount(size.count(int(value)))
             return size.size(symbol)
         symbol = sympy.Symbol(naming.in_guard(ast.unparse(node), self._names))
-        self.facts[symbol] = f"{symbol} is {value}"
+        self.facts[symbol] = f"{symbol} is", str(value)
         return symbol
 
 

@@ -15,7 +15,7 @@ from torch.export.graph_signature import InputKind
 from torchrec import JaggedTensor, KeyedJaggedTensor, KeyedTensor
 from torchrec.distributed.types import Awaitable
 
-from rowdelta._compat import patches, torch_export, torchrec_jagged
+from rowdelta._compat import patches, torch_export, torch_shapes, torchrec_jagged
 from rowdelta._compat.torch_export import pytree
 from rowdelta.errors import ArgumentError
 from rowdelta.ir.inputs import (
@@ -69,11 +69,7 @@ class Slot:
         if not isinstance(value, Tensor) or value.dim() != len(self.sizes):
             raise ArgumentError(f"{name} must be a tensor of {len(self.sizes)} dimensions")
         if not torch.compiler.is_compiling():
-            for dim, (least, most) in enumerate(self.sizes):
-                size = value.shape[dim]
-                if size < least or (most is not None and size > most):
-                    described = (part_of or InputLeaf(name)).size(dim)
-                    raise ArgumentError(described.out_of_range(size, least, most))
+            self.check_sizes(value, part_of or InputLeaf(name))
         dtype = getattr(torch, self.dtype)
         if value.dtype == dtype:
             return value
@@ -82,6 +78,16 @@ class Slot:
         if dtype == torch.int32 and not torch.compiler.is_compiling() and (cast != value).any():
             raise ArgumentError(f"{name} does not fit int32; export with an int64 example")
         return cast
+
+    def check_sizes(self, tensor: Tensor, leaf: InputLeaf) -> None:
+        for dim, (least, most) in enumerate(self.sizes):
+            size = tensor.shape[dim]
+            if least == most:
+                fits = size == least
+            else:
+                fits = (not least or size >= least) and (most is None or size <= most)
+            if not fits:
+                raise ArgumentError(leaf.size(dim).out_of_range(int(size), least, most))
 
     def has_constant(self, value: Any) -> bool:
         """Return whether ``value`` is the constant. NaN is NaN, and -0.0 is not 0.0."""
@@ -180,7 +186,10 @@ class Signature:
         flat = Flattener(self.slots, trusted=torch.compiler.is_compiling())
         for name, spec in self.arguments():
             flat.add(given[name], spec, name)
-        if self.guards.expressions and not torch.compiler.is_compiling():
+        if torch.compiler.is_compiling():
+            if not torch.compiler.is_dynamo_compiling():
+                self._pass_on_guards(flat.leaves)
+        elif self.guards.expressions:
             self._check_guards(flat.leaves)
         return flat
 
@@ -203,6 +212,14 @@ class Signature:
         else:
             got = str([*positional[: len(args)], *kwargs])
         raise ArgumentError(f"the program takes {self.names}, but got {got}")
+
+    def _pass_on_guards(self, leaves: list[Any]) -> None:
+        """Test the sizes of traced inputs, so that a new export refuses what this program does."""
+        if torch_shapes.depends_on_data(*leaves):  # the tracer could not tell the result
+            return
+        for value, slot, leaf in zip(leaves, self.slots, self.input_leaves(), strict=True):
+            slot.check_sizes(value, leaf)
+        self._check_guards(leaves)
 
     def _check_guards(self, leaves: list[Any]) -> None:
         if failing := self.guards.failing(self._for_guards(leaves)):

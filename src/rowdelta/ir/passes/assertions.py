@@ -30,11 +30,17 @@ def reword(inputs: Mapping[fx.Node, InputLeaf], graph: fx.Graph) -> None:
 
 
 def _condition_in_words(node: Any, inputs: Mapping[fx.Node, InputLeaf], sources: _Sources) -> str:
-    name = getattr(getattr(node, "target", None), "__name__", None)
+    name = _function_name(node)
+    if name == "sym_not" and _function_name(node.args[0]) == "eq":
+        name, node = "ne", node.args[0]
     if name not in COMPARISONS:
         return f"a condition on {_names(sources.get(node, frozenset()))} holds"
     left, right = (_number_in_words(side, inputs, sources) for side in node.args)
     return f"{left} {COMPARISONS[name]} {right}"
+
+
+def _function_name(node: Any) -> str:
+    return getattr(node.target, "__name__", "") if isinstance(node, fx.Node) else ""
 
 
 def _number_in_words(node: Any, inputs: Mapping[fx.Node, InputLeaf], sources: _Sources) -> str:

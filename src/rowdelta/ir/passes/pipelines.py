@@ -46,7 +46,7 @@ def for_run(
     module = copy.deepcopy(module)
     placeholders = module.graph.find_nodes(op="placeholder")
     inputs = dict(zip(placeholders, state, strict=False))
-    request = dict(zip(placeholders[len(state) :], leaves, strict=True))
+    request = dict(zip(placeholders[len(placeholders) - len(leaves) :], leaves, strict=True))
     passes = (
         functools.partial(assertions.reword, request),
         peepholes.drop_tracepoints,

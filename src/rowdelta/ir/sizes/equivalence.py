@@ -137,8 +137,9 @@ class _Run:
         return tuple(results)
 
     def _call(self, node: fx.Node, values: dict[fx.Node, Any]) -> _Value:
-        args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
-        fake_args, fake_kwargs = pytree.tree_map_only(_Value, lambda v: v.fake, (args, kwargs))
+        arguments: Any = fx.map_arg((node.args, node.kwargs), values.__getitem__)
+        args, kwargs = arguments
+        fake_args, fake_kwargs = pytree.tree_map_only(_Value, lambda v: v.fake, arguments)
         op: Any = node.target
         name = torch_export.op_name(node)
         if name == "aten::_assert_scalar":  # later ops may need the fact
@@ -150,11 +151,11 @@ class _Run:
         given: Any = args, sorted(kwargs.items())
         if name is not None:
             given = self._arguments_by_name(op, args, kwargs)
-        key = (op, self._key(given), tuple(self._regions))
+        key: Hashable = op, self._key(given), tuple(self._regions)
         runs_a_graph = any(source.op == "get_attr" for source in node.all_input_nodes)
         if runs_a_graph or torch.Tag.nondeterministic_seeded in getattr(op, "tags", ()):
             self._num_random_ops += 1
-            key = (*key, self._num_random_ops)
+            key = key, self._num_random_ops
         value = _Value(fake, self._number(key))
 
         written = node.all_input_nodes if runs_a_graph else torch_export.written_arguments(node)

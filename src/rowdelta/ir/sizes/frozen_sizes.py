@@ -68,7 +68,8 @@ def _cause(size: torch.SymInt, equalities: list[Guard], unrolled: dict[int, str]
     """
     symbols = torch_shapes.unreplaced(size).free_symbols | size.node.expr.free_symbols
     larger = dict.fromkeys(symbols, size.node.hint * FAR_LARGER)
-    fixing = [guard for guard in equalities if guard.condition.xreplace(larger) is sympy.false]
+    on_one_size = [guard for guard in equalities if len(guard.condition.free_symbols) == 1]
+    fixing = [guard for guard in on_one_size if guard.condition.xreplace(larger) is sympy.false]
     if not fixing and not size.node.expr.is_number:
         return None
     for guard in fixing:

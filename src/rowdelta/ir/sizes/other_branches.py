@@ -7,7 +7,6 @@ sizes that the second trace holds for. Otherwise ``export`` warns. A model witho
 not traced again.
 """
 
-import functools
 import itertools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -44,32 +43,25 @@ class _Dim(NamedTuple):
     is_reported: bool  # as for frozen sizes: a first dimension, or any in a tensor of ids
 
 
-class _Axis(NamedTuple):
-    """Dimensions that seem to count the same thing, such as the batch of each input."""
-
-    dims: dict[sympy.Symbol, _Dim]
-
-    def at(self, count: int) -> _Point:
-        return {symbol: dim.size.size(count) for symbol, dim in self.dims.items()}
+# Dimensions that seem to count the same thing, such as the batch of each input.
+_Axis = dict[sympy.Symbol, _Dim]
 
 
 class Refusal(NamedTuple):
     """Sizes that the model may take, but that the program refuses for a branch at ``line``."""
 
-    position: int  # of the flat input
-    dim: int
-    counts: list[int]  # the first few
+    sizes: list[tuple[_Dim, str]]  # with words such as "1 to 3"; all of them at once are refused
     line: str | None
     reason: str
 
     def warning(self, program: ExportedProgram) -> str:
-        size = Signature.of(program, []).input_leaves()[self.position].size(self.dim)
-        counts = " or ".join(map(str, self.counts[:2]))
-        if len(self.counts) > 2:
-            counts = f"{', '.join(map(str, self.counts))} and so on"
+        leaves, facts = Signature.of(program, []).input_leaves(), []
+        for dim, counts in self.sizes:
+            size = leaves[dim.position].size(dim.size.dim)  # by the name that a request uses
+            facts.append(f"{size.owner} has {size.amount(counts)}")
         place = f" at {self.line}" if self.line else ""
         return (
-            f"the program will refuse a request in which {size.owner} has {size.amount(counts)}. "
+            f"the program will refuse a request in which {' and '.join(facts)}. "
             f"The model tests that size{place} and {self.reason}, but a graph holds one side of a "
             "branch. Compute every size in the same way, and give squeeze() a dimension; or "
             "export a second program with such an example. If the size is meant to be refused, "
@@ -110,50 +102,80 @@ class _Search:
     def run(self) -> list[Refusal]:
         if not any(map(_is_a_branch, self.guards)):
             return []
-        refusals, proved = [], []
-        for axis in itertools.filterfalse(self._is_frozen, _axes(self._dims)):
-            for count in self._counts_to_try(axis):
-                if not self._refusing(axis.at(count), count):
-                    continue
-                problem = self._widen(axis.at(count))
-                if problem is None and count == 1:
-                    proved.append(axis.at(count))
-                if problem and any(dim.is_reported for dim in axis.dims.values()):
-                    refusals.append(self._refusal(axis, count, problem))
-                if problem is not None:
-                    break
-        for number in range(2, len(proved) + 1):  # such as one example of one id
-            for points in itertools.combinations(proved, number):
-                point = functools.reduce(dict.__or__, points)
-                if self._refusing(point, 1):
-                    self._widen(point)
+        axes = list(itertools.filterfalse(self._is_frozen, _axes(self._dims)))
+        refusals = [refusal for axis in axes if (refusal := self._try_axis(axis))]
+        if self._num_traces:  # the other side may branch again, as for one example of one id
+            taking_one = [axis for axis in axes if not self._refusing(self._point(axis, 1), 1)]
+            pairs = itertools.combinations(taking_one, 2)
+            refusals += [refusal for pair in pairs if (refusal := self._try_ones(pair))][:1]
         return refusals
+
+    def _try_axis(self, axis: _Axis) -> Refusal | None:
+        """Widen the guards along one axis, up to the first size for which that fails."""
+        for count in self._counts_to_try(axis):
+            point = self._point(axis, count)
+            refusing = self._refusing(point, count)
+            if refusing and (reason := self._widen(point)):
+                guard, dim = refusing[0], _tested(axis, refusing[0])
+                counts = self._counts_in_words(axis, count, guard)
+                return Refusal([(dim, counts)], guard.line, reason) if dim.is_reported else None
+        return None
+
+    def _try_ones(self, axes: tuple[_Axis, _Axis]) -> Refusal | None:
+        """Widen the guards to where both axes have size 1."""
+        point = self._point(axes[0], 1) | self._point(axes[1], 1)
+        refusing = self._refusing(point, 1)
+        if refusing and (reason := self._widen(point)):
+            dims = [_tested(axis, refusing[0]) for axis in axes]
+            if all(dim.is_reported for dim in dims):
+                return Refusal([(dim, "1") for dim in dims], refusing[0].line, reason)
+        return None
 
     def _is_frozen(self, axis: _Axis) -> bool:
         """Return whether an equality keeps the axis near its size, which is reported elsewhere."""
-        larger = {symbol: self._example[symbol] * frozen_sizes.FAR_LARGER for symbol in axis.dims}
-        return any(
-            isinstance(guard.condition, sympy.Eq)
-            and guard.condition.free_symbols <= larger.keys()
-            and not self._holds(guard, larger)
-            for guard in self.guards
-        )
+        larger = {symbol: self._example[symbol] * frozen_sizes.FAR_LARGER for symbol in axis}
+        smaller = self._point(axis, 1)
+        is_smallest = smaller.items() <= self._example.items()
+        for guard in self.guards:
+            is_equality = isinstance(guard.condition, sympy.Eq)
+            if not is_equality or not guard.condition.free_symbols <= axis.keys():
+                continue
+            if not self._holds(guard, larger) and (is_smallest or not self._holds(guard, smaller)):
+                return True
+        return False
 
     def _counts_to_try(self, axis: _Axis) -> list[int]:
         """Return 1, and for a first dimension the sizes around each number in a guard on it."""
         counts = {1}
-        first = {symbol for symbol, dim in axis.dims.items() if dim.size.kind != "dimension"}
+        first = {symbol for symbol, dim in axis.items() if dim.size.kind != "dimension"}
         for guard in filter(_is_a_branch, self.guards):
             for symbol in guard.condition.free_symbols & first:
                 numbers = [int(number) for number in guard.condition.atoms(sympy.Integer)]
-                numbers += map(axis.dims[symbol].size.count, list(numbers))
+                numbers += map(axis[symbol].size.count, list(numbers))
                 counts |= {number + step for number in numbers for step in (-1, 0, 1)}
         return sorted(count for count in counts if 1 <= count <= _LARGEST_BATCH)
+
+    def _point(self, axis: _Axis, count: int) -> _Point:
+        """Set the axis to ``count``, with the sizes that are tied to it, such as flat offsets."""
+        point = {symbol: dim.size.size(count) for symbol, dim in axis.items()}
+        dim = next(iter(axis.values()))
+        before = dim.size.count(dim.traced.node.hint)
+        ties = list(itertools.filterfalse(_is_a_branch, self.guards))
+        for guard in ties * 2:  # a size may be tied to the axis through another one
+            for symbol in (guard.condition.free_symbols & self._example.keys()) - point.keys():
+                old = self._example[symbol]
+                for size in (old * count // max(before, 1), old + count - before):
+                    if not self._holds(guard, point) and self._holds(guard, point | {symbol: size}):
+                        point[symbol] = size
+        return point
 
     def _refusing(self, point: _Point, count: int) -> list[Guard]:
         """Return the branches that refuse these sizes. Over 1, only the model's own count."""
         if all(self._holds(guard, point) for guard in self._recorded):
             return []  # if they are refused, it is because dynamic_shapes has ruled them out
+        for guard in itertools.filterfalse(_is_a_branch, self.guards):
+            if guard.condition.free_symbols <= point.keys() and not self._holds(guard, point):
+                return []  # an op cannot take them, in the model either
         branches = [g for g in self.guards if _is_a_branch(g) and (count == 1 or g.line)]
         return [guard for guard in branches if not self._holds(guard, point)]
 
@@ -167,7 +189,7 @@ class _Search:
         """Try to make the guards hold at ``point``.
 
         Returns:
-            None if they now do. Otherwise why not, which is empty if the model itself raises there.
+            Why that failed, for a warning. None if it worked, or if the model itself raises there.
         """
         self._num_traces += 1
         if self._num_traces > _MOST_TRACES:
@@ -176,11 +198,11 @@ class _Search:
         try:
             other = self._tracer(call, shapes)
         except Exception as error:
-            return "" if failures.is_raised_by_the_model(error) else "cannot be traced for it"
+            return None if failures.is_raised_by_the_model(error) else "cannot be traced for it"
         if not equivalence.are_equivalent(self._program, other.program):
             return "runs other ops for it"
-        theirs = [guard.condition for guard in size_guards.needed_guards(other)]
-        theirs = torch_shapes.translated(theirs, other.program, self._program)
+        needed = [guard.condition for guard in size_guards.needed_guards(other)]
+        theirs = torch_shapes.translated(needed, other.program, self._program)
         if theirs is None:
             return "runs other ops for it"
 
@@ -196,14 +218,22 @@ class _Search:
         torch_shapes.extend_ranges(self._program, point)
         return None
 
-    def _refusal(self, axis: _Axis, count: int, reason: str) -> Refusal:
-        guard = self._refusing(axis.at(count), count)[0]
-        tested = (
-            dim for symbol, dim in axis.dims.items() if symbol in guard.condition.free_symbols
-        )
-        dim = next(tested, next(iter(axis.dims.values())))
-        counts = [n for n in range(count, count + 4) if not self._holds(guard, axis.at(n))]
-        return Refusal(dim.position, dim.size.dim, counts[:3], guard.line, reason)
+    def _counts_in_words(self, axis: _Axis, least: int, guard: Guard) -> str:
+        """Say which sizes of the axis the guard refuses, from ``least`` on."""
+        nearby = {*range(least, least + 4), *self._counts_to_try(axis)}
+        later = sorted(count for count in nearby if count > least)
+        taken = [count for count in later if self._holds(guard, self._point(axis, count))]
+        if not taken:
+            return f"{least} or more"
+        words = str(least) if taken[0] == least + 1 else f"{least} to {taken[0] - 1}"
+        has_gaps = taken != later[later.index(taken[0]) :]
+        return f"{words} (or some larger sizes)" if has_gaps else words
+
+
+def _tested(axis: _Axis, guard: Guard) -> _Dim:
+    """Return a dimension of the axis, if possible one that the guard is about."""
+    tested = [dim for symbol, dim in axis.items() if symbol in guard.condition.free_symbols]
+    return (tested or list(axis.values()))[0]
 
 
 def _is_a_branch(guard: Guard) -> bool:
@@ -225,7 +255,7 @@ def _dynamic_dims(program: ExportedProgram) -> Iterator[_Dim]:
 
 def _axes(dims: list[_Dim]) -> list[_Axis]:
     """Group the dimensions that count the same kind of thing, and as many in the example."""
-    groups: dict[tuple[str, int], dict[sympy.Symbol, _Dim]] = {}
+    groups: dict[tuple[str, int], _Axis] = {}
     for dim in dims:
         group = groups.setdefault((dim.size.kind, dim.size.count(dim.traced.node.hint)), {})
         for symbol in (torch_shapes.unreplaced(dim.traced), dim.traced.node.expr):
@@ -236,7 +266,7 @@ def _axes(dims: list[_Dim]) -> list[_Axis]:
     for first, second in itertools.combinations(list(groups), 2):
         if first in groups and second in groups and groups[first].keys() & groups[second].keys():
             groups[first] = groups.pop(second) | groups[first]
-    return [_Axis(group) for group in groups.values() if group]
+    return [group for group in groups.values() if group]
 
 
 def _example_at(

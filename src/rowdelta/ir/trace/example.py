@@ -48,6 +48,7 @@ class Example:
         dims: Which sizes are dynamic. None leaves that to ``dynamic_shapes``.
 
     Attributes:
+        call: The arguments to trace with.
         shapes: The ``dynamic_shapes`` to trace with.
         num_dynamic: The number of sizes that ``dims`` has made dynamic.
     """
@@ -61,7 +62,7 @@ class Example:
         batches = [len(leaf) for leaf in leaves if isinstance(leaf, Tensor) and leaf.dim()]
         batches += [leaf.stride() for leaf in leaves if isinstance(leaf, KeyedJaggedTensor)]
         self._has_larger_batch = any(batch > 1 for batch in batches)
-        self.args, self.kwargs = pytree.tree_map(self._prepare, call, is_leaf=_is_features)
+        self.call: CallArgs = pytree.tree_map(self._prepare, call, is_leaf=_is_features)
 
     def _prepare(self, value: object) -> object:
         if isinstance(value, Tensor):
@@ -132,6 +133,22 @@ class Example:
             self.shapes = copy.deepcopy(self.shapes)  # leave the caller's unchanged
             self.shapes[duplicate] = self.shapes[tensor]
         return duplicate
+
+
+def with_unnamed_dims(shapes: Any, call: CallArgs) -> Any:
+    """Return ``dynamic_shapes`` with ``Dim.DYNAMIC``, in the same range, for each named ``Dim``."""
+    if isinstance(shapes, ShapesCollection):
+        unnamed = ShapesCollection()
+        for leaf in pytree.tree_leaves(call):
+            if isinstance(leaf, Tensor):
+                unnamed[leaf] = with_unnamed_dims(shapes[leaf], call)
+        return unnamed
+    return pytree.tree_map_only(Dim, _unnamed, shapes)
+
+
+def _unnamed(dim: Any) -> Any:
+    dynamic: Any = Dim.DYNAMIC
+    return dynamic(min=int(dim.min), max=dim.max if isinstance(dim.max, int) else None)
 
 
 def register_types(call: CallArgs) -> None:

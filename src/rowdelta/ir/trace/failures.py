@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence
 
 from rowdelta._compat import torch_shapes
-from rowdelta.errors import ExportError
+from rowdelta.errors import ArgumentError, ExportError
 from rowdelta.model import attributes
 from rowdelta.model.view import ModelView
 
@@ -24,6 +24,10 @@ _CAUSAL_MASK = (
     "is_causal=True or False (tgt_is_causal to a decoder, src_is_causal to nn.Transformer)."
 )
 _NUMPY = "NumPy needs a tensor's values, and a trace has none. Use torch's ops instead."
+_OUTPUT = (
+    "A program returns only tensors and numbers, in tuples, lists, dicts and registered "
+    "dataclasses. Leave the other object out; for a Hugging Face model, pass use_cache=False."
+)
 _VALUES = (
     "Python code needs a tensor's values there, or a size that depends on them, and a trace has "
     "none. Keep the value in a tensor: write an if as torch.where or torch.cond, and multiply by a "
@@ -60,7 +64,9 @@ def is_raised_by_the_model(error: Exception) -> bool:
     frame, _ = _frames(error)[-1]
     is_a_check = isinstance(error, AssertionError | ValueError)
     is_in_a_layer = frame.f_globals.get("__name__", "").startswith("torch.nn.")
-    return (_is_the_users(frame) or (is_a_check and is_in_a_layer)) and not _needs_values(error)
+    is_the_models = _is_the_users(frame) or (is_a_check and is_in_a_layer)
+    is_refused = isinstance(error, ArgumentError)  # by a loaded program, as the model or inside it
+    return is_refused or (is_the_models and not _needs_values(error))
 
 
 def _frames(error: BaseException) -> list[tuple[FrameType, int]]:
@@ -90,6 +96,8 @@ def _advice(error: Exception, frames: list[FrameType]) -> str | None:
         return _PACKED
     if ".numpy()" in str(error):
         return _NUMPY
+    if "in output, which is not a known type" in str(error):
+        return _OUTPUT
     if not _needs_values(error):
         return None
     is_in_a_transformer = any(

@@ -60,7 +60,8 @@ def as_forward(
     if method is None and parameters.flat is None:
         yield
         return
-    called = model if method is None else method
+    # Not the model's __call__, which the tracer would record as a second call of the module.
+    called = getattr(model, torch_nn.CALL) if method is None else method
 
     def redirect() -> None:
         override(undo, model, "forward", forward)
