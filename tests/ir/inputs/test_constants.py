@@ -58,6 +58,21 @@ def test_in_a_file_a_log_and_a_server(tmp_path):
     torch.testing.assert_close(outputs["output.0"], model(*call())[0], equal_nan=True)
 
 
+class Rebuildable(Filling):
+    def __init__(self, missing=math.nan):
+        super().__init__()
+        self.missing = missing
+
+
+def test_in_the_settings_and_the_call_of_a_rebuilt_module(tmp_path):
+    rowdelta.register_serializer(Rebuildable, lambda m: [m.missing], lambda cls, s, _: cls(*s))
+    model = nn.ModuleDict({"inner": Rebuildable()})
+    rowdelta.save(rowdelta.export(model, call(), method="inner"), tmp_path / "model.pt2")
+    program = rowdelta.load(tmp_path / "model.pt2", rebuild=True)
+    assert isinstance(program.inner, Rebuildable)
+    check(program, model.inner)
+
+
 @pytest.mark.slow
 def test_in_a_compiled_package(tmp_path):
     model = Filling()

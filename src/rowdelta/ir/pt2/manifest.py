@@ -53,6 +53,17 @@ class ModuleRecord:
     problem: str | None = None
     training: bool = False
     same_as: str | None = None  # the first path of a module that the model holds twice
+    # The settings as Python's json module writes them, if they hold NaN or an infinity.
+    non_finite_settings: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.non_finite_settings is not None:
+            vars(self)["settings"] = json.loads(self.non_finite_settings)
+            return
+        try:
+            json.dumps(self.settings, allow_nan=False)
+        except ValueError:
+            vars(self)["non_finite_settings"] = json.dumps(self.settings)
 
 
 @dataclass(frozen=True)
