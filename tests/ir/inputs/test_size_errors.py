@@ -136,6 +136,8 @@ CASES = {
 @pytest.mark.parametrize("name", CASES)
 def test_each_kind_of_condition(name):
     (function, shapes), request, message = CASES[name]
+    if name == "slice" and torch.__version__ < "2.13":  # it records a range there
+        message = f"ids has size 9 in dimension 1, but {EXPORTED} 0 to 6"
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", rowdelta.RowDeltaWarning)
         exported = rowdelta.export(Applying(function), (ones(4, 2), 2 * ones(4, 2)), None, shapes)

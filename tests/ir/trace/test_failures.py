@@ -1,6 +1,5 @@
 """An error of ``export`` names the module, the line and a way out, and each way out works."""
 
-import argparse
 import inspect
 
 import numpy as np
@@ -151,8 +150,11 @@ def test_the_eager_model_serves_without_an_export(tmp_path):
 
 
 def test_an_output_of_an_unknown_type():
-    with pytest.raises(rowdelta.ExportError, match=r"(?s)returns only tensors.*Namespace"):
-        rowdelta.export(Tower(lambda _, x, ids: argparse.Namespace(rows=x)), (ids(4),))
+    class Cache:
+        pass
+
+    with pytest.raises(rowdelta.ExportError, match=r"(?s)returns only tensors.*Cache"):
+        rowdelta.export(Tower(lambda _, x, ids: (x, Cache())), (ids(4),))
 
 
 def test_any_other_error_names_its_module_too():

@@ -6,9 +6,12 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from torch import sym_float
+
 from rowdelta.errors import FormatError
 
-_FUNCTIONS = {"math": math, "max": max, "min": min, "abs": abs, "round": round}
+_FUNCTIONS = {"math": math, "max": max, "min": min, "abs": abs, "round": round, "float": sym_float}
+_TORCH_FUNCTION = re.compile(r"\btorch\.sym_(max|min|float)\(")  # as some releases write those
 _METHODS = ("size", "floor", "ceil", "trunc")
 _SYNTAX = (
     *(ast.Expression, ast.Constant, ast.Subscript, ast.Load, ast.IfExp, ast.Compare, ast.cmpop),
@@ -52,7 +55,8 @@ class Guards:
 
     def __init__(self, expressions: Sequence[str]) -> None:
         # The graph calls ordinary ops, which take any memory layout.
-        self.expressions = [e for e in expressions if ".stride()" not in e and "_offset()" not in e]
+        on_sizes = [e for e in expressions if ".stride()" not in e and "_offset()" not in e]
+        self.expressions = [_TORCH_FUNCTION.sub(r"\1(", expression) for expression in on_sizes]
         self._tests: list[tuple[str, Callable[[_Arguments], object]]] = []
         for expression in self.expressions:
             try:
