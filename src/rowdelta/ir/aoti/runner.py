@@ -41,7 +41,9 @@ class CompiledRunner:
     def __init__(self, runners: "RunnerPool", spec: CompiledSpec) -> None:
         in_spec = pytree.treespec_loads(spec.in_spec)
         out_spec = pytree.treespec_loads(spec.out_spec)
-        self.signature = Signature(spec.names, in_spec, out_spec, spec.inputs, Guards(spec.guards))
+        self.signature = Signature(
+            spec.names, in_spec, out_spec, spec.inputs, Guards(spec.guards), spec.positional
+        )
         self.fast_path = FastPath(self.signature)
         self.can_pause = spec.lowering == "ops"
         self._runners = runners
@@ -59,6 +61,11 @@ class CompiledRunner:
         except RuntimeError as error:
             if original := _original_error(error):
                 raise original from error
+            if torch_export.FAILED_ASSERTION.match(str(error)):
+                raise ArgumentError(
+                    "the program was not exported for this request: a number that the model "
+                    f"computes from the values of {self._tensor_names} is outside its range"
+                ) from error
             raise
         return with_constants(outputs, self.output_slots)
 

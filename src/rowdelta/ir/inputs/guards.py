@@ -6,9 +6,12 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from rowdelta.errors import ArgumentError, FormatError
+from torch import sym_float
 
-_FUNCTIONS = {"math": math, "max": max, "min": min, "abs": abs, "round": round}
+from rowdelta.errors import FormatError
+
+_FUNCTIONS = {"math": math, "max": max, "min": min, "abs": abs, "round": round, "float": sym_float}
+_TORCH_FUNCTION = re.compile(r"\btorch\.sym_(max|min|float)\(")  # as some releases write those
 _METHODS = ("size", "floor", "ceil", "trunc")
 _SYNTAX = (
     *(ast.Expression, ast.Constant, ast.Subscript, ast.Load, ast.IfExp, ast.Compare, ast.cmpop),
@@ -42,12 +45,18 @@ def _as_function(guard: ast.Expression) -> Callable[[_Arguments], object]:
     return eval(compile(function, "<guard>", "eval"), {"__builtins__": {}, **_FUNCTIONS})
 
 
+def evaluate(part: ast.expr, arguments: Mapping[str, Any]) -> Any:
+    """Return the value of a part of one of the expressions of a ``Guards``."""
+    return _as_function(ast.Expression(part))(_Arguments(arguments))
+
+
 class Guards:
     """torch's guard expressions, which read a mapping ``L`` of the arguments."""
 
     def __init__(self, expressions: Sequence[str]) -> None:
         # The graph calls ordinary ops, which take any memory layout.
-        self.expressions = [e for e in expressions if ".stride()" not in e and "_offset()" not in e]
+        on_sizes = [e for e in expressions if ".stride()" not in e and "_offset()" not in e]
+        self.expressions = [_TORCH_FUNCTION.sub(r"\1(", expression) for expression in on_sizes]
         self._tests: list[tuple[str, Callable[[_Arguments], object]]] = []
         for expression in self.expressions:
             try:
@@ -61,12 +70,14 @@ class Guards:
     def __reduce__(self) -> tuple[type, tuple[list[str]]]:
         return Guards, (self.expressions,)  # lambdas cannot be pickled
 
-    def check(self, arguments: Mapping[str, Any]) -> None:
-        named = _Arguments(arguments)
+    def failing(self, arguments: Mapping[str, Any]) -> list[str]:
+        """Return the expressions that do not hold for these arguments."""
+        named, failing = _Arguments(arguments), []
         for expression, test in self._tests:
             try:
                 holds = test(named)
             except ZeroDivisionError:  # by a size
                 holds = False
             if not holds:
-                raise ArgumentError(f"the program was exported for inputs where {expression}")
+                failing.append(expression)
+        return failing
