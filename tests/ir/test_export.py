@@ -444,3 +444,13 @@ def test_an_unpickled_program_keeps_its_guards_and_can_move(from_file, tmp_path)
     program.tracker.clear()
     torch.testing.assert_close(program(batch), model(batch))
     assert read(program.tracker) == looked_up(SMALL_TABLES, random_bags(0))
+
+
+def test_a_program_that_makes_a_tensor_of_its_batch_size_can_be_unpickled():
+    class Offset(nn.Embedding):
+        def forward(self, ids):
+            return super().forward(ids) + torch.ones(1, ids.shape[0], 4)
+
+    model, ids = Offset(9, 4), torch.tensor([1, 2, 3])
+    program = pickle.loads(pickle.dumps(rowdelta.load(rowdelta.export(model, (ids[:2],)))))
+    assert torch.equal(program(ids), model(ids))

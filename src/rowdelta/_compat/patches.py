@@ -302,12 +302,40 @@ def _false_in_permute(is_exporting: Callable[[], bool]) -> Callable[[], bool]:
     return is_exporting_elsewhere
 
 
+@contextlib.contextmanager
+def hiding_partial_graphs() -> Iterator[None]:
+    """Keep this thread's failed traces from printing their graph so far.
+
+    Reason: torch prints it straight to stderr, though a second attempt may then succeed.
+    Lifetime: the block.
+    """
+    with (
+        _on_this_thread("hides_partial_graphs", True),
+        _patched(fx.Tracer, "trace", _dropping_partial_graph),
+    ):
+        yield
+
+
+def _dropping_partial_graph(original: Callable[..., fx.Graph]) -> Callable[..., fx.Graph]:
+    @functools.wraps(original)
+    def trace(*args: Any, **kwargs: Any) -> fx.Graph:
+        try:
+            return original(*args, **kwargs)
+        except RuntimeError as error:
+            if _this_thread.hides_partial_graphs:
+                vars(error).pop("partial_fx_graph", None)
+            raise
+
+    return trace
+
+
 class _ThreadState(threading.local):
     """What the tracing patches do on one thread."""
 
     sizes: SizeListener | None = None
     attributes: AttributeListener | None = None
     accepts_traced_strides = False
+    hides_partial_graphs = False
     permutes: list[object] | None = None
 
 

@@ -141,6 +141,7 @@ def _run_tracer(
         preserve_module_call_signature=rebuildable,
     )
     with (
+        patches.hiding_partial_graphs(),
         fake_weights.installed(model),
         overrides.as_forward(model, prepared.method, parameters, prepare.BATCH_SIZE_HOOKS),
         torch_shapes.branches() as branches,

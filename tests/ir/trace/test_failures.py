@@ -184,10 +184,11 @@ def test_a_permuted_batch_may_have_no_ids(tmp_path):
             assert torch.equal(program(request), model(request))
 
 
-def test_unless_the_model_tests_for_that():
+def test_unless_the_model_tests_for_that(capsys):
     model = Permuting([2, 0, 1], tests_for_empty=True)
     program = rowdelta.load(rowdelta.export(model, (kjt(random_bags(0)),)))
     request = kjt(random_bags(1))
     assert torch.equal(program(request), model(request))
     with pytest.raises(rowdelta.ArgumentError, match="computes from features is not 0"):
         program(kjt(random_bags(1, most=0)))
+    assert not capsys.readouterr().err  # of the first attempt to trace it

@@ -6,6 +6,7 @@ Loading starts from ``in_place.editable_graph``, to which ``rebuild=True`` first
 
 import copy
 import functools
+import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -84,6 +85,27 @@ def for_compile(lowering: str, pooled_lookup: Callable[..., Tensor], on_gpu: boo
         strides.example_op: strides.lower_example,
     }
     return [replace_calls({**ops, **checks})]
+
+
+def for_pickle(module: fx.GraphModule) -> fx.GraphModule:
+    """Return a copy of the module that can be unpickled, which torch does by tracing its code."""
+    return apply(module, [_start_shapes_with_a_node])
+
+
+def _start_shapes_with_a_node(graph: fx.Graph) -> None:
+    """Turn ``zeros([1, batch])`` into ``zeros([batch * 0 + 1, batch])``.
+
+    torch looks for a traced value only at the start of a list, and otherwise calls the op.
+    """
+    for node in graph.nodes:
+        shape = node.args[0] if node.args else None
+        if not isinstance(shape, list) or not shape or not isinstance(shape[0], int):
+            continue
+        if sizes := [size for size in shape if isinstance(size, fx.Node)]:
+            with graph.inserting_before(node):
+                zero = graph.call_function(operator.mul, (sizes[0], 0))
+                first = graph.call_function(operator.add, (zero, shape[0]))
+            node.update_arg(0, [first, *shape[1:]])
 
 
 def apply(module: fx.GraphModule, passes: Sequence[Pass]) -> fx.GraphModule:

@@ -1,6 +1,5 @@
 """Runs an exported graph on a Program's state."""
 
-import copy
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -56,7 +55,9 @@ class GraphRunner:
         self._module = pipelines.add_checks(module, signature.in_spec)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | dict.fromkeys(["fast_path", "fast"])  # they are made again
+        module = pipelines.for_pickle(self._module)
+        made_again = dict.fromkeys(["fast_path", "fast"])
+        return vars(self) | made_again | {"_module": module}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -116,8 +117,9 @@ class GraphRunner:
 
     def rewritten(self, passes: Sequence[pipelines.Pass]) -> "GraphRunner":
         """Return a new runner, whose graph has been through these passes."""
-        edited = copy.copy(self)
-        edited._module = pipelines.apply(self._module, passes)  # noqa: SLF001
+        edited = object.__new__(GraphRunner)
+        module = pipelines.apply(self._module, passes)
+        edited.__setstate__(vars(self) | {"fast": None, "_module": module})
         return edited
 
     def _fast_forward(self, state: Sequence[object]) -> Callable[..., Sequence[Any]]:
