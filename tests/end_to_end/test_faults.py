@@ -21,7 +21,7 @@ from tests.support.models.recommenders import ITEM, USER, Small
 from tests.support.models.trainer import Trainer
 from tests.support.oracles import same_state, state
 from tests.support.processes import forking_context
-from tests.support.stores import CALLS, contents, intercept, restore
+from tests.support.stores import CALLS, contents, intercept, leave_failures_in_doubt, restore
 
 
 def damaged(files, victim, damage, rng):
@@ -123,6 +123,7 @@ def test_a_full_disk_leaves_the_rows_pending(fails_at, after_writing, url, monke
 
     with monkeypatch.context() as patch, pytest.raises(rowdelta.StreamError, match="No space left"):
         intercept(patch, url, ["write", "create"], failing)
+        leave_failures_in_doubt(patch, url)
         for _ in range(3):  # several publishes are in flight
             trainer.train()
             trainer.states[trainer.publisher.publish()] = state(trainer.model)

@@ -16,7 +16,7 @@ from rowdelta.model.storage import access
 from tests.support.interrupts import in_another_thread, interrupted, step_of_a_variant
 from tests.support.models import collisions
 from tests.support.oracles import same_state, state
-from tests.support.stores import intercept
+from tests.support.stores import intercept, leave_failures_in_doubt
 from tests.support.streaming import Recorder, streamer
 
 pytestmark = pytest.mark.host_only("the sweeps take minutes")
@@ -171,6 +171,7 @@ def test_the_publish_that_recovers_from_a_failure(url, monkeypatch, as_in_a_long
         is_down.clear()
 
     intercept(monkeypatch, url, ["create"], land_but_fail)
+    leave_failures_in_doubt(monkeypatch, url)
     step = step_of_a_variant(is_thorough)
     each_line(fail, job.publisher.publish, job.check, 150, VISITS - 1, step=step)
 

@@ -16,7 +16,7 @@ from rowdelta.log.storage.store import open_store
 from tests.support.models.recommenders import ITEM, USER, Small
 from tests.support.models.trainer import Trainer, files, shipped, synced
 from tests.support.oracles import difference, same_state
-from tests.support.stores import CALLS, intercept, refuse
+from tests.support.stores import CALLS, intercept, leave_failures_in_doubt, refuse
 
 
 def test_a_delta_is_the_difference_of_the_weights(tmp_path):
@@ -91,6 +91,7 @@ def test_what_a_failed_publish_held_goes_with_the_next(lands, tmp_path, monkeypa
     trainer.publish()
     with monkeypatch.context() as patch, pytest.raises(rowdelta.StreamError):
         intercept(patch, tmp_path, ["create"], lambda create, *_: refuse(lands and create()))
+        leave_failures_in_doubt(patch, tmp_path)
         trainer.publish()
     trainer.model.head.bias.data.copy_(trainer.states[1]["head.bias"])
     seq = trainer.publish_as_is()
@@ -102,7 +103,7 @@ def test_what_a_failed_publish_held_goes_with_the_next(lands, tmp_path, monkeypa
     assert trainer.is_served_by(replica) and replica.audit() == []
 
 
-def test_a_publish_makes_three_store_calls_and_lists_nothing(url, monkeypatch):
+def test_a_publish_makes_two_store_calls_beside_its_data_and_lists_nothing(url, monkeypatch):
     monkeypatch.setattr("rowdelta.log.storage.log.SHORT_LOG_SEQS", 1)
     (trainer := Trainer(url)).publish(2)
     calls = []
@@ -114,7 +115,7 @@ def test_a_publish_makes_three_store_calls_and_lists_nothing(url, monkeypatch):
 
         intercept(monkeypatch, url, [kind], note)
     trainer.publish()
-    expected = [("write", "data"), ("read", "commits"), ("create", "commits"), ("write", "head")]
+    expected = [("write", "data"), ("read", "commits"), ("create", "commits")]
     assert calls == expected and open_store(url).list("checkpoints") == []
 
 

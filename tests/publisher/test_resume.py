@@ -17,7 +17,7 @@ from tests.support.models import collisions
 from tests.support.models.recommenders import ITEM, USER, Small
 from tests.support.models.trainer import Trainer, shipped, synced
 from tests.support.oracles import difference, same_state, state
-from tests.support.stores import intercept, refuse
+from tests.support.stores import intercept, leave_failures_in_doubt, refuse
 
 NOTHING = ({}, set())
 
@@ -257,6 +257,7 @@ def test_a_store_that_fails_during_a_restart(call, lands, retries, tmp_path, mon
         return real()
 
     intercept(monkeypatch, tmp_path, [call], fail_once)
+    leave_failures_in_doubt(monkeypatch, tmp_path)
     is_retried = retries and call != "read"
     with contextlib.nullcontext() if is_retried else pytest.raises(rowdelta.StreamError):
         new.publish_as_is()

@@ -1,25 +1,24 @@
-"""A poll costs the same in a long log, and the hint that makes it so can mislead nobody."""
+"""A poll costs the same in a long log, and no gap in the log hides the head from it."""
 
 import shutil
 
 import pytest
 
 import rowdelta
-from rowdelta.log.format.records import HINT, record_name
+from rowdelta.log.format.records import FLOOR, record_name
 from rowdelta.log.read import poller
 from rowdelta.log.storage.log import Log
 from tests.support.models.recommenders import Small
 from tests.support.models.towers import data_bytes, fetched
 from tests.support.models.trainer import Trainer, synced
-from tests.support.stores import CALLS, intercept
+from tests.support.stores import CALLS, intercept, treat_as_long
 
 pytestmark = pytest.mark.host_only("it tests the log")
 
 
 @pytest.fixture(autouse=True)
 def every_log_is_long(monkeypatch):
-    monkeypatch.setattr("rowdelta.log.storage.log.SHORT_LOG_SEQS", 0)
-    monkeypatch.setattr(poller, "SHORT_LOG_SEQS", 0)
+    treat_as_long(monkeypatch)
     monkeypatch.setattr(poller, "_RELIST_SECONDS", float("inf"))
 
 
@@ -36,28 +35,72 @@ def calls_of(monkeypatch):
     return count
 
 
-def test_an_idle_poll_takes_three_reads_and_no_listing(url, calls_of):
+def test_an_idle_poll_takes_four_reads_and_no_listing(url, calls_of):
     (trainer := Trainer(url)).publish(3)
     rowdelta.promote(url, 2)
     replica, held = synced(url), synced(url, channel="stable")
-    assert calls_of(url, replica.sync) == ["read"] * 3
+    assert calls_of(url, replica.sync) == ["read"] * 4
     assert calls_of(url, held.sync) == ["read"] * 2
     trainer.publish()
-    assert calls_of(url, replica.sync) == ["read"] * 4  # with the data file
+    assert calls_of(url, replica.sync) == ["read"] * 5  # with the data file
     assert replica.position.seq == 4 and trainer.is_served_by(replica)
 
 
-@pytest.mark.parametrize("hint", [None, b"junk", b"1", b"7", b"200", b"9" * 20])
-def test_a_wrong_hint(hint, tmp_path, calls_of):
+def test_a_replica_that_is_behind_finds_the_head_in_a_few_reads(tmp_path, calls_of):
+    (trainer := Trainer(tmp_path)).publish()
+    watcher, first = poller.LogPoller(Log.at(tmp_path), None), synced(tmp_path).position
+    for head in range(2, 41):
+        trainer.publish_as_is()
+        found = []
+        calls = calls_of(tmp_path, lambda found=found: found.append(watcher.poll(first)))
+        assert found[0].goal == head and calls.count("read") <= 2 * head.bit_length() + 2
+        assert calls.count("list") <= 1  # of the checkpoints
+
+
+@pytest.mark.parametrize("floor", [b"junk", b"1", b"7", b"200", b"9" * 20])
+def test_a_wrong_floor(floor, tmp_path, calls_of):
     (trainer := Trainer(tmp_path)).publish(2)
     replica = synced(tmp_path)
+    (tmp_path / FLOOR).write_bytes(floor)
     for count in (3, 1, 10):
-        seq = trainer.publish(count)
-        (tmp_path / HINT).unlink()
-        if hint is not None:
-            (tmp_path / HINT).write_bytes(hint)
-        assert replica.sync() == seq and trainer.is_served_by(replica)
-        assert replica.status.lag == 0 and len(calls_of(tmp_path, replica.sync)) == 3
+        assert trainer.publish(count) == replica.sync() and trainer.is_served_by(replica)
+        assert replica.status.lag == 0 and len(calls_of(tmp_path, replica.sync)) == 4
+
+
+def test_a_replica_gets_past_the_gap_after_a_channels_history(tmp_path):
+    (trainer := Trainer(tmp_path, snapshot_every=None)).publish()
+    behind = synced(tmp_path)
+    trainer.publish()
+    at_the_gap = synced(tmp_path)
+    rowdelta.promote(tmp_path, 2)
+    trainer.publish(5)
+    rowdelta.compact(tmp_path)
+    assert Log.at(tmp_path).listing().commits == [1, 2, 7]
+    for replica in (behind, at_the_gap):
+        assert replica.sync() == 7 and trainer.is_served_by(replica)
+
+
+def test_a_replica_gets_past_the_seqs_that_a_takeover_has_skipped(tmp_path, monkeypatch):
+    (trainer := Trainer(tmp_path)).publish(2)
+    replica = synced(tmp_path)
+    with monkeypatch.context() as patch:
+        patch.setattr("rowdelta.log.admin.takeover._STEPS", [10])
+        trainer.states[rowdelta.rollback(tmp_path, 1)] = trainer.states[1]
+    assert Log.at(tmp_path).listing().commits == [1, 2, 3, 13]
+    assert replica.sync() == 13 and trainer.is_served_by(replica)
+
+
+@pytest.mark.parametrize(("lost", "quiet_polls"), [(1, 0), (3, 1), (7, 2)])
+def test_lost_records_are_soon_reported(lost, quiet_polls, tmp_path):
+    (trainer := Trainer(tmp_path)).publish(2)
+    replica = synced(tmp_path)
+    head = trainer.publish(lost + 1)
+    for seq in range(3, head):
+        (tmp_path / record_name("commits", seq)).unlink()
+    assert [replica.sync() for _ in range(quiet_polls)] == [2] * quiet_polls
+    with pytest.raises(rowdelta.FormatError, match="missing"):
+        replica.sync()
+    assert replica.status.lag == head - 2
 
 
 def test_a_poll_notices_what_a_listing_would(tmp_path):
@@ -74,14 +117,13 @@ def test_a_poll_notices_what_a_listing_would(tmp_path):
         replica.sync()
 
 
-def test_a_leap_that_left_no_hint_is_found_by_the_next_survey(tmp_path, monkeypatch):
+def test_a_gap_that_no_poll_notices_is_found_by_the_next_listing(tmp_path, monkeypatch):
     Trainer(tmp_path).publish(2)
     replica = synced(tmp_path)
     (trainer := Trainer(tmp_path)).publish(2)
     rowdelta.rollback(tmp_path, 3)
     for seq in (3, 4):
         (tmp_path / record_name("commits", seq)).unlink()
-    Log.at(tmp_path).write_seq(HINT, 2)
     assert replica.sync() == 2
     monkeypatch.setattr(poller, "_RELIST_SECONDS", -1)
     trainer.states[5] = trainer.states[3]

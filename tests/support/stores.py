@@ -23,6 +23,12 @@ def restore(store, files):
             store.write(name, data)
 
 
+def treat_as_long(monkeypatch):
+    """Writers and readers go without listings from the first commit on, as in a long log."""
+    monkeypatch.setattr("rowdelta.log.storage.log.SHORT_LOG_SEQS", 0)
+    monkeypatch.setattr("rowdelta.log.read.poller.SHORT_LOG_SEQS", 0)
+
+
 def refuse(*_):
     raise OSError("no room")
 
@@ -36,3 +42,25 @@ def intercept(monkeypatch, url, calls, wrapper):
             return wrapper(lambda: real(store, *args), *args)
 
         monkeypatch.setattr(cls, call, intercepted)
+
+
+def leave_failures_in_doubt(monkeypatch, url):
+    """After a ``create`` has failed, so does the read that would tell whether it has landed."""
+    in_doubt = set()
+
+    def create(call, name, _):
+        try:
+            call()
+        except OSError as error:
+            if not isinstance(error, FileExistsError):
+                in_doubt.add(name)
+            raise
+
+    def read(call, name, _):
+        if name in in_doubt:
+            in_doubt.remove(name)
+            raise ConnectionResetError("no answer")
+        return call()
+
+    intercept(monkeypatch, url, ["create"], create)
+    intercept(monkeypatch, url, ["read"], read)

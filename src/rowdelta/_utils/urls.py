@@ -21,20 +21,45 @@ StorageOptions = Mapping[str, Any] | None
 
 _BLOCK_BYTES = 8 << 20
 
+# The extra that installs each protocol's client.
+_EXTRAS = {
+    **dict.fromkeys(["s3", "s3a"], "s3"),
+    **dict.fromkeys(["gs", "gcs"], "gcs"),
+    **dict.fromkeys(["az", "abfs", "abfss"], "azure"),
+    **dict.fromkeys(["sftp", "ssh"], "sftp"),
+    "smb": "smb",
+}
 
-def resolve(url: str, settings: Mapping[str, Any]) -> tuple[fsspec.AbstractFileSystem, str]:
-    """Return a URL's file system and its path there, without reading or writing anything."""
+
+def resolve(url: str, options: Mapping[str, Any]) -> tuple[fsspec.AbstractFileSystem, str]:
+    """Return a URL's file system, which caches no listing, and the URL's path there."""
+    protocols = [layer.partition("://")[0] for layer in url.split("::")]
+    settings = {**_defaults_for(protocols[0]), **options}
+    innermost = protocols[-1]
+    if len(protocols) > 1 and "://" in url.rpartition("::")[2]:
+        # fsspec gives an inner layer only the options under its protocol. A cached outer layer
+        # would bring its own inner one.
+        settings[innermost] = {**_defaults_for(innermost), **options.get(innermost, {})}
+        settings["skip_instance_cache"] = True
     with hiding_secrets_of(url):
         try:
             filesystem, path = fsspec.core.url_to_fs(url, **settings)
         except ImportError as error:
-            advice = 'For S3, install ".[s3]".'
-            raise InstallError(f"cannot open {redacted(url)!r}: {error}. {advice}") from error
+            advice = f'. Install ".[{_EXTRAS[innermost]}]".' if innermost in _EXTRAS else ""
+            raise InstallError(f"cannot open {redacted(url)!r}: {error}{advice}") from error
         except (ValueError, TypeError) as error:
             raise ArgumentError(f"cannot open {redacted(url)!r}: {error}") from error
         except Exception as error:  # some clients connect at once, and each has its own errors
             raise StreamError(f"cannot open {redacted(url)!r}: {error}") from error
     return filesystem, path
+
+
+def _defaults_for(protocol: str) -> dict[str, Any]:
+    if protocol in ("sftp", "ssh"):
+        # It has no cache of listings, and hands unknown options to paramiko, which refuses them. An
+        # instance is one connection, which threads cannot share.
+        return {"skip_instance_cache": True}
+    return {"use_listings_cache": False}
 
 
 class File:
@@ -47,7 +72,7 @@ class File:
         self._remote: fsspec.AbstractFileSystem | None = None
         if "://" in self.name:  # a plain path bypasses fsspec, which reads "::" as a chain
             # A file system of its own, since a transaction covers all of an instance's writes.
-            settings = {"use_listings_cache": False, "skip_instance_cache": True, **(options or {})}
+            settings = {"skip_instance_cache": True, **(options or {})}
             filesystem, self._path = resolve(self._url, settings)
             if not isinstance(filesystem, LocalFileSystem):
                 self._remote = filesystem

@@ -5,6 +5,8 @@ import time
 from collections.abc import Sequence
 from dataclasses import replace
 
+import tenacity
+
 from rowdelta._utils.arguments import check_flag, checked_count
 from rowdelta.log.admin.retention import Retention, prune
 from rowdelta.log.admin.takeover import Takeover
@@ -23,6 +25,14 @@ from rowdelta.log.storage.writer import DataFileWriter
 from rowdelta.types import Position
 
 logger = logging.getLogger(__name__)
+
+# For the writes from a rollback's record on. A failure would leave the user unsure if it happened.
+_retry = tenacity.Retrying(
+    retry=tenacity.retry_if_exception_type(OSError),
+    stop=tenacity.stop_after_attempt(3),
+    wait=tenacity.wait_exponential(multiplier=0.1),
+    reraise=True,
+)
 
 
 def compact(
@@ -92,9 +102,10 @@ def rollback(
             fencing.check_server(log.store)
         position = Position(records.new_run_id(), takeover.head + 1)
         snapshot = _fold(log, commits, position, takeover.label)
-        snapshot = takeover.commit(log, replace(snapshot, rolls_back_to=seq, time=time.time()))
+        snapshot = replace(snapshot, rolls_back_to=seq, time=time.time())
+        snapshot = _retry(takeover.commit, log, snapshot)
         for file, data in its_programs.items():  # retention may have deleted them meanwhile
-            programs.ensure(log, file, data)
+            _retry(programs.ensure, log, file, data)
     logger.info("%r: seq %d holds the state of seq %d", log.url, snapshot.seq, seq)
     return snapshot.seq
 

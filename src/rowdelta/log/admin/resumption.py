@@ -93,7 +93,6 @@ class Resumption:
         """Put ``delta`` after the head, or raise as ``check_still_head`` does. Safe to repeat."""
         run, _ = newest_run_and_seq(log)
         if run == delta.run_id:  # an earlier attempt went through
-            log.write_hint(delta.seq)
             return delta
         self.check_still_head(log)
         if not _create_record(log, delta):
@@ -120,11 +119,7 @@ class Resumption:
 
 def _create_record(log: Log, delta: Commit) -> bool:
     """Create the delta's record, and return whether it has become the head."""
-    log.try_create(delta)  # the record may be there already, from an attempt that timed out
-    try:
-        if log.record_if_present(delta.seq) != delta:
-            return False
-    except FormatError:
+    if not log.try_create(delta):
         return False
     run, _ = newest_run_and_seq(log)
     if run == delta.resumes:  # the seq was free only because retention had passed it
@@ -132,7 +127,6 @@ def _create_record(log: Log, delta: Commit) -> bool:
         return False
     if run != delta.run_id:
         raise _another_run(log)
-    log.write_hint(delta.seq)
     logger.info("%r: run %s resumes at seq %d", log.url, delta.run_id, delta.seq)
     return True
 

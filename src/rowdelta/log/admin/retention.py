@@ -12,7 +12,7 @@ from rowdelta._utils.arguments import check_seconds
 from rowdelta.errors import FormatError
 from rowdelta.log.admin.takeover import label_for
 from rowdelta.log.format import records
-from rowdelta.log.format.records import FLOOR, PROGRAMS, Commit, lineage_of, program_name
+from rowdelta.log.format.records import PROGRAMS, Commit, lineage_of, program_name
 from rowdelta.log.read import channels
 from rowdelta.log.read.plan import Planner
 from rowdelta.log.storage.log import Log
@@ -71,7 +71,7 @@ def prune(log: Log, retention: Retention) -> None:
         if position is not None and position.seq < kept.floor:
             _keep_for_channel(planner, position.seq, kept)
     if kept.ranges:
-        log.write_seq(FLOOR, max(kept.floor, log.read_seq(FLOOR) or 0))
+        log.raise_floor(kept.floor)
 
     takeover_label = label_for(planner.newest_run())
     for folder in records.FOLDERS:

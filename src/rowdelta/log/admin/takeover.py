@@ -9,7 +9,7 @@ snapshot gets its seq last, and its files are labelled with the run that they ar
 Files of a takeover that died are therefore deleted once another has succeeded, with no clock.
 
 A writer notices a takeover when it finds its next seq taken. So a takeover that has skipped seqs
-also takes that one, with an empty delta.
+also takes that one, with an empty delta, which tells readers too that the log goes on after a gap.
 """
 
 import contextlib
@@ -53,7 +53,6 @@ class Takeover:
             run, head = newest_run_and_seq(log)
             if run == snapshot.run_id:  # an earlier attempt went through
                 self._close_gap(log, head)
-                log.write_hint(head)
                 return replace(snapshot, seq=head)
             if run != self.old_run:
                 raise StreamError(
@@ -72,7 +71,6 @@ class Takeover:
             _check_files(log, placed)
             if placed.skips_seqs:
                 self._close_gap(log, placed.seq)
-            log.write_hint(placed.seq)
             logger.info("%r: run %s takes over at seq %d", log.url, placed.run_id, placed.seq)
             return placed
         raise StreamError(f"another writer keeps getting to the head of {log.url!r} first")

@@ -107,7 +107,7 @@ def _may_follow_a_gap(planner: Planner, seq: int) -> bool:
     if isinstance(commit, Commit) and commit.skips_seqs:
         return True
     has_snapshot = any(planner.snapshots(up_to=seq, above=seq - 1))
-    return has_snapshot and seq <= (planner.log.read_seq(records.FLOOR) or 0)
+    return has_snapshot and seq <= planner.log.floor()
 
 
 def _check_programs(log: Log, files: set[ProgramFile], report: Report) -> None:

@@ -22,7 +22,6 @@ LOG_FORMAT = 2  # of records and data files. A .pt2 has a version of its own.
 COMMITS, CHECKPOINTS, DATA = "commits", "checkpoints", "data"
 FOLDERS = (COMMITS, CHECKPOINTS, DATA)  # in the order of deletion, so no record outlives its data
 PROGRAMS, CHANNELS = "programs", "channels"
-HINT = "head"  # a file with the seq of the newest commit
 FLOOR = "floor"  # a file with the seq below which retention may have left gaps
 MAX_RECORD_BYTES = 64 << 20
 MAX_FILE_BYTES = 4 << 30

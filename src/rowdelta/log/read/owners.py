@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from rowdelta.errors import DeltaError, FormatError
-from rowdelta.log.format.records import FLOOR, Commit, schema_of
+from rowdelta.log.format.records import Commit, schema_of
 from rowdelta.log.format.table_subset import TableSubset
 from rowdelta.log.read.plan import Planner
 from rowdelta.log.read.staging import stream_commits
@@ -184,7 +184,7 @@ def _seq_before(planner: Planner, commit: Commit) -> int:
     if not commit.skips_seqs:
         return commit.seq - 1
     earlier = [seq for seq, _ in planner.listing.records() if seq < commit.seq]
-    floor = planner.log.read_seq(FLOOR) or 0  # below it, later commits may have been deleted
+    floor = planner.log.floor()  # below it, later commits may have been deleted
     return earlier[-1] if earlier and earlier[-1] >= floor else commit.seq - 1
 
 

@@ -1,17 +1,33 @@
-"""Finds the seq that a reader should go to, at a cost that does not grow with the log."""
+"""Finds the seq that a reader should go to, at a cost that does not grow with the log.
 
+No file names the head, since GCS and R2 take only one write a second to a name. A reader looks for
+the records after its own, until one is missing. That is the head, unless the log has a gap there:
+
+1. A takeover that has skipped seqs ends the old run with an empty delta that has no writer.
+2. Retention raises the log's floor before it leaves a gap.
+3. Lost records leave no such sign, so each poll also looks at one seq beyond the missing one.
+"""
+
+import itertools
 import time
 from typing import NamedTuple
 
-from rowdelta.log.format.records import CHECKPOINTS, COMMITS, HINT, Listing, record_seqs
+from rowdelta.log.format.records import (
+    CHECKPOINTS,
+    COMMITS,
+    Commit,
+    Listing,
+    record_name,
+    record_seqs,
+)
 from rowdelta.log.read import channels
 from rowdelta.log.read.plan import Records
 from rowdelta.log.storage.log import SHORT_LOG_SEQS, Log
 from rowdelta.types import Position
 
 _MAX_LAG = 256  # further behind than this, a listing is a small part of the work
-_MAX_PROBES = 8  # beyond the hint
-_RELIST_SECONDS = 300  # a takeover that has skipped seqs may have died before it wrote the hint
+_LOOKAHEADS = [2**power for power in range(1, 11)]  # seqs beyond the head; polls take turns
+_RELIST_SECONDS = 300  # for a gap that no poll has noticed
 
 
 class PollResult(NamedTuple):
@@ -27,16 +43,18 @@ class PollResult(NamedTuple):
 class LogPoller:
     """Watches the head of a log, or one of its channels.
 
-    ``poll`` trusts the hint about what the log holds. Every record is still checked as it is used,
-    so a wrong hint leads to an error and never to a wrong state. After an error, call ``list_all``.
+    ``poll`` assumes that the records between those it has read exist. Each is checked as it is
+    used, so a gap leads to an error and never to a wrong state. After an error, call ``list_all``.
     """
 
     def __init__(self, log: Log, channel: str | None) -> None:
         self._log = log
         self._channel = channel
         self._last_listed = time.monotonic()
-        self._hint: int | None = None  # as of the last poll
-        self._false_hint: int | None = None  # one that a listing has shown to be wrong
+        self._floor = 0  # as of the last poll
+        self._false_floor = 0  # one that a listing has shown to lie beyond the head
+        self._head = 0  # as of the last poll
+        self._lookaheads = itertools.cycle(_LOOKAHEADS)
 
     def list_all(self) -> PollResult:
         """Find the commit to sync to by listing the whole log."""
@@ -47,15 +65,15 @@ class LogPoller:
                 channel_error = channels.missing(self._log, self._channel)
         listing = self._log.listing()
         self._last_listed = time.monotonic()
-        if self._hint is not None and self._hint > listing.head:
-            self._false_hint = self._hint
+        if self._floor > listing.head:
+            self._false_floor = self._floor
         goal = listing.head
         if self._channel is not None:
             goal = 0 if pointer is None else pointer.seq
         return PollResult(listing, goal, {}, pointer, channel_error)
 
     def poll(self, position: Position | None) -> PollResult | None:
-        """Find the commit to sync to without listing the log, in two calls if nothing is new.
+        """Find the commit to sync to without listing the log.
 
         Returns:
             None if ``list_all`` is needed.
@@ -68,18 +86,49 @@ class LogPoller:
         if position.seq <= SHORT_LOG_SEQS:
             return None
 
-        self._hint = self._log.read_seq(HINT)
-        head = position.seq
-        if self._hint is not None and self._hint != self._false_hint:
-            head = max(head, self._hint)
         found: Records = {}
-        for _ in range(_MAX_PROBES):  # the hint is written after the record, or not at all
-            following = self._log.record_if_present(head + 1)
-            if following is None:
-                return self._up_to(head, position, found, None)
-            head += 1
-            found[head, COMMITS] = following
-        return None
+        last = self._last_record(position.seq, found)
+        if last is None or self._has_gap_after(last):
+            return None
+        return self._up_to(last.seq, position, found, None)
+
+    def _last_record(self, start: int, found: Records) -> Commit | None:
+        """Return a record from ``start`` on that has no next one. All it reads go into ``found``.
+
+        The steps double until a record is missing, and then halve. Returns None if the reader is
+        far behind, or if its own record has gone.
+        """
+        last: Commit | None = None
+        present, missing = start, None
+        while missing != present + 1:
+            if present - start > _MAX_LAG:
+                return None
+            step = max(1, present - start) if missing is None else (missing - present) // 2
+            seq = present + step
+            if (record := self._log.record_if_present(seq)) is None:
+                missing = seq
+            else:
+                present, last = seq, record
+                found[seq, COMMITS] = record
+        # The reader's own record is read last, since retention deletes the oldest first.
+        if last is None and (last := self._log.record_if_present(start)) is not None:
+            found[start, COMMITS] = last
+        return last
+
+    def _has_gap_after(self, last: Commit) -> bool:
+        """Return whether there is a sign of later commits, though the next one was missing."""
+        if last.resumes is not None and last.writer is None:
+            return True
+        self._floor = self._log.floor()
+        if last.seq < self._floor != self._false_floor:
+            return True
+        if last.seq != self._head:
+            self._head, self._lookaheads = last.seq, itertools.cycle(_LOOKAHEADS)
+        # A writer may have got that far just now, but then the next record is there too.
+        return self._exists(last.seq + next(self._lookaheads)) and not self._exists(last.seq + 1)
+
+    def _exists(self, seq: int) -> bool:
+        return self._log.read_if_present(record_name(COMMITS, seq), 1) is not None
 
     def _up_to(
         self, goal: int, position: Position, records: Records, pointer: Position | None

@@ -1,7 +1,6 @@
 """``Log``: reads a store's files as records, and appends records to it."""
 
 import contextlib
-import logging
 from collections.abc import Container, Iterable, Iterator
 
 from rowdelta.errors import FencedError, FormatError, StreamError, VersionError
@@ -9,7 +8,7 @@ from rowdelta.log.format import records
 from rowdelta.log.format.records import (
     CHECKPOINTS,
     COMMITS,
-    HINT,
+    FLOOR,
     Buffer,
     Commit,
     Listing,
@@ -17,9 +16,7 @@ from rowdelta.log.format.records import (
 )
 from rowdelta.log.storage.store import LARGE_BYTES, StorageOptions, Store, Url, open_store
 
-logger = logging.getLogger(__name__)
-
-# Up to this seq, listing the commits costs no more than reading one, so no hint is used.
+# Up to this seq, listing the commits costs no more than reading one, so nothing avoids a listing.
 SHORT_LOG_SEQS = 16
 
 
@@ -96,22 +93,14 @@ class Log:
         files = (file for commit in commits for file in commit.files)
         return [records.data_name(file) for file in files if file.name not in present]
 
-    def read_seq(self, name: str) -> int | None:
-        """Return the seq in the hint or floor file, or None if the file is missing or damaged."""
-        text = (self.read_if_present(name, 21) or b"").strip()
-        return int(text) if text.isdigit() else None
+    def floor(self) -> int:
+        """Return the seq below which retention may have left gaps, or 0 if the log does not say."""
+        text = (self.read_if_present(FLOOR, 21) or b"").strip()
+        return int(text) if text.isdigit() else 0
 
-    def write_seq(self, name: str, seq: int) -> None:
-        self.store.write(name, b"%020d\n" % seq)
-
-    def write_hint(self, seq: int) -> None:
-        """Tell readers where the head is. A wrong hint never leads them to a wrong state."""
-        if seq <= SHORT_LOG_SEQS:
-            return
-        try:
-            self.write_seq(HINT, seq)
-        except OSError as error:  # the commit stands, and readers find it anyway
-            logger.warning("cannot write %s: %s", self.describe(HINT), error)
+    def raise_floor(self, seq: int) -> None:
+        if seq > self.floor():
+            self.store.write(FLOOR, b"%020d\n" % seq)
 
     def append(self, commit: Commit, known_runs: Container[str] | None = None) -> None:
         """Make a commit visible, unless another writer got there first. Safe to repeat.
@@ -123,14 +112,25 @@ class Log:
         """
         if not self._append_without_listing(commit):
             self._append_after_listing(commit, known_runs)
-        self.write_hint(commit.seq)
 
     def try_create(self, commit: Commit) -> bool:
-        """Create a commit's record, with no further check. Return False if its seq is taken."""
+        """Create a commit's record, with no further check. Return False if another has its seq.
+
+        If the answer to a write is lost, the call fails though the record is there, or the client
+        repeats the write and is refused because of its own record. So after any failure, the record
+        in the store decides. No other writer's is equal to this one: each run has a random id.
+        """
+        name, data = record_name(COMMITS, commit.seq), records.encode_record(commit)
         try:
-            self.store.create(record_name(COMMITS, commit.seq), records.encode_record(commit))
+            self.store.create(name, data)
         except FileExistsError:
+            with contextlib.suppress(FileNotFoundError):  # retention may have deleted it since
+                return self.store.read(name, len(data) + 1) == data
             return False
+        except OSError:
+            with contextlib.suppress(OSError):
+                return self.store.read(name, len(data) + 1) == data
+            raise
         return True
 
     def add_checkpoint(self, snapshot: Commit) -> None:

@@ -1,10 +1,11 @@
 """Where a log's files are kept: the ``Store`` protocol, and the stores that a URL can name."""
 
 import contextlib
+import importlib
 import os
 import posixpath
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
@@ -25,6 +26,9 @@ from rowdelta._utils.urls import StorageOptions
 from rowdelta._utils.worker import run_with_timeout
 from rowdelta.errors import ArgumentError, StreamError
 from rowdelta.log.format.records import Buffer
+from rowdelta.log.storage import failures
+from rowdelta.log.storage.failures import as_os_errors
+from rowdelta.log.storage.folders import Connection, FolderStore, FsspecConnection
 
 Url = str | os.PathLike[str]
 
@@ -36,6 +40,13 @@ _T = TypeVar("_T")
 # The packages whose file systems make a file with one conditional request. fsspec's own default
 # looks and then writes, so that two racing writers both succeed.
 _CONDITIONAL_WRITERS = {"s3fs", "gcsfs", "adlfs"}
+# By fsspec's module, the module and class of its Connection. They are imported on
+# first use, since each needs a client library.
+_CONNECTIONS = {
+    "fsspec.implementations.sftp": ("sftp", "SftpConnection"),
+    "fsspec.implementations.smb": ("smb", "SmbConnection"),
+    "fsspec.implementations.ftp": ("ftp", "FtpConnection"),
+}
 
 
 class Store(Protocol):
@@ -71,7 +82,10 @@ class Store(Protocol):
         """Make the file from these parts, or replace it."""
 
     def create(self, name: str, data: bytes) -> None:
-        """Make the file, or raise FileExistsError. Of several callers at once, one succeeds."""
+        """Make the file, or raise FileExistsError. Of several callers at once, one makes it.
+
+        That one too gets FileExistsError if its client has lost the answer and asked again.
+        """
 
     def remove(self, name: str) -> None:
         """Delete the file, if there is one."""
@@ -91,7 +105,15 @@ def open_store(url: Url, options: StorageOptions = None) -> Store:
         return LocalStore(redacted(url), LocalFileSystem, root)
     if isinstance(filesystem, MemoryFileSystem):
         return MemoryStore(redacted(url), MemoryFileSystem, root)
-    store = FsspecStore(redacted(url), lambda: _connect(url, options or {})[0], root)
+
+    def connect() -> fsspec.AbstractFileSystem:
+        return _connect(url, options or {})[0]
+
+    store: Store
+    if (kind := _connection_class(filesystem)) is not None:
+        store = FolderStore(redacted(url), kind(filesystem), lambda: kind(connect()), root)
+    else:
+        store = FsspecStore(redacted(url), connect, root)
     return store if store.url == url else _StoreWithSecrets(store, url)
 
 
@@ -113,18 +135,30 @@ def _connect(url: str, options: Mapping[str, Any]) -> tuple[fsspec.AbstractFileS
     is_chained = "://" in last and bool(layers)
     if is_chained and layers.partition("://")[0] != "dir":
         raise _cannot_follow(url)
-    settings = {"use_listings_cache": False, **options}
-    if is_chained:  # fsspec gives an inner layer only the options under its protocol
-        protocol = last.partition("://")[0]
-        settings[protocol] = {"use_listings_cache": False, **options.get(protocol, {})}
-    filesystem, root = urls.resolve(url, settings)
-    if isinstance(filesystem, DirFileSystem):
+    filesystem, root = urls.resolve(url, options)
+    while isinstance(filesystem, DirFileSystem):
         filesystem, root = filesystem.fs, posixpath.join(filesystem.path, root.lstrip("/"))
     if isinstance(filesystem, CachingFileSystem | AbstractArchiveFileSystem):
         raise _cannot_follow(url)
     if isinstance(filesystem, AsyncFileSystem) and not filesystem.asynchronous:
         exits.keep_usable(filesystem.loop)
     return filesystem, root
+
+
+def _connection_class(filesystem: fsspec.AbstractFileSystem) -> type[Connection] | None:
+    """Return how to talk to a server that has real folders, or None for an object store."""
+    for cls in type(filesystem).__mro__:
+        if cls.__module__ in _CONNECTIONS:
+            module, name = _CONNECTIONS[cls.__module__]
+            return getattr(importlib.import_module(f"{__package__}.{module}"), name)
+    # fsspec's own ``mv`` copies and deletes. A file system that replaces it can rename.
+    can_rename = type(filesystem).mv is not fsspec.AbstractFileSystem.mv
+    return FsspecConnection if can_rename and not _writes_conditionally(filesystem) else None
+
+
+def _writes_conditionally(filesystem: fsspec.AbstractFileSystem) -> bool:
+    packages = {cls.__module__.partition(".")[0] for cls in type(filesystem).__mro__}
+    return not packages.isdisjoint(_CONDITIONAL_WRITERS)
 
 
 def _cannot_follow(url: str) -> ArgumentError:
@@ -151,16 +185,13 @@ class FsspecStore:
 
     @property
     def creates_exclusively(self) -> bool:
-        packages = {cls.__module__.partition(".")[0] for cls in type(self._filesystem).__mro__}
-        return not packages.isdisjoint(_CONDITIONAL_WRITERS)
+        return _writes_conditionally(self._filesystem)
 
     def list(self, folder: str) -> list[str]:
         try:
-            with _as_os_errors():
+            with self._asking():
                 paths = self._filesystem.ls(self._path(folder), detail=False)
-        except FileNotFoundError as error:
-            if type(error.__cause__).__name__ == "NoSuchBucket":  # no writer would make one
-                raise OSError(str(error)) from error
+        except FileNotFoundError:
             return []
         return sorted(path.rstrip("/").rpartition("/")[2] for path in paths)
 
@@ -174,25 +205,22 @@ class FsspecStore:
         return self._read(self._path(name), start, limit)
 
     def stamp(self, name: str) -> str:
-        with _as_os_errors():
+        with self._asking():
             return self._filesystem.ukey(self._path(name))
 
     def write(self, name: str, *parts: Buffer) -> None:
-        with _as_os_errors():
-            self._filesystem.pipe_file(self._path(name), b"".join(parts), mode="overwrite")
+        self._upload(self._path(name), b"".join(parts), "overwrite")
 
     def create(self, name: str, data: bytes) -> None:
-        path = self._path(name)
-        with _as_os_errors():
-            try:
-                self._filesystem.pipe_file(path, data, mode="create")
-            except OSError as error:  # s3fs reports a failed precondition as an invalid argument
-                if self._filesystem.exists(path):
-                    raise FileExistsError(path) from error
-                raise
+        try:
+            self._upload(self._path(name), data, "create")
+        except OSError as error:
+            if failures.is_failed_precondition(error):
+                raise FileExistsError(self._path(name)) from error
+            raise
 
     def remove(self, name: str) -> None:
-        with contextlib.suppress(FileNotFoundError), _as_os_errors():
+        with contextlib.suppress(FileNotFoundError), self._asking():
             self._filesystem.rm_file(self._path(name))
 
     def after_fork(self) -> None:
@@ -207,9 +235,22 @@ class FsspecStore:
     def _path(self, name: str) -> str:
         return f"{self._root}/{name}"
 
+    def _asking(self) -> contextlib.AbstractContextManager[None]:
+        return failures.as_bucket_errors(self._root.partition("/")[0])
+
+    def _upload(self, path: str, data: bytes, mode: str) -> None:
+        with self._asking():
+            try:
+                self._filesystem.pipe_file(path, data, mode=mode)
+            except FileNotFoundError:
+                if self.creates_exclusively:  # these have no folders, and must not make a bucket
+                    raise
+                self._filesystem.makedirs(posixpath.dirname(path), exist_ok=True)
+                self._filesystem.pipe_file(path, data, mode=mode)
+
     def _read(self, path: str, start: int, limit: int) -> bytes:
         """Read in one request. Servers refuse a range that is empty or beyond the end."""
-        with _as_os_errors():
+        with self._asking():
             try:
                 data = self._filesystem.cat_file(path, start=start, end=start + max(limit, 1))
             except FileNotFoundError:
@@ -228,7 +269,7 @@ class LocalStore(FsspecStore):
 
     def read_large(self, name: str, limit: int) -> Buffer:
         """Read into huge pages, which take far fewer page faults to fill."""
-        with _as_os_errors(), open(self._path(name), "rb") as file:
+        with as_os_errors(), open(self._path(name), "rb") as file:
             buffer = np.empty(min(limit, os.fstat(file.fileno()).st_size), np.uint8).data
             return buffer[: file.readinto(buffer)]
 
@@ -239,7 +280,7 @@ class LocalStore(FsspecStore):
         self._put(name, [data], exclusive=True)
 
     def _read(self, path: str, start: int, limit: int) -> bytes:
-        with _as_os_errors(), open(path, "rb") as file:
+        with as_os_errors(), open(path, "rb") as file:
             rest = max(0, os.fstat(file.fileno()).st_size - start)
             file.seek(start)
             return file.read(min(limit, rest))  # it allocates as much as it is asked for
@@ -355,14 +396,3 @@ class _StoreWithSecrets(WatchedStore):
     def _call(self, method: Callable[..., _T], *args: object) -> _T:
         with hiding_secrets_of(self._secret_url):
             return method(*args)
-
-
-@contextlib.contextmanager
-def _as_os_errors() -> Iterator[None]:
-    """Turn the errors of any client library into OSErrors."""
-    try:
-        yield
-    except OSError:
-        raise
-    except Exception as error:
-        raise OSError(f"{type(error).__name__}: {error}") from error

@@ -2,6 +2,8 @@
 
 import collections
 import logging
+import math
+import time
 from collections.abc import Sequence
 
 import tenacity
@@ -30,6 +32,8 @@ logger = logging.getLogger(__name__)
 # A fold is skipped if more than this waits behind it, so the thread keeps up with any schedule.
 _MAX_WAITING = 16
 _MAX_WAITING_VALUES = 1 << 26
+# Retention may rewrite the log's floor, and GCS and R2 take only one write a second to a name.
+_PRUNE_INTERVAL_SECONDS = 1.0
 
 
 class Checkpointer:
@@ -59,6 +63,7 @@ class Checkpointer:
         self._file_bytes = file_bytes
         self._submitted = 0  # two counts, so that each is changed by one thread alone
         self._begun = 0
+        self._last_pruned = -math.inf
         self._progress = Progress(timeout if view.num_ranks == 1 else 2 * timeout)
         self._ranks = Ranks.connect(view.group, timeout, self._progress.note)
         self._worker = Worker("rowdelta-upkeep", f"upkeep of {store.url!r}", self._progress)
@@ -178,6 +183,10 @@ class Checkpointer:
         """Apply retention, unless this writer is fenced: then its successor's limits count."""
         if self._retention.keeps_all:
             return
+        is_too_soon = time.monotonic() - self._last_pruned < _PRUNE_INTERVAL_SECONDS
+        if is_too_soon and self._submitted > self._begun:  # a later job will do it
+            return
         run, _ = newest_run_and_seq(self._log)
         if run == commit.run_id:
             prune(self._log, self._retention)
+            self._last_pruned = time.monotonic()

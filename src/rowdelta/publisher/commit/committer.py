@@ -195,7 +195,7 @@ class RecordWriter:
         self._rival: str | None = None  # the run whose new commit has spoilt the last resume
 
     def check_fencing(self, store: Store) -> None:
-        """Raise ArgumentError if the server cannot fence. Once it has passed, do nothing."""
+        """Run ``fencing.check_server``. Once it has passed, do nothing."""
         if not self._is_fencing_checked:
             fencing.check_server(store)
             self._is_fencing_checked = True
