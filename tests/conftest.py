@@ -3,7 +3,6 @@ import os
 import uuid
 import weakref
 
-import fsspec
 import pytest
 import torch
 import torch.distributed as dist
@@ -14,7 +13,7 @@ from rowdelta.tracking.writes import optimizers
 # A forked child must not collect its parent's garbage: freeing a process group there crashes.
 os.register_at_fork(after_in_child=gc.freeze)
 
-pytest_plugins = ["tests.support.devices.plugin", "tests.support.savings"]
+pytest_plugins = ["tests.support.devices.plugin", "tests.support.savings", "tests.support.servers"]
 
 
 @pytest.fixture(autouse=True)
@@ -49,15 +48,10 @@ def one_rank():
 
 
 @pytest.fixture(params=["local", "memory", "s3"])
-def url(request, tmp_path, monkeypatch):
-    """An empty log on each kind of store. S3 needs a server's endpoint in ROWDELTA_TEST_S3."""
+def url(request, tmp_path):
+    """An empty log on the main kinds of store. tests/log/test_store.py has all kinds."""
     if request.param == "local":
         return str(tmp_path / "my [log]::*")
     if request.param == "memory":
         return f"memory://{uuid.uuid4().hex}"
-    if not (endpoint := os.environ.get("ROWDELTA_TEST_S3")):
-        pytest.skip("no S3 server")
-    options = {"endpoint_url": endpoint, "key": "rowdelta", "secret": "rowdelta"}
-    monkeypatch.setitem(fsspec.config.conf, "s3", options)
-    fsspec.filesystem("s3").makedirs("rowdelta-tests", exist_ok=True)
-    return f"s3://rowdelta-tests/{uuid.uuid4().hex}"
+    return request.getfixturevalue("url_on")("s3")

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 
 class MissingBucketError(OSError):
-    """A bucket or container does not exist. No writer would make it, so this is no empty log."""
+    """A bucket, container or share does not exist. No writer makes one, so it is no empty log."""
 
 
 @contextlib.contextmanager

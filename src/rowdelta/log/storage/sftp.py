@@ -26,9 +26,12 @@ class SftpConnection:
 
     def read(self, path: str, start: int, limit: int) -> bytes:
         with self._sftp.open(path, "rb") as file:
-            size = min(limit, file.stat().st_size - start)
-            # Unlike ``read``, this does not wait for each 32 KiB before it asks for the next.
-            return b"".join(file.readv([(start, size)])) if size > 0 else b""
+            end = min(start + limit, file.stat().st_size)
+            file.seek(start)
+            file.prefetch(end)  # asks for all blocks at once, instead of waiting for each
+            # paramiko takes quadratic time to join the blocks of one large read.
+            step = file.MAX_REQUEST_SIZE
+            return b"".join(file.read(min(step, end - at)) for at in range(start, end, step))
 
     def stamp(self, path: str) -> str:
         found = self._sftp.stat(path)

@@ -3,7 +3,7 @@
 import contextlib
 import errno
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import fsspec
@@ -12,6 +12,8 @@ import tenacity
 from smbprotocol.exceptions import SMBOSError
 from smbprotocol.file_info import FileInformationClass
 from smbprotocol.header import NtStatus
+
+from rowdelta.log.storage.failures import MissingBucketError
 
 _BUSY_SECONDS = 10  # how long a file that is replaced waits for its readers
 _CHUNK_BYTES = 8 << 20  # the most that a server sends at once
@@ -42,11 +44,11 @@ class SmbConnection:
         }
 
     def list(self, folder: str) -> list[str]:
-        # ``listdir`` would keep others from changing the folder meanwhile.
-        with _builtin_errors(), self._open(folder, "rb", file_type="dir") as opened:
-            entries = opened.query_directory("*", FileInformationClass.FILE_NAMES_INFORMATION)
-            names = [entry["file_name"].get_value().decode("utf-16-le") for entry in entries]
-        return [name for name in names if name not in (".", "..")]
+        try:
+            return list(self._list(folder))
+        except FileNotFoundError:
+            self._check_share(folder.lstrip("/").partition("/")[0])
+            raise
 
     def read(self, path: str, start: int, limit: int) -> bytes:
         with _builtin_errors(), self._open(path, "rb") as file:
@@ -96,6 +98,19 @@ class SmbConnection:
     def close(self) -> None:
         for connection in self._connections.values():
             connection.disconnect(close=False)
+
+    def _list(self, folder: str) -> Sequence[str]:
+        # ``listdir`` would keep others from changing the folder meanwhile.
+        with _builtin_errors(), self._open(folder, "rb", file_type="dir") as opened:
+            entries = opened.query_directory("*", FileInformationClass.FILE_NAMES_INFORMATION)
+            names = [entry["file_name"].get_value().decode("utf-16-le") for entry in entries]
+        return [name for name in names if name not in (".", "..")]
+
+    def _check_share(self, share: str) -> None:
+        try:
+            self.stamp(f"/{share}")
+        except FileNotFoundError as error:
+            raise MissingBucketError(f"the share {share!r} does not exist") from error
 
     def _open(self, path: str, mode: str, **options: Any) -> Any:
         """Open a file without a buffer, and let others read, write and delete it meanwhile."""
