@@ -3,7 +3,6 @@
 import collections
 import contextlib
 import http.server
-import threading
 
 import pytest
 
@@ -106,7 +105,7 @@ def test_of_two_writers_that_hear_nothing_one_wins(lose_answers, tmp_path):
         ([404], rowdelta.StreamError),
     ],
 )
-def test_only_a_refusal_proves_that_a_server_fences(answers, error, monkeypatch):
+def test_only_a_refusal_proves_that_a_server_fences(answers, error, serve_http):
     pytest.importorskip("s3fs")
     answers = list(answers)
 
@@ -126,17 +125,9 @@ def test_only_a_refusal_proves_that_a_server_fences(answers, error, monkeypatch)
 
         do_HEAD = do_DELETE = answer
 
-        def log_message(self, *_):
-            pass
-
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        endpoint = f"http://127.0.0.1:{server.server_port}"
-        store = open_store("s3://bucket/log", {"endpoint_url": endpoint, "key": "x", "secret": "x"})
-        with pytest.raises(error) if error else contextlib.nullcontext():
-            fencing.check_server(store)
-        server.shutdown()
+    options = {"endpoint_url": f"http://{serve_http(Handler)}", "key": "x", "secret": "x"}
+    with pytest.raises(error) if error else contextlib.nullcontext():
+        fencing.check_server(open_store("s3://bucket/log", options))
     assert answers == []
 
 

@@ -49,11 +49,11 @@ def test_an_idle_poll_takes_four_reads_and_no_listing(url, calls_of):
 def test_a_replica_that_is_behind_finds_the_head_in_a_few_reads(tmp_path, calls_of):
     (trainer := Trainer(tmp_path)).publish()
     watcher, first = poller.LogPoller(Log.at(tmp_path), None), synced(tmp_path).position
-    for head in range(2, 41):
+    for head in range(2, 71):
         trainer.publish_as_is()
         found = []
         calls = calls_of(tmp_path, lambda found=found: found.append(watcher.poll(first)))
-        assert found[0].goal == head and calls.count("read") <= 2 * head.bit_length() + 2
+        assert found[0].goal == head and calls.count("read") <= min(4 * head, 32)
         assert calls.count("list") <= 1  # of the checkpoints
 
 

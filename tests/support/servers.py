@@ -8,6 +8,7 @@ none looks for real ones.
 import base64
 import contextlib
 import getpass
+import http.server
 import importlib.util
 import os
 import shutil
@@ -15,6 +16,7 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 import uuid
 from pathlib import Path
 
@@ -86,6 +88,23 @@ def _serving(command, port, folder, **variables):
         finally:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(server.pid, signal.SIGKILL)
+
+
+@pytest.fixture
+def serve_http(monkeypatch):
+    """``serve_http(handler_class)`` is the host and port of a mock, until the test ends."""
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with contextlib.ExitStack() as stack:
+
+        def serve(handler_class):
+            handler_class.log_message = lambda *_: None
+            server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler_class)
+            threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+            stack.enter_context(server)
+            stack.callback(server.shutdown)
+            return f"127.0.0.1:{server.server_port}"
+
+        yield serve
 
 
 @pytest.fixture

@@ -1,7 +1,6 @@
 """A URL's secrets show nowhere, a chained URL hides no commit, and an exit loses none."""
 
 import http.server
-import threading
 import traceback
 
 import pytest
@@ -36,21 +35,14 @@ def test_what_a_url_shows(url, shown):
 
 
 @pytest.fixture(params=[404, 503])
-def failing_server(request, monkeypatch):
+def failing_server(request, serve_http):
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
             self.send_error(request.param)
 
         do_HEAD = do_PUT = do_GET
 
-        def log_message(self, *_):
-            pass
-
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        yield f"127.0.0.1:{server.server_port}"
-        server.shutdown()
+    return serve_http(Handler)
 
 
 def all_text_of(error):

@@ -8,10 +8,14 @@ the records after its own, until one is missing. That is the head, unless the lo
 3. Lost records leave no such sign, so each poll also looks at one seq beyond the missing one.
 """
 
+import functools
 import itertools
+import math
 import time
+from collections.abc import Sequence
 from typing import NamedTuple
 
+from rowdelta._utils.worker import prefetched
 from rowdelta.log.format.records import (
     CHECKPOINTS,
     COMMITS,
@@ -26,6 +30,8 @@ from rowdelta.log.storage.log import SHORT_LOG_SEQS, Log
 from rowdelta.types import Position
 
 _MAX_LAG = 256  # further behind than this, a listing is a small part of the work
+_SHORT_LAG = 4  # up to here, a search reads one record at a time
+_READS_AT_ONCE = 16
 _LOOKAHEADS = [2**power for power in range(1, 11)]  # seqs beyond the head; polls take turns
 _RELIST_SECONDS = 300  # for a gap that no poll has noticed
 
@@ -95,19 +101,18 @@ class LogPoller:
     def _last_record(self, start: int, found: Records) -> Commit | None:
         """Return a record from ``start`` on that has no next one. All it reads go into ``found``.
 
-        The steps double until a record is missing, and then halve. Returns None if the reader is
-        far behind, or if its own record has gone.
+        Returns None if the reader is far behind, or if its own record has gone.
         """
         last: Commit | None = None
         present, missing = start, None
         while missing != present + 1:
             if present - start > _MAX_LAG:
                 return None
-            step = max(1, present - start) if missing is None else (missing - present) // 2
-            seq = present + step
-            if (record := self._log.record_if_present(seq)) is None:
-                missing = seq
-            else:
+            seqs = _seqs_to_try(start, present, missing)
+            for seq, record in zip(seqs, self._records_if_present(seqs), strict=True):
+                if record is None:
+                    missing = seq
+                    break
                 present, last = seq, record
                 found[seq, COMMITS] = record
         # The reader's own record is read last, since retention deletes the oldest first.
@@ -115,12 +120,18 @@ class LogPoller:
             found[start, COMMITS] = last
         return last
 
+    def _records_if_present(self, seqs: Sequence[int]) -> list[Commit | None]:
+        if len(seqs) == 1:  # as in most polls, which need no thread
+            return [self._log.record_if_present(seqs[0])]
+        reads = [(functools.partial(self._log.record_if_present, seq), 0) for seq in seqs]
+        return list(prefetched(reads, _READS_AT_ONCE))
+
     def _has_gap_after(self, last: Commit) -> bool:
         """Return whether there is a sign of later commits, though the next one was missing."""
         if last.resumes is not None and last.writer is None:
             return True
         self._floor = self._log.floor()
-        if last.seq < self._floor != self._false_floor:
+        if self._floor > last.seq and self._floor != self._false_floor:
             return True
         if last.seq != self._head:
             self._head, self._lookaheads = last.seq, itertools.cycle(_LOOKAHEADS)
@@ -140,3 +151,17 @@ class LogPoller:
         ahead = [seq for seq in checkpoints if position.seq < seq <= goal]
         listing = Listing(list(range(position.seq, goal + 1)), ahead)
         return PollResult(listing, goal, records, pointer)
+
+
+def _seqs_to_try(start: int, present: int, missing: int | None) -> Sequence[int]:
+    """Return the seqs that a search for the head reads next, all at once.
+
+    Their distance from ``start`` doubles until one is ``missing``. Then they divide the range that
+    is left, between that one and the highest that is ``present``.
+    """
+    if missing is not None:
+        step = math.ceil((missing - present) / _READS_AT_ONCE)
+        return range(present + step, missing, step)
+    doubling = [start + 2**power for power in range(_MAX_LAG.bit_length() + 1)]
+    ahead = [seq for seq in doubling if seq > present]
+    return ahead[:1] if present - start < _SHORT_LAG else ahead

@@ -40,8 +40,8 @@ _T = TypeVar("_T")
 # The packages whose file systems make a file with one conditional request. fsspec's own default
 # looks and then writes, so that two racing writers both succeed.
 _CONDITIONAL_WRITERS = {"s3fs", "gcsfs", "adlfs"}
-# By fsspec's module, the module and class of its Connection. They are imported on
-# first use, since each needs a client library.
+# For each of fsspec's file servers, the module and class of its Connection. It is imported on first
+# use, since it needs a client library.
 _CONNECTIONS = {
     "fsspec.implementations.sftp": ("sftp", "SftpConnection"),
     "fsspec.implementations.smb": ("smb", "SmbConnection"),
@@ -189,7 +189,7 @@ class FsspecStore:
 
     def list(self, folder: str) -> list[str]:
         try:
-            with self._asking():
+            with self._as_store_errors():
                 paths = self._filesystem.ls(self._path(folder), detail=False)
         except FileNotFoundError:
             return []
@@ -205,7 +205,7 @@ class FsspecStore:
         return self._read(self._path(name), start, limit)
 
     def stamp(self, name: str) -> str:
-        with self._asking():
+        with self._as_store_errors():
             return self._filesystem.ukey(self._path(name))
 
     def write(self, name: str, *parts: Buffer) -> None:
@@ -220,7 +220,7 @@ class FsspecStore:
             raise
 
     def remove(self, name: str) -> None:
-        with contextlib.suppress(FileNotFoundError), self._asking():
+        with contextlib.suppress(FileNotFoundError), self._as_store_errors():
             self._filesystem.rm_file(self._path(name))
 
     def after_fork(self) -> None:
@@ -235,11 +235,11 @@ class FsspecStore:
     def _path(self, name: str) -> str:
         return f"{self._root}/{name}"
 
-    def _asking(self) -> contextlib.AbstractContextManager[None]:
+    def _as_store_errors(self) -> contextlib.AbstractContextManager[None]:
         return failures.as_bucket_errors(self._root.partition("/")[0])
 
     def _upload(self, path: str, data: bytes, mode: str) -> None:
-        with self._asking():
+        with self._as_store_errors():
             try:
                 self._filesystem.pipe_file(path, data, mode=mode)
             except FileNotFoundError:
@@ -250,7 +250,7 @@ class FsspecStore:
 
     def _read(self, path: str, start: int, limit: int) -> bytes:
         """Read in one request. Servers refuse a range that is empty or beyond the end."""
-        with self._asking():
+        with self._as_store_errors():
             try:
                 data = self._filesystem.cat_file(path, start=start, end=start + max(limit, 1))
             except FileNotFoundError:
