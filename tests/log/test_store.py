@@ -159,6 +159,8 @@ def test_one_of_several_racing_creators_wins(store, url, monkeypatch, is_thoroug
     racers = 4
     # SeaweedFS makes each loser wait some seconds for a lock.
     attempts = 1 if "s3://" in url and not is_thorough else 5
+    if is_thorough and ("smb://" in url or "sftp://" in url):
+        attempts = 300  # a rename that looks first has two winners only now and then
     start, checked = threading.Barrier(racers), threading.Barrier(racers)
     commit = memory.MemoryFile.commit
 
@@ -269,6 +271,21 @@ def test_a_connection_that_has_broken_is_replaced(store):
         connection.close()
     store.create("data/b", b"y")
     assert contents(store) == {"data/a": b"x", "data/b": b"y"}
+
+
+@pytest.mark.parametrize("kind", ["smb"])
+def test_a_share_without_hard_links(store, monkeypatch):
+    from smbprotocol.exceptions import SMBOSError
+    from smbprotocol.header import NtStatus
+
+    def link(source, *_, **__):
+        raise SMBOSError(NtStatus.STATUS_NOT_SUPPORTED, source)
+
+    monkeypatch.setattr("smbclient.link", link)
+    store.create("commits/a", b"first")
+    with pytest.raises(FileExistsError):
+        store.create("commits/a", b"second")
+    assert contents(store) == {"commits/a": b"first"}
 
 
 @pytest.mark.parametrize("kind", FILE_SERVERS)

@@ -3,12 +3,14 @@
 import contextlib
 import errno
 import os
+import uuid
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import fsspec
 import smbclient
 import tenacity
+from smbprotocol.connection import Connection
 from smbprotocol.exceptions import SMBOSError
 from smbprotocol.file_info import FileInformationClass
 from smbprotocol.header import NtStatus
@@ -17,6 +19,7 @@ from rowdelta.log.storage.failures import MissingBucketError
 
 _BUSY_SECONDS = 10  # how long a file that is replaced waits for its readers
 _CHUNK_BYTES = 8 << 20  # the most that a server sends at once
+_UNSUPPORTED = (NtStatus.STATUS_NOT_SUPPORTED, NtStatus.STATUS_INVALID_DEVICE_REQUEST)
 _ERRNOS = {
     NtStatus.STATUS_ACCESS_DENIED: errno.EACCES,
     NtStatus.STATUS_DELETE_PENDING: errno.ENOENT,  # it goes once its last reader has closed it
@@ -32,10 +35,10 @@ class SmbConnection:
     renames_exclusively = True
 
     def __init__(self, filesystem: fsspec.AbstractFileSystem) -> None:
-        self._host = filesystem.host
+        self._host, self._port = filesystem.host, filesystem.port or 445
         self._connections: dict[str, Any] = {}
         self._options = {
-            "port": filesystem.port or 445,
+            "port": self._port,
             "username": filesystem.username,
             "password": filesystem.password,
             "encrypt": filesystem.encrypt,
@@ -62,7 +65,7 @@ class SmbConnection:
 
     def stamp(self, path: str) -> str:
         with _builtin_errors():
-            found = smbclient.stat(self._unc(path), **self._options)
+            found = smbclient.stat(self._unc(path), **self._connected())
         return f"{found.st_ino} {found.st_size} {found.st_mtime_ns}"
 
     def upload(self, path: str, data: bytes) -> None:
@@ -74,11 +77,20 @@ class SmbConnection:
 
     def make_folder(self, folder: str) -> None:
         with _builtin_errors():
-            smbclient.mkdir(self._unc(folder), **self._options)
+            smbclient.mkdir(self._unc(folder), **self._connected())
 
     def rename(self, source: str, target: str) -> None:
+        """Rename by a hard link. Samba's own rename looks first, so two at once can both win."""
+        paths = self._unc(source), self._unc(target)
         with _builtin_errors():
-            smbclient.rename(self._unc(source), self._unc(target), **self._options)
+            try:
+                smbclient.link(*paths, **self._connected())
+            except SMBOSError as error:
+                if error.ntstatus not in _UNSUPPORTED:
+                    raise
+                smbclient.rename(*paths, **self._connected())
+            else:
+                smbclient.remove(paths[0], **self._connected())
 
     @tenacity.retry(
         retry=tenacity.retry_if_exception_type(PermissionError),
@@ -89,11 +101,11 @@ class SmbConnection:
     def replace(self, source: str, target: str) -> None:
         """Replace a file. The server denies that for as long as anyone has it open."""
         with _builtin_errors():
-            smbclient.replace(self._unc(source), self._unc(target), **self._options)
+            smbclient.replace(self._unc(source), self._unc(target), **self._connected())
 
     def remove(self, path: str) -> None:
         with _builtin_errors():
-            smbclient.remove(self._unc(path), **self._options)
+            smbclient.remove(self._unc(path), **self._connected())
 
     def close(self) -> None:
         for connection in self._connections.values():
@@ -112,9 +124,21 @@ class SmbConnection:
         except FileNotFoundError as error:
             raise MissingBucketError(f"the share {share!r} does not exist") from error
 
+    def _connected(self) -> dict[str, Any]:
+        """Connect if need be, and return the options that make smbclient use that connection.
+
+        smbclient would give all connections one client id. Samba then moves them into one process,
+        and can leave one without an answer if several begin at once.
+        """
+        if not any(each.transport.connected for each in self._connections.values()):
+            connection = Connection(uuid.uuid4(), self._host, self._port)
+            connection.connect(timeout=self._options["connection_timeout"])
+            self._connections[f"{self._host.lower()}:{self._port}"] = connection
+        return self._options
+
     def _open(self, path: str, mode: str, **options: Any) -> Any:
         """Open a file without a buffer, and let others read, write and delete it meanwhile."""
-        options = {"buffering": 0, "share_access": "rwd", **options, **self._options}
+        options = {"buffering": 0, "share_access": "rwd", **options, **self._connected()}
         return smbclient.open_file(self._unc(path), mode, **options)
 
     def _unc(self, path: str) -> str:
