@@ -55,9 +55,9 @@ class GraphRunner:
         self._module = pipelines.add_checks(module, signature.in_spec)
 
     def __getstate__(self) -> dict[str, Any]:
+        """Leave out the fast path and the rewritten function, which are made again."""
         module = pipelines.for_pickle(self._module)
-        made_again = dict.fromkeys(["fast_path", "fast"])
-        return vars(self) | made_again | {"_module": module}
+        return dict(vars(self), _module=module, fast_path=None, fast=None)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -119,7 +119,7 @@ class GraphRunner:
         """Return a new runner, whose graph has been through these passes."""
         edited = object.__new__(GraphRunner)
         module = pipelines.apply(self._module, passes)
-        edited.__setstate__(vars(self) | {"fast": None, "_module": module})
+        edited.__setstate__(dict(vars(self), _module=module, fast=None))
         return edited
 
     def _fast_forward(self, state: Sequence[object]) -> Callable[..., Sequence[Any]]:

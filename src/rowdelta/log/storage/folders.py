@@ -218,9 +218,8 @@ class FsspecConnection:
         with self._filesystem.open(path, "rb") as file:
             size = file.seek(0, os.SEEK_END)
             file.seek(min(start, size))
-            return file.read(
-                min(limit, max(0, size - start))
-            )  # it may allocate all it is asked for
+            rest = max(0, size - start)
+            return file.read(min(limit, rest))  # it may allocate all that it is asked for
 
     def stamp(self, path: str) -> str:
         return self._filesystem.ukey(path)
