@@ -21,7 +21,7 @@ from rowdelta._utils.arguments import check_path, check_type
 from rowdelta._utils.urls import StorageOptions
 from rowdelta.errors import ExportError, RowDeltaWarning
 from rowdelta.ir.analysis import input_usage
-from rowdelta.ir.passes import training_ops
+from rowdelta.ir.passes import regions, training_ops
 from rowdelta.ir.pt2 import archive, constants, graph_json, manifest, names, payloads, wrapper_names
 from rowdelta.ir.pt2.archive import Archive
 from rowdelta.ir.pt2.manifest import Manifest
@@ -64,9 +64,11 @@ def save(
 def check_storable(program: ExportedProgram) -> Manifest:
     """Check that a stored copy of ``program`` could follow its trainer, and return its manifest.
 
-    This first edits the graph in place, so that it reads no weight through an alias.
+    This first edits the graph in place, so that it reads no weight through an alias, and so that
+    torch can load each of its regions.
     """
     constants.rebind_aliases(program)
+    regions.give_results(program.graph_module)
     constants.check_supplied(program)
     described = input_usage.with_inputs(manifest.of_program(program), program)
     constants.check_no_views(program)
