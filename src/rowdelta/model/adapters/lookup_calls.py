@@ -10,6 +10,8 @@ import contextlib
 import dis
 import functools
 import inspect
+import itertools
+import sys
 from collections.abc import Iterator, Mapping
 from types import CodeType, FunctionType, ModuleType
 from typing import NamedTuple
@@ -82,9 +84,11 @@ class _CallFinder:
         """Return the function's own lookups, and the functions that it may call."""
         calls, helpers = set(), set()
         scope = function.__globals__ | _closure(function)
+        imported: dict[str, object] = {}
         for code in _with_nested(function.__code__):
             instructions = list(dis.get_instructions(code))
-            for position, value in _loaded_values(instructions, scope):
+            imported.update(_imports(instructions))
+            for position, value in _loaded_values(instructions, scope | imported, imported):
                 if any(value is lookup for lookup in LOOKUPS):
                     attributes = _attributes_in_call(instructions[position:])
                     calls.add(LookupCall(value in _POOLED, attributes))
@@ -113,14 +117,31 @@ def _with_nested(code: CodeType) -> Iterator[CodeType]:
             yield from _with_nested(constant)
 
 
+def _imports(instructions: list[dis.Instruction]) -> Iterator[tuple[str, object]]:
+    """Yield each variable that an ``import`` inside the code sets, with its value."""
+    module = ""
+    for before, instruction in itertools.pairwise(instructions):
+        if before.opname == "IMPORT_NAME":
+            module = before.argval
+        if instruction.opname not in ("STORE_FAST", "STORE_DEREF"):
+            continue
+        if before.opname == "IMPORT_NAME":  # import a.b
+            yield instruction.argval, sys.modules.get(module.partition(".")[0])
+        elif before.opname == "IMPORT_FROM" and (found := sys.modules.get(module)) is not None:
+            is_the_module = module.endswith(f".{before.argval}")  # import a.b as c
+            yield instruction.argval, found if is_the_module else vars(found).get(before.argval)
+
+
 def _loaded_values(
-    instructions: list[dis.Instruction], scope: Mapping[str, object]
+    instructions: list[dis.Instruction], scope: Mapping[str, object], local: Mapping[str, object]
 ) -> Iterator[tuple[int, object]]:
     """Yield what each dotted name such as ``nn.functional.embedding`` is, and where it ends."""
     value: object = None
     for position, instruction in enumerate(instructions):
         if instruction.opname in ("LOAD_GLOBAL", "LOAD_DEREF"):
             value = scope.get(instruction.argval)
+        elif instruction.opname.startswith("LOAD_FAST"):
+            value = local.get(instruction.argval)
         elif instruction.opname in _ATTRIBUTE_LOADS and isinstance(value, ModuleType):
             value = vars(value).get(instruction.argval)
         elif instruction.opname != "EXTENDED_ARG":
