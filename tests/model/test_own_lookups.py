@@ -3,12 +3,14 @@
 import copy
 import inspect
 import pickle
+import warnings
 
 import pytest
 import torch
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.nn import functional as F
+from torch.nn.utils import prune
 
 import rowdelta
 from tests.support.models.batches import kjt, random_bags
@@ -79,6 +81,34 @@ def test_a_compiled_graph_records_them_also_inside_a_checkpoint():
     for ids in (batch(3, 9), batch(14, 40)):
         compiled(ids).sum().backward()
         assert read(tracker) == KINDS["quotients"].expected(ids, "0")
+
+
+def importing_the_module(self, ids):
+    import torch.nn.functional as lookups
+
+    return lookups.embedding(ids, self.rows) @ self.mix
+
+
+def importing_the_function(self, ids):
+    from torch.nn.functional import embedding
+
+    return sum(embedding(each, self.rows) for each in ids) @ self.mix
+
+
+@pytest.mark.parametrize("forward", [importing_the_module, importing_the_function])
+def test_a_lookup_that_the_method_imports_itself(forward):
+    model = type("Importing", (nn.Module,), {"forward": forward})()
+    model.rows, model.mix = matrix(), matrix(DIM)
+    tracker = rowdelta.track(model)
+    model(batch(3, 9))
+    assert read(tracker) == {"rows": [3, 9]}
+
+
+def test_a_pruned_table_exports_without_a_warning():
+    model = nn.Sequential(prune.l1_unstructured(nn.Embedding(ROWS, DIM), "weight", 0.5))
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        program = rowdelta.load(rowdelta.export(model, (batch(1, 2),)))
+    assert torch.equal(program(batch(7)), model(batch(7)))
 
 
 def test_any_method_records_each_lookup_once_also_in_a_copy():

@@ -9,7 +9,7 @@ import logging
 import re
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 
@@ -27,8 +27,8 @@ FX_TRACING = Message("is_fx_tracing will return true", "torch.fx._symbolic_trace
 EXPORTING = (
     # TorchRec's own feature processors call to_dict, which is slow only while it is traced.
     Message("Trying to non-strict torch.export KJT to_dict", "root"),
-    # nn.LSTM and nn.GRU list their parameters anew. A warning that names other attributes is shown.
-    Message(r"The tensor attributes? (\S+\._flat_weights\[\d+\],? )+(was|were) assigned during"),
+    # torch raises this error too. export reports it, unless it was only trying another size.
+    Message("failed while attempting to run meta", "torch._subclasses.fake_tensor"),
 )
 SAVING = (
     # A torch.cond whose branches take no tensors. save checks that the result loads.
@@ -53,6 +53,15 @@ TRAINING_SHARDED = (
     Message(r"`torch\.distributed\.\w+` is deprecated"),
     Message("Please use DTensor instead"),
 )
+
+
+def about_assigning(attributes: Iterable[str]) -> Message:
+    """Return export's warning that the model has set these tensor attributes, and no others.
+
+    That includes the lists of parameters that ``nn.LSTM`` and ``nn.GRU`` make anew.
+    """
+    names = [r"\S+\._flat_weights\[\d+\]", *(re.escape(f"self.{name}") for name in attributes)]
+    return Message(f"The tensor attributes? (({'|'.join(names)}),? )+(was|were) assigned during")
 
 
 class _ThreadFilter(threading.local):

@@ -21,7 +21,7 @@ from rowdelta.ir.analysis import input_usage
 from rowdelta.ir.pt2 import constants, manifest
 from rowdelta.ir.sizes import frozen_sizes, other_branches, size_guards
 from rowdelta.ir.sizes.other_branches import Refusal
-from rowdelta.ir.sizes.size_guards import Trace
+from rowdelta.ir.sizes.size_guards import Trace, squeezes_a_column
 from rowdelta.ir.trace import example, failures, overrides, prepare
 from rowdelta.ir.trace.attribute_reads import AttributeReads
 from rowdelta.ir.trace.example import CallArgs, DynamicDims, Example
@@ -100,7 +100,9 @@ def _trace(
         if inputs.num_dynamic in errors:
             continue
         try:
-            return _trace_example(prepared, parameters, inputs.call, inputs.shapes), dynamic_dims
+            trace = _trace_example(prepared, parameters, inputs.call, inputs.shapes)
+            if dynamic_dims is not DynamicDims.ALL or not squeezes_a_column(trace.program):
+                return trace, dynamic_dims
         except RowDeltaError:
             raise
         except Exception as error:
@@ -146,7 +148,7 @@ def _run_tracer(
         torch_shapes.branches() as branches,
     ):
         program = trace()
-        if size_guards.has_dynamic_squeeze(program.graph_module):  # the mode is slow, so only then
+        if size_guards.squeezed_sizes(program):  # the mode is slow, so only then
             branches.clear()
             with size_guards.SqueezeGuardMode():
                 program = trace()

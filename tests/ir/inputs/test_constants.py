@@ -58,6 +58,12 @@ def test_in_a_file_a_log_and_a_server(tmp_path):
     torch.testing.assert_close(outputs["output.0"], model(*call())[0], equal_nan=True)
 
 
+def test_an_example_with_a_numpy_float_can_be_saved(tmp_path):
+    model = Filling()
+    rowdelta.save(rowdelta.export(model, call(np.float64("nan"))), tmp_path / "model.pt2")
+    check(rowdelta.load(tmp_path / "model.pt2"), model)
+
+
 class Rebuildable(Filling):
     def __init__(self, missing=math.nan):
         super().__init__()

@@ -122,7 +122,7 @@ def test_a_frozen_stride_and_an_example_of_one():
         rowdelta.export(Around(lambda rows: rows / len(rows)), (batch(1, 5),))
 
 
-def test_a_squeeze_is_guarded_only_if_the_shape_is_read():
+def test_a_squeeze_refuses_a_size_of_one_only_if_other_ops_follow():
     def by_rank(rows):
         rows = rows.squeeze(1) * 2
         return rows.mean(1) if rows.dim() == 3 else rows

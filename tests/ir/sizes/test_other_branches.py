@@ -1,5 +1,8 @@
 """A branch on a size is answered on both sides, or else refused with a warning at export."""
 
+import logging.handlers
+import warnings
+
 import pytest
 import torch
 from torch import nn
@@ -122,6 +125,9 @@ HARMFUL = {
     "structure": lambda _, rows: [rows] if is_one(rows) else (rows,),
     "order": lambda _, rows: (rows.transpose(1, 2) if is_one(rows) else rows).flatten(1),
     "squeezed": lambda _, rows: rows * rows.sum(1).squeeze().dim(),
+    "squeezed earlier": lambda _, rows: rows * rows.sum(1).squeeze().sum(-1).dim(),
+    "squeezed in place": lambda _, rows: rows * rows.sum(1).squeeze_().dim(),
+    "squeezed and indexed": lambda _, rows: rows.sum(1).squeeze()[..., 0],
     "rank": by_rank,
     "view": written_through_a_view,
     "copy": written_after_a_copy,
@@ -129,11 +135,12 @@ HARMFUL = {
     "lookup": with_another_lookup,
     "values": by_values_for_one,
 }
+QUICK = ("number", "literal", "view", "squeezed earlier")
 
 
 @pytest.mark.parametrize(
     "name",
-    [n if n in ("number", "literal", "view") else pytest.param(n, marks=slow) for n in HARMFUL],
+    [n if n in QUICK else pytest.param(n, marks=slow) for n in HARMFUL],
 )
 def test_any_other_branch_is_refused_and_export_says_so(name):
     model = Branching(HARMFUL[name]).eval()
@@ -165,6 +172,8 @@ def test_a_proof_holds_only_for_the_sizes_that_it_was_made_for():
         (lambda batch, length: batch > 64, "a batch of 65 or more"),
         (lambda batch, length: batch > 3, "a batch of 1 to 3"),
         (lambda batch, length: batch == 1 and length == 1, "a batch of 1 and ids has size 1"),
+        (lambda batch, length: batch * length == 1, "a batch of 1 and ids has size 1"),
+        (lambda batch, length: batch > 4 and batch > 32, "a batch of 33 or more"),
     ],
 )
 def test_a_warning_names_all_sizes_on_the_other_side(test, refused):
@@ -181,6 +190,53 @@ def test_no_warning_for_a_size_that_the_model_or_the_caller_rules_out():
     rowdelta.export(Branching(insisting), (ids(4, 5),))
     shapes = {"ids": {0: Dim("batch", min=2)}}
     rowdelta.export(Branching(HARMFUL["number"]), (ids(4, 5),), dynamic_shapes=shapes)
+
+
+def test_nothing_is_said_of_a_size_that_an_op_cannot_take():
+    logger = logging.getLogger("torch._subclasses.fake_tensor")
+    logged = logging.handlers.BufferingHandler(capacity=100)
+    logger.addHandler(logged)
+    try:
+        for function in (lambda _, rows: rows[:, 2], lambda _, rows: rows.topk(3, 1).values):
+            with warnings.catch_warnings(action="error", category=rowdelta.RowDeltaWarning):
+                rowdelta.export(Branching(function), (ids(4, 5),))
+    finally:
+        logger.removeHandler(logged)
+    assert not logged.buffer
+
+
+def test_a_squeezed_size_of_one_in_the_example_is_not_mistaken_for_a_dimension():
+    model = Branching(lambda _, rows: rows * rows.squeeze(1).sum(-1).dim())
+    program, request = rowdelta.load(rowdelta.export(model, (ids(4, 1),))), ids(3, 1)
+    assert torch.equal(program(request), model(request))
+
+
+class WithAColumn(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.items = nn.Embedding(20, 4)
+
+    def forward(self, history, candidate, mask):
+        scores = self.items(history) * self.items(candidate).squeeze(1).unsqueeze(1)
+        return (scores.sum(2) * mask).sum(1, keepdim=True).squeeze()
+
+
+def test_a_squeezed_column_leaves_the_other_sizes_free():
+    def inputs(batch, length):
+        return ids(batch, length), ids(batch, 1), torch.rand(batch, length)
+
+    model = WithAColumn()
+    program = rowdelta.load(rowdelta.export(model, inputs(4, 5)))
+    for request in (inputs(1, 3), inputs(7, 9)):
+        torch.testing.assert_close(program(*request), model(*request))
+
+
+def test_a_test_of_a_size_that_is_passed_as_a_flag_gets_its_own_advice():
+    def attend(_, rows):
+        return scaled_dot_product_attention(rows, rows, rows, is_causal=rows.shape[0] > 1)
+
+    with pytest.raises(rowdelta.ExportError, match=r"Put bool\(\) around it"):
+        rowdelta.export(Branching(attend), (ids(4, 5),))
 
 
 def test_a_named_dim_that_includes_one():

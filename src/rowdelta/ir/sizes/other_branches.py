@@ -104,15 +104,17 @@ class _Search:
             return []
         axes = list(itertools.filterfalse(self._is_frozen, _axes(self._dims)))
         refusals = [refusal for axis in axes if (refusal := self._try_axis(axis))]
-        if self._num_traces:  # the other side may branch again, as for one example of one id
-            taking_one = [axis for axis in axes if not self._refusing(self._point(axis, 1), 1)]
-            pairs = itertools.combinations(taking_one, 2)
-            refusals += [refusal for pair in pairs if (refusal := self._try_ones(pair))][:1]
-        return refusals
+        # A branch may need both sizes to be 1, as for one example of one id.
+        taking_one = [axis for axis in axes if not self._refusing(self._point(axis, 1), 1)]
+        pairs = itertools.combinations(taking_one, 2)
+        return refusals + [refusal for pair in pairs if (refusal := self._try_ones(pair))][:1]
 
     def _try_axis(self, axis: _Axis) -> Refusal | None:
         """Widen the guards along one axis, up to the first size for which that fails."""
-        for count in self._counts_to_try(axis):
+        tried: set[int] = set()
+        while untried := set(self._counts_to_try(axis)) - tried:  # a proof may bring new guards
+            count = min(untried)
+            tried.add(count)
             point = self._point(axis, count)
             refusing = self._refusing(point, count)
             if refusing and (reason := self._widen(point)):
@@ -198,7 +200,10 @@ class _Search:
         try:
             other = self._tracer(call, shapes)
         except Exception as error:
-            return None if failures.is_raised_by_the_model(error) else "cannot be traced for it"
+            # If only ops have asked, as ids[:, 1] does, then one of them cannot take these sizes.
+            is_tested = any(guard.line and not self._holds(guard, point) for guard in self.guards)
+            has_failed = is_tested and not failures.is_raised_by_the_model(error)
+            return "cannot be traced for it" if has_failed else None
         if not equivalence.are_equivalent(self._program, other.program):
             return "runs other ops for it"
         needed = [guard.condition for guard in size_guards.needed_guards(other)]

@@ -4,8 +4,8 @@ The tracer records too many guards: ops such as ``matmul`` and ``gru`` ask wheth
 work out strides, but the graph holds the whole op, and so does not depend on the answer.
 
 It also records too few. When the model squeezes a dynamic size, the tracer keeps the dimension,
-and the graph drops it when it is 1. Python code that has read the shape of the result has then
-taken a branch, or a size, that does not hold for that request.
+and the graph drops it when it is 1. Python code that has read the shape of the result, or of
+anything computed from it, has then taken a branch or a size that does not hold for that request.
 """
 
 import inspect
@@ -15,17 +15,19 @@ from typing import Any, NamedTuple
 
 import sympy
 import torch
-from torch import Tensor, fx
+from torch import Tensor
 from torch.export import ExportedProgram
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from rowdelta._compat import torch_export, torch_shapes
+from rowdelta._compat.torch_export import pytree
 from rowdelta._compat.torch_shapes import Guard
+from rowdelta.ir.pt2 import constants
 from rowdelta.model import attributes
 from rowdelta.ops import calls
 
-_SQUEEZES = (torch.squeeze, Tensor.squeeze)
+_SQUEEZES = (torch.squeeze, Tensor.squeeze, Tensor.squeeze_)
 _SHAPE_READS = (
     *(Tensor.dim, Tensor.ndimension, Tensor.size, Tensor.__len__),
     *(Tensor.ndim.__get__, Tensor.shape.__get__),  # type: ignore[attr-defined]
@@ -71,40 +73,63 @@ def _only_excludes_zero(condition: sympy.Basic) -> bool:
     return compares_with_zero or condition.xreplace(positive).doit() is sympy.true
 
 
-def has_dynamic_squeeze(module: fx.GraphModule) -> bool:
-    """Return whether the graph squeezes a dimension whose size may vary."""
-    graphs = [part.graph for part in calls.graph_modules(module)]
+def squeezed_sizes(program: ExportedProgram) -> list[Any]:
+    """Return each size that may vary, and that the program squeezes."""
+    graphs = [part.graph for part in calls.graph_modules(program.graph_module)]
+    sizes = []
     for node in (node for graph in graphs for node in graph.nodes):
-        if torch_export.op_name(node) == "aten::squeeze":
+        if torch_export.op_name(node) in ("aten::squeeze", "aten::squeeze_"):
             given = torch_export.named_arguments(node)
-            if dynamic_sizes(given["self"].meta["val"], given.get("dim")):
-                return True
-    return False
+            sizes += dynamic_sizes(given["self"].meta["val"], given.get("dim"))
+    return sizes
+
+
+def squeezes_a_column(program: ExportedProgram) -> bool:
+    """Return whether the program squeezes the 1 of an input such as ``[batch, 1]``.
+
+    The tracer has kept that dimension, so it has traced what follows with wrong shapes.
+    """
+    ones = {size.node.expr for size in squeezed_sizes(program) if size.node.hint == 1}
+    fakes = (node.meta.get("val") for node in constants.user_inputs(program))
+    tensors = [fake for fake in fakes if isinstance(fake, Tensor)]
+    later = (size for t in tensors for size in dynamic_sizes(t, range(1, t.dim())))
+    return any(size.node.expr in ones for size in later)
 
 
 class SqueezeGuardMode(TorchFunctionMode):
-    """Guards against a squeezed size being 1, if the model reads the shape of the result."""
+    """Makes each squeeze of a dynamic size a branch on whether that size is 1.
+
+    If it is 1 in the example, a guard would fix it there. So such a size is left free, and the
+    trace fails only if Python code reads a shape that depends on it.
+    """
 
     def __init__(self) -> None:
         super().__init__()
-        self._squeezed = WeakTensorKeyDictionary()  # for a tensor, the sizes its rank depends on
+        self._with_unsure_shape = WeakTensorKeyDictionary()  # used as a set
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
-        result = func(*args, **(kwargs or {}))
-        tensors = [argument for argument in args if isinstance(argument, Tensor)]
-        squeezed = [tensor for tensor in tensors if tensor in self._squeezed]
-        sizes = [size for tensor in squeezed for size in self._squeezed[tensor]]
-        if func in _SQUEEZES and tensors:
-            dims = args[1] if len(args) > 1 else (kwargs or {}).get("dim")
-            self._squeezed[result] = sizes + dynamic_sizes(tensors[0], dims)
-        elif sizes and func in _SHAPE_READS and _is_called_by_the_model():
-            for size in sizes:
-                _rule_out_one(size)
-        elif sizes and isinstance(result, Tensor) and result.dim() == squeezed[0].dim():
-            self._squeezed[result] = sizes
+        kwargs = kwargs or {}
+        tensors = _tensors_in((args, kwargs))
+        is_unsure = any(tensor in self._with_unsure_shape for tensor in tensors)
+        if is_unsure and _reads_the_shape(func, args):
+            raise RuntimeError(
+                "the model squeezes a size that is 1 in the example, and then reads the shape; "
+                "give the example a size of 2 or more there"
+            )
+        if func in _SQUEEZES:
+            for size in dynamic_sizes(tensors[0], args[1] if len(args) > 1 else kwargs.get("dim")):
+                # The second test records the guard.
+                is_unsure |= size.node.hint == 1 or bool(size == 1)
+        result = func(*args, **kwargs)
+        for tensor in _tensors_in(result) if is_unsure else ():
+            self._with_unsure_shape[tensor] = True
         return result
+
+
+def _tensors_in(values: object) -> list[Tensor]:
+    return [leaf for leaf in pytree.tree_leaves(values) if isinstance(leaf, Tensor)]
 
 
 def dynamic_sizes(tensor: Tensor, dims: int | Sequence[int] | None) -> list[Any]:
@@ -116,12 +141,10 @@ def dynamic_sizes(tensor: Tensor, dims: int | Sequence[int] | None) -> list[Any]
     return [size for size in symbolic if size.node.has_hint() and not size.node.expr.is_number]
 
 
-def _rule_out_one(size: torch.SymInt) -> None:
-    if size == 1:  # the test itself records the guard
-        raise RuntimeError(
-            "the model squeezes a size that is 1 in the example, and then reads the shape; "
-            "give the example a size of 2 or more there"
-        )
+def _reads_the_shape(func: Callable[..., Any], args: Sequence[Any]) -> bool:
+    if func is Tensor.__getitem__:  # the graph has the dimensions that an ellipsis stood for
+        return any(index is Ellipsis for index in pytree.tree_leaves(args[1]))
+    return func in _SHAPE_READS and _is_called_by_the_model()
 
 
 def _is_called_by_the_model() -> bool:

@@ -29,6 +29,7 @@ class DynamicDims(enum.Enum):
     """
 
     ALL = enum.auto()  # except a later size of 1 in a tensor of floats
+    OVER_ONE = enum.auto()  # the first, and those over 1
     IDS = enum.auto()  # the first, and those over 1 in a tensor that is not of floats
     BATCH = enum.auto()  # only the first
 
@@ -38,6 +39,8 @@ class DynamicDims(enum.Enum):
             return self is DynamicDims.ALL or not (is_one and others_are_larger)
         if self is DynamicDims.ALL:
             return not (is_one and is_float)
+        if self is DynamicDims.OVER_ONE:
+            return not is_one
         return self is DynamicDims.IDS and not is_one and not is_float
 
 
@@ -69,7 +72,7 @@ class Example:
             return self._prepare_tensor(value, Dim.AUTO)
         if isinstance(value, KeyedJaggedTensor):
             return self._prepare_features(value)
-        return value
+        return float(value) if isinstance(value, float) else value  # torch cannot save np.float64
 
     def _prepare_features(self, features: KeyedJaggedTensor) -> KeyedJaggedTensor:
         lengths, offsets = features.lengths_or_none(), features.offsets_or_none()

@@ -34,6 +34,7 @@ _VALUES = (
     "mask instead of selecting with it. If the test always has one result, state that with "
     "torch._check before it."
 )
+_FLAG = "torch takes no traced test as a flag. Put bool() around it, as in bool(length > 1)."
 _ANY_CODE = (
     "Code that has to stay as it is can go in a torch.library.custom_op, which is not traced. Or "
     "serve the eager model, which needs no export: Replica(model, url)."
@@ -98,6 +99,8 @@ def _advice(error: Exception, frames: list[FrameType]) -> str | None:
         return _NUMPY
     if "in output, which is not a known type" in str(error):
         return _OUTPUT
+    if isinstance(error, TypeError) and "SymBool" in str(error):
+        return _FLAG
     if not _needs_values(error):
         return None
     is_in_a_transformer = any(

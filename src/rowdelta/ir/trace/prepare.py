@@ -27,7 +27,7 @@ from rowdelta.model.adapters.collection import SiteKind
 from rowdelta.model.storage.scratch import SCRATCH_CHILD, scratch_child
 from rowdelta.model.view import ModelView
 from rowdelta.model.walk import view_of
-from rowdelta.specs import CollectionSpec
+from rowdelta.specs import CollectionSpec, join
 from rowdelta.tracking.hooks import attach
 from rowdelta.tracking.pending.marks import CaptureBuffers
 
@@ -63,7 +63,8 @@ def for_export(
         _freeze_id_maps(undo_after_trace, view)
         _add_batch_size_hooks(undo_after_trace, view)
         undo_after_trace.enter_context(torch_export.size_oblivious())
-        undo_after_trace.enter_context(messages.hidden(*messages.EXPORTING))
+        assigning = messages.about_assigning(_recomputed_weights(view))
+        undo_after_trace.enter_context(messages.hidden(*messages.EXPORTING, assigning))
 
         modules = rebuild.record_modules(view, (*request_hooks.HOOKS, *BATCH_SIZE_HOOKS))
         if method is not None:  # a rebuilt model would run its forward instead
@@ -117,6 +118,15 @@ def _avoid_cached_tensors(undo: ExitStack, view: ModelView) -> None:
         if isinstance(module, ManagedCollisionCollection):
             for name, value in torchrec_modules.before_first_batch(module).items():
                 override(undo, module, name, value)
+
+
+def _recomputed_weights(view: ModelView) -> Iterator[str]:
+    """Yield the attributes that pruning, ``weight_norm`` or ``spectral_norm`` sets in each call."""
+    for path, module in view.modules.items():
+        for name in torch_nn.parameters(module):
+            attribute, _, suffix = name.rpartition("_")
+            if suffix in ("orig", "v") and attribute in vars(module):
+                yield join(path, attribute)
 
 
 def _freeze_id_maps(undo: ExitStack, view: ModelView) -> None:
