@@ -2,6 +2,7 @@
 
 import json
 import re
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,9 +12,9 @@ import torch
 from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
 
-from rowdelta._compat import torch_export, torch_nn
+from rowdelta._compat import torch_export, torch_nn, torch_shapes
 from rowdelta._compat.torch_export import Compiled
-from rowdelta.errors import ExportError, RowDeltaError
+from rowdelta.errors import ExportError, RowDeltaError, RowDeltaWarning
 from rowdelta.ir.aoti import stacked_lookup
 from rowdelta.ir.aoti.constant_map import ConstantMap
 from rowdelta.ir.aoti.entry_points import EXAMPLE_ROWS, DeltaEntryPoint, PatchEntryPoint
@@ -26,6 +27,7 @@ from rowdelta.ir.inputs.signature import Slot
 from rowdelta.ir.passes import pipelines
 from rowdelta.ir.runtime.graph import GraphRunner
 from rowdelta.ir.runtime.program import container
+from rowdelta.ir.sizes import size_guards
 
 _CONFIGS = {
     # Inductor would otherwise bake small tensors, such as biases, into the code.
@@ -36,6 +38,11 @@ _CONFIGS = {
 # Each makes the code serve from values computed from the weights, which no delta would reach.
 FOLDING_CONFIGS = ("freezing", "aot_inductor.use_runtime_constant_folding")
 WEIGHTS_IN_CODE = "aot_inductor.package_constants_in_so"
+_SQUEEZES = (
+    "the model squeezes a size that may vary, and computes with the result. Compiled code cannot "
+    "change a tensor's rank, so the package will refuse a request in which that size is 1. Give "
+    "squeeze() a dimension whose size is always 1."
+)
 
 
 class CompiledModel(NamedTuple):
@@ -126,10 +133,15 @@ def _guards_of(lowered: ExportedProgram, slots: Sequence[Slot]) -> list[str]:
     A graph raises for sizes that do not go together. Compiled code reads past the end instead.
     """
     leaves = [index for index, slot in enumerate(slots) if slot.dtype is not None]
+    # Guards with != keep out sizes 0 and 1, which the code does handle, except in a squeeze.
+    guards = [guard for guard in torch_export.guard_expressions(lowered) if " != " not in guard]
+    if conditions := size_guards.for_compiled_code(lowered):
+        torch_shapes.replace_guards(lowered, conditions)
+        guards += torch_export.guard_expressions(lowered)
+        warnings.warn(_SQUEEZES, RowDeltaWarning, stacklevel=4)  # the caller of aot_compile
     return [
         re.sub(r"L\['tensors'\]\[(\d+)\]", lambda m: f"L['flat_args'][{leaves[int(m[1])]}]", guard)
-        for guard in torch_export.guard_expressions(lowered)
-        if " != " not in guard  # those keep out sizes 0 and 1, which the code does handle
+        for guard in guards
     ]
 
 

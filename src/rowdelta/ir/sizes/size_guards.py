@@ -10,12 +10,12 @@ anything computed from it, has then taken a branch or a size that does not hold 
 
 import inspect
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import sympy
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 from torch.export import ExportedProgram
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakTensorKeyDictionary
@@ -75,13 +75,39 @@ def _only_excludes_zero(condition: sympy.Basic) -> bool:
 
 def squeezed_sizes(program: ExportedProgram) -> list[Any]:
     """Return each size that may vary, and that the program squeezes."""
+    return [size for _, size in _squeezes(program)]
+
+
+def for_compiled_code(program: ExportedProgram) -> list[sympy.Basic]:
+    """Return the conditions under which the values are right although no such size is squeezed.
+
+    Compiled code has one rank for each tensor, so it keeps these dimensions even when they are 1.
+    """
+    sizes = (
+        size for node, size in _squeezes(program) if not _is_only_returned(node, program.graph)
+    )
+    return [sympy.Ne(size.node.expr, 1) for size in sizes]
+
+
+def _squeezes(program: ExportedProgram) -> Iterator[tuple[fx.Node, Any]]:
     graphs = [part.graph for part in calls.graph_modules(program.graph_module)]
-    sizes = []
     for node in (node for graph in graphs for node in graph.nodes):
         if torch_export.op_name(node) in ("aten::squeeze", "aten::squeeze_"):
             given = torch_export.named_arguments(node)
-            sizes += dynamic_sizes(given["self"].meta["val"], given.get("dim"))
-    return sizes
+            for size in dynamic_sizes(given["self"].meta["val"], given.get("dim")):
+                yield node, size
+
+
+def _is_only_returned(node: fx.Node, graph: fx.Graph) -> bool:
+    """Return whether a tensor only leaves ``graph``, directly or through ops like ``sigmoid``."""
+    for user in node.users:
+        if user.op == "output" and node.graph is graph:
+            continue
+        is_pointwise = torch.Tag.pointwise in getattr(user.target, "tags", ())
+        is_unary = is_pointwise and user.all_input_nodes == [node]
+        if not is_unary or not _is_only_returned(user, graph):
+            return False
+    return True
 
 
 def squeezes_a_column(program: ExportedProgram) -> bool:
