@@ -8,6 +8,8 @@ from typing import Any
 
 from rowdelta.errors import InstallError
 
+LIBRARIES = ("torch", "torchrec", "fbgemm_gpu", "rowdelta")  # any other code is the model's own
+
 
 def require(owner: object, name: str) -> Any:
     """Return ``owner.name``, or raise an InstallError that names it."""

@@ -27,10 +27,11 @@ from typing import Any, Protocol
 import sympy
 import torch
 from torch import Tensor, fx, nn
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.export import ExportGraphSignature
 from torch.fx import _pytree as fx_pytree
 
-from rowdelta._compat import assign, messages, require
+from rowdelta._compat import LIBRARIES, assign, messages, require
 from rowdelta._compat.torch_export import pytree
 from rowdelta._utils.locks import Mutex, complete
 from rowdelta.errors import ExportError
@@ -164,6 +165,7 @@ def reporting_size_tests(listener: SizeListener) -> Iterator[None]:
     """Tell ``listener`` what held in each test of a traced size on this thread, and in which frame.
 
     Reason: the tracer records no guard for a test whose answer it has assumed, as in ``size > 0``.
+    Nor does it record that ``is_contiguous()`` can depend on whether a size is 1.
     Lifetime: the block.
     """
     with contextlib.ExitStack() as undo:
@@ -172,6 +174,7 @@ def reporting_size_tests(listener: SizeListener) -> Iterator[None]:
         for method in _COMPARISONS:
             make = functools.partial(_reporting_comparison, method)
             undo.enter_context(_patched(torch.SymInt, method, make))
+        undo.enter_context(_patched(FakeTensor, "is_contiguous", _TestingForOnes))
         yield
 
 
@@ -199,6 +202,24 @@ def _reporting_comparison(method: str, original: Callable[..., Any]) -> Callable
         return result
 
     return compare
+
+
+class _TestingForOnes:
+    """Wraps a tensor method, so that the model's call also tests whether each size is 1.
+
+    It acts as the method is looked up, so its frame is gone when the tracer looks for the caller.
+    """
+
+    def __init__(self, method: Any) -> None:
+        self._method = method
+
+    def __get__(self, tensor: Any, cls: type) -> Any:
+        caller = sys._getframe(1).f_globals.get("__name__", "torch").partition(".")[0]
+        if tensor is not None and _this_thread.sizes is not None and caller not in LIBRARIES:
+            for size in tensor.shape:
+                if isinstance(size, torch.SymInt) and size.node.hint not in (None, 1):
+                    bool(size == 1)  # records a guard, and tells the listener
+        return self._method.__get__(tensor, cls)
 
 
 def _expression_of(value: Any) -> Any:

@@ -21,7 +21,7 @@ from torch.export import ExportedProgram, exported_program
 from torch.fx.experimental import symbolic_shapes
 from torch.utils._sympy.numbers import int_oo
 
-from rowdelta._compat import patches, require
+from rowdelta._compat import LIBRARIES, patches, require
 
 _TORCH = Path(torch.__file__).parent
 # The parts of torch that work out an op's result. They run below the node that records the op.
@@ -35,8 +35,6 @@ _BELOW_OPS = (
     "_export/non_strict_utils.py",  # these two call the ops that are written in C++
     "fx/experimental/proxy_tensor.py",
 )
-
-_LIBRARIES = ("torch", "torchrec", "fbgemm_gpu", "rowdelta")
 
 # What the tracer raises when Python code needs a tensor's values.
 DATA_DEPENDENT_ERRORS = (
@@ -123,7 +121,7 @@ def branches() -> Iterator[list[SizeBranch]]:
 
 def _line_of_the_model(frame: FrameType) -> str | None:
     for outer, line in traceback.walk_stack(frame):
-        if outer.f_globals.get("__name__", "torch").partition(".")[0] not in _LIBRARIES:
+        if outer.f_globals.get("__name__", "torch").partition(".")[0] not in LIBRARIES:
             return f"{outer.f_code.co_filename}:{line}"
     return None
 

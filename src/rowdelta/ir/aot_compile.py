@@ -145,6 +145,7 @@ class _PackageWriter:
             out_spec=pytree.treespec_dumps(signature.out_spec),
             inputs=signature.slots,
             outputs=model.outputs,
+            squeezed=model.squeezed,
             guards=Guards(signature.guards.expressions + model.guards).expressions,
             persistent=list(self._state.state_dict()),
             constants={name: ConstantSpec.of(t, sources[name]) for name, t in tensors.items()},

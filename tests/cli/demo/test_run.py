@@ -27,6 +27,8 @@ TORCHRUN = [
 def test_the_demo_ends_with_an_identical_replica(launcher, flags, tmp_path):
     command = [sys.executable, *launcher, "-m", "rowdelta", "demo", "--events", "6001", *flags]
     env = {**os.environ, "GLOO_SOCKET_IFNAME": "lo"}
+    if launcher:
+        env["OMP_NUM_THREADS"] = "1"  # or torchrun says on stderr that it sets this
     done = subprocess.run(
         command, cwd=tmp_path, env=env, capture_output=True, text=True, timeout=300
     )

@@ -15,7 +15,9 @@ class Squeezing(nn.Module):
         self.items = nn.Embedding(20, 4)
 
     def forward(self, normalized, returned):
-        return self.items(normalized).squeeze().softmax(0), self.items(returned).squeeze().sigmoid()
+        rows = self.items(returned)
+        squeezed = rows.squeeze().sigmoid(), 3, rows[None, None].squeeze((1, -2))
+        return self.items(normalized).squeeze().softmax(0), *squeezed
 
 
 def test_a_size_of_one_is_refused_only_where_the_values_would_differ(tmp_path):
@@ -25,6 +27,6 @@ def test_a_size_of_one_is_refused_only_where_the_values_would_differ(tmp_path):
     assert [w.filename for w in seen if w.category is rowdelta.RowDeltaWarning] == [__file__]
     program, request = rowdelta.aot_load(path), (torch.arange(5), torch.arange(1))
     for answer, expected in zip(program(*request), model(*request), strict=True):
-        torch.testing.assert_close(answer.squeeze(), expected)
+        torch.testing.assert_close(answer, expected)
     with pytest.raises(rowdelta.ArgumentError, match="normalized has a batch of 1"):
         program(torch.arange(1), torch.arange(2))

@@ -69,7 +69,13 @@ def beyond(limit):
     )
 
 
+def made_contiguous(model, rows):
+    first = rows.sum(1).T
+    return first if first.is_contiguous() else first.contiguous()
+
+
 HARMLESS = [
+    made_contiguous,
     like_gpt2,
     tiled,
     pytest.param(in_regions, marks=slow),
@@ -128,6 +134,7 @@ HARMFUL = {
     "squeezed earlier": lambda _, rows: rows * rows.sum(1).squeeze().sum(-1).dim(),
     "squeezed in place": lambda _, rows: rows * rows.sum(1).squeeze_().dim(),
     "squeezed and indexed": lambda _, rows: rows.sum(1).squeeze()[..., 0],
+    "strides": lambda _, rows: rows * (1 + rows.sum(1).T.is_contiguous()),
     "rank": by_rank,
     "view": written_through_a_view,
     "copy": written_after_a_copy,

@@ -53,6 +53,7 @@ class CompiledModel(NamedTuple):
     inputs: Sequence[Tensor]
     outputs: list[Slot]
     guards: list[str]
+    squeezed: list[list[int]]
 
 
 def compile_model(
@@ -73,7 +74,8 @@ def compile_model(
     ]
     lowered, code = _compile("the program", flat, inputs, shapes, configs)
     guards = _guards_of(lowered, runner.signature.slots)
-    return CompiledModel(code, lowering, inputs, trace.outputs, guards)
+    squeezed = size_guards.squeezed_outputs(lowered)
+    return CompiledModel(code, lowering, inputs, trace.outputs, guards, squeezed)
 
 
 def compile_entry_points(

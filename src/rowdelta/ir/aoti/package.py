@@ -72,6 +72,8 @@ class CompiledSpec:
     entry_points: list[str] = field(default_factory=lambda: ["model"])
     unread: list[str] = field(default_factory=list)  # those of ``persistent`` that nothing reads
     positional: list[str] | None = None  # as in the manifest
+    # For each output tensor, the dimensions to remove where their size is 1.
+    squeezed: list[list[int]] = field(default_factory=list)
     # In version 1 only: name -> the name that its tensor is stored under.
     tied: dict[str, str] = field(default_factory=dict)
     format_version: int = PACKAGE_FORMAT

@@ -49,6 +49,7 @@ class CompiledRunner:
         self._runners = runners
         self._input_devices = spec.input_devices
         self.output_slots = spec.outputs
+        self._squeezed = {index: dims for index, dims in enumerate(spec.squeezed) if dims}
         named = zip(self.signature.input_names(), spec.inputs, strict=True)
         self._tensor_names = [name for name, slot in named if slot.dtype is not None]
 
@@ -67,6 +68,8 @@ class CompiledRunner:
                     f"computes from the values of {self._tensor_names} is outside its range"
                 ) from error
             raise
+        for index, dims in self._squeezed.items():
+            outputs[index] = outputs[index].squeeze(dims)
         return with_constants(outputs, self.output_slots)
 
     def _check_memory(self, tensor: Tensor, position: int) -> None:

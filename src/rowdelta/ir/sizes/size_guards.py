@@ -28,6 +28,7 @@ from rowdelta.model import attributes
 from rowdelta.ops import calls
 
 _SQUEEZES = (torch.squeeze, Tensor.squeeze, Tensor.squeeze_)
+_SQUEEZE_OPS = ("aten::squeeze", "aten::squeeze_")
 _SHAPE_READS = (
     *(Tensor.dim, Tensor.ndimension, Tensor.size, Tensor.__len__),
     *(Tensor.ndim.__get__, Tensor.shape.__get__),  # type: ignore[attr-defined]
@@ -89,10 +90,34 @@ def for_compiled_code(program: ExportedProgram) -> list[sympy.Basic]:
     return [sympy.Ne(size.node.expr, 1) for size in sizes]
 
 
+def squeezed_outputs(program: ExportedProgram) -> list[list[int]]:
+    """Return for each output the dimensions that the model squeezes, but compiled code keeps."""
+    outputs: Any = program.graph.output_node().args[0]
+    return [_kept_by_a_squeeze(node) for node in outputs]
+
+
+def _kept_by_a_squeeze(node: fx.Node) -> list[int]:
+    while _is_unary(node):
+        node = node.all_input_nodes[0]
+    if torch_export.op_name(node) not in _SQUEEZE_OPS:
+        return []
+    given = torch_export.named_arguments(node)
+    source, dims = given["self"].meta["val"], given.get("dim")
+    named = range(source.dim()) if dims is None else pytree.tree_leaves(dims)
+    kept, position = [], 0
+    for dim, size in enumerate(source.shape):
+        is_named = dim in named or dim - source.dim() in named
+        if is_named and dynamic_sizes(source, dim):
+            kept.append(position)
+        if not (is_named and torch_shapes.is_always(size == 1)):
+            position += 1
+    return kept
+
+
 def _squeezes(program: ExportedProgram) -> Iterator[tuple[fx.Node, Any]]:
     graphs = [part.graph for part in calls.graph_modules(program.graph_module)]
     for node in (node for graph in graphs for node in graph.nodes):
-        if torch_export.op_name(node) in ("aten::squeeze", "aten::squeeze_"):
+        if torch_export.op_name(node) in _SQUEEZE_OPS:
             given = torch_export.named_arguments(node)
             for size in dynamic_sizes(given["self"].meta["val"], given.get("dim")):
                 yield node, size
@@ -103,11 +128,14 @@ def _is_only_returned(node: fx.Node, graph: fx.Graph) -> bool:
     for user in node.users:
         if user.op == "output" and node.graph is graph:
             continue
-        is_pointwise = torch.Tag.pointwise in getattr(user.target, "tags", ())
-        is_unary = is_pointwise and user.all_input_nodes == [node]
-        if not is_unary or not _is_only_returned(user, graph):
+        if not _is_unary(user) or not _is_only_returned(user, graph):
             return False
     return True
+
+
+def _is_unary(node: fx.Node) -> bool:
+    is_pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ())
+    return is_pointwise and len(node.all_input_nodes) == 1
 
 
 def squeezes_a_column(program: ExportedProgram) -> bool:
