@@ -5,7 +5,7 @@
 from typing import TYPE_CHECKING
 
 from rowdelta import _moved, ops
-from rowdelta._compat import patches
+from rowdelta._compat import messages, patches
 from rowdelta._utils import install
 from rowdelta.errors import (
     ArgumentError,
@@ -37,21 +37,22 @@ from rowdelta.types import Delta, Evictions, FeatureStats, RawIds, TableRows, Un
 # KeyedJaggedTensor until TorchRec has registered that type. All that is imported above works
 # without it.
 if TYPE_CHECKING or install.is_installed("torchrec"):
-    install.import_torchrec()
+    with messages.hidden(*messages.IMPORTING):
+        install.import_torchrec()
 
-    from rowdelta.delta.apply import apply_delta
-    from rowdelta.ir.aot_compile import aot_compile
-    from rowdelta.ir.aot_load import aot_load
-    from rowdelta.ir.export import export
-    from rowdelta.ir.features import accessed_features, accessed_inputs
-    from rowdelta.ir.load import load
-    from rowdelta.ir.runtime.program import Program
-    from rowdelta.ir.save import save
-    from rowdelta.ir.serializers.registry import register_serializer
-    from rowdelta.metrics import Latency, PublisherMetrics, ReplicaMetrics, ReplicaStatus
-    from rowdelta.publisher.publisher import Publisher
-    from rowdelta.replica.replica import Replica
-    from rowdelta.tracking.tracker import Tracker, track, tracker_of
+        from rowdelta.delta.apply import apply_delta
+        from rowdelta.ir.aot_compile import aot_compile
+        from rowdelta.ir.aot_load import aot_load
+        from rowdelta.ir.export import export
+        from rowdelta.ir.features import accessed_features, accessed_inputs
+        from rowdelta.ir.load import load
+        from rowdelta.ir.runtime.program import Program
+        from rowdelta.ir.save import save
+        from rowdelta.ir.serializers.registry import register_serializer
+        from rowdelta.metrics import Latency, PublisherMetrics, ReplicaMetrics, ReplicaStatus
+        from rowdelta.publisher.publisher import Publisher
+        from rowdelta.replica.replica import Replica
+        from rowdelta.tracking.tracker import Tracker, track, tracker_of
 
 _moved.register()
 patches.skip_fx_tracing_notice()

@@ -24,11 +24,19 @@ _SERIALIZER = "torch._export.serde.serialize"
 
 # torch logs this about its own call, when the first KeyedJaggedTensor of a process is made.
 FX_TRACING = Message("is_fx_tracing will return true", "torch.fx._symbolic_trace")
+IMPORTING = (
+    # FBGEMM 1.6 does not list itself. A real mismatch with torch makes the import fail.
+    Message(r"(?s).*_fbgemm_torch_compat_table has no entry for 1\.6\.", "root"),
+    # TorchRec scripts some of its functions, which torch 2.14 has deprecated.
+    Message("`torch.jit.script` is deprecated"),
+)
 EXPORTING = (
     # TorchRec's own feature processors call to_dict, which is slow only while it is traced.
     Message("Trying to non-strict torch.export KJT to_dict", "root"),
     # torch raises this error too. export reports it, unless it was only trying another size.
     Message("failed while attempting to run meta", "torch._subclasses.fake_tensor"),
+    # TorchRec 1.6 calls these two itself.
+    Message("(guard_size_oblivious|_check_is_size) will be removed"),
 )
 SAVING = (
     # A torch.cond whose branches take no tensors. save checks that the result loads.
@@ -39,6 +47,9 @@ SAVING = (
 LOADING = (
     # Files of earlier releases, and of torch.export.save, have ranges for sizes that they lack.
     Message("Symbol .* did not appear in the graph", _SERIALIZER),
+    # torch 2.11 says these of each tensor without data, and of its own way of reading a file.
+    Message(r"Cannot call torch\.frombuffer\(\) on empty", "torch.export.pt2_archive._package"),
+    Message("The given buffer is not writable"),
     # A file with such a pickle gets this far only under allow_pickle.
     Message("Fallback to weights_only=False succeeded", _SERIALIZER),
 )

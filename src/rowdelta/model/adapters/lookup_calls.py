@@ -88,7 +88,9 @@ class _CallFinder:
         for code in _with_nested(function.__code__):
             instructions = list(dis.get_instructions(code))
             imported.update(_imports(instructions))
-            for position, value in _loaded_values(instructions, scope | imported, imported):
+            # From Python 3.13 on, LOAD_FAST also hands a variable to an inner function.
+            local = {name: imported[name] for name in imported.keys() - code.co_cellvars}
+            for position, value in _loaded_values(instructions, scope | imported, local):
                 if any(value is lookup for lookup in LOOKUPS):
                     attributes = _attributes_in_call(instructions[position:])
                     calls.add(LookupCall(value in _POOLED, attributes))
