@@ -8,7 +8,12 @@ from typing import Any
 
 from rowdelta.errors import InstallError
 
-LIBRARIES = ("torch", "torchrec", "fbgemm_gpu", "rowdelta")  # any other code is the model's own
+_LIBRARIES = ("torch", "torchrec", "fbgemm_gpu", "rowdelta")
+
+
+def is_from_a_library(module_name: str) -> bool:
+    """Return whether a Python module belongs to torch, TorchRec, FBGEMM or rowdelta."""
+    return module_name.partition(".")[0] in _LIBRARIES
 
 
 def require(owner: object, name: str) -> Any:

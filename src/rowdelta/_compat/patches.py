@@ -31,7 +31,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.export import ExportGraphSignature
 from torch.fx import _pytree as fx_pytree
 
-from rowdelta._compat import LIBRARIES, assign, messages, require
+from rowdelta._compat import assign, is_from_a_library, messages, require
 from rowdelta._compat.torch_export import pytree
 from rowdelta._utils.locks import Mutex, complete
 from rowdelta.errors import ExportError
@@ -214,8 +214,8 @@ class _TestingForOnes:
         self._method = method
 
     def __get__(self, tensor: Any, cls: type) -> Any:
-        caller = sys._getframe(1).f_globals.get("__name__", "torch").partition(".")[0]
-        if tensor is not None and _this_thread.sizes is not None and caller not in LIBRARIES:
+        caller = sys._getframe(1).f_globals.get("__name__", "torch")
+        if tensor is not None and _this_thread.sizes is not None and not is_from_a_library(caller):
             for size in tensor.shape:
                 if isinstance(size, torch.SymInt) and size.node.hint not in (None, 1):
                     bool(size == 1)  # records a guard, and tells the listener

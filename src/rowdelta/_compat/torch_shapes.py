@@ -21,7 +21,7 @@ from torch.export import ExportedProgram, exported_program
 from torch.fx.experimental import symbolic_shapes
 from torch.utils._sympy.numbers import int_oo
 
-from rowdelta._compat import LIBRARIES, patches, require
+from rowdelta._compat import is_from_a_library, patches, require
 
 _TORCH = Path(torch.__file__).parent
 # The parts of torch that work out an op's result. They run below the node that records the op.
@@ -121,7 +121,7 @@ def branches() -> Iterator[list[SizeBranch]]:
 
 def _line_of_the_model(frame: FrameType) -> str | None:
     for outer, line in traceback.walk_stack(frame):
-        if outer.f_globals.get("__name__", "torch").partition(".")[0] not in LIBRARIES:
+        if not is_from_a_library(outer.f_globals.get("__name__", "torch")):
             return f"{outer.f_code.co_filename}:{line}"
     return None
 

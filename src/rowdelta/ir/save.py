@@ -125,14 +125,11 @@ def _write_without_data(program: ExportedProgram, described: Manifest) -> bytes:
 
 
 def _without_unused_ranges(saved: io.BytesIO) -> bytes:
-    before, out = Archive(zipfile.ZipFile(saved), "the program"), io.BytesIO()
+    before = Archive(zipfile.ZipFile(saved), "the program")
     model = before.read_json(archive.MODEL)
     graph_json.drop_unused_ranges(model)
-    with zipfile.ZipFile(out, "w") as after:
-        for name in before.entries:
-            data = json.dumps(model) if name == archive.MODEL else before.read(name)
-            after.writestr(payloads.entry_info(name), data)
-    return out.getvalue()
+    entries = {name: before.read(name) for name in before.entries}
+    return payloads.zipped(entries | {archive.MODEL: json.dumps(model).encode()})
 
 
 @contextlib.contextmanager

@@ -23,7 +23,7 @@ import torch
 import xxhash
 from torch import Tensor, nn
 
-from rowdelta._compat import LIBRARIES, torch_nn
+from rowdelta._compat import is_from_a_library, torch_nn
 from rowdelta.kernels.transfer import Task
 from rowdelta.model.adapters.wrappers import unwrap
 from rowdelta.model.eval_mode import overrides_train
@@ -46,11 +46,6 @@ _CONTAINERS = (
     *(Mapping, list, tuple, collections.deque, *_NAMESPACES),
     *(functools.partial, types.MethodType),  # which hold arguments, or an object
 )
-
-
-def is_from_a_library(module_name: str) -> bool:
-    """Return whether a Python module belongs to torch, TorchRec, FBGEMM or rowdelta."""
-    return module_name.partition(".")[0] in LIBRARIES
 
 
 def settings_of(view: ModelView) -> dict[str, Any]:

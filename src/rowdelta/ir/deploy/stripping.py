@@ -108,7 +108,9 @@ def of_file(file: Archive) -> StrippedProgram:
     }
     _check_constants(sum(map(len, entries.values())), file.source)
     described = replace(described, constants=constants.digests_of(values))
-    return StrippedProgram(_zipped(entries), _state_view(weights, described), full_state, described)
+    return StrippedProgram(
+        payloads.zipped(entries), _state_view(weights, described), full_state, described
+    )
 
 
 def _check_restorable(file: Archive, weights: Mapping[str, JsonObject]) -> None:
@@ -129,14 +131,6 @@ def _stripped_manifest(file: Archive, weights: Mapping[str, JsonObject]) -> Mani
             identities[name] = payload["path_name"], json.dumps(layout)
     tied = constants.ties(identities) | described.tied
     return replace(described, has_weights=False, tied=tied)
-
-
-def _zipped(entries: Mapping[str, bytes]) -> bytes:
-    out = io.BytesIO()
-    with zipfile.ZipFile(out, "w") as zipped:
-        for name, data in entries.items():
-            zipped.writestr(payloads.entry_info(name), data)
-    return out.getvalue()
 
 
 def _state_view(weights: Mapping[str, JsonObject], described: Manifest) -> ModelView:

@@ -5,6 +5,7 @@ and writes an empty entry for each. ``fill`` writes that archive again with the 
 time. An entry holds a whole storage, so ``trimmed`` first cuts storages down to their tensors.
 """
 
+import io
 import json
 import zipfile
 from collections.abc import Hashable, Iterable, Iterator, Mapping
@@ -69,6 +70,15 @@ def fill(
         for name in serialized.entries:
             if name not in replaced:
                 archive.writestr(entry_info(name), serialized.read(name))
+
+
+def zipped(entries: Mapping[str, bytes]) -> bytes:
+    """Return an archive that has these entries, by name."""
+    out = io.BytesIO()
+    with zipfile.ZipFile(out, "w") as file:
+        for name, data in entries.items():
+            file.writestr(entry_info(name), data)
+    return out.getvalue()
 
 
 def entry_info(name: str) -> zipfile.ZipInfo:

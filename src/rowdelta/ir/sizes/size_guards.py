@@ -20,11 +20,10 @@ from torch.export import ExportedProgram
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from rowdelta._compat import torch_export, torch_shapes
+from rowdelta._compat import is_from_a_library, torch_export, torch_shapes
 from rowdelta._compat.torch_export import pytree
 from rowdelta._compat.torch_shapes import Guard
 from rowdelta.ir.pt2 import constants
-from rowdelta.model import attributes
 from rowdelta.ops import calls
 
 _SQUEEZES = (torch.squeeze, Tensor.squeeze, Tensor.squeeze_)
@@ -53,7 +52,7 @@ def needed_guards(trace: Trace) -> list[Guard]:
     has_dropped_some = len(kept) < len(recorded)
     needed = {guard.condition: guard for guard in kept}
     for condition, caller, line in trace.branches:
-        is_the_models = not attributes.is_from_a_library(caller)
+        is_the_models = not is_from_a_library(caller)
         is_needed = is_the_models or (has_dropped_some and not _only_excludes_zero(condition))
         if condition.free_symbols and (is_needed or condition in needed):
             needed[condition] = Guard(condition, line=line)

@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from rowdelta._compat import patches, torch_nn
+from rowdelta._compat import is_from_a_library, patches, torch_nn
 from rowdelta.ir.pt2 import constants, manifest
 from rowdelta.kernels import transfer
 from rowdelta.kernels.addresses import share_memory
@@ -104,7 +104,7 @@ class AttributeReads:
             return not name.startswith("_") and name not in self._ignored_in_torch
         if caller.partition(".")[0] in sys.stdlib_module_names and isinstance(owner, nn.Module):
             return False
-        return not attributes.is_from_a_library(caller) and _is_inside_a_call(frame)
+        return not is_from_a_library(caller) and _is_inside_a_call(frame)
 
     def _watch_config(self, path: str, value: object) -> None:
         if _is_config(value) and id(value) not in self.watched:
@@ -128,7 +128,7 @@ def _is_read_to_increment(frame: FrameType) -> bool:
 def _is_config(value: object) -> bool:
     """Return whether ``value`` is of a Python class whose fields can be watched one by one."""
     cls = type(value)
-    if cls.__flags__ & _IS_IMMUTABLE_TYPE or attributes.is_from_a_library(cls.__module__):
+    if cls.__flags__ & _IS_IMMUTABLE_TYPE or is_from_a_library(cls.__module__):
         return False
     return not (attributes.is_container(value) or isinstance(value, _NOT_CONFIGS))
 

@@ -8,9 +8,8 @@ from types import FrameType
 from torch import nn
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence
 
-from rowdelta._compat import torch_shapes
+from rowdelta._compat import is_from_a_library, torch_shapes
 from rowdelta.errors import ArgumentError, ExportError
-from rowdelta.model import attributes
 from rowdelta.model.view import ModelView
 
 _PACKED = (
@@ -89,7 +88,7 @@ def _innermost_module(frames: list[tuple[FrameType, int]], view: ModelView) -> s
 def _is_the_users(frame: FrameType) -> bool:
     module = frame.f_globals.get("__name__") or "torch"  # code that torch generates has no name
     is_python = module.partition(".")[0] in (*sys.stdlib_module_names, "numpy", "sympy")
-    return not is_python and not attributes.is_from_a_library(module)
+    return not is_python and not is_from_a_library(module)
 
 
 def _advice(error: Exception, frames: list[FrameType]) -> str | None:

@@ -20,9 +20,11 @@ from rowdelta.types import dtype_name
 
 def adapt(module: nn.Module, configured: eager.ConfiguredTables) -> Collection | None:
     """Adapt the module, or return None if it looks up none of its parameters."""
-    matrices = own_matrices(module)
     is_embedding = isinstance(module, eager.PlainTable)
-    if not is_embedding and (not matrices or torch_nn.is_from_torch(type(module))):
+    if not is_embedding and torch_nn.is_from_torch(type(module)):
+        return None
+    matrices = own_matrices(module)
+    if not is_embedding and not matrices:
         return None
 
     calls = {call for in_method in _calls_by_method(module).values() for call in in_method}

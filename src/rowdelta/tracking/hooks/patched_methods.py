@@ -7,6 +7,7 @@ subclass unsharded. Pickles of tracked models name these functions.
 
 import functools
 import itertools
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -213,17 +214,10 @@ def functional_method(module: nn.Module, inner: Method, /, *args: Any, **kwargs:
     marks = scratch_child(module)
     if not isinstance(marks, Marks) or lookup_mode.is_on_for(module):
         return inner(*args, **kwargs)
-    weights = [_parameter(module, table.tensor_name) for table in marks.spec.tables]
+    # By attribute, as the module's own code gets them, since a tracer may stand in for them.
+    weights = [operator.attrgetter(table.tensor_name)(module) for table in marks.spec.tables]
     mode = LookupMode(module, weights, _record_lookup)
     return lookup_mode.run_with(mode, functools.partial(inner, *args, **kwargs))
-
-
-def _parameter(module: nn.Module, name: str) -> Any:
-    """Get a parameter as the module's own code would, since a tracer may stand in for it."""
-    found = module
-    for part in name.split("."):
-        found = getattr(found, part)
-    return found
 
 
 def layer_forward(module: nn.Module, inner: Method, /, *args: Any, **kwargs: Any) -> Any:

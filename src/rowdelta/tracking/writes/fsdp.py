@@ -26,9 +26,7 @@ def refusal_of(table: Table) -> str | None:
 
 def _is_split(module: nn.Module, name: str) -> bool:
     weight = torch_nn.parameters(module).get(name, vars(module).get(name))
-    if (
-        weight is None
-    ):  # it is computed, as by a parametrization, or lies in one of TorchRec's kernels
+    if weight is None:  # it is computed, or lies in one of TorchRec's kernels
         return False
     return torch_fsdp.is_managed(module) or torch_fsdp.is_split_over_ranks(weight)
 
