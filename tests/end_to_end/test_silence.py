@@ -79,7 +79,9 @@ def test_only_that_message_is_hidden_on_that_thread_in_that_block(monkeypatch):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         filters = list(warnings.filters)
-        with messages.hidden(messages.Message("noise", "noisy"), messages.Message("noise")):
+        with messages.hidden(
+            messages.HiddenMessage("noise", "noisy"), messages.HiddenMessage("noise")
+        ):
             say("noise here")
             say("news")
             (thread := threading.Thread(target=say, args=["noise there"])).start()

@@ -18,7 +18,7 @@ from fsspec.implementations import memory
 
 import rowdelta
 from rowdelta.log.format.records import Commit
-from rowdelta.log.storage.folders import FolderStore
+from rowdelta.log.storage.file_server import FileServerStore
 from rowdelta.log.storage.log import Log
 from rowdelta.log.storage.store import LARGE_BYTES, LocalStore, open_store
 from tests.support.commands import output
@@ -221,7 +221,7 @@ def break_calls(store, monkeypatch, failure, of_a_filesystem, of_a_connection):
         raise failure
 
     bare = getattr(store, "_store", store)  # a URL with a password has a wrapper
-    if isinstance(bare, FolderStore):
+    if isinstance(bare, FileServerStore):
         client, methods = type(bare._pool._idle[0]), of_a_connection
     else:
         client, methods = bare._filesystem, of_a_filesystem
@@ -373,7 +373,7 @@ def test_folders_are_made_on_a_file_system_that_cannot_rename(tmp_path, monkeypa
     monkeypatch.setattr(OtherFileSystem, "makedirs", OtherFileSystem._local.makedirs)
     url = f"other://{tmp_path}/my logs/log"
     (trainer := Trainer(url, allow_unfenced=True)).publish(2)
-    assert not isinstance(open_store(url), FolderStore) and trainer.is_served_by(synced(url))
+    assert not isinstance(open_store(url), FileServerStore) and trainer.is_served_by(synced(url))
 
 
 def test_a_file_url_is_a_local_store(tmp_path):

@@ -13,8 +13,11 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 
-class Message(NamedTuple):
-    """A pattern for the start of a message, and its logger's name, or None for a Python warning."""
+class HiddenMessage(NamedTuple):
+    """A log line or warning to hide, given as a pattern for its start.
+
+    ``logger`` is the name of its logger, or None for a Python warning.
+    """
 
     pattern: str
     logger: str | None = None
@@ -23,62 +26,66 @@ class Message(NamedTuple):
 _SERIALIZER = "torch._export.serde.serialize"
 
 # torch logs this about its own call, when the first KeyedJaggedTensor of a process is made.
-FX_TRACING = Message("is_fx_tracing will return true", "torch.fx._symbolic_trace")
+FX_TRACING = HiddenMessage("is_fx_tracing will return true", "torch.fx._symbolic_trace")
 IMPORTING = (
     # FBGEMM 1.6 does not list itself. A real mismatch with torch makes the import fail.
-    Message(r"(?s).*_fbgemm_torch_compat_table has no entry for 1\.6\.", "root"),
+    HiddenMessage(r"(?s).*_fbgemm_torch_compat_table has no entry for 1\.6\.", "root"),
     # TorchRec scripts some of its functions, which torch 2.14 has deprecated.
-    Message("`torch.jit.script` is deprecated"),
+    HiddenMessage("`torch.jit.script` is deprecated"),
 )
 EXPORTING = (
     # TorchRec's own feature processors call to_dict, which is slow only while it is traced.
-    Message("Trying to non-strict torch.export KJT to_dict", "root"),
+    HiddenMessage("Trying to non-strict torch.export KJT to_dict", "root"),
     # torch raises this error too. export reports it, unless it was only trying another size.
-    Message("failed while attempting to run meta", "torch._subclasses.fake_tensor"),
+    HiddenMessage("failed while attempting to run meta", "torch._subclasses.fake_tensor"),
     # TorchRec 1.6 calls these two itself.
-    Message("(guard_size_oblivious|_check_is_size) will be removed"),
+    HiddenMessage("(guard_size_oblivious|_check_is_size) will be removed"),
 )
 SAVING = (
     # A torch.cond whose branches take no tensors. save checks that the result loads.
-    Message("Unsure how to serialize the given empty list", _SERIALIZER),
+    HiddenMessage("Unsure how to serialize the given empty list", _SERIALIZER),
     # Overlapping views. torch is given no data to write: save adds that afterwards.
-    Message("No complete tensor found in the group"),
+    HiddenMessage("No complete tensor found in the group"),
 )
 LOADING = (
     # Files of earlier releases, and of torch.export.save, have ranges for sizes that they lack.
-    Message("Symbol .* did not appear in the graph", _SERIALIZER),
+    HiddenMessage("Symbol .* did not appear in the graph", _SERIALIZER),
     # torch 2.11 says these of each tensor without data, and of its own way of reading a file.
-    Message(r"Cannot call torch\.frombuffer\(\) on empty", "torch.export.pt2_archive._package"),
-    Message("The given buffer is not writable"),
+    HiddenMessage(
+        r"Cannot call torch\.frombuffer\(\) on empty", "torch.export.pt2_archive._package"
+    ),
+    HiddenMessage("The given buffer is not writable"),
     # A file with such a pickle gets this far only under allow_pickle.
-    Message("Fallback to weights_only=False succeeded", _SERIALIZER),
+    HiddenMessage("Fallback to weights_only=False succeeded", _SERIALIZER),
 )
 # The constructor of HashZchManagedCollisionModule gives these two whatever its arguments.
 BUILDING_HASH_ZCH = (
-    Message("Skipping validation on ManagedCollisionModule", "torchrec.modules.mc_modules"),
-    Message("To copy construct from a tensor"),
+    HiddenMessage("Skipping validation on ManagedCollisionModule", "torchrec.modules.mc_modules"),
+    HiddenMessage("To copy construct from a tensor"),
 )
 # TorchRec's sharded modules use what torch has deprecated. The demo trains such a model.
 TRAINING_SHARDED = (
-    Message("`broadcast_buffers` is deprecated"),
-    Message(r"`torch\.distributed\.\w+` is deprecated"),
-    Message("Please use DTensor instead"),
+    HiddenMessage("`broadcast_buffers` is deprecated"),
+    HiddenMessage(r"`torch\.distributed\.\w+` is deprecated"),
+    HiddenMessage("Please use DTensor instead"),
 )
 
 
-def about_assigning(attributes: Iterable[str]) -> Message:
+def about_assigning(attributes: Iterable[str]) -> HiddenMessage:
     """Return export's warning that the model has set these tensor attributes, and no others.
 
     That includes the lists of parameters that ``nn.LSTM`` and ``nn.GRU`` make anew.
     """
     names = [r"\S+\._flat_weights\[\d+\]", *(re.escape(f"self.{name}") for name in attributes)]
-    return Message(f"The tensor attributes? (({'|'.join(names)}),? )+(was|were) assigned during")
+    return HiddenMessage(
+        f"The tensor attributes? (({'|'.join(names)}),? )+(was|were) assigned during"
+    )
 
 
 class _ThreadFilter(threading.local):
     """Matches the messages that the present thread hides, for logging and for warnings."""
 
-    messages: tuple[Message, ...] = ()
+    messages: tuple[HiddenMessage, ...] = ()
 
     def filter(self, record: logging.LogRecord) -> bool:
         return not self.match(str(record.msg), record.name)
@@ -91,7 +98,7 @@ _FILTER = _ThreadFilter()
 
 
 @contextlib.contextmanager
-def hidden(*messages: Message) -> Iterator[None]:
+def hidden(*messages: HiddenMessage) -> Iterator[None]:
     """Hide these messages on this thread, until the block ends."""
     for message in messages:
         if message.logger is not None:  # the filter stays, but hides nothing outside a block

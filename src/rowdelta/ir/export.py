@@ -20,14 +20,14 @@ from rowdelta.ir import arguments
 from rowdelta.ir.analysis import input_usage
 from rowdelta.ir.pt2 import constants, manifest
 from rowdelta.ir.sizes import frozen_sizes, other_branches, size_guards
-from rowdelta.ir.sizes.other_branches import Refusal
-from rowdelta.ir.sizes.size_guards import Trace, squeezes_a_column
+from rowdelta.ir.sizes.other_branches import RefusedSizes
+from rowdelta.ir.sizes.size_guards import TracedProgram, squeezes_a_column
 from rowdelta.ir.trace import example, failures, overrides, prepare
 from rowdelta.ir.trace.attribute_reads import AttributeReads
 from rowdelta.ir.trace.example import CallArgs, DynamicDims, Example
 from rowdelta.ir.trace.fake_weights import FakeWeights
 from rowdelta.ir.trace.prepare import PreparedModel
-from rowdelta.ir.trace.variadic import Parameters
+from rowdelta.ir.trace.variadic import ForwardSignature
 
 
 def export(
@@ -67,7 +67,9 @@ def export(
     example.register_types(call)
     with prepare.for_export(model, call, method, training) as prepared:
         reads = AttributeReads(prepared.view, training)
-        parameters = Parameters(overrides.function_of(prepared.view.root, prepared.method), call)
+        parameters = ForwardSignature(
+            overrides.function_of(prepared.view.root, prepared.method), call
+        )
         with reads.watching():
             trace, dynamic_dims = _trace(prepared, parameters, call, dynamic_shapes)
             tracer = functools.partial(_trace_example, prepared, parameters)
@@ -84,8 +86,8 @@ def export(
 
 
 def _trace(
-    prepared: PreparedModel, parameters: Parameters, call: CallArgs, dynamic_shapes: Any
-) -> tuple[Trace, DynamicDims | None]:
+    prepared: PreparedModel, parameters: ForwardSignature, call: CallArgs, dynamic_shapes: Any
+) -> tuple[TracedProgram, DynamicDims | None]:
     """Trace the model, with fewer dynamic sizes after each failure.
 
     Returns:
@@ -117,8 +119,8 @@ def _trace(
 
 
 def _trace_example(
-    prepared: PreparedModel, parameters: Parameters, call: CallArgs, shapes: Any
-) -> Trace:
+    prepared: PreparedModel, parameters: ForwardSignature, call: CallArgs, shapes: Any
+) -> TracedProgram:
     """Trace one example, if possible so that a permuted batch may be empty."""
     with patches.permuting_empty_batches(jagged_tensor) as permutes:
         try:
@@ -130,8 +132,8 @@ def _trace_example(
 
 
 def _run_tracer(
-    prepared: PreparedModel, parameters: Parameters, call: CallArgs, shapes: Any
-) -> Trace:
+    prepared: PreparedModel, parameters: ForwardSignature, call: CallArgs, shapes: Any
+) -> TracedProgram:
     model, fake_weights = prepared.view.root, FakeWeights(prepared.device)
     rebuildable = tuple(path for path in manifest.outermost(prepared.manifest.modules) if path)
     trace = functools.partial(
@@ -154,11 +156,14 @@ def _run_tracer(
             with size_guards.SqueezeGuardMode():
                 program = trace()
     fake_weights.remove_from(program)
-    return Trace(program, branches)
+    return TracedProgram(program, branches)
 
 
 def _describe(
-    program: ExportedProgram, prepared: PreparedModel, parameters: Parameters, reads: AttributeReads
+    program: ExportedProgram,
+    prepared: PreparedModel,
+    parameters: ForwardSignature,
+    reads: AttributeReads,
 ) -> None:
     """Complete the manifest with what the trace has found, and put it in the graph's metadata."""
     state = program.state_dict.items()
@@ -183,7 +188,7 @@ def _warn(
     program: ExportedProgram,
     prepared: PreparedModel,
     dims: DynamicDims | None,
-    refusals: list[Refusal],
+    refusals: list[RefusedSizes],
 ) -> None:
     """Warn of tables that an already exported submodule does not track, and of refused sizes."""
     for omission in prepared.view.omissions:

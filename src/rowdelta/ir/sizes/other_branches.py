@@ -23,11 +23,11 @@ from rowdelta.ir.inputs.input_sizes import InputSize
 from rowdelta.ir.inputs.signature import Signature
 from rowdelta.ir.pt2 import constants
 from rowdelta.ir.sizes import equivalence, frozen_sizes, size_guards
-from rowdelta.ir.sizes.size_guards import Trace
+from rowdelta.ir.sizes.size_guards import TracedProgram
 from rowdelta.ir.trace import failures
 from rowdelta.ir.trace.example import CallArgs
 
-Tracer = Callable[[CallArgs, ShapesCollection], Trace]
+Tracer = Callable[[CallArgs, ShapesCollection], TracedProgram]
 _Point = dict[sympy.Symbol, int]  # sizes that differ from the example's
 
 _MOST_TRACES = 6
@@ -47,7 +47,7 @@ class _Dim(NamedTuple):
 _Axis = dict[sympy.Symbol, _Dim]
 
 
-class Refusal(NamedTuple):
+class RefusedSizes(NamedTuple):
     """Sizes that the model may take, but that the program refuses for a branch at ``line``."""
 
     sizes: list[tuple[_Dim, str]]  # with words such as "1 to 3"; all of them at once are refused
@@ -69,7 +69,7 @@ class Refusal(NamedTuple):
         )
 
 
-def set_guards(trace: Trace, tracer: Tracer) -> list[Refusal]:
+def set_guards(trace: TracedProgram, tracer: Tracer) -> list[RefusedSizes]:
     """Set the program's guards, widened where that is proved right, and return what they refuse.
 
     Args:
@@ -86,7 +86,7 @@ def set_guards(trace: Trace, tracer: Tracer) -> list[Refusal]:
 class _Search:
     """Traces the sizes that the guards refuse. ``guards`` widens with each proof."""
 
-    def __init__(self, trace: Trace, tracer: Tracer) -> None:
+    def __init__(self, trace: TracedProgram, tracer: Tracer) -> None:
         self._program = trace.program
         self._tracer = tracer
         self._dims = list(_dynamic_dims(trace.program))
@@ -99,7 +99,7 @@ class _Search:
         self._num_traces = 0
         self.guards = size_guards.needed_guards(trace)
 
-    def run(self) -> list[Refusal]:
+    def run(self) -> list[RefusedSizes]:
         if not any(map(_is_a_branch, self.guards)):
             return []
         axes = list(itertools.filterfalse(self._is_frozen, _axes(self._dims)))
@@ -109,7 +109,7 @@ class _Search:
         pairs = itertools.combinations(taking_one, 2)
         return refusals + [refusal for pair in pairs if (refusal := self._try_ones(pair))][:1]
 
-    def _try_axis(self, axis: _Axis) -> Refusal | None:
+    def _try_axis(self, axis: _Axis) -> RefusedSizes | None:
         """Widen the guards along one axis, up to the first size for which that fails."""
         tried: set[int] = set()
         while untried := set(self._counts_to_try(axis)) - tried:  # a proof may bring new guards
@@ -120,17 +120,19 @@ class _Search:
             if refusing and (reason := self._widen(point)):
                 guard, dim = refusing[0], _tested(axis, refusing[0])
                 counts = self._counts_in_words(axis, count, guard)
-                return Refusal([(dim, counts)], guard.line, reason) if dim.is_reported else None
+                return (
+                    RefusedSizes([(dim, counts)], guard.line, reason) if dim.is_reported else None
+                )
         return None
 
-    def _try_ones(self, axes: tuple[_Axis, _Axis]) -> Refusal | None:
+    def _try_ones(self, axes: tuple[_Axis, _Axis]) -> RefusedSizes | None:
         """Widen the guards to where both axes have size 1."""
         point = self._point(axes[0], 1) | self._point(axes[1], 1)
         refusing = self._refusing(point, 1)
         if refusing and (reason := self._widen(point)):
             dims = [_tested(axis, refusing[0]) for axis in axes]
             if all(dim.is_reported for dim in dims):
-                return Refusal([(dim, "1") for dim in dims], refusing[0].line, reason)
+                return RefusedSizes([(dim, "1") for dim in dims], refusing[0].line, reason)
         return None
 
     def _is_frozen(self, axis: _Axis) -> bool:

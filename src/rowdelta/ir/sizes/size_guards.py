@@ -35,14 +35,14 @@ _SHAPE_READS = (
 _FORWARDING_FRAMES = ("__torch_function__", "handle_torch_function", "__len__")
 
 
-class Trace(NamedTuple):
+class TracedProgram(NamedTuple):
     """A freshly traced program, and the tests of sizes that Python code made on the way."""
 
     program: ExportedProgram
     branches: list[torch_shapes.SizeBranch]
 
 
-def needed_guards(trace: Trace) -> list[Guard]:
+def needed_guards(trace: TracedProgram) -> list[Guard]:
     """Return the tracer's guards less those about strides, and one for each test in the model.
 
     torch and TorchRec test for size 0 only to save work, so their tests keep no such size out.

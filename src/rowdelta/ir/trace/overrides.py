@@ -10,7 +10,7 @@ from torch import nn
 from rowdelta._compat import torch_nn
 from rowdelta._utils.arguments import check_type
 from rowdelta.errors import ArgumentError
-from rowdelta.ir.trace.variadic import Parameters
+from rowdelta.ir.trace.variadic import ForwardSignature
 from rowdelta.model.adapters.wrappers import unwrap
 
 Method = Callable[..., Any]
@@ -50,7 +50,7 @@ def function_of(model: nn.Module, method: Method | None) -> Method:
 
 @contextlib.contextmanager
 def as_forward(
-    model: nn.Module, method: Method | None, parameters: Parameters, kept_hooks: Container
+    model: nn.Module, method: Method | None, parameters: ForwardSignature, kept_hooks: Container
 ) -> Iterator[None]:
     """Make a call of the model run ``method``, with only ``kept_hooks``, until the block ends.
 

@@ -21,8 +21,8 @@ from rowdelta.ir.trace.example import CallArgs
 _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 
 
-class Parameters:
-    """How the arguments of an example bind to the parameters of ``function``.
+class ForwardSignature:
+    """The signature of a model's ``forward``, bound to the arguments of an example.
 
     Attributes:
         positional: The names that a request's positional arguments stand for, in order.

@@ -12,7 +12,7 @@ _BLOCK_BYTES = 1 << 20
 
 
 class FtpConnection:
-    """A ``Connection`` through the ftplib client that fsspec has opened.
+    """A ``FileServerConnection`` through the ftplib client that fsspec has opened.
 
     fsspec's own methods list a whole folder for each file, and take a failed transfer for a missing
     file. The protocol's rename replaces a file without asking, so it cannot fence.

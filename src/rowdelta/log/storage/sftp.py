@@ -9,7 +9,7 @@ _TIMEOUT_SECONDS = 60  # of silence, after which the connection counts as broken
 
 
 class SftpConnection:
-    """A ``Connection`` through the paramiko client that fsspec has opened.
+    """A ``FileServerConnection`` through the paramiko client that fsspec has opened.
 
     The protocol's own rename refuses to replace a file. OpenSSH does it with a hard link, so one of
     several racing writers wins.

@@ -27,7 +27,7 @@ _ERRNOS = {
 
 
 class SmbConnection:
-    """A ``Connection`` through smbclient, with the address and the user that fsspec has parsed.
+    """A ``FileServerConnection`` through smbclient, to the address that fsspec has parsed.
 
     It does not use smbclient's own pool of connections, which a forked child would inherit.
     """

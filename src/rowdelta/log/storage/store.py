@@ -28,7 +28,7 @@ from rowdelta.errors import ArgumentError, StreamError
 from rowdelta.log.format.records import Buffer
 from rowdelta.log.storage import failures
 from rowdelta.log.storage.failures import as_os_errors
-from rowdelta.log.storage.folders import Connection, FolderStore, FsspecConnection
+from rowdelta.log.storage.file_server import FileServerConnection, FileServerStore, FsspecConnection
 
 Url = str | os.PathLike[str]
 
@@ -40,7 +40,7 @@ _T = TypeVar("_T")
 # The packages whose file systems make a file with one conditional request. fsspec's own default
 # looks and then writes, so that two racing writers both succeed.
 _CONDITIONAL_WRITERS = {"s3fs", "gcsfs", "adlfs"}
-# For each of fsspec's file servers, the module and class of its Connection. It is imported on first
+# For each of fsspec's file servers, the module and class of its connection. It is imported on first
 # use, since it needs a client library.
 _CONNECTIONS = {
     "fsspec.implementations.sftp": ("sftp", "SftpConnection"),
@@ -111,7 +111,7 @@ def open_store(url: Url, options: StorageOptions = None) -> Store:
 
     store: Store
     if (kind := _connection_class(filesystem)) is not None:
-        store = FolderStore(redacted(url), kind(filesystem), lambda: kind(connect()), root)
+        store = FileServerStore(redacted(url), kind(filesystem), lambda: kind(connect()), root)
     else:
         store = FsspecStore(redacted(url), connect, root)
     return store if store.url == url else _StoreWithSecrets(store, url)
@@ -145,7 +145,7 @@ def _connect(url: str, options: Mapping[str, Any]) -> tuple[fsspec.AbstractFileS
     return filesystem, root
 
 
-def _connection_class(filesystem: fsspec.AbstractFileSystem) -> type[Connection] | None:
+def _connection_class(filesystem: fsspec.AbstractFileSystem) -> type[FileServerConnection] | None:
     """Return how to talk to a server that has real folders, or None for an object store."""
     for cls in type(filesystem).__mro__:
         if cls.__module__ in _CONNECTIONS:

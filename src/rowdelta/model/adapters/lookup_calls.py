@@ -30,7 +30,7 @@ _ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR")
 
 
 class LookupCall(NamedTuple):
-    """A call of one of ``LOOKUPS``, and the attributes that its arguments name.
+    """A call of ``F.embedding`` or the like, and the attributes that its arguments name.
 
     For ``F.embedding(ids % self.size, self.table)``, those are ``size`` and ``table``.
     """

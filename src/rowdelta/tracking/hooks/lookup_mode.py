@@ -39,7 +39,7 @@ OnLookup = Callable[[nn.Module, Lookup, Callable[[], Any]], Any]
 
 
 class LookupMode(TorchFunctionMode):
-    """Passes each lookup in ``weights``, which are the tables of ``module``, to ``on_lookup``."""
+    """A torch function mode that passes each lookup in a module's tables to ``on_lookup``."""
 
     def __init__(self, module: nn.Module, weights: Sequence[Tensor], on_lookup: OnLookup) -> None:
         super().__init__()

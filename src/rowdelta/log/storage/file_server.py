@@ -22,7 +22,7 @@ _MAX_CONNECTIONS = 4  # servers limit how many one client may open
 _ANSWERS = (FileNotFoundError, FileExistsError, PermissionError)
 
 
-class Connection(Protocol):
+class FileServerConnection(Protocol):
     """A connection to a file server, for one thread at a time. Paths are the server's.
 
     A missing file or folder is a FileNotFoundError.
@@ -60,14 +60,19 @@ class Connection(Protocol):
         """End the connection, without waiting for the server."""
 
 
-class FolderStore:
-    """A ``Store`` that writes each file under a temporary name, and then renames it.
+class FileServerStore:
+    """A ``Store`` on a file server, such as SFTP or SMB.
 
-    ``first`` is an open connection, and ``connect`` opens another.
+    It writes each file under a temporary name, and then renames it. ``first`` is an open
+    connection, and ``connect`` opens another.
     """
 
     def __init__(
-        self, url: str, first: Connection, connect: Callable[[], Connection], root: str
+        self,
+        url: str,
+        first: FileServerConnection,
+        connect: Callable[[], FileServerConnection],
+        root: str,
     ) -> None:
         self.url = url
         self.creates_exclusively = first.renames_exclusively
@@ -109,7 +114,7 @@ class FolderStore:
         path, data = self._path(name), b"".join(parts)
         temporaries = []  # one for each attempt, since the server may still be renaming the last
 
-        def upload_and_rename(server: Connection) -> None:
+        def upload_and_rename(server: FileServerConnection) -> None:
             temporaries.append(f"{name}.{uuid.uuid4().hex}.tmp")  # a form that retention knows
             temporary = self._path(temporaries[-1])
             try:
@@ -133,7 +138,7 @@ class FolderStore:
             raise
 
 
-def _make_folders(server: Connection, folder: str) -> None:
+def _make_folders(server: FileServerConnection, folder: str) -> None:
     """Make a folder and those above it, which other writers may be doing too."""
     parent = posixpath.dirname(folder)
     try:
@@ -154,9 +159,11 @@ class _Pool:
     """Lends each call a connection of its own, and replaces those that have broken."""
 
     # In a forked child, the parent's. Collecting one could send the server a goodbye.
-    _inherited: list[Connection] = []  # noqa: RUF012
+    _inherited: list[FileServerConnection] = []  # noqa: RUF012
 
-    def __init__(self, first: Connection, connect: Callable[[], Connection]) -> None:
+    def __init__(
+        self, first: FileServerConnection, connect: Callable[[], FileServerConnection]
+    ) -> None:
         self._connect = connect
         self._idle = [first]
         self._room = threading.Semaphore(_MAX_CONNECTIONS)
@@ -164,7 +171,7 @@ class _Pool:
         closer.atexit = False  # a publisher still writes while the interpreter exits
         forks.watch(self)
 
-    def run(self, call: Callable[[Connection], _T]) -> _T:
+    def run(self, call: Callable[[FileServerConnection], _T]) -> _T:
         """Make a call. If a used connection fails, as after an idle timeout, try a new one."""
         with self._room, as_os_errors():
             try:
@@ -183,7 +190,9 @@ class _Pool:
         self._idle.clear()
         self._room = threading.Semaphore(_MAX_CONNECTIONS)
 
-    def _run_on(self, connection: Connection, call: Callable[[Connection], _T]) -> _T:
+    def _run_on(
+        self, connection: FileServerConnection, call: Callable[[FileServerConnection], _T]
+    ) -> _T:
         try:
             result = call(connection)
         except _ANSWERS:
@@ -196,14 +205,14 @@ class _Pool:
         return result
 
 
-def _close_all(connections: list[Connection]) -> None:
+def _close_all(connections: list[FileServerConnection]) -> None:
     for connection in connections:
         with contextlib.suppress(Exception):
             connection.close()
 
 
 class FsspecConnection:
-    """A ``Connection`` through fsspec's common methods, for a file system such as HDFS."""
+    """A ``FileServerConnection`` through fsspec's common methods, as for HDFS."""
 
     renames_exclusively = False
 
