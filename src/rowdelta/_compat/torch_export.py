@@ -173,6 +173,11 @@ def guard_expressions(program: ExportedProgram) -> list[str]:
     return list(require(program, "_guards_code"))
 
 
+def assert_when_run(condition: torch.SymBool) -> None:
+    """Put a check into the graph that is being traced. Unlike ``assume``, it adds no guard."""
+    torch.ops.aten._assert_scalar.default(condition, "the program was not exported for these sizes")
+
+
 def rename_keywords(
     program: ExportedProgram, rename: Callable[[dict[str, Any]], dict[str, Any]]
 ) -> None:

@@ -8,6 +8,8 @@ import rowdelta
 
 pytestmark = [pytest.mark.host_only("it compiles for the CPU"), pytest.mark.slow]
 
+THROWN = "Expected|API call failed"  # torch 2.11 prints the reason, and raises the second
+
 
 class Squeezing(nn.Module):
     def __init__(self):
@@ -30,3 +32,28 @@ def test_a_size_of_one_is_refused_only_where_the_values_would_differ(tmp_path):
         torch.testing.assert_close(answer, expected)
     with pytest.raises(rowdelta.ArgumentError, match="normalized has a batch of 1"):
         program(torch.arange(1), torch.arange(2))
+    with pytest.raises(RuntimeError, match=THROWN):  # as a C++ host calls it
+        native(path).run([torch.arange(1), torch.arange(2)])
+
+
+def native(path):
+    return torch._C._aoti.AOTIModelPackageLoader(str(path), "model", False, 1, -1)
+
+
+class Branching(nn.Embedding):
+    def forward(self, ids):
+        rows = super().forward(ids)
+        if ids.shape[1] > 1:  # a harmless branch
+            rows = rows.clone()
+        return rows * (2 if ids.shape[0] == 1 else 3)
+
+
+def test_the_code_itself_refuses_the_other_side_of_a_branch(tmp_path):
+    model, path, ids = Branching(20, 4), tmp_path / "compiled.pt2", torch.arange(12).view(4, 3)
+    with pytest.warns(rowdelta.RowDeltaWarning, match="a batch of 1"):
+        rowdelta.aot_compile(model, (ids,), path, entry_points=False)
+    code = native(path)
+    for request in (ids[:2], ids[:3, :1].contiguous()):
+        torch.testing.assert_close(code.run([request])[0], model(request))
+    with pytest.raises(RuntimeError, match=THROWN):
+        code.run([ids[:1]])

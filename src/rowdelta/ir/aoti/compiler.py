@@ -1,9 +1,10 @@
 """Traces the entry points of a package, and has AOTInductor compile them."""
 
+import contextlib
 import json
 import re
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -23,6 +24,7 @@ from rowdelta.ir.aoti.package import Lowering
 from rowdelta.ir.aoti.runner import with_constants
 from rowdelta.ir.aoti.stacked_lookup import TableSlice
 from rowdelta.ir.inputs import malformed
+from rowdelta.ir.inputs.guards import Guards
 from rowdelta.ir.inputs.signature import Slot
 from rowdelta.ir.passes import pipelines
 from rowdelta.ir.runtime.graph import GraphRunner
@@ -72,8 +74,14 @@ def compile_model(
         for slot in runner.signature.slots
         if slot.dtype is not None
     ]
-    lowered, code = _compile("the program", flat, inputs, shapes, configs)
-    guards = _guards_of(lowered, runner.signature.slots)
+    with _compiling("the program"):
+        lowered = _export(flat, inputs, shapes)
+        if against_squeezes := _guards_against_squeezes(lowered, runner.signature.slots):
+            warnings.warn(_SQUEEZES, RowDeltaWarning, stacklevel=3)  # the caller of aot_compile
+            flat.guards = Guards(flat.guards.expressions + against_squeezes)
+            lowered = _export(flat, inputs, shapes)
+        code = _compile(lowered, configs)
+    guards = _guards_of(lowered, runner.signature.slots) + against_squeezes
     squeezed = size_guards.squeezed_outputs(lowered)
     return CompiledModel(code, lowering, inputs, trace.outputs, guards, squeezed)
 
@@ -92,29 +100,32 @@ def compile_entry_points(
     for name, cls in (("delta", DeltaEntryPoint), ("patch", PatchEntryPoint)):
         module = cls(layout)
         inputs, shapes = module.example(state)
-        _, code = _compile(f"the entry point {name!r}", module, inputs, shapes, {**configs, **own})
-        files[name] = code.files
+        with _compiling(f"the entry point {name!r}"):
+            files[name] = _compile(_export(module, inputs, shapes), {**configs, **own}).files
     return files
 
 
-def _compile(
-    what: str,
-    module: nn.Module,
-    inputs: Sequence[Tensor],
-    shapes: Sequence[object],
-    configs: Mapping[str, Any],
-) -> tuple[ExportedProgram, Compiled]:
-    configs = {**_CONFIGS, **dict.fromkeys(FOLDING_CONFIGS, False), **configs}
+@contextlib.contextmanager
+def _compiling(what: str) -> Iterator[None]:
+    """Set the modes that ``_export`` and ``_compile`` need, and name ``what`` if either fails."""
     try:
         with torch_export.size_oblivious(), torch.no_grad():
-            traced = torch.export.export(
-                module, tuple(inputs), dynamic_shapes=(tuple(shapes),), strict=False
-            )
-            return traced, torch_export.compile_entry_point(traced, configs)
-    except RowDeltaError:
+            yield
+    except (RowDeltaError, RowDeltaWarning):
         raise
     except Exception as error:
         raise ExportError(f"AOTInductor could not compile {what}: {error}") from error
+
+
+def _export(
+    module: nn.Module, inputs: Sequence[Tensor], shapes: Sequence[object]
+) -> ExportedProgram:
+    return torch.export.export(module, tuple(inputs), dynamic_shapes=(tuple(shapes),), strict=False)
+
+
+def _compile(traced: ExportedProgram, configs: Mapping[str, Any]) -> Compiled:
+    configs = {**_CONFIGS, **dict.fromkeys(FOLDING_CONFIGS, False), **configs}
+    return torch_export.compile_entry_point(traced, configs)
 
 
 def with_metadata(files: Sequence[str], metadata: Mapping[str, object], folder: Path) -> list[str]:
@@ -134,13 +145,23 @@ def _guards_of(lowered: ExportedProgram, slots: Sequence[Slot]) -> list[str]:
 
     A graph raises for sizes that do not go together. Compiled code reads past the end instead.
     """
-    leaves = [index for index, slot in enumerate(slots) if slot.dtype is not None]
     # Guards with != keep out sizes 0 and 1, which the code does handle, except in a squeeze.
     guards = [guard for guard in torch_export.guard_expressions(lowered) if " != " not in guard]
-    if conditions := size_guards.for_compiled_code(lowered):
-        torch_shapes.replace_guards(lowered, conditions)
-        guards += torch_export.guard_expressions(lowered)
-        warnings.warn(_SQUEEZES, RowDeltaWarning, stacklevel=4)  # the caller of aot_compile
+    return _on_flat_args(guards, slots)
+
+
+def _guards_against_squeezes(lowered: ExportedProgram, slots: Sequence[Slot]) -> list[str]:
+    """Return guards for the sizes that must not be 1. If any, they replace those of ``lowered``."""
+    conditions = size_guards.for_compiled_code(lowered)
+    if not conditions:
+        return []
+    torch_shapes.replace_guards(lowered, conditions)
+    return _on_flat_args(torch_export.guard_expressions(lowered), slots)
+
+
+def _on_flat_args(guards: Sequence[str], slots: Sequence[Slot]) -> list[str]:
+    """Restate guards on the tensors of a ``_FlatProgram`` as guards on all of its slots."""
+    leaves = [index for index, slot in enumerate(slots) if slot.dtype is not None]
     return [
         re.sub(r"L\['tensors'\]\[(\d+)\]", lambda m: f"L['flat_args'][{leaves[int(m[1])]}]", guard)
         for guard in guards
@@ -156,7 +177,10 @@ class _TraceResults:
 
 
 class _FlatProgram(nn.Module):
-    """The program as a function from tensors to tensors, which any runtime can call."""
+    """The program as a function from tensors to tensors, which any runtime can call.
+
+    It asserts its ``guards`` itself, since a C++ host does not test them as ``aot_load`` does.
+    """
 
     def __init__(self, mapping: ConstantMap, runner: GraphRunner, trace: _TraceResults) -> None:
         super().__init__()
@@ -166,6 +190,7 @@ class _FlatProgram(nn.Module):
             torch_nn.buffers(container(self, path))[leaf] = mapping.constants[name]
         self._runner = runner
         self._trace = trace
+        self.guards = runner.signature.guards
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         state = []
@@ -176,7 +201,11 @@ class _FlatProgram(nn.Module):
                 self._trace.slices[id(tensor)] = TableSlice(tensor, constant, place.first_row)
             state.append(tensor)
         inputs = self._runner.signature.slots
-        arguments = (*state, *with_constants(tensors, inputs))
+        leaves = with_constants(tensors, inputs)
+        for condition in self.guards.traced(self._runner.signature.for_guards(leaves)):
+            if isinstance(condition, torch.SymBool):
+                torch_export.assert_when_run(condition)
+        arguments = (*state, *leaves)
         out_spec = self._runner.signature.out_spec
         outputs = malformed.run(out_spec, self._runner.module.forward, *arguments)
         self._trace.outputs = [Slot.of(output, {}) for output in outputs]

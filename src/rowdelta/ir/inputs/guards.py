@@ -1,12 +1,14 @@
 """The conditions on input sizes that export relied on, such as the branch that an ``if`` took."""
 
 import ast
+import functools
 import math
+import operator
 import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from torch import sym_float
+from torch import sym_float, sym_max, sym_min, sym_not
 
 from rowdelta.errors import FormatError
 
@@ -38,16 +40,38 @@ class _Arguments(dict[str, Any]):
         return [value for key, value in self.items() if pattern.fullmatch(key)] or self
 
 
-def _as_function(guard: ast.Expression) -> Callable[[_Arguments], object]:
+def _as_function(
+    guard: ast.Expression, functions: Mapping[str, object] = _FUNCTIONS
+) -> Callable[[_Arguments], object]:
     """Compile a guard to a function of ``L``, which is quicker to call than ``eval``."""
     function: Any = ast.parse("lambda L: None", mode="eval")
     function.body.body = guard.body
-    return eval(compile(function, "<guard>", "eval"), {"__builtins__": {}, **_FUNCTIONS})
+    return eval(compile(function, "<guard>", "eval"), {"__builtins__": {}, **functions})
 
 
 def evaluate(part: ast.expr, arguments: Mapping[str, Any]) -> Any:
     """Return the value of a part of one of the expressions of a ``Guards``."""
     return _as_function(ast.Expression(part))(_Arguments(arguments))
+
+
+def _traced_value(guard: ast.expr, arguments: _Arguments) -> Any:
+    """Evaluate a guard on traced sizes, without asking for the truth of any part of it."""
+    if isinstance(guard, ast.BoolOp):
+        combine = operator.and_ if isinstance(guard.op, ast.And) else operator.or_
+        return functools.reduce(combine, (_traced_value(part, arguments) for part in guard.values))
+    if isinstance(guard, ast.UnaryOp) and isinstance(guard.op, ast.Not):
+        return sym_not(_traced_value(guard.operand, arguments))
+    functions = _FUNCTIONS | {
+        "max": lambda *sizes: functools.reduce(sym_max, sizes),
+        "min": lambda *sizes: functools.reduce(sym_min, sizes),
+    }
+    return _as_function(ast.Expression(guard), functions)(arguments)
+
+
+def _divides_by_a_size(node: ast.AST) -> bool:
+    if not isinstance(node, ast.BinOp) or isinstance(node.right, ast.Constant):
+        return False
+    return isinstance(node.op, ast.Div | ast.FloorDiv | ast.Mod)
 
 
 class Guards:
@@ -81,3 +105,12 @@ class Guards:
             if not holds:
                 failing.append(expression)
         return failing
+
+    def traced(self, arguments: Mapping[str, Any]) -> list[Any]:
+        """Return the condition of each expression, for arguments whose sizes are being traced.
+
+        It leaves out those that divide by a size, since a size of 0 would kill native code.
+        """
+        guards = [ast.parse(expression, mode="eval").body for expression in self.expressions]
+        safe = [guard for guard in guards if not any(map(_divides_by_a_size, ast.walk(guard)))]
+        return [_traced_value(guard, _Arguments(arguments)) for guard in safe]

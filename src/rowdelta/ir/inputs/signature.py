@@ -222,14 +222,15 @@ class Signature:
         self._check_guards(leaves)
 
     def _check_guards(self, leaves: list[Any]) -> None:
-        if failing := self.guards.failing(self._for_guards(leaves)):
+        if failing := self.guards.failing(self.for_guards(leaves)):
             distinct = [leaf.detach() if isinstance(leaf, Tensor) else leaf for leaf in leaves]
-            simplest, arguments = min(failing, key=len), self._for_guards(distinct)
+            simplest, arguments = min(failing, key=len), self.for_guards(distinct)
             raise ArgumentError(
                 guard_errors.explain(simplest, arguments, self.input_leaves(), self.input_names())
             )
 
-    def _for_guards(self, leaves: list[Any]) -> dict[str, Any]:
+    def for_guards(self, leaves: list[Any]) -> dict[str, Any]:
+        """Return the graph's inputs by the names that guards use."""
         args, kwargs = pytree.tree_unflatten(leaves, self.in_spec)
         return dict(zip(self.names, [*args, *kwargs.values()], strict=True), flat_args=leaves)
 
