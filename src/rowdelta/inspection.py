@@ -54,7 +54,7 @@ def inspect(path: Url, storage_options: StorageOptions = None, *, seq: int | Non
             _read(path, records.MAX_RECORD_BYTES, storage_options), shown
         )
         facts = {"type": "log", "head": commit.seq, "commits": [_commit(commit)]}
-        facts |= {"model": None, "channels": {}}
+        facts |= {"model": None, "channels": {}, "previous_seqs": {}}
     elif _is_program(file := urls.File(path, storage_options)):
         facts = _program(file)
     else:
@@ -163,16 +163,17 @@ def _contents(commit: Commit) -> Facts:
     }
 
 
-def _channels(log: Log) -> dict[str, int | None]:
-    """Return the seq of each channel, or None for one whose file is damaged."""
-    seqs: dict[str, int | None] = {}
+def _channels(log: Log) -> Facts:
+    """Give each channel's seq, which is None if its file is damaged, and its previous seqs."""
+    present: dict[str, int | None] = {}
+    previous: dict[str, list[int]] = {}
     for channel in channels.names(log):
         try:
-            position = channels.position_of(log, channel)
+            seqs = [position.seq for position in channels.positions_of(log, channel)]
         except FormatError:
-            position = None
-        seqs[channel] = None if position is None else position.seq
-    return seqs
+            seqs = []
+        present[channel], previous[channel] = next(iter(seqs), None), seqs[1:]
+    return {"channels": present, "previous_seqs": previous}
 
 
 def _log(log: Log, only: int | None = None) -> Facts:
@@ -195,7 +196,7 @@ def _log(log: Log, only: int | None = None) -> Facts:
         if commit.model is not None:
             model = commit.model
     facts = {"type": "log", "head": listing.head, "commits": commits}
-    return facts | {"model": model, "channels": _channels(log)}
+    return facts | {"model": model} | _channels(log)
 
 
 def _data_file(data: bytes, source: str) -> Facts:

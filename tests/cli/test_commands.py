@@ -11,7 +11,7 @@ from rowdelta.cli import main
 from tests.support.commands import output
 from tests.support.models.batches import ROWS, kjt, request
 from tests.support.models.recommenders import ITEM, Sequential, bag
-from tests.support.models.trainer import Trainer, files
+from tests.support.models.trainer import Trainer, files, synced
 
 
 def test_inspect_reads_the_manifest_alone(tmp_path, capsys, monkeypatch):
@@ -43,13 +43,27 @@ def test_names_cannot_drive_the_terminal(tmp_path, capsys):
 
 def test_promote(tmp_path, capsys):
     Trainer(tmp_path).publish(3)
-    assert "'stable' points at seq 2" in output(capsys, "promote", tmp_path, 2)
+    assert "'stable' is created at seq 1" in output(capsys, "promote", tmp_path, 1)
+    assert "remembers no position" in output(capsys, "promote", tmp_path, "--back", code=2)
+    assert "from seq 1 to seq 2" in output(capsys, "promote", tmp_path, 2)
+    assert "stays at seq 2" in output(capsys, "promote", tmp_path, 2)
+    assert "from seq 2 to seq 3" in output(capsys, "promote", tmp_path, 3)
+    assert "stable   3    2, 1" in output(capsys, "inspect", tmp_path)
+    assert "from seq 3 to seq 2" in output(capsys, "promote", tmp_path, "--back")
     output(capsys, "promote", tmp_path, "--to", 3, "--channel", "can/ary")
     assert rowdelta.inspect(tmp_path)["channels"] == {"can/ary": 3, "stable": 2}
     assert "can/ary  3" in output(capsys, "inspect", tmp_path)
     assert "holds 1 to 3" in output(capsys, "promote", tmp_path, 4, code=2)
     assert "is deleted" in output(capsys, "promote", tmp_path, "--drop")
     assert "it has ['can/ary']" in output(capsys, "promote", tmp_path, "--drop", code=2)
+
+
+def test_inspect_shows_run_ids_as_replicas_report_them(tmp_path, capsys):
+    (trainer := Trainer(tmp_path)).publish()
+    first = synced(tmp_path).position.run_id
+    trainer.restarted(tmp_path).publish()
+    second, text = synced(tmp_path).position.run_id, output(capsys, "inspect", tmp_path)
+    assert first != second and first in text and second in text
 
 
 def test_inspect_shows_where_the_bytes_of_a_commit_went(tmp_path, capsys):

@@ -140,7 +140,7 @@ def test_promote_refuses_what_the_channels_replicas_could_not_open(demand, tmp_p
         rowdelta.promote(tmp_path, seq)
     assert "--force" in output(capsys, "promote", tmp_path, seq, code=2)
     assert rowdelta.Replica.open(tmp_path, channel="stable").position.seq == 1
-    assert "points at seq 2" in output(capsys, "promote", tmp_path, seq, "--force")
+    assert "to seq 2" in output(capsys, "promote", tmp_path, seq, "--force")
 
 
 def test_another_model_is_promoted_only_with_a_program(tmp_path):

@@ -62,9 +62,44 @@ def test_retention_keeps_what_a_channel_needs_and_then_lets_go(url):
         rowdelta.promote(url, 5)
 
     rowdelta.promote(url, 10)
+    assert replica.sync() == 10 and trainer.is_served_by(replica)
+    rowdelta.drop_channel(url, "stable")
     rowdelta.compact(url)
     assert Log.at(url).listing().commits == [10]
-    assert replica.sync() == 10 and trainer.is_served_by(replica)
+
+
+def test_a_channel_can_go_back_three_times_whatever_retention_has_deleted(url):
+    trainer, promoted = Trainer(url, snapshot_every=2, keep_snapshots=1), []
+    for _ in range(5):
+        promoted.append(rowdelta.promote(url, trainer.publish(5)))
+        rowdelta.promote(url, promoted[-1])  # a repeat uses up no place
+    trainer.publish(5)
+    rowdelta.compact(url)
+    assert promoted[0] not in Log.at(url).listing().commits and not rowdelta.verify(url).problems
+    fleet = synced(url, channel="stable")
+    for seq in promoted[-2:0:-1]:
+        assert rowdelta.promote(url, back=True) == seq
+        assert fleet.sync() == seq and trainer.is_served_by(fleet)
+        rowdelta.compact(url)
+    for arguments, words in [
+        ({"back": True}, "remembers no position before"),
+        ({"back": True, "channel": "other"}, "has no channel 'other'"),
+        ({"back": True, "seq": 3}, "either seq or back"),
+        ({}, "either seq or back"),
+    ]:
+        with pytest.raises(rowdelta.ArgumentError, match=words):
+            rowdelta.promote(url, **arguments)
+    assert fleet.sync() == promoted[1]
+
+
+def test_a_fenced_trainer_learns_whether_it_was_a_rollback(url):
+    (first := Trainer(url)).publish(2)
+    (second := Trainer(url)).publish(2)
+    with pytest.raises(rowdelta.FencedError, match="another writer"):
+        first.publish()
+    rowdelta.rollback(url, 3)
+    with pytest.raises(rowdelta.FencedError, match=r"a rollback to seq 3 has taken over .* seq 5"):
+        second.publish()
 
 
 def test_a_pointer_that_is_damaged_or_of_another_log_moves_nobody(tmp_path):

@@ -102,6 +102,7 @@ def _parser() -> argparse.ArgumentParser:
     action = promote.add_mutually_exclusive_group(required=True)
     action.add_argument("seq", type=positive, nargs="?", metavar="SEQ", help="the commit")
     action.add_argument("--to", "--seq", type=positive, metavar="SEQ", help="the same")
+    action.add_argument("--back", action="store_true", help="undo the channel's last promotion")
     action.add_argument("--drop", action="store_true", help="delete the channel instead")
     promote.add_argument("--channel", default="stable", help="default: stable")
     promote.add_argument(
@@ -217,15 +218,16 @@ def _rollback(args: argparse.Namespace) -> None:
 
 
 def _promote(args: argparse.Namespace) -> None:
-    from rowdelta.log.admin.promotion import promote
+    from rowdelta.log.admin.promotion import move_channel
     from rowdelta.log.read.channels import drop_channel
+    from rowdelta.log.storage.log import Log
 
     if args.drop:
         drop_channel(args.log, args.channel)
         print(f"channel {args.channel!r} is deleted")
     else:
-        seq = promote(args.log, args.seq or args.to, args.channel, force=args.force)
-        print(f"channel {args.channel!r} points at seq {seq}")
+        promotion = move_channel(Log.at(args.log), args.channel, args.seq or args.to, args.force)
+        print(promotion.describe(args.channel))
 
 
 def _parquet(args: argparse.Namespace) -> None:

@@ -57,8 +57,11 @@ def _render_log(facts: Facts) -> list[str]:
         text.table(_LOG_HEADER, [_commit_row(commit) for commit in facts["commits"]]),
     ]
     if facts["channels"]:
-        pointers = [[name, seq or "damaged"] for name, seq in facts["channels"].items()]
-        sections.append(text.table(["channel", "seq"], pointers))
+        pointers = [
+            [name, seq or "damaged", ", ".join(map(str, facts["previous_seqs"][name])) or "-"]
+            for name, seq in facts["channels"].items()
+        ]
+        sections.append(text.table(["channel", "seq", "before that"], pointers))
     if facts["model"]:
         tables = [[fqn, *shape] for fqn, shape in facts["model"]["tables"].items()]
         sections.append(text.table(["table", "rows", "dim"], tables))
@@ -79,7 +82,7 @@ def _commit_row(commit: Facts) -> list[object]:
     return [
         commit["seq"],
         commit["kind"],
-        commit["run_id"][-8:],  # a resumed run begins like the one before
+        commit["run_id"],
         commit["time"],
         commit["rows"],
         commit["wire"] or "-",
@@ -133,7 +136,7 @@ def _parts(commit: Facts) -> list[tuple[str, int | str, int]]:
 def _render_data(facts: Facts) -> list[str]:
     title = (
         f"data file, format version {facts['format_version']}, seq {facts['seq']} "
-        f"of run {facts['run_id'][-8:]}, {facts['wire']} rows"
+        f"of run {facts['run_id']}, {facts['wire']} rows"
     )
     tables = [[t["fqn"], t["rows"], t["columns"], t["raw_ids"]] for t in facts["tables"]]
     return [

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import logging
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from rowdelta._utils.arguments import check_flag, checked_count
 from rowdelta.errors import ArgumentError, FormatError, StreamError
@@ -18,41 +19,79 @@ from rowdelta.specs import Position
 logger = logging.getLogger(__name__)
 
 
+class Promotion(NamedTuple):
+    """How a channel has moved. ``before`` is None if it is new, or if its file was damaged."""
+
+    before: int | None
+    after: int
+    is_new: bool
+
+    def describe(self, channel: str) -> str:
+        if self.is_new:
+            return f"channel {channel!r} is created at seq {self.after}"
+        if self.before is None:
+            return f"channel {channel!r} was damaged, and now points at seq {self.after}"
+        if self.before == self.after:
+            return f"channel {channel!r} stays at seq {self.after}"
+        return f"channel {channel!r} has moved from seq {self.before} to seq {self.after}"
+
+
 def promote(
     url: Url,
-    seq: int,
+    seq: int | None = None,
     channel: str = "stable",
     storage_options: StorageOptions = None,
     *,
+    back: bool = False,
     force: bool = False,
 ) -> int:
-    """Point a channel at ``seq``, which may lie before its present one, and return ``seq``.
+    """Point a channel at ``seq``, which may lie before its present one, and return that seq.
 
-    The channel's replicas go to that seq and no further. Retention keeps what leads up to it. To
-    find damage, this reads the files that lead to ``seq`` and not to the channel's present commit.
+    The channel's replicas go to that seq and no further. Retention keeps what leads up to it, and
+    up to the channel's three previous positions. To find damage, this reads the files that lead to
+    ``seq`` and not to the channel's present commit.
 
     Args:
         url: The log's directory or fsspec URL.
         seq: A commit that the log still holds.
         channel: Any text of up to 64 bytes. A channel is made by its first promotion.
         storage_options: Passed to fsspec.
+        back: In place of ``seq``, undo the channel's last promotion. A second call undoes the one
+            before that.
         force: Promote even if the commit lacks one of the present programs, newly needs
             ``allow_native`` or the like, or has another model and no program.
 
     Raises:
-        ArgumentError: The log does not hold ``seq``, or the commit needs ``force``.
+        ArgumentError: The log does not hold ``seq``, the channel has no previous position to go
+            ``back`` to, or the commit needs ``force``.
         FormatError: A file that a new replica would need is missing or damaged.
     """
-    seq = checked_count("seq", seq)
-    channels.check_name(channel)
+    check_flag("back", back)
     check_flag("force", force)
-    log = Log.at(url, storage_options)
-    pointer = None
-    with contextlib.suppress(FormatError):  # a promotion is how a broken channel is mended
-        pointer = channels.position_of(log, channel)  # first, so that the listing has its seq
+    if bool(back) == (seq is not None):
+        raise ArgumentError("pass either seq or back=True")
+    seq = None if back else checked_count("seq", seq)
+    return move_channel(Log.at(url, storage_options), channel, seq, force).after
+
+
+def move_channel(log: Log, channel: str, seq: int | None, force: bool) -> Promotion:
+    """Do what ``promote`` does. A ``seq`` of None stands for the channel's previous position."""
+    channels.check_name(channel)
+    try:
+        positions = channels.positions_of(log, channel)  # first, so that the listing has their seqs
+        is_new = not positions
+    except FormatError:  # a promotion to a seq is how a broken channel is mended
+        if seq is None:
+            raise
+        positions, is_new = [], False
     planner = Planner(log, log.nonempty_listing())
-    commit = _find_commit(planner, seq)
-    present = _path_to_channel(planner, pointer)
+    if seq is None:
+        commit = _previous_commit(planner, channel, positions)
+        seq, moved = commit.seq, positions[1:]
+    else:
+        commit = _find_commit(planner, seq)
+        moved = positions if positions[:1] == [commit.position] else [commit.position, *positions]
+    present = _path_to_channel(planner, positions[0]) if positions else ()
     if present and not force:
         for obstacle in _new_requirements(present[-1], commit):
             raise ArgumentError(
@@ -61,14 +100,33 @@ def promote(
             )
     _check_intact(planner, seq, present)
     with log.writing():
-        undo = channels.point(log, channel, commit.position)
+        undo = channels.point(log, channel, moved)
         try:
             _find_commit(Planner(log, log.nonempty_listing()), seq)
         except (ArgumentError, FormatError) as error:
             undo()
             raise StreamError(f"retention deleted seq {seq} as it was being promoted") from error
-    logger.info("%r: channel %r points at seq %d", log.url, channel, seq)
-    return seq
+    promotion = Promotion(positions[0].seq if positions else None, seq, is_new)
+    logger.info("%r: %s", log.url, promotion.describe(channel))
+    return promotion
+
+
+def _previous_commit(planner: Planner, channel: str, positions: Sequence[Position]) -> Commit:
+    if not positions:
+        raise ArgumentError(channels.missing(planner.log, channel))
+    present, *previous = positions
+    if not previous:
+        raise ArgumentError(
+            f"channel {channel!r} is at seq {present.seq}, and remembers no position before that; "
+            "name a seq instead"
+        )
+    commit = _find_commit(planner, previous[0].seq)
+    if commit.position != previous[0]:
+        raise ArgumentError(
+            f"channel {channel!r} was at seq {commit.seq} of run {previous[0].run_id}, and the log "
+            "now has another run there; name a seq instead"
+        )
+    return commit
 
 
 def _find_commit(planner: Planner, seq: int) -> Commit:
@@ -83,10 +141,10 @@ def _find_commit(planner: Planner, seq: int) -> Commit:
     return commits[-1]
 
 
-def _path_to_channel(planner: Planner, pointer: Position | None) -> Sequence[Commit]:
-    """Return the commits that lead to a channel's position, or none if it is new or broken."""
+def _path_to_channel(planner: Planner, pointer: Position) -> Sequence[Commit]:
+    """Return the commits that lead to a channel's position, or none if the way is broken."""
     with contextlib.suppress(FormatError):
-        if pointer and (commits := planner.way_to(pointer.seq))[-1].position == pointer:
+        if (commits := planner.way_to(pointer.seq))[-1].position == pointer:
             return commits
     return ()
 

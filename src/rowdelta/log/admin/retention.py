@@ -67,9 +67,9 @@ def prune(log: Log, retention: Retention) -> None:
     if retention.outlasts_restarts:
         _keep_longer_lineages(planner, kept)
     for channel in channels.names(log):
-        position = channels.position_of(log, channel)
-        if position is not None and position.seq < kept.floor:
-            _keep_for_channel(planner, position.seq, kept)
+        for position in channels.positions_of(log, channel):
+            if position.seq < kept.floor:
+                _keep_for_channel(planner, position.seq, kept)
     if kept.ranges:
         log.raise_floor(kept.floor)
 

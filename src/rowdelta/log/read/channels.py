@@ -2,8 +2,8 @@
 
 import functools
 import urllib.parse
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 
 from rowdelta import specs
 from rowdelta._utils.arguments import check_type
@@ -14,26 +14,41 @@ from rowdelta.log.storage.store import StorageOptions, Url
 from rowdelta.specs import Count, Position
 
 MAX_NAME_BYTES = 64
+MAX_PREVIOUS = 3  # the earlier positions that a channel remembers, and that retention keeps
 
 _SUFFIX = ".json"
 _MAX_FILE_BYTES = 4096
 
 
 @dataclass(frozen=True)
-class ChannelPointer:
-    """The contents of a channel's file. ``checksum`` is the XXH3-128 of ``<run_id>/<seq>``."""
+class ChannelPosition:
+    """A position as stored. ``checksum`` is the XXH3-128 of ``<run_id>/<seq>``."""
 
     run_id: str
     seq: Count
     checksum: str
+
+
+@dataclass(frozen=True)
+class ChannelPointer(ChannelPosition):
+    """The contents of a channel's file. ``previous`` is where it has been, the latest first."""
+
+    previous: list[ChannelPosition] = field(default_factory=list)
     format_version: int = LOG_FORMAT
 
 
-def point(log: Log, channel: str, position: Position) -> Callable[[], None]:
-    """Write a channel's file, and return a function that undoes that. Both raise OSError."""
+def point(log: Log, channel: str, positions: Sequence[Position]) -> Callable[[], None]:
+    """Write a channel's file, and return a function that undoes that. Both raise OSError.
+
+    Args:
+        positions: As ``positions_of`` returns them. Those beyond ``MAX_PREVIOUS`` are forgotten.
+    """
     name = _file_name(channel)
+    present, *earlier = positions
+    previous = [ChannelPosition(*old, _checksum_of(old)) for old in earlier[:MAX_PREVIOUS]]
+    pointer = ChannelPointer(*present, _checksum_of(present), previous)
     before = log.read_if_present(name, _MAX_FILE_BYTES)
-    log.store.write(name, specs.encode(ChannelPointer(*position, _checksum_of(position))).encode())
+    log.store.write(name, specs.encode(pointer).encode())
     if before is None:
         return functools.partial(log.store.remove, name)
     return functools.partial(log.store.write, name, before)
@@ -74,15 +89,23 @@ def names(log: Log) -> list[str]:
 
 def position_of(log: Log, channel: str) -> Position | None:
     """Return the position that a channel points at, or None if the log has no such channel."""
+    return next(iter(positions_of(log, channel)), None)
+
+
+def positions_of(log: Log, channel: str) -> list[Position]:
+    """Return a channel's position and then its previous ones, or none if it does not exist."""
     name = _file_name(channel)
     data = log.read_if_present(name, _MAX_FILE_BYTES)
     if data is None:
-        return None
+        return []
     pointer = specs.decode(data, ChannelPointer, log.describe(name))
-    position = Position(pointer.run_id, pointer.seq)
-    if pointer.checksum != _checksum_of(position):
-        raise FormatError(f"{log.describe(name)} is damaged: it fails its checksum")
-    return position
+    positions = []
+    for stored in (pointer, *pointer.previous):
+        position = Position(stored.run_id, stored.seq)
+        if stored.checksum != _checksum_of(position):
+            raise FormatError(f"{log.describe(name)} is damaged: it fails its checksum")
+        positions.append(position)
+    return positions
 
 
 def missing(log: Log, channel: str) -> str:

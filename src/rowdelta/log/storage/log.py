@@ -137,6 +137,23 @@ class Log:
         """Put a snapshot beside the commit that has its seq."""
         self.store.write(record_name(CHECKPOINTS, snapshot.seq), records.encode_record(snapshot))
 
+    def fenced_error(self, seq: int) -> FencedError:
+        """Return the error for a writer that has lost the log at ``seq``, with the cause."""
+        with contextlib.suppress(OSError):
+            seqs = records.record_seqs(self.store.list(COMMITS))
+            # A takeover that skips seqs comes second, after the empty delta that ends the old run.
+            for later in [other for other in seqs if other >= seq][:2]:
+                commit = self._record_if_intact(later)
+                if commit is not None and commit.rolls_back_to is not None:
+                    return FencedError(
+                        f"a rollback to seq {commit.rolls_back_to} has taken over {self.url!r} at "
+                        f"seq {later}, so this trainer can publish no more. Restart it with "
+                        "rowdelta.restore, which loads the state of the rollback."
+                    )
+        return FencedError(
+            f"another writer has taken over {self.url!r} at seq {seq}; a log has one writer"
+        )
+
     def _append_without_listing(self, commit: Commit) -> bool:
         """Append a delta that follows a delta of its run. Return False if a listing is needed.
 
@@ -155,7 +172,7 @@ class Log:
         if known_runs is not None and 0 < head < commit.seq:
             newest = self._record_if_intact(head)
             if newest is not None and newest.run_id not in known_runs:
-                raise self._fenced(head)
+                raise self.fenced_error(head)
         if commit.kind == "delta" and head < commit.seq - 1:
             missing = self.describe(record_name(COMMITS, commit.seq - 1))
             raise FormatError(f"{missing} is missing, so no delta can follow it")
@@ -170,12 +187,7 @@ class Log:
                 f"a write to seq {commit.seq} of {self.url!r} that had failed has landed late, "
                 "so the next commit begins a new run"
             )
-        raise self._fenced(commit.seq)
-
-    def _fenced(self, seq: int) -> FencedError:
-        return FencedError(
-            f"another writer has taken over {self.url!r} at seq {seq}; a log has one writer"
-        )
+        raise self.fenced_error(commit.seq)
 
     def _record_if_intact(self, seq: int) -> Commit | None:
         """Return a commit's record, or None if it is damaged or gone. Raises OSError."""

@@ -212,7 +212,7 @@ class RecordWriter:
         if is_first:
             self._known_runs.add(takeover.old_run)
         elif takeover.old_run and takeover.old_run not in self._known_runs:
-            raise FencedError(f"another writer has taken over {self.log.url!r}")
+            raise self.log.fenced_error(min(highest_seq + 1, takeover.head))
         if not is_first or not takeover.head:
             return RunStart(position, None, None)
 
