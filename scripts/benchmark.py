@@ -23,6 +23,7 @@ from bench import (
     lookups,
     many_tables,
     publishing,
+    recovery,
     serving,
     shipping,
     tracking,
@@ -32,7 +33,7 @@ from bench.common import Context, NeedsFbgemmCuda, Result, markdown
 
 MODULES = (
     *(lookups, gpu_kernels, tracking, training, serving, shipping, publishing, following),
-    *(growth, many_tables, collisions, hosting),
+    *(growth, many_tables, collisions, hosting, recovery),
 )
 CASES = {case.__name__: case for module in MODULES for case in module.CASES}
 

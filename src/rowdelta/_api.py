@@ -53,6 +53,7 @@ if TYPE_CHECKING or install.is_installed("torchrec"):
         from rowdelta.publisher.publisher import Publisher
         from rowdelta.replica.replica import Replica
         from rowdelta.tracking.tracker import Tracker, track, tracker_of
+        from rowdelta.trainer_state.restore import Restored, restore
 
 _moved.register()
 patches.skip_fx_tracing_notice()

@@ -16,7 +16,7 @@ from rowdelta._utils.arguments import check_path, checked_count
 from rowdelta._utils.redaction import hiding_secrets_of, redacted
 from rowdelta.errors import ArgumentError, FormatError
 from rowdelta.log.format import records
-from rowdelta.log.format.records import CHECKPOINTS, Commit
+from rowdelta.log.format.records import CHECKPOINTS, Commit, DataFile
 from rowdelta.log.read import channels
 from rowdelta.log.storage.log import Log
 from rowdelta.log.storage.store import StorageOptions, Url
@@ -33,7 +33,8 @@ def inspect(path: Url, storage_options: StorageOptions = None, *, seq: int | Non
 
     Returns:
         JSON data whose ``type`` is ``program``, ``log`` or ``data``. Each commit of a log has its
-        ``metadata`` and ``programs``, and the bytes of its ``tables`` and ``dense`` tensors.
+        ``metadata`` and ``programs``, the bytes of its ``tables`` and ``dense`` tensors, and apart
+        from those its ``training_state``.
 
     Raises:
         FormatError: There is no such file or log, or it is damaged.
@@ -134,7 +135,8 @@ def _commit(commit: Commit) -> Facts:
         "rows": commit.rows,
         "bytes": commit.size,
         "files": len(commit.files),
-        **_contents(commit),
+        **_contents(commit.files),
+        "training_state": _training_state(commit),
         "wire": commit.wire,
         "metadata": commit.metadata,
         "programs": commit.programs,
@@ -145,12 +147,20 @@ def _commit(commit: Commit) -> Facts:
     }
 
 
-def _contents(commit: Commit) -> Facts:
+def _training_state(commit: Commit) -> Facts | None:
+    state = commit.training_state
+    if state is None:
+        return None
+    facts = {"names": state.names, "ranks": state.num_ranks, "at_close": state.at_close}
+    return facts | {"bytes": state.size, "files": len(state.files)} | _contents(state.files)
+
+
+def _contents(files: list[DataFile]) -> Facts:
     """List the bytes of each table and dense tensor, largest first. Format 1 records lack them."""
     sizes: collections.Counter[str] = collections.Counter()
     rows: collections.Counter[str] = collections.Counter()
     dense: collections.Counter[str] = collections.Counter()
-    for file in commit.files:
+    for file in files:
         if file.index is None:
             return {"tables": None, "dense": None}
         dense.update(file.index.dense)

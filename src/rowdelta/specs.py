@@ -250,15 +250,16 @@ def encode(value: object) -> str:
     return msgspec.json.encode(value).decode()
 
 
-def decode(text: str | bytes, cls: type[_D], source: str) -> _D:
+def decode(text: str | bytes, cls: type[_D], source: str, newest: int | None = None) -> _D:
     """Parse and validate a versioned JSON document. ``source`` names it in errors.
 
-    ``cls`` is a dataclass, whose default ``format_version`` is the newest that can be read.
+    ``cls`` is a dataclass. ``newest`` is the last version that can be read, if that is not the
+    default of its ``format_version``.
 
     Raises:
         FormatError: The document is damaged, or is too new, which is a VersionError.
     """
-    newest = vars(cls)["format_version"]
+    newest = newest or vars(cls)["format_version"]
     try:
         document = msgspec.json.decode(text, type=dict)
         version = document.get("format_version")

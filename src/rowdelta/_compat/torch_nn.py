@@ -281,6 +281,11 @@ def sparse_indices(tensor: Tensor) -> Tensor:
     return tensor._indices()
 
 
+def sparse_values(tensor: Tensor) -> Tensor:
+    """Return the values that go with ``sparse_indices``."""
+    return tensor._values()
+
+
 # DistributedDataParallel reads this attribute of the module that it is about to wrap.
 _DDP_IGNORED = "_ddp_params_and_buffers_to_ignore"
 

@@ -1,7 +1,7 @@
 """The private parts of TorchRec's modules. All of them hold from TorchRec 1.6 to 1.9."""
 
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeAlias
 
 import torch
@@ -41,6 +41,13 @@ KERNEL_LOOKUP = "_forward_impl"  # the method of an inference kernel that its fo
 _MCH_RAW_IDS = "_mch_sorted_raw_ids"
 _MCH_ROWS = "_mch_remapped_ids_mapping"
 _MCH_STATISTICS = ("_mch_counts", "_mch_last_access_iter")
+_MCH_COUNTERS = (  # plain attributes, which no state_dict has
+    "_current_iter",
+    "_last_eviction_iter",
+    "_input_history_buffer_size",
+    "_current_history_buffer_offset",
+    "_evicted",
+)
 _HASH_IDENTITIES = "_hash_zch_identities"
 
 
@@ -163,6 +170,43 @@ def mch_statistics(module: nn.Module) -> list[Tensor]:
     if not isinstance(module, MCHManagedCollisionModule):  # it has no policy to ask
         return [tensor for name, tensor in module.named_buffers() if name in _MCH_STATISTICS]
     return [require(module, f"_mch_{name}") for name in require(module, "_mch_metadata")]
+
+
+def mch_policy(module: nn.Module) -> str:
+    """Describe how an MCH evicts."""
+    policy = type(setting(module, "eviction_policy")).__name__
+    return f"{policy} every {setting(module, 'eviction_interval')} steps"
+
+
+def mch_history(module: nn.Module) -> dict[str, Any]:
+    """Return an MCH's counters, the ids that it has yet to admit, and the rows to reset."""
+    counters = {name.removeprefix("_"): require(module, name) for name in _MCH_COUNTERS}
+    buffers = {}
+    if counters["input_history_buffer_size"] != -1:  # the first batch makes the buffers
+        buffers = {"accumulator": require(module, "_history_accumulator")}
+        buffers |= require(module, "_history_metadata")
+    used = counters["current_history_buffer_offset"]
+    return {
+        "counters": counters,
+        "buffers": {name: buffer[:used] for name, buffer in buffers.items()},
+        "evicted": require(module, "_evicted_emb_indices") if counters["evicted"] else None,
+    }
+
+
+def load_mch_history(module: nn.Module, saved: Mapping[str, Any]) -> None:
+    for name in _MCH_COUNTERS:
+        assign(module, name, saved["counters"][name.removeprefix("_")])
+    raw_ids, _ = mch_entries(module)
+    if saved["evicted"] is not None:
+        assign(module, "_evicted_emb_indices", saved["evicted"].to(raw_ids.device))
+    for name, used in saved["buffers"].items():
+        buffer = raw_ids.new_zeros(setting(module, "input_history_buffer_size"))
+        buffer[: len(used)] = used
+        if name == "accumulator":
+            module._history_accumulator = buffer
+        else:
+            module.register_buffer(f"_history_{name}", buffer, persistent=False)
+            require(module, "_history_metadata")[name] = buffer
 
 
 def hash_identities(module: nn.Module) -> Tensor:

@@ -99,10 +99,18 @@ def _notes(commit: Facts) -> str:
         notes.append("resumed")
     if commit["rolls_back_to"] is not None:
         notes.append(f"rollback to {commit['rolls_back_to']}")
+    if commit["training_state"] is not None:
+        notes.append(f"training state {_state_share(commit)}")
     if commit["metadata"] is not None:
         metadata = json.dumps(commit["metadata"], ensure_ascii=False)
         notes.append(metadata if len(metadata) <= _NOTE_WIDTH else f"{metadata[:_NOTE_WIDTH]}...")
     return ", ".join(notes)
+
+
+def _state_share(commit: Facts) -> str:
+    """Give the size of the training state, and its share of all the commit's data files."""
+    nbytes = commit["training_state"]["bytes"]
+    return f"{text.size(nbytes)} ({nbytes / max(nbytes + commit['bytes'], 1):.0%})"
 
 
 def _render_commit(commit: Facts) -> list[str]:
@@ -111,6 +119,12 @@ def _render_commit(commit: Facts) -> list[str]:
     if parts := _parts(commit):
         rows = [[name, count, text.size(nbytes)] for name, count, nbytes in parts]
         sections.append(text.table([f"contents of {where}", "rows", "size"], rows))
+    if (state := commit["training_state"]) is not None:
+        names = text.printable(", ".join(state["names"]))
+        sections.append(f"training state of {where}: {_state_share(commit)}; {names}")
+        if parts := _parts(state):
+            rows = [[name, count, text.size(nbytes)] for name, count, nbytes in parts]
+            sections.append(text.table(["its contents", "rows", "size"], rows))
     programs = [
         [name, file["checksum"], text.size(file["size"]), file["compiled"]]
         for name, file in commit["programs"].items()

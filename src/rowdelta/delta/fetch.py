@@ -2,7 +2,7 @@
 
 import collections
 import functools
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import NamedTuple, TypeAlias, TypeVar
 
@@ -15,6 +15,7 @@ from rowdelta.kernels import transfer
 from rowdelta.kernels.addresses import require_memory
 from rowdelta.kernels.transfer import Task
 from rowdelta.log.format import digests
+from rowdelta.log.format.records import Digest
 from rowdelta.log.storage.writer import chunk_rows
 from rowdelta.model.storage import access
 from rowdelta.model.storage.access import LocalRows
@@ -83,6 +84,18 @@ def visit_hashes(wanted: RowSelection, visit: ChunkVisitor[np.ndarray]) -> Task[
             yield from transfer.together(waiting)
             waiting, nbytes = [], 0
     yield from transfer.together(waiting)
+
+
+def table_digests(tables: Collection[Table], on_progress: Callable[[], None]) -> dict[str, Digest]:
+    """Hash all local rows, and return this process's share of each table's digest."""
+    totals = {table.fqn: 0 for table in tables}
+
+    def visit(table: Table, ids: np.ndarray, hashes: np.ndarray) -> None:
+        totals[table.fqn] += int(hashes.sum())
+        on_progress()
+
+    transfer.run(visit_hashes([(table, range(table.local_rows)) for table in tables], visit))
+    return {table.fqn: digests.table_digest(table.dtype, totals[table.fqn]) for table in tables}
 
 
 def fetch_tensors(tensors: Mapping[str, Tensor]) -> Task[dict[str, Tensor]]:

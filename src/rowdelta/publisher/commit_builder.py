@@ -4,10 +4,9 @@ import collections
 import logging
 from typing import Any
 
-from rowdelta.errors import DeltaError, FencedError, FormatError, TrackingError
+from rowdelta.errors import DeltaError, FormatError, TrackingError
 from rowdelta.kernels import transfer
 from rowdelta.kernels.transfer import Task
-from rowdelta.log.admin.maintenance import rollback_at_head
 from rowdelta.log.admin.resumption import Resumption
 from rowdelta.log.admin.takeover import position_after
 from rowdelta.log.format import digests
@@ -17,11 +16,13 @@ from rowdelta.model.walk import refreshed
 from rowdelta.publisher.commit.in_flight import InFlightCommits
 from rowdelta.publisher.commit.pending import Metadata, PendingCommit
 from rowdelta.publisher.commit.schedule import SnapshotDue
-from rowdelta.publisher.copier import StateCopier
+from rowdelta.publisher.copier import ModelCopier
 from rowdelta.publisher.diff.budget import with_byte_budget
 from rowdelta.publisher.diff.comparison import compare_with_head
 from rowdelta.publisher.diff.row_ids import RowIds, union, without
 from rowdelta.publisher.diff.untracked_writes import UntrackedWriteScanner
+from rowdelta.publisher.restart_checks import RestartChecks
+from rowdelta.publisher.state_copier import TrainingStateCopier
 from rowdelta.tracking.consumer import Consumer, ReadTransaction
 from rowdelta.tracking.top_k import Selection
 from rowdelta.types import Position
@@ -44,15 +45,18 @@ class CommitBuilder:
     def __init__(
         self,
         consumer: Consumer,
-        copier: StateCopier,
+        copier: ModelCopier,
+        state_copier: TrainingStateCopier | None,
         scanner: UntrackedWriteScanner,
         in_flight: InFlightCommits,
         log: Log,
         limits: Selection,
         override_rollback: bool,
+        overwrite_training_state: bool,
     ) -> None:
         self._consumer = consumer
         self._copier = copier
+        self._state_copier = state_copier
         self._published = copier.published
         self._ranks = copier.ranks
         self._scanner = scanner
@@ -61,8 +65,15 @@ class CommitBuilder:
         self._log = log
         self._limits = limits
         self._selection = limits  # with the byte budget that is left for rows
-        self._override_rollback = override_rollback
-        self._cleared: tuple[Position, int] | None = None  # a checked rollback, and the load count
+        self.restart_checks = RestartChecks(
+            log,
+            consumer,
+            self._ranks,
+            self._hash_model,
+            state_copier,
+            override_rollback,
+            overwrite_training_state,
+        )
 
     def begin_commit(self, full: bool, snapshot: bool, metadata: Metadata) -> PendingCommit:
         """Undo any failed publish, check the model, and register an empty commit as in flight."""
@@ -104,31 +115,12 @@ class CommitBuilder:
             ids = union(ids, skipped, self._published.inexact_rows())
         return ids
 
-    def check_rollback(self) -> None:
-        """Raise FencedError if the first commit would bring back weights that were rolled back.
-
-        The model must have the restored weights when the Publisher is made, or else at its first
-        publish. In between it may be trained, but not loaded.
-        """
-        if self._override_rollback:
-            return
-        rollback = self._ranks.on_rank0(lambda: rollback_at_head(self._log))
-        if rollback is None:
-            return
-        loads = sum(tracked.loads for tracked in self._consumer.tables.values())
-        state = rollback.position, sum(self._ranks.gather(loads))
-        if state == self._cleared:
-            return
-        assert rollback.digests is not None
-        if names := rollback.digests.differing(self._hash_model()):
-            raise FencedError(
-                f"{self._log.url!r} was rolled back to seq {rollback.rolls_back_to}, and the "
-                f"model has other values of {names[0]!r}, which may be what was rolled back. So "
-                "nothing is published. Restore the model with Replica(model, url).sync() and "
-                "publish before training it, or pass override_rollback=True if its weights are "
-                "known to be good."
-            )
-        self._cleared = state
+    def copy_and_queue(self, commit: PendingCommit, ids: RowIds) -> None:
+        """Queue this rank's part of a commit, given the result of ``select_rows``."""
+        ids = self._copier.with_tied_rows(ids)
+        self._copier.copy_and_queue(commit, ids)
+        if self._state_copier is not None:
+            self._state_copier.copy_and_queue(commit, ids)
 
     def audit(self) -> collections.Counter[str]:
         """Count the untracked writes in each table, and keep their rows for the next commit."""
@@ -137,6 +129,8 @@ class CommitBuilder:
             return collections.Counter()
         self._consumer.pending_ids()  # raises if the model has changed under its tracker
         self._consumer.view.flush_caches()
+        if self._state_copier is not None:
+            self._state_copier.writes.forget()
         found, counts = self._scanner.audit(known=self._in_flight.audited)
         self._in_flight.audited = union(self._in_flight.audited, found)
         return counts
@@ -166,6 +160,9 @@ class CommitBuilder:
             self._copier.dense_digests() != self._published.dense,
             is_first_rank and self._copier.extra_state() != (newest and newest.extra_state),
         ]
+        # With metadata, a trainer restarts from its last publish, and not from the next commit.
+        if self._state_copier is not None and newest is not None and newest.metadata is None:
+            differences.append(self._state_copier.has_changed())
         return any(self._ranks.gather(any(differences)))
 
     def _recover(self) -> SnapshotDue:
@@ -199,14 +196,16 @@ class CommitBuilder:
     def _new_commit(self, kind: Kind, position: Position, metadata: Metadata) -> PendingCommit:
         transaction = ReadTransaction(self._consumer, wants_rows=False)
         schema = self._copier.view.schema
-        return PendingCommit(kind, position, schema, transaction, _NO_LIMITS, metadata)
+        commit = PendingCommit(kind, position, schema, transaction, _NO_LIMITS, metadata)
+        commit.has_training_state = self._state_copier is not None
+        return commit
 
     def _first_of_run(self, snapshot: bool, metadata: Metadata) -> PendingCommit:
         """Begin a run: with a delta if the log can be resumed, and otherwise with a snapshot."""
         schema = self._copier.view.schema
         start = self._ranks.on_rank0(lambda: self._committer.plan_run(schema, snapshot))
         if start.takeover is not None:  # from here on, the takeover notices a rollback itself
-            self.check_rollback()
+            self.restart_checks.check()
         if start.resumption is not None:
             stale = self._compare_with_head(start.resumption)
             if stale is not None:
@@ -220,9 +219,11 @@ class CommitBuilder:
         """Return the rows that differ from the log's head, or None if the log is too damaged."""
         self._consumer.pending_ids()  # raises if the model has changed under its tracker
         self._consumer.view.flush_caches()
-        stale, dense = None, self._copier.dense.keys()
+        stale, dense, commits = None, self._copier.dense.keys(), resumption.commits
         try:
-            stale = compare_with_head(self._log, resumption, self._published, dense, self._ranks)
+            if self._state_copier is not None:
+                self._state_copier.compare_with_head(self._log, commits)
+            stale = compare_with_head(self._log, commits, self._published, dense, self._ranks)
         except (FormatError, DeltaError) as error:
             logger.warning("%r cannot be resumed: %s", self._log.url, error)
         self._ranks.on_rank0(lambda: self._committer.check_still_head(resumption))
@@ -247,6 +248,6 @@ class CommitBuilder:
         """Hash the whole model. This resets the published hashes, so no commit may precede it."""
         self._check_model()
         self._consumer.view.flush_caches()
-        self._published.adopt_model()
+        self._published.adopt_model(self._published.tables)
         ours = Digests(self._published.digests().tables, self._copier.dense_digests())
         return digests.combine(self._ranks.gather(ours))

@@ -10,6 +10,8 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self, TypeVar
 
+import torch.distributed as dist
+
 from rowdelta import metrics
 from rowdelta._utils import exits
 from rowdelta._utils.arguments import (
@@ -56,14 +58,17 @@ from rowdelta.publisher.commit.program_files import (
 )
 from rowdelta.publisher.commit.schedule import SnapshotDue
 from rowdelta.publisher.commit_builder import CommitBuilder
-from rowdelta.publisher.copier import StateCopier
+from rowdelta.publisher.copier import ModelCopier
 from rowdelta.publisher.diff.budget import with_byte_budget
 from rowdelta.publisher.diff.published_hashes import PublishedHashes
 from rowdelta.publisher.diff.row_ids import RowIds
 from rowdelta.publisher.diff.untracked_writes import UntrackedWriteScanner
 from rowdelta.publisher.metadata import checked_metadata
+from rowdelta.publisher.state_copier import TrainingStateCopier
+from rowdelta.tracking.consumer import Consumer
 from rowdelta.tracking.top_k import Selection
 from rowdelta.tracking.tracker import Tracker
+from rowdelta.trainer_state.state import Origin, TrainerState, group_of, origins
 
 logger = logging.getLogger(__name__)
 
@@ -94,6 +99,14 @@ class Publisher:
             the model's code has not changed, which no check of its weights can show.
         allow_changed: Attributes, by dotted name, that may differ from what a program has built in,
             since no output depends on them. ``publish`` raises for any other that does.
+        training_state: What ``restore`` needs besides the model, by name: optimizers, schedulers,
+            random generators, and any objects with ``state_dict`` and ``load_state_dict``. Each
+            commit gets what has changed in them, in the model's fused optimizers, and in its
+            managed collision. No replica downloads that.
+        overwrite_training_state: Publish even if the log has training state that this trainer has
+            not restored, or does not keep. New commits then lack it.
+        process_group: The ranks of a data-parallel model that is not sharded, so that each one's
+            ``training_state`` is saved. All of them then make the publisher, and call it.
         resume: Continue the log: the first commit holds only what differs from its head. On an
             empty log, a damaged one or another model's, it is a snapshot.
         override_rollback: Publish after a rollback even if the model lacks the restored weights.
@@ -128,6 +141,9 @@ class Publisher:
         program_prefix: Prefixes | None = None,
         inherit_programs: bool = False,
         allow_changed: Sequence[str] = (),
+        training_state: Mapping[str, Any] | None = None,
+        overwrite_training_state: bool = False,
+        process_group: dist.ProcessGroup | None = None,
         resume: bool = False,
         override_rollback: bool = False,
         top_percentage: float = 1.0,
@@ -164,6 +180,7 @@ class Publisher:
         check_flag("allow_unfenced", allow_unfenced)
         check_flag("resume", resume)
         check_flag("override_rollback", override_rollback)
+        check_flag("overwrite_training_state", overwrite_training_state)
         check_flag("inherit_programs", inherit_programs)
         if inherit_programs and program is not None:
             raise ArgumentError("pass program or inherit_programs=True, and not both")
@@ -192,7 +209,12 @@ class Publisher:
             consumer.check(limits)
             with_byte_budget(limits, view, consumer.fqns, codec)  # raises if max_bytes is too small
 
-            ranks = self._ranks = Ranks.connect(view.group, timeout)
+            group, state = group_of(view, process_group), None
+            if training_state is not None:
+                state = TrainerState(training_state, view)
+                _check_can_restore(state, consumer, group, limits, wire)
+
+            ranks = self._ranks = Ranks.connect(group, timeout)
             self._releases.append(self._ranks.close)
             programs = self._on_first_rank(
                 lambda: stored_programs(program, program_prefix, view, storage_options)
@@ -202,14 +224,14 @@ class Publisher:
 
             # Start the background threads. Commits run beside the trainer's own calls, so they need
             # a connection between ranks of their own.
-            self._commit_ranks = Ranks.connect(view.group, timeout, self._note_waiting)
+            self._commit_ranks = Ranks.connect(group, timeout, self._note_waiting)
             self._releases.append(self._commit_ranks.close)
             # With several ranks, their exchange should time out first: its error says more.
-            self._progress = Progress(timeout if view.num_ranks == 1 else 2 * timeout)
+            self._progress = Progress(timeout if ranks.size == 1 else 2 * timeout)
             queue = self._queue = DeliveryQueue(max_queue_bytes, retry, self._progress)
             self._releases.append(queue.close)
             self._checkpointer = Checkpointer(
-                bare_store, view, retention, retry, file_bytes, timeout
+                bare_store, group, retention, retry, file_bytes, timeout
             )
             self._releases.append(self._checkpointer.close)
             inherit = functools.partial(self._inherit, view) if inherit_programs else None
@@ -231,18 +253,33 @@ class Publisher:
         tables = [t for t in consumer.view.tables.values() if t.sharded or ranks.rank == 0]
         published = PublishedHashes(tables, codec, self._note_progress)
         period = snapshot_every or _SCAN_PERIOD
-        scanner = self._scanner = UntrackedWriteScanner(published, consumer, ranks, period)
-        copier = self._copier = StateCopier(
+        scanner = self._scanner = UntrackedWriteScanner(
+            published, consumer.tables, consumer.pending_ids, ranks, period
+        )
+        copier = ModelCopier(
             published, store, queue, ranks, self._attribute_check, file_bytes, allow_nonfinite
         )
+        self._state_copier = None
+        if state is not None:
+            self._state_copier = TrainingStateCopier(
+                state, store, queue, ranks, file_bytes, period, self._note_progress
+            )
+            self._releases.append(self._state_copier.writes.close)
         self._builder = CommitBuilder(
-            consumer, copier, scanner, self._in_flight, Log(timed_store), limits, override_rollback
+            consumer,
+            copier,
+            self._state_copier,
+            scanner,
+            self._in_flight,
+            Log(timed_store),
+            limits,
+            override_rollback,
+            overwrite_training_state,
         )
 
         self._releases.append(exits.call_at_exit(self._flush_at_exit))
-        # Check now, since a model with a rollback's weights may be trained before it publishes.
         with contextlib.suppress(RowDeltaError):  # the first publish raises it, if it still holds
-            self._ranks.call(self._builder.check_rollback)
+            self._ranks.call(lambda: self._builder.restart_checks.note_start(bool(resume)))
 
     @property
     def rows_published(self) -> int:
@@ -280,22 +317,7 @@ class Publisher:
         """
         check_flag("full", full)
         check_flag("snapshot", snapshot)
-        self._check_open()
-        with self._counters.time_call():
-            self._in_flight.make_room()
-            try:
-                commit = self._publish_once(full, snapshot, metadata)
-            except OutrunError:  # the previous writer has committed again: fence it, and resume
-                commit = self._publish_once(full, snapshot, metadata)
-            if commit.restart is not None and self._in_flight.due is SnapshotDue.SNAPSHOT:
-                # The resumed history cannot be folded. Write the snapshot now, since a trainer in
-                # a crash loop would not get to another publish.
-                commit = self._publish_once(full, True, metadata)
-                self._in_flight.flush()
-        self._metadata = commit.metadata
-        self._in_flight.emit_warnings()
-        self._warn_of_untracked_writes(commit.untracked)
-        return commit.position.seq
+        return self._publish(full, snapshot, metadata)
 
     def metrics(self) -> PublisherMetrics:
         """Return figures for monitoring. Any thread may call it, and it is not collective."""
@@ -351,9 +373,9 @@ class Publisher:
         """Publish what is left, wait for it, and release the consumer and the threads.
 
         It hashes all tracked tables, and publishes once more if anything has changed that the
-        limits do not hold back. That commit has the metadata of the one before. A publisher that
-        has neither committed nor seen a row used adds nothing. If it is interrupted, the publisher
-        stays open.
+        limits do not hold back. That commit has the metadata of the one before, so ``restore``
+        passes over it. A publisher that has neither committed nor seen a row used adds nothing. If
+        it is interrupted, the publisher stays open.
 
         Args:
             publish: If False, only wait for what has been published.
@@ -381,14 +403,39 @@ class Publisher:
             if kind is None:  # otherwise this failure would hide the block's own
                 raise
 
-    def _publish_once(self, full: bool, snapshot: bool, metadata: Metadata) -> PendingCommit:
+    def _publish(
+        self, full: bool, snapshot: bool, metadata: Metadata, is_at_close: bool = False
+    ) -> int:
+        self._check_open()
+        publish_once = functools.partial(self._publish_once, full, metadata, is_at_close)
+        with self._counters.time_call():
+            self._in_flight.make_room()
+            try:
+                commit = publish_once(snapshot)
+            except OutrunError:  # the previous writer has committed again: fence it, and resume
+                commit = publish_once(snapshot)
+            if commit.restart is not None and self._in_flight.due is SnapshotDue.SNAPSHOT:
+                # The resumed history cannot be folded. Write the snapshot now, since a trainer in
+                # a crash loop would not get to another publish.
+                commit = publish_once(snapshot=True)
+                self._in_flight.flush()
+        self._metadata = commit.metadata
+        if self._state_copier is not None:  # a later Publisher of this model may go on from here
+            origins[self._state_copier.state.view.root] = Origin(commit.position, True)
+        self._in_flight.emit_warnings(stacklevel=4)
+        self._warn_of_untracked_writes(commit.untracked)
+        return commit.position.seq
+
+    def _publish_once(
+        self, full: bool, metadata: Metadata, is_at_close: bool, snapshot: bool
+    ) -> PendingCommit:
         """Prepare a commit, and hand it to the Committer's thread, on all ranks or on none."""
 
         def prepare() -> PendingCommit:  # an error in here, on any rank, is raised on all
             commit = self._builder.begin_commit(full, snapshot, checked_metadata(metadata))
+            commit.is_at_close = is_at_close
             commit.take_pending_rows()
-            ids = self._builder.select_rows(commit)
-            self._copier.copy_and_queue(commit, ids)
+            self._builder.copy_and_queue(commit, self._builder.select_rows(commit))
             return commit
 
         self._last_refusal = None
@@ -420,7 +467,7 @@ class Publisher:
         reported = self._last_refusal
         try:
             if self._ranks.call(self._builder.has_unpublished_changes):
-                self.publish(metadata=self._metadata)
+                self._publish(False, False, self._metadata, is_at_close=True)
                 self.flush()
         except RowDeltaError as error:
             if str(error) != reported:
@@ -471,8 +518,37 @@ class Publisher:
                     "whole table while that goes on. Call tracker.mark after such a write to save "
                     "that time.",
                     RowDeltaWarning,
-                    stacklevel=3,
+                    stacklevel=4,
                 )
+
+
+def _check_can_restore(
+    state: TrainerState,
+    consumer: Consumer,
+    group: dist.ProcessGroup | None,
+    limits: Selection,
+    wire: Wire,
+) -> None:
+    """Raise ArgumentError unless each commit will hold the trainer's whole state, exactly."""
+    obstacles = {
+        f"wire={wire!r}": CODECS[wire].is_lossy,
+        "top_percentage, per_table_percentage or max_bytes": limits.is_limited,
+        "a tracker that skips tables": len(consumer.tables) < len(consumer.view.tables),
+    }
+    for obstacle, is_present in obstacles.items():
+        if is_present:
+            raise ArgumentError(
+                f"training_state needs exact commits, and cannot go with {obstacle}. Track all "
+                "tables, and make two Publishers: one with training_state to a log for restarts, "
+                "and one with the limits or the wire to a second log for replicas."
+            )
+    is_one_of_many = group is None and dist.is_initialized() and dist.get_world_size() > 1
+    if is_one_of_many and (names := state.may_differ_by_rank()):
+        raise ArgumentError(
+            f"training_state[{names[0]!r}] may differ from rank to rank, and the model is not "
+            "sharded. Make the Publisher on every rank that trains it, with their process_group, "
+            "and pass that to restore too."
+        )
 
 
 def _check_fencing_if_reachable(writer: RecordWriter, store: Store) -> None:

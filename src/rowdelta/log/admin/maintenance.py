@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 import tenacity
@@ -13,9 +13,17 @@ from rowdelta.log.admin.takeover import Takeover
 from rowdelta.log.format import records
 from rowdelta.log.format.codec import FileHeader, lossiest
 from rowdelta.log.format.digests import DigestBuilder
-from rowdelta.log.format.records import CHECKPOINTS, COMMITS, Commit, Wire, record_name, schema_of
-from rowdelta.log.read.downloads import download
-from rowdelta.log.read.fold import as_snapshot, write_fold
+from rowdelta.log.format.records import (
+    CHECKPOINTS,
+    COMMITS,
+    Commit,
+    Digests,
+    Wire,
+    record_name,
+    schema_of,
+)
+from rowdelta.log.read.downloads import Files, download
+from rowdelta.log.read.fold import as_snapshot, write_fold, write_training_state_fold
 from rowdelta.log.read.plan import Planner
 from rowdelta.log.read.staging import checked_files
 from rowdelta.log.storage import fencing, programs
@@ -75,8 +83,8 @@ def rollback(
 ) -> int:
     """Publish the state at ``seq`` again as a new run, and return the new commit's seq.
 
-    This fences a live trainer. The new commit has the programs and the metadata of the old one. No
-    channel moves.
+    This fences a live trainer. The new commit has the programs, the metadata and the training state
+    of the old one. No channel moves.
 
     Args:
         url: The log's directory or fsspec URL.
@@ -102,7 +110,8 @@ def rollback(
             fencing.check_server(log.store)
         position = Position(records.new_run_id(), takeover.head + 1)
         snapshot = _fold(log, commits, position, takeover.label)
-        snapshot = replace(snapshot, rolls_back_to=seq, time=time.time())
+        state = snapshot.training_state and replace(snapshot.training_state, at_close=False)
+        snapshot = replace(snapshot, rolls_back_to=seq, time=time.time(), training_state=state)
         snapshot = _retry(takeover.commit, log, snapshot)
         for file, data in its_programs.items():  # retention may have deleted them meanwhile
             _retry(programs.ensure, log, file, data)
@@ -128,7 +137,7 @@ def add_checkpoint(log: Log, snapshot: Commit) -> bool:
     """Add a checkpoint, or return False if its commit has gone meanwhile. Safe to repeat."""
     commit = log.record_if_present(snapshot.seq)
     if commit is None or commit.position != snapshot.position:
-        for file in snapshot.files:
+        for file in snapshot.all_files:
             log.store.remove(records.data_name(file))
         return False
     log.add_checkpoint(snapshot)
@@ -145,15 +154,20 @@ def _fold(log: Log, commits: Sequence[Commit], position: Position, label: str = 
     """
     schema = schema_of(commits[0])
     wire = lossiest(_wire_of(log, commit) for commit in commits)
-    header = FileHeader(schema.fingerprint, *position, wire)
-    writer = DataFileWriter(log.store, header, label=label)
+    last = commits[-1]
+    version = records.format_for(last.training_state is not None)
+    header = FileHeader(schema.fingerprint, *position, wire, format_version=version)
+    writer, state_writer = (DataFileWriter(log.store, header, label=label) for _ in range(2))
     try:
         found, recorded = write_fold(log, commits, writer), records.digests_after(commits)
-        records.check_digests(commits[-1].seq, recorded, found)
+        records.check_digests(last.seq, recorded, found)
+        files = writer.finish()
+        records.check_state_digests(last, write_training_state_fold(log, commits, state_writer))
     except Exception:
-        writer.discard()
+        writer.delete()
+        state_writer.delete()
         raise
-    snapshot = as_snapshot(commits, schema, writer.finish(), recorded or found, wire)
+    snapshot = as_snapshot(commits, schema, files, state_writer.finish(), recorded or found, wire)
     return replace(snapshot, run_id=position.run_id, seq=position.seq)
 
 
@@ -166,9 +180,17 @@ def _wire_of(log: Log, commit: Commit) -> Wire:
 
 def _check_snapshot(log: Log, snapshot: Commit) -> None:
     schema = schema_of(snapshot)
-    builder = DigestBuilder(schema.tables)
-    for file in checked_files(log, snapshot, schema):
+    found = _digests_of(checked_files(log, snapshot, schema), schema.tables)
+    records.check_digests(snapshot.seq, snapshot.digests, found)
+    if (state := snapshot.training_state) is not None:
+        (files,) = download(log, [replace(snapshot, files=state.files)])
+        records.check_digests(snapshot.seq, state.digests, _digests_of(files, state.tables))
+
+
+def _digests_of(files: Files, tables: Iterable[str]) -> Digests:
+    builder = DigestBuilder(tables)
+    for file in files:
         for fqn, rows in file.tables.items():
             builder.add_rows(fqn, rows)
         builder.add_dense(file.dense)
-    records.check_digests(snapshot.seq, snapshot.digests, builder.digests())
+    return builder.digests()

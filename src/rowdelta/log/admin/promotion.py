@@ -133,7 +133,7 @@ def _find_commit(planner: Planner, seq: int) -> Commit:
     """Return the commit at ``seq``. Raise unless every file that a new replica reads is there."""
     planner.listing.check_holds(seq)
     log, commits = planner.log, planner.way_to(seq)
-    missing = set(log.missing_data_files(commits))
+    missing = set(log.missing_data_files(file for commit in commits for file in commit.files))
     stored = {f"{PROGRAMS}/{name}" for name in log.names(PROGRAMS)}
     missing |= set(map(program_name, commits[-1].programs.values())) - stored
     if missing:

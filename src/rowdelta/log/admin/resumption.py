@@ -47,7 +47,8 @@ class Resumption:
                 commits = Planner(log, listing).way_to(listing.head)
                 schema_of(commits[0])  # raises if the snapshot lacks its model
                 # A resume with equal digests downloads no file, so would not notice a missing one.
-                if missing := log.missing_data_files(commits):
+                files = (file for commit in commits for file in commit.all_files)
+                if missing := log.missing_data_files(files):
                     raise FormatError(f"{log.describe(missing[0])} is missing")
                 return Resumption(commits)
             except FormatError as error:

@@ -1,4 +1,4 @@
-"""Deletes the history that neither the retention limits nor a channel need."""
+"""Deletes the history that no retention limit, channel or restarting trainer needs."""
 
 import itertools
 import logging
@@ -15,6 +15,7 @@ from rowdelta.log.format import records
 from rowdelta.log.format.records import PROGRAMS, Commit, lineage_of, program_name
 from rowdelta.log.read import channels
 from rowdelta.log.read.plan import Planner
+from rowdelta.log.read.training_state import restart_seq
 from rowdelta.log.storage.log import Log
 
 logger = logging.getLogger(__name__)
@@ -66,10 +67,12 @@ def prune(log: Log, retention: Retention) -> None:
         return
     if retention.outlasts_restarts:
         _keep_longer_lineages(planner, kept)
+    needed = {restart_seq(planner)}
     for channel in channels.names(log):
-        for position in channels.positions_of(log, channel):
-            if position.seq < kept.floor:
-                _keep_for_channel(planner, position.seq, kept)
+        needed.update(position.seq for position in channels.positions_of(log, channel))
+    for needed_seq in needed:
+        if needed_seq < kept.floor:
+            _keep_way_to(planner, needed_seq, kept)
     if kept.ranges:
         log.raise_floor(kept.floor)
 
@@ -90,7 +93,7 @@ def _by_policy(planner: Planner, retention: Retention) -> _KeptHistory | None:
     files: set[str] = set()
     for snapshot in planner.snapshots(up_to=planner.listing.head):
         seqs.add(snapshot.seq)
-        files.update(file.name for file in snapshot.files)
+        files.update(file.name for file in snapshot.all_files)
         is_old = retention.seconds is None or snapshot.time <= time.time() - retention.seconds
         if is_old and len(seqs) >= (retention.snapshots or 1):
             return _KeptHistory(snapshot.seq, files=files)
@@ -143,7 +146,7 @@ def _lineages(planner: Planner) -> list[_Lineage]:
     return lineages
 
 
-def _keep_for_channel(planner: Planner, seq: int, kept: _KeptHistory) -> None:
+def _keep_way_to(planner: Planner, seq: int, kept: _KeptHistory) -> None:
     last = _first_seq_within_a_run(planner, seq)
     first = next((snapshot.seq for snapshot in planner.snapshots(up_to=seq)), 0)
     _keep_range(planner, first, last, kept)
@@ -152,7 +155,7 @@ def _keep_for_channel(planner: Planner, seq: int, kept: _KeptHistory) -> None:
 def _keep_range(planner: Planner, first: int, last: int, kept: _KeptHistory) -> None:
     kept.ranges.append(range(first, last + 1))
     for snapshot in planner.snapshots(up_to=last, above=first - 1):
-        kept.files.update(file.name for file in snapshot.files)
+        kept.files.update(file.name for file in snapshot.all_files)
 
 
 def _first_seq_within_a_run(planner: Planner, seq: int) -> int:

@@ -100,6 +100,7 @@ def position_after(head: Commit) -> Position:
 
 def empty_delta(head: Commit, digests: Digests | None, writer: str | None = None) -> Commit:
     """Return a delta that ends the run of ``head``, and keeps its state, programs and metadata."""
+    state = head.training_state
     return Commit(
         "delta",
         *position_after(head),
@@ -112,6 +113,7 @@ def empty_delta(head: Commit, digests: Digests | None, writer: str | None = None
         programs=head.programs,
         metadata=head.metadata,
         extra_state=head.extra_state,
+        training_state=state and replace(state, files=[], whole_tables=()),
     )
 
 
@@ -146,6 +148,6 @@ def _check_files(log: Log, snapshot: Commit) -> None:
     Retention spares labelled files, but other cleanup does not: until the record exists, ``verify``
     lists them as strays, and writers of format 1 know no labels.
     """
-    if missing := log.missing_data_files([snapshot]):
+    if missing := log.missing_data_files(snapshot.all_files):
         name = log.describe(missing[0])
         raise StreamError(f"{name} was deleted while its snapshot was being written; try again")

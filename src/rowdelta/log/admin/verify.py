@@ -1,6 +1,6 @@
 """``verify``: reads every file of a log, and reports what is missing or damaged."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
@@ -8,16 +8,23 @@ import torch
 from rowdelta.errors import DeltaError, FormatError
 from rowdelta.log.format import records
 from rowdelta.log.format.digests import RowHashes, dense_digest, row_hashes
-from rowdelta.log.format.records import Commit, Digest, Digests, ProgramFile, digests_after
+from rowdelta.log.format.records import (
+    Commit,
+    Digest,
+    Digests,
+    ProgramFile,
+    TrainingState,
+    digests_after,
+)
 from rowdelta.log.read import channels
-from rowdelta.log.read.downloads import download
+from rowdelta.log.read.downloads import Files, download
 from rowdelta.log.read.plan import Planner
 from rowdelta.log.read.staging import check_row_counts, checked_files, chunk_key
 from rowdelta.log.storage import programs
 from rowdelta.log.storage.log import Log
 from rowdelta.log.storage.store import StorageOptions, Url
 from rowdelta.specs import Schema
-from rowdelta.types import Position
+from rowdelta.types import Position, check_rows
 
 
 @dataclass
@@ -55,7 +62,7 @@ def verify(url: Url, storage_options: StorageOptions = None) -> Report:
     _check_channels(planner, report)
 
     named = {records.record_name(folder, seq) for seq, folder in listing.records()}
-    named.update(records.data_name(file) for commit in commits for file in commit.files)
+    named.update(records.data_name(file) for commit in commits for file in commit.all_files)
     named.update(map(records.program_name, used))
     for folder in (*records.FOLDERS, records.PROGRAMS):
         present = (f"{folder}/{name}" for name in log.names(folder))
@@ -64,7 +71,8 @@ def verify(url: Url, storage_options: StorageOptions = None) -> Report:
 
 
 def _check_commits(planner: Planner, report: Report) -> None:
-    verifier, listed = _DigestVerifier(planner.log), planner.listing.as_written()
+    verifier, state_verifier = _DigestVerifier(planner.log), _TrainingStateVerifier(planner.log)
+    listed = planner.listing.as_written()
     previous_seq, _ = listed[0]
     previous: Commit | None = None
     digests: Digests | None = None  # after ``previous``
@@ -81,7 +89,7 @@ def _check_commits(planner: Planner, report: Report) -> None:
         if isinstance(commit, FormatError):
             report.problems.append(f"seq {seq}: {commit}")
             continue
-        report.files_checked += 1 + len(commit.files)
+        report.files_checked += 1 + len(commit.all_files)
 
         # After a first problem, a broken chain would only report it again.
         start = None if previous is None else previous.position
@@ -89,7 +97,10 @@ def _check_commits(planner: Planner, report: Report) -> None:
             name = records.record_name(folder, seq)
             report.problems.append(f"no snapshot or delta leads up to {name}")
         before = digests if commit.position == start else None  # for a checkpoint, its commit's
-        if before and commit.digests and (names := before.differing(commit.digests)):
+        names = before.differing(commit.digests) if before and commit.digests else []
+        if previous is not None and commit.position == start:
+            names += _state_digests(previous).differing(_state_digests(commit))
+        if names:
             report.problems.append(f"seq {seq}: its checkpoint has other values of {names}")
         previous = commit
         digests = digests_after([commit], digests if commit.follows(start) else None)
@@ -99,6 +110,14 @@ def _check_commits(planner: Planner, report: Report) -> None:
             verifier.check(commit, schema, digests)
         except (FormatError, DeltaError) as error:
             report.problems.append(f"seq {seq}: {error}")
+        try:
+            state_verifier.check(commit)
+        except (FormatError, DeltaError) as error:
+            report.problems.append(f"seq {seq}, in its training state: {error}")
+
+
+def _state_digests(commit: Commit) -> Digests:
+    return Digests({}, {}) if commit.training_state is None else commit.training_state.digests
 
 
 def _may_follow_a_gap(planner: Planner, seq: int) -> bool:
@@ -160,20 +179,69 @@ class _DigestVerifier:
             check_row_counts(commit, schema)
             for fqn, (rows, _) in schema.tables.items():
                 self._tables[fqn] = RowHashes(np.zeros(rows, np.int64), torch.float32)
-        self._hash_files(commit, schema)
+        _hash_files(checked_files(self._log, commit, schema), self._tables, self._dense)
         tables = {fqn: hashes.digest for fqn, hashes in self._tables.items()}
         records.check_digests(commit.seq, recorded, Digests(tables, self._dense))
         self._position = commit.position
 
-    def _hash_files(self, commit: Commit, schema: Schema) -> None:
-        begun: set[tuple[str, str]] = set()  # the chunks of which a column shard has been seen
-        for file in checked_files(self._log, commit, schema):
-            self._dense.update((name, dense_digest(t)) for name, t in file.dense.items())
-            for fqn, rows in file.tables.items():
-                table, ids, hashes = self._tables[fqn], rows.ids.numpy(), row_hashes(rows)
-                if rows.columns is not None:
-                    chunk = chunk_key(fqn, rows)
-                    if chunk in begun:
-                        hashes += table.hashes[ids]
-                    begun.add(chunk)
-                table.update(ids, hashes)
+
+class _TrainingStateVerifier:
+    """Does as ``_DigestVerifier`` does, for the training state, whose tables come and go."""
+
+    def __init__(self, log: Log) -> None:
+        self._log = log
+        self._position: Position | None = None  # whose state the hashes describe
+        self._tables: dict[str, RowHashes] = {}
+        self._dense: dict[str, Digest] = {}
+
+    def check(self, commit: Commit) -> None:
+        state = commit.training_state
+        is_known = commit.kind == "snapshot" or commit.follows(self._position)
+        self._position = None
+        if state is None or commit.kind == "snapshot":
+            self._tables, self._dense = {}, {}
+        if state is not None:
+            self._check_files(replace(commit, files=state.files), state, is_known)
+        if is_known:
+            self._position = commit.position
+
+    def _check_files(self, commit: Commit, state: TrainingState, is_known: bool) -> None:
+        (files,) = download(self._log, [commit])
+        if not is_known:
+            for _ in files:
+                pass
+            return
+        whole = {name: shape for name, shape in state.tables.items() if name in state.whole_tables}
+        check_row_counts(commit, Schema(whole, {}))
+        for name, (rows, dim) in state.tables.items():
+            if name in whole:
+                self._tables[name] = RowHashes(np.zeros(rows, np.int64), torch.float32)
+            elif name not in self._tables or len(self._tables[name].hashes) != rows:
+                raise DeltaError(f"no commit holds all {rows} x {dim} values of {name!r}")
+        self._tables = {name: self._tables[name] for name in state.tables}
+        _hash_files(_with_checked_rows(files, Schema(state.tables, {})), self._tables, self._dense)
+        self._dense = {name: d for name, d in self._dense.items() if name in state.digests.dense}
+        tables = {name: hashes.digest for name, hashes in self._tables.items()}
+        records.check_state_digests(commit, Digests(tables, self._dense))
+
+
+def _with_checked_rows(files: Files, schema: Schema) -> Files:
+    for file in files:
+        for name, rows in file.tables.items():
+            check_rows(name, rows, schema)
+        yield file
+
+
+def _hash_files(files: Files, tables: dict[str, RowHashes], dense: dict[str, Digest]) -> None:
+    """Update the hashes with the files of one commit."""
+    begun: set[tuple[str, str]] = set()  # the chunks of which a column shard has been seen
+    for file in files:
+        dense.update((name, dense_digest(tensor)) for name, tensor in file.dense.items())
+        for fqn, rows in file.tables.items():
+            table, ids, hashes = tables[fqn], rows.ids.numpy(), row_hashes(rows)
+            if rows.columns is not None:
+                chunk = chunk_key(fqn, rows)
+                if chunk in begun:
+                    hashes += table.hashes[ids]
+                begun.add(chunk)
+            table.update(ids, hashes)

@@ -3,18 +3,19 @@
 from collections.abc import Callable, Iterable, Mapping, Set
 from dataclasses import dataclass, field, replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from rowdelta import specs
 from rowdelta.errors import FormatError
 from rowdelta.log.format import safetensors_index
-from rowdelta.log.format.records import LOG_FORMAT, Buffer, Wire
+from rowdelta.log.format.records import BASE_LOG_FORMAT, LOG_FORMAT, Buffer, Wire
 from rowdelta.log.format.safetensors_index import Fetch, SafetensorsIndex
 from rowdelta.types import TableRows, dtype_name, dtype_named
 
 _METADATA_KEY = "rowdelta"
-_FIELDS = ("ids", "values", "raw_ids", "columns", "scale_bias")
+_FIELDS = ("ids", "first_id", "values", "raw_ids", "columns", "scale_bias")
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,7 @@ class FileHeader:
     dense: list[str] = field(default_factory=list)
     dtypes: list[str] | None = None  # what each table's rows are cast to when read; not in format 1
     checksums: dict[str, str] | None = None  # of each tensor, by key; not in format 1
-    format_version: int = LOG_FORMAT
+    format_version: int = BASE_LOG_FORMAT
 
 
 @dataclass(frozen=True)
@@ -118,15 +119,31 @@ def encode(
     dtypes = []
     for index, rows in enumerate(tables.values()):
         dtypes.append(dtype_name(rows.dtype if isinstance(rows, PackedRows) else rows.values))
-        for name, tensor in vars(rows).items():
-            if isinstance(tensor, Tensor):
-                tensors[f"table.{index}.{name}"] = tensor
+        for name, tensor in stored_tensors(rows, header).items():
+            tensors[f"table.{index}.{name}"] = tensor
     on_host = {key: tensor.cpu().contiguous() for key, tensor in tensors.items()}
     checksums = {key: safetensors_index.tensor_checksum(tensor) for key, tensor in on_host.items()}
     header = replace(
         header, tables=list(tables), dense=list(dense), dtypes=dtypes, checksums=checksums
     )
     return safetensors_index.serialize(on_host, {_METADATA_KEY: specs.encode(header)})
+
+
+def stored_tensors(rows: TableRows, header: FileHeader) -> dict[str, Tensor]:
+    """Return the tensors that a file has for these rows, by the last part of their keys.
+
+    From format 3 on the ids take as little room as they can, since a row of an optimizer's state
+    may be smaller than an int64.
+    """
+    tensors = {name: tensor for name, tensor in vars(rows).items() if isinstance(tensor, Tensor)}
+    if header.format_version <= BASE_LOG_FORMAT or not rows.values.numel():
+        return tensors
+    ids = rows.ids.numpy()
+    if ids[-1] - ids[0] == len(ids) - 1 and (np.diff(ids) == 1).all():
+        tensors["first_id"] = tensors.pop("ids")[0]
+    elif ids.max() <= np.iinfo(np.int32).max:
+        tensors["ids"] = rows.ids.int()
+    return tensors
 
 
 def decode(data: Buffer, source: str, copies_rows: bool = True) -> DecodedFile:
@@ -165,7 +182,7 @@ def decode_part(
 def _header_of(stored: SafetensorsIndex) -> FileHeader:
     if _METADATA_KEY not in stored.metadata:
         raise FormatError(f"{stored.source} is damaged, or is not a rowdelta data file")
-    return specs.decode(stored.metadata[_METADATA_KEY], FileHeader, stored.source)
+    return specs.decode(stored.metadata[_METADATA_KEY], FileHeader, stored.source, LOG_FORMAT)
 
 
 def _contents(
@@ -180,14 +197,19 @@ def _contents(
         for index, name in enumerate(header.dense):
             if name in names:
                 dense[name] = tensors[f"dense.{index}"]
-    except (LookupError, RuntimeError, ValueError) as error:
+    except (LookupError, RuntimeError, TypeError, ValueError) as error:
         raise FormatError(f"{source} is damaged: {error!r}") from error
     return DecodedFile(header, tables, dense)
 
 
 def _rows(tensors: Mapping[str, Tensor], index: int, header: FileHeader) -> TableRows:
     key = f"table.{index}."
-    ids, values = tensors[key + "ids"], tensors[key + "values"]
+    values = tensors[key + "values"]
+    if key + "first_id" in tensors and values.numel():
+        ids = torch.arange(len(values), device="cpu") + tensors[key + "first_id"].item()
+    else:
+        ids = tensors[key + "ids"]
+        ids = ids.long() if ids.dtype == torch.int32 else ids
     raw_ids, columns = tensors.get(key + "raw_ids"), tensors.get(key + "columns")
     scale_bias = tensors.get(key + "scale_bias")
     if ids.dim() != 1 or values.dim() != 2:

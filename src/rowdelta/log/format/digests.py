@@ -103,6 +103,13 @@ def wider(first: torch.dtype, second: torch.dtype) -> torch.dtype:
     return torch.float64 if torch.float64 in (first, second) else torch.float32
 
 
+def can_hold(dtype: torch.dtype, digest: Digest) -> bool:
+    """Return whether ``dtype`` holds exactly all the values that ``digest`` can stand for."""
+    theirs = dtype_named(digest.dtype)
+    is_same_kind = dtype.is_floating_point == theirs.is_floating_point
+    return dtype == theirs or (is_same_kind and dtype.itemsize > theirs.itemsize)
+
+
 def combine(by_rank: Iterable[Digests]) -> Digests:
     """Add up the digests of each rank's part into those of the whole model."""
     tables: dict[str, Digest] = {}

@@ -16,7 +16,10 @@ from rowdelta.specs import Count, Position, Schema
 
 Buffer = bytes | memoryview
 
-LOG_FORMAT = 2  # of records and data files. A .pt2 has a version of its own.
+# The formats of records and data files. A .pt2 has a version of its own. Only a commit with
+# training state is written in the newest: an older release would drop that state when it compacts.
+LOG_FORMAT = 3
+BASE_LOG_FORMAT = 2
 
 COMMITS, CHECKPOINTS, DATA = "commits", "checkpoints", "data"
 FOLDERS = (COMMITS, CHECKPOINTS, DATA)  # in the order of deletion, so no record outlives its data
@@ -132,6 +135,27 @@ class Digests:
 
 
 @dataclass(frozen=True)
+class TrainingState:
+    """The optimizers and other objects that a commit holds for its trainer. No replica reads it.
+
+    A table here has a row for each row of one of the model's. The files hold the rows and dense
+    tensors that have changed.
+    """
+
+    names: tuple[str, ...]  # of the objects
+    num_ranks: Count
+    tables: dict[str, tuple[Count, Count]]  # all that there are, with their shapes
+    whole_tables: tuple[str, ...]  # those of which the files hold every row
+    digests: Digests  # of all tables and dense tensors
+    files: list[DataFile]
+    at_close: bool = False  # ``close`` has published it, with the metadata of an earlier step
+
+    @property
+    def size(self) -> int:
+        return sum(file.size for file in self.files)
+
+
+@dataclass(frozen=True)
 class Commit:
     """The record of a snapshot (the whole model) or a delta (the changes since ``seq - 1``).
 
@@ -154,7 +178,12 @@ class Commit:
     metadata: dict[str, Any] | None = None  # the user's
     extra_state: dict[str, Any] = field(default_factory=dict)  # encoded, by module path
     time: Annotated[float, msgspec.Meta(ge=0, le=_LATEST_TIME)] = field(default_factory=time.time)
-    format_version: int = LOG_FORMAT
+    training_state: TrainingState | None = None
+    format_version: int = BASE_LOG_FORMAT
+
+    def __post_init__(self) -> None:
+        if self.training_state is not None:
+            object.__setattr__(self, "format_version", LOG_FORMAT)
 
     @property
     def position(self) -> Position:
@@ -171,8 +200,17 @@ class Commit:
 
     @property
     def size(self) -> int:
-        """The total size of the commit's data files, in bytes."""
+        """The total size of the model's data files, in bytes."""
         return sum(file.size for file in self.files)
+
+    @property
+    def all_files(self) -> list[DataFile]:
+        """The data files of the model and of the training state."""
+        return self.files + ([] if self.training_state is None else self.training_state.files)
+
+    @property
+    def total_size(self) -> int:
+        return sum(file.size for file in self.all_files)
 
     def follows(self, position: Position | None) -> bool:
         return self.kind == "delta" and position == self.base
@@ -205,6 +243,10 @@ class Listing(NamedTuple):
     def as_written(self) -> list[tuple[int, str]]:
         """Return the seq and folder of every record, by seq, a checkpoint after its commit."""
         return sorted(self.records(), key=lambda record: (record[0], record[1] == CHECKPOINTS))
+
+
+def format_for(has_training_state: bool) -> int:
+    return LOG_FORMAT if has_training_state else BASE_LOG_FORMAT
 
 
 def new_run_id(resumes: str | None = None) -> str:
@@ -240,6 +282,12 @@ def check_digests(seq: int, recorded: Digests | None, found: Digests) -> None:
     """Raise FormatError unless the digests ``found`` in the data files are the recorded ones."""
     if recorded is not None and (names := recorded.differing(found)):
         raise FormatError(f"the values of {names} at seq {seq} do not match their digests")
+
+
+def check_state_digests(commit: Commit, found: Digests) -> None:
+    """Do as ``check_digests`` does, for a commit's training state."""
+    if commit.training_state is not None:
+        check_digests(commit.seq, commit.training_state.digests, found)
 
 
 def checksum(*parts: Buffer) -> str:
@@ -298,4 +346,4 @@ def decode_record(data: bytes, source: str) -> Commit:
         raise FormatError(f"{source} is damaged: {error}") from error
     body = bytes(envelope.commit)
     check_checksum(body, envelope.checksum, source)
-    return specs.decode(body, Commit, source)
+    return specs.decode(body, Commit, source, LOG_FORMAT)

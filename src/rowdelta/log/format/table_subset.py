@@ -22,6 +22,11 @@ class TableSubset:
         tables = {fqn: range(rows) for fqn, (rows, _) in schema.tables.items() if fqn in names}
         return TableSubset(tables, schema.dense.keys() & names)
 
+    def within(self, schema: Schema) -> "TableSubset":
+        """Keep the tables and dense tensors that ``schema`` has."""
+        tables = {fqn: rows for fqn, rows in self.tables.items() if fqn in schema.tables}
+        return TableSubset(tables, schema.dense.keys() & self.dense)
+
     def tables_in(self, index: FileIndex) -> list[str]:
         """Return the tables of which a file may hold wanted rows."""
         fqns = []

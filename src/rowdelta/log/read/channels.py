@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from rowdelta import specs
 from rowdelta._utils.arguments import check_type
 from rowdelta.errors import ArgumentError, FormatError
-from rowdelta.log.format.records import CHANNELS, LOG_FORMAT, checksum
+from rowdelta.log.format.records import BASE_LOG_FORMAT, CHANNELS, checksum
 from rowdelta.log.storage.log import Log
 from rowdelta.log.storage.store import StorageOptions, Url
 from rowdelta.specs import Count, Position
@@ -34,7 +34,7 @@ class ChannelPointer(ChannelPosition):
     """The contents of a channel's file. ``previous`` is where it has been, the latest first."""
 
     previous: list[ChannelPosition] = field(default_factory=list)
-    format_version: int = LOG_FORMAT
+    format_version: int = BASE_LOG_FORMAT
 
 
 def point(log: Log, channel: str, positions: Sequence[Position]) -> Callable[[], None]:

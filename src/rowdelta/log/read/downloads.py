@@ -1,7 +1,9 @@
 """Fetches, verifies and decodes the data files of commits, several at once."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
+
+from torch import Tensor
 
 from rowdelta.errors import FormatError, VersionError
 from rowdelta.log.format import codec
@@ -19,6 +21,12 @@ class BadFileError(FormatError):
 
     file: DataFile | None = None
 
+    @staticmethod
+    def of(file: DataFile, message: str) -> "BadFileError":
+        error = BadFileError(message)
+        error.file = file
+        return error
+
 
 def download(
     log: Log, commits: Sequence[Commit], only: TableSubset | None = None, keeps_rows: bool = True
@@ -33,6 +41,23 @@ def download(
     """
     needed = [_needed_files(commit, only) for commit in commits]
     return data_files.fetch_all(needed, lambda file: _fetch(log, file, only, keeps_rows))
+
+
+def newest_dense(
+    log: Log, commits: Sequence[Commit], names: Set[str]
+) -> Iterator[tuple[str, Tensor]]:
+    """Yield the named dense tensors, each from the last of ``commits`` that holds it."""
+    remaining = set(names)
+    for commit in reversed(commits):
+        if not remaining:
+            return
+        (files,) = download(log, [commit], TableSubset({}, frozenset(remaining)))
+        for file in files:
+            for name in remaining & file.dense.keys():
+                remaining.remove(name)
+                yield name, file.dense[name]
+    if remaining:
+        raise FormatError(f"no commit up to seq {commits[-1].seq} holds {min(remaining)!r}")
 
 
 def _needed_files(commit: Commit, only: TableSubset | None) -> list[DataFile]:
@@ -58,9 +83,7 @@ def _fetch(
     except VersionError:
         raise
     except FormatError as error:
-        bad_file = BadFileError(str(error))
-        bad_file.file = file
-        raise bad_file from error
+        raise BadFileError.of(file, str(error)) from error
 
 
 def _read(

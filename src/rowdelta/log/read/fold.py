@@ -6,12 +6,14 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, Self
 
-from rowdelta.log.format.digests import DigestBuilder
-from rowdelta.log.format.records import Commit, DataFile, Digests, Wire, schema_of
+from rowdelta.log.format.digests import DigestBuilder, dense_digest
+from rowdelta.log.format.records import Commit, DataFile, Digest, Digests, Wire, schema_of
 from rowdelta.log.format.table_subset import TableSubset
 from rowdelta.log.read import staging
+from rowdelta.log.read.downloads import newest_dense
 from rowdelta.log.read.overlay import RowOverlay
 from rowdelta.log.read.staging import StagedCommit
+from rowdelta.log.read.training_state import state_commits, table_histories
 from rowdelta.log.storage.log import Log
 from rowdelta.log.storage.writer import DataFileWriter
 from rowdelta.specs import Schema
@@ -85,11 +87,41 @@ def write_fold(
     return builder.digests()
 
 
+def write_training_state_fold(
+    log: Log,
+    commits: Sequence[Commit],
+    writer: DataFileWriter,
+    only: TableSubset | None = None,
+    retry: Callable[..., Any] = operator.call,
+) -> Digests:
+    """Do as ``write_fold`` does, for the training state. There may be none."""
+    state = commits[-1].training_state
+    if state is None:
+        return Digests({}, {})
+    if only is None:
+        rows = {name: range(size) for name, (size, _) in state.tables.items()}
+        only = TableSubset(rows, state.digests.dense.keys())
+    tables: dict[str, Digest] = {}
+    dense = {}
+    for history in table_histories(commits):
+        subset = only.within(schema_of(history[0]))
+        tables |= write_fold(log, history, writer, subset, retry=retry).tables
+    for name, tensor in newest_dense(log, state_commits(commits), only.dense):
+        dense[name] = dense_digest(tensor)
+        retry(writer.write_dense, name, tensor)
+    return Digests(tables, dense)
+
+
 def as_snapshot(
-    commits: Sequence[Commit], schema: Schema, files: list[DataFile], digests: Digests, wire: Wire
+    commits: Sequence[Commit],
+    schema: Schema,
+    files: list[DataFile],
+    state_files: list[DataFile],
+    digests: Digests,
+    wire: Wire,
 ) -> Commit:
-    """Return the record for ``files``, which hold the whole state after ``commits``."""
-    commit = commits[-1]
+    """Return the record for files with the whole model and training state after ``commits``."""
+    commit, state = commits[-1], commits[-1].training_state
     is_unchanged = not any(delta.files for delta in commits[1:])
     return Commit(
         "snapshot",
@@ -104,4 +136,5 @@ def as_snapshot(
         metadata=commit.metadata,
         extra_state=commit.extra_state,
         time=commit.time,
+        training_state=state and replace(state, files=state_files, whole_tables=(*state.tables,)),
     )

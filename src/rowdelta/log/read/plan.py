@@ -146,13 +146,18 @@ class Planner:
             if commit is not None and commit.kind == "snapshot":
                 yield commit
 
-    def newest_run(self) -> str:
-        """Return the run of the newest readable record, or "" if there is none."""
+    def newest_commit(self) -> Commit | None:
+        """Return the newest readable record, if there is one."""
         for seq, folder in self._newest_first(self.listing.head):
             commit = self.record(seq, folder)
             if not isinstance(commit, FormatError):
-                return commit.run_id
-        return ""
+                return commit
+        return None
+
+    def newest_run(self) -> str:
+        """Return the run of the newest readable record, or "" if there is none."""
+        commit = self.newest_commit()
+        return "" if commit is None else commit.run_id
 
     @functools.cached_property
     def _listed(self) -> list[tuple[int, str]]:

@@ -11,6 +11,7 @@ from rowdelta.log.format.records import (
     FLOOR,
     Buffer,
     Commit,
+    DataFile,
     Listing,
     record_name,
 )
@@ -87,10 +88,9 @@ class Log:
         data = self.read_if_present(name, records.MAX_RECORD_BYTES)
         return None if data is None else self._decode(data, seq, name)
 
-    def missing_data_files(self, commits: Iterable[Commit]) -> list[str]:
-        """Return the names of the commits' data files that the store does not list."""
+    def missing_data_files(self, files: Iterable[DataFile]) -> list[str]:
+        """Return the names of those data files that the store does not list."""
         present = set(self.names(records.DATA))
-        files = (file for commit in commits for file in commit.files)
         return [records.data_name(file) for file in files if file.name not in present]
 
     def floor(self) -> int:

@@ -42,7 +42,7 @@ class DataFileWriter:
         self._is_finished = False
         self._store = store
         self._header = header
-        self._file_bytes = file_bytes
+        self.file_bytes = file_bytes
         self._token = label + uuid.uuid4().hex[:12]  # unique among ranks and attempts
         self._files: list[DataFile] = []
         # The contents of the next file.
@@ -52,7 +52,7 @@ class DataFileWriter:
         self._unwritten: tuple[str, TableRows] | None = None  # for a repeat of ``write_some``
 
     def write(self, table: str, rows: TableRows) -> None:
-        if table in self._tables or self._nbytes + rows.nbytes > self._file_bytes:
+        if table in self._tables or self._nbytes + rows.nbytes > self.file_bytes:
             self._end_file()
         self._tables[table] = rows
         self._nbytes += rows.nbytes
@@ -73,7 +73,7 @@ class DataFileWriter:
             raise StreamError(f"the dense tensor {name!r} is {tensor.dtype}, which no log can hold")
         if tensor.nbytes > MAX_FILE_BYTES - _HEADER_ROOM:
             raise StreamError(f"the dense tensor {name!r} exceeds the 4 GiB limit of a data file")
-        if self._nbytes + tensor.nbytes > self._file_bytes:
+        if self._nbytes + tensor.nbytes > self.file_bytes:
             self._end_file()
         self._dense[name] = tensor
         self._nbytes += tensor.nbytes
@@ -101,7 +101,9 @@ class DataFileWriter:
         parts = codec.encode(self._header, self._tables, self._dense)
         name = f"{self._header.seq:020d}-{self._token}-{len(self._files):05d}.safetensors"
         head = parts[0]
-        extents = {fqn: _extent(rows) for fqn, rows in self._tables.items() if len(rows.ids)}
+        extents = {
+            fqn: _extent(rows, self._header) for fqn, rows in self._tables.items() if len(rows.ids)
+        }
         dense_sizes = {key: tensor.nbytes for key, tensor in self._dense.items()}
         index = FileIndex(len(head), checksum(head), extents, dense_sizes)
         count = sum(extent.rows for extent in extents.values())
@@ -111,8 +113,9 @@ class DataFileWriter:
         self._tables, self._dense, self._nbytes = {}, {}, 0
 
 
-def _extent(rows: TableRows) -> Extent:
+def _extent(rows: TableRows, header: codec.FileHeader) -> Extent:
     """Describe rows for a file's index. Only the shard with the first column counts a row."""
     ids = rows.ids.numpy()
     count = len(ids) if rows.has_first_column else 0
-    return Extent(count, rows.nbytes, int(ids.min()), int(ids.max()))
+    size = sum(tensor.nbytes for tensor in codec.stored_tensors(rows, header).values())
+    return Extent(count, size, int(ids.min()), int(ids.max()))

@@ -130,6 +130,11 @@ class Table:
         return self.shards[0].row_offset if self.shards else 0
 
     @property
+    def row_range(self) -> range:
+        """The global ids of the rows held here."""
+        return range(self.row_offset, self.row_offset + self.local_rows)
+
+    @property
     def device(self) -> torch.device:
         return self.shards[0].weight().device if self.shards else torch.device("cpu")
 

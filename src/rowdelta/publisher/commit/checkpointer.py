@@ -5,8 +5,10 @@ import logging
 import math
 import time
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import tenacity
+import torch.distributed as dist
 
 from rowdelta._utils.ranks import Ranks
 from rowdelta._utils.worker import Progress, Worker
@@ -14,16 +16,21 @@ from rowdelta.errors import DeltaError, FormatError, StreamError
 from rowdelta.log.admin.maintenance import add_checkpoint
 from rowdelta.log.admin.retention import Retention, prune
 from rowdelta.log.admin.takeover import newest_run_and_seq
-from rowdelta.log.format import digests
 from rowdelta.log.format.codec import FileHeader
-from rowdelta.log.format.records import Commit, DataFile, Digests, check_digests, digests_after
+from rowdelta.log.format.records import (
+    Commit,
+    check_digests,
+    check_state_digests,
+    digests_after,
+    format_for,
+)
 from rowdelta.log.format.table_subset import TableSubset
-from rowdelta.log.read.fold import as_snapshot, write_fold
+from rowdelta.log.read.fold import as_snapshot, write_fold, write_training_state_fold
 from rowdelta.log.read.plan import Planner
 from rowdelta.log.storage.log import Log
 from rowdelta.log.storage.store import Store, WatchedStore
 from rowdelta.log.storage.writer import DataFileWriter
-from rowdelta.model.view import ModelView
+from rowdelta.publisher.commit.pending import WrittenFiles
 from rowdelta.publisher.commit.schedule import SnapshotStatus
 from rowdelta.specs import Schema
 
@@ -36,6 +43,13 @@ _MAX_WAITING_VALUES = 1 << 26
 _PRUNE_INTERVAL_SECONDS = 1.0
 
 
+class Shares(NamedTuple):
+    """What one rank folds of the model, and of the training state."""
+
+    model: TableSubset
+    training_state: TableSubset | None = None
+
+
 class Checkpointer:
     """Folds checkpoints from the log, never from the model, and then deletes old history.
 
@@ -46,7 +60,7 @@ class Checkpointer:
     def __init__(
         self,
         store: Store,
-        view: ModelView,
+        group: dist.ProcessGroup | None,
         retention: Retention,
         retry: tenacity.Retrying,
         file_bytes: int,
@@ -64,17 +78,17 @@ class Checkpointer:
         self._submitted = 0  # two counts, so that each is changed by one thread alone
         self._begun = 0
         self._last_pruned = -math.inf
-        self._progress = Progress(timeout if view.num_ranks == 1 else 2 * timeout)
-        self._ranks = Ranks.connect(view.group, timeout, self._progress.note)
+        self._progress = Progress(timeout if group is None or group.size() == 1 else 2 * timeout)
+        self._ranks = Ranks.connect(group, timeout, self._progress.note)
         self._worker = Worker("rowdelta-upkeep", f"upkeep of {store.url!r}", self._progress)
 
-    def submit(self, commit: Commit, schema: Schema, share: TableSubset) -> None:
+    def submit(self, commit: Commit, schema: Schema, shares: Shares) -> None:
         """Queue retention after a visible snapshot, or a checkpoint first after an exact delta.
 
         All ranks must submit the same commits, and their shares must make up the model.
         """
         self._submitted += 1
-        self._worker.submit(lambda: self._run(commit, schema, share))
+        self._worker.submit(lambda: self._run(commit, schema, shares))
 
     def wait(self, timeout: float | None = None) -> None:
         if not self._worker.drain(timeout):
@@ -88,13 +102,13 @@ class Checkpointer:
         self._progress.note()
         self._ranks.keep_alive()
 
-    def _run(self, commit: Commit, schema: Schema, share: TableSubset) -> None:
+    def _run(self, commit: Commit, schema: Schema, shares: Shares) -> None:
         self._begun += 1
         status = SnapshotStatus.FAILED if commit.kind == "delta" else SnapshotStatus.SKIPPED
         warning = None
         try:
             if commit.kind == "delta":
-                status = self._ranks.call(lambda: self._checkpoint(commit, schema, share))
+                status = self._ranks.call(lambda: self._checkpoint(commit, schema, shares))
             if commit.kind == "snapshot" or status is SnapshotStatus.WRITTEN:
                 self._ranks.call(lambda: self._ranks.on_rank0(lambda: self._prune(commit)))
         except Exception as error:  # the commit itself stands
@@ -102,7 +116,7 @@ class Checkpointer:
             warning = f"upkeep of {self._log.url!r} failed: {error}"
         self.outcomes.append((commit.seq, status, warning))
 
-    def _checkpoint(self, delta: Commit, schema: Schema, share: TableSubset) -> SnapshotStatus:
+    def _checkpoint(self, delta: Commit, schema: Schema, shares: Shares) -> SnapshotStatus:
         if self._ranks.on_rank0(lambda: self._is_far_behind(schema)):
             return SnapshotStatus.SKIPPED
         tried: Sequence[Commit] = ()
@@ -119,7 +133,7 @@ class Checkpointer:
             if commits == tried:
                 return self._damaged(delta, damage)
             try:
-                checkpoint = self._fold(commits, schema, share)
+                checkpoint = self._fold(commits, schema, shares)
             except (FormatError, DeltaError) as error:
                 tried, damage = commits, error
             else:
@@ -147,32 +161,43 @@ class Checkpointer:
         )
         return SnapshotStatus.DAMAGED
 
-    def _fold(self, commits: Sequence[Commit], schema: Schema, share: TableSubset) -> Commit:
+    def _fold(self, commits: Sequence[Commit], schema: Schema, shares: Shares) -> Commit:
         """Write all ranks' files, check their digests, and return the checkpoint's record."""
         delta, recorded = commits[-1], digests_after(commits)
         if recorded is None:
             raise FormatError(f"the records that lead to seq {delta.seq} lack its digests")
-        header = FileHeader(schema.fingerprint, *delta.position, "exact")
-        writer = DataFileWriter(self._log.store, header, self._file_bytes)
+        version = format_for(delta.training_state is not None)
+        header = FileHeader(schema.fingerprint, *delta.position, "exact", format_version=version)
+        log, retry = self._log, self._retry
+        writer, state_writer = (
+            DataFileWriter(log.store, header, self._file_bytes) for _ in range(2)
+        )
 
-        def write_share() -> tuple[list[DataFile], Digests]:
+        def fold_model() -> WrittenFiles:
             # The tables get their recorded dtypes, which a restart may have narrowed.
-            found = write_fold(self._log, commits, writer, share, recorded, self._retry)
-            return self._retry(writer.finish), found
+            found = write_fold(log, commits, writer, shares.model, recorded, retry)
+            return WrittenFiles(retry(writer.finish), found)
+
+        def fold_state() -> WrittenFiles:
+            share = shares.training_state
+            found = write_training_state_fold(log, commits, state_writer, share, retry)
+            return WrittenFiles(retry(state_writer.finish), found)
 
         try:
-            by_rank = self._ranks.run(write_share)
-            check_digests(delta.seq, recorded, digests.combine(found for _, found in by_rank))
+            model = WrittenFiles.joined(self._ranks.run(fold_model))
+            check_digests(delta.seq, recorded, model.digests)
+            state = WrittenFiles.joined(self._ranks.run(fold_state))
+            check_state_digests(delta, state.digests)
         except Exception:
             writer.delete()
+            state_writer.delete()
             raise
-        files = [file for rank_files, _ in by_rank for file in rank_files]
-        return as_snapshot(commits, schema, files, recorded, "exact")
+        return as_snapshot(commits, schema, model.files, state.files, recorded, "exact")
 
     def _add(self, checkpoint: Commit) -> SnapshotStatus:
         if not self._ranks.on_rank0(lambda: self._retry(add_checkpoint, self._log, checkpoint)):
             return SnapshotStatus.SKIPPED
-        rows, nbytes = checkpoint.rows, checkpoint.size
+        rows, nbytes = checkpoint.rows, checkpoint.total_size
         self.rows += rows
         self.nbytes += nbytes
         facts = (self._log.url, checkpoint.seq, rows, nbytes)

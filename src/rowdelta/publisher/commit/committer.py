@@ -14,13 +14,12 @@ from rowdelta._utils.worker import Progress, Worker
 from rowdelta.errors import ArgumentError, FencedError, FormatError, StreamError
 from rowdelta.log.admin.resumption import OutrunError, Resumption
 from rowdelta.log.admin.takeover import Takeover
-from rowdelta.log.format import digests
-from rowdelta.log.format.records import Commit, DataFile, Digests, data_name, new_run_id
+from rowdelta.log.format.records import Commit, Digests, Wire, data_name, new_run_id
 from rowdelta.log.storage import fencing, programs
 from rowdelta.log.storage.log import Log
 from rowdelta.log.storage.store import Store
-from rowdelta.publisher.commit.checkpointer import Checkpointer
-from rowdelta.publisher.commit.pending import PendingCommit, RankPart, Restart
+from rowdelta.publisher.commit.checkpointer import Checkpointer, Shares
+from rowdelta.publisher.commit.pending import PendingCommit, Restart, WrittenFiles
 from rowdelta.publisher.commit.program_files import StoredProgram
 from rowdelta.specs import Schema
 from rowdelta.types import Position
@@ -109,9 +108,12 @@ class Committer:
         if self.failure is not None or part is None:
             return
 
+        parts = [part] if pending.state_part is None else [part, pending.state_part]
+
         def gather_files_and_write() -> tuple[Commit, list[str]]:
-            by_rank = self._ranks.run(lambda: (part.files(), part.digests))
-            return self._ranks.on_rank0(lambda: self._write_record(pending, part, by_rank))
+            by_rank = self._ranks.run(lambda: [WrittenFiles(p.files(), p.digests) for p in parts])
+            written = [WrittenFiles.joined(shares) for shares in zip(*by_rank, strict=True)]
+            return self._ranks.on_rank0(lambda: self._write_record(pending, part.wire, *written))
 
         try:
             commit, warnings = self._ranks.call(gather_files_and_write)
@@ -121,7 +123,7 @@ class Committer:
             self.failures += 1
             self.failure = error
             return
-        rows, nbytes = commit.rows, commit.size
+        rows, nbytes = commit.rows, commit.total_size
         self.rows += rows
         self.nbytes += nbytes
         self.commits += 1
@@ -129,18 +131,25 @@ class Committer:
         facts = (self._url, commit.seq, commit.kind, rows, nbytes)
         logger.info("%r: committed seq %d, a %s of %d rows in %d bytes", *facts)
         if pending.leads_to_snapshot:
-            self.checkpointer.submit(commit, pending.schema, part.checkpoint_share)
+            shares = Shares(*(each.checkpoint_share for each in parts))
+            self.checkpointer.submit(commit, pending.schema, shares)
         pending.position = commit.position
         pending.is_confirmed = True
         pending.warnings += warnings
         self.durable = commit.position  # last, since it tells other threads that all is done
 
     def _write_record(
-        self, pending: PendingCommit, part: RankPart, by_rank: list[tuple[list[DataFile], Digests]]
+        self,
+        pending: PendingCommit,
+        wire: Wire,
+        model: WrittenFiles,
+        state: WrittenFiles | None = None,
     ) -> tuple[Commit, list[str]]:
         """Write the record that names all ranks' files. A delta's omits unchanged digests."""
-        combined = digests.combine(share for _, share in by_rank)
-        of_state = recorded = replace(combined, attributes=pending.attributes)
+        training_state = pending.training_state
+        if training_state is not None and state is not None:
+            training_state = replace(training_state, files=state.files, digests=state.digests)
+        of_state = recorded = replace(model.digests, attributes=pending.attributes)
         if pending.kind == "delta" and not pending.begins_run and self._digests is not None:
             recorded = of_state.changed_since(self._digests)
         restart = pending.restart
@@ -148,13 +157,14 @@ class Committer:
             pending.kind,
             *pending.position,
             pending.schema.fingerprint,
-            files=[file for files, _ in by_rank for file in files],
+            files=model.files,
             model=pending.schema if pending.kind == "snapshot" else None,
             digests=recorded,
-            wire=part.wire,
+            wire=wire,
             resumes=restart.head.run_id if isinstance(restart, Resumption) else None,
             metadata=pending.metadata,
             extra_state=pending.extra_state,
+            training_state=training_state,
         )
         written = self._record_writer.append(commit, restart)
         self._digests = of_state
@@ -303,7 +313,7 @@ class RecordWriter:
         except OutrunError:
             self._rival = commit.resumes
             with contextlib.suppress(OSError):  # retention deletes whatever stays
-                for file in commit.files:
+                for file in commit.all_files:
                     self.log.store.remove(data_name(file))
             raise
 

@@ -80,10 +80,10 @@ class InFlightCommits:
             self.committer.wait_until(lambda: oldest.is_covered_by(self.committer.durable))
             self._retire()
 
-    def emit_warnings(self) -> None:
+    def emit_warnings(self, stacklevel: int = 3) -> None:
         """Issue the background threads' warnings. A filter may turn each into an exception."""
         while self._warnings:
-            warnings.warn(self._warnings.popleft(), RowDeltaWarning, stacklevel=3)
+            warnings.warn(self._warnings.popleft(), RowDeltaWarning, stacklevel)
 
     def flush(self, timeout: float | None = None) -> None:
         """Wait for all commits, checkpoints and retention, and raise if a commit has failed."""
@@ -153,8 +153,8 @@ class InFlightCommits:
         """Drain the queue, clear its failure, and delete the files of unfinished writers."""
         self._queue.restart()
         for commit in self._commits:
-            if commit.writer is not None:
-                self._queue.submit(commit.writer.discard)
+            for writer in commit.writers:
+                self._queue.submit(writer.discard)
         self._queue.flush()
         for commit in self._commits:
-            commit.writer = None
+            commit.writers = []

@@ -3,7 +3,7 @@
 import collections
 import functools
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Set
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,6 +22,7 @@ from rowdelta.kernels.transfer import Task
 from rowdelta.log.format import codec
 from rowdelta.log.format.digests import RowHashes, row_hashes, whole_row_keys, wider
 from rowdelta.log.format.records import Digest, Digests
+from rowdelta.log.format.table_subset import TableSubset
 from rowdelta.model.storage.tables import Table
 from rowdelta.publisher.diff.row_batches import (
     CopiedRows,
@@ -118,16 +119,37 @@ class PublishedHashes:
         exact_tables = [] if self.wire.is_lossy else self.tables.values()
         self._batcher = RowBatcher(exact_tables, all_hashes, starts)
 
-    def adopt_model(self) -> None:
-        """Forget all rows, hash the model, and assume that replicas hold each row as it is now."""
+    def with_tables(self, tables: Mapping[str, Table], kept: Iterable[str]) -> "PublishedHashes":
+        """Return hashes for other tables. The ``kept`` get a copy of theirs, and the rest zeros."""
+        other = PublishedHashes(tables.values(), self.wire, self.on_progress)
+        other.begin_run()
+        other.dense = self.dense
+        for fqn in kept:
+            other.adopt(fqn, self._hashes[fqn].hashes)
+        return other
+
+    def adopt_model(self, fqns: Iterable[str]) -> None:
+        """Hash these tables, and assume that replicas hold each of their rows as it is now."""
 
         def record_hashes(table: Table, ids: np.ndarray, hashes: np.ndarray) -> None:
             self._hashes[table.fqn].update(ids, hashes)
             self.on_progress()
 
-        self.begin_run()
-        everything = [(table, range(table.local_rows)) for table in self.tables.values()]
-        transfer.run(visit_hashes(everything, record_hashes))
+        tables = [self.tables[fqn] for fqn in fqns]
+        self.recount()
+        for table in tables:
+            self._hashes[table.fqn].dtype = table.dtype
+        transfer.run(visit_hashes([(t, range(t.local_rows)) for t in tables], record_hashes))
+
+    def recount(self) -> None:
+        """Add up each table's hashes afresh, since an interrupt may have left the sum behind."""
+        if self.tables and not self._hashes:
+            self.begin_run()
+        for table in self._hashes.values():
+            table.total = int(table.hashes.sum())
+
+    def copy_of(self, fqn: str) -> np.ndarray:
+        return self._hashes[fqn].hashes.copy()
 
     def adopt(self, fqn: str, hashes: np.ndarray) -> np.ndarray:
         """Set the hashes that replicas really hold, and return the ids of those that differ.
@@ -143,6 +165,12 @@ class PublishedHashes:
         """Return this rank's share of the model's digests."""
         tables = {fqn: hashes.digest for fqn, hashes in self._hashes.items()}
         return Digests(tables, dict(self.dense))
+
+    def checkpoint_share(self, dense: Set[str]) -> TableSubset:
+        """Return what this rank folds: ``dense``, and the whole rows whose first column it has."""
+        tables = self.tables.items()
+        rows = {fqn: t.row_range for fqn, t in tables if t.columns is None or 0 in t.columns}
+        return TableSubset(rows, set(dense))
 
     def inexact_rows(self) -> dict[str, np.ndarray]:
         """Return the local rows that replicas may hold in a lossy form."""

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from rowdelta._utils.ranks import Ranks
-from rowdelta.model.view import ModelView
+from rowdelta.model.storage.tables import Table
 
 RowIds = Mapping[str, np.ndarray]  # sorted local rows, by fqn
 
@@ -35,9 +35,9 @@ def without(rows: RowIds, others: RowIds) -> RowIds:
     return remaining
 
 
-def with_other_columns(rows: RowIds, view: ModelView, ranks: Ranks) -> RowIds:
+def with_other_columns(rows: RowIds, tables: Mapping[str, Table], ranks: Ranks) -> RowIds:
     """Add the column-sharded rows that any other rank has listed. Collective."""
-    split = {fqn: table for fqn, table in view.tables.items() if table.split_columns}
+    split = {fqn: table for fqn, table in tables.items() if table.split_columns}
     if not split:
         return rows
     ours = {fqn: ids + split[fqn].row_offset for fqn, ids in rows.items() if fqn in split}

@@ -2,14 +2,13 @@
 
 import collections
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 
 from rowdelta._utils.ranks import Ranks
 from rowdelta.kernels import transfer
 from rowdelta.kernels.transfer import Task
 from rowdelta.publisher.diff.published_hashes import PublishedHashes, RowDifferences
 from rowdelta.publisher.diff.row_ids import RowIds, union, with_other_columns, without
-from rowdelta.tracking.consumer import Consumer
 from rowdelta.tracking.spot_check import sample_ids
 
 _SLICE_VALUES = 1 << 21  # a model of this size is hashed whole at each publish: 8 MiB of float32
@@ -26,16 +25,24 @@ class UntrackedWriteScanner:
     Call it after the consumer has flushed the model's caches. Only ``audit`` is collective.
 
     Args:
+        tracked: The tables whose writes are usually known.
+        pending_ids: Returns the rows that are known to have been written, and are not taken yet.
         period: The most slices that it may take to cover the tracked tables.
     """
 
     def __init__(
-        self, published: PublishedHashes, consumer: Consumer, ranks: Ranks, period: int
+        self,
+        published: PublishedHashes,
+        tracked: Collection[str],
+        pending_ids: Callable[[], RowIds],
+        ranks: Ranks,
+        period: int,
     ) -> None:
         self._published = published
-        self._consumer = consumer
+        self._tracked = tracked
+        self._pending_ids = pending_ids
         self._ranks = ranks
-        tables = [published.tables[fqn] for fqn in consumer.fqns if fqn in published.tables]
+        tables = [published.tables[fqn] for fqn in tracked if fqn in published.tables]
         self._sizes = {t.fqn: (t.local_rows, t.spec.dim) for t in tables if t.spec.dim}
         self._num_values = sum(rows * dim for rows, dim in self._sizes.values())
         self._period = max(1, min(period, math.ceil(self._num_values / _SLICE_VALUES)))
@@ -55,10 +62,8 @@ class UntrackedWriteScanner:
         spans = self._slice(seq % self._period, _WIDE_VALUES if is_wide else 0)
         spans |= self._published.all_rows(self._written)
         if is_wide:
-            tracked = self._consumer.tables
-            spans |= self._published.all_rows(
-                fqn for fqn in self._published.tables if fqn not in tracked
-            )
+            skipped = [fqn for fqn in self._published.tables if fqn not in self._tracked]
+            spans |= self._published.all_rows(skipped)
         to_sample = {
             fqn: rows for fqn, (rows, _) in self._sizes.items() if len(spans.get(fqn, ())) < rows
         }
@@ -94,11 +99,11 @@ class UntrackedWriteScanner:
             This rank's rows, and their number in each table over all ranks.
         """
         changed = self.changed_rows(self._published.tables)
-        view = self._consumer.view
-        untracked = with_other_columns(self._not_pending(changed, known), view, self._ranks)
+        tables = self._published.tables
+        untracked = with_other_columns(self._not_pending(changed, known), tables, self._ranks)
         ours: collections.Counter[str] = collections.Counter()
         for fqn, ids in untracked.items():
-            columns = view.tables[fqn].columns
+            columns = tables[fqn].columns
             if columns is None or 0 in columns:  # a row counts where its first column is
                 ours[fqn] = len(ids)
         return untracked, sum(self._ranks.gather(ours), collections.Counter())
@@ -123,4 +128,4 @@ class UntrackedWriteScanner:
         if not rows:
             return rows
         # Asked only now, so that a write which ran beside the comparison has been marked.
-        return without(rows, self._consumer.pending_ids())
+        return without(rows, self._pending_ids())

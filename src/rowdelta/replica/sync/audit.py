@@ -2,20 +2,18 @@
 
 from collections.abc import Callable
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from rowdelta._utils.ranks import Ranks
 from rowdelta.delta.binding import bind
-from rowdelta.delta.fetch import fetch_tensors, visit_hashes
+from rowdelta.delta.fetch import fetch_tensors, table_digests
 from rowdelta.errors import AuditError
 from rowdelta.kernels import transfer
 from rowdelta.log.format import digests
 from rowdelta.log.format.records import Digest, Digests, digests_after
 from rowdelta.log.read.plan import Planner
 from rowdelta.log.storage.log import Log
-from rowdelta.model.storage.tables import Table
 from rowdelta.model.view import ModelView
 from rowdelta.replica.sync.served_model import ServedModel
 from rowdelta.types import dtype_name, dtype_named
@@ -29,7 +27,7 @@ def differing_names(
     ranks.run(lambda: _check_auditable(view, logged))
     view.flush_caches()
     differing, shares = set(), {}
-    for fqn, share in _table_digests(view, on_progress).items():
+    for fqn, share in table_digests(view.tables.values(), on_progress).items():
         if view.tables[fqn].sharded:
             shares[fqn] = share
         elif share.hash != logged.tables[fqn].hash:
@@ -82,25 +80,11 @@ def _check_auditable(view: ModelView, logged: Digests) -> None:
 
 
 def _check_precision(what: str, dtype: torch.dtype, logged: Digest) -> None:
-    theirs = dtype_named(logged.dtype)
-    same_kind = dtype.is_floating_point == theirs.is_floating_point
-    if dtype != theirs and not (same_kind and dtype.itemsize > theirs.itemsize):
+    if not digests.can_hold(dtype, logged):
         raise AuditError(
             f"the target cannot be audited: {what} is {dtype_name(dtype)}, which has too low a "
             f"precision for the log's {logged.dtype}"
         )
-
-
-def _table_digests(view: ModelView, on_progress: Callable[[], None]) -> dict[str, Digest]:
-    totals = dict.fromkeys(view.tables, 0)
-
-    def visit(table: Table, ids: np.ndarray, hashes: np.ndarray) -> None:
-        totals[table.fqn] += int(hashes.sum())
-        on_progress()
-
-    wanted = [(table, range(table.local_rows)) for table in view.tables.values()]
-    transfer.run(visit_hashes(wanted, visit))
-    return {fqn: digests.table_digest(view.tables[fqn].dtype, totals[fqn]) for fqn in totals}
 
 
 def _matches(tensor: Tensor, logged: Digest) -> bool:

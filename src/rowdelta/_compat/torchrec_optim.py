@@ -1,0 +1,58 @@
+"""The private parts of TorchRec's and FBGEMM's optimizers. They hold from TorchRec 1.6 to 1.9."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+from torch.optim import Optimizer
+from torchrec.distributed.types import ShardedTensor
+from torchrec.optim import CombinedOptimizer, KeyedOptimizerWrapper, OptimizerWrapper
+from torchrec.optim.fused import EmptyFusedOptimizer, FusedOptimizer
+
+from rowdelta._compat import require
+
+# What ``update_hyper_parameters`` can change, besides the learning rate and ``lower_bound``.
+_HYPER_PARAMETERS = ("eps", "beta1", "beta2", "weight_decay")
+# The step count on the device and on the host, and what counter-based regularization has seen.
+_COUNTERS = ("iter", "iter_cpu", "max_counter")
+
+
+def is_distributed(tensor: Tensor) -> bool:
+    return isinstance(tensor, ShardedTensor | DTensor)
+
+
+def wrapped_optimizers(optimizer: Optimizer) -> list[Optimizer] | None:
+    """Return the optimizers inside one of TorchRec's wrappers, or None if it is no wrapper."""
+    if isinstance(optimizer, CombinedOptimizer):
+        return [inner for _, inner in optimizer.optimizers]
+    if isinstance(optimizer, KeyedOptimizerWrapper | OptimizerWrapper):
+        return [require(optimizer, "_optimizer")]
+    return None
+
+
+def fused_kernel(optimizer: Optimizer) -> nn.Module | None:
+    """Return the FBGEMM kernel that a fused optimizer stands for."""
+    if isinstance(optimizer, FusedOptimizer) and not isinstance(optimizer, EmptyFusedOptimizer):
+        return require(optimizer, "_emb_module")
+    return None
+
+
+def in_backward_optimizers(parameter: Tensor) -> list[Optimizer]:
+    """Return what ``apply_optimizer_in_backward`` has put on a parameter."""
+    return vars(parameter).get("_in_backward_optimizers", [])
+
+
+def kernel_settings(kernel: Any) -> dict[str, Any]:
+    """Return what can change in a kernel's optimizer, apart from the state of rows."""
+    settings = {
+        name: require(require(kernel, "optimizer_args"), name) for name in _HYPER_PARAMETERS
+    }
+    settings |= {"lr": kernel.get_learning_rate(), "lower_bound": kernel.gwd_lower_bound}
+    return {"settings": settings, "counters": {name: require(kernel, name) for name in _COUNTERS}}
+
+
+def load_kernel_settings(kernel: Any, saved: Mapping[str, Any]) -> None:
+    kernel.update_hyper_parameters(saved["settings"])
+    for name in _COUNTERS:
+        require(kernel, name).copy_(saved["counters"][name])
