@@ -30,6 +30,8 @@ SECTIONS = {
     ],
     "Publishing and serving": [
         "Publisher",
+        "restore",
+        "Restored",
         "Replica",
         "ReplicaStatus",
         "apply_delta",

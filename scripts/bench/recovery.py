@@ -4,6 +4,7 @@ import ctypes
 import gc
 import hashlib
 import re
+import shutil
 import statistics
 import tempfile
 import time
@@ -93,15 +94,17 @@ def _size(folder: Path) -> int:
     return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
 
 
-def _save_to_log(context: Context, trainer: _Trainer, log: Path, saves: int) -> tuple[list, str]:
+def _save_to_log(
+    context: Context, trainer: _Trainer, log: Path, saves: int, **options: Any
+) -> tuple[list[float], str]:
     """Publish a snapshot, and ``saves`` deltas of which the last gets a checkpoint.
 
     Returns:
         The stall of each delta, and the fingerprint of the state before the last.
     """
     tracker, stalls = rowdelta.track(trainer.model), []
-    options = {"training_state": trainer.state, "snapshot_every": saves, "keep_snapshots": None}
-    with rowdelta.Publisher(tracker, log, **options) as publisher:
+    options = {"snapshot_every": saves, "keep_snapshots": None, **options}
+    with rowdelta.Publisher(tracker, log, training_state=trainer.state, **options) as publisher:
         publisher.publish(metadata={})
         for number in range(saves):
             publisher.flush()
@@ -141,6 +144,9 @@ def recovery(context: Context) -> list[Result]:
     figures: dict[str, float] = {}
     with tempfile.TemporaryDirectory() as folder:
         log, full = Path(folder, "log"), Path(folder, "full")
+        with _peak_memory(figures, "without_checkpoints_memory"):
+            _save_to_log(context, trainer, log, saves, snapshot_every=None, file_bytes=8 << 20)
+        shutil.rmtree(log)
         with _peak_memory(figures, "saving_memory"):
             stalls, expected = _save_to_log(context, trainer, log, saves)
         first = rowdelta.inspect(log, seq=1)["commits"][0]
@@ -155,10 +161,10 @@ def recovery(context: Context) -> list[Result]:
             writer = dcp.FileSystemWriter(full)
             return context.seconds(lambda: dcp.save(trainer.state_dict(), storage_writer=writer))
 
-        def async_save() -> float:
+        def async_save(state_dict: dict[str, Any]) -> float:
             with _peak_memory(figures, "async_save_memory"):
-                started, writer = time.perf_counter(), dcp.FileSystemWriter(full)
-                done: Any = dcp.async_save(trainer.state_dict(), storage_writer=writer)
+                started, writer = time.perf_counter(), dcp.FileSystemWriter(Path(folder, "async"))
+                done: Any = dcp.async_save(state_dict, storage_writer=writer)
                 stall = time.perf_counter() - started
                 done.result()
             return stall
@@ -176,7 +182,11 @@ def recovery(context: Context) -> list[Result]:
                 raise SystemExit(f"{action.__name__} has not given back the trainer's state")
             return seconds
 
-        figures |= context.medians({"save": save, "async_save": async_save})
+        # For each ShardedTensor, async_save copies the kernel's whole buffer. It is far quicker
+        # with the same memory as plain tensors, which are the yardstick.
+        figures["async_save_sharded"] = async_save(trainer.state_dict())
+        plain = {str(number): tensor for number, tensor in enumerate(trainer.tensors())}
+        figures |= context.medians({"save": save, "async_save": lambda: async_save(plain)})
         figures["full_bytes"] = _size(full)
         figures |= context.medians({"restore": lambda: timed(restore), "load": lambda: timed(load)})
 
@@ -192,7 +202,8 @@ def recovery(context: Context) -> list[Result]:
         ),
         "the trainer's stall": (
             f"mean {ms(f['stall'])}, **{f['async_save'] / f['stall']:.0f}x shorter** than "
-            f"`async_save`'s {ms(f['async_save'])}; longest {ms(f['longest_stall'])}; `save` takes "
+            f"`async_save`'s {ms(f['async_save'])}; longest {ms(f['longest_stall'])}; of "
+            f"ShardedTensors `async_save` takes {ms(f['async_save_sharded'])}, and `save` "
             f"{ms(f['save'])}"
         ),
         "the slowest restore": (
@@ -200,7 +211,8 @@ def recovery(context: Context) -> list[Result]:
             f"reads {f['restore_bytes'] / model_bytes:.2f}x the model's bytes"
         ),
         "memory beyond the model": (
-            f"saving **{share('saving')}** of the tables, restoring **{share('restore')}**; "
+            f"saving **{share('saving')}** of the tables, or {share('without_checkpoints')} in "
+            f"8 MiB files and without checkpoints; restoring **{share('restore')}**; "
             f"`async_save` {share('async_save')}, `load` {share('load')}"
         ),
     }

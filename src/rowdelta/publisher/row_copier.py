@@ -22,8 +22,12 @@ from rowdelta.publisher.diff.row_batches import RowBatch
 from rowdelta.publisher.diff.row_ids import RowIds, with_other_columns
 from rowdelta.types import TableRows
 
+# A copy that fills the queue this many times has to wait for most of its writes anyway, so it keeps
+# only one file there.
+_LONG_COPY = 4
 
-@dataclass(frozen=True)
+
+@dataclass
 class RowCopier:
     """Copies rows to the host, checks them, records their hashes, and queues them for ``writer``.
 
@@ -40,10 +44,14 @@ class RowCopier:
     undo: UndoSteps | None
     finite: FiniteCheck | None = None
     always_exact: Container[str] = ()
+    _is_long: bool = False
 
     def copy(self, wanted: RowSelection, wire: WireCodec, sends_all: bool) -> Task[None]:
         """Queue those of the rows that have changed, or all of them."""
-        file_bytes = self.writer.file_bytes
+        file_bytes, wanted = self.writer.file_bytes, list(wanted)
+        if sends_all:
+            nbytes = sum(len(ids) * t.spec.dim * t.dtype.itemsize for t, ids in wanted)
+            self._is_long = nbytes > _LONG_COPY * self.queue.max_bytes
         batches, others = self.published.split(wanted, file_bytes)
         queue_chunk = functools.partial(self._queue_chunk, wire, sends_all)
         tasks: list[Task[Any]] = [  # they share a sync
@@ -51,6 +59,11 @@ class RowCopier:
             visit_rows(others, file_bytes, queue_chunk),
         ]
         yield from transfer.together(tasks)
+
+    def _after_chunk(self) -> None:
+        self.published.on_progress()
+        if self._is_long:
+            self.queue.wait_until_below(self.writer.file_bytes)
 
     def _queue_batches(self, batches: Iterator[RowBatch], sends_all: bool) -> Task[None]:
         for batch in batches:
@@ -61,7 +74,7 @@ class RowCopier:
             if any(copied.counts):
                 write = functools.partial(self.writer.write_some, copied.by_table())
                 self.queue.submit_steps(write, copied.nbytes)
-            self.published.on_progress()
+            self._after_chunk()
 
     def _queue_chunk(
         self, wire: WireCodec, sends_all: bool, table: Table, local_ids: np.ndarray, rows: TableRows
@@ -80,7 +93,7 @@ class RowCopier:
             self.published.record(table.fqn, hashed, self.undo)
             write = functools.partial(self.writer.write, table.fqn, hashed.rows)
             self.queue.submit(write, hashed.rows.nbytes)
-        self.published.on_progress()
+        self._after_chunk()
 
 
 def rows_for_delta(

@@ -12,7 +12,7 @@ from rowdelta.delta.update import Update
 from rowdelta.log.format import digests
 from rowdelta.log.format.records import Commit, Digests, check_digests, schema_of
 from rowdelta.log.format.table_subset import TableSubset
-from rowdelta.log.read.downloads import download
+from rowdelta.log.read.downloads import download_sparingly
 from rowdelta.log.read.staging import checked_files, join_column_shards
 from rowdelta.log.storage.log import Log
 from rowdelta.model.storage.tables import Table
@@ -38,7 +38,7 @@ def fill_tables(
         for fqn, table in tables.items()
         if table.id_map is not None
     }
-    for commit, files in zip(commits, download(log, commits, only, keeps_rows=False), strict=True):
+    for commit, files in zip(commits, download_sparingly(log, commits, only), strict=True):
         for file in join_column_shards(checked_files(log, commit, schema, only, files), schema):
             for fqn in owners.keys() & file.tables.keys():
                 rows = file.tables[fqn]

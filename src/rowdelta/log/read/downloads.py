@@ -15,6 +15,8 @@ from rowdelta.log.storage.log import Log
 
 Files = Iterator[codec.DecodedFile]
 
+_MIN_BUFFER_BYTES = 4 << 20
+
 
 class BadFileError(FormatError):
     """A data file is missing or damaged. ``file`` says which."""
@@ -41,6 +43,20 @@ def download(
     """
     needed = [_needed_files(commit, only) for commit in commits]
     return data_files.fetch_all(needed, lambda file: _fetch(log, file, only, keeps_rows))
+
+
+def download_sparingly(
+    log: Log, commits: Sequence[Commit], only: TableSubset | None
+) -> Iterator[Files]:
+    """Do as ``download`` does, in as little memory as keeps two reads going. Rows are views."""
+    needed = [_needed_files(commit, only) for commit in commits]
+    ahead_bytes = min(2 * buffer_bytes(commits), data_files.AHEAD_BYTES)
+    return data_files.fetch_all(needed, lambda file: _fetch(log, file, only, False), ahead_bytes)
+
+
+def buffer_bytes(commits: Sequence[Commit]) -> int:
+    """Return the size of the commits' largest file, so that a writer's ``file_bytes`` sets it."""
+    return max([_MIN_BUFFER_BYTES, *(file.size for commit in commits for file in commit.files)])
 
 
 def newest_dense(

@@ -10,9 +10,9 @@ from rowdelta.log.format.digests import DigestBuilder, dense_digest
 from rowdelta.log.format.records import Commit, DataFile, Digest, Digests, Wire, schema_of
 from rowdelta.log.format.table_subset import TableSubset
 from rowdelta.log.read import staging
-from rowdelta.log.read.downloads import newest_dense
+from rowdelta.log.read.downloads import buffer_bytes, download_sparingly, newest_dense
 from rowdelta.log.read.overlay import RowOverlay
-from rowdelta.log.read.staging import StagedCommit
+from rowdelta.log.read.staging import StagedCommit, StreamedCommit
 from rowdelta.log.read.training_state import state_commits, table_histories
 from rowdelta.log.storage.log import Log
 from rowdelta.log.storage.writer import DataFileWriter
@@ -68,10 +68,12 @@ def write_fold(
     schema = schema_of(snapshot)
     staging.check_row_counts(snapshot, schema)
     builder = DigestBuilder(schema.tables if only is None else only.tables)
-    with contextlib.closing(RowOverlay(staging.IN_MEMORY_BYTES)) as overlay:
-        for delta in staging.stream_commits(log, deltas[::-1], schema, only):
-            overlay.add_older_delta(delta)
-        files = staging.checked_files(log, snapshot, schema, only)
+    max_bytes = min(buffer_bytes(commits), staging.IN_MEMORY_BYTES)
+    with contextlib.closing(RowOverlay(max_bytes)) as overlay:
+        downloads = download_sparingly(log, commits[::-1], only)
+        for delta in reversed(deltas):
+            overlay.add_older_delta(StreamedCommit(log, delta, schema, only, next(downloads)))
+        files = staging.checked_files(log, snapshot, schema, only, next(downloads))
         for file in staging.join_column_shards(files, schema):
             for fqn, rows in file.tables.items():
                 rows = overlay.overwrite(fqn, rows)

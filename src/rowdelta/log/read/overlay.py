@@ -51,7 +51,7 @@ class RowOverlay:
         self.dense = delta.dense | self.dense
 
     def add_older(self, fqn: str, rows: TableRows) -> None:
-        """Keep those of these whole rows that no earlier call has added."""
+        """Keep a copy of those of these whole rows that no earlier call has added."""
         ids = rows.ids.numpy()
         if not len(ids):
             return
@@ -60,8 +60,7 @@ class RowOverlay:
         if not is_new.any():
             return
         seen[ids] = True
-        if not is_new.all():
-            rows = rows.select(torch.from_numpy(is_new))
+        rows = rows.select(torch.from_numpy(np.flatnonzero(is_new)))
         dtype = rows.values.dtype
         self._dtypes[fqn] = wider(self._dtypes.get(fqn, dtype), dtype)
         self._held.setdefault(fqn, []).append(rows)

@@ -13,7 +13,7 @@ from rowdelta.log.storage.log import Log
 _T = TypeVar("_T")
 
 _PARALLEL_FILES = 8
-_AHEAD_BYTES = 100 << 20
+AHEAD_BYTES = 100 << 20
 
 
 def read(log: Log, file: DataFile) -> Buffer:
@@ -28,7 +28,9 @@ def read(log: Log, file: DataFile) -> Buffer:
 
 
 def fetch_all(
-    groups: Sequence[Sequence[DataFile]], fetch: Callable[[DataFile], _T]
+    groups: Sequence[Sequence[DataFile]],
+    fetch: Callable[[DataFile], _T],
+    ahead_bytes: int = AHEAD_BYTES,
 ) -> Iterator[Iterator[_T]]:
     """Yield an iterator over the results of ``fetch`` for each group. Exhaust each in turn."""
     actions = [
@@ -38,6 +40,6 @@ def fetch_all(
     if len(actions) == 1:  # the usual case, which needs no thread
         contents: Iterator[_T] = (action() for action, _ in actions)
     else:
-        contents = prefetched(actions, _PARALLEL_FILES, _AHEAD_BYTES)
+        contents = prefetched(actions, _PARALLEL_FILES, ahead_bytes)
     for files in groups:
         yield itertools.islice(contents, len(files))

@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import mmap
 import os
 import posixpath
 import sys
@@ -10,7 +11,6 @@ from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
 import fsspec
-import numpy as np
 from fsspec.archive import AbstractArchiveFileSystem
 from fsspec.asyn import AsyncFileSystem
 from fsspec.implementations.cached import CachingFileSystem
@@ -32,7 +32,8 @@ from rowdelta.log.storage.file_server import FileServerConnection, FileServerSto
 
 Url = str | os.PathLike[str]
 
-LARGE_BYTES = 4 << 20  # from this size on, NumPy asks the kernel for huge pages
+_HUGE_PAGE = 2 << 20
+LARGE_BYTES = _HUGE_PAGE  # from this size on, a data file is read with ``read_large``
 _FLUSH_BYTES = 2 << 20
 
 _T = TypeVar("_T")
@@ -268,9 +269,16 @@ class LocalStore(FsspecStore):
     creates_exclusively = True
 
     def read_large(self, name: str, limit: int) -> Buffer:
-        """Read into huge pages, which take far fewer page faults to fill."""
+        """Read into huge pages, which take far fewer page faults to fill.
+
+        They are mapped directly, since malloc would keep a freed buffer for each reading thread.
+        """
         with as_os_errors(), open(self._path(name), "rb") as file:
-            buffer = np.empty(min(limit, os.fstat(file.fileno()).st_size), np.uint8).data
+            size = min(limit, os.fstat(file.fileno()).st_size)
+            pages = mmap.mmap(-1, (size // _HUGE_PAGE + 1) * _HUGE_PAGE, mmap.MAP_PRIVATE)
+            with contextlib.suppress(AttributeError, OSError):  # only Linux takes this advice
+                pages.madvise(mmap.MADV_HUGEPAGE)
+            buffer = memoryview(pages)[:size]
             return buffer[: file.readinto(buffer)]
 
     def write(self, name: str, *parts: Buffer) -> None:

@@ -20,13 +20,15 @@ from rowdelta.log.storage.store import Store
 from rowdelta.types import TableRows
 
 FILE_BYTES = 32 << 20
+# Of a chunk and of a file. The ids and hashes of narrow rows take more memory than their values.
+MAX_ROWS = 1 << 18
 
 _HEADER_ROOM = 1 << 20  # the bytes that a file keeps free for its header
 
 
 def chunk_rows(dim: int, file_bytes: int) -> int:
     """Return the rows per chunk. It depends on the table alone, so column shards chunk alike."""
-    return max(1, int(file_bytes) // (4 * dim + 16))
+    return min(max(1, int(file_bytes) // (4 * dim + 16)), MAX_ROWS)
 
 
 class DataFileWriter:
@@ -48,14 +50,16 @@ class DataFileWriter:
         # The contents of the next file.
         self._tables: dict[str, TableRows] = {}
         self._dense: dict[str, Tensor] = {}
-        self._nbytes = 0
+        self._nbytes = self._num_rows = 0
         self._unwritten: tuple[str, TableRows] | None = None  # for a repeat of ``write_some``
 
     def write(self, table: str, rows: TableRows) -> None:
-        if table in self._tables or self._nbytes + rows.nbytes > self.file_bytes:
+        is_full = self._nbytes + rows.nbytes > self.file_bytes
+        if is_full or table in self._tables or self._num_rows + len(rows.ids) > MAX_ROWS:
             self._end_file()
         self._tables[table] = rows
         self._nbytes += rows.nbytes
+        self._num_rows += len(rows.ids)
 
     def write_some(self, chunks: Iterator[tuple[str, TableRows]]) -> bool:
         """Write chunks until that has ended a file. Return False once there are no more."""
@@ -110,7 +114,7 @@ class DataFileWriter:
         file = DataFile(name, sum(map(len, parts)), checksum(*parts), count, index)
         self._store.write(data_name(file), *parts)
         self._files.append(file)
-        self._tables, self._dense, self._nbytes = {}, {}, 0
+        self._tables, self._dense, self._nbytes, self._num_rows = {}, {}, 0, 0
 
 
 def _extent(rows: TableRows, header: codec.FileHeader) -> Extent:

@@ -47,7 +47,7 @@ class DeliveryQueue:
 
     def __init__(self, max_bytes: int, retry: tenacity.Retrying, progress: Progress) -> None:
         check_size("max_queue_bytes", max_bytes)
-        self._max_bytes = max_bytes
+        self.max_bytes = max_bytes
         self._retry = retry
         # Running totals, each changed by one side alone. If an interrupt leaves a call out of the
         # first, the two agree again once the queue has run dry.
@@ -75,6 +75,9 @@ class DeliveryQueue:
                 pass
 
         self._submitting.run(self._append, attempt_all, nbytes + _CALL_OVERHEAD)
+
+    def wait_until_below(self, nbytes: int) -> None:
+        self._worker.wait_until(lambda: self.nbytes < nbytes)
 
     def result(self, outcome: Future[_T]) -> _T:
         """Wait for a call. Not for the main thread: an interrupt can leave a Future locked."""
@@ -108,7 +111,7 @@ class DeliveryQueue:
             raise StreamError("the streamer is closed")
 
     def _append(self, attempt: Callable[[], object], nbytes: int) -> Future[Any]:
-        self._worker.wait_until(lambda: not self.nbytes or self.nbytes + nbytes <= self._max_bytes)
+        self._worker.wait_until(lambda: not self.nbytes or self.nbytes + nbytes <= self.max_bytes)
         self._check_usable()
         outcome: Future[Any] = Future()
         total = max(self._bytes_in, self._bytes_out) + nbytes

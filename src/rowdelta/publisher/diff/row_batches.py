@@ -19,6 +19,7 @@ from rowdelta.kernels import transfer
 from rowdelta.kernels.addresses import has_memory
 from rowdelta.kernels.transfer import Task
 from rowdelta.log.format import digests
+from rowdelta.log.storage.writer import MAX_ROWS
 from rowdelta.model.storage.access import LocalRows
 from rowdelta.model.storage.tables import Table
 from rowdelta.ops import rows as row_ops
@@ -229,12 +230,16 @@ class RowBatcher:
                 weights[table.fqn] = weight
 
         def batches_on(device: torch.device) -> Iterator[RowBatch]:
-            ours, limit = by_device[device], chunk_bytes
+            ours = by_device[device]
             if device.type != "cpu":
-                limit = device_bytes
                 ours.sort(key=lambda some: some[0].spec.dim)  # each width is hashed at once
+
+            def limit_for(table: Table) -> int:
+                most_rows = MAX_ROWS * (table.spec.dim * _FLOAT32_BYTES + 8)
+                return min(chunk_bytes, most_rows) if device.type == "cpu" else device_bytes
+
             chunks = fetch.chunks_of(ours, chunk_bytes)
-            for batch in fetch.batches_of(chunks, lambda _: limit, _FLOAT32_BYTES):
+            for batch in fetch.batches_of(chunks, limit_for, _FLOAT32_BYTES):
                 yield RowBatch(batch, weights, self._hashes, self._starts)
 
         return itertools.chain.from_iterable(map(batches_on, by_device)), others
