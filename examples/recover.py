@@ -1,6 +1,6 @@
 """A sharded trainer whose log is its only checkpoint. Rank 1 is killed once, at step 25.
 
-torchrun --standalone --nproc-per-node 2 --max-restarts 3 examples/recover.py LOG
+docs/guide/recover.md has the torchrun command.
 """
 
 import os
