@@ -1,5 +1,6 @@
 """Kill, resume, interrupt and fork trainers and replicas, damage and roll back their log, and check
 every state that a replica serves, alone or on shared tables, against what its trainer saved.
+Kill and restore other trainers, and check them against one that was never stopped.
 """
 
 import argparse
@@ -27,6 +28,7 @@ from torch import nn
 import rowdelta
 from rowdelta.log.storage.store import LocalStore
 from soak_host import Host
+from soak_recovery import Recovery
 
 ROWS, DIM = 5000, 16
 UNTRAINED = 200  # the first rows; they get the unseen writes
@@ -317,6 +319,10 @@ class Soak:
         self.faults: collections.Counter[str] = collections.Counter()
         self.trainers = self.kills = 0
         self.host = Host(folder, self.context, serves_a_published_state, self.rng)
+        self.recoveries = [
+            Recovery(folder / f"recovery-{ranks}", ranks, self.context, quiet, self.rng)
+            for ranks in (1, 2)
+        ]
 
     def start(self, rows: int = ROWS) -> Any:
         self.trainers += 1
@@ -403,13 +409,18 @@ def main() -> int:
         deadline = time.monotonic() + (args.seconds if args.kills is None else float("inf"))
         while time.monotonic() < deadline and soak.kills < min(args.kills or 3000, 3000):
             soak.round()
+            soak.recoveries[len(memory) % 2].round()
             memory.append(psutil.Process().memory_info().rss)
         is_clean = soak.recover_and_audit()
+        recovered = {recovery.ranks: recovery.compare() for recovery in soak.recoveries}
 
     checker, host = soak.checker, soak.host
     checker.expect(host.events["served state"] > 0, "a host that served nothing")
     checker.expect(not host.events["wrong state"], "a wrong state on the host")
     checker.expect(not host.crashes, "a worker that crashed")
+    for counts in recovered.values():
+        checker.expect(not counts["wrong"], "a restored trainer that differs")
+        checker.expect(not counts["problems"], "a failed restore, or a damaged log of one")
     events = dict(zip(EVENTS, soak.events, strict=True))
     events |= {"interrupted sync": checker.interrupts, "promotion": checker.promotions}
     growth = (memory[-1] - memory[len(memory) // 4]) / 1e6
@@ -417,6 +428,8 @@ def main() -> int:
     print(f"other faults    {dict(soak.faults)}")
     print(f"throughout      {events}, failed writes and NaN rows")
     print(f"on the host     {dict(host.faults) | host.events}")
+    for ranks, counts in recovered.items():
+        print(f"on {ranks} rank(s)    {counts}")
     print(f"errors raised   {dict(checker.errors)}")
     print(f"rows wrong      {checker.rows_wrong} in {checker.checks} served states")
     print(f"violations      {dict(checker.violations) or 'none'}")

@@ -14,7 +14,8 @@ import rowdelta
 from tests.support import stranger
 from tests.support.golden import RELEASES
 from tests.support.models import collisions
-from tests.support.models.recommenders import Small
+from tests.support.models.recommenders import ITEM, Small
+from tests.support.models.restarts import adagrad_run
 from tests.support.models.trainer import Trainer, synced
 
 
@@ -28,7 +29,16 @@ def test_the_reader_is_a_stranger():
         assert not isinstance(node, ast.ImportFrom)
         if isinstance(node, ast.Import):
             imported.update(alias.name.partition(".")[0] for alias in node.names)
-    assert imported == {"json", "re", "struct", "urllib", "safetensors", "torch", "xxhash"}
+    assert imported == {
+        "base64",
+        "json",
+        "re",
+        "struct",
+        "urllib",
+        "safetensors",
+        "torch",
+        "xxhash",
+    }
 
 
 @pytest.mark.filterwarnings("ignore:.*rollback")
@@ -75,6 +85,19 @@ def test_managed_collision(tmp_path):
     state = {key.rpartition(".")[2]: tensor for key, tensor in model.state_dict().items()}
     (owners,) = reader.raw_ids.values()
     assert torch.equal(owners[state["_mch_remapped_ids_mapping"]], state["_mch_sorted_raw_ids"])
+
+
+def test_training_state(tmp_path):
+    (run := adagrad_run()).publish_steps(tmp_path, 5, snapshot_every=3, file_bytes=700)
+    for goal in (3, 6):
+        (reader := stranger.Reader(tmp_path)).sync(goal)
+        assert reader.entry("loader/state_dict") == {"next": goal - 1}
+    assert reader.state_dict() == as_lists(run.model.state_dict())
+    of_table = run.optimizer.state[run.model.get_parameter(f"{ITEM}.weight")]
+    assert reader.state_tables[f"optimizer/{ITEM}/sum"].tolist() == of_table["sum"].tolist()
+    of_head = as_lists(run.optimizer.state[run.model.head.weight])
+    assert reader.entry("optimizer/state/head.weight")["state"] == of_head
+    assert reader.entry(f"optimizer/group/{ITEM}")["settings"]["lr"] == 0.1
 
 
 def test_it_would_notice_a_wrong_value(tmp_path):

@@ -1,5 +1,6 @@
 """A reader of the log, written from ir/log.md alone. It imports nothing from rowdelta."""
 
+import base64
 import json
 import re
 import struct
@@ -51,6 +52,7 @@ class Reader:
         self.folder = folder
         self.position = self.commit = self.digests = None
         self.tables, self.raw_ids, self.dense = {}, {}, {}
+        self.state_tables, self.state_dense = {}, {}
 
     def seqs(self, kind):
         names = [path.name for path in self.folder.glob(f"{kind}/*")]
@@ -64,7 +66,7 @@ class Reader:
         if sealed is None or xxhash.xxh3_128_hexdigest(sealed[2]) != sealed[1].decode():
             return None
         commit = json.loads(sealed[2])
-        assert commit["format_version"] <= 2
+        assert commit["format_version"] <= 3
         return commit if commit["seq"] == seq else None
 
     def channel(self, name):
@@ -124,14 +126,19 @@ class Reader:
             self.dense = {}
         assert commit["fingerprint"] == fingerprint(self.model)
         for file in commit["files"]:
-            self.apply_file(file)
+            self.apply_file(file, self.tables, self.dense)
+        if state := commit.get("training_state"):
+            for name in state["whole_tables"]:
+                self.state_tables[name] = torch.full(state["tables"][name], torch.nan).double()
+            for file in state["files"]:
+                self.apply_file(file, self.state_tables, self.state_dense)
         digests = commit.get("digests")
         if digests and commit["kind"] == "delta" and not commit.get("resumes"):
             digests = {part: self.digests[part] | digests[part] for part in ("tables", "dense")}
         self.position, self.commit = (commit["run_id"], commit["seq"]), commit
         self.digests = digests
 
-    def apply_file(self, file):
+    def apply_file(self, file, tables, dense):
         data = (self.folder / "data" / file["name"]).read_bytes()
         assert (len(data), xxhash.xxh3_128_hexdigest(data)) == (file["size"], file["checksum"])
         head = data[: 8 + int.from_bytes(data[:8], "little")]
@@ -143,15 +150,19 @@ class Reader:
             found = {name: xxhash.xxh3_64_hexdigest(bytes_of(t)) for name, t in tensors.items()}
             assert found == header["checksums"]
         for i, name in enumerate(header["dense"]):
-            self.dense[name] = tensors[f"dense.{i}"]
+            dense[name] = tensors[f"dense.{i}"]
         for i, fqn in enumerate(header["tables"]):
-            ids, values = tensors[f"table.{i}.ids"], tensors[f"table.{i}.values"]
+            values = tensors[f"table.{i}.values"]
+            if f"table.{i}.first_id" in tensors:
+                ids = tensors[f"table.{i}.first_id"] + torch.arange(len(values))
+            else:
+                ids = tensors[f"table.{i}.ids"].long()
             if (pairs := tensors.get(f"table.{i}.scale_bias")) is not None:
                 values = values.float() * pairs[:, :1] + pairs[:, 1:]
             if header.get("dtypes"):
                 values = values.to(getattr(torch, header["dtypes"][i]))
             columns = tensors.get(f"table.{i}.columns", torch.arange(values.shape[1]))
-            self.tables[fqn][ids[:, None], columns] = values.double()
+            tables[fqn][ids[:, None], columns] = values.double()
             if f"table.{i}.raw_ids" in tensors:
                 self.raw_ids[fqn][ids] = tensors[f"table.{i}.raw_ids"]
 
@@ -165,6 +176,32 @@ class Reader:
         for name, digest in self.digests["dense"].items():
             tensor = self.dense[name].to(getattr(torch, digest["dtype"]))
             assert xxhash.xxh3_64_hexdigest(bytes_of(tensor)) == digest["hash"], name
+        if state := self.commit.get("training_state"):
+            for name, digest in state["digests"]["tables"].items():
+                values = self.state_tables[name]
+                assert table_hash(values, torch.zeros(len(values)).long()) == digest["hash"], name
+            for name, digest in state["digests"]["dense"].items():
+                assert xxhash.xxh3_64_hexdigest(bytes_of(self.state_dense[name])) == digest["hash"]
+
+    def entry(self, name):
+        """One of rank 0's entries of training state, if it has only dicts, lists and tensors."""
+        entry = json.loads(bytes_of(self.state_dense["rank 0"]))[name]
+
+        def decoded(value):
+            if isinstance(value, list):
+                return [decoded(item) for item in value]
+            if not isinstance(value, dict):
+                return value
+            if "dict" in value:
+                return dict(decoded(value["dict"]))
+            stored = entry["tensors"][value["tensor"]]
+            if stored["place"] == "inline":
+                data = torch.tensor(list(base64.b64decode(stored["data"])), dtype=torch.uint8)
+            else:
+                data = self.state_dense[f"{name}/0.{value['tensor']}"]
+            return data.view(getattr(torch, stored["dtype"])).view(stored["shape"]).tolist()
+
+        return decoded(entry["value"])
 
     def state_dict(self):
         tables = {f"{fqn}.weight".lstrip("."): values for fqn, values in self.tables.items()}

@@ -37,6 +37,7 @@ def test_the_demo_ends_with_an_identical_replica(launcher, flags, tmp_path):
     assert ours == []
     report = {line[:18].strip(): line[18:] for line in done.stdout.splitlines()}
     assert report["replica weights"] == "identical to the trainer's"
+    assert report["recovery"] == "killed after step 12, and restored from the log"
     fresh, frozen = (float(word) for word in report["unseen-data loss"].split() if "." in word)
     assert fresh < frozen
     if "--serve" in flags:

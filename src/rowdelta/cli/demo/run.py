@@ -1,4 +1,4 @@
-"""The demo's trainer: it trains, publishes, checks the serving process, and reports."""
+"""Runs the demo: drives a trainer and a serving process, kills the trainer once, and reports."""
 
 import argparse
 import contextlib
@@ -8,20 +8,18 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits as logistic_loss
 from torchrec import KeyedJaggedTensor
-from torchrec.optim import RowWiseAdagrad
 from tqdm import tqdm
 
 import rowdelta
-from rowdelta._compat.torch_nn import apply_optimizer_in_backward
-from rowdelta._utils.ranks import Ranks
 from rowdelta.cli import text
 from rowdelta.cli.demo import ratings, sharded
 from rowdelta.cli.demo.over_http import HttpServer
 from rowdelta.cli.demo.recommender import RatingStream, Recommender
-from rowdelta.cli.demo.server import PipeServer, digest
+from rowdelta.cli.demo.server import PipeServer
+from rowdelta.cli.demo.trainer import FINAL_EVENTS, Finished, Published, Trainer, TrainerProcess
 from rowdelta.errors import ArgumentError
 from rowdelta.inspection import Facts
 from rowdelta.kernels import backend
@@ -38,16 +36,20 @@ def run(args: argparse.Namespace) -> int:
         columns = ratings.read(args.ratings, args.encoding)
         data = ratings.Ratings(*(column[: args.events] for column in columns))
     stream = RatingStream(data, raw_items=args.managed_collision is not None)
-    with sharded.process_group() as ranks, _workspace(args.output, ranks) as folder:
-        if min(len(stream), args.batch_size) < ranks.size:
-            raise ArgumentError(f"a batch needs a rating for each of {ranks.size} ranks")
-        return _Demo(args, stream, ranks, folder).run()
+    launch, rows = sharded.Launch(), args.managed_collision
+    if min(len(stream), args.batch_size) < launch.size:
+        raise ArgumentError(f"a batch needs a rating for each of {launch.size} ranks")
+    if rows is not None and rows < 2 * launch.size:
+        raise ArgumentError("--managed-collision needs at least two rows for each rank")
+    model = Recommender(stream.num_users, rows or stream.num_items, rows is not None)
+    with _workspace(args.output, launch) as folder:
+        return _Demo(Trainer(args, stream, model, folder, launch)).run()
 
 
 @contextlib.contextmanager
-def _workspace(output: str | None, ranks: Ranks) -> Iterator[Path]:
+def _workspace(output: str | None, launch: sharded.Launch) -> Iterator[Path]:
     with tempfile.TemporaryDirectory(prefix="rowdelta-") as temporary:
-        folder = Path(ranks.gather(output or temporary)[0])
+        folder = Path(launch.gather("folder", output or temporary)[0])
         try:
             folder.mkdir(parents=True, exist_ok=True)
         except OSError as error:
@@ -64,136 +66,107 @@ def _newest_snapshot(log: Path) -> Facts:
 class _Demo:
     """One rank's run. Rank 0 also drives the serving process, and prints the report."""
 
-    def __init__(
-        self, args: argparse.Namespace, stream: RatingStream, ranks: Ranks, folder: Path
-    ) -> None:
-        self.args, self.stream, self.ranks, self.folder = args, stream, ranks, folder
+    def __init__(self, trainer: Trainer) -> None:
+        self.trainer, self.args, self.stream = trainer, trainer.args, trainer.stream
+        self.launch, self.log = trainer.launch, trainer.folder / "log"
         self.losses = {"replica": 0.0, "frozen": 0.0}
-        self.scored = self.evicted = self.publishes = 0
-        self.seq = 0  # of the last publish
-        self.server_report: dict[str, str] = {}
+        self.scored = 0
+        self.commits: list[Published] = []
+        self.snapshot: Facts = {}
         self.server: PipeServer | HttpServer | None = None
+        # The trainer is killed after the last publish of the first half.
+        self.killed_at = len(trainer.batches()) // 2 // self.args.publish_every
+        self.killed_at *= self.args.publish_every
 
     def run(self) -> int:
-        model, program, log = self._new_model(), self.folder / "model.pt2", self.folder / "log"
-        if self.ranks.rank == 0:
-            example, _ = self.stream.batch(slice(0, 8))
-            rowdelta.save(rowdelta.export(model, (example,)), program)
-            self.server = HttpServer(log) if self.args.serve else PipeServer(log)
+        if self.launch.rank > 0:
+            self._train()
+            return 0
+        example, _ = self.stream.batch(slice(0, 8))
+        program = rowdelta.export(self.trainer.model, (example,))
+        rowdelta.save(program, self.trainer.folder / "model.pt2")
+        self.server = HttpServer(self.log) if self.args.serve else PipeServer(self.log)
         try:
-            trainer, optimizers = self._prepare(model)
-            tracker = rowdelta.track(trainer)
-            with rowdelta.Publisher(tracker, log, program=program, resume=True) as publisher:
-                self.seq = publisher.publish()
-                publisher.flush()
-                first_rows, first_bytes = publisher.rows_published, publisher.bytes_published
-                snapshot = _newest_snapshot(log)
-                self._train(trainer, optimizers, tracker, publisher)
-                publisher.close(publish=False)  # its full scan would hide a wrong delta
-            self.server_report = {} if self.server is None else self.server.report()
-            self.evicted = sum(self.ranks.gather(self.evicted))
-            verdicts = self._check(trainer)
+            finished = self._train()
+            server_report = self.server.report()
+            verdicts = self._check(self.server, finished)
         finally:
-            if self.server is not None:
-                self.server.close()
-        if self.ranks.rank == 0:
-            shipped = publisher.rows_published - first_rows, publisher.bytes_published - first_bytes
-            self._report(snapshot, shipped, verdicts)
-        passed = self.ranks.gather(all(verdicts.values()))
-        return 0 if all(passed) else 1
+            self.server.close()
+        self._report(server_report, verdicts)
+        return 0 if all(verdicts.values()) else 1
 
-    def _new_model(self) -> Recommender:
-        rows = self.args.managed_collision
-        if rows is not None and rows < 2 * self.ranks.size:
-            raise ArgumentError("--managed-collision needs at least two rows for each rank")
-        return Recommender(self.stream.num_users, rows or self.stream.num_items, rows is not None)
-
-    def _prepare(self, model: Recommender) -> tuple[nn.Module, list[torch.optim.Optimizer]]:
-        """Return the model to train, and optimizers. Adagrad moves only the looked-up rows."""
-        tables = [*model.users.parameters(), *model.items.parameters()]
-        head = torch.optim.Adam(model.head.parameters(), lr=0.01)
-        if self.ranks.size == 1:
-            return model, [RowWiseAdagrad(tables, lr=0.05), head]
-        if model.managed:  # an eviction resets optimizer state, which FBGEMM does on GPUs only
-            apply_optimizer_in_backward(torch.optim.SGD, tables, {"lr": 5.0})
-        else:
-            apply_optimizer_in_backward(RowWiseAdagrad, tables, {"lr": 0.05})
-        return sharded.shard(model), [head]
-
-    def _train(
-        self,
-        trainer: nn.Module,
-        optimizers: list[torch.optim.Optimizer],
-        tracker: rowdelta.Tracker,
-        publisher: rowdelta.Publisher,
-    ) -> None:
-        rank, size = self.ranks.rank, self.ranks.size
-        batches = list(self.stream.slices(self.args.batch_size, size))
-        is_watched = rank == 0 and sys.stderr.isatty()
-        progress = tqdm(batches, "training", unit="step", disable=not is_watched)
-        for step, events in enumerate(progress, 1):
-            self._score(*self.stream.batch(events))
-            features, labels = self.stream.batch(slice(events.start + rank, events.stop, size))
-            trainer.zero_grad()
-            logistic_loss(trainer(features), labels).backward()
-            for optimizer in optimizers:
-                optimizer.step()
-            if step % self.args.publish_every == 0 or step == len(batches):
-                self.seq = publisher.publish(metadata={"step": step})
-                publisher.flush()  # only so that the losses are the same from run to run
-                self.publishes += 1
-                self.evicted += sum(len(r.evicted_rows) for r in tracker.get_raw_ids().values())
+    def _train(self) -> Finished:
+        """Have the server score the batches after each commit, before the trainer sees them."""
+        batches, every = self.trainer.batches(), self.args.publish_every
+        is_watched = self.launch.rank == 0 and sys.stderr.isatty()
+        process = TrainerProcess(self.trainer, restores=False)
+        progress = tqdm(None, "training", len(batches), unit="step", disable=not is_watched)
+        try:
+            while isinstance(report := process.next_report(), Published):
+                self.commits.append(report)
+                self.snapshot = self.snapshot or _newest_snapshot(self.log)
+                progress.update(report.step - progress.n)
+                for events in batches[report.step : report.step + every]:
+                    self._score(*self.stream.batch(events))
+                if report.step == self.killed_at:
+                    self.launch.gather("halfway")
+                    process.kill()
+                    process = TrainerProcess(self.trainer, restores=True)
+            self.launch.gather("finished")
+            return report
+        finally:
+            progress.close()
+            process.kill()
 
     def _score(self, features: KeyedJaggedTensor, labels: Tensor) -> None:
         """Have the server predict a batch that the trainer has not seen yet."""
         if self.server is not None:
-            answer = self.server.ask(features, self.seq)
+            answer = self.server.ask(features, self.commits[-1].seq)
             for name in self.losses:
                 loss = logistic_loss(torch.tensor(answer[name]), labels, reduction="sum")
                 self.losses[name] += loss.item()
             self.scored += len(labels)
 
-    def _check(self, trainer: nn.Module) -> dict[str, bool]:
-        weights = sharded.whole_weights(trainer, self.ranks)
-        features, _ = self.stream.batch(slice(-min(len(self.stream), 2048), None))
-        with torch.no_grad():
-            expected = trainer.eval()(features)
-        if self.server is None:
-            return {}
-        answer = self.server.ask(features, self.seq, final=True)
+    def _check(self, server: PipeServer | HttpServer, trained: Finished) -> dict[str, bool]:
+        features, _ = self.stream.batch(slice(-FINAL_EVENTS, None))
+        answer = server.ask(features, self.commits[-1].seq, final=True)
+        expected = torch.tensor(trained.scores)
         served = torch.tensor(answer["replica"])
-        if self.ranks.size == 1:
+        if self.launch.size == 1:
             outputs_match = torch.equal(served, expected)
         else:  # sums run in another order, and each rank has its own row for unknown raw ids
             known = self._all_resident(features)
             outputs_match = torch.allclose(served[known], expected[known], atol=1e-4)
-        same = answer["weights"] == {name: digest(weight) for name, weight in weights.items()}
-        return {"weights": same, "outputs": outputs_match}
+        return {"weights": answer["weights"] == trained.weights, "outputs": outputs_match}
 
     def _all_resident(self, features: KeyedJaggedTensor) -> Tensor:
         """Return a mask of the examples whose raw ids all have a row."""
         known = torch.ones(features.stride(), dtype=torch.bool)
         if self.args.managed_collision is not None:
-            model = self._new_model()
-            rowdelta.Replica(model, self.folder / "log").sync()
+            model = self.trainer.model
+            rowdelta.restore(model, self.log)
             (raw_ids,) = (t for name, t in model.state_dict().items() if "raw_ids" in name)
             for name in ("item", "history"):
                 example = torch.repeat_interleave(features[name].lengths())
                 known[example[~torch.isin(features[name].values(), raw_ids)]] = False
         return known
 
-    def _report(self, snapshot: Facts, shipped: tuple[int, int], verdicts: dict[str, bool]) -> None:
-        """Print the report. ``shipped`` is the rows and bytes of all deltas."""
-        stream, publishes, (rows, nbytes) = self.stream, self.publishes, shipped
-        full_rows, full_bytes = publishes * snapshot["rows"], publishes * snapshot["bytes"]
+    def _report(self, server_report: dict[str, str], verdicts: dict[str, bool]) -> None:
+        """Print the report. Its bytes count the optimizers' state too."""
+        stream, snapshot, deltas = self.stream, self.snapshot, self.commits[1:]
+        publishes = len(deltas)
+        rows, nbytes = sum(delta.rows for delta in deltas), sum(delta.nbytes for delta in deltas)
+        snapshot_bytes = snapshot["bytes"] + (snapshot["training_state"] or {}).get("bytes", 0)
+        full_rows, full_bytes = publishes * snapshot["rows"], publishes * snapshot_bytes
         loss = {name: total / self.scored for name, total in self.losses.items()}
         kernel = backend.of(torch.device("cpu")).name.title()
         fewer_rows, fewer_bytes = full_rows / max(rows, 1), full_bytes / nbytes
         lines = {
             "data": f"{len(stream):,} ratings, {stream.num_users:,} users, "
             f"{stream.num_items:,} items",
-            "trainer": f"{self.ranks.size} rank(s), capturing with {kernel}",
-            "log": f"a snapshot of {text.size(snapshot['bytes'])}, then {publishes} deltas",
+            "trainer": f"{self.launch.size} rank(s), capturing with {kernel}",
+            "recovery": f"killed after step {self.killed_at}, and restored from the log",
+            "log": f"a snapshot of {text.size(snapshot_bytes)}, then {publishes} deltas",
             "rows shipped": f"{rows:,} against {full_rows:,} in full copies ({fewer_rows:.1f}x)",
             "bytes shipped": f"{text.size(nbytes)} against {text.size(full_bytes)} "
             f"in full copies ({fewer_bytes:.1f}x)",
@@ -201,8 +174,9 @@ class _Demo:
             f"{loss['frozen']:.4f} on a frozen copy",
         }
         if (table_rows := self.args.managed_collision) is not None:
-            lines["evictions"] = f"{self.evicted:,} from a table of {table_rows:,} rows"
-        lines |= self.server_report
+            evicted = sum(delta.evicted for delta in deltas)
+            lines["evictions"] = f"{evicted:,} from a table of {table_rows:,} rows"
+        lines |= server_report
         lines["replica weights"] = "identical to the trainer's" if verdicts["weights"] else "DIFFER"
         lines["replica outputs"] = "match the trainer's" if verdicts["outputs"] else "DIFFER"
         print("\n".join(f"{name:<18}{value}" for name, value in lines.items()))

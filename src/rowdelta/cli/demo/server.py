@@ -20,7 +20,7 @@ import rowdelta
 
 
 class PipeServer:
-    """The trainer's handle on the serving process, which it talks to through pipes."""
+    """The demo's handle on the serving process, which it talks to through pipes."""
 
     def __init__(self, log: Path) -> None:
         command = [sys.executable, "-P", "-m", "rowdelta.cli.demo.server", str(log)]

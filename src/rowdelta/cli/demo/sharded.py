@@ -14,17 +14,35 @@ from rowdelta._compat import messages
 from rowdelta._utils.ranks import Ranks
 
 
-@contextlib.contextmanager
-def process_group() -> Iterator[Ranks]:
-    if int(os.environ.get("WORLD_SIZE", "1")) == 1:
-        yield Ranks()
-        return
-    dist.init_process_group("gloo")
-    try:
-        with messages.hidden(*messages.TRAINING_SHARDED):
-            yield Ranks(dist.group.WORLD)
-    finally:
-        dist.destroy_process_group()
+class Launch:
+    """This process's place among those that torchrun has started, if it has started several."""
+
+    def __init__(self) -> None:
+        self._store: dist.Store | None = None
+        self.rank, self.size = 0, 1
+        if int(os.environ.get("WORLD_SIZE", "1")) > 1:
+            self._store, self.rank, self.size = next(dist.rendezvous("env://"))
+
+    def gather(self, name: str, text: str = "") -> list[str]:
+        """Wait for every rank to get here, and return the text of each. Use each name once."""
+        if self._store is None:
+            return [text]
+        self._store.set(f"{name}/{self.rank}", text)
+        return [self._store.get(f"{name}/{rank}").decode() for rank in range(self.size)]
+
+    @contextlib.contextmanager
+    def process_group(self, name: str) -> Iterator[Ranks]:
+        """Connect the trainers. ``name`` keeps them from the addresses of earlier ones."""
+        if self._store is None:
+            yield Ranks()
+            return
+        store = dist.PrefixStore(name, self._store)
+        dist.init_process_group("gloo", store=store, rank=self.rank, world_size=self.size)
+        try:
+            with messages.hidden(*messages.TRAINING_SHARDED):
+                yield Ranks(dist.group.WORLD)
+        finally:
+            dist.destroy_process_group()
 
 
 def shard(model: nn.Module) -> nn.Module:
