@@ -213,6 +213,22 @@ def test_a_publish_and_its_apply(kind, count, options, device, kernels, tmp_path
     assert same_weights(state(run.model), state(replica.target)) and replica.audit() == []
 
 
+@pytest.mark.parametrize("count", [2, 26], indirect=True)
+@pytest.mark.parametrize("optimizer", [torch.optim.Adagrad, torch.optim.RMSprop])
+def test_a_publish_with_training_state(count, optimizer, device, kernels, tmp_path, monkeypatch):
+    treat_as_large(monkeypatch)
+    run = Run(Collection(count, device))
+    run.optimizer = optimizer(run.model.parameters())
+    tracker, objects = rowdelta.track(run.model, consumers=[]), {"optimizer": run.optimizer}
+    with rowdelta.Publisher(tracker, tmp_path, training_state=objects) as publisher:
+        for _ in range(2):
+            run.step(), publisher.publish(), publisher.flush()
+        run.step()
+        spent = measure(device, lambda: (publisher.publish(), publisher.flush()))
+    assert spent.syncs <= 7, spent.sync_sites
+    assert spent.bytes_to_host < count * ROWS * DIM * 4 / 3  # hashes, and few rows
+
+
 def test_the_check_for_unseen_writes_copies_only_hashes(device, kernels, tmp_path, monkeypatch):
     treat_as_large(monkeypatch)
     model = nn.Embedding(10_000, 64, device=device)

@@ -1,4 +1,4 @@
-"""The private parts of TorchRec's and FBGEMM's optimizers. They hold from TorchRec 1.6 to 1.9."""
+"""The private parts of optimizers and schedulers. They hold from TorchRec 1.6 to 1.9."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -12,6 +12,8 @@ from torchrec.optim.fused import EmptyFusedOptimizer, FusedOptimizer
 
 from rowdelta._compat import require
 
+# How the keys end under which torch's schedulers keep a list with a value for each group.
+SCHEDULER_LIST_ENDINGS = ("_lrs", "_last_lr", "_momentums", "lr_lambdas")
 # What ``update_hyper_parameters`` can change, besides the learning rate and ``lower_bound``.
 _HYPER_PARAMETERS = ("eps", "beta1", "beta2", "weight_decay")
 # The step count on the device and on the host, and what counter-based regularization has seen.

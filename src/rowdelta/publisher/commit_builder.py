@@ -180,6 +180,8 @@ class CommitBuilder:
             view, fqns = refreshed(self._consumer.view), self._consumer.fqns
             self._selection = with_byte_budget(self._limits, view, fqns, self._published.wire)
             self._copier.set_view(view)
+            if self._state_copier is not None:
+                self._state_copier.state.view = view
         name = self._copier.view.changed_tensor()
         if name is not None and self._copier.view.replaced() is None:  # else the tracker raises
             raise TrackingError(
@@ -195,14 +197,14 @@ class CommitBuilder:
 
     def _new_commit(self, kind: Kind, position: Position, metadata: Metadata) -> PendingCommit:
         transaction = ReadTransaction(self._consumer, wants_rows=False)
-        schema = self._copier.view.schema
+        schema = self._copier.schema
         commit = PendingCommit(kind, position, schema, transaction, _NO_LIMITS, metadata)
         commit.has_training_state = self._state_copier is not None
         return commit
 
     def _first_of_run(self, snapshot: bool, metadata: Metadata) -> PendingCommit:
         """Begin a run: with a delta if the log can be resumed, and otherwise with a snapshot."""
-        schema = self._copier.view.schema
+        schema = self._copier.schema
         start = self._ranks.on_rank0(lambda: self._committer.plan_run(schema, snapshot))
         if start.takeover is not None:  # from here on, the takeover notices a rollback itself
             self.restart_checks.check()

@@ -45,7 +45,7 @@ class ModelCopier:
         for fqn, table in view.tables.items():
             if table.device.type == "meta":
                 raise TrackingError(f"table {fqn!r} is on the meta device, and has no rows to send")
-        self.view = view
+        self.view, self.schema = view, view.schema
         self.dense = view.dense_sent_by(self.ranks.rank)
         self._checkpoint_share = self.published.checkpoint_share(self.dense.keys())
         self._tied = TiedWeights(view, self.published.tables)

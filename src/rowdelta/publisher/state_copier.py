@@ -142,8 +142,11 @@ class TrainingStateCopier:
             self._published.tables = tables  # an optimizer may have replaced its tensors
             return
         if undo is not None:
-            undo.append(functools.partial(setattr, self, "_published", self._published))
-        self._published = self._published.with_tables(tables, kept)
+            undo.append(functools.partial(self._set_published, self._published))
+        self._set_published(self._published.with_tables(tables, kept))
+
+    def _set_published(self, published: PublishedHashes) -> None:
+        self._published = published
 
     def _candidates(
         self, captured: CapturedState, kept: Set[str], commit: PendingCommit, model_rows: RowIds

@@ -16,9 +16,15 @@ from rowdelta.kernels import transfer
 from rowdelta.log.format.records import MAX_FILE_BYTES, Digest, checksum
 from rowdelta.log.format.safetensors_index import raw_bytes, tensor_checksum
 from rowdelta.model.storage.tables import Table
-from rowdelta.trainer_state import documents, values
-from rowdelta.trainer_state.adapter import RowState, as_matrix, empty_table, table_of, whole_table
-from rowdelta.trainer_state.documents import Document, StoredEntry, StoredTensor
+from rowdelta.trainer_state.adapters.base import (
+    RowState,
+    as_matrix,
+    empty_table,
+    table_of,
+    whole_table,
+)
+from rowdelta.trainer_state.format import documents, values
+from rowdelta.trainer_state.format.documents import Document, StoredEntry, StoredTensor
 from rowdelta.trainer_state.state import TrainerState
 from rowdelta.types import dtype_name
 

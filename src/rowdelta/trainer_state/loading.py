@@ -17,8 +17,7 @@ from rowdelta.log.read.downloads import newest_dense
 from rowdelta.log.read.training_state import state_commits, state_of, table_histories
 from rowdelta.log.storage.log import Log
 from rowdelta.model.storage.tables import Table
-from rowdelta.trainer_state import documents, values
-from rowdelta.trainer_state.adapter import (
+from rowdelta.trainer_state.adapters.base import (
     PendingLoad,
     RowState,
     as_matrix,
@@ -26,8 +25,9 @@ from rowdelta.trainer_state.adapter import (
     table_of,
     whole_table,
 )
-from rowdelta.trainer_state.documents import Document, StoredEntry
 from rowdelta.trainer_state.filling import check_tables, fill_tables
+from rowdelta.trainer_state.format import documents, values
+from rowdelta.trainer_state.format.documents import Document, StoredEntry
 from rowdelta.trainer_state.state import MODEL, NamedAdapter, TrainerState
 from rowdelta.types import dtype_named
 

@@ -16,12 +16,12 @@ from rowdelta.errors import ArgumentError
 from rowdelta.model.adapters.wrappers import unwrap
 from rowdelta.model.view import ModelView
 from rowdelta.specs import Position
-from rowdelta.trainer_state.adapter import StateAdapter, path
-from rowdelta.trainer_state.fused import KernelAdapter
-from rowdelta.trainer_state.id_maps import IdMapAdapter
-from rowdelta.trainer_state.objects import ObjectAdapter, SchedulerAdapter, accessors_of
-from rowdelta.trainer_state.optimizers import OptimizerAdapter
-from rowdelta.trainer_state.parameters import ParameterIndex, has_stock_state, leaves_of
+from rowdelta.trainer_state.adapters.base import StateAdapter, path
+from rowdelta.trainer_state.adapters.fused import KernelAdapter
+from rowdelta.trainer_state.adapters.id_maps import IdMapAdapter
+from rowdelta.trainer_state.adapters.objects import ObjectAdapter, SchedulerAdapter, accessors_of
+from rowdelta.trainer_state.adapters.optimizers import OptimizerAdapter
+from rowdelta.trainer_state.adapters.parameters import ParameterIndex, has_stock_state, leaves_of
 
 MAX_OBJECTS = 256
 MAX_NAME_LENGTH = 100

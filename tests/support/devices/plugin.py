@@ -10,7 +10,7 @@ from tests.support import simulated
 from tests.support.devices import fbgemm_stand_ins, slow_cases
 
 # Their tests run on a device as they are written, since it is made torch's default.
-_NAMES = ("delta", "end_to_end", "ir", "model", "publisher", "replica", "tracking")
+_NAMES = ("delta", "end_to_end", "ir", "model", "publisher", "replica", "tracking", "trainer_state")
 SUITES = [Path(__file__).parents[2] / name for name in (*_NAMES, "serve/test_model.py")]
 
 

@@ -8,7 +8,7 @@ from torch.optim import Optimizer
 
 from rowdelta._compat import torch_nn
 from rowdelta.tracking.writes import optimizers
-from rowdelta.trainer_state.adapter import RowState
+from rowdelta.trainer_state.adapters.base import RowState
 
 
 @dataclass
@@ -38,7 +38,7 @@ class StateWriteDetector:
 
     def close(self) -> None:
         optimizers.unwatch(self)
-        self.forget()
+        self._watched, self._by_optimizer = {}, {}
 
     def forget(self) -> None:
         """Count every table as written at the next ``take_unwritten``."""

@@ -15,7 +15,7 @@ from torchrec.optim import CombinedOptimizer, KeyedOptimizer, RowWiseAdagrad
 
 from rowdelta._compat import torchrec_optim
 from rowdelta.errors import DeltaError
-from rowdelta.trainer_state.adapter import (
+from rowdelta.trainer_state.adapters.base import (
     Entries,
     PendingLoad,
     RowState,
@@ -23,13 +23,13 @@ from rowdelta.trainer_state.adapter import (
     as_matrix,
     path,
 )
-from rowdelta.trainer_state.parameters import (
+from rowdelta.trainer_state.adapters.parameters import (
     Group,
     Parameter,
     has_stock_state,
     optimizers_in,
 )
-from rowdelta.trainer_state.values import agreed_value
+from rowdelta.trainer_state.format.values import agreed_value
 from rowdelta.types import dtype_name, dtype_named
 
 # The steps that leave the state of a row without a gradient as it is. A subclass with a step of its

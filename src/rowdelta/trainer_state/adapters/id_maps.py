@@ -13,7 +13,7 @@ from rowdelta._compat import torchrec_modules
 from rowdelta.errors import DeltaError
 from rowdelta.model.storage.id_maps import SortedIdMap
 from rowdelta.model.storage.tables import Table
-from rowdelta.trainer_state.adapter import (
+from rowdelta.trainer_state.adapters.base import (
     Entries,
     PendingLoad,
     RowState,

@@ -7,15 +7,14 @@ from typing import Any
 import numpy as np
 import torch
 
+from rowdelta._compat import torchrec_optim
 from rowdelta.errors import DeltaError
-from rowdelta.trainer_state.adapter import Entries, PendingLoad, RowState, StateAdapter, path
-from rowdelta.trainer_state.parameters import Group
-from rowdelta.trainer_state.values import agreed_value
+from rowdelta.trainer_state.adapters.base import Entries, PendingLoad, RowState, StateAdapter, path
+from rowdelta.trainer_state.adapters.parameters import Group
+from rowdelta.trainer_state.format.values import agreed_value
 
 _WHOLE = "state_dict"
-# The lists in which torch's schedulers keep a value for each parameter group.
-_GROUP_LIST_ENDINGS = ("_lrs", "_last_lr", "_momentums", "lr_lambdas")
-_GROUP_LIST = "rowdelta: list by group"  # the key of a dict that stands for such a list
+_GROUP_LIST = "rowdelta: list by group"  # the key of a dict that stands for one
 
 Accessors = tuple[Callable[[], Any], Callable[[Any], object]]  # get and set an object's state
 
@@ -83,7 +82,7 @@ class SchedulerAdapter(StateAdapter):
 
         def taken_out(key: Any, value: Any) -> Any:
             is_list = isinstance(value, list) and len(value) == len(self._names)
-            if not (is_list and str(key).endswith(_GROUP_LIST_ENDINGS)):
+            if not (is_list and str(key).endswith(torchrec_optim.SCHEDULER_LIST_ENDINGS)):
                 return None
             lists.append(value)
             return {_GROUP_LIST: len(lists) - 1}

@@ -5,7 +5,7 @@ from typing import Any
 
 from rowdelta._compat import torchrec_optim
 from rowdelta.errors import DeltaError
-from rowdelta.trainer_state.adapter import (
+from rowdelta.trainer_state.adapters.base import (
     Entries,
     PendingLoad,
     RowState,
@@ -13,8 +13,8 @@ from rowdelta.trainer_state.adapter import (
     as_matrix,
     path,
 )
-from rowdelta.trainer_state.parameters import TableShard
-from rowdelta.trainer_state.values import agreed_value
+from rowdelta.trainer_state.adapters.parameters import TableShard
+from rowdelta.trainer_state.format.values import agreed_value
 
 
 class KernelAdapter(StateAdapter):

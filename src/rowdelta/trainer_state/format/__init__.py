@@ -1,0 +1,1 @@
+"""How entries are stored. ir/log.md is the specification."""
