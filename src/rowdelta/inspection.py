@@ -151,7 +151,8 @@ def _training_state(commit: Commit) -> Facts | None:
     state = commit.training_state
     if state is None:
         return None
-    facts = {"names": state.names, "ranks": state.num_ranks, "at_close": state.at_close}
+    restart_seq = None if state.restart_at is None else state.restart_at.seq
+    facts = {"names": state.names, "ranks": state.num_ranks, "restart_at": restart_seq}
     return facts | {"bytes": state.size, "files": len(state.files)} | _contents(state.files)
 
 

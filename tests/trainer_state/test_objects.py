@@ -101,6 +101,35 @@ def test_dropout_goes_on_alike_with_the_default_generator(tmp_path):
     assert plain(second.outputs) == plain(first.outputs[-3:])
 
 
+@pytest.mark.host_only("generators")
+def test_a_generator_is_not_disturbed_by_objects_that_draw_from_it(tmp_path):
+    class Lazy(Box):
+        """As a data loader that makes its iterator, and draws a seed, once it is asked."""
+
+        has_drawn = False
+
+        def state_dict(self):
+            if not self.has_drawn:
+                self.has_drawn = bool(torch.rand(1) >= 0)
+            return super().state_dict()
+
+        def load_state_dict(self, saved):
+            self.has_drawn = False
+
+    def objects():
+        return {"rng": torch.default_generator, "loader": Lazy()}
+
+    fresh, model = objects(), Small()
+    with rowdelta.Publisher(
+        rowdelta.track(Small()), tmp_path, training_state=objects()
+    ) as publisher:
+        publisher.publish()
+    expected = torch.rand(3)
+    rowdelta.restore(model, tmp_path, training_state=fresh)
+    fresh["loader"].state_dict()
+    assert torch.equal(torch.rand(3), expected)
+
+
 def test_a_tensor_with_a_value_for_each_row_is_shipped_by_row(tmp_path):
     counts = Box(torch.zeros(ROWS, dtype=torch.int64))
     tracker = rowdelta.track(Small())

@@ -9,12 +9,14 @@ from torch.distributed.optim import _apply_optimizer_in_backward
 from torch.optim import lr_scheduler
 from torchrec import optim as keyed
 from torchrec.modules.fused_embedding_modules import FusedEmbeddingBagCollection
+from torchrec.optim.semi_sync import SemisyncOptimizer
 
 import rowdelta
 from tests.support.models.batches import DIM, ROWS
 from tests.support.models.recommenders import ITEM, USER, Small, bag
 from tests.support.models.restarts import (
     Run,
+    adagrad_run,
     check_goes_on_alike,
     check_restores,
     plain,
@@ -241,12 +243,15 @@ def test_a_fused_optimizer_is_saved_whether_it_is_passed_or_not(cls, is_passed, 
         model = Small()
         model.ebc = FusedEmbeddingBagCollection(tables, cls, {"lr": 0.1})
         fused = model.ebc.fused_optimizer()
-        extras = {"fused": fused, "decay": lr_scheduler.ExponentialLR(fused, 0.8)}
-        return Run(model, optim.SGD(model.head.parameters(), 0.1), **(extras if is_passed else {}))
+        decay = lr_scheduler.ExponentialLR(fused, 0.8)
+        run = Run(model, optim.SGD(model.head.parameters(), 0.1), fused=fused, decay=decay)
+        if not next(passes):
+            del run.objects["fused"]
+        return run
 
+    passes = iter([is_passed, not is_passed])
     check_restores(make, tmp_path)
-    owner = "fused" if is_passed else "(model)"
-    expected = set() if cls is optim.SGD else {f"{owner}/{fqn}/momentum1" for fqn in (USER, ITEM)}
+    expected = set() if cls is optim.SGD else {f"(model)/{fqn}/momentum1" for fqn in (USER, ITEM)}
     assert state_rows(tmp_path, 1).keys() == expected
 
 
@@ -255,7 +260,7 @@ class Counting(optim.Adagrad):
 
     count = 0
 
-    def step(self):
+    def step(self, closure=None):
         self.count += 1
         self.param_groups[0]["lr"] = 0.1 / self.count
         super().step()
@@ -266,6 +271,80 @@ class Counting(optim.Adagrad):
     def load_state_dict(self, saved):
         self.count = saved["count"]
         super().load_state_dict(saved["inner"])
+
+
+class KeyedWithNote(keyed.KeyedOptimizerWrapper):
+    def state_dict(self):
+        return {**super().state_dict(), "note": 1}
+
+
+def hooked(model):
+    optimizer = optim.Adam(model.parameters(), 0.1)
+    optimizer.count = 0
+
+    def count_step(optimizer, *_):
+        optimizer.count += 1
+        optimizer.param_groups[0]["lr"] = 0.1 / optimizer.count
+
+    optimizer.register_step_post_hook(count_step)
+    optimizer.register_state_dict_post_hook(lambda o, saved: {**saved, "count": o.count})
+    optimizer.register_load_state_dict_pre_hook(
+        lambda o, saved: setattr(o, "count", saved["count"])
+    )
+    return optimizer
+
+
+class Outer(optim.SGD):
+    def global_step(self, *_):
+        for parameter in self.param_groups[0]["params"]:
+            state = self.state[parameter]
+            state["exp_avg"] = state.get("exp_avg", parameter.data).lerp(parameter.data, 0.5)
+            parameter.data.copy_(state["exp_avg"])
+
+
+def semi_synchronous(model):
+    local, outer = keyed_by(model, "", optim.Adam), keyed_by(model, "", Outer)
+    return SemisyncOptimizer(list(model.parameters()), local, outer, num_local_steps=3)
+
+
+OWN_STATE = {
+    "hooks": hooked,
+    "keyed": lambda m: KeyedWithNote(dict(m.named_parameters()), lambda ps: optim.Adam(ps, 0.1)),
+    "inside keyed": lambda model: keyed_by(model, "", Counting),
+    "semi-synchronous": semi_synchronous,
+}
+
+
+@pytest.mark.host_only("a keyed optimizer that loads itself places its own state")
+@pytest.mark.parametrize("kind", OWN_STATE)
+def test_optimizers_that_keep_state_in_their_own_way(kind, tmp_path):
+    def make():
+        optimizer = OWN_STATE[kind](model := Small())
+        return Run(model, optimizer, decay=lr_scheduler.ExponentialLR(optimizer, 0.9))
+
+    check_restores(make, tmp_path)
+
+
+@pytest.mark.host_only("the simulated device has no fused optimizers")
+def test_state_keeps_its_memory_format(tmp_path):
+    def make():
+        model = nn.Sequential(nn.Embedding(ROWS, DIM), nn.Unflatten(2, (2, 4)), nn.Conv2d(2, 5, 2))
+        model[2].to(memory_format=torch.channels_last)
+        return Run(model, optim.Adam(model.parameters(), 0.1, fused=True), id_batch)
+
+    check_restores(make, tmp_path)
+
+
+def test_another_scheduler_inside_the_same_one_is_refused(tmp_path):
+    def make(cls):
+        optimizer = (run := adagrad_run()).optimizer
+        inner = [lr_scheduler.LinearLR(optimizer), cls(optimizer, 3)]
+        run.objects["scheduler"] = lr_scheduler.SequentialLR(optimizer, inner, [2])
+        return run
+
+    make(lr_scheduler.StepLR).publish_steps(tmp_path, 0)
+    with pytest.raises(rowdelta.DeltaError, match=r"was a SequentialLR\(LinearLR, StepLR\)"):
+        make(lr_scheduler.CosineAnnealingLR).restore(tmp_path)
 
 
 def test_an_optimizer_with_a_state_dict_of_its_own_is_shipped_by_row_too(tmp_path):

@@ -114,7 +114,56 @@ def test_the_commit_of_close_is_passed_over_since_its_metadata_is_old(tmp_path):
     assert (restored.position.seq, restored.metadata, second.loader.next) == (1, {"next": 2}, 2)
     second.train(2)
     assert everything(second) == everything(run)
-    assert (third := adagrad_run()).restore(tmp_path, seq=2) and third.loader.next == 4
+    third = adagrad_run()
+    assert third.restore(tmp_path, seq=2).metadata is None and third.loader.next == 4
+    assert rowdelta.restore(Small(), tmp_path).position.seq == 2
+    with pytest.raises(rowdelta.ArgumentError, match="Roll back to seq 1 instead"):
+        rowdelta.rollback(tmp_path, 2)
+
+
+def test_after_a_failed_publish_the_commit_of_close_names_the_one_before(tmp_path, monkeypatch):
+    with (run := adagrad_run()).publisher(tmp_path, retries=0) as publisher:
+        publisher.publish(metadata={"next": 0})
+        publisher.flush()
+        run.train()
+        with monkeypatch.context() as patch, pytest.raises(rowdelta.StreamError):
+            intercept(patch, tmp_path, ["create"], refuse)
+            publisher.publish(metadata={"next": 1})
+            publisher.flush()
+        run.train()
+    restored = (second := adagrad_run()).restore(tmp_path)
+    assert restored.metadata == {"next": second.loader.next} == {"next": 0}
+
+
+def test_a_finished_job_can_be_run_again_and_again(tmp_path):
+    for _ in range(5):
+        restored = (run := adagrad_run()).restore(tmp_path)
+        with run.publisher(tmp_path, snapshot_every=2, keep_snapshots=1) as publisher:
+            for step in range(restored.metadata["step"] + 1 if restored else 0, 5):
+                run.train()
+                if step == 2:
+                    publisher.publish(metadata={"step": step})
+            run.model.head.bias.data.normal_()
+        assert run.loader.next == 5
+        rowdelta.compact(tmp_path)
+
+
+def test_a_module_that_refuses_its_extra_state_leaves_all_as_it_was(tmp_path):
+    class Versioned(Small):
+        version = 1
+
+        def get_extra_state(self):
+            return self.version
+
+        def set_extra_state(self, version):
+            assert version == self.version
+
+    adagrad_run(Versioned()).publish_steps(tmp_path, 1)
+    (run := adagrad_run(Versioned())).model.version = 2
+    before = everything(run)
+    with pytest.raises(rowdelta.DeltaError, match="extra state does not fit: AssertionError"):
+        run.restore(tmp_path)
+    assert everything(run) == before
 
 
 def test_without_metadata_close_saves_even_a_change_of_the_state_alone(tmp_path):
@@ -208,6 +257,7 @@ def test_a_trainer_that_restores_nothing_cannot_wipe_the_state_out(resume, tmp_p
         for run, objects, words in [
             (fresh := adagrad_run(), fresh.objects, "has not restored"),
             (weights_only, weights_only.objects, "has not restored"),
+            (whole, {**whole.objects, "optimizer": adagrad(whole.model)}, "has not restored"),
             (whole, None, "this Publisher has none"),
             (whole, {"loader": whole.loader}, r"lacks \['optimizer'\]"),
         ]:

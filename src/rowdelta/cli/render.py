@@ -101,6 +101,8 @@ def _notes(commit: Facts) -> str:
         notes.append(f"rollback to {commit['rolls_back_to']}")
     if commit["training_state"] is not None:
         notes.append(f"training state {_state_share(commit)}")
+        if restart_seq := commit["training_state"]["restart_at"]:
+            notes.append(f"at close; a trainer restarts from {restart_seq}")
     if commit["metadata"] is not None:
         metadata = json.dumps(commit["metadata"], ensure_ascii=False)
         notes.append(metadata if len(metadata) <= _NOTE_WIDTH else f"{metadata[:_NOTE_WIDTH]}...")

@@ -68,7 +68,7 @@ from rowdelta.publisher.state_copier import TrainingStateCopier
 from rowdelta.tracking.consumer import Consumer
 from rowdelta.tracking.top_k import Selection
 from rowdelta.tracking.tracker import Tracker
-from rowdelta.trainer_state.state import Origin, TrainerState, group_of, origins
+from rowdelta.trainer_state.state import TrainerState, group_of
 
 logger = logging.getLogger(__name__)
 
@@ -367,6 +367,7 @@ class Publisher:
         self._check_open()
         self._ranks.settle()
         self._in_flight.flush(timeout)
+        self._note_durable()
         self._in_flight.emit_warnings()
 
     def close(self, *, publish: bool = True) -> None:
@@ -420,8 +421,7 @@ class Publisher:
                 commit = publish_once(snapshot=True)
                 self._in_flight.flush()
         self._metadata = commit.metadata
-        if self._state_copier is not None:  # a later Publisher of this model may go on from here
-            origins[self._state_copier.state.view.root] = Origin(commit.position, True)
+        self._note_durable()
         self._in_flight.emit_warnings(stacklevel=4)
         self._warn_of_untracked_writes(commit.untracked)
         return commit.position.seq
@@ -496,6 +496,10 @@ class Publisher:
         self._checkpointer.wait()
         if self._in_flight.has_unreported_failure:
             self._in_flight.flush()
+
+    def _note_durable(self) -> None:
+        if self._state_copier is not None and self._committer.newest is not None:
+            self._state_copier.note_durable(self._committer.newest)
 
     def _note_progress(self) -> None:
         self._note_waiting()

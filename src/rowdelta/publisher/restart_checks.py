@@ -11,7 +11,7 @@ from rowdelta.log.read.plan import Planner
 from rowdelta.log.storage.log import Log
 from rowdelta.publisher.state_copier import TrainingStateCopier
 from rowdelta.tracking.consumer import Consumer
-from rowdelta.trainer_state.state import origins
+from rowdelta.trainer_state.origins import origins
 from rowdelta.types import Position
 
 _WAY_OUT = "or pass overwrite_training_state=True to replace it"
@@ -45,8 +45,7 @@ class RestartChecks:
         """
         is_restored = any(self.ranks.gather(self.consumer.view.root in origins))
         if self.state_copier is not None and self._head_with_state() is not None:
-            if resumes or not is_restored:
-                self._initial = self.hash_model(), self.state_copier.hash_state()
+            self._initial = self.hash_model(), self.state_copier.hash_state()
         elif resumes and is_restored:
             self.hash_model()
         self._check_rollback()
@@ -72,11 +71,12 @@ class RestartChecks:
             return
         assert rollback.digests is not None
         if names := rollback.digests.differing(self.hash_model()):
+            arguments = "" if rollback.training_state is None else ", training_state=..."
             raise FencedError(
                 f"{self.log.url!r} was rolled back to seq {rollback.rolls_back_to}, and the "
                 f"model has other values of {names[0]!r}, which may be what was rolled back. So "
-                "nothing is published. Call rowdelta.restore(model, url) before making the "
-                "Publisher, or pass override_rollback=True if the weights are known to be good."
+                f"nothing is published. Call rowdelta.restore(model, url{arguments}) before making "
+                "the Publisher, or pass override_rollback=True if the weights are known to be good."
             )
         self._cleared = state
 
@@ -116,7 +116,8 @@ class RestartChecks:
     def _is_restored(self, head: Commit) -> bool:
         """Return whether the trainer's state comes from some commit of this log."""
         origin = origins.get(self.consumer.view.root)
-        if origin is None or not origin.has_training_state:
+        assert self.state_copier is not None
+        if origin is None or not origin.covers(self.state_copier.state.objects):
             return False
         if lineage_of(origin.position.run_id) == lineage_of(head.run_id):
             return True

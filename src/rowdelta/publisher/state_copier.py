@@ -21,6 +21,7 @@ from rowdelta.publisher.diff.state_writes import StateWriteDetector
 from rowdelta.publisher.diff.untracked_writes import UntrackedWriteScanner
 from rowdelta.publisher.row_copier import RowCopier, rows_for_delta
 from rowdelta.trainer_state.capture import CapturedState, capture
+from rowdelta.trainer_state.origins import note_origin, origins
 from rowdelta.trainer_state.state import TrainerState
 
 
@@ -117,6 +118,10 @@ class TrainingStateCopier:
         self._published.record_dense({}, undo)
         self._published.dense = captured.digests  # without the tensors that have gone
 
+        origin = origins.get(self.state.view.root)
+        restart_at = None
+        if commit.is_at_close and origin and origin.has_metadata and origin.optimizers is not None:
+            restart_at = origin.position
         commit.training_state = TrainingState(
             self.state.names,
             self._ranks.size,
@@ -124,11 +129,16 @@ class TrainingStateCopier:
             whole_tables=tuple(table.fqn for table, _ in whole),
             digests=Digests({}, {}),
             files=[],
-            at_close=commit.is_at_close,
+            restart_at=restart_at,
         )
         files = functools.partial(self._queue.result, self._queue.submit(writer.finish))
         share = self._published.checkpoint_share(captured.dense.keys())
         commit.state_part = RankPart(files, self._published.digests(), EXACT.name, share)
+
+    def note_durable(self, commit: Commit) -> None:
+        """Let ``close``, and a later Publisher of this model, go on from this commit."""
+        if commit.training_state is not None and commit.training_state.restart_at is None:
+            note_origin(self.state.view.root, commit.position, commit.metadata, self.state.objects)
 
     def _alike(self, tables: Mapping[str, Table]) -> set[str]:
         """Return the names of those tables that have published hashes, in the same shape."""

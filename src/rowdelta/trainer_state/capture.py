@@ -11,13 +11,15 @@ from torch import Tensor
 
 from rowdelta._utils.ranks import Ranks
 from rowdelta.delta.fetch import fetch_tensors
-from rowdelta.errors import TrackingError
+from rowdelta.errors import RowDeltaError, TrackingError
 from rowdelta.kernels import transfer
 from rowdelta.log.format.records import MAX_FILE_BYTES, Digest, checksum
 from rowdelta.log.format.safetensors_index import raw_bytes, tensor_checksum
 from rowdelta.model.storage.tables import Table
 from rowdelta.trainer_state.adapters.base import (
+    Entries,
     RowState,
+    StateAdapter,
     as_matrix,
     empty_table,
     table_of,
@@ -109,7 +111,7 @@ def _read(
     by_row: set[tuple[str, int]] = set()  # the tensors of entries that have a value for each row
     rows: dict[str, list[RowState]] = collections.defaultdict(list)
     for name, prefix, adapter in state.adapters():
-        entries, its_rows = adapter.save()
+        entries, its_rows = _save(name, adapter)
         for part in its_rows:
             rows[prefix + part.name].append(part)
         known: dict[int, tuple[Any, list[Tensor]]] = {}  # many entries are one and the same object
@@ -138,6 +140,17 @@ def _read(
     return result, rows
 
 
+def _save(name: str, adapter: StateAdapter) -> tuple[Entries, list[RowState]]:
+    try:
+        return adapter.save()
+    except RowDeltaError:
+        raise
+    except Exception as error:  # from the object's own code
+        raise TrackingError(
+            f"training_state[{name!r}] cannot be read: {type(error).__name__}: {error}"
+        ) from error
+
+
 def _encode(name: str, value: object) -> tuple[Any, list[Tensor]]:
     try:
         encoded, tensors = values.encode(value)
@@ -156,7 +169,8 @@ def _stored(
     name: str, tensor: Tensor, on_host: Tensor | None, is_by_row: bool
 ) -> tuple[StoredTensor, Tensor]:
     """Describe a tensor, and return what is sent of it."""
-    stored = StoredTensor(dtype_name(tensor), tuple(tensor.shape), "dense", not tensor.is_cpu)
+    shape, strides = tuple(tensor.shape), documents.strides_of(tensor)
+    stored = StoredTensor(dtype_name(tensor), shape, "dense", not tensor.is_cpu, strides)
     if is_by_row and (matrix := as_matrix(tensor)) is not None:
         its_checksum = "" if on_host is None else tensor_checksum(on_host)
         return replace(stored, place="table", checksum=its_checksum), matrix

@@ -31,12 +31,14 @@ from rowdelta.trainer_state.format.documents import Document, StoredEntry
 from rowdelta.trainer_state.state import MODEL, NamedAdapter, TrainerState
 from rowdelta.types import dtype_named
 
+EXTRA_STATE = ""  # the name under which the model's own extra state is loaded
+
 
 class StateLoad:
     """A load of the training state at the last of ``commits``. Every call is collective.
 
-    Making one downloads all but the rows, checks it against the objects, and changes nothing. Call
-    ``load_objects`` next, then restore the model, and then call ``load_optimizers``.
+    Making one downloads all but the rows, checks it against the objects, and changes nothing. Run
+    its ``opaque_loads`` next, then restore the model, and then call ``load_optimizers``.
 
     Args:
         skip: The names of the objects to leave alone, whether the log has them or not.
@@ -54,8 +56,12 @@ class StateLoad:
         self._ranks = ranks
         self._saved = state_of(commits[-1])
         _check_names(set(state.names) - skip, set(self._saved.names) - skip)
+        adapters = state.adapters()
+        self._adapters = [named for named in adapters if named.name not in skip]
+        skips_some_of_model = any(n.name in skip and n.prefix.startswith(MODEL) for n in adapters)
+        if any(ranks.gather(skips_some_of_model)):
+            skip = {*skip, MODEL}
         self._prefixes = tuple(f"{path(n)}/" for n in (*state.names, MODEL) if n not in skip)
-        self._adapters = [named for named in state.adapters() if named.name not in skip]
         self._documents = self._read_documents()
         own = ranks.rank if ranks.size == self._saved.num_ranks else None
 
@@ -73,24 +79,10 @@ class StateLoad:
         }
         self._check_all_used(self._tables.keys(), self._saved.tables.keys() - in_entries)
 
-    def load_objects(self) -> None:
-        """Load the objects that load themselves. If one refuses, put all of them back."""
-        earlier: list[PendingLoad] = []
-
-        def load_all() -> None:
-            for named, load in zip(self._adapters, self._loads, strict=True):
-                if named.adapter.is_opaque:
-                    with _blamed_on(named.name):
-                        entries, _ = named.adapter.save()
-                        earlier.append(named.adapter.prepare_load(copy.deepcopy(entries)))
-                        load.finish()
-
-        try:
-            self._ranks.run(load_all)
-        except RowDeltaError:
-            for load in reversed(earlier):
-                load.finish()
-            raise
+    def opaque_loads(self) -> list[tuple[NamedAdapter, PendingLoad]]:
+        """Return the loads of the objects that load themselves, for ``load_all_or_none``."""
+        pairs = zip(self._adapters, self._loads, strict=True)
+        return [(named, load) for named, load in pairs if named.adapter.is_opaque]
 
     def load_optimizers(self) -> None:
         """Load the rest, with its rows."""
@@ -143,7 +135,8 @@ class StateLoad:
         unused.difference_update(*self._ranks.gather(set(ours)))
         if unused:
             raise DeltaError(
-                f"the log has the training state {min(unused)!r}, and this trainer not"
+                f"the log has the training state {min(unused)!r}, and this trainer has no place "
+                "for it. Give the optimizers the parameters and groups that they had then."
             )
 
     def _read_entries(self, sources: Mapping[str, int], tables: dict[str, Table]) -> dict[str, Any]:
@@ -227,6 +220,31 @@ class StateLoad:
             fill_tables(self._log, history, self._view, tables, self._ranks)
 
 
+def load_all_or_none(loads: Sequence[tuple[NamedAdapter, PendingLoad]], ranks: Ranks) -> None:
+    """Run loads that may refuse. If one does, on any rank, put all objects back. Collective."""
+    undo: list[PendingLoad] = []
+
+    def keep_earlier() -> None:
+        for (name, _, adapter), _ in reversed(loads):  # generators first, before anything draws
+            with _blamed_on(name):
+                undo.insert(0, adapter.prepare_load(copy.deepcopy(adapter.save()[0])))
+
+    def load_all() -> None:
+        for (name, _, adapter), load in loads:
+            with _blamed_on(name):
+                load.finish()
+                adapter.save()  # a lazy loader now makes its iterator, which draws a seed
+
+    try:
+        ranks.run(keep_earlier)
+        ranks.run(load_all)
+    except RowDeltaError:
+        for load in undo:
+            with contextlib.suppress(Exception):  # the others must still get theirs
+                load.finish()
+        raise
+
+
 def _check_names(ours: Set[str], saved: Set[str]) -> None:
     if missing := sorted(ours - saved):
         raise DeltaError(
@@ -247,6 +265,8 @@ def _blamed_on(name: str) -> Iterator[None]:
         yield
     except Exception as error:
         reason = str(error) if isinstance(error, DeltaError) else f"{type(error).__name__}: {error}"
+        if name == EXTRA_STATE:
+            raise DeltaError(f"the model's extra state does not fit: {reason}") from error
         raise DeltaError(
             f"the training state {name!r} does not fit: {reason}. To leave it as it is, pass "
             f"skip={[name]}."

@@ -1,5 +1,6 @@
 """``restore``: brings a trainer's model and training state to a commit of its log."""
 
+import copy
 import logging
 from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass
@@ -18,14 +19,17 @@ from rowdelta.log.format.digests import can_hold
 from rowdelta.log.format.records import Commit, Digests, data_name, digests_after, schema_of
 from rowdelta.log.read.downloads import BadFileError, newest_dense
 from rowdelta.log.read.plan import Planner
-from rowdelta.log.read.training_state import restart_seq
+from rowdelta.log.read.training_state import restart_seq, state_of
 from rowdelta.log.storage.log import Log
 from rowdelta.log.storage.store import StorageOptions, Url, WatchedStore, open_store
 from rowdelta.model.view import ModelView
 from rowdelta.specs import Position
+from rowdelta.trainer_state.adapters.base import PendingLoad
+from rowdelta.trainer_state.adapters.objects import ObjectAdapter
 from rowdelta.trainer_state.filling import check_tables, fill_tables
-from rowdelta.trainer_state.loading import StateLoad
-from rowdelta.trainer_state.state import Origin, TrainerState, group_of, origins
+from rowdelta.trainer_state.loading import EXTRA_STATE, StateLoad, load_all_or_none
+from rowdelta.trainer_state.origins import note_origin, origins
+from rowdelta.trainer_state.state import NamedAdapter, TrainerState, group_of
 from rowdelta.types import check_dense, dtype_name
 
 logger = logging.getLogger(__name__)
@@ -66,7 +70,8 @@ def restore(
         url: The log's directory or fsspec URL.
         training_state: The objects that the publisher was given, under the same names. Without it,
             only the model is loaded.
-        seq: The commit to load. By default, that of the last ``publish`` or rollback.
+        seq: The commit to load. By default the newest, or with ``training_state`` that of the last
+            ``publish`` or rollback.
         skip: The names of objects to leave as they are, and of those in the log to do without.
         process_group: The ranks of a data-parallel model, if the publisher was given them.
         timeout: How many seconds to wait for a store or a rank that makes no progress.
@@ -132,7 +137,7 @@ class _Restore:
         planner = Planner(self.log, self.log.listing())
         if seq is None and not planner.listing.head and not self.has_written:
             return ()
-        goal = restart_seq(planner) if seq is None else seq
+        goal = seq or (planner.listing.head if self.state is None else restart_seq(planner))
         planner.listing.check_holds(goal)
         while True:
             commits = planner.way_to(goal)
@@ -144,14 +149,16 @@ class _Restore:
 
     def _load(self, commits: Sequence[Commit]) -> Restored:
         last, recorded, ranks = commits[-1], digests_after(commits), self.ranks
+        extra = extra_state.decode(last.extra_state)
         try:
             view = ranks.on_all_ranks(lambda: self._checked_view(commits, recorded))
             ranks.on_rank0(lambda: self._check_files_exist(commits))
             dense = ranks.on_all_ranks(lambda: self._read_dense(commits, view))
-            state_load = None
+            state_load, loads = None, _extra_state_loads(view, extra)
             if self.state is not None:
                 state_load = StateLoad(self.log, commits, self.state, self.skip, ranks)
-                state_load.load_objects()
+                loads += state_load.opaque_loads()
+            load_all_or_none(loads, ranks)
         except DeltaError as error:
             raise DeltaError(f"seq {last.seq} of {self.log.url!r}: {error}") from error
 
@@ -160,15 +167,21 @@ class _Restore:
         if self.target.position is not None:  # a Replica must not take it for that of the model
             self.target.set_position(None)
         ranks.run(lambda: fill_tables(self.log, commits, view, view.tables, ranks))
-        extra = extra_state.decode(last.extra_state)
         ranks.run(lambda: Update(view, tuple, dense, extra).write())
         if recorded is not None:
             check_tables(view.tables, recorded, last.seq, ranks)
         if state_load is not None:
             state_load.load_optimizers()
-        origins[view.root] = Origin(last.position, has_training_state=state_load is not None)
+        metadata = last.metadata
+        if self.state is None:
+            note_origin(view.root, last.position, metadata, None)
+        else:
+            if state_of(last).restart_at is not None:
+                metadata = None  # it is that of an earlier step
+            restored = {n: value for n, value in self.state.objects.items() if n not in self.skip}
+            note_origin(view.root, last.position, metadata, restored)
         logger.info("%r: restored seq %d of run %s", self.log.url, last.seq, last.run_id)
-        return Restored(last.position, last.metadata)
+        return Restored(last.position, metadata)
 
     def _checked_view(self, commits: Sequence[Commit], recorded: Digests | None) -> ModelView:
         """Return the view to write through. Raise DeltaError unless the model fits exactly."""
@@ -207,3 +220,16 @@ class _Restore:
         dense = dict(newest_dense(self.log, commits, view.dense.keys() - view.absent))
         check_dense(dense, view.schema)
         return dense
+
+
+def _extra_state_loads(
+    view: ModelView, saved: Mapping[str, Any]
+) -> list[tuple[NamedAdapter, PendingLoad]]:
+    """Return loads that show whether modules accept their extra state, before a weight changes."""
+    loads = []
+    for where in saved.keys() & view.extra_state.keys():
+        module = view.extra_state[where]
+        adapter = ObjectAdapter((module.get_extra_state, module.set_extra_state), where)
+        load = adapter.prepare_load({where: copy.deepcopy(saved[where])})
+        loads.append((NamedAdapter(EXTRA_STATE, "", adapter), load))
+    return loads

@@ -1,13 +1,13 @@
 """``TrainerState``: the objects of ``training_state``, and what the model keeps for training."""
 
-import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
+from torchrec.optim import KeyedOptimizer
 from torchrec.optim.fused import FusedOptimizer
 
 from rowdelta._compat import torchrec_optim
@@ -15,17 +15,21 @@ from rowdelta._utils.arguments import check_type
 from rowdelta.errors import ArgumentError
 from rowdelta.model.adapters.wrappers import unwrap
 from rowdelta.model.view import ModelView
-from rowdelta.specs import Position
 from rowdelta.trainer_state.adapters.base import StateAdapter, path
 from rowdelta.trainer_state.adapters.fused import KernelAdapter
 from rowdelta.trainer_state.adapters.id_maps import IdMapAdapter
-from rowdelta.trainer_state.adapters.objects import ObjectAdapter, SchedulerAdapter, accessors_of
-from rowdelta.trainer_state.adapters.optimizers import OptimizerAdapter
+from rowdelta.trainer_state.adapters.objects import (
+    ObjectAdapter,
+    SchedulerAdapter,
+    accessors_of,
+    is_generator,
+)
+from rowdelta.trainer_state.adapters.optimizers import OptimizerAdapter, counters_of
 from rowdelta.trainer_state.adapters.parameters import ParameterIndex, has_stock_state, leaves_of
 
 MAX_OBJECTS = 256
 MAX_NAME_LENGTH = 100
-MODEL = "(model)"  # the name of the state that the model holds, and that no given object covers
+MODEL = "(model)"  # the name of the state that the model holds itself
 
 
 class NamedAdapter(NamedTuple):
@@ -36,18 +40,10 @@ class NamedAdapter(NamedTuple):
     adapter: StateAdapter
 
 
-class Origin(NamedTuple):
-    """The commit that a model has last been restored from, or has published with its state."""
-
-    position: Position
-    has_training_state: bool
-
-
-origins: weakref.WeakKeyDictionary[nn.Module, Origin] = weakref.WeakKeyDictionary()  # by root
-
-
 class TrainerState:
-    """A checked ``training_state``. It holds the objects, and reads nothing from them itself.
+    """A checked ``training_state``, and the optimizers and id maps that the model holds itself.
+
+    Those are saved under ``MODEL`` whether they are passed or not, so passing one changes nothing.
 
     Raises:
         ArgumentError: A name or an object is not acceptable.
@@ -57,51 +53,56 @@ class TrainerState:
         check_type("training_state", objects, Mapping, "a dict of optimizers and other objects")
         if len(objects) > MAX_OBJECTS:
             raise ArgumentError(f"training_state takes at most {MAX_OBJECTS} objects")
-        self.view = view
-        self._objects = {}
         for name, value in objects.items():
             _check_object(name, value)
-            is_the_model = isinstance(value, nn.Module) and unwrap(value) is view.root
-            if not is_the_model:  # which every commit holds anyway
-                self._objects[name] = value
-
-    @property
-    def names(self) -> tuple[str, ...]:
-        return tuple(self._objects)
+        self.view = view
+        # Generators are saved and loaded last, since another object may draw from one meanwhile.
+        self.objects = dict(sorted(objects.items(), key=lambda item: is_generator(item[1])))
+        held = set(_held_optimizers(view))
+        # The names of the objects that have any state apart from the model's.
+        self.names = tuple(n for n, value in objects.items() if not self._is_in_model(value, held))
 
     def may_differ_by_rank(self) -> list[str]:
         """Return the names of the objects that data-parallel ranks need not have alike."""
         alike = Optimizer | LRScheduler
-        return [name for name, value in self._objects.items() if not isinstance(value, alike)]
+        return [name for name in self.names if not isinstance(self.objects[name], alike)]
 
     def adapters(self) -> list[NamedAdapter]:
         """Return adapters for the objects as they are now: an optimizer may have gained a group."""
-        index = ParameterIndex(self.view)
-        covered: set[int] = set()  # the ids of the optimizers and kernels that have an adapter
-        adapters = []
-        for name, value in self._objects.items():
-            for adapter in _adapters_for(value, index, covered):
-                adapters.append(NamedAdapter(name, f"{path(name)}/", adapter))
-        for place, adapter in self._model_adapters(index, covered):
-            adapters.append(NamedAdapter(MODEL, f"{path(MODEL, *place)}/", adapter))
+        index, held = ParameterIndex(self.view), _held_optimizers(self.view)
+        adapters = list(self._model_adapters(index, held))
+        for name, value in self.objects.items():
+            if name in self.names:
+                for adapter in _adapters_for(value, index, held):
+                    adapters.append(NamedAdapter(name, f"{path(name)}/", adapter))
         return adapters
 
     def _model_adapters(
-        self, index: ParameterIndex, covered: set[int]
-    ) -> Iterator[tuple[list[str], StateAdapter]]:
-        """Yield adapters for fused and in-backward optimizers, and for managed collision."""
+        self, index: ParameterIndex, held: Mapping[Optimizer, str]
+    ) -> Iterator[NamedAdapter]:
+        """Yield adapters for what the model holds, each named after any object that covers it."""
+        owners: dict[Any, str] = {}  # by optimizer and by kernel
+        for name, value in self.objects.items():
+            for leaf in leaves_of(value) if isinstance(value, Optimizer) else ():
+                owners[leaf] = owners[index.kernel_of(leaf)] = name
+        for optimizer, prefix in held.items():
+            for adapter in _adapters_for(optimizer, index, held=()):
+                yield NamedAdapter(owners.get(optimizer, MODEL), prefix, adapter)
         for kernel, shards in index.kernels.items():
-            if id(kernel) not in covered:
-                yield [], KernelAdapter(kernel, shards)
-        for name, parameter in self.view.root.named_parameters():
-            for number, optimizer in enumerate(torchrec_optim.in_backward_optimizers(parameter)):
-                if id(optimizer) not in covered and not isinstance(optimizer, FusedOptimizer):
-                    for adapter in _adapters_for(optimizer, index, covered):
-                        yield [f"{name} in backward {number}"], adapter
+            yield NamedAdapter(
+                owners.get(kernel, MODEL), f"{MODEL}/", KernelAdapter(kernel, shards)
+            )
         tables = [table for table in self.view.tables.values() if table.shards]
         by_map = {table.id_map.module: table for table in reversed(tables) if table.id_map}
         for table in by_map.values():
-            yield [], IdMapAdapter(table)
+            yield NamedAdapter(MODEL, f"{MODEL}/", IdMapAdapter(table))
+
+    def _is_in_model(self, value: Any, held: Container[Optimizer]) -> bool:
+        if isinstance(value, nn.Module):
+            return unwrap(value) is self.view.root
+        if not isinstance(value, Optimizer) or counters_of(value):
+            return False
+        return all(leaf in held or not leaf.param_groups for leaf in leaves_of(value))
 
 
 def group_of(view: ModelView, process_group: dist.ProcessGroup | None) -> dist.ProcessGroup | None:
@@ -129,27 +130,40 @@ def _check_object(name: str, value: object) -> None:
         )
 
 
-def _adapters_for(value: Any, index: ParameterIndex, covered: set[int]) -> Iterator[StateAdapter]:
+def _held_optimizers(view: ModelView) -> dict[Optimizer, str]:
+    """Return the model's fused and in-backward optimizers, each with the prefix of its entries."""
+    held: dict[Optimizer, str] = {}
+    for where in view.collections:
+        fused = getattr(view.modules[where], "fused_optimizer", None)
+        fused = fused() if callable(fused) else fused  # a method, unless the module is sharded
+        if isinstance(fused, Optimizer):
+            held |= {leaf: f"{MODEL}/" for leaf in leaves_of(fused) if leaf.param_groups}
+    for name, parameter in view.root.named_parameters():
+        for number, optimizer in enumerate(torchrec_optim.in_backward_optimizers(parameter)):
+            if not isinstance(optimizer, FusedOptimizer):  # that is only a view of the kernel's
+                held[optimizer] = f"{path(MODEL, f'{name} in backward {number}')}/"
+    return held
+
+
+def _adapters_for(
+    value: Any, index: ParameterIndex, held: Container[Optimizer]
+) -> Iterator[StateAdapter]:
+    """Yield an object's adapters. They leave out the optimizers that are ``held`` by the model."""
     if isinstance(value, LRScheduler):
         yield SchedulerAdapter(value, index.groups_of(value.optimizer))
-    elif isinstance(value, Optimizer) and has_stock_state(value):
-        yield from _optimizer_adapters(value, index, covered)
-    else:
-        accessors = accessors_of(value)
-        assert accessors is not None
-        yield ObjectAdapter(accessors)
-
-
-def _optimizer_adapters(
-    optimizer: Optimizer, index: ParameterIndex, covered: set[int]
-) -> Iterator[StateAdapter]:
-    groups = index.groups_of(optimizer)
-    yield OptimizerAdapter(optimizer, [g for g in groups if has_stock_state(g.optimizer)])
-    leaves = leaves_of(optimizer)
-    covered.update(map(id, leaves))
-    for number, leaf in enumerate(leaf for leaf in leaves if not has_stock_state(leaf)):
-        yield ObjectAdapter((leaf.state_dict, leaf.load_state_dict), path("optimizer", str(number)))
-    for kernel in filter(None, map(index.kernel_of, leaves)):
-        if id(kernel) not in covered:
-            covered.add(id(kernel))
-            yield KernelAdapter(kernel, index.kernels[kernel])
+        return
+    if not isinstance(value, Optimizer):
+        yield ObjectAdapter(accessors_of(value))
+        return
+    groups = []
+    for group in index.groups_of(value):
+        if group.optimizer in held:
+            continue
+        if has_stock_state(group.optimizer):
+            groups.append(group)
+        elif isinstance(group.optimizer, KeyedOptimizer):  # its state_dict lacks the groups
+            groups.append(group._replace(parameters=[]))
+    opaque = [leaf for leaf in leaves_of(value) if leaf not in held and not has_stock_state(leaf)]
+    for number, leaf in enumerate(opaque, start=1):
+        yield ObjectAdapter(accessors_of(leaf), path("optimizer", str(number)))
+    yield OptimizerAdapter(value, groups)

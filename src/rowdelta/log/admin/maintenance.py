@@ -8,6 +8,7 @@ from dataclasses import replace
 import tenacity
 
 from rowdelta._utils.arguments import check_flag, checked_count
+from rowdelta.errors import ArgumentError
 from rowdelta.log.admin.retention import Retention, prune
 from rowdelta.log.admin.takeover import Takeover
 from rowdelta.log.format import records
@@ -93,7 +94,8 @@ def rollback(
         allow_unfenced: Accept a store that cannot fence the trainer. Stop the trainer first.
 
     Raises:
-        ArgumentError: The log does not hold ``seq``, or the store cannot fence.
+        ArgumentError: The log does not hold ``seq``, a trainer could not restart from that commit,
+            or the store cannot fence.
         FormatError: A file that the state needs is missing or damaged.
     """
     seq = checked_count("seq", seq)
@@ -102,6 +104,11 @@ def rollback(
     listing = log.nonempty_listing()
     listing.check_holds(seq)
     commits = Planner(log, listing).way_to(seq)
+    if (state := commits[-1].training_state) is not None and state.restart_at is not None:
+        raise ArgumentError(
+            f"close() has published seq {seq}, which has later steps than its metadata says, so a "
+            f"trainer would repeat them. Roll back to seq {state.restart_at.seq} instead."
+        )
     its_programs = {file: programs.read(log, file) for file in commits[-1].programs.values()}
     takeover = Takeover.begin(log)
     with log.writing():
@@ -110,8 +117,7 @@ def rollback(
             fencing.check_server(log.store)
         position = Position(records.new_run_id(), takeover.head + 1)
         snapshot = _fold(log, commits, position, takeover.label)
-        state = snapshot.training_state and replace(snapshot.training_state, at_close=False)
-        snapshot = replace(snapshot, rolls_back_to=seq, time=time.time(), training_state=state)
+        snapshot = replace(snapshot, rolls_back_to=seq, time=time.time())
         snapshot = _retry(takeover.commit, log, snapshot)
         for file, data in its_programs.items():  # retention may have deleted them meanwhile
             _retry(programs.ensure, log, file, data)

@@ -148,7 +148,8 @@ class TrainingState:
     whole_tables: tuple[str, ...]  # those of which the files hold every row
     digests: Digests  # of all tables and dense tensors
     files: list[DataFile]
-    at_close: bool = False  # ``close`` has published it, with the metadata of an earlier step
+    # Set if ``close`` has published it: the last commit whose metadata is that of its own step.
+    restart_at: Position | None = None
 
     @property
     def size(self) -> int:

@@ -54,17 +54,15 @@ def state_of(commit: Commit) -> TrainingState:
 def restart_seq(planner: Planner) -> int:
     """Return the seq that a trainer restarts from, which is the head unless ``close`` wrote that.
 
-    Such a commit has later steps than its metadata says, so the trainer would repeat them. The last
-    commit from ``publish`` counts then, if it has metadata.
+    Such a commit has later steps than its metadata says, so the trainer would repeat them.
     """
-    head = seq = planner.listing.head
-    while isinstance(commit := planner.record(seq), Commit) and commit.training_state is not None:
-        if not commit.training_state.at_close:
-            return head if commit.metadata is None else seq
-        if seq - 1 not in planner.listing.commits:
-            break
-        seq -= 1
-    return head
+    head = planner.newest_commit()
+    if head is not None and head.seq == planner.listing.head and head.training_state is not None:
+        position = head.training_state.restart_at
+        earlier = position and planner.record(position.seq)
+        if isinstance(earlier, Commit) and earlier.position == position:
+            return earlier.seq
+    return planner.listing.head
 
 
 def _history_of(names: Set[str], commits: Sequence[Commit]) -> list[Commit]:

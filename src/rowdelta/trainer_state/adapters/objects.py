@@ -1,11 +1,15 @@
 """Saves and loads an object through its own methods: a scheduler, a generator or anything else."""
 
+import copy
+import functools
 import random
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
+from torch.optim import Optimizer
+from torchrec.optim import KeyedOptimizer
 
 from rowdelta._compat import torchrec_optim
 from rowdelta.errors import DeltaError
@@ -24,7 +28,8 @@ class ObjectAdapter(StateAdapter):
 
     is_opaque = True
 
-    def __init__(self, accessors: Accessors, entry_name: str = _WHOLE) -> None:
+    def __init__(self, accessors: Accessors | None, entry_name: str = _WHOLE) -> None:
+        assert accessors is not None
         self._get, self._set = accessors
         self._entry_name = entry_name
 
@@ -55,13 +60,13 @@ class SchedulerAdapter(StateAdapter):
 
     def save(self) -> tuple[Entries, list[RowState]]:
         shared, lists = self._split()
-        entries: Entries = {_WHOLE: (type(self._scheduler).__name__, shared)}
+        entries: Entries = {_WHOLE: (torchrec_optim.scheduler_kind(self._scheduler), shared)}
         for index, names in enumerate(self._names):
             entries |= {name: [values[index] for values in lists] for name in names}
         return entries, []
 
     def prepare_load(self, saved: Mapping[str, Any]) -> PendingLoad:
-        (kind, shared), ours = saved[_WHOLE], type(self._scheduler).__name__
+        (kind, shared), ours = saved[_WHOLE], torchrec_optim.scheduler_kind(self._scheduler)
         if kind != ours:
             raise DeltaError(f"it was a {kind}, and now is a {ours}")
         _, present = self._split()
@@ -92,6 +97,8 @@ class SchedulerAdapter(StateAdapter):
 
 def accessors_of(value: Any) -> Accessors | None:
     """Return the functions that get and set an object's state, or None if it has none."""
+    if isinstance(value, Optimizer):
+        return value.state_dict, functools.partial(_load_optimizer, value)
     if all(callable(getattr(value, name, None)) for name in ("state_dict", "load_state_dict")):
         return value.state_dict, value.load_state_dict
     if value is np.random or isinstance(value, torch.Generator | np.random.RandomState):
@@ -104,14 +111,40 @@ def accessors_of(value: Any) -> Accessors | None:
     return None
 
 
+def is_generator(value: Any) -> bool:
+    """Return whether a value that has ``accessors_of`` is a random generator."""
+    return not hasattr(value, "load_state_dict")
+
+
+def _load_optimizer(optimizer: Optimizer, saved: Any) -> None:
+    """Load an optimizer that has methods or hooks of its own for that."""
+    state, groups = vars(optimizer).get("state"), vars(optimizer).get("param_groups")
+    if isinstance(optimizer, KeyedOptimizer) and state is not None and "state" in saved:
+        # TorchRec loads only into state that exists, so give each parameter some, or none.
+        for key, parameter in optimizer.params.items():
+            if key not in saved["state"]:
+                state.pop(parameter, None)
+            elif not state.get(parameter):
+                state[parameter] = copy.deepcopy(saved["state"][key])
+    optimizer.load_state_dict(saved)
+    # torch's method makes new containers, but a wrapper around the optimizer has the old ones.
+    if state is not None and groups is not None:
+        pairs = [(state, optimizer.state), *zip(groups, optimizer.param_groups, strict=True)]
+        for old, new in pairs:
+            if old is not new:
+                old.clear()
+                old.update(new)
+        optimizer.state, optimizer.param_groups = state, groups
+
+
 def _replaced(state: Any, replacement: Callable[[Any, Any], Any]) -> Any:
     """Copy nested dicts and lists, with each value for which ``replacement`` gives another."""
     if type(state) is list:
         return [_replaced(item, replacement) for item in state]
     if type(state) is not dict:
         return state
-    copy = {}
+    result = {}
     for key, value in state.items():
         other = replacement(key, value)
-        copy[key] = _replaced(value, replacement) if other is None else other
-    return copy
+        result[key] = _replaced(value, replacement) if other is None else other
+    return result

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, optim
 from torch.optim import Optimizer
-from torchrec.optim import CombinedOptimizer, KeyedOptimizer, RowWiseAdagrad
+from torchrec.optim import KeyedOptimizer, RowWiseAdagrad
 
 from rowdelta._compat import torchrec_optim
 from rowdelta.errors import DeltaError
@@ -44,13 +44,13 @@ class OptimizerAdapter(StateAdapter):
     """Saves two entries for each parameter: its group's settings, and its state.
 
     Args:
-        groups: Those of the optimizers inside ``optimizer`` that have stock state.
+        groups: Those of its groups to save.
     """
 
     def __init__(self, optimizer: Optimizer, groups: Sequence[Group]) -> None:
         self._optimizer = optimizer
         self._groups = groups
-        self._counters = _counters_of(optimizer)
+        self._counters = counters_of(optimizer)
 
     def entry_names(self) -> list[str]:
         names = list(self._counters)
@@ -92,8 +92,8 @@ class OptimizerAdapter(StateAdapter):
                     own_state[key] = saved[name]
             for optimizer, parameter, state, value in states:
                 _load_parameter(optimizer, parameter, state, value)
-            if isinstance(self._optimizer, KeyedOptimizer):
-                self._optimizer.post_load_state_dict()  # it may set learning rates, so it is first
+            for inner in optimizers_in(self._optimizer):
+                torchrec_optim.run_own_post_load(inner)  # first, since it may set learning rates
             for group, entry in groups:
                 for key, value in entry["other"].items():
                     group.optimizer.state[key] = value
@@ -103,22 +103,21 @@ class OptimizerAdapter(StateAdapter):
         return PendingLoad(rows, finish)
 
 
-def _counters_of(optimizer: Optimizer) -> dict[str, tuple[Any, Tensor]]:
-    """Find the parameters that are in no group, such as the one that counts warm-up steps.
+def counters_of(optimizer: Optimizer) -> dict[str, tuple[Any, Any]]:
+    """Find where TorchRec's wrappers count steps, as under a parameter that is in no group.
 
     Returns:
-        By the name of its entry, the ``state`` that has each one as a key, and that key.
+        By the name of its entry, the dict that holds each count, and its key there.
     """
     seen = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
-    counters: dict[str, tuple[Any, Tensor]] = {}
-    for inner in optimizers_in(optimizer):
-        if not isinstance(inner, KeyedOptimizer) or isinstance(inner, CombinedOptimizer):
-            continue
-        for key, parameter in inner.params.items() if has_stock_state(inner) else ():
-            if id(parameter) not in seen:
-                seen.add(id(parameter))
-                counters[path("counter", f"{key}#{len(counters) + 1}")] = inner.state, parameter
-    return counters
+    places: list[tuple[Any, Any]] = []
+    for inner in filter(has_stock_state, optimizers_in(optimizer)):
+        places += [(vars(inner), name) for name in torchrec_optim.step_counters(inner)]
+        if isinstance(inner, KeyedOptimizer) and not isinstance(inner, torchrec_optim.COMBINING):
+            extra = [parameter for parameter in inner.params.values() if id(parameter) not in seen]
+            seen.update(map(id, extra))
+            places += [(inner.state, parameter) for parameter in extra]
+    return {path("counter", str(number)): place for number, place in enumerate(places, start=1)}
 
 
 def _saved_group(group: Group, saved: Mapping[str, Any]) -> dict[str, Any]:
@@ -160,6 +159,7 @@ def _rows_of(optimizer: Optimizer, parameter: Parameter, key: Any, value: Any) -
     if matrix is None or not (is_per_column or (are_rows_alike and len(value) == len(tensor))):
         return []
     is_sparse = inspect.unwrap(type(optimizer).step) in _SPARSE_STEPS
+    key += parameter.names[0].removeprefix(parameter.shards[0].table.fqn)  # any number that it has
     rows = []
     for table, shard, start in parameter.shards:
         if is_per_column:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torchrec.optim import CombinedOptimizer, KeyedOptimizer, OptimizerWrapper
+from torchrec.optim import KeyedOptimizer, OptimizerWrapper
 
 from rowdelta._compat import torchrec_optim
 from rowdelta.model.storage.tables import Shard, Table
@@ -133,7 +133,8 @@ def has_stock_state(optimizer: Optimizer) -> bool:
     for method in ("state_dict", "load_state_dict"):
         if all(getattr(cls, method) is not getattr(stock, method) for stock in _STOCK_CLASSES):
             return False
-    return "state" in vars(optimizer) or isinstance(optimizer, CombinedOptimizer)
+    has_own_state = "state" in vars(optimizer) or isinstance(optimizer, torchrec_optim.COMBINING)
+    return has_own_state and not torchrec_optim.has_state_hooks(optimizer)
 
 
 def optimizers_in(optimizer: Optimizer) -> Iterator[Optimizer]:

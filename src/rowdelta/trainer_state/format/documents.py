@@ -28,6 +28,7 @@ class StoredTensor:
     shape: tuple[Count, ...]
     place: Literal["inline", "dense", "table"]
     is_on_device: bool
+    strides: tuple[Count, ...] | None = None  # unless it is contiguous, as its bytes always are
     data: bytes = b""  # if it is inline
     checksum: str = ""  # tells whether two ranks have the same
 
@@ -73,7 +74,17 @@ def from_bytes(data: Tensor, stored: StoredTensor) -> Tensor:
     dtype = dtype_named(stored.dtype)
     if not data.numel():
         return torch.empty(stored.shape, dtype=dtype, device="cpu")
-    return data.view(dtype).view(stored.shape)
+    tensor = data.view(dtype).view(stored.shape)
+    if stored.strides is None:
+        return tensor
+    return torch.empty_strided(stored.shape, stored.strides, dtype=dtype, device="cpu").copy_(
+        tensor
+    )
+
+
+def strides_of(tensor: Tensor) -> tuple[int, ...] | None:
+    """Return the strides of a copy in the same memory format, which fused optimizers rely on."""
+    return None if tensor.is_contiguous() else torch.empty_like(tensor, device="meta").stride()
 
 
 def rank_to_read(name: str, documents: Sequence[Mapping[str, StoredEntry]], own: int | None) -> int:
