@@ -19,6 +19,8 @@ from rowdelta.log.storage.writer import DataFileWriter
 from rowdelta.specs import Schema
 from rowdelta.types import TableRows, dtype_named
 
+_OVERLAY_SHARE = 1 / 64  # of a snapshot's size: the changed rows that a fold may hold in memory
+
 
 class FoldedState:
     """The state after a snapshot and its deltas, read like one snapshot. It is a context manager.
@@ -68,8 +70,8 @@ def write_fold(
     schema = schema_of(snapshot)
     staging.check_row_counts(snapshot, schema)
     builder = DigestBuilder(schema.tables if only is None else only.tables)
-    max_bytes = min(buffer_bytes(commits), staging.IN_MEMORY_BYTES)
-    with contextlib.closing(RowOverlay(max_bytes)) as overlay:
+    max_bytes = max(buffer_bytes(commits), _OVERLAY_SHARE * snapshot.size)
+    with contextlib.closing(RowOverlay(min(max_bytes, staging.IN_MEMORY_BYTES))) as overlay:
         downloads = download_sparingly(log, commits[::-1], only)
         for delta in reversed(deltas):
             overlay.add_older_delta(StreamedCommit(log, delta, schema, only, next(downloads)))
