@@ -18,6 +18,7 @@ from fsspec.implementations import memory
 
 import rowdelta
 from rowdelta.log.format.records import Commit
+from rowdelta.log.storage.buffers import from_heap, from_kernel
 from rowdelta.log.storage.file_server import FileServerStore
 from rowdelta.log.storage.log import Log
 from rowdelta.log.storage.store import LARGE_BYTES, LocalStore, open_store
@@ -115,13 +116,14 @@ def test_a_stamp_changes_with_the_file_alone(store):
     assert store.stamp("data/a") != stamp
 
 
-def test_a_large_file_is_written_in_parts_and_reads_back_up_to_the_limit(store):
+@pytest.mark.parametrize("allocate", [from_heap, from_kernel])
+def test_a_large_file_is_written_in_parts_and_reads_back_up_to_the_limit(store, allocate):
     data = random.Random(0).randbytes(size := LARGE_BYTES + 5000)
     store.write("data/a", data[:99], b"", memoryview(data)[99:-7], data[-7:])
     for limit in (size + 1, size - 1, 10):
-        assert bytes(store.read_large("data/a", limit)) == data[:limit]
+        assert bytes(store.read_large("data/a", limit, allocate)) == data[:limit]
     with pytest.raises(FileNotFoundError):
-        store.read_large("data/b", size)
+        store.read_large("data/b", size, allocate)
 
 
 def test_a_listing_is_sorted_and_holds_one_folder(store):

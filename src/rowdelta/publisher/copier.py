@@ -95,7 +95,7 @@ class ModelCopier:
         _, dense, commit.attributes = transfer.run(transfer.together(tasks))
         commit.extra_state = self.extra_state()
         queued = self._queue_dense(dense, writer, sends_all)
-        self.published.record_dense(queued, undo)
+        self.published.set_dense({**self.published.dense, **queued}, undo)
         files = functools.partial(self.queue.result, self.queue.submit(writer.finish))
         commit.part = RankPart(files, self.published.digests(), wire.name, self._checkpoint_share)
 

@@ -20,6 +20,7 @@ from rowdelta.publisher.diff.row_ids import NO_IDS, RowIds, union
 from rowdelta.publisher.diff.state_writes import StateWriteDetector
 from rowdelta.publisher.diff.untracked_writes import UntrackedWriteScanner
 from rowdelta.publisher.row_copier import RowCopier, rows_for_delta
+from rowdelta.specs import Position
 from rowdelta.trainer_state.capture import CapturedState, capture
 from rowdelta.trainer_state.origins import note_origin, origins
 from rowdelta.trainer_state.state import TrainerState
@@ -83,11 +84,7 @@ class TrainingStateCopier:
         captured = capture(self.state, self._ranks)
         if captured.digests != self._published.dense:
             return True
-        if (
-            not captured.tables.keys()
-            == self._alike(captured.tables)
-            == self._published.tables.keys()
-        ):
+        if not self._has_only(captured.tables, self._alike(captured.tables)):
             return True
         self._published.tables = captured.tables
         compared = transfer.run(self._published.compare(self._published.all_rows(captured.tables)))
@@ -108,20 +105,13 @@ class TrainingStateCopier:
         changed = rows_for_delta(self._published, candidates, EXACT, self._ranks)
         tasks = copier.copy(whole, EXACT, sends_all=True), copier.copy(changed, EXACT, False)
         transfer.run(transfer.together(tasks))
+        known = {} if commit.kind == "snapshot" else self._published.dense
         for name, tensor in captured.dense.items():
-            if commit.kind == "snapshot" or captured.digests[name] != self._published.dense.get(
-                name
-            ):
-                self._queue.submit(
-                    functools.partial(writer.write_dense, name, tensor), tensor.nbytes
-                )
-        self._published.record_dense({}, undo)
-        self._published.dense = captured.digests  # without the tensors that have gone
+            if captured.digests[name] != known.get(name):
+                write = functools.partial(writer.write_dense, name, tensor)
+                self._queue.submit(write, tensor.nbytes)
+        self._published.set_dense(captured.digests, undo)
 
-        origin = origins.get(self.state.view.root)
-        restart_at = None
-        if commit.is_at_close and origin and origin.has_metadata and origin.optimizers is not None:
-            restart_at = origin.position
         commit.training_state = TrainingState(
             self.state.names,
             self._ranks.size,
@@ -129,7 +119,7 @@ class TrainingStateCopier:
             whole_tables=tuple(table.fqn for table, _ in whole),
             digests=Digests({}, {}),
             files=[],
-            restart_at=restart_at,
+            restart_at=self._last_publish() if commit.is_at_close else None,
         )
         files = functools.partial(self._queue.result, self._queue.submit(writer.finish))
         share = self._published.checkpoint_share(captured.dense.keys())
@@ -140,6 +130,13 @@ class TrainingStateCopier:
         if commit.training_state is not None and commit.training_state.restart_at is None:
             note_origin(self.state.view.root, commit.position, commit.metadata, self.state.objects)
 
+    def _last_publish(self) -> Position | None:
+        """Return the commit that the trainer last published or restored with its metadata."""
+        origin = origins.get(self.state.view.root)
+        if origin and origin.has_metadata and origin.optimizers is not None:
+            return origin.position
+        return None
+
     def _alike(self, tables: Mapping[str, Table]) -> set[str]:
         """Return the names of those tables that have published hashes, in the same shape."""
         known = self._published.tables
@@ -147,8 +144,12 @@ class TrainingStateCopier:
             name for name in tables.keys() & known.keys() if tables[name].spec == known[name].spec
         }
 
+    def _has_only(self, tables: Mapping[str, Table], kept: Set[str]) -> bool:
+        """Return whether ``kept`` names all of these tables, and all of the published ones."""
+        return tables.keys() == kept == self._published.tables.keys()
+
     def _set_tables(self, tables: dict[str, Table], kept: Set[str], undo: UndoSteps | None) -> None:
-        if tables.keys() == kept == self._published.tables.keys():
+        if self._has_only(tables, kept):
             self._published.tables = tables  # an optimizer may have replaced its tensors
             return
         if undo is not None:
@@ -167,7 +168,9 @@ class TrainingStateCopier:
         pending = {}
         for name in filter(unwritten.__contains__, names):
             pending[name] = model_rows.get(captured.rows[name][0].table.fqn, NO_IDS)
-        scanner = UntrackedWriteScanner(self._published, pending, dict, self._ranks, self._period)
+        scanner = UntrackedWriteScanner(
+            self._published, pending, lambda: pending, self._ranks, self._period
+        )
         tasks = [
             scanner.compare_some(commit.position.seq, is_wide=commit.wants_checkpoint),
             self._published.compare(self._published.all_rows(set(names) - unwritten)),

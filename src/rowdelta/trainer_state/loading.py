@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import copy
+import functools
 from collections.abc import Iterator, Mapping, Sequence, Set
 from typing import Any
 
@@ -27,7 +28,7 @@ from rowdelta.trainer_state.adapters.base import (
 )
 from rowdelta.trainer_state.filling import check_tables, fill_tables
 from rowdelta.trainer_state.format import documents, values
-from rowdelta.trainer_state.format.documents import Document, StoredEntry
+from rowdelta.trainer_state.format.documents import Document
 from rowdelta.trainer_state.state import MODEL, NamedAdapter, TrainerState
 from rowdelta.types import dtype_named
 
@@ -67,8 +68,7 @@ class StateLoad:
 
         sources = ranks.on_all_ranks(lambda: self._sources(own))
         self._check_all_used(sources.keys(), {name for d in self._documents for name in d})
-        entry_tables: dict[str, Table] = {}
-        self._entries = ranks.on_all_ranks(lambda: self._read_entries(sources, entry_tables))
+        self._entries = ranks.on_all_ranks(lambda: self._read_entries(sources))
         self._loads = ranks.on_all_ranks(lambda: list(map(self._prepare, self._adapters)))
         self._tables = ranks.on_all_ranks(self._tables_to_fill)
         in_entries = {
@@ -139,9 +139,10 @@ class StateLoad:
                 "for it. Give the optimizers the parameters and groups that they had then."
             )
 
-    def _read_entries(self, sources: Mapping[str, int], tables: dict[str, Table]) -> dict[str, Any]:
+    def _read_entries(self, sources: Mapping[str, int]) -> dict[str, Any]:
         """Download and decode entries, into memory of their own."""
         tensors: dict[str, Tensor] = {}
+        tables: dict[str, Table] = {}
         dense = {}
         for key, rank in sources.items():
             for index, stored in enumerate(self._documents[rank][key].tensors):
@@ -160,21 +161,16 @@ class StateLoad:
             tensors[name] = documents.from_bytes(data, dense[name])
         self._fill(tables)
         check_tables(tables, self._saved.digests, self._commits[-1].seq, Ranks())
-        return {
-            key: self._decode(key, rank, self._documents[rank][key], tensors)
-            for key, rank in sources.items()
-        }
+        return {key: self._decode(key, rank, tensors) for key, rank in sources.items()}
 
-    def _decode(
-        self, key: str, rank: int, entry: StoredEntry, tensors: Mapping[str, Tensor]
-    ) -> Any:
-        placed = []
+    def _decode(self, key: str, rank: int, tensors: Mapping[str, Tensor]) -> Any:
+        entry, placed = self._documents[rank][key], []
         for index, stored in enumerate(entry.tensors):
             tensor = tensors[documents.tensor_name(key, rank, index)]
             placed.append(tensor.to(self._device) if stored.is_on_device else tensor)
         return values.decode(entry.value, placed)
 
-    @property
+    @functools.cached_property
     def _device(self) -> torch.device:
         """The model's accelerator, or else the CPU."""
         devices = [getter().device for getter in self._view.dense.values()]
@@ -202,12 +198,10 @@ class StateLoad:
         spec = table_of(part.name, [part]).spec
         if self._saved.tables.get(prefix + part.name) == (spec.rows, spec.dim):
             return
-        what, whole = (
-            f"the {part.key!r} of {part.table.fqn!r}",
-            prefix + path(part.table.fqn, part.key),
-        )
+        what = f"the {part.key!r} of {part.table.fqn!r}"
         if prefix + part.name in self._saved.tables:
             raise DeltaError(f"{what} has another shape than it had")
+        whole = prefix + path(part.table.fqn, part.key)
         if any(name == whole or name.startswith(f"{whole}/") for name in self._saved.tables):
             raise DeltaError(
                 f"{what} has one value for each row of each column shard, so it has no meaning "

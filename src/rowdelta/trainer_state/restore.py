@@ -133,7 +133,7 @@ class _Restore:
         return None
 
     def _plan(self, seq: int | None, bad_files: Mapping[str, str]) -> Sequence[Commit]:
-        """Return a snapshot and its deltas, whose files are all there; or none for an empty log."""
+        """Return a snapshot and its deltas without a known bad file, or none for an empty log."""
         planner = Planner(self.log, self.log.listing())
         if seq is None and not planner.listing.head and not self.has_written:
             return ()

@@ -11,6 +11,7 @@ from rowdelta.log.format.records import Commit, DataFile, check_checksum, data_n
 from rowdelta.log.format.safetensors_index import SafetensorsIndex
 from rowdelta.log.format.table_subset import TableSubset
 from rowdelta.log.storage import data_files
+from rowdelta.log.storage.buffers import Allocate, from_heap, from_kernel
 from rowdelta.log.storage.log import Log
 
 Files = Iterator[codec.DecodedFile]
@@ -42,7 +43,7 @@ def download(
             the file's bytes, which saves a copy.
     """
     needed = [_needed_files(commit, only) for commit in commits]
-    return data_files.fetch_all(needed, lambda file: _fetch(log, file, only, keeps_rows))
+    return data_files.fetch_all(needed, lambda file: _fetch(log, file, only, keeps_rows, from_heap))
 
 
 def download_sparingly(
@@ -51,7 +52,8 @@ def download_sparingly(
     """Do as ``download`` does, in as little memory as keeps two reads going. Rows are views."""
     needed = [_needed_files(commit, only) for commit in commits]
     ahead_bytes = min(2 * buffer_bytes(commits), data_files.AHEAD_BYTES)
-    return data_files.fetch_all(needed, lambda file: _fetch(log, file, only, False), ahead_bytes)
+    fetch = functools.partial(_fetch, log, only=only, keeps_rows=False, allocate=from_kernel)
+    return data_files.fetch_all(needed, fetch, ahead_bytes)
 
 
 def buffer_bytes(commits: Sequence[Commit]) -> int:
@@ -92,10 +94,10 @@ def _first_rows(file: DataFile) -> tuple[str, int]:
 
 
 def _fetch(
-    log: Log, file: DataFile, only: TableSubset | None, keeps_rows: bool
+    log: Log, file: DataFile, only: TableSubset | None, keeps_rows: bool, allocate: Allocate
 ) -> codec.DecodedFile:
     try:
-        return _read(log, file, only, keeps_rows)
+        return _read(log, file, only, keeps_rows, allocate)
     except VersionError:
         raise
     except FormatError as error:
@@ -103,13 +105,13 @@ def _fetch(
 
 
 def _read(
-    log: Log, file: DataFile, only: TableSubset | None, keeps_rows: bool
+    log: Log, file: DataFile, only: TableSubset | None, keeps_rows: bool, allocate: Allocate
 ) -> codec.DecodedFile:
     """Read, check and decode a file: whole, or only the wanted tensors if its index allows that."""
     name, index = data_name(file), file.index
     source = log.describe(name)
     if only is None or index is None or only.bytes_in(file) == file.size:
-        return codec.decode(data_files.read(log, file), source, copies_rows=keeps_rows)
+        return codec.decode(data_files.read(log, file, allocate), source, copies_rows=keeps_rows)
     head = log.read(name, index.head_size)
     check_checksum(head, index.head_checksum, source)
     stored, fetch = SafetensorsIndex(head, file.size, source), functools.partial(log.read_at, name)

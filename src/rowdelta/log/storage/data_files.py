@@ -8,6 +8,7 @@ from typing import TypeVar
 from rowdelta._utils.worker import prefetched
 from rowdelta.errors import FormatError
 from rowdelta.log.format.records import Buffer, DataFile, check_checksum, data_name
+from rowdelta.log.storage.buffers import Allocate, from_heap
 from rowdelta.log.storage.log import Log
 
 _T = TypeVar("_T")
@@ -16,11 +17,13 @@ _PARALLEL_FILES = 8
 AHEAD_BYTES = 100 << 20
 
 
-def read(log: Log, file: DataFile) -> Buffer:
+def read(log: Log, file: DataFile, allocate: Allocate = from_heap) -> Buffer:
     """Return a whole file. Raise FormatError unless it has the recorded size and checksum."""
     name = data_name(file)
     source = log.describe(name)
-    data = log.read_data(name, file.size + 1)  # the extra byte shows a file that is too long
+    data = log.read_data(
+        name, file.size + 1, allocate
+    )  # the extra byte shows a file that is too long
     if len(data) != file.size:
         raise FormatError(f"{source} is damaged: it is not {file.size} bytes")
     check_checksum(data, file.checksum, source)

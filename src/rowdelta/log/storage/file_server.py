@@ -13,6 +13,7 @@ import fsspec
 
 from rowdelta._utils import forks
 from rowdelta.log.format.records import Buffer
+from rowdelta.log.storage.buffers import Allocate
 from rowdelta.log.storage.failures import as_os_errors
 
 _T = TypeVar("_T")
@@ -88,7 +89,7 @@ class FileServerStore:
     def read(self, name: str, limit: int) -> bytes:
         return self.read_at(name, 0, limit)
 
-    def read_large(self, name: str, limit: int) -> Buffer:
+    def read_large(self, name: str, limit: int, allocate: Allocate) -> Buffer:
         return self.read_at(name, 0, limit)
 
     def read_at(self, name: str, start: int, limit: int) -> bytes:

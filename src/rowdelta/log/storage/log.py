@@ -15,6 +15,7 @@ from rowdelta.log.format.records import (
     Listing,
     record_name,
 )
+from rowdelta.log.storage.buffers import Allocate
 from rowdelta.log.storage.store import LARGE_BYTES, StorageOptions, Store, Url, open_store
 
 # Up to this seq, listing the commits costs no more than reading one, so nothing avoids a listing.
@@ -48,11 +49,12 @@ class Log:
         with self._reading(name):
             return self.store.read(name, limit)
 
-    def read_data(self, name: str, limit: int) -> Buffer:
+    def read_data(self, name: str, limit: int, allocate: Allocate) -> Buffer:
         """Read a data file. If the result is writable, it is the caller's own."""
-        read = self.store.read if limit < LARGE_BYTES else self.store.read_large
         with self._reading(name):
-            return read(name, limit)
+            if limit < LARGE_BYTES:
+                return self.store.read(name, limit)
+            return self.store.read_large(name, limit, allocate)
 
     def read_at(self, name: str, start: int, limit: int) -> bytes:
         with self._reading(name):

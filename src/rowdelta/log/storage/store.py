@@ -2,7 +2,6 @@
 
 import contextlib
 import importlib
-import mmap
 import os
 import posixpath
 import sys
@@ -27,13 +26,13 @@ from rowdelta._utils.worker import run_with_timeout
 from rowdelta.errors import ArgumentError, StreamError
 from rowdelta.log.format.records import Buffer
 from rowdelta.log.storage import failures
+from rowdelta.log.storage.buffers import HUGE_PAGE_BYTES, Allocate
 from rowdelta.log.storage.failures import as_os_errors
 from rowdelta.log.storage.file_server import FileServerConnection, FileServerStore, FsspecConnection
 
 Url = str | os.PathLike[str]
 
-_HUGE_PAGE = 2 << 20
-LARGE_BYTES = _HUGE_PAGE  # from this size on, a data file is read with ``read_large``
+LARGE_BYTES = HUGE_PAGE_BYTES  # from this size on, a data file is read with ``read_large``
 _FLUSH_BYTES = 2 << 20
 
 _T = TypeVar("_T")
@@ -70,8 +69,8 @@ class Store(Protocol):
     def read(self, name: str, limit: int) -> bytes:
         """Return the file, or its first ``limit`` bytes. Raises FileNotFoundError."""
 
-    def read_large(self, name: str, limit: int) -> Buffer:
-        """Return what ``read`` would, in the form that is quickest for a large file."""
+    def read_large(self, name: str, limit: int, allocate: Allocate) -> Buffer:
+        """Return what ``read`` would, in a buffer from ``allocate`` if that is quicker."""
 
     def read_at(self, name: str, start: int, limit: int) -> bytes:
         """Return up to ``limit`` bytes from the offset ``start``. Raises FileNotFoundError."""
@@ -199,7 +198,7 @@ class FsspecStore:
     def read(self, name: str, limit: int) -> bytes:
         return self._read(self._path(name), 0, limit)
 
-    def read_large(self, name: str, limit: int) -> Buffer:
+    def read_large(self, name: str, limit: int, allocate: Allocate) -> Buffer:
         return self.read(name, limit)
 
     def read_at(self, name: str, start: int, limit: int) -> bytes:
@@ -268,17 +267,9 @@ class LocalStore(FsspecStore):
 
     creates_exclusively = True
 
-    def read_large(self, name: str, limit: int) -> Buffer:
-        """Read into huge pages, which take far fewer page faults to fill.
-
-        They are mapped directly, since malloc would keep a freed buffer for each reading thread.
-        """
+    def read_large(self, name: str, limit: int, allocate: Allocate) -> Buffer:
         with as_os_errors(), open(self._path(name), "rb") as file:
-            size = min(limit, os.fstat(file.fileno()).st_size)
-            pages = mmap.mmap(-1, (size // _HUGE_PAGE + 1) * _HUGE_PAGE, mmap.MAP_PRIVATE)
-            with contextlib.suppress(AttributeError, OSError):  # only Linux takes this advice
-                pages.madvise(mmap.MADV_HUGEPAGE)
-            buffer = memoryview(pages)[:size]
+            buffer = allocate(min(limit, os.fstat(file.fileno()).st_size))
             return buffer[: file.readinto(buffer)]
 
     def write(self, name: str, *parts: Buffer) -> None:
@@ -366,8 +357,8 @@ class WatchedStore:
     def read(self, name: str, limit: int) -> bytes:
         return self._call(self._store.read, name, limit)
 
-    def read_large(self, name: str, limit: int) -> Buffer:
-        return self._call(self._store.read_large, name, limit)
+    def read_large(self, name: str, limit: int, allocate: Allocate) -> Buffer:
+        return self._call(self._store.read_large, name, limit, allocate)
 
     def read_at(self, name: str, start: int, limit: int) -> bytes:
         return self._call(self._store.read_at, name, start, limit)

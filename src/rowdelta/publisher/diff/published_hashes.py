@@ -227,10 +227,10 @@ class PublishedHashes:
                 table.dtype = wider(table.dtype, torch.float32)
         return copied
 
-    def record_dense(self, digests: Mapping[str, Digest], undo: UndoSteps | None = None) -> None:
+    def set_dense(self, digests: Mapping[str, Digest], undo: UndoSteps | None) -> None:
         if undo is not None:
             undo.append(functools.partial(setattr, self, "dense", self.dense))
-        self.dense = {**self.dense, **digests}
+        self.dense = dict(digests)
 
     def compare(self, *spans: Mapping[str, range | np.ndarray]) -> Task[dict[str, RowDifferences]]:
         """Hash these local rows as they are now, and return what differs, by table.
