@@ -257,6 +257,8 @@ def check_rows(fqn: str, rows: TableRows, schema: Schema) -> None:
         )
     if rows.raw_ids is not None and len(rows.raw_ids) != count:
         raise DeltaError(f"table {fqn!r}: {count} ids have {len(rows.raw_ids)} raw ids")
+    if rows.raw_ids is not None and fqn not in schema.id_maps:
+        raise DeltaError(f"table {fqn!r} has no managed collision, so its rows have no raw ids")
     if not count:
         return
     for bound in map(int, torch.aminmax(rows.ids)):

@@ -47,6 +47,7 @@ def with_item(delta, **changes):
         (lambda d: with_item(d, ids=torch.tensor([ROWS])), f"{ITEM}.*id {ROWS} is out of range"),
         (lambda d: with_item(d, ids=torch.tensor([-1])), "id -1 is out of range"),
         (lambda d: with_item(d, values=torch.ones(1, 3)), r"need \(1, 8\) floats"),
+        (lambda d: with_item(d, raw_ids=d.tables[ITEM].ids), "has no managed collision"),
         (lambda d: with_item(d, values=torch.ones(1, 2), columns=torch.arange(2)), "columns"),
         (lambda d: replace(d, tables={**d.tables, "x": d.tables[ITEM]}), "no table 'x'"),
         (lambda d: replace(d, dense={}), "head.bias"),
