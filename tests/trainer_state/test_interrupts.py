@@ -9,7 +9,7 @@ from torch import nn
 
 import rowdelta
 from tests.support.interrupts import in_another_thread, interrupted, step_of_a_variant
-from tests.support.models.restarts import Run, plain
+from tests.support.models.restarts import Run, everything
 from tests.support.models.trainer import treat_as_large
 
 pytestmark = pytest.mark.host_only("the sweeps take minutes")
@@ -35,10 +35,6 @@ def new_run():
     model = nn.Embedding(40, 2)
     optimizer = torch.optim.Adagrad(model.parameters(), 0.1)
     return Run(model, optimizer, lambda n: torch.tensor([n % 30, 7 * n % 30]), counts=Counts())
-
-
-def everything(run):
-    return run.local_state(), plain({k: value.state_dict() for k, value in run.objects.items()})
 
 
 @pytest.mark.parametrize("resumes", [False, True])

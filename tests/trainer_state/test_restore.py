@@ -10,7 +10,13 @@ from torch import optim
 import rowdelta
 from rowdelta.log.storage.log import Log
 from tests.support.models.recommenders import ITEM, Small
-from tests.support.models.restarts import Position, Run, adagrad_run, check_goes_on_alike, plain
+from tests.support.models.restarts import (
+    Position,
+    Run,
+    adagrad_run,
+    check_goes_on_alike,
+    everything,
+)
 from tests.support.models.trainer import synced
 from tests.support.oracles import same_state
 from tests.support.stores import intercept, refuse
@@ -27,10 +33,6 @@ def data_reads(monkeypatch, url):
 
     intercept(monkeypatch, url, ["read", "read_large", "read_at"], note)
     return names
-
-
-def everything(run):
-    return run.local_state(), plain({k: value.state_dict() for k, value in run.objects.items()})
 
 
 def test_an_empty_log_restores_nothing(url):

@@ -1,5 +1,6 @@
 """Refuses a trainer's first commit if that would undo a rollback, or wipe out training state."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -44,17 +45,18 @@ class RestartChecks:
         A resume then finds that state by its digests, and need not download the tables.
         """
         is_restored = any(self.ranks.gather(self.consumer.view.root in origins))
+        hash_once = functools.cache(self.hash_model)
         if self.state_copier is not None and self._head_with_state() is not None:
-            self._initial = self.hash_model(), self.state_copier.hash_state()
+            self._initial = hash_once(), self.state_copier.hash_state()
         elif resumes and is_restored:
-            self.hash_model()
-        self._check_rollback()
+            hash_once()
+        self._check_rollback(hash_once)
 
     def check(self) -> None:
-        self._check_rollback()
+        self._check_rollback(self.hash_model)
         self._check_training_state()
 
-    def _check_rollback(self) -> None:
+    def _check_rollback(self, hash_model: Callable[[], Digests]) -> None:
         """Raise FencedError if the first commit would bring back weights that were rolled back.
 
         The model must have the restored weights when the Publisher is made, or else at its first
@@ -70,7 +72,7 @@ class RestartChecks:
         if state == self._cleared:
             return
         assert rollback.digests is not None
-        if names := rollback.digests.differing(self.hash_model()):
+        if names := rollback.digests.differing(hash_model()):
             arguments = "" if rollback.training_state is None else ", training_state=..."
             raise FencedError(
                 f"{self.log.url!r} was rolled back to seq {rollback.rolls_back_to}, and the "
@@ -86,7 +88,6 @@ class RestartChecks:
         if head is None:
             return
         assert head.training_state is not None
-        ours = () if self.state_copier is None else self.state_copier.state.names
         has = f"{self.log.url!r} has the training state {list(head.training_state.names)}"
         if self.state_copier is None:
             raise ArgumentError(
@@ -98,7 +99,7 @@ class RestartChecks:
                 f"{has}, which this trainer has not restored, so nothing is published. Call "
                 f"rowdelta.restore(model, url, training_state=...) first, {_WAY_OUT}."
             )
-        if dropped := sorted(set(head.training_state.names) - set(ours)):
+        if dropped := sorted(set(head.training_state.names) - set(self.state_copier.state.names)):
             raise ArgumentError(
                 f"{has}, and this Publisher's lacks {dropped}, so nothing is published. Add what "
                 f"is missing to training_state, {_WAY_OUT}."

@@ -163,17 +163,18 @@ class TrainingStateCopier:
         self, captured: CapturedState, kept: Set[str], commit: PendingCommit, model_rows: RowIds
     ) -> RowIds:
         """Return the local rows of the ``kept`` tables that may have changed."""
-        names = [name for name in captured.tables if name in kept]
         unwritten = self.writes.take_unwritten(captured.rows) & kept
-        pending = {}
-        for name in filter(unwritten.__contains__, names):
-            pending[name] = model_rows.get(captured.rows[name][0].table.fqn, NO_IDS)
+        pending = {
+            name: model_rows.get(captured.rows[name][0].table.fqn, NO_IDS)
+            for name in captured.tables
+            if name in unwritten
+        }
         scanner = UntrackedWriteScanner(
             self._published, pending, lambda: pending, self._ranks, self._period
         )
         tasks = [
             scanner.compare_some(commit.position.seq, is_wide=commit.wants_checkpoint),
-            self._published.compare(self._published.all_rows(set(names) - unwritten)),
+            self._published.compare(self._published.all_rows(kept - unwritten)),
         ]
         sampled, compared = transfer.run(transfer.together(tasks))
         stale = {name: found.stale for name, found in compared.items()}

@@ -60,5 +60,4 @@ def check_tables(tables: Mapping[str, Table], recorded: Digests, seq: int, ranks
     ours = [table for table in tables.values() if table.sharded or ranks.rank == 0]
     shares = ranks.run(lambda: Digests(table_digests(ours, ranks.keep_alive), {}))
     found = digests.combine(shares)
-    expected = {name: digest for name, digest in recorded.tables.items() if name in found.tables}
-    check_digests(seq, Digests(expected, {}), found)
+    check_digests(seq, recorded.of_tables(found.tables), found)

@@ -99,6 +99,10 @@ def plain(value):
     return value
 
 
+def everything(run):
+    return run.local_state(), plain({k: value.state_dict() for k, value in run.objects.items()})
+
+
 def check_goes_on_alike(never_stopped, restored, steps=3):
     """Both take the same further steps, which must move the weights, and agree in every bit."""
     before = never_stopped.local_state()

@@ -27,6 +27,7 @@ from rowdelta.log.read.downloads import Files, download
 from rowdelta.log.read.fold import as_snapshot, write_fold, write_training_state_fold
 from rowdelta.log.read.plan import Planner
 from rowdelta.log.read.staging import checked_files
+from rowdelta.log.read.training_state import state_commits
 from rowdelta.log.storage import fencing, programs
 from rowdelta.log.storage.log import Log
 from rowdelta.log.storage.store import StorageOptions, Url
@@ -189,7 +190,7 @@ def _check_snapshot(log: Log, snapshot: Commit) -> None:
     found = _digests_of(checked_files(log, snapshot, schema), schema.tables)
     records.check_digests(snapshot.seq, snapshot.digests, found)
     if (state := snapshot.training_state) is not None:
-        (files,) = download(log, [replace(snapshot, files=state.files)])
+        (files,) = download(log, state_commits([snapshot]))
         records.check_digests(snapshot.seq, state.digests, _digests_of(files, state.tables))
 
 

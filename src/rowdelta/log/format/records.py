@@ -3,7 +3,7 @@
 import re
 import time
 import uuid
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal, NamedTuple
 
@@ -120,6 +120,10 @@ class Digests:
                 if name not in ours or name not in theirs or ours[name].hash != theirs[name].hash:
                     names.append(name)
         return names
+
+    def of_tables(self, fqns: Container[str]) -> "Digests":
+        """Return the digests of these tables alone."""
+        return Digests({fqn: digest for fqn, digest in self.tables.items() if fqn in fqns}, {})
 
     def updated(self, newer: "Digests") -> "Digests":
         attributes = self.attributes | newer.attributes

@@ -8,7 +8,7 @@ from collections.abc import Sequence, Set
 from dataclasses import replace
 
 from rowdelta.errors import FormatError
-from rowdelta.log.format.records import Commit, Digests, TrainingState
+from rowdelta.log.format.records import Commit, TrainingState
 from rowdelta.log.read.plan import Planner
 from rowdelta.specs import Schema
 
@@ -70,8 +70,7 @@ def _history_of(names: Set[str], commits: Sequence[Commit]) -> list[Commit]:
     schema = Schema({name: shape for name, shape in shapes.items() if name in names}, {})
     history = []
     for commit in commits:
-        recorded = state_of(commit).digests.tables
-        digests = Digests({name: recorded[name] for name in names & recorded.keys()}, {})
+        digests = state_of(commit).digests.of_tables(names)
         history.append(
             replace(commit, kind="delta", fingerprint=schema.fingerprint, digests=digests)
         )

@@ -21,9 +21,7 @@ def read(log: Log, file: DataFile, allocate: Allocate = from_heap) -> Buffer:
     """Return a whole file. Raise FormatError unless it has the recorded size and checksum."""
     name = data_name(file)
     source = log.describe(name)
-    data = log.read_data(
-        name, file.size + 1, allocate
-    )  # the extra byte shows a file that is too long
+    data = log.read_data(name, file.size + 1, allocate)  # one more byte shows if it is too long
     if len(data) != file.size:
         raise FormatError(f"{source} is damaged: it is not {file.size} bytes")
     check_checksum(data, file.checksum, source)

@@ -38,8 +38,7 @@ def compare_with_head(
     fqns = [fqn for fqn in published.tables if fqn in schema.tables]
 
     def over_all_ranks() -> Digests:
-        hashed = published.digests().tables
-        return digests.combine(ranks.gather(Digests({fqn: hashed[fqn] for fqn in fqns}, {})))
+        return digests.combine(ranks.gather(published.digests().of_tables(schema.tables)))
 
     published.recount()
     ours = over_all_ranks()
@@ -69,8 +68,7 @@ def compare_with_head(
 
 def _differing(ours: Digests, recorded: Digests) -> list[str]:
     """Return those of our tables that have another digest in the log."""
-    tables = {fqn: digest for fqn, digest in recorded.tables.items() if fqn in ours.tables}
-    return ours.differing(Digests(tables, {}))
+    return ours.differing(recorded.of_tables(ours.tables))
 
 
 def _commits_after(ours: Digests, commits: Sequence[Commit]) -> Sequence[Commit]:
