@@ -68,7 +68,7 @@ from rowdelta.publisher.state_copier import TrainingStateCopier
 from rowdelta.tracking.consumer import Consumer
 from rowdelta.tracking.top_k import Selection
 from rowdelta.tracking.tracker import Tracker
-from rowdelta.trainer_state.state import TrainerState, group_of
+from rowdelta.trainer_state.state import StatefulObjects, group_of
 
 logger = logging.getLogger(__name__)
 
@@ -211,7 +211,7 @@ class Publisher:
 
             group, state = group_of(view, process_group), None
             if training_state is not None:
-                state = TrainerState(training_state, view)
+                state = StatefulObjects(training_state, view)
                 _check_can_restore(state, consumer, group, limits, wire)
 
             ranks = self._ranks = Ranks.connect(group, timeout)
@@ -527,7 +527,7 @@ class Publisher:
 
 
 def _check_can_restore(
-    state: TrainerState,
+    state: StatefulObjects,
     consumer: Consumer,
     group: dist.ProcessGroup | None,
     limits: Selection,

@@ -23,7 +23,7 @@ from rowdelta.publisher.row_copier import RowCopier, rows_for_delta
 from rowdelta.specs import Position
 from rowdelta.trainer_state.capture import CapturedState, capture
 from rowdelta.trainer_state.origins import note_origin, origins
-from rowdelta.trainer_state.state import TrainerState
+from rowdelta.trainer_state.state import StatefulObjects
 
 
 class TrainingStateCopier:
@@ -41,7 +41,7 @@ class TrainingStateCopier:
 
     def __init__(
         self,
-        state: TrainerState,
+        state: StatefulObjects,
         store: Store,
         queue: DeliveryQueue,
         ranks: Ranks,

@@ -27,7 +27,7 @@ from rowdelta.trainer_state.adapters.base import (
 )
 from rowdelta.trainer_state.format import documents, values
 from rowdelta.trainer_state.format.documents import Document, StoredEntry, StoredTensor
-from rowdelta.trainer_state.state import TrainerState
+from rowdelta.trainer_state.state import StatefulObjects
 from rowdelta.types import dtype_name
 
 
@@ -67,7 +67,7 @@ class _TableLayout(NamedTuple):
     num_values: int
 
 
-def capture(state: TrainerState, ranks: Ranks) -> CapturedState:
+def capture(state: StatefulObjects, ranks: Ranks) -> CapturedState:
     """Read all objects, in one host sync. Collective.
 
     Raises:
@@ -98,7 +98,7 @@ def capture(state: TrainerState, ranks: Ranks) -> CapturedState:
 
 
 def _read(
-    state: TrainerState, is_compared: bool
+    state: StatefulObjects, is_compared: bool
 ) -> tuple[dict[str, _Entry], dict[str, list[RowState]]]:
     """Return this rank's entries and its parts of tables, by their full names.
 

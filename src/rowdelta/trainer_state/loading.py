@@ -29,14 +29,14 @@ from rowdelta.trainer_state.adapters.base import (
 from rowdelta.trainer_state.filling import check_tables, fill_tables
 from rowdelta.trainer_state.format import documents, values
 from rowdelta.trainer_state.format.documents import Document
-from rowdelta.trainer_state.state import MODEL, NamedAdapter, TrainerState
+from rowdelta.trainer_state.state import MODEL, NamedAdapter, StatefulObjects
 from rowdelta.types import dtype_named
 
 EXTRA_STATE = ""  # the name under which the model's own extra state is loaded
 
 
-class StateLoad:
-    """A load of the training state at the last of ``commits``. Every call is collective.
+class TrainingStateLoader:
+    """Loads the training state at the last of ``commits``. Every call is collective.
 
     Making one downloads all but the rows, checks it against the objects, and changes nothing. Run
     its ``opaque_loads`` next, then restore the model, and then call ``load_optimizers``.
@@ -49,7 +49,12 @@ class StateLoad:
     """
 
     def __init__(
-        self, log: Log, commits: Sequence[Commit], state: TrainerState, skip: Set[str], ranks: Ranks
+        self,
+        log: Log,
+        commits: Sequence[Commit],
+        state: StatefulObjects,
+        skip: Set[str],
+        ranks: Ranks,
     ) -> None:
         self._log = log
         self._commits = commits

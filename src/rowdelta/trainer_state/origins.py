@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from rowdelta.specs import Position
 
 
-class Origin(NamedTuple):
+class StateOrigin(NamedTuple):
     """The commit that a model has last been restored from, or has published with its state.
 
     Attributes:
@@ -29,7 +29,7 @@ class Origin(NamedTuple):
         return all(ref() is objects[n] for n, ref in self.optimizers.items() if n in objects)
 
 
-origins: weakref.WeakKeyDictionary[nn.Module, Origin] = weakref.WeakKeyDictionary()  # by root
+origins: weakref.WeakKeyDictionary[nn.Module, StateOrigin] = weakref.WeakKeyDictionary()  # by root
 
 
 def note_origin(
@@ -38,4 +38,4 @@ def note_origin(
     optimizers = None
     if objects is not None:
         optimizers = {n: weakref.ref(o) for n, o in objects.items() if isinstance(o, Optimizer)}
-    origins[root] = Origin(position, metadata is not None, optimizers)
+    origins[root] = StateOrigin(position, metadata is not None, optimizers)

@@ -27,9 +27,9 @@ from rowdelta.specs import Position
 from rowdelta.trainer_state.adapters.base import PendingLoad
 from rowdelta.trainer_state.adapters.objects import ObjectAdapter
 from rowdelta.trainer_state.filling import check_tables, fill_tables
-from rowdelta.trainer_state.loading import EXTRA_STATE, StateLoad, load_all_or_none
+from rowdelta.trainer_state.loading import EXTRA_STATE, TrainingStateLoader, load_all_or_none
 from rowdelta.trainer_state.origins import note_origin, origins
-from rowdelta.trainer_state.state import NamedAdapter, TrainerState, group_of
+from rowdelta.trainer_state.state import NamedAdapter, StatefulObjects, group_of
 from rowdelta.types import check_dense, dtype_name
 
 logger = logging.getLogger(__name__)
@@ -93,7 +93,7 @@ def restore(
     store, target = open_store(url, storage_options), Target(model)
     for reason in target.view.delta_errors:
         raise TrackingError(reason)
-    state = None if training_state is None else TrainerState(training_state, target.view)
+    state = None if training_state is None else StatefulObjects(training_state, target.view)
     ranks = Ranks.connect(group_of(target.view, process_group), timeout)
     try:
         log = Log(WatchedStore(store, ranks.keep_alive, timeout))
@@ -108,7 +108,7 @@ class _Restore:
 
     log: Log
     target: Target
-    state: TrainerState | None
+    state: StatefulObjects | None
     skip: Set[str]
     ranks: Ranks
     has_written: bool = False
@@ -154,10 +154,10 @@ class _Restore:
             view = ranks.on_all_ranks(lambda: self._checked_view(commits, recorded))
             ranks.on_rank0(lambda: self._check_files_exist(commits))
             dense = ranks.on_all_ranks(lambda: self._read_dense(commits, view))
-            state_load, loads = None, _extra_state_loads(view, extra)
+            loader, loads = None, _extra_state_loads(view, extra)
             if self.state is not None:
-                state_load = StateLoad(self.log, commits, self.state, self.skip, ranks)
-                loads += state_load.opaque_loads()
+                loader = TrainingStateLoader(self.log, commits, self.state, self.skip, ranks)
+                loads += loader.opaque_loads()
             load_all_or_none(loads, ranks)
         except DeltaError as error:
             raise DeltaError(f"seq {last.seq} of {self.log.url!r}: {error}") from error
@@ -170,8 +170,8 @@ class _Restore:
         ranks.run(lambda: Update(view, tuple, dense, extra).write())
         if recorded is not None:
             check_tables(view.tables, recorded, last.seq, ranks)
-        if state_load is not None:
-            state_load.load_optimizers()
+        if loader is not None:
+            loader.load_optimizers()
         metadata = last.metadata
         if self.state is None:
             note_origin(view.root, last.position, metadata, None)

@@ -1,4 +1,4 @@
-"""``TrainerState``: the objects of ``training_state``, and what the model keeps for training."""
+"""``StatefulObjects``: those of ``training_state``, and what the model keeps for training."""
 
 from collections.abc import Container, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -16,7 +16,7 @@ from rowdelta.errors import ArgumentError
 from rowdelta.model.adapters.wrappers import unwrap
 from rowdelta.model.view import ModelView
 from rowdelta.trainer_state.adapters.base import StateAdapter, path
-from rowdelta.trainer_state.adapters.fused import KernelAdapter
+from rowdelta.trainer_state.adapters.fused import FusedOptimizerAdapter
 from rowdelta.trainer_state.adapters.id_maps import IdMapAdapter
 from rowdelta.trainer_state.adapters.objects import (
     ObjectAdapter,
@@ -40,7 +40,7 @@ class NamedAdapter(NamedTuple):
     adapter: StateAdapter
 
 
-class TrainerState:
+class StatefulObjects:
     """A checked ``training_state``, and the optimizers and id maps that the model holds itself.
 
     Those are saved under ``MODEL`` whether they are passed or not, so passing one changes nothing.
@@ -90,7 +90,7 @@ class TrainerState:
                 yield NamedAdapter(owners.get(optimizer, MODEL), prefix, adapter)
         for kernel, shards in index.kernels.items():
             yield NamedAdapter(
-                owners.get(kernel, MODEL), f"{MODEL}/", KernelAdapter(kernel, shards)
+                owners.get(kernel, MODEL), f"{MODEL}/", FusedOptimizerAdapter(kernel, shards)
             )
         tables = [table for table in self.view.tables.values() if table.shards]
         by_map = {table.id_map.module: table for table in reversed(tables) if table.id_map}

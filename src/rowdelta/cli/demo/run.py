@@ -19,7 +19,13 @@ from rowdelta.cli.demo import ratings, sharded
 from rowdelta.cli.demo.over_http import HttpServer
 from rowdelta.cli.demo.recommender import RatingStream, Recommender
 from rowdelta.cli.demo.server import PipeServer
-from rowdelta.cli.demo.trainer import FINAL_EVENTS, Finished, Published, Trainer, TrainerProcess
+from rowdelta.cli.demo.trainer import (
+    FINAL_EVENTS,
+    FinalReport,
+    PublishReport,
+    Trainer,
+    TrainerProcess,
+)
 from rowdelta.errors import ArgumentError
 from rowdelta.inspection import Facts
 from rowdelta.kernels import backend
@@ -36,20 +42,20 @@ def run(args: argparse.Namespace) -> int:
         columns = ratings.read(args.ratings, args.encoding)
         data = ratings.Ratings(*(column[: args.events] for column in columns))
     stream = RatingStream(data, raw_items=args.managed_collision is not None)
-    launch, rows = sharded.Launch(), args.managed_collision
-    if min(len(stream), args.batch_size) < launch.size:
-        raise ArgumentError(f"a batch needs a rating for each of {launch.size} ranks")
-    if rows is not None and rows < 2 * launch.size:
+    worker, rows = sharded.TorchrunWorker(), args.managed_collision
+    if min(len(stream), args.batch_size) < worker.size:
+        raise ArgumentError(f"a batch needs a rating for each of {worker.size} ranks")
+    if rows is not None and rows < 2 * worker.size:
         raise ArgumentError("--managed-collision needs at least two rows for each rank")
     model = Recommender(stream.num_users, rows or stream.num_items, rows is not None)
-    with _workspace(args.output, launch) as folder:
-        return _Demo(Trainer(args, stream, model, folder, launch)).run()
+    with _workspace(args.output, worker) as folder:
+        return _Demo(Trainer(args, stream, model, folder, worker)).run()
 
 
 @contextlib.contextmanager
-def _workspace(output: str | None, launch: sharded.Launch) -> Iterator[Path]:
+def _workspace(output: str | None, worker: sharded.TorchrunWorker) -> Iterator[Path]:
     with tempfile.TemporaryDirectory(prefix="rowdelta-") as temporary:
-        folder = Path(launch.gather("folder", output or temporary)[0])
+        folder = Path(worker.gather("folder", output or temporary)[0])
         try:
             folder.mkdir(parents=True, exist_ok=True)
         except OSError as error:
@@ -68,10 +74,10 @@ class _Demo:
 
     def __init__(self, trainer: Trainer) -> None:
         self.trainer, self.args, self.stream = trainer, trainer.args, trainer.stream
-        self.launch, self.log = trainer.launch, trainer.folder / "log"
+        self.worker, self.log = trainer.worker, trainer.folder / "log"
         self.losses = {"replica": 0.0, "frozen": 0.0}
         self.scored = 0
-        self.commits: list[Published] = []
+        self.commits: list[PublishReport] = []
         self.snapshot: Facts = {}
         self.server: PipeServer | HttpServer | None = None
         # The trainer is killed after the last publish of the first half.
@@ -79,7 +85,7 @@ class _Demo:
         self.killed_at *= self.args.publish_every
 
     def run(self) -> int:
-        if self.launch.rank > 0:
+        if self.worker.rank > 0:
             self._train()
             return 0
         example, _ = self.stream.batch(slice(0, 8))
@@ -95,24 +101,24 @@ class _Demo:
         self._report(server_report, verdicts)
         return 0 if all(verdicts.values()) else 1
 
-    def _train(self) -> Finished:
+    def _train(self) -> FinalReport:
         """Have the server score the batches after each commit, before the trainer sees them."""
         batches, every = self.trainer.batches(), self.args.publish_every
-        is_watched = self.launch.rank == 0 and sys.stderr.isatty()
+        is_watched = self.worker.rank == 0 and sys.stderr.isatty()
         process = TrainerProcess(self.trainer, restores=False)
         progress = tqdm(None, "training", len(batches), unit="step", disable=not is_watched)
         try:
-            while isinstance(report := process.next_report(), Published):
+            while isinstance(report := process.next_report(), PublishReport):
                 self.commits.append(report)
                 self.snapshot = self.snapshot or _newest_snapshot(self.log)
                 progress.update(report.step - progress.n)
                 for events in batches[report.step : report.step + every]:
                     self._score(*self.stream.batch(events))
                 if report.step == self.killed_at:
-                    self.launch.gather("halfway")
+                    self.worker.gather("halfway")
                     process.kill()
                     process = TrainerProcess(self.trainer, restores=True)
-            self.launch.gather("finished")
+            self.worker.gather("finished")
             return report
         finally:
             progress.close()
@@ -127,12 +133,12 @@ class _Demo:
                 self.losses[name] += loss.item()
             self.scored += len(labels)
 
-    def _check(self, server: PipeServer | HttpServer, trained: Finished) -> dict[str, bool]:
+    def _check(self, server: PipeServer | HttpServer, trained: FinalReport) -> dict[str, bool]:
         features, _ = self.stream.batch(slice(-FINAL_EVENTS, None))
         answer = server.ask(features, self.commits[-1].seq, final=True)
         expected = torch.tensor(trained.scores)
         served = torch.tensor(answer["replica"])
-        if self.launch.size == 1:
+        if self.worker.size == 1:
             outputs_match = torch.equal(served, expected)
         else:  # sums run in another order, and each rank has its own row for unknown raw ids
             known = self._all_resident(features)
@@ -164,7 +170,7 @@ class _Demo:
         lines = {
             "data": f"{len(stream):,} ratings, {stream.num_users:,} users, "
             f"{stream.num_items:,} items",
-            "trainer": f"{self.launch.size} rank(s), capturing with {kernel}",
+            "trainer": f"{self.worker.size} rank(s), capturing with {kernel}",
             "recovery": f"killed after step {self.killed_at}, and restored from the log",
             "log": f"a snapshot of {text.size(snapshot_bytes)}, then {publishes} deltas",
             "rows shipped": f"{rows:,} against {full_rows:,} in full copies ({fewer_rows:.1f}x)",

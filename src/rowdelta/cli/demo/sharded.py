@@ -14,7 +14,7 @@ from rowdelta._compat import messages
 from rowdelta._utils.ranks import Ranks
 
 
-class Launch:
+class TorchrunWorker:
     """This process's place among those that torchrun has started, if it has started several."""
 
     def __init__(self) -> None:

@@ -25,7 +25,7 @@ from rowdelta.cli.demo.server import digest
 FINAL_EVENTS = 2048  # the last ratings, on which the replica is compared with the trainer
 
 
-class Published(NamedTuple):
+class PublishReport(NamedTuple):
     """A durable commit after ``step``, and what the trainer has done since the one before."""
 
     step: int
@@ -35,7 +35,7 @@ class Published(NamedTuple):
     evicted: int
 
 
-class Finished(NamedTuple):
+class FinalReport(NamedTuple):
     """The digests of the trained weights, and the model's scores of the last ratings."""
 
     weights: dict[str, str]
@@ -50,14 +50,14 @@ class Trainer:
     stream: RatingStream
     model: Recommender
     folder: Path
-    launch: sharded.Launch
+    worker: sharded.TorchrunWorker
 
     def batches(self) -> list[slice]:
-        return list(self.stream.slices(self.args.batch_size, self.launch.size))
+        return list(self.stream.slices(self.args.batch_size, self.worker.size))
 
-    def run(self, restores: bool) -> Iterator[Published | Finished]:
+    def run(self, restores: bool) -> Iterator[PublishReport | FinalReport]:
         """Train from the start, or from the log's last commit, and report each publish."""
-        with self.launch.process_group("restored" if restores else "first") as ranks:
+        with self.worker.process_group("restored" if restores else "first") as ranks:
             model, optimizers = self._prepare()
             log, state = self.folder / "log", {**optimizers, "rng": torch.default_generator}
             restored = rowdelta.restore(model, log, training_state=state) if restores else None
@@ -82,7 +82,7 @@ class Trainer:
         model = self.model
         tables = [*model.users.parameters(), *model.items.parameters()]
         head = torch.optim.Adam(model.head.parameters(), lr=0.01)
-        if self.launch.size == 1:
+        if self.worker.size == 1:
             return model, {"tables": RowWiseAdagrad(tables, lr=0.05), "head": head}
         if model.managed:  # an eviction resets optimizer state, which FBGEMM does on GPUs only
             apply_optimizer_in_backward(torch.optim.SGD, tables, {"lr": 5.0})
@@ -94,7 +94,7 @@ class Trainer:
         self, model: nn.Module, optimizers: dict[str, torch.optim.Optimizer], start: int
     ) -> Iterator[int]:
         """Train from step ``start`` on, and yield when a publish is due. Step 0 trains nothing."""
-        batches, rank, size = self.batches(), self.launch.rank, self.launch.size
+        batches, rank, size = self.batches(), self.worker.rank, self.worker.size
         for step in range(start, len(batches) + 1):
             if step:
                 events = batches[step - 1]
@@ -106,24 +106,24 @@ class Trainer:
             if step % self.args.publish_every == 0 or step == len(batches):
                 yield step
 
-    def _finish(self, model: nn.Module, ranks: Ranks) -> Finished:
+    def _finish(self, model: nn.Module, ranks: Ranks) -> FinalReport:
         weights = sharded.whole_weights(model, ranks)
         features, _ = self.stream.batch(slice(-FINAL_EVENTS, None))
         with torch.no_grad():
             scores = model.eval()(features).tolist()
         ranks.gather(None)  # no rank leaves while another still needs it
-        return Finished({name: digest(weight) for name, weight in weights.items()}, scores)
+        return FinalReport({name: digest(weight) for name, weight in weights.items()}, scores)
 
 
 def _publish(
     publisher: rowdelta.Publisher, tracker: rowdelta.Tracker, step: int, ranks: Ranks
-) -> Published:
+) -> PublishReport:
     rows, nbytes = publisher.rows_published, publisher.bytes_published
     seq = publisher.publish(metadata={"step": step})
     publisher.flush()  # only so that the losses are the same from run to run
     rows, nbytes = publisher.rows_published - rows, publisher.bytes_published - nbytes
     evicted = sum(len(raw_ids.evicted_rows) for raw_ids in tracker.get_raw_ids().values())
-    return Published(step, seq, rows, nbytes, sum(ranks.gather(evicted)))
+    return PublishReport(step, seq, rows, nbytes, sum(ranks.gather(evicted)))
 
 
 class TrainerProcess:
@@ -136,7 +136,7 @@ class TrainerProcess:
         self._process.start()
         theirs.close()
 
-    def next_report(self) -> Published | Finished:
+    def next_report(self) -> PublishReport | FinalReport:
         try:
             self._pipe.send(None)
             report = self._pipe.recv()

@@ -43,7 +43,7 @@ _MAX_WAITING_VALUES = 1 << 26
 _PRUNE_INTERVAL_SECONDS = 1.0
 
 
-class Shares(NamedTuple):
+class CheckpointShares(NamedTuple):
     """What one rank folds of the model, and of the training state."""
 
     model: TableSubset
@@ -82,7 +82,7 @@ class Checkpointer:
         self._ranks = Ranks.connect(group, timeout, self._progress.note)
         self._worker = Worker("rowdelta-upkeep", f"upkeep of {store.url!r}", self._progress)
 
-    def submit(self, commit: Commit, schema: Schema, shares: Shares) -> None:
+    def submit(self, commit: Commit, schema: Schema, shares: CheckpointShares) -> None:
         """Queue retention after a visible snapshot, or a checkpoint first after an exact delta.
 
         All ranks must submit the same commits, and their shares must make up the model.
@@ -102,7 +102,7 @@ class Checkpointer:
         self._progress.note()
         self._ranks.keep_alive()
 
-    def _run(self, commit: Commit, schema: Schema, shares: Shares) -> None:
+    def _run(self, commit: Commit, schema: Schema, shares: CheckpointShares) -> None:
         self._begun += 1
         status = SnapshotStatus.FAILED if commit.kind == "delta" else SnapshotStatus.SKIPPED
         warning = None
@@ -116,7 +116,9 @@ class Checkpointer:
             warning = f"upkeep of {self._log.url!r} failed: {error}"
         self.outcomes.append((commit.seq, status, warning))
 
-    def _checkpoint(self, delta: Commit, schema: Schema, shares: Shares) -> SnapshotStatus:
+    def _checkpoint(
+        self, delta: Commit, schema: Schema, shares: CheckpointShares
+    ) -> SnapshotStatus:
         if self._ranks.on_rank0(lambda: self._is_far_behind(schema)):
             return SnapshotStatus.SKIPPED
         tried: Sequence[Commit] = ()
@@ -161,7 +163,7 @@ class Checkpointer:
         )
         return SnapshotStatus.DAMAGED
 
-    def _fold(self, commits: Sequence[Commit], schema: Schema, shares: Shares) -> Commit:
+    def _fold(self, commits: Sequence[Commit], schema: Schema, shares: CheckpointShares) -> Commit:
         """Write all ranks' files, check their digests, and return the checkpoint's record."""
         delta, recorded = commits[-1], digests_after(commits)
         if recorded is None:

@@ -18,7 +18,7 @@ from rowdelta.log.format.records import Commit, Digests, Wire, data_name, new_ru
 from rowdelta.log.storage import fencing, programs
 from rowdelta.log.storage.log import Log
 from rowdelta.log.storage.store import Store
-from rowdelta.publisher.commit.checkpointer import Checkpointer, Shares
+from rowdelta.publisher.commit.checkpointer import Checkpointer, CheckpointShares
 from rowdelta.publisher.commit.pending import PendingCommit, Restart, WrittenFiles
 from rowdelta.publisher.commit.program_files import StoredProgram
 from rowdelta.specs import Schema
@@ -131,7 +131,7 @@ class Committer:
         facts = (self._url, commit.seq, commit.kind, rows, nbytes)
         logger.info("%r: committed seq %d, a %s of %d rows in %d bytes", *facts)
         if pending.leads_to_snapshot:
-            shares = Shares(*(each.checkpoint_share for each in parts))
+            shares = CheckpointShares(*(each.checkpoint_share for each in parts))
             self.checkpointer.submit(commit, pending.schema, shares)
         pending.position = commit.position
         pending.is_confirmed = True

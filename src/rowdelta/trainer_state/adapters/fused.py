@@ -17,11 +17,12 @@ from rowdelta.trainer_state.adapters.parameters import TableShard
 from rowdelta.trainer_state.format.values import agreed_value
 
 
-class KernelAdapter(StateAdapter):
-    """Saves a kernel's settings under each of its tables, which another plan may group otherwise.
+class FusedOptimizerAdapter(StateAdapter):
+    """Saves the state and settings of the optimizer inside one of FBGEMM's kernels.
 
-    The kernel knows more than TorchRec's fused optimizer shows: its step count, and the learning
-    rate that it was last given.
+    The settings go under each of its tables, which another plan may group otherwise. The kernel
+    knows more than TorchRec's fused optimizer shows: its step count, and the learning rate that it
+    was last given.
     """
 
     def __init__(self, kernel: Any, shards: Sequence[TableShard]) -> None:

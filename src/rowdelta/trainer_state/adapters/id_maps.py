@@ -24,7 +24,7 @@ from rowdelta.trainer_state.adapters.base import (
 
 
 class IdMapAdapter(StateAdapter):
-    """Saves a map's eviction statistics by row, and its counters and recent ids in an entry."""
+    """Saves a managed-collision map's statistics by row, and its counters and recent ids."""
 
     def __init__(self, table: Table) -> None:
         assert table.id_map is not None

@@ -14,7 +14,7 @@ from torchrec.optim import KeyedOptimizer
 from rowdelta._compat import torchrec_optim
 from rowdelta.errors import DeltaError
 from rowdelta.trainer_state.adapters.base import Entries, PendingLoad, RowState, StateAdapter, path
-from rowdelta.trainer_state.adapters.parameters import Group
+from rowdelta.trainer_state.adapters.parameters import ParamGroup
 from rowdelta.trainer_state.format.values import agreed_value
 
 _WHOLE = "state_dict"
@@ -51,7 +51,7 @@ class SchedulerAdapter(StateAdapter):
 
     is_opaque = True
 
-    def __init__(self, scheduler: Any, groups: Sequence[Group]) -> None:
+    def __init__(self, scheduler: Any, groups: Sequence[ParamGroup]) -> None:
         self._scheduler = scheduler
         self._names = [[path("group", name) for name in group.names] for group in groups]
 

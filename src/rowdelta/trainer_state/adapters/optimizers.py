@@ -24,8 +24,8 @@ from rowdelta.trainer_state.adapters.base import (
     path,
 )
 from rowdelta.trainer_state.adapters.parameters import (
-    Group,
-    Parameter,
+    OptimizerParam,
+    ParamGroup,
     has_stock_state,
     optimizers_in,
 )
@@ -41,13 +41,13 @@ _NOT_SETTINGS = ("params", "param_names")
 
 
 class OptimizerAdapter(StateAdapter):
-    """Saves two entries for each parameter: its group's settings, and its state.
+    """Saves an optimizer's state and the settings of its groups, by parameter name.
 
     Args:
         groups: Those of its groups to save.
     """
 
-    def __init__(self, optimizer: Optimizer, groups: Sequence[Group]) -> None:
+    def __init__(self, optimizer: Optimizer, groups: Sequence[ParamGroup]) -> None:
         self._optimizer = optimizer
         self._groups = groups
         self._counters = counters_of(optimizer)
@@ -120,7 +120,7 @@ def counters_of(optimizer: Optimizer) -> dict[str, tuple[Any, Any]]:
     return {path("counter", str(number)): place for number, place in enumerate(places, start=1)}
 
 
-def _saved_group(group: Group, saved: Mapping[str, Any]) -> dict[str, Any]:
+def _saved_group(group: ParamGroup, saved: Mapping[str, Any]) -> dict[str, Any]:
     entry = agreed_value(saved, [path("group", name) for name in group.names])
     ours = type(group.optimizer).__name__
     if entry["optimizer"] != ours:
@@ -131,7 +131,7 @@ def _saved_group(group: Group, saved: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _save_parameter(
-    optimizer: Optimizer, parameter: Parameter
+    optimizer: Optimizer, parameter: OptimizerParam
 ) -> tuple[dict[str, Any], list[RowState]]:
     """Split a parameter's state into what goes by row, and an entry that describes the whole."""
     state, by_row, rows = {}, {}, []
@@ -148,7 +148,9 @@ def _save_parameter(
     return entry, rows
 
 
-def _rows_of(optimizer: Optimizer, parameter: Parameter, key: Any, value: Any) -> list[RowState]:
+def _rows_of(
+    optimizer: Optimizer, parameter: OptimizerParam, key: Any, value: Any
+) -> list[RowState]:
     """Cut one tensor of a parameter's state into shards, if it has values for each row."""
     is_tensor = isinstance(value, Tensor) and not torchrec_optim.is_distributed(value)
     if not (parameter.shards and isinstance(key, str) and is_tensor):
@@ -171,7 +173,7 @@ def _rows_of(optimizer: Optimizer, parameter: Parameter, key: Any, value: Any) -
 
 
 def _prepare_parameter(
-    group: Group, parameter: Parameter, entry: Mapping[str, Any]
+    group: ParamGroup, parameter: OptimizerParam, entry: Mapping[str, Any]
 ) -> tuple[dict[str, Any], list[RowState]]:
     """Return the state that a parameter will have. Its rows go into the present tensors, if any."""
     tensor, name = parameter.tensor, parameter.names[0]
@@ -202,7 +204,7 @@ def _prepare_parameter(
 
 
 def _load_parameter(
-    optimizer: Optimizer, parameter: Parameter, state: dict[str, Any], value: Tensor | None
+    optimizer: Optimizer, parameter: OptimizerParam, state: dict[str, Any], value: Tensor | None
 ) -> None:
     present = optimizer.state.get(parameter.tensor, {})
     state = {key: _into(present.get(key), saved) for key, saved in state.items()}

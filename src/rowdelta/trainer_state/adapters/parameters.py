@@ -25,7 +25,7 @@ class TableShard(NamedTuple):
     start: int = 0
 
 
-class Parameter(NamedTuple):
+class OptimizerParam(NamedTuple):
     """One of an optimizer's parameters.
 
     Attributes:
@@ -40,12 +40,12 @@ class Parameter(NamedTuple):
     is_in_model: bool
 
 
-class Group(NamedTuple):
+class ParamGroup(NamedTuple):
     """A parameter group. That of a fused optimizer has ``names``, but no parameters of its own."""
 
     optimizer: Optimizer
     settings: dict[str, Any]
-    parameters: list[Parameter]
+    parameters: list[OptimizerParam]
     names: list[str]
 
 
@@ -73,9 +73,9 @@ class ParameterIndex:
         for name, getter in view.dense.items():
             self._dense.setdefault((_address(getter()), getter().shape), name)
 
-    def groups_of(self, optimizer: Optimizer) -> list[Group]:
+    def groups_of(self, optimizer: Optimizer) -> list[ParamGroup]:
         """Return the optimizer's groups, in the order of its ``param_groups``."""
-        groups: list[Group] = []
+        groups: list[ParamGroup] = []
         namer = _Namer()
         for leaf in leaves_of(optimizer):
             kernel = self.kernel_of(leaf)
@@ -86,7 +86,7 @@ class ParameterIndex:
                     names = [name for parameter in parameters for name in parameter.names]
                 else:
                     parameters, names = [], namer.of_tables(self.kernels[kernel])
-                groups.append(Group(leaf, settings, parameters, names))
+                groups.append(ParamGroup(leaf, settings, parameters, names))
         return groups
 
     def kernel_of(self, optimizer: Optimizer) -> nn.Module | None:
@@ -94,11 +94,11 @@ class ParameterIndex:
         kernel = torchrec_optim.fused_kernel(optimizer)
         return kernel if kernel in self.kernels else None
 
-    def _parameter(self, tensor: Tensor, namer: "_Namer") -> Parameter:
+    def _parameter(self, tensor: Tensor, namer: "_Namer") -> OptimizerParam:
         if shards := self._shards_in(tensor):
-            return Parameter(tensor, namer.of_tables(shards), shards, is_in_model=True)
+            return OptimizerParam(tensor, namer.of_tables(shards), shards, is_in_model=True)
         name = self._dense.get((_address(tensor), tensor.shape))
-        return Parameter(tensor, [namer.unique(name or "#")], [], is_in_model=name is not None)
+        return OptimizerParam(tensor, [namer.unique(name or "#")], [], is_in_model=name is not None)
 
     def _shards_in(self, parameter: Tensor) -> list[TableShard]:
         """Return the shards that fill a parameter, one after the other, or else none."""
