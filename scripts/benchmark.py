@@ -23,6 +23,7 @@ from bench import (
     lookups,
     many_tables,
     publishing,
+    ranking_server,
     recovery,
     serving,
     shipping,
@@ -33,7 +34,7 @@ from bench.common import Context, NeedsFbgemmCuda, Result, markdown
 
 MODULES = (
     *(lookups, gpu_kernels, tracking, training, serving, shipping, publishing, following),
-    *(growth, many_tables, collisions, hosting, recovery),
+    *(growth, many_tables, collisions, ranking_server, hosting, recovery),
 )
 CASES = {case.__name__: case for module in MODULES for case in module.CASES}
 

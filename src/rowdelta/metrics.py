@@ -83,6 +83,10 @@ class ReplicaMetrics:
         lock_wait_seconds: The total time that requests have waited for commits to be written.
         requests: The latency of requests and ``pinned()`` blocks, including that wait.
         features: The ``feature_stats()`` of the target's tracker. It is empty if there is none.
+        channel: The channel that the replica follows, if any.
+        program: The name of the program, if ``Replica.open`` was given one.
+        program_checksum: That of the served program's file, for a replica from ``Replica.open``.
+        metadata: What the trainer passed to ``publish`` with the served state, or None.
     """
 
     position: Position | None
@@ -97,6 +101,10 @@ class ReplicaMetrics:
     lock_wait_seconds: float
     requests: Latency
     features: dict[str, dict[str, FeatureStats]]
+    channel: str | None = None
+    program: str | None = None
+    program_checksum: str | None = None
+    metadata: dict[str, Any] | None = None
 
 
 @dataclass(frozen=True)
@@ -169,6 +177,8 @@ class CallTimer:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if kind is BlockingIOError and self._admitted is None:  # the caller will try again
+            return
         now = time.perf_counter()
         seconds, waited = now - self._started, (self._admitted or now) - self._started
         bucket = FIRST_BUCKET + bisect.bisect_left(BUCKETS, seconds)

@@ -36,7 +36,7 @@ def require_extra(extra: str, *modules: str) -> None:
 
 
 def require_server() -> None:
-    require_extra("serve", "starlette", "uvicorn", "prometheus_client")
+    require_extra("serve", "starlette", "uvicorn", "httptools", "prometheus_client", "ml_dtypes")
 
 
 def repair_command(torch_version: str, has_gpu: bool) -> str:

@@ -133,11 +133,14 @@ class ReadWriteLock:
             raise
 
     @contextlib.contextmanager
-    def reading(self) -> Iterator[None]:
-        """Hold a read lock in a block. If an interrupt skips the exit, finalization releases it."""
+    def reading(self, wait: bool = True) -> Iterator[None]:
+        """Hold a read lock in a block. If an interrupt skips the exit, finalization releases it.
+
+        Without ``wait``, raise BlockingIOError if a writer is in the way.
+        """
         token = object()
         try:
-            self._enter(token)
+            self._enter(token, wait)
             yield
             self._leave(token)
         except BaseException:
@@ -165,7 +168,7 @@ class ReadWriteLock:
         self._readers = {token: here for token, thread in self._readers.items() if thread == here}
         self._blocks_readers = False
 
-    def _enter(self, token: object) -> None:
+    def _enter(self, token: object, wait: bool = True) -> None:
         # A reader registers and then tests ``_blocks_readers``; the writer sets that flag and then
         # tests for readers. So at least one of them sees the other.
         thread = threading.get_ident()
@@ -177,6 +180,8 @@ class ReadWriteLock:
             if is_reading_already:
                 return
             self._leave(token)
+            if not wait:
+                raise BlockingIOError("a commit is being written")
             if not self._changed.wait(lambda: not self._blocks_readers, self._timeout):
                 raise StreamError(f"a commit is still being written after {self._timeout:g} s")
 

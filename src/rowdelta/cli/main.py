@@ -132,6 +132,13 @@ def _add_replica_arguments(parser: argparse.ArgumentParser, needs_directory: boo
     parser.add_argument(
         "--timeout", type=float, default=300, metavar="S", help="for a lock or a file; default: 300"
     )
+    parser.add_argument(
+        "--log-level",
+        type=str.lower,
+        choices=["debug", "info", "warning", "error"],
+        default="info",
+        help="default: info; debug has a line for each delta",
+    )
     risk = "whoever can write to the log then runs code here"
     parser.add_argument("--allow-native", action="store_true", help=f"load compiled code: {risk}")
     parser.add_argument("--allow-pickle", action="store_true", help=f"load pickles: {risk}")
@@ -148,6 +155,20 @@ def _add_server_arguments(parser: argparse.ArgumentParser) -> None:
         "--host", default="127.0.0.1", help="default: 127.0.0.1. There is no authentication."
     )
     parser.add_argument("--port", type=port, default=8000, help="default: 8000; 0 picks a free one")
+    parser.add_argument("--grpc-port", type=port, metavar="PORT", help="serve gRPC too, here")
+    parser.add_argument(
+        "--batch",
+        type=positive,
+        metavar="N",
+        help="merge concurrent requests into calls of at most N examples",
+    )
+    parser.add_argument(
+        "--client-timeout",
+        type=float,
+        default=30,
+        metavar="S",
+        help="to send a request, and to read its reply; default: 30",
+    )
     parser.add_argument("--name", default="model", help="of the model, in URLs; default: model")
     parser.add_argument("--device", help="default: cpu. A GPU takes one worker.")
     parser.add_argument(
@@ -155,12 +176,14 @@ def _add_server_arguments(parser: argparse.ArgumentParser) -> None:
     )
     for flag, default, meaning in [
         ("--workers", 1, "processes, which share one copy of the tables"),
-        ("--threads", 1, "requests that a worker runs at once"),
+        ("--threads", 1, "calls that a worker runs at once"),
         ("--grace", 25, "seconds that requests get to finish after SIGTERM"),
         ("--max-body", 16 << 20, "bytes in a request"),
         ("--max-batch", 8192, "examples in a request"),
         ("--max-ids", 1_000_000, "ids in a request"),
         ("--max-pending", 128, "requests that a worker holds, before it answers 503"),
+        ("--max-buffered", 256 << 20, "bytes of those requests and their replies"),
+        ("--max-connections", 1024, "idle connections that a worker keeps open"),
     ]:
         text = f"{meaning}; default: {default}"
         parser.add_argument(flag, type=positive, default=default, metavar="N", help=text)

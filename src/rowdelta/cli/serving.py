@@ -1,6 +1,7 @@
 """``rowdelta serve`` and ``rowdelta follow``: the commands that run until they are stopped."""
 
 import argparse
+import functools
 import logging
 import signal
 import sys
@@ -16,44 +17,58 @@ from rowdelta.replica.config import ReplicaConfig, needs_reopening
 
 def serve(args: argparse.Namespace) -> NoReturn:
     install.require_server()
+    if args.grpc_port is not None:
+        install.require_extra("grpc", "grpc", "google.protobuf", "tritonclient")
     from rowdelta.serve import launch
-    from rowdelta.serve.core.settings import RequestLimits, ServerSettings
+    from rowdelta.serve.settings import RequestLimits, ServerSettings
 
-    settings = ServerSettings(
-        _replica_config(args, args.device),
-        args.name,
-        args.host,
-        args.port,
-        args.workers,
-        args.threads,
-        args.grace,
-        args.trust_ids,
-        RequestLimits(args.max_body, args.max_batch, args.max_ids, args.max_pending),
+    check_seconds("--client-timeout", args.client_timeout)
+    limits = RequestLimits(
+        max_body=args.max_body,
+        max_batch=args.max_batch,
+        max_ids=args.max_ids,
+        max_pending=args.max_pending,
+        max_buffered=args.max_buffered,
+        max_connections=args.max_connections,
+        client_timeout=args.client_timeout,
     )
-    set_up_process()
-    launch.serve(settings, set_up_process)
+    settings = ServerSettings(
+        replica=_replica_config(args, args.device),
+        name=args.name,
+        host=args.host,
+        port=args.port,
+        grpc_port=args.grpc_port,
+        workers=args.workers,
+        threads=args.threads,
+        batch=args.batch,
+        grace=args.grace,
+        trusts_ids=args.trust_ids,
+        limits=limits,
+    )
+    set_up_process(args.log_level)
+    launch.serve(settings, functools.partial(set_up_process, args.log_level))
 
 
 def follow(args: argparse.Namespace) -> NoReturn:
     config = _replica_config(args, device=None)
-    set_up_process()
+    set_up_process(args.log_level)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     while True:
-        with config.open_with_retries(num_runners=1, on_failure=lambda _: None) as replica:
+        with config.open_with_retries(num_runners=1) as replica:
             position = replica.follow(config.interval).position
             print(f"following from seq {position and position.seq}", flush=True)
             while not needs_reopening(replica):
                 time.sleep(1)
 
 
-def set_up_process() -> None:
+def set_up_process(log_level: str) -> None:
     """Set up logging, and let the process load programs without the model's code."""
     input_types.accept_unknown_types()
     handler = logging.StreamHandler()
     handler.setFormatter(_PrintableFormatter("%(asctime)s %(levelname)s %(message)s"))
     ours = logging.getLogger("rowdelta")
     ours.handlers, ours.propagate = [handler], False
-    ours.setLevel(logging.INFO)
+    ours.setLevel(log_level.upper())
 
 
 class _PrintableFormatter(logging.Formatter):

@@ -1,12 +1,15 @@
 """How a long-running command opens its replica: the options, and waiting for the log."""
 
 import logging
+import re
 import time
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 
 from rowdelta._utils.redaction import redacted
 from rowdelta.errors import StreamError
+from rowdelta.ir.runtime.program import Program
+from rowdelta.replica.opening import NoCommitError, OnWait
 from rowdelta.replica.replica import Replica
 from rowdelta.replica.shared.files import DeletedError
 
@@ -30,27 +33,35 @@ class ReplicaConfig:
     interval: float
     allow_ops: tuple[str, ...] = ()
 
-    @property
-    def waiting_message(self) -> str:
-        """A description of what ``open_with_retries`` is doing until it returns."""
-        commit = "a commit" if self.channel is None else f"a commit on channel {self.channel!r}"
-        return f"waiting for {commit} of {redacted(self.url)!r}, or applying it"
-
-    def open_with_retries(self, num_runners: int, on_failure: Callable[[str], None]) -> Replica:
+    def open_with_retries(
+        self,
+        num_runners: int,
+        on_wait: OnWait | None = None,
+        check_program: Callable[[Program], object] | None = None,
+    ) -> Replica:
         """Open the replica. Retry while the log is empty or out of reach; raise other errors."""
-        logger.info("%s", self.waiting_message)
         options = asdict(self)
         del options["interval"]
-        reported = None
+        logged: set[str] = set()
+
+        def report(reason: str, is_fault: bool) -> None:
+            """Log each reason once. Those that differ only in their numbers count as one."""
+            if (words := re.sub(r"[0-9]+", "", reason)) not in logged:
+                logged.add(words)
+                logger.log(logging.WARNING if is_fault else logging.INFO, "not ready: %s", reason)
+            if on_wait is not None:
+                on_wait(reason, is_fault)
+
+        report(f"reading {redacted(self.url)!r}", False)
         while True:
             try:
-                return Replica.open(**options, num_runners=num_runners)
+                return Replica.open(
+                    **options, num_runners=num_runners, on_wait=report, check_program=check_program
+                )
+            except NoCommitError:
+                pass  # ``report`` has been told why
             except StreamError as error:
-                reason = str(error)
-            if reason != reported:
-                logger.warning("%s; trying again", reason)
-            on_failure(reason)
-            reported = reason
+                report(str(error), True)
             time.sleep(_RETRY_SECONDS)
 
 

@@ -1,6 +1,7 @@
 """Makes the first target of ``Replica.open``, from the log's program or a shared directory."""
 
 import os
+from collections.abc import Callable
 from time import monotonic, sleep
 
 import torch
@@ -19,8 +20,14 @@ from rowdelta.replica.shared.served_model import SharedServedModel
 from rowdelta.replica.sync.program_loader import ProgramLoader
 from rowdelta.types import PathLike, Position
 
+OnWait = Callable[[str, bool], None]  # takes what is being waited for, and whether that is a fault
+
 _POLL_SECONDS = 0.2
 _WAIT_FOR_WRITER_SECONDS = 5.0  # then a restarted worker serves, while another fetches a snapshot
+
+
+class NoCommitError(StreamError):
+    """The log or the channel has had no commit within the timeout."""
 
 
 def check_shareable(shared: PathLike, device: torch.device | str | None) -> None:
@@ -36,17 +43,23 @@ def check_shareable(shared: PathLike, device: torch.device | str | None) -> None
 
 
 def open_shared(
-    log: Log, loader: ProgramLoader, path: PathLike, identity: DirectoryIdentity, timeout: float
+    log: Log,
+    loader: ProgramLoader,
+    path: PathLike,
+    identity: DirectoryIdentity,
+    timeout: float,
+    on_wait: OnWait,
 ) -> tuple[SharedServedModel, bool]:
     """Join a shared directory. Return its model, and whether to sync before serving."""
 
     def placeholder() -> Target:
-        target = empty_target(log, loader, identity.channel, timeout)
+        target = empty_target(log, loader, identity.channel, timeout, on_wait)
         target.program = None  # so that a rollout does not fill it: its memory is private
         return target
 
     directory = SharedDirectory(path, identity, timeout)
     served = SharedServedModel(directory, loader, placeholder)
+    on_wait(f"waiting for {directory.files} to be filled", False)
     position = served.position
     if position is None or not served.generation_number:
         return served, True
@@ -67,19 +80,35 @@ def _contradicts(log: Log, position: Position) -> bool:
     return record.position != position
 
 
-def empty_target(log: Log, loader: ProgramLoader, channel: str | None, timeout: float) -> Target:
+def empty_target(
+    log: Log, loader: ProgramLoader, channel: str | None, timeout: float, on_wait: OnWait
+) -> Target:
     """Build the program of the newest commit, without its weights."""
-    return loader.build(loader.required_by(_wait_for_commit(log, channel, timeout)))
+    commit = _wait_for_commit(log, channel, timeout, on_wait)
+    on_wait(f"loading the program of seq {commit.seq}", False)
+    return loader.build(loader.required_by(commit))
 
 
-def _wait_for_commit(log: Log, channel: str | None, timeout: float) -> Commit:
+def download_reporter(on_wait: OnWait) -> Callable[[int, int], None]:
+    """Return a function that tells ``on_wait`` how many of a download's bytes have arrived."""
+
+    def report(done: int, total: int) -> None:
+        on_wait(f"downloading the weights: {done / 1e6:,.1f} of {total / 1e6:,.1f} MB", False)
+
+    return report
+
+
+def _wait_for_commit(log: Log, channel: str | None, timeout: float, on_wait: OnWait) -> Commit:
     """Return the newest reachable commit, once a trainer has started or the channel exists."""
     poller, deadline = LogPoller(log, channel), monotonic() + timeout
     while not (found := poller.list_all()).goal:
-        remaining = deadline - monotonic()
+        fault = found.channel_error
+        if not found.listing.head and not log.exists():
+            fault = f"{log.url!r} has no commit: there is no such path"
+        reason, remaining = fault or f"{log.url!r} has no commit yet", deadline - monotonic()
         if remaining <= 0:
-            reason = found.channel_error or f"{log.url!r} has no commit"
-            raise StreamError(f"after {timeout:g} s, {reason}")
+            raise NoCommitError(f"after {timeout:g} s, {reason}")
+        on_wait(reason, fault is not None)
         sleep(min(_POLL_SECONDS, remaining))
 
     planner = Planner(log, found.listing)

@@ -43,6 +43,7 @@ from rowdelta.log.storage.store import (
 )
 from rowdelta.metrics import CallTimer, ReplicaMetrics, ReplicaStatus
 from rowdelta.replica import opening
+from rowdelta.replica.opening import OnWait
 from rowdelta.replica.shared.control import DirectoryIdentity
 from rowdelta.replica.shared.election import SharedElection
 from rowdelta.replica.sync import audit
@@ -106,6 +107,7 @@ class Replica:
         check_flag("serve_initial_weights", serve_initial_weights)
         first = Target(target, NameMapping.of(rename, subset))
         self._channel = channel
+        self._program_name: str | None = None
         self._timeout = timeout
         self._progress = Progress(timeout)
         store = open_store(url, storage_options)
@@ -141,6 +143,8 @@ class Replica:
         allow_pickle: bool = False,
         allow_ops: Sequence[str] = (),
         on_commit: OnCommit | None = None,
+        on_wait: OnWait | None = None,
+        check_program: Callable[[Program], object] | None = None,
         mode: ModeName = "id_only",
         consumers: Sequence[str] = (DEFAULT_CONSUMER,),
         num_runners: int = 1,
@@ -168,6 +172,10 @@ class Replica:
             allow_pickle: Accept pickles, as ``load`` does. The risk is that of ``allow_native``.
             allow_ops: Further ops that the program may call. See ``load``.
             on_commit: See ``Replica``.
+            on_wait: Called now and then before ``open`` returns, with a sentence on what it is
+                waiting for, and whether that is a fault, such as a missing channel.
+            check_program: Called with each new program, before it has weights. If it raises, the
+                program is treated as one that failed to load.
             mode: The tracking mode of the program's tracker.
             consumers: The tracker's consumers. Rows that they have not read survive a swap.
             num_runners: How many requests a compiled package runs at once. See ``aot_load``.
@@ -181,6 +189,9 @@ class Replica:
         timeout = checked_timeout(timeout)
         check_type("program", program, str | None, "the name of a program in the log")
         _check_options(channel, on_commit, staging_dir)
+        check_type("on_wait", on_wait, Callable | None, "a function of a sentence and a flag")
+        check_type("check_program", check_program, Callable | None, "a function of a Program")
+        on_wait = on_wait or (lambda *_: None)
         if shared is not None:
             opening.check_shareable(shared, device)
         parse = functools.partial(
@@ -192,15 +203,15 @@ class Replica:
             num_runners=num_runners,
         )
         log = Log(WatchedStore(open_store(url, storage_options), lambda: None, timeout))
-        loader = ProgramLoader(log, program, parse)
+        loader = ProgramLoader(log, program, parse, check_program)
         served: ServedModel
         election = LeaderElection()
         if shared is None:
-            target = opening.empty_target(log, loader, channel, timeout)
+            target = opening.empty_target(log, loader, channel, timeout, on_wait)
             served, must_sync = PrivateServedModel(target, timeout), True
         else:
             identity = DirectoryIdentity(address_of(url), channel, program)
-            served, must_sync = opening.open_shared(log, loader, shared, identity, timeout)
+            served, must_sync = opening.open_shared(log, loader, shared, identity, timeout, on_wait)
             election = SharedElection(served)
         replica = cls(
             served.target.module,
@@ -213,7 +224,9 @@ class Replica:
         )
         replica._election = election
         replica._serve_from(served, loader)
-        replica._sync_until_ready(must_sync)
+        replica._program_name = program
+        with replica._reader.reporting_downloads(opening.download_reporter(on_wait)):
+            replica._sync_until_ready(must_sync)
         return replica
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -227,13 +240,19 @@ class Replica:
             return self._request_lock.read(self._serve, timer, args, kwargs)
 
     @contextlib.contextmanager
-    def pinned(self) -> Iterator[nn.Module]:
+    def pinned(self, wait: bool = True) -> Iterator[nn.Module]:
         """Hold the target at one position for several calls, and yield it.
 
         Commits wait for the block to end. Other requests go on, after a short wait at most.
+
+        Args:
+            wait: If False, raise BlockingIOError instead of waiting for a commit. An event loop can
+                then hand the request to a thread, which waits.
         """
         self._resume_after_fork()
-        with self._served.counters.time_call() as timer, self._request_lock.reading():
+        with self._served.counters.time_call() as timer, self._request_lock.reading(wait):
+            if not wait and not self._served.is_up_to_date:
+                raise BlockingIOError("this process has yet to catch up with a commit")
             timer.end_wait()
             yield self._servable_target().module
 
@@ -285,6 +304,7 @@ class Replica:
         with contextlib.suppress(RowDeltaError):  # the other metrics show what is wrong
             features = self._request_lock.read(self._feature_stats)
         status, counts = self.status, self._served.counters.read()
+        file = self._served.target.program
         return ReplicaMetrics(
             status.position,
             status.lag,
@@ -298,6 +318,10 @@ class Replica:
             lock_wait_seconds=counts[metrics.WAIT_MICROSECONDS] / 1e6,
             requests=metrics.latency_in(counts),
             features=features,
+            channel=self._channel,
+            program=self._program_name,
+            program_checksum=None if file is None else file.checksum,
+            metadata=status.metadata,
         )
 
     def sync(self, to: int | None = None) -> int:

@@ -1,9 +1,10 @@
-"""The HTTP server behind ``rowdelta serve``, and Prometheus metrics for any server."""
+"""The server behind ``rowdelta serve``, a client for it, and Prometheus metrics for any server."""
 
 from rowdelta._utils import install
 
-install.require_extra("serve", "prometheus_client")
+install.require_extra("serve", "prometheus_client", "ml_dtypes")
 
-from rowdelta.serve.core.collector import Collector  # noqa: E402
+from rowdelta.serve.client import Client, Reply, Request  # noqa: E402
+from rowdelta.serve.collector import Collector  # noqa: E402
 
-__all__ = ["Collector"]
+__all__ = ["Client", "Collector", "Reply", "Request"]

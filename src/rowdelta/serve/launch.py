@@ -1,66 +1,162 @@
-"""Starts the server's processes under uvicorn, keeps them running, and stops them."""
+"""Opens the server's ports, and runs its workers until a signal stops them."""
 
+import contextlib
 import functools
-import gc
-import logging
 import multiprocessing
 import os
+import resource
 import shutil
 import signal
 import socket
 import sys
 import tempfile
 import threading
-import time
 from collections.abc import Callable
-from dataclasses import replace
-from multiprocessing import connection, resource_tracker
-from multiprocessing.process import BaseProcess
-from pathlib import Path
+from dataclasses import dataclass, replace
 from typing import NoReturn
 
 import torch
-import uvicorn
 
 from rowdelta.errors import ArgumentError, RowDeltaError
 from rowdelta.replica.opening import check_shareable
-from rowdelta.serve.core.settings import ServerSettings
-from rowdelta.serve.core.worker import RuntimeDirectory
-from rowdelta.serve.http.app import create_app
-
-logger = logging.getLogger(__name__)
+from rowdelta.serve.core.shared_status import SharedStatus
+from rowdelta.serve.server import BACKLOG, WorkerServer
+from rowdelta.serve.settings import ServerSettings
+from rowdelta.serve.supervisor import Supervisor
 
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
-_TICK_SECONDS = 0.2
-_BACKLOG = 2048
-_KEEP_ALIVE_SECONDS = 75  # above the idle timeout of load balancers, so that they close first
 _EXITING_SECONDS = 2  # beyond the grace, after which a worker is killed
+
+
+@dataclass(frozen=True)
+class _Launch:
+    """What each worker starts from.
+
+    Attributes:
+        own_folder: The temporary folder for the workers' tables, if the user has named none.
+    """
+
+    settings: ServerSettings
+    status: SharedStatus
+    listener: socket.socket
+    grpc_address: str | None
+    own_folder: str | None
+    set_up_process: Callable[[], None]
 
 
 def serve(settings: ServerSettings, set_up_process: Callable[[], None]) -> NoReturn:
     """Run the server until SIGTERM, and exit once the requests under way are answered."""
     if not settings.name or "/" in settings.name:
         raise ArgumentError(f"--name must be one segment of a path, not {settings.name!r}")
-    with tempfile.TemporaryDirectory(prefix="rowdelta-serve-") as folder:
-        runtime_dir = RuntimeDirectory(Path(folder), os.getpid())
-        replica = settings.replica
+    _raise_file_limit()
+    with contextlib.ExitStack() as stack:
+        replica, own_folder = settings.replica, None
         if settings.workers > 1 and replica.shared is None:
-            replica = replace(replica, shared=str(runtime_dir.path / "shared"))
+            own_folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="rowdelta-serve-"))
+            replica = replace(replica, shared=own_folder)
         if replica.shared is not None:
             check_shareable(replica.shared, replica.device)
-        settings = replace(settings, replica=replica)
-        with _listen(settings.host, settings.port) as listener:
-            if settings.workers == 1:
-                server = _create_server(settings, runtime_dir)
-                _announce(listener)
-                server.run([listener])
-            else:
-                os.environ["PROMETHEUS_MULTIPROC_DIR"] = folder  # read as the workers import it
-                args = settings, runtime_dir, listener, set_up_process
-                _supervise(functools.partial(_run_worker, *args), settings, listener)
-        if (failure := runtime_dir.failure) is not None:
-            raise RowDeltaError(failure)
+        listener = stack.enter_context(listen(settings.host, settings.port))
+        grpc_address = None
+        if settings.grpc_port is not None:
+            grpc_address = address_of(
+                stack.enter_context(reserve(settings.host, settings.grpc_port))
+            )
+        settings, status = replace(settings, replica=replica), SharedStatus(settings.workers)
+        launch = _Launch(settings, status, listener, grpc_address, own_folder, set_up_process)
+        if settings.workers == 1:
+            server = _create_server(launch, 0)
+            _announce(launch)
+            server.run([listener])
+        else:
+            _supervise(launch)
+        if status.failure is not None:
+            raise RowDeltaError(status.failure)
     _exit_now()
+
+
+def listen(host: str, port: int) -> socket.socket:
+    try:
+        family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        listener = socket.create_server(address, family=family, backlog=BACKLOG)
+    except (OSError, UnicodeError) as error:
+        raise ArgumentError(f"cannot listen on {host!r}, port {port}: {error}") from error
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # its connections inherit it
+    return listener
+
+
+def reserve(host: str, port: int) -> socket.socket:
+    """Keep a port for the workers' gRPC servers, which each have to open it themselves.
+
+    They share it through SO_REUSEPORT, as another server could too. So first check that it is free.
+    """
+    with listen(host, port) as listener:
+        family, address = listener.family, listener.getsockname()
+    reservation = socket.socket(family)
+    reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
+    reservation.bind(address)
+    return reservation
+
+
+def address_of(bound: socket.socket) -> str:
+    host, port, *_ = bound.getsockname()
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def _raise_file_limit() -> None:
+    """Allow as many open files as the system does. The usual 1,024 would be used up by clients."""
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+
+
+def _announce(launch: _Launch) -> None:
+    """Print the addresses. Call this once signals are handled: whoever reads them may send one."""
+    print(f"listening on http://{address_of(launch.listener)}", flush=True)
+    if launch.grpc_address is not None:
+        print(f"listening on grpc://{launch.grpc_address}", flush=True)
+
+
+def _supervise(launch: _Launch) -> None:
+    settings, stop_signals = launch.settings, []
+    for number in _STOP_SIGNALS:
+        signal.signal(number, lambda received, _: stop_signals.append(received))
+    _announce(launch)
+    supervisor = Supervisor(functools.partial(_run_worker, launch), settings.workers, launch.status)
+    try:
+        supervisor.run(should_stop=lambda: bool(stop_signals))
+    finally:
+        launch.listener.close()  # or new connections would queue up with nobody to take them
+        supervisor.stop(settings.grace + _EXITING_SECONDS)
+
+
+def _run_worker(launch: _Launch, index: int) -> NoReturn:
+    """Run one of several workers. If the supervisor dies, stop, and clean up in its place."""
+    supervisor = multiprocessing.parent_process()
+    assert supervisor is not None
+    launch.set_up_process()
+    server = _create_server(launch, index)
+
+    def stop_once_orphaned() -> None:
+        supervisor.join()
+        server.should_exit = True
+
+    threading.Thread(target=stop_once_orphaned, name="rowdelta-orphan", daemon=True).start()
+    server.run([launch.listener])
+    if not supervisor.is_alive() and launch.own_folder is not None:
+        shutil.rmtree(launch.own_folder, ignore_errors=True)
+    _exit_now()
+
+
+def _create_server(launch: _Launch, index: int) -> WorkerServer:
+    if "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(max(1, torch.get_num_threads() // launch.settings.workers))
+    server = WorkerServer(launch.settings, launch.status, index, launch.grpc_address)
+    # Once it has drained, uvicorn sends the signal again, to the handler that was there before it.
+    for number in _STOP_SIGNALS:
+        signal.signal(number, server.handle_exit)
+    return server
 
 
 def _exit_now() -> NoReturn:
@@ -68,113 +164,3 @@ def _exit_now() -> NoReturn:
     sys.stdout.flush()
     sys.stderr.flush()
     os._exit(0)
-
-
-def _listen(host: str, port: int) -> socket.socket:
-    try:
-        family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-        listener = socket.create_server(address, family=family, backlog=_BACKLOG)
-    except (OSError, UnicodeError) as error:
-        raise ArgumentError(f"cannot listen on {host!r}, port {port}: {error}") from error
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # its connections inherit it
-    return listener
-
-
-def _announce(listener: socket.socket) -> None:
-    """Print the address. Call this once signals are handled: whoever reads it may send one."""
-    host, port, *_ = listener.getsockname()
-    address = f"[{host}]" if ":" in host else host
-    print(f"listening on http://{address}:{port}", flush=True)
-
-
-def _supervise(work: Callable[[], None], settings: ServerSettings, listener: socket.socket) -> None:
-    """Run ``work`` in several processes, and replace those that exit, until a stop signal comes.
-
-    uvicorn's own supervisor pings its workers, and is deaf to all else until one answers. With the
-    time that importing torch needs, a worker that dies meanwhile would freeze it for minutes.
-    """
-    workers: list[BaseProcess] = []
-    stop_signals: list[int] = []
-    for number in _STOP_SIGNALS:
-        signal.signal(number, lambda received, _: stop_signals.append(received))
-    _announce(listener)
-    try:
-        while not stop_signals:
-            while len(workers) < settings.workers:
-                workers.append(_start_worker(work))
-            connection.wait([worker.sentinel for worker in workers], _TICK_SECONDS)
-            for worker in [worker for worker in workers if not worker.is_alive()]:
-                workers.remove(worker)
-                if not stop_signals:
-                    logger.error("worker %s has exited with %s", worker.pid, worker.exitcode)
-                worker.close()
-    finally:
-        listener.close()  # or new connections would queue up with nobody to take them
-        _stop_workers(workers, settings.grace + _EXITING_SECONDS)
-
-
-def _start_worker(work: Callable[[], None]) -> BaseProcess:
-    """Start a worker with SIGINT blocked, so that Ctrl-C reaches only the supervisor."""
-    worker = multiprocessing.get_context("spawn").Process(target=work)
-    resource_tracker.ensure_running()  # or starting it later would unblock SIGINT
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
-    try:
-        worker.start()
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
-    return worker
-
-
-def _stop_workers(workers: list[BaseProcess], timeout: float) -> None:
-    deadline = time.monotonic() + timeout
-    for worker in workers:
-        worker.terminate()
-    for worker in workers:
-        worker.join(max(0, deadline - time.monotonic()))
-        worker.kill()
-        worker.join()
-
-
-def _run_worker(
-    settings: ServerSettings,
-    runtime_dir: RuntimeDirectory,
-    listener: socket.socket,
-    set_up_process: Callable[[], None],
-) -> NoReturn:
-    """Run one of several workers. If the supervisor dies, stop, and clean up in its place."""
-    supervisor = multiprocessing.parent_process()
-    assert supervisor is not None
-    set_up_process()
-    server = _create_server(settings, runtime_dir)
-
-    def stop_once_orphaned() -> None:
-        supervisor.join()
-        server.should_exit = True
-
-    threading.Thread(target=stop_once_orphaned, name="rowdelta-orphan", daemon=True).start()
-    server.run([listener])
-    if not supervisor.is_alive():
-        shutil.rmtree(runtime_dir.path, ignore_errors=True)
-    _exit_now()
-
-
-def _create_server(settings: ServerSettings, runtime_dir: RuntimeDirectory) -> uvicorn.Server:
-    if "OMP_NUM_THREADS" not in os.environ:
-        torch.set_num_threads(max(1, torch.get_num_threads() // settings.workers))
-    config = uvicorn.Config(
-        create_app(settings, runtime_dir),
-        lifespan="on",
-        ws="none",
-        log_level="warning",
-        access_log=False,
-        proxy_headers=False,
-        backlog=_BACKLOG,
-        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-        timeout_graceful_shutdown=settings.grace,
-    )
-    server = uvicorn.Server(config)
-    gc.freeze()  # a collection of all that the imports have made would stop requests for 0.2 s
-    # Once it has drained, uvicorn sends the signal again, to the handler that was there before it.
-    for number in _STOP_SIGNALS:
-        signal.signal(number, server.handle_exit)
-    return server

@@ -17,7 +17,7 @@ from rowdelta._compat import torch_export
 from rowdelta.ops import calls, lookup
 
 # For each of these ops, the argument of which it reads only the size, dtype or device.
-_READ_NO_VALUES = {
+READ_NO_VALUES = {
     **dict.fromkeys(("sym_size", "sym_numel", "sym_stride", "sym_storage_offset"), "self"),
     **dict.fromkeys(("zeros_like", "ones_like", "empty_like", "full_like"), "self"),
     **dict.fromkeys(("rand_like", "randn_like", "randint_like"), "self"),
@@ -175,7 +175,7 @@ def _of_op(node: fx.Node, name: str, arguments: dict[str, Any]) -> Provenance:
     if node.target is lookup.op:
         keys = arguments["routes"][::3]
         return Provenance(frozenset().union(*(lookup_sources(arguments, key) for key in keys)))
-    unread = _READ_NO_VALUES.get(name)
+    unread = READ_NO_VALUES.get(name)
     if unread is not None and not _has_size_from_values(node, unread):
         return Provenance(sources_in([value for key, value in arguments.items() if key != unread]))
     if name in ("cat", "concat", "concatenate", "stack"):

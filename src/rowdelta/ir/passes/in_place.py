@@ -57,6 +57,11 @@ def check_bounds_in_place(graph: fx.Graph) -> None:
             graph.erase_node(node)
 
 
+def written_by(node: fx.Node) -> list[Any]:
+    """Return the arguments that a node of an ``editable_graph`` may write to."""
+    return [node.args[0]] if node.target is _overwrite else torch_export.written_arguments(node)
+
+
 @fx.node.has_side_effect
 def _overwrite(target: Tensor, value: Tensor) -> None:
     with torch.no_grad():

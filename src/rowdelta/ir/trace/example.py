@@ -81,13 +81,19 @@ class Example:
                 lengths = offsets.diff()
             offsets = None
         tensors = (features.values(), features.weights_or_none(), lengths, offsets)
-        copies = (self._prepare_tensor(tensor, Dim.DYNAMIC) for tensor in tensors)
+        hints = (Dim.DYNAMIC, Dim.DYNAMIC, self._batch_hint(features), Dim.DYNAMIC)
         return KeyedJaggedTensor(
             list(features.keys()),
-            *copies,
+            *map(self._prepare_tensor, tensors, hints),
             stride_per_key_per_rank=self._prepare_strides(features),
             inverse_indices=self._prepare_inverse(features),
         )
+
+    def _batch_hint(self, features: KeyedJaggedTensor) -> object:
+        """Fix a batch of 1 beside larger ones, as ``DynamicDims`` does for a plain tensor."""
+        is_one = not features.variable_stride_per_key() and features.stride() == 1
+        is_fixed = is_one and self._has_larger_batch and self._dims is not DynamicDims.ALL
+        return Dim.STATIC if is_fixed else Dim.DYNAMIC
 
     def _prepare_strides(self, features: KeyedJaggedTensor) -> Tensor | None:
         """Return the per-feature batch sizes on the host. Only their shape is fixed."""
@@ -116,6 +122,8 @@ class Example:
         if self._dims is None:
             return self._unique(tensor)
         tensor = tensor.detach().clone()
+        if hint is Dim.STATIC:
+            return tensor
         is_plain = hint is Dim.AUTO
         hints = {
             dim: hint

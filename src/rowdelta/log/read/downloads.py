@@ -1,7 +1,7 @@
 """Fetches, verifies and decodes the data files of commits, several at once."""
 
 import functools
-from collections.abc import Iterator, Sequence, Set
+from collections.abc import Callable, Iterator, Sequence, Set
 
 from torch import Tensor
 
@@ -32,7 +32,11 @@ class BadFileError(FormatError):
 
 
 def download(
-    log: Log, commits: Sequence[Commit], only: TableSubset | None = None, keeps_rows: bool = True
+    log: Log,
+    commits: Sequence[Commit],
+    only: TableSubset | None = None,
+    keeps_rows: bool = True,
+    on_progress: Callable[[int, int], None] | None = None,
 ) -> Iterator[Files]:
     """Yield an iterator over each commit's files. Exhaust each before taking the next.
 
@@ -41,9 +45,20 @@ def download(
     Args:
         keeps_rows: False if the caller drops all rows of a file together. They may then be views of
             the file's bytes, which saves a copy.
+        on_progress: Called with the size of the files fetched so far, and of all, on any thread.
     """
     needed = [_needed_files(commit, only) for commit in commits]
-    return data_files.fetch_all(needed, lambda file: _fetch(log, file, only, keeps_rows, from_heap))
+    total = sum(file.size for files in needed for file in files)
+    fetched: list[int] = []
+
+    def fetch(file: DataFile) -> codec.DecodedFile:
+        if on_progress is not None:
+            on_progress(sum(fetched), total)
+        decoded = _fetch(log, file, only, keeps_rows, from_heap)
+        fetched.append(file.size)
+        return decoded
+
+    return data_files.fetch_all(needed, fetch)
 
 
 def download_sparingly(

@@ -80,6 +80,9 @@ class FileServerStore:
         self._root = root.rstrip("/")
         self._pool = _Pool(first, connect)
 
+    def exists(self) -> bool:
+        return bool(self.list(""))
+
     def list(self, folder: str) -> list[str]:
         try:
             return sorted(self._pool.run(lambda server: server.list(self._path(folder))))

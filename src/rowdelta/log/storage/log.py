@@ -41,6 +41,10 @@ class Log:
         """Return a file's full name, quoted for a message."""
         return repr(f"{self.url.rstrip('/')}/{name}")
 
+    def exists(self) -> bool:
+        with self._reading(""):
+            return self.store.exists()
+
     def names(self, folder: str) -> list[str]:
         with self._reading(folder):
             return self.store.list(folder)

@@ -63,6 +63,9 @@ class Store(Protocol):
     def creates_exclusively(self) -> bool:
         """Whether ``create`` can be trusted to pick one of several callers."""
 
+    def exists(self) -> bool:
+        """Return whether the root exists. On a server, an empty one counts as missing."""
+
     def list(self, folder: str) -> list[str]:
         """Return the names in ``folder``, sorted. A folder that does not exist is empty."""
 
@@ -186,6 +189,10 @@ class FsspecStore:
     @property
     def creates_exclusively(self) -> bool:
         return _writes_conditionally(self._filesystem)
+
+    def exists(self) -> bool:
+        with self._as_store_errors():
+            return self._filesystem.exists(self._root)
 
     def list(self, folder: str) -> list[str]:
         try:
@@ -350,6 +357,9 @@ class WatchedStore:
     @property
     def creates_exclusively(self) -> bool:
         return self._store.creates_exclusively
+
+    def exists(self) -> bool:
+        return self._call(self._store.exists)
 
     def list(self, folder: str) -> list[str]:
         return self._call(self._store.list, folder)

@@ -92,11 +92,11 @@ class HostLock:
             raise
 
     @contextlib.contextmanager
-    def reading(self) -> Iterator[None]:
+    def reading(self, wait: bool = True) -> Iterator[None]:
         """Hold the read lock in a block. If an interrupt skips its exit, closing it unlocks."""
         thread, token = self._thread(), object()
         try:
-            self._enter(thread, token)
+            self._enter(thread, token, wait)
             yield
             self._leave(thread, token)
         except BaseException:
@@ -148,18 +148,21 @@ class HostLock:
             self._local.thread = _ThreadState(self._control.locks.new_owner())
         return self._local.thread
 
-    def _enter(self, thread: _ThreadState, token: object) -> None:
+    def _enter(self, thread: _ThreadState, token: object, wait: bool = True) -> None:
         is_reading_already = bool(thread.tokens)
         thread.tokens.add(token)
-        if is_reading_already or self._try_to_enter(thread.owner):
+        if is_reading_already or self._try_to_enter(thread.owner, recovers=wait):
             return
+        if not wait:
+            raise BlockingIOError("a commit is being written")
         if not poll(lambda: self._try_to_enter(thread.owner), self._timeout):
             raise StreamError(f"a commit is still being written after {self._timeout:g} s")
 
-    def _try_to_enter(self, owner: LockOwner) -> bool:
+    def _try_to_enter(self, owner: LockOwner, recovers: bool = True) -> bool:
         turn = self._words[TURN]
         if phase_of(turn) != WritePhase.OPEN:
-            self._recover_if_abandoned(owner)
+            if recovers:
+                self._recover_if_abandoned(owner)
             return False
         owner.share(SIDES + self._words[SIDE] % 2)
         if self._words[TURN] == turn:

@@ -116,6 +116,10 @@ class SharedServedModel(ServedModel):
         some = sorted(names)[:_MAX_DAMAGED]
         self._control.update_health(generation=self.generation_number, damaged=some)
 
+    @property
+    def is_up_to_date(self) -> bool:
+        return self._control.state() is self._seen
+
     def locked_target(self) -> Target:
         state = self._control.state()
         if state is None:

@@ -1,5 +1,6 @@
 """Reads commits for a replica, on all of its ranks or none, and remembers the unusable ones."""
 
+import contextlib
 import functools
 import itertools
 import logging
@@ -49,6 +50,16 @@ class CommitReader:
         self.ranks = ranks
         self._staging_dir = staging_dir
         self.on_progress = on_progress  # called now and then during long work
+        self._on_download: Callable[[int, int], None] | None = None
+
+    @contextlib.contextmanager
+    def reporting_downloads(self, on_download: Callable[[int, int], None]) -> Iterator[None]:
+        """Pass on the bytes that a ``download`` has fetched so far, and their total, in a block."""
+        self._on_download = on_download
+        try:
+            yield
+        finally:
+            self._on_download = None
 
     def way_to(self, planner: Planner, seq: int) -> tuple[Commit, ...]:
         """Return a snapshot and the deltas up to ``seq``, none of which is known to be unusable."""
@@ -69,7 +80,7 @@ class CommitReader:
     ) -> Iterator[Files | None]:
         """Yield each commit's files, fetched ahead. From the first in quarantine on, yield None."""
         clean = list(itertools.takewhile(lambda commit: commit not in self.quarantine, commits))
-        yield from download(self.log, clean, projection.table_subset, keeps_rows)
+        yield from download(self.log, clean, projection.table_subset, keeps_rows, self._on_download)
         yield from itertools.repeat(None, len(commits) - len(clean))
 
     def stage(

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from rowdelta.delta.apply import Target
 from rowdelta.delta.name_mapping import NameMapping
 from rowdelta.errors import ArgumentError, FormatError, RowDeltaError, StreamError
+from rowdelta.ir.deploy import swap
 from rowdelta.ir.deploy.builder import ProgramBuilder
 from rowdelta.ir.runtime.program import Program
 from rowdelta.log.format.records import Commit, ProgramFile, program_name
@@ -35,11 +36,17 @@ class ProgramLoader:
     Args:
         name: The program to serve. None means the only one, or the default.
         parse: Makes a ``ProgramBuilder`` from a file's bytes, and a description of it for errors.
+        check: Raises for a program that the replica's owner cannot serve.
     """
 
     def __init__(
-        self, log: Log, name: str | None, parse: Callable[[bytes, str], ProgramBuilder]
+        self,
+        log: Log,
+        name: str | None,
+        parse: Callable[[bytes, str], ProgramBuilder],
+        check: Callable[[Program], object] | None = None,
     ) -> None:
+        self._check = check
         self._log = log
         self._name = name
         self._parse = parse
@@ -84,7 +91,7 @@ class ProgramLoader:
         try:
             read = functools.partial(programs.read, self._log, file)
             builder = self.load(file, read, self._log.describe(program_name(file)))
-            return target_of(allocate(builder), file)
+            return target_of(self._checked(allocate(builder)), file)
         except StreamError:
             raise
         except Exception as error:
@@ -100,6 +107,15 @@ class ProgramLoader:
         if loaded is None or loaded[0] != file:
             loaded = self._loaded = file, self._parse(read(), source)
         return loaded[1]
+
+    def _checked(self, program: Program) -> Program:
+        try:
+            if self._check is not None:
+                self._check(program)
+        except Exception:
+            swap.release(program)
+            raise
+        return program
 
     def _check_failure(self, file: ProgramFile) -> None:
         failure = self._failure

@@ -1,6 +1,5 @@
 """Replaces the target of an opened replica with one that was built and filled beside it."""
 
-import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -11,11 +10,10 @@ from rowdelta.ir.deploy import swap
 from rowdelta.log.format.records import Commit
 from rowdelta.log.read.plan import Planner
 from rowdelta.replica.sync.commit_reader import CommitReader
+from rowdelta.replica.sync.events import log_applied, log_program_swap
 from rowdelta.replica.sync.notifier import CommitNotifier
 from rowdelta.replica.sync.program_loader import ProgramLoader
 from rowdelta.replica.sync.served_model import ServedModel, program_of
-
-logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -98,8 +96,15 @@ class Rollout:
         return swap.copy_state(program_of(old), program_of(new))
 
     def _swap(self, new: Target, commits: Sequence[Commit], binding: SchemaBinding) -> None:
+        url, before, old_program = (
+            self.reader.log.url,
+            self.served.position,
+            self.served.target.program,
+        )
         new.record_write(binding.view, commits[-1].position, binding.projection)
         if new is not self.served.target:
             self.served.replace(new)
         self.served.counters.note_commits(commits)
-        logger.info("%r: applied seq %d to a new target", self.reader.log.url, commits[-1].seq)
+        log_applied(url, commits, before)
+        if before is not None and new.program != old_program:
+            log_program_swap(url, commits[-1], new.program)

@@ -28,7 +28,7 @@ class RequestLock(Protocol):
 
     def read(self, action: Callable[_P, _T], /, *args: _P.args, **kwargs: _P.kwargs) -> _T: ...
 
-    def reading(self) -> contextlib.AbstractContextManager[None]: ...
+    def reading(self, wait: bool = True) -> contextlib.AbstractContextManager[None]: ...
 
     def write(self, action: Callable[_P, None], /, *args: _P.args, **kwargs: _P.kwargs) -> None: ...
 
@@ -102,6 +102,11 @@ class ServedModel(abc.ABC):
         return self._records.get(position, (None, None))
 
     # For a model that other processes write too. The defaults are those of a lone process.
+
+    @property
+    def is_up_to_date(self) -> bool:
+        """Whether ``locked_target`` has nothing to catch up with, and so returns at once."""
+        return True
 
     def locked_target(self) -> Target:
         """Return the up-to-date target, to a caller that holds the read lock."""

@@ -14,6 +14,7 @@ from rowdelta.log.read.plan import Plan, Planner
 from rowdelta.log.read.poller import LogPoller, PollResult
 from rowdelta.log.read.staging import StagedCommit
 from rowdelta.replica.sync.commit_reader import CommitReader, UnusableCommitError
+from rowdelta.replica.sync.events import log_applied
 from rowdelta.replica.sync.notifier import CommitNotifier
 from rowdelta.replica.sync.program_loader import ProgramLoader
 from rowdelta.replica.sync.rollout import Rollout
@@ -302,6 +303,7 @@ class Syncer:
         first, last = commits[0], commits[-1]
         commit = dataclasses.replace(last, kind=first.kind, model=first.model, files=first.files)
         self._note_served()
+        before = self._last_served
         self._reader.check_attributes(commits, served.target)
         source: StagedCommit | FoldedState
         if len(commits) == 1:
@@ -322,7 +324,7 @@ class Syncer:
             if commit.kind == "snapshot":
                 served.target.damaged = frozenset()
             self._agree_on_start()
-            logger.info("%r: applied seq %d, a %s", self._log.url, commit.seq, commit.kind)
+            log_applied(self._log.url, commits, before)
             self._notifier.notify(commit, source, projection)
 
     def _repair(self, planner: Planner) -> None:

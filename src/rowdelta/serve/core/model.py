@@ -1,117 +1,133 @@
-"""Runs requests of named tensors on a replica."""
+"""Runs decoded requests on a replica, whose program may change between any two calls."""
 
 import logging
 import weakref
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from rowdelta.errors import ArgumentError, ExportError, RowDeltaError
+from rowdelta.errors import ExportError
 from rowdelta.ir.runtime.program import Program
 from rowdelta.model.walk import view_of
 from rowdelta.replica.replica import Replica
-from rowdelta.serve.core.errors import RequestError, UnavailableError
-from rowdelta.serve.core.signature import ServingSignature
+from rowdelta.serve.core.merge_trial import Outputs
+from rowdelta.serve.core.merging import Merger
+from rowdelta.serve.core.program_call import ProgramCall
+from rowdelta.serve.errors import UnavailableError
+from rowdelta.serve.signature.signature import Batch, ServingSignature
 from rowdelta.types import Position
 
 logger = logging.getLogger(__name__)
 
-# What torch raises for inputs that a graph cannot take.
-_BAD_INPUT = (RuntimeError, IndexError, AssertionError, ValueError)
+
+class ServedProgram(NamedTuple):
+    """What the server knows about one program."""
+
+    signature: ServingSignature
+    merger: Merger
+
+
+class ServedPrograms:
+    """Keeps a ``ServedProgram`` for each program, for as long as that lives.
+
+    Attributes:
+        current: That of the program that was last found in service.
+    """
+
+    def __init__(self) -> None:
+        self.current: ServedProgram | None = None
+        self._known: weakref.WeakKeyDictionary[nn.Module, ServedProgram]
+        self._known = weakref.WeakKeyDictionary()
+
+    def of(self, program: nn.Module) -> ServedProgram:
+        """Return a program's entry. Raises ExportError if the protocol cannot express it."""
+        served = self._known.get(program)
+        if served is None:
+            assert isinstance(program, Program)
+            new = ServedProgram(ServingSignature(program), Merger())
+            served = self._known.setdefault(program, new)
+        return served
+
+    def in_service(self, program: nn.Module) -> ServedProgram:
+        """Return a program's entry, and make it the current one."""
+        served = self.of(program)
+        if served is not self.current:
+            if self.current is not None:
+                served.signature.note_predecessor(self.current.signature)
+            self.current = served
+        return served
 
 
 class InferenceModel:
-    """A replica that takes and returns named tensors. Its methods block, so call them on threads.
-
-    The program may change between two requests, and its signature with it.
+    """A replica that takes batches, and returns named arrays. Its methods block.
 
     Args:
-        trusts_ids: On a GPU, skip the check that keeps an out-of-range id from the device, which
-            would not recover from one. On the CPU, ids are checked only after the program fails.
+        trusts_ids: On a GPU, skip the check that keeps an out-of-range id from the device.
 
     Attributes:
-        signature: The signature as of the last request.
+        served: The program that was last found in service.
         is_broken: The device has failed, and only a new process can use it again.
-        signature_error: Why the program has no signature, if the last request found none.
+        program_error: Why the program in service cannot be served. A replica refuses such a
+            program, but another process may put one into a shared directory.
     """
 
-    def __init__(self, replica: Replica, trusts_ids: bool) -> None:
+    def __init__(
+        self, replica: Replica, trusts_ids: bool, programs: ServedPrograms | None = None
+    ) -> None:
         self.replica = replica
         self.is_broken = False
-        self.signature_error: str | None = None
-        self._signatures: weakref.WeakKeyDictionary[nn.Module, ServingSignature]
-        self._signatures = weakref.WeakKeyDictionary()
+        self.program_error: str | None = None
+        self._programs = programs or ServedPrograms()
         program = replica.target
-        self.signature = self._signature_of(program)
+        self.served = self._programs.in_service(program)
         self._device = next(iter(view_of(program).tables.values())).device
         self._checks_ids = self._device.type != "cpu" and not trusts_ids
 
     def current_signature(self) -> ServingSignature:
         """Return the signature of the program that is being served now."""
-        with self.replica.pinned() as program:
-            return self._signature_of(program)
+        return self._look_at(self.replica.target).signature
 
-    def infer(
-        self, tensors: dict[str, Tensor], wanted: Sequence[str] = ()
-    ) -> tuple[dict[str, Tensor], Position]:
-        """Run one request. Return all outputs, on the host, and the position that gave them.
+    def run(
+        self, batches: Sequence[Batch], wait: bool = True
+    ) -> tuple[Sequence[Outputs | None], Position]:
+        """Run batches of one signature as one call. Return their outputs, and the position.
+
+        Of several batches, those with None for their outputs have to be run by themselves.
 
         Raises:
-            RequestError: The inputs do not fit the program, or it lacks an output in ``wanted``.
+            RequestError: The only batch does not fit the program.
+            UnavailableError: The batches were read for another program.
             RowDeltaError: The replica cannot serve now.
+            BlockingIOError: A commit is being written, and ``wait`` is False.
         """
+        answers: Sequence[Outputs | None] | None = None
         try:
-            with self.replica.pinned() as program:
-                outputs, position = self._run(program, tensors, wanted), self.replica.position
-        except ArgumentError as error:
-            raise RequestError(str(error)) from error
-        assert position is not None
-        return outputs, position
-
-    @torch.inference_mode()
-    def _run(
-        self, program: nn.Module, tensors: dict[str, Tensor], wanted: Sequence[str]
-    ) -> dict[str, Tensor]:
-        signature = self._signature_of(program)
-        signature.check_outputs(wanted)
-        arguments = signature.inputs.to_arguments(tensors, self._device)
-        if self._checks_ids:
-            signature.check_ids(tensors)
-        try:
-            outputs = signature.outputs.to_tensors(program(**arguments))
-        except ArgumentError as error:  # its message names arguments, not inputs
-            raise RequestError(f"{error}; the inputs are {_shapes(tensors)}") from error
-        except RowDeltaError:
-            raise
-        except torch.OutOfMemoryError as error:
-            raise UnavailableError(f"out of memory: {error}") from error
+            with self.replica.pinned(wait) as program, torch.inference_mode():
+                signature, merger = self._look_at(program)
+                position = self.replica.position
+                assert isinstance(program, Program) and position is not None
+                call = ProgramCall(program, self._device, self._checks_ids)
+                if batches[0].signature is signature:
+                    is_alone = len(batches) == 1
+                    answers = (
+                        [call.run(batches[0])] if is_alone else merger.run(call, batches, position)
+                    )
         except torch.AcceleratorError:
             self.is_broken = True
             raise
-        except _BAD_INPUT as error:
-            signature.check_ids(tensors)
-            cause = str(error).partition("\n")[0]
-            message = f"the model fails: {cause}; the inputs are {_shapes(tensors)}"
-            raise RequestError(message) from error
-        assert isinstance(program, Program)
-        signature.check_quantized_ids(tensors, program)
-        return outputs
+        if answers is None:  # outside the block, where it would count as a failed request
+            raise UnavailableError("the program has just been replaced")
+        return answers, position
 
-    def _signature_of(self, program: nn.Module) -> ServingSignature:
-        signature = self._signatures.get(program)
-        if signature is None:
-            assert isinstance(program, Program)
-            try:
-                signature = self._signatures[program] = ServingSignature(program)
-            except ExportError as error:
-                if self.signature_error != str(error):
-                    logger.error("the program cannot be served: %s", error)
-                self.signature_error = str(error)
-                raise
-        self.signature, self.signature_error = signature, None
-        return signature
-
-
-def _shapes(tensors: dict[str, Tensor]) -> str:
-    return ", ".join(f"{name!r} {list(tensor.shape)}" for name, tensor in tensors.items())
+    def _look_at(self, program: nn.Module) -> ServedProgram:
+        try:
+            served = self._programs.in_service(program)
+        except ExportError as error:
+            if self.program_error != str(error):
+                logger.error("the program cannot be served: %s", error)
+            self.program_error = str(error)
+            raise
+        self.served, self.program_error = served, None
+        return served

@@ -1,51 +1,32 @@
-"""The life of one server process: it opens its replica in the background, and follows it."""
+"""The replica of one server process: it is opened in the background, and then followed."""
 
 import asyncio
 import contextlib
+import gc
 import logging
 import os
-import signal
+import tempfile
 import threading
-from collections.abc import AsyncIterator
-from dataclasses import dataclass
-from pathlib import Path
+from typing import NamedTuple
 
 from rowdelta.errors import RowDeltaError
 from rowdelta.replica.config import needs_reopening
-from rowdelta.serve.core.model import InferenceModel
-from rowdelta.serve.core.settings import ServerSettings
+from rowdelta.serve.core.model import InferenceModel, ServedPrograms
+from rowdelta.serve.core.shared_status import SharedStatus
+from rowdelta.serve.settings import ServerSettings
 
 logger = logging.getLogger(__name__)
 
 _RETRY_SECONDS = 5.0
-_CHECK_SECONDS = 1.0
+_CHECK_SECONDS = 0.5
 _POLL_SECONDS = 0.02
 
 
-@dataclass(frozen=True)
-class RuntimeDirectory:
-    """A server's temporary folder, through whose files its workers and supervisor share state."""
+class Health(NamedTuple):
+    """Why a worker cannot serve, if it cannot, and whether that is a fault or only its start."""
 
-    path: Path
-    supervisor_pid: int
-
-    @property
-    def has_been_ready(self) -> bool:
-        return (self.path / "ready").exists()
-
-    def note_ready(self) -> None:
-        with contextlib.suppress(OSError):  # a cleaner of temporary files may have deleted it
-            (self.path / "ready").touch()
-
-    @property
-    def failure(self) -> str | None:
-        path = self.path / "failure"
-        return path.read_text() if path.exists() else None
-
-    def give_up(self, reason: str) -> None:
-        """Stop the whole server, and leave ``reason`` for the supervisor to report."""
-        (self.path / "failure").write_text(reason, errors="backslashreplace")
-        os.kill(self.supervisor_pid, signal.SIGTERM)
+    unready_reason: str | None = None
+    is_fault: bool = False
 
 
 class ServerWorker:
@@ -54,46 +35,76 @@ class ServerWorker:
     A server listens from the start, so that probes can tell "not ready yet" from "dead". But once
     any worker has been ready, the others must not turn requests away: one that is still loading
     makes them wait, and a replacement takes none until it has loaded.
+
+    Args:
+        index: Which of the server's workers this is.
     """
 
-    def __init__(self, settings: ServerSettings, runtime_dir: RuntimeDirectory) -> None:
+    def __init__(self, settings: ServerSettings, status: SharedStatus, index: int) -> None:
         self.model: InferenceModel | None = None  # until the worker is ready
-        self.unready_reason = settings.replica.waiting_message
         self.settings = settings
-        self.runtime_dir = runtime_dir
-        self._has_failed_alone = False  # it has failed where another worker has not
+        self.status = status
+        self.index = index
+        self._programs = ServedPrograms()
+        self._own_fault: str | None = None  # where another worker has succeeded
         self._stopping = threading.Event()
 
-    @contextlib.asynccontextmanager
-    async def lifespan(self, _: object) -> AsyncIterator[None]:
+    def start(self) -> None:
         threading.Thread(target=self._run, name="rowdelta-open", daemon=True).start()
-        await self.ready_model()
-        yield
+
+    def stop(self) -> None:
         self._stopping.set()
         if self.model is not None:  # without waiting: a sync may be cut short at any point
             threading.Thread(target=self.model.replica.close, daemon=True).start()
 
     async def ready_model(self) -> InferenceModel | None:
         """Return the model, if any. Wait for it to load once another worker has been ready."""
-        while self.model is None and self.runtime_dir.has_been_ready and not self._has_failed_alone:
+        while self.model is None and self.status.has_been_ready and self._own_fault is None:
             await asyncio.sleep(_POLL_SECONDS)
         return self.model
 
+    def health(self) -> Health:
+        """Return the one verdict behind all readiness probes and metrics. It never blocks."""
+        model = self.model
+        if model is None:
+            return (
+                Health(*self.status.waiting)
+                if self._own_fault is None
+                else Health(self._own_fault, True)
+            )
+        if model.is_broken:
+            return Health("the device has failed; restart the server", True)
+        if model.program_error is not None:
+            return Health(model.program_error, True)
+        if model.replica.position is None:
+            return Health(str(model.replica.status.last_error or "it has no state"), True)
+        return Health()
+
     def _run(self) -> None:
+        temporary_folder = tempfile.gettempdir()
         while not self._stopping.is_set():
+            with contextlib.suppress(OSError):  # large commits and compiled programs need it
+                os.makedirs(temporary_folder, exist_ok=True)
             if self.model is None or needs_reopening(self.model.replica):
                 try:
                     self._open()
                 except Exception as error:
                     self._fail(error)
+            else:
+                with contextlib.suppress(RowDeltaError):  # ``health`` reports it
+                    self.model.current_signature()
             self._stopping.wait(_CHECK_SECONDS)
 
     def _open(self) -> None:
         settings, old = self.settings, self.model
-        replica = settings.replica.open_with_retries(settings.threads, self._note_failure)
-        model = InferenceModel(replica, settings.trusts_ids)
+        replica = settings.replica.open_with_retries(
+            settings.threads, self._note_waiting, check_program=self._programs.of
+        )
+        model = InferenceModel(replica, settings.trusts_ids, self._programs)
         replica.follow(settings.replica.interval)
-        self.runtime_dir.note_ready()  # first, so that no worker refuses once one has said "ready"
+        if old is None:
+            gc.freeze()  # a collection of all that has been loaded would stop requests for 0.2 s
+        self.status.note_ready(self.index)  # first, so that no worker refuses once one is "ready"
         self.model = model
         logger.info("worker %d is ready at %s", os.getpid(), replica.position)
         if old is not None:
@@ -101,14 +112,17 @@ class ServerWorker:
 
     def _fail(self, error: Exception) -> None:
         """Stop the server if no worker has ever been ready. Otherwise wait, to try again."""
-        self._note_failure(str(error) if isinstance(error, RowDeltaError) else repr(error))
-        if self.model is None and not self.runtime_dir.has_been_ready:
+        reason = str(error) if isinstance(error, RowDeltaError) else repr(error)
+        self._note_waiting(reason, is_fault=True)
+        if self.model is None and not self.status.has_been_ready:
             self._stopping.set()
-            self.runtime_dir.give_up(self.unready_reason)
+            self.status.give_up(reason)
             return
-        logger.error("this worker cannot open its replica: %s", self.unready_reason)
+        logger.error("this worker cannot open its replica: %s", reason)
         self._stopping.wait(_RETRY_SECONDS)
 
-    def _note_failure(self, reason: str) -> None:
-        self.unready_reason = reason
-        self._has_failed_alone = self.runtime_dir.has_been_ready
+    def _note_waiting(self, reason: str, is_fault: bool) -> None:
+        """Share the reason, since only the worker that downloads knows how far it has got."""
+        self.status.note_waiting(reason, is_fault)
+        if is_fault and self.status.has_been_ready:
+            self._own_fault = reason

@@ -1,73 +1,104 @@
-"""Reads a request's body in chunks, so that a body over the limit is never held in memory."""
+"""Reads a request's body in chunks, so that a body over a limit is never held in memory."""
 
+import asyncio
 import zlib
+from collections.abc import Mapping
 from http import HTTPStatus
 
-from starlette.requests import Request
+from starlette.types import Receive
 
-from rowdelta.serve.core.errors import RequestError, TooLargeError
+from rowdelta.serve.core.admission import PendingRequest
+from rowdelta.serve.errors import RequestError, TooLargeError
 
 _GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
+_INFLATE_BYTES = 1 << 20  # at a time, since a small chunk can hold a whole large body
 _MAX_DIGITS = 18
 
 
-class HttpError(RequestError):
-    """A refusal that only HTTP has, and the status to answer it with."""
+class UnsupportedEncodingError(RequestError):
+    """A body is compressed in a way that the server does not know."""
 
-    def __init__(self, message: str, status: HTTPStatus) -> None:
-        super().__init__(message)
-        self.status_code = status
+    status = HTTPStatus.UNSUPPORTED_MEDIA_TYPE
 
 
-def size_in(request: Request, header: str) -> int | None:
-    text = request.headers.get(header)
+class DisconnectedError(Exception):
+    """The connection has ended inside a body: the client has left, or has run out of time."""
+
+
+def size_in(headers: Mapping[bytes, bytes], name: str) -> int | None:
+    text = headers.get(name.lower().encode())
     if text is None:
         return None
-    if not (text.isascii() and text.isdigit() and len(text) <= _MAX_DIGITS):
-        raise RequestError(f"{header} must be a number of bytes, not {text!r}")
+    if not (text.isdigit() and len(text) <= _MAX_DIGITS):
+        raise RequestError(f"{name} must be a number of bytes, not {text.decode('latin-1')!r}")
     return int(text)
 
 
 class BodyReader:
-    """Reads and decompresses a body. It raises at once if ``Content-Length`` exceeds the limit."""
+    """Reads and decompresses a body. It raises at once if ``Content-Length`` exceeds the limit.
 
-    def __init__(self, request: Request, limit: int) -> None:
+    Attributes:
+        is_complete: Whether all of the body has been read.
+    """
+
+    def __init__(
+        self, headers: Mapping[bytes, bytes], receive: Receive, limit: int, pending: PendingRequest
+    ) -> None:
+        self.is_complete = False
+        self._receive = receive
         self._limit = limit
-        self._check("Content-Length", size_in(request, "Content-Length") or 0)
-        encoding = request.headers.get("Content-Encoding", "identity").lower()
-        if encoding not in ("identity", "gzip", "deflate"):
-            message = f"Content-Encoding must be gzip or deflate, not {encoding!r}"
-            raise HttpError(message, HTTPStatus.UNSUPPORTED_MEDIA_TYPE)
-        self._inflater = None if encoding == "identity" else zlib.decompressobj(_GZIP_OR_ZLIB)
-        self._chunks = request.stream()
-        self._unread = bytearray()
-        self._received = self._inflated = 0
+        self._pending = pending
+        self._check("Content-Length", size_in(headers, "Content-Length") or 0)
+        self._inflater = None
+        encoding = headers.get(b"content-encoding", b"identity").lower()
+        if encoding in (b"gzip", b"deflate"):
+            self._inflater = zlib.decompressobj(_GZIP_OR_ZLIB)
+        elif encoding != b"identity":
+            raise UnsupportedEncodingError(
+                f"Content-Encoding must be gzip or deflate, not {encoding.decode('latin-1')!r}"
+            )
+        self._body = bytearray()
+        self._received = 0
 
     async def read(self, count: int | None = None) -> bytes:
-        """Return the next ``count`` bytes, or all the rest. Return fewer if the body ends first."""
-        while count is None or len(self._unread) < count:
-            chunk = await anext(self._chunks, None)
-            if chunk is None:
-                if self._inflater is not None and not self._inflater.eof:
-                    raise RequestError("the body ends inside its Content-Encoding")
-                break
-            self._unread += self._decoded(chunk)
-        data = bytes(memoryview(self._unread)[:count])
-        del self._unread[:count]
-        return data
+        """Return the body's first ``count`` bytes, or all. Return fewer if the body ends first."""
+        while not self.is_complete and (count is None or len(self._body) < count):
+            message = await self._receive()
+            if message["type"] == "http.disconnect":
+                raise DisconnectedError
+            chunk, self.is_complete = message["body"], not message["more_body"]
+            self._received += len(chunk)
+            self._check("the size of the body so far", self._received)
+            if self._inflater is None:
+                self._append(chunk)
+            else:
+                await self._inflate(chunk)
+        if count is not None:
+            return bytes(memoryview(self._body)[:count])
+        body, self._body = bytes(self._body), bytearray()
+        return body
 
-    def _decoded(self, chunk: bytes) -> bytes:
-        self._received += len(chunk)
-        self._check("the size of the body so far", self._received)
-        if self._inflater is None:
-            return chunk
-        try:
-            data = self._inflater.decompress(chunk, self._limit - self._inflated + 1)
-        except zlib.error as error:
-            raise RequestError(f"the body does not have its Content-Encoding: {error}") from error
-        self._inflated += len(data)
-        self._check("the size of the decompressed body so far", self._inflated)
-        return data
+    async def _inflate(self, chunk: bytes) -> None:
+        assert self._inflater is not None
+        while True:
+            try:
+                data = await asyncio.to_thread(self._inflater.decompress, chunk, _INFLATE_BYTES)
+            except zlib.error as error:
+                message = f"the body does not have its Content-Encoding: {error}"
+                raise RequestError(message) from error
+            self._check("the size of the decompressed body so far", len(self._body) + len(data))
+            self._append(data)
+            chunk = self._inflater.unconsumed_tail
+            if len(data) < _INFLATE_BYTES or self._inflater.eof:
+                break
+        if self._inflater.unused_data:
+            raise RequestError("the body goes on after the end of its Content-Encoding")
+        if self.is_complete and not self._inflater.eof:
+            raise RequestError("the body ends inside its Content-Encoding")
+
+    def _append(self, data: bytes) -> None:
+        self._pending.hold(len(self._body) + len(data), "the body")
+        self._body += data
 
     def _check(self, what: str, size: int) -> None:
         if size > self._limit:

@@ -4,71 +4,73 @@ A body is a JSON header, and then the bytes of the tensors that it gives a ``bin
 Nothing here knows the program.
 """
 
-import functools
-import math
 from collections.abc import Mapping
 from typing import Annotated, Any, NamedTuple
 
 import msgspec
-import torch
-from torch import Tensor
+import numpy as np
 
-from rowdelta.serve.core.errors import RequestError, TooLargeError
-from rowdelta.serve.core.signature import DATATYPES, DTYPES
+from rowdelta.serve.core.service import MODEL_VERSION
+from rowdelta.serve.errors import RequestError, TooLargeError
+from rowdelta.serve.http import json_arrays
+from rowdelta.serve.signature import datatypes, request
+from rowdelta.serve.signature.datatypes import DATATYPES, DTYPES
+from rowdelta.serve.signature.request import HEADER_LENGTH, MAX_RANK, InferRequest
 from rowdelta.types import Position
 
-HEADER_LENGTH = "Inference-Header-Content-Length"
-MODEL_VERSION = "1"  # the position says which weights have answered
-
-_MAX_RANK = 16
-_MAX_NUMBERS_IN_JSON = 1 << 22  # in a reply: each takes some 50 bytes while it is encoded
+_MAX_NUMBERS_IN_JSON = 1 << 22  # in a reply: each takes up to 24 bytes
+# All JSON but ``data`` becomes Python objects, which take up to 50 times its size.
+_MAX_BYTES_BESIDE_DATA = 1 << 20
+_MAX_OBJECTS_AND_QUOTES = 1 << 19
 _Size = Annotated[int, msgspec.Meta(ge=0, le=1 << 40)]
+_ABSENT = (b"", b"null")
 
 
-class Parameters(msgspec.Struct):
-    """The ``parameters`` of a request, an input or an output. Unknown ones are ignored."""
+class _Parameters(msgspec.Struct, gc=False):
+    """The ``parameters`` of an input or an output. Unknown ones are ignored."""
 
     binary_data_size: _Size | None = None
     binary_data: bool | None = None
-    binary_data_output: bool = False
     classification: int = 0
     shared_memory_region: str | None = None
 
 
-class _Parameterized(msgspec.Struct, kw_only=True):
-    """An object with optional ``parameters``, which some clients send as null."""
-
-    given_parameters: Parameters | None = msgspec.field(default=None, name="parameters")
-
-    @property
-    def parameters(self) -> Parameters:
-        return self.given_parameters or _DEFAULTS
-
-
-_DEFAULTS = Parameters()
-
-
-class RequestInput(_Parameterized):
+class _Input(msgspec.Struct, gc=False):
     """One input of a request. Its ``data`` is not decoded until the shapes pass the limits."""
 
     name: str
-    shape: Annotated[list[_Size], msgspec.Meta(max_length=_MAX_RANK)]
+    shape: Annotated[tuple[_Size, ...], msgspec.Meta(max_length=MAX_RANK)]
     datatype: str
     data: msgspec.Raw = msgspec.Raw()
+    parameters: _Parameters | None = None
 
 
-class RequestedOutput(_Parameterized):
+class _Output(msgspec.Struct, gc=False):
     """An output that the client asks for."""
 
     name: str
+    parameters: _Parameters | None = None
 
 
-class RequestHeader(_Parameterized):
+class _Header(msgspec.Struct, gc=False):
     """The JSON part of a request."""
 
-    inputs: list[RequestInput]
+    inputs: list[_Input]
     id: str | None = None
-    outputs: list[RequestedOutput] | None = None
+    outputs: list[_Output] | None = None
+    parameters: dict[str, Any] | None = None
+
+
+class _InputData(msgspec.Struct, gc=False):
+    """An input, of which only the extent of its ``data`` is read."""
+
+    data: msgspec.Raw = msgspec.Raw()
+
+
+class _HeaderData(msgspec.Struct, gc=False):
+    """A request, of which only the extents of its ``data`` are read."""
+
+    inputs: list[_InputData]
 
 
 class EncodedReply(NamedTuple):
@@ -78,128 +80,132 @@ class EncodedReply(NamedTuple):
     header_length: int | None
 
 
-_decode_header = msgspec.json.Decoder(RequestHeader).decode
+_decode_header = msgspec.json.Decoder(_Header).decode
+_decode_extents = msgspec.json.Decoder(_HeaderData).decode
 
 
-def read_header(text: bytes, max_body: int) -> RequestHeader:
-    """Decode a request's JSON, and check all that does not need the tensors' data."""
-    try:
-        header = _decode_header(text)
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise RequestError(f"the request is not valid: {error}") from error
-    for kind, tensors in (("input", header.inputs), ("output", header.outputs or [])):
-        names = set()
-        for tensor in tensors:
-            if tensor.name in names:
-                raise RequestError(f"{kind} {tensor.name!r} is given twice")
-            names.add(tensor.name)
-            if tensor.parameters.classification or tensor.parameters.shared_memory_region:
-                raise RequestError(
-                    f"{kind} {tensor.name!r} asks for classification or shared memory, which this "
-                    "server does not have"
-                )
-    for given in header.inputs:
-        _check_input(given, max_body)
-    return header
+class HttpRequest:
+    """A request whose JSON has been read, and checked for all that needs no tensor's data.
 
+    Args:
+        text: The JSON, which may be the whole body.
+    """
 
-def _check_input(given: RequestInput, max_body: int) -> None:
-    name, size = f"input {given.name!r}", given.parameters.binary_data_size
-    if given.datatype not in DTYPES:
-        raise RequestError(f"{name} has the datatype {given.datatype!r}; use one of {list(DTYPES)}")
-    extent = math.prod(filter(None, given.shape))  # an empty tensor can ask for much, too
-    if extent > max_body:
-        raise TooLargeError(f"the size of {name}", extent, max_body, "--max-body")
-    if (size is None) == (len(given.data) == 0):
-        raise RequestError(f"{name} must have either data or a binary_data_size")
-    expected = math.prod(given.shape) * DTYPES[given.datatype].itemsize
-    if size not in (None, expected):
-        raise RequestError(
-            f"{name} has a binary_data_size of {size:,}, but {given.datatype} {given.shape} takes "
-            f"{expected:,} bytes"
+    def __init__(self, text: bytes, max_body: int) -> None:
+        header = self._header = _read_header(text)
+        self._inputs = {given.name: given for given in header.inputs}
+        self._shapes = {given.name: given.shape for given in header.inputs}
+        if len(self._inputs) < len(header.inputs):
+            request.check_unique("input", [given.name for given in header.inputs])
+        self._outputs = [wanted.name for wanted in header.outputs or ()]
+        request.check_unique("output", self._outputs)
+        for wanted in header.outputs or ():
+            _check_parameters("output", wanted)
+        self._spans: dict[str, slice] = {}  # of the binary inputs, in the body
+        self._end = len(text)
+        for given in header.inputs:
+            if (size := _binary_size(given, max_body)) is not None:
+                self._spans[given.name] = slice(self._end, self._end + size)
+                self._end += size
+
+    def with_body(self, body: bytes | None) -> InferRequest:
+        """Return the request for the server's core. Without a body, only its shapes can be used."""
+        if body is not None and len(body) != self._end:
+            self._refuse_length(len(body))
+        view = memoryview(body or b"")
+
+        def decode(name: str) -> np.ndarray:
+            given, span = self._inputs[name], self._spans.get(name)
+            if span is None:
+                return _from_json(given)
+            return datatypes.from_bytes(view[span], DTYPES[given.datatype], given.shape)
+
+        return InferRequest(
+            self._shapes, decode, self._outputs, self._header.parameters or {}, self._end
         )
 
+    def reply(
+        self, model: str, outputs: Mapping[str, np.ndarray], position: Position
+    ) -> EncodedReply:
+        """Encode the outputs, each in the form that the request asks for."""
+        header = self._header
+        are_binary = (header.parameters or {}).get("binary_data_output") is True
+        forms = {o.name: o.parameters.binary_data for o in header.outputs or () if o.parameters}
+        described: list[dict[str, Any]] = []
+        parts, num_numbers = [], 0
+        for name, array in outputs.items():
+            entry = {"name": name, "datatype": DATATYPES[array.dtype], "shape": array.shape}
+            is_binary = forms.get(name)
+            if are_binary if is_binary is None else is_binary:
+                parts.append(array.reshape(-1).view(np.uint8).data)
+                described.append(entry | {"parameters": {"binary_data_size": array.nbytes}})
+                continue
+            if (num_numbers := num_numbers + array.size) > _MAX_NUMBERS_IN_JSON:
+                what = f"the count of numbers in the reply's JSON, up to output {name!r},"
+                raise TooLargeError(what, num_numbers, _MAX_NUMBERS_IN_JSON, "ask for binary_data")
+            described.append(entry | {"data": json_arrays.encode(array)})
+        reply: dict[str, Any] = {"model_name": model, "model_version": MODEL_VERSION}
+        if header.id is not None:
+            reply["id"] = header.id
+        reply["parameters"] = {"run_id": position.run_id, "seq": position.seq}
+        reply["outputs"] = described
+        text = msgspec.json.encode(reply)
+        return EncodedReply(b"".join([text, *parts]), len(text) if parts else None)
 
-def read_tensors(header: RequestHeader, binary: bytes) -> dict[str, Tensor]:
-    """Decode the inputs into host tensors, by name. ``binary`` is what follows the header."""
-    tensors, start = {}, 0
-    for given in header.inputs:
-        size = given.parameters.binary_data_size
-        if size is None:
-            tensors[given.name] = _from_json(given)
-            continue
-        if start + size > len(binary):
-            raise RequestError(f"the body ends inside input {given.name!r}; see {HEADER_LENGTH}")
-        tensors[given.name] = _from_bytes(given, memoryview(binary)[start : start + size])
-        start += size
-    if start < len(binary):
-        excess = len(binary) - start
+    def _refuse_length(self, length: int) -> None:
+        for name, span in self._spans.items():
+            if span.stop > length:
+                raise RequestError(f"the body ends inside input {name!r}; see {HEADER_LENGTH}")
+        excess = length - self._end
         raise RequestError(f"the body has {excess:,} bytes that no binary_data_size covers")
-    return tensors
 
 
-def _from_bytes(given: RequestInput, data: memoryview) -> Tensor:
-    dtype = DTYPES[given.datatype]
-    if not data:
-        return torch.empty(given.shape, dtype=dtype, device="cpu")
-    aligned = bytearray(data)
-    if dtype == torch.bool:
-        return torch.frombuffer(aligned, dtype=torch.uint8).view(given.shape) != 0
-    return torch.frombuffer(aligned, dtype=dtype).view(given.shape)
-
-
-def _from_json(given: RequestInput) -> Tensor:
-    """Decode an input's ``data``, which may be flat, or nested as its shape says."""
-    dtype, name = DTYPES[given.datatype], f"the data of input {given.name!r}"
-    is_nested = len(given.shape) > 1 and b"[" in bytes(given.data)[1:]
-    depth = len(given.shape) if is_nested else 1
+def _read_header(text: bytes) -> _Header:
+    is_large = len(text) > _MAX_BYTES_BESIDE_DATA
+    if is_large and (count := text.count(b"{") + text.count(b'"')) > _MAX_OBJECTS_AND_QUOTES:
+        what = "the number of braces and quotation marks in the JSON"
+        raise TooLargeError(what, count, _MAX_OBJECTS_AND_QUOTES, "send binary data")
+    if b"NaN" in text or b"Infinity" in text:
+        text = json_arrays.quote_non_finite(text)
     try:
-        tensor = torch.tensor(_decoder(dtype, depth).decode(given.data), dtype=dtype, device="cpu")
-    except (msgspec.DecodeError, ValueError, RuntimeError) as error:
-        raise RequestError(f"{name} is not {given.datatype} {given.shape}: {error}") from error
-    is_nested_otherwise = is_nested and tensor.numel() and list(tensor.shape) != given.shape
-    if tensor.numel() != math.prod(given.shape) or is_nested_otherwise:
-        raise RequestError(f"{name} has the shape {list(tensor.shape)}, and not {given.shape}")
-    return tensor.view(given.shape)
+        if is_large:
+            size = len(text) - sum(len(given.data) for given in _decode_extents(text).inputs)
+            if size > _MAX_BYTES_BESIDE_DATA:
+                what = "the size of the JSON without its data"
+                raise TooLargeError(what, size, _MAX_BYTES_BESIDE_DATA, "pack the features")
+        return _decode_header(text)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise RequestError(f"the request is not valid: {error}") from error
 
 
-@functools.cache
-def _decoder(dtype: torch.dtype, depth: int) -> msgspec.json.Decoder:
-    kind: Any = bool if dtype == torch.bool else float
-    if dtype != torch.bool and not dtype.is_floating_point:
-        bounds = torch.iinfo(dtype)
-        kind = Annotated[int, msgspec.Meta(ge=bounds.min, le=min(bounds.max, 2**63 - 1))]
-    for _ in range(depth):
-        kind = list[kind]
-    return msgspec.json.Decoder(kind)
+def _check_parameters(kind: str, tensor: _Input | _Output) -> None:
+    given = tensor.parameters
+    if given is not None and (given.classification or given.shared_memory_region):
+        request.refuse_unsupported(kind, tensor.name)
 
 
-def write_reply(
-    model: str, header: RequestHeader, outputs: Mapping[str, Tensor], position: Position
-) -> EncodedReply:
-    """Encode the outputs that the request asks for, or else all. They must be on the host."""
-    are_binary = header.parameters.binary_data_output
-    described, parts, num_numbers = [], [], 0
-    for wanted in header.outputs or map(RequestedOutput, outputs):
-        tensor, is_binary = outputs[wanted.name], wanted.parameters.binary_data
-        entry: dict[str, Any] = {"name": wanted.name, "datatype": DATATYPES[tensor.dtype]}
-        entry["shape"] = list(tensor.shape)
-        flat = tensor.reshape(-1)
-        if are_binary if is_binary is None else is_binary:
-            parts.append(flat.contiguous().view(torch.uint8).numpy().data if len(flat) else b"")
-            entry["parameters"] = {"binary_data_size": tensor.nbytes}
-        else:
-            num_numbers += len(flat)
-            if num_numbers > _MAX_NUMBERS_IN_JSON:
-                raise RequestError(
-                    f"with output {wanted.name!r}, the reply has over {_MAX_NUMBERS_IN_JSON:,} "
-                    "numbers; ask for binary_data"
-                )
-            entry["data"] = flat.tolist()
-        described.append(entry)
-    reply: dict[str, Any] = {"model_name": model, "model_version": MODEL_VERSION}
-    if header.id is not None:
-        reply["id"] = header.id
-    reply["parameters"] = {"run_id": position.run_id, "seq": position.seq}
-    text = msgspec.json.encode(reply | {"outputs": described})
-    return EncodedReply(b"".join([text, *parts]), len(text) if parts else None)
+def _binary_size(given: _Input, max_body: int) -> int | None:
+    """Check an input, and return the size of its binary data, or None if it has JSON."""
+    _check_parameters("input", given)
+    expected = request.input_bytes(given.name, given.datatype, given.shape, max_body)
+    size = None if given.parameters is None else given.parameters.binary_data_size
+    has_data = len(given.data) > 4 or bytes(given.data) not in _ABSENT
+    if size is None and not has_data and not expected:  # some clients leave out what is empty
+        return 0
+    if has_data == (size is not None):
+        raise RequestError(f"input {given.name!r} must have either data or a binary_data_size")
+    if size is not None and size != expected:
+        raise RequestError(
+            f"input {given.name!r} has a binary_data_size of {size:,}, but {given.datatype} "
+            f"{list(given.shape)} takes {expected:,} bytes"
+        )
+    return size
+
+
+def _from_json(given: _Input) -> np.ndarray:
+    try:
+        return json_arrays.decode(bytes(given.data), DTYPES[given.datatype], given.shape)
+    except ValueError as error:
+        raise RequestError(
+            f"the data of input {given.name!r} is not {given.datatype} {list(given.shape)}: {error}"
+        ) from error

@@ -1,5 +1,6 @@
 """Exports the metrics of a Replica or a Publisher to Prometheus."""
 
+import itertools
 from collections.abc import Iterator, Mapping
 
 from prometheus_client import Metric, registry
@@ -7,10 +8,12 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.utils import floatToGoString
 
 from rowdelta._utils.arguments import check_type
-from rowdelta.metrics import Latency, PublisherMetrics, ReplicaMetrics
+from rowdelta.metrics import PublisherMetrics, ReplicaMetrics
 from rowdelta.publisher.publisher import Publisher
 from rowdelta.replica.replica import Replica
 from rowdelta.types import FeatureStats
+
+_MAX_NUMBERS = 100  # of the trainer's metadata: each is a time series
 
 
 class Collector(registry.Collector):
@@ -32,17 +35,34 @@ class Collector(registry.Collector):
         """Return the current metrics."""
         metrics = self._source.metrics()
         if isinstance(metrics, ReplicaMetrics):
-            return list(_replica_metrics(metrics))
+            health = health_metrics(metrics.position is not None, metrics.is_failing)
+            return [*health, *replica_metrics(metrics)]
         return list(_publisher_metrics(metrics))
 
 
-def readiness(is_ready: bool) -> Metric:
-    return GaugeMetricFamily("rowdelta_ready", "1 once a commit is applied", int(is_ready))
+def health_metrics(is_ready: bool, is_failing: bool) -> Iterator[Metric]:
+    yield GaugeMetricFamily("rowdelta_ready", "1 while it can serve", int(is_ready))
+    yield _failing("rowdelta_", is_failing)
 
 
-def _replica_metrics(metrics: ReplicaMetrics) -> Iterator[Metric]:
-    yield readiness(metrics.position is not None)
+def replica_metrics(metrics: ReplicaMetrics) -> Iterator[Metric]:
+    """Yield all of a replica's metrics but those of ``health_metrics``."""
     yield from _common_metrics("rowdelta_", metrics)
+    labels = {
+        "channel": metrics.channel,
+        "program": metrics.program,
+        "checksum": metrics.program_checksum,
+    }
+    info = GaugeMetricFamily("rowdelta_program_info", "What it serves", labels=list(labels))
+    info.add_metric([label or "" for label in labels.values()], 1)
+    yield info
+    meaning = "The numbers that the trainer has published with the served commit"
+    numbers = GaugeMetricFamily("rowdelta_trainer_metadata", meaning, labels=["key"])
+    for key, number in itertools.islice(
+        dict(_numbers_in(metrics.metadata or {})).items(), _MAX_NUMBERS
+    ):
+        numbers.add_metric([key], number)
+    yield numbers
     for name, meaning, value in [
         ("commits_applied", "Commits applied", metrics.commits_applied),
         ("rows_applied", "Rows of the commits applied", metrics.rows_applied),
@@ -52,12 +72,23 @@ def _replica_metrics(metrics: ReplicaMetrics) -> Iterator[Metric]:
         yield CounterMetricFamily(f"rowdelta_{name}", meaning, value)
     yield _errors("rowdelta_", {"sync": metrics.sync_errors, "request": metrics.request_errors})
     meaning = "Time of a request in the replica, with its wait for the lock"
-    yield _histogram("rowdelta_request_latency_seconds", meaning, metrics.requests)
+    latency = metrics.requests
+    yield histogram("rowdelta_request_latency_seconds", meaning, latency.buckets, latency.seconds)
+
+
+def _numbers_in(metadata: Mapping[str, object], prefix: str = "") -> Iterator[tuple[str, float]]:
+    """Yield the numbers among the trainer's metadata. Nested keys are joined with dots."""
+    for key, value in metadata.items():
+        if isinstance(value, Mapping):
+            yield from _numbers_in(value, f"{prefix}{key}.")
+        elif isinstance(value, int | float):
+            yield f"{prefix}{key}", float(value)
 
 
 def _publisher_metrics(metrics: PublisherMetrics) -> Iterator[Metric]:
     prefix = "rowdelta_publisher_"
     yield from _common_metrics(prefix, metrics)
+    yield _failing(prefix, metrics.is_failing)
     for name, meaning, value in [
         ("commits", "Durable commits", metrics.commits_published),
         ("rows", "Rows of durable commits and checkpoints", metrics.rows_published),
@@ -66,7 +97,8 @@ def _publisher_metrics(metrics: PublisherMetrics) -> Iterator[Metric]:
         yield CounterMetricFamily(f"{prefix}{name}", meaning, value)
     yield GaugeMetricFamily(f"{prefix}queued_bytes", "Not yet written", metrics.queued_bytes)
     yield _errors(prefix, {"commit": metrics.commit_errors, "publish": metrics.publish_errors})
-    yield _histogram(f"{prefix}stall_seconds", "Time inside publish", metrics.publishes)
+    stalls = metrics.publishes
+    yield histogram(f"{prefix}stall_seconds", "Time inside publish", stalls.buckets, stalls.seconds)
 
 
 def _common_metrics(prefix: str, metrics: ReplicaMetrics | PublisherMetrics) -> Iterator[Metric]:
@@ -79,7 +111,6 @@ def _common_metrics(prefix: str, metrics: ReplicaMetrics | PublisherMetrics) -> 
     yield GaugeMetricFamily(f"{prefix}lag_commits", "Commits that it is behind", metrics.lag)
     if metrics.age is not None:
         yield GaugeMetricFamily(f"{prefix}age_seconds", "Since its commit was made", metrics.age)
-    yield GaugeMetricFamily(f"{prefix}failing", "1 while it has an error", int(metrics.is_failing))
     yield from _feature_metrics(prefix, metrics.features)
 
 
@@ -103,6 +134,11 @@ def _errors(prefix: str, by_kind: Mapping[str, int]) -> Metric:
     return errors
 
 
-def _histogram(name: str, meaning: str, latency: Latency) -> Metric:
-    buckets = [(floatToGoString(bound), count) for bound, count in latency.buckets.items()]
-    return HistogramMetricFamily(name, meaning, buckets, latency.seconds)
+def _failing(prefix: str, is_failing: bool) -> Metric:
+    return GaugeMetricFamily(f"{prefix}failing", "1 while it has an error", int(is_failing))
+
+
+def histogram(name: str, meaning: str, buckets: Mapping[float, float], total: float) -> Metric:
+    """Return a histogram, from the number of values up to each bound, and their total."""
+    counts = [(floatToGoString(bound), count) for bound, count in buckets.items()]
+    return HistogramMetricFamily(name, meaning, counts, total)

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torchrec import KeyedTensor
@@ -18,7 +19,8 @@ from rowdelta.errors import ExportError
 from rowdelta.ir.inputs import naming
 from rowdelta.ir.inputs.signature import Slot
 from rowdelta.kernels import transfer
-from rowdelta.serve.core.inputs import NUMBER
+from rowdelta.serve.signature.datatypes import to_array
+from rowdelta.serve.signature.fields import NUMBER
 
 _ROOT = "output"
 
@@ -32,7 +34,7 @@ class _OutputSource(NamedTuple):
 
 
 class OutputMapping:
-    """Maps a program's result to named tensors. Constants are left out."""
+    """Maps a program's result to named arrays. Constants are left out."""
 
     def __init__(self, spec: pytree.TreeSpec, slots: Sequence[Slot]) -> None:
         has_own_names = spec.type is KeyedTensor or naming.has_named_children(spec)
@@ -43,16 +45,16 @@ class OutputMapping:
             self._sources[name] = source
         self.slots = {name: source.slot for name, source in self._sources.items()}  # dtypes, sizes
 
-    def to_tensors(self, result: Any) -> dict[str, Tensor]:
+    def to_arrays(self, result: Any) -> dict[str, np.ndarray]:
         """Copy the outputs to the host. A view of a table would change with the next commit."""
-        leaves, tensors = pytree.tree_leaves(result), []
+        leaves = [result] if type(result) is Tensor else pytree.tree_leaves(result)
+        tensors = []
         for slot, index, columns in self._sources.values():
             if slot is NUMBER:
                 tensors.append(torch.tensor([leaves[index]], dtype=torch.float64, device="cpu"))
-                continue
-            tensor = leaves[index] if columns is None else leaves[index][:, columns]
-            tensors.append(tensor.clone() if tensor.is_cpu else tensor)
-        return dict(zip(self._sources, transfer.to_host(tensors), strict=True))
+            else:
+                tensors.append(leaves[index] if columns is None else leaves[index][:, columns])
+        return dict(zip(self._sources, map(to_array, transfer.to_host(tensors)), strict=True))
 
 
 def _sources_in(
