@@ -153,7 +153,7 @@ def test_a_log_that_cannot_be_served_ends_the_server(tmp_path):
 
 
 def test_bad_flags(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr("rowdelta.cli.serving.set_up_process", lambda: None)
+    monkeypatch.setattr("rowdelta.cli.serving.set_up_process", lambda _: None)
     with socket.create_server(("127.0.0.1", 0)) as taken:
         for flags, words in [
             (["--port", taken.getsockname()[1]], "cannot listen on '127.0.0.1'"),

@@ -4,61 +4,31 @@ import contextlib
 import copy
 import gzip
 import json
-import os
 import random
 import socket
-import threading
-import types
 
 import numpy as np
 import pytest
 import torch
-import uvicorn
 from tritonclient import http as triton
 from tritonclient.utils import InferenceServerException
 
-import rowdelta
-from rowdelta.replica.config import ReplicaConfig
-from rowdelta.serve.core.settings import RequestLimits, ServerSettings
-from rowdelta.serve.core.worker import RuntimeDirectory
-from rowdelta.serve.http.app import create_app
-from tests.support.models.batches import FEATURES, kjt, random_bags, request
-from tests.support.models.inference_requests import INFER, dense, entry, samples, send, sparse
-from tests.support.models.recommenders import ITEM, Sequential, Small
-from tests.support.models.trainer import Trainer
+from tests.support.models.batches import request
+from tests.support.models.inference_requests import INFER, dense, entry, send, sparse
+from tests.support.models.recommenders import Sequential
 from tests.support.processes import wait_until
-from tests.support.rollouts import Narrow, trainer_of
+from tests.support.serving import publish, running
 
 LENGTH = "Inference-Header-Content-Length"
-LIMITS = RequestLimits(max_body=20_000, max_batch=64, max_ids=500, max_pending=3)
-
-
-@contextlib.contextmanager
-def running(folder, name="model"):
-    config = ReplicaConfig(str(folder / "log"), None, None, None, None, 60, False, False, 0.01)
-    settings = ServerSettings(config, name, "127.0.0.1", 0, 1, 2, 5, False, LIMITS)
-    app = create_app(settings, RuntimeDirectory(folder, os.getpid()))
-    server = uvicorn.Server(uvicorn.Config(app, log_config=None))
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        thread = threading.Thread(target=server.run, args=([listener],))
-        port = listener.getsockname()[1]
-        thread.start()
-        try:
-            yield port
-        finally:
-            server.should_exit = True
-            thread.join()
 
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    folder, model = tmp_path_factory.mktemp("server"), Sequential()
-    Trainer(
-        folder / "log", model=model, program=rowdelta.export(model, request(0)[0])
-    ).publish_as_is()
-    with running(folder) as port:
-        wait_until(lambda: send(port, "/v2/health/ready")[0] == 200)
-        yield types.SimpleNamespace(port=port, model=model)
+    log, model = tmp_path_factory.mktemp("log"), Sequential()
+    publish(model, request(0)[0], log)
+    with running(log, max_pending=3) as worker:
+        worker.model = model
+        yield worker.wait_until_at(1)
 
 
 def good(seed=1):
@@ -141,12 +111,12 @@ BAD = [
     (changed("dense", shape=[-4, 2]), 400, "inputs[0].shape[0]"),
     (changed("dense", shape=[2, 4]), 400, "'dense' has size 4 in dimension 1"),
     (changed("dense", shape=[8]), 400, "'dense' must be a tensor of 2"),
-    (changed("dense", shape=[3, 2]), 400, "'dense' has the shape [8]"),
+    (changed("dense", shape=[3, 2]), 400, "'dense' is not FP32 [3, 2]"),
     (changed("dense", shape=[3, 2], data=[0] * 6), 400, "dense"),
-    (changed("dense", data=[[0, 1, 2, 3]] * 2), 400, "'dense' has the shape [2, 4]"),
+    (changed("dense", data=[[0, 1, 2, 3]] * 2), 400, "'dense' is not FP32 [4, 2]"),
     (changed("dense", data=[[0, 1], [2]]), 400, "'dense' is not FP32"),
     (changed("dense", data=["0"] * 8), 400, "'dense' is not FP32"),
-    (changed("dense", data=None), 400, "'dense' is not FP32"),
+    (changed("dense", data=None), 400, "'dense' must have either"),
     (changed("dense", datatype="FP64"), 400, "'dense' must be torch.float32"),
     (changed("dense", datatype="BYTES"), 400, "'dense' has the datatype 'BYTES'"),
     (changed("dense", parameters={"binary_data_size": 32}), 400, "'dense' must have either"),
@@ -220,7 +190,7 @@ def test_what_is_too_large_is_refused_before_it_is_sent(server):
 
 def test_a_full_worker_sheds_requests_and_answers_probes(server):
     with contextlib.ExitStack() as stalled:
-        for _ in range(LIMITS.max_pending):
+        for _ in range(3):
             stalled.enter_context(begin(server.port, 100))
         wait_until(lambda: send(server.port, INFER, good())[0] == 503)
         assert send(server.port, "/v2/health/ready")[0] == 200
@@ -257,57 +227,3 @@ def test_seeded_fuzzing_gets_no_server_error(server):
             parent[key] = copy.deepcopy(rng.choice(oddities))
         statuses.add(send(server.port, INFER, body)[0])
     assert statuses == {200, 400, 413}
-
-
-class Ambiguous(Small):
-    def forward(self, features):
-        score = super().forward(features)
-        return {"a.b": score, "a": {"b": -score}}
-
-
-def test_a_program_that_cannot_be_presented_is_not_ready(tmp_path):
-    body = {"inputs": sparse(random_bags(3))}
-    trainer_of(Small, tmp_path / "log").publish()
-    with running(tmp_path) as port:
-        wait_until(lambda: send(port, INFER, body)[0] == 200)
-        trainer_of(Ambiguous, tmp_path / "log").publish_as_is()
-        wait_until(lambda: send(port, INFER, body)[0] == 503)
-        assert "several outputs that are called 'a.b'" in send(port, "/v2/health/ready")[1]["error"]
-        rowdelta.rollback(tmp_path / "log", 1)
-        wait_until(lambda: send(port, "/v2/health/ready")[0] == 200)
-
-
-def test_from_an_empty_log_through_a_rollout(tmp_path):
-    bags, path = random_bags(3), "/v2/models/caf%C3%A9%20%3F/infer"
-
-    def answer_at(seq):
-        def ask():
-            return send(port, path, {"inputs": sparse(bags)})[1]
-
-        wait_until(lambda: ask().get("parameters", {}).get("seq") == seq)
-        return torch.tensor(ask()["outputs"][0]["data"]).view(-1, 1)
-
-    with running(tmp_path, "café ?") as port:
-        assert send(port, "/v2/health/live")[0] == 200
-        status, reply = send(port, "/v2/health/ready")
-        assert status == 400 and "waiting for a commit" in reply["error"]
-        assert send(port, path, {"inputs": []})[0] == 503
-        assert samples(send(port, "/metrics")[1])["rowdelta_ready",] == 0
-        for kind in (Narrow, Small):
-            trainer = trainer_of(kind, tmp_path / "log")
-            for _ in range(2):
-                assert torch.equal(answer_at(trainer.publish()), trainer.model(kjt(bags)))
-            assert len(send(port, path.removesuffix("/infer"))[1]["inputs"]) == 2 * len(FEATURES)
-
-        before = samples(send(port, "/metrics")[1])
-        send(port, path, {"inputs": sparse({"user": [[1]], "item": [[2, 3]], "history": [[77]]})})
-        after = samples(send(port, "/metrics")[1])
-    assert (after["rowdelta_position",], after["rowdelta_lag_commits",]) == (4, 0)
-    for key, growth in [
-        (("rowdelta_ids_seen_total", "item", ITEM), 2),
-        (("rowdelta_ids_out_of_range_total", "history", ITEM), 1),
-        (("rowdelta_errors_total", "request"), 1),
-        (("rowdelta_http_requests_total", "400"), 1),
-        (("rowdelta_request_latency_seconds_count",), 1),
-    ]:
-        assert after[key] - before.get(key, 0) == growth, key

@@ -1,7 +1,7 @@
 """How programs of every shape are named and called, without a socket."""
 
 import contextlib
-import json
+import dataclasses
 
 import pytest
 import torch
@@ -9,30 +9,14 @@ from torch import nn
 from torchrec import JaggedTensor, KeyedJaggedTensor, KeyedTensor
 
 import rowdelta
-from rowdelta.serve.core.errors import RequestError
 from rowdelta.serve.core.model import InferenceModel
-from rowdelta.serve.core.settings import RequestLimits
-from rowdelta.serve.http import protocol
+from rowdelta.serve.errors import RequestError
 from tests.support.models import collisions
 from tests.support.models.batches import DIM, FEATURES, ROWS, kjt, random_bags, request
 from tests.support.models.inference_requests import dense, entry, sparse
 from tests.support.models.recommenders import MODELS, Small, collection, quantized
 from tests.support.models.trainer import Trainer
-
-
-def serving(model, example, url, trusts_ids=False):
-    with torch.no_grad():
-        program = rowdelta.export(model.eval(), example)
-    Trainer(url, model=model, program=program).publish_as_is()
-    replica = rowdelta.Replica.open(url, device=torch.get_default_device())
-    return InferenceModel(replica, trusts_ids)
-
-
-def infer(served, inputs):
-    header = protocol.read_header(json.dumps({"inputs": inputs}).encode(), 1 << 20)
-    reply = protocol.write_reply("model", header, *served.infer(protocol.read_tensors(header, b"")))
-    outputs = json.loads(reply.body)["outputs"]
-    return {out["name"]: torch.tensor(out["data"]).view(out["shape"]) for out in outputs}
+from tests.support.serving import LIMITS, infer, inference_model, read
 
 
 def described(served, kind):
@@ -43,7 +27,7 @@ def described(served, kind):
 @pytest.mark.parametrize("name", ["dlrm", "sequence"])
 def test_features_are_matched_by_name(name, tmp_path):
     model = MODELS[name]()
-    served = serving(model, request(0)[0], tmp_path)
+    served = inference_model(model, request(0)[0], tmp_path)
     first, *others = described(served, "inputs").items()
     assert first[1] == ("FP32", [-1, 2]) and described(served, "outputs") == {
         "output": ("FP32", [-1, 1])
@@ -78,7 +62,7 @@ def test_nested_arguments_and_results_are_named_by_their_paths(tmp_path):
         return batch, kjt(random_bags(seed + 1), torch.int32, weighted=True, offsets=True), "fast"
 
     model = Nested()
-    served = serving(model, arguments(0), tmp_path)
+    served = inference_model(model, arguments(0), tmp_path)
     batch, candidates, mode = arguments(7)
     inputs = [
         *sparse(random_bags(7), "batch.seen."),
@@ -111,7 +95,7 @@ def test_features_with_batch_sizes_of_their_own(tmp_path):
         inverse_indices=(FEATURES, inverse),
     )
     model = Small()
-    served = serving(model, (features,), tmp_path)
+    served = inference_model(model, (features,), tmp_path)
     inputs = [
         dense(f"{name}.inverse_indices", row) for name, row in zip(FEATURES, inverse, strict=True)
     ]
@@ -119,7 +103,7 @@ def test_features_with_batch_sizes_of_their_own(tmp_path):
 
 
 def test_an_id_out_of_range_is_named_and_never_reaches_a_device(tmp_path):
-    served = serving(Small(), (kjt(random_bags(0)),), tmp_path)
+    served = inference_model(Small(), (kjt(random_bags(0)),), tmp_path)
     for bad_id in (ROWS, -1, 2**63 - 1):
         with pytest.raises(
             RequestError, match=rf"'history\.values' has the id {bad_id}, .* 50 rows"
@@ -154,13 +138,12 @@ def test_plain_ids_count_as_ids_and_other_keyed_tensors_stay_whole(tmp_path):
         torch.arange(40),
         torch.tensor([0, 7, 9]),
     )
-    served = serving(model, (ids, offsets), tmp_path)
+    served = inference_model(model, (ids, offsets), tmp_path)
     inputs = [dense("ids", ids), dense("offsets", offsets)]
     torch.testing.assert_close(infer(served, inputs), {"values": model(ids, offsets).values()})
-    header = protocol.read_header(json.dumps({"inputs": inputs}).encode(), 1000)
-    served.signature.check_sizes(header.inputs, RequestLimits(1000, 10, 50, 1))
+    read(served, inputs, limits=dataclasses.replace(LIMITS, max_batch=10, max_ids=50))
     with pytest.raises(RequestError, match="ids up to input 'ids' is 40"):
-        served.signature.check_sizes(header.inputs, RequestLimits(1000, 100, 39, 1))
+        read(served, inputs, limits=dataclasses.replace(LIMITS, max_ids=39))
 
 
 class Hashing(Small):
@@ -172,7 +155,7 @@ class Hashing(Small):
 def test_a_model_that_maps_its_ids_takes_any(tmp_path):
     model, bags = Hashing(), random_bags(1, rows=2**62)
     is_on_a_device = torch.get_default_device().type != "cpu"
-    served = serving(model, (kjt(bags),), tmp_path, trusts_ids=is_on_a_device)
+    served = inference_model(model, (kjt(bags),), tmp_path, trusts_ids=is_on_a_device)
     torch.testing.assert_close(infer(served, sparse(bags))["output"], model(kjt(bags)))
 
 
@@ -180,6 +163,6 @@ def test_raw_ids_have_no_range(tmp_path):
     model, raw_ids = collisions.Managed(), [-(2**63), 2**62]
     collisions.hand_over(model, dict(enumerate(raw_ids)))
     features = collisions.features(raw_ids)
-    served = serving(model, (features,), tmp_path)
+    served = inference_model(model, (features,), tmp_path)
     inputs = sparse({name: [[raw] for raw in raw_ids] for name in ("item", "history")})
     torch.testing.assert_close(infer(served, inputs)["output"], model(features))

@@ -9,6 +9,8 @@ from torch import nn
 
 import rowdelta
 from rowdelta.serve.core.model import InferenceModel
+from tests.support.models.inference_requests import dense
+from tests.support.serving import infer
 
 pytestmark = pytest.mark.host_only("constants are compared on the host")
 
@@ -54,7 +56,7 @@ def test_in_a_file_a_log_and_a_server(tmp_path):
         model.missing = math.nan
     replica = rowdelta.Replica.open(tmp_path / "log")
     check(replica, model)
-    outputs, _ = InferenceModel(replica, trusts_ids=False).infer({"ids": torch.arange(4)})
+    outputs = infer(InferenceModel(replica, trusts_ids=False), [dense("ids", torch.arange(4))])
     torch.testing.assert_close(outputs["output.0"], model(*call())[0], equal_nan=True)
 
 

@@ -10,10 +10,12 @@ from torch.export import Dim
 from torchrec import JaggedTensor
 
 import rowdelta
-from rowdelta.serve.core.errors import RequestError
 from rowdelta.serve.core.model import InferenceModel
+from rowdelta.serve.errors import RequestError
 from tests.support.models.batches import kjt, random_bags
+from tests.support.models.inference_requests import dense
 from tests.support.models.recommenders import collection
+from tests.support.serving import infer
 
 pytestmark = pytest.mark.host_only("sizes are compared on the host")
 
@@ -66,7 +68,7 @@ def test_batches_that_differ(tmp_path):
     for name, bags in (sparse(4).to_dict() | {"seq": seq(3)}).items():
         tensors |= {f"{name}.values": bags.values(), f"{name}.lengths": bags.lengths()}
     with pytest.raises(RequestError, match="seq has a batch of 3"):
-        InferenceModel(replica, trusts_ids=False).infer(tensors)
+        infer(InferenceModel(replica, False), [dense(*each) for each in tensors.items()])
 
 
 class Applying(nn.Module):

@@ -10,7 +10,9 @@ from torch.export import Dim
 import rowdelta
 from rowdelta.serve.core.model import InferenceModel
 from tests.support.models.batches import kjt, random_bags
+from tests.support.models.inference_requests import dense
 from tests.support.models.recommenders import collection
+from tests.support.serving import infer
 
 pytestmark = pytest.mark.host_only("a trace is the same on any device")
 
@@ -47,13 +49,16 @@ def test_keywords_that_are_no_identifiers_from_export_to_the_server(tmp_path):
         publisher.publish()
     replica = rowdelta.Replica.open(tmp_path / "log")
     served = InferenceModel(replica, trusts_ids=False)
-    assert [each["name"] for each in served.signature.metadata["inputs"]] == list(columns(1))
+    assert [each["name"] for each in served.current_signature().metadata["inputs"]] == list(
+        columns(1)
+    )
 
     for request in (columns(1), reverse(columns(7))):
         expected = model(**request)
         assert torch.equal(rowdelta.load(tmp_path / "model.pt2")(**request), expected)
         assert torch.equal(replica(**request), expected)
-        assert torch.equal(served.infer(request)[0]["output"], expected)
+        inputs = [dense(name, tensor) for name, tensor in request.items()]
+        assert torch.equal(infer(served, inputs)["output"], expected)
     with pytest.raises(rowdelta.ArgumentError, match="class has a batch of 3"):
         replica(**columns(2) | {"class": torch.arange(3)})
     with pytest.raises(rowdelta.ArgumentError, match="positional"):

@@ -1,7 +1,8 @@
 """Finds the sizes of a program's inputs that should be dynamic, but that the trace has frozen.
 
 The first size of a tensor is its batch, or its number of ids. A layer may well fix a later size, so
-that is reported only in a tensor of ids, and only if another cause is known.
+that is reported only in a tensor of ids, and only if another cause is known. Nor is a batch of 1
+beside larger ones reported, since a ranker broadcasts one user to its candidates.
 """
 
 from typing import Any
@@ -37,7 +38,8 @@ def warning_for(program: ExportedProgram, dims: DynamicDims) -> str | None:
 
 
 def _find(program: ExportedProgram, dims: DynamicDims) -> list[str]:
-    names = Signature.of(program, None).input_names()
+    signature = Signature.of(program, None)
+    names, single = signature.input_names(), _single_examples(program, signature)
     equalities = [g for g in torch_shapes.guards(program) if isinstance(g.condition, sympy.Eq)]
     unrolled = _unrolled_lengths(program.graph)
     found = []
@@ -48,6 +50,8 @@ def _find(program: ExportedProgram, dims: DynamicDims) -> list[str]:
         is_in_jagged = name.endswith("()")
         sizes: Any = example.shape
         for dim, size in enumerate(sizes):
+            if dim == 0 and node in single:
+                continue
             if isinstance(size, torch.SymInt):
                 cause = _cause(size, equalities, unrolled if dim else {})
                 size = size.node.hint
@@ -58,6 +62,18 @@ def _find(program: ExportedProgram, dims: DynamicDims) -> list[str]:
             if cause is not None and (dim == 0 or (cause and not example.is_floating_point())):
                 found.append(f"dimension {dim} of {name} at {size}{cause}")
     return found
+
+
+def _single_examples(program: ExportedProgram, signature: Signature) -> set[fx.Node]:
+    """Return the inputs that have a batch of 1 in the example, if others have a larger one."""
+    batches = {}
+    for leaf, node in zip(signature.input_leaves(), user_inputs(program), strict=True):
+        for size in getattr(node.meta.get("val"), "shape", ())[:1]:
+            if leaf.size(0).kind == "batch":
+                hint = size.node.hint if isinstance(size, torch.SymInt) else size
+                batches[node] = leaf.size(0).count(hint)
+    has_larger = any(batch > 1 for batch in batches.values())
+    return {node for node, batch in batches.items() if batch == 1 and has_larger}
 
 
 def _cause(size: torch.SymInt, equalities: list[Guard], unrolled: dict[int, str]) -> str | None:

@@ -41,6 +41,7 @@ class ProgramCall(NamedTuple):
         signature, values = batch.signature, batch.values
         if self.checks_ids:
             signature.id_ranges.check(values)
+        problems = signature.id_ranges.quantized_problems(values)
         try:
             arguments = signature.inputs.to_arguments(values, to_tensor or self._to_tensor)
             outputs = signature.outputs.to_arrays(self.program(**arguments))
@@ -55,7 +56,9 @@ class ProgramCall(NamedTuple):
             cause = str(error).partition("\n")[0]
             message = f"the model fails: {cause}; the inputs are {_shapes(batch)}"
             raise RequestError(message) from error
-        signature.id_ranges.check_quantized(values, self.program)
+        for fqn, problem in problems:
+            if self._has_seen_bad_ids(fqn):  # otherwise the model has mapped the id itself
+                raise RequestError(problem)
         return outputs
 
     def run_for_test(self, batch: Batch) -> dict[str, np.ndarray]:
@@ -65,6 +68,10 @@ class ProgramCall(NamedTuple):
         """
         with self._paused():
             return self.run(batch, lambda array: self._to_tensor(array).clone())
+
+    def _has_seen_bad_ids(self, fqn: str) -> bool:
+        features = self.program.tracker.feature_stats().get(fqn, {})
+        return any(stats.out_of_range for stats in features.values())
 
     def _to_tensor(self, array: np.ndarray) -> Tensor:
         tensor = datatypes.to_tensor(array)

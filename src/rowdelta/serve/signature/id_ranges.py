@@ -48,17 +48,12 @@ class IdRanges:
         for _, problem in _problems(self._id_inputs, values):
             raise RequestError(problem)
 
-    def check_quantized(self, values: Values, program: Program) -> None:
-        """Raise, after a call, for an id that a quantized table lacks and has read row 0 for.
+    def quantized_problems(self, values: Values) -> list[tuple[str, str]]:
+        """Return the table and the message for each input with an id that a quantized table lacks.
 
-        If the table has counted no out-of-range id, the model has mapped the id itself.
+        Call it before the program: FBGEMM does not fail for such an id, but overwrites it with 0.
         """
-        if not self._quantized:
-            return
-        for fqn, problem in _problems(self._quantized, values):
-            features = program.tracker.feature_stats().get(fqn, {})
-            if any(stats.out_of_range for stats in features.values()):
-                raise RequestError(problem)
+        return list(_problems(self._quantized, values)) if self._quantized else []
 
 
 def _problems(id_inputs: list[_IdInput], values: Values) -> Iterator[tuple[str, str]]:
@@ -74,10 +69,8 @@ def _problems(id_inputs: list[_IdInput], values: Values) -> Iterator[tuple[str, 
         for extreme in extremes[index][key or 0] or ():
             if not 0 <= extreme < rows:
                 where = f"table {fqn!r} has {rows} rows"
-                yield (
-                    fqn,
-                    f"input {field.name!r} has the id {extreme}, which is out of range: {where}",
-                )
+                what = f"input {field.name!r} has the id {extreme}"
+                yield fqn, f"{what}, which is out of range: {where}"
 
 
 def _extremes(ids: np.ndarray, counts: np.ndarray) -> list[tuple[int, int] | None]:
