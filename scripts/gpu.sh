@@ -23,7 +23,7 @@ pytest=(python -m pytest --device "$device" --quiet -rfEs --tb short --disable-w
 # The kernels come first, so that a timeout later cannot lose the verdict on them.
 stage kernels 120 "${pytest[@]}" tests/{kernels,ops} tests/test_cuda.py
 stage tests 240 "${pytest[@]}" tests/{delta,end_to_end,ir,model,publisher,replica,tracking} \
-    tests/serve/test_model.py tests/test_{budgets,simulated_device}.py
+    tests/serve/test_{merging,model,ranking}.py tests/test_{budgets,simulated_device}.py
 stage benchmark 210 python scripts/benchmark.py --device "$device" --repeats 3 --only \
     lookup_kernel delta_store record_and_read capture_kernels sparse_read dense_step apply_delta \
     publish_to_visible loaded_program sequence_lookup fused_lookup fused_step "$@"

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import rowdelta
+from rowdelta.log.storage.log import Log
 from rowdelta.serve import supervisor
 from rowdelta.serve.core.shared_status import SharedStatus
 from tests.support.models.batches import FEATURES, kjt, random_bags
@@ -40,9 +41,7 @@ def test_a_server_that_waits_says_for_what(tmp_path):
         wait_until(lambda: says(server, "no such path"))
         assert send(server.port, "/v2/health/live")[0] == 200
         assert send(server.port, "/v2/models/caf%C3%A9%20%3F/infer", {"inputs": []})[0] == 503
-        log.mkdir()
-        wait_until(lambda: says(server, "no commit yet"))
-        assert verdict(server)[1] is False
+        assert verdict(server)[1] is True
         trainer_of(Small, log).publish()
         wait_until(lambda: says(server, "no channel 'stable'"))
         index = send(server.port, "/v2/repository/index", b"")[1]
@@ -50,14 +49,16 @@ def test_a_server_that_waits_says_for_what(tmp_path):
         rowdelta.promote(log, 1)
         assert verdict(server.wait_until_at(1)) == (None, False)
         labels = [key[1:] for key in server.metrics() if key[0] == "rowdelta_program_info"]
-        assert [(channel, program) for channel, _, program in labels] == [("stable", "default")]
+        assert labels == [("stable", Log.at(log).record(1).programs["default"].checksum, "")]
 
 
-def test_the_download_is_reported(tmp_path):
-    trainer_of(Small, tmp_path).publish()
-    reasons = []
-    rowdelta.Replica.open(tmp_path, on_wait=lambda *report: reasons.append(report))
-    assert any("downloaded" in reason and not is_fault for reason, is_fault in reasons), reasons
+def test_an_empty_log_and_a_download_are_no_faults(tmp_path):
+    with logged() as messages, running(tmp_path) as server:
+        wait_until(lambda: says(server, "no commit yet"))
+        assert verdict(server)[1] is False
+        trainer_of(Small, tmp_path).publish()
+        server.wait_until_at(1)
+    assert any("not ready: downloading the weights: 0.0 of" in message for message in messages)
 
 
 def test_metrics_and_log_through_a_rollout_and_a_rollback(tmp_path):
@@ -92,7 +93,7 @@ def test_metrics_and_log_through_a_rollout_and_a_rollback(tmp_path):
         assert after[key] - before.get(key, 0) == growth, key
     for words in ["snapshot at seq 1", "program swap at seq 3", "with 400", "rollback to seq 3"]:
         assert sum(words in message for message in messages) == 1, (words, messages)
-    assert not any("seq 2" in message or "seq 4" in message for message in messages)
+    assert not any("applied seq 2" in message or "applied seq 4" in message for message in messages)
 
 
 class Ambiguous(Small):

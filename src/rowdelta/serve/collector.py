@@ -1,6 +1,7 @@
 """Exports the metrics of a Replica or a Publisher to Prometheus."""
 
 import itertools
+import sys
 from collections.abc import Iterator, Mapping
 
 from prometheus_client import Metric, registry
@@ -58,9 +59,8 @@ def replica_metrics(metrics: ReplicaMetrics) -> Iterator[Metric]:
     yield info
     meaning = "The numbers that the trainer has published with the served commit"
     numbers = GaugeMetricFamily("rowdelta_trainer_metadata", meaning, labels=["key"])
-    for key, number in itertools.islice(
-        dict(_numbers_in(metrics.metadata or {})).items(), _MAX_NUMBERS
-    ):
+    by_key = dict(_numbers_in(metrics.metadata or {}))
+    for key, number in itertools.islice(by_key.items(), _MAX_NUMBERS):
         numbers.add_metric([key], number)
     yield numbers
     for name, meaning, value in [
@@ -81,7 +81,7 @@ def _numbers_in(metadata: Mapping[str, object], prefix: str = "") -> Iterator[tu
     for key, value in metadata.items():
         if isinstance(value, Mapping):
             yield from _numbers_in(value, f"{prefix}{key}.")
-        elif isinstance(value, int | float):
+        elif isinstance(value, int | float) and not abs(value) > sys.float_info.max:
             yield f"{prefix}{key}", float(value)
 
 

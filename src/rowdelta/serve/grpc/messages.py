@@ -36,10 +36,7 @@ class GrpcRequest:
     """
 
     def __init__(self, data: bytes, max_body: int) -> None:
-        try:
-            message = service_pb2.ModelInferRequest.FromString(data)
-        except DecodeError as error:
-            raise RequestError(f"the request is not valid: {error}") from error
+        message = parse(service_pb2.ModelInferRequest, data)
         self.model_name, self.model_version = message.model_name, message.model_version
         self._id = message.id
         inputs: dict[str, tuple[Any, bytes | None]] = {}
@@ -71,6 +68,13 @@ class GrpcRequest:
             reply.outputs.add(name=name, datatype=DATATYPES[array.dtype], shape=array.shape)
             reply.raw_output_contents.append(array.tobytes())
         return reply.SerializeToString()
+
+
+def parse(message_type: Any, data: bytes) -> Any:
+    try:
+        return message_type.FromString(data)
+    except DecodeError as error:
+        raise RequestError(f"the request is not valid: {error}") from error
 
 
 def _check_counts(message: Any) -> None:

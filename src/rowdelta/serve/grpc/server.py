@@ -15,7 +15,7 @@ from rowdelta.serve.core.admission import PendingRequest
 from rowdelta.serve.core.metrics import GRPC_CODES
 from rowdelta.serve.core.service import InferenceService
 from rowdelta.serve.errors import NotFoundError, RequestError, SlowClientError
-from rowdelta.serve.grpc.messages import GrpcRequest
+from rowdelta.serve.grpc.messages import GrpcRequest, parse
 from rowdelta.serve.settings import KEEP_ALIVE_SECONDS, MAX_HEADER_BYTES, ServerSettings
 
 _SERVICE = "inference.GRPCInferenceService"
@@ -125,7 +125,7 @@ class _Methods:
 
         async def handle(_: object, context: ServicerContext) -> None:
             try:
-                fields = await method(request_type.FromString(await self._read(context)))
+                fields = await method(parse(request_type, await self._read(context)))
             except Exception as error:
                 _fail(context, *self._service.log_failure(error))
                 return
