@@ -130,8 +130,8 @@ class _Server:
 @contextlib.contextmanager
 def _running(command: list, **environment: object) -> Iterator[None]:
     variables = os.environ | {"OMP_NUM_THREADS": "1"} | {k: str(v) for k, v in environment.items()}
-    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-    with subprocess.Popen(command, env=variables, start_new_session=True, **quiet) as process:
+    options = {"env": variables, "start_new_session": True, "stdout": subprocess.DEVNULL}
+    with subprocess.Popen(command, **options) as process:
         try:
             yield
         finally:
@@ -158,6 +158,7 @@ class _Servers(contextlib.ExitStack):
         server, shared = self._new(name, pack)
         command = [sys.executable, "-m", "rowdelta", "serve", server.log, "--channel", "stable"]
         command += ["--port", str(server.port), "--workers", str(workers), *flags]
+        command += ["--log-level", "warning"]
         self.enter_context(_running(command + (["--shared", shared] if workers > 1 else [])))
 
     def pytriton(self, name: str, venv: Path) -> None:
@@ -178,8 +179,9 @@ class _Servers(contextlib.ExitStack):
         command = [home / "bin/tritonserver", f"--model-repository={model.parent}"]
         command += [f"--backend-directory={home / 'backends'}", "--http-address=127.0.0.1"]
         command += [f"--http-port={server.port}", "--allow-grpc=false", "--allow-metrics=false"]
+        command += ["--log-info=false"]
         variables = _triton_variables(venv) | {"BENCH_LOG": server.log}
-        variables["LD_LIBRARY_PATH"] += f":{home / 'lib'}:{home / 'external_libs'}"
+        variables["LD_LIBRARY_PATH"] += f":{home.parents[1] / 'nvidia_pytriton.libs'}"
         variables["PYTHONPATH"] += f":{home.parents[1]}"
         variables |= {"BENCH_SHARED": shared} if instances > 1 else {}
         self.enter_context(_running(command, **variables))
