@@ -32,13 +32,14 @@ from pathlib import Path
 
 import torch
 
-from fuzzing import Case, archives, logs, requests
+from fuzzing import Case, archives, logs, requests, server
 
 CASE_TIMEOUT = 60.0
 TARGETS: dict[str, Callable[[Path], Case]] = {
     "requests": requests.requests,
     "ops": requests.ops,
     "compiled_requests": requests.compiled_requests,
+    "server": server.server,
     "archives": archives.archives,
     "packages": archives.packages,
     "logs": logs.logs,

@@ -1,6 +1,7 @@
 """Kill, resume, interrupt and fork trainers and replicas, damage and roll back their log, and check
 every state that a replica serves, alone or on shared tables, against what its trainer saved.
 Kill and restore other trainers, and check them against one that was never stopped.
+Check the answers of a server that merges requests, over HTTP and gRPC.
 """
 
 import argparse
@@ -26,6 +27,7 @@ import torch
 from torch import nn
 
 import rowdelta
+import soak_server
 from rowdelta.log.storage.store import LocalStore
 from soak_host import Host
 from soak_recovery import Recovery
@@ -323,6 +325,11 @@ class Soak:
             Recovery(folder / f"recovery-{ranks}", ranks, self.context, quiet, self.rng)
             for ranks in (1, 2)
         ]
+        self.server_events = self.context.RawArray("q", len(soak_server.EVENTS))
+        self.stop_server = self.context.Event()
+        arguments = folder, seed, self.server_events, self.stop_server, quiet
+        self.server = self.context.Process(target=soak_server.soak_server, args=arguments)
+        self.server.start()
 
     def start(self, rows: int = ROWS) -> Any:
         self.trainers += 1
@@ -407,10 +414,14 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as folder:
         soak, memory = Soak(Path(folder), args.seed), []
         deadline = time.monotonic() + (args.seconds if args.kills is None else float("inf"))
-        while time.monotonic() < deadline and soak.kills < min(args.kills or 3000, 3000):
-            soak.round()
-            soak.recoveries[len(memory) % 2].round()
-            memory.append(psutil.Process().memory_info().rss)
+        try:
+            while time.monotonic() < deadline and soak.kills < min(args.kills or 3000, 3000):
+                soak.round()
+                soak.recoveries[len(memory) % 2].round()
+                memory.append(psutil.Process().memory_info().rss)
+        finally:
+            soak.stop_server.set()
+            soak.server.join()
         is_clean = soak.recover_and_audit()
         recovered = {recovery.ranks: recovery.compare() for recovery in soak.recoveries}
 
@@ -418,6 +429,10 @@ def main() -> int:
     checker.expect(host.events["served state"] > 0, "a host that served nothing")
     checker.expect(not host.events["wrong state"], "a wrong state on the host")
     checker.expect(not host.crashes, "a worker that crashed")
+    answers = dict(zip(soak_server.EVENTS, soak.server_events, strict=True))
+    checker.expect(soak.server.exitcode == 0, "a crash in the server's soak")
+    checker.expect(answers["merged request"] > 0, "a server that merged nothing")
+    checker.expect(not answers["wrong"], "a wrong answer from the server")
     for counts in recovered.values():
         checker.expect(not counts["wrong"], "a restored trainer that differs")
         checker.expect(not counts["problems"], "a failed restore, or a damaged log of one")
@@ -428,6 +443,7 @@ def main() -> int:
     print(f"other faults    {dict(soak.faults)}")
     print(f"throughout      {events}, failed writes and NaN rows")
     print(f"on the host     {dict(host.faults) | host.events}")
+    print(f"on the server   {answers}")
     for ranks, counts in recovered.items():
         print(f"on {ranks} rank(s)    {counts}")
     print(f"errors raised   {dict(checker.errors)}")

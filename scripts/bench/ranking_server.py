@@ -135,7 +135,11 @@ def _running(command: list, **environment: object) -> Iterator[None]:
         try:
             yield
         finally:
-            os.killpg(process.pid, signal.SIGKILL)
+            process.terminate()  # so that Triton frees its shared memory
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(20)
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
 
 
 class _Servers(contextlib.ExitStack):
@@ -164,7 +168,8 @@ class _Servers(contextlib.ExitStack):
     def pytriton(self, name: str, venv: Path) -> None:
         server, _ = self._new(name, _for_triton)
         command = [venv / "bin/python", "-P", HERE / "triton_model.py", str(server.port)]
-        self.enter_context(_running(command, BENCH_LOG=server.log, **_triton_variables(venv)))
+        variables = {"BENCH_LOG": server.log, "PYTRITON_HOME": server.log.with_suffix(".home")}
+        self.enter_context(_running(command, **variables, **_triton_variables(venv)))
 
     def triton(self, name: str, venv: Path, instances: int) -> None:
         """Triton's own Python backend, which PyTriton's wheel holds, without PyTriton's proxy."""
@@ -174,10 +179,11 @@ class _Servers(contextlib.ExitStack):
         (model / "1").mkdir(parents=True)
         (model / "config.pbtxt").write_text(TRITON_CONFIG % instances)
         shutil.copy(HERE / "triton_model.py", model / "1/model.py")
+        backends = shutil.copytree(home / "backends", server.log.with_suffix(".backends"))
         stubs = home / "python_backend_stubs" / sysconfig.get_python_version()
-        shutil.copy(stubs / "triton_python_backend_stub", model)
+        shutil.copy(stubs / "triton_python_backend_stub", backends / "python")
         command = [home / "bin/tritonserver", f"--model-repository={model.parent}"]
-        command += [f"--backend-directory={home / 'backends'}", "--http-address=127.0.0.1"]
+        command += [f"--backend-directory={backends}", "--http-address=127.0.0.1"]
         command += [f"--http-port={server.port}", "--allow-grpc=false", "--allow-metrics=false"]
         command += ["--log-info=false"]
         variables = _triton_variables(venv) | {"BENCH_LOG": server.log}
