@@ -12,11 +12,12 @@ from http import HTTPStatus
 from typing import Any
 
 import msgspec
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
 from rowdelta.serve.errors import RequestError, SlowClientError
 from rowdelta.serve.settings import KEEP_ALIVE_SECONDS, MAX_HEADER_BYTES, RequestLimits
 
+JSON_HEADERS = b"content-type: application/json\r\n"
 _BYTES_PER_HEADER = 32  # counted on top of its text, as in HTTP/2, since each is a Python object
 _MAX_PIPELINED = 16
 _SWEEP_SECONDS = 0.25
@@ -96,6 +97,15 @@ class Connection(HttpToolsProtocol):
         # uvicorn tells only the newest request of a loss, and not those that were pipelined before.
         if self.transport.is_closing():
             self._running.disconnected = True
+
+    def reply(self, status: HTTPStatus, headers: bytes, body: bytes) -> None:
+        """Answer the running request in one write. Through ASGI it takes two, and twice as long."""
+        cycle = self._running
+        if cycle.disconnected:
+            return
+        cycle.response_started = cycle.response_complete = True
+        self._write(status, headers, body, cycle.keep_alive)
+        cycle.on_response()
 
     # From the event loop
 
@@ -198,8 +208,17 @@ class Connection(HttpToolsProtocol):
         else:  # the request that is being received
             may_answer = not cycle.response_started and not self.pipeline
         if may_answer:
-            body = msgspec.json.encode({"error": message})
-            lines = [f"HTTP/1.1 {status.value} {status.phrase}", "content-type: application/json"]
-            lines += [f"content-length: {len(body)}", "connection: close", "", ""]
-            self.transport.write("\r\n".join(lines).encode() + body)
+            self._write(status, JSON_HEADERS, msgspec.json.encode({"error": message}), False)
         self.transport.close()
+
+    def _write(self, status: HTTPStatus, headers: bytes, body: bytes, keep_alive: bool) -> None:
+        closing = b"" if keep_alive else b"connection: close\r\n"
+        head = b"%b%b%bcontent-length: %d\r\n\r\n" % (
+            STATUS_LINE[status],
+            headers,
+            closing,
+            len(body),
+        )
+        self.transport.writelines((head, body))
+        if not keep_alive:
+            self.transport.close()

@@ -11,11 +11,11 @@ from rowdelta.serve.core.admission import PendingRequest
 from rowdelta.serve.core.service import InferenceService
 from rowdelta.serve.errors import RequestError, SlowClientError, TooLargeError, UnavailableError
 from rowdelta.serve.http.body import BodyReader, DisconnectedError, size_in
-from rowdelta.serve.http.connection import Connection
+from rowdelta.serve.http.connection import JSON_HEADERS, Connection
 from rowdelta.serve.http.protocol import EncodedReply, HttpRequest
 from rowdelta.serve.signature.request import HEADER_LENGTH
 
-_HEADER_LENGTH_NAME = HEADER_LENGTH.lower().encode()
+_BINARY_HEADERS = f"content-type: application/octet-stream\r\n{HEADER_LENGTH}: %d\r\n".encode()
 
 
 class InferRoute:
@@ -33,7 +33,7 @@ class InferRoute:
                 connection.begin_pending()
                 reply = await self._answer(scope, receive, pending)
                 service.note_success("http", started)
-                await _send(send, connection, HTTPStatus.OK, reply)
+                await _send(connection, HTTPStatus.OK, reply)
                 del reply
                 await connection.drain()  # so a reply that nobody reads stays pending
                 return
@@ -48,9 +48,7 @@ class InferRoute:
         finally:
             connection.end_pending()
         status, message = service.note_failure("http", started, failure)
-        await _send(
-            send, connection, status, EncodedReply(msgspec.json.encode({"error": message}), None)
-        )
+        await _send(connection, status, EncodedReply(msgspec.json.encode({"error": message}), None))
 
     async def _answer(
         self, scope: Scope, receive: Receive, pending: PendingRequest
@@ -60,10 +58,8 @@ class InferRoute:
             service.check_name(path["name"], path.get("version", ""))
         model = await service.model()
         headers = dict(scope["headers"])
-        reader, length = (
-            BodyReader(headers, receive, max_body, pending),
-            size_in(headers, HEADER_LENGTH),
-        )
+        reader = BodyReader(headers, receive, max_body, pending)
+        length = size_in(headers, HEADER_LENGTH)
         if length is not None and length > max_body:
             raise TooLargeError(HEADER_LENGTH, length, max_body, "--max-body")
         text = await reader.read(length)
@@ -82,15 +78,7 @@ class InferRoute:
         return reply
 
 
-async def _send(
-    send: Send, connection: Connection, status: HTTPStatus, reply: EncodedReply
-) -> None:
+async def _send(connection: Connection, status: HTTPStatus, reply: EncodedReply) -> None:
     await connection.drain()  # behind the reply to a pipelined request
-    headers = [(b"content-length", b"%d" % len(reply.body))]
-    if reply.header_length is None:
-        headers.append((b"content-type", b"application/json"))
-    else:
-        headers.append((b"content-type", b"application/octet-stream"))
-        headers.append((_HEADER_LENGTH_NAME, b"%d" % reply.header_length))
-    await send({"type": "http.response.start", "status": status, "headers": headers})
-    await send({"type": "http.response.body", "body": reply.body})
+    headers = JSON_HEADERS if reply.header_length is None else _BINARY_HEADERS % reply.header_length
+    connection.reply(status, headers, reply.body)

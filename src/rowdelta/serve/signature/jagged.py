@@ -5,6 +5,7 @@ packed, as ``ARGUMENT.values`` and ``ARGUMENT.lengths`` for all of its keys.
 """
 
 import contextlib
+import json
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -181,6 +182,7 @@ class KeyedJaggedInput(JaggedInput):
         super().__init__(features, slots)
         self.keys = list(keys)
         self.keys_parameter = f"{name}.keys"
+        self._keys_as_text = json.dumps(self.keys)  # as ``Client`` sends them
         self.is_name_taken = False
         self.have_keys_changed = False
         self._packed = _BagFields.of(name, slots, "", None, _MATRIX if takes_inverse else None)
@@ -229,6 +231,8 @@ class KeyedJaggedInput(JaggedInput):
     def _packed_keys(self, request: InferRequest) -> list[str] | None:
         """Return the keys of a request that brings this argument packed, or else None."""
         given = request.parameters.get(self.keys_parameter)
+        if given == self._keys_as_text:
+            return self.keys
         if given is not None:
             keys = _parse_keys(given)
             if not keys:
