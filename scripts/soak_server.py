@@ -102,6 +102,12 @@ class ServerSoak:
         self.http_address, self.grpc_address = (
             self.server.stdout.readline().strip().partition("://")[2] for _ in range(2)
         )
+        with triton.InferenceServerClient(self.grpc_address) as client:
+            while self.server.poll() is None:
+                with contextlib.suppress(InferenceServerException):
+                    if client.is_server_ready():
+                        return
+                time.sleep(0.2)
 
     def stop_server(self) -> None:
         with contextlib.suppress(OSError):

@@ -16,7 +16,7 @@ from tests.support.models.batches import FEATURES, kjt, random_bags, request
 from tests.support.models.inference_requests import dense, sparse
 from tests.support.models.recommenders import Sequential
 from tests.support.processes import wait_until
-from tests.support.serving import publish, running
+from tests.support.serving import logged, publish, running
 
 SERVICE = "/inference.GRPCInferenceService"
 
@@ -80,7 +80,7 @@ def test_health_and_metadata(server):
     ask(server, *request(1)[0])
     after = client.get_inference_statistics("model").model_stats[0]
     assert after.inference_count - before.inference_count == 4
-    with pytest.raises(InferenceServerException, match="NOT_FOUND.*no model 'other'"):
+    with pytest.raises(InferenceServerException, match=r"NOT_FOUND.*no model 'other'"):
         client.get_model_metadata("other")
 
 
@@ -138,7 +138,7 @@ def test_errors_have_codes_and_name_their_cause(server):
             data = message if isinstance(message, bytes) else message.SerializeToString()
             call(server, method, data)
         assert (caught.value.code().name, words in caught.value.details()) == (code, True), words
-    with pytest.raises(InferenceServerException, match="'item.values' has the id 50"):
+    with pytest.raises(InferenceServerException, match=r"'item\.values' has the id 50"):
         ask(server, torch.ones(1, 2), kjt(random_bags(0, 1) | {"item": [[50]]}))
     assert server.metrics()["rowdelta_grpc_requests_total", "NOT_FOUND"] == 1
 
@@ -153,7 +153,7 @@ def begin(channel):
 def test_a_full_worker_sheds_calls_and_answers_probes(server):
     stalled = [begin(server.channel) for _ in range(4)]
     wait_until(lambda: server.service.admission.pending == 4)
-    with pytest.raises(InferenceServerException, match="UNAVAILABLE.*--max-pending"):
+    with pytest.raises(InferenceServerException, match=r"UNAVAILABLE.*--max-pending"):
         ask(server, *request(1)[0])
     assert server.triton.is_server_live()
     for future, messages in stalled:
@@ -169,6 +169,38 @@ def test_a_call_that_sends_nothing_runs_out_of_time(log):
     ):
         worker.wait_until_at(1)
         wait_until(lambda: "--client-timeout" in begin(channel)[0].exception().details())
+
+
+def test_calls_that_are_slow_to_arrive_count_as_the_largest(log):
+    with (
+        running(log[0], has_grpc=True, max_body=1 << 20) as worker,
+        grpc.insecure_channel(worker.grpc_address) as channel,
+    ):
+        worker.wait_until_at(1)
+        first, _ = begin(channel)
+        wait_until(lambda: worker.service.admission.nbytes == 1 << 20)
+        assert "--max-buffered" in begin(channel)[0].exception().details()
+        first.cancel()
+        wait_until(lambda: worker.service.admission.nbytes == 0)
+
+
+def test_a_client_that_does_not_read_its_reply_is_disconnected(tmp_path):
+    publish(torch.nn.Sequential(torch.nn.Embedding(2, 1 << 16)), (torch.tensor([0, 1]),), tmp_path)
+    ids = {"name": "input", "datatype": "INT64", "shape": [64]}
+    message = service_pb2.ModelInferRequest(
+        model_name="model", inputs=[ids], raw_input_contents=[bytes(8 * 64)]
+    )
+    with (
+        logged() as messages,
+        running(tmp_path, has_grpc=True, max_buffered=1 << 25, client_timeout=1) as worker,
+        grpc.insecure_channel(worker.grpc_address, [("grpc.http2.bdp_probe", 0)]) as channel,
+    ):
+        worker.wait_until_at(1)
+        replies = channel.unary_stream(f"{SERVICE}/ModelInfer")(message.SerializeToString())
+        wait_until(lambda: any("with 408" in message for message in messages))
+        wait_until(lambda: worker.service.admission.nbytes == 0)
+        with pytest.raises(grpc.RpcError):
+            next(replies)
 
 
 def test_calls_under_way_are_answered_when_the_server_stops(log):

@@ -28,6 +28,15 @@ class SlowClientError(RequestError):
         super().__init__(f"the request was not complete within {seconds:g} s (--client-timeout)")
 
 
+class UnreadReplyError(RequestError):
+    """A client has not read its reply in time."""
+
+    status = HTTPStatus.REQUEST_TIMEOUT
+
+    def __init__(self, seconds: float) -> None:
+        super().__init__(f"the reply was not read within {seconds:g} s (--client-timeout)")
+
+
 class TooLargeError(RequestError):
     """A request or its reply exceeds a limit. ``hint`` is the flag that sets it, or some advice."""
 

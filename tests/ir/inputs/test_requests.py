@@ -119,7 +119,9 @@ def test_on_a_device_an_output_that_cannot_be_nan_is_no_answer_either():
 
 
 @pytest.mark.host_only("the fuzzer forks")
-@pytest.mark.parametrize(("target", "count"), [("requests", 1000), ("ops", 500), ("archives", 40)])
+@pytest.mark.parametrize(
+    ("target", "count"), [("requests", 1000), ("ops", 500), ("archives", 40), ("server", 150)]
+)
 def test_seeded_fuzzing(target, count, tmp_path):
     results = list(fuzz.outcomes(fuzz.TARGETS[target](tmp_path), range(count)))
     assert [(seed, problem) for seed, _, problem in results if problem] == []

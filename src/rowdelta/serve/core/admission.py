@@ -21,23 +21,28 @@ class Admission:
 
 
 class PendingRequest:
-    """A context manager that counts one request, from its headers until its reply is sent."""
+    """A context manager that counts one request, from its headers until its reply is sent.
 
-    def __init__(self, admission: Admission) -> None:
+    Args:
+        is_probe: It asks for health or metadata, so only its bytes count.
+    """
+
+    def __init__(self, admission: Admission, is_probe: bool = False) -> None:
         self._admission = admission
+        self._count = 0 if is_probe else 1
         self._nbytes = 0
 
     def __enter__(self) -> Self:
         admission = self._admission
-        if admission.pending >= admission.max_pending:
+        if self._count and admission.pending >= admission.max_pending:
             raise UnavailableError(
                 f"this worker has {admission.pending} requests already (--max-pending)"
             )
-        admission.pending += 1
+        admission.pending += self._count
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._admission.pending -= 1
+        self._admission.pending -= self._count
         self._admission.nbytes -= self._nbytes
 
     def hold(self, nbytes: int, what: str) -> None:

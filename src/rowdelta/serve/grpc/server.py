@@ -1,6 +1,8 @@
 """The service ``inference.GRPCInferenceService``, on the worker's event loop."""
 
 import asyncio
+import contextlib
+import logging
 import time
 from collections.abc import Awaitable, Callable
 from http import HTTPStatus
@@ -14,7 +16,8 @@ from tritonclient.grpc import service_pb2
 from rowdelta.serve.core.admission import PendingRequest
 from rowdelta.serve.core.metrics import GRPC_CODES
 from rowdelta.serve.core.service import InferenceService
-from rowdelta.serve.errors import NotFoundError, RequestError, SlowClientError
+from rowdelta.serve.errors import NotFoundError, RequestError, SlowClientError, UnreadReplyError
+from rowdelta.serve.grpc import peers
 from rowdelta.serve.grpc.messages import GrpcRequest, parse
 from rowdelta.serve.settings import KEEP_ALIVE_SECONDS, MAX_HEADER_BYTES, ServerSettings
 
@@ -22,6 +25,7 @@ _SERVICE = "inference.GRPCInferenceService"
 _MAX_INT = 2**31 - 1
 _MAX_STREAMS = 256  # on one connection
 _WINDOW_BYTES = 64 << 10  # what a call may send before the server asks for its message
+_SLOW_SECONDS = 0.25  # for a message to arrive
 
 _Method = Callable[[Any], Awaitable[dict[str, Any]]]
 
@@ -30,6 +34,7 @@ def create_server(
     service: InferenceService, settings: ServerSettings, address: str
 ) -> grpc.aio.Server:
     """Return a server that is bound to ``address``, and has yet to be started."""
+    logging.getLogger("grpc").setLevel(logging.CRITICAL)  # it logs each client that has gone
     limits = settings.limits
     timeout_ms = min(round(limits.client_timeout * 1e3), _MAX_INT)
     options = {
@@ -46,7 +51,8 @@ def create_server(
         "grpc.http2.bdp_probe": 0,  # it would widen the window for all calls
         "grpc.http2.lookahead_bytes": _WINDOW_BYTES,
     }
-    handler = grpc.method_handlers_generic_handler(_SERVICE, _Methods(service).handlers())
+    methods = _Methods(service, port=int(address.rpartition(":")[2]))
+    handler = grpc.method_handlers_generic_handler(_SERVICE, methods.handlers())
     server = grpc.aio.server(handlers=[handler], options=list(options.items()))
     server.add_insecure_port(address)
     return server
@@ -59,8 +65,9 @@ class _Methods:
     would read the request and write the reply, where no limit of the server applies.
     """
 
-    def __init__(self, service: InferenceService) -> None:
+    def __init__(self, service: InferenceService, port: int) -> None:
         self._service = service
+        self._port = port
         self._timeout = service.limits.client_timeout
 
     def handlers(self) -> dict[str, grpc.RpcMethodHandler]:
@@ -82,39 +89,66 @@ class _Methods:
 
     async def _model_infer(self, _: object, context: ServicerContext) -> None:
         service, started = self._service, time.perf_counter()
-        try:
-            with PendingRequest(service.admission) as pending:
+        with contextlib.ExitStack() as stack:
+            try:
+                pending = stack.enter_context(PendingRequest(service.admission))
                 reply = await self._answer(context, pending)
-                service.note_success("grpc", started)
-                await self._write(context, reply)
+            except Exception as error:
+                _fail(context, *service.note_failure("grpc", started, error))
                 return
-        except Exception as error:
-            status, message = service.note_failure("grpc", started, error)
-        _fail(context, status, message)
+            service.note_success("grpc", started)
+            await self._write(context, reply)
 
     async def _answer(self, context: ServicerContext, pending: PendingRequest) -> bytes:
         service = self._service
-        model, data = await service.model(), await self._read(context)
-        pending.hold(len(data), "the request")
+        model, data = await service.model(), await self._read(context, pending)
         request = await service.convert(len(data), GrpcRequest, data, service.limits.max_body)
         service.check_name(request.model_name, request.model_version)
         outputs, position = await service.infer(model, request.for_core, pending)
         nbytes = sum([array.nbytes for array in outputs.values()])
         return await service.convert(nbytes, request.reply, outputs, position)
 
-    async def _read(self, context: ServicerContext) -> bytes:
+    async def _read(self, context: ServicerContext, pending: PendingRequest) -> bytes:
+        """Return the call's message.
+
+        gRPC does not tell how much of a message it holds. So one that is slow to arrive counts as
+        the largest that is allowed, and is refused if there is no room for that.
+        """
+        loop, refusal = asyncio.get_running_loop(), None
+
+        def reserve_room() -> None:
+            nonlocal refusal
+            try:
+                pending.hold(self._service.limits.max_body, "the request")
+            except RequestError as error:
+                refusal = error
+                if not deadline.expired():
+                    deadline.reschedule(loop.time())
+
+        timer = loop.call_later(_SLOW_SECONDS, reserve_room)
         try:
-            async with asyncio.timeout(self._timeout):
+            async with asyncio.timeout(self._timeout) as deadline:
                 data = await context.read()
         except TimeoutError:
-            raise SlowClientError(self._timeout) from None
+            raise refusal or SlowClientError(self._timeout) from None
+        finally:
+            timer.cancel()
         if not isinstance(data, bytes):
             raise RequestError("the call has ended without a request")
+        pending.hold(len(data), "the request")
         return data
 
     async def _write(self, context: ServicerContext, data: bytes) -> None:
-        async with asyncio.timeout(self._timeout):
-            await context.write(data)
+        timer = asyncio.get_running_loop().call_later(self._timeout, self._disconnect, context)
+        try:
+            with contextlib.suppress(grpc.aio.InternalError):  # the client has gone
+                await context.write(data)
+        finally:
+            timer.cancel()
+
+    def _disconnect(self, context: ServicerContext) -> None:
+        self._service.log_failure(UnreadReplyError(self._timeout))
+        peers.disconnect(context.peer(), self._port)
 
     def _handler_of(
         self, name: str, method: _Method
@@ -125,11 +159,12 @@ class _Methods:
 
         async def handle(_: object, context: ServicerContext) -> None:
             try:
-                fields = await method(parse(request_type, await self._read(context)))
+                with PendingRequest(self._service.admission, is_probe=True) as pending:
+                    fields = await method(parse(request_type, await self._read(context, pending)))
+                reply = json_format.ParseDict(fields, reply_type(), ignore_unknown_fields=True)
             except Exception as error:
                 _fail(context, *self._service.log_failure(error))
                 return
-            reply = json_format.ParseDict(fields, reply_type(), ignore_unknown_fields=True)
             await self._write(context, reply.SerializeToString())
 
         return handle

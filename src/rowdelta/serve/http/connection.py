@@ -14,7 +14,7 @@ from typing import Any
 import msgspec
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
-from rowdelta.serve.errors import RequestError, SlowClientError
+from rowdelta.serve.errors import RequestError, SlowClientError, UnreadReplyError
 from rowdelta.serve.settings import KEEP_ALIVE_SECONDS, MAX_HEADER_BYTES, RequestLimits
 
 JSON_HEADERS = b"content-type: application/json\r\n"
@@ -135,8 +135,7 @@ class Connection(HttpToolsProtocol):
 
         if self._sending_since is not None:
             if now - self._sending_since > timeout:
-                message = f"the reply was not read within {timeout:g} s (--client-timeout)"
-                self._registry.on_refusal(RequestError(message))
+                self._registry.on_refusal(UnreadReplyError(timeout))
                 self.transport.abort()
         elif self._receiving_since is not None:
             if now - self._receiving_since > timeout and not self.pipeline:
