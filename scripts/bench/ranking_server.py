@@ -1,7 +1,7 @@
 """``rowdelta serve`` under wrk, beside NVIDIA's Triton hosting the same replica.
 
-It needs ``wrk``. Triton is left out unless ``TRITON_ENV`` names the virtual environment that
-``scripts/install-triton.sh`` makes. All servers stay up, and take turns under load.
+It needs ``wrk``, and ``h2load`` for gRPC. Triton is left out unless ``TRITON_ENV`` names the
+environment that ``scripts/install-triton.sh`` makes. The servers take turns under load.
 """
 
 import contextlib
@@ -28,6 +28,7 @@ from torchrec import KeyedJaggedTensor
 import rowdelta
 from bench.common import TABLES, Context, Result, dlrm, ms
 from rowdelta.serve import Request
+from rowdelta.serve.signature.datatypes import DATATYPES
 
 SECONDS = 4
 ROWS_PER_COMMIT = 10_000
@@ -80,6 +81,7 @@ class _Server:
     pack: Pack
     log: Path  # its own copy, so that no idle server applies the commits of the one under load
     seq: int = 1
+    grpc_port: int | None = None
 
     def ask(self, request: Request) -> np.ndarray:
         with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.port)) as connection:
@@ -109,13 +111,7 @@ class _Server:
                 request = "\r\n".join(lines).encode() + body
                 file.write(b"%d\n%b" % (len(request), request))
         command = ["wrk", "-t1", f"-c{connections}", f"-d{SECONDS}s", "--timeout", "10s"]
-        command += [
-            "-s",
-            str(HERE / "requests.lua"),
-            f"http://127.0.0.1:{self.port}",
-            "--",
-            str(path),
-        ]
+        command += ["-s", HERE / "requests.lua", f"http://127.0.0.1:{self.port}", "--", path]
         with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as wrk:
             for _ in range(SECONDS if has_commits else 0):
                 time.sleep(0.3)
@@ -125,6 +121,30 @@ class _Server:
         if figures["errors"]:
             raise SystemExit(f"{self.name} has failed {figures['errors']} requests")
         return figures
+
+    def grpc_rate(self, call: tuple, connections: int) -> float:
+        """Run h2load, which repeats one message and cannot see gRPC's status. The server can."""
+        from tritonclient.grpc import InferenceServerClient, service_pb2
+
+        message = service_pb2.ModelInferRequest(model_name="model")
+        for name, array in self.pack(*call).inputs.items():
+            message.inputs.add(name=name, datatype=DATATYPES[array.dtype], shape=array.shape)
+            message.raw_input_contents.append(array.tobytes())
+        path, address = self.log.with_suffix(".message"), f"127.0.0.1:{self.grpc_port}"
+        path.write_bytes(message.ByteSize().to_bytes(5) + message.SerializeToString())
+        command = ["h2load", f"-D{SECONDS}", f"-c{connections}", "-d", path, "-H", "te: trailers"]
+        command += ["-H", "content-type: application/grpc"]
+        command += [f"http://{address}/inference.GRPCInferenceService/ModelInfer"]
+        with InferenceServerClient(address) as client:
+            before = client.get_inference_statistics().model_stats[0].inference_stats
+            subprocess.run(command, check=True, capture_output=True)
+            after = client.get_inference_statistics().model_stats[0].inference_stats
+        return (after.success.count - before.success.count) / SECONDS
+
+
+def _free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        return free.getsockname()[1]
 
 
 @contextlib.contextmanager
@@ -154,15 +174,17 @@ class _Servers(contextlib.ExitStack):
         log = self._log.with_name(f"log-{len(self.all)}")
         shutil.copytree(self._log, log, copy_function=os.link)
         rowdelta.promote(log, 1)
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            self.all.append(_Server(name, free.getsockname()[1], pack, log))
+        self.all.append(_Server(name, _free_port(), pack, log))
         return self.all[-1], self.enter_context(tempfile.TemporaryDirectory(dir="/dev/shm"))
 
     def rowdelta(self, name: str, pack: Pack, workers: int, *flags: str) -> None:
         server, shared = self._new(name, pack)
         command = [sys.executable, "-m", "rowdelta", "serve", server.log, "--channel", "stable"]
         command += ["--port", str(server.port), "--workers", str(workers), *flags]
-        command += ["--log-level", "warning"]
+        command += ["--log-level", "error"]
+        if workers > 1 and shutil.which("h2load"):
+            server.grpc_port = _free_port()
+            command += ["--grpc-port", str(server.grpc_port)]
         self.enter_context(_running(command + (["--shared", shared] if workers > 1 else [])))
 
     def pytriton(self, name: str, venv: Path) -> None:
@@ -270,14 +292,23 @@ def ranking_server(context: Context) -> list[Result]:
         for server in servers.all:
             server.load(calls[1], 64)
         runs: dict[str, dict[tuple, list[dict]]] = {server.name: {} for server in servers.all}
+        first_server, over_grpc = servers.all[0], {load: [] for load in LOADS}
         for _ in range(context.repeats):
+            for size, connections in LOADS if first_server.grpc_port else ():
+                rate = first_server.grpc_rate(calls[size][0], connections)
+                over_grpc[size, connections].append(rate)
             for size, connections, has_commits in sorted(settings):
                 for server in servers.all:
                     run = server.load(calls[size], connections, has_commits)
                     runs[server.name].setdefault((size, connections, has_commits), []).append(run)
         for server in servers.all:
             server.wait_for_answer(example, last)
-    return [_result(name, its_runs) for name, its_runs in runs.items()]
+    results = [_result(name, its_runs) for name, its_runs in runs.items()]
+    if first_server.grpc_port:
+        rates = {f"{n} x {c}": statistics.median(each) for (n, c), each in over_grpc.items()}
+        text = "; ".join(f"{rate:,.0f}/s at {load}" for load, rate in rates.items())
+        results.append(Result(f"Ranking server: {first_server.name}, over gRPC", text, rates))
+    return results
 
 
 CASES = [ranking_server]

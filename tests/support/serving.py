@@ -98,7 +98,7 @@ class Worker:
 
     def together(self, calls, meanwhile=lambda: None):
         """Return the results of calls that all wait in the queue before any of them runs."""
-        scheduler, results = self.service._scheduler, {}
+        scheduler, results = self.service.scheduler, {}
         threads = [
             threading.Thread(target=lambda i=i: results.update({i: calls[i]()}))
             for i in range(len(calls))

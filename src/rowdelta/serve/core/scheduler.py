@@ -1,6 +1,6 @@
 """Queues decoded requests, and decides which of them run together, and on which thread.
 
-Whenever the model is free, it takes what is queued, so no request ever waits for company.
+Whenever the model is free, it takes what is queued, so an idle server adds no wait.
 
 A short call runs on the event loop itself. Every torch op releases the GIL, so on a thread it would
 have to win it back from the busy loop dozens of times, which takes longer than the call. Long
@@ -23,6 +23,8 @@ from rowdelta.serve.signature.signature import Batch
 from rowdelta.types import Position
 
 _SHORT_CALL_SECONDS = 0.02
+_TURNS_TO_WAIT = 8
+_MAX_WAIT_SECONDS = 0.01  # for as long as more requests keep coming
 _DECAY = 0.5  # how much of a slow call's time the next estimate remembers
 
 Answer = tuple[Outputs, Position]
@@ -60,6 +62,7 @@ class Scheduler:
         self._free_threads = settings.threads
         self._may_run_on_loop = settings.threads == 1
         self._is_dispatch_due = False
+        self._turns_to_wait = 0
         # How long calls take, by the size class of their inputs, for the program in ``_timed``.
         self._estimates: dict[tuple[int, int], float] = {}
         self._timed: object = None
@@ -72,6 +75,14 @@ class Scheduler:
         self._dispatch_soon()
         return future
 
+    def expect_more(self) -> None:
+        """Let the event loop turn a few times, for some microseconds, before the next merged call.
+
+        gRPC hands over the calls that it has one by one, with several turns for each. Without this,
+        each would run before the next is queued.
+        """
+        self._turns_to_wait = _TURNS_TO_WAIT
+
     def _dispatch_soon(self) -> None:
         """Dispatch at the loop's next turn, by when all requests that have arrived are queued."""
         if self._queue and self._free_threads and not self._is_dispatch_due:
@@ -80,7 +91,8 @@ class Scheduler:
 
     def _dispatch(self) -> None:
         self._is_dispatch_due = False
-        jobs = self._take_jobs()
+        self._turns_to_wait -= 1
+        jobs = [] if self._turns_to_wait > 0 and self._may_wait() else self._take_jobs()
         if jobs:
             size_class = self._size_class(jobs)
             is_short = self._estimates.get(size_class, 1.0) < _SHORT_CALL_SECONDS
@@ -94,6 +106,10 @@ class Scheduler:
             else:
                 self._finish(jobs, size_class, outcome)
         self._dispatch_soon()
+
+    def _may_wait(self) -> bool:
+        first = self._queue[0]
+        return first.may_merge and time.perf_counter() < first.queued_at + _MAX_WAIT_SECONDS
 
     def _take_jobs(self) -> list[_Job]:
         """Take the oldest request, and all that can merge with it. The rest keep their order."""

@@ -46,7 +46,7 @@ class InferenceService:
         self.worker = worker
         self.admission = Admission(self.limits)
         self._metrics = ServerMetrics(worker.status.counters, worker.index)
-        self._scheduler = Scheduler(worker.settings, self._metrics)
+        self.scheduler = Scheduler(worker.settings, self._metrics)
         self._log = RateLimitedLog(logger)
         # One thread, so that only one large message at a time takes memory while it is converted.
         self._converter = ThreadPoolExecutor(1, "rowdelta-convert")
@@ -92,7 +92,7 @@ class InferenceService:
             try:
                 batch = await self.convert(request.nbytes, signature.read, request, self.limits)
                 pending.hold(max(request.nbytes, batch.nbytes), "the decoded request")
-                outputs, position = await self._scheduler.submit(model, batch)
+                outputs, position = await self.scheduler.submit(model, batch)
                 break
             except RequestError:
                 if await asyncio.to_thread(model.current_signature) is signature:
