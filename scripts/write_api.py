@@ -11,8 +11,9 @@ PAGE = ROOT / "docs" / "reference" / "api.md"
 INTRODUCTION = """\
 # API reference
 
-Every name is an attribute of `rowdelta`, except `Report`, which `verify` returns, and `Collector`,
-which is in `rowdelta.serve`. `rowdelta.ops` registers [the ops](../../ir/ops.md).
+Every name is an attribute of `rowdelta`, except `Report`, which `verify` returns, and `Client`,
+`Request`, `Reply` and `Collector`, which are in `rowdelta.serve`.
+`rowdelta.ops` registers [the ops](../../ir/ops.md).
 `scripts/write_api.py` generates this page from the docstrings.
 """
 SECTIONS = {
@@ -39,6 +40,7 @@ SECTIONS = {
         "RawEmbeddingStreamer",
         "Sink",
     ],
+    "Calling a server": ["Client", "Request", "Reply"],
     "Metrics": ["ReplicaMetrics", "PublisherMetrics", "Latency", "Collector"],
     "Looking after a log": [
         "inspect",
@@ -77,6 +79,7 @@ SHORTHANDS = [
     "publisher.commit.program_files.Programs",
     "publisher.commit.program_files.Prefixes",
     "replica.sync.notifier.OnCommit",
+    "replica.opening.OnWait",
     "inspection.Facts",
 ]
 _LINE_LENGTH = 100
@@ -87,7 +90,7 @@ def render() -> str:
     package = griffe.load("rowdelta", search_paths=[ROOT / "src"], docstring_parser="google")
     public = {str(name): package[str(name)] for name in package.exports}
     public["Report"] = package["log.admin.verify.Report"]
-    public["Collector"] = package["serve.core.collector.Collector"]
+    public |= {str(name): package[f"serve.{name}"] for name in package["serve"].exports}
     public["inspect"] = package["inspect"]
     del public["ops"]
 
