@@ -72,19 +72,19 @@ class Scheduler:
         future = asyncio.get_running_loop().create_future()
         may_merge = 0 < (batch.size or 0) < self._max_examples
         self._queue.append(_Job(model, batch, future, time.perf_counter(), may_merge))
+        self.expect_more()
         self._dispatch_soon()
         return future
 
     def expect_more(self) -> None:
         """Let the event loop turn a few times, for some microseconds, before the next merged call.
 
-        gRPC hands over the calls that it has one by one, with several turns for each. Without this,
-        each would run before the next is queued.
+        A request that has arrived needs two turns to reach the queue, and gRPC hands its calls over
+        one by one. Without this, calls would have half as many requests, or only one.
         """
         self._turns_to_wait = _TURNS_TO_WAIT
 
     def _dispatch_soon(self) -> None:
-        """Dispatch at the loop's next turn, by when all requests that have arrived are queued."""
         if self._queue and self._free_threads and not self._is_dispatch_due:
             self._is_dispatch_due = True
             asyncio.get_running_loop().call_soon(self._dispatch)

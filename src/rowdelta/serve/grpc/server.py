@@ -103,7 +103,6 @@ class _Methods:
         service = self._service
         service.scheduler.expect_more()
         model, data = await service.model(), await self._read(context, pending)
-        service.scheduler.expect_more()
         request = await service.convert(len(data), GrpcRequest, data, service.limits.max_body)
         service.check_name(request.model_name, request.model_version)
         outputs, position = await service.infer(model, request.for_core, pending)
