@@ -213,6 +213,8 @@ def test_calls_under_way_are_answered_when_the_server_stops(log):
         wait_until(lambda: worker.service.admission.pending == 1)
         worker.server.should_exit = True
         wait_until(lambda: not worker.server.servers[0].is_serving())
+        wait_until(lambda: worker.server._grpc_server._methods.is_draining)
+        assert begin(channel)[0].exception().code() is grpc.StatusCode.UNAVAILABLE
         messages.put(typed_request().SerializeToString())
         messages.put(None)
         assert service_pb2.ModelInferResponse.FromString(future.result()).outputs[0].shape == [4, 1]

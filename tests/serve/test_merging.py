@@ -9,8 +9,8 @@ from torch import nn
 from torchrec import EmbeddingCollection, KeyedJaggedTensor
 
 import rowdelta
-from rowdelta.serve.core import merging
 from rowdelta.serve.errors import RequestError
+from rowdelta.serve.merging import merger
 from tests.support.models.batches import DIM, FEATURES, ROWS, kjt, random_bags, request
 from tests.support.models.inference_requests import dense, sparse
 from tests.support.models.recommenders import ITEM, MODELS, Small, quantized, sequence
@@ -87,7 +87,7 @@ MIXES = {
 @pytest.mark.parametrize("name", MIXES)
 def test_a_model_that_mixes_examples_is_found_out(name, has_graph, tmp_path, monkeypatch):
     if not has_graph:  # as in a compiled program
-        monkeypatch.setattr(merging, "find_example_mixing", lambda _: None)
+        monkeypatch.setattr(merger, "find_example_mixing", lambda _: None)
     served = inference_model(Mixing(MIXES[name]), (kjt(random_bags(0)),), tmp_path)
     requests = [sparse(random_bags(seed, 2)) for seed in range(3)]
     if name == "a mean that only rare scores reach" and not has_graph:
@@ -144,6 +144,51 @@ def test_requests_whose_errors_cancel_out_do_not_shift_the_ids_of_others(tmp_pat
             torch.testing.assert_close(scores, model(*call(bags)))
         else:
             assert scores is None
+
+
+class Histories(nn.Module):
+    """Takes the last event of a history, whose items and categories are two features."""
+
+    def __init__(self):
+        super().__init__()
+        self.ec = EmbeddingCollection([sequence("ids", ["item", "category", "candidate"])])
+
+    def forward(self, dense, features):
+        found = self.ec(features)
+        events = found["item"].values() + found["category"].values()
+        return events[found["item"].offsets()[1:] - 1] * found["candidate"].values() + dense
+
+
+def test_a_request_that_would_reach_into_its_neighbours_runs_alone(tmp_path):
+    def call(items, categories=None):
+        bags = {"item": items, "category": categories or items, "candidate": [[9]] * len(items)}
+        numbers = torch.ones(len(items), 1)
+        return (numbers, kjt(bags)), [dense("dense", numbers), *sparse(bags)]
+
+    model = Histories()
+    served = inference_model(model, call([[1, 2], [3, 4, 5]])[0], tmp_path)
+    assert None not in merged(served, [call([[1]])[1]] * 2)  # all three features look alike here
+    sound = [call([[3, 4]]), call([[5], [6, 7, 8]]), call([[2] * 4])]
+    too_many, too_few = call([[1, 2]], [[1, 2, 33]]), call([[1, 2, 3]], [[1, 2]])
+    calls = [sound[0], too_many, sound[1], too_few, sound[2], call([[]]), call([[], [5]])]
+    for each, scores in zip(calls, merged(served, [each[1] for each in calls]), strict=True):
+        if any(each is one for one in sound):
+            torch.testing.assert_close(scores, model(*each[0]))
+        else:
+            assert scores is None
+
+
+class Filtering(nn.Sequential):
+    def forward(self, candidates, seen):
+        return self[0](candidates).sum(-1) - 100 * (candidates[:, None] == seen.flatten()).any(1)
+
+
+def test_a_model_that_compares_the_ids_of_all_examples_is_found_out(tmp_path, monkeypatch):
+    monkeypatch.setattr(merger, "find_example_mixing", lambda _: None)
+    candidates, seen = torch.tensor([0, 70_000]), torch.arange(500, 506).view(2, 3)
+    served = inference_model(Filtering(nn.Embedding(100_000, 2)), (candidates, seen), tmp_path)
+    inputs = [dense("candidates", candidates + 7), dense("seen", seen)]
+    assert merged(served, [inputs, inputs]) == [None, None]
 
 
 def test_features_with_batch_sizes_of_their_own_are_merged(tmp_path):

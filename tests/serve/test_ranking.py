@@ -106,6 +106,23 @@ def test_broadcast_has_the_limits_of_its_result(deepfm):
         read(served, inputs, {"broadcast": "yes"})
 
 
+class Bags(nn.Sequential):
+    def forward(self, ids, offsets, context):
+        return self[0](ids, offsets) + context
+
+
+def test_flat_ids_are_no_batch(tmp_path):
+    model = Bags(nn.EmbeddingBag(9, 2))
+    example = torch.arange(5), torch.tensor([0, 1, 3]), torch.ones(3, 2)
+    served = inference_model(model, example, tmp_path)
+    for ids, offsets in [([3, 4, 5], [0]), ([3], [0, 1, 1]), ([3, 4], [0, 1])]:
+        context = torch.ones(len(offsets), 2)
+        inputs = [entry("ids", ids), entry("offsets", offsets), dense("context", context)]
+        expected = model(torch.tensor(ids), torch.tensor(offsets), context)
+        torch.testing.assert_close(infer(served, inputs, BROADCAST)["output"], expected)
+        assert read(served, inputs, BROADCAST).size is None  # so it is never merged
+
+
 def test_a_program_with_inverse_indices_looks_the_user_up_once(tmp_path):
     def with_one_user(bags):
         plain, size = kjt(bags | {"user": USER}), len(bags["item"])

@@ -56,16 +56,16 @@ class WorkerServer(uvicorn.Server):
         await worker.ready_model()
         self._sweeper = asyncio.create_task(self._connections.close_overdue())
         if self._grpc_address is not None:
-            from rowdelta.serve.grpc.server import create_server  # it needs an extra
+            from rowdelta.serve.grpc.server import GrpcServer  # it needs an extra
 
-            self._grpc_server = create_server(self.service, self._settings, self._grpc_address)
+            self._grpc_server = GrpcServer(self.service, self._settings, self._grpc_address)
             await self._grpc_server.start()
         await super().startup(sockets)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         draining = [super().shutdown(sockets)]
         if self._grpc_server is not None:
-            draining.append(self._grpc_server.stop(self._settings.grace))
+            draining.append(self._grpc_server.drain(self._settings.grace))
         await asyncio.gather(*draining)
         self._sweeper.cancel()
         self.service.worker.stop()

@@ -12,10 +12,10 @@ from rowdelta.errors import ExportError
 from rowdelta.ir.runtime.program import Program
 from rowdelta.model.walk import view_of
 from rowdelta.replica.replica import Replica
-from rowdelta.serve.core.merge_trial import Outputs
-from rowdelta.serve.core.merging import Merger
-from rowdelta.serve.core.program_call import ProgramCall
 from rowdelta.serve.errors import UnavailableError
+from rowdelta.serve.merging.merger import Merger
+from rowdelta.serve.signature.outputs import Outputs
+from rowdelta.serve.signature.program_call import ProgramCall
 from rowdelta.serve.signature.signature import Batch, ServingSignature
 from rowdelta.types import Position
 

@@ -15,10 +15,10 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
-from rowdelta.serve.core.merge_trial import Outputs
 from rowdelta.serve.core.metrics import ServerMetrics
 from rowdelta.serve.core.model import InferenceModel
 from rowdelta.serve.settings import ServerSettings
+from rowdelta.serve.signature.outputs import Outputs
 from rowdelta.serve.signature.signature import Batch
 from rowdelta.types import Position
 
@@ -119,6 +119,8 @@ class Scheduler:
         if not queue:
             return []
         first = queue.popleft()
+        if queue and self._max_examples and first.batch.size is None:
+            first.model.served.merger.note_request_without_size()
         if not queue or not first.may_merge or first.model.served.merger.refusal is not None:
             return [first]
         jobs, key = [first], first.batch.merge_key

@@ -15,7 +15,6 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 import rowdelta
 from rowdelta.serve import collector, errors
 from rowdelta.serve.core.admission import Admission, PendingRequest
-from rowdelta.serve.core.merge_trial import Outputs
 from rowdelta.serve.core.metrics import ServerMetrics, Transport
 from rowdelta.serve.core.model import InferenceModel
 from rowdelta.serve.core.rate_limited_log import RateLimitedLog
@@ -23,6 +22,7 @@ from rowdelta.serve.core.scheduler import Scheduler
 from rowdelta.serve.core.worker import ServerWorker
 from rowdelta.serve.errors import NotFoundError, RequestError, UnavailableError
 from rowdelta.serve.signature.datatypes import is_finite
+from rowdelta.serve.signature.outputs import Outputs
 from rowdelta.serve.signature.request import InferRequest
 from rowdelta.serve.signature.signature import ServingSignature
 from rowdelta.types import Position

@@ -16,26 +16,62 @@ from tritonclient.grpc import service_pb2
 from rowdelta.serve.core.admission import PendingRequest
 from rowdelta.serve.core.metrics import GRPC_CODES
 from rowdelta.serve.core.service import InferenceService
-from rowdelta.serve.errors import NotFoundError, RequestError, SlowClientError, UnreadReplyError
+from rowdelta.serve.errors import (
+    NotFoundError,
+    RequestError,
+    SlowClientError,
+    UnavailableError,
+    UnreadReplyError,
+)
 from rowdelta.serve.grpc import peers
 from rowdelta.serve.grpc.messages import GrpcRequest, parse
-from rowdelta.serve.settings import KEEP_ALIVE_SECONDS, MAX_HEADER_BYTES, ServerSettings
+from rowdelta.serve.settings import (
+    KEEP_ALIVE_SECONDS,
+    MAX_HEADER_BYTES,
+    RequestLimits,
+    ServerSettings,
+)
 
 _SERVICE = "inference.GRPCInferenceService"
 _MAX_INT = 2**31 - 1
 _MAX_STREAMS = 256  # on one connection
 _WINDOW_BYTES = 64 << 10  # what a call may send before the server asks for its message
+_POLL_SECONDS = 0.005
 _SLOW_SECONDS = 0.25  # for a message to arrive
 
 _Method = Callable[[Any], Awaitable[dict[str, Any]]]
 
 
-def create_server(
-    service: InferenceService, settings: ServerSettings, address: str
-) -> grpc.aio.Server:
-    """Return a server that is bound to ``address``, and has yet to be started."""
-    logging.getLogger("grpc").setLevel(logging.CRITICAL)  # it logs each client that has gone
-    limits = settings.limits
+class GrpcServer:
+    """One worker's gRPC server. It binds to ``address`` at once."""
+
+    def __init__(self, service: InferenceService, settings: ServerSettings, address: str) -> None:
+        logging.getLogger("grpc").setLevel(logging.CRITICAL)  # it logs each client that has gone
+        self._port = int(address.rpartition(":")[2])
+        self._methods = _Methods(service, self._port)
+        handler = grpc.method_handlers_generic_handler(_SERVICE, self._methods.handlers())
+        self._server = grpc.aio.server(handlers=[handler], options=_options(settings.limits))
+        self._server.add_insecure_port(address)
+
+    async def start(self) -> None:
+        await self._server.start()
+
+    async def drain(self, grace: float) -> None:
+        """Answer the calls under way, give all others UNAVAILABLE, and stop.
+
+        gRPC's own graceful stop ends the calls that it has not yet handed over with CANCELLED,
+        which clients do not try again. A closed connection is UNAVAILABLE to them.
+        """
+        self._methods.is_draining = True
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(grace):
+                while self._methods.calls_under_way:
+                    await asyncio.sleep(_POLL_SECONDS)
+        peers.disconnect(self._port)
+        await self._server.stop(0)
+
+
+def _options(limits: RequestLimits) -> list[tuple[str, int]]:
     timeout_ms = min(round(limits.client_timeout * 1e3), _MAX_INT)
     options = {
         "grpc.so_reuseport": 1,  # the workers share the port
@@ -51,11 +87,7 @@ def create_server(
         "grpc.http2.bdp_probe": 0,  # it would widen the window for all calls
         "grpc.http2.lookahead_bytes": _WINDOW_BYTES,
     }
-    methods = _Methods(service, port=int(address.rpartition(":")[2]))
-    handler = grpc.method_handlers_generic_handler(_SERVICE, methods.handlers())
-    server = grpc.aio.server(handlers=[handler], options=list(options.items()))
-    server.add_insecure_port(address)
-    return server
+    return list(options.items())
 
 
 class _Methods:
@@ -66,6 +98,8 @@ class _Methods:
     """
 
     def __init__(self, service: InferenceService, port: int) -> None:
+        self.is_draining = False
+        self.calls_under_way = 0  # of ModelInfer, until their status is sent
         self._service = service
         self._port = port
         self._timeout = service.limits.client_timeout
@@ -91,6 +125,7 @@ class _Methods:
         service, started = self._service, time.perf_counter()
         with contextlib.ExitStack() as stack:
             try:
+                self._admit(context)
                 pending = stack.enter_context(PendingRequest(service.admission))
                 reply = await self._answer(context, pending)
             except Exception as error:
@@ -98,6 +133,15 @@ class _Methods:
                 return
             service.note_success("grpc", started)
             await self._write(context, reply)
+
+    def _admit(self, context: ServicerContext) -> None:
+        if self.is_draining:
+            raise UnavailableError("the server is stopping")
+        self.calls_under_way += 1
+        context.add_done_callback(self._note_end)
+
+    def _note_end(self, _: object) -> None:
+        self.calls_under_way -= 1
 
     async def _answer(self, context: ServicerContext, pending: PendingRequest) -> bytes:
         service = self._service
@@ -149,7 +193,7 @@ class _Methods:
 
     def _disconnect(self, context: ServicerContext) -> None:
         self._service.log_failure(UnreadReplyError(self._timeout))
-        peers.disconnect(context.peer(), self._port)
+        peers.disconnect(self._port, context.peer())
 
     def _handler_of(
         self, name: str, method: _Method
@@ -174,7 +218,7 @@ class _Methods:
         return {"live": self._service.is_live()}
 
     async def _server_ready(self, _: Any) -> dict[str, Any]:
-        return {"ready": await self._service.unready_reason() is None}
+        return {"ready": not self.is_draining and await self._service.unready_reason() is None}
 
     async def _server_metadata(self, _: Any) -> dict[str, Any]:
         return self._service.server_metadata()

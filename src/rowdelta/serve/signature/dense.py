@@ -20,6 +20,8 @@ class DenseInput:
     Attributes:
         is_batched: Whether its first dimension may vary, and so is taken to count examples. Any
             other tensor is a setting: requests are merged only if they agree on its value.
+        is_ids_or_offsets: It is one of the two vectors that make up a batch of bags. Repeating or
+            joining those would change the bags, so it counts as no batch.
     """
 
     def __init__(self, name: str, slot: Slot, source: str) -> None:
@@ -27,6 +29,7 @@ class DenseInput:
         self.fields = [self.field]
         least, most = slot.sizes[0] if slot.sizes else (1, 1)
         self.is_batched = least != most
+        self.is_ids_or_offsets = False
         self._takes_several = most != 1
 
     def fields_in(self, request: InferRequest) -> Sequence[tuple[InputField, int]]:
@@ -37,7 +40,7 @@ class DenseInput:
         return reader.take(self.field)
 
     def batch_sizes(self, array: np.ndarray) -> Sequence[int]:
-        return (len(array),) if self.is_batched else ()
+        return (len(array),) if self.is_batched and not self.is_ids_or_offsets else ()
 
     def num_ids(self, array: np.ndarray) -> int:
         return array.size if self.field.holds_ids else 0
@@ -69,7 +72,7 @@ class DenseInput:
         return to_tensor(array)
 
     def _is_single(self, array: np.ndarray) -> bool:
-        return self._takes_several and len(array) == 1
+        return self._takes_several and len(array) == 1 and not self.is_ids_or_offsets
 
 
 class NumberInput(DenseInput):

@@ -1,5 +1,6 @@
 """Finds the inputs that hold row ids, and names an id that its table has no row for."""
 
+import collections
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -28,6 +29,7 @@ class _IdInput(NamedTuple):
     fqn: str
     rows: int
     is_quantized: bool
+    is_pooled: bool
 
 
 class IdRanges:
@@ -36,12 +38,15 @@ class IdRanges:
     def __init__(self, program: Program, mapping: InputMapping) -> None:
         self._id_inputs = list(_find_id_inputs(program, mapping))
         self._quantized = [each for each in self._id_inputs if each.is_quantized]
+        largest_first = sorted(self._id_inputs, key=lambda each: -each.rows)
+        self._fewest_rows = {(each.place, each.key): each.rows for each in largest_first}
         for id_input in self._id_inputs:
             id_input.field.note_ids()
+        _note_flat_ids(mapping, self._id_inputs)
 
-    def fewest_rows(self, index: int) -> int | None:
-        """Return the rows of the smallest table that an input reaches, if it reaches any."""
-        return min((each.rows for each in self._id_inputs if each.place == index), default=None)
+    def fewest_rows(self, place: int, key: int | None) -> int | None:
+        """Return the rows of the smallest table that a tensor or a feature reaches, if any."""
+        return self._fewest_rows.get((place, key))
 
     def check(self, values: Values) -> None:
         """Raise for an id that has no row, even if the model would map it to one."""
@@ -59,7 +64,7 @@ class IdRanges:
 def _problems(id_inputs: list[_IdInput], values: Values) -> Iterator[tuple[str, str]]:
     """Yield the table and the message for each input that has an id out of range."""
     extremes: dict[int, list[tuple[int, int] | None]] = {}
-    for field, index, key, fqn, rows, _ in id_inputs:
+    for field, index, key, fqn, rows, *_ in id_inputs:
         if index not in extremes:
             value = values[index]
             if key is None:
@@ -100,4 +105,16 @@ def _find_id_inputs(program: Program, mapping: InputMapping) -> Iterator[_IdInpu
         by_name = [place for place in reaching if place[0].feature in table.spec.features]
         for field, index, key in by_name or reaching:
             if field.slot.dtype in ("int32", "int64"):
-                yield _IdInput(field, index, key, fqn, table.spec.rows, table.is_quantized)
+                rows, is_pooled = table.spec.rows, table.spec.pooling != "none"
+                yield _IdInput(field, index, key, fqn, rows, table.is_quantized, is_pooled)
+
+
+def _note_flat_ids(mapping: InputMapping, id_inputs: list[_IdInput]) -> None:
+    """Find the ids and offsets of each ``nn.EmbeddingBag``: two vectors that reach one table."""
+    vectors = collections.defaultdict(list)
+    for each in id_inputs:
+        if each.is_pooled and each.key is None and len(each.field.slot.sizes) == 1:
+            vectors[each.fqn].append(each.place)
+    for places in vectors.values():
+        for place in places if len(places) > 1 else ():
+            mapping.inputs[place].is_ids_or_offsets = True

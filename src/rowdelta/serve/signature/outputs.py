@@ -22,6 +22,7 @@ from rowdelta.kernels import transfer
 from rowdelta.serve.signature.datatypes import to_array
 from rowdelta.serve.signature.fields import NUMBER
 
+Outputs = dict[str, np.ndarray]
 _ROOT = "output"
 
 
@@ -45,7 +46,7 @@ class OutputMapping:
             self._sources[name] = source
         self.slots = {name: source.slot for name, source in self._sources.items()}  # dtypes, sizes
 
-    def to_arrays(self, result: Any) -> dict[str, np.ndarray]:
+    def to_arrays(self, result: Any) -> Outputs:
         """Copy the outputs to the host. A view of a table would change with the next commit."""
         leaves = [result] if type(result) is Tensor else pytree.tree_leaves(result)
         tensors = []

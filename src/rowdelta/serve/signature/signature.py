@@ -11,6 +11,7 @@ from rowdelta.ir.runtime.program import Program, signature_of
 from rowdelta.serve.errors import RequestError, TooLargeError
 from rowdelta.serve.settings import RequestLimits
 from rowdelta.serve.signature import datatypes
+from rowdelta.serve.signature.dense import DenseInput
 from rowdelta.serve.signature.fields import dtype_of
 from rowdelta.serve.signature.id_ranges import IdRanges
 from rowdelta.serve.signature.inputs import InputMapping, Values
@@ -25,7 +26,7 @@ class Batch:
     """The decoded inputs of one request, or of several that were merged.
 
     Attributes:
-        size: The number of examples, or None if the inputs disagree on it, or none counts them.
+        size: The number of examples, or None if the inputs do not all give the same one.
         largest: The largest batch size among the inputs.
         shapes: The shapes that the client sent, for error messages.
     """
@@ -43,7 +44,9 @@ class Batch:
             self.num_ids += each.num_ids(value)
             self.nbytes += value.nbytes
         self.largest = max(self.batch_sizes, default=0)
-        self.size = self.largest if len(self.batch_sizes) == 1 else None
+        self.size = (
+            self.largest if len(self.batch_sizes) == 1 and signature.has_only_batches else None
+        )
 
     @functools.cached_property
     def merge_key(self) -> Hashable:
@@ -60,6 +63,7 @@ class ServingSignature:
         properties: What a client needs to pack a call: the positional ``arguments``, the
             ``constants`` that are built in, and the keys of each KeyedJaggedTensor.
         max_batch: The most examples that the program was exported for, or infinity.
+        has_only_batches: No input is a vector of flat ids or offsets, which cannot be merged.
 
     Raises:
         ExportError: Two tensors have the same name, or one has a dtype that the protocol lacks.
@@ -79,6 +83,8 @@ class ServingSignature:
             "constants": self.inputs.constants,
             **{keyed.keys_parameter: keyed.keys for keyed in self.inputs.keyed},
         }
+        dense = [each for each in self.inputs.inputs if isinstance(each, DenseInput)]
+        self.has_only_batches = not any(each.is_ids_or_offsets for each in dense)
         self.max_batch = _max_batch(self._signature)
         self._known_sizes: dict[Hashable, bool] = {}
 
@@ -118,7 +124,7 @@ class ServingSignature:
         broadcast = request.parameters.get("broadcast")
         if broadcast is not None and not isinstance(broadcast, bool):
             raise RequestError(f"parameter 'broadcast' must be true or false, not {broadcast!r}")
-        if broadcast and batch.size is None and 1 in batch.batch_sizes:
+        if broadcast and len(batch.batch_sizes) > 1 and 1 in batch.batch_sizes:
             batch = self._broadcast(batch, limits)
         self._check_batch_sizes(batch)
         return batch

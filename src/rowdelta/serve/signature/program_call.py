@@ -13,6 +13,7 @@ from rowdelta.ir.runtime.program import Program
 from rowdelta.serve.errors import RequestError, UnavailableError
 from rowdelta.serve.signature import datatypes
 from rowdelta.serve.signature.dense import ToTensor
+from rowdelta.serve.signature.outputs import Outputs
 from rowdelta.serve.signature.signature import Batch
 
 # What torch raises for inputs that a graph cannot take.
@@ -31,7 +32,7 @@ class ProgramCall(NamedTuple):
     device: torch.device
     checks_ids: bool
 
-    def run(self, batch: Batch, to_tensor: ToTensor | None = None) -> dict[str, np.ndarray]:
+    def run(self, batch: Batch, to_tensor: ToTensor | None = None) -> Outputs:
         """Return all outputs, on the host.
 
         Raises:
@@ -61,7 +62,7 @@ class ProgramCall(NamedTuple):
                 raise RequestError(problem)
         return outputs
 
-    def run_for_test(self, batch: Batch) -> dict[str, np.ndarray]:
+    def run_for_test(self, batch: Batch) -> Outputs:
         """Run a call that answers no client, and leave it out of the tracker's ids and counts.
 
         The inputs are copied into torch's own memory, as a kernel may round by their alignment.

@@ -1,0 +1,1 @@
+"""Runs several requests as one call, and tests whether a program allows that."""
