@@ -160,6 +160,8 @@ def _running(command: list, **environment: object) -> Iterator[None]:
                 process.wait(20)
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
+            for left in Path("/dev/shm").glob(f"pytrtion{process.pid}-*"):  # PyTriton's spelling
+                left.unlink()
 
 
 class _Servers(contextlib.ExitStack):
