@@ -12,6 +12,7 @@ import numpy as np
 from torch import Tensor
 from torchrec import JaggedTensor, KeyedJaggedTensor
 
+from rowdelta._compat.torch_export import pytree
 from rowdelta._utils.arguments import check_flag, check_type, checked_timeout
 from rowdelta._utils.redaction import redacted
 from rowdelta.errors import ArgumentError, StreamError
@@ -170,8 +171,10 @@ def _leaves(value: Any, path: str) -> Iterator[tuple[str, Any]]:
         items = value.items()
     elif dataclasses.is_dataclass(value):
         items = [(field.name, getattr(value, field.name)) for field in dataclasses.fields(value)]
+    elif pytree.is_namedtuple(value):
+        items = value._asdict().items()
     elif isinstance(value, list | tuple):
-        items = zip(getattr(value, "_fields", range(len(value))), value, strict=True)
+        items = enumerate(value)
     else:
         yield path, value
         return

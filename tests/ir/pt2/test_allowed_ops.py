@@ -37,7 +37,7 @@ def test_a_custom_op_has_to_be_allowed(tmp_path, capsys, monkeypatch):
         opened(log, allow_native=True),
     ):
         torch.testing.assert_close(served(batch()), model(batch()))
-    monkeypatch.setattr("rowdelta.cli.serving.set_up_process", lambda: None)
+    monkeypatch.setattr("rowdelta.cli.serving.set_up_process", lambda _: None)
     monkeypatch.setattr("signal.signal", lambda *_: None)
     assert "--allow-op" in output(capsys, "follow", log, "--shared", tmp_path / "shared", code=2)
 

@@ -29,6 +29,7 @@ KEPT_ON_SIM = {
     "test_a_full_disk_leaves_the_rows_pending": ["local-False-0", "local-True-3"],
     "test_a_loaded_program_computes_with_what_it_is_sent": ["processed-False", "sequence-True"],
     "test_a_method_is_a_program_that_follows_the_whole_model": ["encode"],
+    "test_a_model_that_mixes_examples_is_found_out": ["attention-True", "the neighbour-False"],
     "test_a_publisher_whose_store_hangs": ["write"],
     "test_a_replica_matches_after_many_evictions": ["eager-False", "loaded-True"],
     "test_a_restart_overtakes_a_trainer_that_never_pauses": ["local-True"],

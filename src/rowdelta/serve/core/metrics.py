@@ -62,11 +62,10 @@ class _Histogram(NamedTuple):
 
 _TRANSPORTS: tuple[Transport, ...] = ("http", "grpc")
 _REPLIES = {name: {status: next(_indices) for status in GRPC_CODES} for name in _TRANSPORTS}
+_UNTIL_THE_REPLY = "Time from the headers of an infer request to its reply"
 _LATENCY = {
-    name: _Histogram.allocate(
-        f"{name}_request_seconds", "Time from the headers of an infer request to its reply", BUCKETS
-    )
-    for name in _TRANSPORTS
+    "http": _Histogram.allocate("http_request_seconds", _UNTIL_THE_REPLY, BUCKETS),
+    "grpc": _Histogram.allocate("grpc_request_seconds", _UNTIL_THE_REPLY, BUCKETS),
 }
 _QUEUE = _Histogram.allocate("queue_seconds", "Time that a request waited for the model", BUCKETS)
 _EXAMPLES = _Histogram.allocate("batch_examples", "Examples in one call", _SIZE_BUCKETS)
@@ -104,7 +103,7 @@ class ServerMetrics:
     def collect(self) -> Iterator[Metric]:
         totals = self._totals()
         for transport, replies in _REPLIES.items():
-            name = f"rowdelta_{transport}_requests"
+            name = "rowdelta_http_requests" if transport == "http" else "rowdelta_grpc_requests"
             family = CounterMetricFamily(name, "Replies to infer, by status", labels=["code"])
             for status, index in replies.items():
                 if totals[index] or status is HTTPStatus.OK:
