@@ -26,6 +26,7 @@ KEPT_ON_THE_CPU = {
 # The same for the simulated device, where each op goes through Python. The other cases repeat
 # these.
 KEPT_ON_SIM = {
+    "test_a_change_of_what_the_program_has_built_in_is_refused": ["True"],
     "test_a_full_disk_leaves_the_rows_pending": ["local-False-0", "local-True-3"],
     "test_a_loaded_program_computes_with_what_it_is_sent": ["processed-False", "sequence-True"],
     "test_a_method_is_a_program_that_follows_the_whole_model": ["encode"],

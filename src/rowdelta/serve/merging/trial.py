@@ -14,7 +14,7 @@ makes *neighbours* by changing that request, and then requires that:
 
 import contextlib
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -91,14 +91,21 @@ class MergeTrial:
                 yield variants.with_values(other, variants.extreme(number))
 
     def _test_with_shared_ids(self, batch: Batch) -> None:
-        def with_ids(*ids: int) -> Batch:
-            change = variants.filled(itertools.cycle(ids), not self._tries_extremes)
-            return variants.with_values(batch, change)
+        """Give each input of a request an id, and then fill one neighbour with each of those.
 
-        request = with_ids(*_SHARED_IDS)
-        apart = self._answers([*[with_ids(0)] * len(_SHARED_IDS), request])
-        shared = self._answers([*map(with_ids, _SHARED_IDS), request])
-        answers.check_same_bits(apart[-1], shared[-1], "with the ids of other requests")
+        Without extremes, integers that reach no table stay 0 or 1, which are in any range.
+        """
+
+        def filled(ids: Sequence[int], other: int) -> Batch:
+            turns = itertools.cycle(ids)
+            others = turns if self._tries_extremes else itertools.repeat(other)
+            return variants.with_values(batch, variants.filled(turns, others))
+
+        requests = [filled(_SHARED_IDS, other=0), filled([1], other=0)]
+        apart = self._answers([*requests, *[filled([0], other=0)] * len(_SHARED_IDS)])
+        shared = self._answers([*requests, *[filled([each], other=1) for each in _SHARED_IDS]])
+        for first, second in zip(apart[: len(requests)], shared, strict=False):
+            answers.check_same_bits(first, second, "with the ids of other requests")
 
     def _answers(self, batches: list[Batch]) -> list[Outputs]:
         return answers.run_merged(self._call, batches)

@@ -75,14 +75,16 @@ def extreme(number: float) -> Change:
     return change
 
 
-def filled(ids: Iterator[int], only_known_ids: bool) -> Change:
-    """Fill each tensor or feature of integers with the next of ``ids``."""
+def filled(ids: Iterator[int], others: Iterator[int]) -> Change:
+    """Fill each tensor or feature that reaches a table with the next of ``ids``.
+
+    Any other of integers gets the next of ``others``.
+    """
 
     def change(array: np.ndarray, rows: int | None) -> np.ndarray:
         if rows is not None:
             return np.full_like(array, next(ids) % rows)
-        is_left_alone = only_known_ids or array.dtype.kind not in "iu"
-        return array if is_left_alone else np.full_like(array, next(ids))
+        return np.full_like(array, next(others)) if array.dtype.kind in "iu" else array
 
     return change
 
