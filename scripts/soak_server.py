@@ -4,7 +4,6 @@ Each answer is compared with that of the trainer's eager model, at the position 
 """
 
 import contextlib
-import copy
 import http.client
 import random
 import subprocess
@@ -89,7 +88,7 @@ class ServerSoak:
         (scores - torch.rand(64, 1)).abs().sum().backward()
         optimizer.step()
         published = Ranker(self.model.kind)
-        published.load_state_dict(copy.deepcopy(self.model.state_dict()))
+        published.load_state_dict(self.model.state_dict())
         self.seq = self.publisher.publish()
         self.publisher.flush()
         self.models[self.seq] = published

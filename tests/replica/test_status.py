@@ -1,7 +1,6 @@
 """A replica that is not ready, stale, stuck or cut off says so, and no wait lasts for ever."""
 
 import dataclasses
-import logging
 import threading
 import uuid
 
@@ -14,6 +13,7 @@ from rowdelta.log.read import quarantine
 from rowdelta.log.storage import data_files
 from rowdelta.log.storage.log import Log
 from rowdelta.log.storage.store import open_store
+from tests.support import log_messages
 from tests.support.interrupts import in_another_thread
 from tests.support.models.batches import one
 from tests.support.models.recommenders import Small
@@ -227,14 +227,8 @@ def test_a_long_pinned_block_holds_up_commits_and_no_request(tmp_path):
 
 @pytest.fixture
 def logged():
-    messages, logger = [], logging.getLogger("rowdelta")
-    handler, level = logging.Handler(), logger.level
-    handler.emit = lambda record: messages.append(f"{record.levelname} {record.getMessage()}")
-    logger.addHandler(handler)
-    logger.setLevel(logging.INFO)
-    yield messages
-    logger.removeHandler(handler)
-    logger.setLevel(level)
+    with log_messages.logged() as messages:
+        yield messages
 
 
 def test_logging(logged, tmp_path, monkeypatch):

@@ -11,9 +11,10 @@ import torch
 from torch import nn
 
 from rowdelta.serve.settings import KEEP_ALIVE_SECONDS
+from tests.support.log_messages import logged
 from tests.support.models.inference_requests import INFER, entry, send
 from tests.support.processes import wait_until
-from tests.support.serving import LIMITS, logged, publish, running
+from tests.support.serving import LIMITS, publish, running
 
 LIVE = b"GET /v2/health/live HTTP/1.1\r\nHost: x\r\n\r\n"
 WIDTH = 1 << 16  # so 64 ids get a reply of 16 MiB, which no socket's buffers hold

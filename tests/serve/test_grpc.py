@@ -12,11 +12,12 @@ from tritonclient.grpc import service_pb2
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
 from rowdelta.serve import Client
+from tests.support.log_messages import logged
 from tests.support.models.batches import FEATURES, kjt, random_bags, request
 from tests.support.models.inference_requests import dense, sparse
 from tests.support.models.recommenders import Sequential
 from tests.support.processes import wait_until
-from tests.support.serving import logged, publish, running
+from tests.support.serving import publish, running
 
 SERVICE = "/inference.GRPCInferenceService"
 

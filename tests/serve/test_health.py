@@ -13,12 +13,13 @@ import rowdelta
 from rowdelta.log.storage.log import Log
 from rowdelta.serve import supervisor
 from rowdelta.serve.core.shared_status import SharedStatus
+from tests.support.log_messages import logged
 from tests.support.models.batches import FEATURES, kjt, random_bags
 from tests.support.models.inference_requests import entry, send, sparse
 from tests.support.models.recommenders import ITEM, Small
 from tests.support.processes import wait_until
 from tests.support.rollouts import Narrow, Squashed, trainer_of
-from tests.support.serving import logged, publish, running, scores_in
+from tests.support.serving import publish, running, scores_in
 
 BAGS = random_bags(3)
 

@@ -11,6 +11,7 @@ from torchrec import EmbeddingCollection, KeyedJaggedTensor
 import rowdelta
 from rowdelta.serve.errors import RequestError
 from rowdelta.serve.merging import merger
+from tests.support.log_messages import logged
 from tests.support.models.batches import DIM, FEATURES, ROWS, kjt, random_bags, request
 from tests.support.models.inference_requests import dense, sparse
 from tests.support.models.recommenders import ITEM, MODELS, Small, quantized, sequence
@@ -19,7 +20,6 @@ from tests.support.rollouts import Squashed, trainer_of
 from tests.support.serving import (
     as_tensors,
     inference_model,
-    logged,
     opened,
     publish,
     read,

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import dataclasses
 import json
-import logging
 import socket
 import threading
 
@@ -137,19 +136,3 @@ def running(log, name="model", batch=None, channel=None, has_grpc=False, **limit
 def scores_in(reply):
     output = reply["outputs"][0]
     return torch.tensor(np.array(output["data"], np.float32)).view(output["shape"])
-
-
-@contextlib.contextmanager
-def logged(level=logging.INFO):
-    """Collect the messages that rowdelta logs."""
-    logger, messages = logging.getLogger("rowdelta"), []
-    handler = logging.Handler()
-    handler.emit = lambda record: messages.append(record.getMessage())
-    level_before = logger.level
-    logger.addHandler(handler)
-    logger.setLevel(level)
-    try:
-        yield messages
-    finally:
-        logger.removeHandler(handler)
-        logger.setLevel(level_before)

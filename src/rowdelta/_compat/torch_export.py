@@ -88,6 +88,11 @@ def with_defaults(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]
     return defaults | dict(zip(defaults, args, strict=False)) | dict(kwargs)
 
 
+def tensors_in(values: object) -> list[Tensor]:
+    """Return the tensors among an op's arguments or results, however they are nested."""
+    return [leaf for leaf in pytree.tree_leaves(values) if isinstance(leaf, Tensor)]
+
+
 def op_name(node: fx.Node) -> str | None:
     """Return the name of the node's op, such as ``aten::view``, or None if it calls no op."""
     return node.target._schema.name if isinstance(node.target, OpOverload) else None

@@ -19,7 +19,7 @@ from rowdelta.errors import ArgumentError, StreamError
 from rowdelta.ir.inputs import inverse_indices
 from rowdelta.serve.signature import datatypes
 from rowdelta.serve.signature.request import HEADER_LENGTH
-from rowdelta.types import Position
+from rowdelta.types import Position, dtype_name
 
 _CONNECTIONS = {"http": http.client.HTTPConnection, "https": http.client.HTTPSConnection}
 _CALLERS_FAULT = (HTTPStatus.BAD_REQUEST, HTTPStatus.NOT_FOUND, HTTPStatus.REQUEST_ENTITY_TOO_LARGE)
@@ -210,7 +210,7 @@ def _jagged_fields(jagged: KeyedJaggedTensor | JaggedTensor) -> dict[str, Any]:
 
 def _as_array(name: str, value: Any) -> np.ndarray:
     if isinstance(value, Tensor):
-        is_known = str(value.dtype).removeprefix("torch.") in datatypes.BY_TORCH_NAME
+        is_known = dtype_name(value) in datatypes.BY_TORCH_NAME
         array = datatypes.to_array(value.cpu()) if is_known else None
     else:
         array = value if isinstance(value, np.ndarray) else np.array(value, ndmin=1)

@@ -79,7 +79,7 @@ def _mixing_in(node: fx.Node, batch: Set[Any], values: Set[Any]) -> str | None:
     def grows(tensor: Tensor) -> bool:
         return bool(dims_in(tensor, batch | values) or free_unbacked_symbols(tensor.shape))
 
-    given, results = list(_tensors_read_by(node)), _tensors_in(node.meta.get("val"))
+    given, results = list(_tensors_read_by(node)), torch_export.tensors_in(node.meta.get("val"))
     data = [tensor for tensor in given if _holds_data(tensor) and dims_in(tensor, batch | values)]
     if not data or not results:
         return None
@@ -103,11 +103,6 @@ def _tensors_read_by(node: fx.Node) -> Iterator[Tensor]:
     for source in node.all_input_nodes:
         if source is not unread and isinstance(value := source.meta.get("val"), Tensor):
             yield value
-
-
-def _tensors_in(value: object) -> list[Tensor]:
-    items = value if isinstance(value, list | tuple) else [value]
-    return [item for item in items if isinstance(item, Tensor)]
 
 
 def _holds_data(value: object) -> bool:

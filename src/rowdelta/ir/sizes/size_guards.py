@@ -164,7 +164,7 @@ class SqueezeGuardMode(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        tensors = _tensors_in((args, kwargs))
+        tensors = torch_export.tensors_in((args, kwargs))
         is_unsure = any(tensor in self._with_unsure_shape for tensor in tensors)
         if is_unsure and _reads_the_shape(func, args):
             raise RuntimeError(
@@ -176,13 +176,9 @@ class SqueezeGuardMode(TorchFunctionMode):
                 # The second test records the guard.
                 is_unsure |= size.node.hint == 1 or bool(size == 1)
         result = func(*args, **kwargs)
-        for tensor in _tensors_in(result) if is_unsure else ():
+        for tensor in torch_export.tensors_in(result) if is_unsure else ():
             self._with_unsure_shape[tensor] = True
         return result
-
-
-def _tensors_in(values: object) -> list[Tensor]:
-    return [leaf for leaf in pytree.tree_leaves(values) if isinstance(leaf, Tensor)]
 
 
 def dynamic_sizes(tensor: Tensor, dims: int | Sequence[int] | None) -> list[Any]:

@@ -96,11 +96,8 @@ class Rollout:
         return swap.copy_state(program_of(old), program_of(new))
 
     def _swap(self, new: Target, commits: Sequence[Commit], binding: SchemaBinding) -> None:
-        url, before, old_program = (
-            self.reader.log.url,
-            self.served.position,
-            self.served.target.program,
-        )
+        url = self.reader.log.url
+        before, old_program = self.served.position, self.served.target.program
         new.record_write(binding.view, commits[-1].position, binding.projection)
         if new is not self.served.target:
             self.served.replace(new)

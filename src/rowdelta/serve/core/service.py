@@ -22,7 +22,7 @@ from rowdelta.serve.core.scheduler import Scheduler
 from rowdelta.serve.core.worker import ServerWorker
 from rowdelta.serve.errors import NotFoundError, RequestError, UnavailableError
 from rowdelta.serve.signature.datatypes import is_finite
-from rowdelta.serve.signature.outputs import Outputs
+from rowdelta.serve.signature.outputs import Outputs, nbytes_of
 from rowdelta.serve.signature.request import InferRequest
 from rowdelta.serve.signature.signature import ServingSignature
 from rowdelta.types import Position
@@ -99,7 +99,7 @@ class InferenceService:
                     raise
         if request.outputs:
             outputs = {name: outputs[name] for name in request.outputs}
-        pending.hold(sum([array.nbytes for array in outputs.values()]), "the reply")
+        pending.hold(nbytes_of(outputs), "the reply")
         for name, array in outputs.items():
             if not is_finite(array):
                 self._metrics.note_non_finite()

@@ -31,6 +31,7 @@ from rowdelta.serve.settings import (
     RequestLimits,
     ServerSettings,
 )
+from rowdelta.serve.signature.outputs import nbytes_of
 
 _SERVICE = "inference.GRPCInferenceService"
 _MAX_INT = 2**31 - 1
@@ -150,8 +151,7 @@ class _Methods:
         request = await service.convert(len(data), GrpcRequest, data, service.limits.max_body)
         service.check_name(request.model_name, request.model_version)
         outputs, position = await service.infer(model, request.for_core, pending)
-        nbytes = sum([array.nbytes for array in outputs.values()])
-        return await service.convert(nbytes, request.reply, outputs, position)
+        return await service.convert(nbytes_of(outputs), request.reply, outputs, position)
 
     async def _read(self, context: ServicerContext, pending: PendingRequest) -> bytes:
         """Return the call's message.

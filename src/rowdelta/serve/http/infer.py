@@ -13,6 +13,7 @@ from rowdelta.serve.errors import RequestError, SlowClientError, TooLargeError, 
 from rowdelta.serve.http.body import BodyReader, DisconnectedError, size_in
 from rowdelta.serve.http.connection import JSON_HEADERS, Connection
 from rowdelta.serve.http.protocol import EncodedReply, HttpRequest
+from rowdelta.serve.signature.outputs import nbytes_of
 from rowdelta.serve.signature.request import HEADER_LENGTH
 
 _BINARY_HEADERS = f"content-type: application/octet-stream\r\n{HEADER_LENGTH}: %d\r\n".encode()
@@ -72,8 +73,9 @@ class InferRoute:
             await service.check_sizes(model, request.with_body(None))
         body = text if length is None else await reader.read()
         outputs, position = await service.infer(model, request.with_body(body), pending)
-        nbytes = sum([array.nbytes for array in outputs.values()])
-        reply = await service.convert(nbytes, request.reply, service.name, outputs, position)
+        reply = await service.convert(
+            nbytes_of(outputs), request.reply, service.name, outputs, position
+        )
         pending.hold(len(reply.body), "the reply")
         return reply
 

@@ -56,10 +56,11 @@ def learn(call: Call, request: Batch) -> tuple[LengthRule, Batch]:
             return False
         return True
 
-    keys = variants.keys_of(request)
+    lengths_by_key = _lengths_by_key(request)
+    keys = list(lengths_by_key)
     free = keys if all(map(may_vary, _subsets(keys))) else [key for key in keys if may_vary([key])]
     by_lengths = collections.defaultdict(list)
-    for key, lengths in _lengths_by_key(request).items():
+    for key, lengths in lengths_by_key.items():
         if key not in free:
             by_lengths[lengths].append(key)
 

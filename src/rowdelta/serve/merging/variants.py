@@ -13,15 +13,6 @@ Key = tuple[int, int]  # the place of a jagged input, and that of a feature in i
 Change = Callable[[np.ndarray, int | None], np.ndarray]
 
 
-def keys_of(batch: Batch) -> list[Key]:
-    return [
-        (place, key)
-        for place, value in enumerate(batch.values)
-        if isinstance(value, JaggedArrays)
-        for key in range(len(value.strides))
-    ]
-
-
 def with_other_lengths(batch: Batch, keys: Collection[Key]) -> Batch:
     """Give each bag of these keys one id, or two where a key has as many ids as bags already."""
 

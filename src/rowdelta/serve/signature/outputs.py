@@ -58,6 +58,10 @@ class OutputMapping:
         return dict(zip(self._sources, map(to_array, transfer.to_host(tensors)), strict=True))
 
 
+def nbytes_of(outputs: Outputs) -> int:
+    return sum([array.nbytes for array in outputs.values()])
+
+
 def _sources_in(
     spec: pytree.TreeSpec, name: str, slots: Iterator[tuple[int, Slot]]
 ) -> Iterator[tuple[str, _OutputSource]]:

@@ -1,7 +1,6 @@
 """Calls a program with a decoded batch, and turns its failures into errors for the client."""
 
 import contextlib
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -67,7 +66,7 @@ class ProgramCall(NamedTuple):
 
         The inputs are copied into torch's own memory, as a kernel may round by their alignment.
         """
-        with self._paused():
+        with self.program.tracker.paused() if self.program.can_pause else contextlib.nullcontext():
             return self.run(batch, lambda array: self._to_tensor(array).clone())
 
     def _has_seen_bad_ids(self, fqn: str) -> bool:
@@ -77,11 +76,6 @@ class ProgramCall(NamedTuple):
     def _to_tensor(self, array: np.ndarray) -> Tensor:
         tensor = datatypes.to_tensor(array)
         return tensor if self.device.type == "cpu" else tensor.to(self.device)
-
-    @contextlib.contextmanager
-    def _paused(self) -> Iterator[None]:
-        with self.program.tracker.paused() if self.program.can_pause else contextlib.nullcontext():
-            yield
 
 
 def _shapes(batch: Batch) -> str:
