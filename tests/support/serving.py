@@ -16,7 +16,7 @@ from rowdelta.serve import launch
 from rowdelta.serve.core.model import InferenceModel
 from rowdelta.serve.core.shared_status import SharedStatus
 from rowdelta.serve.http.protocol import HttpRequest
-from rowdelta.serve.server import WorkerServer
+from rowdelta.serve.server import HttpAndGrpcServer
 from rowdelta.serve.settings import RequestLimits, ServerSettings
 from tests.support.models.inference_requests import INFER, samples, send
 from tests.support.models.trainer import Trainer
@@ -121,7 +121,7 @@ def running(log, name="model", batch=None, channel=None, has_grpc=False, **limit
     settings = ServerSettings(config, name, "127.0.0.1", 0, None, 1, 1, batch, 60, False, limits)
     with launch.listen("127.0.0.1", 0) as listener, launch.reserve("127.0.0.1", 0) as reserved:
         grpc_address = launch.address_of(reserved) if has_grpc else None
-        server = WorkerServer(settings, SharedStatus(1), 0, grpc_address)
+        server = HttpAndGrpcServer(settings, SharedStatus(1), 0, grpc_address)
         thread = threading.Thread(target=server.run, args=([listener],))
         worker = Worker(server, listener.getsockname()[1], grpc_address)
         thread.start()

@@ -20,7 +20,7 @@ import torch
 from rowdelta.errors import ArgumentError, RowDeltaError
 from rowdelta.replica.opening import check_shareable
 from rowdelta.serve.core.shared_status import SharedStatus
-from rowdelta.serve.server import BACKLOG, WorkerServer
+from rowdelta.serve.server import BACKLOG, HttpAndGrpcServer
 from rowdelta.serve.settings import ServerSettings
 from rowdelta.serve.supervisor import Supervisor
 
@@ -149,10 +149,10 @@ def _run_worker(launch: _Launch, index: int) -> NoReturn:
     _exit_now()
 
 
-def _create_server(launch: _Launch, index: int) -> WorkerServer:
+def _create_server(launch: _Launch, index: int) -> HttpAndGrpcServer:
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(max(1, torch.get_num_threads() // launch.settings.workers))
-    server = WorkerServer(launch.settings, launch.status, index, launch.grpc_address)
+    server = HttpAndGrpcServer(launch.settings, launch.status, index, launch.grpc_address)
     # Once it has drained, uvicorn sends the signal again, to the handler that was there before it.
     for number in _STOP_SIGNALS:
         signal.signal(number, server.handle_exit)

@@ -11,13 +11,13 @@ from rowdelta.serve.core.service import InferenceService
 from rowdelta.serve.core.shared_status import SharedStatus
 from rowdelta.serve.core.worker import ServerWorker
 from rowdelta.serve.http.app import create_app
-from rowdelta.serve.http.connection import Connection, Connections
+from rowdelta.serve.http.connection import ConnectionRegistry, HttpConnection
 from rowdelta.serve.settings import KEEP_ALIVE_SECONDS, ServerSettings
 
 BACKLOG = 2048
 
 
-class WorkerServer(uvicorn.Server):
+class HttpAndGrpcServer(uvicorn.Server):
     """Serves until ``should_exit`` is set, and then drains both transports together.
 
     Args:
@@ -32,8 +32,8 @@ class WorkerServer(uvicorn.Server):
         self._settings = settings
         self._grpc_address = grpc_address
         self._grpc_server: Any = None
-        self._connections = Connections(settings.limits, self.service.log_failure)
-        protocol: Any = functools.partial(Connection, self._connections)
+        self._connections = ConnectionRegistry(settings.limits, self.service.log_failure)
+        protocol: Any = functools.partial(HttpConnection, self._connections)
         config = uvicorn.Config(
             create_app(self.service),
             http=protocol,

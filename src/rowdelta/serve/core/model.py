@@ -13,7 +13,7 @@ from rowdelta.ir.runtime.program import Program
 from rowdelta.model.walk import view_of
 from rowdelta.replica.replica import Replica
 from rowdelta.serve.errors import UnavailableError
-from rowdelta.serve.merging.merger import Merger
+from rowdelta.serve.merging.merger import RequestMerger
 from rowdelta.serve.signature.outputs import Outputs
 from rowdelta.serve.signature.program_call import ProgramCall
 from rowdelta.serve.signature.signature import Batch, ServingSignature
@@ -26,10 +26,10 @@ class ServedProgram(NamedTuple):
     """What the server knows about one program."""
 
     signature: ServingSignature
-    merger: Merger
+    merger: RequestMerger
 
 
-class ServedPrograms:
+class ServedProgramCache:
     """Keeps a ``ServedProgram`` for each program, for as long as that lives.
 
     Attributes:
@@ -46,7 +46,7 @@ class ServedPrograms:
         served = self._known.get(program)
         if served is None:
             assert isinstance(program, Program)
-            new = ServedProgram(ServingSignature(program), Merger())
+            new = ServedProgram(ServingSignature(program), RequestMerger())
             served = self._known.setdefault(program, new)
         return served
 
@@ -74,12 +74,12 @@ class InferenceModel:
     """
 
     def __init__(
-        self, replica: Replica, trusts_ids: bool, programs: ServedPrograms | None = None
+        self, replica: Replica, trusts_ids: bool, programs: ServedProgramCache | None = None
     ) -> None:
         self.replica = replica
         self.is_broken = False
         self.program_error: str | None = None
-        self._programs = programs or ServedPrograms()
+        self._programs = programs or ServedProgramCache()
         program = replica.target
         self.served = self._programs.in_service(program)
         self._device = next(iter(view_of(program).tables.values())).device

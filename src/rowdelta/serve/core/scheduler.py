@@ -49,7 +49,7 @@ class _Outcome(NamedTuple):
     cpu_seconds: float  # which leave out waits for a commit, and for the GIL
 
 
-class Scheduler:
+class RequestScheduler:
     """Runs the requests of one worker. Only the event loop may call it."""
 
     def __init__(self, settings: ServerSettings, metrics: ServerMetrics) -> None:

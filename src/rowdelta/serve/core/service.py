@@ -18,7 +18,7 @@ from rowdelta.serve.core.admission import Admission, PendingRequest
 from rowdelta.serve.core.metrics import ServerMetrics, Transport
 from rowdelta.serve.core.model import InferenceModel
 from rowdelta.serve.core.rate_limited_log import RateLimitedLog
-from rowdelta.serve.core.scheduler import Scheduler
+from rowdelta.serve.core.scheduler import RequestScheduler
 from rowdelta.serve.core.worker import ServerWorker
 from rowdelta.serve.errors import NotFoundError, RequestError, UnavailableError
 from rowdelta.serve.signature.datatypes import is_finite
@@ -46,7 +46,7 @@ class InferenceService:
         self.worker = worker
         self.admission = Admission(self.limits)
         self._metrics = ServerMetrics(worker.status.counters, worker.index)
-        self.scheduler = Scheduler(worker.settings, self._metrics)
+        self.scheduler = RequestScheduler(worker.settings, self._metrics)
         self._log = RateLimitedLog(logger)
         # One thread, so that only one large message at a time takes memory while it is converted.
         self._converter = ThreadPoolExecutor(1, "rowdelta-convert")

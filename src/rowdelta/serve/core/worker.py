@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from rowdelta.errors import RowDeltaError
 from rowdelta.replica.config import needs_reopening
-from rowdelta.serve.core.model import InferenceModel, ServedPrograms
+from rowdelta.serve.core.model import InferenceModel, ServedProgramCache
 from rowdelta.serve.core.shared_status import SharedStatus
 from rowdelta.serve.settings import ServerSettings
 
@@ -22,7 +22,7 @@ _CHECK_SECONDS = 0.5
 _POLL_SECONDS = 0.02
 
 
-class Health(NamedTuple):
+class WorkerHealth(NamedTuple):
     """Why a worker cannot serve, if it cannot, and whether that is a fault or only its start."""
 
     unready_reason: str | None = None
@@ -45,7 +45,7 @@ class ServerWorker:
         self.settings = settings
         self.status = status
         self.index = index
-        self._programs = ServedPrograms()
+        self._programs = ServedProgramCache()
         self._own_fault: str | None = None  # where another worker has succeeded
         self._stopping = threading.Event()
 
@@ -63,22 +63,22 @@ class ServerWorker:
             await asyncio.sleep(_POLL_SECONDS)
         return self.model
 
-    def health(self) -> Health:
+    def health(self) -> WorkerHealth:
         """Return the one verdict behind all readiness probes and metrics. It never blocks."""
         model = self.model
         if model is None:
             return (
-                Health(*self.status.waiting)
+                WorkerHealth(*self.status.waiting)
                 if self._own_fault is None
-                else Health(self._own_fault, True)
+                else WorkerHealth(self._own_fault, True)
             )
         if model.is_broken:
-            return Health("the device has failed; restart the server", True)
+            return WorkerHealth("the device has failed; restart the server", True)
         if model.program_error is not None:
-            return Health(model.program_error, True)
+            return WorkerHealth(model.program_error, True)
         if model.replica.position is None:
-            return Health(str(model.replica.status.last_error or "it has no state"), True)
-        return Health()
+            return WorkerHealth(str(model.replica.status.last_error or "it has no state"), True)
+        return WorkerHealth()
 
     def _run(self) -> None:
         temporary_folder = tempfile.gettempdir()

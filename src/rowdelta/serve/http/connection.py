@@ -1,7 +1,7 @@
 """Adds the limits that uvicorn lacks to its HTTP connections.
 
 uvicorn reads headers of any size, waits for a client for ever, and queues any number of pipelined
-requests. ``Connection`` extends its protocol class, through the parser's callbacks.
+requests. ``HttpConnection`` extends its protocol class, through the parser's callbacks.
 """
 
 import asyncio
@@ -35,7 +35,7 @@ class HeadersTooLargeError(RequestError):
         super().__init__(f"the headers have over {MAX_HEADER_BYTES:,} bytes")
 
 
-class Connections:
+class ConnectionRegistry:
     """The open connections of one worker.
 
     Attributes:
@@ -46,11 +46,11 @@ class Connections:
     def __init__(self, limits: RequestLimits, on_refusal: OnRefusal) -> None:
         self.timeout = limits.client_timeout
         self.on_refusal = on_refusal
-        self.all: set[Connection] = set()
-        self.idle: collections.OrderedDict[Connection, None] = collections.OrderedDict()
+        self.all: set[HttpConnection] = set()
+        self.idle: collections.OrderedDict[HttpConnection, None] = collections.OrderedDict()
         self._max_idle = limits.max_connections
 
-    def add_idle(self, connection: "Connection") -> None:
+    def add_idle(self, connection: "HttpConnection") -> None:
         self.idle[connection] = None
         if len(self.idle) > self._max_idle:
             oldest, _ = self.idle.popitem(last=False)
@@ -65,10 +65,10 @@ class Connections:
                 connection.close_if_overdue(now)
 
 
-class Connection(HttpToolsProtocol):
+class HttpConnection(HttpToolsProtocol):
     """One client's connection. A request finds it in ``scope["state"]["connection"]``."""
 
-    def __init__(self, connections: Connections, **arguments: Any) -> None:
+    def __init__(self, connections: ConnectionRegistry, **arguments: Any) -> None:
         arguments["app_state"] = {"connection": self}
         super().__init__(**arguments)
         self.has_timed_out = False

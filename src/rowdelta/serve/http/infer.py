@@ -11,7 +11,7 @@ from rowdelta.serve.core.admission import PendingRequest
 from rowdelta.serve.core.service import InferenceService
 from rowdelta.serve.errors import RequestError, SlowClientError, TooLargeError, UnavailableError
 from rowdelta.serve.http.body import BodyReader, DisconnectedError, size_in
-from rowdelta.serve.http.connection import JSON_HEADERS, Connection
+from rowdelta.serve.http.connection import JSON_HEADERS, HttpConnection
 from rowdelta.serve.http.protocol import EncodedReply, HttpRequest
 from rowdelta.serve.signature.outputs import nbytes_of
 from rowdelta.serve.signature.request import HEADER_LENGTH
@@ -27,7 +27,7 @@ class InferRoute:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         service, started = self._service, time.perf_counter()
-        connection: Connection = scope["state"]["connection"]
+        connection: HttpConnection = scope["state"]["connection"]
         failure: Exception
         try:
             with PendingRequest(service.admission) as pending:
@@ -80,7 +80,7 @@ class InferRoute:
         return reply
 
 
-async def _send(connection: Connection, status: HTTPStatus, reply: EncodedReply) -> None:
+async def _send(connection: HttpConnection, status: HTTPStatus, reply: EncodedReply) -> None:
     await connection.drain()  # behind the reply to a pipelined request
     headers = JSON_HEADERS if reply.header_length is None else _BINARY_HEADERS % reply.header_length
     connection.reply(status, headers, reply.body)

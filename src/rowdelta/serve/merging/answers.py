@@ -19,7 +19,7 @@ class CannotMergeError(Exception):
     """Merging would change what the program answers. The message says how."""
 
 
-class InconclusiveError(Exception):
+class InconclusiveTrialError(Exception):
     """This request cannot show whether merging is safe, though another one may."""
 
 

@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 from rowdelta.serve.errors import RequestError
 from rowdelta.serve.merging import answers, variants
-from rowdelta.serve.merging.answers import Call, CannotMergeError, InconclusiveError
+from rowdelta.serve.merging.answers import Call, CannotMergeError, InconclusiveTrialError
 from rowdelta.serve.merging.variants import Key
 from rowdelta.serve.signature.jagged_arrays import JaggedArrays
 from rowdelta.serve.signature.signature import Batch
@@ -72,7 +72,7 @@ def learn(call: Call, request: Batch) -> tuple[LengthRule, Batch]:
         elif len(set(lengths)) == 1:
             fixed |= dict.fromkeys(group, lengths[0])
         else:
-            raise InconclusiveError("the program takes only some lengths of a feature")
+            raise InconclusiveTrialError("the program takes only some lengths of a feature")
 
     varying = [key for key in keys if key not in fixed]
     resized = variants.with_other_lengths(request, varying)

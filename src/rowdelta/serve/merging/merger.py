@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from rowdelta.ir.analysis.example_mixing import find_example_mixing
 from rowdelta.serve.errors import RequestError
 from rowdelta.serve.merging import answers
-from rowdelta.serve.merging.answers import CannotMergeError, InconclusiveError
+from rowdelta.serve.merging.answers import CannotMergeError, InconclusiveTrialError
 from rowdelta.serve.merging.length_rule import LengthRule
 from rowdelta.serve.merging.trial import MergeTrial
 from rowdelta.serve.signature.outputs import Outputs
@@ -27,7 +27,7 @@ _LOGGED_ATTEMPT = 16  # the number of attempts after which a trial without a res
 _MAX_RULES = 4
 
 
-class Merger:
+class RequestMerger:
     """Merges the requests of one program.
 
     Attributes:
@@ -106,7 +106,7 @@ class Merger:
         trial = MergeTrial(call.run_for_test, tries_extremes=call.device.type == "cpu")
         try:
             rule = trial.run(min(requests, key=lambda batch: batch.largest))
-        except InconclusiveError as error:
+        except InconclusiveTrialError as error:
             if not self._rules and self._attempts == _LOGGED_ATTEMPT:
                 logger.warning(
                     "requests are not merged yet, as no test has had a result: %s", error

@@ -20,7 +20,7 @@ import numpy as np
 
 from rowdelta.serve.errors import RequestError
 from rowdelta.serve.merging import answers, length_rule, variants
-from rowdelta.serve.merging.answers import Call, InconclusiveError
+from rowdelta.serve.merging.answers import Call, InconclusiveTrialError
 from rowdelta.serve.merging.length_rule import LengthRule
 from rowdelta.serve.signature.datatypes import is_finite
 from rowdelta.serve.signature.outputs import Outputs
@@ -47,18 +47,18 @@ class MergeTrial:
 
         Raises:
             CannotMergeError: The program has failed the trial.
-            InconclusiveError: The trial needs another request.
+            InconclusiveTrialError: The trial needs another request.
         """
         try:
             (alone,) = self._answers([request])
             if not all(map(is_finite, alone.values())):
-                raise InconclusiveError("the answer is not finite")
+                raise InconclusiveTrialError("the answer is not finite")
             (again,) = self._answers([request])
             answers.check_same_bits(alone, again, "from one call to the next")
             rule, resized = length_rule.learn(self._call, request)
             self._test_among_neighbours(request if rule.allows(request) else resized, resized)
         except RequestError as error:
-            raise InconclusiveError(f"the program refuses a test request: {error}") from error
+            raise InconclusiveTrialError(f"the program refuses a test request: {error}") from error
         with contextlib.suppress(RequestError):
             self._test_with_shared_ids(resized)
         return rule
@@ -80,7 +80,7 @@ class MergeTrial:
             for place in (1, 2):
                 answers.check_same_bits(merged[place], again[place])
         if answers.first_difference(alone, other_alone) is None:
-            raise InconclusiveError("the answer does not change with the request")
+            raise InconclusiveTrialError("the answer does not change with the request")
 
     def _neighbours(self, other: Batch, resized: Batch) -> Iterator[Batch]:
         """Yield batches of the shapes of ``other``."""
