@@ -44,3 +44,8 @@ def _range_of(dtype: torch.dtype) -> tuple[float, float]:
         return 0, 1
     info = torch.finfo(dtype) if dtype.is_floating_point or dtype.is_complex else torch.iinfo(dtype)
     return info.min, info.max
+
+
+def are_equal(first: Tensor, second: Tensor) -> bool:
+    """Compare tensors of one shape. Unlike in ``torch.equal``, NaN equals NaN."""
+    return bool(((first == second) | (first.isnan() & second.isnan())).all())

@@ -124,6 +124,9 @@ def _add_replica_arguments(parser: argparse.ArgumentParser, needs_directory: boo
         required=needs_directory,
         help="keep the host's one copy of the tables in DIR, where it outlasts a restart",
     )
+    parser.add_argument(
+        "--quantize", choices=["int8", "int4", "fp16"], help="hold the tables in this form"
+    )
     parser.add_argument("--channel", help="follow this channel, and not the head")
     parser.add_argument("--program", help="its name, if the log has several")
     parser.add_argument(

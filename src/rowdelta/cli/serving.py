@@ -92,4 +92,5 @@ def _replica_config(args: argparse.Namespace, device: str | None) -> ReplicaConf
         args.allow_pickle,
         args.interval,
         tuple(args.allow_op or ()),
+        args.quantize,
     )

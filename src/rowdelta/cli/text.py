@@ -34,6 +34,9 @@ _FLAGS = {
     "allow_pickle=True": "--allow-pickle",
     "allow_unfenced=True": "--allow-unfenced",
     "force=True": "--force",
+    "pass quantize=": "pass --quantize",
+    "shared= with": "--shared with",
+    "row_store=": "--row-store",
     "in allow_ops": "with --allow-op",
     "pick one with program=": "pick one with --program",
 }

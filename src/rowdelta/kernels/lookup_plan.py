@@ -26,6 +26,7 @@ VALUE_BITS = {
 }
 DONE, MALFORMED, OUT_OF_RANGE = 0, 1, 2  # the status that a launch returns
 POOLED = (SUM, MEAN)
+ALL_ROWS = -1  # for a ``PackedTable`` that fills its vector, however long that is
 
 _DTYPE_CODES = {torch.float32: FLOAT32, torch.float16: FLOAT16, torch.bfloat16: BFLOAT16}
 
@@ -37,7 +38,8 @@ def int64_struct(*names: str) -> np.dtype[Any]:
 # One lookup. Its rows begin ``offset`` bytes into tensor number ``table``, and are ``stride`` bytes
 # apart. The result goes to output number ``output``, starting at ``column``.
 LOOKUP_JOB = int64_struct(
-    "key", "table", "mode", "dtype", "rows", "width", "stride", "output", "column", "offset"
+    *("key", "table", "mode", "dtype", "rows", "width", "stride", "output", "column", "offset"),
+    "checks_ids",
 )
 
 
@@ -51,6 +53,7 @@ class PackedTable(NamedTuple):
         tensor: The position of that vector among the weights.
         offset: Where the first row begins, in bytes.
         stride: The distance between rows, in bytes.
+        checks_ids: On a GPU, fail for an id out of range. FBGEMM reads row 0 instead.
     """
 
     tensor: int
@@ -59,6 +62,7 @@ class PackedTable(NamedTuple):
     rows: int
     width: int
     stride: int
+    checks_ids: bool = False
 
 
 class Operands(NamedTuple):
@@ -131,24 +135,25 @@ def make_plan(
     routes: tuple[int, ...],
     lookups: Sequence[int],
     num_keys: int,
-    packed: Sequence[PackedTable] = (),
+    packed: Sequence[PackedTable | None] = (),
 ) -> LookupPlan | None:
     """Plan lookups that have passed ``check``. Return None if only aten can take these tensors.
 
-    The tables that ``lookups`` names are those of ``packed``, or else the weights themselves.
+    The tables that ``lookups`` names are those of ``packed``. Where that is empty or has None, they
+    are the weights themselves.
     """
     weights, buffers, values, lengths, scales = operands
     batch = [values, lengths] if scales is None else [values, lengths, scales]
     if not all(_is_addressable(tensor, values.device) for tensor in (*weights, *buffers, *batch)):
         return None
-    if packed:
-        are_supported = all(_is_supported_in(table, weights[table.tensor]) for table in packed)
-    else:
-        are_supported = all(map(_is_supported, weights))
-    if not are_supported or not _is_index(values) or not _is_index(lengths):
+    tables = []
+    for number, given in enumerate(packed or [None] * len(weights)):
+        tables.append(_plain_table(number, weights) if given is None else _fitted(given, weights))
+    supported = [table for table in tables if table is not None]
+    if len(supported) < len(tables) or not _is_index(values) or not _is_index(lengths):
         return None
 
-    jobs, width = _jobs(packed or _whole_tensors(weights), lookups)
+    jobs, width = _jobs(supported, lookups)
     if jobs["mode"][0] == UNPOOLED:
         width = int(jobs["width"][0])
         if (jobs["width"] != width).any():
@@ -176,22 +181,31 @@ def make_plan(
     )
 
 
-def _whole_tensors(weights: Sequence[Tensor]) -> list[PackedTable]:
-    tables = []
-    for number, weight in enumerate(weights):
-        rows, width = weight.shape
-        stride = weight.stride(0) * weight.element_size()
-        tables.append(PackedTable(number, 0, _DTYPE_CODES[weight.dtype], rows, width, stride))
-    return tables
+def _plain_table(number: int, weights: Sequence[Tensor]) -> PackedTable | None:
+    """Describe a float matrix, unless no kernel can read it."""
+    weight = weights[number]
+    if not _is_supported(weight):
+        return None
+    rows, width = weight.shape
+    stride = weight.stride(0) * weight.element_size()
+    return PackedTable(number, 0, _DTYPE_CODES[weight.dtype], rows, width, stride, checks_ids=True)
+
+
+def _fitted(table: PackedTable, weights: Sequence[Tensor]) -> PackedTable | None:
+    """Return the table with its number of rows, unless no kernel can read it."""
+    vector = weights[table.tensor]
+    if table.rows == ALL_ROWS:
+        table = table._replace(rows=vector.numel() // table.stride)
+    return table if _is_supported_in(table, vector) else None
 
 
 def _jobs(tables: Sequence[PackedTable], lookups: Sequence[int]) -> tuple[np.ndarray, int]:
     """Return a ``LOOKUP_JOB`` for each lookup, and the sum of their widths."""
     jobs, column = [], 0
     for number, (key, table, mode) in enumerate(geometry.triples(lookups)):
-        tensor, offset, dtype, rows, width, stride = tables[table]
+        tensor, offset, dtype, rows, width, stride, checks_ids = tables[table]
         place = (number, 0) if mode == UNPOOLED else (0, column)
-        jobs.append((key, tensor, mode, dtype, rows, width, stride, *place, offset))
+        jobs.append((key, tensor, mode, dtype, rows, width, stride, *place, offset, checks_ids))
         column += width
     return np.array(jobs, LOOKUP_JOB), column
 

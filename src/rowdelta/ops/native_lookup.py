@@ -20,7 +20,7 @@ from rowdelta.kernels.lookup_plan import (
     Operands,
     PackedTable,
 )
-from rowdelta.ops import bags
+from rowdelta.ops import bags, capture
 from rowdelta.ops.library import is_muted
 
 _MAX_PLANS = 8  # inference mode, autocast and the dtypes of a batch each need another plan
@@ -52,7 +52,7 @@ class NativeLookup:
         num_keys: int,
         num_tables: int,
         modes: tuple[int, ...] = lookup_plan.POOLED,
-        packed: Sequence[PackedTable] = (),
+        packed: Sequence[PackedTable | None] = (),
     ) -> None:
         lookup_plan.check(tuple(lookups), num_keys, len(packed) or num_tables, modes)
         self._packed = tuple(packed)
@@ -98,6 +98,18 @@ class NativeLookup:
         status = cached.launch(tensors, outputs, _should_capture(buffers))
         return True, outputs if status == DONE else None
 
+    def capture_sequences(
+        self, marks: Tensor, counts: Tensor, values: Tensor, sizes: list[int]
+    ) -> None:
+        """Do the capture that ``sequences`` has left undone."""
+        lengths = transfer.integers(sizes, values.device)
+        capture.op(marks, counts, values, lengths, self._routes, len(sizes), "")
+
+    def compile_for(self, id_dtype: torch.dtype, is_weighted: bool) -> None:
+        """Compile the CPU kernels that a request needs for the packed tables."""
+        for table in filter(None, self._packed):
+            _compile_for_packed(table._replace(tensor=0, offset=0, rows=1), id_dtype, is_weighted)
+
     def _plan_for(self, tensors: list[Tensor], num_buffers: int) -> _CachedPlan | None:
         for cached in self._plans:
             fits = cached.num_tensors == len(tensors) and cached.fits(*tensors)
@@ -130,7 +142,7 @@ def compile_for(width: int, dtype: torch.dtype, id_dtype: torch.dtype, is_weight
 
 
 @functools.cache
-def compile_for_packed(table: PackedTable, id_dtype: torch.dtype, is_weighted: bool) -> None:
+def _compile_for_packed(table: PackedTable, id_dtype: torch.dtype, is_weighted: bool) -> None:
     """Do as ``compile_for``, for a packed table of one row that is alone in its vector."""
     vector = torch.zeros(table.stride, dtype=torch.uint8, device=transfer.HOST)
     _look_up_a_row(vector, id_dtype, is_weighted, [table])

@@ -16,9 +16,8 @@ from torch import Tensor
 
 from rowdelta._compat.torch_guards import are_ops_traced, are_ops_watched, outside_dynamo
 from rowdelta.errors import ArgumentError
-from rowdelta.kernels import transfer
 from rowdelta.kernels.lookup_plan import POOLED, UNPOOLED, PackedTable
-from rowdelta.ops import bags, capture, library, lookup, native_lookup
+from rowdelta.ops import bags, capture, library, lookup
 from rowdelta.ops.native_lookup import NativeLookup
 
 _SHARED = "Tensor(a!) marks, Tensor(b!) counts, Tensor[] weights, Tensor values"
@@ -90,7 +89,7 @@ class TrackedSequences(NativeLookup):
     ) -> list[Tensor]:
         """Capture and look up, as a graph node's target. Unlike the op, this has a gradient."""
         if torch.is_grad_enabled() and _need_gradients(*weights):
-            self._capture(marks, counts, values, sizes)
+            self.capture_sequences(marks, counts, values, sizes)
             return self._reference(weights, values, sizes)
         if not are_ops_watched():
             return self.run(marks, counts, weights, values, sizes)
@@ -107,12 +106,8 @@ class TrackedSequences(NativeLookup):
         if rows is not None:
             return rows
         if not is_captured:
-            self._capture(marks, counts, values, sizes)
+            self.capture_sequences(marks, counts, values, sizes)
         return self._reference([weight.detach() for weight in weights], values, sizes)
-
-    def _capture(self, marks: Tensor, counts: Tensor, values: Tensor, sizes: list[int]) -> None:
-        lengths = transfer.integers(sizes, values.device)
-        capture.op(marks, counts, values, lengths, self._routes, len(sizes), "")
 
     def _reference(self, weights: list[Tensor], values: Tensor, sizes: list[int]) -> list[Tensor]:
         ids = values.split(sizes)
@@ -171,12 +166,6 @@ class QuantizedLookup(NativeLookup):
         if rows is not None:
             return rows
         return self._fall_back(() if is_captured else buffers, values, lengths, inputs)
-
-    def compile_for(self, id_dtype: torch.dtype, is_weighted: bool) -> None:
-        """Compile the CPU kernels that a request needs."""
-        for table in self._packed:
-            one_row = table._replace(tensor=0, offset=0, rows=1)
-            native_lookup.compile_for_packed(one_row, id_dtype, is_weighted)
 
     def _fall_back(
         self, buffers: Sequence[Tensor], values: Tensor, lengths: Tensor, inputs: Sequence[Any]

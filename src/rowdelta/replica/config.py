@@ -9,6 +9,7 @@ from dataclasses import asdict, dataclass, field
 from rowdelta._utils.redaction import redacted
 from rowdelta.errors import StreamError
 from rowdelta.ir.runtime.program import Program
+from rowdelta.model.storage.packing import Quantize
 from rowdelta.replica.opening import NoCommitError, OnWait
 from rowdelta.replica.replica import Replica
 from rowdelta.replica.shared.files import DeletedError
@@ -32,6 +33,7 @@ class ReplicaConfig:
     allow_pickle: bool
     interval: float
     allow_ops: tuple[str, ...] = ()
+    quantize: Quantize | None = None
 
     def open_with_retries(
         self,

@@ -10,14 +10,21 @@ from rowdelta._utils.arguments import check_path
 from rowdelta.delta.apply import Target
 from rowdelta.errors import ArgumentError, FormatError, RowDeltaError, StreamError
 from rowdelta.ir import arguments
+from rowdelta.ir.deploy.builder import ProgramBuilder
+from rowdelta.ir.deploy.external_memory import ExternalTensors
+from rowdelta.ir.runtime.program import Program
+from rowdelta.ir.tables.conversion import TableOptions
 from rowdelta.log.format.records import Commit
 from rowdelta.log.read.plan import Planner
 from rowdelta.log.read.poller import LogPoller
 from rowdelta.log.storage.log import Log
+from rowdelta.model.storage.packing import Quantize, check_quantize
 from rowdelta.replica.shared.control import DirectoryIdentity
 from rowdelta.replica.shared.directory import SharedDirectory
+from rowdelta.replica.shared.generation import untouched_tensors
 from rowdelta.replica.shared.served_model import SharedServedModel
 from rowdelta.replica.sync.program_loader import ProgramLoader
+from rowdelta.tracking.pending.modes import ModeName
 from rowdelta.types import PathLike, Position
 
 OnWait = Callable[[str, bool], None]  # takes what is being waited for, and whether that is a fault
@@ -42,6 +49,14 @@ def check_shareable(shared: PathLike, device: torch.device | str | None) -> None
         )
 
 
+def table_options(quantize: Quantize | None, mode: ModeName) -> TableOptions:
+    check_quantize(quantize)
+    options = TableOptions(quantize)
+    if options.names and mode != "id_only":
+        raise ArgumentError(f"with {options.names}, mode must be 'id_only', not {mode!r}")
+    return options
+
+
 def open_shared(
     log: Log,
     loader: ProgramLoader,
@@ -52,9 +67,13 @@ def open_shared(
 ) -> tuple[SharedServedModel, bool]:
     """Join a shared directory. Return its model, and whether to sync before serving."""
 
+    def without_memory(builder: ProgramBuilder) -> Program:
+        tensors = untouched_tensors(directory.files, builder.required_tensors())
+        return builder.build(ExternalTensors(tensors, is_new=True))
+
     def placeholder() -> Target:
-        target = empty_target(log, loader, identity.channel, timeout, on_wait)
-        target.program = None  # so that a rollout does not fill it: its memory is private
+        target = empty_target(log, loader, identity.channel, timeout, on_wait, without_memory)
+        target.program = None  # so that a rollout does not fill it: it is in no generation
         return target
 
     directory = SharedDirectory(path, identity, timeout)
@@ -81,12 +100,17 @@ def _contradicts(log: Log, position: Position) -> bool:
 
 
 def empty_target(
-    log: Log, loader: ProgramLoader, channel: str | None, timeout: float, on_wait: OnWait
+    log: Log,
+    loader: ProgramLoader,
+    channel: str | None,
+    timeout: float,
+    on_wait: OnWait,
+    allocate: Callable[[ProgramBuilder], Program] = ProgramBuilder.build,
 ) -> Target:
     """Build the program of the newest commit, without its weights."""
     commit = _wait_for_commit(log, channel, timeout, on_wait)
     on_wait(f"loading the program of seq {commit.seq}", False)
-    return loader.build(loader.required_by(commit))
+    return loader.build(loader.required_by(commit), allocate)
 
 
 def download_reporter(on_wait: OnWait) -> Callable[[int, int], None]:

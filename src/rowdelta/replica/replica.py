@@ -42,6 +42,7 @@ from rowdelta.log.storage.store import (
     open_store,
 )
 from rowdelta.metrics import CallTimer, ReplicaMetrics, ReplicaStatus
+from rowdelta.model.storage.packing import Quantize
 from rowdelta.replica import opening
 from rowdelta.replica.opening import OnWait
 from rowdelta.replica.shared.control import DirectoryIdentity
@@ -139,6 +140,7 @@ class Replica:
         channel: str | None = None,
         timeout: float = 300.0,
         *,
+        quantize: Quantize | None = None,
         allow_native: bool = False,
         allow_pickle: bool = False,
         allow_ops: Sequence[str] = (),
@@ -167,6 +169,8 @@ class Replica:
                 if it dies. The directory outlasts them, so a restart fetches only what is new.
             channel: See ``Replica``.
             timeout: See ``Replica``. It also limits the wait for a first commit or promotion.
+            quantize: Hold the tables as ``"int8"``, ``"int4"`` or ``"fp16"``. Rows are converted as
+                they arrive, to the bytes that TorchRec's own quantization gives.
             allow_native: Accept a compiled package. Whoever can write to the log then runs code
                 in this process.
             allow_pickle: Accept pickles, as ``load`` does. The risk is that of ``allow_native``.
@@ -194,6 +198,7 @@ class Replica:
         on_wait = on_wait or (lambda *_: None)
         if shared is not None:
             opening.check_shareable(shared, device)
+        tables = opening.table_options(quantize, mode)
         parse = functools.partial(
             ProgramBuilder,
             device=device,
@@ -201,6 +206,7 @@ class Replica:
             mode=mode,
             consumers=consumers,
             num_runners=num_runners,
+            tables=tables,
         )
         log = Log(WatchedStore(open_store(url, storage_options), lambda: None, timeout))
         loader = ProgramLoader(log, program, parse, check_program)
@@ -210,7 +216,7 @@ class Replica:
             target = opening.empty_target(log, loader, channel, timeout, on_wait)
             served, must_sync = PrivateServedModel(target, timeout), True
         else:
-            identity = DirectoryIdentity(address_of(url), channel, program)
+            identity = DirectoryIdentity(address_of(url), channel, program, quantize)
             served, must_sync = opening.open_shared(log, loader, shared, identity, timeout, on_wait)
             election = SharedElection(served)
         replica = cls(
@@ -352,14 +358,15 @@ class Replica:
         return self._syncing.run(self._run_sync, lambda: self._syncer.sync(to, self._progress.note))
 
     def audit(self) -> list[str]:
-        """Return the tables and dense tensors whose values differ from the log's digests.
+        """Return the tables and dense tensors whose values differ from the log's.
 
-        It hashes the whole target, at the position that it serves. Requests go on meanwhile, and
-        commits wait. The next ``sync`` restores what differs.
+        It hashes the whole target, at the position that it serves. What is quantized, has a lower
+        precision than the trainer's or lies in a row store is compared with the log's own rows, so
+        those are downloaded. Requests go on meanwhile, and commits wait. The next ``sync`` restores
+        what differs.
 
         Raises:
-            AuditError: The target is quantized, has a lower precision than the trainer, or is at no
-                position that the log has digests for.
+            AuditError: The target is at no position that the log can vouch for.
         """
         self._check_outside_requests("audit cannot be called")
         self._resume_after_fork()

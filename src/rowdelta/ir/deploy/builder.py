@@ -16,8 +16,13 @@ from rowdelta.ir.pt2 import archive, constants
 from rowdelta.ir.pt2.allowed_ops import LoadPermissions
 from rowdelta.ir.runtime import unfilled
 from rowdelta.ir.runtime.program import Program, TrackingOptions, build_state
+from rowdelta.ir.tables import conversion
+from rowdelta.ir.tables.conversion import TableOptions
+from rowdelta.model.storage.remote import RemoteTable
 from rowdelta.model.storage.scratch import is_scratch
 from rowdelta.tracking.pending.modes import ModeName
+
+_TOO_LARGE = "pass quantize=, or shared= with a directory on a disk, or row_store="
 
 
 class ProgramBuilder:
@@ -29,6 +34,10 @@ class ProgramBuilder:
         device: Where programs run. None means the CPU.
         permissions: What the program may do. A compiled package needs ``native``.
         mode, consumers, num_runners: As for ``aot_load``.
+        tables: How programs hold their tables.
+
+    Attributes:
+        remote_tables: The tables for which each program needs a ``RowSource``.
     """
 
     def __init__(
@@ -41,6 +50,7 @@ class ProgramBuilder:
         mode: ModeName,
         consumers: Sequence[str],
         num_runners: int = 1,
+        tables: TableOptions = TableOptions(),  # noqa: B008
     ) -> None:
         check_num_runners(num_runners)
         device = arguments.usable_device("cpu" if device is None else device)
@@ -59,12 +69,19 @@ class ProgramBuilder:
                 f"{source} is a compiled package, and loading it runs its native code. "
                 "Pass allow_native=True if you trust all who can write to the log."
             )
+        if is_compiled and tables.names:
+            raise ArgumentError(
+                f"{source} is a compiled package, whose lookups cannot be changed. For "
+                f"{tables.names}, publish the exported program."
+            )
+        self.remote_tables: list[RemoteTable] = []
         self._builder: _GraphBuilder | _PackageBuilder
         with archive.blamed_on(self._file):
             if is_compiled:
                 self._builder = _PackageBuilder(self._file, device, num_runners)
             else:
-                self._builder = _GraphBuilder(self._file, device, permissions)
+                self._builder = _GraphBuilder(self._file, device, permissions, tables)
+                self.remote_tables = self._builder.conversion.remote_tables
 
     def required_tensors(self) -> RequiredTensors:
         """List the tensors that ``build`` needs in its ``memory``."""
@@ -92,14 +109,23 @@ class _GraphBuilder:
     """Supplies a ``GraphRecipe`` with new tensors for each program."""
 
     def __init__(
-        self, file: archive.InMemory, device: torch.device, permissions: LoadPermissions
+        self,
+        file: archive.InMemory,
+        device: torch.device,
+        permissions: LoadPermissions,
+        tables: TableOptions,
     ) -> None:
         exported, described = load.read(file, device, permissions)
         recipe = self._recipe = load.GraphRecipe(exported, described, device)
         if described.training is None:  # once, and not in the eval() of each program
             recipe.runner = recipe.runner.in_eval_mode()
-        weights = exported.state_dict.items()
-        self._weights = {name: constants.empty_like(tensor, "meta") for name, tensor in weights}
+        runner = recipe.runner
+        self.conversion = runner.conversion = conversion.plan(
+            tables, described, runner.module, runner.state_names, str(file)
+        )
+        recipe.manifest = self.conversion.manifest(recipe.manifest)
+        weights = {name: constants.empty_like(t, "meta") for name, t in exported.state_dict.items()}
+        self._weights = self.conversion.weights(weights)
         read = constants.tensor_constants(exported).items()
         self._constants = {name: t.detach() for name, t in read if not is_scratch(name)}
         if device.type == "cpu":
@@ -113,7 +139,7 @@ class _GraphBuilder:
 
     def build(self, options: TrackingOptions) -> Program:
         program = self._build_with(self._weights, options)
-        unfilled.allocate(program)
+        unfilled.allocate(program, _TOO_LARGE)
         return program
 
     def build_in(self, memory: ExternalTensors, options: TrackingOptions) -> Program:

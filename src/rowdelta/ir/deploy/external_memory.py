@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from rowdelta._compat import torch_nn, torchrec_modules
 from rowdelta.ir.aoti import constant_map
 from rowdelta.ir.runtime.program import Program, container
-from rowdelta.kernels import geometry
+from rowdelta.kernels import geometry, host_memory
 from rowdelta.model.storage.scratch import is_scratch, scratch_child
 from rowdelta.model.view import ModelView
 from rowdelta.model.walk import view_of
@@ -76,7 +76,8 @@ def _are_valid(marks: Marks) -> bool:
 
 def unshare_scratch(program: Program) -> None:
     """Give a retired program capture buffers of its own, so that it drains no shared ones."""
-    zeros = {name: torch.zeros_like(tensor) for name, tensor in scratch_of(program).items()}
+    shared = scratch_of(program).items()
+    zeros = {name: host_memory.zeros(t.shape, t.dtype, t.device) for name, t in shared}
     use_scratch(program, zeros)
 
 

@@ -5,6 +5,7 @@ Lookups that match no pattern here stay as they are, which is only slower.
 """
 
 import operator
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -26,10 +27,16 @@ def fuse_pooled(graph: fx.Graph) -> None:
         _fuse_pooled(node)
 
 
-def fuse_sequences(graph: fx.Graph) -> None:
-    """Replace each capture and its sequence lookups with one Python call."""
+def bind_float_sequences(
+    routes: Sequence[int], pairs: Sequence[int], num_keys: int, weights: list[fx.Node]
+) -> Callable[..., Any]:
+    return tracked_lookup.TrackedSequences(routes, pairs, num_keys, len(weights)).call
+
+
+def fuse_sequences(graph: fx.Graph, bind: Callable[..., Any] = bind_float_sequences) -> None:
+    """Replace each capture and its sequence lookups with one Python call, which ``bind`` makes."""
     for node in graph.find_nodes(op="call_function", target=capture.op):
-        _fuse_sequences(node)
+        _fuse_sequences(node, bind)
 
 
 def bypass_dispatcher(graph: fx.Graph) -> None:
@@ -89,7 +96,7 @@ class _SequenceLookup(NamedTuple):
     key: int
 
 
-def _fuse_sequences(capturing: fx.Node) -> None:
+def _fuse_sequences(capturing: fx.Node, bind: Callable[..., Any]) -> None:
     graph, captured = capturing.graph, named_arguments(capturing)
     candidates = map(_match_sequence, _calls_before_next_write(capturing))
     sequences = [sequence for sequence in candidates if sequence is not None]
@@ -103,8 +110,7 @@ def _fuse_sequences(capturing: fx.Node) -> None:
     weights = list(dict.fromkeys(sequence.weight for sequence in sequences))
     tables = {weight: number for number, weight in enumerate(weights)}
     lookups = [n for sequence in sequences for n in (sequence.key, tables[sequence.weight])]
-    constants = (captured["routes"], lookups, captured["num_keys"], len(weights))
-    target = tracked_lookup.TrackedSequences(*constants).call
+    target = bind(captured["routes"], lookups, captured["num_keys"], weights)
     arguments = (captured["marks"], captured["counts"], weights, captured["values"], sizes)
     with graph.inserting_before(sequences[0].embedding):
         fused = graph.call_function(target, arguments)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, fx, nn
 from torch.export import ExportedProgram
 
-from rowdelta._compat.torch_guards import is_dynamo_active
+from rowdelta._compat.torch_guards import is_dynamo_active, outside_dynamo
 from rowdelta._compat.torch_nn import Fetcher, fetch
 from rowdelta.ir.inputs.fast_path import FastPath
 from rowdelta.ir.inputs.signature import Signature, Slot
@@ -15,6 +15,9 @@ from rowdelta.ir.passes import fusion, pipelines, quantized_fusion, training_ops
 from rowdelta.ir.passes.in_place import STATE, editable_graph
 from rowdelta.ir.pt2.constants import graph_inputs
 from rowdelta.ir.pt2.manifest import Manifest
+from rowdelta.ir.tables import fetches, native
+from rowdelta.ir.tables.conversion import TableConversion
+from rowdelta.model.storage import remote
 from rowdelta.model.storage.scratch import FETCHER, is_scratch
 from rowdelta.ops import calls
 from rowdelta.tracking.pending.marks import Transient
@@ -36,6 +39,7 @@ class GraphRunner:
 
     can_pause = True
     fast: Callable[..., Sequence[Any]] | None = None  # set by ``_fast_forward``
+    conversion = TableConversion()  # ``module`` is not converted, and cannot run on such tables
 
     def __init__(
         self, program: ExportedProgram, described: Manifest, graph: fx.Graph | None = None
@@ -83,6 +87,8 @@ class GraphRunner:
     def __call__(self, root: nn.Module, inputs: list[Any]) -> Sequence[Any]:
         had_grad = torch.is_grad_enabled()
         try:
+            if self.conversion:
+                return self._run_converted(root, inputs)
             if torch.compiler.is_compiling() or is_dynamo_active():
                 return self._module.forward(*[fetch(root, path) for path in self._paths], *inputs)
             state = self._state(root)
@@ -97,12 +103,13 @@ class GraphRunner:
     def warm_up(self, constants: Mapping[str, Tensor]) -> None:
         """Rewrite the graph and compile its CPU kernels now, and not in the first request."""
         state = [constants.get(name) for name in self.state_names]
-        fast = pipelines.for_run(self._module, state, self.signature.input_leaves())
+        fast = self._for_run(state)
         self.fast = fast.forward
         for part in calls.graph_modules(self._module):
             fusion.compile_kernels(part.graph)
         for part in calls.graph_modules(fast):
             quantized_fusion.compile_kernels(part.graph)
+            native.compile_kernels(part.graph)
 
     def on(self, device: torch.device) -> "GraphRunner":
         def move(value: Any) -> Any:
@@ -124,8 +131,22 @@ class GraphRunner:
 
     def _fast_forward(self, state: Sequence[object]) -> Callable[..., Sequence[Any]]:
         """Make the function that serves requests. ``module`` stays readable and traceable."""
-        self.fast = pipelines.for_run(self._module, state, self.signature.input_leaves()).forward
+        self.fast = self._for_run(state).forward
         return self.fast
+
+    def _for_run(self, state: Sequence[object]) -> fx.GraphModule:
+        module = self._module
+        if self.conversion:
+            module = self.conversion.rewrite(module, self.state_names)
+        return pipelines.for_run(module, state, self.signature.input_leaves())
+
+    @outside_dynamo
+    def _run_converted(self, root: nn.Module, inputs: list[Any]) -> Sequence[Any]:
+        state = self._state(root)
+        forward = self.fast or self._fast_forward(state)
+        if self.conversion.remote:
+            return fetches.run(remote.source_of(root), forward, *state, *inputs)
+        return forward(*state, *inputs)
 
     def _state(self, root: nn.Module) -> list[Tensor | nn.Module]:
         """Fetch the graph's state. The program holds the cache, since a runner outlives it."""

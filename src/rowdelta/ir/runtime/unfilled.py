@@ -29,6 +29,7 @@ from rowdelta.tracking.pending.marks import CaptureBuffers, Marks
 _SCAN = "_rowdelta_poison_scan"  # the attribute that holds what may still be poisoned
 _SCANNED_BYTES_PER_ROW = 8
 _SCANNED_BYTES_PER_TENSOR = 256
+_SHARD_IT = "load it with rebuild=True, and shard it first"
 
 
 def check(program: nn.Module) -> None:
@@ -61,12 +62,16 @@ class MissingWeights:
                 "filled; sync a Replica of it, or call load_state_dict on it"
             )
 
-    def allocate(self, program: nn.Module) -> None:
-        """Give memory to the tensors that have none, and empty their id maps."""
+    def allocate(self, program: nn.Module, remedy: str = _SHARD_IT) -> None:
+        """Give memory to the tensors that have none, and empty their id maps.
+
+        Args:
+            remedy: What the error advises if there is too little memory.
+        """
         tensors = {store[name] for store, name in _meta_entries(program)}
         if tensors:
             with torch.inference_mode(False), torch.no_grad():
-                self._replace_meta_tensors(program, _with_memory(tensors, self.device))
+                self._replace_meta_tensors(program, _with_memory(tensors, self.device, remedy))
         self.has_memory = True
 
     def _replace_meta_tensors(self, program: nn.Module, real: Mapping[Tensor, Tensor]) -> None:
@@ -132,9 +137,9 @@ def tables_within(view: ModelView) -> list[str]:
     ]
 
 
-def allocate(program: nn.Module) -> None:
+def allocate(program: nn.Module, remedy: str = _SHARD_IT) -> None:
     if missing := of(program):
-        missing.allocate(program)
+        missing.allocate(program, remedy)
 
 
 def mark_filled(program: nn.Module) -> None:
@@ -203,7 +208,7 @@ def _meta_entries(program: nn.Module) -> Iterator[tuple[MutableMapping[str, Any]
                     yield store, name
 
 
-def _with_memory(tensors: set[Tensor], device: torch.device) -> dict[Tensor, Tensor]:
+def _with_memory(tensors: set[Tensor], device: torch.device, remedy: str) -> dict[Tensor, Tensor]:
     """Map each tensor to an uninitialized one like it on ``device``."""
 
     def allocated(tensor: Tensor) -> Tensor:
@@ -216,7 +221,7 @@ def _with_memory(tensors: set[Tensor], device: torch.device) -> dict[Tensor, Ten
     except RuntimeError as error:
         raise RowDeltaError(
             f"the program's weights take {sum(each.nbytes for each in tensors):,} bytes, which "
-            f"{device} could not provide; load it with rebuild=True, and shard it first"
+            f"{device} could not provide; {remedy}"
         ) from error
 
 

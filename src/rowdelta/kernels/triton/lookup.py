@@ -53,7 +53,7 @@ class TritonLauncher:
     """The GPU's ``LookupLauncher``, which cannot report a fault without a sync.
 
     It takes bad lengths as a capture does. An id out of range fails an assertion, except in a
-    packed table, where it has the effect that it has in FBGEMM.
+    table without ``checks_ids``, where it has the effect that it has in FBGEMM.
     """
 
     def __init__(self, plan: LookupPlan) -> None:
@@ -152,7 +152,7 @@ def _with_routes(lookups: np.ndarray, routes: np.ndarray) -> tuple[np.ndarray, b
         if key >= 0:
             unused.setdefault((key, rows), []).append((number, base))
     jobs = []
-    for lookup in lookups[["key", "mode", "rows", "width", "stride", "column"]].tolist():
+    for lookup in lookups[pooling.LOOKUP_FIELDS].tolist():
         key, _, rows, *_ = lookup
         matches = unused.get((key, rows))
         jobs.append((*lookup, *(matches.pop() if matches else (-1, 0))))

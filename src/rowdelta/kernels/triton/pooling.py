@@ -22,9 +22,10 @@ from rowdelta.kernels.triton.offsets import clamp, offset_of, sum_lengths
 
 # One lookup: the fields of a ``LOOKUP_JOB`` that a kernel needs, and the number and the first mark
 # of the route that captures its ids. ``route`` is -1 if there is none.
-JOB = lookup_plan.int64_struct("key", "mode", "rows", "width", "stride", "column", "route", "base")
+LOOKUP_FIELDS = ["key", "mode", "rows", "width", "stride", "column", "checks_ids"]
+JOB = lookup_plan.int64_struct(*LOOKUP_FIELDS, "route", "base")
 
-_KEY, _MODE, _ROWS, _WIDTH, _STRIDE, _COLUMN, _ROUTE, _BASE = map(tl.constexpr, range(8))
+_KEY, _MODE, _ROWS, _WIDTH, _STRIDE, _COLUMN, _CHECKS, _ROUTE, _BASE = map(tl.constexpr, range(9))
 _JOB_WORDS = tl.constexpr(JOB.itemsize // 8)
 _MEAN = tl.constexpr(lookup_plan.MEAN)
 _FLOAT16, _BFLOAT16 = tl.constexpr(lookup_plan.FLOAT16), tl.constexpr(lookup_plan.BFLOAT16)
@@ -117,7 +118,7 @@ def pooled_kernel(
             total = _divide(total, tl.maximum(sizes, 1).to(tl.float32)[:, None], DTYPE)
         _store_rows(targets, present[:, None], _round(total, DTYPE), part, width)
         part += 1
-    _report(counts, route, tl.sum(sizes), tl.sum(out_of_range), DTYPE)
+    _report(counts, route, tl.sum(sizes), tl.sum(out_of_range), job)
 
 
 @_with_assertions
@@ -168,7 +169,7 @@ def unpooled_kernel(
         _store_rows(targets, present[:, None], rows, part, width)
         part += 1
     out_of_range = _check_and_mark(marks, summary, route, base, num_rows, ids, present)
-    _report(counts, route, count, tl.sum(out_of_range), DTYPE)
+    _report(counts, route, count, tl.sum(out_of_range), job)
 
 
 @triton.jit
@@ -181,12 +182,12 @@ def _check_and_mark(marks, summary, route, base, rows, ids, has_id):
 
 
 @triton.jit
-def _report(counts, route, seen, out_of_range, DTYPE: tl.constexpr):
+def _report(counts, route, seen, out_of_range, job):
     if counts is not None:
         if route >= 0:
             count_ids(counts, route, seen, out_of_range)
-    if DTYPE < _PACKED_FLOAT32:
-        tl.device_assert(out_of_range == 0, "an id is out of range")
+    is_tolerated = tl.load(job + _CHECKS) == 0
+    tl.device_assert((out_of_range == 0) | is_tolerated, "an id is out of range")
 
 
 @triton.jit

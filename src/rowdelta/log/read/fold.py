@@ -2,9 +2,11 @@
 
 import contextlib
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, Self
+
+from torch import Tensor
 
 from rowdelta.log.format.digests import DigestBuilder, dense_digest
 from rowdelta.log.format.records import Commit, DataFile, Digest, Digests, Wire, schema_of
@@ -49,6 +51,30 @@ class FoldedState:
         self._snapshot.close()
 
 
+def stream_fold(
+    log: Log, commits: Sequence[Commit], only: TableSubset | None = None
+) -> Generator[tuple[dict[str, TableRows], dict[str, Tensor]], None, None]:
+    """Yield the state after a snapshot and its deltas: the rows and dense tensors of each file.
+
+    Each file is read once, and few are in memory at a time.
+
+    Args:
+        only: The part of the state to read. By default, all of it.
+    """
+    snapshot, *deltas = commits
+    schema = schema_of(snapshot)
+    staging.check_row_counts(snapshot, schema)
+    max_bytes = max(buffer_bytes(commits), _OVERLAY_SHARE * snapshot.size)
+    with contextlib.closing(RowOverlay(min(max_bytes, staging.IN_MEMORY_BYTES))) as overlay:
+        downloads = download_sparingly(log, commits[::-1], only)
+        for delta in reversed(deltas):
+            overlay.add_older_delta(StreamedCommit(log, delta, schema, only, next(downloads)))
+        files = staging.checked_files(log, snapshot, schema, only, next(downloads))
+        for file in staging.join_column_shards(files, schema):
+            tables = {fqn: overlay.overwrite(fqn, rows) for fqn, rows in file.tables.items()}
+            yield tables, {name: overlay.dense.get(name, old) for name, old in file.dense.items()}
+
+
 def write_fold(
     log: Log,
     commits: Sequence[Commit],
@@ -59,32 +85,22 @@ def write_fold(
 ) -> Digests:
     """Give ``writer`` the state after a snapshot and its deltas, and return that state's digests.
 
-    Each file is read once, and few are in memory at a time. The caller finishes the writer.
+    The caller finishes the writer.
 
     Args:
         only: The part of the state to write. By default, all of it.
         cast_like: Digests whose dtypes the tables are cast to.
         retry: Is given each of the writer's methods and its arguments, to call.
     """
-    snapshot, *deltas = commits
-    schema = schema_of(snapshot)
-    staging.check_row_counts(snapshot, schema)
-    builder = DigestBuilder(schema.tables if only is None else only.tables)
-    max_bytes = max(buffer_bytes(commits), _OVERLAY_SHARE * snapshot.size)
-    with contextlib.closing(RowOverlay(min(max_bytes, staging.IN_MEMORY_BYTES))) as overlay:
-        downloads = download_sparingly(log, commits[::-1], only)
-        for delta in reversed(deltas):
-            overlay.add_older_delta(StreamedCommit(log, delta, schema, only, next(downloads)))
-        files = staging.checked_files(log, snapshot, schema, only, next(downloads))
-        for file in staging.join_column_shards(files, schema):
-            for fqn, rows in file.tables.items():
-                rows = overlay.overwrite(fqn, rows)
+    builder = DigestBuilder(schema_of(commits[0]).tables if only is None else only.tables)
+    with contextlib.closing(stream_fold(log, commits, only)) as parts:
+        for tables, dense in parts:
+            for fqn, rows in tables.items():
                 if cast_like is not None:
                     dtype = dtype_named(cast_like.tables[fqn].dtype)
                     rows = replace(rows, values=rows.values.to(dtype))
                 builder.add_rows(fqn, rows)
                 retry(writer.write, fqn, rows)
-            dense = {name: overlay.dense.get(name, old) for name, old in file.dense.items()}
             builder.add_dense(dense)
             for name, tensor in dense.items():
                 retry(writer.write_dense, name, tensor)

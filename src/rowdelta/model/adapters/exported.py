@@ -8,6 +8,7 @@ from torch import fx, nn
 
 from rowdelta.model.adapters import eager, inference
 from rowdelta.model.adapters.collection import Collection, LookupSite, SiteKind
+from rowdelta.model.storage.remote import RemoteShard, RemoteSpec
 from rowdelta.model.storage.tables import QuantizedShard, attribute
 from rowdelta.ops import calls
 from rowdelta.specs import CollectionSpec
@@ -18,9 +19,12 @@ def collection(module: nn.Module, spec: CollectionSpec) -> Collection:
     for table in spec.tables:
         if table.packed is None:
             shards.append(eager.whole_shard(module, table))
+            continue
+        buffer = attribute(module, table.packed.buffer)
+        weight = functools.partial(inference.packed_rows, buffer, table.rows, table.packed)
+        if isinstance(table.packed, RemoteSpec):
+            shards.append(RemoteShard.of(module, weight, table.rows, table.dim, table.packed))
         else:
-            buffer = attribute(module, table.packed.buffer)
-            weight = functools.partial(inference.packed_rows, buffer, table.rows, table.packed)
             shards.append(QuantizedShard(weight, table.rows, table.dim))
     site = LookupSite(module, SiteKind.GRAPH, spec, tuple(shards))
     table_state = tuple(table.tensor_name for table in spec.tables)

@@ -12,6 +12,7 @@ from rowdelta._utils.casts import checked_cast
 from rowdelta.kernels import transfer
 from rowdelta.model.storage import packing
 from rowdelta.model.storage.id_maps import IdMap
+from rowdelta.model.storage.remote import RemoteShard
 from rowdelta.model.storage.tables import Shard, Table, rows_in_range
 from rowdelta.ops import rows as row_ops
 from rowdelta.types import TableRows
@@ -161,6 +162,10 @@ def _encode_quantized(table: Table, rows: TableRows) -> list[ShardRows]:
 
 def write(parts: Sequence[ShardRows]) -> None:
     """Write rows that are already on their shards' devices. No tracker sees the write."""
+    for shard, ids, values in parts:
+        if isinstance(shard, RemoteShard):
+            shard.write(ids, values)
+    parts = [part for part in parts if not isinstance(part.shard, RemoteShard)]
     if parts:
         weights = [part.shard.writable(part.values.shape[1]) for part in parts]
         row_ops.patch_op(weights, [part.ids for part in parts], [part.values for part in parts])

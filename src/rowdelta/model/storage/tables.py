@@ -80,6 +80,11 @@ class Shard:
         """Return the matrix to write rows to, which are ``width`` wide in their stored form."""
         return self.weight().data  # it has a version counter of its own, so no tracker sees a write
 
+    def holds(self, ids: Tensor, values: Tensor) -> bool:
+        """Return whether these rows have these values, which are in the stored form."""
+        matrix = self.writable(values.shape[1])
+        return casts.are_equal(matrix.index_select(0, ids.to(matrix.device)).cpu(), values)
+
     def write_region(self, ids: Tensor) -> WriteRegion:
         """Return the memory that writing these rows changes."""
         return WriteRegion(self.weight(), ids)

@@ -56,11 +56,12 @@ def phase_of(turn: int) -> int:
 
 @dataclass(frozen=True)
 class DirectoryIdentity:
-    """The log, channel and program that a directory follows. Any secret in the URL is masked."""
+    """What a directory follows, and how it holds the tables. Any secret in the URL is masked."""
 
     url: str
     channel: str | None
     program: str | None
+    quantize: str | None = None
 
 
 @dataclass(frozen=True)

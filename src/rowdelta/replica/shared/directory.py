@@ -158,6 +158,8 @@ class SharedDirectory:
             why = f"channel={found.channel!r}, and not channel={wanted.channel!r}"
         elif found.program != wanted.program:
             why = f"program={found.program!r}, and not program={wanted.program!r}"
+        elif found.quantize != wanted.quantize:
+            why = f"its log with quantize={found.quantize!r}, and not quantize={wanted.quantize!r}"
         else:
             return
         raise ArgumentError(

@@ -3,6 +3,8 @@
 import functools
 import mmap
 import os
+import tempfile
+from collections.abc import Mapping
 
 import numpy as np
 import torch
@@ -40,6 +42,31 @@ class _GenerationLayout:
             shape = tensor.dim(), *tensor.shape, *tensor.stride()
             lines.append(" ".join(map(str, [quoted, file, offset, dtype_name(tensor), *shape])))
         return "".join(f"{line}\n" for line in lines).encode()
+
+    def tensors_in(self, maps: Mapping[str, mmap.mmap]) -> dict[str, Tensor]:
+        with torch.inference_mode(False):
+            return {
+                name: _tensor_at(maps[file], offset, meta)
+                for name, (file, offset, meta) in self.locations.items()
+            }
+
+
+def _tensor_at(mapped: mmap.mmap, offset: int, meta: Tensor) -> Tensor:
+    count = span_of(meta) // meta.element_size()
+    if not count:
+        return torch.empty_like(meta, device="cpu")
+    flat = torch.frombuffer(mapped, dtype=meta.dtype, count=count, offset=offset)
+    return flat.new_empty(0).set_(flat.untyped_storage(), 0, meta.shape, meta.stride())
+
+
+def untouched_tensors(files: DirectoryFiles, required: RequiredTensors) -> dict[str, Tensor]:
+    """Return zeros that take no room, for a program that is never filled. They are sparse files."""
+    layout, maps = _GenerationLayout(required), {}
+    for file, size in layout.sizes.items():
+        with files.writing(size), tempfile.TemporaryFile(dir=files.path) as opened:
+            opened.truncate(size)
+            maps[file] = mmap.mmap(opened.fileno(), size)
+    return layout.tensors_in(maps)
 
 
 class Generation:
@@ -86,15 +113,7 @@ class Generation:
         sizes = {file: len(mapped) for file, mapped in self._maps.items()}
         if self._read(_LAYOUT) != layout.encode() or sizes != layout.sizes:
             raise self.files.damage_error(f"the files of {self.path.name} do not fit its program")
-        with torch.inference_mode(False):
-            return {name: self._tensor_at(*where) for name, where in layout.locations.items()}
-
-    def _tensor_at(self, file: str, offset: int, meta: Tensor) -> Tensor:
-        count = span_of(meta) // meta.element_size()
-        if not count:
-            return torch.empty_like(meta, device="cpu")
-        flat = torch.frombuffer(self._maps[file], dtype=meta.dtype, count=count, offset=offset)
-        return flat.new_empty(0).set_(flat.untyped_storage(), 0, meta.shape, meta.stride())
+        return layout.tensors_in(self._maps)
 
     def _read(self, file: str) -> bytes:
         try:

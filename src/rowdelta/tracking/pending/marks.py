@@ -52,15 +52,6 @@ class BorrowFlag:
         return BorrowFlag, ()
 
 
-def _zeros(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
-    zeros = torch.empty(shape, dtype=dtype, device=device)
-    is_real_cpu_tensor = zeros.is_cpu and type(zeros) is Tensor
-    if is_real_cpu_tensor and zeros.nbytes >= host_memory.MIN_BYTES:
-        # Huge pages spare scattered stores their TLB misses.
-        return torch.from_numpy(np.zeros(zeros.nbytes, np.uint8)).view(dtype).view(zeros.shape)
-    return zeros.zero_()
-
-
 class CaptureBuffers(ScratchModule):
     """Non-persistent buffers that follow their model's device, but not its dtype.
 
@@ -83,7 +74,7 @@ class CaptureBuffers(ScratchModule):
         self, name: str, shape: Sequence[int], dtype: torch.dtype, device: torch.device
     ) -> None:
         with torch.inference_mode(False):  # an inference tensor could not be drained later
-            self.register_buffer(name, _zeros(shape, dtype, device), persistent=False)
+            self.register_buffer(name, host_memory.zeros(shape, dtype, device), persistent=False)
 
     def _convert(self, convert: Callable[[Tensor], Tensor], recurse: bool) -> None:
         # Only the destination is taken over: to_empty() would leave garbage in the marks.

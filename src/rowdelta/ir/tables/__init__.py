@@ -1,0 +1,1 @@
+"""Runs a float program on tables that a replica has quantized, or has left in a row store."""
