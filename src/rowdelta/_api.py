@@ -16,6 +16,7 @@ from rowdelta.errors import (
     FormatError,
     InstallError,
     PositionError,
+    RetryRequestError,
     RowDeltaError,
     RowDeltaWarning,
     StreamError,
@@ -49,7 +50,13 @@ if TYPE_CHECKING or install.is_installed("torchrec"):
         from rowdelta.ir.runtime.program import Program
         from rowdelta.ir.save import save
         from rowdelta.ir.serializers.registry import register_serializer
-        from rowdelta.metrics import Latency, PublisherMetrics, ReplicaMetrics, ReplicaStatus
+        from rowdelta.metrics import (
+            Latency,
+            PublisherMetrics,
+            ReplicaMetrics,
+            ReplicaStatus,
+            RowStoreMetrics,
+        )
         from rowdelta.publisher.publisher import Publisher
         from rowdelta.replica.replica import Replica
         from rowdelta.tracking.tracker import Tracker, track, tracker_of

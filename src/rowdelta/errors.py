@@ -49,5 +49,11 @@ class FencedError(StreamError):
     """Another writer or a rollback has taken over the log, or this model would undo a rollback."""
 
 
+class RetryRequestError(StreamError):
+    """A row store had moved past a ``pinned()`` block. The replica has caught up: run it again."""
+
+    state: object = None  # of the replica, when the request failed
+
+
 class RowDeltaWarning(UserWarning):
     """Results stay correct, but cost more or cover less than one would expect."""

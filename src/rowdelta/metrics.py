@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
+from rowdelta.errors import RetryRequestError
 from rowdelta.log.format.records import Commit
 from rowdelta.types import FeatureStats, Position
 
@@ -67,6 +68,36 @@ class Latency:
 
 
 @dataclass(frozen=True)
+class RowStoreMetrics:
+    """What a replica has needed of its row store.
+
+    Attributes:
+        position: The commit up to which the store was complete, as of the last poll.
+        cache_hits: The distinct rows of requests that were cached or pinned.
+        cache_misses: The ones that were fetched.
+        fetches: The latency of the round trips that fetched them.
+        fetch_errors: The round trips that have failed.
+        retries: The requests that were run again, after the replica had caught up with the store.
+        pinned_rows: The rows that the replica holds because the store may still lack them.
+        pinned_bytes: Their size.
+    """
+
+    position: Position | None
+    cache_hits: int
+    cache_misses: int
+    fetches: Latency
+    fetch_errors: int
+    retries: int
+    pinned_rows: int
+    pinned_bytes: int
+
+    @property
+    def hit_rate(self) -> float:
+        """The share of rows that needed no fetch, since the replica was opened."""
+        return self.cache_hits / max(1, self.cache_hits + self.cache_misses)
+
+
+@dataclass(frozen=True)
 class ReplicaMetrics:
     """A replica's metrics. With ``shared``, they cover the host, and outlast its processes.
 
@@ -87,6 +118,7 @@ class ReplicaMetrics:
         program: The name of the program, if ``Replica.open`` was given one.
         program_checksum: That of the served program's file, for a replica from ``Replica.open``.
         metadata: What the trainer passed to ``publish`` with the served state, or None.
+        row_store: The metrics of the row store, if the replica has one.
     """
 
     position: Position | None
@@ -105,6 +137,7 @@ class ReplicaMetrics:
     program: str | None = None
     program_checksum: str | None = None
     metadata: dict[str, Any] | None = None
+    row_store: RowStoreMetrics | None = None
 
 
 @dataclass(frozen=True)
@@ -177,8 +210,8 @@ class CallTimer:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        if kind is BlockingIOError and self._admitted is None:  # the caller will try again
-            return
+        if kind is RetryRequestError or kind is BlockingIOError:
+            return  # the caller will try again
         now = time.perf_counter()
         seconds, waited = now - self._started, (self._admitted or now) - self._started
         bucket = FIRST_BUCKET + bisect.bisect_left(BUCKETS, seconds)

@@ -169,12 +169,13 @@ def test_which_targets_can_be_audited(tmp_path):
         precise.target.get_parameter(name).data[0, 0] += 1e-13
     assert precise.audit() == [ITEM, "head.weight"]
 
-    for target, why in [
-        (Small().half(), "float16, which has too low a precision"),
-        (quantized(trainer.model, torch.qint8), "is quantized"),
-    ]:
-        with pytest.raises(rowdelta.AuditError, match=f"cannot be audited.*{why}"):
-            synced(tmp_path, target).audit()
+    for target in (Small().half(), quantized(trainer.model, torch.qint8)):
+        replica = synced(tmp_path, target)
+        assert replica.audit() == []
+        replica.target.state_dict()[f"{ITEM}.weight"][ROWS - 1, 1] += 1
+        replica.target.head.bias.data += 1
+        assert replica.audit() == [ITEM, "head.bias"]
+        assert replica.sync() == 2 and replica.audit() == []
 
 
 def test_raw_ids_are_part_of_the_digest(tmp_path):

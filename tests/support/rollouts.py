@@ -62,5 +62,12 @@ def trainer_of(kind, url, state=None, **options):
     return Trainer(url, model=model, program=program_of(kind), **options)
 
 
+def successor(trainer, kind, url):
+    """A trainer that resumes the log with the program of ``kind``, and knows all its states."""
+    new = trainer_of(kind, url, trainer.model.state_dict(), resume=True)
+    new.states, new.steps = trainer.states, trainer.steps
+    return new
+
+
 def serves(replica, trainer):
     return torch.allclose(replica(batch()), trainer.model(batch()), atol=1e-6)

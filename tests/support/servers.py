@@ -23,6 +23,7 @@ from pathlib import Path
 import fsspec
 import pytest
 
+import valkey_nodes
 from tests.support.processes import wait_until
 
 BUCKET = "rowdelta-tests"
@@ -223,3 +224,40 @@ def ftp_server(tmp_path_factory):
     command += ["--write", "--username", "tests", "--password", PASSWORD, "--directory", folder]
     with _serving(command, port, folder):
         yield f"ftp://tests:{PASSWORD}@127.0.0.1:{port}/my logs", {}
+
+
+@pytest.fixture(scope="session")
+def start_nodes(tmp_path_factory):
+    """``start_nodes(count)`` is a context manager for new Valkey or Redis servers."""
+    _packages("redis")
+    if valkey_nodes.find_server() is None:
+        _lacking("the program valkey-server or redis-server")
+    return lambda *args, **options: valkey_nodes.Nodes(
+        tmp_path_factory.mktemp("valkey"), *args, **options
+    )
+
+
+@pytest.fixture(scope="session")
+def valkey_server(start_nodes):
+    with start_nodes(1) as nodes:
+        yield nodes
+
+
+@pytest.fixture(scope="session")
+def valkey_cluster(start_nodes):
+    with start_nodes(3) as nodes:
+        yield nodes
+
+
+@pytest.fixture
+def store(valkey_server):
+    """An empty row store of one server."""
+    valkey_server.flush()
+    return valkey_server
+
+
+@pytest.fixture(params=["server", "cluster"])
+def any_store(request):
+    nodes = request.getfixturevalue(f"valkey_{request.param}")
+    nodes.flush()
+    return nodes

@@ -72,10 +72,10 @@ def _parser() -> argparse.ArgumentParser:
     )
 
     serve = command("serve", _serve, "serve a log's program over the Open Inference Protocol")
-    _add_replica_arguments(serve, needs_directory=False)
+    _add_replica_arguments(serve, needs_place=False)
     _add_server_arguments(serve)
-    follow = command("follow", _follow, "keep a shared directory fresh, for other processes")
-    _add_replica_arguments(follow, needs_directory=True)
+    follow = command("follow", _follow, "keep a row store or a shared directory fresh")
+    _add_replica_arguments(follow, needs_place=True)
 
     inspect = command("inspect", _inspect, "describe a .pt2, a log, or one of a log's files")
     inspect.add_argument("path")
@@ -116,13 +116,16 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _add_replica_arguments(parser: argparse.ArgumentParser, needs_directory: bool) -> None:
+def _add_replica_arguments(parser: argparse.ArgumentParser, needs_place: bool) -> None:
     parser.add_argument("log", help="a directory or an fsspec URL")
-    parser.add_argument(
+    place = parser.add_mutually_exclusive_group(required=needs_place)
+    place.add_argument(
         "--shared",
         metavar="DIR",
-        required=needs_directory,
         help="keep the host's one copy of the tables in DIR, where it outlasts a restart",
+    )
+    place.add_argument(
+        "--row-store", metavar="URL", help="keep the tables in Valkey or Redis: redis://host:6379"
     )
     parser.add_argument(
         "--quantize", choices=["int8", "int4", "fp16"], help="hold the tables in this form"
@@ -171,6 +174,12 @@ def _add_server_arguments(parser: argparse.ArgumentParser) -> None:
         default=30,
         metavar="S",
         help="to send a request, and to read its reply; default: 30",
+    )
+    parser.add_argument(
+        "--cache-bytes",
+        type=positive,
+        metavar="N",
+        help="of the row store's rows, for all workers together; default: 1073741824",
     )
     parser.add_argument("--name", default="model", help="of the model, in URLs; default: model")
     parser.add_argument("--device", help="default: cpu. A GPU takes one worker.")

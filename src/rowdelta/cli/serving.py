@@ -1,6 +1,7 @@
 """``rowdelta serve`` and ``rowdelta follow``: the commands that run until they are stopped."""
 
 import argparse
+import contextlib
 import functools
 import logging
 import signal
@@ -11,8 +12,11 @@ from typing import NoReturn
 from rowdelta._utils import install
 from rowdelta._utils.arguments import check_seconds
 from rowdelta.cli.text import printable
+from rowdelta.errors import StreamError
 from rowdelta.ir.pt2 import input_types
+from rowdelta.log.read import channels
 from rowdelta.replica.config import ReplicaConfig, needs_reopening
+from rowdelta.replica.sync.follower import Follower
 
 
 def serve(args: argparse.Namespace) -> NoReturn:
@@ -53,12 +57,31 @@ def follow(args: argparse.Namespace) -> NoReturn:
     config = _replica_config(args, device=None)
     set_up_process(args.log_level)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    if config.row_store is not None:
+        _follow_into_store(config, config.row_store)
     while True:
         with config.open_with_retries(num_runners=1) as replica:
             position = replica.follow(config.interval).position
             print(f"following from seq {position and position.seq}", flush=True)
             while not needs_reopening(replica):
                 time.sleep(1)
+
+
+def _follow_into_store(config: ReplicaConfig, row_store: str) -> NoReturn:
+    install.require_extra("redis", "redis")
+    from rowdelta.row_store.follower import StoreFollower
+
+    if config.channel is not None:
+        channels.check_name(config.channel)
+    follower = StoreFollower(config.url, row_store, config.channel, config.quantize, config.timeout)
+    with contextlib.suppress(StreamError):  # it may be starting too; a bad URL raises
+        follower.connect()
+    Follower(follower.sync, config.interval, follower.log.url, None, lambda: None)
+    while follower.position is None:
+        time.sleep(0.05)
+    print(f"following from seq {follower.position.seq}", flush=True)
+    while True:
+        time.sleep(1)
 
 
 def set_up_process(log_level: str) -> None:
@@ -93,4 +116,6 @@ def _replica_config(args: argparse.Namespace, device: str | None) -> ReplicaConf
         args.interval,
         tuple(args.allow_op or ()),
         args.quantize,
+        args.row_store,
+        getattr(args, "cache_bytes", None),
     )

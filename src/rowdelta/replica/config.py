@@ -34,6 +34,8 @@ class ReplicaConfig:
     interval: float
     allow_ops: tuple[str, ...] = ()
     quantize: Quantize | None = None
+    row_store: str | None = field(default=None, repr=False)
+    cache_bytes: int | None = None
 
     def open_with_retries(
         self,

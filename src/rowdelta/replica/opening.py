@@ -1,12 +1,16 @@
-"""Makes the first target of ``Replica.open``, from the log's program or a shared directory."""
+"""Makes the first target of ``Replica.open``, for its own memory, a shared one, or a row store."""
 
+import functools
 import os
+import sys
 from collections.abc import Callable
 from time import monotonic, sleep
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
-from rowdelta._utils.arguments import check_path
+from rowdelta._utils import install
+from rowdelta._utils.arguments import check_path, check_size
 from rowdelta.delta.apply import Target
 from rowdelta.errors import ArgumentError, FormatError, RowDeltaError, StreamError
 from rowdelta.ir import arguments
@@ -24,11 +28,20 @@ from rowdelta.replica.shared.directory import SharedDirectory
 from rowdelta.replica.shared.generation import untouched_tensors
 from rowdelta.replica.shared.served_model import SharedServedModel
 from rowdelta.replica.sync.program_loader import ProgramLoader
+from rowdelta.replica.sync.served_model import ServedModel
+from rowdelta.replica.sync.syncer import Syncer
 from rowdelta.tracking.pending.modes import ModeName
 from rowdelta.types import PathLike, Position
 
+if TYPE_CHECKING:  # a row store needs an extra
+    from rowdelta.row_store.client import StoreClient
+
 OnWait = Callable[[str, bool], None]  # takes what is being waited for, and whether that is a fault
 
+DEFAULT_CACHE_BYTES = 1 << 30
+
+_MAX_LOCAL_BYTES = 1 << 20  # of a table that a replica with a row store holds itself
+_FETCH_TIMEOUT = 2.0
 _POLL_SECONDS = 0.2
 _WAIT_FOR_WRITER_SECONDS = 5.0  # then a restarted worker serves, while another fetches a snapshot
 
@@ -49,12 +62,63 @@ def check_shareable(shared: PathLike, device: torch.device | str | None) -> None
         )
 
 
-def table_options(quantize: Quantize | None, mode: ModeName) -> TableOptions:
+class RowStoreOptions(NamedTuple):
+    """The store of a replica, and the size of its cache."""
+
+    client: "StoreClient"
+    cache_bytes: int
+
+
+def row_store_options(
+    url: str | None, cache_bytes: int | None, shared: PathLike | None, timeout: float
+) -> RowStoreOptions | None:
+    if url is None:
+        if cache_bytes is not None:
+            raise ArgumentError(
+                "cache_bytes is the size of a row store's cache; pass row_store= too"
+            )
+        return None
+    if shared is not None:
+        raise ArgumentError("the tables can lie in a shared directory or in a row store, not both")
+    cache_bytes = DEFAULT_CACHE_BYTES if cache_bytes is None else cache_bytes
+    check_size("cache_bytes", cache_bytes)
+    install.require_extra("redis", "redis")
+    from rowdelta.row_store.client import StoreClient
+
+    client = StoreClient(url, min(timeout, _FETCH_TIMEOUT))
+    return RowStoreOptions(client, int(min(cache_bytes, sys.maxsize)))
+
+
+def table_options(
+    quantize: Quantize | None, store: RowStoreOptions | None, mode: ModeName
+) -> TableOptions:
     check_quantize(quantize)
-    options = TableOptions(quantize)
+    max_local_bytes = None if store is None else min(_MAX_LOCAL_BYTES, store.cache_bytes // 16)
+    options = TableOptions(quantize, max_local_bytes)
     if options.names and mode != "id_only":
         raise ArgumentError(f"with {options.names}, mode must be 'id_only', not {mode!r}")
     return options
+
+
+def open_remote(
+    log: Log,
+    loader: ProgramLoader,
+    store: RowStoreOptions,
+    identity: DirectoryIdentity,
+    timeout: float,
+    on_wait: OnWait,
+) -> tuple[ServedModel, Callable[..., Syncer]]:
+    """Return the model of a replica with a row store, and a function that makes its syncer."""
+    from rowdelta.replica.remote.served_model import RemoteServedModel
+    from rowdelta.replica.remote.syncer import RemoteSyncer
+    from rowdelta.row_store.directory import StoreDirectory
+    from rowdelta.row_store.layout import Source
+
+    StoreDirectory(store.client).read()  # a wrong address or password shows before any wait
+    target = empty_target(log, loader, identity.channel, timeout, on_wait)
+    source = Source(identity.url, identity.channel, identity.quantize)
+    served = RemoteServedModel(target, timeout, store.client, source, store.cache_bytes)
+    return served, functools.partial(RemoteSyncer, timeout=timeout, on_wait=on_wait)
 
 
 def open_shared(

@@ -27,7 +27,7 @@ from rowdelta._utils.ranks import Ranks
 from rowdelta._utils.worker import Progress
 from rowdelta.delta.apply import Target
 from rowdelta.delta.name_mapping import NameMapping
-from rowdelta.errors import ArgumentError, DeltaError, RowDeltaError, StreamError
+from rowdelta.errors import ArgumentError, DeltaError, RetryRequestError, RowDeltaError, StreamError
 from rowdelta.ir.deploy.builder import ProgramBuilder
 from rowdelta.ir.pt2.allowed_ops import LoadPermissions
 from rowdelta.ir.runtime.program import Program
@@ -59,6 +59,8 @@ from rowdelta.tracking.tracker import DEFAULT_CONSUMER, tracker_of
 from rowdelta.types import FeatureStats, PathLike, Position
 
 logger = logging.getLogger(__name__)
+
+MAX_ATTEMPTS = 8  # at a request that finds the row store ahead of the replica
 
 _WAKE_EARLY_BELOW_SECONDS = 1.0  # a longer interval is meant to space commits out
 
@@ -141,6 +143,8 @@ class Replica:
         timeout: float = 300.0,
         *,
         quantize: Quantize | None = None,
+        row_store: str | None = None,
+        cache_bytes: int | None = None,
         allow_native: bool = False,
         allow_pickle: bool = False,
         allow_ops: Sequence[str] = (),
@@ -171,6 +175,9 @@ class Replica:
             timeout: See ``Replica``. It also limits the wait for a first commit or promotion.
             quantize: Hold the tables as ``"int8"``, ``"int4"`` or ``"fp16"``. Rows are converted as
                 they arrive, to the bytes that TorchRec's own quantization gives.
+            row_store: The URL of a Valkey or Redis server or cluster, which ``rowdelta follow``
+                keeps fresh. The replica then fetches the rows of its large tables from there.
+            cache_bytes: The size of its cache of those rows. By default, 1 GiB.
             allow_native: Accept a compiled package. Whoever can write to the log then runs code
                 in this process.
             allow_pickle: Accept pickles, as ``load`` does. The risk is that of ``allow_native``.
@@ -198,7 +205,8 @@ class Replica:
         on_wait = on_wait or (lambda *_: None)
         if shared is not None:
             opening.check_shareable(shared, device)
-        tables = opening.table_options(quantize, mode)
+        store = opening.row_store_options(row_store, cache_bytes, shared, timeout)
+        tables = opening.table_options(quantize, store, mode)
         parse = functools.partial(
             ProgramBuilder,
             device=device,
@@ -210,13 +218,19 @@ class Replica:
         )
         log = Log(WatchedStore(open_store(url, storage_options), lambda: None, timeout))
         loader = ProgramLoader(log, program, parse, check_program)
+        identity = DirectoryIdentity(address_of(url), channel, program, quantize)
         served: ServedModel
         election = LeaderElection()
-        if shared is None:
+        make_syncer: Callable[..., Syncer] = Syncer
+        if store is not None:
+            served, make_syncer = opening.open_remote(
+                log, loader, store, identity, timeout, on_wait
+            )
+            must_sync = True
+        elif shared is None:
             target = opening.empty_target(log, loader, channel, timeout, on_wait)
             served, must_sync = PrivateServedModel(target, timeout), True
         else:
-            identity = DirectoryIdentity(address_of(url), channel, program, quantize)
             served, must_sync = opening.open_shared(log, loader, shared, identity, timeout, on_wait)
             election = SharedElection(served)
         replica = cls(
@@ -229,7 +243,7 @@ class Replica:
             storage_options=storage_options,
         )
         replica._election = election
-        replica._serve_from(served, loader)
+        replica._serve_from(served, loader, make_syncer)
         replica._program_name = program
         with replica._reader.reporting_downloads(opening.download_reporter(on_wait)):
             replica._sync_until_ready(must_sync)
@@ -239,11 +253,16 @@ class Replica:
         """Serve one request: call the target, while no commit is being written.
 
         Raises:
-            StreamError: The target holds no published state. See ``status.ready``.
+            StreamError: The target holds no published state. See ``status.ready``. Or its row
+                store cannot supply a row.
         """
         self._resume_after_fork()
         with self._served.counters.time_call() as timer:
-            return self._request_lock.read(self._serve, timer, args, kwargs)
+            for attempts_left in reversed(range(MAX_ATTEMPTS)):
+                try:
+                    return self._request_lock.read(self._serve, timer, args, kwargs)
+                except RetryRequestError as error:
+                    self._catch_up_for(error, is_last=not attempts_left)
 
     @contextlib.contextmanager
     def pinned(self, wait: bool = True) -> Iterator[nn.Module]:
@@ -254,13 +273,24 @@ class Replica:
         Args:
             wait: If False, raise BlockingIOError instead of waiting for a commit. An event loop can
                 then hand the request to a thread, which waits.
+
+        Raises:
+            RetryRequestError: The row store had moved past this position. The replica has caught up
+                by now, so run the block again.
         """
         self._resume_after_fork()
-        with self._served.counters.time_call() as timer, self._request_lock.reading(wait):
-            if not wait and not self._served.is_up_to_date:
-                raise BlockingIOError("this process has yet to catch up with a commit")
-            timer.end_wait()
-            yield self._servable_target().module
+        with self._served.counters.time_call() as timer:
+            try:
+                with self._request_lock.reading(wait):
+                    if not wait and self._served.may_block:
+                        raise BlockingIOError("this request may have to wait")
+                    timer.end_wait()
+                    yield self._servable_target().module
+            except RetryRequestError as error:
+                if not wait:
+                    raise BlockingIOError("this replica has to catch up first") from error
+                self._catch_up_for(error, is_last=False)
+                raise
 
     @property
     def target(self) -> nn.Module:
@@ -328,6 +358,7 @@ class Replica:
             program=self._program_name,
             program_checksum=None if file is None else file.checksum,
             metadata=status.metadata,
+            row_store=self._served.row_store_metrics(),
         )
 
     def sync(self, to: int | None = None) -> int:
@@ -344,7 +375,7 @@ class Replica:
             FormatError: A commit or a program that is needed is damaged or missing.
             DeltaError: A commit does not fit the target.
             ArgumentError: ``to`` is not in the log, is beyond the channel, or is given to a
-                replica that follows.
+                replica that follows or has a row store.
         """
         self._check_outside_requests("sync cannot be called")
         self._resume_after_fork()
@@ -410,14 +441,19 @@ class Replica:
 
     # Starting
 
-    def _serve_from(self, served: ServedModel, loader: ProgramLoader | None = None) -> None:
+    def _serve_from(
+        self,
+        served: ServedModel,
+        loader: ProgramLoader | None = None,
+        make_syncer: Callable[..., Syncer] = Syncer,
+    ) -> None:
         """Set up syncing for a model. Only a replica from ``open`` has a ``loader``."""
         self._served = served
         self._request_lock = served.lock
         # After ``open``, ``on_commit`` starts with a snapshot, even if the directory has a state.
         position = served.target.position if loader is None else None
         self._notifier = CommitNotifier(self._on_commit, position, self._reader)
-        self._syncer = Syncer(served, self._reader, self._notifier, self._channel, loader)
+        self._syncer = make_syncer(served, self._reader, self._notifier, self._channel, loader)
 
     def _sync_until_ready(self, must_sync: bool) -> None:
         """Run the first sync. If it fails once there is a state, leave the error to ``status``."""
@@ -479,6 +515,13 @@ class Replica:
     def _serve(self, timer: CallTimer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         timer.end_wait()
         return self._servable_target().module(*args, **kwargs)
+
+    def _catch_up_for(self, error: RetryRequestError, is_last: bool) -> None:
+        """Catch up with the row store, after a request has failed. Raise if that is of no use."""
+        if self._request_lock.is_reader:  # the ``pinned`` block around the request does it
+            raise error
+        if is_last or not self._syncing.run(self._syncer.catch_up_for, error, self._run_sync):
+            raise StreamError(str(error)) from None
 
     def _feature_stats(self) -> dict[str, dict[str, FeatureStats]]:
         module = self._served.locked_target().module

@@ -2,14 +2,14 @@
 
 import itertools
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 from prometheus_client import Metric, registry
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 from prometheus_client.utils import floatToGoString
 
 from rowdelta._utils.arguments import check_type
-from rowdelta.metrics import PublisherMetrics, ReplicaMetrics
+from rowdelta.metrics import PublisherMetrics, ReplicaMetrics, RowStoreMetrics
 from rowdelta.publisher.publisher import Publisher
 from rowdelta.replica.replica import Replica
 from rowdelta.types import FeatureStats
@@ -74,6 +74,35 @@ def replica_metrics(metrics: ReplicaMetrics) -> Iterator[Metric]:
     meaning = "Time of a request in the replica, with its wait for the lock"
     latency = metrics.requests
     yield histogram("rowdelta_request_latency_seconds", meaning, latency.buckets, latency.seconds)
+    if metrics.row_store is not None:
+        yield from _row_store_metrics(metrics.row_store)
+
+
+def _row_store_metrics(store: RowStoreMetrics) -> Iterator[Metric]:
+    prefix = "rowdelta_row_store_"
+    for name, meaning, value in [
+        ("position", "The seq that it has in full", store.position.seq if store.position else 0),
+        ("pinned_rows", "Rows held here until the store has them", store.pinned_rows),
+        ("pinned_bytes", "Size of the pinned rows", store.pinned_bytes),
+    ]:
+        yield GaugeMetricFamily(prefix + name, meaning, value)
+    for name, meaning, value in [
+        ("cache_hits", "Rows of requests that were cached or pinned", store.cache_hits),
+        ("cache_misses", "Rows of requests that were fetched", store.cache_misses),
+        ("fetch_errors", "Fetches that have failed", store.fetch_errors),
+        ("retries", "Requests run again after catching up with the store", store.retries),
+    ]:
+        yield CounterMetricFamily(prefix + name, meaning, value)
+    fetches = store.fetches
+    yield histogram(f"{prefix}fetch_seconds", "Time of a fetch", fetches.buckets, fetches.seconds)
+
+
+def with_label(metrics: Iterable[Metric], name: str, value: str) -> Iterator[Metric]:
+    for metric in metrics:
+        metric.samples = [
+            each._replace(labels=each.labels | {name: value}) for each in metric.samples
+        ]
+        yield metric
 
 
 def _numbers_in(metadata: Mapping[str, object], prefix: str = "") -> Iterator[tuple[str, float]]:

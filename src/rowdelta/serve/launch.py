@@ -18,7 +18,7 @@ from typing import NoReturn
 import torch
 
 from rowdelta.errors import ArgumentError, RowDeltaError
-from rowdelta.replica.opening import check_shareable
+from rowdelta.replica.opening import check_shareable, row_store_options
 from rowdelta.serve.core.shared_status import SharedStatus
 from rowdelta.serve.server import BACKLOG, HttpAndGrpcServer
 from rowdelta.serve.settings import ServerSettings
@@ -51,7 +51,10 @@ def serve(settings: ServerSettings, set_up_process: Callable[[], None]) -> NoRet
     _raise_file_limit()
     with contextlib.ExitStack() as stack:
         replica, own_folder = settings.replica, None
-        if settings.workers > 1 and replica.shared is None:
+        store = row_store_options(replica.row_store, replica.cache_bytes, None, replica.timeout)
+        if store is not None:  # each worker has a replica of its own
+            replica = replace(replica, cache_bytes=-(-store.cache_bytes // settings.workers))
+        elif settings.workers > 1 and replica.shared is None:
             own_folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="rowdelta-serve-"))
             replica = replace(replica, shared=own_folder)
         if replica.shared is not None:

@@ -23,7 +23,16 @@ def kernel(function: Callable[_P, _R]) -> Callable[_P, _R]:
 
     The code is cached on disk if Numba finds a folder that it can write to.
     """
-    dispatcher = _cached(function, functools.partial(njit, nogil=True))
+    return _dispatcher(function, nogil=True)
+
+
+def exclusive_kernel(function: Callable[_P, _R]) -> Callable[_P, _R]:
+    """Do as ``kernel`` does, for a short call that keeps the GIL, and so needs no lock."""
+    return _dispatcher(function, nogil=False)
+
+
+def _dispatcher(function: Callable[_P, _R], nogil: bool) -> Callable[_P, _R]:
+    dispatcher = _cached(function, functools.partial(njit, nogil=nogil))
     # Ctrl-C inside the compiler can leave Numba unable to compile anything again.
     compile_now = dispatcher.compile
     dispatcher.compile = lambda given: shielded("compiling a kernel", lambda: compile_now(given))

@@ -59,21 +59,26 @@ class Planner:
         self._rejected: list[tuple[Commit, RowDeltaError]] = []
 
     def plan(
-        self, goal: int, start: Position | None = None, only: TableSubset | None = None
+        self,
+        goal: int,
+        start: Position | None = None,
+        only: TableSubset | None = None,
+        takes_shortcuts: bool = True,
     ) -> Plan:
         """Plan the way to the seq ``goal``, for a reader at ``start`` or with no state yet.
 
         ``only`` is the part of each commit that the reader will fetch. Only its bytes are counted.
+        Without ``takes_shortcuts``, no checkpoint replaces deltas that lead to the goal.
         """
         new_lineage = self._other_lineage(goal, start)
         deltas: list[Commit] = []
         reached = 0
         if start is not None and new_lineage is None:
             with contextlib.suppress(StreamError):
-                if shortcut := self._from_checkpoint(goal, start, only):
+                if takes_shortcuts and (shortcut := self._from_checkpoint(goal, start, only)):
                     return shortcut
             try:
-                for delta in self._deltas(start, goal):
+                for delta in self.deltas(start, goal):
                     deltas.append(delta)
             except StreamError as error:  # a long backlog must shrink even if the store is flaky
                 return Plan(tuple(deltas), error)
@@ -88,7 +93,7 @@ class Planner:
         if start is None:
             return Plan((), self._obstacle(None, goal))
         if new_lineage is not None:  # the old run can go on, but only a snapshot leads to the goal
-            return Plan(tuple(self._deltas(start, goal)), self._obstacle(None, goal))
+            return Plan(tuple(self.deltas(start, goal)), self._obstacle(None, goal))
         return Plan(tuple(deltas), self._obstacle(deltas[-1].position if deltas else start, goal))
 
     def way_to(self, seq: int) -> tuple[Commit, ...]:
@@ -103,7 +108,7 @@ class Planner:
 
         This is for a reader that wants every commit, and not the shortest way.
         """
-        deltas = tuple(itertools.islice(self._deltas(start, goal), _MAX_BATCH))
+        deltas = tuple(itertools.islice(self.deltas(start, goal), _MAX_BATCH))
         if deltas:
             return deltas
         first = bisect.bisect_right(self._listed, start.seq, key=lambda record: record[0])
@@ -192,7 +197,7 @@ class Planner:
         return lineage if isinstance(ours, Commit) and ours.position != start else None
 
     def _from_snapshot(self, snapshot: Commit, goal: int) -> Plan:
-        commits = (snapshot, *self._deltas(snapshot.position, goal))
+        commits = (snapshot, *self.deltas(snapshot.position, goal))
         if commits[-1].seq == goal:
             return Plan(commits)
         return Plan(commits, self._obstacle(commits[-1].position, goal))
@@ -204,14 +209,14 @@ class Planner:
         if checkpoint is None or checkpoint.kind != "snapshot":
             return None
         saved = -bytes_of(checkpoint, only) - _RECORD_BYTES
-        for delta in self._deltas(start, checkpoint.seq):
+        for delta in self.deltas(start, checkpoint.seq):
             saved += bytes_of(delta, only) + _RECORD_BYTES
             if saved > 0:
                 plan = self._from_snapshot(checkpoint, goal)
                 return plan if plan.obstacle is None else None
         return None
 
-    def _deltas(self, position: Position, goal: int) -> Iterator[Commit]:
+    def deltas(self, position: Position, goal: int) -> Iterator[Commit]:
         """Yield the unbroken chain of deltas from ``position``, as far as the goal at most."""
         while position.seq < goal:
             if (position.seq + 1, COMMITS) not in self.records:

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -89,5 +89,6 @@ def attach(program: nn.Module, source: RowSource | None) -> None:
         vars(module)[_SOURCE] = source
 
 
-def source_of(module: nn.Module) -> RowSource:
-    return vars(module)[_SOURCE]
+def source_of(module: nn.Module) -> Any:
+    """Return the ``RowSource`` of a program, or of one of its modules, or None."""
+    return vars(module).get(_SOURCE)

@@ -19,6 +19,7 @@ from rowdelta import kernels
 from rowdelta.errors import ArgumentError, StreamError, VersionError
 from rowdelta.log.format.records import ProgramFile
 from rowdelta.metrics import NUM_COUNTERS, Counters
+from rowdelta.model.storage.packing import Quantize
 from rowdelta.replica.shared.byte_locks import LockFile
 from rowdelta.replica.shared.files import DeletedError, DirectoryFiles
 from rowdelta.types import Position
@@ -61,7 +62,7 @@ class DirectoryIdentity:
     url: str
     channel: str | None
     program: str | None
-    quantize: str | None = None
+    quantize: Quantize | None = None
 
 
 @dataclass(frozen=True)

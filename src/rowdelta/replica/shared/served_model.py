@@ -117,8 +117,8 @@ class SharedServedModel(ServedModel):
         self._control.update_health(generation=self.generation_number, damaged=some)
 
     @property
-    def is_up_to_date(self) -> bool:
-        return self._control.state() is self._seen
+    def may_block(self) -> bool:
+        return self._control.state() is not self._seen
 
     def locked_target(self) -> Target:
         state = self._control.state()

@@ -108,6 +108,11 @@ class ProgramLoader:
             loaded = self._loaded = file, self._parse(read(), source)
         return loaded[1]
 
+    @property
+    def last_loaded(self) -> ProgramBuilder:
+        assert self._loaded is not None
+        return self._loaded[1]
+
     def _checked(self, program: Program) -> Program:
         try:
             if self._check is not None:

@@ -1,6 +1,7 @@
 """Replaces the target of an opened replica with one that was built and filled beside it."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from rowdelta.delta.apply import Target
@@ -47,10 +48,16 @@ class Rollout:
 
     def replace(self, planner: Planner, commits: Sequence[Commit]) -> None:
         """Serve the state after ``commits``, with the last commit's program."""
+        with self.new_target(commits) as new:
+            self._fill_and_swap(new, planner, commits)
+
+    @contextlib.contextmanager
+    def new_target(self, commits: Sequence[Commit]) -> Iterator[Target]:
+        """Yield an empty target for the last commit's program. Free it, unless it is swapped in."""
         self.reader.check_quarantine(commits)
         new = self._empty_target_for(commits[-1])
         try:
-            self._fill_and_swap(new, planner, commits)
+            yield new
         finally:
             self.served.discard(new)  # or each failed attempt would leak a model
 
@@ -64,13 +71,17 @@ class Rollout:
         if self.notifier.has_callback and len(commits) == 1:  # on_commit needs the rows later
             with self.reader.stage(last, binding.projection) as staged:
                 self.reader.prepare_update(last, staged, binding).write()
-                self._swap(new, commits, binding)
+                self.swap(new, commits, binding)
                 self.notifier.notify(last, staged, binding.projection)
             return
+        self.stream(commits, binding)
+        self.swap(new, commits, binding)
+
+    def stream(self, commits: Sequence[Commit], binding: SchemaBinding) -> None:
+        """Write commits into a new target, as their files arrive."""
         downloads = self.reader.download(commits, binding.projection, keeps_rows=False)
         for commit, files in zip(commits, downloads, strict=True):
             self.reader.stream_into(commit, binding, files)
-        self._swap(new, commits, binding)
 
     def _empty_target_for(self, commit: Commit) -> Target:
         old = self.served.target
@@ -95,7 +106,8 @@ class Rollout:
             return False
         return swap.copy_state(program_of(old), program_of(new))
 
-    def _swap(self, new: Target, commits: Sequence[Commit], binding: SchemaBinding) -> None:
+    def swap(self, new: Target, commits: Sequence[Commit], binding: SchemaBinding) -> None:
+        """Serve a new target, which holds the state after ``commits``."""
         url = self.reader.log.url
         before, old_program = self.served.position, self.served.target.program
         new.record_write(binding.view, commits[-1].position, binding.projection)

@@ -13,7 +13,7 @@ from rowdelta.ir.deploy.builder import ProgramBuilder
 from rowdelta.ir.runtime.program import Program
 from rowdelta.log.format.projection import Projection
 from rowdelta.log.format.records import Commit, Digests, digests_after
-from rowdelta.metrics import Counters
+from rowdelta.metrics import Counters, RowStoreMetrics
 from rowdelta.types import Position
 
 _P = ParamSpec("_P")
@@ -101,12 +101,15 @@ class ServedModel(abc.ABC):
         """Return the remembered commit at ``position``, and the digests of its whole state."""
         return self._records.get(position, (None, None))
 
-    # For a model that other processes write too. The defaults are those of a lone process.
+    # For a shared directory or a row store. The defaults are those of a lone process.
 
     @property
-    def is_up_to_date(self) -> bool:
-        """Whether ``locked_target`` has nothing to catch up with, and so returns at once."""
-        return True
+    def may_block(self) -> bool:
+        """Whether a request is likely to wait for something besides the lock."""
+        return False
+
+    def row_store_metrics(self) -> RowStoreMetrics | None:
+        return None
 
     def locked_target(self) -> Target:
         """Return the up-to-date target, to a caller that holds the read lock."""
@@ -124,7 +127,7 @@ class ServedModel(abc.ABC):
         """Give the target the position that a sync to ``to`` must start from."""
 
     def heartbeat(self) -> None:  # noqa: B027
-        """Show the other processes that a long write is making progress."""
+        """Show other processes that this one is alive, and that a long write is going on."""
 
     def rejoin(self) -> None:  # noqa: B027
         """Join the other processes in a forked child, which holds none of its parent's locks."""

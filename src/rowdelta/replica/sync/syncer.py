@@ -6,7 +6,7 @@ import logging
 from collections.abc import Callable, Sequence
 
 from rowdelta.delta.binding import SchemaBinding
-from rowdelta.errors import ArgumentError, DeltaError, FormatError, RowDeltaError
+from rowdelta.errors import ArgumentError, DeltaError, FormatError, RetryRequestError, RowDeltaError
 from rowdelta.log.format.records import COMMITS, Commit, lineage_of, record_name
 from rowdelta.log.read.downloads import Files
 from rowdelta.log.read.fold import FoldedState
@@ -65,6 +65,12 @@ class Syncer:
                 self._notifier.flush(self._served.target)
             raise
         self._notifier.flush(self._served.target)
+
+    def catch_up_for(
+        self, error: RetryRequestError, run: Callable[[Callable[[], None]], object]
+    ) -> bool:
+        """Sync through ``run`` for a request that lacked rows. Return whether to run it again."""
+        return True  # the error is another replica's, which has caught up
 
     def _catch_up_and_report(self, to: int | None) -> None:
         """Run ``_catch_up`` on all ranks, and store its outcome where every process sees it."""

@@ -1,5 +1,6 @@
 """Runs decoded requests on a replica, whose program may change between any two calls."""
 
+import contextlib
 import logging
 import weakref
 from collections.abc import Sequence
@@ -8,10 +9,10 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from rowdelta.errors import ExportError
+from rowdelta.errors import ExportError, RetryRequestError
 from rowdelta.ir.runtime.program import Program
 from rowdelta.model.walk import view_of
-from rowdelta.replica.replica import Replica
+from rowdelta.replica.replica import MAX_ATTEMPTS, Replica
 from rowdelta.serve.errors import UnavailableError
 from rowdelta.serve.merging.merger import RequestMerger
 from rowdelta.serve.signature.outputs import Outputs
@@ -100,8 +101,16 @@ class InferenceModel:
             RequestError: The only batch does not fit the program.
             UnavailableError: The batches were read for another program.
             RowDeltaError: The replica cannot serve now.
-            BlockingIOError: A commit is being written, and ``wait`` is False.
+            BlockingIOError: The call would have to wait, and ``wait`` is False.
         """
+        for _ in range(MAX_ATTEMPTS - 1):
+            with contextlib.suppress(RetryRequestError):
+                return self._run_once(batches, wait)
+        return self._run_once(batches, wait)
+
+    def _run_once(
+        self, batches: Sequence[Batch], wait: bool
+    ) -> tuple[Sequence[Outputs | None], Position]:
         answers: Sequence[Outputs | None] | None = None
         try:
             with self.replica.pinned(wait) as program, torch.inference_mode():

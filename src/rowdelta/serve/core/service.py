@@ -187,7 +187,10 @@ class InferenceService:
             yield from collector.health_metrics(
                 unready_reason is None, is_fault or figures.is_failing
             )
-            yield from collector.replica_metrics(figures)
+            of_replica = collector.replica_metrics(figures)
+            if figures.row_store is not None and self.worker.settings.workers > 1:
+                of_replica = collector.with_label(of_replica, "worker", str(self.worker.index))
+            yield from of_replica
             meaning = "1 while this worker merges the program's requests"
             yield GaugeMetricFamily(
                 "rowdelta_merging", meaning, int(model.served.merger.has_passed)

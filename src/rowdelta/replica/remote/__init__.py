@@ -1,0 +1,1 @@
+"""A replica whose large tables lie in a row store."""

@@ -1,0 +1,55 @@
+"""Deletes the generations of one source that have been replaced, once no replica uses them."""
+
+import itertools
+import logging
+
+from rowdelta.row_store import layout
+from rowdelta.row_store.client import StoreClient
+from rowdelta.row_store.directory import StoreDirectory, StoreListing
+from rowdelta.row_store.layout import Source
+
+logger = logging.getLogger(__name__)
+
+_KEYS_AT_ONCE = 256
+
+
+class GenerationCleaner:
+    """Finds old generations in the directory, and among the keys, since a directory can be lost."""
+
+    def __init__(self, client: StoreClient, directory: StoreDirectory, source: Source) -> None:
+        self._client = client
+        self._directory = directory
+        self._source_key = source.key
+        self._seen: set[str] = set()  # the ids that may still have keys
+        self._has_scanned_for: str | None = None
+
+    def scan_again(self) -> None:
+        """Have the next ``run`` look for keys that the directory does not account for."""
+        self._has_scanned_for = None
+
+    def run(self, current: str) -> None:
+        """Delete what has no lease, except ``current``, and the newest one that is filled."""
+        if self._has_scanned_for != current:
+            keys = self._client.keys(f"{layout.PREFIX}{self._source_key}-")
+            self._seen |= {key.split(b":")[1].decode(errors="replace") for key in keys}
+            self._has_scanned_for = current
+        listing = self._directory.read()  # after the scan, or a new generation would look lost
+        self._seen |= {each for each in listing.ids if each.startswith(self._source_key)}
+        for each in sorted(self._seen - self._needed(listing) - {current}):
+            if self._directory.retire(each):
+                self._delete_keys(each)
+                self._seen.remove(each)
+
+    def _needed(self, listing: StoreListing) -> set[str]:
+        """Return the newest generation, and the newest that is filled."""
+        needed = set()
+        for ids in (listing.ids, listing.positions):
+            own = [each for each in ids if each.startswith(self._source_key)]
+            needed.update(sorted(own, key=layout.number_in)[-1:])
+        return needed
+
+    def _delete_keys(self, generation_id: str) -> None:
+        keys = self._client.keys(f"{layout.PREFIX}{generation_id}:")
+        while batch := list(itertools.islice(keys, _KEYS_AT_ONCE)):
+            self._client.delete(batch)
+        logger.info("deleted generation %s from %s", generation_id, self._client)
