@@ -20,6 +20,7 @@ from bench import (
     gpu_kernels,
     growth,
     hosting,
+    large_tables,
     lookups,
     many_tables,
     publishing,
@@ -34,7 +35,7 @@ from bench.common import Context, NeedsFbgemmCuda, Result, markdown
 
 MODULES = (
     *(lookups, gpu_kernels, tracking, training, serving, shipping, publishing, following),
-    *(growth, many_tables, collisions, ranking_server, hosting, recovery),
+    *(growth, many_tables, collisions, ranking_server, hosting, recovery, large_tables),
 )
 CASES = {case.__name__: case for module in MODULES for case in module.CASES}
 

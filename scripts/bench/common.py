@@ -91,9 +91,10 @@ class Context:
         return {name: statistics.median(times) for name, times in self.race(timers, factor).items()}
 
     def batches(
-        self, rows: int, batch: int, bag: int, steps: int, tables: int = TABLES
+        self, rows: int, batch: int, bag: int, steps: int | range, tables: int = TABLES
     ) -> "Batches":
-        ids = [zipf(rows, tables * batch * bag, seed).to(self.device) for seed in range(steps)]
+        seeds = steps if isinstance(steps, range) else range(steps)
+        ids = [zipf(rows, tables * batch * bag, seed).to(self.device) for seed in seeds]
         lengths = torch.full((tables * batch,), bag, dtype=torch.int32, device=self.device)
         return Batches([f"f{i}" for i in range(tables)], ids, lengths)
 

@@ -33,6 +33,7 @@ def every_row():
 def use_small_blocks(monkeypatch):
     """Spread tables of a few rows over all partitions, write deltas in chunks, and never wait."""
     monkeypatch.setattr("rowdelta.row_store.layout._BLOCK_BYTES", 100)
+    monkeypatch.setattr("rowdelta.row_store.follower._BLOCKS_PER_PARTITION", 12)
     monkeypatch.setattr("rowdelta.row_store.partitions._MAX_KEYS", 3)
     monkeypatch.setattr("rowdelta.row_store.client._PAUSE_SECONDS", 0)
     monkeypatch.setattr("rowdelta.replica.remote.syncer._MAX_WAIT_SECONDS", 0)

@@ -229,7 +229,7 @@ def ftp_server(tmp_path_factory):
 @pytest.fixture(scope="session")
 def start_nodes(tmp_path_factory):
     """``start_nodes(count)`` is a context manager for new Valkey or Redis servers."""
-    _packages("redis")
+    _packages("redis", "hiredis")
     if valkey_nodes.find_server() is None:
         _lacking("the program valkey-server or redis-server")
     return lambda *args, **options: valkey_nodes.Nodes(

@@ -68,7 +68,7 @@ def follow(args: argparse.Namespace) -> NoReturn:
 
 
 def _follow_into_store(config: ReplicaConfig, row_store: str) -> NoReturn:
-    install.require_extra("redis", "redis")
+    install.require_extra("redis", "redis", "hiredis")
     from rowdelta.row_store.follower import StoreFollower
 
     if config.channel is not None:

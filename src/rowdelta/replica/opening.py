@@ -82,7 +82,7 @@ def row_store_options(
         raise ArgumentError("the tables can lie in a shared directory or in a row store, not both")
     cache_bytes = DEFAULT_CACHE_BYTES if cache_bytes is None else cache_bytes
     check_size("cache_bytes", cache_bytes)
-    install.require_extra("redis", "redis")
+    install.require_extra("redis", "redis", "hiredis")
     from rowdelta.row_store.client import StoreClient
 
     client = StoreClient(url, min(timeout, _FETCH_TIMEOUT))

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from rowdelta.kernels.cpu.intrinsics import copy_bytes, prefetch_address, prefetch_row
 from rowdelta.kernels.cpu.jit import exclusive_kernel, inlined
 
 _WAYS = 8
@@ -104,12 +105,6 @@ def _way_of(keys: np.ndarray, set_index: int, key: int) -> int:
     return found
 
 
-@inlined
-def _copy(source: np.ndarray, target: np.ndarray) -> None:
-    for column in range(len(source)):
-        target[column] = source[column]
-
-
 @exclusive_kernel
 def _look_up(
     sizes: np.ndarray,
@@ -122,39 +117,54 @@ def _look_up(
     rows: np.ndarray,
     missing: np.ndarray,
 ) -> tuple[int, int]:
-    """Return the number of distinct rows, or -1 for a bad id, and the number of missing ones."""
+    """Return the number of distinct rows, or -1 for a bad id, and the number of missing ones.
+
+    Each of the three passes prefetches for the next, since nearly every access misses the CPU's
+    caches.
+    """
     mask = 2 * len(rows) - 1
-    seen_keys, seen_places = np.zeros(mask + 1, np.int64), np.empty(mask + 1, np.int64)
-    slots = np.empty(len(ids), np.int64)
-    count = num_missing = 0
+    seen = np.full(mask + 1, -1, np.int32)  # a hash table of places
+    distinct = np.empty((len(ids), 3), np.int64)  # by place: a key, its table, its set or slot
+    count = 0
     for index in range(len(ids)):
-        table, row = tables[index], ids[index]
+        table = tables[index]
         if table < 0 or sizes[table] < 0:
             continue
-        if not 0 <= row < sizes[table]:
+        if not 0 <= ids[index] < sizes[table]:
             return -1, 0
-        key = first_keys[table] + row
+        key = first_keys[table] + ids[index]
         entry = _mix(key) & mask
-        while seen_keys[entry] != 0 and seen_keys[entry] != key:
+        while seen[entry] >= 0 and distinct[seen[entry], 0] != key:
             entry = (entry + 1) & mask
-        if seen_keys[entry] == 0:
-            seen_keys[entry], seen_places[entry] = key, count
-            set_index = _set_of(key, len(keys))
-            way = _way_of(keys, set_index, key)
-            if way < 0:
-                slots[count] = -1
-                missing[num_missing, 0] = count
-                missing[num_missing, 1] = table
-                missing[num_missing, 2] = row
-                num_missing += 1
-            else:
-                slots[count] = set_index * _WAYS + way
-                hits[set_index, way] = min(hits[set_index, way] + 1, _MAX_HITS)
+        if seen[entry] < 0:
+            seen[entry], set_index = count, _set_of(key, len(keys))
+            distinct[count, 0], distinct[count, 1], distinct[count, 2] = key, table, set_index
+            prefetch_row(keys.ctypes.data + set_index * _WAYS * 8, _WAYS * 8)
+            prefetch_address(hits.ctypes.data + set_index * _WAYS)
             count += 1
-        ids[index] = seen_places[entry]
-    for place in range(count):  # in a loop of its own, so that the loads overlap
-        if slots[place] >= 0:
-            _copy(cached[slots[place]], rows[place])
+        ids[index] = seen[entry]
+
+    stride, num_missing = cached.shape[1], 0
+    for place in range(count):
+        key, table, set_index = distinct[place, 0], distinct[place, 1], distinct[place, 2]
+        way = _way_of(keys, set_index, key)
+        if way < 0:
+            distinct[place, 2] = -1
+            missing[num_missing, 0], missing[num_missing, 1] = place, table
+            missing[num_missing, 2] = key - first_keys[table]
+            num_missing += 1
+        else:
+            slot = set_index * _WAYS + way
+            distinct[place, 2] = slot
+            hits[set_index, way] = min(hits[set_index, way] + 1, _MAX_HITS)
+            prefetch_row(cached.ctypes.data + slot * stride, stride)
+
+    for place in range(count):
+        slot = distinct[place, 2]
+        if slot >= 0:
+            copy_bytes(
+                rows.ctypes.data + place * stride, cached.ctypes.data + slot * stride, stride
+            )
     return count, num_missing
 
 
@@ -177,4 +187,5 @@ def _insert(
                 hits[set_index, aged] -= 1
             keys[set_index, way], hits[set_index, way] = key, 1
         if way >= 0:
-            _copy(rows[index], cached[set_index * _WAYS + way])
+            target = cached.ctypes.data + (set_index * _WAYS + way) * cached.shape[1]
+            copy_bytes(target, rows.ctypes.data + index * rows.shape[1], rows.shape[1])

@@ -9,6 +9,7 @@ import urllib.parse
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+import hiredis
 import redis
 from redis.backoff import NoBackoff
 from redis.crc import key_slot
@@ -31,8 +32,7 @@ _SCHEMES = {
 _FAILURES = (redis.RedisError, RedisClusterException, OSError)
 _PAUSE_SECONDS = 1.0  # after a timeout, calls fail at once, so that a queue of requests drains
 _SCAN_COUNT = 4096
-
-_slot_of = functools.lru_cache(maxsize=1 << 14)(key_slot)
+_MAX_ROUTES = 1 << 14
 
 
 class ScriptCall(NamedTuple):
@@ -67,6 +67,7 @@ class StoreClient:
             "retry": Retry(NoBackoff(), 1, (redis.ConnectionError,)),
         }
         self._client: Any = None
+        self._pool_for = functools.lru_cache(maxsize=_MAX_ROUTES)(self._find_pool)
         self._has_failed = False
         self._paused_until = 0.0
 
@@ -80,7 +81,10 @@ class StoreClient:
                 with contextlib.suppress(redis.ConnectionError, redis.ResponseError):
                     return self._run_together(client, calls)
             # The library follows redirections, and finds a failed node's successor.
-            return [client.execute_command("EVAL", *call.command()[1:]) for call in calls]
+            try:
+                return [client.execute_command("EVAL", *call.command()[1:]) for call in calls]
+            finally:
+                self._pool_for.cache_clear()
 
     def keys(self, prefix: str) -> Iterator[bytes]:
         """Yield the keys that begin with a prefix, which has no special character of a pattern."""
@@ -91,7 +95,7 @@ class StoreClient:
         with self._connected() as client:
             client.unlink(*keys)
 
-    def spread_tags(self, per_node: int, at_least: int) -> list[str]:
+    def spread_tags(self, at_least: int) -> list[str]:
         """Return hash tags that take turns among a cluster's primaries, as many on each."""
         with self._connected() as client:
             if not isinstance(client, redis.RedisCluster):
@@ -101,7 +105,7 @@ class StoreClient:
             by_node: dict[str, list[str]] = {
                 nodes[0].name: [] for nodes in manager.slots_cache.values()
             }
-            per_node = max(per_node, -(-at_least // len(by_node)))
+            per_node = -(-at_least // len(by_node))
             for tag in map(str, itertools.count()):
                 by_node[manager.get_node_from_slot(key_slot(tag.encode())).name].append(tag)
                 if min(map(len, by_node.values())) == per_node:
@@ -143,14 +147,14 @@ class StoreClient:
         """Send each node its calls, and only then read. A ``ClusterPipeline`` is much slower."""
         by_pool: dict[redis.ConnectionPool, list[int]] = {}
         for index, call in enumerate(calls):
-            by_pool.setdefault(_pool_for(client, call.keys[0]), []).append(index)
+            by_pool.setdefault(self._pool_for(call.keys[0]), []).append(index)
         replies: list[Any] = [None] * len(calls)
         connections: list[Any] = []
         try:
             for pool, indices in by_pool.items():
                 connections.append(connection := pool.get_connection())
-                commands = [calls[index].command() for index in indices]
-                connection.send_packed_command(connection.pack_commands(commands))
+                commands = [hiredis.pack_command(calls[index].command()) for index in indices]
+                connection.send_packed_command([b"".join(commands)])
             for connection, indices in zip(connections, by_pool.values(), strict=True):
                 for index in indices:
                     replies[index] = connection.read_response()
@@ -163,12 +167,12 @@ class StoreClient:
                 pool.release(connection)
         return replies
 
-
-def _pool_for(client: Any, key: bytes) -> redis.ConnectionPool:
-    if isinstance(client, redis.Redis):
-        return client.connection_pool
-    node = client.nodes_manager.get_node_from_slot(_slot_of(key))
-    return client.get_redis_connection(node).connection_pool
+    def _find_pool(self, key: bytes) -> redis.ConnectionPool:
+        client = self._client
+        if isinstance(client, redis.Redis):
+            return client.connection_pool
+        node = client.nodes_manager.get_node_from_slot(key_slot(key))
+        return client.get_redis_connection(node).connection_pool
 
 
 def _normalized(url: str) -> str:

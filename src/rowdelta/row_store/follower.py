@@ -33,8 +33,7 @@ from rowdelta.specs import Position, Schema
 logger = logging.getLogger(__name__)
 
 _STORE_TIMEOUT = 30.0
-_PARTITIONS_PER_NODE = 4  # so that a cluster can grow, by moving some of them
-_BLOCKS_PER_PARTITION = 4096  # at most
+_BLOCKS_PER_PARTITION = 4096  # at most: a partition is what a cluster moves, and resets at once
 _BLOCKS_CHECKED_PER_ROUND = 1024
 _LARGE_DELTA_BYTES = 256 << 20
 _LARGE_DELTA_SHARE = 0.25  # of all rows. Filling a new generation is then quicker.
@@ -153,9 +152,7 @@ class StoreFollower:
             raise plan.obstacle or FormatError(f"{self.log.url!r} has no snapshot")
         tables = layout.stored_tables(plan.commits, self._source.quantize)
         num_blocks = sum(len(table.blocks) for table in tables.values())
-        tags = self._client.spread_tags(
-            _PARTITIONS_PER_NODE, 1 + num_blocks // _BLOCKS_PER_PARTITION
-        )
+        tags = self._client.spread_tags(1 + num_blocks // _BLOCKS_PER_PARTITION)
         commit = plan.commits[-1]
         generation = layout.new_generation(self._source, self._next_number, commit, tables, tags)
         partitions = Partitions(self._client, generation)

@@ -23,13 +23,15 @@ _MAX_KEYS = 1024  # in one script, during which a node answers nobody else
 _MARKER = b"return redis.call('HMGET', KEYS[1], 'position', 'next')"
 # ARGV[1] has the offset and the length of a range for each block in KEYS.
 _READ = b"""
-local parts = {}
-for i = 2, #KEYS do
-  local offset, length = struct.unpack('<I4I4', ARGV[1], 8 * i - 15)
-  local part = redis.call('GETRANGE', KEYS[i], offset, offset + length - 1)
-  parts[i - 1] = #part == length and part or string.rep('\\0', length)
+local call, keys = redis.call, KEYS
+local ranges = {struct.unpack('<' .. string.rep('I4', 2 * #keys - 2), ARGV[1])}
+local reply = {call('HGET', keys[1], 'position')}
+for i = 2, #keys do
+  local offset, length = ranges[2 * i - 3], ranges[2 * i - 2]
+  local record = call('GETRANGE', keys[i], offset, offset + length - 1)
+  reply[i] = #record == length and record or string.rep('\\0', length)
 end
-return {redis.call('HGET', KEYS[1], 'position'), table.concat(parts)}"""
+return reply"""
 _LENGTHS = b"""
 local lengths = {}
 for i = 2, #KEYS do lengths[i - 1] = redis.call('STRLEN', KEYS[i]) end
@@ -121,11 +123,14 @@ class Partitions:
             )
             for partition, first, stop in runs
         ]
-        positions, parts = zip(*self.client.run(calls), strict=True)
+        positions, parts = [], []
+        for position, *records in self.client.run(calls):
+            positions.append(decode_position(position))
+            parts += records
         starts, groups = np.empty((2, len(order)), np.int64)
         starts[order] = lengths.cumsum() - lengths
         groups[order] = np.arange(len(runs)).repeat([stop - first for _, first, stop in runs])
-        return Records(b"".join(parts), starts, list(map(decode_position, positions)), groups)
+        return Records(b"".join(parts), starts, positions, groups)
 
     def missing_among(self, blocks: np.ndarray) -> list[int]:
         """Return those of the blocks that do not exist, or have the wrong length."""

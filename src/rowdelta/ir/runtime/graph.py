@@ -87,9 +87,11 @@ class GraphRunner:
     def __call__(self, root: nn.Module, inputs: list[Any]) -> Sequence[Any]:
         had_grad = torch.is_grad_enabled()
         try:
+            is_traced = torch.compiler.is_compiling() or is_dynamo_active()
             if self.conversion:
-                return self._run_converted(root, inputs)
-            if torch.compiler.is_compiling() or is_dynamo_active():
+                run = outside_dynamo(self._run_converted) if is_traced else self._run_converted
+                return run(root, inputs)
+            if is_traced:
                 return self._module.forward(*[fetch(root, path) for path in self._paths], *inputs)
             state = self._state(root)
             return (self.fast or self._fast_forward(state))(*state, *inputs)
@@ -140,7 +142,6 @@ class GraphRunner:
             module = self.conversion.rewrite(module, self.state_names)
         return pipelines.for_run(module, state, self.signature.input_leaves())
 
-    @outside_dynamo
     def _run_converted(self, root: nn.Module, inputs: list[Any]) -> Sequence[Any]:
         state = self._state(root)
         forward = self.fast or self._fast_forward(state)

@@ -30,7 +30,9 @@ def select_keys(
     if scales is not None and scales.shape != values.shape:
         shape = tuple(scales.shape)
         raise ArgumentError(f"the batch has {num_ids} values, but weights of shape {shape}")
-    sizes = bags.check_lengths(lengths.cpu(), num_keys, num_ids, "the batch")
+    sizes = bags.check_lengths(
+        lengths if lengths.is_cpu else lengths.cpu(), num_keys, num_ids, "the batch"
+    )
     if list(keys) == list(range(num_keys)):
         return JaggedBatch(values, lengths, scales, sizes)
 

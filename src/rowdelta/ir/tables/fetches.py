@@ -105,23 +105,25 @@ class _Fetch:
         """Return a table for each format, and then for each lookup its new ids and the rest."""
         parts = [each.read(*batch) for each, batch in zip(self._lookups, batches, strict=True)]
         tables, given, others = zip(*parts, strict=True)
-        on_host = [each.numpy().reshape(-1) for each in transfer.to_host(given)]
+        on_host = [each.numpy().ravel() for each in transfer.to_host(given)]
         ids = np.concatenate(on_host, dtype=np.int64, casting="unsafe")  # an empty one may be float
         rows = _request.get().source.gather(np.concatenate(tables), ids)
 
-        device = given[0].device
-        results: list[Any] = [_as_table(rows[each], each, device) for each in self._formats]
+        results: list[Any] = [_as_table(rows[each], each) for each in self._formats]
         start = 0
-        for old, rest in zip(given, others, strict=True):
-            places = ids[start : start + old.numel()].reshape(old.shape)
-            results += [torch.from_numpy(places).to(device), *rest]
-            start += old.numel()
-        return results
+        for old, flat, rest in zip(given, on_host, others, strict=True):
+            places = ids[start : start + len(flat)].reshape(old.shape)
+            results += [torch.from_numpy(places), *rest]
+            start += len(flat)
+        if given[0].is_cpu:
+            return results
+        return [None if each is None else each.to(given[0].device) for each in results]
 
 
-def _as_table(rows: np.ndarray, row_format: RowFormat, device: torch.device) -> Tensor:
-    table = torch.from_numpy(rows).to(device)
-    return table.view(-1) if row_format.is_quantized else table.view(dtype_named(row_format.dtype))
+def _as_table(rows: np.ndarray, row_format: RowFormat) -> Tensor:
+    if row_format.is_quantized:
+        return torch.from_numpy(rows.ravel())
+    return torch.from_numpy(rows).view(dtype_named(row_format.dtype))
 
 
 def insert_fetches(
