@@ -27,6 +27,7 @@ import torch
 from torch import nn
 
 import rowdelta
+import soak_row_store
 import soak_server
 from rowdelta.log.storage.store import LocalStore
 from soak_host import Host
@@ -408,10 +409,13 @@ def main() -> int:
     parser.add_argument("--seconds", type=float, default=120)
     parser.add_argument("--kills", type=int, help="run until this many, up to 3000, whatever time")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--row-store", action="store_true", help="soak a server on Valkey instead")
     args = parser.parse_args()
     quiet()
 
     with tempfile.TemporaryDirectory() as folder:
+        if args.row_store:
+            return soak_row_store.run(Path(folder), args.seed, args.seconds)
         soak, memory = Soak(Path(folder), args.seed), []
         deadline = time.monotonic() + (args.seconds if args.kills is None else float("inf"))
         try:

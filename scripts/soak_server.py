@@ -10,9 +10,9 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import psutil
 import torch
@@ -62,12 +62,18 @@ def draw_bags(rng: random.Random, size: int) -> list[list[list[int]]]:
 class ServerSoak:
     """Runs in a process of its own, since gRPC's threads would not survive the soak's forks."""
 
+    faults: ClassVar = {"none": 200, "rollout": 8, "rollback": 4, "killed worker": 1}  # by weight
+    server_flags: Sequence[str] = ()
+
     def __init__(self, folder: Path, seed: int, events: Any) -> None:
         self.log, self.rng, self.events = folder / "served-log", random.Random(seed), events
         self.counting = threading.Lock()
         self.models: dict[int, Ranker] = {}  # by seq
         example = torch.rand(4, 2), features_of(draw_bags(self.rng, 4))
         self.programs = [rowdelta.export(Ranker(kind), example) for kind in range(3)]
+        self.start()
+
+    def start(self) -> None:
         self.start_trainer()
         self.start_server()
 
@@ -96,6 +102,7 @@ class ServerSoak:
     def start_server(self) -> None:
         command = [sys.executable, "-m", "rowdelta", "serve", self.log, "--workers", "2"]
         command += ["--port", "0", "--grpc-port", "0", "--batch", "32", "--interval", "0.02"]
+        command += self.server_flags
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL, "text": True}
         self.server = subprocess.Popen(command, **pipes)
         self.http_address, self.grpc_address = (
@@ -131,7 +138,7 @@ class ServerSoak:
         for _ in range(10):
             self.publish()
             time.sleep(0.05)
-            fault = rng.choices(["none", "rollout", "rollback", "killed worker"], [200, 8, 4, 1])[0]
+            fault = rng.choices(list(self.faults), list(self.faults.values()))[0]
             if fault != "none":
                 self.inject(fault)
         stop.set()

@@ -41,7 +41,7 @@ SECTIONS = {
         "Sink",
     ],
     "Calling a server": ["Client", "Request", "Reply"],
-    "Metrics": ["ReplicaMetrics", "PublisherMetrics", "Latency", "Collector"],
+    "Metrics": ["ReplicaMetrics", "RowStoreMetrics", "PublisherMetrics", "Latency", "Collector"],
     "Looking after a log": [
         "inspect",
         "verify",

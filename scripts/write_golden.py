@@ -1,18 +1,24 @@
 """Write the files that later releases must open, into a new folder such as ir/golden/v2.
 
-It uses the public API alone.
+It uses the public API alone, but for the row store's follower, and needs valkey-server.
 """
 
 import argparse
 import copy
 import functools
+import io
 import json
 import lzma
 import pickle
+import re
 import subprocess
 import sys
+import tempfile
+import zipfile
 from pathlib import Path
+from typing import Any
 
+import fsspec
 import golden_modules
 import surface
 import torch
@@ -30,7 +36,9 @@ from torchrec.modules import mc_modules
 from torchrec.modules.mc_embedding_modules import ManagedCollisionEmbeddingBagCollection
 
 import rowdelta
+import valkey_nodes
 
+MEMORY_LOG = "memory://golden-log"
 REQUEST = {"age": [[0.5], [2.0]], "values": [1, 4, 7, 2, 2], "lengths": [1, 1, 1, 2]}
 
 
@@ -121,6 +129,57 @@ def write_deployment(folder: Path) -> None:
     (folder / "expected.json").write_text(json.dumps(expected) + "\n")
 
 
+def write_training_state(folder: Path) -> None:
+    """A log of format 3, and where one more step takes the trainer that is restored from it."""
+    torch.manual_seed(0)
+    model = Golden()
+    optimizer = torch.optim.Adagrad(model.parameters(), 0.1)
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 2)
+    state = {"optimizer": optimizer, "scheduler": scheduler, "rng": torch.default_generator}
+    options = {"training_state": state, "snapshot_every": 2}
+    with rowdelta.Publisher(rowdelta.track(model), folder / "log", **options) as publisher:
+        for step in range(4):
+            noisy_step(model, optimizer, scheduler)
+            publisher.publish(metadata={"step": step})
+    noisy_step(model, optimizer, scheduler)
+    (folder / "expected.json").write_text(json.dumps({"next_state": as_lists(model)}) + "\n")
+
+
+def noisy_step(model: nn.Module, optimizer: Any, scheduler: Any) -> None:
+    optimizer.zero_grad()
+    (model(*request()) - torch.rand(2, 1)).square().mean().backward()
+    optimizer.step()
+    scheduler.step()
+
+
+def write_row_store(folder: Path) -> None:
+    """The keys of a store that is at seq 3 of the deployment's log, in floats and in int8."""
+    from rowdelta.row_store.follower import StoreFollower
+
+    copy_to_memory(folder / "deployment" / "log")
+    with tempfile.TemporaryDirectory() as scratch, valkey_nodes.Nodes(scratch) as nodes:
+        for seq in (1, 3):
+            rowdelta.promote(MEMORY_LOG, seq)
+            for quantize in (None, "int8"):
+                StoreFollower(MEMORY_LOG, nodes.url, "stable", quantize, delay=0).sync()
+        client, keys = nodes.all[0].client, {}
+        for key in sorted(client.keys("*")):
+            if client.type(key) == b"hash":
+                keys[key.decode()] = {
+                    k.decode(): v.decode() for k, v in client.hgetall(key).items()
+                }
+            else:
+                keys[key.decode()] = client.get(key).hex()
+    (folder / "row-store.json").write_text(json.dumps(keys, indent=1) + "\n")
+
+
+def copy_to_memory(log: Path) -> None:
+    """A store names its log's address, which must be the same wherever the files are read."""
+    files = fsspec.get_mapper(MEMORY_LOG)
+    files.clear()
+    files.update(fsspec.get_mapper(str(log)))
+
+
 def write_pickles(folder: Path) -> None:
     """The models are made of torch's and TorchRec's classes, which any process can unpickle."""
     torch.manual_seed(0)
@@ -183,13 +242,27 @@ def write_package(folder: Path) -> None:
     folder.mkdir()
     package = folder / "model.pt2"
     rowdelta.aot_compile(model, inputs, package, inductor_configs=portable)
-    (folder / "model.pt2.xz").write_bytes(lzma.compress(package.read_bytes()))
+    (folder / "model.pt2.xz").write_bytes(lzma.compress(without_own_paths(package)))
     package.unlink()
     expected = {**REQUEST, "output": model(*inputs).tolist(), "torch": torch.__version__}
 
     retrained = Golden()
     expected |= {"other_state": as_lists(retrained), "other_output": retrained(*inputs).tolist()}
     (folder / "expected.json").write_text(json.dumps(expected) + "\n")
+
+
+def without_own_paths(package: Path) -> bytes:
+    """The compiler's command lines and messages name this machine's folders. Lengths must stay."""
+    folders = "|".join(
+        map(re.escape, [sys.prefix, sys.base_prefix, f"{tempfile.gettempdir()}/torch"])
+    )
+    pattern, cleaned = re.compile(rf"({folders})\w*".encode()), io.BytesIO()
+    with zipfile.ZipFile(package) as old, zipfile.ZipFile(cleaned, "w") as new:
+        for member in old.infolist():
+            new.writestr(
+                member, pattern.sub(lambda m: b"/".ljust(len(m[0]), b"x"), old.read(member))
+            )
+    return cleaned.getvalue()
 
 
 def write_inspections(folder: Path) -> None:
@@ -210,6 +283,8 @@ def main() -> None:
     folder.mkdir(parents=True)  # golden files are never written twice
     write_program_and_log(folder)
     write_deployment(folder / "deployment")
+    write_training_state(folder / "training-state")
+    write_row_store(folder)
     write_pickles(folder / "pickles")
     golden_modules.write(folder / "modules")
     write_package(folder / "package")

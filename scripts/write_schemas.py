@@ -10,6 +10,7 @@ from rowdelta.ir.pt2.manifest import Manifest
 from rowdelta.log.format.codec import FileHeader
 from rowdelta.log.format.records import Commit
 from rowdelta.log.read.channels import ChannelPointer
+from rowdelta.row_store.layout import StoreGeneration
 from rowdelta.specs import CollectionSpec
 
 IR = Path(__file__).resolve().parent.parent / "ir"
@@ -20,6 +21,7 @@ DOCUMENTS = {
     "commit": Commit,
     "channel": ChannelPointer,
     "data-file": FileHeader,
+    "row-store": StoreGeneration,
 }
 
 

@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+import struct
 import zipfile
 from pathlib import Path
 
@@ -10,6 +11,7 @@ import jsonschema
 import pytest
 import safetensors
 import torch
+import write_golden
 import write_schemas
 from torchrec import KeyedJaggedTensor
 
@@ -21,6 +23,7 @@ from tests.support.models.recommenders import MODELS
 from tests.support.models.trainer import Trainer
 from tests.support.oracles import read
 from tests.support.processes import run_python
+from tests.support.row_stores import follower_of, generations_in, replica_of
 
 ROOT = Path(__file__).parents[2]
 
@@ -135,3 +138,60 @@ def test_a_golden_deployment(release):
         assert replica.status.metadata == {"step": state["step"]} and replica.audit() == []
     assert not rowdelta.verify(log).problems
     validate_log(log)
+
+
+@pytest.mark.parametrize("release", RELEASES[3:], ids=lambda folder: folder.name)
+def test_a_golden_trainer_is_restored(release):
+    folder, model = release / "training-state", write_golden.Golden()
+    optimizer = torch.optim.Adagrad(model.parameters(), 0.1)
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 2)
+    state = {"optimizer": optimizer, "scheduler": scheduler, "rng": torch.default_generator}
+    assert rowdelta.restore(model, folder / "log", training_state=state).metadata == {"step": 3}
+    write_golden.noisy_step(model, optimizer, scheduler)
+    for name, values in json.loads((folder / "expected.json").read_text())["next_state"].items():
+        torch.testing.assert_close(model.state_dict()[name], torch.tensor(values))
+    assert not rowdelta.verify(folder / "log").problems
+    validate_log(folder / "log")
+
+
+@pytest.mark.parametrize("release", RELEASES[3:], ids=lambda folder: folder.name)
+def test_a_golden_row_store_is_served_and_continued(release, store):
+    keys, (node,) = json.loads((release / "row-store.json").read_text()), store.all
+    for key, value in keys.items():
+        if isinstance(value, dict):
+            node.client.hset(key, mapping=value)
+        else:
+            node.client.set(key, bytes.fromhex(value))
+    write_golden.copy_to_memory(release / "deployment" / "log")
+    log, before = write_golden.MEMORY_LOG, generations_in(store)
+    expected = json.loads((release / "deployment" / "expected.json").read_text())["seqs"]
+    for quantize, tolerance in [("int8", 0.02), (None, 1e-6)]:
+        for seq in (3, 4):
+            rowdelta.promote(log, seq)
+            follower_of(log, store, channel="stable", quantize=quantize).sync()
+            replica = replica_of(log, store, channel="stable", quantize=quantize)
+            output = torch.tensor(expected[str(seq)]["output"])
+            assert torch.allclose(replica(*write_golden.request()), output, atol=tolerance)
+            assert replica.audit() == [] and generations_in(store) == before
+
+
+@pytest.mark.parametrize("release", RELEASES[3:], ids=lambda folder: folder.name)
+def test_a_row_store_is_laid_out_as_specified(release):
+    """It reads the keys by ir/row-store.md alone."""
+    keys = json.loads((release / "row-store.json").read_text())
+    replica = rowdelta.Replica.open(release / "deployment" / "log")
+    described = list(map(json.loads, keys["rowdelta:{directory}:generations"].values()))
+    (generation,) = (each for each in described if each["source"]["quantize"] is None)
+    validate("row-store", generation)
+    assert replica.sync(to=3) == 3 and len(generation["tables"]) == 2
+    for fqn, table in generation["tables"].items():
+        for row, weight in enumerate(replica.target.state_dict()[f"{fqn}.weight"]):
+            block, place = divmod(row, table["rows_per_block"])
+            block, tags = block + table["first_block"], generation["tags"]
+            prefix = f"rowdelta:{generation['id']}:{{{tags[block % len(tags)]}}}:"
+            records = struct.iter_unpack(
+                f"<q{table['dim']}f", bytes.fromhex(keys[f"{prefix}{block}"])
+            )
+            stamp, *values = list(records)[place]
+            assert 1 <= stamp <= 3 and values == weight.tolist()
+            assert keys[f"{prefix}marker"] == {"position": f"{replica.position.run_id}/3"}

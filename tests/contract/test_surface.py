@@ -42,7 +42,8 @@ def test_names_arguments_flags_and_ops(release):
     released = json.loads((release / "surface.json").read_text())
     assert all(released.values())
     status = released["python"]["ReplicaStatus"]  # now a dataclass, as CHANGELOG.md says
-    released["python"]["ReplicaStatus"] = {"fields": status["unpacks_to"].split(", ")}
+    if "unpacks_to" in status:
+        released["python"]["ReplicaStatus"] = {"fields": status["unpacks_to"].split(", ")}
     assert breaks(released, json.loads(json.dumps(surface.describe()))) == []
 
 

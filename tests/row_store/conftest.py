@@ -4,8 +4,10 @@ from tests.support.row_stores import Deployment, use_small_blocks
 
 
 @pytest.fixture(autouse=True)
-def small_blocks(start_nodes, monkeypatch):
-    use_small_blocks(monkeypatch)
+def small_blocks(request, monkeypatch):
+    if "start_nodes" in request.fixturenames:
+        request.getfixturevalue("start_nodes")  # it skips without the client
+        use_small_blocks(monkeypatch)
 
 
 @pytest.fixture

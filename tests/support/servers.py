@@ -257,7 +257,7 @@ def store(valkey_server):
 
 
 @pytest.fixture(params=["server", "cluster"])
-def any_store(request):
+def any_store(request, start_nodes):
     nodes = request.getfixturevalue(f"valkey_{request.param}")
     nodes.flush()
     return nodes

@@ -115,8 +115,9 @@ class Worker:
 
 
 @contextlib.contextmanager
-def running(log, name="model", batch=None, channel=None, has_grpc=False, **limits):
+def running(log, name="model", batch=None, channel=None, has_grpc=False, replica=None, **limits):
     config = ReplicaConfig(str(log), None, None, None, channel, 60, False, False, 0.01)
+    config = dataclasses.replace(config, **replica or {})
     limits = dataclasses.replace(LIMITS, **limits)
     settings = ServerSettings(config, name, "127.0.0.1", 0, None, 1, 1, batch, 60, False, limits)
     with launch.listen("127.0.0.1", 0) as listener, launch.reserve("127.0.0.1", 0) as reserved:

@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import functools
 import logging
+import os
 import signal
 import sys
 import time
@@ -56,9 +57,9 @@ def serve(args: argparse.Namespace) -> NoReturn:
 def follow(args: argparse.Namespace) -> NoReturn:
     config = _replica_config(args, device=None)
     set_up_process(args.log_level)
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     if config.row_store is not None:
         _follow_into_store(config, config.row_store)
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     while True:
         with config.open_with_retries(num_runners=1) as replica:
             position = replica.follow(config.interval).position
@@ -76,6 +77,9 @@ def _follow_into_store(config: ReplicaConfig, row_store: str) -> NoReturn:
     follower = StoreFollower(config.url, row_store, config.channel, config.quantize, config.timeout)
     with contextlib.suppress(StreamError):  # it may be starting too; a bad URL raises
         follower.connect()
+    # A normal exit aborts if the thread is inside torch, and a follower may stop at any point.
+    signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
+    signal.signal(signal.SIGINT, lambda *_: os._exit(130))
     Follower(follower.sync, config.interval, follower.log.url, None, lambda: None)
     while follower.position is None:
         time.sleep(0.05)

@@ -25,10 +25,12 @@ from rowdelta.log.storage.log import Log
 from rowdelta.model.storage.packing import Quantize, check_quantize
 from rowdelta.replica.shared.control import DirectoryIdentity
 from rowdelta.replica.shared.directory import SharedDirectory
+from rowdelta.replica.shared.election import SharedElection
 from rowdelta.replica.shared.generation import untouched_tensors
 from rowdelta.replica.shared.served_model import SharedServedModel
+from rowdelta.replica.sync.follower import LeaderElection
 from rowdelta.replica.sync.program_loader import ProgramLoader
-from rowdelta.replica.sync.served_model import ServedModel
+from rowdelta.replica.sync.served_model import PrivateServedModel, ServedModel
 from rowdelta.replica.sync.syncer import Syncer
 from rowdelta.tracking.pending.modes import ModeName
 from rowdelta.types import PathLike, Position
@@ -60,6 +62,19 @@ def check_shareable(shared: PathLike, device: torch.device | str | None) -> None
             f"shared is for tables in host memory, and device is {str(device)!r}. On a GPU, open "
             "one replica for each device, without shared, and call it from several threads."
         )
+
+
+class FirstModel(NamedTuple):
+    """What a replica starts from, and how it is kept fresh.
+
+    Attributes:
+        must_sync: Whether to sync before serving, even if it has a state.
+    """
+
+    served: ServedModel
+    election: LeaderElection = LeaderElection()
+    make_syncer: Callable[..., Syncer] = Syncer
+    must_sync: bool = True
 
 
 class RowStoreOptions(NamedTuple):
@@ -100,6 +115,13 @@ def table_options(
     return options
 
 
+def open_private(
+    log: Log, loader: ProgramLoader, channel: str | None, timeout: float, on_wait: OnWait
+) -> FirstModel:
+    target = empty_target(log, loader, channel, timeout, on_wait)
+    return FirstModel(PrivateServedModel(target, timeout))
+
+
 def open_remote(
     log: Log,
     loader: ProgramLoader,
@@ -107,8 +129,7 @@ def open_remote(
     identity: DirectoryIdentity,
     timeout: float,
     on_wait: OnWait,
-) -> tuple[ServedModel, Callable[..., Syncer]]:
-    """Return the model of a replica with a row store, and a function that makes its syncer."""
+) -> FirstModel:
     from rowdelta.replica.remote.served_model import RemoteServedModel
     from rowdelta.replica.remote.syncer import RemoteSyncer
     from rowdelta.row_store.directory import StoreDirectory
@@ -118,7 +139,8 @@ def open_remote(
     target = empty_target(log, loader, identity.channel, timeout, on_wait)
     source = Source(identity.url, identity.channel, identity.quantize)
     served = RemoteServedModel(target, timeout, store.client, source, store.cache_bytes)
-    return served, functools.partial(RemoteSyncer, timeout=timeout, on_wait=on_wait)
+    make_syncer = functools.partial(RemoteSyncer, timeout=timeout, on_wait=on_wait)
+    return FirstModel(served, make_syncer=make_syncer)
 
 
 def open_shared(
@@ -128,8 +150,8 @@ def open_shared(
     identity: DirectoryIdentity,
     timeout: float,
     on_wait: OnWait,
-) -> tuple[SharedServedModel, bool]:
-    """Join a shared directory. Return its model, and whether to sync before serving."""
+) -> FirstModel:
+    """Join a shared directory."""
 
     def without_memory(builder: ProgramBuilder) -> Program:
         tensors = untouched_tensors(directory.files, builder.required_tensors())
@@ -143,13 +165,13 @@ def open_shared(
     directory = SharedDirectory(path, identity, timeout)
     served = SharedServedModel(directory, loader, placeholder)
     on_wait(f"waiting for {directory.files} to be filled", False)
-    position = served.position
+    first, position = FirstModel(served, SharedElection(served)), served.position
     if position is None or not served.generation_number:
-        return served, True
+        return first
     if _contradicts(log, position):
         served.distrusted = position
-        return served, True
-    return served, directory.wait_for_writer(_WAIT_FOR_WRITER_SECONDS)
+        return first
+    return first._replace(must_sync=directory.wait_for_writer(_WAIT_FOR_WRITER_SECONDS))
 
 
 def _contradicts(log: Log, position: Position) -> bool:

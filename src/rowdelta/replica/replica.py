@@ -46,7 +46,6 @@ from rowdelta.model.storage.packing import Quantize
 from rowdelta.replica import opening
 from rowdelta.replica.opening import OnWait
 from rowdelta.replica.shared.control import DirectoryIdentity
-from rowdelta.replica.shared.election import SharedElection
 from rowdelta.replica.sync import audit
 from rowdelta.replica.sync.commit_reader import CommitReader
 from rowdelta.replica.sync.follower import Follower, LeaderElection
@@ -219,22 +218,14 @@ class Replica:
         log = Log(WatchedStore(open_store(url, storage_options), lambda: None, timeout))
         loader = ProgramLoader(log, program, parse, check_program)
         identity = DirectoryIdentity(address_of(url), channel, program, quantize)
-        served: ServedModel
-        election = LeaderElection()
-        make_syncer: Callable[..., Syncer] = Syncer
         if store is not None:
-            served, make_syncer = opening.open_remote(
-                log, loader, store, identity, timeout, on_wait
-            )
-            must_sync = True
-        elif shared is None:
-            target = opening.empty_target(log, loader, channel, timeout, on_wait)
-            served, must_sync = PrivateServedModel(target, timeout), True
+            first = opening.open_remote(log, loader, store, identity, timeout, on_wait)
+        elif shared is not None:
+            first = opening.open_shared(log, loader, shared, identity, timeout, on_wait)
         else:
-            served, must_sync = opening.open_shared(log, loader, shared, identity, timeout, on_wait)
-            election = SharedElection(served)
+            first = opening.open_private(log, loader, channel, timeout, on_wait)
         replica = cls(
-            served.target.module,
+            first.served.target.module,
             url,
             channel=channel,
             on_commit=on_commit,
@@ -242,11 +233,11 @@ class Replica:
             timeout=timeout,
             storage_options=storage_options,
         )
-        replica._election = election
-        replica._serve_from(served, loader, make_syncer)
+        replica._election = first.election
+        replica._serve_from(first.served, loader, first.make_syncer)
         replica._program_name = program
         with replica._reader.reporting_downloads(opening.download_reporter(on_wait)):
-            replica._sync_until_ready(must_sync)
+            replica._sync_until_ready(first.must_sync)
         return replica
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:

@@ -47,10 +47,18 @@ class PinnedRows:
         rows = sum(part.nbytes for runs in self.runs.values() for run in runs for part in run)
         return rows + COMMIT_OVERHEAD * (len(self.positions) - 1)
 
-    def covers(self, position: Position) -> bool:
-        """Return whether these are all the rows that have changed since ``position``."""
-        index = position.seq - self.positions[0].seq
-        return 0 <= index < len(self.positions) and self.positions[index] == position
+    def newest_stamp(self, marker: Position | None) -> int | None:
+        """Return the highest stamp with which a row that is not pinned is the replica's own.
+
+        This is the reader's rule of ir/row-store.md. None means that no row of a partition at the
+        position ``marker`` can be used.
+        """
+        if marker is None:
+            return None
+        own, index = self.positions[-1], marker.seq - self.positions[0].seq
+        if 0 <= index < len(self.positions) and self.positions[index] == marker:
+            return marker.seq
+        return own.seq if marker.run_id == own.run_id and marker.seq > own.seq else None
 
     def copy_to(
         self, row_format: RowFormat, keys: np.ndarray, matrix: np.ndarray, places: np.ndarray

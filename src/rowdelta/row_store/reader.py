@@ -146,24 +146,10 @@ class StoreReader:
 
     def _newest_stamps(self, records: Records, pins: PinnedRows) -> np.ndarray:
         """Return, for each record, the highest stamp with which it is the replica's row."""
-        limits = {each: self._newest_stamp(each, pins) for each in set(records.positions)}
-        return np.array([limits[each] for each in records.positions])[records.groups]
-
-    def _newest_stamp(self, marker: Position | None, pins: PinnedRows) -> int:
-        """Apply the reader's rule of ir/row-store.md to the position in a partition's marker."""
-        floor, own = pins.positions[0], pins.positions[-1]
-        if marker is None:
-            raise self._error("has lost a part of the tables, until rowdelta follow fills it again")
-        if pins.covers(marker):
-            return marker.seq
-        if marker.run_id == own.run_id and marker.seq > own.seq:
-            return own.seq
-        if marker.seq < floor.seq:
-            raise self._error(
-                f"has gone back from seq {floor.seq} to seq {marker.seq}, until rowdelta follow "
-                "writes those commits again"
-            )
-        raise self._error(f"is at {marker}, which does not follow this replica's {own}")
+        limits = [pins.newest_stamp(each) for each in records.positions]
+        if None in limits:
+            raise self._error(_problem_with(records.positions[limits.index(None)], pins))
+        return np.array(limits)[records.groups]
 
     def _rows_in(
         self, data: bytes, starts: np.ndarray, tables: np.ndarray, row_format: RowFormat
@@ -224,10 +210,7 @@ class StoreReader:
             self.unpin()
         for position in positions:
             if position is None or position.seq < self.pinned.positions[0].seq:
-                try:
-                    self._newest_stamp(position, self.pinned)
-                except RetryRequestError as error:
-                    raise StreamError(str(error)) from None
+                raise StreamError(f"{self._client} {_problem_with(position, self.pinned)}")
 
     # Audits
 
@@ -273,6 +256,18 @@ class StoreReader:
 def most_pinned_bytes(commit: Commit, formats: Sequence[RowFormat]) -> int:
     widest = max((each.nbytes + pinned.ROW_OVERHEAD for each in formats), default=0)
     return pinned.COMMIT_OVERHEAD + commit.rows * widest
+
+
+def _problem_with(marker: Position | None, pins: PinnedRows) -> str:
+    floor, own = pins.positions[0], pins.positions[-1]
+    if marker is None:
+        return "has lost a part of the tables, until rowdelta follow fills it again"
+    if marker.seq < floor.seq:
+        return (
+            f"has gone back from seq {floor.seq} to seq {marker.seq}, until rowdelta follow writes "
+            "those commits again"
+        )
+    return f"is at {marker}, which does not follow this replica's {own}"
 
 
 def _stamps(records: Records) -> np.ndarray:

@@ -117,6 +117,8 @@ def plan(
                     f"{source} was quantized before its export, and so cannot read a row store. "
                     "Publish the float program, and let the replica quantize it."
                 )
+            if options.quantize is not None:
+                logger.warning("table %r stays %s, as it was exported", fqn, table.dtype)
             continue
         row_format = RowFormat.of(table.dim, table.dtype, options.quantize)
         is_remote = options.is_remote(table.rows * row_format.stride)

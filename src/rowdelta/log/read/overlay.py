@@ -32,7 +32,7 @@ class RowOverlay:
     """Collects the rows of deltas, newest first, and then overwrites a snapshot's with them.
 
     Each row is kept once. Beyond ``max_bytes`` the values wait in a temporary file, and what stays
-    in memory is a byte for each row of a table, and the ids of those that have changed.
+    in memory is a bit for each row of a table, and the ids of those that have changed.
     """
 
     def __init__(self, max_bytes: float = math.inf) -> None:
@@ -56,10 +56,11 @@ class RowOverlay:
         if not len(ids):
             return
         seen = self._seen_up_to(fqn, int(ids.max()))
-        is_new = ~seen[ids]
+        places, bits = ids >> 3, (1 << (ids & 7)).astype(np.uint8)
+        is_new = (seen[places] & bits) == 0
         if not is_new.any():
             return
-        seen[ids] = True
+        np.bitwise_or.at(seen, places, bits)
         rows = rows.select(torch.from_numpy(np.flatnonzero(is_new)))
         dtype = rows.values.dtype
         self._dtypes[fqn] = wider(self._dtypes.get(fqn, dtype), dtype)
@@ -90,9 +91,9 @@ class RowOverlay:
                 self._file.close()
 
     def _seen_up_to(self, fqn: str, last_id: int) -> np.ndarray:
-        seen = self._seen.get(fqn, np.zeros(0, bool))
-        if last_id >= len(seen):
-            longer = np.zeros(max(last_id + 1, 2 * len(seen)), bool)
+        seen = self._seen.get(fqn, np.zeros(0, np.uint8))
+        if last_id // 8 >= len(seen):
+            longer = np.zeros(max(last_id // 8 + 1, 2 * len(seen)), np.uint8)
             longer[: len(seen)] = seen
             seen = self._seen[fqn] = longer
         return seen

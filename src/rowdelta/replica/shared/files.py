@@ -2,10 +2,12 @@
 
 import contextlib
 import errno
+import mmap
 import os
 import re
 import shutil
 import stat
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -55,6 +57,14 @@ class DirectoryFiles:
         if self._is_for_a_group and os.fstat(descriptor).st_uid == os.geteuid():
             os.fchmod(descriptor, 0o660)  # whatever the umask
         return descriptor
+
+    def temporary(self, size: int, is_sparse: bool) -> mmap.mmap:
+        """Map a file of zeros that has no name. Writing to a sparse one is fatal on a full disk."""
+        with self.writing(size), tempfile.TemporaryFile(dir=self.path) as file:
+            file.truncate(size)
+            if not is_sparse:
+                os.posix_fallocate(file.fileno(), 0, size)
+            return mmap.mmap(file.fileno(), size)
 
     def generation_path(self, number: int) -> Path:
         return self.path / f"rowdelta-generation-{number}"

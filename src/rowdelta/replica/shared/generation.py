@@ -3,7 +3,6 @@
 import functools
 import mmap
 import os
-import tempfile
 from collections.abc import Mapping
 
 import numpy as np
@@ -61,11 +60,8 @@ def _tensor_at(mapped: mmap.mmap, offset: int, meta: Tensor) -> Tensor:
 
 def untouched_tensors(files: DirectoryFiles, required: RequiredTensors) -> dict[str, Tensor]:
     """Return zeros that take no room, for a program that is never filled. They are sparse files."""
-    layout, maps = _GenerationLayout(required), {}
-    for file, size in layout.sizes.items():
-        with files.writing(size), tempfile.TemporaryFile(dir=files.path) as opened:
-            opened.truncate(size)
-            maps[file] = mmap.mmap(opened.fileno(), size)
+    layout = _GenerationLayout(required)
+    maps = {file: files.temporary(size, is_sparse=True) for file, size in layout.sizes.items()}
     return layout.tensors_in(maps)
 
 

@@ -7,6 +7,7 @@ The file is only ever replaced whole. At any time, its checksum is that of the w
 be with its blocks put back, and its version is the one that they would then be at.
 """
 
+import itertools
 import os
 import struct
 from collections.abc import Iterable, Iterator
@@ -24,6 +25,7 @@ from rowdelta.types import TableRows
 
 _HEADER = struct.Struct("<qQq")  # version, checksum, and the number of blocks
 _CHUNK_BLOCKS = 1 << 14  # blocks that are copied at once
+_MAX_HELD_BLOCKS = 1 << 20  # the numbers of more than these are kept in files
 _NO_BLOCKS = np.empty(0, np.int64)
 
 
@@ -68,8 +70,7 @@ class Journal:
     def save(self, version: int, write_regions: Iterable[WriteRegion]) -> None:
         """Save the blocks that a write will overwrite. Requests may go on meanwhile."""
         self.clear(version)
-        numbers = np.sort(np.concatenate([_NO_BLOCKS, *map(self._blocks_under, write_regions)]))
-        numbers = numbers[np.diff(numbers, prepend=-1) > 0]  # np.unique takes six times as long
+        numbers = self._distinct(map(self._blocks_under, write_regions))
         self._replace(JournalHeader(version, self.header().checksum, len(numbers)), numbers)
 
     def undo(self) -> None:
@@ -86,14 +87,38 @@ class Journal:
             total += _hash(numbers, self._blocks.take(numbers, axis=0)) - _hash(numbers, saved)
         self._replace(JournalHeader(version, total % 2**64, 0), _NO_BLOCKS)
 
+    def _distinct(self, parts: Iterator[np.ndarray]) -> np.ndarray:
+        """Sort block numbers, and drop repeats. For a large write, that is done in files."""
+        held, count = [_NO_BLOCKS], 0
+        while count <= _MAX_HELD_BLOCKS and (part := next(parts, None)) is not None:
+            held.append(part)
+            count += len(part)
+        if count <= _MAX_HELD_BLOCKS:
+            numbers = np.sort(np.concatenate(held))
+            return numbers[np.diff(numbers, prepend=-1) > 0]  # np.unique takes six times as long
+
+        is_written = np.frombuffer(self._files.temporary(len(self._blocks), is_sparse=False), bool)
+        for part in itertools.chain(held, parts):
+            is_written[part] = True
+        size = 8 * int(np.count_nonzero(is_written))
+        numbers, count = np.frombuffer(self._files.temporary(size, is_sparse=False), np.int64), 0
+        for start in range(0, len(is_written), _MAX_HELD_BLOCKS):
+            found = start + np.flatnonzero(is_written[start : start + _MAX_HELD_BLOCKS])
+            numbers[count : count + len(found)] = found
+            count += len(found)
+        return numbers
+
     def _saved_chunks(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         count, width = self.header().num_blocks, self._blocks.shape[1]
+        if not count:
+            return
+        all_numbers = np.memmap(self._path, np.int64, "r", _HEADER.size, count)
+        if all_numbers.min() < 0 or all_numbers.max() >= len(self._blocks):
+            raise self._files.damage_error(f"{self._path.parent.name}/journal is garbled")
         with self._path.open("rb") as file:
-            all_numbers = np.fromfile(file, np.int64, count, offset=_HEADER.size)
-            if ((all_numbers < 0) | (all_numbers >= len(self._blocks))).any():
-                raise self._files.damage_error(f"{self._path.parent.name}/journal is garbled")
+            file.seek(_HEADER.size + all_numbers.nbytes)
             for start in range(0, count, _CHUNK_BLOCKS):
-                numbers = all_numbers[start : start + _CHUNK_BLOCKS]
+                numbers = np.array(all_numbers[start : start + _CHUNK_BLOCKS])
                 yield numbers, np.fromfile(file, np.int32, len(numbers) * width).reshape(-1, width)
 
     def _replace(self, header: JournalHeader, numbers: np.ndarray) -> None:
@@ -103,7 +128,8 @@ class Journal:
         with self._files.writing(_size_with(len(numbers))):
             try:
                 with open(self._files.open(temporary), "wb") as file:
-                    file.write(_HEADER.pack(*header) + numbers.tobytes())
+                    file.write(_HEADER.pack(*header))
+                    file.write(numbers.data)
                     for start in range(0, len(numbers), _CHUNK_BLOCKS):
                         chunk = numbers[start : start + _CHUNK_BLOCKS]
                         file.write(self._blocks.take(chunk, axis=0).data)
