@@ -97,6 +97,25 @@ def test_a_shared_directory_holds_one_form(tmp_path):
         opened(tmp_path / "log", None, shared=tmp_path / "dir")
 
 
+class Widths(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.bags = nn.ModuleList(nn.EmbeddingBag(600, dim) for dim in (1, 3, 6, 34))
+        self.halves = nn.Embedding(600, 2, dtype=torch.bfloat16)
+
+    def forward(self, ids):
+        return torch.cat([*(bag(ids[:, :1]) for bag in self.bags), self.halves(ids[:, 0])], dim=1)
+
+
+def test_tables_may_have_any_width_and_dtype(tmp_path):
+    model, ids = Widths(), rankers.ids()
+    rankers.publish(model, tmp_path, program=rowdelta.export(model, (ids,)))
+    for quantize, steps in [("int8", 255), ("int4", 15), ("fp16", 1000)]:
+        replica = opened(tmp_path, quantize)
+        error = (replica(ids) - model(ids)).abs().max()
+        assert 0 < error < 4 / steps and replica.audit() == []  # half a step, in a range below 8
+
+
 class Scoring(rankers.Ranker):
     def forward(self, ids):
         return self.items(ids) @ self.items.weight.T

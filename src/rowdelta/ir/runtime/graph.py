@@ -8,7 +8,8 @@ from torch import Tensor, fx, nn
 from torch.export import ExportedProgram
 
 from rowdelta._compat.torch_guards import is_dynamo_active, outside_dynamo
-from rowdelta._compat.torch_nn import Fetcher, fetch
+from rowdelta._compat.torch_nn import Fetcher, fetch, is_exporting
+from rowdelta.errors import ExportError
 from rowdelta.ir.inputs.fast_path import FastPath
 from rowdelta.ir.inputs.signature import Signature, Slot
 from rowdelta.ir.passes import fusion, pipelines, quantized_fusion, training_ops
@@ -89,7 +90,7 @@ class GraphRunner:
         try:
             is_traced = torch.compiler.is_compiling() or is_dynamo_active()
             if self.conversion:
-                run = outside_dynamo(self._run_converted) if is_traced else self._run_converted
+                run = self._run_converted_untraced if is_traced else self._run_converted
                 return run(root, inputs)
             if is_traced:
                 return self._module.forward(*[fetch(root, path) for path in self._paths], *inputs)
@@ -148,6 +149,15 @@ class GraphRunner:
         if self.conversion.remote:
             return fetches.run(remote.source_of(root), forward, *state, *inputs)
         return forward(*state, *inputs)
+
+    @outside_dynamo
+    def _run_converted_untraced(self, root: nn.Module, inputs: list[Any]) -> Sequence[Any]:
+        if is_exporting():
+            raise ExportError(
+                "a replica has quantized this program's tables, or left them in a row store; "
+                "export the trainer's model instead"
+            )
+        return self._run_converted(root, inputs)
 
     def _state(self, root: nn.Module) -> list[Tensor | nn.Module]:
         """Fetch the graph's state. The program holds the cache, since a runner outlives it."""

@@ -71,11 +71,16 @@ def pack(values: Tensor, dtype: str, what: str) -> Tensor:
         return checked_cast(values, _FLOATS[dtype], what).view(torch.uint8)
     floats = checked_cast(values, torch.float32, what)
     quantize = torch.ops.fbgemm.FloatOrHalfToFusedNBitRowwiseQuantizedSBHalf
-    packed = quantize(floats, _CODE_BITS[dtype])
+    bits, dim = _CODE_BITS[dtype], floats.shape[1]
+    # The op takes only codes that fill pairs of bytes. Copies of a column change no row's range.
+    padding = -dim % (16 // bits)
+    padded = torch.cat([floats, floats[:, :1].expand(-1, padding)], dim=1) if padding else floats
+    packed = quantize(padded, bits)
     scale_bias = packed[:, -SCALE_BIAS_BYTES:].flatten().clone().view(torch.float16).view(-1, 2)
     if floats[~scale_bias.isfinite().all(dim=1)].isfinite().all(dim=1).any():
         raise DeltaError(f"{what} has a row whose {dtype} scale or bias overflows float16")
-    return packed.roll(SCALE_BIAS_BYTES, dims=1)  # the op puts scale and bias last
+    packed = packed.roll(SCALE_BIAS_BYTES, dims=1)  # the op puts scale and bias last
+    return packed[:, : SCALE_BIAS_BYTES + -(-dim * bits // 8)].contiguous()
 
 
 def unpack(packed: Tensor, row_format: RowFormat) -> Tensor:
