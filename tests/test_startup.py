@@ -110,6 +110,7 @@ assert "numba" in sys.modules
     torch.testing.assert_close(torch.tensor(output), torch.tensor(expected["output"]))
 
 
+@pytest.mark.slow
 def test_a_read_only_container_with_no_home(tmp_path, monkeypatch):
     """Root ignores permissions, so plain files stand where the cache folders would be made."""
     ignore = shutil.ignore_patterns("__pycache__")

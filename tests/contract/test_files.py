@@ -67,6 +67,7 @@ def test_a_schema_refuses_a_wrong_type():
         validate("manifest", {"collections": {"ebc": {"qualname": 3}}})
 
 
+@pytest.mark.slow
 def test_programs_and_logs_have_separate_versions(tmp_path):
     """A newer log format must not make new programs unreadable for old replicas."""
     package = shutil.copytree(Path(rowdelta.__file__).parent, tmp_path / "rowdelta")

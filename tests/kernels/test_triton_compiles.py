@@ -142,4 +142,4 @@ def test_a_lookup_moves_whole_vectors_and_asserts_once(dtype, width, batch_size,
     assert "st.global.v4.b32" in kernel.ptx and "st.global.b32" not in kernel.ptx
     assert not re.search(r"ld\.global\.[bu](8|16)", kernel.ptx)
     assert dtype in PACKED or "ld.global.v4.b32" in kernel.ptx
-    assert kernel.ptx.count("call.uni") == (dtype not in PACKED)  # that of __assertfail
+    assert kernel.ptx.count("call.uni") == 1  # that of __assertfail

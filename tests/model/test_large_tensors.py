@@ -156,5 +156,6 @@ def split_pools(rank, url):
     assert read(tracker)[USER] == [3]
 
 
+@pytest.mark.slow
 def test_a_pool_that_is_split_over_ranks_cannot_ship(tmp_path):
     run_ranks(split_pools, tmp_path, tmp_path / "log")

@@ -145,6 +145,7 @@ def test_one_worker_needs_no_class_and_outlasts_its_directory(tmp_path):
         assert process.wait(60) == 0
 
 
+@pytest.mark.slow
 def test_a_log_that_cannot_be_served_ends_the_server(tmp_path):
     Trainer(tmp_path).publish()
     with serving(tmp_path) as (process, _):

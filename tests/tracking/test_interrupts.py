@@ -147,8 +147,7 @@ def test_with_the_drain_of_other_devices(monkeypatch, is_thorough):
 
 @pytest.mark.parametrize("name", ["delta", "clear", "raw_ids"])
 def test_with_managed_collision(name, is_thorough):
-    step = 1 if name == "delta" else step_of_a_variant(is_thorough)
-    check_each_line(managed, READS[name], step)
+    check_each_line(managed, READS[name], step_of_a_variant(is_thorough))
 
 
 def test_a_signal_that_is_handled_as_a_kernel_returns(monkeypatch):

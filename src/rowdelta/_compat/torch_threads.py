@@ -2,10 +2,15 @@
 
 import ctypes
 import functools
+import os
 from collections.abc import Callable
 from typing import Any
 
 import torch
+
+from rowdelta._utils.locks import DEFAULT_TIMEOUT
+from rowdelta._utils.worker import run_with_timeout
+from rowdelta.errors import RowDeltaError
 
 _SOFT_PAUSE = 1
 
@@ -18,6 +23,21 @@ def release_pool() -> None:
     pause = _function("omp_pause_resource_all")
     if pause is not None:
         pause(_SOFT_PAUSE)
+
+
+def prepare_for_threads() -> None:
+    """Call this before starting several threads that run torch's ops.
+
+    After a fork, the first new thread to run an op replaces one of torch's pools, without a lock.
+    A second thread that does so meanwhile fails with "Invalid thread pool". So let one go first.
+    """
+    _run_first_thread(os.getpid())
+
+
+@functools.lru_cache(maxsize=1)
+def _run_first_thread(pid: int) -> None:
+    error = RowDeltaError("a new thread does not get through torch's set-up")
+    run_with_timeout(DEFAULT_TIMEOUT, torch.get_num_threads, error)
 
 
 def run_on_each(threads: int, function: Callable[[Any], None], argument: object) -> None:

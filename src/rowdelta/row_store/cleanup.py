@@ -23,10 +23,6 @@ class GenerationCleaner:
         self._seen: set[str] = set()  # the ids that may still have keys
         self._has_scanned_for: str | None = None
 
-    def scan_again(self) -> None:
-        """Have the next ``run`` look for keys that the directory does not account for."""
-        self._has_scanned_for = None
-
     def run(self, current: str) -> None:
         """Delete what has no lease, except ``current``, and the newest one that is filled."""
         if self._has_scanned_for != current:

@@ -33,7 +33,7 @@ from rowdelta.specs import Position, Schema
 logger = logging.getLogger(__name__)
 
 _STORE_TIMEOUT = 30.0
-_BLOCKS_PER_PARTITION = 4096  # at most: a partition is what a cluster moves, and resets at once
+_BLOCKS_PER_PARTITION = 16384  # at most: a partition is what a cluster moves, and resets at once
 _BLOCKS_CHECKED_PER_ROUND = 1024
 _LARGE_DELTA_BYTES = 256 << 20
 _LARGE_DELTA_SHARE = 0.25  # of all rows. Filling a new generation is then quicker.
@@ -139,9 +139,8 @@ class StoreFollower:
             self._directory.register(newest)
         self._generation = newest
         ids = [each for each in listing.ids if each.startswith(self._source.key)]
-        self._next_number = 1 + max(
-            map(layout.number_in, [*ids, *(g.id for g in known)]), default=0
-        )
+        ids += [each.id for each in known]
+        self._next_number = 1 + max(map(layout.number_in, ids), default=0)
         return newest, None if newest is None else listing.positions.get(newest.id)
 
     def _start_generation(self) -> None:
@@ -161,7 +160,6 @@ class StoreFollower:
             logger.info(
                 "generation %s of %s starts at seq %d", generation.id, self._client, commit.seq
             )
-        self._cleaner.scan_again()
 
     def _list_log(self) -> PollResult:
         found = self._poller.list_all()

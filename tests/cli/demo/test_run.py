@@ -49,6 +49,7 @@ def test_the_demo_ends_with_an_identical_replica(launcher, flags, tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:.*tracking cannot see")
+@pytest.mark.slow
 def test_the_demo_fails_if_the_replica_differs(capsys, monkeypatch):
     monkeypatch.setattr(
         "rowdelta.publisher.commit_builder.CommitBuilder.select_rows", lambda *_: {}

@@ -311,7 +311,7 @@ def test_an_opened_replica_has_compiled_its_kernel(tmp_path, monkeypatch, launch
     program = rowdelta.export(served, (features,))
     with rowdelta.Publisher(rowdelta.track(model), tmp_path, program=program) as publisher:
         publisher.publish()
-    native_lookup.compile_for_packed.cache_clear()
+    native_lookup._compile_for_packed.cache_clear()
     loop_for = kernels.cpu.lookup.loop_for
     monkeypatch.setattr(kernels.cpu.lookup, "loop_for", lambda *k: loops.append(k) or loop_for(*k))
     with rowdelta.Replica.open(tmp_path) as replica:

@@ -12,7 +12,7 @@ from tests.support.devices import fbgemm_stand_ins, slow_cases
 # Their tests run on a device as they are written, since it is made torch's default.
 _NAMES = ("delta", "end_to_end", "ir", "model", "publisher", "replica", "tracking", "trainer_state")
 _SERVE_NAMES = ("serve/test_merging.py", "serve/test_model.py", "serve/test_ranking.py")
-_FILES = (*_SERVE_NAMES, "row_store/test_serving.py")
+_FILES = (*_SERVE_NAMES, "row_store/test_lookups.py")
 SUITES = [Path(__file__).parents[2] / name for name in (*_NAMES, *_FILES)]
 
 

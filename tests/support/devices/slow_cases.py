@@ -5,6 +5,7 @@ import os
 
 # On the CPU, these tests run just enough cases to have each value of each parameter.
 GRIDS = {
+    "test_a_new_generation_is_filled_beside_the_old_one",
     "test_a_loaded_program_computes_with_what_it_is_sent",
     "test_a_replica_matches_after_many_evictions",
     "test_any_one_file",
@@ -15,6 +16,9 @@ GRIDS = {
 
 # The cases of these tests that still run on the CPU, where it matters which. Inductor compiles one.
 KEPT_ON_THE_CPU = {
+    "test_a_channel_can_go_back_three_times_whatever_retention_has_deleted": ["local"],
+    "test_a_restart_overtakes_a_trainer_that_never_pauses": ["local-True", "s3-False"],
+    "test_no_order_of_events_gives_a_wrong_answer": ["server-0", "cluster-1"],
     "test_compile_without_recompiles": [
         "deepfm-loaded",
         "dlrm-loaded",
@@ -47,6 +51,8 @@ KEPT_ON_SIM = {
     "test_export_leaves_the_model_as_it_found_it": ["sequence"],
     "test_hash_zch_with_seeded_identities": ["eager", "loaded"],
     "test_history_that_cannot_be_folded_is_followed_by_a_snapshot": ["local-file"],
+    "test_it_answers_and_captures_as_a_replica_in_memory_does": ["dlrm", "plain"],
+    "test_it_answers_as_the_model_does_on_quantized_rows": ["sequence"],
     "test_it_exports_without_a_warm_up_and_follows_a_log": ["sequence", "weighted"],
     "test_it_refuses_until_a_replica_fills_it_and_then_equals_the_trainer": [
         "dlrm-True",

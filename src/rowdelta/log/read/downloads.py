@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence, Set
 
 from torch import Tensor
 
+from rowdelta._compat import torch_threads
 from rowdelta.errors import FormatError, VersionError
 from rowdelta.log.format import codec
 from rowdelta.log.format.records import Commit, DataFile, check_checksum, data_name
@@ -58,6 +59,7 @@ def download(
         fetched.append(file.size)
         return decoded
 
+    torch_threads.prepare_for_threads()
     return data_files.fetch_all(needed, fetch)
 
 
@@ -68,6 +70,7 @@ def download_sparingly(
     needed = [_needed_files(commit, only) for commit in commits]
     ahead_bytes = min(2 * buffer_bytes(commits), data_files.AHEAD_BYTES)
     fetch = functools.partial(_fetch, log, only=only, keeps_rows=False, allocate=from_kernel)
+    torch_threads.prepare_for_threads()
     return data_files.fetch_all(needed, fetch, ahead_bytes)
 
 
