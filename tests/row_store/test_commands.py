@@ -9,13 +9,14 @@ import pytest
 import torch
 
 import rowdelta
+import valkey_nodes
 from tests.support import serving
 from tests.support.models.batches import kjt, random_bags
 from tests.support.models.inference_requests import sparse
 from tests.support.models.recommenders import Small
 from tests.support.processes import wait_until
 from tests.support.rollouts import serves, trainer_of
-from tests.support.row_stores import TINY_CACHE
+from tests.support.row_stores import TINY_CACHE, replica_of
 
 SECRET = "hun/ter@2"
 
@@ -30,6 +31,8 @@ SECRET = "hun/ter@2"
         ("redis://127.0.0.1:99999", "valid port"),
         ("redis://127.0.0.1:1?socket_timeout=hunter", "has a bad value"),
         ("redis://127.0.0.1:1?pasword=hunter", "unknown"),
+        ("redis://127.0.0.1:1?decode_responses=1", "unknown"),
+        ("redis://127.0.0.1:1/hunter", "a number as its database"),
         (6379, "not int"),
     ],
 )
@@ -37,6 +40,32 @@ def test_a_bad_url_is_refused_and_not_quoted(tmp_path, start_nodes, url, message
     with pytest.raises(rowdelta.ArgumentError, match=message) as raised:
         rowdelta.Replica.open(tmp_path, row_store=url)
     assert "ter" not in "".join(traceback.format_exception(raised.value, limit=0))
+
+
+@pytest.mark.parametrize("user", ["hunter", "me::hunter", ":hunter"])
+def test_nothing_before_the_host_is_shown(tmp_path, store, user):
+    with pytest.raises(rowdelta.StreamError, match=r"'redis://\*\*\*@127") as raised:
+        rowdelta.Replica.open(tmp_path, row_store=store.url.replace("//", f"//{user}@"))
+    assert "hunter" not in str(raised.value)
+
+
+def test_a_url_may_name_several_nodes(deployed_anywhere):
+    each, (closed,) = deployed_anywhere, valkey_nodes.free_ports(1)
+    url = each.store.url.replace("//", f"//127.0.0.1:{closed},")
+    assert each.serves(2, rowdelta.Replica.open(each.url, row_store=url, cache_bytes=1))
+
+
+def test_a_replica_says_what_the_store_has_instead(deployed):
+    rowdelta.promote(deployed.url, 2)
+
+    def on_wait(reason, is_fault):
+        if "row store" in reason:
+            raise LookupError(reason)
+
+    with pytest.raises(
+        LookupError, match=r"--channel stable running.*only from follow --row-store\."
+    ):
+        replica_of(deployed.url, deployed.store, channel="stable", on_wait=on_wait)
 
 
 def test_tls_and_a_password_through_the_command(tmp_path, start_nodes, monkeypatch):

@@ -1,5 +1,6 @@
 """Stores that lose data or go down, and followers that die or race. No answer may be wrong."""
 
+import concurrent.futures
 import contextlib
 import random
 
@@ -9,6 +10,7 @@ import torch
 import rowdelta
 from tests.support.models.recommenders import ITEM, USER
 from tests.support.models.trainer import files
+from tests.support.processes import wait_until
 from tests.support.row_stores import (
     Deployment,
     every_row,
@@ -144,6 +146,53 @@ def test_a_full_store_refuses_writes_and_goes_on_serving(deployed):
     assert deployed.follower.position.seq == replica.sync() == 3 and deployed.serves(3)
 
 
+def test_a_full_store_loses_its_old_generations_first(deployed):
+    (node,) = deployed.store.all
+    assert deployed.serves(2)
+    deployed.trainer.publish(snapshot=True)
+    deployed.follower.sync()
+    assert len(generations_in(deployed.store)) == 2
+    expire_leases(deployed.store)
+    deployed.trainer.publish(snapshot=True)
+    node.client.config_set("maxmemory", 1)
+    try:
+        for _ in range(3):
+            with pytest.raises(rowdelta.StreamError, match="maxmemory"):
+                deployed.follower.sync()
+    finally:
+        node.client.config_set("maxmemory", 0)
+    assert len(deployed.store.keys("*:0")) == 1 and len(generations_in(deployed.store)) <= 2
+
+
+@pytest.mark.parametrize("fate", ["deleted", "stalled"])
+def test_a_replica_leaves_a_generation_that_no_follower_keeps(deployed, fate, monkeypatch):
+    (old,), replica = generations_in(deployed.store), deployed.replica
+    successor = follower_of(f"local://{deployed.url}", deployed.store)
+    if fate == "deleted":
+        deployed.store.all[0].client.delete(*deployed.store.keys(f"rowdelta:{old.decode()}:*"))
+    else:
+        monkeypatch.setattr("rowdelta.replica.remote.served_model._STALL_SECONDS", -1)
+        deployed.trainer.publish()
+    successor.sync()
+    seq = replica.sync()
+    assert deployed.serves(seq) and replica.metrics().row_store.position.seq == seq
+    assert deployed.serves(seq, replica_of(deployed.url, deployed.store))
+
+
+def test_a_request_does_not_queue_behind_a_sync_that_waits(deployed, monkeypatch):
+    monkeypatch.setattr("rowdelta.replica.remote.syncer._MAX_WAIT_SECONDS", 300)
+    replica = deployed.replica
+    deployed.trainer.publish(snapshot=True)
+    evict(deployed.store, BLOCKS)
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        syncing = pool.submit(replica.sync)
+        wait_until(lambda: replica._syncer._is_waiting)
+        with pytest.raises(rowdelta.StreamError, match="has lost rows"):
+            replica(every_row())
+        deployed.follower.sync()
+        assert syncing.result() == 3 and deployed.serves(3)
+
+
 def test_a_partition_can_move_to_another_node(tmp_path, valkey_cluster):
     valkey_cluster.flush()
     each = Deployment(tmp_path, valkey_cluster)
@@ -166,15 +215,15 @@ def test_a_partition_can_move_to_another_node(tmp_path, valkey_cluster):
         assert each.replica.sync() == seq and each.serves(seq)
 
 
-@pytest.mark.parametrize("place", ["store", "cache", "pinned"])
+@pytest.mark.parametrize("place", ["row", "stamp", "cache", "pinned"])
 def test_an_audit_finds_a_wrong_row_anywhere(deployed, place):
     deployed.trainer.publish()
     replica = deployed.replica
     assert deployed.serves(3) and replica.audit() == []
     reader = replica._served.reader
-    if place == "store":
+    if place in ("row", "stamp"):
         for key, node in deployed.store.keys(BLOCKS).items():
-            node.client.setrange(key, 9, b"wrong")
+            node.client.setrange(key, 9 if place == "row" else 2, b"wrong")
     elif place == "cache":
         next(iter(reader._caches.values()))._rows[:, 0] += 1
     else:

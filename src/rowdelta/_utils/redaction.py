@@ -14,6 +14,8 @@ _SECRET_PARTS = (
     re.compile(r"://[^/:]*:(?!:)(?P<secret>.*)@"),
     # Over HTTP, a user name without a password is a token. In abfs:// it names a container.
     re.compile(r"https?://(?P<secret>[^/:]+)@"),
+    # Redis' own tools take a lone name for the password.
+    re.compile(r"(?:rediss?|valkeys?|unix)://(?P<secret>.*)@"),
     re.compile(r"://[^?]*\?(?P<secret>.*=.*)"),  # a signed query
 )
 # The same parts in a client library's message, which may have normalized the URL.

@@ -36,6 +36,7 @@ _FLAGS = {
     "force=True": "--force",
     "pass quantize=": "pass --quantize",
     "shared= with": "--shared with",
+    "cache_bytes is": "--cache-bytes is",
     "row_store=": "--row-store",
     "in allow_ops": "with --allow-op",
     "pick one with program=": "pick one with --program",

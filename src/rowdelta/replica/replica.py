@@ -511,7 +511,7 @@ class Replica:
         """Catch up with the row store, after a request has failed. Raise if that is of no use."""
         if self._request_lock.is_reader:  # the ``pinned`` block around the request does it
             raise error
-        if is_last or not self._syncing.run(self._syncer.catch_up_for, error, self._run_sync):
+        if is_last or not self._syncer.catch_up_for(error, self._syncing, self._run_sync):
             raise StreamError(str(error)) from None
 
     def _feature_stats(self) -> dict[str, dict[str, FeatureStats]]:

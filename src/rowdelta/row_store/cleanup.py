@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+from collections.abc import Iterable, Set
 
 from rowdelta.row_store import layout
 from rowdelta.row_store.client import StoreClient
@@ -24,25 +25,33 @@ class GenerationCleaner:
         self._has_scanned_for: str | None = None
 
     def run(self, current: str) -> None:
-        """Delete what has no lease, except ``current``, and the newest one that is filled."""
+        """Delete what has no lease, except the newest generation, and the newest filled one."""
         if self._has_scanned_for != current:
-            keys = self._client.keys(f"{layout.PREFIX}{self._source_key}-")
-            self._seen |= {key.split(b":")[1].decode(errors="replace") for key in keys}
+            self._scan()
             self._has_scanned_for = current
         listing = self._directory.read()  # after the scan, or a new generation would look lost
+        self._delete_all_but(listing, {current, self._newest(listing.ids)})
+
+    def make_room(self, outdated: str | None) -> None:
+        """Do as ``run`` does before a new generation starts, which a full store would refuse."""
+        self._scan()
+        listing = self._directory.read()
+        self._delete_all_but(listing, {self._newest(listing.ids)} - {outdated})
+
+    def _scan(self) -> None:
+        keys = self._client.keys(f"{layout.PREFIX}{self._source_key}-")
+        self._seen |= {key.split(b":")[1].decode(errors="replace") for key in keys}
+
+    def _newest(self, ids: Iterable[str]) -> str | None:
+        own = [each for each in ids if each.startswith(self._source_key)]
+        return max(own, key=layout.number_in, default=None)
+
+    def _delete_all_but(self, listing: StoreListing, kept: Set[str | None]) -> None:
         self._seen |= {each for each in listing.ids if each.startswith(self._source_key)}
-        for each in sorted(self._seen - self._needed(listing) - {current}):
+        for each in sorted(self._seen - kept - {self._newest(listing.positions)}):
             if self._directory.retire(each):
                 self._delete_keys(each)
                 self._seen.remove(each)
-
-    def _needed(self, listing: StoreListing) -> set[str]:
-        """Return the newest generation, and the newest that is filled."""
-        needed = set()
-        for ids in (listing.ids, listing.positions):
-            own = [each for each in ids if each.startswith(self._source_key)]
-            needed.update(sorted(own, key=layout.number_in)[-1:])
-        return needed
 
     def _delete_keys(self, generation_id: str) -> None:
         keys = self._client.keys(f"{layout.PREFIX}{generation_id}:")

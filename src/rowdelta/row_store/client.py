@@ -4,6 +4,7 @@ import contextlib
 import functools
 import itertools
 import os
+import re
 import time
 import urllib.parse
 from collections.abc import Iterator, Sequence
@@ -29,6 +30,8 @@ _SCHEMES = {
     "valkeys": "rediss",
     "unix": "unix",
 }
+_PARTS = re.compile(r"([^/?#]*@)?([^/?#]*)(.*)", re.DOTALL)  # the user, the hosts, and the rest
+_OPTIONS = ("ssl_", "socket_", "db", "username", "password", "client_name")
 _FAILURES = (redis.RedisError, RedisClusterException, OSError)
 _PAUSE_SECONDS = 1.0  # after a timeout, calls fail at once, so that a queue of requests drains
 _SCAN_COUNT = 4096
@@ -57,8 +60,8 @@ class StoreClient:
     """
 
     def __init__(self, url: str, timeout: float) -> None:
-        self._url = _normalized(url)
-        self._shown_url = redacted(url)
+        self._urls = _urls_in(url)
+        self._url = url
         self._options: dict[str, Any] = {
             "socket_timeout": timeout,
             "socket_connect_timeout": timeout,
@@ -72,7 +75,7 @@ class StoreClient:
         self._paused_until = 0.0
 
     def __str__(self) -> str:
-        return f"the row store {self._shown_url!r}"
+        return f"the row store {redacted(self._url)!r}"
 
     def run(self, calls: Sequence[ScriptCall]) -> list[Any]:
         """Return each call's reply. After a failure, any of them may have run."""
@@ -129,8 +132,14 @@ class StoreClient:
                 raise StreamError(f"{self} fails: {type(error).__name__}: {error}") from None
 
     def _connect(self) -> redis.Redis | redis.RedisCluster:
+        for url in self._urls[:-1]:
+            with contextlib.suppress(*_FAILURES):
+                return self._connect_to(url)
+        return self._connect_to(self._urls[-1])
+
+    def _connect_to(self, url: str) -> redis.Redis | redis.RedisCluster:
         try:
-            server = redis.Redis.from_url(self._url, **self._options)
+            server = redis.Redis.from_url(url, **self._options)
             server.ping()
         except (TypeError, ValueError):  # their messages would quote the URL
             raise ArgumentError(
@@ -141,7 +150,7 @@ class StoreClient:
         except redis.ResponseError:  # it is no cluster
             return server
         server.close()
-        return redis.RedisCluster.from_url(self._url, dynamic_startup_nodes=False, **self._options)
+        return redis.RedisCluster.from_url(url, dynamic_startup_nodes=False, **self._options)
 
     def _run_together(self, client: Any, calls: Sequence[ScriptCall]) -> list[Any]:
         """Send each node its calls, and only then read. A ``ClusterPipeline`` is much slower."""
@@ -175,22 +184,29 @@ class StoreClient:
         return client.get_redis_connection(node).connection_pool
 
 
-def _normalized(url: str) -> str:
-    """Check a URL, and give it a scheme that the library knows. No error quotes any of it."""
+def _urls_in(url: str) -> list[str]:
+    """Check a URL, and return one that the library knows for each host. No error quotes it."""
     check_type("row_store", url, str, "a URL such as 'redis://host:6379'")
     scheme, _, rest = url.partition("://")
     if scheme not in _SCHEMES or not rest:
         raise ArgumentError(
             "row_store must be a URL such as 'redis://host:6379', or 'rediss://host:6379' for TLS"
         )
+    user, hosts, tail = _PARTS.fullmatch(rest).groups("")  # type: ignore[union-attr]
+    urls = [f"{_SCHEMES[scheme]}://{user}{host}{tail}" for host in hosts.split(",")]
     try:
-        parts = urllib.parse.urlsplit(url)
-        is_valid = parts.port != 0 and "@" not in parts.path + parts.query + parts.fragment
+        parts = [urllib.parse.urlsplit(each) for each in urls]
+        is_valid = "@" not in tail and all(each.port != 0 for each in parts)
     except ValueError:
         is_valid = False
-    if not is_valid or "," in (parts.hostname or ""):
+    if not is_valid or (scheme != "unix" and not re.fullmatch(r"/?[0-9]*", parts[0].path)):
         raise ArgumentError(
-            "row_store must name one host and a valid port, and a password in it must be "
-            "percent-encoded"
+            "row_store must have a valid port, a number as its database, and a percent-encoded "
+            "password"
         )
-    return f"{_SCHEMES[scheme]}://{rest}"
+    for name in urllib.parse.parse_qs(parts[0].query):
+        if not name.startswith(_OPTIONS):
+            raise ArgumentError(
+                f"row_store has an unknown option; they begin with one of {_OPTIONS}"
+            )
+    return urls

@@ -135,8 +135,10 @@ class StoreFollower:
         own = [each for each in listing.generations.values() if each.source == self._source]
         known = [*own, *filter(None, [self._generation])]
         newest = max(known, key=lambda each: layout.number_in(each.id), default=None)
-        if newest is not None and newest.id not in listing.ids:  # the directory has been lost
-            self._directory.register(newest)
+        if newest is not None and newest.id not in listing.ids:
+            markers = Partitions(self._client, newest).markers()
+            if any(marker.position for marker in markers):  # only the directory has been lost
+                self._directory.register(newest)
         self._generation = newest
         ids = [each for each in listing.ids if each.startswith(self._source.key)]
         ids += [each.id for each in known]
@@ -149,6 +151,7 @@ class StoreFollower:
         plan = self._plan(Planner(self.log, found.listing), found.goal, None)
         if not plan.commits:
             raise plan.obstacle or FormatError(f"{self.log.url!r} has no snapshot")
+        self._cleaner.make_room(None if self._generation is None else self._generation.id)
         tables = layout.stored_tables(plan.commits, self._source.quantize)
         num_blocks = sum(len(table.blocks) for table in tables.values())
         tags = self._client.spread_tags(1 + num_blocks // _BLOCKS_PER_PARTITION)

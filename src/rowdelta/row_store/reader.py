@@ -63,6 +63,8 @@ class StoreReader:
     ) -> None:
         self.generation = partitions.generation
         self.store_position = position
+        self.store_moved_at = time.monotonic()  # or was level with the replica
+        self.is_store_lost = False  # a partition had no marker at the last ``refresh``
         self.pinned = PinnedRows((position,))
         self._partitions = partitions
         self._client = partitions.client
@@ -205,8 +207,12 @@ class StoreReader:
     def refresh(self) -> None:
         """Find out how far the store has got. Raise a StreamError if a part of it is of no use."""
         positions = [marker.position for marker in self._partitions.markers()]
-        if all(positions):
-            self.store_position = min(filter(None, positions), key=lambda each: each.seq)
+        self.is_store_lost = not all(positions)
+        if not self.is_store_lost:
+            lowest = min(filter(None, positions), key=lambda each: each.seq)
+            if lowest != self.store_position or lowest == self.pinned.positions[-1]:
+                self.store_moved_at = time.monotonic()
+            self.store_position = lowest
             self.unpin()
         for position in positions:
             if position is None or position.seq < self.pinned.positions[0].seq:
@@ -246,7 +252,9 @@ class StoreReader:
         except RetryRequestError:
             return False
         stored = self._rows_in(records.data, records.starts, tables, row_format)
-        is_wrong = (_stamps(records) <= 0) | (is_due & (stored != rows).any(axis=1))
+        highest = np.array([each.seq + 1 if each else 0 for each in records.positions])
+        has_bad_stamp = (_stamps(records) <= 0) | (_stamps(records) > highest[records.groups])
+        is_wrong = has_bad_stamp | (is_due & (stored != rows).any(axis=1))
         if is_wrong.any():
             self._partitions.delete(np.unique(blocks[is_wrong]).tolist())
             self._report(blocks[is_wrong])

@@ -1,6 +1,7 @@
 """The ``ServedModel`` whose large tables lie in a row store, and its view of that store."""
 
 import contextlib
+import shlex
 import time
 
 from rowdelta import metrics
@@ -10,6 +11,7 @@ from rowdelta.delta.update import Update
 from rowdelta.errors import StreamError
 from rowdelta.ir.deploy.builder import ProgramBuilder
 from rowdelta.log.format.projection import Projection
+from rowdelta.log.format.records import lineage_of
 from rowdelta.metrics import RowStoreMetrics
 from rowdelta.model.storage import remote
 from rowdelta.model.storage.remote import RemoteShard
@@ -24,6 +26,7 @@ from rowdelta.types import Position
 
 _MIN_PINNED_BYTES = 256 << 20
 _RENEWALS_PER_LEASE = 6
+_STALL_SECONDS = 30.0
 
 
 class RemoteServedModel(PrivateServedModel):
@@ -50,6 +53,7 @@ class RemoteServedModel(PrivateServedModel):
         self._directory = StoreDirectory(client)
         self._newest_reader: str | None = None  # its generation, which may not be served yet
         self._renew_at = 0.0
+        self._sources: set[Source] = set()  # of all generations in the store
 
     @property
     def reader(self) -> StoreReader | None:
@@ -65,9 +69,42 @@ class RemoteServedModel(PrivateServedModel):
             if theirs.channel == ours.channel and theirs.quantize in (None, ours.quantize):
                 newest[theirs] = generation, listing.positions[each]
         self.offers = list(newest.values())
+        self._sources = {each.source for each in listing.generations.values()}
         self.heartbeat()
-        if (reader := self.reader) is not None:
+        if (reader := self.reader) is None:
+            return
+        try:
             reader.refresh()
+        finally:
+            if self._is_abandoned(reader):
+                self.offers = [offer for offer in self.offers if offer[0] != reader.generation]
+
+    def _is_abandoned(self, reader: StoreReader) -> bool:
+        """Return whether another source's generation would serve better than the reader's."""
+        has_stalled = time.monotonic() - reader.store_moved_at > _STALL_SECONDS
+        lineage, seq = lineage_of(reader.store_position.run_id), reader.store_position.seq
+        is_overtaken = any(
+            lineage_of(at.run_id) == lineage and at.seq > seq for _, at in self.offers
+        )
+        return reader.is_store_lost or (has_stalled and is_overtaken)
+
+    def is_whole(self, generation: StoreGeneration) -> bool:
+        """Return whether each partition has its marker. The directory may outlast them."""
+        return all(marker.position for marker in Partitions(self.client, generation).markers())
+
+    def advice(self) -> str:
+        """Say what a replica that waits for its store may need."""
+        own = self.source
+        same_log = [each for each in self._sources if each.log == own.log]
+        suits = any(
+            each.channel == own.channel and each.quantize in (None, own.quantize)
+            for each in same_log
+        )
+        question = f"Is rowdelta follow{_flags_of(own.channel, None)} running?"
+        if suits or not same_log:
+            return question
+        others = sorted(f"follow{_flags_of(each.channel, each.quantize)}" for each in same_log)
+        return f"{question} The store has this log only from {' and from '.join(others)}."
 
     def attach_reader(
         self,
@@ -145,6 +182,12 @@ class RemoteServedModel(PrivateServedModel):
             pinned_rows=0 if reader is None else reader.pinned.num_rows,
             pinned_bytes=0 if reader is None else reader.pinned.nbytes,
         )
+
+
+def _flags_of(channel: str | None, quantize: str | None) -> str:
+    flags = {"--channel": channel, "--quantize": quantize}
+    given = [f" {flag} {shlex.quote(value)}" for flag, value in flags.items() if value is not None]
+    return " --row-store" + "".join(given)
 
 
 def reader_of(target: Target) -> StoreReader | None:

@@ -1,11 +1,11 @@
 """Brings a replica with a row store to the head of its log, as far as the store lets it."""
 
 import contextlib
-import functools
 import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
+from rowdelta._utils.locks import Mutex
 from rowdelta.delta.binding import SchemaBinding
 from rowdelta.errors import ArgumentError, RetryRequestError, RowDeltaError, StreamError
 from rowdelta.log.format.records import Commit, ProgramFile, lineage_of
@@ -16,7 +16,7 @@ from rowdelta.replica.remote.served_model import RemoteServedModel
 from rowdelta.replica.sync.commit_reader import CommitReader
 from rowdelta.replica.sync.notifier import CommitNotifier
 from rowdelta.replica.sync.program_loader import ProgramLoader
-from rowdelta.replica.sync.syncer import Syncer
+from rowdelta.replica.sync.syncer import RunSync, Syncer
 from rowdelta.row_store import layout
 from rowdelta.row_store.layout import StoreGeneration
 from rowdelta.row_store.reader import most_pinned_bytes
@@ -64,6 +64,7 @@ class RemoteSyncer(Syncer):
         self._first_deadline = time.monotonic() + timeout
         self._report_wait = on_wait
         self._futile_until = 0.0
+        self._is_waiting = False  # a sync holds its lock, and waits for the store
 
     def sync(self, to: int | None, on_wait: Callable[[], None]) -> None:
         """Catch up, and wait a while for the store if that is what stands in the way."""
@@ -72,12 +73,17 @@ class RemoteSyncer(Syncer):
                 f"a replica with a row store cannot stay at seq {to}, since the store moves on; "
                 "give both a channel"
             )
+        try:
+            self._sync_or_wait(on_wait)
+            self._futile_until = 0.0
+        finally:
+            self._is_waiting = False
+
+    def _sync_or_wait(self, on_wait: Callable[[], None]) -> None:
         started = time.monotonic()
         while True:
             try:
-                super().sync(None, on_wait)
-                self._futile_until = 0.0
-                return
+                return super().sync(None, on_wait)
             except _StoreBehindError as error:
                 is_opening = self._last_served is None
                 deadline = self._first_deadline if is_opening else started + self._max_wait
@@ -85,21 +91,25 @@ class RemoteSyncer(Syncer):
                     raise StreamError(str(error)) from None
                 if is_opening:
                     self._report_wait(str(error), False)
+            self._is_waiting = True
             on_wait()
             time.sleep(min(0.02 + (now - started) / 4, _LONGEST_SLEEP, deadline - now))
 
-    def catch_up_for(
-        self, error: RetryRequestError, run: Callable[[Callable[[], None]], object]
-    ) -> bool:
+    def catch_up_for(self, error: RetryRequestError, lock: Mutex, run: RunSync) -> bool:
         def has_moved() -> bool:
             reader = self._remote.reader
             return reader is not None and reader.state != error.state
 
-        if not has_moved() and time.monotonic() >= self._futile_until:
+        def catch_up() -> None:
+            if has_moved() or time.monotonic() < self._futile_until:
+                return
             with contextlib.suppress(RowDeltaError):  # the status has it
-                run(functools.partial(super().sync, None, lambda: None))
+                run(lambda: Syncer.sync(self, None, lambda: None))
             if not has_moved():
                 self._futile_until = time.monotonic() + _FUTILE_SECONDS
+
+        if not self._is_waiting:  # then the replica has gone as far as it can
+            lock.run(catch_up)
         self._remote.fetch_counters.retries += has_moved()
         return has_moved()
 
@@ -159,10 +169,9 @@ class RemoteSyncer(Syncer):
             raise plan.obstacle
         if not plan.commits and self._channel is None:
             return  # the log has lost commits, which the caller reports
-        flag = "" if self._channel is None else f" --channel {self._channel}"
         raise _StoreBehindError(
             f"waiting for {self._remote.client} to get the rows of seq {seq} of "
-            f"{self._log.url!r}. Is rowdelta follow --row-store{flag} running?"
+            f"{self._log.url!r}. {self._remote.advice()}"
         )
 
     # Deltas
@@ -223,7 +232,8 @@ class RemoteSyncer(Syncer):
             self._remote.max_pinned_bytes,
         )
         way = _Way((*commits, *deltas), generation, position)
-        return way if self._is_progress(way.commits[-1], seq) else None
+        is_of_use = self._is_progress(way.commits[-1], seq) and self._remote.is_whole(generation)
+        return way if is_of_use else None
 
     def _is_progress(self, commit: Commit, seq: int) -> bool:
         """Return whether a new target at this commit is due. Only a channel may lead back."""

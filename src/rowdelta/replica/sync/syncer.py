@@ -5,6 +5,7 @@ import dataclasses
 import logging
 from collections.abc import Callable, Sequence
 
+from rowdelta._utils.locks import Mutex
 from rowdelta.delta.binding import SchemaBinding
 from rowdelta.errors import ArgumentError, DeltaError, FormatError, RetryRequestError, RowDeltaError
 from rowdelta.log.format.records import COMMITS, Commit, lineage_of, record_name
@@ -22,6 +23,8 @@ from rowdelta.replica.sync.served_model import ServedModel
 from rowdelta.types import Position
 
 logger = logging.getLogger(__name__)
+
+RunSync = Callable[[Callable[[], None]], object]  # calls a sync, and notes its outcome
 
 
 class Syncer:
@@ -66,10 +69,8 @@ class Syncer:
             raise
         self._notifier.flush(self._served.target)
 
-    def catch_up_for(
-        self, error: RetryRequestError, run: Callable[[Callable[[], None]], object]
-    ) -> bool:
-        """Sync through ``run`` for a request that lacked rows. Return whether to run it again."""
+    def catch_up_for(self, error: RetryRequestError, lock: Mutex, run: RunSync) -> bool:
+        """Sync under ``lock`` for a request that lacked rows. Return whether to run it again."""
         return True  # the error is another replica's, which has caught up
 
     def _catch_up_and_report(self, to: int | None) -> None:
