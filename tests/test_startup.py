@@ -134,6 +134,7 @@ print(replica.sync(), *(ids.item() for ids in replica.target.tracker.get_unique_
     assert run_python(code, GOLDEN, cwd=tmp_path).split() == ["4", "5", "6"]
 
 
+@pytest.mark.slow
 def test_a_broken_pairing_names_the_repair(tmp_path):
     (tmp_path / "fbgemm_gpu.py").write_text("raise OSError('undefined symbol: _ZN3c10')")
     code = "try: import rowdelta\nexcept ImportError as error: print(error)"

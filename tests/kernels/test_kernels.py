@@ -26,7 +26,7 @@ def test_the_aten_kernels(monkeypatch):
     check_lookups(range(12), "cpu", exact=False)
 
 
-def test_the_triton_kernels_in_the_interpreter():
+def test_the_triton_kernels_in_the_interpreter(is_thorough):
     pytest.importorskip("triton")
     code = (
         "import sys; sys.modules['torchrec'] = None\n"  # the ops need no TorchRec
@@ -36,11 +36,12 @@ def test_the_triton_kernels_in_the_interpreter():
         "from tests.support.models.lookups import check_clamping, check_lookups\n"
         "backend.of = lambda device: backend.Backend.TRITON\n"
         "launch.check_usable(torch.device('cpu'))\n"
-        "check_all(range(12), 'cpu')\n"
+        f"check_all(range({12 if is_thorough else 5}), 'cpu')\n"
         "check_lookups(range(3), 'cpu', exact=False), check_clamping('cpu')\n"
         "marks.MAX_LENGTHS = offsets.MAX_LENGTHS = 2\n"
         "check_lookups(range(3, 4), 'cpu', exact=False)\n"
-        "for seed in range(12, 24): check_capture(seed, 'cpu', counts_malformed=True)"
+        f"for seed in range(12, {24 if is_thorough else 17}):\n"
+        "    check_capture(seed, 'cpu', counts_malformed=True)"
     )
     env = {**os.environ, "TRITON_INTERPRET": "1"}
     subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parents[2], env=env, check=True)

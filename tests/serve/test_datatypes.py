@@ -33,6 +33,8 @@ class Echo(nn.Sequential):
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
+    if torch.__version__ < "2.13":
+        pytest.skip("this torch cannot save a program that takes uint64")
     log, model = tmp_path_factory.mktemp("log"), Echo(nn.Embedding(3, 4))
     example = [torch.from_numpy(array) for array in (ARRAYS | {"ids": np.arange(3)}).values()]
     publish(model, tuple(example), log)

@@ -18,7 +18,7 @@ TORCHRUN = [
 @pytest.mark.parametrize(
     ("launcher", "flags"),
     [
-        ([], ["--serve"]),
+        pytest.param([], ["--serve"], marks=pytest.mark.slow),
         pytest.param([], ["--managed-collision", "64"], marks=pytest.mark.slow),
         (TORCHRUN, ["--managed-collision", "256"]),
     ],

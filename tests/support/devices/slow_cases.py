@@ -5,6 +5,7 @@ import os
 
 # On the CPU, these tests run just enough cases to have each value of each parameter.
 GRIDS = {
+    "test_lost_data_gives_an_error_until_it_is_repaired",
     "test_a_new_generation_is_filled_beside_the_old_one",
     "test_a_loaded_program_computes_with_what_it_is_sent",
     "test_a_replica_matches_after_many_evictions",
@@ -16,13 +17,13 @@ GRIDS = {
 
 # The cases of these tests that still run on the CPU, where it matters which. Inductor compiles one.
 KEPT_ON_THE_CPU = {
+    "test_a_killed_writer_leaves_all_of_a_commit_or_none": ["False"],
+    "test_a_restart_takes_over_whatever_the_old_one_does_meanwhile": ["True"],
     "test_a_channel_can_go_back_three_times_whatever_retention_has_deleted": ["local"],
     "test_a_restart_overtakes_a_trainer_that_never_pauses": ["local-True", "s3-False"],
     "test_no_order_of_events_gives_a_wrong_answer": ["server-0", "cluster-1"],
     "test_compile_without_recompiles": [
         "deepfm-loaded",
-        "dlrm-loaded",
-        "processed-eager",
         "sequence-eager",
     ],
 }
