@@ -68,7 +68,8 @@ TRAINING_SHARDED = (
     HiddenMessage("`broadcast_buffers` is deprecated"),
     HiddenMessage(r"`torch\.distributed\.\w+` is deprecated"),
     HiddenMessage("Please use DTensor instead"),
-    HiddenMessage("`_get_pg_default_device` will be deprecated"),  # TorchRec 1.6
+    # TorchRec 1.6 gets these two from one call.
+    HiddenMessage("`_get_pg_default_device` will be deprecated|Multiple backends are registered"),
 )
 
 

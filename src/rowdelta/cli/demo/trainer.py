@@ -16,6 +16,7 @@ from torch.nn.functional import binary_cross_entropy_with_logits as logistic_los
 from torchrec.optim import RowWiseAdagrad
 
 import rowdelta
+from rowdelta._compat import torch_threads
 from rowdelta._compat.torch_nn import apply_optimizer_in_backward
 from rowdelta._utils.ranks import Ranks
 from rowdelta.cli.demo import sharded
@@ -154,6 +155,7 @@ class TrainerProcess:
         self._process.join()
 
     def _main(self, reports: Iterator[Any], pipe: Connection) -> None:
+        torch_threads.prepare_for_threads()  # for those of gloo
         self._pipe.close()
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent gets it too, and kills this one
         with contextlib.suppress(EOFError, BrokenPipeError):
