@@ -75,7 +75,8 @@ def test_the_bytes_depend_on_neither_weights_nor_history():
     exported = rowdelta.export(trained, example)
     data = weightless_program(exported, trained).data
     assert torch.equal(filled(builder(data).build(), trained)(*example), trained(*example))
-    with torch.device("meta"):
+    # From 2.14 on, torch records other strides for position weights that it traces on meta.
+    with torch.device("meta" if torch.__version__ < "2.14" else torch.get_default_device()):
         empty = MODELS["processed"]().eval()
     rowdelta.save(rowdelta.export(empty, example), "memory://empty.pt2")
     assert weightless_program("memory://empty.pt2", trained).data == data
