@@ -4,6 +4,7 @@ import shutil
 import subprocess
 import sys
 import traceback
+import types
 
 import pytest
 import torch
@@ -16,7 +17,13 @@ from tests.support.models.inference_requests import sparse
 from tests.support.models.recommenders import Small
 from tests.support.processes import wait_until
 from tests.support.rollouts import serves, trainer_of
-from tests.support.row_stores import TINY_CACHE, replica_of
+from tests.support.row_stores import (
+    TINY_CACHE,
+    Deployment,
+    expire_leases,
+    generations_in,
+    replica_of,
+)
 
 SECRET = "hun/ter@2"
 
@@ -53,6 +60,25 @@ def test_a_url_may_name_several_nodes(deployed_anywhere):
     each, (closed,) = deployed_anywhere, valkey_nodes.free_ports(1)
     url = each.store.url.replace("//", f"//127.0.0.1:{closed},")
     assert each.serves(2, rowdelta.Replica.open(each.url, row_store=url, cache_bytes=1))
+
+
+def test_the_documented_permissions_are_enough(tmp_path, any_store):
+    rules = ["on", ">word", "~rowdelta:*", "+@read", "+@write", "+@connection", "+@scripting"]
+    if len(any_store.all) > 1:
+        rules.append("+cluster|slots")
+    for node in any_store.all:
+        node.client.execute_command("ACL", "SETUSER", "ranker", *rules)
+    as_ranker = types.SimpleNamespace(url=any_store.url.replace("//", "//ranker:word@"))
+    each = Deployment(tmp_path, as_ranker)
+    assert each.serves(2)
+    for is_snapshot in (False, True):
+        each.trainer.publish(snapshot=is_snapshot)
+        each.follower.sync()
+        assert each.serves(each.replica.sync()) and each.replica.audit() == []
+    expire_leases(any_store)
+    each.follower.sync()
+    each.follower.sync()
+    assert each.serves(4) and len(generations_in(any_store)) == 1
 
 
 def test_a_replica_says_what_the_store_has_instead(deployed):
